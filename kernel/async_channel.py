@@ -1,0 +1,67 @@
+"""The channel of `channel`, for trio. Both ways raise EOFError once the other end has gone."""
+
+import contextlib
+import socket
+from collections.abc import Sequence
+
+import trio
+
+from intentcage.kernel.channel import CONTROL_BYTES, HEADER, control_for, descriptors_in
+
+LARGEST_MESSAGE = 1 << 25
+
+
+class AsyncChannel:
+    """It works on the bare socket: each turn of trio's loop costs more than the message does."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        connection.setblocking(False)
+        self._socket = connection
+        self._sending = trio.Lock()
+
+    async def send(self, payload: bytes, fds: Sequence[int] = ()) -> None:
+        rest, control = memoryview(HEADER.pack(len(payload)) + payload), control_for(fds)
+        try:
+            self._sending.acquire_nowait()
+        except trio.WouldBlock:
+            await self._sending.acquire()
+        try:
+            while rest:
+                try:
+                    rest, control = rest[self._socket.sendmsg([rest], control, socket.MSG_NOSIGNAL) :], []
+                except BlockingIOError:
+                    with trio.CancelScope(shield=True):  # half a message would spoil all later ones
+                        await trio.lowlevel.wait_writable(self._socket)
+        except (OSError, trio.ClosedResourceError):
+            raise EOFError from None
+        finally:
+            self._sending.release()
+
+    async def receive(self, *, descriptors: bool) -> tuple[bytes, list[int]]:
+        if self._socket.fileno() < 0:
+            raise EOFError
+        try:
+            await trio.lowlevel.wait_readable(self._socket)
+            room = CONTROL_BYTES if descriptors else 0
+            header, control, flags, _ = self._socket.recvmsg(HEADER.size, room, socket.MSG_CMSG_CLOEXEC)
+            fds = descriptors_in(control, flags)
+            if len(header) < HEADER.size or (size := HEADER.unpack(header)[0]) > LARGEST_MESSAGE:
+                raise EOFError
+            payload = bytearray()
+            while len(payload) < size:
+                try:
+                    piece = self._socket.recv(size - len(payload))
+                except BlockingIOError:
+                    await trio.lowlevel.wait_readable(self._socket)
+                    continue
+                if not piece:
+                    raise EOFError
+                payload += piece
+        except (OSError, trio.ClosedResourceError):
+            raise EOFError from None
+        return bytes(payload), fds
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError), self._socket:
+            if self._socket.fileno() >= 0:
+                trio.lowlevel.notify_closing(self._socket)

@@ -1,0 +1,170 @@
+"""File calls that the os module lacks, or whose flags it hides."""
+
+import ctypes
+import errno
+import functools
+import os
+import struct
+
+from intentcage.kernel.arch import NUMBERS
+from intentcage.kernel.libc import AT_EMPTY_PATH, AT_FDCWD, AT_SYMLINK_NOFOLLOW, checked, error, libc, syscall
+
+PATH_MAX = 4096
+MAX_SYMLINKS = 40
+XATTR_NAME_MAX = 255
+XATTR_SIZE_MAX = 65536
+O_TMPFILE_BIT = os.O_TMPFILE & ~os.O_DIRECTORY
+UTIME_OMIT = (1 << 30) - 2
+
+RESOLVE_NO_XDEV = 0x01
+RESOLVE_NO_MAGICLINKS = 0x02
+RESOLVE_NO_SYMLINKS = 0x04
+RESOLVE_BENEATH = 0x08
+RESOLVE_IN_ROOT = 0x10
+RESOLVE_CACHED = 0x20
+OPEN_HOW = struct.Struct("QQQ")
+
+IN_DONT_FOLLOW = 0x2000000
+
+RENAME_NOREPLACE = 1
+RENAME_EXCHANGE = 2
+RENAME_WHITEOUT = 4
+
+# Requests of ioctl_iflags(2) and its relatives: each changes an inode through a descriptor that may be read-only.
+INODE_IOCTLS = {
+    "FS_IOC_SETFLAGS": 0x40086602,
+    "FS_IOC32_SETFLAGS": 0x40046602,
+    "FS_IOC_SETVERSION": 0x40087602,
+    "EXT4_IOC_SETVERSION": 0x40086604,
+    "EXT4_IOC_MIGRATE": 0x6609,
+    "FS_IOC_FSSETXATTR": 0x401C5820,
+    "FS_IOC_ENABLE_VERITY": 0x40806685,
+    "FS_IOC_SET_ENCRYPTION_POLICY": 0x800C6613,
+}
+
+_STATX_BTIME = 0x800
+_STATX_MNT_ID = 0x1000
+_STATX_ATTR_MOUNT_ROOT = 0x2000
+_OPENAT2 = NUMBERS["openat2"]
+_HOW_SIZE = ctypes.c_long(OPEN_HOW.size)
+_RENAME_RACE_TRIES = 64
+_how = functools.lru_cache(256)(OPEN_HOW.pack)
+
+
+def try_openat2(folder: int, path: bytes, flags: int, resolve: int) -> int:
+    """A failure comes back as a negative errno, which costs far less than an exception."""
+    how = _how(flags | os.O_CLOEXEC, 0, resolve)
+    tries = _RENAME_RACE_TRIES
+    while (fd := libc.syscall(_OPENAT2, folder, path, how, _HOW_SIZE)) < 0:
+        tries -= 1
+        if ctypes.get_errno() != errno.EAGAIN or not tries:
+            return -ctypes.get_errno()
+    return int(fd)
+
+
+def openat2(folder: int, path: bytes, flags: int, resolve: int) -> int:
+    fd = try_openat2(folder, path, flags, resolve)
+    if fd < 0:
+        raise error(-fd)
+    return fd
+
+
+def pin_beneath(folder: int, path: bytes, flags: int = 0) -> int:
+    """An O_PATH descriptor for a path under `folder`, reached through no symbolic link."""
+    return openat2(folder, path or b".", os.O_PATH | flags, RESOLVE_BENEATH | RESOLVE_NO_SYMLINKS)
+
+
+def check_open_how(how: bytes) -> None:
+    """Raise what openat2 says of these flags. It checks them before it looks at the (empty) path."""
+    try:
+        syscall("openat2", -1, b"", how, len(how))
+    except FileNotFoundError:
+        return
+
+
+def open_once(path: bytes, flags: int) -> int:
+    """Unlike os.open, this gives up when a signal arrives."""
+    return checked(libc.open(path, flags | os.O_CLOEXEC, 0))
+
+
+def own_path(fd: int) -> bytes:
+    """A path that leads to exactly the object behind one of our descriptors."""
+    return b"/proc/self/fd/%d" % fd
+
+
+def renameat2(old_folder: int, old: bytes, new_folder: int, new: bytes, flags: int) -> None:
+    syscall("renameat2", old_folder, old, new_folder, new, flags)
+
+
+def set_times(fd: int, times: bytes | None) -> None:
+    syscall("utimensat", fd, b"", times, AT_EMPTY_PATH)
+
+
+def check_access(fd: int, mode: int) -> None:
+    syscall("faccessat2", fd, b"", mode, AT_EMPTY_PATH)
+
+
+def add_watch(inotify: int, fd: int, mask: int) -> int:
+    return checked(libc.inotify_add_watch(inotify, own_path(fd), ctypes.c_uint32(mask & ~IN_DONT_FOLLOW)))
+
+
+def _statx(folder: int, path: bytes, mask: int) -> bytes:
+    buffer = ctypes.create_string_buffer(256)
+    syscall("statx", folder, path, AT_EMPTY_PATH | AT_SYMLINK_NOFOLLOW, mask, buffer)
+    return buffer.raw
+
+
+def mount_id(fd: int) -> int:
+    return int(struct.unpack_from("Q", _statx(fd, b"", _STATX_MNT_ID), 144)[0])
+
+
+def is_mount_root(folder: int, name: bytes) -> bool:
+    return bool(struct.unpack_from("Q", _statx(folder, name, 0), 8)[0] & _STATX_ATTR_MOUNT_ROOT)
+
+
+def birth_ns(path: bytes) -> int | None:
+    """When a file was made, where its file system records that. No call can set it."""
+    raw = _statx(AT_FDCWD, path, _STATX_BTIME)
+    if not struct.unpack_from("I", raw, 0)[0] & _STATX_BTIME:
+        return None
+    seconds, nanoseconds = struct.unpack_from("qI", raw, 80)
+    return int(seconds * 1_000_000_000 + nanoseconds)
+
+
+def read_small(path: str | bytes, folder: int | None = None, limit: int = 1 << 16) -> bytes:
+    """The start of a file, in one read: for /proc and cgroup files, without a file object's cost."""
+    fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY, dir_fd=folder)
+    try:
+        return os.read(fd, limit)
+    finally:
+        os.close(fd)
+
+
+def write_small(path: str | bytes, text: str, folder: int | None = None) -> None:
+    fd = os.open(path, os.O_WRONLY, dir_fd=folder)
+    try:
+        os.write(fd, text.encode())
+    finally:
+        os.close(fd)
+
+
+def links_and_end(path: bytes) -> list[bytes]:
+    """Where each symbolic link that a path passes lies, and last the real path. Replacing any of them redirects it."""
+    found: list[bytes] = []
+    here, names = b"/", os.path.join(b"/" if path.startswith(b"/") else os.getcwdb(), path).split(b"/")[::-1]
+    while names:
+        here = os.path.normpath(os.path.join(here, names.pop()))
+        if len(found) < MAX_SYMLINKS and os.path.islink(here):
+            found.append(here)
+            target = os.readlink(here)
+            here, names = b"/" if target.startswith(b"/") else os.path.dirname(here), names + target.split(b"/")[::-1]
+    return [*found, here]
+
+
+def close_all_but(keep: set[int]) -> None:
+    start = 0
+    for fd in sorted(keep):
+        if start < fd:
+            os.closerange(start, fd)
+        start = fd + 1
+    os.closerange(start, 2**31 - 1)

@@ -1,0 +1,44 @@
+"""landlock(7): a process gives up rights to the file tree, for itself and its children."""
+
+import os
+import struct
+from collections.abc import Iterable
+
+from intentcage.kernel.libc import syscall
+
+EXECUTE = 1 << 0
+WRITE_FILE = 1 << 1
+READ_FILE = 1 << 2
+READ_DIR = 1 << 3
+
+ABI_TRUNCATE = 3
+ABI_RESOLVE_UNIX = 9
+
+_RIGHTS_UP_TO_TRUNCATE = (1 << 15) - 1
+_RESOLVE_UNIX = 1 << 16
+_CREATE_RULESET_VERSION = 1
+_RULE_PATH_BENEATH = 1
+
+
+def abi() -> int:
+    return syscall("landlock_create_ruleset", None, 0, _CREATE_RULESET_VERSION)
+
+
+def ruleset(allowed: Iterable[tuple[bytes, int]], *, unix_sockets: bool) -> int:
+    """A ruleset that denies all but the given rights beneath the given folders.
+
+    With `unix_sockets` it also denies reaching a named socket that was made outside the domain.
+    """
+    handled = _RIGHTS_UP_TO_TRUNCATE | (_RESOLVE_UNIX if unix_sockets else 0)
+    rules = syscall("landlock_create_ruleset", struct.pack("Q", handled), 8, 0)
+    for path, rights in allowed:
+        folder = os.open(path, os.O_PATH)
+        try:
+            syscall("landlock_add_rule", rules, _RULE_PATH_BENEATH, struct.pack("=Qi", rights, folder), 0)
+        finally:
+            os.close(folder)
+    return rules
+
+
+def restrict_self(rules: int) -> None:
+    syscall("landlock_restrict_self", rules, 0)

@@ -1,0 +1,90 @@
+"""Another process's memory, descriptors and status: process_vm_readv(2), pidfd_getfd(2) and proc(5)."""
+
+import contextlib
+import ctypes
+import errno
+import os
+import signal
+
+from intentcage.kernel.files import read_small
+from intentcage.kernel.libc import checked, error, libc, syscall
+
+_PIDFD_THREAD = os.O_EXCL
+_KCMP_FILES = 2
+_PAGE = os.sysconf("SC_PAGE_SIZE")
+_USUAL_STRING = 256
+_ONE, _ZERO = ctypes.c_ulong(1), ctypes.c_ulong(0)
+
+
+class MemoryReader:
+    """Copies from other processes through one reused buffer, so it serves one thread at a time."""
+
+    def __init__(self, size: int) -> None:
+        self._buffer = ctypes.create_string_buffer(size)
+        self._view = memoryview(self._buffer).cast("B")
+        self._local = (ctypes.c_size_t * 2)(ctypes.addressof(self._buffer), size)
+        self._remote = (ctypes.c_size_t * 2)()
+
+    def read(self, pid: int, address: int, size: int) -> bytes:
+        self._remote[0] = address
+        self._remote[1] = size
+        if checked(libc.process_vm_readv(pid, self._local, _ONE, self._remote, _ONE, _ZERO)) != size:
+            raise error(errno.EFAULT)
+        return self._view[:size].tobytes()
+
+    def string(self, pid: int, address: int, limit: int, too_long: int = errno.ENAMETOOLONG) -> bytes:
+        """A C string of fewer than `limit` bytes. No read crosses a page: the next one may be unmapped."""
+        text, end, _ = self.read(pid, address, min(_USUAL_STRING, _PAGE - address % _PAGE)).partition(b"\0")
+        if end and len(text) < limit:
+            return text
+        while len(text) < limit:
+            start = address + len(text)
+            piece, end, _ = self.read(pid, start, min(_PAGE - start % _PAGE, limit - len(text))).partition(b"\0")
+            text += piece
+            if end:
+                return text
+        raise error(too_long)
+
+
+def status_field(status: bytes, name: bytes) -> list[bytes]:
+    """The words of one line of /proc/PID/status or fdinfo. The kernel escapes newlines in a process's name."""
+    start = status.find(b"\n" + name + b":")
+    if start < 0:
+        raise error(errno.ESRCH)
+    return status[start + len(name) + 2 : status.find(b"\n", start + 1)].split()
+
+
+def status(thread: int) -> bytes:
+    return read_small(b"/proc/%d/status" % thread)
+
+
+def stat_fields(thread: int) -> list[bytes]:
+    """The fields of /proc/PID/stat from the state (the third) onwards."""
+    return read_small(b"/proc/%d/stat" % thread).rpartition(b") ")[2].split()
+
+
+def copy_descriptor(thread: int, fd: int) -> int:
+    try:
+        handle = os.pidfd_open(thread, _PIDFD_THREAD)
+    except OSError as problem:
+        if problem.errno != errno.EINVAL:
+            raise
+        handle = os.pidfd_open(int(status_field(status(thread), b"Tgid")[0]))  # before Linux 6.9
+    try:
+        return syscall("pidfd_getfd", handle, fd, 0)
+    finally:
+        os.close(handle)
+
+
+def share_descriptors(one: int, other: int) -> bool:
+    """Whether two threads are known to have one table of descriptors: kcmp(2)."""
+    try:
+        return syscall("kcmp", one, other, _KCMP_FILES, 0, 0) == 0
+    except OSError:
+        return False
+
+
+def send_signal(handle: int, number: int = signal.SIGKILL) -> None:
+    """Signal the process behind a pidfd, unless it has gone."""
+    with contextlib.suppress(ProcessLookupError):
+        signal.pidfd_send_signal(handle, number)
