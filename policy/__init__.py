@@ -1,0 +1,1 @@
+"""Rules, intents, leases and decide(). Pure: no I/O and no clock."""

@@ -1,0 +1,165 @@
+"""The verdict on one access to one host path.
+
+Its laws: what nothing allows is denied; a forbid beats the floor and every lease that it does not name; and the order
+of rules and leases never matters.
+"""
+
+import enum
+import functools
+from collections.abc import Collection, Iterable, Iterator
+
+import msgspec
+
+from intentcage.policy.leases import Cover, Lease, Subject
+from intentcage.policy.matcher import Matcher
+from intentcage.policy.patterns import Pattern, is_under
+from intentcage.policy.places import Places
+from intentcage.policy.rules import Access, Forbid, Rules, Template
+
+FLOOR = "floor"
+NO_LEASE = "no lease covers it"
+
+_REMEMBERED_PATHS = 4096
+_GIT_HOOKS = "forbid.git-hooks"
+
+
+class Decision(msgspec.Struct, frozen=True):
+    allowed: bool
+    rule: str
+    reason: str
+    lease: Lease | None = None
+    cover: Cover | None = None
+
+
+FLOOR_ALLOWS = Decision(True, FLOOR, "the floor allows it")
+FLOOR_DENIES = Decision(False, FLOOR, NO_LEASE)
+
+
+class _Part(enum.Enum):
+    READ = enum.auto()
+    WRITE = enum.auto()
+    EXCEPT = enum.auto()
+
+
+def _exactly(paths: Iterable[bytes]) -> tuple[Template, ...]:
+    return tuple(Template(Pattern.exact(path)) for path in paths)
+
+
+class Policy:
+    """The rules, bound to the places of one sandbox."""
+
+    def __init__(self, rules: Rules, places: Places) -> None:
+        self.rules, self.places = rules, places
+        own = Forbid("forbid.intentcage", "it is one of intentcage's own files", read=_exactly(places.own_files))
+        self.forbids = [own, *rules.forbids]
+        if any(forbid.rule == _GIT_HOOKS for forbid in rules.forbids):
+            about = "the repository takes its hooks or its config from there"
+            self.forbids.append(Forbid(_GIT_HOOKS, about, write=_exactly(places.git_settings)))
+        self._parts = Matcher(tagged := list(self._tagged()))
+        # `.env` is often a link. What it leads to in the workspace is forbidden with it.
+        linked = [
+            (Pattern.exact(path), (number, part))
+            for link, path in places.links
+            if is_under(path, places.workspace) and path != places.workspace
+            for number, part in self._parts.covering(link)
+            if (number, _Part.EXCEPT) not in self._parts.covering(link)
+        ]
+        if linked:
+            self._parts = Matcher(tagged + linked)
+        self._new = Matcher((p, n) for n, forbid in enumerate(self.forbids) for p in places.expand(forbid.except_new))
+        self._trees = Matcher((Pattern.exact(tree), True) for tree in (places.workspace, *places.trees))
+        self._outside = Matcher((places.bind(pattern), access) for pattern, access in rules.outside())
+        self.floor_reads = functools.lru_cache(_REMEMBERED_PATHS)(self._floor_reads)
+
+    def _floor_reads(self, path: bytes) -> bool:
+        """This depends on the path and the rules alone, so it can be remembered for good."""
+        return self.in_floor(path) and not self.forbidding(Access.READ, path)
+
+    def _tagged(self) -> Iterator[tuple[Pattern, tuple[int, _Part]]]:
+        for number, forbid in enumerate(self.forbids):
+            for part, templates in zip(_Part, (forbid.read, forbid.write, forbid.excepted), strict=True):
+                for pattern in self.places.expand(templates):
+                    yield pattern, (number, part)
+
+    def in_floor(self, path: bytes) -> bool:
+        return bool(self._trees.covering(path))
+
+    def could_lease(self, access: Access, path: bytes) -> bool:
+        """Whether some intent could reach this path, which the floor does not show."""
+        return access in self._outside.covering(path) and not self.in_floor(path)
+
+    def lifts_forbid(self, path: bytes) -> bool:
+        """Whether a sandbox that makes this path is exempt from some forbid beneath it."""
+        return bool(self._new.matching(path))
+
+    def forbidding(
+        self, access: Access, path: bytes, subject: Subject = Subject.FILE, made: Collection[bytes] = ()
+    ) -> list[Forbid]:
+        """The forbids against an access. `made` holds what the sandbox made itself, of what `lifts_forbid` names."""
+        tags = self._parts.covering(path)
+        if access is Access.WRITE:
+            numbers = {number for number, part in tags if part is not _Part.EXCEPT}
+            if Subject.LINK in subject and Subject.NEW in subject:
+                # A link in the place of a folder on the way would lead the forbidden name to a file of any other name.
+                numbers |= {number for number, part in self._parts.leading(path) if part is not _Part.EXCEPT}
+            if not subject & (Subject.FOLDER | Subject.NEW):
+                numbers |= self._new.matching(path)  # a `.git` file says where the hooks and the config are
+        elif not tags:
+            return []
+        else:
+            numbers = {number for number, part in tags if part is _Part.READ}
+        if numbers:
+            if subject == Subject.NEW | Subject.FOLDER:  # an exception needs the folders on its way
+                tags |= self._parts.leading(path)
+            numbers -= {number for number, part in tags if part is _Part.EXCEPT}
+            numbers.difference_update(*(self._new.matching(folder) for folder in made if is_under(path, folder)))
+        return [self.forbids[number] for number in sorted(numbers)]
+
+
+def decides_reads(rules: Rules, places: Places) -> bool:
+    """Whether the mounts alone cannot tell what may be read, so that the broker must perform such opens."""
+    return (
+        any(forbid.read for forbid in rules.forbids)
+        or any(map(places.tree_of, places.own_files))
+        or bool(rules.outside())
+    )
+
+
+def forbidden(forbid: Forbid) -> Decision:
+    return Decision(False, forbid.rule, f"{forbid.rule} forbids it" + f" ({forbid.about})" * bool(forbid.about))
+
+
+def longest(leases: Iterable[Lease]) -> Lease | None:
+    """The lease to charge: the one that lasts longest, and of equals one whose uses are not counted."""
+    return max(leases, key=lambda lease: (lease.deadline, lease.rights.uses is None, lease.id), default=None)
+
+
+def leased(lease: Lease, cover: Cover = Cover.NAMED) -> Decision:
+    return Decision(True, lease.rights.rule, cover.value, lease, cover)
+
+
+def decide(
+    policy: Policy,
+    access: Access,
+    path: bytes,
+    leases: Iterable[Lease],
+    subject: Subject = Subject.FILE,
+    made: Collection[bytes] = (),
+) -> Decision:
+    """`path` is absolute and free of symbolic links. `leases` are those that grant to the command just now."""
+    forbids = policy.forbidding(access, path, subject, made)
+    if access is Access.READ and not forbids and policy.in_floor(path):
+        return FLOOR_ALLOWS
+    covers = {
+        lease: cover
+        for lease in leases
+        if all(lease.rights.intent in forbid.unless for forbid in forbids)
+        and (cover := lease.cover(access, path, subject))
+    }
+    # A file that one lease names must not be removed as the temporary neighbour of another.
+    lease = longest(lease for lease in covers if covers[lease] is Cover.NAMED) or longest(covers)
+    if lease:
+        return leased(lease, covers[lease])
+    if forbids:
+        return forbidden(min(forbids, key=lambda forbid: (bool(forbid.unless), forbid.rule, forbid.about)))
+    return FLOOR_DENIES

@@ -1,0 +1,90 @@
+"""For a denial: the narrowest intent that would help, and whether programs usually shrug it off."""
+
+from collections.abc import Callable, Collection, Iterator
+
+from intentcage.policy import hosts, patterns
+from intentcage.policy.decide import Policy, decide
+from intentcage.policy.intents import Refusal, Rights, grant
+from intentcage.policy.leases import Lease, Subject
+from intentcage.policy.matcher import Matcher
+from intentcage.policy.rules import GIT, Access, Group, IntentRule
+
+Ask = tuple[str, dict[str, list[str]]]
+"""An intent's name and parameters."""
+
+# Caches that tools do without, and the lock that `git status` takes only if it can.
+_MINOR = Matcher(
+    (patterns.parse("/**/" + name), True)
+    for name in (
+        *("__pycache__", ".pytest_cache", "pytest-cache-files-*", ".mypy_cache", ".ruff_cache", ".hypothesis"),
+        *("node_modules/.cache", ".git/**/index.lock", ".*.sw*", ".npmrc", "npmrc", "pip.conf"),
+    )
+)
+
+
+def is_minor(path: bytes) -> bool:
+    return bool(_MINOR.covering(path))
+
+
+def _breadth(rule: IntentRule) -> tuple[int, int, str]:
+    """Orders rules by how much they give besides what their parameters name."""
+    fixed = [t for t in rule.read + rule.write + rule.exec if t.parameter not in rule.params]
+    return (
+        len(fixed) + len(rule.reach.hosts) + rule.uses_indexes + len(rule.calls) + len(rule.capabilities),
+        len(rule.write),
+        rule.name,
+    )
+
+
+def _offers(policy: Policy, value: str | None, host: str | None = None) -> Iterator[tuple[IntentRule, Ask, Rights]]:
+    for rule in sorted(policy.rules.intents.values(), key=_breadth):
+        params = {key: [value] for key in rule.params if value is not None}
+        params |= {key: [host] for key in rule.host_params if host is not None}
+        try:
+            rights = grant(policy.rules, policy.places, rule.name, params, "", with_command=False)
+        except Refusal:
+            continue
+        yield rule, (rule.name, params), rights
+
+
+def for_path(policy: Policy, access: Access, path: bytes, subject: Subject, made: Collection[bytes]) -> Ask | None:
+    def helps(rights: Rights) -> bool:
+        return decide(policy, access, path, [Lease("", rights, 0)], subject, made).allowed
+
+    shown = policy.places.shown(path)
+    offers = [(rule, ask) for rule, ask, rights in _offers(policy, patterns.escape(shown)) if helps(rights)]
+    # One file of a git folder is no use alone: git takes a lock, then writes others.
+    for rule, ask in offers:
+        if any(template.parameter == GIT for template in rule.write):
+            return ask
+    return offers[0][1] if offers else None
+
+
+def for_right(policy: Policy, gives: Callable[[Rights], bool]) -> Ask | None:
+    return next((ask for _, ask, rights in _offers(policy, None) if gives(rights)), None)
+
+
+def for_program(policy: Policy, *paths: bytes) -> Ask | None:
+    """`paths` are names of one program. An intent that names it is narrower than one for all programs."""
+    for path in paths:
+        for _, ask, rights in _offers(policy, patterns.escape(policy.places.shown(path))):
+            if Lease("", rights, 0).names(Access.EXEC, path):
+                return ask
+    return for_right(policy, lambda rights: Group.PROGRAMS in rights.calls)
+
+
+def for_host(policy: Policy, host: str, port: int | None) -> Ask | None:
+    """An index is better reached by the intent that brings its credential and its address than by its name."""
+    if not hosts.is_name(host) and hosts.as_address(host) is None:
+        return None
+    offers = [
+        (rule, ask)
+        for rule, ask, rights in _offers(policy, None, hosts.join(host, port) if port else host)
+        if rights.reach.covers(host, port)
+    ]
+    named = (
+        ask
+        for rule, ask in offers
+        if rule.uses_indexes or any(p.covers(host, port) and "*" not in p.name for p in rule.reach.hosts)
+    )
+    return next(named, offers[0][1] if offers else None)

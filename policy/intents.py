@@ -1,0 +1,172 @@
+"""Turns an intent into the rights that the rules grant for it, or refuses it."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+import msgspec
+
+from intentcage.policy import hosts, patterns
+from intentcage.policy.document import suggestion
+from intentcage.policy.load import COMMON_PARAMETERS, DESCRIPTOR_PARAMETERS
+from intentcage.policy.network import Level, NetworkRules, Reach, Requests
+from intentcage.policy.patterns import Pattern
+from intentcage.policy.places import Places
+from intentcage.policy.rules import Access, Group, IntentRule, Limits, Rules
+from intentcage.policy.units import format_duration, parse_duration
+
+MOST_VALUES = 10_000
+LONGEST_WHY = 8192
+HIGHEST_DESCRIPTOR = 1023
+NO_RULE = "none"
+
+_DIRECTIONS = {"read": {Access.READ}, "write": {Access.WRITE}, "both": {Access.READ, Access.WRITE}}
+
+Params = Mapping[str, Sequence[str]]
+
+
+class Refusal(Exception):
+    def __init__(self, rule: str, reason: str) -> None:
+        super().__init__(reason)
+        self.rule, self.reason = rule, reason
+
+
+class Handover(msgspec.Struct, frozen=True):
+    """The right to one descriptor of the controller's."""
+
+    number: int  # what it is called in a command that starts with it
+    allowed: frozenset[Access]
+    asked: frozenset[Access]  # empty: whatever the descriptor is open for, as far as allowed
+
+
+class Rights(msgspec.Struct, frozen=True):
+    intent: str
+    rule: str
+    ttl: float
+    max_ttl: float
+    why: str = ""
+    uses: int | None = None
+    read: tuple[Pattern, ...] = ()
+    write: tuple[Pattern, ...] = ()
+    named: tuple[Pattern, ...] = ()  # what the intent's own parameters name
+    exec: tuple[Pattern, ...] = ()
+    reach: Reach = Reach()
+    calls: frozenset[Group] = frozenset()
+    capabilities: frozenset[str] = frozenset()
+    limits: Limits = Limits()
+    handover: Handover | None = None
+    fresh_home: bool = False
+
+
+def grant(rules: Rules, places: Places, name: str, params: Params, why: str, *, with_command: bool) -> Rights:
+    """`with_command`: the lease comes with a command's start, so without a ttl it may last to max_ttl."""
+    rule = rules.intents.get(name)
+    if rule is None:
+        raise Refusal(NO_RULE, f"the rules have no intent {name[:80]!r}. {suggestion(name[:80], rules.intents)}")
+    try:
+        return _grant(rule, rules.network, places, params, why, with_command)
+    except ValueError as problem:
+        raise Refusal(rule.rule, str(problem)) from None
+
+
+def _grant(
+    rule: IntentRule, network: NetworkRules, places: Places, params: Params, why: str, with_command: bool
+) -> Rights:
+    known = [*rule.params, *rule.host_params, *COMMON_PARAMETERS, *(DESCRIPTOR_PARAMETERS if rule.descriptor else ())]
+    for key in params:
+        if key not in known:
+            raise ValueError(f"it has no parameter {key[:80]!r}. {suggestion(key[:80], known)}")
+    why = why or ",".join(params.get("why", ()))
+    if len(why) > LONGEST_WHY:
+        raise ValueError(f"why has at most {LONGEST_WHY} characters")
+    ttl = rule.max_ttl if with_command else rule.ttl
+    if "ttl" in params:
+        ttl = parse_duration(_single(params, "ttl"))
+        if ttl > rule.max_ttl:
+            raise ValueError(f"ttl={format_duration(ttl)} is beyond its max_ttl of {format_duration(rule.max_ttl)}")
+    values = {key: _paths(key, _several(params, key), rule, places) for key in rule.params}
+    return Rights(
+        intent=rule.name,
+        rule=rule.rule,
+        ttl=ttl,
+        max_ttl=rule.max_ttl,
+        why=why,
+        uses=_whole(params, "uses", 1, 10**9) if "uses" in params else None,
+        read=places.expand(rule.read, values),
+        write=places.expand(rule.write, values),
+        named=tuple(pattern for some in values.values() for pattern in some),
+        exec=places.expand(rule.exec, values),
+        reach=_reach(rule, network, places, params),
+        calls=rule.calls,
+        capabilities=rule.capabilities,
+        limits=rule.limits,
+        handover=_handover(rule, params) if rule.descriptor else None,
+        fresh_home=rule.fresh_home,
+    )
+
+
+def _single(params: Params, key: str) -> str:
+    if len(params.get(key, ())) != 1:
+        raise ValueError(f"{key} needs exactly one value")
+    return params[key][0]
+
+
+def _whole(params: Params, key: str, least: int, most: int) -> int:
+    text = _single(params, key)
+    if not re.fullmatch(r"[0-9]{1,10}", text) or not least <= int(text) <= most:
+        raise ValueError(f"{key} must be a whole number from {least} to {most}, not {text[:40]!r}")
+    return int(text)
+
+
+def _several(params: Params, key: str) -> Sequence[str]:
+    if not 0 < len(params.get(key, ())) <= MOST_VALUES:
+        raise ValueError(f"it needs {key}=..., with 1 to {MOST_VALUES} values")
+    return params[key]
+
+
+def _reach(rule: IntentRule, network: NetworkRules, places: Places, params: Params) -> Reach:
+    named = list(rule.reach.hosts)
+    for key, within in rule.host_params.items():
+        for pattern in map(hosts.parse, _several(params, key)):
+            if not any(ceiling.contains(pattern) for ceiling in within):
+                public = " (`*` is any name or public address)" * any(ceiling.name == "*" for ceiling in within)
+                raise ValueError(f"{key}={pattern} is not within {', '.join(map(str, within))}{public}")
+            named.append(pattern)
+    if network.level is Level.NONE and (named or rule.reach or rule.uses_indexes):
+        raise ValueError('the network\'s level is "none"')
+    for pattern in named:
+        if not network.admits(pattern):
+            raise ValueError(f"{pattern} is not among the hosts that [network] lists")
+    indexes = tuple(filter(network.admits, places.indexes)) if rule.uses_indexes else ()
+    ceilings = [*rule.reach.hosts, *(ceiling for within in rule.host_params.values() for ceiling in within)]
+    return msgspec.structs.replace(
+        rule.reach,
+        hosts=(*named, *indexes),
+        requests=(*rule.reach.requests, *(Requests(index, frozenset({"GET", "HEAD"})) for index in indexes)),
+        private=(*network.private, *(pattern for pattern in ceilings if pattern.network)),
+        indexes=tuple(index for index in indexes if index in places.private_indexes),
+    )
+
+
+def _paths(key: str, texts: Sequence[str], rule: IntentRule, places: Places) -> list[Pattern]:
+    within = rule.params[key].within
+    ceilings = [places.bind(pattern) for pattern in within]
+    found = [places.bind(patterns.parse(text)) for text in texts]
+    for text, pattern in zip(texts, found, strict=True):
+        if not any(patterns.contains(ceiling, pattern) for ceiling in ceilings):
+            allowed = ", ".join(str(each) if each.names else "the workspace" for each in within)
+            raise ValueError(f"{key}={text!r} is not within {allowed}")
+    return found
+
+
+def _handover(rule: IntentRule, params: Params) -> Handover:
+    _whole(params, "fd", 0, 2**31 - 1)
+    asked: set[Access] = set()
+    if "access" in params:
+        text = _single(params, "access")
+        if text not in _DIRECTIONS:
+            raise ValueError(f"access must be read, write or both, not {text[:40]!r}")
+        asked = _DIRECTIONS[text]
+        if not asked <= rule.descriptor:
+            raise ValueError(f"access={text} is more than it allows")
+    number = _whole(params, "to" if "to" in params else "fd", 0, HIGHEST_DESCRIPTOR)
+    return Handover(number, rule.descriptor, frozenset(asked))

@@ -1,0 +1,79 @@
+"""A lease: what its rights cover, and what it has made and used so far."""
+
+import enum
+
+from intentcage.policy import neighbours
+from intentcage.policy.intents import Rights
+from intentcage.policy.matcher import Matcher
+from intentcage.policy.patterns import Pattern, is_under
+from intentcage.policy.rules import Access
+
+
+class Subject(enum.Flag):
+    """What lies at a path, or is about to. With no flag it is a file that exists."""
+
+    FILE = 0
+    FOLDER = enum.auto()
+    LINK = enum.auto()
+    NEW = enum.auto()
+
+
+class Cover(enum.Enum):
+    """How a lease covers a path. The value is the reason in the log."""
+
+    NAMED = "a lease covers it"
+    PARENT = "it is a missing folder above a leased path"
+    NEIGHBOUR = "it is a temporary neighbour of a leased file"
+
+
+class Lease:
+    def __init__(self, id: str, rights: Rights, deadline: float, command: str | None = None) -> None:
+        self.id, self.rights, self.deadline, self.command = id, rights, deadline, command
+        self.used = 0
+        self.opened: set[bytes] = set()  # kept only where uses are counted
+        self.parents: set[bytes] = set()
+        self.neighbours: dict[bytes, bytes | None] = {}  # each with the leased file that was renamed to it, if any
+        tagged = ((Access.READ, rights.read + rights.write), (Access.WRITE, rights.write), (Access.EXEC, rights.exec))
+        self._paths = Matcher((pattern, access) for access, some in tagged for pattern in some)
+        named = set(rights.named)
+        self._file_folders = Matcher((Pattern(p.names[:-1]), True) for p in rights.write if not p.folder)
+        self._named = Matcher((pattern, True) for pattern in rights.write if pattern in named)
+        self._prefixes = {pattern.prefix for pattern in rights.write}
+
+    @property
+    def spent(self) -> bool:
+        return self.rights.uses is not None and self.used >= self.rights.uses
+
+    def charge(self, path: bytes) -> None:
+        self.used += 1
+        if self.rights.uses is not None:
+            self.opened.add(path)
+
+    def names(self, access: Access, path: bytes) -> bool:
+        return access in self._paths.covering(path)
+
+    def has_files_in(self, folder: bytes) -> bool:
+        return bool(self._file_folders.matching(folder))
+
+    def cover(self, access: Access, path: bytes, subject: Subject = Subject.FILE) -> Cover | None:
+        if self.names(access, path):
+            return Cover.NAMED
+        if access is Access.EXEC:
+            return None
+        if Subject.FOLDER in subject:
+            return Cover.PARENT if (self._is_above(path) if Subject.NEW in subject else path in self.parents) else None
+        if path in self.neighbours or (Subject.NEW in subject and self._is_temporary(path)):
+            return Cover.NEIGHBOUR
+        return None
+
+    def _is_above(self, folder: bytes) -> bool:
+        """A rule's own `**/*.o` is no reason to make folders anywhere, but an intent's `src/**/*.py` is, in src."""
+        return self._named.may_match_beneath(folder) or any(is_under(prefix, folder) for prefix in self._prefixes)
+
+    def _is_temporary(self, path: bytes) -> bool:
+        folder, _, name = path.rpartition(b"/")
+        if not self.has_files_in(folder):
+            return False
+        return neighbours.is_nameless(name) or any(
+            self.names(Access.WRITE, folder + b"/" + original) for original in neighbours.originals(name)
+        )

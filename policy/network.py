@@ -1,0 +1,111 @@
+"""The network's part of the rules and of a lease, and the verdicts on an address and on a request."""
+
+import enum
+import re
+import urllib.parse
+from collections.abc import Iterable
+
+import msgspec
+
+from intentcage.policy import hosts
+from intentcage.policy.hosts import Address, HostPattern
+from intentcage.policy.patterns import Pattern, contains
+
+INDEXES = "indexes"
+"""`{indexes}` in `connect`: the package indexes that the caller's pip and npm are configured with."""
+
+PLACEHOLDER = "intentcage-placeholder"
+
+
+class Level(enum.StrEnum):
+    NONE = "none"
+    LISTED = "listed"
+    PUBLIC = "public"
+
+
+class NetworkRules(msgspec.Struct, frozen=True):
+    level: Level = Level.PUBLIC
+    hosts: tuple[HostPattern, ...] = ()
+    private: tuple[HostPattern, ...] = ()
+    dns: tuple[tuple[str, int], ...] = ()
+    proxy: str | None = None
+    authorities: tuple[str, ...] = ()
+
+    def admits(self, pattern: HostPattern) -> bool:
+        return self.level is Level.PUBLIC or any(listed.contains(pattern) for listed in self.hosts)
+
+
+class Requests(msgspec.Struct, frozen=True):
+    """Where a lease has these for a host, a request must match one of them."""
+
+    host: HostPattern
+    methods: frozenset[str]
+    paths: tuple[Pattern, ...] = (Pattern(()),)
+
+
+class Credential(msgspec.Struct, frozen=True):
+    """It says where a secret is, and never holds it."""
+
+    host: HostPattern
+    file: str | None
+    variable: str | None
+    header: str = "Authorization"
+    format: str = "Bearer {secret}"
+    placeholder: str | None = None
+    plain_http: bool = False
+
+
+class Reach(msgspec.Struct, frozen=True):
+    """What an intent's rule, and then its lease, gives of the network."""
+
+    hosts: tuple[HostPattern, ...] = ()
+    sockets: tuple[bytes, ...] = ()
+    publish: tuple[tuple[int, int], ...] = ()  # the host's port, or 0 for any, and the sandbox's
+    requests: tuple[Requests, ...] = ()
+    credentials: tuple[Credential, ...] = ()
+    max_sent: int | None = None
+    private: tuple[HostPattern, ...] = ()  # the addresses that the rules name
+    indexes: tuple[HostPattern, ...] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self.hosts or self.sockets or self.publish)
+
+    def covers(self, host: str, port: int | None = None) -> bool:
+        return any(pattern.covers(host, port) for pattern in self.hosts)
+
+    def brings_more(self, host: str, port: int) -> bool:
+        """Whether it covers the host with a credential, or as a configured index."""
+        special = (*self.indexes, *(credential.host for credential in self.credentials))
+        return any(pattern.covers(host, port) for pattern in special) and self.covers(host, port)
+
+    def may_reach(self, host: str, address: Address, port: int | None) -> bool:
+        """Whether a covered host may be at this address."""
+        if hosts.is_public(address) or any(p.has_port(port) and p.names_address(address) for p in self.private):
+            return True
+        if host in (hosts.HOST, hosts.LOCALHOST):
+            return address.is_loopback
+        return not hosts.is_metadata(address) and any(index.covers(host, port) for index in self.indexes)
+
+    def requests_for(self, host: str, port: int) -> list[Requests]:
+        return [rule for rule in self.requests if rule.host.covers(host, port)]
+
+
+def server_path(target: bytes) -> bytes | None:
+    """A request's path as a server will read it, or None if servers would disagree."""
+    raw = target.partition(b"?")[0]
+    path = urllib.parse.unquote_to_bytes(raw)
+    unclear = rb"^//|[\x00-\x1f\x7f\\]|%(?i:2e|2f|5c|25|u)|(?:^|/)\.\.?[ .]*(?:[/;?#]|$)|[\xc0\xc1]"
+    return None if not raw.startswith(b"/") or b"#" in raw or re.search(unclear, path) else path
+
+
+def refusal(rules: Iterable[Requests], method: str, target: bytes, *, has_body: bool) -> str | None:
+    """Why a request matches none of the rules for its host, if that is so."""
+    path = server_path(target)
+    if path is None:
+        return "its path could be read in more than one way"
+    if has_body and method in ("GET", "HEAD"):
+        return f"a {method} request with a body is an upload"
+    asked = Pattern.exact(path)
+    if any(method in rule.methods and any(contains(each, asked) for each in rule.paths) for rule in rules):
+        return None
+    return "the lease allows other methods or paths on that host"

@@ -1,0 +1,51 @@
+"""Where one sandbox's workspace, home and host trees lie, and so what the patterns of the rules mean in it."""
+
+from collections.abc import Iterable, Mapping
+
+import msgspec
+
+from intentcage.policy.hosts import HostPattern
+from intentcage.policy.patterns import Pattern, is_under
+from intentcage.policy.rules import GIT, Template
+
+
+class Places(msgspec.Struct, frozen=True):
+    workspace: bytes
+    home: bytes  # the caller's, on the host
+    alias: bytes = b""  # the path by which the caller named the workspace, if a symbolic link led there
+    trees: tuple[bytes, ...] = ()  # the other host trees of the floor
+    git: tuple[bytes, ...] = ()
+    git_settings: tuple[bytes, ...] = ()  # hooks and config that the repository keeps outside its git folder
+    links: tuple[tuple[bytes, bytes], ...] = ()  # each link at the top of the workspace, with a path that it leads to
+    indexes: tuple[HostPattern, ...] = ()  # what `{indexes}` names
+    private_indexes: tuple[HostPattern, ...] = ()  # those of them that the caller has configured
+    own_files: tuple[bytes, ...] = ()  # the rules file, the log and the socket
+
+    def bind(self, pattern: Pattern) -> Pattern:
+        """The same pattern, starting at the root."""
+        if pattern.start != "root":
+            return pattern.beneath(Pattern.exact(self.workspace if pattern.start == "workspace" else self.home))
+        if self.alias and is_under(pattern.prefix, self.alias):
+            rest = pattern.names[len(Pattern.exact(self.alias).names) :]
+            return Pattern(rest, folder=pattern.folder).beneath(Pattern.exact(self.workspace))
+        return pattern
+
+    def expand(
+        self, templates: Iterable[Template], values: Mapping[str, Iterable[Pattern]] | None = None
+    ) -> tuple[Pattern, ...]:
+        known = {**(values or {}), GIT: [Pattern.exact(folder, folder=True) for folder in self.git]}
+        found: list[Pattern] = []
+        for template in templates:
+            if template.parameter is None:
+                found.append(self.bind(template.pattern))
+            else:
+                found += [template.pattern.beneath(value) for value in known[template.parameter]]
+        return tuple(dict.fromkeys(found))
+
+    def shown(self, path: bytes) -> bytes:
+        """A path as a person would type it in the workspace."""
+        return (path[len(self.workspace) + 1 :] or b".") if is_under(path, self.workspace) else path
+
+    def tree_of(self, path: bytes) -> bytes | None:
+        """The tree of the floor that holds this path."""
+        return next((tree for tree in (self.workspace, *self.trees) if is_under(path, tree)), None)

@@ -1,0 +1,115 @@
+"""The rules as values, after a rules file was read and checked."""
+
+import enum
+
+import msgspec
+
+from intentcage.policy.hosts import HostPattern
+from intentcage.policy.network import NetworkRules, Reach
+from intentcage.policy.patterns import Pattern
+
+GIT = "git"
+"""`{git}` in a pattern: the git folders that belong to the workspace, wherever they lie."""
+
+
+class Access(enum.StrEnum):
+    READ = "read"
+    WRITE = "write"
+    EXEC = "exec"
+    CONNECT = "connect"
+    CALL = "call"
+    CAPABILITY = "capability"
+
+
+class Group(enum.StrEnum):
+    """System calls that rules can take out of the floor and lease back."""
+
+    PROCESSES = "processes"
+    PROGRAMS = "programs"
+    SOCKETS = "sockets"
+    TRACING = "tracing"
+
+
+class Template(msgspec.Struct, frozen=True):
+    """A pattern, beneath each value of a parameter if it begins with `{parameter}`."""
+
+    pattern: Pattern
+    parameter: str | None = None
+
+
+class Limits(msgspec.Struct, frozen=True):
+    """Zero stands for a limit that is not set here."""
+
+    memory: int = 0
+    cpus: float = 0
+    processes: int = 0
+
+    def raised(self, other: "Limits") -> "Limits":
+        return Limits(max(self.memory, other.memory), max(self.cpus, other.cpus), max(self.processes, other.processes))
+
+
+class Floor(msgspec.Struct, frozen=True):
+    read: tuple[Pattern, ...] = ()
+    limits: Limits = Limits(memory=4 * 2**30, cpus=4, processes=1024)
+    disk: int = 2 * 2**30
+    strict: bool = False
+    without: frozenset[Group] = frozenset()
+    capabilities: frozenset[str] = frozenset()
+    agent_intents: frozenset[str] = frozenset()
+
+
+class Forbid(msgspec.Struct, frozen=True):
+    rule: str
+    about: str = ""
+    read: tuple[Template, ...] = ()
+    write: tuple[Template, ...] = ()
+    excepted: tuple[Template, ...] = ()
+    except_new: tuple[Template, ...] = ()
+    unless: frozenset[str] = frozenset()
+
+
+class Parameter(msgspec.Struct, frozen=True):
+    within: tuple[Pattern, ...]
+
+
+class IntentRule(msgspec.Struct, frozen=True):
+    name: str
+    ttl: float
+    max_ttl: float
+    about: str = ""
+    params: dict[str, Parameter] = {}
+    read: tuple[Template, ...] = ()
+    write: tuple[Template, ...] = ()
+    exec: tuple[Template, ...] = ()
+    reach: Reach = Reach()
+    host_params: dict[str, tuple[HostPattern, ...]] = {}  # each with its `within`
+    uses_indexes: bool = False
+    calls: frozenset[Group] = frozenset()
+    capabilities: frozenset[str] = frozenset()
+    descriptor: frozenset[Access] = frozenset()
+    limits: Limits = Limits()
+    fresh_home: bool = False
+
+    @property
+    def rule(self) -> str:
+        return f"intent.{self.name}"
+
+
+class Rules(msgspec.Struct, frozen=True):
+    digest: str = ""
+    floor: Floor = Floor()
+    network: NetworkRules = NetworkRules()
+    forbids: tuple[Forbid, ...] = ()
+    intents: dict[str, IntentRule] = {}
+
+    def outside(self) -> list[tuple[Pattern, Access]]:
+        """The most that leases could name outside the workspace."""
+        found = []
+        for rule in self.intents.values():
+            for access, templates in ((Access.READ, rule.read + rule.write), (Access.WRITE, rule.write)):
+                for template in templates:
+                    if template.parameter in rule.params:
+                        found += [(pattern, access) for pattern in rule.params[template.parameter].within]
+                    elif template.parameter is None:
+                        found.append((template.pattern, access))
+        return [(pattern, access) for pattern, access in found if pattern.start != "workspace"]

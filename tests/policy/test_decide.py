@@ -1,0 +1,185 @@
+"""Patterns and decide(), held to a model that fits on a screen."""
+
+import fnmatch
+import os
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from intentcage.policy import patterns
+from intentcage.policy.decide import Policy, decide
+from intentcage.policy.intents import Refusal, Rights, grant
+from intentcage.policy.leases import Lease, Subject
+from intentcage.policy.load import built_in
+from intentcage.policy.matcher import Matcher
+from intentcage.policy.places import Places
+from intentcage.policy.rules import Access, Forbid, Rules, Template
+
+PLACES = Places(b"/w", b"/home/u")
+texts = st.lists(st.sampled_from(["a", "b", ".a", "*", "a*", "*a*b", "**"]), min_size=1, max_size=3).map("/".join)
+paths = st.lists(st.sampled_from(["a", "b", "ab", ".a", "bab"]), min_size=1, max_size=4).map("/".join)
+some = st.lists(texts, max_size=2)
+intents = st.sampled_from(["x", "y"])
+
+
+def covers(text, path):
+    def match(wanted, names):
+        if not wanted:
+            return True
+        if wanted[0] == "**":
+            return any(match(wanted[1:], names[n:]) for n in range(len(names) + 1))
+        return bool(names) and fnmatch.fnmatchcase(names[0], wanted[0]) and match(wanted[1:], names[1:])
+
+    return match(text.split("/"), path.split("/"))
+
+
+def model(access, path, forbids, leases):
+    def named(*lists):
+        return any(covers(text, path) for texts in lists for text in texts)
+
+    against = [
+        unless for read, write, but, unless in forbids if named(read, write * (access == "write")) and not named(but)
+    ]
+    granted = any(
+        named(write, read * (access == "read")) and all(name in u for u in against) for name, read, write in leases
+    )
+    return granted or (access == "read" and not against)
+
+
+def bound(texts):
+    return tuple(PLACES.bind(patterns.parse(text)) for text in texts)
+
+
+@settings(max_examples=600)
+@given(
+    st.sampled_from([Access.READ, Access.WRITE]),
+    paths,
+    st.lists(st.tuples(some, some, some, st.frozensets(intents)), max_size=3),
+    st.lists(st.tuples(intents, some, some), max_size=3),
+)
+def test_decide_agrees_with_the_model_in_any_order(access, path, forbids, leases):
+    real_forbids = [
+        Forbid(f"forbid.{n}", "", *(tuple(map(Template, bound(part))) for part in parts), unless=unless)
+        for n, (*parts, unless) in enumerate(forbids)
+    ]
+    real_leases = [
+        Lease(str(n), Rights(name, name, 1, 1, read=bound(r), write=bound(w)), 0)
+        for n, (name, r, w) in enumerate(leases)
+    ]
+    one, other = (
+        decide(
+            Policy(Rules(forbids=tuple(real_forbids[::step])), PLACES),
+            access,
+            b"/w/" + path.encode(),
+            real_leases[::step],
+        )
+        for step in (1, -1)
+    )
+    assert one == other
+    assert one.allowed == model(access, path, forbids, leases)
+
+
+@settings(max_examples=600)
+@given(texts, texts, st.lists(paths, min_size=8, max_size=8))
+def test_a_pattern_within_another_reaches_no_further(outer, inner, samples):
+    assert patterns.contains(patterns.parse(outer), patterns.parse(outer))
+    if patterns.contains(patterns.parse(outer), patterns.parse(inner)):
+        assert all(covers(outer, path) for path in samples if covers(inner, path))
+
+
+@given(st.binary(min_size=1, max_size=12).filter(lambda name: not {0, 47} & set(name) and name not in (b".", b"..")))
+def test_an_escaped_name_means_only_itself(name):
+    assert patterns.parse(patterns.escape(name)) == patterns.Pattern(((name,),), "workspace")
+
+
+def test_only_stars_are_special_and_matching_never_takes_long():
+    matcher = Matcher(
+        (PLACES.bind(patterns.parse(text)), text) for text in ("app/[id]/page.tsx", "{a,b}?", "*a" * 30 + "b")
+    )
+    assert matcher.covering(b"/w/app/[id]/page.tsx") and matcher.covering(b"/w/{a,b}?")
+    assert not any(map(matcher.covering, (b"/w/app/i/page.tsx", b"/w/ax", b"/w/" + b"a" * 255)))
+
+
+@pytest.mark.parametrize(
+    "path", ["..", "a/../../b", "/etc", "/w2", "~/a", "/**", "/*/a", "\\x2e\\x2e/a", "a\\/b", "", "a\\", "**.py"]
+)
+def test_no_parameter_reaches_past_the_workspace(path):
+    with pytest.raises(Refusal):
+        grant(built_in(), PLACES, "edit", {"paths": [path]}, "", with_command=False)
+
+
+@pytest.mark.parametrize(
+    ("path", "readable", "writable"),
+    [
+        *(
+            (path, False, False)
+            for path in (".env", "a/.env.local", ".ssh/config", "tls/server.key", ".aws/credentials", ".netrc")
+        ),
+        *(
+            (path, True, False)
+            for path in (
+                ".git/config",
+                "a/.git/hooks/x",
+                ".envrc",
+                ".vscode/tasks.json",
+                ".claude/settings.json",
+                ".mcp.json",
+            )
+        ),
+        *(
+            (path, True, True)
+            for path in (
+                ".env.example",
+                "venv/lib/site-packages/certifi/cacert.pem",
+                ".git/refs/heads/config",
+                "environment.py",
+            )
+        ),
+    ],
+)
+def test_the_built_in_forbids(path, readable, writable):
+    lease = Lease("l", grant(built_in(), PLACES, "edit", {"paths": ["**"]}, "", with_command=False), 0)
+    verdicts = [
+        decide(Policy(built_in(), PLACES), access, b"/w/" + os.fsencode(path), [lease]).allowed
+        for access in (Access.READ, Access.WRITE)
+    ]
+    assert verdicts == [readable, writable]
+
+
+@pytest.mark.parametrize(
+    ("name", "temporary"),
+    [
+        *(
+            (name, True)
+            for name in (
+                "sedAb12Cd",
+                "a.txt.tmp",
+                ".a.txt.swp",
+                "a.txt~",
+                "#a.txt#",
+                "a.txt.oQx81zZ",
+                "a.txt.2749021",
+                "tmpk3_9ax0q",
+                "4913",
+            )
+        ),
+        *(
+            (name, False)
+            for name in (
+                "conftest.py",
+                "a.txt.py",
+                "b.txt.tmp",
+                "setup.py",
+                "sitecustomize.py",
+                "Makefile",
+                "tmp.py",
+                "a.pth",
+            )
+        ),
+    ],
+)
+def test_which_names_are_temporary_neighbours(name, temporary):
+    lease = Lease("l", Rights("edit", "", 1, 1, write=bound(["a.txt"])), 0)
+    assert bool(lease.cover(Access.WRITE, b"/w/" + name.encode(), Subject.NEW)) == temporary
+    assert not lease.cover(Access.WRITE, b"/w/" + name.encode(), Subject.FILE)
