@@ -1,0 +1,1 @@
+"""The messages on the daemon's socket and their framing. No I/O."""

@@ -1,0 +1,248 @@
+"""The types and methods of io.intentcage.varlink as structs. A test holds the two to each other."""
+
+import enum
+import re
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+
+from intentcage.protocol.errors import INTERFACE, BadMessage, ServiceError
+
+T = TypeVar("T")
+
+MOST_INTENTS = 64
+MOST_TREES = 128
+MOST_INDEXES = 64
+
+Seconds = Annotated[float, msgspec.Meta(gt=0, le=366 * 86400)]
+Argv = Annotated[list[str], msgspec.Meta(min_length=1)]
+Side = Annotated[int, msgspec.Meta(ge=0, le=65535)]
+
+
+class Value(msgspec.Struct, frozen=True):
+    """A reply may gain fields in a later release, so unknown ones are ignored."""
+
+
+class Strict(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """What a caller sends. An unknown field is an error: it may have been meant to narrow something."""
+
+
+class Intent(Strict, frozen=True):
+    name: str
+    params: dict[str, list[str]] | None = None
+    why: str | None = None
+
+
+class TerminalSize(Strict, frozen=True):
+    rows: Side
+    columns: Side
+
+
+class Lease(Value, frozen=True):
+    id: str
+    intent: str
+    ttl: float
+    path: str | None = None
+    published: dict[str, int] = {}
+
+
+class Fate(enum.StrEnum):
+    SEVERED = "severed"
+    KILLED = "killed"
+
+
+class Holder(Value, frozen=True):
+    command: str
+    pid: int
+    program: str
+    fate: Fate
+    reason: str
+
+
+class Cause(enum.StrEnum):
+    DEADLINE = "deadline"
+    REVOKED = "revoked"
+    COMMAND_ENDED = "command_ended"
+    SANDBOX_ENDED = "sandbox_ended"
+
+
+class LeaseEnd(Value, frozen=True):
+    lease: str
+    intent: str
+    cause: Cause
+    holders: list[Holder]
+
+
+class Denial(Value, frozen=True):
+    access: str
+    target: str
+    rule: str
+    reason: str
+    hint: str
+    intent: Intent | None
+    minor: bool
+    count: int
+
+
+class Outcome(Value, frozen=True):
+    exit_code: int
+    signal: int | None
+    timed_out: bool
+    killed: str | None
+    denials: list[Denial]
+    denials_omitted: int
+    lease_ends: list[LeaseEnd]
+
+
+Intents = Annotated[list[Intent], msgspec.Meta(max_length=MOST_INTENTS)]
+
+
+class Ping(Strict, frozen=True):
+    pass
+
+
+class Run(Strict, frozen=True):
+    workspace: str
+    argv: Argv
+    intents: Intents | None = None
+    env: dict[str, str] | None = None
+    input: str | None = None
+    timeout: Seconds | None = None
+
+
+class Ran(Value, frozen=True):
+    outcome: Outcome
+    stdout: str
+    stderr: str
+    truncated: bool
+
+
+class Index(Strict, frozen=True):
+    tool: str
+    url: str
+    authorization: str | None = None
+
+
+class CreateSandbox(Strict, frozen=True):
+    workspace: str
+    trees: Annotated[list[str], msgspec.Meta(max_length=MOST_TREES)] | None = None
+    env: dict[str, str] | None = None
+    git_identity: dict[str, str] | None = None
+    log: bool | None = None
+    indexes: Annotated[list[Index], msgspec.Meta(max_length=MOST_INDEXES)] | None = None
+    index_authorities: str | None = None
+
+
+class Created(Value, frozen=True):
+    sandbox: str
+    workspace: str
+
+
+class CloseSandbox(Strict, frozen=True):
+    sandbox: str
+
+
+class Spawn(Strict, frozen=True):
+    sandbox: str
+    argv: Argv
+    intents: Intents | None = None
+    cwd: str | None = None
+    env: dict[str, str] | None = None
+    timeout: Seconds | None = None
+    terminal: TerminalSize | None = None
+    piped: list[Annotated[int, msgspec.Meta(ge=0, le=2)]] | None = None
+    merge_output: bool | None = None
+    fresh_home: bool | None = None
+
+
+class Spawned(Value, frozen=True):
+    command: str
+    leases: list[Lease]
+
+
+class Wait(Strict, frozen=True):
+    sandbox: str
+    command: str
+
+
+class Waited(Value, frozen=True):
+    outcome: Outcome
+
+
+class Signal(Strict, frozen=True):
+    sandbox: str
+    command: str
+    signal: Annotated[int, msgspec.Meta(ge=1, le=64)]
+
+
+class Declare(Strict, frozen=True):
+    sandbox: str
+    intent: Intent
+    command: str | None = None
+
+
+class Leased(Value, frozen=True):
+    lease: Lease
+
+
+class Renew(Strict, frozen=True):
+    sandbox: str
+    lease: str
+    ttl: str | None = None
+
+
+class Revoke(Strict, frozen=True):
+    sandbox: str
+    lease: str
+
+
+class Revoked(Value, frozen=True):
+    end: LeaseEnd | None
+
+
+class Nothing(Value, frozen=True):
+    pass
+
+
+METHODS: dict[type[Strict], type[Value]] = {
+    Ping: Nothing,
+    Run: Ran,
+    CreateSandbox: Created,
+    CloseSandbox: Nothing,
+    Spawn: Spawned,
+    Wait: Waited,
+    Signal: Nothing,
+    Declare: Leased,
+    Renew: Leased,
+    Revoke: Revoked,
+}
+
+
+class Envelope(Value, frozen=True):
+    method: str
+    parameters: dict[str, Any] | None = None
+    oneway: bool | None = None
+
+
+def call_for(request: Strict) -> dict[str, Any]:
+    return {"method": f"{INTERFACE}.{type(request).__name__}", "parameters": msgspec.to_builtins(request)}
+
+
+def reply_for(value: Value) -> dict[str, Any]:
+    return {"parameters": msgspec.to_builtins(value)}
+
+
+def open_envelope(message: dict[str, Any]) -> Envelope:
+    try:
+        return msgspec.convert(message, Envelope)
+    except (msgspec.ValidationError, UnicodeError) as problem:
+        raise BadMessage(f"the message is not a varlink call: {problem}") from None
+
+
+def parameters_as(kind: type[T], call: Envelope) -> T:
+    try:
+        return msgspec.convert(call.parameters or {}, kind)
+    except (msgspec.ValidationError, UnicodeError) as problem:
+        cause = str(problem)[:300]
+        named = re.search(r"`\$\.(\w+)", cause) or re.search(r"field `(.*?)`", cause)
+        raise ServiceError("InvalidParameter", f"{call.method}: {cause}", parameter=named[1] if named else "") from None

@@ -1,0 +1,78 @@
+"""What a sandbox's broker and its relay say to each other, as typed msgpack. Neither trusts the other's bytes."""
+
+import ipaddress
+
+import msgspec
+
+RESOLVER = "127.0.0.53"
+# Names get addresses from these, which never leave the sandbox's namespace. The first is for benchmarks (RFC 2544).
+STAND_INS = ipaddress.IPv4Network("198.18.0.0/15"), ipaddress.IPv6Network("fd69:6e74:656e::/64")
+HOST_NUMBER = 2
+
+
+class Message(msgspec.Struct, frozen=True, tag=True, array_like=True):
+    pass
+
+
+class Origin(msgspec.Struct, frozen=True, array_like=True):
+    command: str
+    pid: int
+
+
+class Join(Message, frozen=True):
+    """A command is connecting. With a listener that swallows its SYN, and a socket that is to meet it at `client`."""
+
+    origin: Origin
+    lease: str
+    host: str
+    port: int
+    client: tuple[str, int]
+    others: list[str]  # the command's other leases. The request rules of those that cover the host add up
+
+
+class Splice(Message, frozen=True):
+    """With two connected sockets: the command's other end, and a Unix socket of the host's."""
+
+    origin: Origin
+    lease: str
+    path: str
+
+
+class Answer(Message, frozen=True):
+    """To a Question. For a Lookup: the name's number among the stand-ins, and the leases that cover it."""
+
+    ticket: int
+    origin: Origin | None = None
+    number: int = 0
+    leases: list[str] = []
+
+
+class Question(Message, frozen=True):
+    ticket: int
+
+
+class Lookup(Question, frozen=True):
+    port: int  # from which the query came
+    name: str
+
+
+class Tell(Question, frozen=True):
+    """Put a verdict in the log."""
+
+    origin: Origin
+    lease: str
+    step: str
+    target: str
+    allowed: bool
+    reason: str
+
+
+class Dial(Question, frozen=True):
+    """The answer comes with a connection to a published port, if something listens there."""
+
+    lease: str
+    port: int
+
+
+FromBroker = Join | Splice | Answer
+FromRelay = Lookup | Tell | Dial

@@ -1,0 +1,60 @@
+"""Intents as words on a command line, and other people's text as text that is safe to show."""
+
+import os
+import re
+import shlex
+
+from intentcage.protocol.errors import IntentcageError
+from intentcage.protocol.messages import Intent
+
+LONGEST_INTENT = 1 << 17
+
+
+def parse_intent(text: str, why: str | None = None) -> Intent:
+    """`edit paths=a,b ttl=30s`: words as in a shell, lists at their commas. A backslash keeps a comma in its item."""
+    if len(text) > LONGEST_INTENT:
+        raise IntentcageError(f"an intent has at most {LONGEST_INTENT} characters")
+    try:
+        name, *words = shlex.split(text) or [""]
+    except ValueError as problem:
+        raise IntentcageError(f"cannot read the intent {text!r}: {str(problem).lower()}") from None
+    if not name or "=" in name:
+        raise IntentcageError(f"the intent {text!r} must begin with its name, as in 'edit paths=notes.txt'")
+    params: dict[str, list[str]] = {}
+    for word in words:
+        key, equals, value = word.partition("=")
+        if not key or not equals:
+            raise IntentcageError(f"in the intent {text!r}, {word!r} is not NAME=VALUE. Quote a value that has spaces.")
+        if key == "why":
+            why = value
+        else:
+            params.setdefault(key, []).extend(re.findall(r",((?:\\.?|[^\\,])*)", "," + value, re.DOTALL))
+    return Intent(name, params, why)
+
+
+def format_intent(intent: Intent) -> str:
+    """The inverse of `parse_intent`, less `why`."""
+    words = [intent.name]
+    for key, values in (intent.params or {}).items():
+        value = ",".join(re.sub(r"(\\.)|,", lambda match: match[1] or "\\,", each, flags=re.DOTALL) for each in values)
+        if re.search(r"""[\s\\'"]""", value):
+            value = '"' + re.sub(r'[\\"]', r"\\\g<0>", value) + '"'
+        words.append(f"{key}={value}")
+    return " ".join(words)
+
+
+def lossless(raw: bytes) -> str:
+    r"""UTF-8 text in which each `\xHH` stands for one byte, and nothing else is special."""
+    return re.sub(rb"\\(?=x[0-9a-f]{2})", rb"\\x5c", raw).decode(errors="backslashreplace")
+
+
+def as_bytes(text: str) -> bytes:
+    try:
+        return os.fsencode(text)
+    except UnicodeEncodeError:
+        return text.encode(errors="surrogatepass")
+
+
+def printable(text: str) -> str:
+    """Text that cannot begin a new line or drive a terminal."""
+    return "".join(c if c.isprintable() else "".join(f"\\x{byte:02x}" for byte in as_bytes(c)) for c in text)
