@@ -1,0 +1,96 @@
+"""One trapped call: its arguments, what was opened for it, and the answers that a handler can give."""
+
+import enum
+import errno
+import os
+from collections.abc import Callable
+from typing import NamedTuple
+
+from intentcage.broker.state import Command, LiveLease
+from intentcage.kernel import processes
+from intentcage.kernel.files import PATH_MAX
+from intentcage.kernel.libc import AT_FDCWD, error
+
+
+class At(NamedTuple):
+    """A path as the command gave it, copied out of its memory."""
+
+    folder: int
+    path: bytes
+
+
+class Continue(enum.Enum):
+    """Let the kernel run the call. Only for a call that the floor makes safe whatever its arguments become."""
+
+    CONTINUE = enum.auto()
+
+
+CONTINUE = Continue.CONTINUE
+
+
+class Inject(NamedTuple):
+    fd: int  # owned by the call
+    flags: int
+
+
+class Blocking(NamedTuple):
+    """Work that may wait for another process. It runs in a worker, and raises InterruptedError on a signal."""
+
+    work: Callable[[], int | Inject]
+    lease: LiveLease | None = None
+    hurry: Callable[[], None] | None = None  # for work that has done its part and must not be repeated: ends the wait
+
+
+Answer = int | Continue | Inject | Blocking
+
+
+def as_int(register: int) -> int:
+    """The kernel reads an int argument from the low half of its register."""
+    return (register & 0x7FFFFFFF) - (register & 0x80000000)
+
+
+class Call:
+    __slots__ = ("_owned", "command", "id", "recorded", "sandbox", "syscall", "thread", "views_changed")
+
+    def __init__(self, command: Command, id: int, thread: int, syscall: str) -> None:
+        self.command, self.sandbox, self.id, self.thread, self.syscall = command, command.sandbox, id, thread, syscall
+        self.recorded = False
+        self.views_changed = False
+        self._owned: list[int] = []
+
+    def own(self, fd: int) -> int:
+        self._owned.append(fd)
+        return fd
+
+    def release(self) -> None:
+        while self._owned:
+            os.close(self._owned.pop())
+
+    def confirm(self) -> None:
+        """Call this after the last look at the caller and before acting: until then its pid could be another's."""
+        self.command.listener.confirm(self.id)
+
+    def read(self, address: int, size: int) -> bytes:
+        return self.sandbox.memory.read(self.thread, address, size) if size else b""
+
+    def string(self, address: int, limit: int = PATH_MAX, too_long: int = errno.ENAMETOOLONG) -> bytes:
+        return self.sandbox.memory.string(self.thread, address, limit, too_long)
+
+    def at(self, folder: int, address: int) -> At:
+        return At(as_int(folder), self.sandbox.memory.string(self.thread, address, PATH_MAX))
+
+    def cwd(self, address: int) -> At:
+        return self.at(AT_FDCWD, address)
+
+    def descriptor(self, number: int) -> int:
+        """Our own copy of one of the caller's descriptors."""
+        if number < 0:
+            raise error(errno.EBADF)
+        return self.own(processes.copy_descriptor(self.thread, number))
+
+    def status(self, field: bytes) -> list[bytes]:
+        return processes.status_field(processes.status(self.thread), field)
+
+    def adopt_umask(self) -> None:
+        """Create as the caller would. Masking the mode ourselves would be wrong under a default ACL."""
+        os.umask(int(self.status(b"Umask")[0], 8))

@@ -1,0 +1,166 @@
+"""Reaching the folder of a name that is to be made or removed, and keeping track of what was made."""
+
+import contextlib
+import errno
+import os
+import stat
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from intentcage.broker.call import Call
+from intentcage.broker.permit import Permit, is_private_entry, require_write
+from intentcage.broker.resolve import Entry
+from intentcage.broker.state import LeaseTree, LiveLease
+from intentcage.kernel import files
+from intentcage.kernel.libc import error
+from intentcage.policy.leases import Cover, Subject
+from intentcage.policy.patterns import is_under, split
+from intentcage.policy.rules import Access
+
+_DESCRIPTORS_SEARCHED = 64
+_KEPT_BLOCKS = 2048  # of 512 bytes
+_KEPT_FILES = 32
+_SQLITE_HEADER = b"SQLite format 3\0"
+_SQLITE_JOURNALS = (b"-journal", b"-wal")
+
+
+class Reach(NamedTuple):
+    folder: int
+    permit: Permit | None  # None in the private tmpfs
+
+
+def is_scaffold(call: Call, entry: Entry) -> bool:
+    """Whether the entry's folder is the sandbox's own, so that a host name in it shows only as a mount."""
+    device = entry.folder.stat.st_dev
+    return device in call.command.private_devices or device in call.sandbox.setup.own_devices
+
+
+def reach(
+    call: Call, entry: Entry, subject: Subject, leases: Iterable[LiveLease] | None = None, *, for_socket: bool = False
+) -> Reach:
+    if is_private_entry(call, entry, subject):
+        call.confirm()
+        return Reach(entry.folder.fd, None)
+    permit = require_write(call, entry.path, subject, leases)
+    if entry.path == permit.tree.root:
+        raise error(errno.EEXIST if Subject.NEW in subject else errno.EBUSY)
+    call.views_changed |= is_scaffold(call, entry)
+    return Reach(call.own(permit.tree.pin(entry.folder.path, for_socket=for_socket)), permit)
+
+
+def refuse_mount_point(call: Call, entry: Entry, subject: Subject, *, moving: bool = False) -> None:
+    """We are in another mount namespace than the command, so the kernel would let us remove its mount points."""
+    private = is_private_entry(call, entry, subject)
+    if private:
+        places = call.sandbox.policy.places
+        held = (places.workspace, *places.trees, *call.sandbox.places)
+        if entry.path in held or (moving and any(is_under(place, entry.path) for place in held)):
+            raise error(errno.EBUSY)
+    # A leased name outside the floor is a mount only in the command's view, which the daemon then renews. A folder
+    # that was moved would still show through the old one.
+    in_view = not private and is_scaffold(call, entry) and not (moving and Subject.FOLDER in subject)
+    with contextlib.suppress(FileNotFoundError):
+        if not in_view and files.is_mount_root(entry.folder.fd, entry.name):
+            raise error(errno.EBUSY)
+
+
+def _is_open_in_caller(call: Call, status: os.stat_result) -> bool:
+    with contextlib.suppress(OSError):
+        numbers = os.listdir(b"/proc/%d/fd" % call.thread)[:_DESCRIPTORS_SEARCHED]
+        for link in (b"cwd", *(b"fd/" + number for number in numbers)):
+            with contextlib.suppress(OSError):
+                if os.path.samestat(os.stat(b"/proc/%d/%s" % (call.thread, link)), status):
+                    return True
+    return False
+
+
+def keep_if_open(call: Call, entry: Entry, status: os.stat_result, permit: Permit | None) -> None:
+    """Once its name is gone, a file that is open only for reading could not be reached through the lease's mount.
+
+    A pin holds its space until the lease ends, so there are few, and only of small files.
+    """
+    kept = permit.lease.removed if permit else {}
+    key = status.st_dev, status.st_ino
+    if permit and key not in kept and status.st_blocks <= _KEPT_BLOCKS and _is_open_in_caller(call, status):
+        kept[key] = permit.tree.pin(entry.path, os.O_NOFOLLOW), permit.tree
+        if len(kept) > _KEPT_FILES:
+            os.close(kept.pop(next(iter(kept)))[0])
+
+
+def note_made(call: Call, path: bytes, permit: Permit | None, renamed_from: bytes | None = None) -> None:
+    if permit is None:
+        return
+    if permit.cover is Cover.NEIGHBOUR:
+        permit.lease.neighbours[path] = renamed_from
+    elif permit.cover is Cover.PARENT:
+        permit.lease.parents.add(path)
+    if call.sandbox.policy.lifts_forbid(path):
+        call.sandbox.made |= {path}
+
+
+def note_gone(call: Call, path: bytes) -> None:
+    for lease in call.sandbox.leases.values():
+        lease.neighbours.pop(path, None)
+        lease.parents.discard(path)
+    if path in call.sandbox.made:
+        call.sandbox.made -= {path}
+
+
+def remove_neighbours(lease: LiveLease) -> list[bytes]:
+    """Clear away the temporary neighbours of a lease that ends, and return those that are gone."""
+    removed = []
+    for path, renamed_from in lease.neighbours.items():
+        tree = lease.tree_for(path, writing=True)
+        head, _, name = path.rpartition(b"/")
+        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:  # the host has moved or removed it
+            if tree:
+                folder = _open_up(stack, tree, head)
+                if not _is_live_journal(folder, name):
+                    _clear(folder, name, os.path.basename(renamed_from) if renamed_from else None)
+                    removed.append(path)
+    return removed
+
+
+def _open_up(stack: contextlib.ExitStack, tree: LeaseTree, path: bytes) -> int:
+    """Pin a folder. A command may have closed it or one above to its owner, so those are opened for the time."""
+    names = split(path[len(tree.root) :])
+    for depth in range(len(names) + 1):
+        stack.callback(
+            os.close, folder := tree.pin(b"/".join([tree.root, *names[:depth]])) if depth else os.dup(tree.fd)
+        )
+        mode, needed = stat.S_IMODE(os.fstat(folder).st_mode), stat.S_IXUSR | stat.S_IWUSR * (depth == len(names))
+        if mode & needed != needed:
+            with contextlib.suppress(PermissionError):  # it is another's, and may be open to us all the same
+                os.chmod(files.own_path(folder), mode | needed)
+                stack.callback(os.chmod, files.own_path(folder), mode)
+    return folder
+
+
+def _clear(folder: int, name: bytes, original: bytes | None) -> None:
+    if original is not None:
+        # An editor moved the file aside and has not written the new one: this is the only copy.
+        with contextlib.suppress(FileExistsError):
+            files.renameat2(folder, name, folder, original, files.RENAME_NOREPLACE)
+            return
+    os.unlink(name, dir_fd=folder)
+
+
+def _is_live_journal(folder: int, name: bytes) -> bool:
+    """SQLite's journal is part of its database: without it, a transaction that was cut off cannot be undone."""
+    if not name.endswith(_SQLITE_JOURNALS) or not os.stat(name, dir_fd=folder, follow_symlinks=False).st_size:
+        return False
+    try:
+        return files.read_small(name.rpartition(b"-")[0], folder, len(_SQLITE_HEADER)) == _SQLITE_HEADER
+    except OSError:
+        return False
+
+
+def finishing(call: Call, path: bytes) -> list[LiveLease]:
+    """The leases for moving or removing `path`. One with no uses left may still finish with its own neighbour."""
+    return [lease for lease in call.command.live_leases() if not lease.spent or path in lease.neighbours]
+
+
+def original_of(old: Entry, new: Entry, permit: Permit) -> bytes | None:
+    """The leased file that a rename sets aside under a temporary name, if that is what it does."""
+    beside = old.folder.path == new.folder.path
+    return old.path if beside and permit.lease.names(Access.WRITE, old.path) else None

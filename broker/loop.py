@@ -1,0 +1,66 @@
+"""The notify loop: one plain thread for each command."""
+
+import errno
+from collections.abc import Sequence
+
+from intentcage.broker import answers, permit, reads
+from intentcage.broker.call import Blocking, Call, Continue
+from intentcage.broker.messages import CommandGone
+from intentcage.broker.resolve import OtherCommand
+from intentcage.broker.state import Command
+from intentcage.broker.traps import Handler
+from intentcage.broker.workers import Workers
+from intentcage.policy.decide import FLOOR, Decision
+from intentcage.policy.rules import Access
+
+_OTHER_COMMAND = Decision(False, FLOOR, "it belongs to a process of another command")
+
+
+def serve(command: Command, handlers: dict[int, tuple[str, Handler]], workers: Workers) -> None:
+    sandbox, receive = command.sandbox, command.listener.receive
+    lock, keep_pace = sandbox.lock, sandbox.recorder.keep_pace
+    while (notification := receive()) is not None:
+        name, handler = handlers[notification[2]]
+        if name == "openat":
+            with lock:
+                if reads.answered(command, notification):
+                    command.floor_calls += 1
+                    continue
+        call = Call(command, notification[0], notification[1], name)
+        with lock:
+            if _handle(call, handler, notification[3:], workers):
+                call.release()
+            command.floor_calls += not call.recorded
+        if call.recorded:
+            keep_pace()
+    with lock:
+        del sandbox.commands[command.id]
+        command.close()
+    sandbox.recorder.flush()
+    sandbox.link.send(CommandGone(command.id, command.floor_calls))
+
+
+def _handle(call: Call, handler: Handler, arguments: Sequence[int], workers: Workers) -> bool:
+    """Returns whether the call is finished. Whatever goes wrong in here, the call fails; it never continues."""
+    try:
+        try:
+            answer = handler(call, arguments)
+            if isinstance(answer, Blocking):
+                workers.submit(call, answer)
+                return False
+            if call.views_changed and not isinstance(answer, Continue):
+                workers.refresh_then_answer(call, answers.hand_over(call, answer))
+                return False
+            answers.give(call, answer)
+        except OSError:
+            raise
+        except Exception as problem:
+            if isinstance(problem, OtherCommand):
+                permit.record(call, Access.READ, problem.path, _OTHER_COMMAND, minor=True)
+            else:
+                failure = Decision(False, FLOOR, f"the broker failed to decide it ({type(problem).__name__})")
+                permit.record(call, Access.CALL, call.syscall.encode(), failure)
+            answers.fail(call, errno.EACCES)
+    except OSError as problem:
+        answers.fail(call, problem.errno or errno.EIO)
+    return True

@@ -1,0 +1,102 @@
+"""A broker's life: it confines itself, then carries out the daemon's orders until the daemon hangs up."""
+
+import os
+import resource
+import signal
+import threading
+
+import msgspec
+
+from intentcage.broker import entries, loop, messages, network, traps
+from intentcage.broker.agent import AgentSocket
+from intentcage.broker.link import Link
+from intentcage.broker.messages import Done, Setup
+from intentcage.broker.sockets import SIGNPOSTS
+from intentcage.broker.state import Command, LiveLease, Sandbox
+from intentcage.broker.workers import WAKE, Workers, start_thread
+from intentcage.kernel import credentials, mounts, namespaces, seccomp
+from intentcage.kernel.channel import Channel
+
+_MOST_MEMORY = 1 << 30
+_STACK_BYTES = 1 << 19
+
+
+def _confine(setup: Setup, init: int) -> int:
+    """Take the sandbox's host id, and nothing more. Returns our /proc/self/fd."""
+    # What /proc/sys shows depends on the opener's namespaces. We stay outside the user and PID namespaces.
+    namespaces.setns(init, namespaces.CLONE_NEWNET | namespaces.CLONE_NEWIPC | namespaces.CLONE_NEWUTS)
+    os.close(init)
+    resource.setrlimit(resource.RLIMIT_DATA, (_MOST_MEMORY, _MOST_MEMORY))  # we are not in the sandbox's cgroup
+    credentials.empty_bounding_set()
+    credentials.become(setup.uid, setup.groups)
+    credentials.drop_capabilities()
+    own_fds = os.open("/proc/self/fd", os.O_PATH)
+    seccomp.load(setup.own_filter)
+    return own_fds
+
+
+class _Broker:
+    def __init__(self, sandbox: Sandbox) -> None:
+        self._sandbox = sandbox
+        self._workers = Workers(sandbox)
+        named = {trap.name: trap.handler for trap in traps.table(True, sandbox.floor.without)}
+        self._handlers = {number: (name, named[name]) for number, name in sandbox.setup.trapped.items()}
+
+    def obey(self, ticket: int, order: messages.Order, fds: list[int]) -> Done:
+        sandbox = self._sandbox
+        match order:
+            case messages.AddCommand():
+                command = sandbox.commands[order.command] = Command(sandbox, order.command, order.mount_namespace, fds)
+                start_thread(lambda: loop.serve(command, self._handlers, self._workers))
+            case messages.SetHome() if order.command in sandbox.commands:
+                home = set() if order.device is None else {order.device}
+                sandbox.commands[order.command].private_devices = sandbox.private_devices | home
+            case messages.AddLease():
+                sandbox.leases[order.lease] = LiveLease(order, fds)
+            case messages.RenewLease() if order.lease in sandbox.leases:
+                sandbox.leases[order.lease].deadline = order.deadline
+            case messages.StopLease() if order.lease in sandbox.leases:
+                lease = sandbox.leases.pop(order.lease)
+                self._workers.stop_lease(lease)
+                removed = entries.remove_neighbours(lease)
+                lease.close()
+                return Done(ticket, lease.used, removed, sandbox.recorder.pending)
+            case messages.HoldPlaces():
+                sandbox.places = order.places
+            case messages.Interrupt():
+                self._workers.interrupt(order.threads)
+            case messages.Flush() if order.command in sandbox.commands:
+                return Done(ticket, sandbox.commands[order.command].floor_calls)
+            case messages.Reply():
+                sandbox.link.deliver(msgspec.structs.replace(order, fds=fds))
+            case messages.SetRelay():
+                channel = sandbox.relay = Channel(fds[0])
+                start_thread(lambda: network.serve_relay(sandbox, channel))
+        return Done(ticket)
+
+
+def main(channel: Channel) -> None:
+    credentials.set_name(b"intentcage-brok")
+    mounts.enter_empty_root()
+    os.mkdir(SIGNPOSTS)
+    os.chmod(SIGNPOSTS, 0o777)
+    signal.signal(WAKE, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_BLOCK, [WAKE])
+    threading.stack_size(_STACK_BYTES)
+    link = Link(channel)
+    ticket, setup, fds = link.receive()
+    assert isinstance(setup, Setup)
+    sandbox = Sandbox(setup, link, _confine(setup, fds[0]))
+    if fds[1:]:
+        sandbox.join_agent = AgentSocket(sandbox, fds[1]).join
+    broker = _Broker(sandbox)
+    start_thread(sandbox.recorder.run)
+    link.send(Done(ticket))
+    while True:
+        ticket, order, fds = link.receive()
+        with sandbox.lock:
+            done = broker.obey(ticket, order, fds)
+        if isinstance(order, messages.Flush):
+            sandbox.recorder.send_after_records(done)
+        else:
+            link.send(done)

@@ -1,0 +1,186 @@
+"""All that the daemon and a broker say to each other.
+
+The daemon's orders are pickled: a broker trusts its daemon. What a broker sends is typed msgpack, and `FromBroker` is
+the whole of it.
+"""
+
+import msgspec
+
+from intentcage.policy.intents import Rights
+from intentcage.policy.places import Places
+from intentcage.policy.rules import Access, Rules
+from intentcage.protocol.messages import Lease
+
+RUN = b"/run/intentcage"
+AGENT_SOCKET = RUN + b"/socket"
+DESCRIPTORS = RUN + b"/descriptors"
+
+
+class Order(msgspec.Struct, frozen=True):
+    """The broker answers each with Done."""
+
+
+class Setup(Order, frozen=True):
+    """With a pidfd of the sandbox's PID 1, and the agent's listening socket if the rules allow one."""
+
+    rules: Rules
+    places: Places
+    groups: tuple[int, ...]
+    uid: int
+    scratch_device: int
+    own_devices: frozenset[int]
+    landlock_guards_sockets: bool
+    own_filter: bytes
+    trapped: dict[int, str]
+
+
+class AddCommand(Order, frozen=True):
+    """With its notify descriptor, its root, and a socket that hangs up when it runs its program."""
+
+    command: str
+    mount_namespace: int
+
+
+class SetHome(Order, frozen=True):
+    """The device of the fresh home that a command has now, if any."""
+
+    command: str
+    device: int | None
+
+
+class Tree(msgspec.Struct, frozen=True):
+    root: bytes
+    mount_ids: frozenset[int]
+    writable: bool
+
+
+class AddLease(Order, frozen=True):
+    """With each tree's mount, followed by its mount for sockets if it is writable; then any leased descriptor."""
+
+    lease: str
+    rights: Rights
+    deadline: float
+    command: str | None
+    trees: tuple[Tree, ...]
+
+
+class RenewLease(Order, frozen=True):
+    lease: str
+    deadline: float
+
+
+class StopLease(Order, frozen=True):
+    """Stop granting, remove its neighbours, and let go of its mounts."""
+
+    lease: str
+
+
+class HoldPlaces(Order, frozen=True):
+    """The paths where some command has a leased tree mounted. No command may move or remove them."""
+
+    places: frozenset[bytes]
+
+
+class Interrupt(Order, frozen=True):
+    """These threads were told to stop, and cannot while they wait for an answer."""
+
+    threads: frozenset[int]
+
+
+class Flush(Order, frozen=True):
+    """Send what is left of the records. Its Done can come after those of later orders."""
+
+    command: str
+
+
+class Reply(Order, frozen=True):
+    """To an Ask."""
+
+    ticket: int
+    lease: Lease | None = None
+    error: dict[str, object] | None = None
+    errno: int = 0
+    fds: list[int] = []  # filled in on arrival
+
+
+class SetRelay(Order, frozen=True):
+    """With the channel to the sandbox's relay."""
+
+
+class Report(msgspec.Struct, frozen=True, tag=True, array_like=True):
+    pass
+
+
+class Hint(msgspec.Struct, frozen=True, array_like=True):
+    intent: str | None
+    params: dict[str, list[str]]
+    text: str
+    minor: bool
+
+
+class Verdict(msgspec.Struct, frozen=True, array_like=True):
+    time: float
+    command: str
+    pid: int
+    syscall: str
+    access: Access
+    target: bytes
+    rule: str
+    reason: str
+    lease: str | None
+    denial: Hint | None
+
+
+class Verdicts(Report, frozen=True):
+    """Put these in the log."""
+
+    verdicts: list[Verdict]
+
+
+class Done(Report, frozen=True):
+    """An order was carried out. `count` is a lease's uses after StopLease, and a command's floor calls after Flush."""
+
+    ticket: int
+    count: int = 0
+    removed: list[bytes] = []
+    records_pending: bool = False
+
+
+class CommandGone(Report, frozen=True):
+    """A command's last process has gone."""
+
+    command: str
+    floor_calls: int
+
+
+class Ask(Report, frozen=True):
+    ticket: int
+
+
+class RefreshViews(Ask, frozen=True):
+    """A leased name outside the floor was made, replaced or removed: show commands what is there now."""
+
+    neighbours: dict[str, list[bytes]]
+
+
+class AgentDeclares(Ask, frozen=True):
+    """The agent declared an intent for its own command. The daemon holds it to the rules again."""
+
+    command: str
+    intent: bytes
+    params: dict[bytes, list[bytes]]
+    why: bytes
+
+
+class AgentRevokes(Ask, frozen=True):
+    lease: str
+
+
+class ConnectSocket(Ask, frozen=True):
+    """Connect to a Unix socket of the host's that a lease names."""
+
+    lease: str
+    path: bytes
+
+
+FromBroker = Verdicts | Done | CommandGone | RefreshViews | AgentDeclares | AgentRevokes | ConnectSocket

@@ -1,0 +1,189 @@
+"""Where a handler asks whether it may act. Each verdict that is not the floor's becomes a record here."""
+
+import errno
+import functools
+import os
+import stat
+import time
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, NoReturn
+
+from intentcage.broker.call import Call
+from intentcage.broker.records import Record
+from intentcage.broker.resolve import Entry, Found
+from intentcage.broker.state import LeaseTree, LiveLease
+from intentcage.kernel.files import mount_id
+from intentcage.kernel.libc import error
+from intentcage.policy import hints, neighbours
+from intentcage.policy.decide import FLOOR, FLOOR_ALLOWS, FLOOR_DENIES, Decision, decide, leased, longest
+from intentcage.policy.hints import Ask
+from intentcage.policy.intents import Rights
+from intentcage.policy.leases import Cover, Subject
+from intentcage.policy.rules import Access
+
+SET_ID = stat.S_ISUID | stat.S_ISGID
+
+
+class Permit(NamedTuple):
+    """A lease's leave to act on one path, through the lease's own mount."""
+
+    lease: LiveLease
+    tree: LeaseTree
+    cover: Cover
+
+
+def subject_of(mode: int) -> Subject:
+    return Subject.FOLDER if stat.S_ISDIR(mode) else Subject.LINK if stat.S_ISLNK(mode) else Subject.FILE
+
+
+def record(
+    call: Call,
+    access: Access,
+    target: bytes,
+    decision: Decision,
+    remedy: Callable[[], Ask | None] | None = None,
+    minor: bool = False,
+) -> None:
+    call.confirm()
+    call.recorded = True
+    entry = Record(time.time(), call.command.id, call.thread, call.syscall, access, target, decision, remedy, minor)
+    call.sandbox.recorder.add(entry)
+
+
+def refuse(call: Call, access: Access, target: bytes, reason: str, code: int = errno.EACCES) -> NoReturn:
+    """Deny what no lease can allow."""
+    record(call, access, target, Decision(False, FLOOR, reason))
+    raise error(code)
+
+
+def refuse_set_id(call: Call, path: bytes, mode: int) -> None:
+    if mode & SET_ID:
+        refuse(call, Access.WRITE, path, "no set-uid or set-gid file is made or changed on the host")
+
+
+def judge(
+    call: Call, access: Access, path: bytes, subject: Subject, leases: Iterable[LiveLease] | None = None
+) -> Decision:
+    sandbox = call.sandbox
+    leases = call.command.granting() if leases is None else leases
+    return decide(sandbox.policy, access, path, leases, subject, sandbox.made)
+
+
+def _meant(call: Call, path: bytes, subject: Subject) -> tuple[bytes, Subject]:
+    """A lease on a temporary name would not help, so name the file that the command has just read and now replaces."""
+    folder, _, name = path.rpartition(b"/")
+    read_folder, _, read_name = call.command.last_read.rpartition(b"/")
+    if subject == Subject.NEW and folder == read_folder:
+        ends_at_random = read_name in neighbours.originals(name) and not name.endswith((b".bak", b".orig", b".new"))
+        if neighbours.is_nameless(name) or ends_at_random:
+            return call.command.last_read, Subject.FILE
+    return path, subject
+
+
+def record_denial(
+    call: Call, access: Access, path: bytes, subject: Subject, decision: Decision, *, minor: bool = False
+) -> None:
+    sandbox = call.sandbox
+    if decision is FLOOR_DENIES and any(lease.cover(access, path, subject) for lease in call.command.live_leases()):
+        decision = Decision(False, FLOOR, "the lease that covers it has no uses left")
+    remedy = functools.partial(hints.for_path, sandbox.policy, access, *_meant(call, path, subject), sandbox.made)
+    record(call, access, path, decision, remedy, minor or hints.is_minor(path))
+
+
+def require(
+    call: Call, access: Access, path: bytes, subject: Subject, leases: Iterable[LiveLease] | None = None
+) -> Permit | None:
+    """Raise EACCES unless this is allowed. None means that the floor allows it."""
+    decision = judge(call, access, path, subject, leases)
+    if decision is FLOOR_ALLOWS:
+        return None
+    lease = decision.lease
+    if not isinstance(lease, LiveLease) or decision.cover is None:
+        record_denial(call, access, path, subject, decision)
+        raise error(errno.EACCES)
+    tree = lease.tree_for(path, writing=access is Access.WRITE)
+    if tree is None:
+        refuse(call, access, path, "it lies above the folder that was there when the lease began")
+    record(call, access, path, decision)
+    return Permit(lease, tree, decision.cover)
+
+
+def require_write(call: Call, path: bytes, subject: Subject, leases: Iterable[LiveLease] | None = None) -> Permit:
+    permit = require(call, Access.WRITE, path, subject, leases)
+    assert permit is not None, "the floor allows no write to a host tree"
+    return permit
+
+
+def require_right(
+    call: Call,
+    access: Access,
+    target: bytes,
+    gives: Callable[[Rights], bool],
+    minor: bool = False,
+    remedy: Callable[[], Ask | None] | None = None,
+) -> LiveLease:
+    """For a right that is not a path."""
+    lease = longest(lease for lease in call.command.granting() if gives(lease.rights))
+    if lease is None:
+        record(
+            call,
+            access,
+            target,
+            FLOOR_DENIES,
+            remedy or functools.partial(hints.for_right, call.sandbox.policy, gives),
+            minor,
+        )
+        raise error(errno.EACCES)
+    record(call, access, target, leased(lease))
+    return call.sandbox.leases[lease.id]
+
+
+def is_private(call: Call, found: Found) -> bool:
+    """Whether an object is the sandbox's own: in its tmpfs, or a pipe or the like. Rules do not apply to those."""
+    return found.stat.st_dev in call.command.private_devices or not found.path.startswith(b"/")
+
+
+def is_private_entry(call: Call, entry: Entry, subject: Subject) -> bool:
+    """A leased host path may lie in what is otherwise the private /tmp."""
+    return entry.folder.stat.st_dev in call.command.private_devices and not any(
+        lease.tree_for(entry.path, writing=True) and lease.cover(Access.WRITE, entry.path, subject)
+        for lease in call.command.live_leases()
+    )
+
+
+def holding(call: Call, found: Found) -> Permit | None:
+    """The live lease through whose writable mount a nameless file was opened."""
+    mount = mount_id(found.fd)
+    for lease in call.command.live_leases():
+        for tree in lease.trees:
+            if tree.writable and mount in tree.mount_ids:
+                return Permit(lease, tree, Cover.NAMED)
+    return None
+
+
+def changeable(call: Call, found: Found, leases: Iterable[LiveLease] | None = None) -> tuple[int, Permit | None]:
+    """A descriptor through which an object that exists may be changed, with the permit if it lies on the host."""
+    if is_private(call, found):
+        call.confirm()
+        return found.fd, None
+    if found.deleted:
+        for lease in call.command.granting():
+            if kept := lease.removed.get((found.stat.st_dev, found.stat.st_ino)):
+                record(call, Access.WRITE, found.path, leased(lease))
+                return kept[0], Permit(lease, kept[1], Cover.NAMED)
+        permit = holding(call, found)
+        if permit is None or found.stat.st_nlink:
+            refuse(call, Access.WRITE, found.path, "it was removed, and no lease holds it")
+        record(call, Access.WRITE, found.path, leased(permit.lease))
+        return found.fd, permit
+    permit = require_write(call, found.path, subject_of(found.stat.st_mode), leases)
+    return pin_again(call, found, permit), permit
+
+
+def pin_again(call: Call, found: Found, permit: Permit) -> int:
+    """The object at the decided path, in the lease's mount. If the host has just replaced it, its kind must match."""
+    fd = call.own(permit.tree.pin(found.path, os.O_NOFOLLOW))
+    mode = os.fstat(fd).st_mode
+    if stat.S_IFMT(mode) != stat.S_IFMT(found.stat.st_mode) or (mode ^ found.stat.st_mode) & SET_ID:
+        raise error(errno.ESTALE)
+    return fd

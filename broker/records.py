@@ -1,0 +1,99 @@
+"""Carries verdicts to the daemon's log, away from the notify loop, and words the hint of each denial."""
+
+import collections
+import contextlib
+import os
+import queue
+import shlex
+import threading
+from collections.abc import Callable
+from typing import NamedTuple
+
+from intentcage.broker.link import Link
+from intentcage.broker.messages import Done, Hint, Verdict, Verdicts
+from intentcage.policy.decide import Decision
+from intentcage.policy.hints import Ask
+from intentcage.policy.places import Places
+from intentcage.policy.rules import Access
+from intentcage.protocol.messages import Intent
+from intentcage.protocol.words import format_intent, printable
+
+_GATHER_SECONDS = 0.02
+_BATCH = 256
+_BACKLOG = 2048
+
+
+class Record(NamedTuple):
+    time: float
+    command: str
+    pid: int
+    syscall: str
+    access: Access
+    target: bytes
+    decision: Decision
+    remedy: Callable[[], Ask | None] | None = None
+    minor: bool = False
+
+
+class Recorder:
+    def __init__(self, link: Link, places: Places) -> None:
+        self._link, self._places = link, places
+        self._records: collections.deque[Record] = collections.deque()
+        self._owed = queue.SimpleQueue[Done | None]()  # None: there are records
+        self._told = False
+        self._flushing = threading.Lock()
+
+    def add(self, record: Record) -> None:
+        self._records.append(record)
+        if not self._told:
+            self._told = True
+            self._owed.put(None)
+
+    @property
+    def pending(self) -> bool:
+        return bool(self._records) or self._flushing.locked()
+
+    def keep_pace(self) -> None:
+        """Slow down a command that makes records faster than the log takes them, so that none is dropped."""
+        if len(self._records) > _BACKLOG:
+            self.flush()
+
+    def send_after_records(self, done: Done) -> None:
+        """Wording many hints takes time, and the next order must not wait for that."""
+        self._owed.put(done)
+
+    def run(self) -> None:
+        while True:
+            done = self._owed.get()
+            if done is None:
+                with contextlib.suppress(queue.Empty):
+                    done = self._owed.get(timeout=_GATHER_SECONDS)
+            self._told = False
+            self.flush()
+            if done:
+                self._link.send(done)
+
+    def flush(self) -> None:
+        with self._flushing:
+            left = len(self._records)
+            while left:
+                size = min(left, _BATCH)
+                hints: dict[tuple[Access, bytes, str, bool], Hint] = {}
+                self._link.send(Verdicts([self._verdict(self._records.popleft(), hints) for _ in range(size)]))
+                left -= size
+
+    def _verdict(self, record: Record, hints: dict[tuple[Access, bytes, str, bool], Hint]) -> Verdict:
+        decision, hint = record.decision, None
+        if not decision.allowed:
+            key = record.access, record.target, decision.reason, record.minor
+            hint = hints[key] = hints.get(key) or self._hint(record)
+        lease = decision.lease.id if decision.lease else None
+        return Verdict(*record[:6], decision.rule, decision.reason, lease, hint)
+
+    def _hint(self, record: Record) -> Hint:
+        shown = printable(os.fsdecode(self._places.shown(record.target)))
+        text = f"denied {record.access} {shown}: {printable(record.decision.reason)}."
+        ask = record.remedy() if record.remedy else None
+        if ask is None:
+            return Hint(None, {}, f"{text} No intent allows it.", record.minor)
+        return Hint(*ask, f"{text} To ask: -i {shlex.quote(format_intent(Intent(*ask)))}", record.minor)

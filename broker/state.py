@@ -1,0 +1,110 @@
+"""What a broker knows: its sandbox, the commands in it and the live leases."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+
+from intentcage.broker.link import Link
+from intentcage.broker.messages import AddLease, Setup, Tree
+from intentcage.broker.records import Recorder
+from intentcage.kernel import clock
+from intentcage.kernel.channel import Channel, close_each
+from intentcage.kernel.files import XATTR_SIZE_MAX, pin_beneath
+from intentcage.kernel.processes import MemoryReader
+from intentcage.kernel.seccomp import Listener
+from intentcage.policy.decide import Policy
+from intentcage.policy.hosts import HOST
+from intentcage.policy.leases import Lease
+from intentcage.policy.patterns import is_under
+from intentcage.protocol.relay import HOST_NUMBER, Origin
+
+_MERGED = (b"bin", b"lib", b"lib64")
+
+
+def _says(folder: int, link: bytes) -> bytes | None:
+    try:
+        return os.readlink(link, dir_fd=folder)
+    except OSError:
+        return None
+
+
+class LeaseTree:
+    """One of a lease's own mounts of a host tree."""
+
+    def __init__(self, tree: Tree, fds: Iterator[int]) -> None:
+        self.root, self.mount_ids, self.writable = tree.root, tree.mount_ids, tree.writable
+        self.fd = next(fds)
+        # A bound socket pins the mount that it was made through, and so it gets one that nothing else uses.
+        self.socket_fd = next(fds) if tree.writable else -1
+
+    def pin(self, path: bytes, flags: int = 0, *, for_socket: bool = False) -> int:
+        return pin_beneath(self.socket_fd if for_socket else self.fd, path[len(self.root) + 1 :], flags)
+
+
+class LiveLease(Lease):
+    def __init__(self, order: AddLease, fds: list[int]) -> None:
+        super().__init__(order.lease, order.rights, order.deadline, order.command)
+        self._fds = fds
+        given = iter(fds)
+        self.trees = [LeaseTree(tree, given) for tree in order.trees]
+        self.descriptor = next(given, None)
+        self.removed: dict[tuple[int, int], tuple[int, LeaseTree]] = {}  # by inode: pins of files that are still open
+
+    def tree_for(self, *paths: bytes, writing: bool) -> LeaseTree | None:
+        fitting = [t for t in self.trees if (t.writable or not writing) and all(is_under(p, t.root) for p in paths)]
+        return max(fitting, key=lambda tree: len(tree.root), default=None)
+
+    def close(self) -> None:
+        close_each([*self._fds, *(pin for pin, _ in self.removed.values())])
+
+
+class Sandbox:
+    """Every handler runs with `lock`, so no name in the sandbox moves between a decision and its act."""
+
+    def __init__(self, setup: Setup, link: Link, opened_proc: int) -> None:
+        self.setup, self.link = setup, link
+        self.policy = Policy(setup.rules, setup.places)
+        self.may_lease_outside = bool(setup.rules.outside())
+        self.floor = setup.rules.floor
+        self.recorder = Recorder(link, setup.places)
+        self.lock = threading.Lock()
+        self.memory = MemoryReader(XATTR_SIZE_MAX)
+        self.own_fds = opened_proc  # our /proc/self/fd
+        self.commands: dict[str, Command] = {}
+        self.leases: dict[str, LiveLease] = {}
+        self.made: frozenset[bytes] = frozenset()
+        self.places: frozenset[bytes] = frozenset()
+        self.sockets: dict[tuple[int, int], tuple[int, str]] = {}  # bound here: inode -> (its pin, the command)
+        self.relay: Channel | None = None
+        self.names, self.numbers = [HOST], {HOST: HOST_NUMBER}  # what the stand-in addresses stand for
+        self.askers: dict[int, Origin] = {}  # by the port of a socket that was connected to the resolver
+        self.join_agent: Callable[[Command], None] | None = None
+        anonymous = os.memfd_create("probe")
+        self.private_devices = {setup.scratch_device, os.fstat(anonymous).st_dev}
+        os.close(anonymous)
+
+
+class Command:
+    def __init__(self, sandbox: Sandbox, id: str, mount_namespace: int, fds: list[int]) -> None:
+        self.sandbox, self.id, self.mount_namespace = sandbox, id, mount_namespace
+        self._fds = fds
+        listener, self.root, self.starting = fds
+        self.listener = Listener(listener)
+        self.private_devices = set(sandbox.private_devices)
+        self.proc_device = os.stat("proc", dir_fd=self.root).st_dev
+        # The root is read-only, so these links stay. A path with no link in it resolves faster.
+        self.linked_to_usr = tuple(b"/%s/" % name for name in _MERGED if _says(self.root, name) == b"usr/" + name)
+        self.floor_calls = 0
+        self.last_read = b""
+
+    def live_leases(self) -> Iterator[LiveLease]:
+        now = clock.now()
+        for lease in self.sandbox.leases.values():
+            if lease.command in (None, self.id) and now < lease.deadline:
+                yield lease
+
+    def granting(self) -> Iterator[LiveLease]:
+        return (lease for lease in self.live_leases() if not lease.spent)
+
+    def close(self) -> None:
+        close_each(self._fds)
