@@ -1,0 +1,183 @@
+"""One connection from its start to its end: reaching the host, and seeing what protocol the command speaks."""
+
+import contextlib
+import ipaddress
+import re
+import socket
+import ssl
+from collections.abc import AsyncIterator
+
+import trio
+
+from intentcage.policy import hosts
+from intentcage.protocol import relay
+from intentcage.relay import http, pipes, tls, upstream
+from intentcage.relay.context import Context, Lease, Passage, Refused
+from intentcage.relay.pipes import Plain
+from intentcage.relay.stub import NOT_PUBLIC
+from intentcage.relay.upstream import LookupFailed
+
+_MEET_SECONDS = 3
+_REQUEST_LINE = re.compile(rb"[^\n]* HTTP/1\.[01]\r?\n")
+_ANY_REQUEST_LINE = re.compile(rb"\sHTTP/[\d.]+\s*$", re.IGNORECASE)
+_FAULTS = (OSError, trio.BrokenResourceError, trio.ClosedResourceError, trio.TooSlowError, LookupFailed)
+
+
+@contextlib.asynccontextmanager
+async def _ending(passage: Passage, sockets: list[socket.socket]) -> AsyncIterator[None]:
+    """Closes the sockets. Unless all went well, and so when the lease ends, both peers see a reset."""
+    try:
+        yield
+        for each in sockets:
+            pipes.reset_on_close(each, False)
+    except* Refused as refusals:
+        refused = http.first(refusals)
+        assert isinstance(refused, Refused)
+        await passage.tell("connect", refused.reason)
+    except* _FAULTS:
+        pass
+    finally:
+        for each in sockets:
+            each.close()
+
+
+def _hold(sockets: list[socket.socket], connection: socket.socket) -> socket.socket:
+    sockets.append(connection)
+    pipes.reset_on_close(connection, True)
+    return connection
+
+
+async def _reach(passage: Passage) -> socket.socket:
+    world, host, port = passage.context.upstream, passage.host, passage.port
+    proxy, found = world.proxy_for(host, port), list[hosts.Address]()
+    try:
+        found = await world.resolve(host)
+    except LookupFailed:
+        if not proxy:
+            raise
+    allowed = [address for address in found if passage.lease.reach.may_reach(host, address, port)]
+    if len(allowed) < len(found) and (proxy or not allowed):
+        raise Refused(NOT_PUBLIC.format(next(address for address in found if address not in allowed)))
+    if not proxy:
+        return await upstream.connect(allowed, port)
+    with trio.fail_after(upstream.CONNECT_SECONDS):
+        return await world.tunnel(proxy, host, port)
+
+
+async def join(context: Context, lease: Lease, order: relay.Join, gate: socket.socket, far: socket.socket) -> None:
+    target = hosts.join(order.host, order.port)
+    passage = Passage(context, lease, order.origin, order.host, order.port, target)
+    sockets: list[socket.socket] = []
+    with gate:
+        async with _ending(passage, sockets):
+            _hold(sockets, far)
+            if not lease.reach.covers(order.host, order.port):
+                raise Refused("no lease covers it")
+            outside = Plain(_hold(sockets, await _reach(passage)))
+            await upstream.finish_connect(far, order.client, _MEET_SECONDS)
+            gate.close()
+            address = ipaddress.ip_address(outside.socket.getpeername()[0])
+            passages = [passage]
+            for other in [context.leases[id] for id in order.others if id in context.leases]:
+                if other.reach.covers(order.host, order.port) and other.reach.may_reach(
+                    order.host, address, order.port
+                ):
+                    passages.append(Passage(context, other, order.origin, order.host, order.port, target))
+            await _converse(passages, Plain(far), outside)
+
+
+async def splice(
+    context: Context, lease: Lease, origin: relay.Origin, target: str, inside: socket.socket, outside: socket.socket
+) -> None:
+    sockets: list[socket.socket] = []
+    async with _ending(Passage(context, lease, origin, "", 0, target), sockets):
+        await pipes.join(Plain(_hold(sockets, inside)), Plain(_hold(sockets, outside)), lease.spend)
+
+
+async def _first_bytes(inside: Plain, outside: Plain) -> bytes:
+    """What the command says first, or nothing if the server is the one to begin."""
+    data = b""
+
+    async def server_begins() -> None:
+        await trio.lowlevel.wait_readable(outside.socket)
+        nursery.cancel_scope.cancel()
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(server_begins)
+        data = await inside.receive_some()
+        nursery.cancel_scope.cancel()
+    return data
+
+
+class _NotHttp:
+    """Watches the first line of a stream that did not begin as HTTP, in case it was only sent in odd pieces."""
+
+    def __init__(self) -> None:
+        self._tail = b""
+
+    def __call__(self, data: bytes) -> bool:
+        line, ended, _ = (self._tail + data).lstrip(b"\r\n").partition(b"\n")
+        if ended and _ANY_REQUEST_LINE.search(line.rstrip()[-4096:]):
+            raise Refused("it sends HTTP in a form whose host cannot be checked")
+        self._tail = line.rstrip()[-64:] + b" " * line[-1:].isspace()
+        return not ended
+
+
+async def _converse(passages: list[Passage], inside: Plain, outside: Plain) -> None:
+    passage = passages[0]
+    opened = bool(passage.requests or passage.secrets)
+    named = hosts.as_address(passage.host) is None and passage.host not in (hosts.HOST, hosts.LOCALHOST)
+    if not opened and not named:  # what is leased is the address, whatever it is asked for
+        await pipes.join(inside, outside, passage.lease.spend)
+        return
+    data = await _first_bytes(inside, outside)
+    if data == tls.HANDSHAKE[:1]:
+        data += await inside.receive_some()
+    if opened and not data:
+        with contextlib.suppress(BlockingIOError):
+            if outside.socket.recv(1, socket.MSG_PEEK):
+                raise Refused("the host does not speak HTTP there, so its request rules cannot apply. Give them a port")
+        return
+    if data.startswith(tls.HANDSHAKE):
+        try:
+            while (name := passage.context.names.name_in(data)) is None:
+                data += await inside.receive_some() or _broke_off()
+        except ValueError as problem:
+            raise Refused(str(problem)) from None
+        if named and name not in ("", passage.host):
+            raise Refused(f"its TLS greeting asks for {name[:100]}, which is not the leased host")
+        inside.unread = data
+        await (
+            _open_tls(passages, inside, outside, name) if opened else pipes.join(inside, outside, passage.lease.spend)
+        )
+        return
+    inside.unread = data
+    if opened or _REQUEST_LINE.match(data):
+        await http.serve(passages, inside, outside)
+    else:
+        await pipes.join(inside, outside, passage.lease.spend, _NotHttp())
+
+
+def _broke_off() -> bytes:
+    raise ConnectionResetError
+
+
+async def _open_tls(passages: list[Passage], inside: Plain, outside: Plain, name: str) -> None:
+    passage = passages[0]
+    contexts, host = passage.context.contexts, passage.host
+    if host == hosts.LOCALHOST and name != host:
+        host = "127.0.0.1"
+    index = any(pattern.covers(passage.host, passage.port) for pattern in passage.lease.reach.indexes)
+    server = trio.SSLStream(outside, contexts.verifying(index), server_hostname=host, https_compatible=True)
+    try:
+        with trio.fail_after(upstream.CONNECT_SECONDS):
+            await server.do_handshake()
+    except trio.BrokenResourceError as problem:
+        if isinstance(cause := problem.__cause__, ssl.SSLCertVerificationError):
+            raise Refused(f"the host's certificate is not trusted ({cause.verify_message})") from None
+        raise
+    client = trio.SSLStream(inside, contexts.serving(host), server_side=True, https_compatible=True)
+    await client.do_handshake()
+    await http.serve(passages, client, server)
+    with trio.move_on_after(1), contextlib.suppress(trio.BrokenResourceError):
+        await client.unwrap()  # says close_notify, without which a body that ends with the connection looks cut off

@@ -1,0 +1,105 @@
+"""What a relay's tasks share: its leases, and its line to the broker."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator
+
+import msgspec
+import trio
+
+from intentcage.kernel.async_channel import AsyncChannel
+from intentcage.kernel.channel import close_each
+from intentcage.protocol import relay
+from intentcage.protocol.relay import Answer, Origin
+from intentcage.protocol.words import lossless
+from intentcage.relay.orders import AddLease
+from intentcage.relay.tls import Contexts, NameReader
+from intentcage.relay.upstream import Upstream
+
+_LONGEST_TARGET = 2048
+
+
+class Refused(Exception):
+    """A lease does not allow what was sent. `detail` is added to the target in the log."""
+
+    def __init__(self, reason: str, detail: bytes = b"") -> None:
+        self.reason, self.detail = reason, detail
+
+
+class Lease:
+    def __init__(self, order: AddLease, nursery: trio.Nursery) -> None:
+        self.id, self.reach, self.secrets, self.nursery = order.lease, order.reach, order.secrets, nursery
+        self.closed = trio.Event()
+        self._sent = 0
+        self._borrowers: set[trio.CancelScope] = set()
+
+    @contextlib.contextmanager
+    def lasting(self) -> Iterator[None]:
+        """For a request that this lease allows, which may be on a connection of another's."""
+        with trio.CancelScope() as scope:
+            self._borrowers.add(scope)
+            try:
+                yield
+            finally:
+                self._borrowers.remove(scope)
+        if scope.cancelled_caught:
+            raise ConnectionResetError
+
+    async def stop(self) -> None:
+        for scope in (*self._borrowers, self.nursery.cancel_scope):
+            scope.cancel()
+        await self.closed.wait()
+        while self._borrowers:
+            await trio.lowlevel.checkpoint()
+
+    def spend(self, size: int) -> None:
+        """Count bytes that are about to leave the sandbox."""
+        self._sent += size
+        if self.reach.max_sent is not None and self._sent > self.reach.max_sent:
+            raise Refused(f"the lease lets {self.reach.max_sent} bytes be sent, and this would pass that")
+
+
+class Context:
+    def __init__(self, broker: AsyncChannel, upstream: Upstream, contexts: Contexts) -> None:
+        self.broker, self.upstream, self.contexts, self.names = broker, upstream, contexts, NameReader()
+        self.leases: dict[str, Lease] = {}
+        self._tickets = itertools.count()
+        self._waiting: dict[int, tuple[trio.Event, list[tuple[Answer, list[int]]]]] = {}
+
+    async def ask(self, question: Callable[[int], relay.Question]) -> tuple[Answer, list[int]]:
+        ticket = next(self._tickets)
+        answered, answers = self._waiting[ticket] = trio.Event(), list[tuple[Answer, list[int]]]()
+        try:
+            await self.broker.send(msgspec.msgpack.encode(question(ticket)))
+            await answered.wait()
+        finally:
+            del self._waiting[ticket]
+        return answers[0]
+
+    def deliver(self, answer: Answer, fds: list[int]) -> None:
+        if answer.ticket not in self._waiting:
+            close_each(fds)
+            return
+        answered, answers = self._waiting[answer.ticket]
+        answers.append((answer, fds))
+        answered.set()
+
+    async def tell(
+        self, origin: Origin, lease: Lease, step: str, target: bytes, reason: str, *, allowed: bool = False
+    ) -> None:
+        """Returns when the verdict is recorded, so that no program learns of it before the log."""
+        shown = lossless(target[:_LONGEST_TARGET])
+        await self.ask(lambda ticket: relay.Tell(ticket, origin, lease.id, step, shown, allowed, reason[:500]))
+
+
+class Passage:
+    """One connection of a command's, under one lease."""
+
+    def __init__(self, context: Context, lease: Lease, origin: Origin, host: str, port: int, target: str) -> None:
+        self.context, self.lease, self.origin, self.host, self.port = context, lease, origin, host, port
+        self._target = target.encode()
+        self.requests = lease.reach.requests_for(host, port)
+        self.secrets = [secret for secret in lease.secrets if secret.host.covers(host, port)]
+
+    async def tell(self, step: str, reason: str, detail: bytes = b"", *, allowed: bool = False) -> None:
+        await self.context.tell(self.origin, self.lease, step, self._target + detail, reason, allowed=allowed)

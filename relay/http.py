@@ -1,0 +1,278 @@
+"""Passes HTTP/1 on, one request at a time: each is parsed, decided and written anew, so a server reads what we did."""
+
+import http
+import re
+import urllib.parse
+from collections.abc import Callable
+
+import h11
+import trio
+
+from intentcage.policy import hosts, network
+from intentcage.relay import pipes
+from intentcage.relay.context import Passage, Refused
+from intentcage.relay.orders import Secret
+from intentcage.relay.pipes import CHUNK, Plain
+
+LARGEST_HEAD = 1 << 17
+
+_EVENTS_IN_A_TURN = 32
+_LOOPBACK = (hosts.HOST, hosts.LOCALHOST)
+
+# With these a request asks to be read as one with another method, path or host.
+_OVERRIDES = {
+    b"x-http-method",
+    b"x-http-method-override",
+    b"x-method-override",
+    b"x-original-url",
+    b"x-rewrite-url",
+    b"x-forwarded-host",
+}
+
+
+class _Side:
+    """A stream with its parser. Each exchange has a new parser, so that a body can be passed on without it."""
+
+    def __init__(self, stream: trio.abc.Stream, role: type[h11.CLIENT] | type[h11.SERVER], unread: bytes) -> None:
+        self.stream, self.parser = stream, h11.Connection(role, max_incomplete_event_size=LARGEST_HEAD)
+        self._events = 0
+        if unread:
+            self.parser.receive_data(unread)
+
+    async def next(self) -> object:
+        self._events += 1
+        if self._events % _EVENTS_IN_A_TURN == 0:  # a buffer full of tiny chunks must not keep others waiting
+            await trio.lowlevel.checkpoint()
+        while (event := self.parser.next_event()) is h11.NEED_DATA:
+            self.parser.receive_data(bytes(await self.stream.receive_some(CHUNK)))
+        return event
+
+    async def send(self, event: h11.Event, spend: Callable[[int], None] | None = None) -> None:
+        data = self.parser.send(event) or b""
+        if spend:
+            spend(len(data))
+        await self.stream.send_all(data)
+
+
+class _Hider:
+    """Blanks secrets in a response, also one that is cut across two pieces. The length stays the same."""
+
+    def __init__(self, secrets: tuple[bytes, ...]) -> None:
+        self._secrets, self.held = secrets, b""
+
+    def blank(self, data: bytes) -> bytes:
+        for secret in self._secrets:
+            data = data.replace(secret, b"*" * len(secret))
+        return data
+
+    def feed(self, piece: bytes) -> bytes:
+        data = self.blank(self.held + piece)
+        begun = (n for secret in self._secrets for n in range(1, len(secret)) if data.endswith(secret[:n]))
+        end = len(data) - max(begun, default=0)
+        self.held = data[end:]
+        return data[:end]
+
+
+async def answer(stream: trio.abc.Stream, status: int, message: str) -> None:
+    body = f"intentcage: {message}\n".encode()
+    head = f"HTTP/1.1 {status} {http.HTTPStatus(status).phrase}\r\nContent-Type: text/plain\r\nConnection: close\r\n"
+    await stream.send_all(f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body)
+    with trio.move_on_after(1):  # to close with its upload unread would reset the connection, and lose our answer
+        await (stream.send_eof() if isinstance(stream, Plain) else trio.lowlevel.checkpoint())
+        while await stream.receive_some(CHUNK):
+            pass
+
+
+def _decide(passage: Passage, request: h11.Request) -> None:
+    fields, method = dict(request.headers), request.method.decode()
+    try:
+        named = urllib.parse.urlsplit(b"//" + fields.get(b"host", b""))
+        name, port = (named.hostname or b"").decode().removesuffix("."), named.port
+    except ValueError:
+        raise Refused("its Host is malformed") from None
+    address = hosts.as_address(name)
+    same = name in ("", passage.host) or (address is not None and address == hosts.as_address(passage.host))
+    if passage.host in _LOOPBACK:
+        same |= name in _LOOPBACK or (address is not None and address.is_loopback)
+    if not same or named.username is not None or named.path or port not in (None, passage.port):
+        raise Refused(f"it asks for {fields[b'host'][:100].decode(errors='replace')}, which is not the leased host")
+    if method == "CONNECT" or not (request.target.startswith(b"/") or request.target == b"*"):
+        raise Refused("it asks the host to act as a proxy")
+    if b"transfer-encoding" in fields and b"content-length" in fields:
+        raise Refused("it gives its length in two ways")
+    if passage.requests:
+        has_body = b"transfer-encoding" in fields or int(fields.get(b"content-length", 0)) > 0
+        query = urllib.parse.parse_qs(request.target.partition(b"?")[2].decode("latin-1"))
+        if _OVERRIDES & {name.replace(b"_", b"-") for name in fields} or "_method" in query:
+            raise Refused("it has a header or a parameter that overrides its method, path or host")
+        if reason := network.refusal(passage.requests, method, request.target, has_body=has_body):
+            raise Refused(reason)
+
+
+def _choose(passages: list[Passage], request: h11.Request) -> Passage:
+    """The first live lease that allows the request. The connection's own comes first, and gives the refusal."""
+    for other in passages[1:] if _refusal(passages[0], request) else ():
+        if other.lease.id in other.context.leases and not _refusal(other, request):
+            return other
+    _decide(passages[0], request)
+    return passages[0]
+
+
+def _refusal(passage: Passage, request: h11.Request) -> Refused | None:
+    try:
+        _decide(passage, request)
+    except Refused as refused:
+        return refused
+    return None
+
+
+def _secrets_for(passage: Passage, target: bytes, *, secure: bool) -> list[Secret]:
+    """One for each header: that of the index whose path fits best. An index with no login has an empty one."""
+    usable = [secret for secret in passage.secrets if secure or secret.plain_http]
+    usable.sort(key=lambda secret: (target.startswith(secret.prefix) * len(secret.prefix), bool(secret.value)))
+    return [secret for secret in {secret.header.lower(): secret for secret in usable}.values() if secret.value]
+
+
+def _outgoing(passage: Passage, request: h11.Request, secrets: list[Secret]) -> h11.Request:
+    fields, dropped = dict(request.headers), {b"http2-settings", *(secret.header.lower() for secret in secrets)}
+    added = [(secret.header, secret.value) for secret in secrets]
+    # After an upgrade no rule could be applied, and HTTP/2 or TLS could carry requests for other names.
+    protocols = b",".join(value.lower() for name, value in request.headers if name == b"upgrade")
+    if passage.requests or secrets or re.search(rb"h2|http|tls|spdy", protocols):
+        dropped.add(b"upgrade")
+    if secrets:  # a secret that comes back must be whole and uncompressed to be seen
+        dropped |= {b"accept-encoding", b"range", b"te"}
+        added.append((b"Accept-Encoding", b"identity"))
+    if b"host" not in fields:
+        added.append((b"Host", hosts.join(passage.host, passage.port).encode()))
+    kept = [(name, value) for name, value in request.headers.raw_items() if name.lower() not in dropped]
+    return h11.Request(method=request.method, target=request.target, headers=kept + added)
+
+
+async def _pass_body(passage: Passage, inside: _Side, outside: _Side) -> None:
+    while isinstance(event := await inside.next(), h11.Data):
+        await outside.send(event, passage.lease.spend)
+    await outside.send(h11.EndOfMessage(), passage.lease.spend)
+    # A server must learn that its client has given up waiting.
+    inside.parser.receive_data(data := bytes(await inside.stream.receive_some(CHUNK)))
+    if not data:
+        if not isinstance(outside.stream, Plain):
+            raise ConnectionResetError
+        await outside.stream.send_eof()
+
+
+async def _pass_response(inside: _Side, outside: _Side, hider: _Hider | None) -> tuple[bool, bool]:
+    """Returns whether the connection goes on, and whether it is no longer HTTP."""
+    while True:
+        head = await outside.next()
+        if not isinstance(head, h11.Response | h11.InformationalResponse):
+            raise ConnectionResetError
+        headers = [(hider.blank(k), hider.blank(v)) if hider else (k, v) for k, v in head.headers.raw_items()]
+        await inside.send(
+            type(head)(
+                status_code=head.status_code, headers=headers, reason=hider.blank(head.reason) if hider else head.reason
+            )
+        )
+        if head.status_code == 101:
+            return False, True
+        if isinstance(head, h11.Response):
+            break
+    fields, event = dict(head.headers), outside.parser.next_event()
+    size = int(fields.get(b"content-length", 0)) if b"transfer-encoding" not in fields else 0
+    taken = event.data if isinstance(event, h11.Data) else b""
+    if isinstance(inside.stream, Plain) and isinstance(outside.stream, Plain) and not hider:
+        if size - len(taken) > CHUNK and not isinstance(event, h11.EndOfMessage):
+            await inside.stream.send_all(taken)
+            await pipes.splice(outside.stream, inside.stream, size - len(taken))
+            return head.http_version == b"1.1" and b"close" not in fields.get(b"connection", b"").lower(), False
+    event = await outside.next() if event is h11.NEED_DATA else event  # type: ignore[assignment]
+    while isinstance(event, h11.Data):
+        if data := hider.feed(bytes(event.data)) if hider else event.data:
+            await inside.send(h11.Data(data))
+        event = await outside.next()  # type: ignore[assignment]
+    if hider and hider.held:
+        await inside.send(h11.Data(hider.held))
+    await inside.send(h11.EndOfMessage())
+    return inside.parser.our_state is h11.DONE and outside.parser.their_state is h11.DONE, False
+
+
+async def _next_request(inside: _Side, outside: trio.abc.Stream) -> object:
+    """A server that closes an idle connection, or speaks unasked, ends ours too."""
+    event: object = inside.parser.next_event()
+    if event is not h11.NEED_DATA:
+        return event
+
+    async def watch() -> None:
+        await outside.receive_some(1)
+        nursery.cancel_scope.cancel()
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(watch)
+        event = await inside.next()
+        nursery.cancel_scope.cancel()
+    return event
+
+
+async def _exchange(
+    passage: Passage, request: h11.Request, detail: bytes, inside: _Side, outside: _Side
+) -> tuple[bool, bool]:
+    secrets = _secrets_for(passage, request.target, secure=not isinstance(inside.stream, Plain))
+    if passage.requests or secrets:
+        reason = "the lease allows the request" + ", and adds a credential" * bool(secrets)
+        await passage.tell("http", reason, detail, allowed=True)
+    ours = sum(len(secret.value) for secret in secrets)
+    await outside.send(_outgoing(passage, request, secrets), lambda size: passage.lease.spend(size - ours))
+    hider = _Hider(tuple(hidden for secret in secrets for hidden in secret.hidden)) if secrets else None
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(_pass_body, passage, inside, outside)
+        outcome = await _pass_response(inside, outside, hider)
+        nursery.cancel_scope.cancel()  # a server may answer before the upload is over
+    return outcome
+
+
+async def serve(passages: list[Passage], client: trio.abc.Stream, server: trio.abc.Stream) -> None:
+    """`passages` has one for each lease that covers the host, beginning with the connection's own."""
+    unread, going = b"", True
+    while going:
+        inside, outside, detail = _Side(client, h11.SERVER, unread), _Side(server, h11.CLIENT, b""), b""
+        passage = passages[0]
+        try:
+            request = await _next_request(inside, server)
+            if not isinstance(request, h11.Request):
+                return
+            detail = b" %s %s" % (request.method, request.target.partition(b"?")[0])
+            passage = _choose(passages, request)
+            with passage.lease.lasting():
+                going, upgraded = await _exchange(passage, request, detail, inside, outside)
+        except* Refused as refusals:
+            refused = first(refusals)
+            assert isinstance(refused, Refused)
+            await passage.tell("http", refused.reason, detail)
+            going = await _give_up(inside, 403, f"denied: {refused.reason}")
+        except* h11.ProtocolError as problems:
+            theirs = inside.parser.their_state is not h11.ERROR
+            if theirs and outside.parser.trailing_data[1]:
+                raise ConnectionResetError from None
+            going = await _give_up(
+                inside, 502 if theirs else 400, "the host's answer is not HTTP" if theirs else str(first(problems))
+            )
+        else:
+            unread = inside.parser.trailing_data[0]
+            going &= inside.parser.their_state is h11.DONE and not outside.parser.trailing_data[0]
+            if upgraded:
+                with passage.lease.lasting():
+                    await client.send_all(outside.parser.trailing_data[0])
+                    passage.lease.spend(len(unread))
+                    await server.send_all(unread)
+                    await pipes.join(client, server, passage.lease.spend)
+
+
+def first(group: BaseException) -> BaseException:
+    return first(group.exceptions[0]) if isinstance(group, BaseExceptionGroup) else group
+
+
+async def _give_up(inside: _Side, status: int, message: str) -> bool:
+    if inside.parser.our_state not in (h11.IDLE, h11.SEND_RESPONSE):
+        raise ConnectionResetError  # part of an answer has gone out
+    await answer(inside.stream, status, message)
+    return False

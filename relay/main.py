@@ -1,0 +1,139 @@
+"""A relay's life: it confines itself, then serves its broker and obeys the daemon until either hangs up."""
+
+import contextlib
+import gc
+import os
+import pickle
+import socket
+import sys
+from collections.abc import Awaitable, Callable
+
+import dns.asyncbackend
+import dns.rdata
+import dns.update
+import msgspec
+import trio
+
+from intentcage.kernel import credentials, mounts, seccomp
+from intentcage.kernel.async_channel import AsyncChannel
+from intentcage.kernel.channel import Channel, close_each
+from intentcage.protocol import relay
+from intentcage.relay import authority, connections, orders, stub
+from intentcage.relay.context import Context, Lease
+from intentcage.relay.tls import Contexts
+from intentcage.relay.upstream import Upstream
+
+MOST_CONNECTIONS = 2048
+
+_DECODER = msgspec.msgpack.Decoder(relay.FromBroker)
+
+
+class _Relay:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._connections = 0
+
+    def _start(
+        self, lease: Lease | None, fds: list[int], task: Callable[..., Awaitable[None]], *arguments: object
+    ) -> None:
+        """Closing the sockets refuses the connection."""
+        if lease is None or self._connections >= MOST_CONNECTIONS:
+            close_each(fds)
+            return
+
+        async def run() -> None:
+            with contextlib.ExitStack() as stack:
+                sockets = [stack.enter_context(socket.socket(fileno=fd)) for fd in fds]
+                try:
+                    await task(self._context, lease, *arguments, *sockets)
+                except Exception as problem:  # it ends this connection alone. Its text could hold a secret
+                    os.write(2, f"intentcage: a relayed connection failed: {type(problem).__name__}\n".encode())
+                finally:
+                    self._connections -= 1
+
+        self._connections += 1
+        lease.nursery.start_soon(run)
+
+    async def serve_broker(self) -> None:
+        while True:
+            payload, fds = await self._context.broker.receive(descriptors=True)
+            message = _DECODER.decode(payload)
+            if isinstance(message, relay.Answer):
+                self._context.deliver(message, fds)
+            elif isinstance(message, relay.Join):
+                self._start(self._context.leases.get(message.lease), fds, connections.join, message)
+            else:
+                self._start(
+                    self._context.leases.get(message.lease), fds, connections.splice, message.origin, message.path
+                )
+
+    async def _publish(self, lease: Lease, listening: socket.socket, port: int) -> None:
+        listening.setblocking(False)
+        while True:
+            await trio.lowlevel.wait_readable(listening)
+            with contextlib.suppress(OSError), listening.accept()[0] as visitor:
+                _, fds = await self._context.ask(lambda ticket: relay.Dial(ticket, lease.id, port))
+                if fds:
+                    self._start(
+                        lease, [*fds, visitor.detach()], connections.splice, relay.Origin("", 0), f"localhost:{port}"
+                    )
+
+    async def _hold(self, order: orders.AddLease, fds: list[int], task_status: trio.TaskStatus[None]) -> None:
+        with contextlib.ExitStack() as stack:
+            async with trio.open_nursery() as nursery:
+                lease = self._context.leases[order.lease] = Lease(order, nursery)
+                for fd, (_, port) in zip(fds, order.reach.publish, strict=True):
+                    nursery.start_soon(self._publish, lease, stack.enter_context(socket.socket(fileno=fd)), port)
+                task_status.started()
+                await trio.sleep_forever()
+        lease.closed.set()
+
+    async def obey(self, daemon: AsyncChannel, nursery: trio.Nursery) -> None:
+        while True:
+            await daemon.send(b"")
+            payload, fds = await daemon.receive(descriptors=True)
+            order = pickle.loads(payload)
+            if isinstance(order, orders.AddLease):
+                await nursery.start(self._hold, order, fds)
+            elif lease := self._context.leases.pop(order.lease, None):
+                await lease.stop()
+
+
+def _load_what_is_lazy() -> None:
+    """Once confined, we can import nothing."""
+    dns.rdata.load_all_types()  # type: ignore[no-untyped-call]
+    dns.asyncbackend.get_backend("trio")
+    authority.issue(authority.create()[1], "example.com")
+    trio.run(trio.lowlevel.checkpoint)
+
+
+def main(fd: int) -> None:
+    credentials.set_name(b"intentcage-rela")
+    daemon = Channel(fd)
+    payload, (broker, resolver) = daemon.receive()
+    setup: orders.Setup = pickle.loads(payload)
+    upstream = Upstream(setup)
+    _load_what_is_lazy()
+    mounts.enter_empty_root()
+    credentials.empty_bounding_set()
+    credentials.become(setup.uid, [setup.uid])
+    credentials.drop_capabilities()
+    seccomp.load(setup.own_filter)
+    gc.freeze()
+
+    async def serve() -> None:
+        context = Context(AsyncChannel(socket.socket(fileno=broker)), upstream, Contexts(setup))
+        running = _Relay(context)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(stub.serve, context, resolver)
+            nursery.start_soon(running.serve_broker)
+            await running.obey(AsyncChannel(daemon.socket), nursery)
+
+    trio.run(serve)
+
+
+if __name__ == "__main__":
+    try:
+        main(int(sys.argv[1]))
+    except* (EOFError, ConnectionError):
+        os._exit(0)

@@ -1,0 +1,63 @@
+"""Reading the name in a TLS greeting, and the contexts for opening TLS."""
+
+import contextlib
+import functools
+import os
+import ssl
+
+from intentcage.relay import authority
+from intentcage.relay.orders import Setup
+
+HANDSHAKE = b"\x16\x03"
+LARGEST_GREETING = 1 << 16
+
+
+class NameReader:
+    """OpenSSL parses the greeting, and is stopped as soon as it has the name."""
+
+    def __init__(self) -> None:
+        self._context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        self._context.sni_callback = self._note
+        self._names: list[str] = []
+
+    def _note(self, _: object, name: str | None, __: object) -> int:
+        self._names.append((name or "").lower().removesuffix("."))
+        return ssl.ALERT_DESCRIPTION_ACCESS_DENIED
+
+    def name_in(self, data: bytes) -> str | None:
+        """Empty if the greeting has none, and None if it is not whole yet. Raises ValueError if it is no greeting."""
+        incoming = ssl.MemoryBIO()
+        incoming.write(data)
+        self._names.clear()
+        try:
+            self._context.wrap_bio(incoming, ssl.MemoryBIO(), server_side=True).do_handshake()
+        except ssl.SSLWantReadError:
+            if len(data) < LARGEST_GREETING:
+                return None
+        except ssl.SSLError:
+            if self._names:
+                return self._names[0]
+        raise ValueError("its TLS greeting cannot be read")
+
+
+class Contexts:
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        self.serving = functools.lru_cache(256)(self._serving)
+        self.verifying = functools.cache(self._verifying)
+
+    def _serving(self, host: str) -> ssl.SSLContext:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.set_alpn_protocols(["http/1.1"])
+        with open(os.memfd_create("certificate"), "w+b", buffering=0) as file:
+            file.write(authority.issue(self._setup.authority, host))
+            context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
+        return context
+
+    def _verifying(self, index: bool) -> ssl.SSLContext:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # it checks the chain and the name
+        context.set_alpn_protocols(["http/1.1"])
+        for trusted in (self._setup.trusted, self._setup.trusted_for_indexes * index):
+            with contextlib.suppress(ssl.SSLError, ValueError):  # there are none, and then fewer servers are trusted
+                context.load_verify_locations(cadata=trusted)
+        return context
