@@ -1,0 +1,35 @@
+"""Who is at the other end of a connection, and acting with exactly that user's rights."""
+
+import contextlib
+import os
+import pwd
+
+import msgspec
+
+from intentcage.kernel import credentials, processes
+
+
+class Caller(msgspec.Struct, frozen=True):
+    uid: int
+    gid: int
+    groups: tuple[int, ...]
+    umask: int
+
+    @classmethod
+    def of(cls, connection: int) -> "Caller":
+        pid, uid, gid, groups = credentials.peer(connection)
+        umask = 0o022
+        with contextlib.suppress(OSError):  # it is in another PID namespace, or has gone
+            umask = int(processes.status_field(processes.status(pid), b"Umask")[0], 8)
+        return cls(uid, gid, groups, umask)
+
+    @property
+    def home(self) -> bytes:
+        try:
+            return os.path.realpath(os.fsencode(pwd.getpwuid(self.uid).pw_dir))
+        except KeyError:
+            return b"/nonexistent"
+
+    def acting(self, real: int = 0) -> contextlib.AbstractContextManager[None]:
+        """For this thread alone. Every host path that a caller names is opened inside this."""
+        return credentials.acting_as(self.uid, self.gid, self.groups, real)

@@ -1,0 +1,224 @@
+"""Starts the commands of one sandbox, and sees each to its end."""
+
+import contextlib
+import itertools
+import math
+import os
+import pickle
+import signal
+import socket
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import trio
+
+from intentcage.broker import messages as orders
+from intentcage.daemon import init, plan, records, streams
+from intentcage.daemon.cgroups import CommandGroup
+from intentcage.daemon.children import Gone
+from intentcage.daemon.command import Command
+from intentcage.daemon.lease import Asking, Lease
+from intentcage.daemon.start import Launch
+from intentcage.kernel import files, processes
+from intentcage.protocol import messages
+from intentcage.protocol.errors import IntentcageError
+from intentcage.protocol.messages import Cause
+
+if TYPE_CHECKING:
+    from intentcage.daemon.sandbox import Sandbox
+
+MOST_COMMANDS = 1024
+LARGEST_ARGUMENTS = 2**21  # with the environment. The kernel takes no more with the usual stack of 8 MiB
+START_SECONDS = 30
+
+
+class Commands:
+    def __init__(self, sandbox: "Sandbox") -> None:
+        self._sandbox = sandbox
+        self._numbers = itertools.count(1)
+        self.all: dict[str, Command] = {}
+
+    def live(self) -> list[Command]:
+        return [command for command in self.all.values() if not command.gone]
+
+    def get(self, id: str) -> Command:
+        if id not in self.all:
+            raise IntentcageError(f"the sandbox has no command {id[:40]!r}. It may have ended.")
+        return self.all[id]
+
+    def _launch(self, request: messages.Spawn) -> Launch:
+        sandbox = self._sandbox
+        site, floor = sandbox.parts.site, sandbox.host.rules.floor
+        argv = [plan.os_bytes(word, "an argument") for word in request.argv]
+        cwd = os.path.join(site.places.workspace, plan.os_bytes(request.cwd or "", "cwd")).rstrip(b"/") or b"/"
+        layers = {"PWD": os.fsdecode(os.path.normpath(cwd))}, sandbox.parts.env, request.env
+        env = plan.environment(site.places.workspace, *layers, agent=bool(floor.agent_intents))
+        if sum(map(len, [*argv, *env, *env.values()])) > LARGEST_ARGUMENTS:
+            raise IntentcageError(f"a command's arguments and environment have at most {LARGEST_ARGUMENTS} bytes")
+        return Launch(argv, env, cwd, site.caller.umask, [], None, sandbox.parts.program, floor.capabilities)
+
+    async def spawn(
+        self, request: messages.Spawn, fds: Sequence[int], outer: contextlib.ExitStack
+    ) -> tuple[messages.Spawned, list[int]]:
+        """Returns the outer ends of the command's streams too, which `outer` closes."""
+        sandbox, launch = self._sandbox, self._launch(request)
+        if len(self.live()) >= MOST_COMMANDS:
+            raise IntentcageError(f"a sandbox runs at most {MOST_COMMANDS} commands at once")
+        name, given = f"c{next(self._numbers)}", iter(fds)
+        asked = [Asking.of(intent, given, name) for intent in request.intents or ()]
+        granted = [(asking, sandbox.leases.rights_for(asking, with_command=True)) for asking in asked]
+        async with sandbox.working():
+            command = Command(name, CommandGroup(sandbox.parts.cgroup, name), sandbox.parts.cgroup.memory_kills())
+            self.all[name] = command
+            command.wants_fresh_home = bool(request.fresh_home)
+            leases: list[Lease] = []
+            try:
+                for asking, rights in granted:
+                    leases.append(await sandbox.leases.grant(asking, rights))
+                ends = await self._start(command, request, launch, leases, outer)
+            except Exception:
+                await self._strike(command)
+                for lease in leases:
+                    lease.in_place.set()
+                await sandbox.leases.end_all(Cause.COMMAND_ENDED, command)
+                command.collected = True
+                command.exited.set()
+                command.finished.set()
+                await self._let_go(command)
+                raise
+            sandbox.start_soon(self._supervise, command, request.timeout or math.inf)
+        return messages.Spawned(name, [lease.message() for lease in leases]), ends
+
+    async def _start(
+        self,
+        command: Command,
+        request: messages.Spawn,
+        launch: Launch,
+        leases: list[Lease],
+        outer: contextlib.ExitStack,
+    ) -> list[int]:
+        sandbox, parts = self._sandbox, self._sandbox.parts
+        ours, theirs = socket.socketpair()
+        with ours, trio.move_on_after(START_SECONDS):
+            with theirs, contextlib.ExitStack() as inner:
+                made = streams.make(request, parts.devpts, parts.owner, inner, outer)
+                handed = [
+                    (lease.rights.handover.number, lease.handed.inner)
+                    for lease in leases
+                    if lease.rights.handover and lease.handed
+                ]
+                if len(dict(handed)) < len(handed):
+                    raise IntentcageError("two leased descriptors would have one number. Give each its own with to=N.")
+                numbered = made.inner | dict(handed)
+                terminal = made.terminal if made.terminal not in dict(handed) else None
+                file = inner.enter_context(open(os.memfd_create("launch"), "w+b"))
+                pickle.dump(launch.with_streams(list(numbered), terminal), file)
+                file.seek(0)
+                fds = [file.fileno(), theirs.fileno(), *numbered.values(), *command.group.doors(inner)]
+                await parts.init.send(init.Start(command.id), fds)
+            await self._adopt(command, int(await _status(ours, expected=True)), ours)
+            for lease in leases:
+                lease.in_place.set()
+            with trio.CancelScope(shield=True):
+                await sandbox.effects.update()
+            argv = [records.text(word) for word in launch.argv]
+            sandbox.log.write(records.CommandStarted(command.id, command.pid, argv, records.text(launch.cwd)))
+            ours.send(b".")
+            await _status(ours, expected=False)
+            return made.outer
+        raise IntentcageError(f"the command did not start within {START_SECONDS} seconds")
+
+    async def _adopt(self, command: Command, listener: int, status: socket.socket) -> None:
+        """Take the notify descriptor from the command, which waits for us, and give it to the broker."""
+        (command.pid,) = command.group.processes()
+        with contextlib.ExitStack() as stack:
+            stack.callback(os.close, listener := processes.copy_descriptor(command.pid, listener))
+            stack.callback(os.close, root := os.open(f"/proc/{command.pid}/root", os.O_PATH))
+            command.namespace = os.open(f"/proc/{command.pid}/ns/mnt", os.O_RDONLY)
+            files.write_small(f"/proc/{command.pid}/oom_score_adj", "500")  # the host should lose a command first
+            order = orders.AddCommand(command.id, os.fstat(command.namespace).st_ino)
+            await self._sandbox.parts.broker.send(order, [listener, root, status.fileno()])
+
+    async def _supervise(self, command: Command, timeout: float) -> None:
+        sandbox = self._sandbox
+        with trio.move_on_after(timeout):
+            await command.exited.wait()
+        if not command.exited.is_set():
+            command.timed_out = True
+            await self.kill(command, f"it ran for longer than its timeout of {timeout:g}s")
+        await sandbox.leases.end_all(Cause.COMMAND_ENDED, command)
+        await sandbox.leases.settle()
+        if not command.gone:
+            flushed = await sandbox.parts.broker.order(orders.Flush(command.id))
+            command.floor_calls = max(command.floor_calls, flushed.count)
+        outcome = command.outcome()
+        if outcome.signal == signal.SIGKILL or outcome.exit_code == 128 + signal.SIGKILL:
+            if command.killed is None and sandbox.parts.cgroup.memory_kills() > command.memory_kills:
+                command.killed = "the sandbox reached its memory limit"
+            command.killed = command.killed or sandbox.ending
+        ended = command.id, outcome.exit_code, command.timed_out, command.killed, command.denied, command.floor_calls
+        sandbox.log.write(records.CommandEnded(*ended))
+        command.finished.set()
+        self._forget(command)
+
+    async def _strike(self, command: Command) -> None:
+        command.group.kill()
+        if not command.pid:  # it may not have joined its cgroup yet
+            with contextlib.suppress(Gone):
+                await self._sandbox.parts.init.send(init.Signal(command.id, signal.SIGKILL))
+
+    async def kill(self, command: Command, reason: str | None) -> None:
+        """Returns when the whole process tree is dead."""
+        if not command.exited.is_set():
+            command.killed = command.killed or reason
+        await self._strike(command)
+        await command.exited.wait()
+        while command.group.threads():
+            await trio.sleep(0.001)
+
+    async def signal(self, command: Command, number: int) -> None:
+        if number == signal.SIGKILL:
+            await self.kill(command, "the controller killed it")
+        else:
+            await self._sandbox.parts.init.send(init.Signal(command.id, number))
+
+    async def collect(self, command: Command) -> messages.Outcome:
+        await command.finished.wait()
+        command.collected = True
+        self._forget(command)
+        return command.outcome()
+
+    async def on_gone(self, report: orders.CommandGone) -> None:
+        if command := self.all.get(report.command):
+            command.floor_calls = report.floor_calls
+            await self._let_go(command)
+
+    async def _let_go(self, command: Command) -> None:
+        command.gone = True
+        await self._sandbox.effects.update()
+        self.release(command)
+        self._forget(command)
+
+    def release(self, command: Command) -> None:
+        command.group.remove()
+        if command.namespace >= 0:
+            os.close(command.namespace)
+            command.namespace = -1
+
+    def _forget(self, command: Command) -> None:
+        """An outcome is kept until it has been collected, or until too many are waiting."""
+        over = [each for each in self.all.values() if each.gone and each.finished.is_set()]
+        for each in {*over[:-MOST_COMMANDS], *([command] if command.collected and command in over else ())}:
+            del self.all[each.id]
+
+
+async def _status(connection: socket.socket, *, expected: bool) -> bytes:
+    """What the starting command says next. It hangs up when it runs its program."""
+    await trio.lowlevel.wait_readable(connection)
+    try:
+        said = connection.recv(4096)
+    except ConnectionError:
+        said = b""
+    if said.startswith(b"!") or (expected and not said):
+        raise IntentcageError(f"cannot start the command: {said[1:].decode(errors='replace') or 'its process died'}")
+    return said

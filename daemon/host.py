@@ -1,0 +1,20 @@
+"""What all sandboxes of one daemon share."""
+
+from typing import NamedTuple
+
+from intentcage.daemon.cgroups import DaemonGroup
+from intentcage.daemon.children import Launcher
+from intentcage.daemon.log import Log
+from intentcage.daemon.outside import Outside
+from intentcage.policy.rules import Rules
+
+
+class Host(NamedTuple):
+    rules: Rules
+    outside: Outside
+    log: Log
+    launcher: Launcher
+    cgroup: DaemonGroup
+    empty_namespace: int
+    own_files: list[bytes]
+    landlock_guards_sockets: bool

@@ -1,0 +1,181 @@
+"""A sandbox's PID 1. It builds the tree, makes the namespaces, starts commands and reaps processes.
+
+When the daemon hangs up it exits, and the kernel ends every process of the sandbox with it.
+"""
+
+import contextlib
+import os
+import pickle
+import resource
+import select
+import signal
+import socket
+from collections.abc import Iterator
+
+import msgspec
+
+from intentcage.broker.messages import AGENT_SOCKET
+from intentcage.daemon import layout, start
+from intentcage.kernel import credentials, files, landlock, namespaces, seccomp
+from intentcage.kernel.channel import Channel, close_each
+from intentcage.protocol.relay import RESOLVER
+from intentcage.protocol.words import printable
+
+
+class Build(msgspec.Struct, frozen=True):
+    """With a descriptor for each Attach step."""
+
+    steps: list[layout.Step]
+    disk: int
+    uid: int
+    groups: tuple[int, ...]
+    hostname: str
+    workspace: bytes
+    home_contents: list[tuple[bytes, bytes]]
+    agent: bool
+    landlock_guards_sockets: bool
+    exceptions: bytes  # the compiled filter
+
+
+class Start(msgspec.Struct, frozen=True):
+    command: str
+
+
+class Signal(msgspec.Struct, frozen=True):
+    command: str
+    number: int
+
+
+class Built(msgspec.Struct, frozen=True, tag=True):
+    """With the resolver's socket, the writable twin of the root, and the agent's listening socket if there is one."""
+
+    scratch_device: int
+    own_devices: frozenset[int]
+
+
+class Failed(msgspec.Struct, frozen=True, tag=True):
+    message: str
+
+
+class Exited(msgspec.Struct, frozen=True, tag=True):
+    command: str
+    status: int
+
+
+FromInit = Built | Failed | Exited
+
+
+class _StepFailed(Exception):
+    pass
+
+
+@contextlib.contextmanager
+def _step(name: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as problem:
+        raise _StepFailed(f"could not {name}: {problem.strerror}") from None
+
+
+def _build_tree(build: Build, trees: list[int]) -> tuple[Built, list[int]]:
+    owner = build.uid, build.groups[0]
+    os.umask(0o022)
+    with _step("make a mount namespace"):
+        namespaces.unshare(namespaces.CLONE_NEWNS)
+        builder = layout.Builder(trees, build.disk, owner)
+    for step in build.steps:
+        with _step(f"set up {printable(os.fsdecode(step.path))} ({type(step).__name__})"):
+            builder.apply(step)
+    close_each(trees)
+    fds = []
+    with _step("furnish the sandbox"):
+        home = files.pin_beneath(builder.root, layout.HOME[1:])
+        layout.furnish_home(home, build.home_contents, owner)
+        os.close(home)
+        if build.agent:
+            listening = socket.socket(socket.AF_UNIX)
+            listening.bind(AGENT_SOCKET[1:])
+            os.chown(AGENT_SOCKET[1:], *owner)
+            listening.listen()
+            fds.append(listening.detach())
+    with _step("enter the new root"):
+        return Built(builder.scratch_device, builder.own_devices), [builder.finish(), *fds]
+
+
+def _isolate(build: Build) -> int:
+    """Returns the Landlock ruleset for commands."""
+    with _step("make a user namespace"):
+        # The namespace must belong to the sandbox's id: that is what lets the broker read a command's arguments.
+        credentials.become(build.uid, build.groups, keep_capabilities=True)
+        namespaces.unshare(namespaces.CLONE_NEWUSER)
+        credentials.set_dumpable(False)
+    with _step("make the network, IPC, UTS and cgroup namespaces"):
+        namespaces.unshare(
+            namespaces.CLONE_NEWNET | namespaces.CLONE_NEWIPC | namespaces.CLONE_NEWUTS | namespaces.CLONE_NEWCGROUP
+        )
+        namespaces.raise_loopback()
+        socket.sethostname(build.hostname)
+    with _step("make a Landlock ruleset"):
+        # Nothing but a few devices can be written, made or removed: the broker does that, even in /tmp. The workspace
+        # has a rule of its own because a lease's mount of it hangs in another tree.
+        reading = landlock.EXECUTE | landlock.READ_FILE | landlock.READ_DIR
+        rights = [(b"/", reading), (build.workspace, reading)]
+        rights += [(path, landlock.WRITE_FILE) for path in (*layout.DEVICES, b"/dev/pts")]
+        ruleset = landlock.ruleset(rights, unix_sockets=build.landlock_guards_sockets)
+    with _step("load a seccomp filter"):
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        seccomp.load(build.exceptions)
+    return ruleset
+
+
+def main(channel: Channel) -> None:
+    credentials.set_name(b"intentcage-init")
+    payload, trees = channel.receive()
+    build: Build = pickle.loads(payload)
+    try:
+        built, fds = _build_tree(build, trees)
+        ruleset = _isolate(build)
+    except _StepFailed as problem:
+        channel.send(msgspec.msgpack.encode(Failed(str(problem))))
+        return
+    resolver = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
+    resolver.bind((RESOLVER, 53))
+    fds.insert(0, resolver.detach())
+    channel.send(msgspec.msgpack.encode(built), fds)
+    close_each(fds)
+    _serve(channel, ruleset)
+
+
+def _serve(channel: Channel, ruleset: int) -> None:
+    woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    events = select.poll()
+    events.register(woken, select.POLLIN)
+    events.register(channel.socket, select.POLLIN)
+    commands: dict[int, str] = {}
+    while True:
+        for fd, _ in events.poll():
+            if fd == woken:
+                os.read(woken, 4096)
+                for pid, status in _reap():
+                    if pid in commands:
+                        channel.send(msgspec.msgpack.encode(Exited(commands.pop(pid), status)))
+                continue
+            payload, fds = channel.receive()
+            order: Start | Signal = pickle.loads(payload)
+            if isinstance(order, Signal):
+                for pid in [pid for pid, command in commands.items() if command == order.command]:
+                    (os.killpg if os.getpgid(pid) == pid else os.kill)(pid, order.number)
+                continue
+            try:
+                commands[os.fork() or start.start(fds, ruleset)] = order.command
+            except OSError:  # the daemon sees the status socket close
+                channel.send(msgspec.msgpack.encode(Exited(order.command, start.FAILED << 8)))
+            close_each(fds)
+
+
+def _reap() -> Iterator[tuple[int, int]]:
+    with contextlib.suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            yield ended

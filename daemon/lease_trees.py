@@ -1,0 +1,90 @@
+"""Gives a lease its own clones of the host trees that it names."""
+
+import contextlib
+import errno
+import os
+import stat
+
+from intentcage.broker.messages import Tree
+from intentcage.daemon import layout
+from intentcage.daemon.attached import Attached
+from intentcage.daemon.caller import Caller
+from intentcage.daemon.site import Site, show
+from intentcage.kernel import files, mounts
+from intentcage.policy.intents import Refusal, Rights
+from intentcage.policy.patterns import is_under
+
+MOST_TREES = 64
+
+
+def pin_on_host(caller: Caller, path: bytes) -> int:
+    """Outside the workspace no link is followed: a command may have made it, and forbids know only the real path."""
+    root = os.open("/", os.O_PATH)
+    try:
+        with caller.acting():
+            return files.pin_beneath(root, path[1:])
+    finally:
+        os.close(root)
+
+
+def _nearest_folder(site: Site, rights: Rights, path: bytes) -> tuple[bytes, int]:
+    """The folder at `path` or, if there is none, the nearest one above."""
+    if layout.is_reserved(path):
+        raise Refusal(rights.rule, f"{show(path)} cannot be leased whole: the sandbox needs that place itself")
+    folder = path
+    while folder != b"/":
+        try:
+            fd = pin_on_host(site.caller, folder)
+        except OSError as problem:
+            if problem.errno == errno.ELOOP:
+                raise Refusal(rights.rule, f"{show(path)} leads through a symbolic link. Name the real path.") from None
+            if problem.errno not in (errno.ENOENT, errno.ENOTDIR):
+                raise Refusal(rights.rule, f"the caller cannot reach {show(path)}: {problem.strerror}") from None
+        else:
+            if stat.S_ISDIR(os.fstat(fd).st_mode):
+                return folder, fd
+            os.close(fd)
+        folder = os.path.dirname(folder)
+    raise Refusal(rights.rule, f"{show(path)} cannot be leased: no folder above it exists but the root")
+
+
+class LeaseTrees:
+    """Made in a thread of its own. `stack` closes what the lease keeps, and `lent` what the broker is sent."""
+
+    def __init__(
+        self, stack: contextlib.ExitStack, lent: contextlib.ExitStack, site: Site, rights: Rights, empty: int
+    ) -> None:
+        self.attached: list[Attached] = []
+        self.trees: list[Tree] = []
+        self.fds: list[int] = []
+        workspace = site.places.workspace
+        roots: dict[bytes, tuple[int, bool, bool]] = {}
+        for writable, patterns in ((False, rights.read), (True, rights.write)):
+            for prefix in {workspace if is_under(p.prefix, workspace) else p.prefix for p in patterns}:
+                root, source = workspace, site.workspace
+                if prefix != workspace:
+                    root, source = _nearest_folder(site, rights, prefix)
+                    lent.callback(os.close, source)
+                whole = root == prefix or (root in roots and roots[root][2])  # or else only to make a name in it
+                roots[root] = source, writable, whole
+                if len(roots) > MOST_TREES:
+                    raise Refusal(rights.rule, f"a lease reaches at most {MOST_TREES} folders outside the workspace")
+        for root, (source, writable, whole) in roots.items():
+            attributes = mounts.NOSUID | mounts.NODEV | (0 if writable else mounts.RDONLY)
+            tree, mapped = site.identity.clone(source, attributes, recursive=whole)
+            lent.callback(os.close, tree)
+            if writable and not mapped:
+                raise Refusal(rights.rule, f"{show(root)} cannot be written: its file system has no idmapped mounts")
+            self.attached.append(Attached.alone(tree, root, empty))
+            stack.callback(os.close, self.attached[-1].namespace)
+            self.trees.append(Tree(root, frozenset(self.attached[-1].mount_ids), writable))
+            self.fds.append(tree)
+            if writable:
+                for_sockets = site.identity.clone(source, attributes, recursive=whole)[0]
+                stack.callback(os.close, for_sockets)
+                stack.callback(_make_read_only, for_sockets)
+                self.fds.append(for_sockets)
+
+
+def _make_read_only(tree: int) -> None:
+    mounts.restrict(tree, mounts.RDONLY)

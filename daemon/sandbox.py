@@ -1,0 +1,214 @@
+"""One sandbox's life in the daemon. It is a nursery: whatever fails in it ends the sandbox, and nothing else."""
+
+import contextlib
+import os
+import secrets
+import threading
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from typing import Any
+
+import trio
+
+from intentcage.broker import messages as reports
+from intentcage.daemon import init, plan, records
+from intentcage.daemon.build import FROM_INIT, Parts, build
+from intentcage.daemon.caller import Caller
+from intentcage.daemon.commands import Commands
+from intentcage.daemon.effects import Effects
+from intentcage.daemon.host import Host
+from intentcage.daemon.lease import Asking
+from intentcage.daemon.leases import Leases
+from intentcage.daemon.log import LogFile, SandboxLog, warn
+from intentcage.daemon.network import Network
+from intentcage.protocol import messages
+from intentcage.protocol.errors import IntentcageError
+from intentcage.protocol.messages import Cause
+
+MOST_QUESTIONS = 1024
+
+
+class Sandbox:
+    def __init__(self, host: Host, id: str, parts: Parts, log: SandboxLog, nursery: trio.Nursery) -> None:
+        self.host, self.id, self.parts, self.log, self._nursery = host, id, parts, log, nursery
+        self._lock = trio.StrictFIFOLock()
+        self.tracing = threading.Lock()  # a thread has one tracer at a time
+        self.ending: str | None = None
+        self.ended = trio.Event()
+        self.commands, self.leases, self.effects = Commands(self), Leases(self), Effects(self)
+        self.network = Network(self)
+        self._told_to_end = trio.Event()
+        self._questions = 0
+        self._over = False
+
+    def start_soon(self, task: Callable[..., Awaitable[object]], *arguments: object) -> None:
+        async def guarded() -> None:
+            try:
+                await task(*arguments)
+            except Exception as problem:
+                self.fail(problem)
+
+        if not self._over:
+            self._nursery.start_soon(guarded)
+
+    def fail(self, problem: Exception) -> None:
+        """Fail closed: the death of PID 1 takes every process of the sandbox with it."""
+        self.parts.init.kill()
+        if not isinstance(problem, IntentcageError):
+            warn("a sandbox failed", sandbox=self.id, exc_info=problem)
+        self.end(str(problem) if isinstance(problem, IntentcageError) else f"the daemon failed: {problem!r}")
+
+    def end(self, reason: str) -> None:
+        self.ending = self.ending or reason
+        self._told_to_end.set()
+
+    @contextlib.asynccontextmanager
+    async def working(self) -> AsyncIterator[None]:
+        """For starting a command or granting a lease: one at a time, and none in a sandbox that is ending."""
+        async with self._lock:
+            if self.ending:
+                raise IntentcageError(f"the sandbox has ended: {self.ending}")
+            yield
+
+    @contextlib.contextmanager
+    def failing_closed(self) -> Iterator[None]:
+        """For work that takes rights away. If it goes wrong, the sandbox ends."""
+        try:
+            yield
+        except Exception as problem:
+            self.fail(problem)
+            raise IntentcageError(f"the sandbox has ended: {self.ending}") from None
+
+    async def _listen_to_init(self) -> None:
+        try:
+            while True:
+                report, _ = await self.parts.init.receive(FROM_INIT)
+                if isinstance(report, init.Exited) and (command := self.commands.all.get(report.command)):
+                    command.status = report.status
+                    command.exited.set()
+        except IntentcageError as problem:
+            self.fail(problem)
+            for command in self.commands.all.values():
+                command.exited.set()
+
+    def _on_report(self, report: reports.Report) -> None:
+        if isinstance(report, reports.Verdicts):
+            self._on_verdicts(report.verdicts)
+        elif isinstance(report, reports.CommandGone):
+            self.start_soon(self.commands.on_gone, report)
+        elif isinstance(report, reports.Ask):
+            self._questions += 1
+            if self._questions > MOST_QUESTIONS:
+                raise IntentcageError("its broker asked too many questions at once")
+            self.start_soon(self._answer, report)
+
+    def _on_verdicts(self, verdicts: list[reports.Verdict]) -> None:
+        for verdict in verdicts:
+            if verdict.denial and (command := self.commands.all.get(verdict.command)):
+                command.add_denial(verdict, verdict.denial)
+        self.log.write_all((verdict.time, self._record(verdict)) for verdict in verdicts)
+
+    def _record(self, verdict: reports.Verdict) -> records.Call:
+        lease = self.leases.live.get(verdict.lease or "")
+        return records.Call(
+            command=verdict.command,
+            pid=verdict.pid,
+            syscall=verdict.syscall,
+            access=verdict.access,
+            target=records.text(verdict.target),
+            verdict="deny" if verdict.denial else "allow",
+            reason=verdict.reason,
+            rule=verdict.rule,
+            lease=verdict.lease,
+            intent=lease.rights.intent if lease else None,
+            why=lease.why if lease else None,
+        )
+
+    async def _answer(self, ask: reports.Ask) -> None:
+        reply = reports.Reply(ask.ticket)
+        match ask:
+            case reports.ConnectSocket():
+                await self.network.connect_socket(ask)
+                self._questions -= 1
+                return
+            case reports.RefreshViews():
+                await self.effects.refresh(ask)
+            case reports.AgentRevokes() if ask.lease in self.leases.live:
+                if self.leases.live[ask.lease].asking.by == "agent":
+                    await self.leases.revoke(ask.lease)
+            case reports.AgentDeclares():
+                params = {os.fsdecode(key): list(map(os.fsdecode, values)) for key, values in ask.params.items()}
+                intent = messages.Intent(os.fsdecode(ask.intent), params, os.fsdecode(ask.why))
+                try:
+                    lease = await self.leases.declare(Asking(intent, ask.command, by="agent"))
+                    reply = reports.Reply(ask.ticket, lease.message())
+                except IntentcageError as problem:
+                    reply = reports.Reply(ask.ticket, error=problem.reply())
+        self._questions -= 1
+        await self.parts.broker.send(reply)
+
+    async def _live(self) -> None:
+        self.start_soon(self._listen_to_init)
+        self.start_soon(self.parts.broker.listen, self._on_report)
+        self.start_soon(self.network.await_first_lookup)
+        await self._told_to_end.wait()
+        try:
+            running = list(self.commands.all.values())
+            for command in running:
+                command.group.kill()
+            for command in running:
+                await self.commands.kill(command, self.ending)
+            async with self._lock:
+                await self.leases.end_all(Cause.SANDBOX_ENDED)
+            with trio.move_on_after(5):
+                for command in running:
+                    await command.finished.wait()
+            await self.parts.broker.order(reports.Flush(""))
+        except Exception as problem:
+            self.fail(problem)
+        self._over = True
+        self._nursery.cancel_scope.cancel()
+
+    def _release(self) -> None:
+        for lease in self.leases.live.values():
+            with contextlib.suppress(OSError):
+                lease.held.close()
+        for command in self.commands.all.values():
+            self.commands.release(command)
+            command.killed = command.killed if command.finished.is_set() else self.ending
+            command.finished.set()
+        for lease in self.leases.live.values():
+            lease.stopped = True
+            lease.over.set()
+
+
+async def run_sandbox(
+    host: Host, caller: Caller, request: messages.CreateSandbox, log_fd: int | None, task_status: Any
+) -> None:
+    """Until the sandbox ends. `task_status` gets the Sandbox once it is built."""
+    id, sandbox = secrets.token_hex(6), None
+    plan.environment(b"", request.env, agent=False)
+    with contextlib.ExitStack() as stack, trio.CancelScope(shield=True):
+        own_log = stack.enter_context(contextlib.closing(LogFile.given(log_fd, caller))) if log_fd is not None else None
+        log = SandboxLog(host.log, id, caller.uid, own_log)
+        try:
+            async with build(host, id, caller, request, host.own_files + ([own_log.path] if own_log else [])) as parts:
+                site, identity = parts.site, parts.site.identity
+                workspace, trees = records.text(site.places.workspace), list(map(records.text, site.places.trees))
+                log.write(
+                    records.SandboxStarted(
+                        workspace, host.rules.digest, identity.uid, identity.idmapped, trees, site.warnings
+                    )
+                )
+                async with trio.open_nursery() as nursery:
+                    sandbox = Sandbox(host, id, parts, log, nursery)
+                    task_status.started(sandbox)
+                    await sandbox._live()
+                await sandbox.network.aclose()
+                sandbox._release()
+        except Exception as problem:
+            if sandbox is None:
+                raise
+            warn("a sandbox could not be cleared away", sandbox=id, exc_info=problem)
+        assert sandbox is not None
+        log.write(records.SandboxEnded(records.text(sandbox.ending or "")))
+        sandbox.ended.set()

@@ -1,0 +1,139 @@
+"""Serves varlink on the daemon's socket. Whatever one connection sends, the others carry on."""
+
+import contextlib
+import math
+import select
+import socket
+from collections.abc import Sequence
+from typing import Any
+
+import trio
+
+from intentcage.daemon.caller import Caller
+from intentcage.daemon.host import Host
+from intentcage.daemon.log import warn
+from intentcage.daemon.sandbox import Sandbox
+from intentcage.daemon.service import WAITING_METHODS, Service
+from intentcage.kernel import channel
+from intentcage.protocol import messages
+from intentcage.protocol.errors import BadMessage, IntentcageError
+from intentcage.protocol.framing import LARGEST_CALL, MOST_DESCRIPTORS, Frames, frame
+
+MESSAGE_SECONDS = 10  # from a message's first byte to its last, and for a reply to be taken
+MOST_CONNECTIONS = 4096
+
+_CHUNK = 1 << 16
+
+
+class _Connection:
+    def __init__(self, connection: trio.socket.SocketType, service: Service) -> None:
+        self._socket, self._service = connection, service
+        self._frames = Frames(LARGEST_CALL)
+        self.fds: list[int] = []
+
+    async def _receive(self) -> dict[str, Any] | None:
+        with trio.move_on_after(MESSAGE_SECONDS if self._frames.partial else math.inf) as patience:
+            while (message := self._frames.next()) is None:
+                data, control, flags, _ = await self._socket.recvmsg(
+                    _CHUNK, channel.CONTROL_BYTES, socket.MSG_CMSG_CLOEXEC
+                )
+                self.fds += channel.descriptors_in(control, flags)
+                if len(self.fds) > MOST_DESCRIPTORS:
+                    raise BadMessage(f"a message has at most {MOST_DESCRIPTORS} descriptors")
+                if not data:
+                    break
+                self._frames.feed(data)
+                patience.deadline = min(patience.deadline, trio.current_time() + MESSAGE_SECONDS)
+        if message is None and self._frames.partial:
+            raise BadMessage("the message broke off before the NUL byte that ends it")
+        return message
+
+    async def _send(self, reply: dict[str, Any], fds: Sequence[int] = ()) -> None:
+        rest = memoryview(frame(reply))
+        with trio.fail_after(MESSAGE_SECONDS):
+            while rest:
+                rest = rest[await self._socket.sendmsg([rest], channel.control_for(fds), socket.MSG_NOSIGNAL) :]
+                fds = ()
+
+    async def _notice_hangup(self, waiting: trio.CancelScope) -> None:
+        """A caller that has only finished sending still wants its reply."""
+        hangup = select.poll()
+        hangup.register(self._socket, select.POLLHUP)
+        try:
+            await trio.lowlevel.wait_readable(self._socket)
+            while not hangup.poll(0):
+                await trio.sleep(0.1)
+        finally:
+            waiting.cancel()  # also when the daemon stops
+
+    async def _perform(self, call: messages.Envelope, outer: contextlib.ExitStack) -> tuple[dict[str, Any], list[int]]:
+        try:
+            with trio.CancelScope(shield=True):
+                reply, ends = await self._service.answer(call, self.fds, outer)
+            return reply, ends
+        except IntentcageError as problem:
+            return problem.reply(), []
+        except OSError as problem:
+            return IntentcageError(f"{call.method} failed: {problem}").reply(), []
+        except Exception as problem:
+            warn("a call failed", method=call.method, exc_info=problem)
+            return IntentcageError(f"{call.method} failed in the daemon: {problem!r}").reply(), []
+
+    async def _answer(self, message: dict[str, Any]) -> None:
+        call = messages.open_envelope(message)
+        with contextlib.ExitStack() as outer:
+            if call.method in WAITING_METHODS:
+                self._service.waiting = trio.CancelScope()
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(self._notice_hangup, self._service.waiting)
+                    reply, ends = await self._perform(call, outer)
+                    nursery.cancel_scope.cancel()
+            else:
+                reply, ends = await self._perform(call, outer)
+            channel.close_each(self.fds)
+            self.fds = []
+            if not call.oneway:
+                await self._send(reply, ends)
+
+    async def serve(self) -> None:
+        with contextlib.suppress(OSError, trio.TooSlowError):  # the caller has gone
+            try:
+                while (message := await self._receive()) is not None:
+                    await self._answer(message)
+            except BadMessage as problem:
+                await self._send(problem.reply())
+
+
+async def serve(host: Host, listening: socket.socket, *, only_uid: int | None) -> None:
+    """Until cancelled. Then every sandbox ends in good order."""
+    sandboxes: dict[str, Sandbox] = {}
+    places = trio.Semaphore(MOST_CONNECTIONS)
+
+    async def attend(accepted: trio.socket.SocketType) -> None:
+        with accepted, contextlib.ExitStack() as stack:
+            stack.callback(places.release)
+            caller = Caller.of(accepted.fileno())
+            if only_uid not in (None, caller.uid):
+                return
+            service = Service(host, sandboxes, nursery, caller)
+            connection, reason = _Connection(accepted, service), "the daemon stopped"
+            try:
+                await connection.serve()
+                reason = "its controller hung up"
+            finally:
+                channel.close_each(connection.fds)
+                with trio.CancelScope(shield=True):
+                    await service.aclose(reason)
+
+    listener = trio.socket.from_stdlib_socket(listening)
+    async with trio.open_nursery() as nursery:
+        while True:
+            await places.acquire()
+            try:
+                accepted, _ = await listener.accept()
+            except OSError as problem:  # out of descriptors or memory
+                places.release()
+                warn("cannot accept a connection", cause=problem.strerror)
+                await trio.sleep(0.5)
+            else:
+                nursery.start_soon(attend, accepted)

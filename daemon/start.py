@@ -1,0 +1,118 @@
+"""A command's first moments: a child of PID 1 gives up its rights and runs the program."""
+
+import errno
+import fcntl
+import os
+import pickle
+import signal
+from typing import NoReturn
+
+import msgspec
+
+from intentcage.kernel import credentials, landlock, namespaces, seccomp, terminals
+from intentcage.kernel.channel import close_each
+from intentcage.protocol.words import printable
+
+FAILED, CANNOT_RUN, NOT_FOUND = 125, 126, 127
+
+
+class Launch(msgspec.Struct, frozen=True):
+    """It travels in a memfd that only the child reads, so no argument or variable is ever in PID 1's memory.
+
+    The descriptors are: that memfd, the status socket, one for each of `numbers`, then the cgroups to join.
+    """
+
+    argv: list[bytes]
+    env: dict[bytes, bytes]
+    cwd: bytes
+    umask: int
+    numbers: list[int]
+    terminal: int | None  # the number of a descriptor that is the command's terminal
+    program: bytes  # the compiled filter
+    capabilities: frozenset[str]
+
+    def with_streams(self, numbers: list[int], terminal: int | None) -> "Launch":
+        return msgspec.structs.replace(self, numbers=numbers, terminal=terminal)
+
+
+def start(fds: list[int], ruleset: int) -> NoReturn:
+    """On the status socket we say our notify descriptor's number, wait for a byte, and say why if we fail."""
+    status = fds[1]
+    try:
+        with open(fds[0], "rb") as file:
+            launch: Launch = pickle.load(file)
+        streams, cgroups = fds[2 : 2 + len(launch.numbers)], fds[2 + len(launch.numbers) :]
+        for cgroup in cgroups:
+            os.write(cgroup, b"0")
+        close_each(cgroups)
+        namespaces.unshare(namespaces.CLONE_NEWNS | namespaces.CLONE_NEWCGROUP)
+        landlock.restrict_self(ruleset)
+        status = fcntl.fcntl(status, fcntl.F_DUPFD_CLOEXEC, max(launch.numbers) + 1)
+        os.close(fds[1])
+        _arrange(launch, streams)
+        credentials.empty_bounding_set(launch.capabilities)
+        credentials.drop_capabilities(launch.capabilities)
+        os.write(status, b"%d" % _listen(launch.program))
+        if os.read(status, 1):
+            _enter(launch.cwd)
+            _run(launch.argv, launch.env)
+    except BaseException as problem:
+        os.write(status, b"!" + printable(str(problem)).encode()[:2000])
+    finally:
+        os._exit(FAILED)
+
+
+def _arrange(launch: Launch, streams: list[int]) -> None:
+    """Every other descriptor is close-on-exec."""
+    signal.set_wakeup_fd(-1)
+    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
+        if signal.getsignal(number) is not signal.SIG_DFL:
+            signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    high = [fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, max(launch.numbers) + 1) for fd in streams]
+    close_each(streams)
+    for fd, target in zip(high, launch.numbers, strict=True):
+        os.dup2(fd, target)
+    close_each(high)
+    os.umask(launch.umask)
+    os.setsid()
+    if launch.terminal is not None:
+        terminals.take_control(launch.terminal)
+
+
+def _listen(program: bytes) -> int:
+    try:
+        return seccomp.load(program, listen=True)
+    except OSError as problem:
+        if problem.errno != errno.EBUSY:
+            raise
+        raise RuntimeError(
+            "this host already has a seccomp listener (some container runtimes and WSL2's mirrored networking do), "
+            "and the kernel allows only one"
+        ) from None
+
+
+def _enter(cwd: bytes) -> None:
+    try:
+        os.chdir(cwd)
+    except OSError as problem:
+        raise RuntimeError(f"cannot start in {os.fsdecode(cwd)}: {problem.strerror}") from None
+
+
+def _run(argv: list[bytes], env: dict[bytes, bytes]) -> NoReturn:
+    """As execvp(3) does, and ending as env(1) does."""
+    name = argv[0]
+    paths = [name] if b"/" in name else [os.path.join(folder, name) for folder in env[b"PATH"].split(b":") if name]
+    code = errno.ENOENT
+    for path in paths:
+        try:
+            os.stat(path)
+            os.execve(path, argv, env)
+        except OSError as problem:
+            if problem.errno == errno.ENOEXEC:
+                os.execve(b"/bin/sh", [b"sh", path, *argv[1:]], env)
+            if problem.errno not in (errno.ENOENT, errno.ENOTDIR):
+                code = problem.errno or code
+    cause = "no such program in the sandbox" if code == errno.ENOENT else os.strerror(code)
+    os.write(2, f"intentcage: cannot run {printable(os.fsdecode(name))}: {cause}\n".encode())
+    os._exit(NOT_FOUND if code == errno.ENOENT else CANNOT_RUN)
