@@ -1,0 +1,5 @@
+"""python -m intentcage.cli"""
+
+from intentcage.cli.main import main
+
+main()

@@ -1,0 +1,40 @@
+"""Tells the person, on standard error, what was denied and what was cut off."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+from intentcage.client import Denial, Result
+from intentcage.protocol.messages import Cause, Fate
+from intentcage.protocol.words import printable
+
+MOST_LINES = 8
+
+
+def say(message: str) -> None:
+    with contextlib.suppress(OSError):
+        os.write(2, f"intentcage: {printable(message)}\n".encode())
+
+
+def _worth_telling(result: Result) -> list[Denial]:
+    """A minor denial is told only if the command failed, nothing else was denied, and it is a lock that git needed."""
+    denials = [denial for denial in result.denials if not denial.minor]
+    if not denials and result.exit_code:
+        denials = [denial for denial in result.denials if denial.target.endswith("/index.lock")]
+    # One line for each thing to ask for: `commit` answers many denials.
+    return list({str(denial.intent or denial.hint): denial for denial in reversed(denials)}.values())[::-1]
+
+
+def lines(result: Result) -> Iterator[str]:
+    denials = _worth_telling(result)
+    for denial in denials[:MOST_LINES]:
+        yield denial.hint
+    if len(denials) > MOST_LINES:
+        yield f"and {len(denials) - MOST_LINES + result.denials_omitted} more denials. --log FILE keeps them all."
+    for end in result.lease_ends:
+        if end.cause is Cause.DEADLINE and (end.holders or denials):
+            yield f"the lease for {end.intent} reached its deadline while the command ran."
+        for holder in end.holders[:MOST_LINES] if end.cause is Cause.DEADLINE else ():
+            yield f"{'killed' if holder.fate is Fate.KILLED else 'cut off'} {holder.program}: {holder.reason}."
+    if result.killed and not any(holder.reason in result.killed for end in result.lease_ends for holder in end.holders):
+        yield f"the command was killed: {result.killed}."

@@ -1,0 +1,98 @@
+"""Joins a command's streams to ours. The command never gets our own descriptors, least of all our terminal."""
+
+import contextlib
+import errno
+import io
+import os
+import select
+import signal
+import termios
+import threading
+import time
+import tty
+from collections.abc import Iterator
+
+from intentcage.client import Command
+from intentcage.client.streams import read_some
+
+
+def wants_terminal() -> bool:
+    try:
+        return os.isatty(1) and os.tcgetpgrp(0) == os.getpgrp()
+    except OSError:
+        return False
+
+
+def terminal_size() -> tuple[int, int]:
+    return termios.tcgetwinsize(1)
+
+
+def _wait_for(fd: int, event: int) -> None:
+    events = select.poll()
+    events.register(fd, event)
+    events.poll()
+
+
+def _write(fd: int, data: bytes) -> None:
+    while data:
+        try:
+            data = data[os.write(fd, data) :]
+        except BlockingIOError:  # another program has made our stream non-blocking
+            _wait_for(fd, select.POLLOUT)
+
+
+def _read_input() -> bytes:
+    while True:
+        try:
+            return os.read(0, 1 << 16)
+        except BlockingIOError:
+            _wait_for(0, select.POLLIN)
+        except OSError as problem:
+            if problem.errno != errno.EIO or not os.isatty(0):
+                return b""
+            time.sleep(0.2)  # we are a background job, and the terminal is another's for now
+
+
+def _copy_input(sink: io.FileIO) -> None:
+    with sink, contextlib.suppress(OSError):
+        while data := _read_input():
+            _write(sink.fileno(), data)
+
+
+class Output(threading.Thread):
+    """If ours is closed, so is the command's, which then gets SIGPIPE as it would have."""
+
+    def __init__(self, source: io.BufferedReader, target: int) -> None:
+        super().__init__(daemon=True)
+        self._source, self._target_fd = source, target
+        self.lost: OSError | None = None
+
+    def run(self) -> None:
+        try:
+            with self._source:
+                while data := read_some(self._source.fileno()):
+                    _write(self._target_fd, data)
+        except OSError as problem:
+            self.lost = None if isinstance(problem, BrokenPipeError) else problem
+
+
+def join(command: Command, *, separate_errors: bool) -> list[Output]:
+    signal.signal(signal.SIGTTIN, signal.SIG_IGN)
+    threading.Thread(target=_copy_input, args=(command.stdin,), daemon=True).start()
+    outputs = [Output(command.stdout, 1), *([Output(command.stderr, 2)] if separate_errors else [])]
+    for output in outputs:
+        output.start()
+    return outputs
+
+
+@contextlib.contextmanager
+def raw_terminal(command: Command) -> Iterator[None]:
+    """Every key goes to the command's own terminal, which gives Ctrl-C and Ctrl-Z their meaning."""
+    before = termios.tcgetattr(0)
+    signal.signal(signal.SIGWINCH, lambda *_: command.resize(*terminal_size()))
+    tty.setraw(0, termios.TCSADRAIN)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(termios.error):  # it has hung up
+            termios.tcsetattr(0, termios.TCSADRAIN, before)

@@ -1,0 +1,39 @@
+"""Client and AsyncClient: run commands in sandboxes, and declare what each step is for."""
+
+from typing import TYPE_CHECKING
+
+from intentcage.client.blocking import Client, Command, Lease, Sandbox
+from intentcage.client.values import Denial, Intent, Result
+from intentcage.protocol.errors import IntentcageError, IntentRefused, LeaseEnded
+from intentcage.protocol.messages import Holder, LeaseEnd
+
+if TYPE_CHECKING:
+    from intentcage.client.asynchronous import AsyncClient, AsyncCommand, AsyncLease, AsyncSandbox
+
+__all__ = [
+    "AsyncClient",
+    "AsyncCommand",
+    "AsyncLease",
+    "AsyncSandbox",
+    "Client",
+    "Command",
+    "Denial",
+    "Holder",
+    "Intent",
+    "IntentRefused",
+    "IntentcageError",
+    "Lease",
+    "LeaseEnd",
+    "LeaseEnded",
+    "Result",
+    "Sandbox",
+]
+
+
+def __getattr__(name: str) -> object:
+    """anyio is loaded only for those who use it."""
+    if name in __all__:
+        from intentcage.client import asynchronous
+
+        return getattr(asynchronous, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

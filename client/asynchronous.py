@@ -1,0 +1,199 @@
+"""The async client, for asyncio and trio. It has the shape of the blocking one, whose docstrings hold here too."""
+
+import contextlib
+import io
+import os
+import select
+import signal
+from collections.abc import Awaitable, Callable, Generator
+from typing import Any, Generic, Self, TypeVar, Unpack
+
+import anyio
+
+from intentcage.client import core
+from intentcage.client.core import MAX_OUTPUT, Argv, Options
+from intentcage.client.embedded import StrPath
+from intentcage.client.streams import CHUNK, read_some
+from intentcage.client.values import Duration, Intent, Result
+from intentcage.client.wire import Steps
+from intentcage.protocol.messages import LeaseEnd
+
+T = TypeVar("T")
+C = TypeVar("C", bound="_Closing")
+
+
+async def _drive(steps: Steps[T], *, shield: bool = True) -> T:
+    """Short calls are shielded: one that was cancelled could leave a command or a lease that nobody knows of."""
+    with contextlib.closing(steps), anyio.CancelScope(shield=shield):
+        try:
+            ready = next(steps)
+            while True:
+                with anyio.move_on_after(ready.seconds) as patience:
+                    await (anyio.wait_readable if ready.event == select.POLLIN else anyio.wait_writable)(ready.fd)
+                ready = steps.send(not patience.cancelled_caught)
+        except StopIteration as finished:
+            value: T = finished.value
+    return value
+
+
+class _Closing:
+    async def aclose(self) -> None:
+        raise NotImplementedError
+
+    async def close(self) -> None:
+        await self.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+
+class Opening(Generic[C]):
+    """Use it with `async with`, or await it and close what it gives."""
+
+    def __init__(self, make: Callable[[Any], C], steps: Steps[Any]) -> None:
+        self._make, self._steps = make, steps
+
+    async def __aenter__(self) -> C:
+        self._made = self._make(await _drive(self._steps))
+        return self._made
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._made.aclose()
+
+    def __await__(self) -> Generator[Any, None, C]:
+        opened: Awaitable[C] = self.__aenter__()
+        return opened.__await__()
+
+
+class Reader:
+    def __init__(self, source: io.FileIO) -> None:
+        self._source, self._buffer = source, bytearray()
+        if not source.closed:
+            os.set_blocking(source.fileno(), False)
+
+    async def _fill(self) -> bool:
+        while not self._source.closed:
+            await anyio.wait_readable(self._source.fileno())
+            with contextlib.suppress(BlockingIOError):
+                self._buffer += (data := read_some(self._source.fileno()))
+                return bool(data)
+        return False
+
+    def take(self, size: int | None = None) -> bytes:
+        """From what has been read ahead."""
+        data = bytes(self._buffer[:size])
+        del self._buffer[:size]
+        return data
+
+    async def read(self, size: int = -1) -> bytes:
+        """Up to `size` bytes as soon as there are any or, without it, all up to the end."""
+        while (size < 0 or not self._buffer) and await self._fill():
+            pass
+        return self.take(None if size < 0 else size)
+
+    async def readline(self) -> bytes:
+        searched = 0
+        while (end := self._buffer.find(b"\n", searched)) < 0:
+            searched = len(self._buffer)
+            if not await self._fill():
+                return self.take()
+        return self.take(end + 1)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> bytes:
+        if line := await self.readline():
+            return line
+        raise StopAsyncIteration
+
+
+class Writer(_Closing):
+    def __init__(self, sink: io.FileIO) -> None:
+        self._sink = sink
+        os.set_blocking(sink.fileno(), False)
+
+    async def write(self, data: bytes) -> None:
+        rest = memoryview(data)
+        while rest:
+            await anyio.wait_writable(self._sink.fileno())
+            rest = rest[self._sink.write(rest[:CHUNK]) or 0 :]
+
+    async def aclose(self) -> None:
+        self._sink.close()
+
+
+class AsyncLease(core.LeaseFacts, _Closing):
+    async def renew(self, ttl: Duration | None = None) -> None:
+        await _drive(self._grant.renew(ttl))
+
+    async def revoke(self) -> LeaseEnd | None:
+        return await _drive(self._grant.revoke())
+
+    async def aclose(self) -> None:
+        await self.revoke()
+
+
+class AsyncCommand:
+    def __init__(self, process: core.Process) -> None:
+        self._process, self.id = process, process.id
+        self.leases = [AsyncLease(grant) for grant in process.grants]
+        self.stdin, self.stdout, self.stderr = Writer(process.stdin), Reader(process.stdout), Reader(process.stderr)
+
+    async def wait(self) -> Result:
+        return await _drive(self._process.wait(), shield=False)
+
+    async def communicate(self, input: bytes | str | None = None, max_output: int = MAX_OUTPUT) -> Result:
+        """Cancelling this kills the command."""
+        steps = self._process.communicate(input, max_output, (self.stdout.take(), self.stderr.take()))
+        return await _drive(steps, shield=False)
+
+    async def kill(self) -> None:
+        await self.send_signal(signal.SIGKILL)
+
+    async def send_signal(self, number: int) -> None:
+        await _drive(self._process.signal(number))
+
+    def resize(self, rows: int, columns: int) -> None:
+        self._process.resize(rows, columns)
+
+
+class AsyncSandbox(_Closing):
+    def __init__(self, box: core.Box) -> None:
+        self._box, self.id, self.workspace = box, box.id, box.workspace
+
+    async def spawn(self, argv: Argv, **options: Unpack[Options]) -> AsyncCommand:
+        return AsyncCommand(await _drive(self._box.spawn(argv, **options)))
+
+    async def run(
+        self, argv: Argv, *, input: bytes | str | None = None, max_output: int = MAX_OUTPUT, **options: Unpack[Options]
+    ) -> Result:
+        return await (await self.spawn(argv, **options)).communicate(input, max_output)
+
+    def declare(self, intent: Intent | str, command: AsyncCommand | None = None) -> Opening[AsyncLease]:
+        return Opening(AsyncLease, self._box.declare(intent, command.id if command else None))
+
+    async def aclose(self) -> None:
+        await _drive(self._box.close())
+
+
+class AsyncClient(_Closing):
+    def __init__(self, daemon: core.Daemon) -> None:
+        self._daemon = daemon
+
+    @classmethod
+    def connect(cls, path: StrPath | None = None) -> Opening[Self]:
+        return Opening(cls, core.Daemon.connect(path))
+
+    @classmethod
+    def embedded(cls, rules: StrPath | None = None, log: StrPath | None = None) -> Opening[Self]:
+        return Opening(cls, core.Daemon.embed(rules, log))
+
+    def sandbox(self, workspace: StrPath = ".", *, log: StrPath | None = None) -> Opening[AsyncSandbox]:
+        return Opening(AsyncSandbox, self._daemon.sandbox(workspace, log))
+
+    async def aclose(self) -> None:
+        await _drive(self._daemon.close())

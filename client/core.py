@@ -1,0 +1,245 @@
+"""What both clients do, as steps. They differ only in how they wait."""
+
+import contextlib
+import datetime
+import io
+import os
+import signal
+import termios
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TypedDict, Unpack
+
+from intentcage.client import indexes, streams, toolchain
+from intentcage.client.embedded import Embedded, StrPath
+from intentcage.client.streams import Kept, Source
+from intentcage.client.values import Duration, Intent, Result, as_text
+from intentcage.client.wire import Connection, Connections, Steps
+from intentcage.protocol import messages as m
+from intentcage.protocol.errors import IntentcageError
+from intentcage.protocol.framing import DEFAULT_SOCKET
+
+MAX_OUTPUT = 16 * 2**20
+
+Argv = Sequence[str | bytes | os.PathLike[str]]
+
+
+class Options(TypedDict, total=False):
+    """The keywords of `spawn` and `run`."""
+
+    intents: Iterable[Intent | str] | None
+    cwd: StrPath | None
+    """From the workspace."""
+    env: Mapping[str, str] | None
+    """Added to the sandbox's clean environment."""
+    timeout: float | datetime.timedelta | None
+    terminal: bool | tuple[int, int]
+    """Give the command a terminal of 24 rows and 80 columns, or of (rows, columns)."""
+    piped: Iterable[int]
+    """With a terminal: the standard streams (0, 1, 2) that are pipes all the same."""
+    merge_output: bool
+    """Send standard error to standard output."""
+    fresh_home: bool
+    """Give the command an empty home of its own."""
+
+
+def _messages(intents: Iterable[Intent | str]) -> tuple[list[m.Intent], list[int]]:
+    listed = [intents] if isinstance(intents, Intent | str) else intents
+    parsed = [(Intent.parse(intent) if isinstance(intent, str) else intent).message() for intent in listed]
+    fds = []
+    for values in [intent.params["fd"] for intent in parsed if intent.params and "fd" in intent.params]:
+        try:
+            (number,) = map(int, values)
+            os.fstat(number)
+        except (ValueError, OverflowError, OSError):
+            raise IntentcageError(f"fd={','.join(values)} is not an open descriptor") from None
+        fds.append(number)
+    return parsed, fds
+
+
+class Daemon:
+    def __init__(self, address: str, embedded: Embedded | None = None) -> None:
+        self.connections, self._embedded = Connections(address), embedded
+        self.boxes: set[Box] = set()
+        self._git_identity: dict[str, str] | None = None
+
+    @classmethod
+    def connect(cls, path: StrPath | None) -> "Steps[Daemon]":
+        daemon = cls(os.path.abspath(path or os.environ.get("INTENTCAGE_SOCKET") or DEFAULT_SOCKET))
+        yield from daemon.connections.greet()
+        return daemon
+
+    @classmethod
+    def embed(cls, rules: StrPath | None, log: StrPath | None) -> "Steps[Daemon]":
+        embedded = Embedded(rules, log)
+        try:
+            yield from embedded.started()
+        except IntentcageError:
+            yield from embedded.stop()
+            raise
+        return cls(embedded.address, embedded)
+
+    def sandbox(self, workspace: StrPath, log: StrPath | None) -> "Steps[Box]":
+        path = os.fsdecode(workspace)
+        try:
+            path = path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
+        except FileNotFoundError:
+            raise IntentcageError("cannot use the workspace: the current folder has been removed") from None
+        if "\0" in path:
+            raise IntentcageError("the workspace has a NUL byte")
+        trees, env = toolchain.surroundings(path, os.environ)
+        if self._git_identity is None:
+            self._git_identity = toolchain.git_identity()
+        request = m.CreateSandbox(
+            path, trees, env, self._git_identity, log is not None, *indexes.configured(os.environ)
+        )
+        with contextlib.ExitStack() as stack, contextlib.ExitStack() as undo:
+            fds = []
+            if log is not None:
+                try:
+                    fds.append(os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK, 0o600))
+                except OSError as problem:
+                    raise IntentcageError(f"cannot open the log {log}: {problem.strerror}") from None
+                stack.callback(os.close, fds[0])
+            owner = undo.enter_context(contextlib.closing(self.connections.take()))
+            created, _ = yield from owner.call(request, m.Created, fds)
+            undo.pop_all()
+        self.boxes.add(box := Box(self, owner, created))
+        return box
+
+    def close(self) -> Steps[None]:
+        for box in list(self.boxes):
+            yield from box.close()
+        self.connections.close()
+        if self._embedded:
+            yield from self._embedded.stop()
+
+
+class Box:
+    """A sandbox. It lives as long as `owner` stays open."""
+
+    def __init__(self, daemon: Daemon, owner: Connection, created: m.Created) -> None:
+        self._daemon, self._owner, self.connections = daemon, owner, daemon.connections
+        self.id, self.workspace = created.sandbox, created.workspace
+
+    def spawn(self, argv: Argv, **options: Unpack[Options]) -> "Steps[Process]":
+        if isinstance(argv, str | bytes):
+            raise TypeError('argv is a list of words. For a command line, use ["sh", "-c", line].')
+        if unknown := options.keys() - Options.__optional_keys__:
+            raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+        intents, fds = _messages(options.get("intents") or ())
+        cwd, timeout, terminal = options.get("cwd"), options.get("timeout"), options.get("terminal")
+        request = m.Spawn(
+            sandbox=self.id,
+            argv=[os.fsdecode(word) for word in argv],
+            intents=intents,
+            cwd=None if cwd is None else os.fsdecode(cwd),
+            env={as_text(name): as_text(value) for name, value in (options.get("env") or {}).items()},
+            timeout=timeout.total_seconds() if isinstance(timeout, datetime.timedelta) else timeout,
+            terminal=m.TerminalSize(*((24, 80) if terminal is True else terminal)) if terminal else None,
+            piped=sorted(set(options.get("piped", ()))),
+            merge_output=options.get("merge_output"),
+            fresh_home=options.get("fresh_home"),
+        )
+        spawned, ends = yield from self.connections.call(request, m.Spawned, fds)
+        return Process(self, request, spawned, ends)
+
+    def declare(self, intent: Intent | str, command: str | None) -> "Steps[Grant]":
+        (message,), fds = _messages([intent])
+        leased, _ = yield from self.connections.call(m.Declare(self.id, message, command), m.Leased, fds)
+        return Grant(self, leased.lease)
+
+    @property
+    def closed(self) -> bool:
+        return self not in self._daemon.boxes
+
+    def close(self) -> Steps[None]:
+        if not self.closed:
+            self._daemon.boxes.remove(self)
+            # If the daemon has gone, so has the sandbox.
+            with contextlib.closing(self._owner), contextlib.suppress(IntentcageError):
+                yield from self._owner.call(m.CloseSandbox(self.id), m.Nothing)
+
+
+class Process:
+    """A command."""
+
+    def __init__(self, box: Box, request: m.Spawn, spawned: m.Spawned, ends: list[int]) -> None:
+        self._box, self.id = box, spawned.command
+        self.grants = [Grant(box, lease) for lease in spawned.leases]
+        self._outcome: m.Outcome | None = None
+        self._terminal = io.FileIO(ends[0], "r+") if request.terminal else None
+        by_number = dict(zip(request.piped or (), ends[1:], strict=True)) if self._terminal else dict(enumerate(ends))
+        if self._terminal:
+            by_number.setdefault(0, -1)
+            by_number.setdefault(2 if 1 in by_number else 1, -1)
+            by_number = {number: os.dup(ends[0]) if fd < 0 else fd for number, fd in by_number.items()}
+        self.stdin, self.stdout = io.FileIO(by_number[0], "w"), Source(by_number[1])
+        self.stderr = Source(by_number.get(2, os.devnull))
+        if 2 not in by_number:
+            self.stderr.close()
+
+    def resize(self, rows: int, columns: int) -> None:
+        if self._terminal is None:
+            raise IntentcageError("the command has no terminal")
+        if not self._terminal.closed:
+            termios.tcsetwinsize(self._terminal, (rows, columns))
+
+    def _ended(self) -> Steps[m.Outcome]:
+        if self._outcome is None:
+            waited, _ = yield from self._box.connections.call(m.Wait(self._box.id, self.id), m.Waited)
+            self._outcome = waited.outcome
+            if self._terminal:
+                self._terminal.close()
+        return self._outcome
+
+    def wait(self) -> Steps[Result]:
+        return Result.of((yield from self._ended()))
+
+    def communicate(self, data: bytes | str | None, limit: int, buffered: tuple[bytes, bytes]) -> Steps[Result]:
+        """If the caller stops waiting, the command is killed."""
+        out, err = Kept(self.stdout, limit, buffered[0]), Kept(self.stderr, limit, buffered[1])
+        try:
+            outcome = yield from streams.exchange(self._ended(), self.stdin, os.fsencode(data or b""), [out, err])
+        except BaseException:
+            self._box.connections.tell(m.Signal(self._box.id, self.id, signal.SIGKILL))
+            for stream in (self.stdin, self.stdout, self.stderr):
+                stream.close()
+            raise
+        return Result.of(outcome, bytes(out.data), bytes(err.data), (out.truncated, err.truncated))
+
+    def signal(self, number: int) -> Steps[None]:
+        if not self._box.closed:
+            yield from self._box.connections.call(m.Signal(self._box.id, self.id, int(number)), m.Nothing)
+
+
+class Grant:
+    """A lease."""
+
+    def __init__(self, box: Box, lease: m.Lease) -> None:
+        self._box, self.lease = box, lease
+
+    def renew(self, ttl: Duration | None) -> Steps[None]:
+        request = m.Renew(self._box.id, self.lease.id, None if ttl is None else as_text(ttl))
+        self.lease = (yield from self._box.connections.call(request, m.Leased))[0].lease
+
+    def revoke(self) -> Steps[m.LeaseEnd | None]:
+        if self._box.closed:
+            return None
+        return (yield from self._box.connections.call(m.Revoke(self._box.id, self.lease.id), m.Revoked))[0].end
+
+
+class LeaseFacts:
+    """What Lease and AsyncLease tell of themselves."""
+
+    def __init__(self, grant: Grant) -> None:
+        self._grant = grant
+        self.id, self.intent = grant.lease.id, grant.lease.intent
+        self.path = grant.lease.path
+        """Where a command opens a leased descriptor."""
+        self.published = {int(inner): outer for inner, outer in grant.lease.published.items()}
+        """The port on the host's loopback for each published port of the sandbox."""
+
+    @property
+    def ttl(self) -> float:
+        """The seconds that it had when it was granted or last renewed."""
+        return self._grant.lease.ttl

@@ -1,0 +1,136 @@
+"""Works out what of the caller's surroundings a sandbox needs: its toolchains, a few variables, and its git name."""
+
+import contextlib
+import os
+import re
+import subprocess
+from collections.abc import Iterator, Mapping
+
+from intentcage.protocol.messages import MOST_TREES
+
+_CARRIED = re.compile(r"PATH|LANG|LANGUAGE|LC_\w+|TZ|TERM|COLORTERM|NO_COLOR|VIRTUAL_ENV|PYENV_ROOT|PYENV_VERSION")
+_SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc", "/nix/store")
+_NEVER = ("/proc", "/sys", "/dev", "/run")
+_BESIDE_BIN = ("lib", "lib64", "libexec", "include", "pyvenv.cfg", "pkg", "src", "ssl", "conf", "share")
+_MOST_PROGRAMS = 2000
+
+
+def _under(path: str, *folders: str) -> bool:
+    return any(path == folder or path.startswith(folder.rstrip("/") + "/") for folder in folders)
+
+
+class _Survey:
+    def __init__(self, workspace: str, home: str) -> None:
+        self._workspace, self._home = os.path.realpath(workspace), os.path.realpath(home)
+        self.trees: dict[str, None] = {}
+
+    def _in_workspace(self, path: str) -> bool:
+        """Also if the path only passes through it. What lies there may have been made by an earlier command."""
+        while path != "/":
+            if _under(os.path.realpath(path), self._workspace):
+                return True
+            path = os.path.dirname(path)
+        return False
+
+    def _add(self, path: str) -> None:
+        real = os.path.realpath(path)
+        wide = _under(self._home, real) or real.count("/") < 2 or real == "/var/tmp"
+        if os.path.exists(real) and not wide and not _under(path, *_SYSTEM) and not _under(real, *_NEVER):
+            self.trees[path] = None
+
+    def _installation(self, programs: str) -> None:
+        """A folder of programs, and what they need beside it. The rest of a home or a project stays hidden."""
+        self._add(programs)
+        prefix, name = os.path.split(programs)
+        if name == "shims":  # pyenv, rbenv, asdf, mise
+            for part in ("libexec", "versions", "version", "plugins", "pyenv.d", "rbenv.d", "installs", "bin", "lib"):
+                self._add(os.path.join(prefix, part))
+        elif name in ("bin", "sbin") and os.path.realpath(prefix) not in (self._home, self._home + "/.local"):
+            if any(os.path.isdir(os.path.join(prefix, part)) for part in ("lib", "libexec", "pkg")):
+                project = os.path.lexists(os.path.join(prefix, ".git"))
+                for part in ("lib", "libexec") if project else _BESIDE_BIN:
+                    self._add(os.path.join(prefix, part))
+
+    def _hops(self, path: str) -> Iterator[str]:
+        for _ in range(40):
+            if not os.path.islink(path):
+                return
+            path = os.path.normpath(os.path.join(os.path.realpath(os.path.dirname(path)), os.readlink(path)))
+            yield path
+
+    def _python_behind(self, programs: str) -> None:
+        """The interpreter of a virtualenv. It is shown only if it really is a Python installation."""
+        folders = [os.path.dirname(hop) for hop in self._hops(os.path.join(programs, "python"))]
+        with contextlib.suppress(OSError):
+            if os.path.isfile(config := os.path.join(os.path.dirname(programs), "pyvenv.cfg")):
+                with open(config, errors="surrogateescape") as file:
+                    folders += re.findall(r"(?m)^home\s*=\s*(/[^\0\n]*?)\s*$", file.read(1 << 16))[:1]
+        for folder in map(os.path.normpath, folders):
+            library = os.path.join(os.path.dirname(folder), "lib")
+            if os.path.basename(folder) == "bin" and not self._in_workspace(folder) and os.path.isdir(library):
+                if any(os.path.isfile(os.path.join(library, name, "os.py")) for name in os.listdir(library)):
+                    self._installation(folder)
+
+    def visit(self, programs: str) -> None:
+        with contextlib.suppress(OSError):
+            if _under(programs, *_SYSTEM) or not os.path.isdir(programs):
+                return
+            self._python_behind(programs)
+            if self._in_workspace(programs):
+                return
+            self._installation(programs)
+            with os.scandir(programs) as listing:
+                links = [entry.path for entry in listing if entry.is_symlink()][:_MOST_PROGRAMS]
+            for folder in {os.path.dirname(hop) for link in links for hop in self._hops(link)} - {programs}:
+                # pipx, uv and Homebrew link each tool from an installation of its own.
+                if (
+                    os.path.basename(folder) == "bin"
+                    and not _under(folder, *_SYSTEM)
+                    and not self._in_workspace(folder)
+                ):
+                    self._installation(folder)
+                    self._python_behind(folder)
+            for link in links:
+                if os.path.isfile(link) and not any(map(self._in_workspace, self._hops(link))):
+                    self._add(os.path.realpath(link))
+
+    def shown(self) -> list[str]:
+        paths = list(self.trees)
+        return [path for path in paths if not any(other != path and _under(path, other) for other in paths)][
+            :MOST_TREES
+        ]
+
+
+def surroundings(workspace: str, environ: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
+    """The trees and the variables that make the programs on the caller's PATH work."""
+    home = environ.get("HOME") or os.path.expanduser("~")
+    survey = _Survey(workspace, home)
+    env = {name: value for name, value in environ.items() if _CARRIED.fullmatch(name)}
+    folders = [
+        os.path.normpath("/" + each.lstrip("/")) for each in env.get("PATH", "").split(":") if each.startswith("/")
+    ]
+    for folder in dict.fromkeys(folders):
+        survey.visit(folder)
+    rustup = environ.get("RUSTUP_HOME") or os.path.join(home, ".rustup")
+    if os.path.isabs(rustup) and os.path.isdir(rustup) and any(os.path.exists(f + "/rustup") for f in folders):
+        survey.trees[rustup] = None
+        env["RUSTUP_HOME"] = rustup
+    return survey.shown(), env
+
+
+def git_identity() -> dict[str, str]:
+    """From the caller's own config. A repository's config shows in the sandbox anyway."""
+    command = ["git", "config", "--null", "--get-regexp", r"^user\.(name|email)$"]
+    try:
+        answer = subprocess.run(
+            command,
+            cwd="/",
+            env={**os.environ, "PATH": os.defpath + ":/usr/local/bin"},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=5,
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        return {}
+    pairs = (entry.partition("\n") for entry in os.fsdecode(answer.stdout).split("\0") if entry)
+    return {key.removeprefix("user."): value[:1024] for key, _, value in pairs}

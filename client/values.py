@@ -1,0 +1,111 @@
+"""What callers hand to a client, and what they get back."""
+
+import datetime
+import os
+from collections.abc import Iterable
+
+import msgspec
+
+from intentcage.protocol import messages, words
+from intentcage.protocol.messages import LeaseEnd
+
+Duration = float | str | datetime.timedelta
+
+
+def as_text(value: object) -> str:
+    if isinstance(value, str | bytes | os.PathLike):
+        return os.fsdecode(value)
+    if isinstance(value, datetime.timedelta):
+        value = value.total_seconds()
+    if isinstance(value, float):
+        return f"{value:.6f}".rstrip("0").rstrip(".")
+    return str(value.fileno() if hasattr(value, "fileno") else value)
+
+
+class Intent:
+    """What a step is for: `Intent("edit", paths=["src/**"], ttl=30, why="fix the parser")`.
+
+    A parameter is one value or a list of them. `fd` is a descriptor's number, or anything with a `fileno()`.
+    """
+
+    def __init__(self, name: str, /, *, why: str | None = None, **params: object) -> None:
+        self.name, self.why = name, why
+        self.params: dict[str, list[str]] = {}
+        self._kept = params.get("fd")  # so that the file stays open
+        for key, value in params.items():
+            if isinstance(value, Iterable) and not isinstance(value, str | bytes) and not hasattr(value, "fileno"):
+                self.params[key] = [as_text(each) for each in value]
+            elif value is not None:
+                self.params[key] = [as_text(value)]
+
+    @classmethod
+    def parse(cls, text: str, why: str | None = None) -> "Intent":
+        """From the command line's form, such as `edit paths=a.txt,src/** ttl=30s`."""
+        return cls.of(words.parse_intent(text, why))
+
+    @classmethod
+    def of(cls, message: messages.Intent) -> "Intent":
+        return cls(message.name, why=message.why, **(message.params or {}))
+
+    def message(self) -> messages.Intent:
+        return messages.Intent(self.name, self.params, self.why)
+
+    def __str__(self) -> str:
+        return words.format_intent(self.message())
+
+    def __repr__(self) -> str:
+        named = {**self.params, **({"why": self.why} if self.why else {})}
+        return f"Intent({', '.join([repr(self.name), *(f'{key}={value!r}' for key, value in named.items())])})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Intent) and self.message() == other.message()
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+
+class Denial(msgspec.Struct, frozen=True):
+    access: str
+    target: str
+    rule: str
+    reason: str
+    hint: str
+    intent: Intent | None
+    """The narrowest intent that would help."""
+    minor: bool
+    """Programs usually shrug it off. Minor denials come last."""
+    count: int
+
+
+class Result(msgspec.Struct, frozen=True):
+    exit_code: int
+    """The command's status, 128 + the signal that ended it, or 124 after a timeout."""
+    stdout: bytes
+    stderr: bytes
+    stdout_truncated: bool
+    stderr_truncated: bool
+    signal: int | None
+    timed_out: bool
+    killed: str | None
+    """Why intentcage or a limit ended the command, if one did."""
+    denials: list[Denial]
+    denials_omitted: int
+    lease_ends: list[LeaseEnd]
+
+    @property
+    def truncated(self) -> bool:
+        return self.stdout_truncated or self.stderr_truncated
+
+    @classmethod
+    def of(
+        cls, outcome: messages.Outcome, out: bytes = b"", err: bytes = b"", cut: tuple[bool, bool] = (False, False)
+    ) -> "Result":
+        told = msgspec.structs.asdict(outcome)
+        told["denials"] = [_denial(denial) for denial in outcome.denials]
+        return cls(stdout=out, stderr=err, stdout_truncated=cut[0], stderr_truncated=cut[1], **told)
+
+
+def _denial(message: messages.Denial) -> Denial:
+    told = msgspec.structs.asdict(message)
+    told["intent"] = Intent.of(message.intent) if message.intent else None
+    return Denial(**told)

@@ -1,0 +1,130 @@
+"""Calls on the daemon's socket, as steps that never block. The blocking and the async client each drive them."""
+
+import array
+import contextlib
+import os
+import select
+import socket
+import struct
+from collections.abc import Generator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
+
+from intentcage.protocol import messages
+from intentcage.protocol.errors import IntentcageError, raise_if_error
+from intentcage.protocol.framing import LARGEST_CALL, LARGEST_REPLY, MOST_DESCRIPTORS, Frames, frame
+
+T = TypeVar("T")
+
+ANSWER_SECONDS = 10.0
+_IDLE_CONNECTIONS = 8
+
+
+class Ready(NamedTuple):
+    """What a step waits for. With `seconds`, the driver goes on after that long in any case, and says so."""
+
+    fd: int
+    event: int = select.POLLIN
+    seconds: float | None = None
+
+
+Steps = Generator[Ready, bool, T]
+
+
+class Connection:
+    def __init__(self, address: str) -> None:
+        self._socket = socket.socket(socket.AF_UNIX)
+        self._frames = Frames(LARGEST_REPLY)
+        self._name = "the embedded daemon" if address.startswith("\0") else f"the daemon at {address}"
+        try:
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", int(ANSWER_SECONDS), 0))
+            self._socket.connect(address)
+        except OSError as problem:
+            self._socket.close()
+            raise IntentcageError(f"{self._name} does not answer: {problem.strerror or problem}") from None
+        self._socket.setblocking(False)
+
+    def send(self, message: dict[str, Any], fds: Sequence[int] = ()) -> Steps[None]:
+        rest = memoryview(frame(message))
+        if len(rest) > LARGEST_CALL or len(fds) > MOST_DESCRIPTORS:
+            raise IntentcageError(f"a call has at most {LARGEST_CALL} bytes and {MOST_DESCRIPTORS} descriptors")
+        control = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))] if fds else []
+        while rest:
+            try:
+                rest, control = rest[self._socket.sendmsg([rest], control, socket.MSG_NOSIGNAL) :], []
+            except BlockingIOError:
+                yield Ready(self._socket.fileno(), select.POLLOUT)
+            except OSError as problem:
+                raise IntentcageError(f"{self._name} has gone: {problem.strerror}") from None
+
+    def receive(self, seconds: float | None = None) -> Steps[tuple[dict[str, Any], list[int]]]:
+        fds: list[int] = []
+        while (reply := self._frames.next()) is None:
+            if not (yield Ready(self._socket.fileno(), seconds=seconds)):
+                raise IntentcageError(f"{self._name} does not answer")
+            data = b""
+            with contextlib.suppress(ConnectionError):
+                data, more, _, _ = socket.recv_fds(self._socket, 1 << 16, MOST_DESCRIPTORS)
+                for fd in more:
+                    os.set_inheritable(fd, False)
+                fds += more
+            if not data:
+                raise IntentcageError(f"{self._name} has gone")
+            self._frames.feed(data)
+        return reply, fds
+
+    def call(self, request: messages.Strict, kind: type[T], fds: Sequence[int] = ()) -> Steps[tuple[T, list[int]]]:
+        yield from self.send(messages.call_for(request), fds)
+        reply, received = yield from self.receive()
+        raise_if_error(reply)
+        return msgspec.convert(reply.get("parameters") or {}, kind), received
+
+    def close(self) -> None:
+        self._socket.close()
+
+
+class Connections:
+    """varlink answers one call at a time, so calls that overlap each have a connection."""
+
+    def __init__(self, address: str) -> None:
+        self.address = address
+        self._idle: list[Connection] = []
+        self._closed = False
+
+    def take(self) -> Connection:
+        if self._closed:
+            raise IntentcageError("the client is closed")
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return Connection(self.address)
+
+    def greet(self) -> Steps[None]:
+        connection = self.take()
+        with contextlib.ExitStack() as undo:
+            undo.callback(connection.close)
+            yield from connection.send(messages.call_for(messages.Ping()))
+            raise_if_error((yield from connection.receive(ANSWER_SECONDS))[0])
+            undo.pop_all()
+        self._idle.append(connection)
+
+    def call(self, request: messages.Strict, kind: type[T], fds: Sequence[int] = ()) -> Steps[tuple[T, list[int]]]:
+        connection = self.take()
+        with contextlib.ExitStack() as undo:
+            undo.callback(connection.close)  # a call that was cut short leaves its reply behind
+            answer = yield from connection.call(request, kind, fds)
+            if len(self._idle) < _IDLE_CONNECTIONS and not self._closed:
+                self._idle.append(connection)
+                undo.pop_all()
+        return answer
+
+    def tell(self, request: messages.Strict) -> None:
+        """A small call with no reply, for when there is no time to wait."""
+        with contextlib.suppress(IntentcageError), contextlib.closing(self.take()) as connection:
+            next(connection.send({**messages.call_for(request), "oneway": True}), None)
+
+    def close(self) -> None:
+        self._closed = True
+        while self._idle:
+            self._idle.pop().close()
