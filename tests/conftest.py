@@ -1,0 +1,93 @@
+import contextlib
+import os
+import re
+import subprocess
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from intentcage.client import Client
+from tests import support
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+os.environ["PATH"] = f"{support.BIN}:{support.SYSTEM_PATH}:/usr/sbin:/sbin"
+os.environ["LANG"] = "C.UTF-8"
+for name in [name for name in os.environ if re.match(r"(?i)INTENTCAGE_SOCKET|PIP_|npm_config_|\w+_proxy$", name)]:
+    del os.environ[name]
+os.umask(0o022)
+
+
+def pytest_sessionstart():
+    if os.geteuid() != 0:
+        pytest.exit("The tests build real sandboxes, so they need root.", 2)
+
+
+@pytest.fixture
+def top():
+    """Holds the workspace, and what lies outside it."""
+    with support.scratch() as folder:
+        yield folder
+
+
+@pytest.fixture
+def ws(top):
+    (top / "ws").mkdir()
+    return top / "ws"
+
+
+@pytest.fixture
+def log(top):
+    return top / "log.jsonl"
+
+
+@pytest.fixture(scope="session")
+def cage():
+    with Client.embedded() as client:
+        yield client
+
+
+@pytest.fixture
+def box(cage, ws, log):
+    with cage.sandbox(ws, log=log) as sandbox:
+        yield sandbox
+
+
+@pytest.fixture
+def cage_under(top, log):
+    """Gives a client under rules that extend the built-in ones."""
+    with contextlib.ExitStack() as stack:
+
+        def make(text, extends='extends = "default"'):
+            (top / "rules.toml").write_text(f"version = 1\n{extends}\n{text}")
+            return stack.enter_context(Client.embedded(top / "rules.toml", log))
+
+        yield make
+
+
+@pytest.fixture
+def ruled(cage_under, ws):
+    return lambda *rules, **keywords: cage_under(*rules, **keywords).sandbox(ws)
+
+
+@pytest.fixture(scope="session")
+def served():
+    """A daemon on a socket, which the unprivileged user may use too."""
+    with support.scratch() as folder:
+        with support.daemon(folder / "socket", "--log", folder / "log", "--group", support.NOBODY):
+            yield folder / "socket"
+
+
+@pytest.fixture
+def cli(ws, served):
+    def run(*arguments, env=(), **keywords):
+        keywords = {"cwd": ws, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, **keywords}
+        if "input" not in keywords:
+            keywords.setdefault("stdin", subprocess.DEVNULL)
+        environment = {**os.environ, "INTENTCAGE_SOCKET": str(served), **dict(env)}
+        return subprocess.run([*support.INTENTCAGE, *map(str, arguments)], env=environment, **keywords)
+
+    return run

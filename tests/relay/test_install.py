@@ -1,0 +1,83 @@
+"""pip, npm and git against servers of our own, under their intents and without."""
+
+import base64
+import json
+
+import pytest
+
+from intentcage.client import Intent
+from tests.support import GIT, host, major, ok, sh, write_wheel
+
+TOKEN = "an-unusual-token"
+PLACES = {
+    "public": "https://web.test",
+    "at a private address": "https://inner.test",
+    "on the loopback": "http://127.0.0.1:8080",
+}
+
+
+@pytest.fixture
+def home(top, net, monkeypatch):
+    (top / "home/.config/pip").mkdir(parents=True)
+    monkeypatch.setenv("HOME", str(top / "home"))
+    monkeypatch.setenv("XDG_CONFIG_DIRS", str(top / "absent"))
+    net.logins |= {f"Bearer {TOKEN}", "Basic " + base64.b64encode(f"me:{TOKEN}".encode()).decode()}
+    return top / "home"
+
+
+def installs(box, place, script, log):
+    denied = box.run(sh(script), intents=["edit paths=**"])
+    assert denied.exit_code
+    if "127.0.0.1" not in place:
+        assert major(denied)[0].intent == Intent("install")
+    result = box.run(sh(script), intents=["install"])
+    ok(result)
+    assert major(result) == []
+    assert TOKEN not in ok(box.run(sh("env; cat ~/.npmrc; grep -rh token . || true"))) + log.read_text()
+    assert b"403" in box.run(["curl", "-fsS", "-d", "x", f"{place}/private/upload"], intents=["install"]).stderr
+
+
+@pytest.mark.parametrize("place", PLACES.values(), ids=PLACES)
+def test_pip_installs_from_the_callers_private_index(online, net, home, ws, log, place):
+    (folder := net.files / "private/simple/tiny").mkdir(parents=True, exist_ok=True)
+    write_wheel(folder)
+    (home / ".config/pip/pip.conf").write_text(
+        f"[global]\nindex-url = {place.replace('//', f'//me:{TOKEN}@')}/private/simple\n"
+    )
+    box = online()
+    ok(box.run(["/usr/bin/python3", "-m", "venv", ".venv"], intents=["install"]))
+    installs(box, place, ".venv/bin/pip install -q --retries 0 tiny", log)
+    assert ok(box.run([".venv/bin/tiny"])) == "tiny\n"
+
+
+@pytest.mark.parametrize("place", PLACES.values(), ids=PLACES)
+def test_npm_installs_a_scoped_package_from_the_callers_private_registry(online, net, home, ws, log, place):
+    manifest = {"name": "@scope/tiny", "version": "1.0.0"}
+    host(
+        net.files,
+        f"mkdir -p private/@scope package; echo '{json.dumps(manifest)}' > package/package.json; echo 'exports.x = 7' > package/index.js; tar czf private/tiny.tgz package",
+    )
+    versions = {"1.0.0": {**manifest, "dist": {"tarball": f"{place}/private/tiny.tgz"}}}
+    (net.files / "private/@scope/tiny").write_text(
+        json.dumps({**manifest, "dist-tags": {"latest": "1.0.0"}, "versions": versions})
+    )
+    (home / ".npmrc").write_text(
+        f"@scope:registry={place}/private/\n{place.partition(':')[2]}/private/:_authToken={TOKEN}\n"
+    )
+    (ws / "package.json").write_text("{}")
+    box = online()
+    installs(box, place, "npm install --fetch-retries 0 @scope/tiny", log)
+    assert ok(box.run(["node", "-p", "require('@scope/tiny').x"])) == "7\n"
+    assert (ws / "package-lock.json").exists() and "/private/@scope%2ftiny" in [request[1] for request in net.requests]
+
+
+def test_git_clones(online, net, ws):
+    host(
+        net.files,
+        f"{GIT} init -q origin; cd origin; echo text > a; git add a; {GIT} commit -qm first; git clone -q --bare . ../files/repo.git; git -C ../files/repo.git update-server-info",
+    )
+    box, clone = online(), ["git", "clone", "-q", "https://web.test/files/repo.git"]
+    (denial,) = major(box.run(clone, intents=["edit paths=repo"]))
+    assert denial.hint == "denied connect web.test: no lease covers it. To ask: -i 'fetch hosts=web.test'"
+    ok(box.run(clone, intents=["edit paths=repo", denial.intent]))
+    assert (ws / "repo/a").read_text() == "text\n"

@@ -1,0 +1,53 @@
+"""Every example in the README and the docs runs, and every test and page that they name exists."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from intentcage.policy.load import load
+from tests.support import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(kind):
+    found = {
+        f"{page.name}-{number}": text
+        for page in PAGES
+        for number, text in enumerate(re.findall(rf"(?ms)^```{kind}\n(.*?)^```", page.read_text()))
+    }
+    return pytest.mark.parametrize("text", found.values(), ids=found.keys())
+
+
+@blocks("toml")
+def test_a_rules_example_loads(text):
+    assert load(text.encode(), "example").intents
+
+
+@blocks("python")
+def test_a_python_example_runs(ws, text):
+    subprocess.run([sys.executable, "-c", text], cwd=ws, check=True)
+
+
+@blocks("console")
+def test_a_console_example_prints_what_it_shows(ws, served, text):
+    env = {**os.environ, **({"INTENTCAGE_SOCKET": str(served)} if "INTENTCAGE_SOCKET" in text else {})}
+    for command, shown in re.findall(r"(?m)^\$ (.*)\n((?:[^$].*\n)*)", text):
+        streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        assert subprocess.run(["bash", "-c", command], cwd=ws, env=env, text=True, **streams).stdout == shown
+
+
+def test_the_first_example_shows_a_denial_a_lease_and_its_end():
+    shown = subprocess.check_output([sys.executable, ROOT / "examples/first_lease.py"], text=True)
+    assert re.search(r"(?s)denied write.*exit code 0.*deadline.*sh was severed", shown)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_page_names_only_tests_and_pages_that_exist(page):
+    tests = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
+    text = page.read_text()
+    assert [name for name in re.findall(r"`(test_\w+_\w+_\w+)`", text) if f"def {name}(" not in tests] == []
+    assert [link for link in re.findall(r"\]\((?!https:|#)([^)#]+)", text) if not (page.parent / link).exists()] == []
