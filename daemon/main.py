@@ -11,28 +11,13 @@ import subprocess
 import sys
 from collections.abc import Callable, Mapping
 
-from intentcage.daemon import features, warm
+from intentcage.daemon import features, rules_file, warm
 from intentcage.daemon.cgroups import DaemonGroup
 from intentcage.daemon.outside import Outside
 from intentcage.kernel.files import links_and_end
-from intentcage.policy.document import LARGEST_FILE, RulesError
-from intentcage.policy.load import built_in, load
-from intentcage.policy.rules import Rules
 from intentcage.protocol.errors import IntentcageError
 
 DEFAULT_LOG = "/var/log/intentcage/decisions.jsonl"
-
-
-def _read_rules(path: str | None) -> Rules:
-    if path is None:
-        return built_in()
-    try:
-        with open(path, "rb") as file:
-            return load(file.read(LARGEST_FILE + 1), path)
-    except OSError as problem:
-        raise IntentcageError(f"cannot read the rules {path}: {problem.strerror}") from None
-    except RulesError as problem:
-        raise IntentcageError(str(problem)) from None
 
 
 def _listen(stack: contextlib.ExitStack, path: str, group: str | None) -> socket.socket:
@@ -79,7 +64,7 @@ def _run(
     socket_path: str | None,
     environ: Mapping[str, str],
 ) -> None:
-    rules = _read_rules(rules_path)
+    rules = rules_file.read(rules_path).default
     outside = Outside(rules, environ)
     features.require()
     os.umask(0o022)

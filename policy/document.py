@@ -39,6 +39,15 @@ def string(value: object) -> str:
     return value
 
 
+def number(least: float, most: float, *kinds: type) -> Callable[[Any], Any]:
+    def check(value: Any) -> Any:
+        if type(value) not in kinds or not least <= value <= most:
+            raise ValueError(f"must be a {'' if float in kinds else 'whole '}number from {least} to {most}")
+        return value
+
+    return check
+
+
 def one_of(choices: Collection[S]) -> Callable[[object], S]:
     def choose(value: object) -> S:
         for choice in choices:

@@ -55,6 +55,7 @@ class Rights(msgspec.Struct, frozen=True):
     limits: Limits = Limits()
     handover: Handover | None = None
     fresh_home: bool = False
+    labels: frozenset[str] = frozenset()
 
 
 def grant(rules: Rules, places: Places, name: str, params: Params, why: str, *, with_command: bool) -> Rights:
@@ -101,6 +102,7 @@ def _grant(
         limits=rule.limits,
         handover=_handover(rule, params) if rule.descriptor else None,
         fresh_home=rule.fresh_home,
+        labels=rule.labels,
     )
 
 

@@ -5,12 +5,11 @@ import hashlib
 import re
 from collections.abc import Callable, Collection
 from importlib import resources
-from typing import Any
 
 from msgspec.structs import replace
 
-from intentcage.policy import hosts, load_network, patterns
-from intentcage.policy.document import Table, flag, one_of, string, suggestion
+from intentcage.policy import hosts, load_network, load_oversight, patterns
+from intentcage.policy.document import Table, flag, number, one_of, string, suggestion
 from intentcage.policy.network import INDEXES
 from intentcage.policy.patterns import Pattern
 from intentcage.policy.rules import GIT, Access, Floor, Forbid, Group, IntentRule, Limits, Parameter, Rules, Template
@@ -35,7 +34,7 @@ def built_in(name: str = "default") -> Rules:
 
 def load(raw: bytes, source: str) -> Rules:
     top = Table.parse(raw, source)
-    top.only("version", "extends", "sandbox", "network", "forbid", "intent")
+    top.only("version", "extends", "sandbox", "network", "forbid", "intent", *load_oversight.TABLES)
     if top.value("version", repr, "") != str(VERSION):
         raise top.error("version", f"this release reads files that begin with `version = {VERSION}`")
     base = top.value("extends", lambda name: built_in(one_of(BUILT_IN)(name)), Rules())
@@ -56,17 +55,9 @@ def load(raw: bytes, source: str) -> Rules:
         floor=_floor(top.table("sandbox"), base.floor, intents),
         network=load_network.network_rules(top.table("network")),
         forbids=tuple(sorted(forbids, key=lambda forbid: forbid.rule)),
-        intents=dict(sorted(intents.items())),
+        intents={name: load_oversight.with_implied_labels(intents[name], forbids) for name in sorted(intents)},
+        oversight=load_oversight.oversight(top, base.oversight),
     )
-
-
-def _number(least: float, most: float, *kinds: type) -> Callable[[Any], Any]:
-    def check(value: Any) -> Any:
-        if type(value) not in kinds or not least <= value <= most:
-            raise ValueError(f"must be a {'' if float in kinds else 'whole '}number from {least} to {most}")
-        return value
-
-    return check
 
 
 def _capability(allowed: Collection[str]) -> Callable[[str], str]:
@@ -106,8 +97,8 @@ def _template(parameters: Collection[str]) -> Callable[[str], Template]:
 def _limits(table: Table, base: Limits) -> Limits:
     return Limits(
         memory=table.value("memory", parse_size, base.memory),
-        cpus=table.value("cpus", _number(0.01, 4096, int, float), base.cpus),
-        processes=table.value("processes", _number(1, 4_000_000, int), base.processes),
+        cpus=table.value("cpus", number(0.01, 4096, int, float), base.cpus),
+        processes=table.value("processes", number(1, 4_000_000, int), base.processes),
     )
 
 
@@ -119,13 +110,17 @@ def _whole_tree(text: str) -> Pattern:
 
 
 def _floor(table: Table, base: Floor, intents: Collection[str]) -> Floor:
-    table.only("read", *_LIMIT_KEYS, "disk", "profile", "without", "capabilities", "agent_intents")
+    table.only(
+        "read", *_LIMIT_KEYS, "disk", "written", "cpu_time", "profile", "without", "capabilities", "agent_intents"
+    )
     strict = table.value("profile", one_of(BUILT_IN), "strict" if base.strict else "default") == "strict"
     return replace(
         base,
         read=base.read + table.each("read", _whole_tree),
         limits=_limits(table, base.limits),
         disk=table.value("disk", parse_size, base.disk),
+        written=table.value("written", parse_size, base.written),
+        cpu_time=table.value("cpu_time", parse_duration, base.cpu_time),
         strict=strict,
         without=base.without.union(Group if strict else (), table.each("without", one_of(list(Group)))),
         capabilities=base.capabilities.union(table.each("capabilities", _capability(_FLOOR_CAPABILITIES))),
@@ -152,7 +147,7 @@ def _forbid(name: str, table: Table, intents: Collection[str]) -> Forbid:
 
 def _intent(name: str, table: Table) -> IntentRule:
     rights = ("read", "write", "exec", *load_network.INTENT_KEYS, "calls", "capabilities", "descriptor", *_LIMIT_KEYS)
-    table.only("about", "enabled", "params", "ttl", "max_ttl", "fresh_home", *rights)
+    table.only("about", "enabled", "params", "ttl", "max_ttl", "fresh_home", *load_oversight.INTENT_KEYS, *rights)
     reach, braced = load_network.reach(table)
     params, host_params = {}, {}
     for key, entry in table.tables("params"):
@@ -194,4 +189,8 @@ def _intent(name: str, table: Table) -> IntentRule:
         descriptor=frozenset(table.each("descriptor", one_of((Access.READ, Access.WRITE)))),
         limits=_limits(table, Limits()),
         fresh_home=table.value("fresh_home", flag, False),
+        approval=table.value("approval", flag, False),
+        ask_on_denial=table.value("ask_on_denial", flag, False),
+        labels=load_oversight.labels(table, "labels"),
+        without_labels=load_oversight.labels(table, "without_labels"),
     )

@@ -6,6 +6,7 @@ import msgspec
 
 from intentcage.policy.hosts import HostPattern
 from intentcage.policy.network import NetworkRules, Reach
+from intentcage.policy.oversight import Oversight
 from intentcage.policy.patterns import Pattern
 
 GIT = "git"
@@ -52,6 +53,8 @@ class Floor(msgspec.Struct, frozen=True):
     read: tuple[Pattern, ...] = ()
     limits: Limits = Limits(memory=4 * 2**30, cpus=4, processes=1024)
     disk: int = 2 * 2**30
+    written: int = 32 * 2**30  # into host trees, by the whole sandbox
+    cpu_time: float = 0  # for each command. Zero stands for no limit
     strict: bool = False
     without: frozenset[Group] = frozenset()
     capabilities: frozenset[str] = frozenset()
@@ -89,6 +92,10 @@ class IntentRule(msgspec.Struct, frozen=True):
     descriptor: frozenset[Access] = frozenset()
     limits: Limits = Limits()
     fresh_home: bool = False
+    approval: bool = False
+    ask_on_denial: bool = False
+    labels: frozenset[str] = frozenset()
+    without_labels: frozenset[str] = frozenset()
 
     @property
     def rule(self) -> str:
@@ -101,6 +108,7 @@ class Rules(msgspec.Struct, frozen=True):
     network: NetworkRules = NetworkRules()
     forbids: tuple[Forbid, ...] = ()
     intents: dict[str, IntentRule] = {}
+    oversight: Oversight = Oversight()
 
     def outside(self) -> list[tuple[Pattern, Access]]:
         """The most that leases could name outside the workspace."""
