@@ -1,84 +1,96 @@
-"""Reads the command line, and hands over to one subcommand."""
+"""Reads the command line, and hands over to one subcommand.
+
+A subcommand's module has `add_arguments(name, parser)` and `run(arguments)`, which returns the exit status. Only the
+module of the chosen subcommand is loaded.
+"""
 
 import argparse
+import importlib
 import os
 import sys
-from typing import NoReturn
+from collections.abc import Collection
+from typing import Any, NoReturn
 
-from intentcage import inside
-from intentcage.cli import run
 from intentcage.cli.report import say
 from intentcage.protocol.errors import IntentcageError
-from intentcage.protocol.framing import DEFAULT_SOCKET
 
 FAILED = 125
 
+SUBCOMMANDS = {
+    "run": ("run", "run one command in a sandbox"),
+    "intend": ("run", "inside a sandbox: run a command under an intent"),
+    "daemon": ("daemon", "serve sandboxes on a socket"),
+    "doctor": ("doctor", "try each kernel feature, and say how to fix what is missing"),
+    "rules": ("rules", "check, explain, show, test, replay and learn rules"),
+    "reload": ("daemon", "have the daemon read its rules again"),
+    "approvals": ("approvals", "answer requests for approval"),
+    "log": ("log", "read, follow, verify and report on the decision log"),
+    "ps": ("operate", "list sandboxes and their commands"),
+    "leases": ("operate", "list live leases"),
+    "top": ("top", "watch sandboxes, with their leases counting down"),
+    "metrics": ("metrics", "print or serve Prometheus metrics"),
+    "revoke": ("operate", "end a sandbox's leases"),
+    "freeze": ("operate", "stop every process of a sandbox"),
+    "thaw": ("operate", "let a frozen sandbox run on"),
+    "kill": ("operate", "end a sandbox"),
+    "stages": ("stage", "list staged work"),
+    "diff": ("stage", "show staged changes"),
+    "apply": ("stage", "export staged changes to the workspace"),
+    "discard": ("stage", "drop staged changes"),
+    "mcp": ("mcp", "serve MCP, or run another MCP server in a sandbox"),
+    "hook": ("hook", "the hook for Claude Code"),
+    "completion": ("completion", "print a shell's completion script"),
+}
+
 _EXAMPLES = """examples:
-  intentcage run -- pytest                             read the workspace, change nothing
-  intentcage run -i 'edit paths=src/**,notes.txt ttl=30s' -- sh fix.sh
-  intentcage run -i commit --why 'save the fix' -- git commit -am 'Fix the parser'
-  intentcage run -i 'descriptor fd=3 ttl=5s' -- sh -c 'date >&3' 3>>dates.txt
+  intentcage run -i 'edit paths=notes.txt' -- sh -c 'echo hi > notes.txt'
+  intentcage log -f --verdict deny
+  intentcage COMMAND --help
 """
 
 
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, **keywords: Any) -> None:
+        super().__init__(**{"formatter_class": argparse.RawDescriptionHelpFormatter, "allow_abbrev": False, **keywords})
+
     def error(self, message: str) -> NoReturn:
         raise IntentcageError(f"{message}. See {self.prog} --help.")
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="intentcage", description="Runs commands in a sandbox whose rights follow declared intents.")
-    commands = parser.add_subparsers(dest="subcommand", required=True, metavar="COMMAND")
-
-    running = commands.add_parser(
-        "run",
-        help="run one command in a new sandbox",
-        usage="intentcage run [OPTIONS] [-i INTENT]... -- CMD...",
-        epilog=_EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-    )
-    running.add_argument("--workspace", default=".", metavar="DIR", help="the folder to work in (default: this one)")
-    running.add_argument("--rules", metavar="FILE", help="embed a daemon with these rules")
-    running.add_argument("--log", metavar="FILE", help="append this sandbox's records to a file")
-    running.add_argument("--timeout", metavar="30s", help="end the whole process tree after this long")
-    running.add_argument("--env", action="append", default=[], metavar="NAME[=VALUE]", help="set or pass on a variable")
-    running.add_argument("-i", "--intent", action="append", default=[], help="what the command is for")
-    running.add_argument("--why", metavar="TEXT", help="the reason for the intents, for the log")
-    running.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
-
-    daemon = commands.add_parser("daemon", help="serve sandboxes on a socket", allow_abbrev=False)
-    daemon.add_argument("--rules", metavar="FILE", help="default: the built-in rules")
-    daemon.add_argument("--socket", metavar="PATH", help=f"default: INTENTCAGE_SOCKET, or {DEFAULT_SOCKET}")
-    daemon.add_argument("--log", metavar="FILE", help="default: /var/log/intentcage/decisions.jsonl")
-    daemon.add_argument("--group", help="let this group's members connect, besides root")
-
-    inside.add_arguments(commands.add_parser("intend", help="inside a sandbox: run a command under an intent"))
-    return parser
-
-
-def _dispatch(words: list[str]) -> int:
-    if words[:1] == ["intend"]:
-        inside.main()
-    arguments = _parser().parse_args(words)
-    if arguments.subcommand == "run":
-        return run.run(arguments)
-    from intentcage.daemon.main import run_daemon
-
-    path = arguments.socket or os.environ.get("INTENTCAGE_SOCKET") or DEFAULT_SOCKET
-    run_daemon(arguments.rules, path, arguments.log, arguments.group)
-    return 0
+def parser(chosen: Collection[str] = SUBCOMMANDS) -> argparse.ArgumentParser:
+    """With the arguments of the chosen subcommands. If there are none, it lists all by name."""
+    about = "Runs commands in a sandbox whose rights follow declared intents."
+    top = _Parser(prog="intentcage", description=about, epilog=_EXAMPLES)
+    commands = top.add_subparsers(dest="subcommand", required=True, metavar="COMMAND")
+    for name in chosen or SUBCOMMANDS:
+        module_name, summary = SUBCOMMANDS[name]
+        command = commands.add_parser(name, help=summary, description=summary[0].upper() + summary[1:] + ".")
+        if chosen:
+            module = importlib.import_module(f"intentcage.cli.{module_name}")
+            module.add_arguments(name, command)
+            command.set_defaults(perform=module.run)
+    return top
 
 
 def main() -> NoReturn:
     for fd in range(3):  # or our own descriptors would take the numbers of closed standard streams
         if not os.path.lexists(f"/proc/self/fd/{fd}"):
             os.open(os.devnull, os.O_RDWR)
+    words = sys.argv[1:]
     try:
-        status = _dispatch(sys.argv[1:])
+        if words[:1] == ["intend"]:
+            from intentcage import inside
+
+            inside.main()
+        arguments = parser([word for word in words[:1] if word in SUBCOMMANDS]).parse_args(words)
+        status = arguments.perform(arguments)
+        sys.stdout.flush()
     except IntentcageError as problem:
         say(str(problem))
         status = FAILED
     except KeyboardInterrupt:
         status = 130
+    except BrokenPipeError:  # as in `intentcage log | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        status = 141
     sys.exit(status)

@@ -11,7 +11,30 @@ from intentcage.policy.units import parse_duration
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.framing import DEFAULT_SOCKET
 
+_EXAMPLES = """examples:
+  intentcage run -- pytest                             read the workspace, change nothing
+  intentcage run -i 'edit paths=src/**,notes.txt ttl=30s' -- sh fix.sh
+  intentcage run -i commit --why 'save the fix' -- git commit -am 'Fix the parser'
+  intentcage run -i 'descriptor fd=3 ttl=5s' -- sh -c 'date >&3' 3>>dates.txt
+"""
 _PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+
+
+def add_arguments(name: str, parser: argparse.ArgumentParser) -> None:
+    if name == "intend":
+        from intentcage import inside
+
+        inside.add_arguments(parser)
+        return
+    parser.usage, parser.epilog = "intentcage run [OPTIONS] [-i INTENT]... -- CMD...", _EXAMPLES
+    parser.add_argument("--workspace", default=".", metavar="DIR", help="the folder to work in (default: this one)")
+    parser.add_argument("--rules", metavar="FILE", help="embed a daemon with these rules")
+    parser.add_argument("--log", metavar="FILE", help="append this sandbox's records to a file")
+    parser.add_argument("--timeout", metavar="30s", help="end the whole process tree after this long")
+    parser.add_argument("--env", action="append", default=[], metavar="NAME[=VALUE]", help="set or pass on a variable")
+    parser.add_argument("-i", "--intent", action="append", default=[], help="what the command is for")
+    parser.add_argument("--why", metavar="TEXT", help="the reason for the intents, for the log")
+    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
 
 def _environment(settings: list[str]) -> dict[str, str]:

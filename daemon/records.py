@@ -23,6 +23,8 @@ class SandboxStarted(Record, frozen=True, tag="sandbox.started"):
     idmapped: bool
     trees: list[str]
     warnings: list[str]
+    name: str | None = None
+    home: str = ""  # the caller's, which `~` in the rules stands for
 
 
 class SandboxEnded(Record, frozen=True, tag="sandbox.ended"):
@@ -58,6 +60,8 @@ class IntentGranted(Asked, frozen=True, tag="intent.granted"):
     lease: str
     ttl: float
     rights: dict[str, list[str]]
+    labels: list[str] = []
+    approval: str | None = None  # the request that a person said yes to
 
 
 class IntentRefused(Asked, frozen=True, tag="intent.refused"):
@@ -78,6 +82,8 @@ class LeaseEnded(Record, frozen=True, tag="lease.ended"):
     uses: int
     holders: list[Holder]
     removed: list[str]
+    used: dict[str, list[str]] = {}  # the two split the `rights` of intent.granted
+    unused: dict[str, list[str]] = {}
 
 
 class Call(Record, frozen=True, tag="call"):
@@ -92,3 +98,48 @@ class Call(Record, frozen=True, tag="call"):
     lease: str | None
     intent: str | None
     why: str | None
+    count: int = 1  # how many equal calls it stands for
+
+
+class ApprovalAsked(Asked, frozen=True, tag="approval.asked"):
+    request: str
+    reason: str
+    rights: dict[str, list[str]]
+    held: str | None
+
+
+class ApprovalAnswered(Record, frozen=True, tag="approval.answered"):
+    request: str
+    intent: str
+    allowed: bool
+    scope: str
+    by_uid: int | None  # None: nobody answered
+
+
+class LabelAdded(Record, frozen=True, tag="label.added"):
+    labels: list[str]
+    lease: str | None  # None: the controller added them
+    why: str
+
+
+class Alert(Record, frozen=True, tag="alert"):
+    rule: str
+    reason: str
+    examples: list[str]
+    response: str
+
+
+class Operated(Record, frozen=True, tag="sandbox.operated"):
+    action: str  # revoke, freeze, thaw or kill
+    by_uid: int
+
+
+class RulesChanged(Record, frozen=True, tag="sandbox.rules"):
+    rules: str
+
+
+class RulesReloaded(Record, frozen=True, tag="rules.reloaded"):
+    """It belongs to no sandbox. With `error`, the old rules stay in force."""
+
+    rules: str
+    error: str | None

@@ -224,8 +224,14 @@ class Envelope(Value, frozen=True):
     oneway: bool | None = None
 
 
+def method_name(kind: type[Strict]) -> str:
+    """Each module of messages is one interface."""
+    module = kind.__module__.rpartition(".")[2]
+    return ".".join([INTERFACE, *[module] * (module != "messages"), kind.__name__])
+
+
 def call_for(request: Strict) -> dict[str, Any]:
-    return {"method": f"{INTERFACE}.{type(request).__name__}", "parameters": msgspec.to_builtins(request)}
+    return {"method": method_name(type(request)), "parameters": msgspec.to_builtins(request)}
 
 
 def reply_for(value: Value) -> dict[str, Any]:

@@ -1,0 +1,190 @@
+"""The messages by which people watch, approve and stop sandboxes: the interface io.intentcage.oversight."""
+
+import enum
+from typing import Annotated, Any
+
+import msgspec
+
+from intentcage.protocol.messages import Intent, LeaseEnd, Nothing, Strict, Value
+
+INTERFACE = "io.intentcage.oversight"
+
+
+class CommandState(Value, frozen=True):
+    id: str
+    pid: int
+    argv: list[str]
+    age: float
+    denials: int
+
+
+class LeaseState(Value, frozen=True):
+    id: str
+    intent: Intent
+    command: str | None
+    by: str
+    ttl: float
+    age: float
+    rights: dict[str, list[str]]
+
+
+class SandboxState(Value, frozen=True):
+    id: str
+    name: str | None
+    uid: int
+    workspace: str
+    age: float
+    frozen: bool
+    labels: list[str]
+    memory: int
+    commands: list[CommandState]
+    leases: list[LeaseState]
+
+
+class HeldCall(Value, frozen=True):
+    access: str
+    target: str
+
+
+class Request(Value, frozen=True):
+    """A request for approval. `intent.why` is the agent's own words, and `reason` is ours."""
+
+    id: str
+    sandbox: str
+    uid: int
+    workspace: str
+    command: str | None
+    intent: Intent
+    by: str
+    rule: str
+    reason: str
+    rights: dict[str, list[str]]
+    ttl: float
+    max_ttl: float
+    held: HeldCall | None
+    seconds: float
+
+
+class Scope(enum.StrEnum):
+    ONCE = "once"
+    SANDBOX = "sandbox"
+
+
+class ParameterKind(enum.StrEnum):
+    PATHS = "paths"
+    HOSTS = "hosts"
+
+
+class Parameter(Value, frozen=True):
+    kind: ParameterKind
+    within: list[str]
+
+
+class IntentRule(Value, frozen=True):
+    """`rights` has patterns as the rules spell them, such as `{paths}`."""
+
+    name: str
+    about: str
+    params: dict[str, Parameter]
+    rights: dict[str, list[str]]
+    ttl: float
+    max_ttl: float
+    approval: bool
+    labels: list[str]
+
+
+class List(Strict, frozen=True):
+    pass
+
+
+class Listed(Value, frozen=True):
+    sandboxes: list[SandboxState]
+
+
+class RevokeAll(Strict, frozen=True):
+    sandbox: str
+
+
+class RevokedAll(Value, frozen=True):
+    ends: list[LeaseEnd]
+
+
+class Freeze(Strict, frozen=True):
+    sandbox: str
+
+
+class Thaw(Strict, frozen=True):
+    sandbox: str
+
+
+class Label(Strict, frozen=True):
+    sandbox: str
+    labels: Annotated[list[str], msgspec.Meta(max_length=16)]
+    why: Annotated[str, msgspec.Meta(max_length=8192)] | None = None
+
+
+class ListRequests(Strict, frozen=True):
+    sandbox: str | None = None
+    known: list[str] | None = None
+
+
+class Requests(Value, frozen=True):
+    requests: list[Request]
+
+
+class Answer(Strict, frozen=True):
+    request: str
+    allow: bool
+    scope: Scope | None = None
+
+
+class GetRules(Strict, frozen=True):
+    pass
+
+
+class RulesInForce(Value, frozen=True):
+    digest: str
+    intents: list[IntentRule]
+    text: str
+
+
+class Reload(Strict, frozen=True):
+    pass
+
+
+class Reloaded(Value, frozen=True):
+    digest: str
+    leases_ended: int
+    sandboxes_ended: int
+
+
+class Follow(Strict, frozen=True):
+    sandbox: str | None = None
+
+
+class Followed(Value, frozen=True):
+    records: list[dict[str, Any]]
+    dropped: int
+
+
+class GetMetrics(Strict, frozen=True):
+    pass
+
+
+class Metrics(Value, frozen=True):
+    text: str
+
+
+METHODS: dict[type[Strict], type[Value]] = {
+    List: Listed,
+    RevokeAll: RevokedAll,
+    Freeze: Nothing,
+    Thaw: Nothing,
+    Label: Nothing,
+    ListRequests: Requests,
+    Answer: Nothing,
+    GetRules: RulesInForce,
+    Reload: Reloaded,
+    Follow: Followed,
+    GetMetrics: Metrics,
+}
