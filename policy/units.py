@@ -57,3 +57,11 @@ def format_duration(seconds: float) -> str:
         if seconds >= size and seconds % size == 0:
             return f"{seconds / size:g}{unit}"
     return f"{seconds:g}s"
+
+
+def format_size(size: int) -> str:
+    """Without loss."""
+    for unit in ("TiB", "GiB", "MiB", "TB", "GB", "MB", "KiB"):
+        if size % _BYTES[unit.lower()] == 0:
+            return f"{size // _BYTES[unit.lower()]}{unit}"
+    return f"{size}B"
