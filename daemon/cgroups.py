@@ -6,98 +6,19 @@ A daemon has a cgroup, each sandbox one inside it, and each command one inside t
 import contextlib
 import errno
 import os
-import re
-from typing import NamedTuple
+import time
 
-from intentcage.kernel import mounts, processes
-from intentcage.kernel.files import read_small, write_small
+from intentcage.daemon.freezer_v1 import FreezerV1
+from intentcage.daemon.hierarchies import ENABLE, Place, name_of, own_place, parent_on_v2, remove_tree, sweep
+from intentcage.kernel import processes
 from intentcage.policy.rules import Limits
 from intentcage.protocol.errors import IntentcageError
 
 CONTROLLERS = ("memory", "cpu", "pids")
 
 _PERIOD = 100_000
-_ENABLE = "cgroup.subtree_control"
-
-
-class Place(NamedTuple):
-    path: str
-    v2: bool
-
-    def inside(self, name: str) -> "Place":
-        return Place(f"{self.path}/{name}", self.v2)
-
-    def words(self, name: str) -> list[str]:
-        with open(f"{self.path}/{name}") as file:
-            return file.read().split()
-
-    def write(self, name: str, value: object, *, optional: bool = False) -> None:
-        with contextlib.suppress(*[FileNotFoundError] * optional):
-            write_small(f"{self.path}/{name}", str(value))
-
-
-def _own_places() -> dict[str, tuple[Place, str]]:
-    """For each controller: our own cgroup, and where its hierarchy is mounted."""
-    with open("/proc/self/mountinfo", "rb") as file:
-        mounted = mounts.parse_mountinfo(file.read())
-    own = {
-        name: line.split(":", 2)[2]
-        for line in os.fsdecode(read_small("/proc/self/cgroup")).splitlines()
-        for name in line.split(":")[1].split(",")
-    }
-    found = {}
-    for controller in CONTROLLERS:
-        v2 = controller not in own
-        for mount in mounted:
-            if mount.kind == b"cgroup2" if v2 else mount.kind == b"cgroup" and controller.encode() in mount.options:
-                point, rest = (
-                    os.fsdecode(mount.point),
-                    os.path.relpath(own.get("" if v2 else controller, "/"), os.fsdecode(mount.root)),
-                )
-                if not rest.startswith(".."):
-                    found[controller] = Place(os.path.normpath(f"{point}/{rest}"), v2), point
-        if controller not in found:
-            raise IntentcageError(
-                f"no cgroup hierarchy with the {controller} controller is mounted, so limits cannot be set"
-            )
-    return found
-
-
-def _parent_on_v2(own: Place, top: str, controllers: list[str]) -> Place:
-    """On v2 only a cgroup with no processes hands controllers on."""
-    if own.words("cgroup.procs") == [str(os.getpid())] and set(controllers) <= set(own.words("cgroup.controllers")):
-        os.makedirs(own.inside("daemon").path, exist_ok=True)  # we were given this one to ourselves
-        own.inside("daemon").write("cgroup.procs", 0)
-        own.write(_ENABLE, " ".join("+" + name for name in controllers))
-    while not set(controllers) <= set(own.words(_ENABLE)):
-        if own.path == top:
-            wanted = " ".join("+" + name for name in controllers)
-            raise IntentcageError(
-                f"no cgroup above ours hands on its controllers. Run: echo {wanted} > {top}/{_ENABLE}"
-            )
-        own = Place(os.path.dirname(own.path), True)
-    return own
-
-
-def _remove_tree(path: str) -> None:
-    for folder, _, _ in os.walk(path, topdown=False):
-        os.rmdir(folder)
-
-
-def _name_of(pid: int) -> str:
-    """The start time tells a daemon from a later process with its pid."""
-    return f"intentcage-{os.stat('/proc/self/ns/pid').st_ino}-{pid}-{int(processes.stat_fields(pid)[19])}"
-
-
-def _sweep(parent: Place) -> None:
-    """Remove what a daemon that was killed has left."""
-    for name in os.listdir(parent.path):
-        if match := re.fullmatch(rf"intentcage-{os.stat('/proc/self/ns/pid').st_ino}-(\d+)-\d+", name):
-            with contextlib.suppress(OSError):
-                if name == _name_of(int(match[1])):
-                    continue
-            with contextlib.suppress(OSError):  # another daemon is sweeping too
-                _remove_tree(parent.inside(name).path)
+_ON_DEMAND = ("freezer", "cpuacct")  # what every v2 cgroup can do takes these hierarchies on v1
+_FREEZING_SECONDS = 1
 
 
 class Cgroup:
@@ -110,31 +31,83 @@ class Cgroup:
 
     def remove(self) -> None:
         for place in set(self.places.values()):
-            _remove_tree(place.path)
+            remove_tree(place.path)
 
 
 class DaemonGroup(Cgroup):
     def __init__(self) -> None:
         """Call this before the daemon has a child or a thread."""
         try:
-            own = _own_places()
+            own = {name: own_place(name) for name in CONTROLLERS}
             on_v2 = [name for name, (place, _) in own.items() if place.v2]
             parents = {name: place for name, (place, _) in own.items()}
             if on_v2:
-                parents |= dict.fromkeys(on_v2, _parent_on_v2(*own[on_v2[0]], on_v2))
-            for parent in set(parents.values()):
-                _sweep(parent)
-            super().__init__({name: parent.inside(_name_of(os.getpid())) for name, parent in parents.items()})
+                parents |= dict.fromkeys(on_v2, parent_on_v2(*own[on_v2[0]], on_v2))
+            self._on_demand: dict[str, Place] = {}
+            for name in _ON_DEMAND:
+                with contextlib.suppress(IntentcageError):
+                    if not (place := own_place(name)[0]).v2:
+                        self._on_demand[name] = place
+            for parent in [*self._on_demand.values(), *set(parents.values())]:  # what is frozen holds the others
+                sweep(parent)
+            super().__init__({name: parent.inside(name_of(os.getpid())) for name, parent in parents.items()})
             for name in on_v2:
-                self.places[name].write(_ENABLE, "+" + name)
+                self.places[name].write(ENABLE, "+" + name)
         except OSError as problem:
             raise IntentcageError(f"cannot make a cgroup, so limits cannot be set: {problem}") from None
+
+    def on_v1(self, controller: str) -> Place:
+        """Our cgroup in a hierarchy that few sandboxes need, made when the first one does."""
+        if controller not in self._on_demand:
+            raise IntentcageError(f"this host has cgroup v1, and no hierarchy with the {controller} controller")
+        self.places[controller] = self._on_demand[controller].inside(name_of(os.getpid()))
+        os.makedirs(self.places[controller].path, 0o755, exist_ok=True)
+        return self.places[controller]
 
 
 class SandboxGroup(Cgroup):
     def __init__(self, daemon: DaemonGroup, name: str) -> None:
-        super().__init__({controller: place.inside(name) for controller, place in daemon.places.items()})
+        super().__init__({controller: daemon.places[controller].inside(name) for controller in CONTROLLERS})
+        self._daemon, self._name = daemon, name
         self._memory = 2**63
+        self._freezer: FreezerV1 | None = None
+        self.frozen = False
+
+    def remove(self) -> None:
+        if self._freezer:
+            self._freezer.remove()
+        super().remove()
+
+    def freeze(self) -> None:
+        """When this returns no code of a command runs. A thread that waits in the kernel freezes on its way out."""
+        pids = self.places["pids"]
+        if pids.v2:
+            pids.write("cgroup.freeze", 1)
+        else:
+            self._freezer = self._freezer or FreezerV1(self._daemon.on_v1("freezer").inside(self._name), pids)
+            self._freezer.freeze()
+        self.frozen = True
+        deadline = time.monotonic() + _FREEZING_SECONDS
+        while time.monotonic() < deadline:
+            if self._freezer.is_complete() if self._freezer else pids.figure("cgroup.events", "frozen"):
+                break
+            time.sleep(0.002)
+
+    def thaw(self) -> None:
+        if self._freezer:
+            self._freezer.thaw()
+        elif self.frozen:
+            self.places["pids"].write("cgroup.freeze", 0)
+        self.frozen = False
+
+    def _let_die(self, killed: set[int]) -> None:
+        if self._freezer:
+            self._freezer.let_go(killed)
+
+    def memory(self) -> int:
+        """Bytes in use, with the page cache and the private tmpfs."""
+        memory = self.places["memory"]
+        return int(memory.words("memory.current" if memory.v2 else "memory.usage_in_bytes")[0])
 
     @property
     def shown(self) -> dict[bytes, bytes]:
@@ -156,10 +129,10 @@ class SandboxGroup(Cgroup):
         if memory.v2:
             memory.write("memory.swap.max", 0, optional=True)
             # Lowering memory.max below the use would have the kernel kill until it sees room, often more than it must.
-            if (excess := int(memory.words("memory.current")[0]) - limits.memory) > 0:
+            if (excess := self.memory() - limits.memory) > 0:
                 with contextlib.suppress(BlockingIOError):  # not so much can be reclaimed
                     memory.write("memory.reclaim", excess)
-                if int(memory.words("memory.current")[0]) > limits.memory:
+                if self.memory() > limits.memory:
                     return False
             memory.write("memory.max", limits.memory)
             return True
@@ -185,14 +158,13 @@ class SandboxGroup(Cgroup):
 
     def memory_kills(self) -> int:
         memory = self.places["memory"]
-        words = memory.words("memory.events" if memory.v2 else "memory.oom_control")
-        return int(words[words.index("oom_kill") + 1])
+        return memory.figure("memory.events" if memory.v2 else "memory.oom_control", "oom_kill")
 
 
 class CommandGroup:
     def __init__(self, sandbox: SandboxGroup, name: str) -> None:
         pids = sandbox.places["pids"]
-        self._place = pids.inside(name)
+        self._sandbox, self._place = sandbox, pids.inside(name)
         self._others = set(sandbox.places.values()) - {pids}
         os.mkdir(self._place.path, 0o755)
 
@@ -205,12 +177,7 @@ class CommandGroup:
         return fds
 
     def _listed(self, name: str) -> list[int]:
-        try:
-            return [int(word) for word in self._place.words(name)]
-        except OSError as problem:
-            if problem.errno not in (errno.ENOENT, errno.ENODEV):  # it was empty, and has been removed
-                raise
-            return []
+        return [int(word) for word in self._place.members(name)]
 
     def processes(self) -> list[int]:
         return self._listed("cgroup.procs")
@@ -231,8 +198,9 @@ class CommandGroup:
                     with contextlib.suppress(ProcessLookupError):
                         handles[pid] = os.pidfd_open(pid)
                         stack.callback(os.close, handles[pid])
-                for pid in handles.keys() & self.processes():
+                for pid in (ours := handles.keys() & self.processes()):
                     processes.send_signal(handles[pid])
+            self._sandbox._let_die(ours)
 
     def remove(self) -> None:
         with contextlib.suppress(OSError):  # its last process is still leaving, so it goes with the sandbox's cgroup

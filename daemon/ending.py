@@ -53,7 +53,7 @@ class Ending:
         def seal() -> bool:
             return all([each.seal() for each in attached])  # noqa: C419
 
-        return Severing(self._commands, grip, seal, self._interrupt, self._found, self._tracing)
+        return Severing(self._commands, grip, seal, self._interrupt, self._found, self._tracing, self._cgroup)
 
     def _of_lease(self) -> Severing:
         assert self._lease is not None

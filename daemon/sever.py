@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 
 from intentcage.daemon import holders
-from intentcage.daemon.cgroups import CommandGroup
+from intentcage.daemon.cgroups import CommandGroup, SandboxGroup
 from intentcage.daemon.holders import Grip
 from intentcage.daemon.layout import ENDED
 from intentcage.kernel import processes
@@ -28,6 +28,17 @@ _DYING = 5.0
 
 _MAPPED = "it had mapped a leased file"
 _PARKED = "a leased descriptor was parked in a Unix socket, and its socket had descriptors waiting"
+_DEBUGGED = "the sandbox was frozen, and a debugger kept this process from being held still"
+
+
+class _Traced(threading.local):
+    """A tracee that never stopped cannot be let go, so a later severing in the same thread inherits it."""
+
+    def __init__(self) -> None:
+        self.tracees: dict[int, Tracee] = {}
+
+
+_TRACED = _Traced()
 
 
 class _Process:
@@ -62,18 +73,38 @@ class Severing:
         interrupt: Callable[[frozenset[int]], None],
         found: dict[int, Holder],
         turn: "threading.Lock",
+        group: SandboxGroup,
     ) -> None:
         self._commands, self._grip, self._seal, self._interrupt = commands, grip, seal, interrupt
-        self._tracees: dict[int, Tracee] = {}
-        self._found, self._turn = found, turn
+        self._tracees = _TRACED.tracees
+        self._found, self._turn, self._group = found, turn, group
+        self._frozen = False
 
     @contextlib.contextmanager
     def _tracing(self) -> Iterator[None]:
+        """A frozen thread can make no call for us. So it is thawed, but first told to stop before its own code."""
         with self._turn:
+            self._frozen = self._group.frozen
+            if self._frozen:
+                self._seize_everyone()
+                self._group.thaw()
+                self._wait(self._processes(), _AT_ONCE)
             try:
                 yield
             finally:
+                if self._frozen:
+                    self._wait(self._processes(), 0)
+                    self._group.freeze()
                 self._release(self._tracees)
+
+    def _seize_everyone(self) -> None:
+        def loose(process: _Process) -> bool:
+            return any(thread not in self._tracees for thread in process.threads)
+
+        deadline = time.monotonic() + _PATIENCE  # the thread of the severing before this one may still be ending
+        while any(map(loose, self._stop(None, 0))) and time.monotonic() < deadline:
+            time.sleep(0.005)
+        self._kill(loose, _DEBUGGED)
 
     def _maps(self, process: _Process) -> bool:
         return holders.maps(process.threads[0], self._grip())
@@ -144,7 +175,7 @@ class Severing:
         if not late:
             return
         self._interrupt(frozenset(t for process in late for t in process.threads if not self._stopped(t)))
-        if not self._wait(late, _AT_ONCE):
+        if not self._wait(late, _AT_ONCE) and not self._frozen:
             parents = {process.pid for process in late}
             self._release(
                 [t for p in self._processes() if p.parent in parents and p.pid not in parents for t in p.threads]

@@ -1,0 +1,121 @@
+"""Finds our place in the host's cgroup hierarchies, v1 or v2, and sweeps away what a killed daemon left there."""
+
+import contextlib
+import errno
+import os
+import re
+import signal
+import time
+from typing import NamedTuple
+
+from intentcage.kernel import mounts, processes
+from intentcage.kernel.files import read_small, write_small
+from intentcage.protocol.errors import IntentcageError
+
+ENABLE = "cgroup.subtree_control"
+
+_DYING_SECONDS = 2
+
+
+class Place(NamedTuple):
+    path: str
+    v2: bool
+
+    def inside(self, name: str) -> "Place":
+        return Place(f"{self.path}/{name}", self.v2)
+
+    def words(self, name: str) -> list[str]:
+        with open(f"{self.path}/{name}") as file:
+            return file.read().split()
+
+    def members(self, name: str) -> list[str]:
+        try:
+            return self.words(name)
+        except OSError as problem:
+            if problem.errno not in (errno.ENOENT, errno.ENODEV):  # it was empty, and has been removed
+                raise
+            return []
+
+    def figure(self, name: str, key: str) -> int:
+        words = self.words(name)
+        return int(words[words.index(key) + 1])
+
+    def write(self, name: str, value: object, *, optional: bool = False) -> None:
+        with contextlib.suppress(*[FileNotFoundError] * optional):
+            write_small(f"{self.path}/{name}", str(value))
+
+
+def own_place(controller: str) -> tuple[Place, str]:
+    """Our own cgroup for a controller, and where its hierarchy is mounted."""
+    with open("/proc/self/mountinfo", "rb") as file:
+        mounted = mounts.parse_mountinfo(file.read())
+    own = {
+        name: line.split(":", 2)[2]
+        for line in os.fsdecode(read_small("/proc/self/cgroup")).splitlines()
+        for name in line.split(":")[1].split(",")
+    }
+    v2 = controller not in own
+    for mount in reversed(mounted):
+        if mount.kind == b"cgroup2" if v2 else mount.kind == b"cgroup" and controller.encode() in mount.options:
+            point = os.fsdecode(mount.point)
+            rest = os.path.relpath(own.get("" if v2 else controller, "/"), os.fsdecode(mount.root))
+            if not rest.startswith(".."):
+                return Place(os.path.normpath(f"{point}/{rest}"), v2), point
+    raise IntentcageError(f"no cgroup hierarchy with the {controller} controller is mounted, so limits cannot be set")
+
+
+def parent_on_v2(own: Place, top: str, controllers: list[str]) -> Place:
+    """On v2 only a cgroup with no processes hands controllers on."""
+    if own.words("cgroup.procs") == [str(os.getpid())] and set(controllers) <= set(own.words("cgroup.controllers")):
+        os.makedirs(own.inside("daemon").path, exist_ok=True)  # we were given this one to ourselves
+        own.inside("daemon").write("cgroup.procs", 0)
+        own.write(ENABLE, " ".join("+" + name for name in controllers))
+    while not set(controllers) <= set(own.words(ENABLE)):
+        if own.path == top:
+            wanted = " ".join("+" + name for name in controllers)
+            raise IntentcageError(f"no cgroup above ours hands on its controllers. Run: echo {wanted} > {top}/{ENABLE}")
+        own = Place(os.path.dirname(own.path), True)
+    return own
+
+
+def remove_tree(path: str) -> None:
+    for folder, _, _ in os.walk(path, topdown=False):
+        os.rmdir(folder)
+
+
+def kill_frozen(place: Place) -> None:
+    """For a v1 freezer cgroup, where a killed process dies only once it is thawed. Until then its pid stays its own."""
+    if place.words("freezer.state") != ["THAWED"]:
+        for pid in place.words("cgroup.procs"):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(int(pid), signal.SIGKILL)
+        place.write("freezer.state", "THAWED")
+
+
+def name_of(pid: int) -> str:
+    """The start time tells a daemon from a later process with its pid."""
+    return f"intentcage-{os.stat('/proc/self/ns/pid').st_ino}-{pid}-{int(processes.stat_fields(pid)[19])}"
+
+
+def sweep(parent: Place) -> None:
+    """Remove what a daemon that was killed has left. Its last processes may still be dying."""
+    for name in os.listdir(parent.path):
+        if match := re.fullmatch(rf"intentcage-{os.stat('/proc/self/ns/pid').st_ino}-(\d+)-\d+", name):
+            with contextlib.suppress(OSError):
+                if name == name_of(int(match[1])) and processes.stat_fields(int(match[1]))[0] != b"Z":
+                    continue
+            _clear(parent.inside(name))
+
+
+def _clear(left: Place) -> None:
+    deadline = time.monotonic() + _DYING_SECONDS
+    while os.path.exists(left.path) and time.monotonic() < deadline:
+        try:
+            for folder, _, names in os.walk(left.path):
+                if "freezer.state" in names:
+                    kill_frozen(Place(folder, False))
+            remove_tree(left.path)
+        except OSError as problem:
+            if problem.errno not in (errno.EBUSY, errno.ENOENT, errno.ENODEV):  # the last two: another daemon sweeps
+                return
+            time.sleep(0.01)
