@@ -1,24 +1,30 @@
-"""Appends records to the decision log, as JSON Lines."""
+"""Turns records into lines of JSON, and hands them to the log's files, its followers and the journal."""
 
 import contextlib
 import datetime
-import fcntl
 import os
 import re
-import stat
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 import msgspec
+import trio
 
-from intentcage.daemon.caller import Caller
+from intentcage.daemon.log_counts import Counts
+from intentcage.daemon.log_file import LogFile
+from intentcage.daemon.log_fold import Folder, Timed
+from intentcage.daemon.log_follow import Follower
+from intentcage.daemon.log_journal import Journal
 from intentcage.daemon.records import VERSION, Record
-from intentcage.kernel.files import own_path
-from intentcage.protocol.errors import IntentcageError
+from intentcage.protocol import chain
 
-_TAIL = 1 << 20
+__all__ = ["Log", "LogFile", "SandboxLog", "warn"]
+
+FOLD_SECONDS = 1.0
+
 # JSON lets these stand, but a terminal acts on them: DEL, the C1 controls, line separators and changes of direction.
 _ACTIVE = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+_encode = msgspec.json.Encoder().encode
 
 
 def warn(event: str, **fields: object) -> None:
@@ -33,90 +39,125 @@ def warn(event: str, **fields: object) -> None:
         structlog.wrap_logger(structlog.PrintLogger(sys.stderr), processors=steps).warning(event, **fields)  # type: ignore[arg-type]
 
 
-class LogFile:
-    def __init__(self, fd: int, caller: Caller | None = None) -> None:
-        """Takes over `fd`. A caller's file is written with the caller's rights, and so within its quota."""
-        self._fd, self._caller = fd, caller
-        self._torn = False
-        self.last_seq = 0
-
-    @classmethod
-    def open(cls, path: str) -> "LogFile":
-        try:
-            log = cls(os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_NOCTTY, 0o600))
-            if stat.S_ISREG((status := os.fstat(log._fd)).st_mode):
-                tail = os.pread(log._fd, _TAIL, max(0, status.st_size - _TAIL))
-                log._torn = tail[-1:] not in (b"", b"\n")
-                log.last_seq = max(map(int, re.findall(rb'(?m)^\{"v":\d+,"seq":(\d+),', tail)), default=0)
-        except OSError as problem:
-            raise IntentcageError(f"cannot open the log {path}: {problem.strerror}") from None
-        return log
-
-    @classmethod
-    def given(cls, fd: int, caller: Caller) -> "LogFile":
-        """A caller's file. Anything else could stall the daemon, or take its writes as root's commands."""
-        status = os.fstat(fd)
-        writable = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE
-        if (
-            not stat.S_ISREG(status.st_mode)
-            or not writable
-            or os.readlink(own_path(fd)).startswith((b"/proc/", b"/sys/"))
-        ):
-            raise IntentcageError("a sandbox's log must be a regular file that is open for writing")
-        return cls(os.dup(fd), caller)
-
-    @property
-    def path(self) -> bytes:
-        return os.readlink(own_path(self._fd))
-
-    def append(self, lines: bytes) -> None:
-        """After a failure, the next record begins on a line of its own."""
-        rest = b"\n" * self._torn + lines
-        while rest:
-            with self._caller.acting() if self._caller else contextlib.nullcontext():
-                written = os.write(self._fd, rest)
-            self._torn = rest[written - 1] != 0x0A
-            rest = rest[written:]
-
-    def close(self) -> None:
-        os.close(self._fd)
+def _bodies(sandbox: str | None, uid: int, records: list[Timed]) -> list[bytes]:
+    """Each lacks its end, which differs from chain to chain."""
+    whose, bodies = _encode({"sandbox": sandbox, "uid": uid})[1:-1], []
+    for moment, record in records:
+        when = _encode(datetime.datetime.fromtimestamp(moment, datetime.UTC))
+        body = b'{"v":%d,"time":%b,%b,%b' % (VERSION, when, whose, _encode(record)[1:-1])
+        if not body.isascii() or 0x7F in body:
+            body = _ACTIVE.sub(lambda match: f"\\u{ord(match[0]):04x}", body.decode()).encode()
+        bodies.append(body)
+    return bodies
 
 
 class Log:
-    def __init__(self, file: LogFile | None) -> None:
-        self.file = file
-        self._seq = file.last_seq if file else 0
+    """Only for the thread that runs trio."""
 
-    def line(self, moment: float, sandbox: str, uid: int, record: Record) -> bytes:
-        self._seq += 1
-        when = datetime.datetime.fromtimestamp(moment, datetime.UTC)
-        head = msgspec.json.encode({"v": VERSION, "seq": self._seq, "time": when, "sandbox": sandbox, "uid": uid})
-        line = (head[:-1] + b"," + msgspec.json.encode(record)[1:]).decode()
-        return _ACTIVE.sub(lambda match: f"\\u{ord(match[0]):04x}", line).encode() + b"\n"
+    def __init__(self, file: LogFile | None, journal: Journal | None = None) -> None:
+        self.file = file
+        self.counts = Counts()
+        self.followers: set[Follower] = set()
+        self._journal = journal or (Journal() if Journal.is_ours(os.environ) else None)
+        self._head = chain.START  # of the stream, where there is no file
+        self._lost = {"file": 0, "sandbox_file": 0, "follower": 0}
+
+    def write(self, record: Record, uid: int) -> OSError | None:
+        """A record that belongs to no sandbox."""
+        return SandboxLog(self, None, uid, None).write(record)
+
+    @contextlib.contextmanager
+    def follow(self, wanted: Callable[[str | None, int], bool]) -> Iterator[Follower]:
+        """From now on. `wanted` is asked with a record's sandbox and uid."""
+        self.followers.add(follower := Follower(wanted))
+        try:
+            yield follower
+        finally:
+            self.followers.remove(follower)
+            self._lost["follower"] += follower.missed
+
+    def reopen(self) -> None:
+        try:
+            if self.file:
+                self.file.reopen()
+        except OSError as problem:
+            warn("cannot open the decision log again", cause=problem.strerror)
+
+    def lost(self) -> dict[str, int]:
+        followers = self._lost["follower"] + sum(follower.missed for follower in self.followers)
+        return {**self._lost, "follower": followers, "journal": self._journal.missed if self._journal else 0}
+
+    def heard(self, sandbox: str | None, uid: int) -> bool:
+        return bool(self.file or self._journal) or any(each.wanted(sandbox, uid) for each in self.followers)
+
+    def deliver(self, sandbox: str | None, uid: int, records: list[Timed], own: LogFile | None) -> OSError | None:
+        bodies, failure = _bodies(sandbox, uid, records), None
+        if self.file:
+            lines, failure = self.file.append(bodies)
+            self._lost["file"] += len(bodies) * bool(failure)
+        elif self.heard(sandbox, uid):
+            lines, self._head = chain.extend(self._head, bodies)
+        else:
+            lines = []
+        size = sum(map(len, lines))
+        for follower in self.followers:
+            if follower.wanted(sandbox, uid):
+                follower.add(lines, size)
+        if self._journal:
+            self._journal.send(sandbox, records, lines)
+        if own and (own_failure := own.append(bodies)[1]):
+            self._lost["sandbox_file"] += len(bodies)
+            return own_failure
+        return failure
 
 
 class SandboxLog:
     """One sandbox's records go to the daemon's log, and to the caller's if it gave one."""
 
-    def __init__(self, log: Log, sandbox: str, uid: int, own: LogFile | None) -> None:
+    def __init__(self, log: Log, sandbox: str | None, uid: int, own: LogFile | None) -> None:
         self._log, self._sandbox, self._uid = log, sandbox, uid
-        self._files = [file for file in (log.file, own) if file]
+        self._own = None if own and log.file and own.is_same(log.file) else own
+        self._folder = Folder()
+        self._clock: trio.CancelScope | None = None
         self._failing = False
 
-    def write_all(self, records: Iterable[tuple[float, Record]]) -> OSError | None:
-        if not self._files:
+    def write_all(self, records: Iterable[Timed]) -> OSError | None:
+        every = list(records)
+        self._log.counts.add(every)
+        if not self._own and not self._log.heard(self._sandbox, self._uid):
             return None
-        lines = b"".join(self._log.line(moment, self._sandbox, self._uid, record) for moment, record in records)
-        failure = None
-        for file in self._files:
-            try:
-                file.append(lines)
-            except OSError as problem:
-                failure = problem
+        failure = self._deliver(self._folder.fold(every))
+        if self._folder.busy and not self._clock:
+            self._clock = trio.CancelScope()
+            trio.lowlevel.spawn_system_task(self._write_counts, self._clock)
+        return failure
+
+    def write(self, record: Record) -> OSError | None:
+        return self.write_all([(time.time(), record)])
+
+    def _deliver(self, records: list[Timed]) -> OSError | None:
+        if not records:
+            return None
+        failure = self._log.deliver(self._sandbox, self._uid, records, self._own)
         if failure and not self._failing:
             warn("cannot write the decision log", sandbox=self._sandbox, cause=failure.strerror)
         self._failing = failure is not None
         return failure
 
-    def write(self, record: Record) -> OSError | None:
-        return self.write_all([(time.time(), record)])
+    async def _write_counts(self, clock: trio.CancelScope) -> None:
+        """A system task, since a sandbox's records begin before its nursery and outlast it. `close` ends it."""
+        try:
+            with clock:
+                while self._folder.busy:
+                    await trio.sleep(FOLD_SECONDS)
+                    self._deliver(self._folder.end_period())
+        except Exception as problem:  # trio would end the whole daemon
+            warn("cannot write the count of a flood", sandbox=self._sandbox, exc_info=problem)
+        finally:
+            self._clock = None
+
+    def close(self) -> None:
+        """Before the caller's file is closed."""
+        self._deliver(self._folder.counts())
+        if self._clock:
+            self._clock.cancel()

@@ -51,7 +51,7 @@ def test_a_log_is_appended_to_and_its_numbers_go_on(ws, log):
             file.write(torn)
         with Client.embedded(log=log) as cage:
             cage.sandbox(ws)
-    assert re.findall(r'(?m)^\{"v":1,"seq":(\d+),', log.read_text()) == ["1", "2", "3", "4"]
+    assert re.findall(r',"seq":(\d+),', log.read_text()) == ["1", "2", "3", "4"]
 
 
 def test_a_sandboxs_own_log_has_no_other_sandboxs_records(cage, box, ws, log):
