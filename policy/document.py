@@ -1,23 +1,16 @@
-"""A TOML file as tables whose every error names the file, the line and the key."""
+"""Rules files as tables. They note every error with its file, its line and its key, and read on."""
 
-import codecs
 import difflib
 import re
-import tomllib
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, TypeVar
+
+from intentcage.policy.source import MOST_PROBLEMS, Keys, Problem, RulesError, Source
 
 T = TypeVar("T")
 S = TypeVar("S", bound=str)
 
-LARGEST_FILE = 4 * 2**20
-
-_KEY = r"""(?:[\w-]+|"[^"\n]*"|'[^'\n]*')"""
-_LINE = re.compile(rf"\s*(\[*)\s*({_KEY}(?:\s*\.\s*{_KEY})*)\s*[=\]]")
-
-
-class RulesError(Exception):
-    """A rules file that cannot be used."""
+NAME = r"[A-Za-z][A-Za-z0-9_-]{0,63}"
 
 
 def suggestion(word: str, known: Collection[str]) -> str:
@@ -35,7 +28,7 @@ def flag(value: object) -> bool:
 
 def string(value: object) -> str:
     if not isinstance(value, str):
-        raise ValueError("must be a string")
+        raise ValueError("must be a string, in quotes")
     return value
 
 
@@ -58,37 +51,44 @@ def one_of(choices: Collection[S]) -> Callable[[object], S]:
     return choose
 
 
-def _decode(raw: bytes, source: str) -> str:
-    if len(raw) > LARGEST_FILE:
-        raise RulesError(f"{source}: a rules file has at most {LARGEST_FILE // 2**20} MiB")
-    encoding = "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    try:
-        text = raw.decode(encoding)
-    except UnicodeDecodeError as problem:
-        line = raw.count(b"\n", 0, problem.start) + 1
-        raise RulesError(f"{source}:{line}: this is not UTF-8 text. Save the file as UTF-8.") from None
-    if "\0" in text:
-        raise RulesError(f"{source}:1: this is not UTF-8 text, for it has NUL bytes. Save the file as UTF-8.")
-    return re.sub(r"\r\n?", "\n", text)
+def dotted(keys: Keys) -> str:
+    return ".".join(key if re.fullmatch(r"[\w-]{1,80}", key) else repr(key[:80]) for key in keys)
+
+
+class Document:
+    """One file, or one with all that it includes."""
+
+    def __init__(self, main: Source, problems: list[Problem]) -> None:
+        self.sources = [main]
+        self.values = dict(main.values)
+        self.origins: dict[Keys, Source] = {}  # for what came from another file than the first
+        self.problems = problems
+        self.failed = set(main.lost)
+        problems += [problem for problem in main.problems if problem not in problems]
+
+    @property
+    def top(self) -> "Table":
+        return Table(self, self.values, ())
+
+    def origin(self, keys: Keys) -> Source:
+        origins = (self.origins[keys[:depth]] for depth in range(len(keys), 0, -1) if keys[:depth] in self.origins)
+        return next(origins, self.sources[0])
+
+    def locate(self, keys: Keys, message: str, item: str | None = None) -> Problem:
+        source = self.origin(keys)
+        return Problem(source.name, source.line(keys, item), f"{dotted(keys)}: {message}")
+
+    def note(self, problem: Problem) -> None:
+        self.problems.append(problem)
+        if len(self.problems) >= MOST_PROBLEMS:
+            raise RulesError(*self.problems, Problem(problem.file, 0, f"stopped after {MOST_PROBLEMS} errors"))
 
 
 class Table:
-    def __init__(self, values: dict[str, Any], keys: tuple[str, ...], source: str, text: str) -> None:
-        self._values, self._keys, self._source, self._text = values, keys, source, text
+    """After an error it hands out a default, so what is built from it holds only if the document has no problems."""
 
-    @classmethod
-    def parse(cls, raw: bytes, source: str) -> "Table":
-        text = _decode(raw, source)
-        try:
-            return cls(tomllib.loads(text), (), source, text)
-        except RecursionError:
-            raise RulesError(f"{source}: its values are nested too deeply") from None
-        except ValueError as problem:
-            place = re.search(r" \(at (?:line (\d+), column \d+|end of document)\)", str(problem))
-            lines = text.rstrip("\n").split("\n")
-            line = min(int(place[1]), len(lines)) if place and place[1] else len(lines)
-            cause = str(problem)[: place.start() if place else None]
-            raise RulesError(f"{source}:{line}: not valid TOML: {cause}, in {lines[line - 1].strip()[:80]!r}") from None
+    def __init__(self, document: Document, values: dict[str, Any], keys: Keys) -> None:
+        self._document, self._values, self._keys = document, values, keys
 
     def __contains__(self, key: str) -> bool:
         return key in self._values
@@ -96,54 +96,56 @@ class Table:
     def __len__(self) -> int:
         return len(self._values)
 
-    def _line(self, keys: tuple[str, ...]) -> int:
-        """The first line that spells most of these keys: tomllib keeps no positions."""
-        best, found = 0, 1
-        header: tuple[str, ...] = ()
-        for number, line in enumerate(self._text.split("\n"), 1):
-            if match := _LINE.match(line):
-                spelt = tuple(key.strip("\"'") for key in re.findall(_KEY, match[2]))
-                header = spelt if match[1] else header
-                full = spelt if match[1] else header + spelt
-                shared = min(len(full), len(keys))
-                if full[:shared] == keys[:shared] and shared > best:
-                    best, found = shared, number
-        return found
-
-    def error(self, key: str | None, message: str) -> RulesError:
+    def complain(self, key: str | None, message: str, item: str | None = None) -> None:
         keys = self._keys if key is None else (*self._keys, key)
-        name = ".".join(key if re.fullmatch(r"[\w-]+", key) else repr(key) for key in keys)
-        return RulesError(f"{self._source}:{self._line(keys)}: {name}: {message}")
+        self._document.failed.add(keys)
+        self._document.note(self._document.locate(keys, message, item))
+
+    def sound(self, *keys: str) -> bool:
+        """Whether these keys were read without an error. A check that builds on one that was not only repeats it."""
+        wanted = [(*self._keys, key) for key in keys]
+        return not any(one[: len(other)] == other[: len(one)] for one in wanted for other in self._document.failed)
 
     def only(self, *known: str) -> None:
         for key in self._values:
             if key not in known:
-                raise self.error(key, f"unknown key. {suggestion(key, known)}")
+                self.complain(key, f"unknown key. {suggestion(key[:80], known)}")
+                self._document.failed.update((*self._keys, meant) for meant in difflib.get_close_matches(key, known, 1))
 
     def value(self, key: str, parse: Callable[[Any], T], default: T) -> T:
         """`parse` raises ValueError with the cause."""
         try:
             return parse(self._values[key]) if key in self._values else default
         except ValueError as problem:
-            raise self.error(key, str(problem)) from None
+            self.complain(key, str(problem))
+            return default
 
     def each(self, key: str, parse: Callable[[str], T]) -> tuple[T, ...]:
-        def parse_all(items: object) -> tuple[T, ...]:
-            if not isinstance(items, list) or not all(isinstance(item, str) for item in items):
-                raise ValueError('must be a list of strings, such as ["a", "b"]')
-            return tuple(map(parse, items))
-
-        return self.value(key, parse_all, ())
+        items, found = self._values.get(key, []), []
+        if not isinstance(items, list) or not all(isinstance(item, str) for item in items):
+            self.complain(key, 'must be a list of strings, such as ["a", "b"]')
+            return ()
+        for item in items:
+            try:
+                found.append(parse(item))
+            except ValueError as problem:
+                self.complain(key, str(problem), item)
+        return tuple(found)
 
     def table(self, key: str) -> "Table":
         values = self._values.get(key, {})
         if not isinstance(values, dict):
-            raise self.error(key, "must be a table")
-        return Table(values, (*self._keys, key), self._source, self._text)
+            self.complain(key, f"must be a table. Write it as [{dotted((*self._keys, key))}], with its keys below.")
+            values = {}
+        return Table(self._document, values, (*self._keys, key))
 
-    def tables(self, key: str) -> Iterator[tuple[str, "Table"]]:
+    def tables(self, key: str, *, several: bool = False) -> Iterator[tuple[str, "Table"]]:
+        """`several`: tables in double brackets may share a name."""
         outer = self.table(key)
-        for name in outer._values:
-            if not re.fullmatch(r"[A-Za-z][\w-]{0,63}", name, re.ASCII):
-                raise outer.error(name, "a name is a letter and up to 63 letters, digits, `-` or `_`")
-            yield name, outer.table(name)
+        for name, values in outer._values.items():
+            if not re.fullmatch(NAME, name):
+                outer.complain(name, "a name is a letter and up to 63 letters, digits, `-` or `_`")
+            if several and values and isinstance(values, list) and all(isinstance(each, dict) for each in values):
+                yield from ((name, Table(self._document, each, (*outer._keys, name))) for each in values)
+            else:
+                yield name, outer.table(name)

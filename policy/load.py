@@ -2,58 +2,117 @@
 
 import functools
 import hashlib
-import re
 from collections.abc import Callable, Collection
 from importlib import resources
 
 from msgspec.structs import replace
 
-from intentcage.policy import hosts, load_network, load_oversight, patterns
-from intentcage.policy.document import Table, flag, number, one_of, string, suggestion
+from intentcage.policy import examples, hosts, load_network, load_oversight, spelling
+from intentcage.policy.document import Document, Table, flag, number, one_of, string, suggestion
 from intentcage.policy.network import INDEXES
 from intentcage.policy.patterns import Pattern
-from intentcage.policy.rules import GIT, Access, Floor, Forbid, Group, IntentRule, Limits, Parameter, Rules, Template
+from intentcage.policy.rules import (
+    CAPABILITIES,
+    GIT,
+    Access,
+    Floor,
+    Forbid,
+    Group,
+    IntentRule,
+    Limits,
+    Parameter,
+    Rules,
+)
+from intentcage.policy.source import RulesError, Source
 from intentcage.policy.units import parse_duration, parse_size
 
 VERSION = 1
-BUILT_IN = ("default", "strict")
+PROFILES = ("default", "strict")
+BUILT_IN = (*PROFILES, "coding-agent", "data-analyst", "reviewer")
+SETTINGS = ("sandbox", "network", "approvals", "alerts", "budget", "quota")
+NAMED = ("forbid", "intent", "combination", "example", "callers")  # each holds tables under names of the author's
 COMMON_PARAMETERS = ("ttl", "uses", "why")
 DESCRIPTOR_PARAMETERS = ("fd", "to", "access")
 
 _DEFAULT_TTL = 60.0
 _LIMIT_KEYS = ("memory", "cpus", "processes")
 # A running process cannot be given a capability, so a lease has only what the broker can use on its behalf.
-_LEASED_CAPABILITIES = ("net_bind_service",)
-_FLOOR_CAPABILITIES = (*_LEASED_CAPABILITIES, "net_raw")
+LEASED_CAPABILITIES = ("net_bind_service",)
 
 
 @functools.cache
 def built_in(name: str = "default") -> Rules:
-    return load(resources.files(__package__).joinpath(f"{name}.toml").read_bytes(), f"built-in {name}")
+    return load(built_in_text(name), f"built-in:{name}")
+
+
+def built_in_text(name: str) -> bytes:
+    return resources.files(__package__).joinpath(f"{one_of(BUILT_IN)(name)}.toml").read_bytes()
 
 
 def load(raw: bytes, source: str) -> Rules:
-    top = Table.parse(raw, source)
-    top.only("version", "extends", "sandbox", "network", "forbid", "intent", *load_oversight.TABLES)
-    if top.value("version", repr, "") != str(VERSION):
-        raise top.error("version", f"this release reads files that begin with `version = {VERSION}`")
-    base = top.value("extends", lambda name: built_in(one_of(BUILT_IN)(name)), Rules())
+    """One file that stands alone. `load_book` reads those that name other files."""
+    document = Document(Source(raw, source), [])
+    for key in ("include", "callers"):
+        if key in document.top:
+            document.top.complain(key, "names other files, so these rules must be read from a file")
+    rules = rules_of(document)
+    examples.read(document.top)
+    if document.problems:
+        raise RulesError(*document.problems)
+    return rules
 
+
+def digest(*parts: bytes) -> str:
+    return "sha256:" + hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).hexdigest()
+
+
+def check_version(top: Table) -> None:
+    if top.value("version", repr, "") != str(VERSION) and top.sound("version"):
+        top.complain("version", f"this release reads files that begin with `version = {VERSION}`")
+
+
+def _beneath(main: Rules, base: Rules) -> Rules:
+    """What the rules of some callers start from: the intents of `base`, and all else of `main`."""
+    floor, oversight = main.floor, main.oversight
+    return replace(
+        main,
+        digest=digest(main.digest.encode(), base.digest.encode()),
+        floor=replace(floor, strict=floor.strict or base.floor.strict, agent_intents=base.floor.agent_intents),
+        forbids=main.forbids + base.forbids,
+        intents=base.intents,
+        oversight=replace(oversight, combinations=oversight.combinations + base.oversight.combinations),
+    )
+
+
+def _intents(top: Table, base: Rules) -> tuple[dict[str, IntentRule], set[str]]:
+    """Those in force, and the names of all that other rules may speak of."""
     intents = dict(base.intents)
     known = set(intents)
     for name, table in top.tables("intent"):
         if table.value("enabled", flag, True):
             intents[name] = _intent(name, table)
-        elif name not in intents and len(table) == 1:
-            raise table.error("enabled", f"there is no such intent to remove. {suggestion(name, known)}")
-        else:
-            intents.pop(name, None)
+        elif intents.pop(name, None) is None and len(table) == 1 and top.sound("extends"):
+            table.complain("enabled", f"there is no such intent to remove. {suggestion(name, known)}")
         known.add(name)
-    forbids = base.forbids + tuple(_forbid(name, table, known) for name, table in top.tables("forbid"))
+    return intents, known
+
+
+def rules_of(document: Document, main: Rules | None = None) -> Rules:
+    """They hold only if the document has no problems afterwards. With `main`, they are the rules of some callers."""
+    top = document.top
+    top.only("version", "extends", "include", *SETTINGS, *NAMED)
+    check_version(top)
+    base = top.value("extends", lambda name: built_in(one_of(BUILT_IN)(name)), Rules())
+    base = _beneath(main, base) if main else base
+    intents, known = _intents(top, base)
+    whole = top.sound("extends", "include") and not document.failed & {(), ("intent",)}
+    known_intent, live_intent = (one_of(known), one_of(intents)) if whole else (str, str)
+    own = [_forbid(name, table, known_intent) for name, table in top.tables("forbid", several=True)]
+    forbids = dict.fromkeys([*base.forbids, *own])
     return Rules(
-        digest="sha256:" + hashlib.sha256(base.digest.encode() + raw).hexdigest(),
-        floor=_floor(top.table("sandbox"), base.floor, intents),
-        network=load_network.network_rules(top.table("network")),
+        digest=digest(base.digest.encode(), *sorted(source.raw for source in document.sources)),
+        floor=_floor(top.table("sandbox"), base.floor, live_intent),
+        network=load_network.network_rules(top.table("network"), base.network),
         forbids=tuple(sorted(forbids, key=lambda forbid: forbid.rule)),
         intents={name: load_oversight.with_implied_labels(intents[name], forbids) for name in sorted(intents)},
         oversight=load_oversight.oversight(top, base.oversight),
@@ -63,35 +122,13 @@ def load(raw: bytes, source: str) -> Rules:
 def _capability(allowed: Collection[str]) -> Callable[[str], str]:
     def check(text: str) -> str:
         name = text.lower().removeprefix("cap_")
-        if name in _FLOOR_CAPABILITIES and name not in allowed:
+        if name in CAPABILITIES and name not in allowed:
             raise ValueError(f"{text!r} cannot be taken back once used, so only [sandbox] can grant it")
         if name not in allowed:
             raise ValueError(f"{text!r} is not one that leaves the floor whole. Choose from: {', '.join(allowed)}.")
         return name
 
     return check
-
-
-def _pattern(text: str) -> Pattern:
-    """Rules are stricter than intents: a forbid with a stray space or a foreign `~` would cover nothing."""
-    if re.match(r"\s|~[^/]|\$\{?HOME\b", text) or re.search(r"(?<!\\)\s$", text):
-        raise ValueError(
-            f"the pattern {text!r} begins or ends with a space, `~name` or `$HOME`. "
-            "Write `~/` for the caller's home, or put a backslash before the character if it is part of the name."
-        )
-    return patterns.parse(text)
-
-
-def _template(parameters: Collection[str]) -> Callable[[str], Template]:
-    def parse(text: str) -> Template:
-        match = re.fullmatch(r"\{([\w-]+)\}(/.*)?", text, re.DOTALL)
-        rest = "." + (match[2] or "") if match else text
-        for name in (*parameters, GIT):
-            if re.search(rf"(?<!\\)\{{{name}\}}", rest):
-                raise ValueError(f"in {text!r}, {{{name}}} must stand alone or come first, before a slash")
-        return Template(_pattern(rest), one_of([*parameters, GIT])(match[1]) if match else None)
-
-    return parse
 
 
 def _limits(table: Table, base: Limits) -> Limits:
@@ -103,17 +140,17 @@ def _limits(table: Table, base: Limits) -> Limits:
 
 
 def _whole_tree(text: str) -> Pattern:
-    pattern = _pattern(text)
+    pattern = spelling.pattern(text)
     if pattern.start == "workspace" or not pattern.names or any(len(name) != 1 for name in pattern.names):
         raise ValueError(f"{text!r} must be one file or folder outside the workspace, such as /opt/toolchain/**")
     return pattern
 
 
-def _floor(table: Table, base: Floor, intents: Collection[str]) -> Floor:
+def _floor(table: Table, base: Floor, intent: Callable[[str], str]) -> Floor:
     table.only(
         "read", *_LIMIT_KEYS, "disk", "written", "cpu_time", "profile", "without", "capabilities", "agent_intents"
     )
-    strict = table.value("profile", one_of(BUILT_IN), "strict" if base.strict else "default") == "strict"
+    strict = table.value("profile", one_of(PROFILES), "strict" if base.strict else "default") == "strict"
     return replace(
         base,
         read=base.read + table.each("read", _whole_tree),
@@ -123,14 +160,14 @@ def _floor(table: Table, base: Floor, intents: Collection[str]) -> Floor:
         cpu_time=table.value("cpu_time", parse_duration, base.cpu_time),
         strict=strict,
         without=base.without.union(Group if strict else (), table.each("without", one_of(list(Group)))),
-        capabilities=base.capabilities.union(table.each("capabilities", _capability(_FLOOR_CAPABILITIES))),
-        agent_intents=base.agent_intents.union(table.each("agent_intents", one_of(intents))),
+        capabilities=base.capabilities.union(table.each("capabilities", _capability(CAPABILITIES))),
+        agent_intents=base.agent_intents.union(table.each("agent_intents", intent)),
     )
 
 
-def _forbid(name: str, table: Table, intents: Collection[str]) -> Forbid:
+def _forbid(name: str, table: Table, intent: Callable[[str], str]) -> Forbid:
     table.only("about", "read", "write", "except", "except_new", "unless")
-    template = _template(())
+    template = spelling.template(())
     forbid = Forbid(
         rule=f"forbid.{name}",
         about=table.value("about", string, ""),
@@ -138,10 +175,10 @@ def _forbid(name: str, table: Table, intents: Collection[str]) -> Forbid:
         write=table.each("write", template),
         excepted=table.each("except", template),
         except_new=table.each("except_new", template),
-        unless=frozenset(table.each("unless", one_of(intents))),
+        unless=frozenset(table.each("unless", intent)),
     )
-    if not forbid.read and not forbid.write:
-        raise table.error(None, "forbids nothing. Give it `read` or `write` patterns.")
+    if not forbid.read and not forbid.write and table.sound("read", "write"):
+        table.complain(None, "forbids nothing. Give it `read` or `write` patterns.")
     return forbid
 
 
@@ -153,25 +190,27 @@ def _intent(name: str, table: Table) -> IntentRule:
     for key, entry in table.tables("params"):
         entry.only("within")
         if key in (*COMMON_PARAMETERS, *DESCRIPTOR_PARAMETERS, GIT, INDEXES, "name"):
-            raise entry.error(None, "this name has a built-in meaning. Choose another.")
+            entry.complain(None, "this name has a built-in meaning. Choose another.")
         if key in braced:
             host_params[key] = entry.each("within", hosts.parse)
         else:
-            params[key] = Parameter(entry.each("within", _pattern))
-        if not entry.each("within", str):
-            raise entry.error(None, 'needs `within`, the most that it may name, such as { within = ["src/**"] }')
-    for key in set(braced) - {*host_params, INDEXES}:
-        raise table.error("connect", f"{{{key}}} is not one of its params. {suggestion(key, [*params, INDEXES])}")
+            params[key] = Parameter(entry.each("within", spelling.pattern))
+        if entry.sound("within") and not entry.each("within", str):
+            entry.complain(None, 'needs `within`, the most that it may name, such as { within = ["src/**"] }')
+    for key in set(braced) - {*host_params, INDEXES} if table.sound("params") else ():
+        table.complain("connect", f"{{{key}}} is not one of its params. {suggestion(key, [*params, INDEXES])}")
     reachable = [*reach.hosts, *(pattern for within in host_params.values() for pattern in within)]
     for key, narrowing in (("requests", reach.requests), ("credentials", reach.credentials)):
         for each in narrowing:  # a misspelt host would leave the real one wide open
-            if INDEXES not in braced and not any(map(each.host.overlaps, reachable)):
-                raise table.error(key, f"{each.host} is not a host that `connect` reaches")
+            named = each.host != hosts.HostPattern("") and table.sound("connect", "params")
+            if named and INDEXES not in braced and not any(map(each.host.overlaps, reachable)):
+                close = suggestion(str(each.host), list(map(str, reachable)))
+                table.complain(key, f"{each.host} is not a host that `connect` reaches. {close}")
     max_ttl = table.value("max_ttl", parse_duration, 0.0)
     ttl = table.value("ttl", parse_duration, min(_DEFAULT_TTL, max_ttl or _DEFAULT_TTL))
     if 0 < max_ttl < ttl:
-        raise table.error("max_ttl", "must not be shorter than ttl")
-    template = _template(params)
+        table.complain("max_ttl", "must not be shorter than ttl. Raise it, or lower ttl.")
+    template = spelling.template(params if table.sound("params") else None)
     return IntentRule(
         name=name,
         ttl=ttl,
@@ -185,7 +224,7 @@ def _intent(name: str, table: Table) -> IntentRule:
         host_params=host_params,
         uses_indexes=INDEXES in braced,
         calls=frozenset(table.each("calls", one_of(list(Group)))),
-        capabilities=frozenset(table.each("capabilities", _capability(_LEASED_CAPABILITIES))),
+        capabilities=frozenset(table.each("capabilities", _capability(LEASED_CAPABILITIES))),
         descriptor=frozenset(table.each("descriptor", one_of((Access.READ, Access.WRITE)))),
         limits=_limits(table, Limits()),
         fresh_home=table.value("fresh_home", flag, False),

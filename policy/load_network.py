@@ -44,24 +44,25 @@ def _absolute(value: object) -> str:
     return os.path.normpath(string(value))
 
 
-def network_rules(table: Table) -> NetworkRules:
+def network_rules(table: Table, base: NetworkRules) -> NetworkRules:
     table.only("level", "hosts", "private", "dns", "proxy", "authorities")
-    level = table.value("level", one_of(list(Level)), Level.LISTED if "hosts" in table else Level.PUBLIC)
-    if (level is Level.LISTED) != ("hosts" in table):
-        raise table.error("level", 'the level "listed" needs `hosts`, and no other level takes them')
+    level = table.value("level", one_of(list(Level)), Level.LISTED if "hosts" in table else base.level)
+    listed = "hosts" in table or level is base.level is Level.LISTED
+    if (level is Level.LISTED) != listed and table.sound("level", "hosts"):
+        table.complain("level", 'the level "listed" needs `hosts`, and no other level takes them')
     return NetworkRules(
         level=level,
-        hosts=table.each("hosts", hosts.parse),
-        private=table.each("private", _addresses),
-        dns=table.each("dns", _server),
-        proxy=table.value("proxy", proxy_url, None),
-        authorities=table.each("authorities", _absolute),
+        hosts=table.each("hosts", hosts.parse) if "hosts" in table or level is not base.level else base.hosts,
+        private=table.each("private", _addresses) if "private" in table else base.private,
+        dns=table.each("dns", _server) if "dns" in table else base.dns,
+        proxy=table.value("proxy", proxy_url, base.proxy),
+        authorities=table.each("authorities", _absolute) if "authorities" in table else base.authorities,
     )
 
 
 def _host(table: Table) -> HostPattern:
-    if "host" not in table:
-        raise table.error(None, "needs `host`")
+    if "host" not in table and table.sound("host"):
+        table.complain(None, 'needs `host`, such as host = "api.example.com"')
     return table.value("host", lambda value: hosts.parse(string(value)), HostPattern(""))
 
 
@@ -96,9 +97,9 @@ def _credential(table: Table) -> Credential:
     table.only("host", "file", "variable", "header", "format", "placeholder", "plain_http")
     host = _host(table)
     if host.name.startswith("*") or (host.network and host.network.num_addresses > 1):
-        raise table.error("host", "a credential is for one host")
-    if ("file" in table) == ("variable" in table):
-        raise table.error(None, "needs either `file` or `variable`, to say where the secret is")
+        table.complain("host", "a credential is for one host. Name it without a star or a range.")
+    if ("file" in table) == ("variable" in table) and table.sound("file", "variable"):
+        table.complain(None, "needs either `file` or `variable`, to say where the secret is")
     return Credential(
         host=host,
         file=table.value("file", _absolute, None),

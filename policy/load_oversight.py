@@ -24,7 +24,6 @@ from intentcage.policy.oversight import (
 from intentcage.policy.rules import Forbid, IntentRule
 from intentcage.policy.units import parse_duration, parse_size
 
-TABLES = ("approvals", "combination", "alerts", "budget", "quota")
 INTENT_KEYS = ("approval", "ask_on_denial", "labels", "without_labels")
 
 _COUNT = number(1, 10**9, int)
@@ -56,8 +55,8 @@ def _approvals(table: Table, base: Approvals) -> Approvals:
 def _combination(name: str, table: Table) -> Combination:
     table.only("about", "labels", "then")
     labels = frozenset(table.each("labels", one_of(LABELS)))
-    if len(labels) < 2:
-        raise table.error("labels", f"needs two or three of: {', '.join(LABELS)}")
+    if len(labels) < 2 and table.sound("labels"):
+        table.complain("labels", f"needs two or three of: {', '.join(LABELS)}")
     asks = table.value("then", one_of(("refuse", "ask")), "refuse") == "ask"
     return Combination(f"combination.{name}", labels, asks, table.value("about", string, ""))
 
@@ -76,7 +75,8 @@ def oversight(top: Table, base: Oversight) -> Oversight:
     alerts.only(*Sign)
     budget.only("leases", "time")
     quota.only("sandboxes", "memory", "requests")
-    combinations = [*base.combinations, *(_combination(name, table) for name, table in top.tables("combination"))]
+    own = [_combination(name, table) for name, table in top.tables("combination", several=True)]
+    combinations = dict.fromkeys([*base.combinations, *own])
     return Oversight(
         approvals=_approvals(top.table("approvals"), base.approvals),
         combinations=tuple(sorted(combinations, key=lambda each: (each.asks, each.rule))),

@@ -12,6 +12,8 @@ from intentcage.policy.patterns import Pattern
 GIT = "git"
 """`{git}` in a pattern: the git folders that belong to the workspace, wherever they lie."""
 
+CAPABILITIES = ("net_bind_service", "net_raw")
+
 
 class Access(enum.StrEnum):
     READ = "read"

@@ -44,10 +44,10 @@ def table(name: str, entries: Mapping[str, Value]) -> str:
 
 
 def spelt(pattern: Pattern) -> str:
-    """As a rule must spell it, where braces and `$HOME` have a meaning."""
+    """As a rule must spell it, where what is special to a shell needs a backslash."""
     if pattern == Pattern((), "home"):
         return "~"
-    return re.sub(r"(\\.)|\{|^\$", lambda match: match[1] or "\\" + match[0], str(pattern))
+    return re.sub(r"(\\.)|[{$?%]|^!|\[(?=[!^]?\w-\w)", lambda match: match[1] or "\\" + match[0], str(pattern))
 
 
 def spelt_template(template: Template) -> str:

@@ -3,9 +3,9 @@ import codecs
 import msgspec
 import pytest
 
-from intentcage.policy.document import RulesError
 from intentcage.policy.load import built_in, load
 from intentcage.policy.rules import Limits
+from intentcage.policy.source import RulesError
 from intentcage.policy.units import parse_duration, parse_size
 
 SAMPLE = """\
