@@ -1,6 +1,7 @@
 """The system calls that are not trapped but allowed, in named groups, each with its reason.
 
 Any call that is neither here nor in `traps` gives ENOSYS, so that libc falls back: clone3 and io_uring among them.
+Where a machine lacks an old call, such as `poll`, its successor in `kernel/arch.py` stands in its place.
 """
 
 from typing import NamedTuple

@@ -1,7 +1,7 @@
 """Compiles the seccomp filters from the tables in `traps` and `allowed`.
 
 libseccomp cannot say "allow a call, except with these arguments", so a command has two filters: the exceptions, and
-the table. The kernel takes the stricter answer. A call of another ABI (i386, x32) gives ENOSYS in both.
+the table. The kernel takes the stricter answer. A call of another ABI (i386, x32, 32-bit Arm) gives ENOSYS in both.
 """
 
 import errno
@@ -10,13 +10,13 @@ import functools
 import os
 import socket
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pyseccomp
 
 from intentcage.broker import allowed, traps
 from intentcage.broker.traps import Bits
-from intentcage.kernel.arch import NUMBERS
+from intentcage.kernel import arch
 from intentcage.kernel.files import INODE_IOCTLS
 from intentcage.kernel.namespaces import CLONE_THREAD
 from intentcage.kernel.sockets import SOCKET_TYPE_MASK
@@ -26,6 +26,7 @@ from intentcage.policy.rules import Group
 _INT = 0xFFFFFFFF  # the kernel ignores the high half of an int argument, so a filter must too
 _DOMAINS = (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6, socket.AF_NETLINK)
 _BINARY_TREE = 2
+_UNKNOWN = -1  # __NR_SCMP_ERROR. A call that libseccomp knows from another machine has a lower number
 
 
 class Filter(NamedTuple):
@@ -34,57 +35,77 @@ class Filter(NamedTuple):
     possible: frozenset[str]  # the calls that can succeed with no lease on a group
 
 
-def number(name: str) -> int:
-    found = NUMBERS.get(name) or int(pyseccomp.resolve_syscall(pyseccomp.Arch.NATIVE, name))
-    if found < 0:
+def number(name: str, machine: str = arch.NAME) -> int | None:
+    """None for a call that this machine lacks, as aarch64 lacks open and fork."""
+    column = arch.MACHINES[machine]
+    found = column.numbers.get(name) or int(pyseccomp.resolve_syscall(column.audit, name))
+    if found == _UNKNOWN:
         raise LookupError(f"libseccomp does not know the system call {name}")
-    return found
+    return found if found >= 0 else None
 
 
-def _new(default: int) -> Any:
-    rules = pyseccomp.SyscallFilter(default)
-    rules.set_attr(pyseccomp.Attr.ACT_BADARCH, pyseccomp.ERRNO(errno.ENOSYS))
-    rules.set_attr(pyseccomp.Attr.CTL_OPTIMIZE, _BINARY_TREE)
-    return rules
+def _calls(group: allowed.Allowed, machine: str) -> set[str]:
+    return {arch.MACHINES[machine].successors.get(name, name) for name in group.calls.split()}
 
 
-def _add(rules: Any, action: int, name: str, *tests: Bits) -> None:
-    rules.add_rule(action, number(name), *(pyseccomp.Arg(n, pyseccomp.MASKED_EQ, *bits) for n, *bits in tests))
+class _Rules:
+    def __init__(self, default: int, machine: str) -> None:
+        self._machine = machine
+        self._rules = pyseccomp.SyscallFilter(default)
+        self._rules.set_attr(pyseccomp.Attr.ACT_BADARCH, pyseccomp.ERRNO(errno.ENOSYS))
+        self._rules.set_attr(pyseccomp.Attr.CTL_OPTIMIZE, _BINARY_TREE)
+        if machine != arch.NAME:
+            self._rules.add_arch(arch.MACHINES[machine].audit)
+            self._rules.remove_arch(arch.NATIVE.audit)
 
+    def add(self, action: int, name: str, *tests: "Bits | pyseccomp.Arg") -> None:
+        if (found := number(name, self._machine)) is None:
+            return
+        # libseccomp takes any number for its own machine, but for another only a name that it knows.
+        if self._machine != arch.NAME and (found := pyseccomp.resolve_syscall(arch.NATIVE.audit, name)) == _UNKNOWN:
+            return
+        arguments = [
+            pyseccomp.Arg(test.argument, pyseccomp.MASKED_EQ, test.mask, test.value) if isinstance(test, Bits) else test
+            for test in tests
+        ]
+        self._rules.add_rule(action, found, *arguments)
 
-def _export(rules: Any) -> bytes:
-    with open(os.memfd_create("filter"), "w+b") as file:
-        rules.export_bpf(file)
-        file.seek(0)
-        return file.read()
+    def export(self) -> bytes:
+        with open(os.memfd_create("filter"), "w+b") as file:
+            self._rules.export_bpf(file)
+            file.seek(0)
+            return file.read()
 
 
 @functools.cache
-def command_filter(reads: bool, without: frozenset[Group], strict: bool) -> Filter:
-    rules = _new(pyseccomp.ERRNO(errno.ENOSYS))
+def command_filter(reads: bool, without: frozenset[Group], strict: bool, machine: str = arch.NAME) -> Filter:
+    rules = _Rules(pyseccomp.ERRNO(errno.ENOSYS), machine)
     table = traps.table(reads, without)
-    plain = {name for group in allowed.FLOOR.values() for name in group.calls.split()}
+    plain = {name for group in allowed.FLOOR.values() for name in _calls(group, machine)}
     if strict:
-        few = set(allowed.STRICT.calls.split())
+        few = _calls(allowed.STRICT, machine)
         plain &= few
         # What cannot succeed stays trapped, so that the log shows the attempt.
         table = [trap for trap in table if trap.name in (*few, *traps.NEVER, "execve", "execveat") or trap.group]
     trapped = {}
     for trap in table:
+        if (found := number(trap.name, machine)) is None:
+            continue
         if trap.group and trap.group not in without:
             plain.add(trap.name)
             continue
-        trapped[number(trap.name)] = trap.name
+        trapped[found] = trap.name
         if not trap.when:
-            _add(rules, pyseccomp.NOTIFY, trap.name)
+            rules.add(pyseccomp.NOTIFY, trap.name)
         for test in trap.when:
-            _add(rules, pyseccomp.NOTIFY, trap.name, test)
+            rules.add(pyseccomp.NOTIFY, trap.name, test)
         for test in trap.unless:
-            _add(rules, pyseccomp.ALLOW, trap.name, test)
+            rules.add(pyseccomp.ALLOW, trap.name, test)
+    plain = {name for name in plain if number(name, machine) is not None}
     for name in sorted(plain):
-        _add(rules, pyseccomp.ALLOW, name)
+        rules.add(pyseccomp.ALLOW, name)
     closed = {*traps.NEVER, *(trap.name for trap in traps.table(False, without) if trap.group in without)}
-    return Filter(_export(rules), trapped, frozenset(plain.union(trapped.values()) - closed))
+    return Filter(rules.export(), trapped, frozenset(plain.union(trapped.values()) - closed))
 
 
 def _exceptions(landlock_guards_sockets: bool) -> Iterator[tuple[int, str, tuple[Bits, ...]]]:
@@ -105,22 +126,22 @@ def _exceptions(landlock_guards_sockets: bool) -> Iterator[tuple[int, str, tuple
 
 
 @functools.cache
-def exceptions_filter(landlock_guards_sockets: bool) -> bytes:
-    rules = _new(pyseccomp.ALLOW)
+def exceptions_filter(landlock_guards_sockets: bool, machine: str = arch.NAME) -> bytes:
+    rules = _Rules(pyseccomp.ALLOW, machine)
     for code, name, tests in _exceptions(landlock_guards_sockets):
-        _add(rules, pyseccomp.ERRNO(code), name, *tests)
+        rules.add(pyseccomp.ERRNO(code), name, *tests)
     for name in ("socket", "socketpair"):
-        rules.add_rule(pyseccomp.ERRNO(errno.EAFNOSUPPORT), name, pyseccomp.Arg(0, pyseccomp.GT, max(_DOMAINS)))
+        rules.add(pyseccomp.ERRNO(errno.EAFNOSUPPORT), name, pyseccomp.Arg(0, pyseccomp.GT, max(_DOMAINS)))
     not_route = pyseccomp.Arg(0, pyseccomp.EQ, socket.AF_NETLINK), pyseccomp.Arg(2, pyseccomp.NE, socket.NETLINK_ROUTE)
-    rules.add_rule(pyseccomp.ERRNO(errno.EPROTONOSUPPORT), "socket", *not_route)
-    return _export(rules)
+    rules.add(pyseccomp.ERRNO(errno.EPROTONOSUPPORT), "socket", *not_route)
+    return rules.export()
 
 
 @functools.cache
-def own_filter(calls: allowed.Allowed) -> bytes:
+def own_filter(calls: allowed.Allowed, machine: str = arch.NAME) -> bytes:
     """For a broker or a relay."""
-    rules = _new(pyseccomp.ERRNO(errno.ENOSYS))
-    for name in calls.calls.split():
-        _add(rules, pyseccomp.ALLOW, name)
-    _add(rules, pyseccomp.ALLOW, "clone", Bits(0, CLONE_THREAD, CLONE_THREAD))
-    return _export(rules)
+    rules = _Rules(pyseccomp.ERRNO(errno.ENOSYS), machine)
+    for name in sorted(_calls(calls, machine)):
+        rules.add(pyseccomp.ALLOW, name)
+    rules.add(pyseccomp.ALLOW, "clone", Bits(0, CLONE_THREAD, CLONE_THREAD))
+    return rules.export()

@@ -9,8 +9,9 @@ import signal
 import struct
 import time
 from collections.abc import Iterator
+from typing import Any
 
-from intentcage.kernel import arch
+from intentcage.kernel.arch import NATIVE
 from intentcage.kernel.files import read_small
 from intentcage.kernel.libc import error, syscall
 
@@ -27,7 +28,12 @@ _WORD = 8
 _USUAL_STEP_SECONDS = 3e-4  # the shortest sleep would take longer than most stops do
 _STEP_SECONDS = 1.0  # a thread whose cgroup has spent its CPU time waits up to one period for more
 
-_Registers = ctypes.c_long * arch.REGISTER_COUNT
+_VECTOR_HEADER = struct.Struct("I8xH2x")  # struct user_sve_header: the size in use, and flags
+_VECTORS_LIVE = 1
+_MOST_VECTOR_BYTES = 1 << 14
+
+_AT = NATIVE.registers
+_Registers = ctypes.c_long * _AT.words
 
 
 def _vdso(thread: int) -> int:
@@ -43,7 +49,11 @@ def _instruction_offset() -> int:
     with open("/proc/self/maps") as maps:
         span = next(line for line in maps if line.endswith("[vdso]\n")).split()[0]
     start, end = (int(edge, 16) for edge in span.split("-"))
-    return ctypes.string_at(start, end - start).index(arch.SYSCALL_INSTRUCTION)
+    code = ctypes.string_at(start, end - start)
+    for offset in range(0, len(code), NATIVE.instruction_alignment):
+        if code.startswith(NATIVE.syscall_instruction, offset):
+            return offset
+    raise error(errno.ENOEXEC)
 
 
 class Tracee:
@@ -89,10 +99,21 @@ class Tracee:
         if self._swallowed_stop:
             os.kill(self.thread, signal.SIGSTOP)
 
-    def _registers(self, request: int, registers: "ctypes.Array[ctypes.c_long]") -> None:
-        self._request(
-            request, _NT_PRSTATUS, (ctypes.c_size_t * 2)(ctypes.addressof(registers), ctypes.sizeof(registers))
-        )
+    def _registers(self, request: int, registers: "ctypes.Array[Any]", kind: int = _NT_PRSTATUS) -> None:
+        self._request(request, kind, (ctypes.c_size_t * 2)(ctypes.addressof(registers), ctypes.sizeof(registers)))
+
+    def _live_vectors(self) -> Iterator[tuple[int, "ctypes.Array[ctypes.c_char]"]]:
+        """What a system call would discard, of a thread that was stopped in the middle of a computation."""
+        for kind in _AT.vector_sets:
+            buffer = ctypes.create_string_buffer(_MOST_VECTOR_BYTES)
+            try:
+                self._registers(_GETREGSET, buffer, kind)
+            except OSError as problem:
+                if problem.errno != errno.EINVAL:  # this processor has none
+                    raise
+            size, flags = _VECTOR_HEADER.unpack_from(buffer)
+            if flags & _VECTORS_LIVE:
+                yield kind, ctypes.create_string_buffer(buffer.raw[:size], size)
 
     def _swap_memory(self, address: int, text: bytes) -> bytes:
         old = b""
@@ -112,11 +133,12 @@ class Tracee:
         self._instruction = _vdso(self.thread) + _instruction_offset()
         saved, mask = _Registers(), ctypes.c_uint64()
         self._registers(_GETREGSET, saved)
+        vectors = list(self._live_vectors())
         self._request(_GETSIGMASK, _WORD, ctypes.byref(mask))
         self._request(_SETOPTIONS, 0, _O_TRACESYSGOOD | _O_EXITKILL)
         self._request(_SETSIGMASK, _WORD, ctypes.byref(ctypes.c_int64(-1)))
         text += bytes(_WORD - len(text) % _WORD)
-        address = saved[arch.REGISTER_STACK] - len(text)
+        address = saved[_AT.stack] - len(text)
         overwritten = self._swap_memory(address, text)
         yield address
         self._swap_memory(address, overwritten)
@@ -124,6 +146,8 @@ class Tracee:
         self._request(_INTERRUPT)
         self._step(_CONT, to_call=False)
         self._registers(_SETREGSET, saved)
+        for kind, contents in vectors:
+            self._registers(_SETREGSET, contents, kind)
         self._request(_SETSIGMASK, _WORD, ctypes.byref(mask))
         self._request(_SETOPTIONS, 0, _O_TRACESYSGOOD)
 
@@ -146,13 +170,12 @@ class Tracee:
         """Run one system call in the thread. A failure of that call comes back as a negative errno."""
         registers = _Registers()
         self._registers(_GETREGSET, registers)
-        registers[arch.REGISTER_INSTRUCTION] = self._instruction
-        registers[arch.REGISTER_INTERRUPTED_CALL] = -1
-        registers[arch.REGISTER_NUMBER] = arch.NUMBERS[name]
-        for position, value in zip(arch.REGISTER_ARGUMENTS, arguments, strict=False):
+        registers[_AT.instruction] = self._instruction
+        registers[_AT.number] = NATIVE.numbers[name]
+        for position, value in (*_AT.neutral.items(), *zip(_AT.arguments, arguments, strict=False)):
             registers[position] = value
         self._registers(_SETREGSET, registers)
         self._step(_SYSCALL, to_call=True)
         self._step(_SYSCALL, to_call=True)
         self._registers(_GETREGSET, registers)
-        return int(registers[arch.REGISTER_RESULT])
+        return int(registers[_AT.result])
