@@ -71,12 +71,19 @@ class SandboxGroup(Cgroup):
         self._daemon, self._name = daemon, name
         self._memory = 2**63
         self._freezer: FreezerV1 | None = None
+        self._accounts: Place | None = None
         self.frozen = False
 
     def remove(self) -> None:
         if self._freezer:
             self._freezer.remove()
+        if self._accounts and self._accounts not in self.places.values():  # cpuacct is often mounted with cpu
+            remove_tree(self._accounts.path)
         super().remove()
+
+    def _accounts_on_v1(self) -> Place:
+        self._accounts = self._accounts or self._daemon.on_v1("cpuacct").inside(self._name)
+        return self._accounts
 
     def freeze(self) -> None:
         """When this returns no code of a command runs. A thread that waits in the kernel freezes on its way out."""
@@ -166,7 +173,34 @@ class CommandGroup:
         pids = sandbox.places["pids"]
         self._sandbox, self._place = sandbox, pids.inside(name)
         self._others = set(sandbox.places.values()) - {pids}
+        self._account = self._place
+        # v1 counts a refused fork where it was tried, and v2 where the limit is.
+        self._counts_forks = pids if pids.v2 else self._place
+        self._refused_before = pids.figure("pids.events", "max") if pids.v2 else 0
+        self._refused: int | None = None
         os.mkdir(self._place.path, 0o755)
+
+    def count_cpu(self) -> None:
+        """Call this before `doors`, if `cpu_seconds` is wanted."""
+        if not self._place.v2:
+            accounts = self._sandbox._accounts_on_v1()
+            self._account = accounts.inside(os.path.basename(self._place.path))
+            os.makedirs(self._account.path, 0o755, exist_ok=True)
+            self._others = (self._others - {accounts} | {self._account}) - {self._place}
+
+    def cpu_seconds(self) -> float:
+        """Of all its processes, the dead ones too."""
+        if self._account.v2:
+            return self._account.figure("cpu.stat", "usage_usec") / 1e6
+        return int(self._account.words("cpuacct.usage")[0]) / 1e9
+
+    def refused_forks(self) -> int:
+        """Up to the first time that this is asked, which `kill` and `remove` do: both spoil the count on v1."""
+        if self._refused is None:
+            self._refused = 0
+            with contextlib.suppress(OSError):  # no descriptor is free, and a kill must not fail for that
+                self._refused = self._counts_forks.figure("pids.events", "max") - self._refused_before
+        return self._refused
 
     def doors(self, stack: contextlib.ExitStack) -> list[int]:
         """Descriptors to which a process writes 0 to join. On v1, `tasks` spares the kernel a global lock."""
@@ -188,6 +222,7 @@ class CommandGroup:
     def kill(self, only: int | None = None) -> None:
         """Kill every process, or one. A pid is pinned, and then seen to be in this cgroup still."""
         if only is None:
+            self.refused_forks()
             self._place.write(*(("cgroup.kill", 1) if self._place.v2 else ("pids.max", 0)), optional=True)
         killed: set[int] = set()
         while pids := [pid for pid in self.processes() if pid not in killed and only in (None, pid)][:256]:
@@ -203,5 +238,7 @@ class CommandGroup:
             self._sandbox._let_die(ours)
 
     def remove(self) -> None:
-        with contextlib.suppress(OSError):  # its last process is still leaving, so it goes with the sandbox's cgroup
-            os.rmdir(self._place.path)
+        self.refused_forks()
+        for place in {self._place, self._account}:
+            with contextlib.suppress(OSError):  # its last process is still leaving, so it goes with the sandbox's
+                os.rmdir(place.path)
