@@ -12,25 +12,43 @@ from intentcage.protocol.errors import IntentcageError
 
 StrPath = str | os.PathLike[str]
 
-_FOR_PYTHON = ("PYTHONHOME", "PYTHONUSERBASE", "LD_LIBRARY_PATH", "HOME")
+_PASSED_ON = ("PYTHONHOME", "PYTHONUSERBASE", "LD_LIBRARY_PATH", "HOME", "XDG_RUNTIME_DIR")
 
 
 def _environment() -> dict[str, str]:
     """None of the caller's secrets is in it, and the daemon imports nothing from its working folder."""
-    env = {name: os.environ[name] for name in _FOR_PYTHON if name in os.environ}
+    env = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
     if folders := [folder for folder in os.environ.get("PYTHONPATH", "").split(":") if os.path.isabs(folder)]:
         env["PYTHONPATH"] = ":".join(folders)
     return env
+
+
+def _bind(listening: socket.socket, held: contextlib.ExitStack) -> str:
+    if os.geteuid() == 0:
+        # The kernel picks an abstract name. No sandbox can reach one, and the daemon serves only its own user.
+        listening.bind("")
+        return str(listening.getsockname().decode())
+    # A plain user's daemon cannot tell its user from its own relays, nor the user nobody from all others. So its
+    # socket is a file with no name, which is reached only through a descriptor of ours.
+    import tempfile
+
+    try:
+        with tempfile.TemporaryDirectory(prefix="intentcage-") as folder, contextlib.ExitStack() as stack:
+            stack.callback(os.close, fd := os.open(folder, os.O_PATH))
+            listening.bind(path := f"/proc/self/fd/{fd}/socket")  # an address has at most 107 bytes
+            held.callback(os.close, pin := os.open(path, os.O_PATH))
+    except OSError as problem:
+        raise IntentcageError(f"cannot make the embedded daemon's socket: {problem.strerror}. Set TMPDIR.") from None
+    return f"/proc/self/fd/{pin}"
 
 
 class Embedded:
     def __init__(self, rules: StrPath | None, log: StrPath | None) -> None:
         self._lifeline, theirs = socket.socketpair()
         with theirs, socket.socket(socket.AF_UNIX) as listening:
-            # The kernel picks an abstract name. No sandbox can reach one, and the daemon serves only its own user.
-            listening.bind("")
+            self._held = contextlib.ExitStack()
+            self.address = _bind(listening, self._held)
             listening.listen(socket.SOMAXCONN)
-            self.address = listening.getsockname().decode()
             settings = {
                 "rules": rules and os.fspath(rules),
                 "log": log and os.fspath(log),
@@ -61,7 +79,7 @@ class Embedded:
             raise IntentcageError(problem)
 
     def stop(self) -> Steps[None]:
-        with self._lifeline, contextlib.suppress(OSError):
+        with self._held, self._lifeline, contextlib.suppress(OSError):
             self._lifeline.shutdown(socket.SHUT_RDWR)  # a forked child of the caller may hold a copy
         if self._process.poll() is None:
             handle = os.pidfd_open(self._process.pid)

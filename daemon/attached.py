@@ -89,6 +89,25 @@ class Attached:
                     return False
         return True
 
+    def is_mapped_by(self, thread: int) -> bool:
+        """/proc/PID/maps names no mount, but its paths start at the reader's root if they lie beneath that.
+
+        So we read it from outside and from a root in this tree. Only the paths of files in this tree differ.
+        """
+        with contextlib.suppress(OSError), open(f"/proc/{thread}/maps", "rb", buffering=0) as file:
+            outside = _mapped_paths(file.read())
+            with _inside(self.namespace) as proc:
+                points = [mount.point for mount in _mounted(proc) if mount.id in self.mount_ids]
+                if not points:
+                    return False
+                top = min(points, key=len)
+                os.chroot(root := top if os.path.isdir(top) else os.path.dirname(top))
+                file.seek(0)
+                inside = _mapped_paths(file.read())
+            root, top = (path.replace(b"\n", rb"\012") for path in (root, top))
+            return any(path.startswith(top) and path == root + inside.get(key, b"?") for key, path in outside.items())
+        return False
+
     def drop_if_dead(self) -> bool:
         """Unmount it whoever holds it, if it leads nowhere: it is one file, or a folder that has been removed."""
         with _inside(self.namespace):
@@ -98,6 +117,12 @@ class Attached:
             mounts.unmount(self.path, lazy=True)
         self.mount_ids = set()
         return True
+
+
+def _mapped_paths(maps: bytes) -> dict[tuple[bytes, bytes], bytes]:
+    """By address and inode."""
+    lines = (line.split(None, 5) for line in maps.split(b"\n"))
+    return {(fields[0], fields[4]): fields[5] for fields in lines if fields[5:]}
 
 
 def _mount_at(path: bytes) -> int:

@@ -18,12 +18,13 @@ from intentcage.daemon.children import Child
 from intentcage.daemon.host import Host
 from intentcage.daemon.indexes import Indexes
 from intentcage.daemon.layout import Step
+from intentcage.daemon.no_cgroups import NoDaemonGroup, NoSandboxGroup
 from intentcage.daemon.outside import certificates
 from intentcage.daemon.site import Site
 from intentcage.daemon.threads import in_own_thread
 from intentcage.daemon.views import Views
 from intentcage.daemon.warm import BROKER, INIT
-from intentcage.kernel import files, namespaces
+from intentcage.kernel import credentials, files, namespaces
 from intentcage.policy.decide import decides_reads
 from intentcage.policy.network import PLACEHOLDER
 from intentcage.protocol.errors import IntentcageError
@@ -46,6 +47,7 @@ class Parts(NamedTuple):
     indexes: Indexes
     index_authorities: str
     authority_key: bytes
+    warnings: list[str]  # for the caller
 
     @property
     def owner(self) -> tuple[int, int]:
@@ -57,6 +59,7 @@ async def build(
     host: Host, name: str, caller: Caller, request: CreateSandbox, own_files: list[bytes]
 ) -> AsyncIterator[Parts]:
     floor = host.rules.floor
+    warnings = [host.cgroup.check(host.rules)] if isinstance(host.cgroup, NoDaemonGroup) else []
     home_contents, indexes = plan.home_contents(request.git_identity), Indexes(request.indexes or [])
     rules = host.rules.intents.values()
     env = {each.placeholder: PLACEHOLDER for rule in rules for each in rule.reach.credentials if each.placeholder}
@@ -79,12 +82,15 @@ async def build(
 
         site = await in_own_thread(lambda: Site(held, caller, host.rules, request, own_files, indexes))
         identity = site.identity
-        cgroup = SandboxGroup(host.cgroup, name)
+        site.warnings += warnings
+        cgroup = NoSandboxGroup() if isinstance(host.cgroup, NoDaemonGroup) else SandboxGroup(host.cgroup, name)
         stack.callback(cgroup.remove)
         cgroup.limit(floor.limits)
         first = await stack.enter_async_context(
             contextlib.aclosing(await host.launcher.fork(INIT, "the sandbox's PID 1"))
         )
+        if isinstance(cgroup, NoSandboxGroup):
+            cgroup.init = own(os.dup(first.handle))
         agent = bool(floor.agent_intents)
         order = init.Build(
             steps=trust + plan.steps(identity, list(site.trees), site.aliases, cgroup.shown, agent=agent),
@@ -97,6 +103,7 @@ async def build(
             agent=agent,
             landlock_guards_sockets=host.landlock_guards_sockets,
             exceptions=filters.exceptions_filter(host.landlock_guards_sockets),
+            most_processes=floor.limits.processes if isinstance(cgroup, NoSandboxGroup) else 0,
         )
         await first.send(order, list(site.trees.values()))
         child = await stack.enter_async_context(
@@ -108,7 +115,8 @@ async def build(
             raise IntentcageError(f"cannot build the sandbox: {built.message}")
         resolver = held.enter_context(socket.socket(fileno=fds[0]))
         writable_root, *agent_socket = map(own, fds[1:])
-        namespaces.write_id_maps(first.pid, [(identity.uid, identity.uid, 1)], [(g, g, 1) for g in identity.groups])
+        if not credentials.rootless():  # there PID 1 has mapped its one id itself
+            namespaces.write_id_maps(first.pid, [(identity.uid, identity.uid, 1)], [(g, g, 1) for g in identity.groups])
         root = own(os.open(f"/proc/{first.pid}/root", os.O_PATH))
         setup = Setup(
             rules=host.rules,
@@ -138,4 +146,5 @@ async def build(
             indexes,
             certificates(request.index_authorities or ""),
             key,
+            warnings,
         )

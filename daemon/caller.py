@@ -3,10 +3,15 @@
 import contextlib
 import os
 import pwd
+from typing import ClassVar
 
 import msgspec
 
 from intentcage.kernel import credentials, processes
+
+
+def umask_of(pid: int) -> int:
+    return int(processes.status_field(processes.status(pid), b"Umask")[0], 8)
 
 
 class Caller(msgspec.Struct, frozen=True):
@@ -15,12 +20,14 @@ class Caller(msgspec.Struct, frozen=True):
     groups: tuple[int, ...]
     umask: int
 
+    usual_umask: ClassVar[int] = 0o022
+
     @classmethod
     def of(cls, connection: int) -> "Caller":
         pid, uid, gid, groups = credentials.peer(connection)
-        umask = 0o022
+        umask = cls.usual_umask
         with contextlib.suppress(OSError):  # it is in another PID namespace, or has gone
-            umask = int(processes.status_field(processes.status(pid), b"Umask")[0], 8)
+            umask = umask_of(pid)
         return cls(uid, gid, groups, umask)
 
     @property

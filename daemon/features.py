@@ -4,8 +4,9 @@ import contextlib
 import errno
 import os
 from collections.abc import Callable
+from typing import NamedTuple
 
-from intentcage.kernel import arch, landlock, mounts, namespaces, processes, seccomp
+from intentcage.kernel import arch, credentials, files, landlock, mounts, namespaces, processes, seccomp
 from intentcage.protocol.errors import IntentcageError
 
 
@@ -22,7 +23,8 @@ def _landlock() -> None:
 
 
 def _user_namespaces() -> None:
-    os.close(namespaces.user_namespace([(0, 0, 1)], [(0, 0, 1)]))
+    if not credentials.rootless():  # a plain user's daemon is in one by now
+        os.close(namespaces.user_namespace([(0, 0, 1)], [(0, 0, 1)]))
 
 
 def _mounts() -> None:
@@ -39,25 +41,53 @@ def _descriptors() -> None:
         os.close(processes.copy_descriptor(os.getpid(), fd))
 
 
+def sysctl(name: str) -> str | None:
+    try:
+        return files.read_small("/proc/sys/" + name.replace(".", "/")).decode().strip()
+    except OSError:
+        return None
+
+
+def _for_user_namespaces() -> str:
+    if credentials.rootless() and sysctl("kernel.apparmor_restrict_unprivileged_userns") == "1":
+        return (
+            "AppArmor restricts them here, as on Ubuntu 23.10 and later. Have root install the service or intentcage's "
+            "AppArmor profile, or run: sysctl kernel.apparmor_restrict_unprivileged_userns=0"
+        )
+    if credentials.rootless() and sysctl("kernel.unprivileged_userns_clone") == "0":
+        return "Have root run: sysctl kernel.unprivileged_userns_clone=1"
+    return f"Check the sysctl user.max_user_namespaces. {_PRIVILEGED}"
+
+
+class Feature(NamedTuple):
+    name: str
+    use: str
+    attempt: Callable[[], None]
+    remedy: str
+
+
 _NEW_KERNEL = "Use Linux 6.2 or later."
 _PRIVILEGED = "In a container, run it privileged."
-_FEATURES: tuple[tuple[str, Callable[[], None], str], ...] = (
-    ("libseccomp", _libseccomp, "Install it: apt-get install libseccomp2."),
-    ("Landlock", _landlock, "Use Linux 6.2 or later, with landlock in its lsm= list."),
-    ("seccomp user notification", seccomp.probe, _NEW_KERNEL),
-    ("user namespaces", _user_namespaces, f"Check the sysctl user.max_user_namespaces. {_PRIVILEGED}"),
-    ("the mount calls", _mounts, f"{_NEW_KERNEL} {_PRIVILEGED}"),
-    ("pidfd_getfd", _descriptors, f"{_NEW_KERNEL} {_PRIVILEGED}"),
+USER_NAMESPACES = Feature("user namespaces", "take a command's privileges", _user_namespaces, _for_user_namespaces())
+NEEDED = (
+    Feature("libseccomp", "compiles the filters", _libseccomp, "Install it: apt-get install libseccomp2."),
+    Feature("Landlock", "denies all writing", _landlock, "Use Linux 6.2 or later, with landlock in its lsm= list."),
+    Feature("seccomp user notification", "brings a command's calls to the broker", seccomp.probe, _NEW_KERNEL),
+    USER_NAMESPACES,
+    Feature("the mount calls", "build the tree and end leases", _mounts, f"{_NEW_KERNEL} {_PRIVILEGED}"),
+    Feature("pidfd_getfd", "lets the broker use a command's descriptors", _descriptors, f"{_NEW_KERNEL} {_PRIVILEGED}"),
 )
+
+
+def missing(feature: Feature, problem: OSError) -> IntentcageError:
+    return IntentcageError(f"cannot use {feature.name}, which the sandbox needs: {problem.strerror}. {feature.remedy}")
 
 
 def require() -> None:
     if not arch.SUPPORTED:
         raise IntentcageError(f"this release runs on {arch.MACHINE} only, and this is {os.uname().machine}")
-    if os.geteuid() != 0:
-        raise IntentcageError("the daemon needs root. Use sudo, or set INTENTCAGE_SOCKET to a daemon that root runs.")
-    for name, attempt, remedy in _FEATURES:
+    for feature in NEEDED:
         try:
-            attempt()
+            feature.attempt()
         except OSError as problem:
-            raise IntentcageError(f"cannot use {name}, which the sandbox needs: {problem.strerror}. {remedy}") from None
+            raise missing(feature, problem) from None

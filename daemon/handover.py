@@ -18,7 +18,7 @@ from intentcage.daemon.attached import Attached
 from intentcage.daemon.caller import Caller
 from intentcage.daemon.ids import RELAY_ID
 from intentcage.daemon.site import Site
-from intentcage.kernel import files, mounts, sockets
+from intentcage.kernel import credentials, files, mounts, sockets
 from intentcage.policy.intents import Handover, Refusal, Rights
 from intentcage.policy.rules import Access
 
@@ -42,6 +42,17 @@ def _directions(fd: int, site: Site, rights: Rights, handover: Handover) -> set[
     if not wanted or not wanted <= possible:
         raise Refusal(rights.rule, f"fd is not open to {' and '.join(sorted(wanted or handover.allowed))}")
     return wanted
+
+
+def _in_our_namespace(fd: int) -> int:
+    """Only a mount of our own namespace can be cloned, and a plain user's daemon is not in its caller's."""
+    if not credentials.rootless():
+        return os.dup(fd)
+    found = os.open(os.readlink(files.own_path(fd)), os.O_PATH | os.O_NOFOLLOW)
+    if not os.path.sameopenfile(found, fd):
+        os.close(found)
+        raise FileNotFoundError
+    return found
 
 
 class Handed:
@@ -73,7 +84,8 @@ class Handed:
         attributes = mounts.NOSUID | mounts.NODEV | mounts.NOEXEC | (0 if mode else mounts.RDONLY)
         # It may be a memfd or in another mount namespace, or the caller may have been given it and unable to open it.
         with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
-            stack.callback(os.close, tree := mounts.clone(self._theirs, attributes))
+            stack.callback(os.close, source := _in_our_namespace(self._theirs))
+            stack.callback(os.close, tree := mounts.clone(source, attributes))
             attached = Attached.alone(tree, self.path, empty)
             self._own(attached.namespace)
             with caller.acting():

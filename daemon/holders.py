@@ -6,7 +6,8 @@ import re
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from intentcage.kernel import files
+from intentcage.daemon.attached import Attached
+from intentcage.kernel import credentials, files
 from intentcage.kernel.processes import status_field
 
 _UNDER_WAY = re.compile(rb"\nscm_fds:\s*[1-9]")
@@ -17,6 +18,7 @@ class Grip(NamedTuple):
 
     mount_ids: Collection[int]
     streams: Collection[tuple[int, int]] = ()
+    attached: Collection[Attached] = ()  # the trees that those mounts belong to
 
 
 def _descriptor_infos(thread: int) -> Iterator[tuple[int, bytes]]:
@@ -53,6 +55,8 @@ def works_in(thread: int, grip: Grip) -> bool:
 
 
 def maps(thread: int, grip: Grip) -> bool:
+    if credentials.rootless():  # only root may follow the links in map_files
+        return any(tree.is_mapped_by(thread) for tree in grip.attached)
     with contextlib.suppress(OSError):
         folder = f"/proc/{thread}/map_files"
         return any(_leads_into(f"{folder}/{name}", grip) for name in os.listdir(folder))

@@ -12,7 +12,7 @@ import struct
 from collections.abc import Iterator, Mapping
 
 from intentcage.daemon.caller import Caller
-from intentcage.kernel import mounts, namespaces
+from intentcage.kernel import credentials, mounts, namespaces
 from intentcage.kernel.namespaces import IdRange
 from intentcage.protocol.errors import IntentcageError
 
@@ -46,6 +46,8 @@ def _belongs_to_someone(id: int) -> bool:
 
 def reserve(stack: contextlib.ExitStack) -> int:
     """An id is ours while we lock its byte of one file, which all daemons on the host share."""
+    if credentials.rootless():
+        return os.geteuid()  # the only one that there is
     os.makedirs(os.path.dirname(LOCKS), 0o755, exist_ok=True)
     locks = os.open(LOCKS, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
     stack.callback(os.close, locks)
@@ -87,7 +89,9 @@ class Identity:
         owner, groups = _owner(caller, os.fstat(workspace))
         self.uid = reserve(stack)
         self.groups = (self.uid, *GROUP_IDS[: len(groups) - 1])
-        self.idmapped = True
+        self.idmapped = not credentials.rootless()
+        if not self.idmapped:
+            self.groups = (os.getegid(),)
         self.workspace_tree = mounts.clone(workspace, mounts.NOSUID | mounts.NODEV | mounts.RDONLY)
         stack.callback(os.close, self.workspace_tree)
         if not self.map(self.workspace_tree, workspace):

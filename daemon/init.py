@@ -35,6 +35,7 @@ class Build(msgspec.Struct, frozen=True):
     agent: bool
     landlock_guards_sockets: bool
     exceptions: bytes  # the compiled filter
+    most_processes: int  # or 0, where a cgroup sees to that
 
 
 class Start(msgspec.Struct, frozen=True):
@@ -106,8 +107,12 @@ def _isolate(build: Build) -> int:
     """Returns the Landlock ruleset for commands."""
     with _step("make a user namespace"):
         # The namespace must belong to the sandbox's id: that is what lets the broker read a command's arguments.
-        credentials.become(build.uid, build.groups, keep_capabilities=True)
-        namespaces.unshare(namespaces.CLONE_NEWUSER)
+        if credentials.rootless():
+            namespaces.enter_own_user_namespace()  # for the broker, whose id owns every other sandbox's namespace too
+            namespaces.enter_own_user_namespace()
+        else:
+            credentials.become(build.uid, build.groups, keep_capabilities=True)
+            namespaces.unshare(namespaces.CLONE_NEWUSER)
         credentials.set_dumpable(False)
     with _step("make the network, IPC, UTS and cgroup namespaces"):
         namespaces.unshare(
@@ -143,10 +148,10 @@ def main(channel: Channel) -> None:
     fds.insert(0, resolver.detach())
     channel.send(msgspec.msgpack.encode(built), fds)
     close_each(fds)
-    _serve(channel, ruleset)
+    _serve(channel, ruleset, build.most_processes)
 
 
-def _serve(channel: Channel, ruleset: int) -> None:
+def _serve(channel: Channel, ruleset: int, most_processes: int) -> None:
     woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -169,7 +174,7 @@ def _serve(channel: Channel, ruleset: int) -> None:
                     (os.killpg if os.getpgid(pid) == pid else os.kill)(pid, order.number)
                 continue
             try:
-                commands[os.fork() or start.start(fds, ruleset)] = order.command
+                commands[os.fork() or start.start(fds, ruleset, most_processes)] = order.command
             except OSError:  # the daemon sees the status socket close
                 channel.send(msgspec.msgpack.encode(Exited(order.command, start.FAILED << 8)))
             close_each(fds)

@@ -10,7 +10,7 @@ from intentcage.daemon import layout
 from intentcage.daemon.attached import Attached
 from intentcage.daemon.caller import Caller
 from intentcage.daemon.site import Site, show
-from intentcage.kernel import files, mounts
+from intentcage.kernel import credentials, files, mounts
 from intentcage.policy.intents import Refusal, Rights
 from intentcage.policy.patterns import is_under
 
@@ -48,6 +48,18 @@ def _nearest_folder(site: Site, rights: Rights, path: bytes) -> tuple[bytes, int
     raise Refusal(rights.rule, f"{show(path)} cannot be leased: no folder above it exists but the root")
 
 
+def _refuse_locked_mounts(rights: Rights, root: bytes) -> None:
+    """A plain user may not part a mount of the host's from the one that it lies in, and so could unmount neither."""
+    with open("/proc/thread-self/mountinfo", "rb") as file:
+        points = [mount.point for mount in mounts.parse_mountinfo(file.read())]
+    if inner := next((point for point in points if point != root and is_under(point, root)), None):
+        raise Refusal(
+            rights.rule,
+            f"{show(inner)} is a mount inside {show(root)}, so without root the end of a lease there could not be "
+            "confirmed. Choose a folder with no mount in it, or use root's daemon.",
+        )
+
+
 class LeaseTrees:
     """Made in a thread of its own. `stack` closes what the lease keeps, and `lent` what the broker is sent."""
 
@@ -71,6 +83,8 @@ class LeaseTrees:
                     raise Refusal(rights.rule, f"a lease reaches at most {MOST_TREES} folders outside the workspace")
         for root, (source, writable, whole) in roots.items():
             attributes = mounts.NOSUID | mounts.NODEV | (0 if writable else mounts.RDONLY)
+            if credentials.rootless():
+                _refuse_locked_mounts(rights, root)
             tree, mapped = site.identity.clone(source, attributes, recursive=whole)
             lent.callback(os.close, tree)
             if writable and not mapped:

@@ -4,6 +4,7 @@ import errno
 import fcntl
 import os
 import pickle
+import resource
 import signal
 from typing import NoReturn
 
@@ -35,23 +36,31 @@ class Launch(msgspec.Struct, frozen=True):
         return msgspec.structs.replace(self, numbers=numbers, terminal=terminal)
 
 
-def start(fds: list[int], ruleset: int) -> NoReturn:
+def start(fds: list[int], ruleset: int, most_processes: int) -> NoReturn:
     """On the status socket we say our notify descriptor's number, wait for a byte, and say why if we fail."""
     status = fds[1]
     try:
         with open(fds[0], "rb") as file:
             launch: Launch = pickle.load(file)
         streams, cgroups = fds[2 : 2 + len(launch.numbers)], fds[2 + len(launch.numbers) :]
+        namespaces.unshare(namespaces.CLONE_NEWNS)  # first: where there is no cgroup, we are known by it
         for cgroup in cgroups:
             os.write(cgroup, b"0")
         close_each(cgroups)
-        namespaces.unshare(namespaces.CLONE_NEWNS | namespaces.CLONE_NEWCGROUP)
+        namespaces.unshare(namespaces.CLONE_NEWCGROUP)
+        if most_processes:
+            inherited = resource.getrlimit(resource.RLIMIT_NPROC)[1]
+            most = most_processes + 1  # PID 1 counts too
+            most = most if inherited == resource.RLIM_INFINITY else min(most, inherited)
+            resource.setrlimit(resource.RLIMIT_NPROC, (most, most))
         landlock.restrict_self(ruleset)
         status = fcntl.fcntl(status, fcntl.F_DUPFD_CLOEXEC, max(launch.numbers) + 1)
         os.close(fds[1])
         _arrange(launch, streams)
         credentials.empty_bounding_set(launch.capabilities)
         credentials.drop_capabilities(launch.capabilities)
+        if credentials.rootless():
+            credentials.set_dumpable(True)  # or our files in /proc are root's, and closed to the daemon
         os.write(status, b"%d" % _listen(launch.program))
         if os.read(status, 1):
             _enter(launch.cwd)

@@ -4,6 +4,8 @@ import contextlib
 import ctypes
 import errno
 import os
+import select
+import signal
 import socket
 import struct
 from collections.abc import Collection, Iterator, Sequence
@@ -12,6 +14,7 @@ from intentcage.kernel.libc import checked, libc, syscall
 
 CAPABILITIES = {"net_bind_service": 10, "net_raw": 13}
 
+_PR_SET_PDEATHSIG = 1
 _PR_SET_DUMPABLE = 4
 _PR_SET_NAME = 15
 _PR_CAPBSET_DROP = 24
@@ -22,6 +25,7 @@ _SECBIT_NO_SETUID_FIXUP = 1 << 2
 _CAPABILITY_VERSION_3 = 0x20080522
 _SO_PEERGROUPS = 59
 _MOST_GROUPS = 65536
+_ROOTLESS = os.geteuid() != 0  # asked once, since a thread of root's may be acting as a user
 
 
 def _prctl(option: int, first: int, second: int = 0) -> None:
@@ -36,13 +40,28 @@ def set_dumpable(dumpable: bool) -> None:
     _prctl(_PR_SET_DUMPABLE, dumpable)
 
 
+def rootless() -> bool:
+    """Whether this process, and so the daemon that it belongs to, is a plain user's."""
+    return _ROOTLESS
+
+
 def become(uid: int, groups: Sequence[int], *, keep_capabilities: bool = False) -> None:
-    """Take these ids for good. The first group is the primary one."""
+    """Take these ids for good. The first group is the primary one. A plain user has no ids to take but their own."""
+    if _ROOTLESS and uid == os.geteuid():
+        set_dumpable(False)  # as a change of ids would
+        return
     if keep_capabilities:
         _prctl(_PR_SET_SECUREBITS, _SECBIT_NO_SETUID_FIXUP)
     os.setgroups(groups)
     os.setresgid(groups[0], groups[0], groups[0])
     os.setresuid(uid, uid, uid)
+
+
+def die_with_parent(parent: int) -> None:
+    """`parent` is its pidfd: getppid(2) cannot tell from inside a PID namespace whether it has died already."""
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if select.select([parent], [], [], 0)[0]:
+        os._exit(1)
 
 
 def empty_bounding_set(keep: Collection[str] = ()) -> None:
@@ -62,6 +81,25 @@ def drop_capabilities(keep: Collection[str] = ()) -> None:
     for name in keep:
         _prctl(_PR_CAP_AMBIENT, _PR_CAP_AMBIENT_RAISE, CAPABILITIES[name])
     _prctl(_PR_SET_NO_NEW_PRIVS, 1)
+
+
+def pass_capabilities_on() -> None:
+    """Let programs that we run keep all our capabilities, as they would if our id were 0."""
+    header, sets = ctypes.create_string_buffer(struct.pack("Ii", _CAPABILITY_VERSION_3, 0)), (ctypes.c_uint32 * 6)()
+    checked(libc.capget(header, sets))
+    sets[2], sets[5] = sets[1], sets[4]  # each half has: effective, permitted, inheritable
+    syscall("capset", header, sets)
+    for number in range((sets[4] << 32 | sets[1]).bit_length()):
+        _prctl(_PR_CAP_AMBIENT, _PR_CAP_AMBIENT_RAISE, number)
+
+
+def sender(connection: socket.socket) -> int | None:
+    """The pid that wrote the next byte to a socket with SO_PASSCRED, if one waits."""
+    with contextlib.suppress(BlockingIOError):
+        data, control, _, _ = connection.recvmsg(1, socket.CMSG_SPACE(12), socket.MSG_DONTWAIT)
+        if data:
+            return int(struct.unpack("iII", control[0][2])[0])
+    return None
 
 
 def _set_thread_groups(real: int, gid: int, groups: Sequence[int]) -> None:

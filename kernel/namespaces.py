@@ -9,8 +9,9 @@ import socket
 import struct
 from collections.abc import Iterable, Iterator
 
-from intentcage.kernel.files import write_small
+from intentcage.kernel.files import read_small, write_small
 from intentcage.kernel.libc import checked, libc
+from intentcage.kernel.processes import status_field
 
 CLONE_NEWTIME = 0x80
 CLONE_VM = 0x100
@@ -29,6 +30,7 @@ NEW_NAMESPACE = (CLONE_NEWNS, CLONE_NEWCGROUP, CLONE_NEWUTS, CLONE_NEWIPC, CLONE
 IdRange = tuple[int, int, int]  # first id inside, first id outside, count
 
 _SIOCSIFFLAGS = 0x8914
+_NS_GET_PARENT = 0xB702
 _IFF_UP = 1
 _STACK_BYTES = 1 << 16
 
@@ -62,6 +64,23 @@ def visiting(mount_namespace: int) -> Iterator[None]:
 def write_id_maps(pid: int, users: Iterable[IdRange], groups: Iterable[IdRange]) -> None:
     for name, ranges in (("uid_map", users), ("gid_map", groups)):
         write_small(f"/proc/{pid}/{name}", "".join(f"{inside} {outside} {n}\n" for inside, outside, n in ranges))
+
+
+def enter_own_user_namespace() -> None:
+    """A new one in which we have the same two ids, and every capability. It takes no privilege, but a single thread."""
+    uid, gid = os.geteuid(), os.getegid()
+    unshare(CLONE_NEWUSER)
+    for name, text in (("setgroups", "deny"), ("uid_map", f"{uid} {uid} 1"), ("gid_map", f"{gid} {gid} 1")):
+        write_small(f"/proc/self/{name}", text)
+
+
+def enter_user_namespace_above(process: int) -> None:
+    """The parent of the user namespace of the process behind a pidfd."""
+    pid = int(status_field(read_small(f"/proc/self/fdinfo/{process}"), b"Pid")[0])
+    with contextlib.ExitStack() as stack:
+        stack.callback(os.close, theirs := os.open(f"/proc/{pid}/ns/user", os.O_RDONLY))
+        stack.callback(os.close, above := fcntl.ioctl(theirs, _NS_GET_PARENT))
+        setns(above, CLONE_NEWUSER)
 
 
 def user_namespace(users: Iterable[IdRange], groups: Iterable[IdRange]) -> int:
