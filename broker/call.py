@@ -10,6 +10,7 @@ from intentcage.broker.state import Command, LiveLease
 from intentcage.kernel import processes
 from intentcage.kernel.files import PATH_MAX
 from intentcage.kernel.libc import AT_FDCWD, error
+from intentcage.policy.hints import Ask
 
 
 class At(NamedTuple):
@@ -50,11 +51,12 @@ def as_int(register: int) -> int:
 
 
 class Call:
-    __slots__ = ("_owned", "command", "id", "recorded", "sandbox", "syscall", "thread", "views_changed")
+    __slots__ = ("_owned", "asked", "command", "id", "recorded", "sandbox", "syscall", "thread", "views_changed")
 
     def __init__(self, command: Command, id: int, thread: int, syscall: str) -> None:
         self.command, self.sandbox, self.id, self.thread, self.syscall = command, command.sandbox, id, thread, syscall
         self.recorded = False
+        self.asked: tuple[Ask, ...] = ()  # the intents for which it was held
         self.views_changed = False
         self._owned: list[int] = []
 

@@ -1,7 +1,6 @@
 """The calls that rules can take out of the floor and lease back, and those that nothing allows."""
 
 import errno
-import functools
 import os
 import select
 import socket
@@ -52,8 +51,9 @@ def execute(call: Call, folder: int, address: int, flags: int) -> Answer:
         lease = longest(lease for lease in call.command.granting() if _may_run(call, lease, found))
         if lease is None:
             spelt = os.path.normpath(os.path.join(b"/", call.at(folder, address).path))
-            remedy = functools.partial(hints.for_program, call.sandbox.policy, found.path, spelt)
-            permit.record(call, Access.EXEC, found.path, FLOOR_DENIES, remedy)
+            permit.record(
+                call, Access.EXEC, found.path, FLOOR_DENIES, lambda p: hints.for_program(p, found.path, spelt)
+            )
             raise error(errno.EACCES)
         permit.record(call, Access.EXEC, found.path, leased(lease))
     return CONTINUE

@@ -32,5 +32,10 @@ class Link:
         self.send(question(ticket))
         return reply.get()
 
+    def post(self, question: Callable[[int], Ask]) -> int:
+        """Ask without waiting. Returns the ticket that the reply will have."""
+        self.send(question(ticket := next(self._tickets)))
+        return ticket
+
     def deliver(self, reply: Reply) -> None:
         self._waiting.pop(reply.ticket).put(reply)

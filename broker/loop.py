@@ -1,15 +1,18 @@
 """The notify loop: one plain thread for each command."""
 
 import errno
+import functools
 from collections.abc import Sequence
 
 from intentcage.broker import answers, permit, reads
 from intentcage.broker.call import Blocking, Call, Continue
-from intentcage.broker.messages import CommandGone
+from intentcage.broker.holds import Hold
+from intentcage.broker.messages import CommandGone, Reply
 from intentcage.broker.resolve import OtherCommand
 from intentcage.broker.state import Command
 from intentcage.broker.traps import Handler
 from intentcage.broker.workers import Workers
+from intentcage.kernel.seccomp import ERESTARTSYS
 from intentcage.policy.decide import FLOOR, Decision
 from intentcage.policy.rules import Access
 
@@ -40,8 +43,20 @@ def serve(command: Command, handlers: dict[int, tuple[str, Handler]], workers: W
     sandbox.link.send(CommandGone(command.id, command.floor_calls))
 
 
+def _resume(call: Call, handler: Handler, arguments: Sequence[int], workers: Workers, reply: Reply | None) -> None:
+    if call.command.id not in call.sandbox.commands:  # its descriptors are closed
+        return
+    if reply is None:
+        answers.fail(call, ERESTARTSYS)
+        return
+    call.sandbox.labels |= reply.labels
+    call.views_changed = False
+    if _handle(call, handler, arguments, workers):
+        call.release()
+
+
 def _handle(call: Call, handler: Handler, arguments: Sequence[int], workers: Workers) -> bool:
-    """Returns whether the call is finished. Whatever goes wrong in here, the call fails; it never continues."""
+    """Returns whether what the call opened can be closed. Whatever goes wrong in here, the call fails."""
     try:
         try:
             answer = handler(call, arguments)
@@ -52,6 +67,9 @@ def _handle(call: Call, handler: Handler, arguments: Sequence[int], workers: Wor
                 workers.refresh_then_answer(call, answers.hand_over(call, answer))
                 return False
             answers.give(call, answer)
+        except Hold as hold:
+            resume = functools.partial(_resume, call, handler, arguments, workers)
+            call.sandbox.holds.add(call.sandbox.link.post(hold.question), call.thread, resume)
         except OSError:
             raise
         except Exception as problem:

@@ -25,6 +25,8 @@ def _confine(setup: Setup, init: int) -> int:
     """Take the sandbox's host id, and nothing more. Returns our /proc/self/fd."""
     # What /proc/sys shows depends on the opener's namespaces. We stay outside the user and PID namespaces.
     namespaces.setns(init, namespaces.CLONE_NEWNET | namespaces.CLONE_NEWIPC | namespaces.CLONE_NEWUTS)
+    if credentials.rootless():  # our id owns every sandbox's user namespace, but from here we reach only ours
+        namespaces.enter_user_namespace_above(init)
     os.close(init)
     resource.setrlimit(resource.RLIMIT_DATA, (_MOST_MEMORY, _MOST_MEMORY))  # we are not in the sandbox's cgroup
     credentials.empty_bounding_set()
@@ -39,8 +41,12 @@ class _Broker:
     def __init__(self, sandbox: Sandbox) -> None:
         self._sandbox = sandbox
         self._workers = Workers(sandbox)
-        named = {trap.name: trap.handler for trap in traps.table(True, sandbox.floor.without)}
-        self._handlers = {number: (name, named[name]) for number, name in sandbox.setup.trapped.items()}
+        self._handlers: dict[int, tuple[str, traps.Handler]] = {}
+        self._expect(sandbox.setup.trapped)
+
+    def _expect(self, trapped: dict[int, str]) -> None:
+        named = {trap.name: trap.handler for trap in traps.table(True, self._sandbox.floor.without)}
+        self._handlers.update({number: (name, named[name]) for number, name in trapped.items()})
 
     def obey(self, ticket: int, order: messages.Order, fds: list[int]) -> Done:
         sandbox = self._sandbox
@@ -48,6 +54,9 @@ class _Broker:
             case messages.AddCommand():
                 command = sandbox.commands[order.command] = Command(sandbox, order.command, order.mount_namespace, fds)
                 start_thread(lambda: loop.serve(command, self._handlers, self._workers))
+            case messages.SetRules():
+                sandbox.set_rules(order.rules, order.places)
+                self._expect(order.trapped)
             case messages.SetHome() if order.command in sandbox.commands:
                 home = set() if order.device is None else {order.device}
                 sandbox.commands[order.command].private_devices = sandbox.private_devices | home
@@ -65,9 +74,10 @@ class _Broker:
                 sandbox.places = order.places
             case messages.Interrupt():
                 self._workers.interrupt(order.threads)
+                sandbox.holds.interrupt(order.threads)
             case messages.Flush() if order.command in sandbox.commands:
                 return Done(ticket, sandbox.commands[order.command].floor_calls)
-            case messages.Reply():
+            case messages.Reply() if not sandbox.holds.deliver(order):
                 sandbox.link.deliver(msgspec.structs.replace(order, fds=fds))
             case messages.SetRelay():
                 channel = sandbox.relay = Channel(fds[0])

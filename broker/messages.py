@@ -34,6 +34,14 @@ class Setup(Order, frozen=True):
     trapped: dict[int, str]
 
 
+class SetRules(Order, frozen=True):
+    """After a reload. `trapped` is for the commands that start from now on."""
+
+    rules: Rules
+    places: Places
+    trapped: dict[int, str]
+
+
 class AddCommand(Order, frozen=True):
     """With its notify descriptor, its root, and a socket that hangs up when it runs its program."""
 
@@ -100,6 +108,7 @@ class Reply(Order, frozen=True):
     lease: Lease | None = None
     error: dict[str, object] | None = None
     errno: int = 0
+    labels: frozenset[str] = frozenset()  # whose use is now cleared
     fds: list[int] = []  # filled in on arrival
 
 
@@ -153,6 +162,12 @@ class CommandGone(Report, frozen=True):
     floor_calls: int
 
 
+class Sought(Report, frozen=True):
+    """A command tried to open a secret that is not there."""
+
+    path: bytes
+
+
 class Ask(Report, frozen=True):
     ticket: int
 
@@ -183,4 +198,31 @@ class ConnectSocket(Ask, frozen=True):
     path: bytes
 
 
-FromBroker = Verdicts | Done | CommandGone | RefreshViews | AgentDeclares | AgentRevokes | ConnectSocket
+class FirstUse(Ask, frozen=True):
+    """A call is held, since its lease has a label that is new to the sandbox. End the leases that this rules out."""
+
+    lease: str
+
+
+class WouldAllow(Ask, frozen=True):
+    """A call is held, since this intent would allow it. Ask for it, if the rules say so."""
+
+    command: str
+    intent: str
+    params: dict[str, list[str]]
+    access: Access
+    target: bytes
+
+
+FromBroker = (
+    Verdicts
+    | Done
+    | CommandGone
+    | Sought
+    | RefreshViews
+    | AgentDeclares
+    | AgentRevokes
+    | ConnectSocket
+    | FirstUse
+    | WouldAllow
+)

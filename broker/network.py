@@ -12,7 +12,7 @@ import os
 import queue
 import socket
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import msgspec
 
@@ -78,7 +78,7 @@ def start(call: Call, fd: int, domain: int, address: sockets.IpAddress, port: in
     sandbox = call.sandbox
     name = hosts.LOCALHOST if address.is_loopback else name_of(sandbox, address)
     host = name or str(address)
-    remedy = functools.partial(hints.for_host, sandbox.policy, host, port)
+    remedy = functools.partial(hints.for_host, host=host, port=port)
     # A lease that brings a credential for the host comes before one that only lasts longer.
     bringing = [lease.rights for lease in call.command.granting() if lease.rights.reach.brings_more(host, port)]
 
@@ -144,7 +144,7 @@ def _record(
     step: str,
     target: str,
     decision: Decision,
-    remedy: Callable[[], hints.Ask | None] | None = None,
+    remedy: hints.Remedy | None = None,
 ) -> None:
     entry = Record(time.time(), origin.command, origin.pid, step, Access.CONNECT, target.encode(), decision, remedy)
     sandbox.recorder.add(entry)
@@ -159,10 +159,10 @@ def _look_up(sandbox: Sandbox, question: relay.Lookup) -> relay.Answer:
     origin = origin or Origin("", 0)
     granting = command.granting() if command else (x for x in sandbox.leases.values() if x.command is None)
     covering = [lease.id for lease in granting if hosts.is_name(name) and lease.rights.reach.covers(name)]
-    if not covering:
-        _record(
-            sandbox, origin, "dns", name, FLOOR_DENIES, functools.partial(hints.for_host, sandbox.policy, name, None)
-        )
+    remedy = functools.partial(hints.for_host, host=name, port=None)
+    # Where the rules ask on a denial, the name gets a stand-in with no lease, and the connection to that is held.
+    if not covering and not (sandbox.asking and hosts.is_name(name) and remedy(sandbox.asking)):
+        _record(sandbox, origin, "dns", name, FLOOR_DENIES, remedy)
         return relay.Answer(question.ticket)
     return relay.Answer(question.ticket, origin, _number(sandbox, name), covering)
 

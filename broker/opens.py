@@ -148,6 +148,7 @@ def _note_hidden(call: Call, at: At, flags: int) -> None:
         access = Access.WRITE if flags & (_WRITING | os.O_CREAT) else Access.READ
         if sandbox.policy.could_lease(access, path) and not permit.judge(call, access, path, Subject.FILE).allowed:
             permit.record_denial(call, access, path, Subject.FILE, FLOOR_DENIES)
+        sandbox.note_absent(path)
 
 
 def _create(call: Call, entry: resolve.Entry, flags: int, mode: int) -> Answer:

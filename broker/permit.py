@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple, NoReturn
 
 from intentcage.broker.call import Call
+from intentcage.broker.holds import Hold
+from intentcage.broker.messages import FirstUse, WouldAllow
 from intentcage.broker.records import Record
 from intentcage.broker.resolve import Entry, Found
 from intentcage.broker.state import LeaseTree, LiveLease
@@ -16,7 +18,7 @@ from intentcage.kernel.files import mount_id
 from intentcage.kernel.libc import error
 from intentcage.policy import hints, neighbours
 from intentcage.policy.decide import FLOOR, FLOOR_ALLOWS, FLOOR_DENIES, Decision, decide, leased, longest
-from intentcage.policy.hints import Ask
+from intentcage.policy.hints import Remedy
 from intentcage.policy.intents import Rights
 from intentcage.policy.leases import Cover, Subject
 from intentcage.policy.rules import Access
@@ -36,16 +38,28 @@ def subject_of(mode: int) -> Subject:
     return Subject.FOLDER if stat.S_ISDIR(mode) else Subject.LINK if stat.S_ISLNK(mode) else Subject.FILE
 
 
+def _hold(call: Call, access: Access, target: bytes, decision: Decision, remedy: Remedy | None) -> None:
+    sandbox, lease = call.sandbox, decision.lease
+    if lease and not lease.rights.labels <= sandbox.labels:
+        raise error(errno.EAGAIN) if sandbox.holds.full else Hold(lambda ticket: FirstUse(ticket, lease.id))
+    if remedy and sandbox.asking and not sandbox.holds.full:
+        if (ask := remedy(sandbox.asking)) and ask not in call.asked:
+            call.asked += (ask,)
+            raise Hold(lambda ticket: WouldAllow(ticket, call.command.id, *ask, access, target))
+
+
 def record(
     call: Call,
     access: Access,
     target: bytes,
     decision: Decision,
-    remedy: Callable[[], Ask | None] | None = None,
+    remedy: Remedy | None = None,
     minor: bool = False,
 ) -> None:
+    """Raises Hold where the daemon must have its say first."""
     call.confirm()
     call.recorded = True
+    _hold(call, access, target, decision, None if minor else remedy)
     entry = Record(time.time(), call.command.id, call.thread, call.syscall, access, target, decision, remedy, minor)
     call.sandbox.recorder.add(entry)
 
@@ -86,8 +100,15 @@ def record_denial(
     sandbox = call.sandbox
     if decision is FLOOR_DENIES and any(lease.cover(access, path, subject) for lease in call.command.live_leases()):
         decision = Decision(False, FLOOR, "the lease that covers it has no uses left")
-    remedy = functools.partial(hints.for_path, sandbox.policy, access, *_meant(call, path, subject), sandbox.made)
-    record(call, access, path, decision, remedy, minor or hints.is_minor(path))
+    meant, made = _meant(call, path, subject), sandbox.made
+    record(
+        call,
+        access,
+        path,
+        decision,
+        lambda policy: hints.for_path(policy, access, *meant, made),
+        minor or hints.is_minor(path),
+    )
 
 
 def require(
@@ -120,7 +141,7 @@ def require_right(
     target: bytes,
     gives: Callable[[Rights], bool],
     minor: bool = False,
-    remedy: Callable[[], Ask | None] | None = None,
+    remedy: Remedy | None = None,
 ) -> LiveLease:
     """For a right that is not a path."""
     lease = longest(lease for lease in call.command.granting() if gives(lease.rights))
@@ -130,7 +151,7 @@ def require_right(
             access,
             target,
             FLOOR_DENIES,
-            remedy or functools.partial(hints.for_right, call.sandbox.policy, gives),
+            remedy or functools.partial(hints.for_right, gives=gives),
             minor,
         )
         raise error(errno.EACCES)

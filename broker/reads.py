@@ -44,6 +44,8 @@ def answered(command: Command, notification: tuple[int, ...]) -> bool:
         pin = try_openat2(base, path, pinning, scope | RESOLVE_NO_SYMLINKS)
         if pin == -errno.ENOENT and not sandbox.may_lease_outside and not path.startswith(RUN):
             command.listener.answer(call, error=errno.ENOENT)
+            if start < 0:
+                sandbox.note_absent(path)
             return True
         if pin == -errno.ELOOP:
             pin = try_openat2(base, path, pinning, scope | RESOLVE_NO_MAGICLINKS)

@@ -11,9 +11,8 @@ from typing import NamedTuple
 
 from intentcage.broker.link import Link
 from intentcage.broker.messages import Done, Hint, Verdict, Verdicts
-from intentcage.policy.decide import Decision
-from intentcage.policy.hints import Ask
-from intentcage.policy.places import Places
+from intentcage.policy.decide import Decision, Policy
+from intentcage.policy.hints import Remedy
 from intentcage.policy.rules import Access
 from intentcage.protocol.messages import Intent
 from intentcage.protocol.words import format_intent, printable
@@ -31,13 +30,13 @@ class Record(NamedTuple):
     access: Access
     target: bytes
     decision: Decision
-    remedy: Callable[[], Ask | None] | None = None
+    remedy: Remedy | None = None
     minor: bool = False
 
 
 class Recorder:
-    def __init__(self, link: Link, places: Places) -> None:
-        self._link, self._places = link, places
+    def __init__(self, link: Link, policy: Callable[[], Policy]) -> None:
+        self._link, self._policy = link, policy
         self._records: collections.deque[Record] = collections.deque()
         self._owed = queue.SimpleQueue[Done | None]()  # None: there are records
         self._told = False
@@ -91,9 +90,10 @@ class Recorder:
         return Verdict(*record[:6], decision.rule, decision.reason, lease, hint)
 
     def _hint(self, record: Record) -> Hint:
-        shown = printable(os.fsdecode(self._places.shown(record.target)))
+        policy = self._policy()
+        shown = printable(os.fsdecode(policy.places.shown(record.target)))
         text = f"denied {record.access} {shown}: {printable(record.decision.reason)}."
-        ask = record.remedy() if record.remedy else None
+        ask = record.remedy(policy) if record.remedy else None
         if ask is None:
             return Hint(None, {}, f"{text} No intent allows it.", record.minor)
         return Hint(*ask, f"{text} To ask: -i {shlex.quote(format_intent(Intent(*ask)))}", record.minor)

@@ -4,20 +4,28 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 
+from msgspec.structs import replace
+
+from intentcage.broker.holds import Holds
 from intentcage.broker.link import Link
-from intentcage.broker.messages import AddLease, Setup, Tree
+from intentcage.broker.messages import AddLease, Setup, Sought, Tree
 from intentcage.broker.records import Recorder
 from intentcage.kernel import clock
 from intentcage.kernel.channel import Channel, close_each
 from intentcage.kernel.files import XATTR_SIZE_MAX, pin_beneath
 from intentcage.kernel.processes import MemoryReader
 from intentcage.kernel.seccomp import Listener
+from intentcage.policy import hints
 from intentcage.policy.decide import Policy
 from intentcage.policy.hosts import HOST
 from intentcage.policy.leases import Lease
+from intentcage.policy.oversight import WAY_OUT
 from intentcage.policy.patterns import is_under
+from intentcage.policy.places import Places
+from intentcage.policy.rules import Access, Rules
 from intentcage.protocol.relay import HOST_NUMBER, Origin
 
+_MOST_SOUGHT = 1024
 _MERGED = (b"bin", b"lib", b"lib64")
 
 
@@ -63,10 +71,11 @@ class Sandbox:
 
     def __init__(self, setup: Setup, link: Link, opened_proc: int) -> None:
         self.setup, self.link = setup, link
-        self.policy = Policy(setup.rules, setup.places)
-        self.may_lease_outside = bool(setup.rules.outside())
-        self.floor = setup.rules.floor
-        self.recorder = Recorder(link, setup.places)
+        self.set_rules(setup.rules, setup.places)
+        self.recorder = Recorder(link, lambda: self.policy)
+        self.holds = Holds()
+        self.labels = frozenset({WAY_OUT})  # a lease with no other label needs no hold
+        self.sought: set[bytes] = set()
         self.lock = threading.Lock()
         self.memory = MemoryReader(XATTR_SIZE_MAX)
         self.own_fds = opened_proc  # our /proc/self/fd
@@ -82,6 +91,18 @@ class Sandbox:
         anonymous = os.memfd_create("probe")
         self.private_devices = {setup.scratch_device, os.fstat(anonymous).st_dev}
         os.close(anonymous)
+
+    def set_rules(self, rules: Rules, places: Places) -> None:
+        self.policy, self.floor, self.may_lease_outside = Policy(rules, places), rules.floor, bool(rules.outside())
+        asking = {name: rule for name, rule in rules.intents.items() if rule.ask_on_denial}
+        self.asking = Policy(replace(rules, intents=asking), places) if asking else None
+
+    def note_absent(self, path: bytes) -> None:
+        """The secrets of the host's home are not denied but absent, and looking for them is a sign all the same."""
+        if len(self.sought) < _MOST_SOUGHT and self.policy.forbidding(Access.READ, path):
+            if path not in self.sought and not hints.is_minor(path):
+                self.sought.add(path)
+                self.link.send(Sought(path))
 
 
 class Command:

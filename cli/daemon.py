@@ -3,24 +3,36 @@
 import argparse
 import os
 
+from intentcage.cli.report import say
+from intentcage.client import Client
 from intentcage.protocol.framing import DEFAULT_SOCKET
 
-_EXAMPLES = """examples:
-  intentcage daemon --rules /etc/intentcage/rules.toml --group intentcage --operators adm
-"""
+_EXAMPLES = {
+    "daemon": "  intentcage daemon --rules /etc/intentcage/rules.toml --group intentcage --operators adm",
+    "reload": "  intentcage rules check /etc/intentcage/rules.toml && intentcage reload",
+}
 
 
 def add_arguments(name: str, parser: argparse.ArgumentParser) -> None:
-    parser.epilog = _EXAMPLES
-    parser.add_argument("--rules", metavar="FILE", help="default: the built-in rules")
+    parser.epilog = f"example:\n{_EXAMPLES[name]}"
     parser.add_argument("--socket", metavar="PATH", help=f"default: INTENTCAGE_SOCKET, or {DEFAULT_SOCKET}")
-    parser.add_argument("--log", metavar="FILE", help="default: /var/log/intentcage/decisions.jsonl")
-    parser.add_argument("--group", help="let this group's members connect, besides root")
+    if name == "daemon":
+        parser.add_argument("--rules", metavar="FILE", help="default: the built-in rules")
+        parser.add_argument("--log", metavar="FILE", help="default: /var/log/intentcage/decisions.jsonl")
+        parser.add_argument("--group", help="let this group's members connect, besides root")
+        parser.add_argument("--operators", metavar="GROUP", help="let this group's members oversee every sandbox")
 
 
 def run(arguments: argparse.Namespace) -> int:
+    path = arguments.socket or os.environ.get("INTENTCAGE_SOCKET") or DEFAULT_SOCKET
+    if arguments.subcommand == "reload":
+        with Client.connect(path) as cage:
+            done = cage.reload()
+        ended = f"Leases ended: {done.leases_ended}. Sandboxes ended: {done.sandboxes_ended}."
+        say(f"the rules are now {done.digest[:19]}. {ended}")
+        return 0
+
     from intentcage.daemon.main import run_daemon
 
-    path = arguments.socket or os.environ.get("INTENTCAGE_SOCKET") or DEFAULT_SOCKET
-    run_daemon(arguments.rules, path, arguments.log, arguments.group)
+    run_daemon(arguments.rules, path, arguments.log, arguments.group, arguments.operators)
     return 0

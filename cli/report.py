@@ -34,7 +34,13 @@ def lines(result: Result) -> Iterator[str]:
     for end in result.lease_ends:
         if end.cause is Cause.DEADLINE and (end.holders or denials):
             yield f"the lease for {end.intent} reached its deadline while the command ran."
-        for holder in end.holders[:MOST_LINES] if end.cause is Cause.DEADLINE else ():
+        if end.reason:
+            remedy = " To be asked for approval instead, add --label private." * (end.cause is Cause.LABELS)
+            yield f"the lease for {end.intent} was ended. {end.reason}.{remedy}"
+        for holder in end.holders[:MOST_LINES] if end.cause is Cause.DEADLINE or end.reason else ():
             yield f"{'killed' if holder.fate is Fate.KILLED else 'cut off'} {holder.program}: {holder.reason}."
     if result.killed and not any(holder.reason in result.killed for end in result.lease_ends for holder in end.holders):
         yield f"the command was killed: {result.killed}."
+    for limit in result.limits:
+        if limit != result.killed:
+            yield f"{limit}."

@@ -6,10 +6,9 @@ import os
 import signal
 
 from intentcage.cli import report, streams
-from intentcage.client import Client, Command, Intent
-from intentcage.policy.units import parse_duration
+from intentcage.cli.prompt import Prompt
+from intentcage.client import Client, Command, Intent, Request, Sandbox
 from intentcage.protocol.errors import IntentcageError
-from intentcage.protocol.framing import DEFAULT_SOCKET
 
 _EXAMPLES = """examples:
   intentcage run -- pytest                             read the workspace, change nothing
@@ -27,13 +26,18 @@ def add_arguments(name: str, parser: argparse.ArgumentParser) -> None:
         inside.add_arguments(parser)
         return
     parser.usage, parser.epilog = "intentcage run [OPTIONS] [-i INTENT]... -- CMD...", _EXAMPLES
-    parser.add_argument("--workspace", default=".", metavar="DIR", help="the folder to work in (default: this one)")
+    parser.add_argument("--workspace", metavar="DIR", help="the folder to work in (default: this one)")
     parser.add_argument("--rules", metavar="FILE", help="embed a daemon with these rules")
     parser.add_argument("--log", metavar="FILE", help="append this sandbox's records to a file")
     parser.add_argument("--timeout", metavar="30s", help="end the whole process tree after this long")
     parser.add_argument("--env", action="append", default=[], metavar="NAME[=VALUE]", help="set or pass on a variable")
     parser.add_argument("-i", "--intent", action="append", default=[], help="what the command is for")
     parser.add_argument("--why", metavar="TEXT", help="the reason for the intents, for the log")
+    parser.add_argument("--sandbox", metavar="NAME", help="run in the sandbox of this name, which is made to last")
+    parser.add_argument("--idle", metavar="1h", help="with --sandbox: how long a new one lasts unused")
+    parser.add_argument(
+        "--label", action="append", default=[], help="private, untrusted or way-out: what the model has elsewhere"
+    )
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
 
@@ -46,11 +50,15 @@ def _environment(settings: list[str]) -> dict[str, str]:
     return env
 
 
-def _timeout(text: str | None) -> float | None:
+def _seconds(flag: str, text: str | None) -> float | None:
+    if text is None:
+        return None
+    from intentcage.policy.units import parse_duration
+
     try:
-        return None if text is None else parse_duration(text)
+        return parse_duration(text)
     except ValueError as problem:
-        raise IntentcageError(f"--timeout: {problem}") from None
+        raise IntentcageError(f"{flag}: {problem}") from None
 
 
 def _intents(arguments: argparse.Namespace) -> list[Intent]:
@@ -62,11 +70,31 @@ def _intents(arguments: argparse.Namespace) -> list[Intent]:
     return intents
 
 
-def _daemon_is_set_up() -> bool:
-    try:
-        return bool(os.environ.get("INTENTCAGE_SOCKET") or os.lstat(DEFAULT_SOCKET))
-    except OSError as problem:
-        return not isinstance(problem, FileNotFoundError)
+def _tell_of(request: Request) -> None:
+    how = f"intentcage approvals allow {request.id}"
+    report.say(
+        f"{request.intent.name} waits up to {request.seconds:.0f}s for approval: {request.reason}. To allow: {how}"
+    )
+
+
+def _sandbox(cage: Client, arguments: argparse.Namespace, prompt: Prompt | None) -> Sandbox:
+    approve = prompt.ask if prompt else None if cage.is_embedded else _tell_of
+    name, idle = arguments.sandbox, _seconds("--idle", arguments.idle)
+    if name and cage.is_embedded:
+        raise IntentcageError("--sandbox needs a running daemon and no --rules: an embedded one ends with this command")
+    if name and arguments.workspace is None and not arguments.log:
+        with contextlib.suppress(IntentcageError):  # there is none yet
+            return cage.attach(name, approve=approve)
+    log = None if cage.is_embedded else arguments.log
+    return cage.sandbox(arguments.workspace or ".", log=log, name=name, idle=idle, approve=approve)
+
+
+def _start_folder(box: Sandbox, arguments: argparse.Namespace) -> str | None:
+    """In a sandbox that lasts, a command starts where the caller is, if that is in the workspace."""
+    with contextlib.suppress(FileNotFoundError):
+        if arguments.workspace is None and (os.getcwd() + "/").startswith(box.workspace + "/"):
+            return os.getcwd()
+    return None
 
 
 def _pass_signals_on(command: Command) -> None:
@@ -83,16 +111,21 @@ def run(arguments: argparse.Namespace) -> int:
     argv = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
     if not argv:
         raise IntentcageError("there is no command to run. Put it after --, as in: intentcage run -- ls")
-    intents, env, timeout = _intents(arguments), _environment(arguments.env), _timeout(arguments.timeout)
+    intents, env, timeout = _intents(arguments), _environment(arguments.env), _seconds("--timeout", arguments.timeout)
     terminal = streams.wants_terminal()
     merged = os.path.sameopenfile(1, 2)  # then their order matters
-    embed = arguments.rules is not None or not _daemon_is_set_up()
     with contextlib.ExitStack() as stack:
-        cage = stack.enter_context(Client.embedded(arguments.rules, arguments.log) if embed else Client.connect())
-        box = cage.sandbox(arguments.workspace, log=None if embed else arguments.log)
+        cage = stack.enter_context(Client.found(arguments.rules, arguments.log))
+        prompt = Prompt.at_terminal(cage, streams.TURNS)
+        box = _sandbox(cage, arguments, prompt)
+        for warning in box.warnings:
+            report.say(warning)
+        if arguments.label:
+            box.label(*arguments.label, why=arguments.why)
         command = box.spawn(
             argv,
             intents=intents,
+            cwd=_start_folder(box, arguments),
             env=env,
             timeout=timeout,
             terminal=streams.terminal_size() if terminal else False,
@@ -104,11 +137,13 @@ def run(arguments: argparse.Namespace) -> int:
             stack.enter_context(streams.raw_terminal(command))
         outputs = streams.join(command, separate_errors=not merged)
         result = command.wait()
-        box.close()  # and with it whatever still holds the command's outputs
+        box.close()  # unless it has a name, that ends whatever else writes to the command's outputs
         for number in _PASSED_ON:
             signal.signal(number, signal.SIG_DFL)
         for output in outputs:
-            output.join()
+            output.finish()
+        if prompt:
+            prompt.asking.acquire()  # it gives the terminal back first
     for line in report.lines(result):
         report.say(line)
     if lost := next((output.lost for output in outputs if output.lost), None):

@@ -15,6 +15,11 @@ from collections.abc import Iterator
 from intentcage.client import Command
 from intentcage.client.streams import read_some
 
+_MOST_BUFFERED = 1 << 21  # more than any pipe holds
+
+TURNS = [threading.Lock() for _ in range(3)]
+"""One for each standard stream. Whoever holds them all has the terminal alone."""
+
 
 def wants_terminal() -> bool:
     try:
@@ -44,9 +49,12 @@ def _write(fd: int, data: bytes) -> None:
 def _read_input() -> bytes:
     while True:
         try:
-            return os.read(0, 1 << 16)
-        except BlockingIOError:
             _wait_for(0, select.POLLIN)
+            with TURNS[0]:
+                if select.select([0], [], [], 0)[0]:
+                    return os.read(0, 1 << 16)
+        except BlockingIOError:
+            continue
         except OSError as problem:
             if problem.errno != errno.EIO or not os.isatty(0):
                 return b""
@@ -66,12 +74,27 @@ class Output(threading.Thread):
         super().__init__(daemon=True)
         self._source, self._target_fd = source, target
         self.lost: OSError | None = None
+        self._ended = os.eventfd(0)
+
+    def _pieces(self, source: int) -> Iterator[bytes]:
+        """Once the command has ended, only what is there already: a background process may write for ever."""
+        left = _MOST_BUFFERED
+        while left > 0 and source in (ready := select.select([source, self._ended], [], [])[0]):
+            if not (data := read_some(source)):
+                return
+            left -= len(data) * (self._ended in ready)
+            yield data
+
+    def finish(self) -> None:
+        os.eventfd_write(self._ended, 1)
+        self.join()
 
     def run(self) -> None:
         try:
             with self._source:
-                while data := read_some(self._source.fileno()):
-                    _write(self._target_fd, data)
+                for data in self._pieces(self._source.fileno()):
+                    with TURNS[self._target_fd]:
+                        _write(self._target_fd, data)
         except OSError as problem:
             self.lost = None if isinstance(problem, BrokenPipeError) else problem
 
@@ -88,9 +111,10 @@ def join(command: Command, *, separate_errors: bool) -> list[Output]:
 @contextlib.contextmanager
 def raw_terminal(command: Command) -> Iterator[None]:
     """Every key goes to the command's own terminal, which gives Ctrl-C and Ctrl-Z their meaning."""
-    before = termios.tcgetattr(0)
+    with TURNS[0]:
+        before = termios.tcgetattr(0)
+        tty.setraw(0, termios.TCSADRAIN)
     signal.signal(signal.SIGWINCH, lambda *_: command.resize(*terminal_size()))
-    tty.setraw(0, termios.TCSADRAIN)
     try:
         yield
     finally:

@@ -2,10 +2,12 @@
 
 from typing import TYPE_CHECKING
 
+from intentcage.client.approver import describe
 from intentcage.client.blocking import Client, Command, Lease, Sandbox
 from intentcage.client.values import Denial, Intent, Result
 from intentcage.protocol.errors import IntentcageError, IntentRefused, LeaseEnded
 from intentcage.protocol.messages import Holder, LeaseEnd
+from intentcage.protocol.oversight import Request
 
 if TYPE_CHECKING:
     from intentcage.client.asynchronous import AsyncClient, AsyncCommand, AsyncLease, AsyncSandbox
@@ -25,8 +27,10 @@ __all__ = [
     "Lease",
     "LeaseEnd",
     "LeaseEnded",
+    "Request",
     "Result",
     "Sandbox",
+    "describe",
 ]
 
 

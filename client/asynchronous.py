@@ -5,21 +5,26 @@ import io
 import os
 import select
 import signal
-from collections.abc import Awaitable, Callable, Generator
+from collections.abc import AsyncIterator, Awaitable, Callable, Generator
 from typing import Any, Generic, Self, TypeVar, Unpack
 
 import anyio
+import anyio.from_thread
+import anyio.lowlevel
 
 from intentcage.client import core
-from intentcage.client.core import MAX_OUTPUT, Argv, Options
+from intentcage.client.approver import Choice
+from intentcage.client.core import MAX_OUTPUT, Approve, Argv, Options, SandboxOptions
 from intentcage.client.embedded import StrPath
 from intentcage.client.streams import CHUNK, read_some
 from intentcage.client.values import Duration, Intent, Result
 from intentcage.client.wire import Steps
-from intentcage.protocol.messages import LeaseEnd
+from intentcage.protocol import oversight as o
+from intentcage.protocol.messages import Attach, CloseSandbox, LeaseEnd, Nothing
 
 T = TypeVar("T")
 C = TypeVar("C", bound="_Closing")
+AsyncApprove = Callable[[o.Request], Choice | Awaitable[Choice]]
 
 
 async def _drive(steps: Steps[T], *, shield: bool = True) -> T:
@@ -34,6 +39,22 @@ async def _drive(steps: Steps[T], *, shield: bool = True) -> T:
         except StopIteration as finished:
             value: T = finished.value
     return value
+
+
+def _on_this_loop(approve: AsyncApprove) -> Approve:
+    """A plain function runs in the approver's thread, and a coroutine in the caller's event loop."""
+    token = anyio.lowlevel.current_token()
+
+    def put(request: o.Request) -> Choice:
+        if isinstance(choice := approve(request), Awaitable):
+
+            async def awaited() -> Choice:
+                return await choice
+
+            return anyio.from_thread.run(awaited, token=token)
+        return choice
+
+    return put
 
 
 class _Closing:
@@ -164,6 +185,7 @@ class AsyncCommand:
 class AsyncSandbox(_Closing):
     def __init__(self, box: core.Box) -> None:
         self._box, self.id, self.workspace = box, box.id, box.workspace
+        self.name, self.warnings = box.name, box.warnings
 
     async def spawn(self, argv: Argv, **options: Unpack[Options]) -> AsyncCommand:
         return AsyncCommand(await _drive(self._box.spawn(argv, **options)))
@@ -175,6 +197,9 @@ class AsyncSandbox(_Closing):
 
     def declare(self, intent: Intent | str, command: AsyncCommand | None = None) -> Opening[AsyncLease]:
         return Opening(AsyncLease, self._box.declare(intent, command.id if command else None))
+
+    async def label(self, *labels: str, why: str | None = None) -> None:
+        await _drive(self._box.label(labels, why))
 
     async def aclose(self) -> None:
         await _drive(self._box.close())
@@ -192,8 +217,54 @@ class AsyncClient(_Closing):
     def embedded(cls, rules: StrPath | None = None, log: StrPath | None = None) -> Opening[Self]:
         return Opening(cls, core.Daemon.embed(rules, log))
 
-    def sandbox(self, workspace: StrPath = ".", *, log: StrPath | None = None) -> Opening[AsyncSandbox]:
-        return Opening(AsyncSandbox, self._daemon.sandbox(workspace, log))
+    @classmethod
+    def found(cls, rules: StrPath | None = None, log: StrPath | None = None) -> Opening[Self]:
+        return Opening(cls, core.Daemon.found(rules, log))
+
+    def sandbox(
+        self, workspace: StrPath = ".", *, approve: AsyncApprove | None = None, **options: Unpack[SandboxOptions]
+    ) -> Opening[AsyncSandbox]:
+        return Opening(AsyncSandbox, self._daemon.sandbox(workspace, approve and _on_this_loop(approve), options))
+
+    def attach(self, name: str, *, approve: AsyncApprove | None = None) -> Opening[AsyncSandbox]:
+        return Opening(AsyncSandbox, self._daemon.open(Attach(name), approve and _on_this_loop(approve)))
+
+    async def sandboxes(self) -> list[o.SandboxState]:
+        return (await _drive(self._daemon.call(o.List(), o.Listed))).sandboxes
+
+    async def revoke(self, sandbox: str, lease: str | None = None) -> list[LeaseEnd]:
+        return await _drive(self._daemon.revoke(sandbox, lease))
+
+    async def freeze(self, sandbox: str) -> None:
+        await _drive(self._daemon.call(o.Freeze(sandbox), Nothing))
+
+    async def thaw(self, sandbox: str) -> None:
+        await _drive(self._daemon.call(o.Thaw(sandbox), Nothing))
+
+    async def kill(self, sandbox: str) -> None:
+        await _drive(self._daemon.call(CloseSandbox(sandbox), Nothing))
+
+    async def requests(self, sandbox: str | None = None, *, known: list[str] | None = None) -> list[o.Request]:
+        return (await _drive(self._daemon.call(o.ListRequests(sandbox, known), o.Requests), shield=False)).requests
+
+    async def answer(self, request: str, allow: bool, *, for_sandbox: bool = False) -> None:
+        scope = o.Scope.SANDBOX if for_sandbox else o.Scope.ONCE
+        await _drive(self._daemon.call(o.Answer(request, allow, scope), Nothing))
+
+    async def rules(self) -> o.RulesInForce:
+        return await _drive(self._daemon.call(o.GetRules(), o.RulesInForce))
+
+    async def reload(self) -> o.Reloaded:
+        return await _drive(self._daemon.call(o.Reload(), o.Reloaded))
+
+    async def metrics(self) -> str:
+        return (await _drive(self._daemon.call(o.GetMetrics(), o.Metrics))).text
+
+    async def follow(self, sandbox: str | None = None) -> AsyncIterator[o.Followed]:
+        with contextlib.closing(self._daemon.connections.take()) as connection:
+            await _drive(connection.subscribe(o.Follow(sandbox)))
+            while True:
+                yield (await _drive(connection.reply(o.Followed), shield=False))[0]
 
     async def aclose(self) -> None:
         await _drive(self._daemon.close())

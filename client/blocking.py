@@ -3,41 +3,27 @@
 import contextlib
 import io
 import os
-import select
 import signal
-from typing import Self, TypeVar, Unpack
+from collections.abc import Iterator
+from typing import Self, Unpack
 
 from intentcage.client import core
-from intentcage.client.core import MAX_OUTPUT, Argv, Options
+from intentcage.client.core import MAX_OUTPUT, Approve, Argv, Options, SandboxOptions
 from intentcage.client.embedded import StrPath
 from intentcage.client.values import Duration, Intent, Result
-from intentcage.client.wire import Steps
-from intentcage.protocol.messages import LeaseEnd
-
-T = TypeVar("T")
-
-
-def _drive(steps: Steps[T]) -> T:
-    with contextlib.closing(steps):
-        try:
-            ready = next(steps)
-            while True:
-                events = select.poll()
-                events.register(ready.fd, ready.event)
-                ready = steps.send(bool(events.poll(None if ready.seconds is None else ready.seconds * 1000)))
-        except StopIteration as finished:
-            value: T = finished.value
-            return value
+from intentcage.client.wire import drive
+from intentcage.protocol import oversight as o
+from intentcage.protocol.messages import Attach, CloseSandbox, LeaseEnd, Nothing
 
 
 class Lease(core.LeaseFacts):
     def renew(self, ttl: Duration | None = None) -> None:
         """Last for `ttl` from now. Raises IntentRefused past the rule's max_ttl, and LeaseEnded if it is over."""
-        _drive(self._grant.renew(ttl))
+        drive(self._grant.renew(ttl))
 
     def revoke(self) -> LeaseEnd | None:
         """Returns once the kernel has confirmed that nothing holds what the lease gave."""
-        return _drive(self._grant.revoke())
+        return drive(self._grant.revoke())
 
     def __enter__(self) -> Self:
         return self
@@ -65,18 +51,18 @@ class Command:
 
     def wait(self) -> Result:
         """Until its first process has exited and its leases have ended. Its output stays in `stdout` and `stderr`."""
-        return _drive(self._process.wait())
+        return drive(self._process.wait())
 
     def communicate(self, input: bytes | str | None = None, max_output: int = MAX_OUTPUT) -> Result:
         """Send `input`, wait, and return the output that has not been read yet."""
-        return _drive(self._process.communicate(input, max_output, (_buffered(self.stdout), _buffered(self.stderr))))
+        return drive(self._process.communicate(input, max_output, (_buffered(self.stdout), _buffered(self.stderr))))
 
     def kill(self) -> None:
         """End its whole process tree."""
         self.send_signal(signal.SIGKILL)
 
     def send_signal(self, number: int) -> None:
-        _drive(self._process.signal(number))
+        drive(self._process.signal(number))
 
     def resize(self, rows: int, columns: int) -> None:
         self._process.resize(rows, columns)
@@ -85,9 +71,10 @@ class Command:
 class Sandbox:
     def __init__(self, box: core.Box) -> None:
         self._box, self.id, self.workspace = box, box.id, box.workspace
+        self.name, self.warnings = box.name, box.warnings
 
     def spawn(self, argv: Argv, **options: Unpack[Options]) -> Command:
-        return Command(_drive(self._box.spawn(argv, **options)))
+        return Command(drive(self._box.spawn(argv, **options)))
 
     def run(
         self, argv: Argv, *, input: bytes | str | None = None, max_output: int = MAX_OUTPUT, **options: Unpack[Options]
@@ -97,11 +84,15 @@ class Sandbox:
 
     def declare(self, intent: Intent | str, command: Command | None = None) -> Lease:
         """A lease for one running command or, without `command`, for the whole sandbox."""
-        return Lease(_drive(self._box.declare(intent, command.id if command else None)))
+        return Lease(drive(self._box.declare(intent, command.id if command else None)))
+
+    def label(self, *labels: str, why: str | None = None) -> None:
+        """For what the model saw elsewhere. Returns once the leases that the labels rule out have ended."""
+        drive(self._box.label(labels, why))
 
     def close(self) -> None:
-        """End every command and lease in it."""
-        _drive(self._box.close())
+        """End every command and lease in it or, if it has a name, only detach."""
+        drive(self._box.close())
 
     def __enter__(self) -> Self:
         return self
@@ -117,19 +108,74 @@ class Client:
     @classmethod
     def connect(cls, path: StrPath | None = None) -> Self:
         """To the daemon at `path`, at INTENTCAGE_SOCKET or at the default socket."""
-        return cls(_drive(core.Daemon.connect(path)))
+        return cls(drive(core.Daemon.connect(path)))
 
     @classmethod
     def embedded(cls, rules: StrPath | None = None, log: StrPath | None = None) -> Self:
         """With a daemon of its own, which ends with this client."""
-        return cls(_drive(core.Daemon.embed(rules, log)))
+        return cls(drive(core.Daemon.embed(rules, log)))
 
-    def sandbox(self, workspace: StrPath = ".", *, log: StrPath | None = None) -> Sandbox:
-        """`log` is a file that gets this sandbox's records, beside the daemon's log."""
-        return Sandbox(_drive(self._daemon.sandbox(workspace, log)))
+    @classmethod
+    def found(cls, rules: StrPath | None = None, log: StrPath | None = None) -> Self:
+        """Connected to the daemon that is set up. With `rules`, or where none is, embedded: only then is `log` used."""
+        return cls(drive(core.Daemon.found(rules, log)))
+
+    @property
+    def is_embedded(self) -> bool:
+        return self._daemon.embedded is not None
+
+    def sandbox(
+        self, workspace: StrPath = ".", *, approve: Approve | None = None, **options: Unpack[SandboxOptions]
+    ) -> Sandbox:
+        """`approve` is called with each of the sandbox's requests for approval, in a thread of its own."""
+        return Sandbox(drive(self._daemon.sandbox(workspace, approve, options)))
+
+    def attach(self, name: str, *, approve: Approve | None = None) -> Sandbox:
+        return Sandbox(drive(self._daemon.open(Attach(name), approve)))
+
+    def sandboxes(self) -> list[o.SandboxState]:
+        """The caller's sandboxes or, for an operator, all."""
+        return drive(self._daemon.call(o.List(), o.Listed)).sandboxes
+
+    def revoke(self, sandbox: str, lease: str | None = None) -> list[LeaseEnd]:
+        """End one lease of a sandbox, or all. Here and below, `sandbox` is an id or a name."""
+        return drive(self._daemon.revoke(sandbox, lease))
+
+    def freeze(self, sandbox: str) -> None:
+        drive(self._daemon.call(o.Freeze(sandbox), Nothing))
+
+    def thaw(self, sandbox: str) -> None:
+        drive(self._daemon.call(o.Thaw(sandbox), Nothing))
+
+    def kill(self, sandbox: str) -> None:
+        drive(self._daemon.call(CloseSandbox(sandbox), Nothing))
+
+    def requests(self, sandbox: str | None = None, *, known: list[str] | None = None) -> list[o.Request]:
+        """The requests for approval that wait. With `known` ids, it returns once they are others than those."""
+        return drive(self._daemon.call(o.ListRequests(sandbox, known), o.Requests)).requests
+
+    def answer(self, request: str, allow: bool, *, for_sandbox: bool = False) -> None:
+        scope = o.Scope.SANDBOX if for_sandbox else o.Scope.ONCE
+        drive(self._daemon.call(o.Answer(request, allow, scope), Nothing))
+
+    def rules(self) -> o.RulesInForce:
+        return drive(self._daemon.call(o.GetRules(), o.RulesInForce))
+
+    def reload(self) -> o.Reloaded:
+        return drive(self._daemon.call(o.Reload(), o.Reloaded))
+
+    def metrics(self) -> str:
+        return drive(self._daemon.call(o.GetMetrics(), o.Metrics)).text
+
+    def follow(self, sandbox: str | None = None) -> Iterator[o.Followed]:
+        """The log's records as they are written. The first batch is empty, and none is missed after it."""
+        with contextlib.closing(self._daemon.connections.take()) as connection:
+            drive(connection.subscribe(o.Follow(sandbox)))
+            while True:
+                yield drive(connection.reply(o.Followed))[0]
 
     def close(self) -> None:
-        _drive(self._daemon.close())
+        drive(self._daemon.close())
 
     def __enter__(self) -> Self:
         return self

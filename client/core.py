@@ -6,17 +6,21 @@ import io
 import os
 import signal
 import termios
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TypedDict, Unpack
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import TypedDict, TypeVar, Unpack
 
 from intentcage.client import indexes, streams, toolchain
+from intentcage.client.approver import Approver, Choice
 from intentcage.client.embedded import Embedded, StrPath
-from intentcage.client.streams import Kept, Source
+from intentcage.client.streams import Kept, Source, Tap
 from intentcage.client.values import Duration, Intent, Result, as_text
 from intentcage.client.wire import Connection, Connections, Steps
 from intentcage.protocol import messages as m
+from intentcage.protocol import oversight as o
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.framing import DEFAULT_SOCKET
+
+T = TypeVar("T")
 
 MAX_OUTPUT = 16 * 2**20
 
@@ -40,6 +44,38 @@ class Options(TypedDict, total=False):
     """Send standard error to standard output."""
     fresh_home: bool
     """Give the command an empty home of its own."""
+    taps: tuple[Tap, Tap]
+    """Called with each piece of standard output and error that `run` or `communicate` reads, also past max_output."""
+
+
+class SandboxOptions(TypedDict, total=False):
+    """The keywords of `sandbox`."""
+
+    log: StrPath | None
+    """A file that gets this sandbox's records, beside the daemon's log."""
+    name: str | None
+    """It outlasts this client. If the caller has a sandbox of that name already, that one is given."""
+    idle: float | datetime.timedelta | None
+    """With a name: how long it lasts with no client and no running command. Default: an hour."""
+
+
+Approve = Callable[[o.Request], Choice]
+
+
+def _seconds(value: float | datetime.timedelta | None) -> float | None:
+    return value.total_seconds() if isinstance(value, datetime.timedelta) else value
+
+
+def _check_keywords(given: Mapping[str, object], known: Collection[str]) -> None:
+    if unknown := given.keys() - known:
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+
+
+def _is_set_up() -> bool:
+    try:
+        return bool(os.environ.get("INTENTCAGE_SOCKET") or os.lstat(DEFAULT_SOCKET))
+    except OSError as problem:
+        return not isinstance(problem, FileNotFoundError)
 
 
 def _messages(intents: Iterable[Intent | str]) -> tuple[list[m.Intent], list[int]]:
@@ -58,7 +94,7 @@ def _messages(intents: Iterable[Intent | str]) -> tuple[list[m.Intent], list[int
 
 class Daemon:
     def __init__(self, address: str, embedded: Embedded | None = None) -> None:
-        self.connections, self._embedded = Connections(address), embedded
+        self.connections, self.embedded = Connections(address), embedded
         self.boxes: set[Box] = set()
         self._git_identity: dict[str, str] | None = None
 
@@ -78,8 +114,37 @@ class Daemon:
             raise
         return cls(embedded.address, embedded)
 
-    def sandbox(self, workspace: StrPath, log: StrPath | None) -> "Steps[Box]":
-        path = os.fsdecode(workspace)
+    @classmethod
+    def found(cls, rules: StrPath | None, log: StrPath | None) -> "Steps[Daemon]":
+        return cls.embed(rules, log) if rules is not None or not _is_set_up() else cls.connect(None)
+
+    def call(self, request: m.Strict, kind: type[T]) -> Steps[T]:
+        return (yield from self.connections.call(request, kind))[0]
+
+    def revoke(self, sandbox: str, lease: str | None) -> Steps[list[m.LeaseEnd]]:
+        if lease is None:
+            return (yield from self.call(o.RevokeAll(sandbox), o.RevokedAll)).ends
+        end = (yield from self.call(m.Revoke(sandbox, lease), m.Revoked)).end
+        return [end] if end else []
+
+    def open(
+        self, request: m.CreateSandbox | m.Attach, approve: Approve | None, fds: Sequence[int] = ()
+    ) -> "Steps[Box]":
+        with contextlib.ExitStack() as undo:
+            owner = undo.enter_context(contextlib.closing(self.connections.take()))
+            box = Box(self, owner, (yield from owner.call(request, m.Created, fds))[0], request.name)
+            if approve:
+                box.approver = Approver(
+                    undo.enter_context(contextlib.closing(self.connections.take())), box.id, approve
+                )
+                yield from box.approver.start()
+            undo.pop_all()
+        self.boxes.add(box)
+        return box
+
+    def sandbox(self, workspace: StrPath, approve: Approve | None, options: SandboxOptions) -> "Steps[Box]":
+        _check_keywords(options, SandboxOptions.__optional_keys__)
+        path, log = os.fsdecode(workspace), options.get("log")
         try:
             path = path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
         except FileNotFoundError:
@@ -90,9 +155,16 @@ class Daemon:
         if self._git_identity is None:
             self._git_identity = toolchain.git_identity()
         request = m.CreateSandbox(
-            path, trees, env, self._git_identity, log is not None, *indexes.configured(os.environ)
+            path,
+            trees,
+            env,
+            self._git_identity,
+            log is not None,
+            *indexes.configured(os.environ),
+            options.get("name"),
+            _seconds(options.get("idle")),
         )
-        with contextlib.ExitStack() as stack, contextlib.ExitStack() as undo:
+        with contextlib.ExitStack() as stack:
             fds = []
             if log is not None:
                 try:
@@ -100,32 +172,29 @@ class Daemon:
                 except OSError as problem:
                     raise IntentcageError(f"cannot open the log {log}: {problem.strerror}") from None
                 stack.callback(os.close, fds[0])
-            owner = undo.enter_context(contextlib.closing(self.connections.take()))
-            created, _ = yield from owner.call(request, m.Created, fds)
-            undo.pop_all()
-        self.boxes.add(box := Box(self, owner, created))
-        return box
+            return (yield from self.open(request, approve, fds))
 
     def close(self) -> Steps[None]:
         for box in list(self.boxes):
             yield from box.close()
         self.connections.close()
-        if self._embedded:
-            yield from self._embedded.stop()
+        if self.embedded:
+            yield from self.embedded.stop()
 
 
 class Box:
-    """A sandbox. It lives as long as `owner` stays open."""
+    """A sandbox. Unless it has a name, it lives as long as `owner` stays open."""
 
-    def __init__(self, daemon: Daemon, owner: Connection, created: m.Created) -> None:
+    def __init__(self, daemon: Daemon, owner: Connection, created: m.Created, name: str | None) -> None:
         self._daemon, self._owner, self.connections = daemon, owner, daemon.connections
         self.id, self.workspace = created.sandbox, created.workspace
+        self.name, self.warnings = name, created.warnings
+        self.approver: Approver | None = None
 
     def spawn(self, argv: Argv, **options: Unpack[Options]) -> "Steps[Process]":
         if isinstance(argv, str | bytes):
             raise TypeError('argv is a list of words. For a command line, use ["sh", "-c", line].')
-        if unknown := options.keys() - Options.__optional_keys__:
-            raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+        _check_keywords(options, Options.__optional_keys__)
         intents, fds = _messages(options.get("intents") or ())
         cwd, timeout, terminal = options.get("cwd"), options.get("timeout"), options.get("terminal")
         request = m.Spawn(
@@ -134,19 +203,22 @@ class Box:
             intents=intents,
             cwd=None if cwd is None else os.fsdecode(cwd),
             env={as_text(name): as_text(value) for name, value in (options.get("env") or {}).items()},
-            timeout=timeout.total_seconds() if isinstance(timeout, datetime.timedelta) else timeout,
+            timeout=_seconds(timeout),
             terminal=m.TerminalSize(*((24, 80) if terminal is True else terminal)) if terminal else None,
             piped=sorted(set(options.get("piped", ()))),
             merge_output=options.get("merge_output"),
             fresh_home=options.get("fresh_home"),
         )
         spawned, ends = yield from self.connections.call(request, m.Spawned, fds)
-        return Process(self, request, spawned, ends)
+        return Process(self, request, spawned, ends, options.get("taps"))
 
     def declare(self, intent: Intent | str, command: str | None) -> "Steps[Grant]":
         (message,), fds = _messages([intent])
         leased, _ = yield from self.connections.call(m.Declare(self.id, message, command), m.Leased, fds)
         return Grant(self, leased.lease)
+
+    def label(self, labels: Sequence[str], why: str | None) -> Steps[None]:
+        yield from self.connections.call(o.Label(self.id, list(labels), why), m.Nothing)
 
     @property
     def closed(self) -> bool:
@@ -155,16 +227,21 @@ class Box:
     def close(self) -> Steps[None]:
         if not self.closed:
             self._daemon.boxes.remove(self)
+            if self.approver:
+                self.approver.stop()
             # If the daemon has gone, so has the sandbox.
             with contextlib.closing(self._owner), contextlib.suppress(IntentcageError):
-                yield from self._owner.call(m.CloseSandbox(self.id), m.Nothing)
+                if self.name is None:
+                    yield from self._owner.call(m.CloseSandbox(self.id), m.Nothing)
 
 
 class Process:
     """A command."""
 
-    def __init__(self, box: Box, request: m.Spawn, spawned: m.Spawned, ends: list[int]) -> None:
-        self._box, self.id = box, spawned.command
+    def __init__(
+        self, box: Box, request: m.Spawn, spawned: m.Spawned, ends: list[int], taps: tuple[Tap, Tap] | None
+    ) -> None:
+        self._box, self.id, self._taps = box, spawned.command, taps or (None, None)
         self.grants = [Grant(box, lease) for lease in spawned.leases]
         self._outcome: m.Outcome | None = None
         self._terminal = io.FileIO(ends[0], "r+") if request.terminal else None
@@ -197,7 +274,8 @@ class Process:
 
     def communicate(self, data: bytes | str | None, limit: int, buffered: tuple[bytes, bytes]) -> Steps[Result]:
         """If the caller stops waiting, the command is killed."""
-        out, err = Kept(self.stdout, limit, buffered[0]), Kept(self.stderr, limit, buffered[1])
+        out = Kept(self.stdout, limit, buffered[0], self._taps[0])
+        err = Kept(self.stderr, limit, buffered[1], self._taps[1])
         try:
             outcome = yield from streams.exchange(self._ended(), self.stdin, os.fsencode(data or b""), [out, err])
         except BaseException:

@@ -9,6 +9,7 @@ import select
 import struct
 import termios
 import threading
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from intentcage.client.wire import Ready, Steps
@@ -16,6 +17,8 @@ from intentcage.client.wire import Ready, Steps
 T = TypeVar("T")
 
 CHUNK = 1 << 16
+
+Tap = Callable[[bytes], object]
 
 
 def read_some(fd: int, size: int = CHUNK) -> bytes:
@@ -46,14 +49,16 @@ class Source(io.FileIO):
 class Kept:
     """The start of one output. The rest is read and dropped, so that the command never waits for us."""
 
-    def __init__(self, source: io.FileIO, limit: int, already: bytes = b"") -> None:
-        self.source, self._limit = source, limit
+    def __init__(self, source: io.FileIO, limit: int, already: bytes = b"", tap: Tap | None = None) -> None:
+        self.source, self._limit, self._tap = source, limit, tap
         self.data, self.truncated = bytearray(), False
         self._keep(already)
         if not source.closed:
             os.set_blocking(source.fileno(), False)
 
     def _keep(self, data: bytes) -> None:
+        if self._tap:
+            self._tap(data)
         room = self._limit - len(self.data)
         self.data += data[:room]
         self.truncated |= len(data) > room

@@ -1,5 +1,6 @@
 """What callers hand to a client, and what they get back."""
 
+import copy
 import datetime
 import os
 from collections.abc import Iterable
@@ -31,6 +32,7 @@ class Intent:
     def __init__(self, name: str, /, *, why: str | None = None, **params: object) -> None:
         self.name, self.why = name, why
         self.params: dict[str, list[str]] = {}
+        self.inferred = False
         self._kept = params.get("fd")  # so that the file stays open
         for key, value in params.items():
             if isinstance(value, Iterable) and not isinstance(value, str | bytes) and not hasattr(value, "fileno"):
@@ -47,8 +49,14 @@ class Intent:
     def of(cls, message: messages.Intent) -> "Intent":
         return cls(message.name, why=message.why, **(message.params or {}))
 
+    def as_inferred(self) -> "Intent":
+        """The same intent, which the log marks as one that nobody declared."""
+        twin = copy.copy(self)
+        twin.inferred = True
+        return twin
+
     def message(self) -> messages.Intent:
-        return messages.Intent(self.name, self.params, self.why)
+        return messages.Intent(self.name, self.params, self.why, self.inferred or None)
 
     def __str__(self) -> str:
         return words.format_intent(self.message())
@@ -58,7 +66,7 @@ class Intent:
         return f"Intent({', '.join([repr(self.name), *(f'{key}={value!r}' for key, value in named.items())])})"
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Intent) and self.message() == other.message()
+        return isinstance(other, Intent) and (self.name, self.params, self.why) == (other.name, other.params, other.why)
 
     def __hash__(self) -> int:
         return hash(self.name)
@@ -91,6 +99,8 @@ class Result(msgspec.Struct, frozen=True):
     denials: list[Denial]
     denials_omitted: int
     lease_ends: list[LeaseEnd]
+    limits: list[str] = []
+    """Each limit that the command hit, in words."""
 
     @property
     def truncated(self) -> bool:

@@ -32,6 +32,20 @@ class Ready(NamedTuple):
 Steps = Generator[Ready, bool, T]
 
 
+def drive(steps: Steps[T]) -> T:
+    """Take the steps in this thread, blocking."""
+    with contextlib.closing(steps):
+        try:
+            ready = next(steps)
+            while True:
+                events = select.poll()
+                events.register(ready.fd, ready.event)
+                ready = steps.send(bool(events.poll(None if ready.seconds is None else ready.seconds * 1000)))
+        except StopIteration as finished:
+            value: T = finished.value
+            return value
+
+
 class Connection:
     def __init__(self, address: str) -> None:
         self._socket = socket.socket(socket.AF_UNIX)
@@ -76,9 +90,21 @@ class Connection:
 
     def call(self, request: messages.Strict, kind: type[T], fds: Sequence[int] = ()) -> Steps[tuple[T, list[int]]]:
         yield from self.send(messages.call_for(request), fds)
+        return (yield from self.reply(kind))
+
+    def subscribe(self, request: messages.Strict) -> Steps[None]:
+        """For a call with many replies."""
+        return self.send({**messages.call_for(request), "more": True})
+
+    def reply(self, kind: type[T]) -> Steps[tuple[T, list[int]]]:
         reply, received = yield from self.receive()
         raise_if_error(reply)
         return msgspec.convert(reply.get("parameters") or {}, kind), received
+
+    def hang_up(self) -> None:
+        """From any thread. The one that uses the connection then finds that the daemon has gone."""
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
         self._socket.close()

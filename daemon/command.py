@@ -8,16 +8,20 @@ from msgspec.structs import replace
 
 from intentcage.broker.messages import Hint, Verdict
 from intentcage.daemon.cgroups import CommandGroup
+from intentcage.kernel import clock
 from intentcage.protocol.messages import Denial, Fate, Holder, Intent, LeaseEnd, Outcome
 
 MOST_DENIALS = 1000
 MOST_LEASE_ENDS = 1000
 TIMED_OUT = 124
 
+_SHOWN_WORDS, _SHOWN_TEXT = 32, 256
+
 
 class Command:
-    def __init__(self, id: str, group: CommandGroup, memory_kills: int) -> None:
-        self.id, self.group, self.memory_kills = id, group, memory_kills
+    def __init__(self, id: str, group: CommandGroup, argv: list[str]) -> None:
+        self.id, self.group = id, group
+        self.argv, self.started_at = [word[:_SHOWN_TEXT] for word in argv[:_SHOWN_WORDS]], clock.now()
         self.pid = 0
         self.namespace = -1  # its mount namespace, while it has processes
         self.wants_fresh_home = self.has_fresh_home = False
@@ -27,6 +31,8 @@ class Command:
         self.collected = False
         self.timed_out = False
         self.killed: str | None = None
+        self.limits: list[str] = []
+        self.holds_calls, self.refused = True, set[str]()  # the intents that its held calls did not get
         self.floor_calls = 0
         self.denied = 0
         self._denials: dict[bool, dict[tuple[str, bytes], Denial]] = {False: {}, True: {}}
@@ -63,4 +69,5 @@ class Command:
             denials=[*self._denials[False].values(), *self._denials[True].values()],
             denials_omitted=self._omitted,
             lease_ends=self._lease_ends,
+            limits=self.limits,
         )

@@ -14,10 +14,10 @@ import trio
 
 from intentcage.broker import messages as orders
 from intentcage.daemon import init, plan, records, streams
-from intentcage.daemon.cgroups import CommandGroup
 from intentcage.daemon.children import Gone
 from intentcage.daemon.command import Command
 from intentcage.daemon.lease import Asking, Lease
+from intentcage.daemon.no_cgroups import command_group
 from intentcage.daemon.start import Launch
 from intentcage.kernel import files, processes
 from intentcage.protocol import messages
@@ -61,20 +61,23 @@ class Commands:
         self, request: messages.Spawn, fds: Sequence[int], outer: contextlib.ExitStack
     ) -> tuple[messages.Spawned, list[int]]:
         """Returns the outer ends of the command's streams too, which `outer` closes."""
-        sandbox, launch = self._sandbox, self._launch(request)
+        sandbox, host, launch = self._sandbox, self._sandbox.host, self._launch(request)
         if len(self.live()) >= MOST_COMMANDS:
             raise IntentcageError(f"a sandbox runs at most {MOST_COMMANDS} commands at once")
         name, given = f"c{next(self._numbers)}", iter(fds)
         asked = [Asking.of(intent, given, name) for intent in request.intents or ()]
-        granted = [(asking, sandbox.leases.rights_for(asking, with_command=True)) for asking in asked]
+        granted = await sandbox.leases.admit(asked, with_command=True)
         async with sandbox.working():
-            command = Command(name, CommandGroup(sandbox.parts.cgroup, name), sandbox.parts.cgroup.memory_kills())
+            sandbox.require_running()
+            launch = self._launch(request) if sandbox.host is not host else launch
+            command = Command(name, command_group(sandbox.parts.cgroup, name), request.argv)
             self.all[name] = command
             command.wants_fresh_home = bool(request.fresh_home)
             leases: list[Lease] = []
             try:
-                for asking, rights in granted:
-                    leases.append(await sandbox.leases.grant(asking, rights))
+                sandbox.limits.begin(command)
+                for admitted in granted:
+                    leases.append(await sandbox.leases.grant(admitted))
                 ends = await self._start(command, request, launch, leases, outer)
             except Exception:
                 await self._strike(command)
@@ -146,18 +149,16 @@ class Commands:
         if not command.exited.is_set():
             command.timed_out = True
             await self.kill(command, f"it ran for longer than its timeout of {timeout:g}s")
+        sandbox.host.desk.withdraw(sandbox, command.id)
         await sandbox.leases.end_all(Cause.COMMAND_ENDED, command)
         await sandbox.leases.settle()
         if not command.gone:
             flushed = await sandbox.parts.broker.order(orders.Flush(command.id))
             command.floor_calls = max(command.floor_calls, flushed.count)
+        await sandbox.limits.explain(command)
         outcome = command.outcome()
-        if outcome.signal == signal.SIGKILL or outcome.exit_code == 128 + signal.SIGKILL:
-            if command.killed is None and sandbox.parts.cgroup.memory_kills() > command.memory_kills:
-                command.killed = "the sandbox reached its memory limit"
-            command.killed = command.killed or sandbox.ending
         ended = command.id, outcome.exit_code, command.timed_out, command.killed, command.denied, command.floor_calls
-        sandbox.log.write(records.CommandEnded(*ended))
+        sandbox.log.write(records.CommandEnded(*ended, command.limits))
         command.finished.set()
         self._forget(command)
 
@@ -175,6 +176,12 @@ class Commands:
         await command.exited.wait()
         while command.group.threads():
             await trio.sleep(0.001)
+
+    async def stop(self, command: Command, reason: str) -> None:
+        """Kill it, with the reason in the log even if only its background processes were left."""
+        if command.exited.is_set() and command.group.threads():
+            self._sandbox.log.write(records.CommandKilled(command.id, reason))
+        await self.kill(command, reason)
 
     async def signal(self, command: Command, number: int) -> None:
         if number == signal.SIGKILL:

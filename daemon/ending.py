@@ -48,7 +48,7 @@ class Ending:
 
     def _severing(self, attached: list[Attached], streams: list[tuple[int, int]]) -> Severing:
         def grip() -> Grip:  # the id of a mount that is gone can be another's at once
-            return Grip({id for each in attached for id in each.mount_ids}, streams)
+            return Grip({id for each in attached for id in each.mount_ids}, streams, attached)
 
         def seal() -> bool:
             return all([each.seal() for each in attached])  # noqa: C419

@@ -1,6 +1,8 @@
 """What the daemon knows of one intent and of the lease that it became."""
 
 import contextlib
+import enum
+import functools
 import os
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -15,26 +17,37 @@ from intentcage.kernel import clock
 from intentcage.policy.intents import Rights
 from intentcage.policy.places import Places
 from intentcage.policy.rules import Limits
+from intentcage.policy.usage import Listing, Usage, listed
 from intentcage.protocol import messages
 from intentcage.protocol.errors import IntentcageError
+from intentcage.protocol.oversight import HeldCall
 
 _LOGGED_TEXT = 16384
 _LOGGED_PARAMETERS = 64
+
+
+class By(enum.StrEnum):
+    CONTROLLER = "controller"
+    INFERRED = "inferred"
+    AGENT = "agent"
+    DENIAL = "denial"
 
 
 class Asking(NamedTuple):
     intent: messages.Intent
     command: str | None
     descriptor: int | None = None
-    by: str = "controller"
+    by: By = By.CONTROLLER
+    held: HeldCall | None = None
 
     @classmethod
     def of(cls, intent: messages.Intent, fds: Iterator[int], command: str | None) -> "Asking":
+        by = By.INFERRED if intent.inferred else By.CONTROLLER
         if "fd" not in (intent.params or {}):
-            return cls(intent, command)
+            return cls(intent, command, by=by)
         if (fd := next(fds, None)) is None:
             raise IntentcageError("an intent has the parameter fd, but no descriptor came with the call")
-        return cls(intent, command, fd)
+        return cls(intent, command, fd, by)
 
     def logged(self, rule: str) -> tuple[str, dict[str, list[str]], str, str, str | None, str]:
         """The fields of `records.Asked`."""
@@ -44,9 +57,26 @@ class Asking(NamedTuple):
         return text(name), params, text(why), self.by, self.command, rule
 
 
+class Admitted(NamedTuple):
+    """An intent that may become a lease."""
+
+    asking: Asking
+    rights: Rights
+    with_command: bool
+    digest: str  # of the rules that gave these rights
+    approved: frozenset[str] = frozenset()  # the rules that wanted a yes, and got it
+    request: str | None = None
+
+
+def rights_in_words(rights: Rights) -> Listing:
+    return {name: list(map(text, some)) for name, some in listed(rights).items()}
+
+
 class Lease:
-    def __init__(self, id: str, asking: Asking, rights: Rights, places: Places) -> None:
-        self.id, self.asking, self.rights, self.command = id, asking, rights, asking.command
+    def __init__(self, id: str, admitted: Admitted, places: Places) -> None:
+        asking, rights = admitted.asking, admitted.rights
+        self.id, self.admitted, self.asking, self.rights, self.command = id, admitted, asking, rights, asking.command
+        self.usage = Usage(rights)
         self.why = text(rights.why)
         self.held = contextlib.ExitStack()
         self.timer = clock.timer()
@@ -77,18 +107,17 @@ class Lease:
         path = os.fsdecode(self.handed.path) if self.handed else None
         return messages.Lease(self.id, self.rights.intent, max(0, self.deadline - clock.now()), path, self.published)
 
+    @functools.cached_property
+    def listing(self) -> Listing:
+        found = rights_in_words(self.rights)
+        if self.published:
+            found["publish"] = [f"{outer}:{inner}" for inner, outer in self.published.items()]
+        if self.handed:
+            found["descriptor"] = sorted(self.handed.directions)
+        return found
+
     def granted(self) -> records.IntentGranted:
-        rights = self.rights
-        listed = {
-            "read": rights.read,
-            "write": rights.write,
-            "exec": rights.exec,
-            "connect": [*rights.reach.hosts, *(f"unix:{os.fsdecode(path)}" for path in rights.reach.sockets)],
-            "publish": [f"{outer}:{inner}" for inner, outer in self.published.items()],
-            "calls": sorted(rights.calls),
-            "capabilities": sorted(rights.capabilities),
-            "descriptor": sorted(self.handed.directions) if self.handed else (),
-            **{name: [value] for name in rights.limits.__struct_fields__ if (value := getattr(rights.limits, name))},
-        }
-        shown = {name: [text(str(each)) for each in some] for name, some in listed.items() if some}
-        return records.IntentGranted(*self.asking.logged(rights.rule), self.id, rights.ttl, shown)
+        rights, asked = self.rights, self.asking.logged(self.rights.rule)
+        return records.IntentGranted(
+            *asked, self.id, rights.ttl, self.listing, sorted(rights.labels), self.admitted.request
+        )

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import trio
@@ -12,12 +13,12 @@ from intentcage.daemon import records
 from intentcage.daemon.command import Command
 from intentcage.daemon.ending import Ending
 from intentcage.daemon.handover import Handed
-from intentcage.daemon.lease import Asking, Lease
+from intentcage.daemon.lease import Admitted, Asking, By, Lease
 from intentcage.daemon.lease_trees import LeaseTrees
 from intentcage.daemon.threads import in_own_thread
 from intentcage.kernel import clock
 from intentcage.policy import intents
-from intentcage.policy.intents import Refusal, Rights
+from intentcage.policy.intents import Refusal
 from intentcage.policy.units import format_duration, parse_duration
 from intentcage.protocol import messages
 from intentcage.protocol.errors import IntentcageError, IntentRefused, LeaseEnded
@@ -42,48 +43,54 @@ class Leases:
         self.live: dict[str, Lease] = {}
         self.ended: dict[str, messages.LeaseEnd] = {}
 
-    def refuse(self, asking: Asking, refusal: Refusal) -> IntentRefused:
-        reason, name = printable(refusal.reason[:1000]), printable(asking.intent.name[:80])
-        self._sandbox.log.write(records.IntentRefused(*asking.logged(refusal.rule), reason))
-        by = "" if refusal.rule == intents.NO_RULE else f" by {refusal.rule}"
-        return IntentRefused(name, refusal.rule, f"the intent {name} was refused{by}: {reason}")
-
-    def rights_for(self, asking: Asking, *, with_command: bool) -> Rights:
-        intent, rules, places = asking.intent, self._sandbox.host.rules, self._sandbox.parts.site.places
+    @contextlib.contextmanager
+    def _refusing(self, asking: Asking) -> Iterator[None]:
         try:
-            if asking.by == "agent" and intent.name not in rules.floor.agent_intents:
-                allowed = ", ".join(sorted(rules.floor.agent_intents))
-                raise Refusal("sandbox.agent_intents", f"an agent may declare only these for itself: {allowed}")
-            rights = intents.grant(
-                rules, places, intent.name, intent.params or {}, intent.why or "", with_command=with_command
-            )
-            if rights.handover and asking.descriptor is None:
-                raise Refusal(rights.rule, "only the controller can hand over a descriptor")
+            yield
         except Refusal as refusal:
-            raise self.refuse(asking, refusal) from None
-        return rights
+            reason, name = printable(refusal.reason[:1000]), printable(asking.intent.name[:80])
+            self._sandbox.log.write(records.IntentRefused(*asking.logged(refusal.rule), reason))
+            self._sandbox.alerts.refused(asking)
+            by = "" if refusal.rule == intents.NO_RULE else f" by {refusal.rule}"
+            raise IntentRefused(name, refusal.rule, f"the intent {name} was refused{by}: {reason}") from refusal
+
+    async def admit(self, asked: Sequence[Asking], *, with_command: bool) -> list[Admitted]:
+        """Nobody is asked to approve one intent of a command if the rules refuse another."""
+        admission, checked, admitted = self._sandbox.admission, [], []
+        for asking in asked:
+            with self._refusing(asking):
+                checked.append(admission.check(asking, with_command=with_command))
+        for each in checked:
+            with self._refusing(each.asking):
+                admitted.append(await admission.approve(each))
+        return admitted
+
+    def _command_for(self, asking: Asking) -> Command | None:
+        command = self._sandbox.commands.get(asking.command) if asking.command else None
+        # An agent's background process may still ask. Its lease ends with its connection.
+        if command and (command.gone or (command.exited.is_set() and asking.by is not By.AGENT)):
+            raise IntentcageError(f"the command {command.id} has ended, so it can be given no lease")
+        return command
 
     async def declare(self, asking: Asking) -> Lease:
-        rights = self.rights_for(asking, with_command=False)
+        self._command_for(asking)
+        (admitted,) = await self.admit([asking], with_command=False)
         async with self._sandbox.working():
-            command = self._sandbox.commands.get(asking.command) if asking.command else None
-            # An agent's background process may still ask. Its lease ends with its connection.
-            if command and (command.gone or (command.exited.is_set() and asking.by != "agent")):
-                raise IntentcageError(f"the command {command.id} has ended, so it can be given no lease")
-            lease = await self.grant(asking, rights)
+            self._sandbox.require_running()
+            command = self._command_for(asking)
+            lease = await self.grant(admitted)
             lease.in_place.set()
             if lease.has_effects:
                 await self._sandbox.effects.update()
-            if command and command.exited.is_set() and asking.by != "agent":
+            if command and command.exited.is_set() and asking.by is not By.AGENT:
                 await self.end(lease, Cause.COMMAND_ENDED)
             return lease
 
-    async def grant(self, asking: Asking, rights: Rights) -> Lease:
+    async def grant(self, admitted: Admitted) -> Lease:
         """Needs `sandbox.working()`. The lease cannot end until its `in_place` is set."""
         sandbox, site, empty = self._sandbox, self._sandbox.parts.site, self._sandbox.host.empty_namespace
-        if len(self.live) >= MOST_LEASES:
-            raise self.refuse(asking, Refusal(rights.rule, f"a sandbox has at most {MOST_LEASES} leases at once"))
-        lease = Lease(f"l{next(self._numbers)}", asking, rights, site.places)
+        asking, rights = admitted.asking, admitted.rights
+        lease = Lease(f"l{next(self._numbers)}", admitted, site.places)
 
         def prepare() -> LeaseTrees:
             if asking.descriptor is not None:
@@ -92,23 +99,32 @@ class Leases:
 
         with contextlib.ExitStack() as lent, contextlib.ExitStack() as undo:
             undo.push(lease.held)
-            try:
+            with self._refusing(asking):
+                if len(self.live) >= MOST_LEASES:
+                    raise Refusal(rights.rule, f"a sandbox has at most {MOST_LEASES} leases at once")
                 trees = await in_own_thread(prepare)
+                await sandbox.limits.admit(lease)
+                if rights.handover or rights.reach.publish:  # no trapped call comes before their use
+                    await sandbox.labels.on_use(lease)
                 if rights.reach:
                     await sandbox.network.add(lease)
-                if failure := sandbox.log.write(lease.granted()):
+                try:
+                    sandbox.admission.confirm(admitted)
+                    if failure := sandbox.log.write(lease.granted()):
+                        reason = f"the log cannot be written ({failure.strerror}), so no lease is granted"
+                        raise Refusal(rights.rule, reason)
+                except Refusal:
                     await sandbox.network.stop(lease)
-                    raise Refusal(
-                        rights.rule, f"the log cannot be written ({failure.strerror}), so no lease is granted"
-                    )
-            except Refusal as refusal:
-                raise self.refuse(asking, refusal) from None
+                    raise
             undo.pop_all()
             lease.attached = trees.attached + (lease.handed.attached if lease.handed else [])
             lease.granted_at = clock.now()
             lease.run_until(lease.granted_at + rights.ttl)
             self.live[lease.id] = lease
             sandbox.start_soon(self._watch, lease)
+            sandbox.limits.granted(lease)
+            sandbox.budget.granted()
+            sandbox.alerts.granted(lease)
             if lease.outside:
                 sandbox.start_soon(self._look_again, lease)
             order = orders.AddLease(lease.id, rights, lease.deadline, lease.command, tuple(trees.trees))
@@ -135,50 +151,65 @@ class Leases:
         if lease is None or lease.stopped or now >= lease.deadline:
             raise LeaseEnded(f"the lease {printable(id[:40])} has ended. Declare its intent again.")
         rights, most = lease.rights, lease.granted_at + lease.rights.max_ttl - now
-        try:
-            seconds = min(rights.ttl, most) if ttl is None else parse_duration(ttl)
+        with self._refusing(lease.asking):
+            try:
+                seconds = min(rights.ttl, most) if ttl is None else parse_duration(ttl)
+            except ValueError as problem:
+                raise Refusal(rights.rule, str(problem)) from None
             if seconds > most:
                 limit = format_duration(rights.max_ttl)
-                raise ValueError(f"renewing for {seconds:g}s would pass its max_ttl of {limit}; {most:.1f}s are left")
+                reason = f"renewing for {seconds:g}s would pass its max_ttl of {limit}; {most:.1f}s are left"
+                raise Refusal(rights.rule, reason)
+            self._sandbox.budget.afford(0 if ttl is None else seconds)
             if failure := self._sandbox.log.write(records.LeaseRenewed(id, rights.intent, seconds)):
-                raise ValueError(f"the log cannot be written ({failure.strerror}), so no lease is renewed")
-        except ValueError as problem:
-            raise self.refuse(lease.asking, Refusal(rights.rule, str(problem))) from None
-        lease.run_until(now + seconds)
-        await self._sandbox.parts.broker.order(orders.RenewLease(id, lease.deadline))
+                raise Refusal(rights.rule, f"the log cannot be written ({failure.strerror}), so no lease is renewed")
+        await self.run_until(lease, now + seconds)
         return lease.message()
+
+    async def run_until(self, lease: Lease, deadline: float) -> None:
+        lease.run_until(deadline)
+        await self._sandbox.parts.broker.order(orders.RenewLease(lease.id, deadline))
 
     async def revoke(self, id: str) -> messages.LeaseEnd | None:
         if id in self.live:
             await self.end(self.live[id], Cause.REVOKED)
         return self.ended.get(id)
 
-    async def end_all(self, cause: Cause, command: Command | None = None) -> None:
+    async def end_all(self, cause: Cause, command: Command | None = None, reason: str | None = None) -> None:
+        chosen = [lease for lease in self.live.values() if command is None or lease.command == command.id]
+        await self.end_each(dict.fromkeys(chosen, reason), cause)
+
+    async def end_each(self, reasons: Mapping[Lease, str | None], cause: Cause) -> None:
         async def end(lease: Lease) -> None:
             with contextlib.suppress(IntentcageError):  # it has ended the sandbox
-                await self.end(lease, Cause.SANDBOX_ENDED if self._sandbox.ending else cause)
+                await self.end(lease, Cause.SANDBOX_ENDED if self._sandbox.ending else cause, reasons[lease])
 
-        async with trio.open_nursery() as nursery:
-            for lease in self.live.values():
-                if command is None or lease.command == command.id:
+        if len(reasons) == 1:
+            await end(*reasons)
+        elif reasons:
+            async with trio.open_nursery() as nursery:
+                for lease in reasons:
                     nursery.start_soon(end, lease)
 
-    async def end(self, lease: Lease, cause: Cause) -> None:
+    async def end(self, lease: Lease, cause: Cause, reason: str | None = None) -> None:
         """Returns, and logs, only when the kernel has confirmed. It waits for no start and for no other lease."""
         await lease.in_place.wait()
         if not lease.stopped:
             lease.stopped = True
             lease.watching.cancel()
+            self._sandbox.budget.stopped(lease)
+            if clock.now() >= lease.deadline:
+                cause, reason = Cause.DEADLINE, None
             try:
                 with self._sandbox.failing_closed():
-                    await self._end(lease, Cause.DEADLINE if clock.now() >= lease.deadline else cause)
+                    await self._end(lease, cause, reason)
             finally:
                 lease.over.set()
         await lease.over.wait()
         if lease.id in self.live:
             raise IntentcageError(f"the sandbox has ended: {self._sandbox.ending}")
 
-    async def _end(self, lease: Lease, cause: Cause) -> None:
+    async def _end(self, lease: Lease, cause: Cause, reason: str | None) -> None:
         sandbox, broker, ending = self._sandbox, self._sandbox.parts.broker, Ending(self._sandbox, lease)
         ticket = await broker.send(orders.StopLease(lease.id))
         closed = trio.Event()
@@ -206,11 +237,10 @@ class Leases:
         if flushed:
             await broker.wait(flushed)
 
-        end = messages.LeaseEnd(lease.id, lease.rights.intent, cause, ending.holders)
+        end = messages.LeaseEnd(lease.id, lease.rights.intent, cause, ending.holders, reason)
         removed = [records.text(path) for path in stopped.removed]
-        sandbox.log.write(
-            records.LeaseEnded(lease.id, end.intent, lease.command, cause, stopped.count, end.holders, removed)
-        )
+        told = stopped.count, end.holders, removed, *lease.usage.split(lease.listing), reason
+        sandbox.log.write(records.LeaseEnded(lease.id, end.intent, lease.command, cause, *told))
         del self.live[lease.id]
         self.ended[lease.id] = end
         if len(self.ended) > REMEMBERED_ENDS:
@@ -222,6 +252,7 @@ class Leases:
             if not command.finished.is_set() and (held or lease.covers(command.id)):
                 command.add_lease_end(end)
         sandbox.start_soon(_free, lease)
+        sandbox.start_soon(sandbox.alerts.ended, lease)
 
     async def settle(self) -> None:
         """Wait for the ends that are under way, so that an outcome can tell of them."""

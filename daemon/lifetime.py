@@ -10,23 +10,33 @@ from collections.abc import Callable
 
 import trio
 
-from intentcage.daemon import attached, server
+from intentcage.daemon import activation, attached, server
 from intentcage.daemon.cgroups import DaemonGroup
 from intentcage.daemon.children import Launcher
-from intentcage.daemon.host import Host
-from intentcage.daemon.log import Log
-from intentcage.daemon.outside import Outside
+from intentcage.daemon.log import Log, warn
+from intentcage.daemon.settings import Loaded, Settings
+from intentcage.daemon.supervisor import Supervisor
 from intentcage.daemon.threads import in_own_thread
-from intentcage.kernel import landlock
-from intentcage.policy.rules import Rules
 from intentcage.protocol.errors import IntentcageError
 
 
-async def _cancel_on_signal(scope: trio.CancelScope, task_status: trio.TaskStatus[None]) -> None:
+async def _reload(supervisor: Supervisor) -> None:
+    activation.notify("RELOADING=1")
+    try:
+        with trio.CancelScope(shield=True):
+            await supervisor.reload(os.geteuid())
+    except IntentcageError as problem:
+        warn("cannot reload the rules", cause=str(problem))
+    activation.notify("READY=1")
+
+
+async def _obey_signals(supervisor: Supervisor, nursery: trio.Nursery, task_status: trio.TaskStatus[None]) -> None:
     with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
         task_status.started()
-        await anext(signals)
-        scope.cancel()
+        while await anext(signals) == signal.SIGHUP:
+            nursery.start_soon(_reload, supervisor)
+        activation.notify("STOPPING=1")
+        nursery.cancel_scope.cancel()
 
 
 async def _cancel_on_hangup(scope: trio.CancelScope) -> None:
@@ -34,17 +44,21 @@ async def _cancel_on_hangup(scope: trio.CancelScope) -> None:
     scope.cancel()
 
 
+async def _feed_watchdog(seconds: float) -> None:
+    """From the loop that also ends leases, so that systemd notices if that one stalls."""
+    while True:
+        activation.notify("WATCHDOG=1")
+        await trio.sleep(seconds)
+
+
 def run(
-    rules: Rules,
-    outside: Outside,
+    settings: Settings,
+    loaded: Loaded,
     log: Log,
     started: tuple["subprocess.Popen[bytes]", socket.socket],
     cgroup: DaemonGroup,
-    own_files: list[bytes],
     listening: socket.socket,
     ready: Callable[[], object],
-    *,
-    embedded: bool,
 ) -> None:
     async def live() -> None:
         try:
@@ -52,16 +66,17 @@ def run(
         except OSError as problem:
             raise IntentcageError(f"cannot make a mount namespace with a root of its own: {problem.strerror}") from None
         with contextlib.closing(Launcher(started)) as launcher:
-            host = Host(
-                rules, outside, log, launcher, cgroup, empty, own_files, landlock.abi() >= landlock.ABI_RESOLVE_UNIX
-            )
+            supervisor = Supervisor(settings, loaded, log, launcher, cgroup, empty)
             async with trio.open_nursery() as nursery:
-                await nursery.start(_cancel_on_signal, nursery.cancel_scope)
-                if embedded:
+                await nursery.start(_obey_signals, supervisor, nursery)
+                if settings.socket is None:
                     nursery.start_soon(_cancel_on_hangup, nursery.cancel_scope)
+                if seconds := activation.watchdog_seconds():
+                    nursery.start_soon(_feed_watchdog, seconds)
                 with contextlib.suppress(OSError):  # whoever started us has gone
                     ready()
-                await server.serve(host, listening, only_uid=os.geteuid() if embedded else None)
+                activation.notify("READY=1")
+                await server.serve(supervisor, listening)
 
     gc.freeze()
     trio.run(live)

@@ -1,7 +1,6 @@
 """Starts and stops a daemon: on its own socket, or embedded as a private child of one caller."""
 
 import contextlib
-import grp
 import json
 import os
 import resource
@@ -9,23 +8,27 @@ import socket
 import stat
 import subprocess
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
-from intentcage.daemon import features, rules_file, warm
-from intentcage.daemon.cgroups import DaemonGroup
-from intentcage.daemon.outside import Outside
-from intentcage.kernel.files import links_and_end
+from intentcage.daemon import activation, rootless, warm
+from intentcage.daemon.settings import Settings
+from intentcage.policy.load_oversight import group_id
 from intentcage.protocol.errors import IntentcageError
 
 DEFAULT_LOG = "/var/log/intentcage/decisions.jsonl"
 
 
-def _listen(stack: contextlib.ExitStack, path: str, group: str | None) -> socket.socket:
-    """Only root may connect, and the members of `group`."""
+def _group_id(group: str | None) -> int | None:
     try:
-        gid = -1 if group is None else int(group) if group.isdigit() else grp.getgrnam(group).gr_gid
-    except KeyError:
-        raise IntentcageError(f"there is no group {group!r}") from None
+        return None if group is None else group_id(group)
+    except ValueError as problem:
+        raise IntentcageError(str(problem)) from None
+
+
+def _listen(stack: contextlib.ExitStack, path: str, gid: int | None) -> socket.socket:
+    """Only root may connect, and the members of the group."""
+    if gid is not None and os.geteuid() != 0:
+        raise IntentcageError("only root's daemon can serve other users. Leave out --group, or use sudo.")
     listening = stack.enter_context(socket.socket(socket.AF_UNIX))
     try:
         os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
@@ -37,8 +40,8 @@ def _listen(stack: contextlib.ExitStack, path: str, group: str | None) -> socket
         os.fchmod(listening.fileno(), 0o600)
         listening.bind(path)
         stack.callback(_unlink, os.path.abspath(path))
-        os.chown(path, -1, gid)
-        os.chmod(path, 0o600 if group is None else 0o660)
+        os.chown(path, -1, -1 if gid is None else gid)
+        os.chmod(path, 0o600 if gid is None else 0o660)
         listening.listen(socket.SOMAXCONN)
     except OSError as problem:
         raise IntentcageError(f"cannot listen on {path}: {problem.strerror or problem}") from None
@@ -56,21 +59,12 @@ def _stop(launcher: "subprocess.Popen[bytes]") -> None:
 
 
 def _run(
-    rules_path: str | None,
-    log_path: str | None,
-    listen: Callable[[contextlib.ExitStack], socket.socket],
-    ready: Callable[[], object],
-    *,
-    socket_path: str | None,
-    environ: Mapping[str, str],
+    settings: Settings, listen: Callable[[contextlib.ExitStack], socket.socket], ready: Callable[[], object]
 ) -> None:
-    rules = rules_file.read(rules_path).default
-    outside = Outside(rules, environ)
-    features.require()
-    os.umask(0o022)
+    loaded = settings.load()
     with contextlib.ExitStack() as stack:
-        cgroup = DaemonGroup()
-        stack.callback(cgroup.remove)
+        cgroup = rootless.prepare(stack)
+        os.umask(0o022)
         launcher = warm.start()
         stack.callback(_stop, launcher[0])
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -79,28 +73,24 @@ def _run(
         from intentcage.daemon import lifetime  # with trio, while the launcher warms up
         from intentcage.daemon.log import Log, LogFile
 
-        log = Log(stack.enter_context(contextlib.closing(LogFile.open(log_path))) if log_path else None)
-        listening = listen(stack)
-        named = [os.fsencode(path) for path in (rules_path, log_path, socket_path, *outside.files) if path]
-        own_files = sorted({each for path in named for each in links_and_end(path)})
-        lifetime.run(rules, outside, log, launcher, cgroup, own_files, listening, ready, embedded=socket_path is None)
+        log = Log(stack.enter_context(contextlib.closing(LogFile.open(settings.log))) if settings.log else None)
+        lifetime.run(settings, loaded, log, launcher, cgroup, listen(stack), ready)
 
 
-def run_daemon(rules: str | None, path: str, log: str | None, group: str | None) -> None:
+def run_daemon(rules: str | None, path: str, log: str | None, group: str | None, operators: str | None = None) -> None:
     def ready() -> None:
         print(f"intentcage: listening on {path}, logging to {log or DEFAULT_LOG}", file=sys.stderr, flush=True)
 
+    if inherited := activation.inherited_socket():
+        path = inherited.getsockname()
     if log is None:
         with contextlib.suppress(OSError):  # opening the log says what is wrong
             os.makedirs(os.path.dirname(DEFAULT_LOG), 0o750, exist_ok=True)
-    _run(
-        rules,
-        log or DEFAULT_LOG,
-        lambda stack: _listen(stack, path, group),
-        ready,
-        socket_path=path,
-        environ=os.environ,
+    settings, gid = (
+        Settings(rules, log or DEFAULT_LOG, path, os.environ, _group_id(operators)),
+        _group_id(group or operators),
     )
+    _run(settings, lambda stack: inherited or _listen(stack, path, gid), ready)
 
 
 def _run_embedded() -> None:
@@ -110,14 +100,8 @@ def _run_embedded() -> None:
         settings = json.loads(lines.readline())
         listening = socket.socket(fileno=settings["socket"])
         try:
-            _run(
-                settings["rules"],
-                settings["log"],
-                lambda _: listening,
-                lambda: caller.sendall(b"null\n"),
-                socket_path=None,
-                environ=settings["environ"],
-            )
+            embedded = Settings(settings["rules"], settings["log"], None, settings["environ"])
+            _run(embedded, lambda _: listening, lambda: caller.sendall(b"null\n"))
         except IntentcageError as problem:
             caller.sendall(json.dumps(str(problem)).encode() + b"\n")
 

@@ -45,6 +45,14 @@ class CommandEnded(Record, frozen=True, tag="command.ended"):
     killed: str | None
     denials: int
     floor_calls: int
+    limits: list[str] = []
+
+
+class CommandKilled(Record, frozen=True, tag="command.killed"):
+    """For what a command left running after its command.ended."""
+
+    command: str
+    reason: str
 
 
 class Asked(Record, frozen=True):
@@ -82,8 +90,9 @@ class LeaseEnded(Record, frozen=True, tag="lease.ended"):
     uses: int
     holders: list[Holder]
     removed: list[str]
-    used: dict[str, list[str]] = {}  # the two split the `rights` of intent.granted
+    used: dict[str, list[str]] = {}  # of the `rights` of intent.granted, those that take a call to use
     unused: dict[str, list[str]] = {}
+    reason: str | None = None
 
 
 class Call(Record, frozen=True, tag="call"):

@@ -11,34 +11,53 @@ import trio
 
 from intentcage.broker import messages as reports
 from intentcage.daemon import init, plan, records
+from intentcage.daemon.admission import Admission
+from intentcage.daemon.alerts import Alerts
+from intentcage.daemon.budget import Budget
 from intentcage.daemon.build import FROM_INIT, Parts, build
 from intentcage.daemon.caller import Caller
 from intentcage.daemon.commands import Commands
 from intentcage.daemon.effects import Effects
+from intentcage.daemon.freezer import Freezer
 from intentcage.daemon.host import Host
-from intentcage.daemon.lease import Asking
+from intentcage.daemon.labels import Labels
 from intentcage.daemon.leases import Leases
+from intentcage.daemon.limits import LimitWatch
 from intentcage.daemon.log import LogFile, SandboxLog, warn
 from intentcage.daemon.network import Network
+from intentcage.daemon.questions import Questions
+from intentcage.daemon.registry import Lasting
+from intentcage.kernel import clock
 from intentcage.protocol import messages
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.messages import Cause
 
-MOST_QUESTIONS = 1024
-
 
 class Sandbox:
-    def __init__(self, host: Host, id: str, parts: Parts, log: SandboxLog, nursery: trio.Nursery) -> None:
+    def __init__(
+        self, host: Host, id: str, parts: Parts, log: SandboxLog, nursery: trio.Nursery, lasting: Lasting | None
+    ) -> None:
         self.host, self.id, self.parts, self.log, self._nursery = host, id, parts, log, nursery
+        self.lasting, self.name = lasting, lasting.name if lasting else None
+        self.caller, self.workspace = parts.site.caller, os.fsdecode(parts.site.places.workspace)
+        self.started_at = clock.now()
         self._lock = trio.StrictFIFOLock()
         self.tracing = threading.Lock()  # a thread has one tracer at a time
         self.ending: str | None = None
         self.ended = trio.Event()
         self.commands, self.leases, self.effects = Commands(self), Leases(self), Effects(self)
-        self.network = Network(self)
+        self.admission, self.budget = Admission(self), Budget(self)
+        self.labels, self.alerts = Labels(self), Alerts(self)
+        self.network, self.freezer, self._questions = Network(self), Freezer(self), Questions(self)
+        self.limits = LimitWatch(self)
+        self._frozen_for: str | None = None
+        self.owner_may_thaw = True
         self._told_to_end = trio.Event()
-        self._questions = 0
         self._over = False
+
+    @property
+    def memory_limit(self) -> int:
+        return max([self.host.rules.floor.limits.memory, *(x.rights.limits.memory for x in self.leases.live.values())])
 
     def start_soon(self, task: Callable[..., Awaitable[object]], *arguments: object) -> None:
         async def guarded() -> None:
@@ -60,6 +79,21 @@ class Sandbox:
     def end(self, reason: str) -> None:
         self.ending = self.ending or reason
         self._told_to_end.set()
+        self.host.desk.withdraw(self)
+
+    async def freeze(self, reason: str, by_owner: bool = False) -> None:
+        self._frozen_for, self.owner_may_thaw = reason, self.owner_may_thaw and by_owner
+        await self.freezer.freeze()
+
+    async def thaw(self) -> None:
+        self._frozen_for, self.owner_may_thaw = None, True
+        await self.freezer.thaw()
+
+    def require_running(self) -> None:
+        if self.ending:
+            raise IntentcageError(f"the sandbox has ended: {self.ending}")
+        if self._frozen_for:
+            raise IntentcageError(f"the sandbox is frozen: {self._frozen_for}. To go on: intentcage thaw {self.id}")
 
     @contextlib.asynccontextmanager
     async def working(self) -> AsyncIterator[None]:
@@ -95,17 +129,22 @@ class Sandbox:
             self._on_verdicts(report.verdicts)
         elif isinstance(report, reports.CommandGone):
             self.start_soon(self.commands.on_gone, report)
+        elif isinstance(report, reports.Sought):
+            self.alerts.sought(report.path)
         elif isinstance(report, reports.Ask):
-            self._questions += 1
-            if self._questions > MOST_QUESTIONS:
-                raise IntentcageError("its broker asked too many questions at once")
-            self.start_soon(self._answer, report)
+            self._questions.take(report)
 
     def _on_verdicts(self, verdicts: list[reports.Verdict]) -> None:
-        for verdict in verdicts:
-            if verdict.denial and (command := self.commands.all.get(verdict.command)):
-                command.add_denial(verdict, verdict.denial)
         self.log.write_all((verdict.time, self._record(verdict)) for verdict in verdicts)
+        for verdict in verdicts:
+            if verdict.denial is None:
+                if lease := self.leases.live.get(verdict.lease or ""):
+                    lease.usage.add(verdict.access, verdict.target)
+                continue
+            if command := self.commands.all.get(verdict.command):
+                command.add_denial(verdict, verdict.denial)
+            if not verdict.denial.minor:
+                self.alerts.denied(verdict)
 
     def _record(self, verdict: reports.Verdict) -> records.Call:
         lease = self.leases.live.get(verdict.lease or "")
@@ -123,33 +162,12 @@ class Sandbox:
             why=lease.why if lease else None,
         )
 
-    async def _answer(self, ask: reports.Ask) -> None:
-        reply = reports.Reply(ask.ticket)
-        match ask:
-            case reports.ConnectSocket():
-                await self.network.connect_socket(ask)
-                self._questions -= 1
-                return
-            case reports.RefreshViews():
-                await self.effects.refresh(ask)
-            case reports.AgentRevokes() if ask.lease in self.leases.live:
-                if self.leases.live[ask.lease].asking.by == "agent":
-                    await self.leases.revoke(ask.lease)
-            case reports.AgentDeclares():
-                params = {os.fsdecode(key): list(map(os.fsdecode, values)) for key, values in ask.params.items()}
-                intent = messages.Intent(os.fsdecode(ask.intent), params, os.fsdecode(ask.why))
-                try:
-                    lease = await self.leases.declare(Asking(intent, ask.command, by="agent"))
-                    reply = reports.Reply(ask.ticket, lease.message())
-                except IntentcageError as problem:
-                    reply = reports.Reply(ask.ticket, error=problem.reply())
-        self._questions -= 1
-        await self.parts.broker.send(reply)
-
     async def _live(self) -> None:
         self.start_soon(self._listen_to_init)
         self.start_soon(self.parts.broker.listen, self._on_report)
         self.start_soon(self.network.await_first_lookup)
+        if self.lasting:
+            self.start_soon(self.lasting.expire, self)
         await self._told_to_end.wait()
         try:
             running = list(self.commands.all.values())
@@ -187,6 +205,7 @@ async def run_sandbox(
     """Until the sandbox ends. `task_status` gets the Sandbox once it is built."""
     id, sandbox = secrets.token_hex(6), None
     plan.environment(b"", request.env, agent=False)
+    lasting = None if request.name is None else Lasting(request.name, request.idle)
     with contextlib.ExitStack() as stack, trio.CancelScope(shield=True):
         own_log = stack.enter_context(contextlib.closing(LogFile.given(log_fd, caller))) if log_fd is not None else None
         log = SandboxLog(host.log, id, caller.uid, own_log)
@@ -196,11 +215,18 @@ async def run_sandbox(
                 workspace, trees = records.text(site.places.workspace), list(map(records.text, site.places.trees))
                 log.write(
                     records.SandboxStarted(
-                        workspace, host.rules.digest, identity.uid, identity.idmapped, trees, site.warnings
+                        workspace,
+                        host.rules.digest,
+                        identity.uid,
+                        identity.idmapped,
+                        trees,
+                        parts.warnings,
+                        request.name,
+                        records.text(site.places.home),
                     )
                 )
                 async with trio.open_nursery() as nursery:
-                    sandbox = Sandbox(host, id, parts, log, nursery)
+                    sandbox = Sandbox(host, id, parts, log, nursery, lasting)
                     task_status.started(sandbox)
                     await sandbox._live()
                 await sandbox.network.aclose()
@@ -211,4 +237,5 @@ async def run_sandbox(
             warn("a sandbox could not be cleared away", sandbox=id, exc_info=problem)
         assert sandbox is not None
         log.write(records.SandboxEnded(records.text(sandbox.ending or "")))
+        log.close()
         sandbox.ended.set()

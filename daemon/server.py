@@ -1,7 +1,9 @@
 """Serves varlink on the daemon's socket. Whatever one connection sends, the others carry on."""
 
+import collections
 import contextlib
 import math
+import os
 import select
 import socket
 from collections.abc import Sequence
@@ -10,10 +12,9 @@ from typing import Any
 import trio
 
 from intentcage.daemon.caller import Caller
-from intentcage.daemon.host import Host
 from intentcage.daemon.log import warn
-from intentcage.daemon.sandbox import Sandbox
 from intentcage.daemon.service import WAITING_METHODS, Service
+from intentcage.daemon.supervisor import Supervisor
 from intentcage.kernel import channel
 from intentcage.protocol import messages
 from intentcage.protocol.errors import BadMessage, IntentcageError
@@ -48,12 +49,16 @@ class _Connection:
             raise BadMessage("the message broke off before the NUL byte that ends it")
         return message
 
-    async def _send(self, reply: dict[str, Any], fds: Sequence[int] = ()) -> None:
+    async def _send(self, reply: dict[str, Any], fds: Sequence[int] = (), seconds: float = MESSAGE_SECONDS) -> None:
         rest = memoryview(frame(reply))
-        with trio.fail_after(MESSAGE_SECONDS):
+        with trio.fail_after(seconds):
             while rest:
                 rest = rest[await self._socket.sendmsg([rest], channel.control_for(fds), socket.MSG_NOSIGNAL) :]
                 fds = ()
+
+    async def _send_more(self, value: messages.Value) -> None:
+        """A follower may be as slow as it likes: what waits for it is bounded."""
+        await self._send({**messages.reply_for(value), "continues": True}, seconds=math.inf)
 
     async def _notice_hangup(self, waiting: trio.CancelScope) -> None:
         """A caller that has only finished sending still wants its reply."""
@@ -69,7 +74,7 @@ class _Connection:
     async def _perform(self, call: messages.Envelope, outer: contextlib.ExitStack) -> tuple[dict[str, Any], list[int]]:
         try:
             with trio.CancelScope(shield=True):
-                reply, ends = await self._service.answer(call, self.fds, outer)
+                reply, ends = await self._service.answer(call, self.fds, outer, self._send_more)
             return reply, ends
         except IntentcageError as problem:
             return problem.reply(), []
@@ -104,18 +109,22 @@ class _Connection:
                 await self._send(problem.reply())
 
 
-async def serve(host: Host, listening: socket.socket, *, only_uid: int | None) -> None:
+async def serve(supervisor: Supervisor, listening: socket.socket) -> None:
     """Until cancelled. Then every sandbox ends in good order."""
-    sandboxes: dict[str, Sandbox] = {}
+    connections = collections.Counter[int]()
     places = trio.Semaphore(MOST_CONNECTIONS)
 
     async def attend(accepted: trio.socket.SocketType) -> None:
         with accepted, contextlib.ExitStack() as stack:
             stack.callback(places.release)
             caller = Caller.of(accepted.fileno())
-            if only_uid not in (None, caller.uid):
+            if supervisor.settings.socket is None and caller.uid != os.geteuid():
                 return
-            service = Service(host, sandboxes, nursery, caller)
+            if connections[caller.uid] >= MOST_CONNECTIONS // 2:  # so that one user cannot shut the others out
+                return
+            connections[caller.uid] += 1
+            stack.callback(connections.subtract, [caller.uid])
+            service = Service(supervisor, nursery, caller)
             connection, reason = _Connection(accepted, service), "the daemon stopped"
             try:
                 await connection.serve()
@@ -125,15 +134,21 @@ async def serve(host: Host, listening: socket.socket, *, only_uid: int | None) -
                 with trio.CancelScope(shield=True):
                     await service.aclose(reason)
 
+    async def accept() -> None:
+        await places.acquire()
+        try:
+            accepted, _ = await listener.accept()
+        except OSError as problem:  # out of descriptors or memory
+            places.release()
+            warn("cannot accept a connection", cause=problem.strerror)
+            await trio.sleep(0.5)
+        else:
+            nursery.start_soon(attend, accepted)
+
     listener = trio.socket.from_stdlib_socket(listening)
     async with trio.open_nursery() as nursery:
-        while True:
-            await places.acquire()
-            try:
-                accepted, _ = await listener.accept()
-            except OSError as problem:  # out of descriptors or memory
-                places.release()
-                warn("cannot accept a connection", cause=problem.strerror)
-                await trio.sleep(0.5)
-            else:
-                nursery.start_soon(attend, accepted)
+        try:
+            while True:
+                await accept()
+        finally:
+            supervisor.sandboxes.close("the daemon stopped")

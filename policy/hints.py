@@ -12,6 +12,9 @@ from intentcage.policy.rules import GIT, Access, Group, IntentRule
 Ask = tuple[str, dict[str, list[str]]]
 """An intent's name and parameters."""
 
+Remedy = Callable[[Policy], Ask | None]
+"""Finds, among a policy's intents, the one that would allow a denied call."""
+
 # Caches that tools do without, and the lock that `git status` takes only if it can.
 _MINOR = Matcher(
     (patterns.parse("/**/" + name), True)

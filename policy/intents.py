@@ -106,6 +106,20 @@ def _grant(
     )
 
 
+def gives_all(new: Rights, old: Rights) -> bool:
+    """Whether `new` has every right of `old`, for however long. Where that is hard to tell, the answer is no."""
+    lists = ((new.read, old.read), (new.write, old.write), (new.exec, old.exec), (new.reach.hosts, old.reach.hosts))
+    return (
+        all(set(more) >= set(fewer) for more, fewer in lists)
+        and msgspec.structs.replace(new.reach, hosts=old.reach.hosts) == old.reach
+        and new.calls >= old.calls
+        and new.capabilities >= old.capabilities
+        and new.limits.raised(old.limits) == new.limits
+        and (new.handover, new.fresh_home) == (old.handover, old.fresh_home)
+        and new.labels <= old.labels
+    )
+
+
 def _single(params: Params, key: str) -> str:
     if len(params.get(key, ())) != 1:
         raise ValueError(f"{key} needs exactly one value")

@@ -31,6 +31,7 @@ class Intent(Strict, frozen=True):
     name: str
     params: dict[str, list[str]] | None = None
     why: str | None = None
+    inferred: bool | None = None
 
 
 class TerminalSize(Strict, frozen=True):
@@ -64,6 +65,10 @@ class Cause(enum.StrEnum):
     REVOKED = "revoked"
     COMMAND_ENDED = "command_ended"
     SANDBOX_ENDED = "sandbox_ended"
+    RULES_CHANGED = "rules_changed"
+    LABELS = "labels"
+    ALERT = "alert"
+    BUDGET = "budget"
 
 
 class LeaseEnd(Value, frozen=True):
@@ -71,6 +76,7 @@ class LeaseEnd(Value, frozen=True):
     intent: str
     cause: Cause
     holders: list[Holder]
+    reason: str | None = None
 
 
 class Denial(Value, frozen=True):
@@ -92,6 +98,7 @@ class Outcome(Value, frozen=True):
     denials: list[Denial]
     denials_omitted: int
     lease_ends: list[LeaseEnd]
+    limits: list[str] = []
 
 
 Intents = Annotated[list[Intent], msgspec.Meta(max_length=MOST_INTENTS)]
@@ -131,11 +138,18 @@ class CreateSandbox(Strict, frozen=True):
     log: bool | None = None
     indexes: Annotated[list[Index], msgspec.Meta(max_length=MOST_INDEXES)] | None = None
     index_authorities: str | None = None
+    name: str | None = None
+    idle: Seconds | None = None
 
 
 class Created(Value, frozen=True):
     sandbox: str
     workspace: str
+    warnings: list[str] = []
+
+
+class Attach(Strict, frozen=True):
+    name: str
 
 
 class CloseSandbox(Strict, frozen=True):
@@ -208,6 +222,7 @@ METHODS: dict[type[Strict], type[Value]] = {
     Ping: Nothing,
     Run: Ran,
     CreateSandbox: Created,
+    Attach: Created,
     CloseSandbox: Nothing,
     Spawn: Spawned,
     Wait: Waited,
@@ -222,6 +237,7 @@ class Envelope(Value, frozen=True):
     method: str
     parameters: dict[str, Any] | None = None
     oneway: bool | None = None
+    more: bool | None = None
 
 
 def method_name(kind: type[Strict]) -> str:

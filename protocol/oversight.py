@@ -7,8 +7,6 @@ import msgspec
 
 from intentcage.protocol.messages import Intent, LeaseEnd, Nothing, Strict, Value
 
-INTERFACE = "io.intentcage.oversight"
-
 
 class CommandState(Value, frozen=True):
     id: str
@@ -63,6 +61,7 @@ class Request(Value, frozen=True):
     max_ttl: float
     held: HeldCall | None
     seconds: float
+    may_answer: bool = False
 
 
 class Scope(enum.StrEnum):

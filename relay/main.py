@@ -14,7 +14,7 @@ import dns.update
 import msgspec
 import trio
 
-from intentcage.kernel import credentials, mounts, seccomp
+from intentcage.kernel import credentials, mounts, namespaces, seccomp
 from intentcage.kernel.async_channel import AsyncChannel
 from intentcage.kernel.channel import Channel, close_each
 from intentcage.protocol import relay
@@ -115,6 +115,8 @@ def main(fd: int) -> None:
     upstream = Upstream(setup)
     _load_what_is_lazy()
     mounts.enter_empty_root()
+    if credentials.rootless():  # our id owns every sandbox's user namespace, and from here we reach none
+        namespaces.enter_own_user_namespace()
     credentials.empty_bounding_set()
     credentials.become(setup.uid, [setup.uid])
     credentials.drop_capabilities()

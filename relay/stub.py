@@ -25,6 +25,8 @@ _KINDS: dict[int, Network] = {dns.rdatatype.A: STAND_INS[0], dns.rdatatype.AAAA:
 
 async def _number(context: Context, name: str, port: int) -> int | None:
     answer, _ = await context.ask(lambda ticket: Lookup(ticket, port, name))
+    if answer.number and not answer.leases:  # it may be asked for. Until it is granted, nothing goes upstream
+        return answer.number
     leases = [
         context.leases[id] for id in answer.leases if id in context.leases and context.leases[id].reach.covers(name)
     ]

@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from tests.support import GIT, INTENTCAGE, NOBODY, ROOT, alive, eventually, host, program, records
+from tests.support import GIT, INTENTCAGE, ROOT, alive, eventually, host, program, records
 
 
 def test_a_denial_is_one_line_with_the_intent_to_ask_for(cli, ws):
@@ -205,8 +205,3 @@ def test_a_missing_feature_is_named(ws, lacking, told):
     done = subprocess.run(command, cwd=ws, capture_output=True, text=True, stdin=subprocess.DEVNULL)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (125, "", 1)
     assert told in done.stderr
-
-
-def test_without_root_the_daemon_says_what_to_do():
-    source = f"import os; from intentcage.daemon import features; os.setuid({NOBODY}); features.require()"
-    assert b"needs root" in subprocess.run([sys.executable, "-c", source], capture_output=True).stderr

@@ -57,7 +57,8 @@ def test_a_right_to_run_programs_can_name_them(ruled):
 def test_an_intent_raises_memory_and_what_is_over_the_limit_afterwards_is_killed(ruled):
     box = ruled('[sandbox]\nmemory = "64MiB"\n[intent.big]\nmemory = "512MiB"')
     starved = box.run(py(HOG))
-    assert (starved.exit_code, starved.killed) == (137, "the sandbox reached its memory limit")
+    assert starved.exit_code == 137
+    assert starved.killed.startswith("the sandbox reached its memory limit")
     bystander, hog = box.spawn(["cat"]), box.spawn(py(HOG), intents=["big"])
     assert hog.stdout.readline() == b"\n"
     hog.leases[0].revoke()

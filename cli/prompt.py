@@ -1,0 +1,77 @@
+"""Asks the person at the terminal for an approval.
+
+A command shares that terminal, and can make it type: terminals answer escape sequences. So the command's streams are
+paused, what was typed before is thrown away, and only a whole line that is one of the words counts.
+"""
+
+import contextlib
+import os
+import select
+import termios
+import threading
+from collections.abc import Sequence
+
+from intentcage.client import Client, IntentcageError, Request, describe
+
+_ANSWERS = {"once": (True, False), "always": (True, True), "no": (False, False), "never": (False, True)}
+_QUESTION = "Allow it? Type once, always (in this sandbox), no or never: "
+# Ends a sequence that was left open, and undoes hidden text, margins, other character sets and reports of the mouse.
+_PLAIN = b"\x18\x1b\\\x0f\x1b(B\x1b[0m\x1b[?7h\x1b[?25h\x1b7\x1b[r\x1b8"
+_QUIET_SECONDS = 0.2
+_LOOK_SECONDS = 0.25
+
+
+class Prompt:
+    def __init__(self, cage: Client, terminal: int, paused: Sequence[threading.Lock]) -> None:
+        self._cage, self._terminal, self._paused = cage, terminal, paused
+        self._usual = termios.tcgetattr(terminal)
+        self._usual[3] |= termios.ICANON | termios.ECHO
+        self.asking = threading.Lock()
+
+    @classmethod
+    def at_terminal(cls, cage: Client, paused: Sequence[threading.Lock] = ()) -> "Prompt | None":
+        """Only for a job in the foreground that shows its errors on a terminal."""
+        with contextlib.suppress(OSError):
+            if os.tcgetpgrp(2) == os.getpgrp():
+                return cls(cage, os.open("/dev/tty", os.O_RDWR), paused)
+        return None
+
+    def _show(self, text: str) -> None:
+        data = text.encode()
+        while data:
+            data = data[os.write(self._terminal, data) :]
+
+    def _typed(self, seconds: float) -> bytes | None:
+        return os.read(self._terminal, 4096) if select.select([self._terminal], [], [], seconds)[0] else None
+
+    def _waits(self, request: Request) -> bool:
+        return any(each.id == request.id for each in self._cage.requests(request.sandbox))
+
+    def ask(self, request: Request) -> None:
+        with contextlib.suppress(IntentcageError, OSError, termios.error), contextlib.ExitStack() as stack:
+            for lock in (self.asking, *self._paused):
+                stack.enter_context(lock)
+            stack.callback(termios.tcsetattr, self._terminal, termios.TCSADRAIN, termios.tcgetattr(self._terminal))
+            termios.tcsetattr(self._terminal, termios.TCSADRAIN, self._usual)
+            os.write(self._terminal, _PLAIN * bool(self._paused))
+            self._show(f"\nintentcage needs an approval.\n{describe(request)}\n")
+            if not request.may_answer:
+                self._show(f"Waiting up to {request.seconds:.0f}s for someone whom the rules let answer.\n")
+                return
+            while self._typed(_QUIET_SECONDS):
+                pass
+            termios.tcflush(self._terminal, termios.TCIFLUSH)
+            self._show(_QUESTION)
+            self._hear(request)
+
+    def _hear(self, request: Request) -> None:
+        while self._waits(request):
+            if (line := self._typed(_LOOK_SECONDS)) is None:
+                continue
+            word = line.decode(errors="replace").strip().lower() if line else "no"
+            if word in _ANSWERS:
+                allow, for_sandbox = _ANSWERS[word]
+                self._cage.answer(request.id, allow, for_sandbox=for_sandbox)
+                return
+            self._show(_QUESTION)
+        self._show("\nIt is no longer waiting.\n")

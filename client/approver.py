@@ -1,0 +1,76 @@
+"""Puts a sandbox's requests for approval to a callback, and words a request for a person."""
+
+import contextlib
+import threading
+from collections.abc import Callable
+from typing import Literal
+
+from intentcage.client.wire import Connection, Steps, drive
+from intentcage.protocol import oversight as o
+from intentcage.protocol.errors import IntentcageError
+from intentcage.protocol.messages import Nothing
+from intentcage.protocol.words import format_intent, printable
+
+Choice = bool | Literal["once", "sandbox"] | None
+"""True or "once" allows this request, and "sandbox" its like too. None leaves it to others. All else is a no."""
+
+_BY = {"inferred": ", inferred from its command line", "agent": ", declared from inside", "denial": ""}
+
+
+def describe(request: o.Request) -> str:
+    """Lines for a terminal. Every right is there, and what the agent chose cannot pass for our words."""
+    who = f"sandbox {request.sandbox} of user {request.uid}" + f", command {request.command}" * bool(request.command)
+    lines = [
+        ("request", request.id),
+        ("from", f"{who}, in {request.workspace}"),
+        *([("held", f"{request.held.access} {request.held.target}")] if request.held else []),
+        ("intent", format_intent(request.intent) + _BY.get(request.by, "")),
+        ("asked as", f"{request.reason} ({request.rule})"),
+        *((kind, right) for kind, some in request.rights.items() for right in some),
+        ("for", f"{request.ttl:g}s" + f", renewable up to {request.max_ttl:g}s" * (request.max_ttl > request.ttl)),
+    ]
+    # Cut and quoted, so that it can neither push the rights off the screen nor wrap into a line of ours.
+    if why := " ".join((request.intent.why or "").split()):
+        lines.append(("the agent's own words, unchecked", f"{why[:200]!r}" + "..." * (len(why) > 200)))
+    return "\n".join(printable(f"{name + ':':<10} {value}") for name, value in lines)
+
+
+def answer(id: str, choice: Choice) -> o.Answer:
+    allow = choice is True or choice in ("once", "sandbox")
+    return o.Answer(id, allow, o.Scope.SANDBOX if choice == "sandbox" else o.Scope.ONCE)
+
+
+class Approver:
+    """The callback runs in a thread of its own, for one request at a time."""
+
+    def __init__(self, connection: Connection, sandbox: str, approve: Callable[[o.Request], Choice]) -> None:
+        self._connection, self._sandbox, self._approve = connection, sandbox, approve
+
+    def start(self) -> Steps[None]:
+        yield from self._connection.call(o.ListRequests(self._sandbox), o.Requests)  # now the daemon knows of us
+        threading.Thread(target=self._run, daemon=True).start()
+
+    def _run(self) -> None:
+        seen: list[str] = []
+        with contextlib.closing(self._connection), contextlib.suppress(IntentcageError):  # the sandbox has ended
+            while True:
+                waiting = drive(self._connection.call(o.ListRequests(self._sandbox, seen), o.Requests))[0].requests
+                seen = [request.id for request in waiting if request.id in seen]
+                if request := next((request for request in waiting if request.id not in seen), None):
+                    seen.append(request.id)
+                    self._put(request)
+
+    def _put(self, request: o.Request) -> None:
+        try:
+            choice = self._approve(request)
+        except Exception:
+            import logging
+
+            logging.getLogger("intentcage").exception("the callback for approvals failed, which is a no")
+            choice = False
+        if choice is not None:
+            with contextlib.suppress(IntentcageError):  # another has answered, or it is not ours to answer
+                drive(self._connection.call(answer(request.id, choice), Nothing))
+
+    def stop(self) -> None:
+        self._connection.hang_up()
