@@ -1,0 +1,133 @@
+"""Picks the narrowest intents of the rules in force for what a command needs, by their rights and not their names."""
+
+import functools
+import ipaddress
+import re
+import tomllib
+from collections.abc import Callable, Iterable
+
+from intentcage.adapters.infer import marks
+from intentcage.adapters.infer.needs import Job, Needs, outermost
+from intentcage.client import Intent
+from intentcage.protocol import messages
+from intentcage.protocol.oversight import IntentRule, ParameterKind, RulesInForce
+
+_USUAL_OUTPUTS = ("build/a", "dist/a", "target/a", "out/a", "a.o", "a/__pycache__/a", ".pytest_cache/a", ".coverage")
+_HOST_PATTERN = re.compile(r"(?:\[(.+)\]|([^:]+))(?::(\*|\d+)(?:-(\d+))?)?")
+
+
+@functools.lru_cache(4)
+def _holding_secrets(text: str) -> frozenset[str]:
+    """Only the text of the rules tells which intents use a credential, or lift a forbid on reading with no label."""
+    document = tomllib.loads(text)
+    forbids = [forbid for forbid in document.get("forbid", {}).values() if forbid.get("read")]
+    lifting = [name for forbid in forbids for name in forbid.get("unless", ())]
+    return frozenset(lifting + [name for name, rule in document.get("intent", {}).items() if rule.get("credentials")])
+
+
+def secret_intents(rules: RulesInForce) -> frozenset[str]:
+    """A descriptor counts too: it is whatever the controller has open under that number."""
+    named = {rule.name for rule in rules.intents if "private" in rule.labels or rule.rights.get("descriptor")}
+    return _holding_secrets(rules.text) | named
+
+
+def offered(rules: RulesInForce) -> list[IntentRule]:
+    """The rules that inference may use. First come those that need nobody's approval and give the least unasked."""
+
+    def breadth(rule: IntentRule) -> tuple[bool, int, bool, str]:
+        fixed = [each for some in rule.rights.values() for each in some if each.strip("{}") not in rule.params]
+        return rule.approval, len(fixed), bool(rule.rights.get("write")), rule.name
+
+    secret = secret_intents(rules)
+    return sorted((rule for rule in rules.intents if rule.name not in secret), key=breadth)
+
+
+def host_is_within(ceiling: str, host: str, port: int) -> bool:
+    if not (match := _HOST_PATTERN.fullmatch(ceiling)):
+        return False
+    name, low, high = match[1] or match[2], match[3], match[4] or match[3]
+    if low != "*" and not (int(low) <= port <= int(high) if low else port in (80, 443)):
+        return False
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        wild = name.startswith("*") and host.endswith(name[1:]) and host != "host.internal"
+        return host == name or (wild and not re.fullmatch(r"\d+|0x.*", host.rpartition(".")[2]))
+    try:
+        return address.is_global and not address.is_multicast if name == "*" else address in ipaddress.ip_network(name)
+    except ValueError:
+        return False
+
+
+class Choice:
+    def __init__(self, rules: RulesInForce, workspace: str) -> None:
+        self._rules, self._workspace = offered(rules), workspace
+        self._offline = [
+            rule for rule in self._rules if not rule.rights.get("connect") and not rule.rights.get("publish")
+        ]
+        self._chosen: dict[str, dict[str, list[str]]] = {}
+
+    def intents(self, needs: Needs) -> list[Intent]:
+        """What no rule offers is left out, so that the command meets a denial that says so."""
+        for job in needs.jobs:
+            if rule := self._for_job(job):
+                self._chosen[rule.name] = {}
+        for path in outermost(list(needs.writes)):
+            self._for_path(path, "write")
+        for path in outermost([path for path in needs.reads if path not in needs.writes]):
+            self._for_path(path, "read")
+        for host, port in needs.hosts:
+            self._for_host(host, port)
+        return [Intent.of(messages.Intent(name, params)) for name, params in self._chosen.items()]
+
+    def _reaches(self, patterns: Iterable[str], path: str) -> bool:
+        spelt = (pattern.replace("{git}", ".git") for pattern in patterns)
+        return any(marks.covers(marks.from_pattern(each, self._workspace), path) for each in spelt if each[:1] != "{")
+
+    def _for_job(self, job: Job) -> IntentRule | None:
+        def writes(rule: IntentRule, *paths: str) -> int:
+            return sum(self._reaches(rule.rights.get("write", ()), f"{self._workspace}/{path}") for path in paths)
+
+        # A rule that writes sources too is more than any of these jobs needs.
+        plain = [rule for rule in self._rules if not rule.params and not writes(rule, "any-file", "src/any-file")]
+        if job is Job.INSTALL:
+            installs = [rule for rule in plain if "{indexes}" in rule.rights.get("connect", ())]
+            return next(iter(installs or [rule for rule in plain if rule.name == "install"]), None)
+        plain = [rule for rule in plain if rule in self._offline]
+        if job is Job.COMMIT:
+            return next((rule for rule in plain if writes(rule, ".git/index")), None)
+        builds = [rule for rule in plain if rule.name == "build" or writes(rule, *_USUAL_OUTPUTS)]
+        return max(builds, key=lambda rule: (rule.name == "build", writes(rule, *_USUAL_OUTPUTS)), default=None)
+
+    def _for_path(self, path: str, right: str) -> None:
+        # To write a file is no reason for a way out, and to read one is no reason to write.
+        rules = [rule for rule in self._offline if right == "write" or not rule.rights.get("write")]
+        value = marks.as_pattern(path, self._workspace)
+        self._pick(rules, right, ParameterKind.PATHS, value, lambda patterns: self._reaches(patterns, path))
+
+    def _for_host(self, host: str, port: int) -> None:
+        def within(patterns: Iterable[str]) -> bool:
+            return any(host_is_within(pattern, host, port) for pattern in patterns)
+
+        name = f"[{host}]" if ":" in host else host
+        # Plain HTTP is so often sent on to HTTPS that the bare name, which has both ports, is what works.
+        both = port == 80 and any(
+            host_is_within(c, host, 443) for r in self._rules for p in r.params.values() for c in p.within
+        )
+        self._pick(self._rules, "connect", ParameterKind.HOSTS, name if both else f"{name}:{port}", within)
+
+    def _pick(
+        self, rules: list[IntentRule], right: str, kind: ParameterKind, value: str, fits: Callable[[list[str]], bool]
+    ) -> None:
+        if any(rule.name in self._chosen and fits(rule.rights.get(right, [])) for rule in self._rules):
+            return
+        for rule in rules:
+            granted = rule.rights.get(right, [])
+            if not rule.params and fits(granted):
+                self._chosen[rule.name] = {}
+                return
+            # Every parameter is required, so a rule with a second one cannot be asked for from one need.
+            for key, parameter in rule.params.items() if len(rule.params) == 1 else ():
+                if parameter.kind is kind and f"{{{key}}}" in granted and fits(parameter.within):
+                    self._chosen.setdefault(rule.name, {}).setdefault(key, []).append(value)
+                    return

@@ -1,0 +1,210 @@
+"""Follows a shell script through its lists, pipelines, loops and redirections to the programs that it starts."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+from tree_sitter import Node
+
+from intentcage.adapters.infer import files, find, git, inline, marks, projects, syntax, text, web, wrappers
+from intentcage.adapters.infer.call import Call, Lines, options, unknown
+from intentcage.adapters.infer.needs import LONGEST_PATH, Spent
+from intentcage.adapters.infer.tree import HOME, Tree
+from intentcage.adapters.infer.words import Words
+
+TOOLS = text.TOOLS | files.TOOLS | wrappers.TOOLS | find.TOOLS | git.TOOLS | projects.TOOLS | web.TOOLS | inline.TOOLS
+
+_DEEPEST = 60
+_REDIRECTS = ("file_redirect", "heredoc_redirect", "herestring_redirect")
+
+
+class Shell:
+    """Every branch counts as taken."""
+
+    def __init__(self, tree: Tree, cwd: str) -> None:
+        self.tree = tree
+        self.words = Words(tree, cwd, self._subshell)
+        self._functions: dict[str, Node] = {}
+        self._folders: list[str] = []
+        self._depth = 0
+
+    def program(self, argv: Sequence[str], cwd: str, stdin: Lines) -> Lines:
+        if not argv:
+            return []
+        name = marks.basename(argv[0])
+        call = Call(name, list(argv[1:]), cwd, stdin, self.tree, self)
+        with self._deeper(len(argv) + len(stdin) // 10):
+            for word in call.args:
+                if word.startswith(("/", "../")) and len(word) <= LONGEST_PATH:
+                    self.tree.read(call.path(word))
+            tool = TOOLS.get(name) or TOOLS.get(name.rstrip("0123456789.")) or web.any_program
+            printed = tool(call)
+        return unknown() if printed is None else printed
+
+    def script(self, text: str, arguments: Sequence[str], cwd: str, stdin: Lines) -> Lines:
+        """`arguments` begin with `$0`."""
+        with self._apart():
+            self.words.cwd = cwd
+            self._set_arguments(arguments)
+            return self._node(syntax.parse(text, self.tree.budget), stdin)
+
+    def _set_arguments(self, arguments: Sequence[str]) -> None:
+        self.words.variables |= {str(n): list(arguments[n : n + 1]) for n in range(10)} | {"@": list(arguments[1:])}
+
+    @contextlib.contextmanager
+    def _deeper(self, steps: int = 1) -> Iterator[None]:
+        self.tree.budget.spend(steps)
+        if self._depth >= _DEEPEST:
+            raise Spent
+        self._depth += 1
+        yield
+        self._depth -= 1
+
+    @contextlib.contextmanager
+    def _apart(self) -> Iterator[None]:
+        cwd, variables = self.words.cwd, dict(self.words.variables)
+        yield
+        self.words.cwd, self.words.variables = cwd, variables
+
+    def _subshell(self, node: Node, stdin: Lines | None = None) -> Lines:
+        with self._apart():
+            return self._all(node.named_children, stdin or unknown())
+
+    def _all(self, nodes: Sequence[Node], stdin: Lines) -> Lines:
+        return [line for node in nodes for line in self._node(node, stdin)]
+
+    def _node(self, node: Node, stdin: Lines, redirects: Sequence[Node] = ()) -> Lines:
+        """The grammar hangs redirections on a whole list or pipeline. They belong to its last command."""
+        with self._deeper():
+            parts = [child for child in node.named_children if child.type != "comment"]
+            own = [part for part in parts if part.type in _REDIRECTS]
+            match node.type:
+                case "redirected_statement" if body := node.child_by_field_name("body"):
+                    return self._node(body, stdin, [*own, *redirects])
+                case "list" if parts:
+                    earlier: list[Node] = []
+                    while parts[0].type == "list" and parts[0].named_children:  # a long chain is deep on its left
+                        earlier += parts[:0:-1]
+                        parts = parts[0].named_children
+                    *first, last = parts + earlier[::-1]
+                    return self._all(first, stdin) + self._node(last, stdin, redirects)
+                case "pipeline":
+                    for part in parts:
+                        with self._apart():
+                            stdin = self._node(part, stdin, redirects if part == parts[-1] else ())
+                    return stdin
+                case "command":
+                    return self._command(parts, stdin, [*own, *redirects])
+                case kind if kind in _REDIRECTS:
+                    return self._command([], stdin, [node]) or unknown()
+                case _ if redirects:
+                    return self._compound(node, parts, self._redirect(redirects, stdin, []))
+            return self._compound(node, parts, stdin)
+
+    def _compound(self, node: Node, parts: list[Node], stdin: Lines) -> Lines:
+        variables, field = self.words.variables, node.child_by_field_name
+        match node.type:
+            case "subshell":
+                return self._subshell(node, stdin)
+            case "command_substitution" | "process_substitution":
+                self._subshell(node, stdin)
+            case "variable_assignment" if name := field("name"):
+                values = self.words.value(value) if (value := field("value")) else [""]
+                appended = any(child.type == "+=" for child in node.children)
+                variables[syntax.text(name)] = unknown() if appended else values
+            case "function_definition" if (name := field("name")) and (body := field("body")):
+                self._functions[syntax.text(name)] = body
+            case "for_statement" if (name := field("variable")) and (body := field("body")):
+                given = node.children_by_field_name("value")
+                printed = []
+                for word in self.words.expand(given) if given else variables.get("@", []):
+                    self.words.variables[syntax.text(name)] = [word]
+                    printed += self._node(body, stdin)
+                return printed
+            case "while_statement" | "c_style_for_statement":
+                # Once for each line that it may read, and at least twice, so that a counter stops being known.
+                return [line for read in stdin * (2 if len(stdin) == 1 else 1) for line in self._all(parts, [read])]
+            case "postfix_expression" if parts:
+                variables[syntax.text(parts[0])] = [marks.STAR]
+            case _:
+                return self._all(parts, stdin)
+        return []
+
+    def _redirect(self, redirects: Sequence[Node], stdin: Lines, arguments: list[Node]) -> Lines:
+        """Returns the new input. Words after a redirection's file are added to `arguments`."""
+        for node in redirects:
+            if node.type == "herestring_redirect":
+                stdin = "\n".join(self.words.value(node.children[-1])).split("\n")
+            elif node.type == "heredoc_redirect":
+                self._redirect(node.children_by_field_name("redirect"), stdin, arguments)
+                arguments += node.children_by_field_name("argument")
+                bodies = [child for child in node.children if child.type == "heredoc_body"]
+                marker = "".join(syntax.text(child) for child in node.children if child.type == "heredoc_start")
+                for body in bodies:
+                    stdin = syntax.text(body).split("\n") if set(marker) & set("'\"\\") else self.words.document(body)
+            elif targets := node.children_by_field_name("destination"):
+                count = 1
+                while count < len(targets) and targets[count].start_byte == targets[count - 1].end_byte:
+                    count += 1
+                arguments += targets[count:]
+                operator = "".join(child.type for child in node.children if not child.is_named)
+                if targets[0].type == "process_substitution" and operator == "<":
+                    stdin = self._subshell(targets[0])
+                    continue
+                for word in self.words.expand(targets[:count]):
+                    if ">" not in operator:
+                        self.tree.read(self.tree.resolve(self.words.cwd, word))
+                        stdin = unknown()
+                    elif word and not (operator == ">&" and word.rstrip("-").isdigit()):
+                        self.tree.write(self.tree.resolve(self.words.cwd, word))
+        return stdin
+
+    def _command(self, parts: list[Node], stdin: Lines, redirects: Sequence[Node]) -> Lines:
+        assignments = [part for part in parts if part.type == "variable_assignment"]
+        arguments = [part for part in parts if part.type not in (*_REDIRECTS, "variable_assignment", "subshell")]
+        self._all([part for part in parts if part.type == "subshell"], stdin)  # as in `time (make)`
+        stdin = self._redirect(redirects, stdin, arguments)
+        argv = self.words.expand(arguments)
+        printed = self._builtin(argv, stdin)
+        if printed is None:
+            with self._apart():
+                self._all(assignments, stdin)
+                printed = self.program(argv, self.words.cwd, stdin)
+        # The grammar puts the rest of a here-document's first line inside its node.
+        for node in redirects:
+            if node.type == "heredoc_redirect":
+                for rest in node.named_children:
+                    if rest.type == "pipeline" or rest == node.child_by_field_name("right"):
+                        printed = self._node(rest, printed)
+        return printed
+
+    def _builtin(self, argv: list[str], stdin: Lines) -> Lines | None:
+        """The commands that change the shell itself."""
+        words = self.words
+        match argv:
+            case [name, *_] if name in self._functions:
+                outer = {key: value for key, value in words.variables.items() if key.isdigit() or key == "@"}
+                body = self._functions.pop(name)  # a function that calls itself is read once
+                self._set_arguments(argv)
+                printed = self._node(body, stdin)
+                self._functions[name] = body
+                words.variables |= outer
+                return printed
+            case ["cd" | "pushd" as name, *rest]:
+                target = [*options(rest).operands, HOME][0]
+                before, words.cwd = words.cwd, self.tree.resolve(words.cwd, target)
+                if target == "-":
+                    words.cwd = words.variables.get("OLDPWD", [before])[0] or before
+                words.variables["OLDPWD"] = [before]
+                self._folders += [before] * (name == "pushd")
+            case ["popd", *_]:
+                words.cwd = self._folders.pop() if self._folders else words.cwd
+            case ["read", *rest]:
+                names = options(rest, "-d -n -N -p -t -u").operands or ["REPLY"]
+                words.variables |= {name: stdin[:1] if len(names) == 1 else unknown() for name in names}
+            case ["eval", *rest]:
+                return self._node(syntax.parse(" ".join(rest), self.tree.budget), stdin)
+            case ["trap", action, *_]:
+                self.script(action, [], words.cwd, stdin)
+            case _:
+                return None
+        return []
