@@ -51,8 +51,8 @@ def sysctl(name: str) -> str | None:
 def _for_user_namespaces() -> str:
     if credentials.rootless() and sysctl("kernel.apparmor_restrict_unprivileged_userns") == "1":
         return (
-            "AppArmor restricts them here, as on Ubuntu 23.10 and later. Have root install the service or intentcage's "
-            "AppArmor profile, or run: sysctl kernel.apparmor_restrict_unprivileged_userns=0"
+            "AppArmor restricts them here, as on Ubuntu 23.10 and later. Have root run systemd/install, which sets up "
+            "the service and a profile, or: sysctl kernel.apparmor_restrict_unprivileged_userns=0"
         )
     if credentials.rootless() and sysctl("kernel.unprivileged_userns_clone") == "0":
         return "Have root run: sysctl kernel.unprivileged_userns_clone=1"
@@ -69,12 +69,13 @@ class Feature(NamedTuple):
 _NEW_KERNEL = "Use Linux 6.2 or later."
 _PRIVILEGED = "In a container, run it privileged."
 USER_NAMESPACES = Feature("user namespaces", "take a command's privileges", _user_namespaces, _for_user_namespaces())
+MOUNTS = Feature("the mount calls", "build the tree and end leases", _mounts, f"{_NEW_KERNEL} {_PRIVILEGED}")
 NEEDED = (
     Feature("libseccomp", "compiles the filters", _libseccomp, "Install it: apt-get install libseccomp2."),
     Feature("Landlock", "denies all writing", _landlock, "Use Linux 6.2 or later, with landlock in its lsm= list."),
     Feature("seccomp user notification", "brings a command's calls to the broker", seccomp.probe, _NEW_KERNEL),
     USER_NAMESPACES,
-    Feature("the mount calls", "build the tree and end leases", _mounts, f"{_NEW_KERNEL} {_PRIVILEGED}"),
+    MOUNTS,
     Feature("pidfd_getfd", "lets the broker use a command's descriptors", _descriptors, f"{_NEW_KERNEL} {_PRIVILEGED}"),
 )
 

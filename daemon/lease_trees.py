@@ -48,11 +48,15 @@ def _nearest_folder(site: Site, rights: Rights, path: bytes) -> tuple[bytes, int
     raise Refusal(rights.rule, f"{show(path)} cannot be leased: no folder above it exists but the root")
 
 
-def _refuse_locked_mounts(rights: Rights, root: bytes) -> None:
-    """A plain user may not part a mount of the host's from the one that it lies in, and so could unmount neither."""
+def mount_inside(folder: bytes) -> bytes | None:
     with open("/proc/thread-self/mountinfo", "rb") as file:
         points = [mount.point for mount in mounts.parse_mountinfo(file.read())]
-    if inner := next((point for point in points if point != root and is_under(point, root)), None):
+    return next((point for point in points if point != folder and is_under(point, folder)), None)
+
+
+def _refuse_locked_mounts(rights: Rights, root: bytes) -> None:
+    """A plain user may not part a mount of the host's from the one that it lies in, and so could unmount neither."""
+    if inner := mount_inside(root):
         raise Refusal(
             rights.rule,
             f"{show(inner)} is a mount inside {show(root)}, so without root the end of a lease there could not be "

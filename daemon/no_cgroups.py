@@ -5,24 +5,32 @@ own descendants, so the search is short.
 """
 
 import contextlib
+import errno
 import os
 import signal
 import socket
+import threading
 import time
 from collections.abc import Iterator
 
 from intentcage.daemon.cgroups import CommandGroup, DaemonGroup, SandboxGroup
+from intentcage.daemon.hierarchies import Place
 from intentcage.kernel import credentials, files, processes
 from intentcage.policy.rules import Floor, Limits, Rules
 from intentcage.protocol.errors import IntentcageError
 
 _CHASE_SECONDS = 2
-_GONE, _UNKNOWN = 0, -1  # in place of a namespace's inode
+_FEWEST_PASSES = 100  # so that a busy machine alone ends no sandbox
+_GONE, _UNKNOWN, _NOBODY = -1, -2, -3  # in place of a mount's id
+_EXITED = (errno.ENOENT, errno.ESRCH, errno.EINVAL)
 
 
 class NoDaemonGroup(DaemonGroup):
     def __init__(self, reason: str) -> None:
         self.places, self.reason = {}, reason
+
+    def on_v1(self, controller: str) -> Place:
+        raise IntentcageError(f"there is no cgroup: {self.reason}")
 
     def check(self, rules: Rules) -> str:
         """Refuse rules that set a limit which needs a cgroup. Returns the warning about the built-in ones."""
@@ -104,19 +112,28 @@ def _runs(pid: int) -> bool:
 def _threads(pid: int) -> list[int]:
     try:
         return list(map(int, os.listdir(f"/proc/{pid}/task")))
-    except OSError:
+    except (FileNotFoundError, ProcessLookupError):
         return []
+
+
+def _first_mount(thread: int) -> int | None:
+    """It stands for the namespace. Unlike the link in ns/, it shows for a program that we may run but not read."""
+    try:
+        return int(files.read_small(f"/proc/{thread}/mountinfo", limit=16).partition(b" ")[0] or _GONE)
+    except OSError as problem:
+        if problem.errno not in _EXITED:  # with no descriptor free we must not take a process for dead
+            raise
+        return None
 
 
 def _namespace_of(pid: int) -> int:
     """A process whose first thread has exited shows its namespace only through another."""
-    with contextlib.suppress(OSError):
-        return os.stat(f"/proc/{pid}/ns/mnt").st_ino
-    others = [thread for thread in _threads(pid) if thread != pid]
-    for thread in reversed(others):
-        with contextlib.suppress(OSError):
-            return os.stat(f"/proc/{thread}/ns/mnt").st_ino
-    with contextlib.suppress(OSError):
+    if (found := _first_mount(pid)) is not None:
+        return found
+    for thread in reversed(_threads(pid)):
+        if (found := _first_mount(thread)) is not None:
+            return found
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
         return _UNKNOWN if int(processes.status_field(processes.status(pid), b"Threads")[0]) > 1 else _GONE
     return _GONE
 
@@ -124,23 +141,35 @@ def _namespace_of(pid: int) -> int:
 class NoCommandGroup(CommandGroup):
     def __init__(self, sandbox: NoSandboxGroup) -> None:
         self._owner = sandbox
+        self._turn = threading.Lock()  # the threads that end leases ask too
         self._door: socket.socket | None = None
-        self._namespace, self._inode = -1, -2  # we hold it open, so that its inode is no other's
+        self._namespace, self._mark = -1, _NOBODY  # we hold it open, so that the id is no other mount's
         sandbox.commands.add(self)
+
+    def count_cpu(self) -> None:
+        raise IntentcageError("the rules set sandbox.cpu_time, and such a limit needs a cgroup")
+
+    def cpu_seconds(self) -> float:
+        raise IntentcageError("a command's CPU time cannot be counted without a cgroup")
+
+    def refused_forks(self) -> int:
+        return 0  # RLIMIT_NPROC keeps no count
 
     def doors(self, stack: contextlib.ExitStack) -> list[int]:
         """The kernel tells us who writes to it."""
-        self._door, theirs = socket.socketpair()
-        self._door.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
+        door, theirs = socket.socketpair()
+        door.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
+        self._door = door
         return [stack.enter_context(theirs).fileno()]
 
     def _joined(self) -> bool:
-        if self._door and (pid := credentials.sender(self._door)):
-            with self._door, contextlib.suppress(FileNotFoundError):
-                self._namespace = os.open(f"/proc/{pid}/ns/mnt", os.O_RDONLY)
-                self._inode = os.fstat(self._namespace).st_ino
-            self._door = None
-        return self._namespace >= 0
+        with self._turn:
+            if self._door and (pid := credentials.sender(self._door)):
+                door, self._door = self._door, None
+                with door, contextlib.suppress(FileNotFoundError, PermissionError):  # it has died already
+                    self._namespace = os.open(f"/proc/{pid}/ns/mnt", os.O_RDONLY)
+                    self._mark = _first_mount(pid) or _NOBODY
+        return self._mark >= 0
 
     def _search(self, *, until_none_is_new: bool) -> Iterator[int]:
         """Each process once, newest first.
@@ -149,19 +178,18 @@ class NoCommandGroup(CommandGroup):
         If that never happens the sandbox is ended, which the kernel does to all of its processes at once.
         """
         seen: set[int] = set()
-        quiet, deadline = 0, time.monotonic() + _CHASE_SECONDS
-        passes = 0
+        quiet, passes, deadline = 0, 0, time.monotonic() + _CHASE_SECONDS
         while self._joined() and quiet < 2:
             quiet, passes = quiet + 1, passes + 1
             for pid in [int(name) for name in reversed(os.listdir("/proc")) if name.isdigit()]:
                 if pid not in seen:
                     if (namespace := _namespace_of(pid)) != _UNKNOWN:
                         seen.add(pid)
-                    if namespace in (_GONE, _UNKNOWN) or (namespace == self._inode and until_none_is_new):
+                    if namespace in (_GONE, _UNKNOWN) or (namespace == self._mark and until_none_is_new):
                         quiet = 0
-                    if namespace == self._inode:
+                    if namespace == self._mark:
                         yield pid
-            if not quiet and passes > 100 and time.monotonic() > deadline:
+            if not quiet and passes > _FEWEST_PASSES and time.monotonic() > deadline:
                 processes.send_signal(self._owner.init)
                 return
 
@@ -175,7 +203,7 @@ class NoCommandGroup(CommandGroup):
         """The pid is pinned, and then seen to be this command's still."""
         with contextlib.suppress(ProcessLookupError), contextlib.ExitStack() as stack:
             stack.callback(os.close, handle := os.pidfd_open(pid))
-            if _namespace_of(pid) == self._inode:
+            if _namespace_of(pid) == self._mark:
                 processes.send_signal(handle, number)
 
     def signal(self, number: int) -> set[int]:
@@ -193,11 +221,13 @@ class NoCommandGroup(CommandGroup):
 
     def remove(self) -> None:
         self._owner.commands.discard(self)
-        if self._door:
-            self._door.close()
-        if self._namespace >= 0:
-            os.close(self._namespace)
-        self._door, self._namespace, self._inode = None, -1, -2
+        with self._turn:
+            self._mark = _NOBODY
+            if self._door:
+                self._door.close()
+            if self._namespace >= 0:
+                os.close(self._namespace)
+            self._door, self._namespace = None, -1
 
 
 def command_group(sandbox: SandboxGroup, name: str) -> CommandGroup:

@@ -1,0 +1,118 @@
+"""intentcage doctor: tries each kernel feature and then a real sandbox, and says how to fix what is missing."""
+
+import argparse
+import contextlib
+import os
+import shutil
+import sys
+import tempfile
+import textwrap
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from intentcage.client import Client, IntentRefused, Sandbox
+from intentcage.protocol.errors import IntentcageError
+from intentcage.protocol.framing import DEFAULT_SOCKET
+from intentcage.protocol.words import printable
+
+if TYPE_CHECKING:
+    from intentcage.daemon.checkup import Finding
+
+_EXAMPLES = """It exits with 1 if sandboxes cannot work for you, and with 0 if they do, even with less.
+
+examples:
+  intentcage doctor                              try what `intentcage run` would use, as you, in this folder
+  sudo intentcage doctor                         try what root's daemon needs
+  INTENTCAGE_SOCKET=/run/other.sock intentcage doctor
+"""
+_COLOURS = {"ok": 32, "warn": 33, "FAIL": 31, "skip": 2}
+_INDENT = 33
+_SECONDS = 30
+
+
+def add_arguments(name: str, parser: argparse.ArgumentParser) -> None:
+    parser.epilog = _EXAMPLES
+
+
+def _show(name: str, found: "Finding") -> None:
+    state, terminal = f"{found.state:4}", sys.stdout.isatty()
+    if terminal and not os.environ.get("NO_COLOR"):
+        state = f"\x1b[{_COLOURS[found.state]}m{state}\x1b[0m"
+    width = max(shutil.get_terminal_size().columns - _INDENT, 40) if terminal else sys.maxsize
+    texts = [found.says, *([f"To fix: {found.fix}"] if found.fix else [])]
+    lines = [line for text in texts for line in textwrap.wrap(printable(text), width, break_on_hyphens=False)]
+    print(f"{state}  {name:{_INDENT - 6}}" + f"\n{'':{_INDENT}}".join(lines), flush=True)
+
+
+def _expect(holds: object, otherwise: str) -> None:
+    if not holds:
+        raise IntentcageError(otherwise)
+
+
+def _deny_lease_and_end(box: Sandbox, path: str) -> None:
+    denied = box.run(["sh", "-c", "echo no > note"], timeout=_SECONDS)
+    _expect(not os.path.exists(path), "a write with no lease got through")
+    _expect(denied.denials, f"a write with no lease failed with no denial: {os.fsdecode(denied.stderr).strip()}")
+    script = "exec 3> note; echo leased >&3; echo; read line; echo late >&3"
+    writer = box.spawn(["sh", "-c", script], intents=["edit paths=note"], timeout=_SECONDS)
+    _expect(writer.stdout.readline(), "a write under a lease failed")
+    _expect(writer.leases[0].revoke().holders, "the end of a lease found no holder of its open file")
+    writer.communicate(b"\n")
+    with open(path) as file:
+        _expect(file.read() == "leased\n", "a write got through after the end of its lease")
+
+
+def _socket_set_up() -> str | None:
+    if path := os.environ.get("INTENTCAGE_SOCKET"):
+        return path
+    try:
+        os.lstat(DEFAULT_SOCKET)
+    except OSError as problem:
+        return None if isinstance(problem, FileNotFoundError) else DEFAULT_SOCKET
+    return DEFAULT_SOCKET
+
+
+def _trial(socket: str | None) -> Iterator[tuple[str, "Finding"]]:
+    """Through the daemon that `intentcage run` would use."""
+    from intentcage.daemon.checkup import Finding, State
+
+    with contextlib.ExitStack() as stack:
+        try:
+            cage = stack.enter_context(Client.connect(socket) if socket else Client.embedded())
+        except IntentcageError as problem:
+            fix = "Start it (systemctl start intentcage.socket), and join the group that owns the socket."
+            yield "the daemon", Finding(State.FAIL, str(problem), fix if socket else "")
+            return
+        says = f"answers on {socket}" if socket else "none is set up, so each run embeds one"
+        yield "the daemon", Finding(State.OK, says)
+        try:
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="intentcage-doctor-"))
+            _deny_lease_and_end(stack.enter_context(cage.sandbox(folder)), f"{folder}/note")
+        except IntentRefused as problem:
+            found = Finding(State.WARN, f"denied a write, but no lease could be tried under these rules: {problem}")
+        except (IntentcageError, OSError) as problem:
+            found = Finding(State.FAIL, str(problem))
+        else:
+            found = Finding(State.OK, "denied a write, allowed it under a lease, and cut the open file off at its end")
+    yield "a sandbox", found
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from intentcage.daemon.checkup import State, findings
+
+    system, socket = os.uname(), _socket_set_up()
+    print(f"Linux {system.release} on {system.machine}, as {f'uid {os.geteuid()}' if os.geteuid() else 'root'}\n")
+    kernel, trial = list(findings()), list(_trial(socket))
+    works = all(found.state is not State.FAIL for _, found in trial)
+    for name, found in kernel:
+        if works and socket and found.state is State.FAIL:
+            found = found._replace(state=State.WARN)
+        _show(name, found)
+    for name, found in trial:
+        _show(name, found)
+    if works and socket and any(found.state is not State.OK for _, found in kernel):
+        print(
+            "\nThe lines above the daemon's bear only on one that you embed, as `intentcage run --rules` does.", end=""
+        )
+    print("\nSandboxes work." if works else "\nSandboxes cannot work until what failed is fixed.")
+    return 0 if works else 1
