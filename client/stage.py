@@ -1,0 +1,152 @@
+"""Staged work, for both clients: see it, apply it, drop it, and roll it back."""
+
+import base64
+import os
+from collections.abc import Awaitable, Iterable
+from typing import Protocol, TypeVar
+
+from intentcage.client.embedded import StrPath
+from intentcage.client.wire import Connections, Steps
+from intentcage.protocol import stage as m
+from intentcage.protocol.errors import IntentcageError
+from intentcage.protocol.messages import Nothing
+from intentcage.protocol.words import printable
+
+T = TypeVar("T")
+
+Paths = StrPath | Iterable[StrPath] | None
+
+
+class ApplyRefused(IntentcageError):
+    """Some changes were not applied, and are still staged. `applied` has the paths of the others."""
+
+    def __init__(self, applied: list[str], refused: list[m.Refused]) -> None:
+        super().__init__(applied, refused)
+        self.applied, self.refused = applied, refused
+
+    def __str__(self) -> str:
+        first, *more = self.refused
+        return f"did not apply {printable(first.path)}: {first.reason}" + f" (and {len(more)} more)" * bool(more)
+
+
+def _listed(paths: Paths) -> list[str] | None:
+    if paths is None:
+        return None
+    return [os.fsdecode(path) for path in ([paths] if isinstance(paths, str | bytes | os.PathLike) else paths)]
+
+
+def stage_field(stage: bool | str | None) -> str | None:
+    """What CreateSandbox takes for the keyword `stage`."""
+    if stage == "":
+        raise IntentcageError("a stage's name cannot be empty")
+    return stage if isinstance(stage, str) else "" if stage else None
+
+
+class StageCalls:
+    def __init__(self, connections: Connections, name: str, workspace: str) -> None:
+        self._connections, self.name, self.workspace = connections, name, workspace
+
+    @classmethod
+    def find(cls, connections: Connections, name: str | None, workspace: StrPath) -> "Steps[StageCalls]":
+        try:
+            request = m.FindStage(os.path.realpath(workspace), name)
+        except (OSError, ValueError) as problem:
+            raise IntentcageError(f"cannot use the workspace: {problem}") from None
+        found, _ = yield from connections.call(request, m.Found)
+        return cls(connections, found.stage, found.workspace)
+
+    def changes(self, paths: Paths) -> Steps[list[m.Change]]:
+        return (yield from self._connections.call(m.ListChanges(self.name, _listed(paths)), m.Changes))[0].changes
+
+    def diff(self, paths: Paths, raw: bool) -> Steps[str]:
+        from intentcage.client.stage_diff import Diff  # with difflib, which most clients never need
+
+        diff, parts = Diff((yield from self.changes(paths)), raw=raw), []
+        for start in range(0, len(diff.changes), m.MOST_READS // 2):
+            some = diff.changes[start : start + m.MOST_READS // 2]
+            waiting = [side for change in some for side in diff.sides(change) if side]
+            contents: dict[m.Side, bytes | str] = {}
+            while waiting:
+                read, _ = yield from self._connections.call(m.Read(self.name, waiting), m.Contents)
+                for content in read.contents:
+                    contents[waiting.pop(0)] = content.problem or base64.b64decode(content.base64)
+            parts += [diff.render(change, contents) for change in some]
+        return "".join(parts)
+
+    def apply(self, paths: Paths, force: bool) -> Steps[list[str]]:
+        reply, _ = yield from self._connections.call(m.Apply(self.name, _listed(paths), force), m.Applied)
+        if reply.refused:
+            raise ApplyRefused(reply.applied, reply.refused)
+        return reply.applied
+
+    def discard(self) -> Steps[bool]:
+        return (yield from self._connections.call(m.Discard(self.name), m.Discarded))[0].found
+
+    def checkpoint(self) -> Steps[None]:
+        yield from self._connections.call(m.Checkpoint(self.name), Nothing)
+
+    def rollback(self) -> Steps[None]:
+        yield from self._connections.call(m.RollBack(self.name), Nothing)
+
+
+class _Drive(Protocol):
+    def __call__(self, steps: Steps[T], /) -> T: ...
+
+
+class _AsyncDrive(Protocol):
+    def __call__(self, steps: Steps[T], /) -> Awaitable[T]: ...
+
+
+class Stage:
+    """It can be used while its sandbox lives, and afterwards. Paths start at the workspace, and None means all."""
+
+    def __init__(self, calls: StageCalls, drive: _Drive) -> None:
+        self._calls, self._drive = calls, drive
+        self.name, self.workspace = calls.name, calls.workspace
+
+    def changes(self, paths: Paths = None) -> list[m.Change]:
+        return self._drive(self._calls.changes(paths))
+
+    def diff(self, paths: Paths = None, *, raw: bool = False) -> str:
+        """A unified diff from the host to the stage. Unless `raw`, nothing in it can drive a terminal."""
+        return self._drive(self._calls.diff(paths, raw))
+
+    def apply(self, paths: Paths = None, *, force: bool = False) -> list[str]:
+        """Write changes to the workspace, and return their paths. Raises ApplyRefused if some had to stay staged."""
+        return self._drive(self._calls.apply(paths, force))
+
+    def discard(self) -> bool:
+        """Drop every change. Returns whether there was a stage."""
+        return self._drive(self._calls.discard())
+
+    def checkpoint(self) -> None:
+        """Remember the staged files as they are, in place of the last checkpoint. It lasts as long as the sandbox."""
+        self._drive(self._calls.checkpoint())
+
+    def rollback(self) -> None:
+        """Put the staged files back as they were at the checkpoint."""
+        self._drive(self._calls.rollback())
+
+
+class AsyncStage:
+    def __init__(self, calls: StageCalls, drive: _AsyncDrive) -> None:
+        self._calls, self._drive = calls, drive
+        self.name, self.workspace = calls.name, calls.workspace
+
+    async def changes(self, paths: Paths = None) -> list[m.Change]:
+        return await self._drive(self._calls.changes(paths))
+
+    async def diff(self, paths: Paths = None, *, raw: bool = False) -> str:
+        return await self._drive(self._calls.diff(paths, raw))
+
+    async def apply(self, paths: Paths = None, *, force: bool = False) -> list[str]:
+        return await self._drive(self._calls.apply(paths, force))
+
+    async def discard(self) -> bool:
+        return await self._drive(self._calls.discard())
+
+    async def checkpoint(self) -> None:
+        await self._drive(self._calls.checkpoint())
+
+    async def rollback(self) -> None:
+        await self._drive(self._calls.rollback())

@@ -1,0 +1,4 @@
+"""Staged work: a sandbox changes an overlay of its workspace, and the host only when the caller applies it.
+
+All of it blocks, and so runs in threads of its own.
+"""

@@ -1,0 +1,131 @@
+"""Copies and compares pinned files. Their bytes pass through, and are never interpreted."""
+
+import contextlib
+import errno
+import itertools
+import os
+import stat
+from collections.abc import Iterator
+
+from intentcage.daemon.stage.tree import closing
+from intentcage.kernel.files import own_path
+
+_CHUNK = 1 << 20
+_KEPT_ATTRIBUTES = ("user.", "system.posix_acl_")
+_OVERLAY_ATTRIBUTES = "user.overlay."
+
+
+def safe_mode(mode: int) -> int:
+    """Set-gid on a folder only hands its group on."""
+    return mode if stat.S_ISDIR(mode) else mode & ~(stat.S_ISUID | stat.S_ISGID)
+
+
+def version(status: os.stat_result) -> tuple[int, int, int]:
+    return status.st_ino, status.st_ctime_ns, status.st_size
+
+
+def reading(pinned: int) -> contextlib.AbstractContextManager[int]:
+    return closing(os.open(own_path(pinned), os.O_RDONLY | os.O_NONBLOCK))
+
+
+def _chunks(fd: int) -> Iterator[tuple[int, int]]:
+    """The offset and length of all that is no hole: a sparse file can be larger than any disk."""
+    end, size = 0, os.fstat(fd).st_size
+    while end < size:
+        try:
+            start = os.lseek(fd, end, os.SEEK_DATA)
+        except OSError as problem:
+            if problem.errno != errno.ENXIO:
+                raise
+            return
+        end = os.lseek(fd, start, os.SEEK_HOLE)
+        for offset in range(start, end, _CHUNK):
+            yield offset, min(_CHUNK, end - offset)
+
+
+def are_equal(one: int, other: int) -> bool:
+    """Whether two files have the same type, mode and content."""
+    first, second = os.fstat(one), os.fstat(other)
+    if safe_mode(first.st_mode) != safe_mode(second.st_mode):
+        return False
+    if stat.S_ISLNK(first.st_mode):
+        return os.readlink(b"", dir_fd=one) == os.readlink(b"", dir_fd=other)
+    if not stat.S_ISREG(first.st_mode):
+        return first.st_rdev == second.st_rdev
+    if first.st_size != second.st_size:
+        return False
+    with reading(one) as a, reading(other) as b:
+        chunks = itertools.chain(_chunks(a), _chunks(b))
+        return all(os.pread(a, length, offset) == os.pread(b, length, offset) for offset, length in chunks)
+
+
+def _attributes(fd: int) -> set[str]:
+    try:
+        names = os.listxattr(own_path(fd))
+    except OSError as problem:
+        if problem.errno != errno.EOPNOTSUPP:
+            raise
+        return set()
+    return {name for name in names if name.startswith(_KEPT_ATTRIBUTES) and not name.startswith(_OVERLAY_ATTRIBUTES)}
+
+
+def copy_metadata(source: int, target: int, *, more_mode: int = 0) -> None:
+    """The owner and group as far as this thread may give them, ACLs and user attributes, and the mode."""
+    status, path = os.fstat(source), own_path(target)
+    for uid, gid in ((-1, status.st_gid), (status.st_uid, -1)):
+        try:
+            os.chown(path, uid, gid)
+        except OSError as problem:
+            if problem.errno not in (errno.EPERM, errno.EINVAL):  # EINVAL: our user namespace has no such id
+                raise
+    if stat.S_ISLNK(status.st_mode):
+        return
+    wanted = _attributes(source)
+    for name in _attributes(target) - wanted:
+        os.removexattr(path, name)
+    for name in sorted(wanted, reverse=True):  # ACLs last: they may take away the right to set the others
+        try:
+            os.setxattr(path, name, os.getxattr(own_path(source), name))
+        except OSError as problem:
+            if problem.errno != errno.EOPNOTSUPP:
+                raise
+    os.chmod(path, stat.S_IMODE(safe_mode(status.st_mode)) | more_mode)
+
+
+def _copy_file(source: int, folder: int, name: bytes, *, durable: bool) -> None:
+    try:
+        fd, named = os.open(".", os.O_TMPFILE | os.O_WRONLY, 0o600, dir_fd=folder), False
+    except OSError as problem:
+        if problem.errno != errno.EOPNOTSUPP:
+            raise
+        fd, named = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder), True
+    with open(fd, "wb") as target, reading(source) as readable:
+        for offset, length in _chunks(readable):
+            target.seek(offset)
+            target.write(os.pread(readable, length, offset))
+        target.truncate(os.fstat(readable).st_size)
+        copy_metadata(source, fd)
+        if durable:
+            os.fsync(fd)
+        if not named:
+            os.link(own_path(fd), name, dst_dir_fd=folder)
+
+
+def copy(source: int, folder: int, name: bytes, *, durable: bool = False, more_mode: int = 0) -> None:
+    """Make a copy under a name that is free. That of a folder is empty. A file gets its name only once it is whole."""
+    status = os.fstat(source)
+    if stat.S_ISREG(status.st_mode):
+        _copy_file(source, folder, name, durable=durable)
+        return
+    if stat.S_ISDIR(status.st_mode):
+        os.mkdir(name, 0o700, dir_fd=folder)
+    elif stat.S_ISLNK(status.st_mode):
+        os.symlink(os.readlink(b"", dir_fd=source), name, dir_fd=folder)
+    else:
+        os.mknod(name, stat.S_IFMT(status.st_mode) | 0o600, status.st_rdev, dir_fd=folder)
+    with closing(os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)) as made:
+        # Whoever can write the folder may have put a link to another file there.
+        found = os.fstat(made)
+        if stat.S_IFMT(found.st_mode) != stat.S_IFMT(status.st_mode):
+            raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
+        copy_metadata(source, made, more_mode=more_mode)

@@ -1,0 +1,166 @@
+"""Writes staged changes to the workspace. It runs as the caller.
+
+Each step leaves a path either as it was or as it is staged, and keeps no state. So after a crash the next comparison
+finds exactly what is left to do.
+"""
+
+import contextlib
+import errno
+import os
+import stat
+from collections.abc import Callable, Collection, Iterable
+
+from intentcage.daemon.stage import copies
+from intentcage.daemon.stage.changes import WHILE_FILLING, Change
+from intentcage.daemon.stage.tree import Tree, is_folder, lineage
+from intentcage.kernel import files
+
+_EXPORTED = (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK, stat.S_IFIFO)
+_CAUSES = {
+    errno.ENOTEMPTY: "the folder still holds files on the host",
+    errno.EEXIST: "it was made on the host meanwhile",
+    errno.ELOOP: "a folder above it is a symbolic link on the host",
+    errno.EXDEV: "a file system is mounted there",
+}
+
+
+class _Refused(Exception):
+    pass
+
+
+def chosen(changes: Iterable[Change], paths: Collection[bytes]) -> list[Change]:
+    """The changes at or beneath these paths, and the new folders above them."""
+    changes = list(changes)
+    named = {change.path for change in changes if any(above in paths for above in lineage(change.path))}
+    needed = {above for path in named for above in lineage(path)}
+    return [
+        c for c in changes if c.path in named or (c.path in needed and is_folder(c.staged) and not is_folder(c.host))
+    ]
+
+
+class Export:
+    def __init__(self, upper: Tree, workspace: Tree, spare: bytes) -> None:
+        self._upper, self._workspace, self._spare = upper, workspace, spare
+        self._first_names: dict[int, tuple[bytes, int]] = {}  # by staged inode: its path and inode on the host
+        self.refused: dict[bytes, str] = {}
+
+    def run(self, changes: list[Change], *, force: bool) -> None:
+        for change in changes:
+            if change.conflict and (change.unreadable or not force):
+                self.refused[change.path] = change.conflict
+            elif change.staged and stat.S_IFMT(change.staged.st_mode) not in _EXPORTED:
+                self.refused[change.path] = "no device is ever made on the host"
+        folders = [change for change in changes if is_folder(change.staged)]
+        # Files get the present time, or a build on the host could miss them. This keeps their order.
+        others = sorted(
+            (change for change in changes if change.staged and not is_folder(change.staged)),
+            key=lambda change: change.staged.st_mtime_ns if change.staged else 0,
+        )
+        self._each(self._open_folder, (change for change in folders if is_folder(change.host)))
+        self._each(self._remove, filter(_is_in_the_way, reversed(changes)))
+        self._each(self._put, [change for change in folders if not is_folder(change.host)] + others)
+        self._each(self._finish_folder, reversed(folders))
+        self._flush({os.path.dirname(change.path) for change in changes})
+
+    def _each(self, step: Callable[[Change], None], changes: Iterable[Change]) -> None:
+        for change in changes:
+            try:
+                if change.path not in self.refused:
+                    step(change)
+            except _Refused as refusal:
+                self.refused[change.path] = str(refusal)
+            except OSError as problem:
+                cause = _CAUSES.get(problem.errno or 0, str(problem.strerror))
+                if problem.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+                    if any(above in self.refused for above in lineage(change.path)):
+                        cause = "a folder above it was refused"
+                self.refused[change.path] = cause
+
+    def _open_folder(self, change: Change) -> None:
+        assert change.staged
+        with self._workspace.open(change.path, os.O_PATH | os.O_DIRECTORY) as folder:
+            os.chmod(files.own_path(folder), stat.S_IMODE(change.staged.st_mode) | WHILE_FILLING)
+
+    def _finish_folder(self, change: Change) -> None:
+        assert change.staged
+        with self._workspace.open(change.path, os.O_PATH | os.O_DIRECTORY) as folder:
+            if os.fstat(folder).st_mode != change.staged.st_mode:
+                os.chmod(files.own_path(folder), stat.S_IMODE(change.staged.st_mode))
+
+    def _check_host(self, change: Change) -> None:
+        """Comparing took a while, so look again just before the host's file goes."""
+        then, now = change.host, self._workspace.lstat(change.path)
+        if then and now and (then.st_ino, then.st_mode) == (now.st_ino, now.st_mode):
+            if is_folder(then) or (then.st_size, then.st_mtime_ns) == (now.st_size, now.st_mtime_ns):
+                return
+        raise _Refused("it was changed on the host meanwhile")
+
+    def _remove(self, change: Change) -> None:
+        assert change.host
+        self._check_host(change)
+        self._workspace.remove(change.path, change.host)
+
+    def _put(self, change: Change) -> None:
+        assert change.staged
+        with self._workspace.folder_of(change.path) as folder, self._upper.open(change.path) as source:
+            self._drop_spare(folder)
+            try:
+                # A command could swap the file for one of another kind, before it is pinned or while it is copied.
+                self._check_staged(change.staged, source)
+                if not self._link(change.staged, folder):
+                    filling = WHILE_FILLING * is_folder(change.staged)
+                    copies.copy(source, folder, self._spare, durable=True, more_mode=filling)
+                self._check_staged(change.staged, source)
+                made = os.lstat(self._spare, dir_fd=folder)
+                self._rename(change, folder)
+            finally:
+                self._drop_spare(folder)
+        if not is_folder(made):
+            self._first_names.setdefault(change.staged.st_ino, (change.path, made.st_ino))
+
+    @staticmethod
+    def _check_staged(then: os.stat_result, source: int) -> None:
+        now = os.fstat(source)
+        if then.st_mode != now.st_mode or (not is_folder(then) and copies.version(then) != copies.version(now)):
+            raise _Refused("a command is still changing it")
+
+    def _link(self, staged: os.stat_result, folder: int) -> bool:
+        """Names of one staged file become names of one file on the host."""
+        if staged.st_ino not in self._first_names:
+            return False
+        path, inode = self._first_names[staged.st_ino]
+        with self._workspace.open(path) as first:
+            if os.fstat(first).st_ino != inode:
+                return False
+            os.link(files.own_path(first), self._spare, dst_dir_fd=folder)
+        return True
+
+    def _rename(self, change: Change, folder: int) -> None:
+        name = os.path.basename(change.path)
+        if change.host and not _is_in_the_way(change):
+            self._check_host(change)
+        else:
+            try:
+                files.renameat2(folder, self._spare, folder, name, files.RENAME_NOREPLACE)
+                return
+            except OSError as problem:
+                if problem.errno != errno.EINVAL:  # as on NFS, which has no such flag
+                    raise
+            if self._workspace.lstat(change.path):
+                raise _Refused(_CAUSES[errno.EEXIST])
+        os.rename(self._spare, name, src_dir_fd=folder, dst_dir_fd=folder)
+
+    def _drop_spare(self, folder: int) -> None:
+        if status := Tree(folder).lstat(self._spare):
+            Tree(folder).remove(self._spare, status)
+
+    def _flush(self, folders: set[bytes]) -> None:
+        """The staged copies are dropped next, so the new names must outlast a power cut."""
+        for path in folders:
+            with contextlib.suppress(OSError), self._workspace.open(path, os.O_DIRECTORY) as folder:
+                os.fsync(folder)
+
+
+def _is_in_the_way(change: Change) -> bool:
+    """Whether the host's file must be removed. A rename replaces only a file with a file."""
+    return change.host is not None and (not change.staged or is_folder(change.host) != is_folder(change.staged))

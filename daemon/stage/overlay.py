@@ -1,0 +1,65 @@
+"""Mounts a stage over its workspace, in a mount namespace that nothing else uses."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+from intentcage.daemon import attached
+from intentcage.daemon.stage.layer import Entry
+from intentcage.daemon.stage.store import UPPER, WORK, Header
+from intentcage.daemon.stage.tree import Tree, closing
+from intentcage.kernel import file_ids, mounts, namespaces
+
+HARMLESS = mounts.NOSUID | mounts.NODEV
+
+
+class Overlay:
+    """`lower` and `folder` are detached clones of the workspace and of the stage's folder, with one idmap or none.
+
+    An overlay cannot be idmapped itself. `owner` is an id that its layers map.
+    """
+
+    def __init__(
+        self, stack: contextlib.ExitStack, header: Header, lower: int, folder: int, owner: tuple[int, int]
+    ) -> None:
+        self.header, self._owner = header, owner
+        self.lower, self.folder = Tree(lower), Tree(folder)
+        self.checkpoint: Entry | None = None
+        # Every option that a kernel's configuration could turn on is spelt out, since they change the format on disk.
+        options: dict[str, str | None] = {"index": "off", "metacopy": "off", "xino": "on"}
+        # Without root the kernel cannot note that a folder was renamed.
+        options |= {"userxattr": None} if header.marks == "user" else {"redirect_dir": "on"}
+        options |= {"lowerdir": "/lower", "upperdir": f"/stage/{UPPER.decode()}", "workdir": f"/stage/{WORK.decode()}"}
+        with closing(os.open("/proc/thread-self/ns/mnt", os.O_RDONLY)) as home, namespaces.visiting(home):
+            self._namespace = stack.enter_context(closing(attached.empty_namespace()))
+            # Older kernels take layers only by the paths of attached mounts, and clone only attached mounts.
+            _attach(lower, "/lower")
+            _attach(folder, "/stage")
+            with self.writing():  # the overlay works in its layers with the ids and rights of this moment
+                self.merged = Tree(stack.enter_context(closing(mounts.create("overlay", HARMLESS, **options))))
+            _attach(self.merged.fd, "/merged")
+
+    def writing(self) -> contextlib.AbstractContextManager[None]:
+        return file_ids.making_files_as(*self._owner)
+
+    def clone(self, attributes: int) -> int:
+        with namespaces.visiting(self._namespace):
+            return mounts.clone(self.merged.fd, attributes)
+
+    @contextlib.contextmanager
+    def in_place(self) -> Iterator[None]:
+        """This thread alone sees the staged files at the workspace's path."""
+        with closing(os.open("/proc/thread-self/ns/mnt", os.O_RDONLY)) as home, namespaces.visiting(home):
+            with closing(self.clone(HARMLESS | mounts.RDONLY)) as tree:
+                namespaces.unshare(namespaces.CLONE_NEWNS)
+                with closing(os.open("/", os.O_PATH)) as root:
+                    mounts.restrict(root, 0)  # private, so that the host never sees it
+                with closing(os.open(self.header.workspace, os.O_PATH)) as point:
+                    mounts.attach(tree, point)
+            yield
+
+
+def _attach(tree: int, path: str) -> None:
+    os.mkdir(path)
+    with closing(os.open(path, os.O_PATH)) as point:
+        mounts.attach(tree, point)
