@@ -56,7 +56,8 @@ def _deny_lease_and_end(box: Sandbox, path: str) -> None:
     script = "exec 3> note; echo leased >&3; echo; read line; echo late >&3"
     writer = box.spawn(["sh", "-c", script], intents=["edit paths=note"], timeout=_SECONDS)
     _expect(writer.stdout.readline(), "a write under a lease failed")
-    _expect(writer.leases[0].revoke().holders, "the end of a lease found no holder of its open file")
+    end = writer.leases[0].revoke()
+    _expect(end and end.holders, "the end of a lease found no holder of its open file")
     writer.communicate(b"\n")
     with open(path) as file:
         _expect(file.read() == "leased\n", "a write got through after the end of its lease")
