@@ -7,10 +7,11 @@ import trio
 from msgspec.structs import replace
 
 from intentcage.daemon import records
-from intentcage.daemon.lease import Asking, rights_in_words
+from intentcage.daemon.lease import Asking, as_logged
 from intentcage.policy.intents import Refusal, Rights
 from intentcage.policy.oversight import Person
 from intentcage.policy.units import format_duration
+from intentcage.policy.usage import listed
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.oversight import Request, Scope
 
@@ -74,14 +75,16 @@ class Desk:
             by=asking.by,
             rule=rule,
             reason=reason,
-            rights=rights_in_words(rights),
+            rights=listed(rights),
             ttl=rights.ttl,
             max_ttl=rights.max_ttl,
             held=asking.held,
             seconds=sandbox.host.rules.oversight.approvals.timeout,
         )
         held = f"{asking.held.access} {records.text(asking.held.target)}" if asking.held else None
-        sandbox.log.write(records.ApprovalAsked(*asking.logged(rule), request.id, reason, request.rights, held))
+        sandbox.log.write(
+            records.ApprovalAsked(*asking.logged(rule), request.id, reason, as_logged(request.rights), held)
+        )
         waiting = self._waiting[request.id] = _Waiting(sandbox, request)
         self.wake()
         try:

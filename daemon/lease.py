@@ -68,8 +68,8 @@ class Admitted(NamedTuple):
     request: str | None = None
 
 
-def rights_in_words(rights: Rights) -> Listing:
-    return {name: list(map(text, some)) for name, some in listed(rights).items()}
+def as_logged(listing: Listing) -> Listing:
+    return {name: list(map(text, some)) for name, some in listing.items()}
 
 
 class Lease:
@@ -109,7 +109,7 @@ class Lease:
 
     @functools.cached_property
     def listing(self) -> Listing:
-        found = rights_in_words(self.rights)
+        found = listed(self.rights)
         if self.published:
             found["publish"] = [f"{outer}:{inner}" for inner, outer in self.published.items()]
         if self.handed:
@@ -119,5 +119,5 @@ class Lease:
     def granted(self) -> records.IntentGranted:
         rights, asked = self.rights, self.asking.logged(self.rights.rule)
         return records.IntentGranted(
-            *asked, self.id, rights.ttl, self.listing, sorted(rights.labels), self.admitted.request
+            *asked, self.id, rights.ttl, as_logged(self.listing), sorted(rights.labels), self.admitted.request
         )

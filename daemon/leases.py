@@ -13,7 +13,7 @@ from intentcage.daemon import records
 from intentcage.daemon.command import Command
 from intentcage.daemon.ending import Ending
 from intentcage.daemon.handover import Handed
-from intentcage.daemon.lease import Admitted, Asking, By, Lease
+from intentcage.daemon.lease import Admitted, Asking, By, Lease, as_logged
 from intentcage.daemon.lease_trees import LeaseTrees
 from intentcage.daemon.threads import in_own_thread
 from intentcage.kernel import clock
@@ -239,7 +239,7 @@ class Leases:
 
         end = messages.LeaseEnd(lease.id, lease.rights.intent, cause, ending.holders, reason)
         removed = [records.text(path) for path in stopped.removed]
-        told = stopped.count, end.holders, removed, *lease.usage.split(lease.listing), reason
+        told = stopped.count, end.holders, removed, *lease.usage.split(as_logged(lease.listing)), reason
         sandbox.log.write(records.LeaseEnded(lease.id, end.intent, lease.command, cause, *told))
         del self.live[lease.id]
         self.ended[lease.id] = end

@@ -82,8 +82,8 @@ class Registry:
 
     async def settle(self, uid: int, name: str) -> None:
         """Wait while a sandbox of that name is being built."""
-        while built := next((done for done, each in self._building.items() if each[:2] == (uid, name)), None):
-            await built.wait()
+        while built := [done for done, each in self._building.items() if each[:2] == (uid, name)]:
+            await built[0].wait()
 
     async def add(
         self, uid: int, name: str | None, rules: Rules, build: Callable[[], Awaitable["Sandbox"]]

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from intentcage.client import Client
-from tests import support
+from tests import people, support
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -91,3 +91,10 @@ def cli(ws, served):
         return subprocess.run([*support.INTENTCAGE, *map(str, arguments)], env=environment, **keywords)
 
     return run
+
+
+@pytest.fixture
+def service(top, ws):
+    """Gives a daemon of the test's own, for the users of tests/people.py."""
+    with people.services(top, ws) as make:
+        yield make

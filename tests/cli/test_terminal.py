@@ -4,31 +4,13 @@ import subprocess
 
 import pytest
 
+from tests.cli.screen import terminal
 from tests.support import INTENTCAGE, eventually
-
-
-class Screen:
-    def __init__(self, socket):
-        self.socket = socket
-
-    def tmux(self, *words):
-        return subprocess.run(
-            ["tmux", "-S", self.socket, "-f", "/dev/null", *words], capture_output=True, text=True, check=True
-        ).stdout
-
-    def shows(self, text):
-        return eventually(lambda: text in self.tmux("capture-pane", "-p", "-J"))
-
-    def type(self, *keys, until=None):
-        self.tmux("send-keys", *keys)
-        return until is None or self.shows(until)
 
 
 @pytest.fixture
 def screen(top, ws):
-    screen = Screen(top / "tmux")
-    screen.tmux("new-session", "-d", "-x", "100", "-y", "40", "-c", ws, "env PS1='host$ ' bash --norc")
-    try:
+    with terminal(top, ws) as screen:
         screen.type("stty -g > ../before; tty > ../host-tty", "Enter")
         screen.type(
             f"{' '.join(INTENTCAGE)} run -i 'edit paths=notes.txt' --env PS1='cage$ ' -- bash --norc; echo status=$?",
@@ -36,8 +18,6 @@ def screen(top, ws):
             until="\ncage$",
         )
         yield screen
-    finally:
-        screen.tmux("kill-server")
 
 
 def test_job_control_and_ctrl_c_work(screen):

@@ -12,7 +12,7 @@ import pytest
 import varlink
 
 from intentcage.client import Client
-from intentcage.protocol import messages
+from intentcage.protocol import messages, oversight, stage
 from tests.support import alive, eventually, ok, records
 
 
@@ -50,16 +50,20 @@ def test_the_reference_client_reads_the_interface_and_runs_a_command(served, ws)
     assert reply["outcome"]["denials"][0]["intent"]["params"] == {"paths": ["b"]}
 
 
-def test_the_interface_file_and_the_structs_agree():
+@pytest.mark.parametrize("module", [messages, oversight, stage])
+def test_an_interface_file_and_its_structs_agree(module):
+    interface = messages.method_name(next(iter(module.METHODS))).rpartition(".")[0]
     members = varlink.Interface(
-        resources.files("intentcage.protocol").joinpath("io.intentcage.varlink").read_text()
+        resources.files("intentcage.protocol").joinpath(f"{interface}.varlink").read_text()
     ).members
     methods = {name: member for name, member in members.items() if hasattr(member, "in_type")}
-    assert methods.keys() == {request.__name__ for request in messages.METHODS}
+    assert methods.keys() == {request.__name__ for request in module.METHODS}
     pairs = [
-        (getattr(messages, name), member.type) for name, member in members.items() if type(member).__name__ == "_Alias"
+        (getattr(module, name, None) or getattr(messages, name), member.type)
+        for name, member in members.items()
+        if type(member).__name__ == "_Alias"
     ]
-    for request, reply in messages.METHODS.items():
+    for request, reply in module.METHODS.items():
         pairs += [(request, methods[request.__name__].in_type), (reply, methods[request.__name__].out_type)]
     for struct, described in pairs:
         assert [field.name for field in msgspec.structs.fields(struct)] == list(described.fields)
