@@ -34,6 +34,8 @@ def add_arguments(name: str, parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-i", "--intent", action="append", default=[], help="what the command is for")
     parser.add_argument("--why", metavar="TEXT", help="the reason for the intents, for the log")
     parser.add_argument("--sandbox", metavar="NAME", help="run in the sandbox of this name, which is made to last")
+    parser.add_argument("--stage", action="store_true", help="keep changes from the host, for diff, apply or discard")
+    parser.add_argument("--stage-name", metavar="NAME", help="the same, in a stage other than the workspace's own")
     parser.add_argument("--idle", metavar="1h", help="with --sandbox: how long a new one lasts unused")
     parser.add_argument(
         "--label", action="append", default=[], help="private, untrusted or way-out: what the model has elsewhere"
@@ -82,11 +84,12 @@ def _sandbox(cage: Client, arguments: argparse.Namespace, prompt: Prompt | None)
     name, idle = arguments.sandbox, _seconds("--idle", arguments.idle)
     if name and cage.is_embedded:
         raise IntentcageError("--sandbox needs a running daemon and no --rules: an embedded one ends with this command")
-    if name and arguments.workspace is None and not arguments.log:
+    stage = arguments.stage if arguments.stage_name is None else arguments.stage_name
+    if name and arguments.workspace is None and not arguments.log and stage is False:
         with contextlib.suppress(IntentcageError):  # there is none yet
             return cage.attach(name, approve=approve)
     log = None if cage.is_embedded else arguments.log
-    return cage.sandbox(arguments.workspace or ".", log=log, name=name, idle=idle, approve=approve)
+    return cage.sandbox(arguments.workspace or ".", log=log, name=name, idle=idle, stage=stage, approve=approve)
 
 
 def _start_folder(box: Sandbox, arguments: argparse.Namespace) -> str | None:
@@ -144,7 +147,12 @@ def run(arguments: argparse.Namespace) -> int:
             output.finish()
         if prompt:
             prompt.asking.acquire()  # it gives the terminal back first
-    for line in report.lines(result):
+        staged = []
+        if box.stage:
+            from intentcage.cli.stage import summary
+
+            staged = [summary(box.stage, named=bool(arguments.stage_name), own_daemon=arguments.rules is not None)]
+    for line in [*report.lines(result), *staged]:
         report.say(line)
     if lost := next((output.lost for output in outputs if output.lost), None):
         raise IntentcageError(f"could not write the command's output: {lost.strerror}")

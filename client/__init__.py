@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from intentcage.client.approver import describe
 from intentcage.client.blocking import Client, Command, Lease, Sandbox
+from intentcage.client.stage import ApplyRefused, AsyncStage, Stage
 from intentcage.client.values import Denial, Intent, Result
 from intentcage.protocol.errors import IntentcageError, IntentRefused, LeaseEnded
 from intentcage.protocol.messages import Holder, LeaseEnd
@@ -13,10 +14,12 @@ if TYPE_CHECKING:
     from intentcage.client.asynchronous import AsyncClient, AsyncCommand, AsyncLease, AsyncSandbox
 
 __all__ = [
+    "ApplyRefused",
     "AsyncClient",
     "AsyncCommand",
     "AsyncLease",
     "AsyncSandbox",
+    "AsyncStage",
     "Client",
     "Command",
     "Denial",
@@ -30,6 +33,7 @@ __all__ = [
     "Request",
     "Result",
     "Sandbox",
+    "Stage",
     "describe",
 ]
 

@@ -16,11 +16,13 @@ from intentcage.client import core
 from intentcage.client.approver import Choice
 from intentcage.client.core import MAX_OUTPUT, Approve, Argv, Options, SandboxOptions
 from intentcage.client.embedded import StrPath
+from intentcage.client.stage import AsyncStage, StageCalls
 from intentcage.client.streams import CHUNK, read_some
 from intentcage.client.values import Duration, Intent, Result
 from intentcage.client.wire import Steps
 from intentcage.protocol import oversight as o
 from intentcage.protocol.messages import Attach, CloseSandbox, LeaseEnd, Nothing
+from intentcage.protocol.stage import ListStages, Stages, StageState
 
 T = TypeVar("T")
 C = TypeVar("C", bound="_Closing")
@@ -186,6 +188,7 @@ class AsyncSandbox(_Closing):
     def __init__(self, box: core.Box) -> None:
         self._box, self.id, self.workspace = box, box.id, box.workspace
         self.name, self.warnings = box.name, box.warnings
+        self.stage = AsyncStage(box.stage, _drive) if box.stage else None
 
     async def spawn(self, argv: Argv, **options: Unpack[Options]) -> AsyncCommand:
         return AsyncCommand(await _drive(self._box.spawn(argv, **options)))
@@ -228,6 +231,12 @@ class AsyncClient(_Closing):
 
     def attach(self, name: str, *, approve: AsyncApprove | None = None) -> Opening[AsyncSandbox]:
         return Opening(AsyncSandbox, self._daemon.open(Attach(name), approve and _on_this_loop(approve)))
+
+    async def stages(self) -> list[StageState]:
+        return (await _drive(self._daemon.call(ListStages(), Stages))).stages
+
+    async def stage(self, name: str | None = None, *, workspace: StrPath = ".") -> AsyncStage:
+        return AsyncStage(await _drive(StageCalls.find(self._daemon.connections, name, workspace)), _drive)
 
     async def sandboxes(self) -> list[o.SandboxState]:
         return (await _drive(self._daemon.call(o.List(), o.Listed))).sandboxes

@@ -10,10 +10,12 @@ from typing import Self, Unpack
 from intentcage.client import core
 from intentcage.client.core import MAX_OUTPUT, Approve, Argv, Options, SandboxOptions
 from intentcage.client.embedded import StrPath
+from intentcage.client.stage import Stage, StageCalls
 from intentcage.client.values import Duration, Intent, Result
 from intentcage.client.wire import drive
 from intentcage.protocol import oversight as o
 from intentcage.protocol.messages import Attach, CloseSandbox, LeaseEnd, Nothing
+from intentcage.protocol.stage import ListStages, Stages, StageState
 
 
 class Lease(core.LeaseFacts):
@@ -72,6 +74,7 @@ class Sandbox:
     def __init__(self, box: core.Box) -> None:
         self._box, self.id, self.workspace = box, box.id, box.workspace
         self.name, self.warnings = box.name, box.warnings
+        self.stage = Stage(box.stage, drive) if box.stage else None
 
     def spawn(self, argv: Argv, **options: Unpack[Options]) -> Command:
         return Command(drive(self._box.spawn(argv, **options)))
@@ -132,6 +135,13 @@ class Client:
 
     def attach(self, name: str, *, approve: Approve | None = None) -> Sandbox:
         return Sandbox(drive(self._daemon.open(Attach(name), approve)))
+
+    def stages(self) -> list[StageState]:
+        return (drive(self._daemon.call(ListStages(), Stages))).stages
+
+    def stage(self, name: str | None = None, *, workspace: StrPath = ".") -> Stage:
+        """The stage of this name or, without one, the workspace's."""
+        return Stage(drive(StageCalls.find(self._daemon.connections, name, workspace)), drive)
 
     def sandboxes(self) -> list[o.SandboxState]:
         """The caller's sandboxes or, for an operator, all."""

@@ -12,6 +12,7 @@ from typing import TypedDict, TypeVar, Unpack
 from intentcage.client import indexes, streams, toolchain
 from intentcage.client.approver import Approver, Choice
 from intentcage.client.embedded import Embedded, StrPath
+from intentcage.client.stage import StageCalls, stage_field
 from intentcage.client.streams import Kept, Source, Tap
 from intentcage.client.values import Duration, Intent, Result, as_text
 from intentcage.client.wire import Connection, Connections, Steps
@@ -57,6 +58,8 @@ class SandboxOptions(TypedDict, total=False):
     """It outlasts this client. If the caller has a sandbox of that name already, that one is given."""
     idle: float | datetime.timedelta | None
     """With a name: how long it lasts with no client and no running command. Default: an hour."""
+    stage: bool | str | None
+    """Keep its changes from the host, in the workspace's own stage or in the one of this name."""
 
 
 Approve = Callable[[o.Request], Choice]
@@ -163,6 +166,7 @@ class Daemon:
             *indexes.configured(os.environ),
             options.get("name"),
             _seconds(options.get("idle")),
+            stage_field(options.get("stage")),
         )
         with contextlib.ExitStack() as stack:
             fds = []
@@ -189,6 +193,7 @@ class Box:
         self._daemon, self._owner, self.connections = daemon, owner, daemon.connections
         self.id, self.workspace = created.sandbox, created.workspace
         self.name, self.warnings = name, created.warnings
+        self.stage = StageCalls(self.connections, created.stage, self.workspace) if created.stage else None
         self.approver: Approver | None = None
 
     def spawn(self, argv: Argv, **options: Unpack[Options]) -> "Steps[Process]":

@@ -37,6 +37,7 @@ class Admission:
         rights = intents.grant(
             rules, places, intent.name, intent.params or {}, intent.why or "", with_command=with_command
         )
+        self._sandbox.parts.site.admit(rights)
         if asking.by is By.DENIAL and not rules.intents[intent.name].ask_on_denial:
             raise Refusal(rights.rule, "it is not asked for on a denial")
         if rights.handover and asking.descriptor is None:

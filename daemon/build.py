@@ -75,12 +75,14 @@ async def build(
         env |= variables
     async with contextlib.AsyncExitStack() as stack:
         held = stack.enter_context(contextlib.ExitStack())
+        if request.stage is not None:  # to unmount an overlay and tidy its stage takes a while
+            stack.push_async_callback(in_own_thread, held.close)
 
         def own(fd: int) -> int:
             held.callback(os.close, fd)
             return fd
 
-        site = await in_own_thread(lambda: Site(held, caller, host.rules, request, own_files, indexes))
+        site = await in_own_thread(lambda: Site(held, caller, host.rules, request, own_files, indexes, host.stages))
         identity = site.identity
         site.warnings += warnings
         cgroup = NoSandboxGroup() if isinstance(host.cgroup, NoDaemonGroup) else SandboxGroup(host.cgroup, name)

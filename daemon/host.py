@@ -8,6 +8,7 @@ from intentcage.daemon.children import Launcher
 from intentcage.daemon.log import Log
 from intentcage.daemon.outside import Outside
 from intentcage.daemon.registry import Registry
+from intentcage.daemon.stage.store import Store
 from intentcage.policy.rules import Rules
 
 
@@ -22,3 +23,4 @@ class Host(NamedTuple):
     landlock_guards_sockets: bool
     sandboxes: Registry
     desk: Desk
+    stages: Store

@@ -25,6 +25,7 @@ class SandboxStarted(Record, frozen=True, tag="sandbox.started"):
     warnings: list[str]
     name: str | None = None
     home: str = ""  # the caller's, which `~` in the rules stands for
+    stage: str | None = None
 
 
 class SandboxEnded(Record, frozen=True, tag="sandbox.ended"):

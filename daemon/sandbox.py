@@ -223,6 +223,7 @@ async def run_sandbox(
                         parts.warnings,
                         request.name,
                         records.text(site.places.home),
+                        site.stage,
                     )
                 )
                 async with trio.open_nursery() as nursery:

@@ -13,10 +13,13 @@ from intentcage.daemon import oneshot, oversight
 from intentcage.daemon.caller import Caller
 from intentcage.daemon.lease import Asking
 from intentcage.daemon.sandbox import Sandbox, run_sandbox
+from intentcage.daemon.stage import service as stages
+from intentcage.daemon.stage.store import default_name
 from intentcage.daemon.supervisor import Supervisor
 from intentcage.kernel import clock, files
 from intentcage.protocol import messages as m
 from intentcage.protocol import oversight as o
+from intentcage.protocol import stage as s
 from intentcage.protocol.errors import IntentcageError, ServiceError
 
 WAITING_METHODS = {m.method_name(m.Run), m.method_name(m.Wait), m.method_name(o.ListRequests), m.method_name(o.Follow)}
@@ -39,7 +42,7 @@ error MethodNotImplemented (method: string)
 error InvalidParameter (parameter: string)
 error ExpectedMore ()
 """
-_METHODS = {m.method_name(kind): kind for kind in (*m.METHODS, *o.METHODS)}
+_METHODS = {m.method_name(kind): kind for kind in (*m.METHODS, *o.METHODS, *s.METHODS)}
 _INTERFACES = sorted({name.rpartition(".")[0] for name in _METHODS})
 # A user's quota counts those that ask for more. To wait, watch or stop is never refused.
 _COUNTED = (m.Run, m.CreateSandbox, m.Spawn, m.Declare, m.Renew)
@@ -69,7 +72,7 @@ def _describe(call: m.Envelope) -> dict[str, Any]:
 
 
 def _described(sandbox: Sandbox) -> m.Created:
-    return m.Created(sandbox.id, sandbox.workspace, sandbox.parts.warnings)
+    return m.Created(sandbox.id, sandbox.workspace, sandbox.parts.warnings, sandbox.parts.site.stage)
 
 
 class Service:
@@ -96,6 +99,10 @@ class Service:
             self._sandboxes.count_request(self._caller.uid, self._supervisor.host_for(self._caller).rules)
         if type(request) in o.METHODS:
             return m.reply_for(await oversight.perform(self._supervisor, self._caller, request, self.waiting, send)), []
+        if type(request) in s.METHODS:
+            return m.reply_for(
+                await stages.perform(self._supervisor.stages, self._supervisor.log, self._caller, request)
+            ), []
         if isinstance(request, m.Spawn):
             spawned, ends = await self._sandbox(request.sandbox).commands.spawn(request, fds, outer)
             return m.reply_for(spawned), ends
@@ -169,6 +176,9 @@ class Service:
             raise IntentcageError(f"the sandbox {request.name} has the workspace {found.workspace}. {remedy}")
         if request.log and os.readlink(files.own_path(fds[0])) not in places.own_files:
             raise IntentcageError(f"the sandbox {request.name} was not made with that log. {remedy}")
+        if found.parts.site.stage != (default_name(places.workspace) if request.stage == "" else request.stage):
+            staged = f"works on the stage {found.parts.site.stage}" if found.parts.site.stage else "is not staged"
+            raise IntentcageError(f"the sandbox {request.name} {staged}. {remedy}")
         return self._attach(found)
 
     async def _create(self, request: m.CreateSandbox, fds: list[int]) -> Sandbox:

@@ -10,7 +10,10 @@ from intentcage.daemon import gitdir, layout, plan
 from intentcage.daemon.caller import Caller
 from intentcage.daemon.ids import Identity
 from intentcage.daemon.indexes import Indexes
+from intentcage.daemon.stage.staging import StagedIdentity, Staging, keep_host_untouched
+from intentcage.daemon.stage.store import Store
 from intentcage.kernel import files
+from intentcage.policy.intents import Rights
 from intentcage.policy.patterns import is_under
 from intentcage.policy.places import Places
 from intentcage.policy.rules import Rules
@@ -59,20 +62,32 @@ class Site:
         request: CreateSandbox,
         own_files: list[bytes],
         indexes: Indexes,
+        stages: Store,
     ) -> None:
         self._stack, self.caller = stack, caller
         self.aliases: dict[bytes, bytes] = {}
         named, home = _absolute(request.workspace, "the workspace"), caller.home
         with caller.acting():
             self.workspace, path = self._open_workspace(named)
+        staging = None if request.stage is None else Staging(stack, stages, caller, path, request.stage)
+        self.stage = staging.name if staging else None
+        with staging.in_place() if staging else contextlib.nullcontext(), caller.acting():
             git, links = gitdir.discover(path), _top_links(path)
+        with caller.acting():
             wanted = [Places(path, home).bind(pattern).prefix for pattern in rules.floor.read]
             wanted += [_absolute(tree, "a toolchain") for tree in request.trees or ()]
             sources = self._open_trees(
                 [*wanted, *(folder for folder in git.folders if not is_under(folder, path))], path
             )
         self.warnings = [git.warning] if git.warning else []
-        self.identity = Identity(stack, caller, self.workspace)
+        self.identity: Identity
+        own_files = own_files + stages.own_files(home)
+        if staging:
+            self.identity = StagedIdentity(stack, caller, self.workspace, staging)
+            self.workspace = self.identity.workspace
+            own_files.append(os.path.join(path, staging.header.spare))
+        else:
+            self.identity = Identity(stack, caller, self.workspace)
         self.trees = {path: self.identity.workspace_tree}
         for tree, source in sources.items():
             self.trees[tree] = self._own(self.identity.clone(source, layout.HOST_TREE)[0])
@@ -88,6 +103,10 @@ class Site:
             private_indexes=indexes.configured,
             own_files=tuple(own_files),
         )
+
+    def admit(self, rights: Rights) -> None:
+        if self.stage:
+            keep_host_untouched(rights, self.places)
 
     def _own(self, fd: int) -> int:
         self._stack.callback(os.close, fd)

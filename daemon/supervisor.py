@@ -14,6 +14,7 @@ from intentcage.daemon.log import Log
 from intentcage.daemon.registry import Registry
 from intentcage.daemon.sandbox import Sandbox
 from intentcage.daemon.settings import Loaded, Settings
+from intentcage.daemon.stage.store import Store
 from intentcage.daemon.threads import in_own_thread
 from intentcage.kernel import landlock
 from intentcage.policy.oversight import Person
@@ -27,6 +28,7 @@ class Supervisor:
     ) -> None:
         self.settings, self._loaded, self.log = settings, loaded, log
         self.sandboxes, self.desk = Registry(), Desk(reachable=settings.socket is not None)
+        self.stages = Store(settings.environ)
         self._shared = log, launcher, cgroup, empty
         self._guards_sockets = landlock.abi() >= landlock.ABI_RESOLVE_UNIX
         self._reloading = trio.StrictFIFOLock()
@@ -42,7 +44,9 @@ class Supervisor:
         except ValueError as problem:
             raise IntentcageError(f"the rules do not say which of them are yours: {problem}") from None
         outside = outsides[rules.digest]
-        return Host(rules, outside, *self._shared, own_files, self._guards_sockets, self.sandboxes, self.desk)
+        return Host(
+            rules, outside, *self._shared, own_files, self._guards_sockets, self.sandboxes, self.desk, self.stages
+        )
 
     async def bring_up_to_date(self, sandbox: Sandbox) -> int:
         """Returns how many leases ended. A sandbox that cannot be held to the rules in force ends."""

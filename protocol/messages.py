@@ -140,12 +140,14 @@ class CreateSandbox(Strict, frozen=True):
     index_authorities: str | None = None
     name: str | None = None
     idle: Seconds | None = None
+    stage: str | None = None
 
 
 class Created(Value, frozen=True):
     sandbox: str
     workspace: str
     warnings: list[str] = []
+    stage: str | None = None
 
 
 class Attach(Strict, frozen=True):

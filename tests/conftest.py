@@ -26,6 +26,14 @@ def pytest_sessionstart():
         pytest.exit("The tests build real sandboxes, so they need root.", 2)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def state():
+    """Where every daemon of the tests keeps staged work."""
+    with support.scratch() as folder:
+        os.environ["INTENTCAGE_STATE"] = str(folder)
+        yield folder
+
+
 @pytest.fixture
 def top():
     """Holds the workspace, and what lies outside it."""
