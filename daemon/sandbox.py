@@ -72,9 +72,9 @@ class Sandbox:
     def fail(self, problem: Exception) -> None:
         """Fail closed: the death of PID 1 takes every process of the sandbox with it."""
         self.parts.init.kill()
+        self.end(str(problem) if isinstance(problem, IntentcageError) else f"the daemon failed: {problem!r}")
         if not isinstance(problem, IntentcageError):
             warn("a sandbox failed", sandbox=self.id, exc_info=problem)
-        self.end(str(problem) if isinstance(problem, IntentcageError) else f"the daemon failed: {problem!r}")
 
     def end(self, reason: str) -> None:
         self.ending = self.ending or reason
@@ -226,12 +226,12 @@ async def run_sandbox(
                         site.stage,
                     )
                 )
-                async with trio.open_nursery() as nursery:
+                async with contextlib.AsyncExitStack() as after, trio.open_nursery() as nursery:
                     sandbox = Sandbox(host, id, parts, log, nursery, lasting)
+                    after.callback(sandbox._release)
+                    after.push_async_callback(sandbox.network.aclose)
                     task_status.started(sandbox)
                     await sandbox._live()
-                await sandbox.network.aclose()
-                sandbox._release()
         except Exception as problem:
             if sandbox is None:
                 raise
