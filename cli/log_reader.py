@@ -64,8 +64,9 @@ def parse(line: bytes, path: StrPath) -> dict[str, Any] | None:
     return record
 
 
-def parsed(source: Iterable[bytes], path: StrPath) -> Iterator[dict[str, Any]]:
-    found, skipped, first = False, 0, 0
+def parsed(source: Iterable[bytes], path: StrPath, *, known: bool = False) -> Iterator[dict[str, Any]]:
+    """`known`: these are further lines of a file that has shown itself to be a log."""
+    found, skipped, first = known, 0, 0
     for number, line in enumerate(source, 1):
         if record := parse(line, path):
             found = True
@@ -75,8 +76,9 @@ def parsed(source: Iterable[bytes], path: StrPath) -> Iterator[dict[str, Any]]:
             if not found and (skipped > _MOST_BEFORE_A_RECORD or not line.lstrip(b"\0").startswith(b"{")):
                 raise IntentcageError(f"{path} is not a decision log: line {first} is not a record")
     if skipped:
+        which = "a line" if known else f"line {first}"
         more = f" and {skipped - 1} more" if skipped > 1 else ""
-        say(f"{path}: skipped line {first}{more}: not a whole record")
+        say(f"{path}: skipped {which}{more}: not a whole record")
 
 
 def records(path: StrPath) -> Iterator[dict[str, Any]]:

@@ -3,7 +3,6 @@
 import contextlib
 import datetime
 import os
-import re
 import time
 from collections.abc import Callable, Iterable, Iterator
 
@@ -15,6 +14,7 @@ from intentcage.daemon.log_file import LogFile
 from intentcage.daemon.log_fold import Folder, Timed
 from intentcage.daemon.log_follow import Follower
 from intentcage.daemon.log_journal import Journal
+from intentcage.daemon.log_words import inert
 from intentcage.daemon.records import VERSION, Record
 from intentcage.protocol import chain
 
@@ -22,8 +22,6 @@ __all__ = ["Log", "LogFile", "SandboxLog", "warn"]
 
 FOLD_SECONDS = 1.0
 
-# JSON lets these stand, but a terminal acts on them: DEL, the C1 controls, line separators and changes of direction.
-_ACTIVE = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 _encode = msgspec.json.Encoder().encode
 
 
@@ -44,10 +42,7 @@ def _bodies(sandbox: str | None, uid: int, records: list[Timed]) -> list[bytes]:
     whose, bodies = _encode({"sandbox": sandbox, "uid": uid})[1:-1], []
     for moment, record in records:
         when = _encode(datetime.datetime.fromtimestamp(moment, datetime.UTC))
-        body = b'{"v":%d,"time":%b,%b,%b' % (VERSION, when, whose, _encode(record)[1:-1])
-        if not body.isascii() or 0x7F in body:
-            body = _ACTIVE.sub(lambda match: f"\\u{ord(match[0]):04x}", body.decode()).encode()
-        bodies.append(body)
+        bodies.append(inert(b'{"v":%d,"time":%b,%b,%b' % (VERSION, when, whose, _encode(record)[1:-1])))
     return bodies
 
 

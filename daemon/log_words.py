@@ -12,7 +12,10 @@ from intentcage.protocol.words import printable
 
 LONGEST_TEXT = 1000
 MOST_ITEMS = 12
+MOST_WORDS = 64
 
+# JSON lets these stand, but a terminal acts on them: DEL, the C1 controls, line separators and changes of direction.
+_ACTIVE = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 _BARE = re.compile(r"[\w@%+=:./*~-]+", re.ASCII)
 
 
@@ -32,6 +35,13 @@ class Words(NamedTuple):
     text: str
 
 
+def inert(json: bytes) -> bytes:
+    """The same JSON, with nothing in it that a terminal acts on."""
+    if json.isascii() and 0x7F not in json:
+        return json
+    return _ACTIVE.sub(lambda match: f"\\u{ord(match[0]):04x}", json.decode()).encode()
+
+
 def safe(text: str, most: int = LONGEST_TEXT) -> str:
     text = text if len(text) <= most else text[:most] + "..."
     return text if text.isprintable() else printable(text)
@@ -44,10 +54,10 @@ def quoted(text: str) -> str:
     return '"' + re.sub(r'"|\\(?!x[0-9a-f]{2})', r"\\\g<0>", safe(text)) + '"'
 
 
-def listed(items: Iterable[str], between: str = ",") -> str:
+def listed(items: Iterable[str], between: str = ",", most: int = MOST_ITEMS) -> str:
     every = list(items)
-    more = f" and {len(every) - MOST_ITEMS} more" if len(every) > MOST_ITEMS else ""
-    return between.join(map(quoted, every[:MOST_ITEMS])) + more
+    more = f" and {len(every) - most} more" if len(every) > most else ""
+    return between.join(map(quoted, every[:most])) + more
 
 
 def intent_words(name: str, params: Mapping[str, list[str]] | None) -> str:
@@ -56,7 +66,8 @@ def intent_words(name: str, params: Mapping[str, list[str]] | None) -> str:
 
 
 def rights_words(rights: Mapping[str, list[str]]) -> str:
-    return "; ".join(f"{safe(access)} {listed(targets, ', ')}" for access, targets in rights.items() if targets)
+    """All of them: whoever reads rights must not be left to guess."""
+    return "; ".join(f"{safe(access)} {listed(each, ', ', len(each))}" for access, each in rights.items() if each)
 
 
 def span(seconds: float) -> str:
@@ -89,14 +100,18 @@ def _call(call: r.Call) -> Words:
 
 def _lease_ended(end: r.LeaseEnded) -> Words:
     holders = "".join(f"; {each.fate} {quoted(each.program)} (pid {each.pid})" for each in end.holders[:MOST_ITEMS])
-    text = f"lease {end.lease} of {end.intent}: {end.cause.replace('_', ' ')}, {counted(end.uses, 'use')}{holders}"
+    cause = end.cause.replace("_", " ") + (f" ({safe(end.reason)})" if end.reason else "")
+    text = f"lease {end.lease} of {end.intent}: {cause}, {counted(end.uses, 'use')}{holders}"
     return Words(Tone.NOTICE if holders else Tone.LEASE, "end", text)
 
 
 def _command_ended(end: r.CommandEnded) -> Words:
     parts = [f"status {end.exit_code}", *["timed out"] * end.timed_out]
     parts += [counted(end.denials, "denial")] * bool(end.denials) + [f"killed: {end.killed}"] * bool(end.killed)
-    return Words(Tone.NOTICE if end.timed_out or end.killed else Tone.PLAIN, "exit", ", ".join(parts))
+    limits = "".join(f"; {limit}" for limit in end.limits if limit != end.killed)
+    return Words(
+        Tone.NOTICE if end.timed_out or end.killed or limits else Tone.PLAIN, "exit", ", ".join(parts) + limits
+    )
 
 
 def _words(it: r.Record) -> Words:
@@ -110,9 +125,11 @@ def _words(it: r.Record) -> Words:
         case r.SandboxEnded():
             return Words(Tone.PLAIN, "stop", f"sandbox ended: {it.reason}")
         case r.CommandStarted():
-            return Words(Tone.PLAIN, "run", listed(it.argv, " "))
+            return Words(Tone.PLAIN, "run", listed(it.argv, " ", MOST_WORDS))
         case r.CommandEnded():
             return _command_ended(it)
+        case r.CommandKilled():
+            return Words(Tone.NOTICE, "kill", f"what the command left running: {it.reason}")
         case r.IntentGranted():
             approved = f", approved in {it.approval}" if it.approval else ""
             text = f"{_asked(it)} [{it.rule}] lease {it.lease} for {span(it.ttl)}{approved}{_why(it.why)}"
