@@ -220,7 +220,16 @@ class CommandGroup:
         return self._listed("cgroup.threads" if self._place.v2 else "tasks")
 
     def kill(self, only: int | None = None) -> None:
-        """Kill every process, or one. A pid is pinned, and then seen to be in this cgroup still."""
+        """Kill every process, or one. A failure must end the sandbox, so nothing is left frozen after it."""
+        try:
+            self._kill(only)
+        except OSError:
+            if self._sandbox._freezer:
+                self._sandbox._freezer.abandon()
+            raise
+
+    def _kill(self, only: int | None) -> None:
+        """A pid is pinned, and then seen to be in this cgroup still."""
         if only is None:
             self.refused_forks()
             self._place.write(*(("cgroup.kill", 1) if self._place.v2 else ("pids.max", 0)), optional=True)

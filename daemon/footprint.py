@@ -19,7 +19,7 @@ MOST_PLACES = 4096
 
 _INODE_BYTES = 1024  # so that empty files count too
 _DEEPEST = 256
-_FULL = 1 << 20
+_FULL = 1 << 16
 _GONE = (FileNotFoundError, NotADirectoryError)
 
 

@@ -55,6 +55,11 @@ class FreezerV1:
         """Thaw only these, so that they can die."""
         _move(set(map(str, killed)) & set(self._inner.words("cgroup.procs")), self._outer)
 
+    def abandon(self) -> None:
+        """Have the guard kill all that is frozen. This takes no descriptor."""
+        if self._guard and self._guard.stdin:
+            self._guard.stdin.close()
+
     def _dismiss_guard(self) -> None:
         if self._guard:
             with self._guard:

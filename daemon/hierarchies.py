@@ -79,8 +79,13 @@ def parent_on_v2(own: Place, top: str, controllers: list[str]) -> Place:
 
 
 def remove_tree(path: str) -> None:
-    for folder, _, _ in os.walk(path, topdown=False):
-        os.rmdir(folder)
+    try:
+        os.rmdir(path)  # first, since listing takes a descriptor and there may be none
+    except OSError as problem:
+        if problem.errno not in (errno.EBUSY, errno.ENOENT):
+            raise
+        for folder, _, _ in os.walk(path, topdown=False):
+            os.rmdir(folder)
 
 
 def kill_frozen(place: Place) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import trio
 
-from intentcage.kernel.channel import CONTROL_BYTES, HEADER, control_for, descriptors_in
+from intentcage.kernel.channel import CONTROL_BYTES, HEADER, Control, close_each, control_for, descriptors_in
 
 LARGEST_MESSAGE = 1 << 25
 
@@ -38,13 +38,16 @@ class AsyncChannel:
             self._sending.release()
 
     async def receive(self, *, descriptors: bool) -> tuple[bytes, list[int]]:
+        """EMFILE loses one message, and leaves the channel fit for the next."""
         if self._socket.fileno() < 0:
             raise EOFError
+        control: Control = []
         try:
             await trio.lowlevel.wait_readable(self._socket)
             room = CONTROL_BYTES if descriptors else 0
             header, control, flags, _ = self._socket.recvmsg(HEADER.size, room, socket.MSG_CMSG_CLOEXEC)
-            fds = descriptors_in(control, flags)
+            if flags & socket.MSG_CTRUNC and not descriptors:
+                raise EOFError
             if len(header) < HEADER.size or (size := HEADER.unpack(header)[0]) > LARGEST_MESSAGE:
                 raise EOFError
             payload = bytearray()
@@ -57,9 +60,12 @@ class AsyncChannel:
                 if not piece:
                     raise EOFError
                 payload += piece
-        except (OSError, trio.ClosedResourceError):
-            raise EOFError from None
-        return bytes(payload), fds
+        except BaseException as problem:
+            close_each(descriptors_in(control, 0))
+            if isinstance(problem, OSError | trio.ClosedResourceError):
+                raise EOFError from None
+            raise
+        return bytes(payload), descriptors_in(control, flags)
 
     def close(self) -> None:
         with contextlib.suppress(OSError), self._socket:
