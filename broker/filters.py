@@ -141,7 +141,14 @@ def exceptions_filter(landlock_guards_sockets: bool, machine: str = arch.NAME) -
 def own_filter(calls: allowed.Allowed, machine: str = arch.NAME) -> bytes:
     """For a broker or a relay."""
     rules = _Rules(pyseccomp.ERRNO(errno.ENOSYS), machine)
-    for name in sorted(_calls(calls, machine)):
+    names = _calls(calls, machine)
+    if calls == allowed.RELAY:
+        # It shares the host's abstract Unix sockets, which may trust its id: without root that is the user's.
+        names -= {"socket", "socketpair"}
+        for domain in (socket.AF_INET, socket.AF_INET6):
+            rules.add(pyseccomp.ALLOW, "socket", Bits(0, _INT, domain))
+        rules.add(pyseccomp.ALLOW, "socketpair", Bits(1, SOCKET_TYPE_MASK, socket.SOCK_STREAM))
+    for name in sorted(names):
         rules.add(pyseccomp.ALLOW, name)
     rules.add(pyseccomp.ALLOW, "clone", Bits(0, CLONE_THREAD, CLONE_THREAD))
     return rules.export()

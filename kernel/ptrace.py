@@ -12,7 +12,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from intentcage.kernel.arch import NATIVE
-from intentcage.kernel.files import read_small
 from intentcage.kernel.libc import error, syscall
 
 _PEEKDATA, _POKEDATA, _CONT, _DETACH, _SYSCALL = 2, 5, 7, 17, 24
@@ -23,7 +22,6 @@ _EVENT_STOP = 128
 _SYSCALL_STOP = signal.SIGTRAP | 0x80
 _NT_PRSTATUS = 1
 _WALL = 0x40000000
-_AT_SYSINFO_EHDR = 33
 _WORD = 8
 _USUAL_STEP_SECONDS = 3e-4  # the shortest sleep would take longer than most stops do
 _STEP_SECONDS = 1.0  # a thread whose cgroup has spent its CPU time waits up to one period for more
@@ -36,19 +34,20 @@ _AT = NATIVE.registers
 _Registers = ctypes.c_long * _AT.words
 
 
-def _vdso(thread: int) -> int:
-    for key, value in struct.iter_unpack("QQ", read_small(f"/proc/{thread}/auxv")):
-        if key == _AT_SYSINFO_EHDR:
-            return int(value)
+def _vdso(thread: int | str) -> tuple[int, int]:
+    """Not from auxv, which only root may read of a process that is not dumpable."""
+    with open(f"/proc/{thread}/maps", "rb") as maps:
+        for line in maps:
+            if line.endswith(b" [vdso]\n") and len(fields := line.split()) == 6:
+                start, end = fields[0].split(b"-")
+                return int(start, 16), int(end, 16)
     raise error(errno.ENOEXEC)
 
 
 @functools.cache
 def _instruction_offset() -> int:
     """Where the vDSO has a system call instruction. Every process gets the same vDSO."""
-    with open("/proc/self/maps") as maps:
-        span = next(line for line in maps if line.endswith("[vdso]\n")).split()[0]
-    start, end = (int(edge, 16) for edge in span.split("-"))
+    start, end = _vdso("self")
     code = ctypes.string_at(start, end - start)
     for offset in range(0, len(code), NATIVE.instruction_alignment):
         if code.startswith(NATIVE.syscall_instruction, offset):
@@ -130,7 +129,7 @@ class Tracee:
 
         After an error the thread is in no state to go on: the caller must kill it, as the kernel does if we die.
         """
-        self._instruction = _vdso(self.thread) + _instruction_offset()
+        self._instruction = _vdso(self.thread)[0] + _instruction_offset()
         saved, mask = _Registers(), ctypes.c_uint64()
         self._registers(_GETREGSET, saved)
         vectors = list(self._live_vectors())

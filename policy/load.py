@@ -155,6 +155,7 @@ def _floor(table: Table, base: Floor, intent: Callable[[str], str]) -> Floor:
         base,
         read=base.read + table.each("read", _whole_tree),
         limits=_limits(table, base.limits),
+        stated=base.stated.union(key for key in _LIMIT_KEYS if key in table),
         disk=table.value("disk", parse_size, base.disk),
         written=table.value("written", parse_size, base.written),
         cpu_time=table.value("cpu_time", parse_duration, base.cpu_time),

@@ -54,6 +54,7 @@ class Limits(msgspec.Struct, frozen=True):
 class Floor(msgspec.Struct, frozen=True):
     read: tuple[Pattern, ...] = ()
     limits: Limits = Limits(memory=4 * 2**30, cpus=4, processes=1024)
+    stated: frozenset[str] = frozenset()  # which of those the rules set. Such a one is never dropped
     disk: int = 2 * 2**30
     written: int = 32 * 2**30  # into host trees, by the whole sandbox
     cpu_time: float = 0  # for each command. Zero stands for no limit
