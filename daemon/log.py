@@ -29,7 +29,12 @@ def warn(event: str, **fields: object) -> None:
     """The daemon's own log. structlog is loaded only now: most embedded daemons never need it."""
     import sys
 
-    import structlog
+    try:
+        import structlog
+    except (OSError, ImportError):  # no descriptor is free, and our caller has a sandbox to end
+        with contextlib.suppress(OSError):
+            print(f"event={event!r}", *(f"{key}={value!r}" for key, value in fields.items()), file=sys.stderr)
+        return
 
     renderer = structlog.processors.LogfmtRenderer(key_order=["timestamp", "event"])
     steps = [structlog.processors.TimeStamper(fmt="iso"), structlog.processors.format_exc_info, renderer]
