@@ -13,6 +13,7 @@ import trio
 
 from intentcage.daemon.caller import Caller
 from intentcage.daemon.log import warn
+from intentcage.daemon.reserve import Reserve
 from intentcage.daemon.service import WAITING_METHODS, Service
 from intentcage.daemon.supervisor import Supervisor
 from intentcage.kernel import channel
@@ -136,16 +137,17 @@ async def serve(supervisor: Supervisor, listening: socket.socket) -> None:
 
     async def accept() -> None:
         await places.acquire()
+        await trio.lowlevel.wait_readable(listener)  # accept(2) gives EMFILE even when nobody is calling
         try:
             accepted, _ = await listener.accept()
         except OSError as problem:  # out of descriptors or memory
             places.release()
             warn("cannot accept a connection", cause=problem.strerror)
-            await trio.sleep(0.5)
+            await reserve.turn_away(listener, problem)
         else:
             nursery.start_soon(attend, accepted)
 
-    listener = trio.socket.from_stdlib_socket(listening)
+    listener, reserve = trio.socket.from_stdlib_socket(listening), Reserve()
     async with trio.open_nursery() as nursery:
         try:
             while True:
