@@ -66,11 +66,13 @@ def refuse_mount_point(call: Call, entry: Entry, subject: Subject, *, moving: bo
 
 def _is_open_in_caller(call: Call, status: os.stat_result) -> bool:
     with contextlib.suppress(OSError):
-        numbers = os.listdir(b"/proc/%d/fd" % call.thread)[:_DESCRIPTORS_SEARCHED]
-        for link in (b"cwd", *(b"fd/" + number for number in numbers)):
-            with contextlib.suppress(OSError):
-                if os.path.samestat(os.stat(b"/proc/%d/%s" % (call.thread, link)), status):
+        folder = call.own(os.open(b"/proc/%d/fd" % call.thread, os.O_DIRECTORY))
+        for link in os.listdir(folder)[:_DESCRIPTORS_SEARCHED] + ["../cwd"] * stat.S_ISDIR(status.st_mode):
+            try:
+                if os.path.samestat(os.stat(link, dir_fd=folder), status):
                     return True
+            except OSError:
+                continue
     return False
 
 

@@ -12,7 +12,7 @@ from intentcage.broker.messages import AddLease, Setup, Sought, Tree
 from intentcage.broker.records import Recorder
 from intentcage.kernel import clock
 from intentcage.kernel.channel import Channel, close_each
-from intentcage.kernel.files import XATTR_SIZE_MAX, pin_beneath
+from intentcage.kernel.files import XATTR_SIZE_MAX, opens_only_regular, pin_beneath
 from intentcage.kernel.processes import MemoryReader
 from intentcage.kernel.seccomp import Listener
 from intentcage.policy import hints
@@ -75,6 +75,7 @@ class Sandbox:
         self.recorder = Recorder(link, lambda: self.policy)
         self.holds = Holds()
         self.labels = frozenset({WAY_OUT})  # a lease with no other label needs no hold
+        self.opens_only_regular = opens_only_regular()
         self.sought: set[bytes] = set()
         self.lock = threading.Lock()
         self.memory = MemoryReader(XATTR_SIZE_MAX)
@@ -110,7 +111,7 @@ class Command:
         self.sandbox, self.id, self.mount_namespace = sandbox, id, mount_namespace
         self._fds = fds
         listener, self.root, self.starting = fds
-        self.listener = Listener(listener)
+        self.listener = Listener(listener, polls_first=not sandbox.opens_only_regular)  # that flag came later
         self.private_devices = set(sandbox.private_devices)
         self.proc_device = os.stat("proc", dir_fd=self.root).st_dev
         # The root is read-only, so these links stay. A path with no link in it resolves faster.

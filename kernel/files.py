@@ -22,6 +22,7 @@ RESOLVE_NO_SYMLINKS = 0x04
 RESOLVE_BENEATH = 0x08
 RESOLVE_IN_ROOT = 0x10
 RESOLVE_CACHED = 0x20
+OPENAT2_REGULAR = 1 << 32
 OPEN_HOW = struct.Struct("QQQ")
 
 IN_DONT_FOLLOW = 0x2000000
@@ -67,6 +68,11 @@ def openat2(folder: int, path: bytes, flags: int, resolve: int) -> int:
     if fd < 0:
         raise error(-fd)
     return fd
+
+
+def opens_only_regular() -> bool:
+    """Whether openat2 has OPENAT2_REGULAR (Linux 7.2), with which no FIFO or device is opened by mistake."""
+    return try_openat2(-1, b"", OPENAT2_REGULAR, 0) != -errno.EINVAL
 
 
 def pin_beneath(folder: int, path: bytes, flags: int = 0) -> int:

@@ -48,8 +48,9 @@ def probe() -> None:
 class Listener:
     """A notify descriptor. Each answer raises FileNotFoundError when the caller is gone."""
 
-    def __init__(self, fd: int) -> None:
-        self.fd = fd
+    def __init__(self, fd: int, *, polls_first: bool = True) -> None:
+        """Before Linux 6.11 RECV alone would sleep for ever after the last process, so it needs `polls_first`."""
+        self.fd, self._polls_first = fd, polls_first
         self._buffer = bytearray(_NOTIFICATION.size)
         self._poll = select.poll()
         self._poll.register(fd, select.POLLIN)
@@ -58,12 +59,13 @@ class Listener:
 
     def receive(self) -> tuple[int, ...] | None:
         """The next call as (id, thread, number, six arguments), or None once the last process has gone."""
-        # Before Linux 6.11 RECV alone would sleep for ever after the last process.
-        while self._poll.poll()[0][1] & select.POLLIN:
+        polling = self._polls_first
+        while not polling or self._poll.poll()[0][1] & select.POLLIN:
             self._buffer[:] = _BLANK
             try:
                 fcntl.ioctl(self.fd, _RECV, self._buffer)
             except (FileNotFoundError, InterruptedError):
+                polling = True
                 continue
             return _NOTIFICATION.unpack_from(self._buffer)
         return None
