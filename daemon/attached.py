@@ -63,7 +63,9 @@ class Attached:
             os.chroot(".")
             stack.callback(os.close, point := make_way(root, path, folder=stat.S_ISDIR(os.fstat(tree).st_mode)))
             mounts.attach(tree, point)
-            return cls(os.open("ns/mnt", os.O_RDONLY, dir_fd=proc), path, tree, proc)
+            attached = cls(-1, path, tree, proc)  # first, so that its failure leaks no namespace
+            attached.namespace = os.open("ns/mnt", os.O_RDONLY, dir_fd=proc)
+            return attached
 
     @classmethod
     def within(cls, tree: int, path: bytes, namespace: int) -> "Attached":
