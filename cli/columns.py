@@ -6,10 +6,19 @@ from collections.abc import Sequence
 from intentcage.protocol.words import printable
 
 WIDEST = 60  # a longer cell pushes the rest of its own row aside, and no other
+_MARKS = "Mn", "Me"  # they stand on the character before
 
 
 def width(text: str) -> int:
-    return sum(0 if unicodedata.combining(c) else 1 + (unicodedata.east_asian_width(c) in "WF") for c in text)
+    return sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in text if unicodedata.category(c) not in _MARKS)
+
+
+def fitted(text: str, breadth: int) -> str:
+    """Cut or padded to so many cells of the screen."""
+    text = text[:breadth]
+    while (over := width(text) - breadth) > 0:
+        text = text[: -max(1, over // 2)]
+    return text + " " * -over
 
 
 def columns(header: str, rows: Sequence[Sequence[object]]) -> list[str]:

@@ -4,9 +4,9 @@ The page is built as a tree of elements, so no text can become markup.
 """
 
 import collections
-import datetime
 import os
 import sys
+import time
 from collections.abc import Iterable
 from xml.etree.ElementTree import Element, SubElement, tostring
 
@@ -149,11 +149,11 @@ class _Page:
         started = first.record if isinstance(first.record, r.SandboxStarted) else None
         title = f"Sandbox {started.name} ({first.sandbox})" if started and started.name else f"Sandbox {first.sandbox}"
         _add(parent, "h1", title)
-        when = datetime.datetime(1970, 1, 1) + datetime.timedelta(seconds=self._story.start)
+        when = time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(self._story.start))
         lasted = span(self._seconds) + (
             ", and the records end before it does" if self._story.sandbox.end is None else ""
         )
-        facts = {"User": str(first.uid), "From": f"{when:%Y-%m-%d %H:%M:%S} UTC, for {lasted}"}
+        facts = {"User": str(first.uid), "From": f"{when} UTC, for {lasted}"}
         facts |= {"Workspace": started.workspace, "Rules": started.rules} if started else {}
         listing = _add(parent, "dl")
         for name, value in facts.items():

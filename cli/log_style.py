@@ -25,6 +25,7 @@ b.good, b.bad, p.bad, .count.good, .count.bad, td.event, td.verdict, td.rights {
 .axis { font-size: 12px; position: sticky; top: 0; z-index: 1; background: var(--page) }
 .scale { display: flex; justify-content: space-between }
 .scale span { display: flex; justify-content: center; width: 0; white-space: nowrap }
+.scale span:last-child { justify-content: end }
 .lane { border-top: 1px solid var(--line) } .timeline { border-bottom: 1px solid var(--line) }
 summary { cursor: pointer } summary:hover, .lane[open] { background: var(--shade) }
 .label { overflow: hidden; white-space: nowrap; text-overflow: ellipsis }

@@ -9,7 +9,7 @@ import time
 from typing import TYPE_CHECKING
 
 from intentcage.cli import operate
-from intentcage.cli.columns import columns
+from intentcage.cli.columns import columns, fitted
 from intentcage.client import Client
 from intentcage.daemon.log_words import counted
 from intentcage.policy.units import parse_duration
@@ -76,7 +76,7 @@ def _watch(window: "curses.window", cage: Client, interval: float) -> None:
         for row, (line, style) in enumerate([(title, "title"), *lines[first:], *[("", "")] * height][:height]):
             window.move(row, 0)
             window.clrtoeol()
-            window.insstr(line[:breadth].ljust(breadth), styles[style])  # unlike addstr, it never wraps
+            window.insstr(fitted(line, breadth), styles[style])  # addstr fails in the screen's last cell
         window.timeout(max(1, math.ceil((due - time.monotonic()) * 1000)))
         key = window.getch()
         if key in (ord("q"), ord("Q")) or not sys.stdin.isatty():  # a terminal that hung up is none any more

@@ -12,7 +12,8 @@ from intentcage.kernel.files import own_path
 from intentcage.protocol import chain
 from intentcage.protocol.errors import IntentcageError
 
-LOCK_SECONDS = 2.0
+LOCK_SECONDS = 1.0
+LOCK_SHARE = 0.05
 
 _TAILS = 1 << 12, 1 << 20  # the second is for a file that ends in a long torn line
 _APPEND = os.O_RDWR | os.O_APPEND | os.O_NOCTTY
@@ -25,6 +26,22 @@ def _head_of(fd: int, size: int) -> chain.Head | None:
     return None
 
 
+class _Patience:
+    """Whoever can read a log can hold its lock, and the whole daemon waits. So waiting has a budget."""
+
+    def __init__(self) -> None:
+        self._left, self._at = LOCK_SECONDS, time.monotonic()
+
+    def pause(self) -> bool:
+        began = time.monotonic()
+        self._left, self._at = min(LOCK_SECONDS, self._left + (began - self._at) * LOCK_SHARE), began
+        if self._left <= 0:
+            return False
+        time.sleep(0.0005)
+        self._left -= time.monotonic() - began
+        return True
+
+
 class LogFile:
     def __init__(self, fd: int, caller: Caller | None = None) -> None:
         """Takes over `fd`. A caller's file is written with the caller's rights, and so within its quota."""
@@ -34,8 +51,9 @@ class LogFile:
         self._head = chain.START
         self._size = -1  # as we left it: any other means that the head must be read again
         self._torn = False
-        # Another user could hold the lock on purpose, and the whole daemon would wait.
-        self._may_wait = self._patient = caller is None or caller.uid == os.geteuid()
+        self._patience = _Patience()
+        # Another user could make any number of logs, each with patience of its own.
+        self._may_wait = caller is None or caller.uid == os.geteuid()
 
     @classmethod
     def open(cls, path: str) -> "LogFile":
@@ -84,17 +102,12 @@ class LogFile:
 
     def _lock(self, fd: int) -> None:
         """In the end it goes on without the lock: at worst the chain forks, and that is better than a lost record."""
-        deadline = time.monotonic() + LOCK_SECONDS * self._patient
         while True:
             try:
                 fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except OSError as problem:
-                if problem.errno == errno.EAGAIN and time.monotonic() < deadline:
-                    time.sleep(0.0005)
+                if problem.errno == errno.EAGAIN and self._may_wait and self._patience.pause():
                     continue
-                self._patient = False
-            else:
-                self._patient = self._may_wait
             return
 
     def _catch_up(self, fd: int) -> os.stat_result:

@@ -2,16 +2,18 @@
 
 import os
 import socket
+import time
 from collections.abc import Mapping
 
 import msgspec
 
 from intentcage.daemon.log_fold import Timed
 from intentcage.daemon.log_words import Tone, safe, words
-from intentcage.daemon.records import Record
+from intentcage.daemon.records import Call, Record
 
 SOCKET = "/run/systemd/journal/socket"
 LONGEST_FIELD = 2048  # so that any record fits one datagram
+MOST_ALLOWED = 1000  # calls a second: an entry costs many times what a line of the file does
 
 # journald limits the rate of each of these apart, so a flood of allowed calls hides no denial.
 _WARNING, _INFO = 4, 6
@@ -38,7 +40,8 @@ class Journal:
         self._path = path
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 8 << 20)
-        self.missed = self._told = 0
+        self.missed = self._told = self._allowed = 0
+        self._second_ends, self._may_tell = 0.0, True
 
     @staticmethod
     def is_ours(environ: Mapping[str, str]) -> bool:
@@ -51,17 +54,24 @@ class Journal:
         return started and environ.get("JOURNAL_STREAM") == f"{errors.st_dev}:{errors.st_ino}"
 
     def send(self, sandbox: str | None, records: list[Timed], lines: list[bytes]) -> None:
+        if (now := time.monotonic()) >= self._second_ends:
+            self._second_ends, self._allowed, self._may_tell = now + 1, 0, True
         sent = 0
         try:
-            if missed := self.missed - self._told:
-                message = f"the journal was too slow for {missed} records; the decision log has them"
+            if self._may_tell and (missed := self.missed - self._told):
+                message = f"{missed} records came too fast for the journal; the decision log has them"
                 self._socket.sendto(_entry(_WARNING, message, {"dropped": missed}), self._path)
-                self._told = self.missed
+                self._told, self._may_tell = self.missed, False
             for (_, record), line in zip(records, lines, strict=True):
+                if isinstance(record, Call) and record.verdict == "allow":
+                    self._allowed += 1
+                    if self._allowed > MOST_ALLOWED:
+                        continue
                 self._socket.sendto(_entry_for(sandbox, record, line), self._path)
                 sent += 1
         except OSError:
-            self.missed += len(lines) - sent
+            pass  # its queue is full, or it is being restarted
+        self.missed += len(lines) - sent
 
     def close(self) -> None:
         self._socket.close()

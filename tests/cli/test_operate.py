@@ -132,6 +132,7 @@ def test_top_counts_leases_down_and_quits(box, terminal):
 
     first = left("-")
     assert left("{}m{}s".format(*first)) < first
+    screen.shows(r"wide 日本語 .*\n *\nSANDBOX")
     screen("resize-window", "-x", "80", "-y", "4")
     screen.shows("more below")
     screen("send-keys", "NPage")

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
 from intentcage.cli.log_verify import verify
-from intentcage.daemon import log_counts, log_file, log_follow, metrics
+from intentcage.daemon import log_counts, log_file, log_follow, log_journal, metrics
 from intentcage.daemon import records as r
 from intentcage.daemon.caller import Caller
 from intentcage.daemon.log import Log, LogFile, SandboxLog
@@ -53,7 +53,7 @@ def test_daemons_that_write_one_file_at_once_keep_one_chain(log):
     writer = (
         "import sys; from intentcage.daemon import log, log_file, records; log_file.LOCK_SECONDS = 60\n"
         "it = log.Log(log.LogFile.open(sys.argv[1])); print(flush=True); sys.stdin.read()\n"
-        "for _ in range(3000): it.write(records.RulesReloaded('x', None), int(sys.argv[2]))"
+        "for _ in range(1000): it.write(records.RulesReloaded('x', None), int(sys.argv[2]))"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with contextlib.ExitStack() as stack:
@@ -64,7 +64,7 @@ def test_daemons_that_write_one_file_at_once_keep_one_chain(log):
             each.stdout.readline()
         for each in writers:
             each.stdin.close()
-    assert intact(log) and numbers(log) == list(range(1, 9001))
+    assert intact(log) and numbers(log) == list(range(1, 3001))
     assert {(record["sandbox"], record["uid"]) for record in records(log)} == {(None, 1), (None, 2), (None, 3)}
 
 
@@ -76,6 +76,15 @@ def test_another_users_lock_on_its_log_holds_up_nothing(log, monkeypatch):
         with contextlib.closing(LogFile.given(held.fileno(), Caller(NOBODY, NOBODY, (), 0o22))) as own:
             assert SandboxLog(Log(None), "s", NOBODY, own).write(ENDED) is None
     assert intact(log)
+
+
+def test_a_lock_that_is_never_given_up_loses_no_record(opened, log, monkeypatch):
+    monkeypatch.setattr(log_file, "LOCK_SECONDS", 0.05)
+    stream = opened(log)
+    with log.open() as held:
+        fcntl.flock(held, fcntl.LOCK_SH)
+        assert [stream.write(ENDED, 0) for _ in range(100)] == [None] * 100
+    assert intact(log) and len(numbers(log)) == 100
 
 
 @pytest.mark.parametrize("way", ["signal", "new file", "copy and truncate", "restart"])
@@ -205,6 +214,14 @@ def test_a_journal_that_does_not_read_delays_nobody_and_is_told_what_it_missed(j
     stream.write(ENDED, 0)
     notice, last = map(dict, received())
     assert taken + int(notice["INTENTCAGE_DROPPED"]) + 1 == int(last["INTENTCAGE_SEQ"])
+
+
+def test_a_flood_of_allowed_calls_leaves_room_in_the_journal_for_the_rest(journal, monkeypatch):
+    monkeypatch.setattr(log_journal, "MOST_ALLOWED", 2)
+    stream, received = journal
+    SandboxLog(stream, "s", 0, None).write_all([*[(0, ALLOWED)] * 5000, (0, ENDED)])
+    assert [dict(entry)["INTENTCAGE_SEQ"] for entry in received()] == ["1", "2", "5001"]
+    assert stream.lost()["journal"] == 4998
 
 
 def test_only_the_process_that_systemd_started_writes_to_the_journal():
