@@ -68,21 +68,15 @@ def _age(seconds: float) -> str:
     return span(int(seconds))
 
 
+def _sandbox_row(box: SandboxState) -> tuple[object, ...]:
+    state = "frozen" if box.frozen else "running" if box.commands else "idle"
+    use = _age(box.age), f"{box.memory / 2**20:.1f}MiB", len(box.leases)
+    return box.id, box.name or "-", _user(box.uid), state, *use, listed(box.labels) or "-", quoted(box.workspace)
+
+
 def sandbox_lines(sandboxes: list[SandboxState]) -> list[str]:
     """Each sandbox's commands stand under it."""
-    rows = [
-        (
-            *(
-                box.id,
-                box.name or "-",
-                _user(box.uid),
-                "frozen" if box.frozen else "running" if box.commands else "idle",
-            ),
-            *(_age(box.age), f"{box.memory / 2**20:.0f}MiB", len(box.leases), listed(box.labels) or "-"),
-            quoted(box.workspace),
-        )
-        for box in sandboxes
-    ]
+    rows = list(map(_sandbox_row, sandboxes))
     header, *table = columns("SANDBOX NAME USER STATE AGE MEMORY LEASES LABELS WORKSPACE", rows)
     lines = [header]
     for box, line in zip(sandboxes, table, strict=True):
@@ -127,7 +121,7 @@ def _revoke(cage: Client, box: SandboxState, leases: list[str]) -> None:
         for holder in end.holders:
             print(safe(f"  {holder.fate} {quoted(holder.program)} (pid {holder.pid}): {holder.reason}"))
     if not ends:
-        print(f"{box.id} has no leases")
+        print(f"nothing to revoke in {box.id}")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -141,9 +135,8 @@ def run(arguments: argparse.Namespace) -> int:
         if name == "revoke":
             _revoke(cage, find(live, arguments.sandboxes[0]), arguments.leases)
             return 0
-        act, done = {"freeze": (cage.freeze, "froze"), "thaw": (cage.thaw, "thawed"), "kill": (cage.kill, "ended")}[
-            name
-        ]
+        acts = {"freeze": (cage.freeze, "froze"), "thaw": (cage.thaw, "thawed"), "kill": (cage.kill, "ended")}
+        act, done = acts[name]
         failure = None
         for word in arguments.sandboxes:  # one that has just ended must not spare the others
             try:
