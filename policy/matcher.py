@@ -1,5 +1,6 @@
 """Matches a path against many patterns at once, in time that depends on the path and hardly on their number."""
 
+import collections
 import functools
 import re
 from collections.abc import Hashable, Iterable
@@ -10,6 +11,34 @@ from intentcage.policy.patterns import ANY_NAMES, Name, Pattern, expression, spl
 Tag = TypeVar("Tag", bound=Hashable)
 
 _REMEMBERED_FOLDERS = 1024
+_FEW = 24  # so many names with stars are tried at once, by one expression
+
+
+class _Starred(Generic[Tag]):
+    """Names with stars. Where they are many, each is filed under three bytes in a row that few of the others have."""
+
+    def __init__(self, tagged: dict[Name, Tag]) -> None:
+        runs = {name: [run for piece in name for run in _runs(piece)] for name in tagged if len(tagged) > _FEW}
+        rarity = collections.Counter(run for some in runs.values() for run in some)
+        self._filed: dict[tuple[int, ...], list[tuple[re.Pattern[bytes], Tag]]] = {}
+        self._rest: list[tuple[re.Pattern[bytes], Tag]] = []
+        for name, tag in tagged.items():
+            run = min(runs.get(name, ()), key=rarity.__getitem__, default=None)
+            tests = self._filed.setdefault(run, []) if run else self._rest
+            tests.append((re.compile(expression(name), re.DOTALL), tag))
+        self._runs = frozenset(self._filed)
+        self._any_of_rest = re.compile(b"|".join(test.pattern for test, _ in self._rest), re.DOTALL)
+
+    def fitting(self, name: bytes) -> list[Tag]:
+        tests = self._rest if self._rest and self._any_of_rest.fullmatch(name) else []
+        if self._runs:
+            for run in self._runs.intersection(_runs(name)):
+                tests = tests + self._filed[run]
+        return [tag for test, tag in tests if test.fullmatch(name)] if tests else []
+
+
+def _runs(text: bytes) -> Iterable[tuple[int, ...]]:
+    return zip(text, text[1:], text[2:], strict=False)
 
 
 class _Node(Generic[Tag]):
@@ -22,13 +51,9 @@ class _Node(Generic[Tag]):
         self.children: dict[Name, _Node[Tag]] = {}
 
     @functools.cached_property
-    def starred(self) -> "list[tuple[re.Pattern[bytes], _Node[Tag]]]":
-        return [(re.compile(expression(n), re.DOTALL), child) for n, child in self.children.items() if len(n) > 1]
-
-    @functools.cached_property
-    def any_starred(self) -> re.Pattern[bytes] | None:
-        """One test that rules out all of `starred`, as most names do."""
-        return re.compile(b"|".join(test.pattern for test, _ in self.starred), re.DOTALL) if self.starred else None
+    def starred(self) -> "_Starred[_Node[Tag]] | None":
+        found = {name: child for name, child in self.children.items() if len(name) > 1}
+        return _Starred(found) if found else None
 
     @functools.cached_property
     def closure(self) -> "tuple[_Node[Tag], ...]":
@@ -58,8 +83,9 @@ class Matcher(Generic[Tag]):
                 reached.append(node)
             if child := node.children.get((name,)):
                 reached += child.closure
-            if node.any_starred and node.any_starred.fullmatch(name):
-                reached += [n for test, child in node.starred if test.fullmatch(name) for n in child.closure]
+            if node.starred:
+                for child in node.starred.fitting(name):
+                    reached += child.closure
         return reached
 
     def _walk(self, folder: bytes) -> tuple[frozenset[_Node[Tag]], frozenset[Tag]]:

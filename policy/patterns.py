@@ -144,3 +144,13 @@ def contains(outer: Pattern, inner: Pattern) -> bool:
         staying = {place for place in places if outer.names[place] == ANY_NAMES}
         places = staying | {place + 1 for place in places - staying if name and _fits(outer.names[place], name)}
     return False
+
+
+def may_overlap(one: Pattern, other: Pattern) -> bool:
+    """Whether two patterns of the same start cover a path in common. Where that is hard to tell, the answer is yes."""
+    for first, second in zip(one.names, other.names, strict=False):
+        if ANY_NAMES in (first, second):
+            break
+        if min(len(first), len(second)) == 1 and not _fits(first, second) and not _fits(second, first):
+            return False
+    return True

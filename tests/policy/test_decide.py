@@ -11,7 +11,7 @@ from intentcage.policy import patterns
 from intentcage.policy.decide import Policy, decide
 from intentcage.policy.intents import Refusal, Rights, grant
 from intentcage.policy.leases import Lease, Subject
-from intentcage.policy.load import built_in
+from intentcage.policy.load import built_in, load
 from intentcage.policy.matcher import Matcher
 from intentcage.policy.places import Places
 from intentcage.policy.rules import Access, Forbid, Rules, Template
@@ -78,6 +78,124 @@ def test_decide_agrees_with_the_model_in_any_order(access, path, forbids, leases
     )
     assert one == other
     assert one.allowed == model(access, path, forbids, leases)
+
+
+def forbidding(read=(), write=(), unless=()):
+    return Forbid(
+        "forbid.f", "", *(tuple(map(Template, bound(part))) for part in (read, write)), unless=frozenset(unless)
+    )
+
+
+def lease_of(name, read, write):
+    return Lease(name, Rights(name, name, 1, 1, read=bound(read), write=bound(write)), 0)
+
+
+accesses = st.sampled_from([Access.READ, Access.WRITE])
+subjects = st.sampled_from(
+    [kind | new for kind in (Subject.FILE, Subject.FOLDER, Subject.LINK) for new in (Subject.FILE, Subject.NEW)]
+)
+any_leases = st.lists(st.builds(lease_of, intents, some, some), max_size=3)
+any_forbids = st.lists(st.builds(forbidding, some, some, st.frozensets(intents)), max_size=2)
+
+
+@given(accesses, paths, subjects, any_forbids, any_leases)
+def test_what_nothing_allows_is_denied(access, path, subject, forbids, leases):
+    policy = Policy(Rules(forbids=tuple(forbids)), PLACES)
+    assert not decide(policy, Access.WRITE, b"/w/" + path.encode(), [], subject).allowed
+    assert not decide(policy, access, b"/elsewhere/" + path.encode(), leases, subject).allowed
+
+
+@given(accesses, paths, subjects, any_forbids, any_leases, st.integers(1, 4))
+def test_a_forbid_beats_every_lease_that_it_does_not_name(access, path, subject, others, leases, depth):
+    above = "/".join(path.split("/")[:depth])
+    leases = [*leases, lease_of("x", [], ["**"])]
+
+    def allowed(*forbids):
+        return decide(Policy(Rules(forbids=forbids), PLACES), access, b"/w/" + path.encode(), leases, subject).allowed
+
+    assert not allowed(forbidding(read=[above], unless=["z"]), *others)
+    assert allowed(forbidding(read=[above], unless=["x"]))
+
+
+@given(accesses, paths, subjects, any_forbids, any_leases)
+def test_one_more_forbid_or_one_lease_less_never_allows_more(access, path, subject, forbids, leases):
+    def allowed(forbids, leases):
+        policy = Policy(Rules(forbids=tuple(forbids)), PLACES)
+        return decide(policy, access, b"/w/" + path.encode(), leases, subject).allowed
+
+    assert allowed(forbids, leases[1:]) <= allowed(forbids, leases) <= allowed(forbids[1:], leases)
+
+
+@given(st.permutations(range(4)), st.lists(texts, min_size=4, max_size=4))
+def test_the_order_of_rules_in_a_file_never_matters(order, named):
+    tables = [f'[{("forbid", "intent")[n % 2]}.r{n}]\nwrite = ["{text}"]' for n, text in enumerate(named)]
+    one, other = (
+        load("\n".join(["version = 1", *(tables[n] for n in each)]).encode(), "") for each in (range(4), order)
+    )
+    assert (one.forbids, list(one.intents.items())) == (other.forbids, list(other.intents.items()))
+
+
+WITHIN = load(b'version = 1\n[intent.x]\nparams.p = { within = ["a/*b/**"] }\nwrite = ["{p}"]', "")
+_PIECES = [
+    "a",
+    "b",
+    "ab",
+    "/",
+    "/",
+    "..",
+    ".",
+    "*",
+    "**",
+    "{",
+    "}",
+    "{p}",
+    "{git}",
+    ",",
+    "~",
+    "\\",
+    "\\x2e",
+    "\\x2f",
+    "/w",
+    "?",
+    "[",
+]
+
+
+@settings(max_examples=300)
+@given(
+    st.sampled_from(["", "a/", "a/b/", "a/*b", "/w/a/b/"]), st.lists(st.sampled_from(_PIECES), max_size=6).map("".join)
+)
+def test_no_parameter_reaches_past_within(start, rest):
+    try:
+        rights = grant(WITHIN, PLACES, "x", {"p": [start + rest]}, "", with_command=False)
+    except Refusal:
+        return
+    (pattern,) = rights.write
+    for star in (b"", b"x", b"x/y"):  # only `**` stands for several names
+        names = [star.partition(b"/")[0].join(name) if name else star for name in pattern.names]
+        reached = os.path.normpath(b"/" + b"/".join(names)).decode()
+        assert reached.startswith("/w/") and covers("a/*b", reached[3:])
+
+
+words = st.text("abc", max_size=4)
+
+
+@settings(max_examples=20)
+@given(
+    st.lists(st.tuples(words, words, words), min_size=40, max_size=60, unique=True),
+    st.lists(st.text("abc", min_size=1, max_size=9), min_size=5),
+)
+def test_many_names_with_stars_match_as_few_do(parts, names):
+    many = {f"{first}*{middle or 'a'}*{last}" for first, middle, last in parts}
+    matcher = Matcher((patterns.parse("/" + text), text) for text in many)
+    for name in names:
+        assert matcher.covering(b"/" + name.encode()) == {text for text in many if fnmatch.fnmatchcase(name, text)}
+
+
+@given(texts, texts, st.lists(paths, min_size=8, max_size=8))
+def test_patterns_that_share_a_path_may_overlap(one, other, samples):
+    if any(covers(one, path) and covers(other, path) for path in samples):
+        assert patterns.may_overlap(patterns.parse(one), patterns.parse(other))
 
 
 @settings(max_examples=600)
