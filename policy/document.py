@@ -35,7 +35,10 @@ def string(value: object) -> str:
 def number(least: float, most: float, *kinds: type) -> Callable[[Any], Any]:
     def check(value: Any) -> Any:
         if type(value) not in kinds or not least <= value <= most:
-            raise ValueError(f"must be a {'' if float in kinds else 'whole '}number from {least} to {most}")
+            raise ValueError(
+                f"must be a {'' if float in kinds else 'whole '}number from {least} to {most}"
+                + ", with no quotes" * isinstance(value, str)
+            )
         return value
 
     return check
@@ -110,7 +113,8 @@ class Table:
         for key in self._values:
             if key not in known:
                 self.complain(key, f"unknown key. {suggestion(key[:80], known)}")
-                self._document.failed.update((*self._keys, meant) for meant in difflib.get_close_matches(key, known, 1))
+                meant = known if len(known) == 1 else difflib.get_close_matches(key[:80], known, 1)
+                self._document.failed.update((*self._keys, each) for each in meant)
 
     def value(self, key: str, parse: Callable[[Any], T], default: T) -> T:
         """`parse` raises ValueError with the cause."""

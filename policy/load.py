@@ -68,7 +68,7 @@ def digest(*parts: bytes) -> str:
 
 def check_version(top: Table) -> None:
     if top.value("version", repr, "") != str(VERSION) and top.sound("version"):
-        top.complain("version", f"this release reads files that begin with `version = {VERSION}`")
+        top.complain("version", f"this release reads files that begin with `version = {VERSION}`, with no quotes")
 
 
 def _beneath(main: Rules, base: Rules) -> Rules:

@@ -72,7 +72,7 @@ def _alert(table: Table, base: Alert) -> Alert:
 
 def oversight(top: Table, base: Oversight) -> Oversight:
     alerts, budget, quota = top.table("alerts"), top.table("budget"), top.table("quota")
-    alerts.only(*Sign)
+    alerts.only(*map(str, Sign))
     budget.only("leases", "time")
     quota.only("sandboxes", "memory", "requests")
     own = [_combination(name, table) for name, table in top.tables("combination", several=True)]

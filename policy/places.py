@@ -49,3 +49,12 @@ class Places(msgspec.Struct, frozen=True):
     def tree_of(self, path: bytes) -> bytes | None:
         """The tree of the floor that holds this path."""
         return next((tree for tree in (self.workspace, *self.trees) if is_under(path, tree)), None)
+
+
+IMAGINED = Places(
+    b"/workspace",
+    b"/home/user",
+    trees=(b"/usr", b"/bin", b"/sbin", b"/lib", b"/lib64", b"/etc"),
+    git=(b"/workspace/.git",),
+)
+"""For what must not depend on the machine: warnings, examples and learnt rules."""

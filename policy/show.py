@@ -102,7 +102,7 @@ def rights(rule: IntentRule) -> dict[str, list[str]]:
     return {key: values for key, values in _listed_rights(rule).items() if values} | limits
 
 
-def _intent(rule: IntentRule) -> Iterator[str]:
+def intent(rule: IntentRule) -> Iterator[str]:
     entries: dict[str, Value] = {
         "about": rule.about,
         **{f"params.{key}.within": list(map(spelt, parameter.within)) for key, parameter in rule.params.items()},
@@ -145,8 +145,8 @@ def _floor(floor: Floor) -> str:
     return table("sandbox", entries)
 
 
-def _network(network: NetworkRules) -> str:
-    proxy = network.proxy and re.sub(r"//[^/]*@", "//HIDDEN@", network.proxy)  # every caller may read this text
+def _network(network: NetworkRules, secrets: bool) -> str:
+    proxy = network.proxy if secrets else re.sub(r"//[^/]*@", "//HIDDEN@", network.proxy or "")
     entries: dict[str, Value] = {
         "level": str(network.level),
         "hosts": _words(network.hosts),
@@ -198,15 +198,15 @@ def _oversight(oversight: Oversight) -> Iterator[str]:
         yield table("quota", {"sandboxes": quota.sandboxes, "memory": _size(quota.memory), "requests": quota.requests})
 
 
-def render(rules: Rules) -> str:
-    """All but the user and the password in a proxy's URL."""
+def render(rules: Rules, *, secrets: bool = False) -> str:
+    """Every caller may read this text, so the user and the password in a proxy's URL need `secrets`."""
     removed = rules.floor.agent_intents.union(*(forbid.unless for forbid in rules.forbids)) - set(rules.intents)
     parts = [
         f"# {rules.digest}\nversion = 1\n",
         _floor(rules.floor),
-        _network(rules.network),
+        _network(rules.network, secrets),
         *_adding_up([(forbid.rule, _forbid(forbid)) for forbid in rules.forbids]),
-        *(part for rule in rules.intents.values() for part in _intent(rule)),
+        *(part for rule in rules.intents.values() for part in intent(rule)),
         *(table(f"intent.{name}", {"about": "Not in force"}) + "enabled = false\n" for name in sorted(removed)),
         *_oversight(rules.oversight),
     ]

@@ -16,13 +16,14 @@ Keys = tuple[str, ...]
 
 _MOST_PARSED_AGAIN = 2 * 2**20  # in the search for syntax errors after the first
 _KEY = r"""(?:[\w-]+|"[^"\n]*"|'[^'\n]*')"""
-_LINE = re.compile(rf"\s*+(\[*+)\s*+({_KEY}(?:\s*\.\s*{_KEY})*)\s*[=\]]")
+_LINE = re.compile(rf"\s*+(\[++)?\s*+({_KEY}(?:\s*\.\s*{_KEY})*)\s*(?(1)\]|=)")
 # An editor may show these as a line's end, or reorder a line by them, while TOML reads on in a comment.
 _MISLEADING = re.compile("[\x85\u2028\u2029\u202a-\u202e\u2066-\u2069]")
 _ADVICE = (
     ("[\u2018\u2019\u201c-\u201e\xab\xbb]", 'Replace the curly quotes with straight ones (").'),
     ("[\xa0\u2000-\u200d\u202f\u2060\u3000\ufeff\x1a]", "Remove the invisible character in that line."),
     (r'"[^"]*\\[^"\\]', "Write `/` between folders. To escape a character, use single quotes."),
+    ("^\\s*```", "Remove the lines of backticks, which belong to Markdown."),
     (r"^\s*(//|;)", "Begin a comment with #."),
     (r"^\s*[\w.-]+\s*:", "Write `key = value`."),
     (r"=\s*(True|False|TRUE|FALSE|yes|no)\s*$", "Write true or false."),
@@ -131,7 +132,7 @@ class Source:
                 spelt = tuple(key.strip("\"'") for key in re.findall(_KEY, match[2]))
                 if match[1]:
                     found[number] = header = spelt
-                elif match[0].endswith("="):
+                else:
                     found[number] = header + spelt
         return found
 

@@ -2,6 +2,8 @@ import codecs
 
 import msgspec
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from intentcage.policy.load import built_in, load
 from intentcage.policy.rules import Limits
@@ -110,6 +112,80 @@ def test_an_error_names_the_file_the_line_and_the_key(old, new, told):
 def test_what_is_no_rules_file_at_all_is_refused(raw):
     with pytest.raises(RulesError, match=r"r\.toml"):
         load(raw, "r.toml")
+
+
+@pytest.mark.parametrize(
+    ("spelt", "cause"),
+    [
+        (r"'secrets\prod.key'", "Windows path"),
+        (r'"secrets\token"', "control or invisible"),
+        (r'"secrets\prod"', "Write `/` between folders"),
+        ('"C:/secrets"', "Windows path"),
+        ('"**/*.{pem,key}"', "list in braces"),
+        ('"key[0-9].txt"', "range"),
+        ('"key?.txt"', "`?`"),
+        ('"!keep"', "`except`"),
+        ('"$PROJECT/secrets"', "variable"),
+        ('"%USERPROFILE%/.ssh"', "variable"),
+        ('"~bob/.ssh"', "`~name`"),
+        ('".token\u200b"', "invisible"),
+        ("\u201c.token\u201d", "curly quotes"),
+        ('".token"] # old\u2028write = ["b"', "U+2028"),
+    ],
+)
+def test_a_forbid_that_would_cover_nothing_is_refused_with_the_cause(spelt, cause):
+    with pytest.raises(RulesError) as raised:
+        load(SAMPLE.replace('"**/.token"', spelt).encode(), "r.toml")
+    assert str(raised.value).startswith("r.toml:12: ") and cause in str(raised.value)
+
+
+def test_every_error_is_found_in_one_reading_and_none_twice():
+    text = """version = 1
+        [sandbox]
+        memory = 2GiB
+        cpu = 2
+        read = ["/opt/*/x",
+          "relative"]
+        [forbid.a]
+        reed = ["x"]
+        [forbid.b]
+        read = ["a",
+          "no" "comma",
+          "z"]
+        [intent.r]
+        params.paths = { inside = ["a"] }
+        write = ["{paths}"]
+        ttl = "1 week"
+        approval = True
+        [alerts.denial]
+        [budget]
+        leases = 0
+        [example.x]
+        allow = ["wirte a"]
+    """
+    with pytest.raises(RulesError, match=r"^r.toml:3: .*and 11 more") as raised:
+        load(text.encode(), "r.toml")
+    assert [problem.line for problem in raised.value.problems] == [3, 4, 5, 6, 8, 11, 14, 16, 17, 18, 20, 22]
+
+
+@given(
+    st.lists(
+        st.tuples(st.integers(0, len(SAMPLE)), st.integers(0, 9), st.text('[]{}"=.,\n#a1', max_size=3)), max_size=4
+    )
+)
+def test_a_damaged_file_loads_or_gets_errors_with_lines(edits):
+    text = SAMPLE
+    for at, length, inserted in edits:
+        text = text[:at] + inserted + text[at + length :]
+    try:
+        load(text.encode(), "r.toml")
+    except RulesError as error:
+        assert all(1 <= problem.line <= text.count("\n") + 1 for problem in error.problems)
+
+
+def test_a_flood_of_errors_is_cut_short():
+    with pytest.raises(RulesError, match="stopped after 200 errors"):
+        load("\n".join(f"key{n} = 1" for n in range(5000)).encode(), "r.toml")
 
 
 def test_durations_and_sizes():
