@@ -1,0 +1,190 @@
+"""One sandbox as the adapters use it: opened on first use, with intents chosen for each command."""
+
+import contextlib
+import contextvars
+import os
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import ParamSpec, Self, TypedDict, TypeVar, Unpack
+
+from intentcage.adapters import output, wording
+from intentcage.adapters.intents import BadRequest, Chooser, Intents
+from intentcage.adapters.wording import Ran
+from intentcage.client import Client, Command, Intent, IntentcageError, IntentRefused, Result, Sandbox
+from intentcage.client.core import MAX_OUTPUT, Options
+from intentcage.client.embedded import StrPath
+from intentcage.protocol.words import as_bytes
+
+T = TypeVar("T")
+P = ParamSpec("P")
+
+TIMEOUT = 600.0
+LONGEST_SCRIPT = 2**17 - 1  # MAX_ARG_STRLEN, execve(2)
+
+
+class Setup(TypedDict, total=False):
+    """The keywords that every adapter takes."""
+
+    intents: Intents
+    """Fixed intents for every command, or a callback that is given a Step. By default they are inferred."""
+    cage: Client | None
+    """By default, the daemon that is set up, or else an embedded one."""
+    rules: StrPath | None
+    """Embed a daemon with these rules."""
+    log: StrPath | None
+    name: str | None
+    """Use the named sandbox, which outlasts this program."""
+    env: Mapping[str, str] | None
+    timeout: float | None
+    """For commands that come without one."""
+    secrets: Iterable[str]
+    """To redact, beside the values of variables with names such as API_KEY."""
+    limit: int
+    """The characters of each stream that a model gets."""
+    on_result: Callable[[Result], object] | None
+    """Is given each command's Result, with the raw bytes."""
+
+
+class _Cancellation:
+    """Lets a task kill the command that its worker thread waits for, or is about to start."""
+
+    def __init__(self) -> None:
+        self.cancelled = False
+        self.command: Command | None = None
+
+    def kill_if_cancelled(self) -> None:
+        if self.cancelled and self.command:
+            with contextlib.suppress(IntentcageError):  # it has ended already
+                self.command.kill()
+
+
+_cancellation: contextvars.ContextVar[_Cancellation] = contextvars.ContextVar("cancellation")
+
+
+async def in_thread(function: Callable[P, T], *arguments: P.args, **keywords: P.kwargs) -> T:
+    """Await a blocking call of a Runner, on asyncio or trio. Cancelling it kills the command."""
+    import anyio.to_thread
+
+    cancellation = _Cancellation()
+
+    def work() -> T:
+        _cancellation.set(cancellation)
+        return function(*arguments, **keywords)
+
+    try:
+        # A limiter of its own, so that long commands do not use up the threads of the whole program.
+        return await anyio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1))
+    except anyio.get_cancelled_exc_class():
+        cancellation.cancelled = True
+        cancellation.kill_if_cancelled()
+        raise
+
+
+class Runner:
+    """Any thread may use it. Given a Sandbox and its `cage`, it uses that one and leaves it open."""
+
+    def __init__(self, workspace: StrPath | Sandbox = ".", **setup: Unpack[Setup]) -> None:
+        if unknown := setup.keys() - Setup.__optional_keys__:
+            raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+        if setup.get("cage") and setup.get("rules"):
+            raise IntentcageError("a cage has its rules already. Give either cage= or rules=.")
+        if isinstance(workspace, Sandbox) and not setup.get("cage"):
+            raise IntentcageError("with a Sandbox, give the Client that it belongs to as cage=")
+        self._setup, self._cage = setup, setup.get("cage")
+        self._box = workspace if isinstance(workspace, Sandbox) else None
+        self.folder = workspace.workspace if isinstance(workspace, Sandbox) else os.path.realpath(workspace)
+        self._opened, self._lock, self._closed = contextlib.ExitStack(), threading.RLock(), False
+        self.env = dict(setup.get("env") or {})
+        self.limit, self.timeout = setup.get("limit", output.LIMIT), setup.get("timeout", TIMEOUT)
+        given = setup.get("secrets", ())
+        known = [*output.secrets_in(os.environ), *output.secrets_in(self.env)]
+        self.secrets = output.Secrets([*([given] if isinstance(given, str) else given), *known])
+        self.chooser = Chooser(setup.get("intents"), lambda: self.cage.rules())
+
+    @property
+    def cage(self) -> Client:
+        with self._lock:
+            if self._closed:
+                raise IntentcageError("the sandbox has been closed")
+            if self._cage is None:
+                self._cage = self._opened.enter_context(Client.found(self._setup.get("rules")))
+            return self._cage
+
+    @property
+    def box(self) -> Sandbox:
+        with self._lock:
+            cage = self.cage
+            if self._box is None:
+                box = cage.sandbox(self.folder, log=self._setup.get("log"), name=self._setup.get("name"))
+                self._box = self._opened.enter_context(box)
+            return self._box
+
+    def perform(
+        self, argv: Sequence[str], input: bytes | str | None, max_output: int, **options: Unpack[Options]
+    ) -> Result:
+        """Under exactly the intents that are given."""
+        cancellation = _cancellation.get(_Cancellation())
+        cancellation.command = command = self.box.spawn(argv, **options)
+        cancellation.kill_if_cancelled()
+        return command.communicate(input, max_output)
+
+    def run(
+        self,
+        command: str | Sequence[str],
+        *,
+        cwd: str | None = None,
+        env: Mapping[str, str] | None = None,
+        input: bytes | str | None = None,
+        timeout: float | None = None,
+        merge_output: bool = False,
+        max_output: int = MAX_OUTPUT,
+        limit: int | None = None,
+        declared: list[Intent] | None = None,
+        why: str | None = None,
+        advise: wording.Advice | None = None,
+    ) -> Ran:
+        """A script for bash, or a list of words. A refusal comes back in words, like a denial."""
+        workspace = self.box.workspace
+        out, err = (output.Output(self.limit if limit is None else limit, self.secrets) for _ in range(2))
+        try:
+            result = self.perform(
+                _argv(command),
+                input,
+                max_output,
+                intents=self.chooser.for_command(command, workspace, cwd, declared, why),
+                cwd=cwd,
+                env={**self.env, **(env or {})},
+                timeout=timeout or self.timeout,
+                merge_output=merge_output,
+                taps=(out.feed, err.feed),
+            )
+        except (IntentRefused, BadRequest) as problem:
+            return wording.not_run(problem, self.secrets)
+        if on_result := self._setup.get("on_result"):
+            on_result(result)
+        notes = wording.notes(result, workspace, advise or self._advise, self.secrets)
+        return Ran(result.exit_code, out.finish(), err.finish(), notes, result)
+
+    def _advise(self, intent: Intent) -> str:
+        askable = any(rule.name == intent.name for rule in self.chooser.askable())
+        return wording.by_comment(intent) if askable else wording.not_possible(intent)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            self._opened.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _argv(command: str | Sequence[str]) -> Sequence[str]:
+    argv = ["bash" if os.path.exists("/bin/bash") else "sh", "-c", command] if isinstance(command, str) else command
+    if any("\0" in word for word in argv):
+        raise BadRequest("a command cannot hold a NUL character")
+    if any(len(as_bytes(word)) > LONGEST_SCRIPT for word in argv):
+        raise BadRequest(f"a script or an argument has at most {LONGEST_SCRIPT} bytes")
+    return argv

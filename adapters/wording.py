@@ -1,0 +1,95 @@
+"""Tells a model how a command went, and what it can do about a denial or a refusal."""
+
+import json
+import os
+from collections.abc import Callable
+
+import msgspec
+
+from intentcage.adapters.output import Secrets, clean, mark
+from intentcage.client import Denial, Intent, IntentcageError, Result
+from intentcage.protocol.messages import Cause
+from intentcage.protocol.words import printable
+
+MOST_DENIALS = 8
+LONGEST_NOTE = 800
+NOT_RUN = 125
+
+Advice = Callable[[Intent], str]
+"""Says how this model asks for an intent."""
+
+
+def by_comment(intent: Intent) -> str:
+    return f"If the task needs it, try again with this first line: # intent: {intent}"
+
+
+def not_possible(intent: Intent) -> str:
+    return f"It needs the intent `{intent}`, which you cannot ask for. Do without it, or tell the user."
+
+
+class Ran(msgspec.Struct, frozen=True):
+    """A command's end. `stdout` and `stderr` are cleaned, redacted and capped, and `notes` are intentcage's lines."""
+
+    exit_code: int
+    stdout: str
+    stderr: str
+    notes: str
+    result: Result | None
+    """With the raw bytes, for the controller. None if the command was not run."""
+
+    @property
+    def timed_out(self) -> bool:
+        return self.result is not None and self.result.timed_out
+
+    def marked(self) -> str:
+        """The output as untrusted, and then the notes."""
+        streams = {"stdout": self.stdout, "stderr": self.stderr}
+        return "\n".join(filter(None, [*(mark(text, name) for name, text in streams.items() if text), self.notes]))
+
+    def __str__(self) -> str:
+        return f"exit code {self.exit_code}\n{self.marked()}".rstrip()
+
+    def exact(self, secrets: Secrets) -> tuple[str, str]:
+        """Both streams for a program to parse: only secrets are replaced, and the notes follow standard error."""
+        raw = (self.result.stdout, self.result.stderr) if self.result else (b"", b"")
+        out, err = (secrets.redact(each.decode(errors="replace")) for each in raw)
+        return out, "\n".join(filter(None, [err.removesuffix("\n"), self.notes])) + "\n" if self.notes else err
+
+
+def note(text: str, secrets: Secrets) -> str:
+    """One short line, since a command chooses the names in it."""
+    line = clean(printable(secrets.redact(text)), LONGEST_NOTE, secrets)
+    return "intentcage: " + line.replace("\n", " ")
+
+
+def not_run(problem: IntentcageError, secrets: Secrets) -> Ran:
+    text = f"{str(problem).rstrip('.')}. Nothing was run. Change the request, or tell the user."
+    return Ran(NOT_RUN, "", "", note(text, secrets), None)
+
+
+def _denied(denial: Denial, workspace: str, advise: Advice) -> str:
+    target = json.dumps(denial.target.removeprefix(os.path.join(workspace, "")), ensure_ascii=False)
+    remedy = advise(denial.intent) if denial.intent else "No intent allows it. Do without it, or tell the user."
+    return f"denied {denial.access} {target}: {denial.reason.rstrip('.')}. {remedy}"
+
+
+def notes(result: Result, workspace: str, advise: Advice, secrets: Secrets) -> str:
+    # A minor denial matters only if the command failed and nothing else was denied, as with git's lock.
+    told = [denial for denial in result.denials if not denial.minor]
+    told = told or [denial for denial in result.denials if result.exit_code and denial.target.endswith(".lock")]
+    distinct: dict[str, Denial] = {}
+    for denial in told:
+        distinct.setdefault(str(denial.intent or denial.hint), denial)
+    lines = [_denied(denial, workspace, advise) for denial in list(distinct.values())[:MOST_DENIALS]]
+    if len(distinct) > MOST_DENIALS:
+        lines.append(f"and {len(distinct) - MOST_DENIALS + result.denials_omitted} more denials.")
+    lines += [
+        f"the lease for {end.intent} reached its deadline while the command ran."
+        for end in result.lease_ends
+        if end.cause is Cause.DEADLINE and (end.holders or told)
+    ]
+    if result.timed_out:
+        lines.append("the command ran out of time and was ended.")
+    elif result.killed:
+        lines.append(f"the command was killed: {result.killed}.")
+    return "\n".join(note(line, secrets) for line in lines)
