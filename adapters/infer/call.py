@@ -1,6 +1,6 @@
 """One program with its arguments, as the entries of the tables of tools see it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 import msgspec
@@ -54,7 +54,7 @@ def options(args: Sequence[str], valued: str = "", *, attached: str = "", in_ord
 class Reader(Protocol):
     """Reads what a program would start in its turn."""
 
-    def program(self, argv: Sequence[str], cwd: str, stdin: Lines) -> Lines: ...
+    def program(self, argv: Sequence[str], cwd: str, stdin: Lines, env: Mapping[str, str] | None = None) -> Lines: ...
 
     def script(self, text: str, arguments: Sequence[str], cwd: str, stdin: Lines) -> Lines: ...
 

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable
 
 from intentcage.adapters.infer import marks
 from intentcage.adapters.infer.needs import Job, Needs, outermost
-from intentcage.client import Intent
 from intentcage.protocol import messages
 from intentcage.protocol.oversight import IntentRule, ParameterKind, RulesInForce
 
@@ -31,12 +30,23 @@ def secret_intents(rules: RulesInForce) -> frozenset[str]:
     return _holding_secrets(rules.text) | named
 
 
+def _parameter(rule: IntentRule, pattern: str) -> str | None:
+    """The parameter whose values a pattern of the rule grants as they are."""
+    return next((key for key in rule.params if pattern in (f"{{{key}}}", f"{{{key}}}/**")), None)
+
+
+def _weight(right: str, pattern: str) -> float:
+    """A rough size: each name that a path or a host spells out makes it smaller."""
+    spelt = re.split("[.:]" if right == "connect" else "/", pattern)
+    return 1 / (1 << 4 * min(16, sum(name not in ("", ".", "*", "**") for name in spelt)))
+
+
 def offered(rules: RulesInForce) -> list[IntentRule]:
     """The rules that inference may use. First come those that need nobody's approval and give the least unasked."""
 
-    def breadth(rule: IntentRule) -> tuple[bool, int, bool, str]:
-        fixed = [each for some in rule.rights.values() for each in some if each.strip("{}") not in rule.params]
-        return rule.approval, len(fixed), bool(rule.rights.get("write")), rule.name
+    def breadth(rule: IntentRule) -> tuple[bool, float, bool, str]:
+        fixed = [(right, each) for right, some in rule.rights.items() for each in some if not _parameter(rule, each)]
+        return rule.approval, sum(_weight(*each) for each in fixed), bool(rule.rights.get("write")), rule.name
 
     secret = secret_intents(rules)
     return sorted((rule for rule in rules.intents if rule.name not in secret), key=breadth)
@@ -60,14 +70,14 @@ def host_is_within(ceiling: str, host: str, port: int) -> bool:
 
 
 class Choice:
-    def __init__(self, rules: RulesInForce, workspace: str) -> None:
-        self._rules, self._workspace = offered(rules), workspace
+    def __init__(self, rules: list[IntentRule], workspace: str) -> None:
+        self._rules, self._workspace = rules, workspace
         self._offline = [
             rule for rule in self._rules if not rule.rights.get("connect") and not rule.rights.get("publish")
         ]
         self._chosen: dict[str, dict[str, list[str]]] = {}
 
-    def intents(self, needs: Needs) -> list[Intent]:
+    def intents(self, needs: Needs) -> list[messages.Intent]:
         """What no rule offers is left out, so that the command meets a denial that says so."""
         for job in needs.jobs:
             if rule := self._for_job(job):
@@ -78,7 +88,7 @@ class Choice:
             self._for_path(path, "read")
         for host, port in needs.hosts:
             self._for_host(host, port)
-        return [Intent.of(messages.Intent(name, params)) for name, params in self._chosen.items()]
+        return [messages.Intent(name, params) for name, params in self._chosen.items()]
 
     def _reaches(self, patterns: Iterable[str], path: str) -> bool:
         spelt = (pattern.replace("{git}", ".git") for pattern in patterns)
@@ -128,6 +138,10 @@ class Choice:
                 return
             # Every parameter is required, so a rule with a second one cannot be asked for from one need.
             for key, parameter in rule.params.items() if len(rule.params) == 1 else ():
-                if parameter.kind is kind and f"{{{key}}}" in granted and fits(parameter.within):
+                if (
+                    parameter.kind is kind
+                    and any(_parameter(rule, each) for each in granted)
+                    and fits(parameter.within)
+                ):
                     self._chosen.setdefault(rule.name, {}).setdefault(key, []).append(value)
                     return

@@ -43,8 +43,12 @@ class EndpointProposer:
     """`url` is the base, as in `http://localhost:8080/v1`. No redirect is followed, so the key goes nowhere else."""
 
     def __init__(self, url: str, model: str, *, key: str | None = None, timeout: float = 30) -> None:
-        self._url = urllib.parse.urlsplit(url)
-        if self._url.scheme not in ("http", "https") or not self._url.hostname:
+        try:
+            self._url = urllib.parse.urlsplit(url)
+            usable = self._url.scheme in ("http", "https") and self._url.hostname and self._url.port != 0
+        except ValueError:
+            usable = False
+        if not usable:
             raise IntentcageError("the proposer's URL must begin with http:// or https:// and name a host")
         if key and not re.fullmatch(r"[!-~]+", key):
             raise IntentcageError("the proposer's key has a space or a character that no header can hold")
@@ -73,7 +77,7 @@ class EndpointProposer:
     def _post(self, body: bytes) -> bytes:
         kind = http.client.HTTPSConnection if self._url.scheme == "https" else http.client.HTTPConnection
         path = self._url.path.rstrip("/") + "/chat/completions" + f"?{self._url.query}" * bool(self._url.query)
-        with contextlib.closing(kind(self._url.hostname or "", self._url.port, timeout=self._timeout)) as connection:
+        with contextlib.closing(kind(self._url.netloc.rpartition("@")[2], timeout=self._timeout)) as connection:
             connection.connect()
             # A socket's timeout is for each read, so a reply that drips in would never meet it.
             timer = threading.Timer(self._timeout, _hang_up, [connection.sock])

@@ -98,18 +98,18 @@ def _test(term: Term, entry: Entry) -> Truth:
     return None
 
 
-def _evaluate(term: Term, entry: Entry, reached: dict[Term, list[str]]) -> Truth:
+def _evaluate(term: Term, entry: Entry, reached: dict[Term, list[str]], *, surely: bool = True) -> Truth:
     if term.name == "!":
-        truth = _evaluate(term.terms[0], entry, reached)
+        truth = _evaluate(term.terms[0], entry, reached, surely=surely)
         return None if truth is None else not truth
     if term.name in ("-a", "-o"):
         deciding, unsure = term.name == "-o", False
         for each in term.terms:
-            if (truth := _evaluate(each, entry, reached)) is deciding:
+            if (truth := _evaluate(each, entry, reached, surely=surely and not unsure)) is deciding:
                 return deciding
             unsure |= truth is None
         return None if unsure else not deciding
-    if term.name in _ACTIONS:
+    if term.name in _ACTIONS or (term.name == "-prune" and surely):
         reached.setdefault(term, []).append(entry.word)
         return None if term.name in _RUNS else True
     return _test(term, entry)
@@ -134,16 +134,20 @@ def _search(call: Call, root: str, whole: Term, flat: list[Term]) -> dict[Term, 
     reached: dict[Term, list[str]] = {}
     lowest, deepest = _depth(flat, "-mindepth", 0), _depth(flat, "-maxdepth", 200)
     patterns = [f"{root}/{f'{DEEP}/' * (deepest > 1)}{name}" for name in _by_name(whole)]
-    path = call.path(root)
+    prunes = [term for term in flat if term.name == "-prune"]
+
+    def enters(word: str, depth: int) -> bool:
+        return depth < deepest and not any(reached.get(term, [])[-1:] == [word] for term in prunes)
+
     try:
-        if not call.tree.holds(path) or not marks.is_known(root):
+        if not call.tree.holds(call.path(root)) or not marks.is_known(call.cwd + root):
             raise TooMany
-        for word, depth, status in call.tree.walk(call.cwd, root, deepest):
+        for word, depth, status in call.tree.walk(call.cwd, root, enters):
             call.tree.budget.spend(len(flat) // 4)
             if depth >= lowest:
                 planned = call.tree.needs.writes and call.path(word) in call.tree.needs.writes
                 _evaluate(whole, Entry(word, None if planned else status), reached)
-        if sum(map(len, reached.values())) > MOST_WORDS:
+        if sum(len(found) for term, found in reached.items() if term not in prunes) > MOST_WORDS:
             raise TooMany
     except TooMany:
         return {term: patterns for term in flat if term.name in _ACTIONS}

@@ -30,7 +30,7 @@ def names(path: str) -> list[str]:
 
 
 def basename(path: str) -> str:
-    return re.sub(f".*[{UNKNOWN}{DEEP}]", STAR, path.rstrip("/").rpartition("/")[2], flags=re.DOTALL)
+    return re.sub(f"^.*[{UNKNOWN}{DEEP}]", STAR, path.rstrip("/").rpartition("/")[2], flags=re.DOTALL)
 
 
 def dirname(path: str) -> str:

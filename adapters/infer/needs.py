@@ -6,7 +6,7 @@ import time
 from intentcage.adapters.infer import marks
 
 MOST_STEPS = 200_000
-MOST_SECONDS = 5.0
+MOST_SECONDS = 3  # of CPU time, so that a busy machine infers the same
 MOST_WORDS = 1000
 MOST_HOSTS = 64
 LONGEST_PATH = 4096
@@ -26,15 +26,11 @@ class Job(enum.Enum):
 
 class Budget:
     def __init__(self) -> None:
-        self._steps, self._deadline = MOST_STEPS, time.monotonic() + MOST_SECONDS
-
-    @property
-    def late(self) -> bool:
-        return time.monotonic() > self._deadline
+        self._steps, self._deadline = MOST_STEPS, time.process_time() + MOST_SECONDS
 
     def spend(self, steps: int = 1) -> None:
         self._steps -= steps
-        if self._steps < 0 or self.late:
+        if self._steps < 0 or time.process_time() > self._deadline:
             raise Spent
 
 
@@ -54,7 +50,8 @@ def outermost(paths: list[str]) -> list[str]:
     """Without those that another covers. Past the limit, the deepest give way to their folders."""
     while len(paths) > MOST_WORDS:
         deepest = max(path.count("/") for path in paths)
-        paths = list(dict.fromkeys(marks.tidy(marks.dirname(p)) if p.count("/") == deepest else p for p in paths))
+        paths = list(dict.fromkeys(marks.dirname(path) if path.count("/") == deepest else path for path in paths))
+    paths = list(dict.fromkeys(map(marks.tidy, paths)))
     all_of_them = set(paths)
     starred = [path for path in paths if not marks.is_known(path)][:32]
 

@@ -12,8 +12,6 @@ from intentcage.protocol.messages import MOST_INTENTS
 from intentcage.protocol.oversight import IntentRule
 from intentcage.protocol.words import printable
 
-_log = logging.getLogger("intentcage.infer")
-
 
 class Question(msgspec.Struct, frozen=True):
     command: str
@@ -30,6 +28,10 @@ class Question(msgspec.Struct, frozen=True):
 Proposer = Callable[[Question], Iterable[Intent | str]]
 
 
+def warn(what: str, theirs: object) -> None:
+    logging.getLogger("intentcage.infer").warning("intentcage: %s: %s", what, printable(str(theirs)[:300]))
+
+
 def ask(proposer: Proposer, question: Question) -> list[Intent]:
     """The proposer's answer, less what it may not propose. If it fails, the draft."""
     rules = {rule.name: rule for rule in question.rules}
@@ -39,9 +41,7 @@ def ask(proposer: Proposer, question: Question) -> list[Intent]:
         # Going through its words gives an object and a line of text the same limit on size.
         intents = [Intent.parse(marks.unmarked(str(each))) for each in said]
     except Exception as problem:  # it is somebody else's code, and the draft is a sound answer without it
-        _log.warning(
-            "intentcage: the proposer failed, so intents come from the command line: %s", printable(str(problem)[:300])
-        )
+        warn("the proposer failed, so intents come from the command line", problem)
         return question.draft
     kept = []
     for intent in intents:
@@ -49,5 +49,5 @@ def ask(proposer: Proposer, question: Question) -> list[Intent]:
         if rule and set(intent.params) - {"ttl", "uses"} == set(rule.params):
             kept.append(intent)
         else:
-            _log.warning("intentcage: left out %s, which the proposer may not ask for", printable(str(intent)[:300]))
+            warn("left out an intent that the proposer may not ask for", intent)
     return kept

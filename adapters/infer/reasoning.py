@@ -20,7 +20,7 @@ _WRITES = re.compile(
 )
 _FETCHES = re.compile(r"(?:download|fetch|call|request)(?:s|ing)?|quer(?:y|ies|ying)|scrap(?:e|es|ing)")
 _READS = re.compile(r"(?:read|load|run|check|inspect)(?:s|ing|ning)?|from|using|with|based|of|by")
-_PATH = re.compile(r"/?(?:[\w.*-]+/)+[\w.*-]*|[\w*-][\w.*-]+\.[A-Za-z]\w{0,7}|\w\.[a-z]\w{1,7}")
+_PATH = re.compile(r"/?(?:[\w.*-]+/)+[\w.*-]*|[\w*-][\w.*-]+\.[A-Za-z]\w{0,7}|\w\.[a-z]\w{1,7}|\.[a-z]\w+")
 
 
 def block(reasoning: str) -> list[Intent] | None:

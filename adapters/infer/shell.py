@@ -1,7 +1,9 @@
 """Follows a shell script through its lists, pipelines, loops and redirections to the programs that it starts."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
 
 from tree_sitter import Node
 
@@ -20,19 +22,21 @@ _REDIRECTS = ("file_redirect", "heredoc_redirect", "herestring_redirect")
 class Shell:
     """Every branch counts as taken."""
 
-    def __init__(self, tree: Tree, cwd: str) -> None:
+    def __init__(self, tree: Tree, cwd: str, env: Mapping[str, str]) -> None:
         self.tree = tree
         self.words = Words(tree, cwd, self._subshell)
+        self.words.variables |= {name: [marks.unmarked(value)] for name, value in env.items()}
         self._functions: dict[str, Node] = {}
         self._folders: list[str] = []
         self._depth = 0
 
-    def program(self, argv: Sequence[str], cwd: str, stdin: Lines) -> Lines:
+    def program(self, argv: Sequence[str], cwd: str, stdin: Lines, env: Mapping[str, str] | None = None) -> Lines:
         if not argv:
             return []
         name = marks.basename(argv[0])
         call = Call(name, list(argv[1:]), cwd, stdin, self.tree, self)
-        with self._deeper(len(argv) + len(stdin) // 10):
+        with self._deeper(len(argv) + len(stdin) // 10 + sum(map(len, argv)) // 500), self._apart():
+            self.words.variables |= {key: [value] for key, value in (env or {}).items()}
             for word in call.args:
                 if word.startswith(("/", "../")) and len(word) <= LONGEST_PATH:
                     self.tree.read(call.path(word))
@@ -61,6 +65,7 @@ class Shell:
 
     @contextlib.contextmanager
     def _apart(self) -> Iterator[None]:
+        self.tree.budget.spend(len(self.words.variables) // 200)
         cwd, variables = self.words.cwd, dict(self.words.variables)
         yield
         self.words.cwd, self.words.variables = cwd, variables
@@ -120,14 +125,23 @@ class Shell:
                     self.words.variables[syntax.text(name)] = [word]
                     printed += self._node(body, stdin)
                 return printed
-            case "while_statement" | "c_style_for_statement":
+            case "c_style_for_statement" if body := field("body"):
+                for part in node.children_by_field_name("initializer"):
+                    self._count(syntax.text(part))
+                return self._node(body, stdin)
+            case "while_statement":
                 # Once for each line that it may read, and at least twice, so that a counter stops being known.
                 return [line for read in stdin * (2 if len(stdin) == 1 else 1) for line in self._all(parts, [read])]
-            case "postfix_expression" if parts:
-                variables[syntax.text(parts[0])] = [marks.STAR]
+            case "compound_statement" if node.children and node.children[0].type == "((":
+                self._count(syntax.text(node))
             case _:
                 return self._all(parts, stdin)
         return []
+
+    def _count(self, arithmetic: str) -> None:
+        """Whatever it names may be any number from now on."""
+        self.tree.budget.spend(len(arithmetic) // 50)
+        self.words.variables |= {name: [marks.STAR] for name in re.findall(r"\w+", arithmetic) if not name.isdigit()}
 
     def _redirect(self, redirects: Sequence[Node], stdin: Lines, arguments: list[Node]) -> Lines:
         """Returns the new input. Words after a redirection's file are added to `arguments`."""
@@ -192,6 +206,8 @@ class Shell:
             case ["cd" | "pushd" as name, *rest]:
                 target = [*options(rest).operands, HOME][0]
                 before, words.cwd = words.cwd, self.tree.resolve(words.cwd, target)
+                if marks.UNKNOWN in before + target:  # what follows may be at any depth
+                    words.cwd = os.path.join(before, target)[:LONGEST_PATH]
                 if target == "-":
                     words.cwd = words.variables.get("OLDPWD", [before])[0] or before
                 words.variables["OLDPWD"] = [before]
@@ -201,6 +217,10 @@ class Shell:
             case ["read", *rest]:
                 names = options(rest, "-d -n -N -p -t -u").operands or ["REPLY"]
                 words.variables |= {name: stdin[:1] if len(names) == 1 else unknown() for name in names}
+            case ["let", *rest]:
+                self._count(" ".join(rest))
+            case ["source" | "." | "mapfile" | "readarray" | "getopts", *_]:
+                words.unset = marks.UNKNOWN
             case ["eval", *rest]:
                 return self._node(syntax.parse(" ".join(rest), self.tree.budget), stdin)
             case ["trap", action, *_]:

@@ -10,7 +10,7 @@ from intentcage.adapters.infer.tree import TooMany
 
 _HARMLESS = """: [ alias base32 base64 bc break cal cksum clear cmp column comm continue cut df diff dig du exit
     expand expr false file fmt fold free getent groups hexdump host id join jq kill less man md5sum more nl od paste
-    pgrep ping printenv ps pstree return rev set sha1sum sha256sum sha512sum shift shopt sleep stat strings test top tr
+    pgrep ping printenv ps pstree return rev set sha1sum sha256sum sha512sum shift shopt sleep stat strings test top
     true type umask unexpand uptime w wait wc whereis which who xxd yes zcat bzcat xzcat zgrep"""
 _SED_WRITES = re.compile(r"(?:^|[;\n{/$\d])\s{0,8}[gp]{0,2}[wW] +([^\n]+)")
 _AWK_WRITES = re.compile(r'\bprintf?\b[^;{}>\n]{0,400}>>?\s*\(?((?:"[^"\n]*"|[^;{}"\n])+)')
@@ -153,6 +153,7 @@ TOOLS = table(
         "sort": _selects("-k -t -S -T", "-o --output"),
         "shuf": _selects("-n -i", "-o --output"),
         "uniq": _uniq,
+        "tr": lambda call: call.stdin if call.args in (["\\n", "\\0"], ["\\n", " "]) else None,
         "grep egrep fgrep rg": _grep,
         "sed": _sed,
         "awk gawk mawk": _awk,

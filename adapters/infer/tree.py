@@ -4,13 +4,13 @@ import fnmatch
 import itertools
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from intentcage.adapters.infer import marks
 from intentcage.adapters.infer.needs import LONGEST_PATH, MOST_WORDS, Budget, Needs
 
 HOME = "/dev/home"  # stands for the sandbox's own home, which needs no lease
-_PRIVATE = ("/tmp", "/var/tmp", "/dev", "/proc")
+_OWN = ("/tmp", "/var/tmp", "/dev", "/proc", "/usr", "/bin", "/sbin", "/lib")  # the floor has all there is of these
 _MOST_LINKS = 40
 _MOST_ENTRIES = 20_000
 
@@ -34,6 +34,8 @@ class Tree:
 
     def resolve(self, cwd: str, word: str, *, follow: bool = True) -> str:
         """Leases are on real paths, so links are followed."""
+        if len(word) > LONGEST_PATH:
+            return "/dev/null"  # the kernel takes no such path
         waiting = marks.names(marks.widened(word if word.startswith("/") else f"{cwd}/{word}"))[::-1]
         self.budget.spend(1 + len(waiting) // 4)
         path, links = "", 0
@@ -58,13 +60,14 @@ class Tree:
     def _is_leasable(self, path: str) -> bool:
         if len(path) > LONGEST_PATH or path.count("/") > 200 or path.count(marks.STAR) + path.count(marks.DEEP) > 24:
             return False
-        return self.holds(path) or not any(marks.covers(folder, path) for folder in _PRIVATE)
+        if self.holds(path):
+            return True
+        # `rm -rf /` and `rm -rf ../*` reach the workspace, but hardly on purpose.
+        return not marks.covers(path, self.workspace) and not any(marks.covers(folder, path) for folder in _OWN)
 
     def write(self, path: str) -> None:
         if self._is_leasable(path):
             self.needs.writes[path] = None
-        if not self.holds(path) and marks.covers(path, self.workspace):
-            self.needs.writes[self.workspace] = None
 
     def read(self, path: str) -> None:
         if not self.holds(path) and self._is_leasable(path):
@@ -87,6 +90,8 @@ class Tree:
 
     def glob(self, cwd: str, pattern: str) -> list[str]:
         """`pattern` is one for fnmatch, with slashes."""
+        if not marks.is_known(cwd):
+            raise TooMany
         found = ["/" if pattern.startswith("/") else ""]
         *folders, last = pattern.lstrip("/").split("/")
         for part, slash in [*((folder, "/") for folder in folders), (last, "")]:
@@ -103,7 +108,9 @@ class Tree:
                 raise TooMany
         return found
 
-    def walk(self, cwd: str, root: str, deepest: int) -> Iterator[tuple[str, int, os.stat_result | None]]:
+    def walk(
+        self, cwd: str, root: str, enters: Callable[[str, int], bool]
+    ) -> Iterator[tuple[str, int, os.stat_result | None]]:
         """Each word that `find` would look at, with its depth. What has no status is yet to be made."""
         waiting = [(root, self.resolve(cwd, root, follow=root.endswith("/")), 0)]
         for _ in range(_MOST_ENTRIES):
@@ -111,6 +118,6 @@ class Tree:
                 return
             word, path, depth = waiting.pop()
             yield word, depth, self.status(path)
-            if depth < deepest and self.is_folder(path):
+            if enters(word, depth) and self.is_folder(path):
                 waiting += [(f"{word.rstrip('/')}/{n}", f"{path}/{n}", depth + 1) for n in self.entries(path)[::-1]]
         raise TooMany

@@ -1,7 +1,6 @@
 """Expands the words of a command line as a shell would, with marks for what only running it could tell."""
 
 import fnmatch
-import itertools
 import re
 from collections.abc import Callable, Sequence
 
@@ -23,6 +22,7 @@ _BRACES = re.compile(f"{_LEFT}([^{_LEFT}{_RIGHT}]*){_RIGHT}")
 _RANGE = re.compile(r"(\d{1,9})\.\.(\d{1,9})|([a-zA-Z])\.\.([a-zA-Z])")
 _PARAMETER = re.compile(r"\$\{(\w+|[@*])(?:\[[@*]\])?(?:(%%?|##?|//?|:?[-=?]|,,|\^\^)(.*))?\}", re.DOTALL)
 _ESCAPES = {"n": "\n", "t": "\t", "0": "\n"}
+_SET_BY_THE_SHELL = ("$", "?", "!", "#", "RANDOM", "SECONDS", "EPOCHSECONDS", "BASHPID", "UID", "USER", "HOSTNAME")
 _EXPANSIONS = ("simple_expansion", "expansion", "command_substitution", "arithmetic_expansion")
 
 
@@ -50,7 +50,7 @@ def _trimmed(value: str, operator: str, glob: str) -> str:
 
 def _operated(value: str, operator: str, operand: str) -> str:
     if operator[-1] in "-=":
-        return value if value and value != UNKNOWN else operand
+        return value or operand
     if operator in (",,", "^^"):
         return value.lower() if operator == ",," else value.upper()
     if operator[0] in "%#" and len(value) <= 512 and len(operand) <= 64:
@@ -67,7 +67,9 @@ class Words:
     def __init__(self, tree: Tree, cwd: str, substitute: Callable[[Node], Lines]) -> None:
         self.tree, self.cwd, self._substitute = tree, cwd, substitute
         self.variables: dict[str, list[str]] = {"HOME": [HOME], "TMPDIR": ["/tmp"]}
-        self.variables |= {name: [STAR] for name in ("$", "?", "!", "#", "RANDOM", "USER", "HOSTNAME")}
+        self.variables |= {name: [STAR] for name in _SET_BY_THE_SHELL}
+        # A sandbox's environment is clean, so a variable that nothing set is empty, until some file is sourced.
+        self.unset = ""
 
     def expand(self, nodes: Sequence[Node]) -> list[str]:
         joined, end = "", -1
@@ -76,7 +78,7 @@ class Words:
             end = node.end_byte
         fields = [self._home(word) for field in joined.split(_BREAK) if field for word in self._braces(field)]
         self.tree.budget.spend(len(fields))
-        return [word.replace("\0", "") for field in fields for word in self._glob(field)]
+        return [word for field in fields for word in self._glob(field)]
 
     def value(self, node: Node) -> list[str]:
         """The value of an assignment, which is neither split nor matched against files."""
@@ -140,7 +142,7 @@ class Words:
         return joined if quoted else re.sub(r"[ \t\n]+", _BREAK, joined).translate(_ACTIVATE)
 
     def _variable(self, name: str) -> list[str]:
-        return [self.cwd] if name == "PWD" else self.variables.get("@" if name == "*" else name, [UNKNOWN])
+        return [self.cwd] if name == "PWD" else self.variables.get("@" if name == "*" else name, [self.unset])
 
     def _braces(self, word: str) -> list[str]:
         done, waiting = [], [word]
@@ -170,6 +172,4 @@ class Words:
             except TooMany:
                 word = re.sub(f"{_ONE}|{_OPEN}[^{_CLOSE}]*{_CLOSE}", _ANY, word)
         # The command line may yet make what this matches.
-        return [
-            "".join(STAR if c == _ANY else "".join(run) for c, run in itertools.groupby(word)).translate(_DEACTIVATE)
-        ]
+        return [word.replace(_ANY, STAR).translate(_DEACTIVATE)]

@@ -20,7 +20,9 @@ def _prefix(valued: str = "", *, operands: int = 0, outputs: str = "") -> Tool:
 def _env(call: Call) -> Lines:
     found = options(call.args, "-u --unset -C --chdir", in_order=True)
     start = next((n for n, word in enumerate(found.operands) if not re.match(r"\w+=|-$", word)), len(found.operands))
-    return call.within(*found.values("-C --chdir")).run(found.operands[start:])
+    call, argv = call.within(*found.values("-C --chdir")), found.operands[start:]
+    settings = [setting.partition("=") for setting in found.operands[:start]]
+    return call.reader.program(argv, call.cwd, call.stdin, {name: value for name, _, value in settings})
 
 
 def _command(call: Call) -> Lines | None:

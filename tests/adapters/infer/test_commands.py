@@ -6,7 +6,8 @@ import subprocess
 
 import pytest
 
-from intentcage.adapters.infer import infer
+from intentcage.adapters.infer import apart, infer
+from intentcage.client import Intent
 from tests.support import GIT, host, major, ok, records
 
 # Each of these also runs, with no sandbox and with these paths alone.
@@ -27,6 +28,9 @@ EDITS = {
     "d=out; mkdir -p $d/{x,y} src; touch f{1..2}": "out/x,out/y,f1,f2",
     'save() { echo > "$1.out"; }; save one': "one.out",
     "i=0; while [ $i != 2 ]; do touch part$i; i=$((i+1)); done": "part*",
+    "for ((i = 0; i < 2; i++)); do touch c$i; done; n=1; ((n += 1)); touch n$n ${none:-d}": "c*,n*,d",
+    "env OUT=docs sh -c 'touch $OUT/e'; cd $(echo src | rev | rev); touch f": "docs/e,**/*/f",
+    "find . -name deep -prune -o -name '*.py' -exec rm {} +": "src/m.py,src/n.py",
     'touch "log-$(date +%Y).txt"': "log-*.txt",
     "touch 'a*b' 'c,d' $'e\\tf' ./~": r"a\*b,c\,d,e\x09f,\~",
     "echo new > link": "docs/q.md",
@@ -51,6 +55,14 @@ EDITS = {
     "python3 - <<E\nfrom pathlib import Path\n(Path('docs') / 'r.md').write_text('x')\nE": "docs/r.md",
     "echo a.txt > list; rm $(cat list)": "**",
 }
+
+
+@pytest.fixture(autouse=True)
+def in_this_process(monkeypatch):
+    """Saves Python's start for each row. The other files here go through the child process."""
+    monkeypatch.setattr(
+        "intentcage.adapters.infer.read_apart", lambda task: [*map(Intent.of, apart.read(task).intents)]
+    )
 
 
 def contents(folder):
@@ -85,6 +97,7 @@ def test_a_command_gets_just_what_it_changes_and_works_with_that(rules, project,
         "touch /etc/x; cat /etc/hostname",
         "mkdir -p src; rm docs; find . -name '*.none' -delete",
         "curl localhost:8000 http://127.0.0.1/ http://10.0.0.1/ http://host.internal/ https://$host/",
+        'rm -rf "$UNSET"/* / ../*; touch $UNSET',
         "python3 script.py; ./run.sh a.txt",
         "",
     ],
@@ -114,7 +127,7 @@ def test_a_command_that_names_nothing_to_lease_gets_nothing(inferred, script):
         ("gcc -O2 -o prog main.c", "edit paths=prog"),
         ("ruff format src", "edit paths=.ruff_cache,src/**/*.py,src/**/*.pyi"),
         ("tool --output=r.csv https://example.org/x", "edit paths=r.csv; fetch hosts=example.org:443"),
-        ("rm docs/$name; touch $name.bak", "edit paths=docs,**/*.bak"),
+        ("read name; rm docs/$name; touch $name.bak", "edit paths=docs,**/*.bak"),
     ],
 )
 def test_common_tools_get_the_intents_of_their_work(inferred, script, intents):
@@ -125,6 +138,7 @@ def test_arguments_are_not_read_as_shell_text(inferred):
     assert inferred(["echo", "a", ">", "b"]) == ""
     assert inferred(["touch", "$x *"], cwd="src") == r'edit paths="src/$x \\*"'
     assert inferred(["sh", "-c", "echo > b"]) == "edit paths=b"
+    assert inferred("echo > $OUT/b", env={"OUT": "docs"}) == "edit paths=docs/b"
 
 
 def test_a_push_reaches_the_host_of_its_remote(inferred, project):

@@ -1,0 +1,74 @@
+"""A model as the proposer, behind an endpoint on the loopback, and the options of `intentcage run`."""
+
+import contextlib
+import http.server
+import itertools
+import json
+import threading
+import time
+
+import pytest
+
+from intentcage.adapters.infer.endpoint import EndpointProposer
+from intentcage.client import IntentcageError
+
+
+class Model(http.server.BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.asked.append((self.path, self.headers["Authorization"], body))
+        self.send_response(self.server.status)
+        self.send_header("Location", "/elsewhere")
+        self.end_headers()
+        with contextlib.suppress(OSError):
+            while self.server.says is None:
+                self.wfile.write(b" ")
+                time.sleep(0.05)
+            self.wfile.write(json.dumps({"choices": [{"message": {"content": self.server.says}}]}).encode())
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def model():
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Model) as server:
+        server.asked, server.status, server.url = [], 200, f"http://127.0.0.1:{server.server_port}/v1"
+        threading.Thread(target=server.serve_forever, args=[0.02]).start()
+        yield server
+        server.shutdown()
+
+
+def test_a_model_is_told_the_rules_and_its_answer_is_held_to_them(inferred, model, caplog):
+    model.says = '```json\n{"intents": ["edit paths=out", "read-secret paths=.env", "root", "build paths=a"]}\n```'
+    assert inferred("./job > log", proposer=EndpointProposer(model.url, "small", key="k")) == "edit paths=out"
+    ((path, key, body),) = model.asked
+    told = json.loads(body["messages"][1]["content"])
+    assert (path, key, body["model"]) == ("/v1/chat/completions", "Bearer k", "small")
+    assert (told["command"], told["draft"]) == ("./job > log", ["edit paths=log"])
+    assert {rule["name"] for rule in told["intents"]} == {"edit", "build", "commit", "fetch", "install"}
+    assert "may not ask for: read-secret" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("status", "says", "cause"),
+    [(307, "", "status 307"), (200, "Sure!", "not a list"), (200, "x" * (1 << 20), "length"), (200, None, "failed")],
+    ids=["redirect", "chatter", "flood", "drip"],
+)
+def test_when_the_model_fails_the_command_line_decides(inferred, model, caplog, status, says, cause):
+    model.status, model.says = status, says
+    proposer = EndpointProposer(model.url, "small", timeout=0.5 if says is None else 60)
+    assert inferred("touch x", proposer=proposer) == "edit paths=x"
+    assert cause in caplog.text and len(model.asked) <= 1
+
+
+def test_an_endless_proposer_is_cut_off(inferred):
+    assert inferred("true", proposer=lambda question: itertools.repeat("build")) == "; ".join(["build"] * 64)
+
+
+@pytest.mark.parametrize(
+    ("url", "key"), [("file:///a", None), ("http://[", None), ("http://a:b", None), ("http://a", "k\nX: y")]
+)
+def test_a_bad_url_or_key_is_an_error_at_once(url, key):
+    with pytest.raises(IntentcageError, match="the proposer's"):
+        EndpointProposer(url, "small", key=key)
