@@ -1,6 +1,7 @@
 """Measures the disk space under a sandbox's write leases. It reads only metadata, and follows no link."""
 
 import contextlib
+import errno
 import os
 import stat
 import threading
@@ -53,12 +54,13 @@ class Footprint:
             if not is_under(path, workspace):
                 top, root = b"/", os.open("/", os.O_PATH)
                 stack.callback(os.close, root)
-            while True:
+            fd = root
+            while path != top:
                 try:
                     stack.callback(os.close, fd := files.pin_beneath(root, path[len(top) :].lstrip(b"/")))
                     break
-                except OSError:
-                    if path == top:
+                except OSError as problem:
+                    if problem.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
                         raise
                     path = os.path.dirname(path)
             yield path, fd

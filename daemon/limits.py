@@ -76,7 +76,7 @@ class LimitWatch:
         if not command.gone:
             words = f"it used up its {format_duration(most)} of CPU time. To allow more, raise sandbox.cpu_time"
             command.limits.append(words)
-            await self._sandbox.commands.kill(command, words)
+            await self._sandbox.commands.stop(command, words)
 
     def _tmpfs_is_full(self) -> bool:
         try:

@@ -1,12 +1,11 @@
 """A command that meets a limit is told which, with its figure and the key to raise."""
 
-
 import pytest
 
 from intentcage.client import Client, Intent, IntentRefused
 from tests import support
 from tests.disks import tmpfs
-from tests.support import eventually, host, ok, py, records, sh
+from tests.support import host, ok, py, records, sh
 
 RULES = """
 version = 1
@@ -105,10 +104,12 @@ def test_cpu_time_is_counted_over_short_lived_children_and_for_each_command_alon
     assert ok(sleeper.communicate(b"alive")) == "alive"
 
 
-def test_a_background_process_is_held_to_the_cpu_time_of_its_command(box):
-    ok(box.run(sh("yes >/dev/null 2>&1 &")))
-    assert box.run(["pgrep", "yes"]).exit_code == 0
-    eventually(lambda: box.run(["pgrep", "yes"]).exit_code == 1)
+def test_a_background_process_is_held_to_the_cpu_time_of_its_command(box, log):
+    command = box.spawn(sh("exec 3<&0; (read _ <&3; exec yes >/dev/null) &"))
+    assert command.wait().exit_code == 0
+    command.stdin.close()
+    assert command.stderr.read() == b""  # which ends when the background process does
+    assert "sandbox.cpu_time" in records(log, "command.killed")[0]["reason"]
 
 
 @pytest.mark.parametrize(
@@ -167,6 +168,14 @@ def test_other_writers_holes_and_files_that_are_gone_are_not_charged(cage, ws):
 def test_a_large_file_that_is_only_touched_is_not_charged(box, ws):
     host(ws, "head -c 40M /dev/zero >out/old")
     assert box.run(sh("echo >>out/old"), intents=EDIT).limits == []
+
+
+def test_staged_work_counts_as_written(cage, ws):
+    with cage.sandbox(ws, stage=True) as box:
+        # The stages' file system is everyone's, so the command goes on until it is stopped.
+        result = box.run(py("import os, time\nf = os.open('out/a', os.O_CREAT | os.O_WRONLY)" + WRITE), intents=EDIT)
+    cage.stage(workspace=ws).discard()
+    assert "sandbox.written" in result.killed
 
 
 def test_a_full_disk_under_the_workspace_is_told(cage, top):
