@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from intentcage.daemon.cgroups import CommandGroup, DaemonGroup, SandboxGroup
 from intentcage.daemon.hierarchies import Place
 from intentcage.kernel import credentials, files, processes
-from intentcage.policy.rules import Floor, Limits, Rules
+from intentcage.policy.rules import Limits, Rules
 from intentcage.protocol.errors import IntentcageError
 
 _CHASE_SECONDS = 2
@@ -34,12 +34,8 @@ class NoDaemonGroup(DaemonGroup):
 
     def check(self, rules: Rules) -> str:
         """Refuse rules that set a limit which needs a cgroup. Returns the warning about the built-in ones."""
-        floor, built_in = rules.floor, Floor().limits
-        asked = [
-            f"sandbox.{key}"
-            for key in ("memory", "cpus")
-            if key in getattr(floor, "stated", ()) or getattr(floor.limits, key) != getattr(built_in, key)
-        ]
+        floor = rules.floor
+        asked = [f"sandbox.{key}" for key in ("memory", "cpus") if key in floor.stated]
         asked += ["sandbox.cpu_time"] * bool(floor.cpu_time)
         asked += [
             f"{rule.rule}.{key}"

@@ -1,0 +1,49 @@
+"""The tests of leases and containment once more, with a plain user as the controller and the daemon."""
+
+import re
+import subprocess
+
+import pytest
+
+from tests import support
+from tests.containment.attempts import CASES, SECRET
+from tests.containment.world import World
+from tests.rootless.plain import INTENTCAGE
+from tests.support import PYTHON
+
+# What is left out needs root to set up, or looks at ids and limits that a plain user does not have.
+PARTS = {
+    "daemon/test_lease_ending.py": "not deadline and not secret and not busy",
+    "daemon/test_descriptors.py": "not privilege",
+    "daemon/test_outside_trees.py": "not srv and (no_byte or severed or running_command or way_out)",
+    "containment/test_neighbours.py": "borrow or pid_1",
+    "rootless/as_plain_user.py": "",
+}
+KINDS = ("proc and dev", "set-uid", "outside", "own files", "floods")
+
+
+@pytest.mark.parametrize("part", PARTS)
+def test_it_holds_for_a_plain_user(plain, top, part):
+    support.give_to_nobody(top)
+    options = "-q --noconftest -p tests.rootless.fixtures -p no:cacheprovider --tb=short --timeout=200".split()
+    done = plain.run([PYTHON, "-m", "pytest", *options, plain.folder / "tests" / part, "-k", PARTS[part]], top)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert int(re.search(r"(\d+) passed", done.stdout)[1]) >= 5
+
+
+def test_the_attempts_that_a_shared_id_could_help_are_blocked(plain, top):
+    """Each attempt's control, with no sandbox, is in tests/containment."""
+    (out := top / "ws/out").mkdir(parents=True)
+    (out / "rules.toml").write_text('version = 1\nextends = "default"\n[sandbox]\nprocesses = 64\ndisk = "32MiB"\n')
+    support.give_to_nobody(top)
+    own = "--socket", out / "daemon.sock", "--rules", out / "rules.toml", "--log", out / "log.jsonl"
+    run = [*INTENTCAGE, "run", "-i", "edit paths=src/**,out/**", "-i", "commit", "--"]
+    keywords = plain.keywords(KEY=SECRET, INTENTCAGE_SOCKET=str(out / "daemon.sock"))
+    names = [name for name, (kind, _) in CASES.items() if kind in KINDS and name != "take_400_mib_of_memory"]
+    with subprocess.Popen([*INTENTCAGE, "daemon", *own], stderr=subprocess.PIPE, cwd="/", **keywords) as daemon:
+        try:
+            assert b"listening" in (line := daemon.stderr.readline()), line
+            assert [name for name in names if World(top)._attempt(name, run, keywords, harmless=True)] == []
+        finally:
+            daemon.terminate()
+    assert daemon.returncode == 0
