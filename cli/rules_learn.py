@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from intentcage.cli import report, rules_explain, rules_site, run
 from intentcage.cli.report import say
-from intentcage.client import Client, IntentRefused, Result, Sandbox
+from intentcage.client import Client, Result, Sandbox
 from intentcage.daemon import layout
 from intentcage.policy import hints, hosts, show
 from intentcage.policy.book import Rulebook
@@ -164,21 +164,14 @@ def _example(rules: Rules, rule: IntentRule, learner: Learner) -> str:
     return show.table(f"example.{rule.name}", {"intents": [rule.name], "allow": allow, "deny": deny})
 
 
-def _passes(book: Rulebook, rules: Rules, rule: IntentRule, arguments: argparse.Namespace, wanted: int) -> bool:
-    if arguments.once or arguments.connect:  # what was sent to a host cannot be thrown away
-        return True
-    try:
-        result, _ = _trial(_only(book, rules, rule), arguments, heard=False)
-    except IntentRefused as refusal:
-        say(f"the proposal could not be tried in a second run: {refusal}")
-        return False
-    if result.exit_code != wanted:
+def _passes(rules: Rules, arguments: argparse.Namespace) -> bool:
+    result, _ = _trial(rules, arguments, heard=False)
+    if result.exit_code:
         for line in report.lines(result):
             say(line.partition(" To ask:")[0].removesuffix(" No intent allows it."))
-        say(f"a second run, under this intent alone, exited with {result.exit_code}. Widen it where it was denied.")
-    elif not wanted:
-        say("a second run, under this intent alone, passed.")
-    return result.exit_code == wanted
+    outcome = f"exited with {result.exit_code}. Widen it where it was denied" if result.exit_code else "passed"
+    say(f"a second run, under this intent alone, {outcome}.")
+    return not result.exit_code
 
 
 def _require_free(name: str, rules: Rules) -> None:
@@ -218,7 +211,9 @@ def learn(arguments: argparse.Namespace) -> int:
     if rule is None:
         say("there is nothing to propose: the work used no right that an intent could add to the floor.")
         return int(bool(status))
-    passed = not arguments.argv or _passes(book, rules, rule, arguments, status)
     head = 'version = 1\nextends = "default"\n' * (arguments.rules is None)
     sys.stdout.buffer.write("\n".join([head, *show.intent(rule), _example(rules, rule, learner)]).encode())
-    return int(bool(status) or not passed)
+    sys.stdout.buffer.flush()
+    if arguments.argv and not (status or arguments.once or arguments.connect):  # what a host was sent stays sent
+        return int(not _passes(_only(book, rules, rule), arguments))
+    return int(bool(status))

@@ -1,6 +1,7 @@
 """Gathers a rules file and those that it includes into one document, in which order cannot matter."""
 
 import os
+from collections.abc import Collection
 from typing import Any, Protocol
 
 from intentcage.policy import load
@@ -76,7 +77,9 @@ class Gatherer:
         for table, path in listed:
             try:
                 if (source := self.source(path)) not in document.sources:
-                    self._check_listed(self._merge(document, source), source, base)
+                    # All built-in rules extend the default ones, so a file that `rules learn` wrote fits any of them.
+                    agreed = ["extends"] * bool(base and source.values.get("extends") in (base, "default"))
+                    self._check_listed(self._merge(document, source, agreed), source, base, agreed)
             except ValueError as problem:
                 table.complain("include", str(problem))
                 document.failed.add(("include",))
@@ -107,7 +110,7 @@ class Gatherer:
         if not table.sound("include"):
             document.failed.add(("include",))
 
-    def _merge(self, document: Document, source: Source) -> Table:
+    def _merge(self, document: Document, source: Source, agreed: Collection[str] = ()) -> Table:
         """Each key of a setting, and each named rule as a whole, may stand in one file."""
         alone = Document(source, self.problems).top
         load.check_version(alone)  # so that a file which was cut short to nothing is noticed
@@ -127,15 +130,19 @@ class Gatherer:
                     message = f"{dotted(keys)}: it also stands at {document.locate(keys, '').place}. Keep one of them."
                     document.note(Problem(source.name, source.line(keys), message))
 
-        merge(document.values, {key: value for key, value in source.values.items() if key not in _OWN_KEYS}, ())
+        merge(
+            document.values,
+            {key: value for key, value in source.values.items() if key not in (*_OWN_KEYS, *agreed)},
+            (),
+        )
         return alone
 
     @staticmethod
-    def _check_listed(alone: Table, source: Source, base: Any) -> None:
+    def _check_listed(alone: Table, source: Source, base: Any, agreed: Collection[str]) -> None:
         """Nobody notices when a file goes missing from a folder, so the rules must not be wider without it."""
         why = "the rules could grow wider if this file went missing from its folder. Name the file itself in `include`."
-        for key, value in source.values.items():
-            if key not in ("version", "intent", "example") and (key, value) != ("extends", base):
+        for key in source.values:
+            if key not in ("version", "intent", "example", *agreed):
                 alone.complain(key, why)
         if base in load.BUILT_IN:
             for name, table in alone.tables("intent"):

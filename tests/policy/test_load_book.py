@@ -99,6 +99,13 @@ def test_a_file_in_a_folder_may_forbid_once_it_is_named(book):
     assert book('include = ["d", "d/a.toml"]', d__a=FORBID).default.forbids
 
 
+def test_a_learnt_file_fits_into_a_folder_but_cannot_be_what_brings_the_forbids(book):
+    learnt = f'extends = "default"\n{INTENT}'
+    assert list(book('extends = "reviewer"\ninclude = ["d"]', d__a=learnt).default.intents) == ["descriptor", "notes"]
+    with pytest.raises(IntentcageError, match="extends: the rules could grow wider"):
+        book('include = ["d"]', d__a=learnt)
+
+
 def test_callers_get_their_own_intents_under_everyones_forbids_and_settings(book):
     callers = '[callers.team]\ngroups = ["50"]\nrules = "team.toml"\n[callers.one]\nusers = ["7"]\nrules = "one.toml"'
     main = f'extends = "default"\nnetwork.level = "none"\nbudget.leases = 3\nsandbox.cpus = 1\n{FORBID}\n{callers}'
