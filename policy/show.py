@@ -131,10 +131,12 @@ def intent(rule: IntentRule) -> Iterator[str]:
 
 
 def _floor(floor: Floor) -> str:
+    """A limit that the rules state is required of the machine, so one that they leave alone is only a comment."""
+    limits = _limits(floor.limits)
     entries: dict[str, Value] = {
         "profile": "strict" if floor.strict else None,
         "read": list(map(spelt, floor.read)),
-        **_limits(floor.limits),
+        **{key: value for key, value in limits.items() if key in floor.stated},
         "disk": _size(floor.disk),
         "written": _size(floor.written),
         "cpu_time": _duration(floor.cpu_time),
@@ -142,7 +144,8 @@ def _floor(floor: Floor) -> str:
         "capabilities": sorted(floor.capabilities),
         "agent_intents": sorted(floor.agent_intents),
     }
-    return table("sandbox", entries)
+    usual = (f"# {_entry(key, value)} (the default)\n" for key, value in limits.items() if key not in floor.stated)
+    return table("sandbox", entries) + "".join(usual)
 
 
 def _network(network: NetworkRules, secrets: bool) -> str:
