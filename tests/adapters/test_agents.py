@@ -77,6 +77,7 @@ def test_a_deep_agent_works_in_the_sandbox(ws, log, setup, asynchronous):
     import asyncio
 
     from deepagents import create_deep_agent
+    from deepagents.backends import CompositeBackend
     from langchain_core.language_models import GenericFakeChatModel
     from langchain_core.messages import AIMessage, ToolMessage
 
@@ -97,6 +98,8 @@ def test_a_deep_agent_works_in_the_sandbox(ws, log, setup, asynchronous):
     ]
     script = [AIMessage("", tool_calls=[{"name": n, "args": a, "id": f"c{i}"}]) for i, (n, a) in enumerate(calls)]
     with IntentcageSandbox(ws, **setup) as backend:
+        if asynchronous:
+            backend = CompositeBackend(backend, {}, artifacts_root="/tmp")
         agent = create_deep_agent(Model(messages=iter([*script, "done"])), backend=backend)
         task = {"messages": [("user", "go")]}
         state = asyncio.run(agent.ainvoke(task)) if asynchronous else agent.invoke(task)
