@@ -116,7 +116,7 @@ def _apply(stage: Stage, paths: list[str] | None, force: bool) -> int:
         for refused in problem.refused[:_MOST_REFUSALS]:
             say(f"did not apply {refused.path}: {refused.reason}")
         conflicts = any(refused.reason.endswith("meanwhile") for refused in problem.refused)
-        advice = " To overwrite the host's files: intentcage apply --force PATH" * conflicts
+        advice = " --force overwrites what has changed on the host." * conflicts
         say(f"applied {_count(len(problem.applied))} and refused {len(problem.refused)}.{advice}")
         return 1
     if applied:
@@ -126,10 +126,15 @@ def _apply(stage: Stage, paths: list[str] | None, force: bool) -> int:
     return 0
 
 
+def _folder_within(stage: Stage) -> str:
+    """This folder, if it lies in the workspace."""
+    here = os.path.realpath("/proc/self/cwd")
+    return here if (here + "/").startswith(stage.workspace + "/") else ""
+
+
 def _paths(stage: Stage, given: list[str]) -> list[str] | None:
     """They start at this folder or, if that lies outside the workspace, at the workspace."""
-    here = os.path.realpath("/proc/self/cwd")
-    start = here if (here + "/").startswith(stage.workspace + "/") else ""
+    start = _folder_within(stage)
     return [path and os.path.join(start, path) for path in given] or None
 
 
@@ -158,5 +163,7 @@ def summary(stage: Stage, *, named: bool, own_daemon: bool) -> str:
         return str(problem)
     if not changes:
         return "nothing is staged."
-    flags = f" --stage {stage.name}" * named + " --embedded" * (own_daemon and os.geteuid() != 0)
+    flags = f" --stage {stage.name}" * (named or not _folder_within(stage)) + " --embedded" * (
+        own_daemon and os.geteuid() != 0
+    )
     return f"{_count(changes)} staged. Next: intentcage diff{flags}, then apply or discard."

@@ -26,7 +26,9 @@ class Overlay:
         self.lower, self.folder = Tree(lower), Tree(folder)
         self.checkpoint: Entry | None = None
         # Every option that a kernel's configuration could turn on is spelt out, since they change the format on disk.
-        options: dict[str, str | None] = {"index": "off", "metacopy": "off", "xino": "on"}
+        options: dict[str, str | None] = {"index": "off", "metacopy": "off"}
+        # With xino, files and folders show one device. On one file system they do anyway, and the kernel warns.
+        options["xino"] = "off" if os.fstat(lower).st_dev == os.fstat(folder).st_dev else "on"
         # Without root the kernel cannot note that a folder was renamed.
         options |= {"userxattr": None} if header.marks == "user" else {"redirect_dir": "on"}
         options |= {"lowerdir": "/lower", "upperdir": f"/stage/{UPPER.decode()}", "workdir": f"/stage/{WORK.decode()}"}
