@@ -96,7 +96,7 @@ def _copy(source: io.BufferedReader, *, heard: bool) -> None:
 
 def _run(box: Sandbox, arguments: argparse.Namespace, *, heard: bool) -> Result:
     """The command's output goes to standard error, if `heard`: standard output is for the proposal."""
-    env, timeout = run._environment(arguments.env), run._seconds("--timeout", arguments.timeout)
+    env, timeout = run.environment(arguments.env), run.seconds("--timeout", arguments.timeout)
     with box:  # and with it whatever still holds the output
         command = box.spawn(arguments.argv, intents=[arguments.name], env=env, timeout=timeout, merge_output=True)
         command.stdin.close()

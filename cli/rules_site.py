@@ -40,7 +40,7 @@ def counted(count: int, word: str) -> str:
 
 def rulebook(path: str | None) -> Rulebook:
     """Without a file, the rules that `intentcage run` would meet."""
-    if path is not None or not core._is_set_up():
+    if path is not None or not core.is_set_up():
         return rules_file.read(path)
     with Client.connect() as cage:
         in_force = cage.rules()

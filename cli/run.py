@@ -5,7 +5,7 @@ import contextlib
 import os
 import signal
 
-from intentcage.cli import report, streams
+from intentcage.cli import inferring, report, streams
 from intentcage.cli.prompt import Prompt
 from intentcage.client import Client, Command, Intent, Request, Sandbox
 from intentcage.protocol.errors import IntentcageError
@@ -14,6 +14,7 @@ _EXAMPLES = """examples:
   intentcage run -- pytest                             read the workspace, change nothing
   intentcage run -i 'edit paths=src/**,notes.txt ttl=30s' -- sh fix.sh
   intentcage run -i commit --why 'save the fix' -- git commit -am 'Fix the parser'
+  intentcage run --infer -- sh -c 'sort a > b'         lease what the command line names
   intentcage run -i 'descriptor fd=3 ttl=5s' -- sh -c 'date >&3' 3>>dates.txt
 """
 _PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
@@ -40,10 +41,11 @@ def add_arguments(name: str, parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--label", action="append", default=[], help="private, untrusted or way-out: what the model has elsewhere"
     )
+    inferring.add_arguments(parser)
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
 
-def _environment(settings: list[str]) -> dict[str, str]:
+def environment(settings: list[str]) -> dict[str, str]:
     env = {}
     for setting in settings:
         name, equals, value = setting.partition("=")
@@ -52,7 +54,7 @@ def _environment(settings: list[str]) -> dict[str, str]:
     return env
 
 
-def _seconds(flag: str, text: str | None) -> float | None:
+def seconds(flag: str, text: str | None) -> float | None:
     if text is None:
         return None
     from intentcage.policy.units import parse_duration
@@ -81,7 +83,7 @@ def _tell_of(request: Request) -> None:
 
 def _sandbox(cage: Client, arguments: argparse.Namespace, prompt: Prompt | None) -> Sandbox:
     approve = prompt.ask if prompt else None if cage.is_embedded else _tell_of
-    name, idle = arguments.sandbox, _seconds("--idle", arguments.idle)
+    name, idle = arguments.sandbox, seconds("--idle", arguments.idle)
     if name and cage.is_embedded:
         raise IntentcageError("--sandbox needs a running daemon and no --rules: an embedded one ends with this command")
     stage = arguments.stage if arguments.stage_name is None else arguments.stage_name
@@ -114,7 +116,7 @@ def run(arguments: argparse.Namespace) -> int:
     argv = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
     if not argv:
         raise IntentcageError("there is no command to run. Put it after --, as in: intentcage run -- ls")
-    intents, env, timeout = _intents(arguments), _environment(arguments.env), _seconds("--timeout", arguments.timeout)
+    intents, env, timeout = _intents(arguments), environment(arguments.env), seconds("--timeout", arguments.timeout)
     terminal = streams.wants_terminal()
     merged = os.path.sameopenfile(1, 2)  # then their order matters
     with contextlib.ExitStack() as stack:
@@ -125,10 +127,12 @@ def run(arguments: argparse.Namespace) -> int:
             report.say(warning)
         if arguments.label:
             box.label(*arguments.label, why=arguments.why)
+        cwd = _start_folder(box, arguments)
+        intents += inferring.intents(arguments, argv, cage, box.workspace, cwd, env)
         command = box.spawn(
             argv,
             intents=intents,
-            cwd=_start_folder(box, arguments),
+            cwd=cwd,
             env=env,
             timeout=timeout,
             terminal=streams.terminal_size() if terminal else False,

@@ -74,7 +74,7 @@ def _check_keywords(given: Mapping[str, object], known: Collection[str]) -> None
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
 
 
-def _is_set_up() -> bool:
+def is_set_up() -> bool:
     try:
         return bool(os.environ.get("INTENTCAGE_SOCKET") or os.lstat(DEFAULT_SOCKET))
     except OSError as problem:
@@ -119,7 +119,7 @@ class Daemon:
 
     @classmethod
     def found(cls, rules: StrPath | None, log: StrPath | None) -> "Steps[Daemon]":
-        return cls.embed(rules, log) if rules is not None or not _is_set_up() else cls.connect(None)
+        return cls.embed(rules, log) if rules is not None or not is_set_up() else cls.connect(None)
 
     def call(self, request: m.Strict, kind: type[T]) -> Steps[T]:
         return (yield from self.connections.call(request, kind))[0]

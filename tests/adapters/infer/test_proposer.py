@@ -72,3 +72,30 @@ def test_an_endless_proposer_is_cut_off(inferred):
 def test_a_bad_url_or_key_is_an_error_at_once(url, key):
     with pytest.raises(IntentcageError, match="the proposer's"):
         EndpointProposer(url, "small", key=key)
+
+
+def test_run_infers_from_the_command_line_the_reasoning_or_a_model(cli, ws, top, model):
+    (ws / "job").write_text("echo done > $1")
+    assert cli("run", "--", "touch", "a").returncode == 1
+    done = cli("run", "--infer", "--show-inferred", "--env", "F=a", "--", "sh", "-c", "touch $F")
+    assert (done.returncode, done.stderr) == (0, "intentcage: inferred edit paths=a\n")
+    (top / "thoughts").write_text("The job writes b.txt.")
+    assert cli("run", "--infer", "--reasoning-file", top / "thoughts", "--", "sh", "job", "b.txt").returncode == 0
+    model.says = '{"intents": ["edit paths=c"]}'
+    asking = ("--proposer", model.url, "--proposer-model", "small")
+    assert cli("run", "--infer", *asking, "--", "sh", "job", "c", env={"INTENTCAGE_PROPOSER_KEY": "k"}).returncode == 0
+    assert model.asked[0][1] == "Bearer k"
+    assert sorted(path.name for path in ws.iterdir()) == ["a", "b.txt", "c", "job"]
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ("--reasoning x", "--reasoning needs --infer"),
+        ("--infer --reasoning-file missing", "cannot read the reasoning in missing: No such file or directory"),
+        ("--infer --proposer-model small", "--proposer and --proposer-model go together"),
+    ],
+)
+def test_run_names_an_option_that_makes_no_sense(cli, options, said):
+    done = cli("run", *options.split(), "--", "true")
+    assert (done.returncode, done.stderr) == (125, f"intentcage: {said}\n")
