@@ -163,7 +163,10 @@ class Commands:
         self._forget(command)
 
     async def _strike(self, command: Command) -> None:
-        command.group.kill()
+        try:
+            command.group.kill()
+        except OSError as problem:  # no descriptor is free. The death of PID 1 takes none
+            self._sandbox.fail(problem)
         if not command.pid:  # it may not have joined its cgroup yet
             with contextlib.suppress(Gone):
                 await self._sandbox.parts.init.send(init.Signal(command.id, signal.SIGKILL))
