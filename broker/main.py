@@ -42,11 +42,6 @@ class _Broker:
         self._sandbox = sandbox
         self._workers = Workers(sandbox)
         self._handlers: dict[int, tuple[str, traps.Handler]] = {}
-        self._expect(sandbox.setup.trapped)
-
-    def _expect(self, trapped: dict[int, str]) -> None:
-        named = {trap.name: trap.handler for trap in traps.table(True, self._sandbox.floor.without)}
-        self._handlers.update({number: (name, named[name]) for number, name in trapped.items()})
 
     def obey(self, ticket: int, order: messages.Order, fds: list[int]) -> Done:
         sandbox = self._sandbox
@@ -56,7 +51,8 @@ class _Broker:
                 start_thread(lambda: loop.serve(command, self._handlers, self._workers))
             case messages.SetRules():
                 sandbox.set_rules(order.rules, order.places)
-                self._expect(order.trapped)
+                named = traps.handlers(sandbox.floor.without)
+                self._handlers.update({number: (name, named[name]) for number, name in order.trapped.items()})
             case messages.SetHome() if order.command in sandbox.commands:
                 home = set() if order.device is None else {order.device}
                 sandbox.commands[order.command].private_devices = sandbox.private_devices | home

@@ -23,19 +23,16 @@ class Order(msgspec.Struct, frozen=True):
 class Setup(Order, frozen=True):
     """With a pidfd of the sandbox's PID 1, and the agent's listening socket if the rules allow one."""
 
-    rules: Rules
-    places: Places
     groups: tuple[int, ...]
     uid: int
     scratch_device: int
     own_devices: frozenset[int]
     landlock_guards_sockets: bool
     own_filter: bytes
-    trapped: dict[int, str]
 
 
 class SetRules(Order, frozen=True):
-    """After a reload. `trapped` is for the commands that start from now on."""
+    """Before the first command, and after each reload. `trapped` is for the commands that start from now on."""
 
     rules: Rules
     places: Places

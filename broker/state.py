@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from intentcage.broker.holds import Holds
 from intentcage.broker.link import Link
-from intentcage.broker.messages import AddLease, Setup, Sought, Tree
+from intentcage.broker.messages import RUN, AddLease, Setup, Sought, Tree
 from intentcage.broker.records import Recorder
 from intentcage.kernel import clock
 from intentcage.kernel.channel import Channel, close_each
@@ -71,7 +71,7 @@ class Sandbox:
 
     def __init__(self, setup: Setup, link: Link, opened_proc: int) -> None:
         self.setup, self.link = setup, link
-        self.set_rules(setup.rules, setup.places)
+        self.set_rules(Rules(), Places(RUN, RUN))  # no command comes before the real ones
         self.recorder = Recorder(link, lambda: self.policy)
         self.holds = Holds()
         self.labels = frozenset({WAY_OUT})  # a lease with no other label needs no hold

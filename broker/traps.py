@@ -3,6 +3,7 @@
 Each row has a call's name and a function that takes its arguments from the registers `a` to its handler.
 """
 
+import functools
 import os
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -144,3 +145,8 @@ def table(reads: bool, without: frozenset[Group]) -> list[Trap]:
         _never_with("seccomp", 1, FLAG_NEW_LISTENER),  # once ours is closed, a newer one could continue our traps
         *(Trap(name, lambda c, a: groups.never(c)) for name in NEVER),
     ]
+
+
+@functools.cache
+def handlers(without: frozenset[Group]) -> dict[str, Handler]:
+    return {trap.name: trap.handler for trap in table(True, without)}

@@ -93,4 +93,6 @@ def main() -> NoReturn:
     except BrokenPipeError:  # as in `intentcage log | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         status = 141
+    if words[:1] == ["run"]:  # all is closed and written, and tearing Python down would take longer than the command
+        os._exit(status)
     sys.exit(status)

@@ -1,4 +1,4 @@
-"""Builds one sandbox: its cgroup, its PID 1 with the tree and the namespaces, and its broker."""
+"""Builds one sandbox: takes or makes a hull, and furnishes it with the caller's trees, home and rules."""
 
 import contextlib
 import os
@@ -6,34 +6,31 @@ import socket
 from collections.abc import AsyncIterator
 from typing import NamedTuple
 
-import msgspec
-
-from intentcage.broker import allowed, filters
-from intentcage.broker.messages import Setup
-from intentcage.daemon import init, plan
+from intentcage.broker import filters
+from intentcage.broker.messages import SetRules
+from intentcage.daemon import ids, layout, plan
 from intentcage.daemon.broker_link import BrokerLink
 from intentcage.daemon.caller import Caller
 from intentcage.daemon.cgroups import SandboxGroup
 from intentcage.daemon.children import Child
 from intentcage.daemon.host import Host
+from intentcage.daemon.hull import Hull
 from intentcage.daemon.indexes import Indexes
-from intentcage.daemon.layout import Step
-from intentcage.daemon.no_cgroups import NoDaemonGroup, NoSandboxGroup
+from intentcage.daemon.no_cgroups import NoDaemonGroup
 from intentcage.daemon.outside import certificates
 from intentcage.daemon.site import Site
+from intentcage.daemon.spare import Spares
 from intentcage.daemon.threads import in_own_thread
 from intentcage.daemon.views import Views
-from intentcage.daemon.warm import BROKER, INIT
-from intentcage.kernel import credentials, files, namespaces
+from intentcage.kernel import landlock, namespaces
 from intentcage.policy.decide import decides_reads
 from intentcage.policy.network import PLACEHOLDER
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.messages import CreateSandbox
 
-FROM_INIT = msgspec.msgpack.Decoder(init.FromInit)
-
 
 class Parts(NamedTuple):
+    id: str
     site: Site
     cgroup: SandboxGroup
     init: Child
@@ -54,99 +51,72 @@ class Parts(NamedTuple):
         return self.site.identity.owner
 
 
+def _furnish(hull: Hull, site: Site, home_contents: list[tuple[bytes, bytes]]) -> None:
+    """In a thread of its own."""
+    # The workspace has a Landlock rule of its own because a lease's mount of it hangs in another tree.
+    landlock.allow(hull.ruleset, site.identity.workspace_tree, landlock.READING)
+    with contextlib.ExitStack() as stack:
+        stack.callback(os.close, namespace := os.open(f"/proc/{hull.init.pid}/ns/mnt", os.O_RDONLY))
+        stack.enter_context(namespaces.visiting(namespace))
+        try:
+            tree = stack.enter_context(contextlib.closing(layout.Tree(hull.root, site.identity.owner, hull.devices)))
+            tree.furnish(plan.host_trees(site.trees, site.aliases), home_contents)
+        except layout.StepFailed as problem:
+            raise IntentcageError(f"cannot build the sandbox: {problem}") from None
+
+
 @contextlib.asynccontextmanager
 async def build(
-    host: Host, name: str, caller: Caller, request: CreateSandbox, own_files: list[bytes]
+    host: Host, spares: Spares, caller: Caller, request: CreateSandbox, own_files: list[bytes]
 ) -> AsyncIterator[Parts]:
-    floor = host.rules.floor
+    floor, rules = host.rules.floor, host.rules.intents.values()
     warnings = [host.cgroup.check(host.rules)] if isinstance(host.cgroup, NoDaemonGroup) else []
     home_contents, indexes = plan.home_contents(request.git_identity), Indexes(request.indexes or [])
-    rules = host.rules.intents.values()
     env = {each.placeholder: PLACEHOLDER for rule in rules for each in rule.reach.credentials if each.placeholder}
     if any(rule.uses_indexes for rule in rules):
         home_contents, env = home_contents + indexes.home_contents, env | indexes.env
-    certificate, key, trust = b"", b"", list[Step]()
-    if host.outside.opens_tls:
-        from intentcage.relay import authority  # slow to load, and not every daemon needs it
-
-        certificate, key = authority.create()
-    if certificate or host.outside.extra_authorities:
-        trust, variables = plan.trust(host.outside.authorities, host.outside.extra_authorities, certificate)
-        env |= variables
     async with contextlib.AsyncExitStack() as stack:
         held = stack.enter_context(contextlib.ExitStack())
         if request.stage is not None:  # to unmount an overlay and tidy its stage takes a while
             stack.push_async_callback(in_own_thread, held.close)
+        if spare := await spares.take(host):
+            held.push(spare.reservation)
+            stack.push_async_callback(spare.hull.aclose)
+        uid = spare.hull.ids.uid if spare else ids.reserve(held)
 
-        def own(fd: int) -> int:
-            held.callback(os.close, fd)
-            return fd
+        def open_site() -> Site:
+            site = Site(held, caller, uid, host.rules, request, own_files, indexes, host.stages)
+            if spare and spare.hull.ids == site.identity.ids:
+                _furnish(spare.hull, site, home_contents)
+            return site
 
-        site = await in_own_thread(lambda: Site(held, caller, host.rules, request, own_files, indexes, host.stages))
-        identity = site.identity
+        site = await in_own_thread(open_site)
         site.warnings += warnings
-        cgroup = NoSandboxGroup() if isinstance(host.cgroup, NoDaemonGroup) else SandboxGroup(host.cgroup, name)
-        stack.callback(cgroup.remove)
-        cgroup.limit(floor.limits)
-        first = await stack.enter_async_context(
-            contextlib.aclosing(await host.launcher.fork(INIT, "the sandbox's PID 1"))
-        )
-        if isinstance(cgroup, NoSandboxGroup):
-            cgroup.init = own(os.dup(first.handle))
-        agent = bool(floor.agent_intents)
-        order = init.Build(
-            steps=trust + plan.steps(identity, list(site.trees), site.aliases, cgroup.shown, agent=agent),
-            disk=floor.disk,
-            uid=identity.uid,
-            groups=identity.groups,
-            hostname=plan.HOSTNAME,
-            workspace=site.places.workspace,
-            home_contents=home_contents,
-            agent=agent,
-            landlock_guards_sockets=host.landlock_guards_sockets,
-            exceptions=filters.exceptions_filter(host.landlock_guards_sockets),
-            most_processes=floor.limits.processes if isinstance(cgroup, NoSandboxGroup) else 0,
-        )
-        await first.send(order, list(site.trees.values()))
-        child = await stack.enter_async_context(
-            contextlib.aclosing(await host.launcher.fork(BROKER, "the sandbox's broker"))
-        )
+        if spare and spare.hull.ids == site.identity.ids:
+            hull = spare.hull
+        else:
+            if spare:
+                await spare.hull.aclose()
+            hull = await Hull.make(host, site.identity.ids)
+            stack.push_async_callback(hull.aclose)
+            await in_own_thread(lambda: _furnish(hull, site, home_contents))
         compiled = filters.command_filter(decides_reads(host.rules, site.places), floor.without, floor.strict)
-        built, fds = await first.receive(FROM_INIT, descriptors=True)
-        if not isinstance(built, init.Built):
-            raise IntentcageError(f"cannot build the sandbox: {built.message}")
-        resolver = held.enter_context(socket.socket(fileno=fds[0]))
-        writable_root, *agent_socket = map(own, fds[1:])
-        if not credentials.rootless():  # there PID 1 has mapped its one id itself
-            namespaces.write_id_maps(first.pid, [(identity.uid, identity.uid, 1)], [(g, g, 1) for g in identity.groups])
-        root = own(os.open(f"/proc/{first.pid}/root", os.O_PATH))
-        setup = Setup(
-            rules=host.rules,
-            places=site.places,
-            groups=identity.groups,
-            uid=identity.uid,
-            scratch_device=built.scratch_device,
-            own_devices=built.own_devices,
-            landlock_guards_sockets=host.landlock_guards_sockets,
-            own_filter=filters.own_filter(allowed.BROKER),
-            trapped=compiled.trapped,
-        )
-        broker = BrokerLink(child)
-        await broker.send(setup, [first.handle, *agent_socket])
-        views, devpts = Views(site, root, writable_root), own(files.pin_beneath(root, b"dev/pts"))
+        await hull.broker.send(SetRules(host.rules, site.places, compiled.trapped))
+        spares.renew(host, len(site.identity.groups))
         yield Parts(
+            hull.id,
             site,
-            cgroup,
-            first,
-            broker,
-            views,
-            devpts,
+            hull.cgroup,
+            hull.init,
+            hull.broker,
+            Views(site, hull.root, hull.writable_root),
+            hull.devpts,
             compiled.program,
             home_contents,
-            env | (request.env or {}),
-            resolver,
+            env | hull.env | (request.env or {}),
+            hull.resolver,
             indexes,
             certificates(request.index_authorities or ""),
-            key,
+            hull.authority_key,
             warnings,
         )

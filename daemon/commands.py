@@ -16,7 +16,7 @@ from intentcage.broker import messages as orders
 from intentcage.daemon import init, plan, records, streams
 from intentcage.daemon.children import Gone
 from intentcage.daemon.command import Command
-from intentcage.daemon.lease import Asking, Lease
+from intentcage.daemon.lease import Admitted, Asking, Lease
 from intentcage.daemon.no_cgroups import command_group
 from intentcage.daemon.start import Launch
 from intentcage.kernel import files, processes
@@ -76,9 +76,7 @@ class Commands:
             leases: list[Lease] = []
             try:
                 sandbox.limits.begin(command)
-                for admitted in granted:
-                    leases.append(await sandbox.leases.grant(admitted))
-                ends = await self._start(command, request, launch, leases, outer)
+                ends = await self._start(command, request, launch, granted, leases, outer)
             except Exception:
                 await self._strike(command)
                 for lease in leases:
@@ -97,12 +95,21 @@ class Commands:
         command: Command,
         request: messages.Spawn,
         launch: Launch,
+        granted: list[Admitted],
         leases: list[Lease],
         outer: contextlib.ExitStack,
     ) -> list[int]:
+        """Fills `leases`. They are granted while the new process gives up its rights, unless it starts with one."""
         sandbox, parts = self._sandbox, self._sandbox.parts
+
+        async def grant() -> None:
+            for admitted in granted[len(leases) :]:
+                leases.append(await sandbox.leases.grant(admitted))
+
+        if any(admitted.rights.handover for admitted in granted):
+            await grant()
         ours, theirs = socket.socketpair()
-        with ours, trio.move_on_after(START_SECONDS):
+        with ours, trio.move_on_after(START_SECONDS) as patience:
             with theirs, contextlib.ExitStack() as inner:
                 made = streams.make(request, parts.devpts, parts.owner, inner, outer)
                 handed = [
@@ -119,6 +126,9 @@ class Commands:
                 file.seek(0)
                 fds = [file.fileno(), theirs.fileno(), *numbered.values(), *command.group.doors(inner)]
                 await parts.init.send(init.Start(command.id), fds)
+            patience.deadline = math.inf  # a grant has its own patience, and must not be cut short
+            await grant()
+            patience.relative_deadline = START_SECONDS
             await self._adopt(command, int(await _status(ours, expected=True)), ours)
             for lease in leases:
                 lease.in_place.set()
@@ -150,11 +160,11 @@ class Commands:
             command.timed_out = True
             await self.kill(command, f"it ran for longer than its timeout of {timeout:g}s")
         sandbox.host.desk.withdraw(sandbox, command.id)
+        flushing = None if command.gone else await sandbox.parts.broker.send(orders.Flush(command.id))
         await sandbox.leases.end_all(Cause.COMMAND_ENDED, command)
         await sandbox.leases.settle()
-        if not command.gone:
-            flushed = await sandbox.parts.broker.order(orders.Flush(command.id))
-            command.floor_calls = max(command.floor_calls, flushed.count)
+        if flushing:
+            command.floor_calls = max((await sandbox.parts.broker.wait(flushing)).count, command.floor_calls)
         await sandbox.limits.explain(command)
         outcome = command.outcome()
         ended = command.id, outcome.exit_code, command.timed_out, command.killed, command.denied, command.floor_calls

@@ -10,6 +10,7 @@ import os
 import pwd
 import struct
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 from intentcage.daemon.caller import Caller
 from intentcage.kernel import credentials, mounts, namespaces
@@ -59,6 +60,16 @@ def reserve(stack: contextlib.ExitStack) -> int:
     raise IntentcageError(f"no host id from {SANDBOX_IDS[0]} to {SANDBOX_IDS[-1]} is free for a sandbox")
 
 
+class Ids(NamedTuple):
+    uid: int
+    groups: tuple[int, ...]  # the first is the primary one
+
+
+def usual(uid: int, groups: int) -> Ids:
+    """For a reserved id, and an owner with that many groups."""
+    return Ids(uid, (os.getegid(),) if credentials.rootless() else (uid, *GROUP_IDS[: groups - 1]))
+
+
 def with_the_rest(pairs: Mapping[int, int]) -> Iterator[IdRange]:
     """These pairs, and every other id as itself: a file with an id that is left out cannot be written."""
     yield from ((disk, seen, 1) for disk, seen in pairs.items())
@@ -83,15 +94,12 @@ def _owner(caller: Caller, tree: os.stat_result) -> tuple[int, tuple[int, ...]]:
 class Identity:
     """The ids of one sandbox. They are the same inside its user namespace and on the host."""
 
-    def __init__(self, stack: contextlib.ExitStack, caller: Caller, workspace: int) -> None:
+    def __init__(self, stack: contextlib.ExitStack, caller: Caller, reserved: int, workspace: int) -> None:
         self._stack, self._caller = stack, caller
         self._maps: dict[tuple[int, tuple[int, ...]], int] = {}
         owner, groups = _owner(caller, os.fstat(workspace))
-        self.uid = reserve(stack)
-        self.groups = (self.uid, *GROUP_IDS[: len(groups) - 1])
+        self.uid, self.groups = usual(reserved, len(groups))
         self.idmapped = not credentials.rootless()
-        if not self.idmapped:
-            self.groups = (os.getegid(),)
         self.workspace_tree = mounts.clone(workspace, mounts.NOSUID | mounts.NODEV | mounts.RDONLY)
         stack.callback(os.close, self.workspace_tree)
         if not self.map(self.workspace_tree, workspace):
@@ -101,6 +109,10 @@ class Identity:
                     "have to run as root. Give the workspace to another user, or move it to ext4, xfs or btrfs."
                 )
             self.uid, self.groups, self.idmapped = owner, tuple(gid for gid in groups if gid) or (self.uid,), False
+
+    @property
+    def ids(self) -> Ids:
+        return Ids(self.uid, self.groups)
 
     @property
     def owner(self) -> tuple[int, int]:

@@ -16,22 +16,17 @@ import msgspec
 
 from intentcage.broker.messages import AGENT_SOCKET
 from intentcage.daemon import layout, start
-from intentcage.kernel import credentials, files, landlock, namespaces, seccomp
+from intentcage.kernel import credentials, landlock, namespaces, seccomp
 from intentcage.kernel.channel import Channel, close_each
 from intentcage.protocol.relay import RESOLVER
-from intentcage.protocol.words import printable
 
 
 class Build(msgspec.Struct, frozen=True):
-    """With a descriptor for each Attach step."""
-
     steps: list[layout.Step]
     disk: int
     uid: int
     groups: tuple[int, ...]
     hostname: str
-    workspace: bytes
-    home_contents: list[tuple[bytes, bytes]]
     agent: bool
     landlock_guards_sockets: bool
     exceptions: bytes  # the compiled filter
@@ -48,7 +43,7 @@ class Signal(msgspec.Struct, frozen=True):
 
 
 class Built(msgspec.Struct, frozen=True, tag=True):
-    """With the resolver's socket, the writable twin of the root, and the agent's listening socket if there is one."""
+    """With the resolver's socket, the Landlock ruleset, the root's writable twin, and any socket for the agent."""
 
     scratch_device: int
     own_devices: frozenset[int]
@@ -66,46 +61,28 @@ class Exited(msgspec.Struct, frozen=True, tag=True):
 FromInit = Built | Failed | Exited
 
 
-class _StepFailed(Exception):
-    pass
-
-
-@contextlib.contextmanager
-def _step(name: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as problem:
-        raise _StepFailed(f"could not {name}: {problem.strerror}") from None
-
-
-def _build_tree(build: Build, trees: list[int]) -> tuple[Built, list[int]]:
+def _build_tree(build: Build) -> tuple[Built, list[int]]:
     owner = build.uid, build.groups[0]
     os.umask(0o022)
-    with _step("make a mount namespace"):
+    with layout.doing("make a mount namespace"):
         namespaces.unshare(namespaces.CLONE_NEWNS)
-        builder = layout.Builder(trees, build.disk, owner)
-    for step in build.steps:
-        with _step(f"set up {printable(os.fsdecode(step.path))} ({type(step).__name__})"):
-            builder.apply(step)
-    close_each(trees)
+        builder = layout.Builder(build.disk, owner)
+    builder.apply(build.steps)
     fds = []
-    with _step("furnish the sandbox"):
-        home = files.pin_beneath(builder.root, layout.HOME[1:])
-        layout.furnish_home(home, build.home_contents, owner)
-        os.close(home)
-        if build.agent:
+    if build.agent:
+        with layout.doing("make the agent's socket"):
             listening = socket.socket(socket.AF_UNIX)
             listening.bind(AGENT_SOCKET[1:])
             os.chown(AGENT_SOCKET[1:], *owner)
             listening.listen()
             fds.append(listening.detach())
-    with _step("enter the new root"):
+    with layout.doing("enter the new root"):
         return Built(builder.scratch_device, builder.own_devices), [builder.finish(), *fds]
 
 
 def _isolate(build: Build) -> int:
     """Returns the Landlock ruleset for commands."""
-    with _step("make a user namespace"):
+    with layout.doing("make a user namespace"):
         # The namespace must belong to the sandbox's id: that is what lets the broker read a command's arguments.
         if credentials.rootless():
             namespaces.enter_own_user_namespace()  # for the broker, whose id owns every other sandbox's namespace too
@@ -114,20 +91,18 @@ def _isolate(build: Build) -> int:
             credentials.become(build.uid, build.groups, keep_capabilities=True)
             namespaces.unshare(namespaces.CLONE_NEWUSER)
         credentials.set_dumpable(False)
-    with _step("make the network, IPC, UTS and cgroup namespaces"):
+    with layout.doing("make the network, IPC, UTS and cgroup namespaces"):
         namespaces.unshare(
             namespaces.CLONE_NEWNET | namespaces.CLONE_NEWIPC | namespaces.CLONE_NEWUTS | namespaces.CLONE_NEWCGROUP
         )
         namespaces.raise_loopback()
         socket.sethostname(build.hostname)
-    with _step("make a Landlock ruleset"):
-        # Nothing but a few devices can be written, made or removed: the broker does that, even in /tmp. The workspace
-        # has a rule of its own because a lease's mount of it hangs in another tree.
-        reading = landlock.EXECUTE | landlock.READ_FILE | landlock.READ_DIR
-        rights = [(b"/", reading), (build.workspace, reading)]
+    with layout.doing("make a Landlock ruleset"):
+        # Nothing but a few devices can be written, made or removed: the broker does that, even in /tmp.
+        rights = [(b"/", landlock.READING)]
         rights += [(path, landlock.WRITE_FILE) for path in (*layout.DEVICES, b"/dev/pts")]
         ruleset = landlock.ruleset(rights, unix_sockets=build.landlock_guards_sockets)
-    with _step("load a seccomp filter"):
+    with layout.doing("load a seccomp filter"):
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         seccomp.load(build.exceptions)
     return ruleset
@@ -135,18 +110,18 @@ def _isolate(build: Build) -> int:
 
 def main(channel: Channel) -> None:
     credentials.set_name(b"intentcage-init")
-    payload, trees = channel.receive()
-    build: Build = pickle.loads(payload)
+    build: Build = pickle.loads(channel.receive()[0])
     try:
-        built, fds = _build_tree(build, trees)
+        built, fds = _build_tree(build)
         ruleset = _isolate(build)
-    except _StepFailed as problem:
+    except layout.StepFailed as problem:
         channel.send(msgspec.msgpack.encode(Failed(str(problem))))
         return
+    start.rehearse()
     resolver = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
     resolver.bind((RESOLVER, 53))
-    fds.insert(0, resolver.detach())
-    channel.send(msgspec.msgpack.encode(built), fds)
+    with resolver:
+        channel.send(msgspec.msgpack.encode(built), [resolver.fileno(), ruleset, *fds])
     close_each(fds)
     _serve(channel, ruleset, build.most_processes)
 

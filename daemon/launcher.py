@@ -12,10 +12,15 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from intentcage.broker import main as broker
+from intentcage.broker import traps
 from intentcage.daemon import init
 from intentcage.daemon.warm import BROKER
 from intentcage.kernel import files, namespaces
 from intentcage.kernel.channel import Channel
+from intentcage.policy.decide import Policy
+from intentcage.policy.load import built_in
+from intentcage.policy.places import Places
+from intentcage.policy.rules import Access
 
 
 def _live(role: Callable[[Channel], None], fd: int) -> NoReturn:
@@ -49,11 +54,20 @@ def _fork(role: bytes, fd: int, own_pid_namespace: int) -> int:
         namespaces.setns(own_pid_namespace, namespaces.CLONE_NEWPID)
 
 
+def _warm_up() -> None:
+    """What is compiled and cached here, every broker has at once, and shares."""
+    traps.handlers(frozenset())
+    policy = Policy(built_in(), Places(b"/workspace", b"/home"))
+    for path in (b"/usr/lib/x", b"/workspace/x", b"/workspace/.git/x"):
+        policy.forbidding(Access.WRITE, path)
+
+
 def main(fd: int) -> None:
     channel = Channel(fd)
     own_pid_namespace = os.open("/proc/self/ns/pid", os.O_RDONLY)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps; the daemon watches pidfds
+    _warm_up()
     gc.freeze()
     while True:
         role, (given,) = channel.receive()

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import stat
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import msgspec
 
@@ -11,6 +11,7 @@ from intentcage.broker.messages import RUN
 from intentcage.kernel import files, mounts, namespaces
 from intentcage.kernel.mounts import NODEV, NOEXEC, NOSUID, RDONLY
 from intentcage.policy.patterns import is_under, split
+from intentcage.protocol.words import printable
 
 HOME = b"/home/sandbox"
 ENDED = RUN + b"/ended"  # what a severed descriptor or working folder leads to
@@ -49,9 +50,9 @@ class Bind(Step, frozen=True):
 
 
 class Attach(Step, frozen=True):
-    """A tree that the daemon has cloned with the caller's rights. It comes as a descriptor."""
+    """A tree that the daemon has cloned with the caller's rights."""
 
-    index: int
+    tree: int
 
 
 class Scratch(Step, frozen=True):
@@ -131,21 +132,25 @@ def uncover_home(namespace: int) -> None:
         mounts.unmount(HOME, lazy=True)
 
 
-class Builder:
-    """Runs as root, in a new mount namespace that still shows the host."""
+class StepFailed(Exception):
+    pass
 
-    def __init__(self, trees: Sequence[int], disk: int, owner: tuple[int, int]) -> None:
-        self._trees, self._owner = trees, owner
+
+@contextlib.contextmanager
+def doing(name: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as problem:
+        raise StepFailed(f"could not {name}: {problem.strerror}") from None
+
+
+class Tree:
+    """A sandbox's tree while its root can still be written. The thread is root's, and in its mount namespace."""
+
+    def __init__(self, root: int, owner: tuple[int, int], devices: Collection[int]) -> None:
+        """`devices` are those of the sandbox's own file systems."""
+        self.root, self._owner, self._devices = root, owner, devices
         self._fds = contextlib.ExitStack()
-        self._count = 0
-        self.root = self._own(mounts.create("tmpfs", NOSUID | NODEV, size="16m", mode="755"))
-        mounts.cover_root(self.root)
-        # Sources of our own making wait here, since only a mount that is attached can be cloned.
-        self._stage, self._scratch = self._own(private_tmpfs(1 << 24)), self._own(private_tmpfs(disk))
-        self._attach(self._stage, b"/.stage")
-        self._attach(self._scratch, b"/.scratch")
-        self.own_devices = frozenset(os.fstat(fd).st_dev for fd in (self.root, self._stage))
-        self.scratch_device = os.fstat(self._scratch).st_dev
 
     def _own(self, fd: int) -> int:
         self._fds.callback(os.close, fd)
@@ -155,31 +160,67 @@ class Builder:
         folder = stat.S_ISDIR(os.fstat(tree).st_mode)
         mounts.attach(tree, self._own(make_way(self.root, path, folder=folder, owner=self._owner)))
 
-    def _bind(self, source: int, path: bytes, attributes: int) -> None:
-        self._attach(self._own(mounts.clone(self._own(source), attributes)), path)
-
     def _existing(self, path: bytes) -> int | None:
         try:
             return self._own(files.pin_beneath(self.root, path[1:], os.O_NOFOLLOW))
         except FileNotFoundError:
             return None
 
-    def _fresh(self, where: int, *, folder: bool) -> int:
-        self._count += 1
-        return make_way(where, b"%d" % self._count, folder=folder)
-
     def _in_host_tree(self, path: bytes) -> bool:
         while (fd := self._existing(path)) is None:
             path = os.path.dirname(path)
-        return os.fstat(fd).st_dev not in (*self.own_devices, self.scratch_device)
+        return os.fstat(fd).st_dev not in self._devices
 
-    def apply(self, step: Step) -> None:
+    def apply(self, steps: Iterable[Step]) -> None:
+        for step in steps:
+            with doing(f"set up {printable(os.fsdecode(step.path))} ({type(step).__name__})"):
+                self._apply(step)
+
+    def _apply(self, step: Step) -> None:
         match step:
             case Folder():
                 self._own(make_way(self.root, step.path))
             case Symlink() if not self._in_host_tree(step.path) and self._existing(step.path) is None:
                 head, name = os.path.split(step.path)
                 os.symlink(step.target, name, dir_fd=self._own(make_way(self.root, head, owner=self._owner)))
+            case Attach():
+                self._attach(step.tree, step.path)
+
+    def furnish(self, steps: Iterable[Step], home_contents: Sequence[tuple[bytes, bytes]]) -> None:
+        """The last of the building. Afterwards the root is read-only."""
+        self.apply(steps)
+        with doing("furnish the home and close the root"):
+            furnish_home(self._own(files.pin_beneath(self.root, HOME[1:])), home_contents, self._owner)
+            mounts.restrict(self.root, RDONLY, recursive=False)
+
+    def close(self) -> None:
+        self._fds.close()
+
+
+class Builder(Tree):
+    """Starts a tree from nothing, in a new mount namespace that still shows the host."""
+
+    def __init__(self, disk: int, owner: tuple[int, int]) -> None:
+        root = mounts.create("tmpfs", NOSUID | NODEV, size="16m", mode="755")
+        mounts.cover_root(root)
+        # Sources of our own making wait here, since only a mount that is attached can be cloned.
+        self._stage, self._scratch, self._count = private_tmpfs(1 << 24), private_tmpfs(disk), 0
+        self.own_devices = frozenset(os.fstat(fd).st_dev for fd in (root, self._stage))
+        self.scratch_device = os.fstat(self._scratch).st_dev
+        super().__init__(root, owner, {*self.own_devices, self.scratch_device})
+        self._own(root)
+        self._attach(self._own(self._stage), b"/.stage")
+        self._attach(self._own(self._scratch), b"/.scratch")
+
+    def _bind(self, source: int, path: bytes, attributes: int) -> None:
+        self._attach(self._own(mounts.clone(self._own(source), attributes)), path)
+
+    def _fresh(self, where: int, *, folder: bool) -> int:
+        self._count += 1
+        return make_way(where, b"%d" % self._count, folder=folder)
+
+    def _apply(self, step: Step) -> None:
+        match step:
             case File() if not self._in_host_tree(step.path) or self._existing(step.path) is not None:
                 source = self._fresh(self._stage, folder=False)
                 with open(files.own_path(source), "wb") as file:
@@ -188,8 +229,6 @@ class Builder:
                 self._bind(source, step.path, HOST_TREE)
             case Bind():
                 self._bind(os.open(step.source, os.O_PATH), step.path, step.attributes)
-            case Attach():
-                self._attach(self._trees[step.index], step.path)
             case Scratch():
                 source = self._fresh(self._scratch, folder=True)
                 os.chown(files.own_path(source), *self._owner)
@@ -205,6 +244,8 @@ class Builder:
             case Mask() if (fd := self._existing(step.path)) is not None:
                 empty = self._fresh(self._stage, folder=stat.S_ISDIR(os.fstat(fd).st_mode))
                 self._bind(empty, step.path, HOST_TREE | NOEXEC)
+            case _:
+                super()._apply(step)
 
     def finish(self) -> int:
         """Make the tree this process's root. Returns a writable twin of its top mount, for making mount points."""
@@ -212,7 +253,6 @@ class Builder:
             mounts.unmount(name, lazy=True)
             os.rmdir(name)
         writable = mounts.clone(self.root, NOSUID | NODEV | NOEXEC, recursive=False)
-        mounts.restrict(self.root, RDONLY, recursive=False)
         mounts.pivot_here()
-        self._fds.close()
+        self.close()
         return writable

@@ -3,12 +3,12 @@
 import functools
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from importlib import resources
 
 from intentcage.broker.messages import AGENT_SOCKET, RUN
 from intentcage.daemon import layout
-from intentcage.daemon.ids import Identity
+from intentcage.daemon.ids import Ids
 from intentcage.daemon.layout import HOME, Attach, Bind, File, Folder, Mask, ReadOnly, Scratch, Step, Symlink
 from intentcage.kernel.mounts import NOEXEC, NOSUID, RDONLY
 from intentcage.policy import hosts
@@ -36,7 +36,7 @@ def _system() -> list[Step]:
     return [*(Bind(path, path) for path in system_trees()), *links]
 
 
-def _names(identity: Identity) -> list[Step]:
+def _names(identity: Ids) -> list[Step]:
     gid, *others = identity.groups
     passwd = f"root:x:0:0::/root:/bin/sh\n{USER}:x:{identity.uid}:{gid}::{HOME.decode()}:/bin/sh\n"
     group = f"root:x:0:\n{USER}:x:{gid}:\n" + "".join(f"{USER}{n}:x:{g}:{USER}\n" for n, g in enumerate(others, 1))
@@ -77,16 +77,7 @@ def trust(authorities: str, extra: str, own: bytes) -> tuple[list[Step], dict[st
     return [File(bundle, own + authorities.encode()), File(added, own + extra.encode())], env
 
 
-def steps(
-    identity: Identity,
-    trees: Sequence[bytes],
-    aliases: Mapping[bytes, bytes],
-    cgroups: Mapping[bytes, bytes],
-    *,
-    agent: bool,
-) -> list[Step]:
-    """`trees` are the host trees that come as descriptors. `aliases` are other names of them, by symbolic links."""
-    attached = sorted((Attach(path, index) for index, path in enumerate(trees)), key=lambda step: step.path)
+def steps(identity: Ids, cgroups: Mapping[bytes, bytes], *, agent: bool) -> list[Step]:
     return [
         *_system(),
         *_names(identity),
@@ -98,9 +89,13 @@ def steps(
         *(Bind(inside, host) for inside, host in cgroups.items()),
         Folder(layout.ENDED),
         *(_agent_tools() if agent else ()),
-        *attached,
-        *(Symlink(alias, path) for alias, path in sorted(aliases.items())),
     ]
+
+
+def host_trees(trees: Mapping[bytes, int], aliases: Mapping[bytes, bytes]) -> list[Step]:
+    """The steps for the caller's trees. `aliases` are other names of them, by symbolic links."""
+    attached = [Attach(path, tree) for path, tree in sorted(trees.items())]
+    return [*attached, *(Symlink(alias, path) for alias, path in sorted(aliases.items()))]
 
 
 def environment(workspace: bytes, *layers: Mapping[str, str] | None, agent: bool) -> dict[bytes, bytes]:

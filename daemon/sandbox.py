@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import secrets
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any
@@ -14,12 +13,13 @@ from intentcage.daemon import init, plan, records
 from intentcage.daemon.admission import Admission
 from intentcage.daemon.alerts import Alerts
 from intentcage.daemon.budget import Budget
-from intentcage.daemon.build import FROM_INIT, Parts, build
+from intentcage.daemon.build import Parts, build
 from intentcage.daemon.caller import Caller
 from intentcage.daemon.commands import Commands
 from intentcage.daemon.effects import Effects
 from intentcage.daemon.freezer import Freezer
 from intentcage.daemon.host import Host
+from intentcage.daemon.hull import FROM_INIT
 from intentcage.daemon.labels import Labels
 from intentcage.daemon.leases import Leases
 from intentcage.daemon.limits import LimitWatch
@@ -27,6 +27,7 @@ from intentcage.daemon.log import LogFile, SandboxLog, warn
 from intentcage.daemon.network import Network
 from intentcage.daemon.questions import Questions
 from intentcage.daemon.registry import Lasting
+from intentcage.daemon.spare import Spares
 from intentcage.kernel import clock
 from intentcage.protocol import messages
 from intentcage.protocol.errors import IntentcageError
@@ -35,9 +36,9 @@ from intentcage.protocol.messages import Cause
 
 class Sandbox:
     def __init__(
-        self, host: Host, id: str, parts: Parts, log: SandboxLog, nursery: trio.Nursery, lasting: Lasting | None
+        self, host: Host, parts: Parts, log: SandboxLog, nursery: trio.Nursery, lasting: Lasting | None
     ) -> None:
-        self.host, self.id, self.parts, self.log, self._nursery = host, id, parts, log, nursery
+        self.host, self.id, self.parts, self.log, self._nursery = host, parts.id, parts, log, nursery
         self.lasting, self.name = lasting, lasting.name if lasting else None
         self.caller, self.workspace = parts.site.caller, os.fsdecode(parts.site.places.workspace)
         self.started_at = clock.now()
@@ -200,18 +201,20 @@ class Sandbox:
 
 
 async def run_sandbox(
-    host: Host, caller: Caller, request: messages.CreateSandbox, log_fd: int | None, task_status: Any
+    host: Host, spares: Spares, caller: Caller, request: messages.CreateSandbox, log_fd: int | None, task_status: Any
 ) -> None:
     """Until the sandbox ends. `task_status` gets the Sandbox once it is built."""
-    id, sandbox = secrets.token_hex(6), None
+    sandbox = None
     plan.environment(b"", request.env, agent=False)
     lasting = None if request.name is None else Lasting(request.name, request.idle)
     with contextlib.ExitStack() as stack, trio.CancelScope(shield=True):
         own_log = stack.enter_context(contextlib.closing(LogFile.given(log_fd, caller))) if log_fd is not None else None
-        log = SandboxLog(host.log, id, caller.uid, own_log)
         try:
-            async with build(host, id, caller, request, host.own_files + ([own_log.path] if own_log else [])) as parts:
+            async with build(
+                host, spares, caller, request, host.own_files + ([own_log.path] if own_log else [])
+            ) as parts:
                 site, identity = parts.site, parts.site.identity
+                log = SandboxLog(host.log, parts.id, caller.uid, own_log)
                 workspace, trees = records.text(site.places.workspace), list(map(records.text, site.places.trees))
                 log.write(
                     records.SandboxStarted(
@@ -227,7 +230,7 @@ async def run_sandbox(
                     )
                 )
                 async with contextlib.AsyncExitStack() as after, trio.open_nursery() as nursery:
-                    sandbox = Sandbox(host, id, parts, log, nursery, lasting)
+                    sandbox = Sandbox(host, parts, log, nursery, lasting)
                     after.callback(sandbox._release)
                     after.push_async_callback(sandbox.network.aclose)
                     task_status.started(sandbox)
@@ -235,7 +238,7 @@ async def run_sandbox(
         except Exception as problem:
             if sandbox is None:
                 raise
-            warn("a sandbox could not be cleared away", sandbox=id, exc_info=problem)
+            warn("a sandbox could not be cleared away", sandbox=sandbox.id, exc_info=problem)
         assert sandbox is not None
         log.write(records.SandboxEnded(records.text(sandbox.ending or "")))
         log.close()

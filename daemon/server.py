@@ -15,6 +15,7 @@ from intentcage.daemon.caller import Caller
 from intentcage.daemon.log import warn
 from intentcage.daemon.reserve import Reserve
 from intentcage.daemon.service import WAITING_METHODS, Service
+from intentcage.daemon.spare import Spares
 from intentcage.daemon.supervisor import Supervisor
 from intentcage.kernel import channel
 from intentcage.protocol import messages
@@ -125,7 +126,7 @@ async def serve(supervisor: Supervisor, listening: socket.socket) -> None:
                 return
             connections[caller.uid] += 1
             stack.callback(connections.subtract, [caller.uid])
-            service = Service(supervisor, nursery, caller)
+            service = Service(supervisor, nursery, spares, caller)
             connection, reason = _Connection(accepted, service), "the daemon stopped"
             try:
                 await connection.serve()
@@ -149,6 +150,7 @@ async def serve(supervisor: Supervisor, listening: socket.socket) -> None:
 
     listener, reserve = trio.socket.from_stdlib_socket(listening), Reserve()
     async with trio.open_nursery() as nursery:
+        spares = Spares(nursery, unspared=int(supervisor.settings.socket is None))
         try:
             while True:
                 await accept()

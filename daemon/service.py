@@ -13,6 +13,7 @@ from intentcage.daemon import oneshot, oversight
 from intentcage.daemon.caller import Caller
 from intentcage.daemon.lease import Asking
 from intentcage.daemon.sandbox import Sandbox, run_sandbox
+from intentcage.daemon.spare import Spares
 from intentcage.daemon.stage import service as stages
 from intentcage.daemon.stage.store import default_name
 from intentcage.daemon.supervisor import Supervisor
@@ -76,13 +77,9 @@ def _described(sandbox: Sandbox) -> m.Created:
 
 
 class Service:
-    def __init__(self, supervisor: Supervisor, nursery: trio.Nursery, caller: Caller) -> None:
-        self._supervisor, self._sandboxes, self._nursery, self._caller = (
-            supervisor,
-            supervisor.sandboxes,
-            nursery,
-            caller,
-        )
+    def __init__(self, supervisor: Supervisor, nursery: trio.Nursery, spares: Spares, caller: Caller) -> None:
+        self._supervisor, self._sandboxes = supervisor, supervisor.sandboxes
+        self._nursery, self._spares, self._caller = nursery, spares, caller
         self._own: set[Sandbox] = set()  # it made them, or is attached to them
         self.waiting = trio.CancelScope()  # around the part of a call that a caller who hangs up cuts short
 
@@ -183,7 +180,7 @@ class Service:
 
     async def _create(self, request: m.CreateSandbox, fds: list[int]) -> Sandbox:
         host = self._supervisor.host_for(self._caller)
-        run = functools.partial(run_sandbox, host, self._caller, request, fds[0] if request.log else None)
+        run = functools.partial(run_sandbox, host, self._spares, self._caller, request, fds[0] if request.log else None)
         sandbox = await self._sandboxes.add(
             self._caller.uid, request.name, host.rules, lambda: self._nursery.start(run)
         )

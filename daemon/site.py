@@ -58,6 +58,7 @@ class Site:
         self,
         stack: contextlib.ExitStack,
         caller: Caller,
+        uid: int,
         rules: Rules,
         request: CreateSandbox,
         own_files: list[bytes],
@@ -83,11 +84,11 @@ class Site:
         self.identity: Identity
         own_files = own_files + stages.own_files(home)
         if staging:
-            self.identity = StagedIdentity(stack, caller, self.workspace, staging)
+            self.identity = StagedIdentity(stack, caller, uid, self.workspace, staging)
             self.workspace = self.identity.workspace
             own_files.append(os.path.join(path, staging.header.spare))
         else:
-            self.identity = Identity(stack, caller, self.workspace)
+            self.identity = Identity(stack, caller, uid, self.workspace)
         self.trees = {path: self.identity.workspace_tree}
         for tree, source in sources.items():
             self.trees[tree] = self._own(self.identity.clone(source, layout.HOST_TREE)[0])

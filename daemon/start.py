@@ -16,6 +16,8 @@ from intentcage.protocol.words import printable
 
 FAILED, CANNOT_RUN, NOT_FOUND = 125, 126, 127
 
+_NOT_DEFAULT = (signal.SIGCHLD, signal.SIGPIPE)  # in PID 1
+
 
 class Launch(msgspec.Struct, frozen=True):
     """It travels in a memfd that only the child reads, so no argument or variable is ever in PID 1's memory.
@@ -36,12 +38,22 @@ class Launch(msgspec.Struct, frozen=True):
         return msgspec.structs.replace(self, numbers=numbers, terminal=terminal)
 
 
+def rehearse() -> None:
+    """For PID 1: what is the same for every command is done once, since each page touched after a fork costs."""
+    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, *_NOT_DEFAULT}:
+        if signal.getsignal(number) is not signal.SIG_DFL:
+            signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    credentials.empty_bounding_set(credentials.CAPABILITIES)
+    pickle.loads(pickle.dumps(Launch([], {}, b"", 0, [], None, b"", frozenset())))
+
+
 def start(fds: list[int], ruleset: int, most_processes: int) -> NoReturn:
     """On the status socket we say our notify descriptor's number, wait for a byte, and say why if we fail."""
     status = fds[1]
     try:
-        with open(fds[0], "rb") as file:
-            launch: Launch = pickle.load(file)
+        launch: Launch = pickle.loads(os.pread(fds[0], os.lseek(fds[0], 0, os.SEEK_END), 0))
+        os.close(fds[0])
         streams, cgroups = fds[2 : 2 + len(launch.numbers)], fds[2 + len(launch.numbers) :]
         namespaces.unshare(namespaces.CLONE_NEWNS)  # first: where there is no cgroup, we are known by it
         for cgroup in cgroups:
@@ -57,7 +69,7 @@ def start(fds: list[int], ruleset: int, most_processes: int) -> NoReturn:
         status = fcntl.fcntl(status, fcntl.F_DUPFD_CLOEXEC, max(launch.numbers) + 1)
         os.close(fds[1])
         _arrange(launch, streams)
-        credentials.empty_bounding_set(launch.capabilities)
+        credentials.leave_bounding_set(credentials.CAPABILITIES.keys() - launch.capabilities)
         credentials.drop_capabilities(launch.capabilities)
         if credentials.rootless():
             credentials.set_dumpable(True)  # or our files in /proc are root's, and closed to the daemon
@@ -74,10 +86,8 @@ def start(fds: list[int], ruleset: int, most_processes: int) -> NoReturn:
 def _arrange(launch: Launch, streams: list[int]) -> None:
     """Every other descriptor is close-on-exec."""
     signal.set_wakeup_fd(-1)
-    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
-        if signal.getsignal(number) is not signal.SIG_DFL:
-            signal.signal(number, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    for number in _NOT_DEFAULT:
+        signal.signal(number, signal.SIG_DFL)
     high = [fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, max(launch.numbers) + 1) for fd in streams]
     close_each(streams)
     for fd, target in zip(high, launch.numbers, strict=True):

@@ -73,6 +73,11 @@ def empty_bounding_set(keep: Collection[str] = ()) -> None:
             break
 
 
+def leave_bounding_set(names: Collection[str]) -> None:
+    for name in names:
+        _prctl(_PR_CAPBSET_DROP, CAPABILITIES[name])
+
+
 def drop_capabilities(keep: Collection[str] = ()) -> None:
     """Keep only these, also across exec, and set no_new_privs."""
     mask = sum({1 << CAPABILITIES[name] for name in keep})

@@ -10,6 +10,7 @@ EXECUTE = 1 << 0
 WRITE_FILE = 1 << 1
 READ_FILE = 1 << 2
 READ_DIR = 1 << 3
+READING = EXECUTE | READ_FILE | READ_DIR
 
 ABI_TRUNCATE = 3
 ABI_RESOLVE_UNIX = 9
@@ -34,10 +35,15 @@ def ruleset(allowed: Iterable[tuple[bytes, int]], *, unix_sockets: bool) -> int:
     for path, rights in allowed:
         folder = os.open(path, os.O_PATH)
         try:
-            syscall("landlock_add_rule", rules, _RULE_PATH_BENEATH, struct.pack("=Qi", rights, folder), 0)
+            allow(rules, folder, rights)
         finally:
             os.close(folder)
     return rules
+
+
+def allow(rules: int, folder: int, rights: int) -> None:
+    """For the processes that are restricted from now on."""
+    syscall("landlock_add_rule", rules, _RULE_PATH_BENEATH, struct.pack("=Qi", rights, folder), 0)
 
 
 def restrict_self(rules: int) -> None:

@@ -20,6 +20,8 @@ FLOOR = "floor"
 NO_LEASE = "no lease covers it"
 
 _REMEMBERED_PATHS = 4096
+_NEW_LINK = Subject.NEW | Subject.LINK
+_THERE_AND_NO_FOLDER = (Subject.FILE, Subject.LINK)
 _GIT_HOOKS = "forbid.git-hooks"
 
 
@@ -35,7 +37,7 @@ FLOOR_ALLOWS = Decision(True, FLOOR, "the floor allows it")
 FLOOR_DENIES = Decision(False, FLOOR, NO_LEASE)
 
 
-class _Part(enum.Enum):
+class _Part(enum.IntEnum):
     READ = enum.auto()
     WRITE = enum.auto()
     EXCEPT = enum.auto()
@@ -99,10 +101,10 @@ class Policy:
         tags = self._parts.covering(path)
         if access is Access.WRITE:
             numbers = {number for number, part in tags if part is not _Part.EXCEPT}
-            if Subject.LINK in subject and Subject.NEW in subject:
+            if subject is _NEW_LINK:
                 # A link in the place of a folder on the way would lead the forbidden name to a file of any other name.
                 numbers |= {number for number, part in self._parts.leading(path) if part is not _Part.EXCEPT}
-            if not subject & (Subject.FOLDER | Subject.NEW):
+            if subject in _THERE_AND_NO_FOLDER:
                 numbers |= self._new.matching(path)  # a `.git` file says where the hooks and the config are
         elif not tags:
             return []

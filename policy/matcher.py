@@ -4,13 +4,15 @@ import collections
 import functools
 import re
 from collections.abc import Hashable, Iterable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from intentcage.policy.patterns import ANY_NAMES, Name, Pattern, expression, split
 
 Tag = TypeVar("Tag", bound=Hashable)
 
+_NONE: frozenset[Any] = frozenset()
 _REMEMBERED_FOLDERS = 1024
+_REMEMBERED_DEPTH = 32  # a folder starts from its parent, as long as that takes little of the stack
 _FEW = 24  # so many names with stars are tried at once, by one expression
 
 
@@ -89,8 +91,11 @@ class Matcher(Generic[Tag]):
         return reached
 
     def _walk(self, folder: bytes) -> tuple[frozenset[_Node[Tag]], frozenset[Tag]]:
-        nodes, tags = frozenset(self._root.closure), self._root.tags
-        for name in split(folder):
+        nodes, tags, names = frozenset(self._root.closure), self._root.tags, split(folder)
+        if 1 < len(names) <= _REMEMBERED_DEPTH:
+            nodes, tags = self._folder(b"/" + b"/".join(names[:-1]))
+            del names[:-1]
+        for name in names:
             nodes = frozenset(self._step(nodes, name))
             tags = tags.union(*(node.tags for node in nodes))
         return nodes, tags
@@ -107,7 +112,12 @@ class Matcher(Generic[Tag]):
 
     def matching(self, path: bytes) -> frozenset[Tag]:
         """The tags of the patterns that match this very path."""
-        return frozenset[Tag]().union(*(node.tags for node in self._folder(path)[0]))
+        folder, _, name = path.rpartition(b"/")
+        nodes, tags = self._folder(folder)[0], _NONE
+        for node in self._step(nodes, name) if name else nodes:
+            if node.tags:
+                tags |= node.tags
+        return tags
 
     def may_match_beneath(self, path: bytes) -> bool:
         return any(node.children for node in self._folder(path)[0])

@@ -64,6 +64,8 @@ def is_under(path: bytes, folder: bytes) -> bool:
 def escape(path: bytes) -> str:
     """A pattern for this path and no other, which is also safe in a list and on a terminal."""
     text = re.sub(r"[\\*,]|^[~{]|^ | $", r"\\\g<0>", os.fsdecode(path))
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() else "".join(f"\\x{byte:02x}" for byte in os.fsencode(c)) for c in text)
 
 

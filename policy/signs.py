@@ -24,7 +24,7 @@ class Finding(NamedTuple):
 class _Step(NamedTuple):
     time: float
     rights: Rights
-    chain: tuple[str, ...]
+    chain: tuple[Rights, ...]
 
 
 def asked_for(rights: Rights) -> str:
@@ -81,10 +81,10 @@ class Signs:
             for step in self._steps
             if step.rights.intent == rights.intent and step.time >= now - alert.within and _widens(step.rights, rights)
         ]
-        chain = (*max(before, key=len, default=()), asked_for(rights))
+        chain = (*max(before, key=len, default=()), rights)
         if len(chain) < alert.count:
             self._steps.append(_Step(now, rights, chain))
             return None
         self._steps.clear()
         reason = f"the intent {rights.intent} was asked for {len(chain)} times, each time for more than before"
-        return Finding(Sign.WIDENING, reason, chain[-MOST_EXAMPLES:])
+        return Finding(Sign.WIDENING, reason, list(map(asked_for, chain[-MOST_EXAMPLES:])))

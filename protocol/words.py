@@ -45,6 +45,8 @@ def format_intent(intent: Intent) -> str:
 
 def lossless(raw: bytes) -> str:
     r"""UTF-8 text in which each `\xHH` stands for one byte, and nothing else is special."""
+    if b"\\" not in raw:
+        return raw.decode(errors="backslashreplace")
     return re.sub(rb"\\(?=x[0-9a-f]{2})", rb"\\x5c", raw).decode(errors="backslashreplace")
 
 
@@ -57,4 +59,6 @@ def as_bytes(text: str) -> bytes:
 
 def printable(text: str) -> str:
     """Text that cannot begin a new line or drive a terminal."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() else "".join(f"\\x{byte:02x}" for byte in as_bytes(c)) for c in text)

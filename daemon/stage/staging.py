@@ -106,9 +106,9 @@ class Staging:
 class StagedIdentity(Identity):
     """Its clones of the workspace are clones of the overlay, and it gives no other that can be written."""
 
-    def __init__(self, stack: contextlib.ExitStack, caller: Caller, workspace: int, staging: Staging) -> None:
+    def __init__(self, stack: contextlib.ExitStack, caller: Caller, uid: int, workspace: int, staging: Staging) -> None:
         self._overlay: Overlay | None = None
-        super().__init__(stack, caller, workspace)
+        super().__init__(stack, caller, uid, workspace)
         self._overlay = staging.mount(self, workspace)
         self.workspace = staging.own(self._overlay.clone(HARMLESS | mounts.RDONLY))  # in place of the host's
         self.workspace_tree = staging.own(self._overlay.clone(HARMLESS | mounts.RDONLY))
