@@ -46,7 +46,7 @@ def _block_in(command: str | Sequence[str]) -> str:
     return "\n".join(["<intents>", *asked, "</intents>"]) if asked else ""
 
 
-def _literal(path: str) -> str:
+def literal(path: str) -> str:
     """The pattern for one path. A first `./` keeps `~` and `{` from meaning anything."""
     pattern = re.sub(r"[\\*,]|^ | $", r"\\\g<0>", path)
     return "./" * pattern.startswith(("~", "{")) + pattern
@@ -55,7 +55,7 @@ def _literal(path: str) -> str:
 def _plainly_covers(pattern: str, path: str) -> bool:
     """Only the daemon matches patterns. This knows the forms `**`, `src/**` and `src`."""
     folder = pattern.removesuffix("/**").rstrip("/")
-    return pattern in ("**", ".") or (bool(folder) and f"{_literal(path)}/".startswith(f"{folder}/"))
+    return pattern in ("**", ".") or (bool(folder) and f"{literal(path)}/".startswith(f"{folder}/"))
 
 
 class Chooser:
@@ -91,10 +91,10 @@ class Chooser:
         path = os.path.relpath(file, workspace)
         inside = path != ".." and not path.startswith("../")
         if self.fixed is None:
-            return self._settle(Step([Intent("edit", paths=_literal(path), why=why)] if inside else [], file=file))
+            return self._settle(Step([Intent("edit", paths=literal(path), why=why)] if inside else [], file=file))
         for intent in self.fixed if inside else ():
             if intent.name == "edit" and any(_plainly_covers(each, path) for each in intent.params.get("paths", ())):
-                return [Intent("edit", why=intent.why or why, **{**intent.params, "paths": [_literal(path)]})]
+                return [Intent("edit", why=intent.why or why, **{**intent.params, "paths": [literal(path)]})]
         return self.fixed
 
     def askable(self) -> list[IntentRule]:

@@ -18,7 +18,7 @@ from intentcage.client.core import MAX_OUTPUT, Approve, Argv, Options, SandboxOp
 from intentcage.client.embedded import StrPath
 from intentcage.client.stage import AsyncStage, StageCalls
 from intentcage.client.streams import CHUNK, read_some
-from intentcage.client.values import Duration, Intent, Result
+from intentcage.client.values import Denial, Duration, Intent, Result
 from intentcage.client.wire import Steps
 from intentcage.protocol import oversight as o
 from intentcage.protocol.messages import Attach, CloseSandbox, LeaseEnd, Nothing
@@ -179,6 +179,9 @@ class AsyncCommand:
 
     async def send_signal(self, number: int) -> None:
         await _drive(self._process.signal(number))
+
+    async def take_denials(self) -> list[Denial]:
+        return await _drive(self._process.take_denials())
 
     def resize(self, rows: int, columns: int) -> None:
         self._process.resize(rows, columns)

@@ -11,7 +11,7 @@ from intentcage.client import core
 from intentcage.client.core import MAX_OUTPUT, Approve, Argv, Options, SandboxOptions
 from intentcage.client.embedded import StrPath
 from intentcage.client.stage import Stage, StageCalls
-from intentcage.client.values import Duration, Intent, Result
+from intentcage.client.values import Denial, Duration, Intent, Result
 from intentcage.client.wire import drive
 from intentcage.protocol import oversight as o
 from intentcage.protocol.messages import Attach, CloseSandbox, LeaseEnd, Nothing
@@ -65,6 +65,10 @@ class Command:
 
     def send_signal(self, number: int) -> None:
         drive(self._process.signal(number))
+
+    def take_denials(self) -> list[Denial]:
+        """Those so far, while it runs. Neither a later call nor its Result has them again."""
+        return drive(self._process.take_denials())
 
     def resize(self, rows: int, columns: int) -> None:
         self._process.resize(rows, columns)

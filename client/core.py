@@ -14,7 +14,7 @@ from intentcage.client.approver import Approver, Choice
 from intentcage.client.embedded import Embedded, StrPath
 from intentcage.client.stage import StageCalls, stage_field
 from intentcage.client.streams import Kept, Source, Tap
-from intentcage.client.values import Duration, Intent, Result, as_text
+from intentcage.client.values import Denial, Duration, Intent, Result, as_text, denial_of
 from intentcage.client.wire import Connection, Connections, Steps
 from intentcage.protocol import messages as m
 from intentcage.protocol import oversight as o
@@ -45,6 +45,8 @@ class Options(TypedDict, total=False):
     """Send standard error to standard output."""
     fresh_home: bool
     """Give the command an empty home of its own."""
+    only_declared: bool
+    """Give it no lease through `agent_intents` or a held call."""
     taps: tuple[Tap, Tap]
     """Called with each piece of standard output and error that `run` or `communicate` reads, also past max_output."""
 
@@ -213,6 +215,7 @@ class Box:
             piped=sorted(set(options.get("piped", ()))),
             merge_output=options.get("merge_output"),
             fresh_home=options.get("fresh_home"),
+            only_declared=options.get("only_declared"),
         )
         spawned, ends = yield from self.connections.call(request, m.Spawned, fds)
         return Process(self, request, spawned, ends, options.get("taps"))
@@ -289,6 +292,10 @@ class Process:
                 stream.close()
             raise
         return Result.of(outcome, bytes(out.data), bytes(err.data), (out.truncated, err.truncated))
+
+    def take_denials(self) -> Steps[list[Denial]]:
+        taken, _ = yield from self._box.connections.call(m.TakeDenials(self._box.id, self.id), m.Denials)
+        return list(map(denial_of, taken.denials))
 
     def signal(self, number: int) -> Steps[None]:
         if not self._box.closed:

@@ -111,11 +111,11 @@ class Result(msgspec.Struct, frozen=True):
         cls, outcome: messages.Outcome, out: bytes = b"", err: bytes = b"", cut: tuple[bool, bool] = (False, False)
     ) -> "Result":
         told = msgspec.structs.asdict(outcome)
-        told["denials"] = [_denial(denial) for denial in outcome.denials]
+        told["denials"] = [denial_of(denial) for denial in outcome.denials]
         return cls(stdout=out, stderr=err, stdout_truncated=cut[0], stderr_truncated=cut[1], **told)
 
 
-def _denial(message: messages.Denial) -> Denial:
+def denial_of(message: messages.Denial) -> Denial:
     told = msgspec.structs.asdict(message)
     told["intent"] = Intent.of(message.intent) if message.intent else None
     return Denial(**told)

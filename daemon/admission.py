@@ -34,6 +34,9 @@ class Admission:
         if asking.by is By.AGENT and intent.name not in rules.floor.agent_intents:
             allowed = ", ".join(sorted(rules.floor.agent_intents)) or "none"
             raise Refusal("sandbox.agent_intents", f"an agent may declare only these for itself: {allowed}")
+        command = self._sandbox.commands.all.get(asking.command or "")
+        if asking.by is By.AGENT and command and command.only_declared:
+            raise Refusal("sandbox.agent_intents", "this command gets only what its controller declares")
         rights = intents.grant(
             rules, places, intent.name, intent.params or {}, intent.why or "", with_command=with_command
         )

@@ -33,6 +33,7 @@ class Command:
         self.killed: str | None = None
         self.limits: list[str] = []
         self.holds_calls, self.refused = True, set[str]()  # the intents that its held calls did not get
+        self.only_declared = False
         self.floor_calls = 0
         self.denied = 0
         self._denials: dict[bool, dict[tuple[str, bytes], Denial]] = {False: {}, True: {}}
@@ -51,6 +52,10 @@ class Command:
             known[key] = Denial(key[0], target, verdict.rule, verdict.reason, hint.text, intent, hint.minor, 1)
         else:
             self._omitted += 1
+
+    def take_denials(self) -> list[Denial]:
+        taken, self._denials = self._denials, {False: {}, True: {}}
+        return [*taken[False].values(), *taken[True].values()]
 
     def add_lease_end(self, end: LeaseEnd) -> None:
         self._lease_ends = [*self._lease_ends[1 - MOST_LEASE_ENDS :], end]

@@ -73,6 +73,7 @@ class Commands:
             command = Command(name, command_group(sandbox.parts.cgroup, name), request.argv)
             self.all[name] = command
             command.wants_fresh_home = bool(request.fresh_home)
+            command.only_declared, command.holds_calls = bool(request.only_declared), not request.only_declared
             leases: list[Lease] = []
             try:
                 sandbox.limits.begin(command)
@@ -201,6 +202,11 @@ class Commands:
             await self.kill(command, "the controller killed it")
         else:
             await self._sandbox.parts.init.send(init.Signal(command.id, number))
+
+    async def take_denials(self, command: Command) -> list[messages.Denial]:
+        if not command.gone:
+            await self._sandbox.parts.broker.order(orders.Flush(command.id))
+        return command.take_denials()
 
     async def collect(self, command: Command) -> messages.Outcome:
         await command.finished.wait()

@@ -132,6 +132,9 @@ class Service:
                 commands = self._sandbox(request.sandbox).commands
                 with self.waiting:
                     return m.Waited(await commands.collect(commands.get(request.command)))
+            case m.TakeDenials():
+                commands = self._sandbox(request.sandbox).commands
+                return m.Denials(await commands.take_denials(commands.get(request.command)))
             case m.Signal():
                 commands = self._sandbox(request.sandbox).commands
                 if request.command in commands.all:

@@ -85,7 +85,7 @@ def _grant(
         if ttl > rule.max_ttl:
             raise ValueError(f"ttl={format_duration(ttl)} is beyond its max_ttl of {format_duration(rule.max_ttl)}")
     values = {key: _paths(key, _several(params, key), rule, places) for key in rule.params}
-    return Rights(
+    rights = Rights(
         intent=rule.name,
         rule=rule.rule,
         ttl=ttl,
@@ -104,6 +104,16 @@ def _grant(
         fresh_home=rule.fresh_home,
         labels=rule.labels,
     )
+    return _narrowed(rights, params.get("without", ()))
+
+
+def _narrowed(rights: Rights, without: Sequence[str]) -> Rights:
+    """The labels stay, so that asking for less never slips past a combination."""
+    if set(without) - {"write", "network"} or (without and rights.handover):
+        raise ValueError("without takes write and network, and not for a descriptor")
+    if "write" in without:
+        rights = msgspec.structs.replace(rights, read=tuple(dict.fromkeys(rights.read + rights.write)), write=())
+    return msgspec.structs.replace(rights, reach=Reach()) if "network" in without else rights
 
 
 def gives_all(new: Rights, old: Rights) -> bool:

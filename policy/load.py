@@ -31,7 +31,7 @@ PROFILES = ("default", "strict")
 BUILT_IN = (*PROFILES, "coding-agent", "data-analyst", "reviewer")
 SETTINGS = ("sandbox", "network", "approvals", "alerts", "budget", "quota")
 NAMED = ("forbid", "intent", "combination", "example", "callers")  # each holds tables under names of the author's
-COMMON_PARAMETERS = ("ttl", "uses", "why")
+COMMON_PARAMETERS = ("ttl", "uses", "why", "without")
 DESCRIPTOR_PARAMETERS = ("fd", "to", "access")
 
 _DEFAULT_TTL = 60.0

@@ -169,6 +169,7 @@ class Spawn(Strict, frozen=True):
     piped: list[Annotated[int, msgspec.Meta(ge=0, le=2)]] | None = None
     merge_output: bool | None = None
     fresh_home: bool | None = None
+    only_declared: bool | None = None
 
 
 class Spawned(Value, frozen=True):
@@ -183,6 +184,15 @@ class Wait(Strict, frozen=True):
 
 class Waited(Value, frozen=True):
     outcome: Outcome
+
+
+class TakeDenials(Strict, frozen=True):
+    sandbox: str
+    command: str
+
+
+class Denials(Value, frozen=True):
+    denials: list[Denial]
 
 
 class Signal(Strict, frozen=True):
@@ -228,6 +238,7 @@ METHODS: dict[type[Strict], type[Value]] = {
     CloseSandbox: Nothing,
     Spawn: Spawned,
     Wait: Waited,
+    TakeDenials: Denials,
     Signal: Nothing,
     Declare: Leased,
     Renew: Leased,
