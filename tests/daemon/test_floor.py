@@ -1,6 +1,7 @@
 """What the kernel enforces, broker or no broker."""
 
 import os
+import re
 import signal
 import sys
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from intentcage.client import Client, IntentcageError
+from intentcage.kernel.credentials import acting_as
 from tests import support
 from tests.support import alive, eventually, host, ok, py, records, sh
 
@@ -196,15 +198,40 @@ def test_a_daemon_keeps_nothing_of_a_sandbox_that_has_ended(top, ws, log):
 
     def held(pid):
         links = host("/", f"find /proc/{pid}/fd -type l -printf '%l\\n' || true").splitlines()
-        return sorted(link for link in links if not link.startswith("socket:")), len(
-            support.children(support.children(pid)[0])
-        )
+        kinds = sorted(re.sub(r"\d+", "", link) for link in links if not link.startswith("socket:"))
+        return kinds, len(support.children(support.children(pid)[0]))
 
     with support.daemon(top / "socket", "--log", log) as daemon, Client.connect(top / "socket") as cage:
+        cage.sandbox(ws).close()
+        eventually(lambda: "/dev/pts" in held(daemon.pid)[0])  # the spare hull is ready
         before = held(daemon.pid)
+        assert before[1] == 2
         for _ in range(3):
             use(cage)
         eventually(lambda: held(daemon.pid) == before)
+
+
+def test_a_spare_hull_serves_the_next_sandbox_unless_it_has_died_or_has_other_ids(top, ws, log):
+    def spare():
+        eventually(lambda: "/dev/pts" in host("/", f"ls -l /proc/{daemon.pid}/fd || true"))
+        return support.children(support.children(daemon.pid)[0])
+
+    def serves(pids):
+        with cage.sandbox(ws) as box:
+            ok(box.run(sh("echo > a && ! mkdir /new 2>/dev/null"), intents=["edit paths=a"]))
+            return all(map(support.alive, pids))
+
+    with support.daemon(top / "socket", "--log", log, "--group", 0) as daemon, Client.connect(top / "socket") as cage:
+        cage.sandbox(ws).close()
+        pids = spare()
+        assert serves(pids) and not any(map(support.alive, pids))
+        os.kill((pids := spare())[0], signal.SIGKILL)
+        eventually(lambda: not support.alive(pids[0]))
+        assert not serves(pids)
+        pids = spare()
+        support.give_to_nobody(ws)
+        with acting_as(support.NOBODY, 0, [61000]), Client.connect(top / "socket") as cage:
+            assert not serves(pids)
 
 
 def test_a_launcher_that_has_died_is_replaced(top, ws, log):
