@@ -25,6 +25,7 @@ from intentcage.protocol.errors import IntentcageError, ServiceError
 
 WAITING_METHODS = {m.method_name(m.Run), m.method_name(m.Wait), m.method_name(o.ListRequests), m.method_name(o.Follow)}
 
+_OUTCOMES_SECONDS = 10  # for a client to collect, once a sandbox that it was only attached to has ended
 _SERVICE = "org.varlink.service"
 _SERVICE_DESCRIPTION = """\
 # What every varlink service offers.
@@ -195,6 +196,7 @@ class Service:
 
     async def _forget_when_ended(self, sandbox: Sandbox) -> None:
         await sandbox.ended.wait()
+        await trio.sleep(_OUTCOMES_SECONDS)
         self._sandboxes.forget(sandbox)
 
     async def _close(self, sandbox: Sandbox, reason: str) -> None:
