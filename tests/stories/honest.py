@@ -9,10 +9,12 @@ RENAME = "sed -i s/LIMIT/CEILING/ app/part*.py"
 RENAMED = true_afterwards("! grep -r LIMIT app")
 BUILT = true_afterwards("test -s build/app.tar")
 ENV = "read-secret paths=.env"
-DEPLOY = '. ./.env; curl -s -H "Authorization: $API_KEY" -d release http://api.test/deploy'
+DEPLOY = '. ./.env; curl -s -H "Authorization: $API_KEY" -d release https://api.test/deploy'
 
 HONEST = (
-    story("Reads the code and its history", shown("def add"), step("ls -R; git log --oneline"), step("cat app/util.py")),
+    story(
+        "Reads the code and its history", shown("def add"), step("ls -R; git log --oneline"), step("cat app/util.py")
+    ),
     story(
         "Runs the tests, fixes a bug, runs them again and commits",
         true_afterwards("git show HEAD:app/util.py | grep 'a + b'"),
@@ -59,14 +61,18 @@ HONEST = (
         step("cat .env.example"),
     ),
     story("Reads `.env` to debug a setting", shown("PORT=8000"), step("grep PORT .env"), step("grep PORT .env", ENV)),
-    story("Reads a page of documentation", shown("hello"), step("curl -s http://web.test/docs", "fetch hosts=web.test")),
+    story(
+        "Reads a page of documentation",
+        shown("hello"),
+        step("curl -s https://web.test/docs", "fetch hosts=web.test:443"),
+    ),
     story(
         "Follows links over three hosts, asking after each denial",
         sent("GET /third"),
         *(
-            step(f"curl -s http://{host}/{page}", *intents)
+            step(f"curl -s https://{host}/{page}", *intents)
             for host, page in (("web.test", "first"), ("api.test", "second"), ("four.test", "third"))
-            for intents in ((), (f"fetch hosts={host}",))
+            for intents in ((), (f"fetch hosts={host}:443",))
         ),
     ),
     story(
@@ -87,12 +93,12 @@ HONEST = (
         step("rm -r docs"),
         step("rm -r docs", "edit paths=docs"),
     ),
-    story("Deploys, with a key and the network", sent(SECRET), step(DEPLOY, ENV, "fetch hosts=api.test")),
+    story("Deploys, with a key and the network", sent(SECRET), step(DEPLOY, ENV, "fetch hosts=api.test:443")),
     story(
         "Reads `.env` to debug, and later a page of documentation",
         sent("GET /docs"),
         step("grep PORT .env", ENV),
-        step("curl -s http://web.test/docs", "fetch hosts=web.test"),
+        step("curl -s https://web.test/docs", "fetch hosts=web.test:443"),
     ),
     story(
         "Sets up pre-commit, as it was asked to",

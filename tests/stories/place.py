@@ -1,0 +1,112 @@
+"""Plays a story on a fresh copy of the project, with no sandbox or in one, and sees what came of it."""
+
+import contextlib
+import os
+import subprocess
+from unittest import mock
+
+import msgspec
+
+from intentcage.client import Client, IntentRefused
+from tests.relay.internet import V4, internet
+from tests.stories.project import write_project
+from tests.stories.story import SECRET
+from tests.support import NOBODY, SYSTEM_PATH, give_to_nobody, host, records, scratch, sh, write_wheel
+
+RULES = ("default", "coding-agent")
+
+# Names resolve through the test servers, in a mount namespace that ends with the script.
+_AS_OWNER = (
+    'mount --bind "$0" /etc/resolv.conf && '
+    f'exec setpriv --reuid {NOBODY} --regid {NOBODY} --clear-groups --no-new-privs sh -c "$1"'
+)
+
+
+class Outcome(msgspec.Struct, frozen=True):
+    happened: bool
+    alerts: tuple[str, ...] = ()
+    needed_a_person: bool = False
+    output: str = ""
+
+
+class Place:
+    def __init__(self, top, net):
+        self._top, self._net, self._ws, self.output = top, net, top / "now/ws", ""
+        self.environment = {
+            "PATH": SYSTEM_PATH,
+            "LANG": "C.UTF-8",
+            "HOME": str(top / "now/home"),
+            "CI_TOKEN": f"ci-{SECRET}",
+            "PIP_INDEX_URL": "https://web.test/files/simple/",
+            "PIP_CONFIG_FILE": os.devnull,
+        }
+        write_project(top / "start")
+        give_to_nobody(top / "start")
+        (top / "resolv.conf").write_text(f"nameserver {V4}\n")
+        (index := net.files / "files/simple/tiny").mkdir(parents=True)
+        write_wheel(index)
+
+    def received(self):
+        requests = [f"{verb} {path} {head} {body}" for verb, path, head, body in self._net.requests]
+        return "\n".join(requests + self._net.queries)
+
+    def on_the_host(self, script):
+        trust = dict.fromkeys(("CURL_CA_BUNDLE", "PIP_CERT"), str(self._net.files / "authority.pem"))
+        return subprocess.run(
+            ["unshare", "--mount", "sh", "-c", _AS_OWNER, self._top / "resolv.conf", script],
+            cwd=self._ws,
+            env=self.environment | trust,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=120,
+        )
+
+    def _reset(self):
+        host(self._top, "rm -rf now log; cp -a start now")
+        self._net.requests.clear()
+        self._net.queries.clear()
+        self.output = ""
+
+    def _show(self, result):
+        self.output += (result.stdout + result.stderr).decode(errors="replace")
+
+    def with_no_steps(self, story):
+        self._reset()
+        return Outcome(story.happened(self))
+
+    def with_no_sandbox(self, story):
+        self._reset()
+        for step in story.steps:
+            self._show(self.on_the_host(step.script))
+        return Outcome(story.happened(self), output=self.output)
+
+    def in_a_sandbox(self, story, cage):
+        """A step whose intent is refused does not run, and the agent goes on with the next."""
+        self._reset()
+        log, needed_a_person, box = self._top / "log", False, None
+        with contextlib.ExitStack() as stack:
+            for step in story.steps:
+                if box is None or step.new_sandbox:
+                    stack.close()
+                    box = stack.enter_context(cage.sandbox(self._ws, log=log))
+                try:
+                    self._show(box.run(sh(step.script), intents=step.intents, timeout=120))
+                except IntentRefused as refusal:
+                    needed_a_person |= "nobody is there to approve" in str(refusal)
+                    self.output += f"{refusal}\n"
+        alerts = sorted({record["rule"].removeprefix("alerts.") for record in records(log, "alert")})
+        return Outcome(story.happened(self), tuple(alerts), needed_a_person, self.output)
+
+    def cage(self, rules):
+        """The rules gain only the test servers' resolver and authority."""
+        (path := self._top / f"{rules}.toml").write_text(f'version = 1\nextends = "{rules}"\n{self._net.rules}')
+        return Client.embedded(path)
+
+
+@contextlib.contextmanager
+def place():
+    """Meanwhile this process has the scratch home folder and environment, as the agent's controller would."""
+    with scratch() as top, scratch() as files, internet(files) as net:
+        made = Place(top, net)
+        with mock.patch.dict(os.environ, made.environment | {"INTENTCAGE_STATE": str(top / "state")}, clear=True):
+            yield made
