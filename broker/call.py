@@ -51,10 +51,22 @@ def as_int(register: int) -> int:
 
 
 class Call:
-    __slots__ = ("_owned", "asked", "command", "id", "recorded", "sandbox", "syscall", "thread", "views_changed")
+    __slots__ = (
+        "_owned",
+        "asked",
+        "command",
+        "cwd_fd",
+        "id",
+        "recorded",
+        "sandbox",
+        "syscall",
+        "thread",
+        "views_changed",
+    )
 
     def __init__(self, command: Command, id: int, thread: int, syscall: str) -> None:
         self.command, self.sandbox, self.id, self.thread, self.syscall = command, command.sandbox, id, thread, syscall
+        self.cwd_fd = -1
         self.recorded = False
         self.asked: tuple[Ask, ...] = ()  # the intents for which it was held
         self.views_changed = False
@@ -65,6 +77,7 @@ class Call:
         return fd
 
     def release(self) -> None:
+        self.cwd_fd = -1
         while self._owned:
             os.close(self._owned.pop())
 

@@ -55,12 +55,19 @@ class LiveLease(Lease):
         self._fds = fds
         given = iter(fds)
         self.trees = [LeaseTree(tree, given) for tree in order.trees]
+        self._deepest_first = sorted(self.trees, key=lambda tree: -len(tree.root))
         self.descriptor = next(given, None)
         self.removed: dict[tuple[int, int], tuple[int, LeaseTree]] = {}  # by inode: pins of files that are still open
 
     def tree_for(self, *paths: bytes, writing: bool) -> LeaseTree | None:
-        fitting = [t for t in self.trees if (t.writable or not writing) and all(is_under(p, t.root) for p in paths)]
-        return max(fitting, key=lambda tree: len(tree.root), default=None)
+        for tree in self._deepest_first:
+            if tree.writable or not writing:
+                for path in paths:
+                    if not is_under(path, tree.root):
+                        break
+                else:
+                    return tree
+        return None
 
     def close(self) -> None:
         close_each([*self._fds, *(pin for pin, _ in self.removed.values())])
@@ -119,14 +126,12 @@ class Command:
         self.floor_calls = 0
         self.last_read = b""
 
-    def live_leases(self) -> Iterator[LiveLease]:
+    def live_leases(self) -> list[LiveLease]:
         now = clock.now()
-        for lease in self.sandbox.leases.values():
-            if lease.command in (None, self.id) and now < lease.deadline:
-                yield lease
+        return [x for x in self.sandbox.leases.values() if now < x.deadline and x.command in (None, self.id)]
 
-    def granting(self) -> Iterator[LiveLease]:
-        return (lease for lease in self.live_leases() if not lease.spent)
+    def granting(self) -> list[LiveLease]:
+        return [lease for lease in self.live_leases() if lease.rights.uses is None or not lease.spent]
 
     def close(self) -> None:
         close_each(self._fds)

@@ -6,10 +6,12 @@ import errno
 import os
 import signal
 
+from intentcage.kernel.arch import NUMBERS
 from intentcage.kernel.files import read_small
 from intentcage.kernel.libc import checked, error, libc, syscall
 
 _PIDFD_THREAD = os.O_EXCL
+_PIDFD_GETFD = NUMBERS["pidfd_getfd"]
 _KCMP_FILES = 2
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 _USUAL_STRING = 256
@@ -71,7 +73,7 @@ def copy_descriptor(thread: int, fd: int) -> int:
             raise
         handle = os.pidfd_open(int(status_field(status(thread), b"Tgid")[0]))  # before Linux 6.9
     try:
-        return syscall("pidfd_getfd", handle, fd, 0)
+        return checked(libc.syscall(_PIDFD_GETFD, handle, fd, 0))  # all three are ints to the kernel too
     finally:
         os.close(handle)
 

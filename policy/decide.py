@@ -100,7 +100,7 @@ class Policy:
         """The forbids against an access. `made` holds what the sandbox made itself, of what `lifts_forbid` names."""
         tags = self._parts.covering(path)
         if access is Access.WRITE:
-            numbers = {number for number, part in tags if part is not _Part.EXCEPT}
+            numbers = {number for number, part in tags if part is not _Part.EXCEPT} if tags else set()
             if subject is _NEW_LINK:
                 # A link in the place of a folder on the way would lead the forbidden name to a file of any other name.
                 numbers |= {number for number, part in self._parts.leading(path) if part is not _Part.EXCEPT}
@@ -110,11 +110,12 @@ class Policy:
             return []
         else:
             numbers = {number for number, part in tags if part is _Part.READ}
-        if numbers:
-            if subject == Subject.NEW | Subject.FOLDER:  # an exception needs the folders on its way
-                tags |= self._parts.leading(path)
-            numbers -= {number for number, part in tags if part is _Part.EXCEPT}
-            numbers.difference_update(*(self._new.matching(folder) for folder in made if is_under(path, folder)))
+        if not numbers:
+            return []
+        if subject == Subject.NEW | Subject.FOLDER:  # an exception needs the folders on its way
+            tags |= self._parts.leading(path)
+        numbers -= {number for number, part in tags if part is _Part.EXCEPT}
+        numbers.difference_update(*(self._new.matching(folder) for folder in made if is_under(path, folder)))
         return [self.forbids[number] for number in sorted(numbers)]
 
 
@@ -131,9 +132,14 @@ def forbidden(forbid: Forbid) -> Decision:
     return Decision(False, forbid.rule, f"{forbid.rule} forbids it" + f" ({forbid.about})" * bool(forbid.about))
 
 
+def _rank(lease: Lease, cover: Cover = Cover.NAMED) -> tuple[bool, float, bool, str]:
+    """Naming comes first: a file that one lease names must not be removed as the temporary neighbour of another."""
+    return cover is Cover.NAMED, lease.deadline, lease.rights.uses is None, lease.id
+
+
 def longest(leases: Iterable[Lease]) -> Lease | None:
     """The lease to charge: the one that lasts longest, and of equals one whose uses are not counted."""
-    return max(leases, key=lambda lease: (lease.deadline, lease.rights.uses is None, lease.id), default=None)
+    return max(leases, key=_rank, default=None)
 
 
 def leased(lease: Lease, cover: Cover = Cover.NAMED) -> Decision:
@@ -152,16 +158,14 @@ def decide(
     forbids = policy.forbidding(access, path, subject, made)
     if access is Access.READ and not forbids and policy.in_floor(path):
         return FLOOR_ALLOWS
-    covers = {
-        lease: cover
-        for lease in leases
-        if all(lease.rights.intent in forbid.unless for forbid in forbids)
-        and (cover := lease.cover(access, path, subject))
-    }
-    # A file that one lease names must not be removed as the temporary neighbour of another.
-    lease = longest(lease for lease in covers if covers[lease] is Cover.NAMED) or longest(covers)
-    if lease:
-        return leased(lease, covers[lease])
+    best: tuple[Lease, Cover] | None = None
+    for lease in leases:
+        if forbids and not all(lease.rights.intent in forbid.unless for forbid in forbids):
+            continue
+        if (cover := lease.cover(access, path, subject)) and (not best or _rank(lease, cover) > _rank(*best)):
+            best = lease, cover
+    if best:
+        return leased(*best)
     if forbids:
         return forbidden(min(forbids, key=lambda forbid: (bool(forbid.unless), forbid.rule, forbid.about)))
     return FLOOR_DENIES
