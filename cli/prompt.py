@@ -45,7 +45,7 @@ class Prompt:
         return os.read(self._terminal, 4096) if select.select([self._terminal], [], [], seconds)[0] else None
 
     def _waits(self, request: Request) -> bool:
-        return any(each.id == request.id for each in self._cage.requests(request.sandbox))
+        return any(each.id == request.id for each in self._cage.requests())
 
     def ask(self, request: Request) -> None:
         with contextlib.suppress(IntentcageError, OSError, termios.error), contextlib.ExitStack() as stack:

@@ -27,8 +27,9 @@ def _worth_telling(result: Result) -> list[Denial]:
 
 def lines(result: Result) -> Iterator[str]:
     denials = _worth_telling(result)
+    ruled_out = any(end.cause is Cause.LABELS for end in result.lease_ends)  # then asking again would not help
     for denial in denials[:MOST_LINES]:
-        yield denial.hint
+        yield denial.hint.partition(" To ask: ")[0] if ruled_out and denial.access == "connect" else denial.hint
     if len(denials) > MOST_LINES:
         yield f"and {len(denials) - MOST_LINES + result.denials_omitted} more denials. --log FILE keeps them all."
     for end in result.lease_ends:

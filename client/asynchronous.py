@@ -26,18 +26,26 @@ from intentcage.protocol.stage import ListStages, Stages, StageState
 
 T = TypeVar("T")
 C = TypeVar("C", bound="_Closing")
+_SHIELDED_SECONDS = 2.0
 AsyncApprove = Callable[[o.Request], Choice | Awaitable[Choice]]
 
 
-async def _drive(steps: Steps[T], *, shield: bool = True) -> T:
-    """Short calls are shielded: one that was cancelled could leave a command or a lease that nobody knows of."""
-    with contextlib.closing(steps), anyio.CancelScope(shield=shield):
+async def _drive(steps: Steps[T], *, shield: bool = True, may_wait: bool = False) -> T:
+    """Short calls are shielded: one that was cancelled could leave a command or a lease that nobody knows of.
+
+    One that `may_wait` for a person loses its shield after a while. Cancelling it then withdraws the request.
+    """
+    with contextlib.closing(steps), anyio.CancelScope(shield=shield) as scope:
         try:
             ready = next(steps)
             while True:
-                with anyio.move_on_after(ready.seconds) as patience:
+                brief = may_wait and scope.shield
+                with anyio.move_on_after(_SHIELDED_SECONDS if brief else ready.seconds) as patience:
                     await (anyio.wait_readable if ready.event == select.POLLIN else anyio.wait_writable)(ready.fd)
-                ready = steps.send(not patience.cancelled_caught)
+                if brief and patience.cancelled_caught:
+                    scope.shield = False
+                else:
+                    ready = steps.send(not patience.cancelled_caught)
         except StopIteration as finished:
             value: T = finished.value
     return value
@@ -76,11 +84,11 @@ class _Closing:
 class Opening(Generic[C]):
     """Use it with `async with`, or await it and close what it gives."""
 
-    def __init__(self, make: Callable[[Any], C], steps: Steps[Any]) -> None:
-        self._make, self._steps = make, steps
+    def __init__(self, make: Callable[[Any], C], steps: Steps[Any], *, may_wait: bool = False) -> None:
+        self._make, self._steps, self._may_wait = make, steps, may_wait
 
     async def __aenter__(self) -> C:
-        self._made = self._make(await _drive(self._steps))
+        self._made = self._make(await _drive(self._steps, may_wait=self._may_wait))
         return self._made
 
     async def __aexit__(self, *_: object) -> None:
@@ -194,7 +202,7 @@ class AsyncSandbox(_Closing):
         self.stage = AsyncStage(box.stage, _drive) if box.stage else None
 
     async def spawn(self, argv: Argv, **options: Unpack[Options]) -> AsyncCommand:
-        return AsyncCommand(await _drive(self._box.spawn(argv, **options)))
+        return AsyncCommand(await _drive(self._box.spawn(argv, **options), may_wait=True))
 
     async def run(
         self, argv: Argv, *, input: bytes | str | None = None, max_output: int = MAX_OUTPUT, **options: Unpack[Options]
@@ -202,7 +210,7 @@ class AsyncSandbox(_Closing):
         return await (await self.spawn(argv, **options)).communicate(input, max_output)
 
     def declare(self, intent: Intent | str, command: AsyncCommand | None = None) -> Opening[AsyncLease]:
-        return Opening(AsyncLease, self._box.declare(intent, command.id if command else None))
+        return Opening(AsyncLease, self._box.declare(intent, command.id if command else None), may_wait=True)
 
     async def label(self, *labels: str, why: str | None = None) -> None:
         await _drive(self._box.label(labels, why))

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from intentcage.daemon.approvals import Reply
+from intentcage.daemon.caller import Waiting
 from intentcage.daemon.lease import Admitted, Asking, By
 from intentcage.policy import intents
 from intentcage.policy.intents import Refusal, Rights
@@ -29,6 +30,9 @@ class Admission:
         self._sandbox = sandbox
         self._remembered: dict[tuple[Rights, frozenset[str]], Reply] = {}
 
+    def forget_answers(self) -> None:
+        self._remembered.clear()
+
     def rights_for(self, asking: Asking, *, with_command: bool) -> Rights:
         intent, rules, places = asking.intent, self._sandbox.host.rules, self._sandbox.parts.site.places
         if asking.by is By.AGENT and intent.name not in rules.floor.agent_intents:
@@ -47,11 +51,11 @@ class Admission:
             raise Refusal(rights.rule, "only the controller can hand over a descriptor")
         return rights
 
-    def _questions(self, asking: Asking, rights: Rights) -> dict[str, str]:
+    def _questions(self, asking: Asking, rights: Rights, coming: frozenset[str] = frozenset()) -> dict[str, str]:
         """The rules that want a person's yes just now, each with its reason."""
         rules, found = self._sandbox.host.rules, {}
         for combination in rules.oversight.combinations:
-            if combination.completed_by(self._sandbox.labels.kept, rights.labels):
+            if combination.completed_by(self._sandbox.labels.kept | coming, rights.labels):
                 if not combination.asks:
                     raise Refusal(combination.rule, _in_words(combination))
                 found[combination.rule] = _in_words(combination)
@@ -68,7 +72,7 @@ class Admission:
         self._questions(asking, rights)
         return Admitted(asking, rights, with_command, self._sandbox.host.rules.digest)
 
-    async def approve(self, checked: Admitted) -> Admitted:
+    async def approve(self, checked: Admitted, waiting: Waiting) -> Admitted:
         """It may wait for a person, so the caller holds no lock."""
         sandbox, asking, rights = self._sandbox, checked.asking, checked.rights
         if not (questions := self._questions(asking, rights)):
@@ -77,7 +81,10 @@ class Admission:
         key = replace(rights, why="", ttl=0), frozenset(questions)
         if (reply := self._remembered.get(key)) is None:
             sandbox.require_running()
-            reply = await sandbox.host.desk.ask(sandbox, asking, rights, rule, reason)
+            with waiting():
+                reply = await sandbox.host.desk.ask(sandbox, asking, rights, rule, reason)
+            if reply is None:
+                raise Refusal(rule, f"{reason}, and the controller hung up before anybody answered")
             # Equal rights do not make two descriptors the same file.
             if reply.scope is Scope.SANDBOX and not rights.handover and len(self._remembered) < MOST_REMEMBERED:
                 self._remembered[key] = reply
@@ -94,8 +101,9 @@ class Admission:
         self.require_approved(admitted)
         self._afford(asking, rights)
 
-    def require_approved(self, admitted: Admitted) -> None:
-        for rule, reason in self._questions(admitted.asking, admitted.rights).items():
+    def require_approved(self, admitted: Admitted, coming: frozenset[str] = frozenset()) -> None:
+        """`coming` are labels that the sandbox is about to keep."""
+        for rule, reason in self._questions(admitted.asking, admitted.rights, coming).items():
             if rule not in admitted.approved:
                 raise Refusal(rule, f"{reason}, and nobody has approved that")
 

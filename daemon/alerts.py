@@ -102,6 +102,8 @@ class Alerts:
         if finding is None:
             return
         sandbox, rule, response = self._sandbox, f"alerts.{finding.sign}", self.signs.alerts[finding.sign].then
+        if response is Response.FREEZE and not sandbox.host.desk.attended:
+            response = Response.KILL  # nobody could thaw it
         sandbox.log.write(records.Alert(rule, finding.reason, list(map(records.text, finding.examples)), response))
         reason = f"{rule}: {finding.reason}"
         if response is Response.KILL:

@@ -47,7 +47,7 @@ class Desk:
     """One for the daemon. No command can reach it: it is served on the daemon's socket alone."""
 
     def __init__(self, *, reachable: bool) -> None:
-        self._attended = reachable  # an embedded daemon has only its caller, who may never look
+        self.attended = reachable  # an embedded daemon has only its caller, who may never look
         self._waiting: dict[str, _Waiting] = {}
         self._changed = trio.Event()
 
@@ -57,7 +57,7 @@ class Desk:
 
     async def ask(self, sandbox: "Sandbox", asking: Asking, rights: Rights, rule: str, reason: str) -> Reply:
         """Raises Refusal unless somebody answers."""
-        if not self._attended:
+        if not self.attended:
             raise Unanswered(
                 rule,
                 f"{reason}, and nobody is there to approve it. Run at a terminal, pass approve= to sandbox(), "
@@ -114,7 +114,7 @@ class Desk:
 
     async def requests(self, person: Person, sandbox: "Sandbox | None", known: list[str] | None) -> list[Request]:
         """Those that this person may answer or watch. With `known`, it waits until they are others than those."""
-        self._attended = True
+        self.attended = True
         while True:
             found = [
                 replace(each.request, seconds=each.patience.deadline - trio.current_time(), may_answer=may)
@@ -134,5 +134,7 @@ class Desk:
             raise IntentcageError(f"there is no request {id[:40]!r}. It may have been answered, or its time is up.")
         if not waiting.admits(person):
             raise IntentcageError(f"the rules do not let you answer the request {id}. [approvals] says who may.")
+        if allow:
+            waiting.sandbox.require_running()  # a frozen one gets no lease, so the yes would be lost
         waiting.reply = Reply(id, allow, scope, person.uid)
         self._close(waiting)

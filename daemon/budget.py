@@ -29,8 +29,8 @@ class Budget:
     def afford(self, seconds: float, *, leases: int = 0) -> None:
         caps = self._sandbox.host.rules.oversight.budget
         if leases and caps.leases and self._leases + leases > caps.leases:
-            raise Refusal("budget.leases", f"the sandbox has had all of its {caps.leases} leases")
-        if caps.time and (left := self._seconds_left()) <= seconds:
+            raise Refusal("budget.leases", f"the sandbox has had {self._leases} of its {caps.leases} leases")
+        if caps.time and ((left := self._seconds_left()) <= 0 or left < seconds):
             raise Refusal(
                 "budget.time", f"the sandbox has {max(left, 0):.1f}s left of its {format_duration(caps.time)} of leases"
             )

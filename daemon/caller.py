@@ -3,11 +3,15 @@
 import contextlib
 import os
 import pwd
+from collections.abc import Callable
 from typing import ClassVar
 
 import msgspec
 
 from intentcage.kernel import credentials, processes
+
+Waiting = Callable[[], contextlib.AbstractContextManager[object]]
+"""Goes around the part of a call that a caller who hangs up cuts short."""
 
 
 def umask_of(pid: int) -> int:

@@ -14,6 +14,7 @@ import trio
 
 from intentcage.broker import messages as orders
 from intentcage.daemon import init, plan, records, streams
+from intentcage.daemon.caller import Waiting
 from intentcage.daemon.children import Gone
 from intentcage.daemon.command import Command
 from intentcage.daemon.lease import Admitted, Asking, Lease
@@ -58,7 +59,7 @@ class Commands:
         return Launch(argv, env, cwd, site.caller.umask, [], None, sandbox.parts.program, floor.capabilities)
 
     async def spawn(
-        self, request: messages.Spawn, fds: Sequence[int], outer: contextlib.ExitStack
+        self, request: messages.Spawn, fds: Sequence[int], outer: contextlib.ExitStack, waiting: Waiting
     ) -> tuple[messages.Spawned, list[int]]:
         """Returns the outer ends of the command's streams too, which `outer` closes."""
         sandbox, host, launch = self._sandbox, self._sandbox.host, self._launch(request)
@@ -66,7 +67,7 @@ class Commands:
             raise IntentcageError(f"a sandbox runs at most {MOST_COMMANDS} commands at once")
         name, given = f"c{next(self._numbers)}", iter(fds)
         asked = [Asking.of(intent, given, name) for intent in request.intents or ()]
-        granted = await sandbox.leases.admit(asked, with_command=True)
+        granted = await sandbox.leases.admit(asked, waiting, with_command=True)
         async with sandbox.working():
             sandbox.require_running()
             launch = self._launch(request) if sandbox.host is not host else launch
@@ -200,6 +201,8 @@ class Commands:
     async def signal(self, command: Command, number: int) -> None:
         if number == signal.SIGKILL:
             await self.kill(command, "the controller killed it")
+        elif self._sandbox.freezer.frozen and number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            await self.kill(command, "it was told to end while its sandbox was frozen")
         else:
             await self._sandbox.parts.init.send(init.Signal(command.id, number))
 

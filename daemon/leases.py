@@ -10,6 +10,7 @@ import trio
 
 from intentcage.broker import messages as orders
 from intentcage.daemon import records
+from intentcage.daemon.caller import Waiting
 from intentcage.daemon.command import Command
 from intentcage.daemon.ending import Ending
 from intentcage.daemon.handover import Handed
@@ -19,6 +20,7 @@ from intentcage.daemon.threads import in_own_thread
 from intentcage.kernel import clock
 from intentcage.policy import intents
 from intentcage.policy.intents import Refusal
+from intentcage.policy.oversight import WAY_OUT
 from intentcage.policy.units import format_duration, parse_duration
 from intentcage.protocol import messages
 from intentcage.protocol.errors import IntentcageError, IntentRefused, LeaseEnded
@@ -54,15 +56,16 @@ class Leases:
             by = "" if refusal.rule == intents.NO_RULE else f" by {refusal.rule}"
             raise IntentRefused(name, refusal.rule, f"the intent {name} was refused{by}: {reason}") from refusal
 
-    async def admit(self, asked: Sequence[Asking], *, with_command: bool) -> list[Admitted]:
+    async def admit(self, asked: Sequence[Asking], waiting: Waiting, *, with_command: bool) -> list[Admitted]:
         """Nobody is asked to approve one intent of a command if the rules refuse another."""
         admission, checked, admitted = self._sandbox.admission, [], []
         for asking in asked:
             with self._refusing(asking):
                 checked.append(admission.check(asking, with_command=with_command))
+                self._sandbox.budget.afford(0, leases=len(checked))
         for each in checked:
             with self._refusing(each.asking):
-                admitted.append(await admission.approve(each))
+                admitted.append(await admission.approve(each, waiting))
         return admitted
 
     def _command_for(self, asking: Asking) -> Command | None:
@@ -72,9 +75,9 @@ class Leases:
             raise IntentcageError(f"the command {command.id} has ended, so it can be given no lease")
         return command
 
-    async def declare(self, asking: Asking) -> Lease:
+    async def declare(self, asking: Asking, waiting: Waiting = contextlib.nullcontext) -> Lease:
         self._command_for(asking)
-        (admitted,) = await self.admit([asking], with_command=False)
+        (admitted,) = await self.admit([asking], waiting, with_command=False)
         async with self._sandbox.working():
             self._sandbox.require_running()
             command = self._command_for(asking)
@@ -105,6 +108,9 @@ class Leases:
                 trees = await in_own_thread(prepare)
                 await sandbox.limits.admit(lease)
                 if rights.handover or rights.reach.publish:  # no trapped call comes before their use
+                    for other in self.live.values():
+                        if not other.in_place.is_set():  # of this same start: its end would wait for us
+                            sandbox.admission.require_approved(other.admitted, rights.labels - {WAY_OUT})
                     await sandbox.labels.on_use(lease)
                 if rights.reach:
                     await sandbox.network.add(lease)

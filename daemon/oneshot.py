@@ -5,6 +5,7 @@ import os
 
 import trio
 
+from intentcage.daemon.caller import Waiting
 from intentcage.daemon.sandbox import Sandbox
 from intentcage.protocol import messages
 from intentcage.protocol.errors import IntentcageError
@@ -25,10 +26,10 @@ async def _gather(fd: int, kept: bytearray) -> None:
             kept += data[: KEPT_BYTES + 1 - len(kept)]
 
 
-async def run(sandbox: Sandbox, request: messages.Run, fds: list[int], waiting: trio.CancelScope) -> messages.Ran:
+async def run(sandbox: Sandbox, request: messages.Run, fds: list[int], waiting: Waiting) -> messages.Ran:
     spawn = messages.Spawn(sandbox.id, request.argv, request.intents, env=request.env, timeout=request.timeout)
     with contextlib.ExitStack() as outer:
-        spawned, (stdin, stdout, stderr) = await sandbox.commands.spawn(spawn, fds, outer)
+        spawned, (stdin, stdout, stderr) = await sandbox.commands.spawn(spawn, fds, outer, waiting)
         outer.pop_all()
     out, err, outcome = bytearray(), bytearray(), None
     command = sandbox.commands.get(spawned.command)
@@ -36,7 +37,7 @@ async def run(sandbox: Sandbox, request: messages.Run, fds: list[int], waiting: 
         nursery.start_soon(_feed, stdin, as_bytes(request.input or ""))
         nursery.start_soon(_gather, stdout, out)
         nursery.start_soon(_gather, stderr, err)
-        with waiting:
+        with waiting():
             outcome = await sandbox.commands.collect(command)
         sandbox.end("its command has ended")  # and with it whatever else holds the pipes
     if outcome is None:

@@ -2,11 +2,10 @@
 
 from collections.abc import Awaitable, Callable
 
-import trio
 from msgspec.structs import replace
 
 from intentcage.daemon import metrics, records
-from intentcage.daemon.caller import Caller
+from intentcage.daemon.caller import Caller, Waiting
 from intentcage.daemon.sandbox import Sandbox
 from intentcage.daemon.supervisor import Supervisor
 from intentcage.kernel import clock
@@ -79,7 +78,7 @@ async def perform(
     supervisor: Supervisor,
     caller: Caller,
     request: m.Strict,
-    waiting: trio.CancelScope,
+    waiting: Waiting,
     send: Callable[[m.Value], Awaitable[None]],
 ) -> m.Value:
     person, sandboxes = supervisor.person(caller), supervisor.sandboxes
@@ -104,7 +103,7 @@ async def perform(
             await sandboxes.own(caller.uid, request.sandbox).labels.add(request.labels, request.why or "")
         case o.ListRequests():
             only = sandboxes.overseen(person, request.sandbox) if request.sandbox else None
-            with waiting:
+            with waiting():
                 return o.Requests(await supervisor.desk.requests(person, only, request.known))
         case o.Answer():
             supervisor.desk.answer(person, request.request, request.allow, request.scope or o.Scope.ONCE)
@@ -119,7 +118,7 @@ async def perform(
             def wanted(sandbox: str | None, uid: int) -> bool:
                 return id in (None, sandbox) and (person.is_operator or (uid == caller.uid and sandbox is not None))
 
-            with waiting, supervisor.log.follow(wanted) as follower:
+            with waiting(), supervisor.log.follow(wanted) as follower:
                 await send(o.Followed([], 0))  # from here on, the caller misses nothing
                 while True:
                     await send(await follower.next())

@@ -34,7 +34,7 @@ class Lasting:
         self.clients, self.touched = 0, clock.now()
 
     async def expire(self, sandbox: "Sandbox") -> None:
-        step = self.idle / 4
+        step = max(self.idle / 4, 0.05)
         while (now := clock.now()) < self.touched + self.idle or self._busy(sandbox):
             if self._busy(sandbox):
                 self.touched = now + step  # it may stay busy until we next look

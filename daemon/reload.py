@@ -46,6 +46,8 @@ async def apply(sandbox: Sandbox, host: Host) -> int:
                 return 0
         compiled = filters.command_filter(decides_reads(new.rules, new.places), floor.without, floor.strict)
         sandbox.parts = sandbox.parts._replace(program=compiled.program)
+        if before.oversight.approvals != host.rules.oversight.approvals:
+            sandbox.admission.forget_answers()  # whoever gave them may have no say any more
         sandbox.alerts.signs.alerts = host.rules.oversight.alerts
         await sandbox.parts.broker.order(orders.SetRules(new.rules, new.places, compiled.trapped))
         running = sandbox.commands.live()

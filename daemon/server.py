@@ -6,7 +6,7 @@ import math
 import os
 import select
 import socket
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import trio
@@ -14,7 +14,7 @@ import trio
 from intentcage.daemon.caller import Caller
 from intentcage.daemon.log import warn
 from intentcage.daemon.reserve import Reserve
-from intentcage.daemon.service import WAITING_METHODS, Service
+from intentcage.daemon.service import Service
 from intentcage.daemon.spare import Spares
 from intentcage.daemon.supervisor import Supervisor
 from intentcage.kernel import channel
@@ -29,8 +29,8 @@ _CHUNK = 1 << 16
 
 
 class _Connection:
-    def __init__(self, connection: trio.socket.SocketType, service: Service) -> None:
-        self._socket, self._service = connection, service
+    def __init__(self, connection: trio.socket.SocketType, service: Service, nursery: trio.Nursery) -> None:
+        self._socket, self._service, self._nursery = connection, service, nursery
         self._frames = Frames(LARGEST_CALL)
         self.fds: list[int] = []
 
@@ -62,21 +62,33 @@ class _Connection:
         """A follower may be as slow as it likes: what waits for it is bounded."""
         await self._send({**messages.reply_for(value), "continues": True}, seconds=math.inf)
 
-    async def _notice_hangup(self, waiting: trio.CancelScope) -> None:
+    async def _notice_hangup(self, waiting: trio.CancelScope, watching: trio.CancelScope) -> None:
         """A caller that has only finished sending still wants its reply."""
+        if watching.cancel_called:
+            return
         hangup = select.poll()
         hangup.register(self._socket, select.POLLHUP)
         try:
-            await trio.lowlevel.wait_readable(self._socket)
-            while not hangup.poll(0):
-                await trio.sleep(0.1)
+            with watching:
+                await trio.lowlevel.wait_readable(self._socket)
+                while not watching.cancel_called and not hangup.poll(0):
+                    await trio.sleep(0.1)
         finally:
             waiting.cancel()  # also when the daemon stops
+
+    @contextlib.contextmanager
+    def _until_hangup(self) -> Iterator[None]:
+        with trio.CancelScope() as waiting:
+            self._nursery.start_soon(self._notice_hangup, waiting, watching := trio.CancelScope())
+            try:
+                yield
+            finally:
+                watching.cancel()
 
     async def _perform(self, call: messages.Envelope, outer: contextlib.ExitStack) -> tuple[dict[str, Any], list[int]]:
         try:
             with trio.CancelScope(shield=True):
-                reply, ends = await self._service.answer(call, self.fds, outer, self._send_more)
+                reply, ends = await self._service.answer(call, self.fds, outer, self._until_hangup, self._send_more)
             return reply, ends
         except IntentcageError as problem:
             return problem.reply(), []
@@ -89,14 +101,7 @@ class _Connection:
     async def _answer(self, message: dict[str, Any]) -> None:
         call = messages.open_envelope(message)
         with contextlib.ExitStack() as outer:
-            if call.method in WAITING_METHODS:
-                self._service.waiting = trio.CancelScope()
-                async with trio.open_nursery() as nursery:
-                    nursery.start_soon(self._notice_hangup, self._service.waiting)
-                    reply, ends = await self._perform(call, outer)
-                    nursery.cancel_scope.cancel()
-            else:
-                reply, ends = await self._perform(call, outer)
+            reply, ends = await self._perform(call, outer)
             channel.close_each(self.fds)
             self.fds = []
             if not call.oneway:
@@ -127,7 +132,7 @@ async def serve(supervisor: Supervisor, listening: socket.socket) -> None:
             connections[caller.uid] += 1
             stack.callback(connections.subtract, [caller.uid])
             service = Service(supervisor, nursery, spares, caller)
-            connection, reason = _Connection(accepted, service), "the daemon stopped"
+            connection, reason = _Connection(accepted, service, nursery), "the daemon stopped"
             try:
                 await connection.serve()
                 reason = "its controller hung up"

@@ -10,7 +10,7 @@ from typing import Any
 import trio
 
 from intentcage.daemon import oneshot, oversight
-from intentcage.daemon.caller import Caller
+from intentcage.daemon.caller import Caller, Waiting
 from intentcage.daemon.lease import Asking
 from intentcage.daemon.sandbox import Sandbox, run_sandbox
 from intentcage.daemon.spare import Spares
@@ -22,8 +22,6 @@ from intentcage.protocol import messages as m
 from intentcage.protocol import oversight as o
 from intentcage.protocol import stage as s
 from intentcage.protocol.errors import IntentcageError, ServiceError
-
-WAITING_METHODS = {m.method_name(m.Run), m.method_name(m.Wait), m.method_name(o.ListRequests), m.method_name(o.Follow)}
 
 _OUTCOMES_SECONDS = 10  # for a client to collect, once a sandbox that it was only attached to has ended
 _SERVICE = "org.varlink.service"
@@ -82,10 +80,14 @@ class Service:
         self._supervisor, self._sandboxes = supervisor, supervisor.sandboxes
         self._nursery, self._spares, self._caller = nursery, spares, caller
         self._own: set[Sandbox] = set()  # it made them, or is attached to them
-        self.waiting = trio.CancelScope()  # around the part of a call that a caller who hangs up cuts short
 
     async def answer(
-        self, call: m.Envelope, fds: list[int], outer: contextlib.ExitStack, send: Callable[[m.Value], Awaitable[None]]
+        self,
+        call: m.Envelope,
+        fds: list[int],
+        outer: contextlib.ExitStack,
+        waiting: Waiting,
+        send: Callable[[m.Value], Awaitable[None]],
     ) -> tuple[dict[str, Any], list[int]]:
         """The reply, and descriptors for it that `outer` closes. `send` is for the replies that come before."""
         if call.method not in _METHODS:
@@ -96,22 +98,22 @@ class Service:
         if isinstance(request, _COUNTED):
             self._sandboxes.count_request(self._caller.uid, self._supervisor.host_for(self._caller).rules)
         if type(request) in o.METHODS:
-            return m.reply_for(await oversight.perform(self._supervisor, self._caller, request, self.waiting, send)), []
+            return m.reply_for(await oversight.perform(self._supervisor, self._caller, request, waiting, send)), []
         if type(request) in s.METHODS:
             return m.reply_for(
                 await stages.perform(self._supervisor.stages, self._supervisor.log, self._caller, request)
             ), []
         if isinstance(request, m.Spawn):
-            spawned, ends = await self._sandbox(request.sandbox).commands.spawn(request, fds, outer)
+            spawned, ends = await self._sandbox(request.sandbox).commands.spawn(request, fds, outer, waiting)
             return m.reply_for(spawned), ends
-        return m.reply_for(await self._perform(request, fds)), []
+        return m.reply_for(await self._perform(request, fds, waiting)), []
 
-    async def _perform(self, request: m.Strict, fds: list[int]) -> m.Value:
+    async def _perform(self, request: m.Strict, fds: list[int], waiting: Waiting) -> m.Value:
         match request:
             case m.Run():
                 sandbox = await self._create(m.CreateSandbox(request.workspace), [])
                 try:
-                    return await oneshot.run(sandbox, request, fds, self.waiting)
+                    return await oneshot.run(sandbox, request, fds, waiting)
                 finally:
                     await self._close(sandbox, "its command has ended")
             case m.CreateSandbox():
@@ -131,7 +133,7 @@ class Service:
                     await sandbox.ended.wait()
             case m.Wait():
                 commands = self._sandbox(request.sandbox).commands
-                with self.waiting:
+                with waiting():
                     return m.Waited(await commands.collect(commands.get(request.command)))
             case m.TakeDenials():
                 commands = self._sandbox(request.sandbox).commands
@@ -142,7 +144,7 @@ class Service:
                     await commands.signal(commands.get(request.command), request.signal)
             case m.Declare():
                 asking = Asking.of(request.intent, iter(fds), request.command)
-                return m.Leased((await self._sandbox(request.sandbox).leases.declare(asking)).message())
+                return m.Leased((await self._sandbox(request.sandbox).leases.declare(asking, waiting)).message())
             case m.Renew():
                 return m.Leased(await self._sandbox(request.sandbox).leases.renew(request.lease, request.ttl))
             case m.Revoke():

@@ -67,12 +67,13 @@ def test_a_lease_far_wider_than_its_use_raises_one_alert(box, ws, log, paths, sc
     assert alerts(box, log) == ["alerts.unused"] * raised
 
 
-@pytest.mark.parametrize("response", ["off", "log", "revoke", "kill"])
+@pytest.mark.parametrize("response", ["off", "log", "revoke", "kill", "freeze"])
 def test_the_rules_choose_the_response(ruled, ws, log, response):
     box = ruled(f'[alerts.denials]\ncount = 5\nthen = "{response}"')
     lease, bystander = box.declare("edit paths=a"), box.spawn(["cat"])
     box.run(sh(BURST))
-    if response == "kill":
+    if response in ("kill", "freeze"):  # nobody could thaw it
+        response = "kill"
         assert bystander.wait().killed.startswith("alerts.denials: 5 different accesses")
     elif response == "revoke":
         assert eventually(lambda: records(log, "lease.ended", lease=lease.id))[0]["cause"] == "alert"
@@ -101,8 +102,9 @@ def test_only_an_operator_thaws_a_sandbox_that_an_alert_has_frozen(service, ws):
 def test_a_budget_caps_how_many_leases_a_sandbox_gets(cage_under, ws):
     cage = cage_under("[budget]\nleases = 2")
     box = cage.sandbox(ws)
-    with pytest.raises(IntentRefused, match="by budget.leases: the sandbox has had all of its 2 leases"):
+    with pytest.raises(IntentRefused, match="by budget.leases: the sandbox has had 0 of its 2 leases"):
         box.run(["true"], intents=["edit paths=a", "edit paths=b", "build"])
+    ok(box.run(["true"], intents=["edit paths=a", "edit paths=b"]))
     with pytest.raises(IntentRefused):
         box.declare("build")
     cage.sandbox(ws).declare("build")
@@ -112,6 +114,7 @@ def test_when_a_sandboxs_leased_time_is_spent_its_leases_end(ruled, ws):
     box = ruled('[budget]\ntime = "2s"')
     with pytest.raises(IntentRefused, match="budget.time"):
         box.declare("edit paths=a ttl=3s")
+    box.declare("edit paths=a ttl=2s").revoke()
     result = box.run(sh("while echo x >> a; do sleep 0.05; done"), intents=["edit paths=a", "build"])
     assert [end.cause for end in result.lease_ends] == ["budget"] * 2
     assert (ws / "a").read_text()

@@ -1,10 +1,12 @@
 """Intents and held calls that wait for a person."""
 
 import asyncio
+import functools
 import queue
 import threading
 
 import pytest
+import trio
 
 from intentcage.client import AsyncClient, Intent, IntentcageError, IntentRefused, describe
 from tests.people import OPERATOR, OWNER, REVIEWER, REVIEWERS, STRANGER
@@ -203,3 +205,27 @@ def test_a_lease_ends_for_a_process_whose_call_is_held_and_the_call_still_goes_o
     writer.wait()
     assert eventually(lambda: (ws / "b").read_text()) == "hi"
     assert person.asked.empty()
+
+
+def test_a_request_is_withdrawn_when_its_controller_stops_waiting(service, ws):
+    daemon = service(APPROVED)
+
+    async def main():
+        async with AsyncClient.connect(daemon.socket) as cage, cage.sandbox(ws) as box:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(functools.partial(box.run, ["touch", "a"], intents=["edit paths=a"]))
+                (request,) = await cage.requests(known=[])
+                nursery.cancel_scope.cancel()
+            assert await cage.requests(known=[request.id]) == []
+
+    trio.run(main)
+    assert "hung up" in daemon.records("intent.refused")[0]["reason"]
+
+
+def test_an_answer_for_a_sandboxs_life_ends_when_others_come_to_decide(service, ws):
+    daemon = service(APPROVED)
+    box = daemon.root.sandbox(ws, approve=lambda _: "sandbox")
+    box.declare("edit paths=a")
+    daemon.reload(APPROVED + '[approvals]\nby = ["operators"]\ntimeout = "0.1s"')
+    with pytest.raises(IntentRefused, match="nobody answered"):
+        box.declare("edit paths=a")

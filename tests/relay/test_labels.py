@@ -73,8 +73,10 @@ def test_the_controllers_label_ends_a_way_out_and_a_combination_can_refuse_outri
 
 def test_a_descriptor_counts_as_used_once_it_is_handed_over(online, ws):
     box = online('[intent.key]\ndescriptor = ["read"]\nlabels = ["private"]')
-    way_out = box.declare(FETCH)
     with open(ws / ".env") as key:
+        with pytest.raises(IntentRefused, match="secret-out"):
+            box.run(["true"], intents=[FETCH, f"key fd={key.fileno()}"])
+        way_out = box.declare(FETCH)
         box.declare(f"key fd={key.fileno()}")
     assert way_out.revoke().cause == "labels"
 
