@@ -162,7 +162,8 @@ class Sandbox:
         options["env"], options["piped"] = dict(options.get("env") or {}), list(options.get("piped", ()))
         if (cwd := options.get("cwd")) and (os.fsdecode(cwd) + "/").startswith(self.home + "/"):
             options["cwd"] = os.path.relpath(cwd, self.home)
-        return Command(self, *self.link.call(Node.spawn, self.key, argv, options))
+        words = argv if isinstance(argv, str | bytes) else [os.fsdecode(word) for word in argv]
+        return Command(self, *self.link.call(Node.spawn, self.key, words, options))
 
     def run(
         self, argv: Argv, *, input: bytes | str | None = None, max_output: int = MAX_OUTPUT, **options: Unpack[Options]

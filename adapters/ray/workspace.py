@@ -79,7 +79,7 @@ class Workspace:
         return msgspec.msgpack.encode(Parcel(list(entries)))
 
     def take(self, packed: bytes) -> list[str]:
-        """Nothing is believed of the node but the content of its files."""
+        """The node's paths, kinds and modes are all checked again here."""
         try:
             parcel = msgspec.msgpack.decode(packed, type=Parcel)
         except msgspec.DecodeError as problem:

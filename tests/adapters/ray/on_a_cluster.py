@@ -92,7 +92,7 @@ def test_sandboxes_spread_over_the_nodes_and_each_has_the_split_rules(cluster, p
 def test_commands_leases_and_labels_have_the_client_s_shape(pool, home, ws):
     (ws / "sub").mkdir()
     with pool.sandbox(ws) as box:
-        assert box.run(["touch", "a.txt"]).denials[0].intent == Intent("edit", paths=["a.txt"])
+        assert box.run(iter(["touch", Path("a.txt")])).denials[0].intent == Intent("edit", paths=["a.txt"])
         result = box.run(sh("cat; basename $PWD; echo $A >&2; exit 3"), input="in ", env={"A": "b"}, cwd=ws / "sub")
         assert (result.exit_code, result.stdout, result.stderr) == (3, b"in sub\n", b"b\n")
         assert box.run(["sleep", "600"], timeout=0.1).timed_out
