@@ -249,5 +249,9 @@ class CommandGroup:
     def remove(self) -> None:
         self.refused_forks()
         for place in {self._place, self._account}:
-            with contextlib.suppress(OSError):  # its last process is still leaving, so it goes with the sandbox's
+            with contextlib.suppress(OSError):  # its last process is still leaving
                 os.rmdir(place.path)
+
+    @property
+    def removed(self) -> bool:
+        return not any(os.path.exists(place.path) for place in (self._place, self._account))

@@ -221,6 +221,12 @@ class Commands:
         if command := self.all.get(report.command):
             command.floor_calls = report.floor_calls
             await self._let_go(command)
+            # A process gives up its filter before it leaves its cgroup. What outlasts this goes with the sandbox's.
+            for seconds in (0.002, 0.02, 0.2, 2, 20):
+                if command.group.removed:
+                    break
+                await trio.sleep(seconds)
+                command.group.remove()
 
     async def _let_go(self, command: Command) -> None:
         command.gone = True

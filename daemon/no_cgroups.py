@@ -225,6 +225,10 @@ class NoCommandGroup(CommandGroup):
                 os.close(self._namespace)
             self._door, self._namespace = None, -1
 
+    @property
+    def removed(self) -> bool:
+        return self not in self._owner.commands
+
 
 def command_group(sandbox: SandboxGroup, name: str) -> CommandGroup:
     return NoCommandGroup(sandbox) if isinstance(sandbox, NoSandboxGroup) else CommandGroup(sandbox, name)
