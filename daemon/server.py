@@ -26,16 +26,36 @@ MESSAGE_SECONDS = 10  # from a message's first byte to its last, and for a reply
 MOST_CONNECTIONS = 4096
 
 _CHUNK = 1 << 16
+_BYTES_A_SECOND = 4 * 2**20  # of one user's calls beyond their first chunk. Nothing else runs while one is parsed
+
+
+class _Turns:
+    """One user's. However many calls and connections it has, the daemon's other work goes on between two calls."""
+
+    def __init__(self) -> None:
+        self._calls, self._bytes = trio.StrictFIFOLock(), trio.StrictFIFOLock()
+
+    async def for_call(self) -> None:
+        async with self._calls:
+            pass
+
+    async def for_bytes(self, count: int) -> None:
+        async with self._bytes:
+            await trio.sleep(count / _BYTES_A_SECOND)
 
 
 class _Connection:
-    def __init__(self, connection: trio.socket.SocketType, service: Service, nursery: trio.Nursery) -> None:
+    def __init__(
+        self, connection: trio.socket.SocketType, service: Service, nursery: trio.Nursery, turns: _Turns
+    ) -> None:
+        self._turns = turns
         self._socket, self._service, self._nursery = connection, service, nursery
         self._frames = Frames(LARGEST_CALL)
         self.fds: list[int] = []
 
     async def _receive(self) -> dict[str, Any] | None:
         with trio.move_on_after(MESSAGE_SECONDS if self._frames.partial else math.inf) as patience:
+            size = 0
             while (message := self._frames.next()) is None:
                 data, control, flags, _ = await self._socket.recvmsg(
                     _CHUNK, channel.CONTROL_BYTES, socket.MSG_CMSG_CLOEXEC
@@ -47,6 +67,8 @@ class _Connection:
                     break
                 self._frames.feed(data)
                 patience.deadline = min(patience.deadline, trio.current_time() + MESSAGE_SECONDS)
+                if (size := size + len(data)) > _CHUNK:
+                    await self._turns.for_bytes(len(data))
         if message is None and self._frames.partial:
             raise BadMessage("the message broke off before the NUL byte that ends it")
         return message
@@ -111,6 +133,7 @@ class _Connection:
         with contextlib.suppress(OSError, trio.TooSlowError):  # the caller has gone
             try:
                 while (message := await self._receive()) is not None:
+                    await self._turns.for_call()
                     await self._answer(message)
             except BadMessage as problem:
                 await self._send(problem.reply())
@@ -119,6 +142,7 @@ class _Connection:
 async def serve(supervisor: Supervisor, listening: socket.socket) -> None:
     """Until cancelled. Then every sandbox ends in good order."""
     connections = collections.Counter[int]()
+    turns = collections.defaultdict[int, _Turns](_Turns)
     places = trio.Semaphore(MOST_CONNECTIONS)
 
     async def attend(accepted: trio.socket.SocketType) -> None:
@@ -132,7 +156,7 @@ async def serve(supervisor: Supervisor, listening: socket.socket) -> None:
             connections[caller.uid] += 1
             stack.callback(connections.subtract, [caller.uid])
             service = Service(supervisor, nursery, spares, caller)
-            connection, reason = _Connection(accepted, service, nursery), "the daemon stopped"
+            connection, reason = _Connection(accepted, service, nursery, turns[caller.uid]), "the daemon stopped"
             try:
                 await connection.serve()
                 reason = "its controller hung up"
