@@ -1,7 +1,6 @@
 """Builds one sandbox: takes or makes a hull, and furnishes it with the caller's trees, home and rules."""
 
 import contextlib
-import os
 import socket
 from collections.abc import AsyncIterator
 from typing import NamedTuple
@@ -56,8 +55,7 @@ def _furnish(hull: Hull, site: Site, home_contents: list[tuple[bytes, bytes]]) -
     # The workspace has a Landlock rule of its own because a lease's mount of it hangs in another tree.
     landlock.allow(hull.ruleset, site.identity.workspace_tree, landlock.READING)
     with contextlib.ExitStack() as stack:
-        stack.callback(os.close, namespace := os.open(f"/proc/{hull.init.pid}/ns/mnt", os.O_RDONLY))
-        stack.enter_context(namespaces.visiting(namespace))
+        stack.enter_context(namespaces.visiting(hull.namespace))
         try:
             tree = stack.enter_context(contextlib.closing(layout.Tree(hull.root, site.identity.owner, hull.devices)))
             tree.furnish(plan.host_trees(site.trees, site.aliases), home_contents)

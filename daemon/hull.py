@@ -25,6 +25,12 @@ from intentcage.protocol.errors import IntentcageError
 FROM_INIT = msgspec.msgpack.Decoder(init.FromInit)
 
 
+def _has_died(handle: int) -> bool:
+    death = select.poll()
+    death.register(handle, select.POLLIN)
+    return bool(death.poll(0))
+
+
 class Hull:
     """No command starts in it until `build` has furnished it. It serves one sandbox, and is never used again."""
 
@@ -90,6 +96,9 @@ class Hull:
         if not credentials.rootless():  # there PID 1 has mapped its one id itself
             namespaces.write_id_maps(first.pid, [(uid, uid, 1)], [(gid, gid, 1) for gid in groups])
         self.root = self._own(os.open(f"/proc/{first.pid}/root", os.O_PATH))
+        self.namespace = self._own(os.open(f"/proc/{first.pid}/ns/mnt", os.O_RDONLY))
+        if _has_died(first.handle):  # then its pid may be another's, and so may those two
+            raise IntentcageError("cannot build the sandbox: its PID 1 has died")
         self.devpts = self._own(files.pin_beneath(self.root, b"dev/pts"))
         self.cgroup, self.init, self.broker = cgroup, first, BrokerLink(child)
         self.devices, self._handles = built.own_devices | {built.scratch_device}, (first.handle, child.handle)
@@ -99,10 +108,7 @@ class Hull:
 
     def serves(self, host: Host) -> bool:
         """Whether it was made under these very rules, and both of its processes live."""
-        deaths = select.poll()
-        for handle in self._handles:
-            deaths.register(handle, select.POLLIN)
-        return host.outside is self._host.outside and not deaths.poll(0)
+        return host.outside is self._host.outside and not any(map(_has_died, self._handles))
 
     async def aclose(self) -> None:
         await self._stack.aclose()

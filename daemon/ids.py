@@ -80,7 +80,7 @@ def with_the_rest(pairs: Mapping[int, int]) -> Iterator[IdRange]:
         start = taken + 1
 
 
-def _owner(caller: Caller, tree: os.stat_result) -> tuple[int, tuple[int, ...]]:
+def owner_of(caller: Caller, tree: os.stat_result) -> tuple[int, tuple[int, ...]]:
     """Whose rights the sandbox has in a tree: the caller's own or, if that is root, those of the tree's owner."""
     uid, groups = caller.uid, [caller.gid, *caller.groups]
     if caller.uid == 0:
@@ -97,7 +97,7 @@ class Identity:
     def __init__(self, stack: contextlib.ExitStack, caller: Caller, reserved: int, workspace: int) -> None:
         self._stack, self._caller = stack, caller
         self._maps: dict[tuple[int, tuple[int, ...]], int] = {}
-        owner, groups = _owner(caller, os.fstat(workspace))
+        owner, groups = owner_of(caller, os.fstat(workspace))
         self.uid, self.groups = usual(reserved, len(groups))
         self.idmapped = not credentials.rootless()
         self.workspace_tree = mounts.clone(workspace, mounts.NOSUID | mounts.NODEV | mounts.RDONLY)
@@ -120,7 +120,7 @@ class Identity:
 
     def map(self, tree: int, source: int) -> bool:
         """Make a clone of `source` show its owner's files as the sandbox's. Returns whether that holds."""
-        owner, groups = key = _owner(self._caller, os.fstat(source))
+        owner, groups = key = owner_of(self._caller, os.fstat(source))
         if not self.idmapped:
             return owner == self.uid
         if key not in self._maps:

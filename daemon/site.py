@@ -104,6 +104,8 @@ class Site:
             private_indexes=indexes.configured,
             own_files=tuple(own_files),
         )
+        if staging:
+            staging.keep_under_forbids(rules, self.places)
 
     def admit(self, rights: Rights) -> None:
         if self.stage:

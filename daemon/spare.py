@@ -51,7 +51,8 @@ class Spares:
             with keeping:
                 await trio.sleep(_AFTER_SECONDS)
                 async with self._turn:
-                    spare = self._spare = await _make(host, groups)
+                    if spare := await _make(host, groups):
+                        self._spare = spare
                 await trio.sleep(KEPT_SECONDS)
         finally:
             if spare and spare is self._spare:

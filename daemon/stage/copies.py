@@ -7,7 +7,7 @@ import os
 import stat
 from collections.abc import Iterator
 
-from intentcage.daemon.stage.tree import closing
+from intentcage.daemon.stage.tree import TOP, Tree, closing, is_folder
 from intentcage.kernel.files import own_path
 
 _CHUNK = 1 << 20
@@ -124,8 +124,9 @@ def copy(source: int, folder: int, name: bytes, *, durable: bool = False, more_m
     else:
         os.mknod(name, stat.S_IFMT(status.st_mode) | 0o600, status.st_rdev, dir_fd=folder)
     with closing(os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)) as made:
-        # Whoever can write the folder may have put a link to another file there.
+        # Whoever can write the folder may have put another file there. It must be one that nobody would miss.
         found = os.fstat(made)
-        if stat.S_IFMT(found.st_mode) != stat.S_IFMT(status.st_mode):
+        is_new = not Tree(made).names(TOP) if is_folder(found) else found.st_nlink == 1
+        if stat.S_IFMT(found.st_mode) != stat.S_IFMT(status.st_mode) or not is_new:
             raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
         copy_metadata(source, made, more_mode=more_mode)

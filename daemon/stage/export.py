@@ -14,8 +14,10 @@ from intentcage.daemon.stage import copies
 from intentcage.daemon.stage.changes import WHILE_FILLING, Change
 from intentcage.daemon.stage.tree import Tree, is_folder, lineage
 from intentcage.kernel import files
+from intentcage.protocol.words import printable
 
 _EXPORTED = (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK, stat.S_IFIFO)
+_CHANGED = "it was changed on the host meanwhile"
 _CAUSES = {
     errno.ENOTEMPTY: "the folder still holds files on the host",
     errno.EEXIST: "it was made on the host meanwhile",
@@ -42,6 +44,7 @@ class Export:
     def __init__(self, upper: Tree, workspace: Tree, spare: bytes) -> None:
         self._upper, self._workspace, self._spare = upper, workspace, spare
         self._first_names: dict[int, tuple[bytes, int]] = {}  # by staged inode: its path and inode on the host
+        self._folders: dict[bytes, int] = {}  # the inodes whose modes are ours to set
         self.refused: dict[bytes, str] = {}
 
     def run(self, changes: list[Change], *, force: bool) -> None:
@@ -56,10 +59,16 @@ class Export:
             (change for change in changes if change.staged and not is_folder(change.staged)),
             key=lambda change: change.staged.st_mtime_ns if change.staged else 0,
         )
+        removed = list(filter(_is_in_the_way, reversed(changes)))
+        replaced = {change.path for change in removed if change.staged}
+        last = [change for change in removed if replaced.isdisjoint(lineage(change.path))]
+        self._keep_moved(others, changes)
         self._each(self._open_folder, (change for change in folders if is_folder(change.host)))
-        self._each(self._remove, filter(_is_in_the_way, reversed(changes)))
+        self._each(self._remove, (change for change in removed if replaced.intersection(lineage(change.path))))
         self._each(self._put, [change for change in folders if not is_folder(change.host)] + others)
-        self._each(self._finish_folder, reversed(folders))
+        self._keep_moved(others, last)
+        self._each(self._remove, last)
+        self._each(self._set_mode, reversed(folders))
         self._flush({os.path.dirname(change.path) for change in changes})
 
     def _each(self, step: Callable[[Change], None], changes: Iterable[Change]) -> None:
@@ -76,16 +85,27 @@ class Export:
                         cause = "a folder above it was refused"
                 self.refused[change.path] = cause
 
-    def _open_folder(self, change: Change) -> None:
-        assert change.staged
-        with self._workspace.open(change.path, os.O_PATH | os.O_DIRECTORY) as folder:
-            os.chmod(files.own_path(folder), stat.S_IMODE(change.staged.st_mode) | WHILE_FILLING)
+    def _keep_moved(self, written: list[Change], waiting: list[Change]) -> None:
+        """A host's file stays until it has its new name. A stage notes no move, but a move keeps size and time."""
+        refused = [change for change in written if change.path in self.refused]
+        moved = {_mark(change.staged): change.path for change in refused if _mark(change.staged) != _mark(change.host)}
+        for change in waiting:
+            if (mark := _mark(change.host)) and mark in moved:
+                new = printable(os.fsdecode(moved[mark]))
+                self.refused.setdefault(change.path, f"it was moved to {new}, which was refused")
 
-    def _finish_folder(self, change: Change) -> None:
+    def _open_folder(self, change: Change) -> None:
+        assert change.host
+        self._folders[change.path] = change.host.st_ino
+        self._set_mode(change, WHILE_FILLING)
+
+    def _set_mode(self, change: Change, more: int = 0) -> None:
         assert change.staged
         with self._workspace.open(change.path, os.O_PATH | os.O_DIRECTORY) as folder:
-            if os.fstat(folder).st_mode != change.staged.st_mode:
-                os.chmod(files.own_path(folder), stat.S_IMODE(change.staged.st_mode))
+            if (found := os.fstat(folder)).st_ino != self._folders[change.path]:
+                raise _Refused(_CHANGED)
+            if found.st_mode != change.staged.st_mode | more:
+                os.chmod(files.own_path(folder), stat.S_IMODE(change.staged.st_mode) | more)
 
     def _check_host(self, change: Change) -> None:
         """Comparing took a while, so look again just before the host's file goes."""
@@ -93,7 +113,7 @@ class Export:
         if then and now and (then.st_ino, then.st_mode) == (now.st_ino, now.st_mode):
             if is_folder(then) or (then.st_size, then.st_mtime_ns) == (now.st_size, now.st_mtime_ns):
                 return
-        raise _Refused("it was changed on the host meanwhile")
+        raise _Refused(_CHANGED)
 
     def _remove(self, change: Change) -> None:
         assert change.host
@@ -115,7 +135,9 @@ class Export:
                 self._rename(change, folder)
             finally:
                 self._drop_spare(folder)
-        if not is_folder(made):
+        if is_folder(made):
+            self._folders[change.path] = made.st_ino
+        else:
             self._first_names.setdefault(change.staged.st_ino, (change.path, made.st_ino))
 
     @staticmethod
@@ -164,3 +186,7 @@ class Export:
 def _is_in_the_way(change: Change) -> bool:
     """Whether the host's file must be removed. A rename replaces only a file with a file."""
     return change.host is not None and (not change.staged or is_folder(change.host) != is_folder(change.staged))
+
+
+def _mark(status: os.stat_result | None) -> tuple[int, int] | None:
+    return (status.st_size, status.st_mtime_ns) if status and not is_folder(status) else None

@@ -3,6 +3,8 @@
 New files are made under the stage's spare name at the top, which no command may touch, and then renamed into place.
 """
 
+import contextlib
+import errno
 import os
 import stat
 from collections.abc import Iterator
@@ -14,6 +16,7 @@ from intentcage.daemon.stage.store import CHECKPOINT, UPPER
 from intentcage.daemon.stage.tree import TOP, Tree, is_folder
 from intentcage.kernel import files
 from intentcage.protocol.errors import IntentcageError
+from intentcage.protocol.words import printable
 
 
 def _read(overlay: Overlay) -> Entry:
@@ -54,18 +57,42 @@ def checkpoint(overlay: Overlay) -> None:
 
 def roll_back(overlay: Overlay, to: Entry) -> None:
     """Make the overlay show a checkpoint again, or what the host has."""
-    with overlay.writing():
-        _Rollback(overlay).restore(TOP, _read(overlay), to)
+    rollback = _Rollback(overlay)
+    with _using_spare(overlay):
+        rollback.restore(TOP, _read(overlay), to)
+    if rollback.closed:
+        first, *more = sorted(rollback.closed)
+        names = printable(os.fsdecode(first)) + f" and {len(more)} more" * bool(more)
+        raise IntentcageError(
+            f"restored all but {names}, which you may not read. End the sandbox, and discard its stage."
+        )
+
+
+@contextlib.contextmanager
+def _using_spare(overlay: Overlay) -> Iterator[None]:
+    overlay.merged.clear(overlay.header.spare)
+    try:
+        yield
+    finally:
+        overlay.merged.clear(overlay.header.spare)
 
 
 class _Rollback:
     def __init__(self, overlay: Overlay) -> None:
         self._overlay, self._merged, self._spare = overlay, overlay.merged, overlay.header.spare
         self._first_names: dict[tuple[bool, int], bytes] = {}
-        self._merged.clear(self._spare)
+        self.closed: list[bytes] = []
 
     def restore(self, path: bytes, now: Entry | None, then: Entry | None) -> None:
         """Where `now` is None, nothing is known of what is there."""
+        try:
+            self._restore(path, now, then)
+        except PermissionError as problem:
+            if problem.errno != errno.EACCES:
+                raise
+            self.closed.append(path)
+
+    def _restore(self, path: bytes, now: Entry | None, then: Entry | None) -> None:
         if now and then and _is_same_file(now, then):
             return
         present = self._merged.lstat(path)
@@ -81,7 +108,7 @@ class _Rollback:
         with tree.open(origin) as source:
             if not present or not is_folder(wanted):
                 self._put(path, source, wanted, (then.status is None, wanted.st_ino))
-            elif present.st_mode != wanted.st_mode:
+            elif any(getattr(present, key) != getattr(wanted, key) for key in ("st_mode", "st_uid", "st_gid")):
                 with self._merged.open(path) as folder:
                     copies.copy_metadata(source, folder)
         if is_folder(wanted):
@@ -99,10 +126,11 @@ class _Rollback:
         top = self._merged.fd
         first = self._first_names.setdefault(inode, path)
         if first != path and stat.S_ISREG(status.st_mode):
-            with self._merged.open(first) as other:
+            with self._overlay.shown.open(first) as other, self._overlay.writing():
                 os.link(files.own_path(other), self._spare, dst_dir_fd=top)
         else:
-            copies.copy(source, top, self._spare)
+            with self._overlay.writing():
+                copies.copy(source, top, self._spare)
             os.utime(self._spare, ns=(status.st_atime_ns, status.st_mtime_ns), dir_fd=top, follow_symlinks=False)
         with self._merged.folder_of(path) as folder:
             os.rename(self._spare, os.path.basename(path), src_dir_fd=top, dst_dir_fd=folder)
@@ -128,19 +156,21 @@ def copy_up(overlay: Overlay, path: bytes) -> None:
     merged, spare = overlay.merged, overlay.header.spare
 
     def rebuild(old: bytes, new: bytes) -> None:
-        with merged.open(old) as source, merged.folder_of(new) as folder:
+        with overlay.shown.open(old) as source, merged.folder_of(new) as folder, overlay.writing():
             if is_folder(os.fstat(source)):
                 copies.copy(source, folder, os.path.basename(new))
             else:  # linking makes the overlay copy it
                 os.link(files.own_path(source), os.path.basename(new), dst_dir_fd=folder)
-        for name in merged.names(old):
+        for name in overlay.shown.names(old):
             rebuild(os.path.join(old, name), os.path.join(new, name))
 
-    with overlay.writing():
-        merged.clear(spare)
-        try:
+    try:
+        with _using_spare(overlay):
             rebuild(path, spare)
             with merged.folder_of(path) as folder:
                 files.renameat2(merged.fd, spare, folder, os.path.basename(path), files.RENAME_EXCHANGE)
-        finally:
-            merged.clear(spare)
+    except OSError as problem:
+        raise IntentcageError(
+            f"cannot apply the renaming of {printable(os.fsdecode(path))}, since not all in it can be copied: "
+            f"{problem.strerror}. Nothing was applied."
+        ) from None

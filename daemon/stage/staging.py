@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import os
 from collections.abc import Iterator
 
@@ -12,10 +13,12 @@ from intentcage.daemon.stage.overlay import HARMLESS, Overlay
 from intentcage.daemon.stage.store import Store, default_name
 from intentcage.daemon.stage.tree import closing
 from intentcage.daemon.stage.work import Work
-from intentcage.kernel import files, mounts
+from intentcage.kernel import credentials, files, mounts
+from intentcage.policy.decide import Policy
 from intentcage.policy.intents import Refusal, Rights
 from intentcage.policy.patterns import is_under
 from intentcage.policy.places import Places
+from intentcage.policy.rules import Access, Rules
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.words import printable
 
@@ -59,8 +62,22 @@ class Staging:
                 )
             stack.callback(self._release)
             # A stage that outgrew its limits is opened as it is, so that commands can make it smaller.
+            self._moved: dict[bytes, bytes] | None = None
             with contextlib.suppress(Overgrown):
-                Work(lent, stage, caller).take_up()
+                self._moved = {c.path: c.moved_from for c in Work(lent, stage, caller).take_up() if c.moved_from}
+
+    def keep_under_forbids(self, rules: Rules, places: Places) -> None:
+        """A renamed folder shows what the host has put into the old one since, which no broker has seen move."""
+        if not self._moved:
+            return
+        policy = Policy(rules, places)
+        for new, old in self._moved.items():
+            before, after = (policy.forbidding(Access.READ, os.path.join(places.workspace, p)) for p in (old, new))
+            if lifted := [forbid.rule for forbid in before if forbid not in after]:
+                raise IntentcageError(
+                    f"the stage {self.name} would show {_show(old)} as {_show(new)}, out from under {lifted[0]}. "
+                    "Move that file on the host, or discard the stage."
+                )
 
     @contextlib.contextmanager
     def in_place(self) -> Iterator[None]:
@@ -79,8 +96,10 @@ class Staging:
             folder = self._held.enter_context(closing(mounts.clone(stage.folder.fd, HARMLESS)))
             if identity.idmapped and not identity.map(folder, workspace):
                 raise self._store.unusable("its file system has no idmapped mounts")
+            acting = functools.partial(credentials.acting_as, *identity.owner, identity.groups)
             try:
-                overlay = Overlay(self._held, self.header, lower, folder, identity.owner)
+                known = self._moved is not None  # otherwise renamed folders stay shut
+                overlay = Overlay(self._held, self.header, lower, folder, identity.owner, acting, renames=known)
             except OSError as problem:
                 if problem.errno == errno.ENODEV:
                     raise IntentcageError("cannot stage: this kernel has no overlay file system") from None

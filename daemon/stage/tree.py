@@ -5,11 +5,13 @@ import errno
 import os
 import secrets
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from intentcage.kernel import files
 
 TOP = b""  # the path of the folder itself
+
+Acting = Callable[[], contextlib.AbstractContextManager[None]]
 
 _WITHIN = files.RESOLVE_BENEATH | files.RESOLVE_NO_SYMLINKS | files.RESOLVE_NO_XDEV
 
@@ -35,11 +37,13 @@ def closing(fd: int) -> Iterator[int]:
 
 
 class Tree:
-    def __init__(self, fd: int) -> None:
-        self.fd = fd
+    def __init__(self, fd: int, acting: Acting = contextlib.nullcontext) -> None:
+        """Paths are opened with the rights that `acting` gives the thread."""
+        self.fd, self._acting = fd, acting
 
     def open(self, path: bytes, flags: int = os.O_PATH) -> contextlib.AbstractContextManager[int]:
-        return closing(files.openat2(self.fd, path or b".", flags | os.O_NOFOLLOW, _WITHIN))
+        with self._acting():
+            return closing(files.openat2(self.fd, path or b".", flags | os.O_NOFOLLOW, _WITHIN))
 
     def folder_of(self, path: bytes) -> contextlib.AbstractContextManager[int]:
         return self.open(os.path.dirname(path), os.O_PATH | os.O_DIRECTORY)

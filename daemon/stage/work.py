@@ -5,13 +5,14 @@ import os
 from collections.abc import Collection, Iterator
 
 from intentcage.daemon.caller import Caller
+from intentcage.daemon.ids import owner_of
 from intentcage.daemon.stage import copies, export, layer, rewrite
 from intentcage.daemon.stage.changes import Change, Comparison
 from intentcage.daemon.stage.layer import Entry
 from intentcage.daemon.stage.overlay import HARMLESS, Overlay
 from intentcage.daemon.stage.store import CHECKPOINT, TRASH, UPPER, Stage
 from intentcage.daemon.stage.tree import TOP, Tree, closing, lineage
-from intentcage.kernel import files, mounts
+from intentcage.kernel import credentials, files, mounts
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.words import printable
 
@@ -30,6 +31,13 @@ class Work:
             where = printable(os.fsdecode(self.header.workspace))
             raise IntentcageError(f"cannot open {where}, the workspace of {stage.name}: {problem.strerror}") from None
         self.workspace = Tree(stack.enter_context(closing(fd)))
+
+    def _as_owner(self) -> contextlib.AbstractContextManager[None]:
+        """With the rights that the sandbox had. With root's, a workspace's owner could swap in a file of anyone's."""
+        if self._caller.uid != 0:
+            return self._caller.acting()
+        uid, groups = owner_of(self._caller, os.fstat(self.upper.fd))  # unlike the workspace, nobody can swap this
+        return credentials.acting_as(uid, groups[0], groups)
 
     def layer(self) -> Entry:
         """With the daemon's rights, which the overlay's marks need. It reads no file."""
@@ -70,7 +78,7 @@ class Work:
             self.stage.remove()
         return changes
 
-    def take_up(self) -> None:
+    def take_up(self) -> list[Change]:
         """Prepare for a new sandbox."""
         baseline = self.stage.baseline()
         changes = self.tidy() if baseline.files else []
@@ -81,6 +89,7 @@ class Work:
         with self._caller.acting():
             baseline = baseline.renewed(self.workspace, lambda path: top.covers(path) if path else keeps_mode)
         self.stage.save(baseline)
+        return changes
 
     @contextlib.contextmanager
     def mounted(self) -> Iterator[Overlay]:
@@ -91,7 +100,7 @@ class Work:
         with contextlib.ExitStack() as stack:
             lower = stack.enter_context(closing(mounts.clone(self.workspace.fd, HARMLESS | mounts.RDONLY)))
             folder = stack.enter_context(closing(mounts.clone(self.stage.folder.fd, HARMLESS)))
-            yield Overlay(stack, self.header, lower, folder, (os.geteuid(), os.getegid()))
+            yield Overlay(stack, self.header, lower, folder, (os.geteuid(), os.getegid()), self._as_owner)
 
     def apply(self, paths: Collection[bytes], *, force: bool) -> tuple[list[bytes], dict[bytes, str]]:
         """The paths that were written, and why the others were not."""
@@ -104,10 +113,11 @@ class Work:
         writer = export.Export(self.upper, self.workspace, self.header.spare)
         if self._live and changes:
             self._live.checkpoint = None  # it leans on the host's files
-        with self._caller.acting():
+        with self._as_owner():
             for path in paths:
                 if not comparison.top.covers(path) and not self.workspace.lstat(path):
                     writer.refused[path] = "neither the stage nor the workspace has it"
             writer.run(changes, force=force)
-        self.settle()
+        with contextlib.suppress(OSError, IntentcageError):  # what was written must be told, and logged
+            self.settle()
         return [change.path for change in changes if change.path not in writer.refused], writer.refused

@@ -98,7 +98,9 @@ def test_owners_modes_links_and_attributes_arrive_and_privileges_do_not(staged, 
     with staged() as box:
         ok(box.run(["sh", "-ec", script], intents=ALL))
         ok(box.run(py("import os; os.setxattr('plain', 'user.overlay.opaque', b'y')"), intents=ALL))
-    assert refusals(box.stage) == {"null": "no device is ever made on the host"}
+    moved = "it was moved to null, which was refused"
+    assert refusals(box.stage) == {"null": "no device is ever made on the host", "device": moved}
+    (ws / "device").unlink()
     found = {path: (stat.filemode(mode), uid) for path, (mode, uid, *_) in snapshot(ws).items()}
     modes = {".": "drwxr-x---", "moved": "-rwxr-xr-x", "replaced": "drwxr-xr-x", "sealed": "dr-xr-xr-x"}
     modes |= {"plain": "-rw-r-----", "sealed/f": "-rw-r--r--", "twin": "-rw-r--r--", "pipe": "prw-r--r--"}
@@ -220,3 +222,14 @@ def test_a_stage_of_format_1_opens_and_a_newer_or_damaged_one_is_named_and_kept(
     (folder / "stage.json").write_text(json.dumps({"format": 1, **header}))
     cage.stage(workspace=ws).apply()
     assert host(ws, "find * | sort; cat new/f").split() == "added new new/f replaced moved".split()
+
+
+def test_a_moved_file_keeps_its_old_name_on_the_host_until_it_has_its_new_one(stage_of, ws):
+    host(ws, "mkdir d; echo precious > d/a; echo other > d/b")
+    stage = stage_of("mv d/a taken; mv d/b free; rmdir d")
+    host(ws, "echo host > taken")
+    refused = refusals(stage)
+    assert (refused.keys(), refused["d/a"]) == ({"taken", "d/a", "d"}, "it was moved to taken, which was refused")
+    assert host(ws, "cat d/a free; ls d").split() == ["precious", "other", "a"]
+    stage.apply(force=True)
+    assert host(ws, "cat taken; ls").split() == ["precious", "free", "taken"]

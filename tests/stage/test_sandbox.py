@@ -179,7 +179,7 @@ def test_a_stage_leaves_no_mount_or_descriptor_behind(service, ws):
             box.stage.diff()
         assert box.stage.discard()
         links = subprocess.run(f"readlink /proc/{daemon.process.pid}/fd/*", shell=True, capture_output=True, text=True)
-        return sorted(link for link in links.stdout.split() if not link.startswith("socket:"))
+        return sorted(link.partition(":[")[0] for link in links.stdout.split() if not link.startswith("socket:"))
 
     assert work() == work()
     assert str(ws) not in host(ws, "cat /proc/self/mountinfo")
