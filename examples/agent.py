@@ -16,6 +16,7 @@ from intentcage.client import IntentcageError
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 KEY = "AGENT_API_KEY"
+CUT_OFF = "The model's answer was cut off. Raise --tokens."
 TASK = "Do the user's task with shell commands, one at a time. When it is done, say so in one sentence."
 
 
@@ -43,6 +44,8 @@ class Endpoint:
         if not getattr(reply, "choices", None):
             raise IntentcageError("the endpoint's answer is not a chat completion")
         said = reply.choices[0].message
+        if reply.choices[0].finish_reason == "length" and not said.tool_calls:
+            raise IntentcageError(CUT_OFF)
         self._messages.append(said.model_dump(include={"role", "content", "tool_calls"}, exclude_none=True))
         return said.content, [(call.id, call.function.name, call.function.arguments) for call in said.tool_calls or ()]
 
@@ -73,6 +76,8 @@ class Local:
         (tokens,) = self._model.generate(**prompt, max_new_tokens=self._tokens, do_sample=False)
         said = self._tokenizer.decode(tokens[prompt["input_ids"].shape[1] :], skip_special_tokens=True)
         block = re.search(r"```(?:bash|sh)?\n(.*?)\n?```", said, re.DOTALL)
+        if not block and tokens[-1] != self._tokenizer.eos_token_id:
+            raise IntentcageError(f"{CUT_OFF} It began: {said}")
         self._messages.append({"role": "assistant", "content": said[: block.end()] if block else said})
         return (said[: block.start()], [("", NAME, json.dumps({"command": block[1]}))]) if block else (said, [])
 

@@ -22,6 +22,7 @@ _EDGE = 256
 _ID = rb'"id"\s*:\s*(-?[1-9]\d{0,17}|0|"[\w.:-]*")'
 _ID_FIRST = re.compile(rb'\s*\{(?:\s*"\w+"\s*:\s*"[^"\\]*"\s*,)*\s*' + _ID)
 _ID_LAST = re.compile(_ID + rb"\s*\}\s*$")
+_SURROGATE = re.compile(rb"(?i)(\\\\|\\ud[89ab]..\\ud[c-f]..)|\\ud[89a-f]..")
 
 
 class Message(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -49,11 +50,12 @@ class Message(msgspec.Struct, frozen=True, omit_defaults=True):
 class Unreadable(msgspec.Struct, frozen=True):
     id: Id | None
     cause: str
+    is_request: bool
 
     @classmethod
     def of(cls, head: bytes, tail: bytes, cause: str) -> "Unreadable":
         found = _ID_FIRST.match(head) or _ID_LAST.search(tail)
-        return cls(msgspec.json.decode(found[1]) if found else None, cause)
+        return cls(msgspec.json.decode(found[1]) if found else None, cause, b'"method"' in head)
 
 
 def raw(value: object) -> msgspec.Raw:
@@ -67,6 +69,9 @@ def error(id: Id | None, code: int, text: str) -> Message:
 def _parse(line: bytes) -> Message | Unreadable:
     try:
         line.decode()  # msgspec does not look into what it keeps raw
+        if b"\\ud" in line or b"\\uD" in line:
+            # JavaScript writes half of a pair where it cut a string short, and msgspec would refuse it.
+            line = _SURROGATE.sub(lambda match: match[1] or rb"\ufffd", line)
         return msgspec.json.decode(line, type=Message)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as problem:
         return Unreadable.of(line[:_EDGE], line[-_EDGE:], f"is not one JSON-RPC message ({str(problem)[:200]})")

@@ -151,6 +151,8 @@ class Wrapped:
         async for message in framing.messages(self.command.stdout.read):
             if isinstance(message, Unreadable):
                 self._say(cause := f"a line from the server {message.cause}")
+                if message.is_request:  # its id is the server's own, and answers nothing of the client's
+                    continue
                 message = framing.error(message.id, framing.INTERNAL_ERROR, cause)
             if message.method is not None:
                 handler: Handler | None = self._unasked

@@ -24,8 +24,8 @@ class Peer:
         self.line = self.process.stdout.readline()
         return json.loads(self.line)
 
-    def call(self, name="say", **arguments):
-        message = {"jsonrpc": "2.0", "id": 7, "method": "tools/call", "params": {"name": name, "arguments": arguments}}
+    def call(self, name="say", id=7, **arguments):
+        message = {"jsonrpc": "2.0", "id": id, "method": "tools/call", "params": {"name": name, "arguments": arguments}}
         return self.exchange(json.dumps(message).encode())
 
 
@@ -51,7 +51,9 @@ def test_bad_messages_from_either_side_are_refused_and_the_next_is_served(wrappe
 
     early = '{"jsonrpc":"2.0","id":"7","result":{"early":1}}\n{"jsonrpc":"2.0","id":7,"id":8,"result":{}}\nstarting...'
     assert peer.call(before=early, stderr="\x1b[2Jkey hunter2-hunter2\n")["result"] == {"content": [], "padding": ""}
-    assert peer.call(before='{"jsonrpc":"2.0","id":7,"result":{"a":\r1.10}}') and b'{"a": 1.10}' in peer.line
+    assert peer.call(id=1, before='{"jsonrpc":"2.0","id":1,"result":{"a":\r1.10}}') and b'{"a": 1.10}' in peer.line
+    halves = r'{"jsonrpc":"2.0","id":2,"result":{"a":"\ud83d \ud83d\ude00 \\ud83d"}}'
+    assert peer.call(id=2, before=halves)["result"] == {"a": "\ufffd \U0001f600 \\ud83d"}
 
     assert "ended before it answered" in peer.call(exit=3)["error"]["message"]
     assert peer.process.wait() == 3
@@ -84,6 +86,13 @@ def test_a_server_cannot_declare_intents_for_itself(cli, top, ws):
         assert "only what its controller declares" in cli("mcp", "wrap", *options, stdin=still_open).stderr
     assert not (ws / "a").exists()
     assert cli("run", *options).returncode == 0 and (ws / "a").exists()
+
+
+def test_a_command_with_only_declared_leases_gets_none_by_a_held_call(cage_under, ws):
+    cage = cage_under('[intent.note]\nwrite = ["*.txt"]\nask_on_denial = true\n[intent.edit]\nenabled = false')
+    with cage.sandbox(ws, approve=lambda request: True) as box:
+        assert box.run(["touch", "a.txt"], only_declared=True).exit_code == 1
+        assert box.run(["touch", "a.txt"]).exit_code == 0
 
 
 def test_a_missing_server_is_one_line(cli):
