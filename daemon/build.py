@@ -43,7 +43,6 @@ class Parts(NamedTuple):
     indexes: Indexes
     index_authorities: str
     authority_key: bytes
-    warnings: list[str]  # for the caller
 
     @property
     def owner(self) -> tuple[int, int]:
@@ -116,5 +115,4 @@ async def build(
             indexes,
             certificates(request.index_authorities or ""),
             hull.authority_key,
-            warnings,
         )

@@ -223,7 +223,7 @@ async def run_sandbox(
                         identity.uid,
                         identity.idmapped,
                         trees,
-                        parts.warnings,
+                        site.warnings,
                         request.name,
                         records.text(site.places.home),
                         site.stage,

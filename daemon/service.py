@@ -72,7 +72,7 @@ def _describe(call: m.Envelope) -> dict[str, Any]:
 
 
 def _described(sandbox: Sandbox) -> m.Created:
-    return m.Created(sandbox.id, sandbox.workspace, sandbox.parts.warnings, sandbox.parts.site.stage)
+    return m.Created(sandbox.id, sandbox.workspace, sandbox.parts.site.warnings, sandbox.parts.site.stage)
 
 
 class Service:

@@ -75,7 +75,7 @@ def test_a_forged_git_file_shows_nothing(cage, top, ws, log, victim):
     host(top, f"{LAYOUTS['submodule'][0]} && {others} && echo gitdir: ../{victim} > ws/.git")
     with cage.sandbox(ws, log=log) as box:
         assert box.run(["test", "-e", top / victim / "HEAD"], intents=["commit"]).exit_code == 1
-    assert records(log, "sandbox.started")[0]["warnings"]
+    assert records(log, "sandbox.started")[0]["warnings"] == box.warnings != []
 
 
 @pytest.mark.parametrize("script", ["rm hooks", "touch scripts/h/pre-commit", "echo > shared.cfg", "cp .git/HEAD ."])
