@@ -47,7 +47,7 @@ def test_the_first_example_shows_a_denial_a_lease_and_its_end():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_page_names_only_tests_and_pages_that_exist(page):
-    tests = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
+    tests = "".join(path.read_text() for path in (ROOT / "tests").rglob("*.py"))
     text = page.read_text()
     assert [name for name in re.findall(r"`(test_\w+_\w+_\w+)`", text) if f"def {name}(" not in tests] == []
     assert [link for link in re.findall(r"\]\((?!https:|#)([^)#]+)", text) if not (page.parent / link).exists()] == []

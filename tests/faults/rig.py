@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import ctypes
+import math
 import os
 import re
 import secrets
@@ -26,6 +27,12 @@ def settles(find, seconds=PATIENCE):
     while (found := find()) and time.monotonic() < deadline:
         time.sleep(0.02)
     return found
+
+
+def _started(pid):
+    with contextlib.suppress(OSError):
+        return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[19])
+    return math.inf
 
 
 class Workspace:
@@ -65,6 +72,7 @@ class Rig:
         support.eventually(lambda: said.read_bytes().count(b"listening on") == len(self._pids), 60)
         self.serves()
         if len(self._pids) == 1:
+            support.eventually(lambda: self.having("broker"), PATIENCE)  # the spare hull's
             settles(lambda: (self._descriptors(), time.sleep(0.1))[0] != self._descriptors())
 
     def serves(self):
@@ -99,7 +107,8 @@ class Rig:
         return "daemon" if pid == self.daemon.pid else "relay" if "intentcage.relay" in words else "other"
 
     def having(self, role):
-        return [pid for pid, each in self.processes().items() if each == role]
+        """The oldest first, so a sandbox's comes before the spare hull's."""
+        return sorted((pid for pid, each in self.processes().items() if each == role), key=_started)
 
     def kill(self, pid):
         """Returns whether it was still there, and still ours."""
@@ -123,11 +132,14 @@ class Rig:
         return [match.string for match in matches if match and (match[2] or int(match[1]) != self.daemon.pid)]
 
     def leftovers(self):
-        """All that a daemon with no sandbox does not have."""
-        roles = collections.Counter(self.processes().values()) - collections.Counter(["daemon", "launcher"])
+        """All that a daemon with no sandbox does not have. It may have one spare hull, which the log never names."""
+        cgroups, logged = self._cgroups(), self.log.read_text(errors="replace")
+        hulls = {found[1] for path in cgroups if (found := re.search(r"/([0-9a-f]{12})$", path))}
+        spares = [each for each in hulls if each not in logged][:1]
+        expected = collections.Counter(["daemon", "launcher", *["init", "broker"] * len(spares)])
         return [
-            *(f"a process is left: {role}" for role in roles),
-            *(f"a cgroup is left: {path}" for path in self._cgroups()),
+            *(f"a process is left: {role}" for role in collections.Counter(self.processes().values()) - expected),
+            *(f"a cgroup is left: {path}" for path in cgroups if not any(each in path for each in spares)),
             *(f"a descriptor is left: {kind}" for kind in self._descriptors() - self._at_rest),
         ]
 

@@ -89,7 +89,7 @@ def test_a_lease_ends_however_few_descriptors_are_left(rig, role):
         for client, ws, spare in each:
             box = client.sandbox(ws)
             command = holding(box, ws, name := f"held-{spare}")
-            with short_of_descriptors(*rig.having(role), spare):
+            with short_of_descriptors(rig.having(role)[0], spare):
                 try:
                     fates = {holder.fate for holder in command.leases[0].revoke().holders}
                 except IntentcageError as problem:
@@ -116,7 +116,7 @@ def test_a_broker_that_runs_out_of_descriptors_at_any_step_lets_nothing_through(
     with contextlib.closing(attempts(rig, "broker")) as each:
         for client, ws, spare in each:
             box = client.sandbox(ws)
-            with short_of_descriptors(*rig.having("broker"), spare):
+            with short_of_descriptors(rig.having("broker")[0], spare):
                 try:
                     result = box.run(sh("echo held 0 >>unleased; echo held 0 >>a"), intents=["edit paths=a"])
                 except IntentcageError as problem:

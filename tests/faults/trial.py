@@ -73,7 +73,7 @@ def _strike(rig, victim, controller):
         return True
     some = []
     settles(lambda: not (some.extend(rig.having(victim)) or some), 3)  # it may be about to start
-    return bool(some) and rig.kill(min(some))
+    return bool(some) and rig.kill(some[0])
 
 
 def trial(rig, victim, seed):

@@ -110,7 +110,7 @@ def test_a_broker_reaches_only_its_own_commands_and_a_relay_none(plain, ws):
 
     with running(plain, ws, py(TWO_SANDBOXES)) as controller:
         brokers, relays, commands = (named(controller.pid, n) for n in ("intentcage-brok", "intentcage-rela", "sleep"))
-        assert len(brokers) == len(relays) == len(commands) == 2
+        assert len(relays) == len(commands) == 2 <= len(brokers)  # a spare hull has a broker too
         for pid in (*brokers, *relays):
             status = Path(f"/proc/{pid}/status").read_text()
             for line in (

@@ -25,11 +25,12 @@ def test_edit_build_test_and_commit_in_a_repository(top, ws, monkeypatch):
         "import subprocess\ndef test(): assert subprocess.check_output('build/app') == b'new\\n'\n"
     )
     host(ws, f"{GIT} init -q . && git add . && git commit -qm first")
+    pytest_ = "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 pytest -q"  # the frameworks' plugins write folders of their own
     with Client.embedded() as own, own.sandbox(ws) as box:
         step(box, "sed -i s/old/new/ main.c", "edit paths=main.c")
         step(box, "make -j2", "build")
-        assert "1 passed" in step(box, "pytest -q --junitxml=build/report.xml", "build")
-        assert "1 passed" in ok(box.run(["pytest", "-q"]))
+        assert "1 passed" in step(box, f"{pytest_} --junitxml=build/report.xml", "build")
+        assert "1 passed" in ok(box.run(sh(pytest_)))
         assert box.run(sh("git commit -am second")).denials[0].intent == Intent("commit")
         step(box, "git commit -qam second", "commit")
         assert box.run(sh("git config alias.secret")).exit_code
