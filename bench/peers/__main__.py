@@ -14,6 +14,7 @@ from bench.peers.rows import CALLS, Bench, geometric_mean, workspace
 from bench.peers.tasks import OTHER, REAL
 from intentcage.client import Client
 from tests import support
+from tests.disks import tmpfs
 
 STARTS = {"new": Bench.new_sandbox, "more": Bench.one_more, "cli": Bench.command_line}
 ROWS = ["memory", *(task.key for task in REAL + OTHER), *CALLS, *STARTS]
@@ -90,7 +91,8 @@ def main():
     if os.geteuid() != 0:
         raise c.Failed("it starts a daemon, so it needs root")
     with contextlib.ExitStack() as stack:
-        top, private = (stack.enter_context(support.scratch(parent)) for parent in (arguments.folder, "/dev/shm"))
+        top, other = (stack.enter_context(support.scratch(parent)) for parent in (arguments.folder, None))
+        private = stack.enter_context(tmpfs(other / "private", "1g"))  # not /dev/shm, which sandbox-runtime covers
         os.environ.clear()
         os.environ.update(c.ENVIRONMENT, HOME=str(private), INTENTCAGE_STATE=str(top / "state"))
         system = support.host(top, "findmnt -no FSTYPE -T .").split()[-1]
