@@ -1,4 +1,4 @@
-"""The daemon's side of its channels to the launcher and to the processes that fork from it."""
+"""The daemon's side of its channels to the launchers and to the processes that fork from them."""
 
 import contextlib
 import os
@@ -15,6 +15,8 @@ from intentcage.daemon import warm
 from intentcage.kernel import processes
 from intentcage.kernel.async_channel import AsyncChannel
 from intentcage.protocol.errors import IntentcageError
+
+Started = tuple["subprocess.Popen[bytes]", socket.socket]
 
 
 class Gone(IntentcageError):
@@ -62,33 +64,54 @@ class Child:
         os.close(self.handle)
 
 
-class Launcher:
-    def __init__(self, started: tuple["subprocess.Popen[bytes]", socket.socket]) -> None:
-        self._process, self._link = started[0], AsyncChannel(started[1])
-        self._turn = trio.Lock()
+class _Process:
+    """One launcher. It is started when it is first needed, and again if it has died."""
+
+    def __init__(self, module: str, started: Started | None = None) -> None:
+        self._module, self._turn = module, trio.Lock()
+        self._running = (started[0], AsyncChannel(started[1])) if started else None
 
     async def fork(self, role: bytes, name: str) -> Child:
         with trio.CancelScope(shield=True):
             async with self._turn:
+                if self._running:
+                    with contextlib.suppress(EOFError):
+                        return await _fork(self._running[1], role, name)
+                self.close()
+                process, connection = warm.start(self._module)
+                self._running = process, AsyncChannel(connection)
                 try:
-                    return await self._fork(role, name)
+                    return await _fork(self._running[1], role, name)
                 except EOFError:
-                    self.close()
-                    self._process, connection = warm.start()
-                    self._link = AsyncChannel(connection)
-                    return await self._fork(role, name)
+                    raise Gone(f"could not start {name}: its launcher has died") from None
         raise AssertionError("a shielded scope is never cancelled")
 
-    async def _fork(self, role: bytes, name: str) -> Child:
-        ours, theirs = socket.socketpair()
-        with ours, theirs:
-            await self._link.send(role, [theirs.fileno()])
-            answer, fds = await self._link.receive(descriptors=True)
-            if not fds:
-                raise IntentcageError(f"could not start {name} in a new PID namespace: {answer.decode()}")
-            return Child(AsyncChannel(socket.socket(fileno=ours.detach())), name, int(answer), fds[0])
+    def close(self) -> None:
+        if self._running:
+            (process, link), self._running = self._running, None
+            link.close()
+            process.kill()
+            process.wait()
+
+
+async def _fork(link: AsyncChannel, role: bytes, name: str) -> Child:
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        await link.send(role, [theirs.fileno()])
+        answer, fds = await link.receive(descriptors=True)
+        if not fds:
+            where = " in a new PID namespace" * (role == warm.INIT)
+            raise IntentcageError(f"could not start {name}{where}: {answer.decode()}")
+        return Child(AsyncChannel(socket.socket(fileno=ours.detach())), name, int(answer), fds[0])
+
+
+class Launcher:
+    def __init__(self, started: Started) -> None:
+        self._of_hulls, self._of_relays = _Process(warm.LAUNCHER, started), _Process(warm.RELAY_LAUNCHER)
+
+    async def fork(self, role: bytes, name: str) -> Child:
+        return await (self._of_relays if role == warm.RELAY else self._of_hulls).fork(role, name)
 
     def close(self) -> None:
-        self._link.close()
-        self._process.kill()
-        self._process.wait()
+        self._of_hulls.close()
+        self._of_relays.close()

@@ -17,8 +17,8 @@ from intentcage.daemon.lease_trees import pin_on_host
 from intentcage.daemon.log import warn
 from intentcage.daemon.threads import in_own_thread
 from intentcage.kernel import files, namespaces
-from intentcage.kernel.async_channel import AsyncChannel
 from intentcage.policy.intents import Refusal
+from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.relay import STAND_INS
 from intentcage.relay import orders
 
@@ -65,11 +65,11 @@ class Network:
         self._listening.cancel()
         host, parts = self._sandbox.host, self._parts
         with trio.CancelScope(shield=True, deadline=trio.current_time() + START_SECONDS) as patience, parts.resolver:
-            process, connection = warm.start("intentcage.relay.main")
-            self._held.callback(process.wait)
-            self._relay = Child(
-                AsyncChannel(connection), "the sandbox's relay", process.pid, os.pidfd_open(process.pid)
-            )
+            try:
+                self._relay = await host.launcher.fork(warm.RELAY, "the sandbox's relay")
+            except IntentcageError as problem:
+                warn("a relay did not start, so its network is closed", sandbox=self._sandbox.id, cause=str(problem))
+                return
             setup = orders.Setup(
                 uid=ids.reserve(self._held),
                 own_filter=filters.own_filter(allowed.RELAY),

@@ -1,16 +1,17 @@
-"""Starts the launcher or a relay. It imports little, so that the launcher warms up while the daemon loads."""
+"""Starts a launcher. It imports little, so that the launcher warms up while the daemon loads."""
 
 import os
 import socket
 import subprocess
 import sys
 
-INIT, BROKER = b"init", b"broker"  # what it can be asked to fork
+LAUNCHER, RELAY_LAUNCHER = "intentcage.daemon.launcher", "intentcage.daemon.relay_launcher"
+INIT, BROKER, RELAY = b"init", b"broker", b"relay"  # what they can be asked to fork
 
 _FOR_PYTHON = ("PYTHONHOME", "PYTHONPATH", "PYTHONUSERBASE", "LD_LIBRARY_PATH", "HOME")
 
 
-def start(module: str = "intentcage.daemon.launcher") -> tuple["subprocess.Popen[bytes]", socket.socket]:
+def start(module: str = LAUNCHER) -> tuple["subprocess.Popen[bytes]", socket.socket]:
     ours, theirs = socket.socketpair()
     with theirs:
         process = subprocess.Popen(

@@ -1,11 +1,9 @@
 """A relay's life: it confines itself, then serves its broker and obeys the daemon until either hangs up."""
 
 import contextlib
-import gc
 import os
 import pickle
 import socket
-import sys
 from collections.abc import Awaitable, Callable
 
 import dns.asyncbackend
@@ -99,21 +97,19 @@ class _Relay:
                 await lease.stop()
 
 
-def _load_what_is_lazy() -> None:
-    """Once confined, we can import nothing."""
+def load_what_is_lazy() -> None:
+    """For the launcher: once confined, a relay can import nothing."""
     dns.rdata.load_all_types()  # type: ignore[no-untyped-call]
     dns.asyncbackend.get_backend("trio")
     authority.issue(authority.create()[1], "example.com")
     trio.run(trio.lowlevel.checkpoint)
 
 
-def main(fd: int) -> None:
+def main(daemon: Channel) -> None:
     credentials.set_name(b"intentcage-rela")
-    daemon = Channel(fd)
     payload, (broker, resolver) = daemon.receive()
     setup: orders.Setup = pickle.loads(payload)
     upstream = Upstream(setup)
-    _load_what_is_lazy()
     mounts.enter_empty_root()
     if credentials.rootless():  # our id owns every sandbox's user namespace, and from here we reach none
         namespaces.enter_own_user_namespace()
@@ -121,7 +117,6 @@ def main(fd: int) -> None:
     credentials.become(setup.uid, [setup.uid])
     credentials.drop_capabilities()
     seccomp.load(setup.own_filter)
-    gc.freeze()
 
     async def serve() -> None:
         context = Context(AsyncChannel(socket.socket(fileno=broker)), upstream, Contexts(setup))
@@ -131,11 +126,7 @@ def main(fd: int) -> None:
             nursery.start_soon(running.serve_broker)
             await running.obey(AsyncChannel(daemon.socket), nursery)
 
-    trio.run(serve)
-
-
-if __name__ == "__main__":
     try:
-        main(int(sys.argv[1]))
+        trio.run(serve)
     except* (EOFError, ConnectionError):
         os._exit(0)

@@ -77,7 +77,7 @@ class Rig:
 
     def serves(self):
         with Client.connect(self.socket) as client, support.scratch() as folder, client.sandbox(folder) as box:
-            support.ok(box.run(["touch", "a"], intents=["edit paths=a"]))
+            support.ok(box.run(["touch", "a"], intents=["edit paths=a", "fetch hosts=web.test"]))
 
     def close(self):
         self.daemon.terminate()
@@ -104,7 +104,9 @@ class Rig:
             return "init" if inner[1] == "1" else "command"
         if "intentcage.daemon.launcher" in words:
             return "broker" if status.startswith("Name:\tintentcage-brok") else "launcher"
-        return "daemon" if pid == self.daemon.pid else "relay" if "intentcage.relay" in words else "other"
+        if "intentcage.daemon.relay_launcher" in words:
+            return "relay" if status.startswith("Name:\tintentcage-rela") else "relay-launcher"
+        return "daemon" if pid == self.daemon.pid else "other"
 
     def having(self, role):
         """The oldest first, so a sandbox's comes before the spare hull's."""
@@ -121,7 +123,7 @@ class Rig:
     def _descriptors(self):
         found = collections.Counter()
         for pid, role in self.processes().items():
-            for link in Path(f"/proc/{pid}/fd").iterdir() if role in ("daemon", "launcher") else ():
+            for link in Path(f"/proc/{pid}/fd").iterdir() if role in ("daemon", "launcher", "relay-launcher") else ():
                 with contextlib.suppress(OSError):
                     found[role, re.sub(r"\[\d+\]|\d+", "", os.readlink(link))] += 1
         return found
@@ -136,7 +138,7 @@ class Rig:
         cgroups, logged = self._cgroups(), self.log.read_text(errors="replace")
         hulls = {found[1] for path in cgroups if (found := re.search(r"/([0-9a-f]{12})$", path))}
         spares = [each for each in hulls if each not in logged][:1]
-        expected = collections.Counter(["daemon", "launcher", *["init", "broker"] * len(spares)])
+        expected = collections.Counter(["daemon", "launcher", "relay-launcher", *["init", "broker"] * len(spares)])
         return [
             *(f"a process is left: {role}" for role in collections.Counter(self.processes().values()) - expected),
             *(f"a cgroup is left: {path}" for path in cgroups if not any(each in path for each in spares)),

@@ -13,7 +13,7 @@ from tests import support
 from tests.faults.controller import STEPS
 from tests.faults.rig import Workspace, settles
 
-VICTIMS = ("broker", "relay", "launcher", "client", "daemon", "init")
+VICTIMS = ("broker", "relay", "launcher", "relay-launcher", "client", "daemon", "init")
 SUPERVISORS = ("broker", "client", "daemon", "init")
 MOST_LATE = 5  # seconds from a deadline to the last write. Ending a lease takes time, and much on a loaded machine
 

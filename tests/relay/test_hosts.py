@@ -35,11 +35,11 @@ def curl(box, *words, intents=()):
 
 
 def relay_of(log):
-    """The daemon's child that is not the launcher."""
+    """Up from a command to the daemon, and down through the launcher of relays."""
     pid = records(log, "command.started")[-1]["pid"]
     for _ in range(3):
         pid = int(host("/", f"ps -o ppid= {pid}"))
-    return int(host("/", f"pgrep -P {pid} -x intentcage-rela"))
+    return int(host("/", f"pgrep -P $(pgrep -d, -P {pid}) -x intentcage-rela"))
 
 
 @pytest.mark.parametrize("client", CLIENTS)

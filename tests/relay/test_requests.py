@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 import pytest
+from cryptography import x509
 
 from intentcage.client import IntentcageError
 from intentcage.relay.http import _Hider
@@ -62,6 +63,13 @@ def test_tls_is_opened_only_for_a_host_with_rules_and_the_hosts_certificate_is_v
         assert (shown.strip() in (net.files / f"{name}.pem").read_text()) == own
     assert "certificate is not trusted" in major(curl(box, "index", "-k", "https://untrusted.test/"))[0].reason
     assert net.requests == []
+
+
+def test_relays_that_fork_from_one_launcher_make_keys_of_their_own(cage_under, net, ws):
+    cage, ask = cage_under(net.rules + READING), py("import ssl; print(ssl.get_server_certificate(('web.test', 443)))")
+    shown = [ok(cage.sandbox(ws).run(ask, intents=["index"])).encode() for _ in range(2)]
+    one, other = (x509.load_pem_x509_certificate(each).public_key().public_numbers() for each in shown)
+    assert one != other
 
 
 @pytest.mark.parametrize("scheme", ["http", "https"])

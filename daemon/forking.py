@@ -1,0 +1,48 @@
+"""What a launcher does: it is given a role and a socket, and forks. No controller's data is ever in its memory."""
+
+import gc
+import os
+import signal
+from collections.abc import Callable
+from typing import NoReturn
+
+from intentcage.kernel import files
+from intentcage.kernel.channel import Channel
+
+
+def live(role: Callable[[Channel], None], fd: int) -> NoReturn:
+    """The whole life of a child."""
+    status = 1
+    try:
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        files.close_all_but({0, 1, 2, fd})
+        role(Channel(fd))
+        status = 0
+    except (EOFError, ConnectionError):
+        status = 0
+    except BaseException as problem:
+        os.write(2, f"intentcage: a process of a sandbox failed: {problem!r}\n".encode())
+    finally:
+        os._exit(status)
+
+
+def serve(fd: int, fork: Callable[[bytes, int], int]) -> NoReturn:
+    """Until the daemon hangs up. `fork` takes a role and the child's socket, and returns its pid."""
+    channel = Channel(fd)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps; the daemon watches pidfds
+    gc.freeze()
+    try:
+        while True:
+            role, (given,) = channel.receive()
+            try:
+                pid = fork(role, given)
+                handle = os.pidfd_open(pid)
+            except OSError as problem:
+                channel.send(str(problem.strerror).encode())
+            else:
+                channel.send(b"%d" % pid, [handle])
+                os.close(handle)
+            os.close(given)
+    except (EOFError, ConnectionError):
+        os._exit(0)
