@@ -22,18 +22,27 @@ def _under(path: str, *folders: str) -> bool:
 class _Survey:
     def __init__(self, workspace: str, home: str) -> None:
         self._workspace, self._home = os.path.realpath(workspace), os.path.realpath(home)
+        self._reals: dict[str, str] = {}
         self.trees: dict[str, None] = {}
+
+    def _real(self, path: str) -> str:
+        """`os.path.realpath`, but each folder is looked at only once in a survey."""
+        if path not in self._reals:
+            folder, name = os.path.split(path)
+            plain = folder and name not in ("", ".", "..") and not os.path.islink(path)
+            self._reals[path] = os.path.join(self._real(folder), name) if plain else os.path.realpath(path)
+        return self._reals[path]
 
     def _in_workspace(self, path: str) -> bool:
         """Also if the path only passes through it. What lies there may have been made by an earlier command."""
         while path != "/":
-            if _under(os.path.realpath(path), self._workspace):
+            if _under(self._real(path), self._workspace):
                 return True
             path = os.path.dirname(path)
         return False
 
     def _add(self, path: str) -> None:
-        real = os.path.realpath(path)
+        real = self._real(path)
         wide = _under(self._home, real) or real.count("/") < 2 or real == "/var/tmp"
         if os.path.exists(real) and not wide and not _under(path, *_SYSTEM) and not _under(real, *_NEVER):
             self.trees[path] = None
@@ -45,7 +54,7 @@ class _Survey:
         if name == "shims":  # pyenv, rbenv, asdf, mise
             for part in ("libexec", "versions", "version", "plugins", "pyenv.d", "rbenv.d", "installs", "bin", "lib"):
                 self._add(os.path.join(prefix, part))
-        elif name in ("bin", "sbin") and os.path.realpath(prefix) not in (self._home, self._home + "/.local"):
+        elif name in ("bin", "sbin") and self._real(prefix) not in (self._home, self._home + "/.local"):
             if any(os.path.isdir(os.path.join(prefix, part)) for part in ("lib", "libexec", "pkg")):
                 project = os.path.lexists(os.path.join(prefix, ".git"))
                 for part in ("lib", "libexec") if project else _BESIDE_BIN:
@@ -55,7 +64,7 @@ class _Survey:
         for _ in range(40):
             if not os.path.islink(path):
                 return
-            path = os.path.normpath(os.path.join(os.path.realpath(os.path.dirname(path)), os.readlink(path)))
+            path = os.path.normpath(os.path.join(self._real(os.path.dirname(path)), os.readlink(path)))
             yield path
 
     def _python_behind(self, programs: str) -> None:
@@ -92,13 +101,11 @@ class _Survey:
                     self._python_behind(folder)
             for link in links:
                 if os.path.isfile(link) and not any(map(self._in_workspace, self._hops(link))):
-                    self._add(os.path.realpath(link))
+                    self._add(self._real(link))
 
     def shown(self) -> list[str]:
-        paths = list(self.trees)
-        return [path for path in paths if not any(other != path and _under(path, other) for other in paths)][
-            :MOST_TREES
-        ]
+        folders = tuple(path + "/" for path in self.trees)
+        return [path for path in self.trees if not path.startswith(folders)][:MOST_TREES]
 
 
 def surroundings(workspace: str, environ: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
