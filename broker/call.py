@@ -55,10 +55,10 @@ class Call:
         "_owned",
         "asked",
         "command",
-        "cwd_fd",
         "id",
         "recorded",
         "sandbox",
+        "starts",
         "syscall",
         "thread",
         "views_changed",
@@ -66,7 +66,7 @@ class Call:
 
     def __init__(self, command: Command, id: int, thread: int, syscall: str) -> None:
         self.command, self.sandbox, self.id, self.thread, self.syscall = command, command.sandbox, id, thread, syscall
-        self.cwd_fd = -1
+        self.starts: dict[int, int] = {}  # our pins of the folders that its relative paths start from
         self.recorded = False
         self.asked: tuple[Ask, ...] = ()  # the intents for which it was held
         self.views_changed = False
@@ -77,7 +77,7 @@ class Call:
         return fd
 
     def release(self) -> None:
-        self.cwd_fd = -1
+        self.starts.clear()
         while self._owned:
             os.close(self._owned.pop())
 
@@ -101,7 +101,7 @@ class Call:
         """Our own copy of one of the caller's descriptors."""
         if number < 0:
             raise error(errno.EBADF)
-        return self.own(processes.copy_descriptor(self.thread, number))
+        return self.own(self.command.descriptors.copy(self.thread, number))
 
     def status(self, field: bytes) -> list[bytes]:
         return processes.status_field(processes.status(self.thread), field)

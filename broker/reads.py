@@ -8,6 +8,7 @@ import os
 import re
 import stat
 
+from intentcage.broker.call import as_int
 from intentcage.broker.messages import RUN
 from intentcage.broker.state import Command, Sandbox
 from intentcage.kernel.arch import O_LARGEFILE
@@ -25,7 +26,6 @@ from intentcage.kernel.libc import AT_FDCWD
 _UNUSUAL = 0xFFFFFFFF & ~(os.O_CLOEXEC | os.O_NOCTTY | os.O_NONBLOCK | os.O_NOFOLLOW | O_LARGEFILE)
 _KEPT = os.O_NONBLOCK | os.O_NOFOLLOW
 _ROUNDABOUT = re.compile(rb"/\.{0,2}/").search
-_CWD = AT_FDCWD & 0xFFFFFFFF
 
 
 def _open_regular(sandbox: Sandbox, base: int, path: bytes, flags: int, scope: int) -> int:
@@ -64,9 +64,11 @@ def answered(command: Command, notification: tuple[int, ...]) -> bool:
             if path.startswith(command.linked_to_usr):
                 path = b"/usr" + path
         else:
-            link = b"cwd" if folder & 0xFFFFFFFF == _CWD else b"fd/%d" % (folder & 0xFFFFFFFF)
-            base = start = os.open(b"/proc/%d/%s" % (thread, link), os.O_PATH)
-            scope = RESOLVE_BENEATH
+            if (folder := as_int(folder)) == AT_FDCWD:
+                start = os.open(b"/proc/%d/cwd" % thread, os.O_PATH)
+            else:
+                start = command.descriptors.copy(thread, folder)
+            base, scope = start, RESOLVE_BENEATH
         for links in (RESOLVE_NO_SYMLINKS, RESOLVE_NO_MAGICLINKS):
             if sandbox.opens_only_regular:
                 opened = try_openat2(base, path, flags & _KEPT | OPENAT2_REGULAR, scope | links)

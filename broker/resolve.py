@@ -76,11 +76,12 @@ def _lies_at(call: Call, path: bytes, status: os.stat_result) -> bool:
 
 def start_of(call: Call, folder: int) -> int:
     """Where a relative path starts."""
-    if folder != AT_FDCWD:
-        return call.descriptor(folder)
-    if call.cwd_fd < 0:
-        call.cwd_fd = call.own(os.open(b"/proc/%d/cwd" % call.thread, os.O_PATH))
-    return call.cwd_fd
+    if folder not in call.starts:
+        if folder == AT_FDCWD:
+            call.starts[folder] = call.own(os.open(b"/proc/%d/cwd" % call.thread, os.O_PATH))
+        else:
+            call.starts[folder] = call.descriptor(folder)
+    return call.starts[folder]
 
 
 def find(call: Call, at: At, *, follow: bool = True, resolve: int = 0) -> Found:

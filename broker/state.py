@@ -13,7 +13,7 @@ from intentcage.broker.records import Recorder
 from intentcage.kernel import clock
 from intentcage.kernel.channel import Channel, close_each
 from intentcage.kernel.files import XATTR_SIZE_MAX, opens_only_regular, pin_beneath
-from intentcage.kernel.processes import MemoryReader
+from intentcage.kernel.processes import DescriptorCopier, MemoryReader
 from intentcage.kernel.seccomp import Listener
 from intentcage.policy import hints
 from intentcage.policy.decide import Policy
@@ -123,6 +123,7 @@ class Command:
         self.proc_device = os.stat("proc", dir_fd=self.root).st_dev
         # The root is read-only, so these links stay. A path with no link in it resolves faster.
         self.linked_to_usr = tuple(b"/%s/" % name for name in _MERGED if _says(self.root, name) == b"usr/" + name)
+        self.descriptors = DescriptorCopier()
         self.floor_calls = 0
         self.last_read = b""
 
@@ -134,4 +135,5 @@ class Command:
         return [lease for lease in self.live_leases() if lease.rights.uses is None or not lease.spent]
 
     def close(self) -> None:
+        self.descriptors.close()
         close_each(self._fds)

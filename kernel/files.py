@@ -46,7 +46,8 @@ INODE_IOCTLS = {
 _STATX_BTIME = 0x800
 _STATX_MNT_ID = 0x1000
 _STATX_ATTR_MOUNT_ROOT = 0x2000
-_OPENAT2 = NUMBERS["openat2"]
+_OPENAT2, _STATX = NUMBERS["openat2"], NUMBERS["statx"]
+_Statx = ctypes.c_char * 256
 _HOW_SIZE = ctypes.c_long(OPEN_HOW.size)
 _RENAME_RACE_TRIES = 64
 _how = functools.lru_cache(256)(OPEN_HOW.pack)
@@ -115,8 +116,8 @@ def add_watch(inotify: int, fd: int, mask: int) -> int:
 
 
 def _statx(folder: int, path: bytes, mask: int) -> bytes:
-    buffer = ctypes.create_string_buffer(256)
-    syscall("statx", folder, path, AT_EMPTY_PATH | AT_SYMLINK_NOFOLLOW, mask, buffer)
+    buffer = _Statx()
+    checked(libc.syscall(_STATX, folder, path, AT_EMPTY_PATH | AT_SYMLINK_NOFOLLOW, mask, buffer))  # ints to the kernel
     return buffer.raw
 
 

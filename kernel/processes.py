@@ -78,6 +78,31 @@ def copy_descriptor(thread: int, fd: int) -> int:
         os.close(handle)
 
 
+class DescriptorCopier:
+    """As `copy_descriptor`, but it keeps the last thread's pidfd, which costs more to make than the copy.
+
+    A pidfd never comes to mean a later thread of the same number. It serves one thread at a time.
+    """
+
+    def __init__(self) -> None:
+        self._thread, self._handle = 0, -1
+
+    def copy(self, thread: int, fd: int) -> int:
+        if thread == self._thread and (copied := libc.syscall(_PIDFD_GETFD, self._handle, fd, 0)) >= 0:
+            return int(copied)
+        self.close()
+        try:
+            self._thread, self._handle = thread, os.pidfd_open(thread, _PIDFD_THREAD)
+        except OSError:  # before Linux 6.9 there is one only for the whole process, which may outlive the thread
+            return copy_descriptor(thread, fd)
+        return checked(libc.syscall(_PIDFD_GETFD, self._handle, fd, 0))
+
+    def close(self) -> None:
+        if self._thread:
+            os.close(self._handle)
+        self._thread, self._handle = 0, -1
+
+
 def share_descriptors(one: int, other: int) -> bool:
     """Whether two threads are known to have one table of descriptors: kcmp(2)."""
     try:
