@@ -17,7 +17,7 @@ _EXAMPLES = {
   intentcage rules test built-in:coding-agent""",
     "explain": """intentcage rules explain read .env
   intentcage rules explain --rules rules.toml -i 'edit paths=src/**' write src/app.py
-  intentcage rules explain -i install connect POST pypi.org:443/legacy/
+  intentcage rules explain -i 'fetch hosts=example.com' connect POST example.com:443/upload
   intentcage rules explain --rules built-in:strict call sockets""",
     "show": """intentcage rules show                           the daemon's rules, or the built-in ones
   intentcage rules show rules.toml --user alice
