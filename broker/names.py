@@ -7,7 +7,7 @@ import stat
 from intentcage.broker import entries, permit, resolve
 from intentcage.broker.call import At, Call
 from intentcage.broker.resolve import Entry, Found
-from intentcage.kernel.files import mount_id, own_path
+from intentcage.kernel.files import check_access, mount_id, own_path
 from intentcage.kernel.libc import AT_EMPTY_PATH, AT_REMOVEDIR, AT_SYMLINK_FOLLOW, error
 from intentcage.policy.decide import forbidden
 from intentcage.policy.leases import Subject
@@ -33,13 +33,22 @@ def mkdir(call: Call, at: At, mode: int) -> int:
     return 0
 
 
+def _for_a_device(entry: Entry) -> int:
+    """The kernel looks at the folder's mode before it looks for the capability."""
+    try:
+        check_access(entry.folder.fd, os.W_OK | os.X_OK)
+    except OSError as problem:  # EROFS, of the floor's mount, comes only once the mode has passed
+        return errno.EACCES if problem.errno == errno.EACCES else errno.EPERM
+    return errno.EPERM
+
+
 def mknod(call: Call, at: At, mode: int) -> int:
     kind = stat.S_IFMT(mode & 0xFFFF)
     if kind not in (0, stat.S_IFREG, stat.S_IFIFO, stat.S_IFSOCK, stat.S_IFCHR, stat.S_IFBLK):
         raise error(errno.EPERM if kind == stat.S_IFDIR else errno.EINVAL)
     entry = vacant(call, at)
     if kind in (stat.S_IFCHR, stat.S_IFBLK):  # also a whiteout, which anyone may make
-        permit.refuse(call, Access.WRITE, entry.path, "no device node is ever made", errno.EPERM)
+        permit.refuse(call, Access.WRITE, entry.path, "no device node is ever made", _for_a_device(entry))
     if not permit.is_private_entry(call, entry, Subject.NEW):
         permit.refuse_set_id(call, entry.path, mode)
     call.adopt_umask()

@@ -89,6 +89,7 @@ def test_file_operations_under_a_lease_give_what_the_bare_kernel_gives(cage, top
 
         @settings(max_examples=int(os.environ.get("INTENTCAGE_SEQUENCES", 500)))
         @example([("open", (None, "f"), 0, 0), ("unlink", (None, "f"), 0), ("futime", 3, 7), ("reopen", 3, os.O_RDWR)])
+        @example([("fchmod", 0, 0), ("mknod", (0, "l"), stat.S_IFBLK, 0o777)])
         @given(st.lists(operations, min_size=8, max_size=30))
         def same(sequence):
             for player in (bare, caged):
