@@ -72,9 +72,8 @@ def keep_under_forbids(call: Call, old: bytes, new: bytes, subject: Subject) -> 
     """No new name takes a file out from under a forbid, not even with a lease that the forbid names."""
     policy, made = call.sandbox.policy, call.sandbox.made
     for access in (Access.READ, Access.WRITE):
-        after = policy.forbidding(access, new, subject | Subject.NEW, made)
         for forbid in policy.forbidding(access, old, subject, made):
-            if forbid not in after:
+            if forbid not in policy.forbidding(access, new, subject | Subject.NEW, made):
                 permit.record(call, Access.WRITE, old, forbidden(forbid))
                 raise error(errno.EACCES)
 
