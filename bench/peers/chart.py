@@ -5,7 +5,7 @@ from html import escape
 from bench.figures import times
 from bench.peers.contenders import Ours
 
-LABELS, COLUMN, BAR, LINE, TOP = 300, 128, 76, 26, 84
+LABELS, COLUMN, BAR, LINE, TOP = 330, 128, 76, 26, 84
 LONGEST = 4  # a longer bar ends in a point
 INK, FAINT, OURS, THEIRS = "#1f2328", "#59636e", "#0969da", "#9aa4af"
 

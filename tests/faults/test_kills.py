@@ -36,6 +36,7 @@ def test_the_search_for_leftovers_finds_those_of_a_live_sandbox(rig):
     workspace = Workspace(rig.folder / "live")
     with Client.connect(rig.socket) as client, client.sandbox(workspace.path) as box:
         box.spawn(["sleep", "100"])
+        eventually(lambda: len(rig.having("broker")) == 2)  # half a spare hull would excuse the sandbox's broker
         found = "\n".join(rig.leftovers() + workspace.remove(0))
     for left in ("process is left: command", "process is left: broker", "cgroup", "descriptor", "mount"):
         assert left in found
