@@ -27,6 +27,9 @@ MOST_CONNECTIONS = 4096
 
 _CHUNK = 1 << 16
 _BYTES_A_SECOND = 4 * 2**20  # of one user's calls beyond their first chunk. Nothing else runs while one is parsed
+# Of one user's. A loop that never rests would keep the GIL from the threads that end leases.
+_CALLS_A_SECOND = 2500
+_CALLS_AT_ONCE = 16
 
 
 class _Turns:
@@ -34,10 +37,14 @@ class _Turns:
 
     def __init__(self) -> None:
         self._calls, self._bytes = trio.StrictFIFOLock(), trio.StrictFIFOLock()
+        self._due = -math.inf
 
     async def for_call(self) -> None:
         async with self._calls:
-            pass
+            now = trio.current_time()
+            self._due = max(self._due, now - _CALLS_AT_ONCE / _CALLS_A_SECOND) + 1 / _CALLS_A_SECOND
+            if self._due > now:
+                await trio.sleep_until(self._due)
 
     async def for_bytes(self, count: int) -> None:
         async with self._bytes:
