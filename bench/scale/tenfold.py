@@ -114,7 +114,7 @@ def _files(rig, cage, count):
         costs["a new sandbox around them"] = time.perf_counter() - began
         costs |= _one_more(box)
         began = time.perf_counter()
-        assert ok(box.run(["grep", "-rL", "x", "out/many"])).count("\n") == count
+        assert ok(box.run(sh("grep -rL x out/many | cat"))).count("\n") == count
         costs["read them"] = time.perf_counter() - began
         for name, script in (("move their folder", "mv out/many out/moved"), ("remove them", "rm -r out/moved")):
             costs[name] = timed(lambda script=script: ok(box.run(sh(script), intents=["edit paths=out"])))
