@@ -4,7 +4,6 @@ import contextlib
 import os
 import pickle
 import socket
-import subprocess
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -15,8 +14,6 @@ from intentcage.daemon import warm
 from intentcage.kernel import processes
 from intentcage.kernel.async_channel import AsyncChannel
 from intentcage.protocol.errors import IntentcageError
-
-Started = tuple["subprocess.Popen[bytes]", socket.socket]
 
 
 class Gone(IntentcageError):
@@ -67,7 +64,7 @@ class Child:
 class _Process:
     """One launcher. It is started when it is first needed, and again if it has died."""
 
-    def __init__(self, module: str, started: Started | None = None) -> None:
+    def __init__(self, module: str, started: warm.Started | None = None) -> None:
         self._module, self._turn = module, trio.Lock()
         self._running = (started[0], AsyncChannel(started[1])) if started else None
 
@@ -106,7 +103,7 @@ async def _fork(link: AsyncChannel, role: bytes, name: str) -> Child:
 
 
 class Launcher:
-    def __init__(self, started: Started) -> None:
+    def __init__(self, started: warm.Started) -> None:
         self._of_hulls, self._of_relays = _Process(warm.LAUNCHER, started), _Process(warm.RELAY_LAUNCHER)
 
     async def fork(self, role: bytes, name: str) -> Child:

@@ -5,7 +5,6 @@ import gc
 import os
 import signal
 import socket
-import subprocess
 from collections.abc import Callable
 
 import trio
@@ -17,6 +16,7 @@ from intentcage.daemon.log import Log, warn
 from intentcage.daemon.settings import Loaded, Settings
 from intentcage.daemon.supervisor import Supervisor
 from intentcage.daemon.threads import in_own_thread
+from intentcage.daemon.warm import Started
 from intentcage.protocol.errors import IntentcageError
 
 
@@ -55,7 +55,7 @@ def run(
     settings: Settings,
     loaded: Loaded,
     log: Log,
-    started: tuple["subprocess.Popen[bytes]", socket.socket],
+    started: Started,
     cgroup: DaemonGroup,
     listening: socket.socket,
     ready: Callable[[], object],

@@ -8,10 +8,12 @@ import sys
 LAUNCHER, RELAY_LAUNCHER = "intentcage.daemon.launcher", "intentcage.daemon.relay_launcher"
 INIT, BROKER, RELAY = b"init", b"broker", b"relay"  # what they can be asked to fork
 
+Started = tuple["subprocess.Popen[bytes]", socket.socket]
+
 _FOR_PYTHON = ("PYTHONHOME", "PYTHONPATH", "PYTHONUSERBASE", "LD_LIBRARY_PATH", "HOME")
 
 
-def start(module: str = LAUNCHER) -> tuple["subprocess.Popen[bytes]", socket.socket]:
+def start(module: str = LAUNCHER) -> Started:
     ours, theirs = socket.socketpair()
     with theirs:
         process = subprocess.Popen(
