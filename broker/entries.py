@@ -10,18 +10,16 @@ from typing import NamedTuple
 from intentcage.broker.call import Call
 from intentcage.broker.permit import Permit, is_private_entry, require_write
 from intentcage.broker.resolve import Entry
-from intentcage.broker.state import LeaseTree, LiveLease
+from intentcage.broker.state import LiveLease
 from intentcage.kernel import files
 from intentcage.kernel.libc import error
 from intentcage.policy.leases import Cover, Subject
-from intentcage.policy.patterns import is_under, split
+from intentcage.policy.patterns import is_under
 from intentcage.policy.rules import Access
 
 _DESCRIPTORS_SEARCHED = 64
 _KEPT_BLOCKS = 2048  # of 512 bytes
 _KEPT_FILES = 32
-_SQLITE_HEADER = b"SQLite format 3\0"
-_SQLITE_JOURNALS = (b"-journal", b"-wal")
 
 
 class Reach(NamedTuple):
@@ -108,53 +106,32 @@ def note_gone(call: Call, path: bytes) -> None:
         call.sandbox.made -= {path}
 
 
-def remove_neighbours(lease: LiveLease) -> list[bytes]:
-    """Clear away the temporary neighbours of a lease that ends, and return those that are gone."""
-    removed = []
+def left_behind(lease: LiveLease) -> list[bytes]:
+    """The temporary neighbours that are still there when their lease ends. None is ever removed.
+
+    A name cannot tell scratch from a backup, a file's only copy, or the journal of a database that the host has open.
+    """
+    left = []
     for path, renamed_from in lease.neighbours.items():
-        tree = lease.tree_for(path, writing=True)
         head, _, name = path.rpartition(b"/")
-        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:  # the host has moved or removed it
-            if tree:
-                folder = _open_up(stack, tree, head)
-                if not _is_live_journal(folder, name):
-                    _clear(folder, name, os.path.basename(renamed_from) if renamed_from else None)
-                    removed.append(path)
-    return removed
+        if tree := lease.tree_for(path, writing=True):
+            with contextlib.suppress(OSError), contextlib.ExitStack() as stack:  # the host has moved or removed it
+                with contextlib.suppress(PermissionError):  # its folder was closed, so it is taken to be there
+                    stack.callback(os.close, folder := tree.pin(head))
+                    os.lstat(name, dir_fd=folder)
+                    if renamed_from and _move_back(folder, name, os.path.basename(renamed_from)):
+                        continue
+                left.append(path)
+    return left
 
 
-def _open_up(stack: contextlib.ExitStack, tree: LeaseTree, path: bytes) -> int:
-    """Pin a folder. A command may have closed it or one above to its owner, so those are opened for the time."""
-    names = split(path[len(tree.root) :])
-    for depth in range(len(names) + 1):
-        stack.callback(
-            os.close, folder := tree.pin(b"/".join([tree.root, *names[:depth]])) if depth else os.dup(tree.fd)
-        )
-        mode, needed = stat.S_IMODE(os.fstat(folder).st_mode), stat.S_IXUSR | stat.S_IWUSR * (depth == len(names))
-        if mode & needed != needed:
-            with contextlib.suppress(PermissionError):  # it is another's, and may be open to us all the same
-                os.chmod(files.own_path(folder), mode | needed)
-                stack.callback(os.chmod, files.own_path(folder), mode)
-    return folder
-
-
-def _clear(folder: int, name: bytes, original: bytes | None) -> None:
-    if original is not None:
-        # An editor moved the file aside and has not written the new one: this is the only copy.
-        with contextlib.suppress(FileExistsError):
-            files.renameat2(folder, name, folder, original, files.RENAME_NOREPLACE)
-            return
-    os.unlink(name, dir_fd=folder)
-
-
-def _is_live_journal(folder: int, name: bytes) -> bool:
-    """SQLite's journal is part of its database: without it, a transaction that was cut off cannot be undone."""
-    if not name.endswith(_SQLITE_JOURNALS) or not os.stat(name, dir_fd=folder, follow_symlinks=False).st_size:
-        return False
+def _move_back(folder: int, name: bytes, original: bytes) -> bool:
+    """An editor has set the leased file aside. If it has not written the new one, the old one gets its name again."""
     try:
-        return files.read_small(name.rpartition(b"-")[0], folder, len(_SQLITE_HEADER)) == _SQLITE_HEADER
+        files.renameat2(folder, name, folder, original, files.RENAME_NOREPLACE)
     except OSError:
         return False
+    return True
 
 
 def finishing(call: Call, path: bytes) -> list[LiveLease]:

@@ -63,9 +63,9 @@ class _Broker:
             case messages.StopLease() if order.lease in sandbox.leases:
                 lease = sandbox.leases.pop(order.lease)
                 self._workers.stop_lease(lease)
-                removed = entries.remove_neighbours(lease)
+                left_behind = entries.left_behind(lease)
                 lease.close()
-                return Done(ticket, lease.used, removed, sandbox.recorder.pending)
+                return Done(ticket, lease.used, left_behind, sandbox.recorder.pending)
             case messages.HoldPlaces():
                 sandbox.places = order.places
             case messages.Interrupt():

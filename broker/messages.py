@@ -75,7 +75,7 @@ class RenewLease(Order, frozen=True):
 
 
 class StopLease(Order, frozen=True):
-    """Stop granting, remove its neighbours, and let go of its mounts."""
+    """Stop granting, name the neighbours that it leaves behind, and let go of its mounts."""
 
     lease: str
 
@@ -148,7 +148,7 @@ class Done(Report, frozen=True):
 
     ticket: int
     count: int = 0
-    removed: list[bytes] = []
+    left_behind: list[bytes] = []
     records_pending: bool = False
 
 

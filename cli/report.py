@@ -40,6 +40,10 @@ def lines(result: Result) -> Iterator[str]:
             yield f"the lease for {end.intent} was ended. {end.reason}.{remedy}"
         for holder in end.holders[:MOST_LINES] if end.cause is Cause.DEADLINE or end.reason else ():
             yield f"{'killed' if holder.fate is Fate.KILLED else 'cut off'} {holder.program}: {holder.reason}."
+        if end.left_behind:
+            more = len(end.left_behind) - MOST_LINES
+            names = ", ".join(end.left_behind[:MOST_LINES]) + (f" and {more} more" if more > 0 else "")
+            yield f"the lease for {end.intent} left {names} behind."
     if result.killed and not any(holder.reason in result.killed for end in result.lease_ends for holder in end.holders):
         yield f"the command was killed: {result.killed}."
     for limit in result.limits:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -243,9 +244,10 @@ class Leases:
         if flushed:
             await broker.wait(flushed)
 
-        end = messages.LeaseEnd(lease.id, lease.rights.intent, cause, ending.holders, reason)
-        removed = [records.text(path) for path in stopped.removed]
-        told = stopped.count, end.holders, removed, *lease.usage.split(as_logged(lease.listing)), reason
+        left = [os.fsdecode(sandbox.parts.site.places.shown(path)) for path in stopped.left_behind]
+        end = messages.LeaseEnd(lease.id, lease.rights.intent, cause, ending.holders, reason, left)
+        used, unused = lease.usage.split(as_logged(lease.listing))
+        told = stopped.count, end.holders, [], used, unused, reason, list(map(records.text, stopped.left_behind))
         sandbox.log.write(records.LeaseEnded(lease.id, end.intent, lease.command, cause, *told))
         del self.live[lease.id]
         self.ended[lease.id] = end

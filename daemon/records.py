@@ -94,6 +94,7 @@ class LeaseEnded(Record, frozen=True, tag="lease.ended"):
     used: dict[str, list[str]] = {}  # of the `rights` of intent.granted, those that take a call to use
     unused: dict[str, list[str]] = {}
     reason: str | None = None
+    left_behind: list[str] = []
 
 
 class Call(Record, frozen=True, tag="call"):

@@ -133,7 +133,7 @@ def forbidden(forbid: Forbid) -> Decision:
 
 
 def _rank(lease: Lease, cover: Cover = Cover.NAMED) -> tuple[bool, float, bool, str]:
-    """Naming comes first: a file that one lease names must not be removed as the temporary neighbour of another."""
+    """Naming comes first: a file that one lease names must not be taken for the temporary neighbour of another."""
     return cover is Cover.NAMED, lease.deadline, lease.rights.uses is None, lease.id
 
 

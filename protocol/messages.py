@@ -77,6 +77,7 @@ class LeaseEnd(Value, frozen=True):
     cause: Cause
     holders: list[Holder]
     reason: str | None = None
+    left_behind: list[str] = []  # temporary neighbours that are still there, as a person would type them
 
 
 class Denial(Value, frozen=True):

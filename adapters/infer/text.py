@@ -115,7 +115,7 @@ def _sed(call: Call) -> None:
 
 
 def in_place(call: Call, files: list[str], suffix: str, *, follow: bool = False) -> None:
-    """A backup is named too, or it would be removed as a temporary neighbour."""
+    """A backup is named too, since a lease covers only a new one, and only with a usual ending."""
     call.write(*files, *(file + suffix for file in files if suffix), follow=follow)
 
 

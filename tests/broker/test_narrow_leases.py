@@ -1,10 +1,12 @@
 """A lease on one file fits the tools that edit one file."""
 
+import contextlib
 import os
+import sqlite3
 
 import pytest
 
-from tests.support import host, ok, py, sh
+from tests.support import host, ok, py, records, sh
 
 TOOLS = {
     "sed": "sed -i s/old/new/ src/a.py",
@@ -26,10 +28,14 @@ def source(ws):
 
 @pytest.mark.parametrize("paths", ["src/a.py", "src/a*.py"])
 @pytest.mark.parametrize("tool", TOOLS)
-def test_a_tool_edits_the_leased_file_and_leaves_no_other_name(box, ws, tool, paths):
-    ok(box.run(["sh", "-ec", TOOLS[tool]], intents=[f"edit paths={paths}"]))
+def test_a_tool_edits_the_leased_file_and_leaves_only_the_backup_that_was_asked_for(box, ws, tool, paths):
+    ok(result := box.run(["sh", "-ec", TOOLS[tool]], intents=[f"edit paths={paths}"]))
+    backups = ["a.py.bak"] if tool == "sed with a backup" else []
+    assert [end.left_behind for end in result.lease_ends] == [[f"src/{name}" for name in backups]]
+    assert [(ws / "src" / name).read_text() for name in backups] == ['x = "old"\n'] * len(backups)
     assert (ws / "src/a.py").read_text() == 'x = "new"\n'
-    assert (sorted(os.listdir(ws / "src")), (ws / "src/a.py").stat().st_mode & 0o777) == (["a.py", "b.py"], 0o750)
+    assert sorted(os.listdir(ws / "src")) == ["a.py", *backups, "b.py"]
+    assert (ws / "src/a.py").stat().st_mode & 0o777 == 0o750
 
 
 @pytest.mark.parametrize(
@@ -42,11 +48,31 @@ def test_no_other_name_is_covered(box, ws, script):
     ok(box.run(sh(script), intents=["edit paths=**"]))
 
 
-def test_a_neighbour_goes_when_the_lease_ends_and_not_before(box, ws):
-    with box.declare("edit paths=src/a.py"):
-        ok(box.run(["touch", "src/sedAb12Cd"]))
-        assert (ws / "src/sedAb12Cd").exists()
-    assert not (ws / "src/sedAb12Cd").exists()
+def test_a_neighbour_stays_when_the_lease_ends_and_is_named(box, ws, log):
+    lease = box.declare("edit paths=src/a.py")
+    ok(box.run(["touch", "src/sedAb12Cd", "src/a.py.tmp", "src/a.py~"]))
+    host(ws, "rm src/a.py.tmp; echo theirs > src/a.py~")
+    assert lease.revoke().left_behind == ["src/sedAb12Cd", "src/a.py~"]
+    assert records(log, "lease.ended")[0]["left_behind"] == [f"{ws}/src/sedAb12Cd", f"{ws}/src/a.py~"]
+    assert ((ws / "src/sedAb12Cd").read_text(), (ws / "src/a.py~").read_text()) == ("", "theirs\n")
+
+
+def test_the_command_line_names_what_a_lease_left_behind(cli, ws):
+    done = cli("run", "-i", "edit paths=src/a.py", "--", *sh("mv src/a.py src/a.py.old && echo fresh > src/a.py"))
+    assert done.stderr == "intentcage: the lease for edit left src/a.py.old behind.\n"
+    assert (ws / "src/a.py.old").read_text() == 'x = "old"\n'
+
+
+def test_a_database_that_the_host_has_open_keeps_its_committed_rows(box, ws):
+    host(ws, "sqlite3 db 'pragma journal_mode=wal; create table t(x)'")
+    source = "import sqlite3; c = sqlite3.connect('db'); c.execute('insert into t values (1)'); c.commit(); print(flush=True); input()"
+    command = box.spawn(py(source), intents=["edit paths=db"])
+    command.stdout.readline()
+    with contextlib.closing(sqlite3.connect(ws / "db", isolation_level=None)) as theirs:
+        theirs.execute("select * from t").fetchall()
+        ok(command.communicate(b"\n"))
+        theirs.execute("insert into t values (2)")
+        assert host(ws, "sqlite3 db 'select x from t'") == "1\n2\n"
 
 
 def test_a_file_that_an_editor_had_set_aside_comes_back(box, ws):
@@ -68,9 +94,11 @@ def test_the_folders_of_a_new_file_can_be_made_and_nothing_else_in_them(box, ws)
         assert box.run(sh(script)).exit_code
 
 
-def test_a_neighbour_goes_even_from_a_folder_that_was_closed(box, ws):
-    ok(box.run(sh("mkdir -p a/b; touch a/b/c.txt.tmp; chmod 555 a/b; chmod 0 a"), intents=["edit paths=a/b/c.txt"]))
-    assert (os.listdir(ws / "a/b"), (ws / "a").stat().st_mode & 0o777) == ([], 0)
+def test_a_neighbour_is_named_even_in_a_folder_that_was_closed(box, ws):
+    script = "mkdir -p a/b; touch a/b/c.txt.tmp; chmod 555 a/b; chmod 0 a"
+    ok(result := box.run(sh(script), intents=["edit paths=a/b/c.txt"]))
+    assert (os.listdir(ws / "a/b"), (ws / "a").stat().st_mode & 0o777) == (["c.txt.tmp"], 0)
+    assert result.lease_ends[0].left_behind == ["a/b/c.txt.tmp"]
 
 
 def test_a_pattern_that_an_intent_names_covers_the_folders_that_it_could_match_in(box):
