@@ -21,7 +21,7 @@ _REGULAR = 'if [ -e "$1" ] && [ ! -f "$1" ] && [ ! -d "$1" ]; then echo ": Inval
 _PARENTS = 'mkdir -p -- "${1%/*}/." && '
 
 
-class Entry(msgspec.Struct, frozen=True):
+class FileInfo(msgspec.Struct, frozen=True):
     """A symbolic link stands for what it leads to."""
 
     path: str
@@ -60,15 +60,15 @@ class Files:
         """Without symbolic links. It need not exist."""
         return os.fsdecode(self._do('exec realpath -mz -- "$1"', path)[:-1])
 
-    def stat(self, path: str) -> Entry:
+    def stat(self, path: str) -> FileInfo:
         mode, size = self._do('exec stat -Lc "%f %s" -- "$1"', path).split()
-        return Entry(path, stat.S_ISDIR(int(mode, 16)), int(size) if stat.S_ISREG(int(mode, 16)) else None)
+        return FileInfo(path, stat.S_ISDIR(int(mode, 16)), int(size) if stat.S_ISREG(int(mode, 16)) else None)
 
-    def entries(self, path: str) -> list[Entry]:
+    def entries(self, path: str) -> list[FileInfo]:
         listing = self._do(r'exec find "$1/" -mindepth 1 -maxdepth 1 -printf "%Y %y %s %f\0"', path)
         rows = (os.fsdecode(row).split(" ", 3) for row in listing.split(b"\0")[:-1])
         found = [
-            Entry(os.path.join(path, name), to == "d", int(n) if kind == "f" else None) for to, kind, n, name in rows
+            FileInfo(os.path.join(path, name), to == "d", int(n) if kind == "f" else None) for to, kind, n, name in rows
         ]
         return sorted(found, key=lambda entry: entry.path)
 

@@ -9,7 +9,7 @@ from intentcage.adapters import output
 from intentcage.adapters.extras import needing
 from intentcage.adapters.files import Files
 from intentcage.adapters.runner import Runner, Setup, in_thread
-from intentcage.adapters.wording import Ran
+from intentcage.adapters.wording import FinishedCommand
 from intentcage.client import IntentcageError
 from intentcage.client.embedded import StrPath
 
@@ -132,7 +132,7 @@ class IntentcageEnvironment(SandboxEnvironment):
 
 
 class _Executed(util.ExecResult[str]):
-    def __init__(self, ran: Ran, stdout: str, stderr: str) -> None:
+    def __init__(self, ran: FinishedCommand, stdout: str, stderr: str) -> None:
         super().__init__(ran.exit_code == 0, ran.exit_code, stdout, stderr)
         self.for_model = str(ran)
 

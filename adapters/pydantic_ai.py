@@ -10,9 +10,9 @@ from typing import Any, ParamSpec, Self, TypeVar, Unpack
 
 from intentcage.adapters import output
 from intentcage.adapters.extras import needing
-from intentcage.adapters.files import Entry, Files
+from intentcage.adapters.files import FileInfo, Files
 from intentcage.adapters.runner import Runner, Setup, in_thread
-from intentcage.adapters.wording import Ran
+from intentcage.adapters.wording import FinishedCommand
 from intentcage.client import IntentcageError
 from intentcage.client.core import MAX_OUTPUT
 from intentcage.client.embedded import StrPath
@@ -27,11 +27,11 @@ P = ParamSpec("P")
 
 PROVIDER = "intentcage"
 
-_ran: contextvars.ContextVar[list[Ran]] = contextvars.ContextVar("ran")
+_ran: contextvars.ContextVar[list[FinishedCommand]] = contextvars.ContextVar("ran")
 """The commands of the tool call that is under way."""
 
 
-def _entry(entry: Entry) -> FileEntry:
+def _entry(entry: FileInfo) -> FileEntry:
     return FileEntry(name=os.path.basename(entry.path), path=entry.path, is_dir=entry.is_folder, size=entry.size)
 
 
@@ -166,7 +166,7 @@ class Intentcage(AbstractCapability[Any]):
         return self._attached.setdefault(ref.id, IntentcageBackend(self.backend.runner.folder, ref=ref, **self._setup))
 
     async def wrap_tool_execute(self, ctx: RunContext[Any], *, args: Any, handler: Any, **_: Any) -> Any:
-        ran: list[Ran] = []
+        ran: list[FinishedCommand] = []
         token = _ran.set(ran)
         try:
             returned = await handler(args)

@@ -9,9 +9,9 @@ from typing import ParamSpec, Self, TypedDict, TypeVar, Unpack
 
 from intentcage.adapters import output, wording
 from intentcage.adapters.intents import BadRequest, Chooser, Intents
-from intentcage.adapters.wording import Ran
+from intentcage.adapters.wording import FinishedCommand
 from intentcage.client import Client, Command, Intent, IntentcageError, IntentRefused, Result, Sandbox
-from intentcage.client.core import MAX_OUTPUT, Options
+from intentcage.client.core import MAX_OUTPUT, CommandOptions
 from intentcage.client.embedded import StrPath
 from intentcage.protocol.words import as_bytes
 
@@ -120,7 +120,7 @@ class Runner:
             return self._box
 
     def perform(
-        self, argv: Sequence[str], input: bytes | str | None, max_output: int, **options: Unpack[Options]
+        self, argv: Sequence[str], input: bytes | str | None, max_output: int, **options: Unpack[CommandOptions]
     ) -> Result:
         """Under exactly the intents that are given."""
         cancellation = _cancellation.get(_Cancellation())
@@ -142,7 +142,7 @@ class Runner:
         declared: list[Intent] | None = None,
         why: str | None = None,
         advise: wording.Advice | None = None,
-    ) -> Ran:
+    ) -> FinishedCommand:
         """A script for bash, or a list of words. A refusal comes back in words, like a denial."""
         workspace = self.box.workspace
         out, err = (output.Output(self.limit if limit is None else limit, self.secrets) for _ in range(2))
@@ -163,7 +163,7 @@ class Runner:
         if on_result := self._setup.get("on_result"):
             on_result(result)
         notes = wording.notes(result, workspace, advise or self._advise, self.secrets)
-        return Ran(result.exit_code, out.finish(), err.finish(), notes, result)
+        return FinishedCommand(result.exit_code, out.finish(), err.finish(), notes, result)
 
     def _advise(self, intent: Intent) -> str:
         askable = any(rule.name == intent.name for rule in self.chooser.askable())

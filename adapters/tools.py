@@ -9,7 +9,7 @@ import msgspec
 from intentcage.adapters import wording
 from intentcage.adapters.intents import BadRequest
 from intentcage.adapters.runner import Runner
-from intentcage.adapters.wording import Ran
+from intentcage.adapters.wording import FinishedCommand
 from intentcage.client import Intent
 from intentcage.protocol.messages import MOST_INTENTS
 from intentcage.protocol.oversight import IntentRule, Parameter, ParameterKind
@@ -120,7 +120,7 @@ class Tools(Runner):
         """`tools=` for the Messages API."""
         return [self._definition("input_schema")]
 
-    def call(self, name: str, arguments: str | Mapping[str, object]) -> Ran:
+    def call(self, name: str, arguments: str | Mapping[str, object]) -> FinishedCommand:
         """Perform one call, whose arguments are JSON or a dict. `str()` of the result is the model's answer."""
         try:
             call = _read(name, arguments)

@@ -27,7 +27,7 @@ def not_possible(intent: Intent) -> str:
     return f"It needs the intent `{intent}`, which you cannot ask for. Do without it, or tell the user."
 
 
-class Ran(msgspec.Struct, frozen=True):
+class FinishedCommand(msgspec.Struct, frozen=True):
     """A command's end. `stdout` and `stderr` are cleaned, redacted and capped, and `notes` are intentcage's lines."""
 
     exit_code: int
@@ -62,9 +62,9 @@ def note(text: str, secrets: Secrets) -> str:
     return "intentcage: " + line.replace("\n", " ")
 
 
-def not_run(problem: IntentcageError, secrets: Secrets) -> Ran:
+def not_run(problem: IntentcageError, secrets: Secrets) -> FinishedCommand:
     text = f"{str(problem).rstrip('.')}. Nothing was run. Change the request, or tell the user."
-    return Ran(NOT_RUN, "", "", note(text, secrets), None)
+    return FinishedCommand(NOT_RUN, "", "", note(text, secrets), None)
 
 
 def _denied(denial: Denial, workspace: str, advise: Advice) -> str:

@@ -5,9 +5,9 @@ import sys
 import time
 
 from intentcage.policy.decide import Policy, decide
+from intentcage.policy.files.load import load
 from intentcage.policy.intents import grant
-from intentcage.policy.leases import Lease
-from intentcage.policy.load import load
+from intentcage.policy.leases import LeaseScope
 from intentcage.policy.places import IMAGINED
 from intentcage.policy.rules import Access
 
@@ -36,7 +36,7 @@ def prepared(count, shapes, folders):
         for n, text in enumerate(texts)
     ]
     rules = load("\n".join(["version = 1", *tables]).encode(), "bench")
-    leases = [Lease(f"r{n}", grant(rules, IMAGINED, f"r{n}", {}, "", with_command=False), n) for n in (0, 2, 4)]
+    leases = [LeaseScope(f"r{n}", grant(rules, IMAGINED, f"r{n}", {}, "", with_command=False), n) for n in (0, 2, 4)]
     chance = random.Random(0)
     places = [f"{chance.choice(['src', 'out', 'tests'])}/{word(chance)}/{word(chance)}" for _ in range(folders)]
     paths = [f"{places[n % folders]}/{word(chance)}.py" for n in range(3000)]

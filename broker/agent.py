@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from intentcage.broker.messages import AgentDeclares, AgentRevokes
-from intentcage.broker.state import Command, Sandbox
+from intentcage.broker.state import BrokerState, TrappedCommand
 from intentcage.broker.workers import start_thread
 from intentcage.kernel import clock
 from intentcage.protocol import messages
@@ -22,17 +22,17 @@ BURST = 40
 CALLS_PER_SECOND = 10
 
 
-class Declare(messages.Strict, frozen=True):
+class AgentDeclare(messages.Strict, frozen=True):
     intent: messages.Intent | str
     why: str | None = None
 
 
-class Revoke(messages.Strict, frozen=True):
+class AgentRevoke(messages.Strict, frozen=True):
     lease: str
 
 
 class AgentSocket:
-    def __init__(self, sandbox: Sandbox, listening: int) -> None:
+    def __init__(self, sandbox: BrokerState, listening: int) -> None:
         self._sandbox = sandbox
         self._listening = socket.socket(fileno=listening)
         self._listening.setblocking(False)
@@ -40,7 +40,7 @@ class AgentSocket:
         self._counting = threading.Lock()
         self._allowance, self._counted_at = float(BURST), clock.now()
 
-    def join(self, command: Command) -> None:
+    def join(self, command: TrappedCommand) -> None:
         """Take the connection that the broker has just made for a command. Nobody else can make one."""
         connection, _ = self._listening.accept()
         if self._places.acquire(blocking=False):
@@ -68,10 +68,10 @@ class AgentSocket:
             self._count()
             call = messages.open_envelope(message)
             if call.method == f"{INTERFACE}.agent.Declare":
-                return self._declare(messages.parameters_as(Declare, call), command, leases)
+                return self._declare(messages.parameters_as(AgentDeclare, call), command, leases)
             if call.method != f"{INTERFACE}.agent.Revoke":
                 raise ServiceError("MethodNotFound", "this socket has only Declare and Revoke", method=call.method)
-            lease = messages.parameters_as(Revoke, call).lease
+            lease = messages.parameters_as(AgentRevoke, call).lease
             if lease not in leases:
                 raise IntentcageError("that lease was not declared on this connection")
             leases.remove(lease)
@@ -89,7 +89,7 @@ class AgentSocket:
                 raise IntentcageError(f"too many requests: an agent may make {CALLS_PER_SECOND} a second. Slow down.")
             self._allowance -= 1
 
-    def _declare(self, request: Declare, command: str, leases: set[str]) -> dict[str, Any]:
+    def _declare(self, request: AgentDeclare, command: str, leases: set[str]) -> dict[str, Any]:
         intent = parse_intent(request.intent) if isinstance(request.intent, str) else request.intent
         params = {as_bytes(key): list(map(as_bytes, values)) for key, values in (intent.params or {}).items()}
         name, why = as_bytes(intent.name), as_bytes(intent.why or request.why or "")

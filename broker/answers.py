@@ -2,17 +2,17 @@
 
 import os
 
-from intentcage.broker.call import Call, Continue, Inject
+from intentcage.broker.call import Continue, Inject, TrappedCall
 
 
-def hand_over(call: Call, answer: int | Inject) -> int:
+def hand_over(call: TrappedCall, answer: int | Inject) -> int:
     """Inject the answer's descriptor, if any, and close our own copies. Returns the value for the caller."""
     value = answer if isinstance(answer, int) else call.command.listener.inject(call.id, *answer, answer=False)
     call.release()
     return value
 
 
-def give(call: Call, answer: int | Continue | Inject) -> None:
+def give(call: TrappedCall, answer: int | Continue | Inject) -> None:
     listener = call.command.listener
     if isinstance(answer, Continue):
         listener.let_continue(call.id)
@@ -23,7 +23,7 @@ def give(call: Call, answer: int | Continue | Inject) -> None:
         listener.answer(call.id, hand_over(call, answer))
 
 
-def fail(call: Call, code: int) -> None:
+def fail(call: TrappedCall, code: int) -> None:
     try:
         call.command.listener.answer(call.id, error=code)
     except FileNotFoundError:

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from typing import NamedTuple
 
-from intentcage.broker.state import Command, LiveLease
+from intentcage.broker.state import LiveLease, TrappedCommand
 from intentcage.kernel import processes
 from intentcage.kernel.files import PATH_MAX
 from intentcage.kernel.libc import AT_FDCWD, error
@@ -50,7 +50,7 @@ def as_int(register: int) -> int:
     return (register & 0x7FFFFFFF) - (register & 0x80000000)
 
 
-class Call:
+class TrappedCall:
     __slots__ = (
         "_owned",
         "asked",
@@ -64,7 +64,7 @@ class Call:
         "views_changed",
     )
 
-    def __init__(self, command: Command, id: int, thread: int, syscall: str) -> None:
+    def __init__(self, command: TrappedCommand, id: int, thread: int, syscall: str) -> None:
         self.command, self.sandbox, self.id, self.thread, self.syscall = command, command.sandbox, id, thread, syscall
         self.starts: dict[int, int] = {}  # our pins of the folders that its relative paths start from
         self.recorded = False

@@ -11,7 +11,7 @@ from intentcage.broker.messages import Ask, Order, Reply, Report
 from intentcage.kernel.channel import Channel
 
 
-class Link:
+class DaemonLink:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._tickets = itertools.count()

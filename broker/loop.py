@@ -4,12 +4,13 @@ import errno
 import functools
 from collections.abc import Sequence
 
-from intentcage.broker import answers, permit, reads
-from intentcage.broker.call import Blocking, Call, Continue
+from intentcage.broker import answers, permit
+from intentcage.broker.call import Blocking, Continue, TrappedCall
+from intentcage.broker.handlers import reads
 from intentcage.broker.holds import Hold
 from intentcage.broker.messages import CommandGone, Reply
 from intentcage.broker.resolve import OtherCommand
-from intentcage.broker.state import Command
+from intentcage.broker.state import TrappedCommand
 from intentcage.broker.traps import Handler
 from intentcage.broker.workers import Workers
 from intentcage.kernel.seccomp import ERESTARTSYS
@@ -19,7 +20,7 @@ from intentcage.policy.rules import Access
 _OTHER_COMMAND = Decision(False, FLOOR, "it belongs to a process of another command")
 
 
-def serve(command: Command, handlers: dict[int, tuple[str, Handler]], workers: Workers) -> None:
+def serve(command: TrappedCommand, handlers: dict[int, tuple[str, Handler]], workers: Workers) -> None:
     sandbox, receive = command.sandbox, command.listener.receive
     lock, keep_pace = sandbox.lock, sandbox.recorder.keep_pace
     while (notification := receive()) is not None:
@@ -29,7 +30,7 @@ def serve(command: Command, handlers: dict[int, tuple[str, Handler]], workers: W
                 if reads.answered(command, notification):
                     command.floor_calls += 1
                     continue
-        call = Call(command, notification[0], notification[1], name)
+        call = TrappedCall(command, notification[0], notification[1], name)
         with lock:
             if _handle(call, handler, notification[3:], workers):
                 call.release()
@@ -43,7 +44,9 @@ def serve(command: Command, handlers: dict[int, tuple[str, Handler]], workers: W
     sandbox.link.send(CommandGone(command.id, command.floor_calls))
 
 
-def _resume(call: Call, handler: Handler, arguments: Sequence[int], workers: Workers, reply: Reply | None) -> None:
+def _resume(
+    call: TrappedCall, handler: Handler, arguments: Sequence[int], workers: Workers, reply: Reply | None
+) -> None:
     if call.command.id not in call.sandbox.commands:  # its descriptors are closed
         return
     if reply is None:
@@ -55,7 +58,7 @@ def _resume(call: Call, handler: Handler, arguments: Sequence[int], workers: Wor
         call.release()
 
 
-def _handle(call: Call, handler: Handler, arguments: Sequence[int], workers: Workers) -> bool:
+def _handle(call: TrappedCall, handler: Handler, arguments: Sequence[int], workers: Workers) -> bool:
     """Returns whether what the call opened can be closed. Whatever goes wrong in here, the call fails."""
     try:
         try:

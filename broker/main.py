@@ -7,12 +7,13 @@ import threading
 
 import msgspec
 
-from intentcage.broker import entries, loop, messages, network, traps
+from intentcage.broker import loop, messages, traps
 from intentcage.broker.agent import AgentSocket
-from intentcage.broker.link import Link
-from intentcage.broker.messages import Done, Setup
-from intentcage.broker.sockets import SIGNPOSTS
-from intentcage.broker.state import Command, LiveLease, Sandbox
+from intentcage.broker.handlers import entries, network
+from intentcage.broker.handlers.sockets import SIGNPOSTS
+from intentcage.broker.link import DaemonLink
+from intentcage.broker.messages import BrokerSetup, Done
+from intentcage.broker.state import BrokerState, LiveLease, TrappedCommand
 from intentcage.broker.workers import WAKE, Workers, start_thread
 from intentcage.kernel import credentials, mounts, namespaces, seccomp
 from intentcage.kernel.channel import Channel
@@ -21,7 +22,7 @@ _MOST_MEMORY = 1 << 30
 _STACK_BYTES = 1 << 19
 
 
-def _confine(setup: Setup, init: int) -> int:
+def _confine(setup: BrokerSetup, init: int) -> int:
     """Take the sandbox's host id, and nothing more. Returns our /proc/self/fd."""
     # What /proc/sys shows depends on the opener's namespaces. We stay outside the user and PID namespaces.
     namespaces.setns(init, namespaces.CLONE_NEWNET | namespaces.CLONE_NEWIPC | namespaces.CLONE_NEWUTS)
@@ -38,7 +39,7 @@ def _confine(setup: Setup, init: int) -> int:
 
 
 class _Broker:
-    def __init__(self, sandbox: Sandbox) -> None:
+    def __init__(self, sandbox: BrokerState) -> None:
         self._sandbox = sandbox
         self._workers = Workers(sandbox)
         self._handlers: dict[int, tuple[str, traps.Handler]] = {}
@@ -47,7 +48,9 @@ class _Broker:
         sandbox = self._sandbox
         match order:
             case messages.AddCommand():
-                command = sandbox.commands[order.command] = Command(sandbox, order.command, order.mount_namespace, fds)
+                command = sandbox.commands[order.command] = TrappedCommand(
+                    sandbox, order.command, order.mount_namespace, fds
+                )
                 start_thread(lambda: loop.serve(command, self._handlers, self._workers))
             case messages.SetRules():
                 sandbox.set_rules(order.rules, order.places)
@@ -89,10 +92,10 @@ def main(channel: Channel) -> None:
     signal.signal(WAKE, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_BLOCK, [WAKE])
     threading.stack_size(_STACK_BYTES)
-    link = Link(channel)
+    link = DaemonLink(channel)
     ticket, setup, fds = link.receive()
-    assert isinstance(setup, Setup)
-    sandbox = Sandbox(setup, link, _confine(setup, fds[0]))
+    assert isinstance(setup, BrokerSetup)
+    sandbox = BrokerState(setup, link, _confine(setup, fds[0]))
     if fds[1:]:
         sandbox.join_agent = AgentSocket(sandbox, fds[1]).join
     broker = _Broker(sandbox)

@@ -20,7 +20,7 @@ class Order(msgspec.Struct, frozen=True):
     """The broker answers each with Done."""
 
 
-class Setup(Order, frozen=True):
+class BrokerSetup(Order, frozen=True):
     """With a pidfd of the sandbox's PID 1, and the agent's listening socket if the rules allow one."""
 
     groups: tuple[int, ...]
@@ -53,7 +53,7 @@ class SetHome(Order, frozen=True):
     device: int | None
 
 
-class Tree(msgspec.Struct, frozen=True):
+class LeasedMount(msgspec.Struct, frozen=True):
     root: bytes
     mount_ids: frozenset[int]
     writable: bool
@@ -66,7 +66,7 @@ class AddLease(Order, frozen=True):
     rights: Rights
     deadline: float
     command: str | None
-    trees: tuple[Tree, ...]
+    trees: tuple[LeasedMount, ...]
 
 
 class RenewLease(Order, frozen=True):

@@ -8,11 +8,11 @@ import time
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, NoReturn
 
-from intentcage.broker.call import Call
+from intentcage.broker.call import TrappedCall
 from intentcage.broker.holds import Hold
 from intentcage.broker.messages import FirstUse, WouldAllow
-from intentcage.broker.records import Record
-from intentcage.broker.resolve import Entry, Found
+from intentcage.broker.records import QueuedVerdict
+from intentcage.broker.resolve import Entry, Pinned
 from intentcage.broker.state import LeaseTree, LiveLease
 from intentcage.kernel.files import mount_id
 from intentcage.kernel.libc import error
@@ -38,7 +38,7 @@ def subject_of(mode: int) -> Subject:
     return Subject.FOLDER if stat.S_ISDIR(mode) else Subject.LINK if stat.S_ISLNK(mode) else Subject.FILE
 
 
-def _hold(call: Call, access: Access, target: bytes, decision: Decision, remedy: Remedy | None) -> None:
+def _hold(call: TrappedCall, access: Access, target: bytes, decision: Decision, remedy: Remedy | None) -> None:
     sandbox, lease = call.sandbox, decision.lease
     if lease and not lease.rights.labels <= sandbox.labels:
         raise error(errno.EAGAIN) if sandbox.holds.full else Hold(lambda ticket: FirstUse(ticket, lease.id))
@@ -49,7 +49,7 @@ def _hold(call: Call, access: Access, target: bytes, decision: Decision, remedy:
 
 
 def record(
-    call: Call,
+    call: TrappedCall,
     access: Access,
     target: bytes,
     decision: Decision,
@@ -60,30 +60,32 @@ def record(
     call.confirm()
     call.recorded = True
     _hold(call, access, target, decision, None if minor else remedy)
-    entry = Record(time.time(), call.command.id, call.thread, call.syscall, access, target, decision, remedy, minor)
+    entry = QueuedVerdict(
+        time.time(), call.command.id, call.thread, call.syscall, access, target, decision, remedy, minor
+    )
     call.sandbox.recorder.add(entry)
 
 
-def refuse(call: Call, access: Access, target: bytes, reason: str, code: int = errno.EACCES) -> NoReturn:
+def refuse(call: TrappedCall, access: Access, target: bytes, reason: str, code: int = errno.EACCES) -> NoReturn:
     """Deny what no lease can allow."""
     record(call, access, target, Decision(False, FLOOR, reason))
     raise error(code)
 
 
-def refuse_set_id(call: Call, path: bytes, mode: int) -> None:
+def refuse_set_id(call: TrappedCall, path: bytes, mode: int) -> None:
     if mode & SET_ID:
         refuse(call, Access.WRITE, path, "no set-uid or set-gid file is made or changed on the host")
 
 
 def judge(
-    call: Call, access: Access, path: bytes, subject: Subject, leases: Iterable[LiveLease] | None = None
+    call: TrappedCall, access: Access, path: bytes, subject: Subject, leases: Iterable[LiveLease] | None = None
 ) -> Decision:
     sandbox = call.sandbox
     leases = call.command.granting() if leases is None else leases
     return decide(sandbox.policy, access, path, leases, subject, sandbox.made)
 
 
-def _meant(call: Call, path: bytes, subject: Subject) -> tuple[bytes, Subject]:
+def _meant(call: TrappedCall, path: bytes, subject: Subject) -> tuple[bytes, Subject]:
     """A lease on a temporary name would not help, so name the file that the command has just read and now replaces."""
     folder, _, name = path.rpartition(b"/")
     read_folder, _, read_name = call.command.last_read.rpartition(b"/")
@@ -95,7 +97,7 @@ def _meant(call: Call, path: bytes, subject: Subject) -> tuple[bytes, Subject]:
 
 
 def record_denial(
-    call: Call, access: Access, path: bytes, subject: Subject, decision: Decision, *, minor: bool = False
+    call: TrappedCall, access: Access, path: bytes, subject: Subject, decision: Decision, *, minor: bool = False
 ) -> None:
     sandbox = call.sandbox
     if decision is FLOOR_DENIES and any(lease.cover(access, path, subject) for lease in call.command.live_leases()):
@@ -112,7 +114,7 @@ def record_denial(
 
 
 def require(
-    call: Call, access: Access, path: bytes, subject: Subject, leases: Iterable[LiveLease] | None = None
+    call: TrappedCall, access: Access, path: bytes, subject: Subject, leases: Iterable[LiveLease] | None = None
 ) -> Permit | None:
     """Raise EACCES unless this is allowed. None means that the floor allows it."""
     decision = judge(call, access, path, subject, leases)
@@ -129,14 +131,16 @@ def require(
     return Permit(lease, tree, decision.cover)
 
 
-def require_write(call: Call, path: bytes, subject: Subject, leases: Iterable[LiveLease] | None = None) -> Permit:
+def require_write(
+    call: TrappedCall, path: bytes, subject: Subject, leases: Iterable[LiveLease] | None = None
+) -> Permit:
     permit = require(call, Access.WRITE, path, subject, leases)
     assert permit is not None, "the floor allows no write to a host tree"
     return permit
 
 
 def require_right(
-    call: Call,
+    call: TrappedCall,
     access: Access,
     target: bytes,
     gives: Callable[[Rights], bool],
@@ -159,12 +163,12 @@ def require_right(
     return call.sandbox.leases[lease.id]
 
 
-def is_private(call: Call, found: Found) -> bool:
+def is_private(call: TrappedCall, found: Pinned) -> bool:
     """Whether an object is the sandbox's own: in its tmpfs, or a pipe or the like. Rules do not apply to those."""
     return found.stat.st_dev in call.command.private_devices or not found.path.startswith(b"/")
 
 
-def is_private_entry(call: Call, entry: Entry, subject: Subject) -> bool:
+def is_private_entry(call: TrappedCall, entry: Entry, subject: Subject) -> bool:
     """A leased host path may lie in what is otherwise the private /tmp."""
     return entry.folder.stat.st_dev in call.command.private_devices and not any(
         lease.tree_for(entry.path, writing=True) and lease.cover(Access.WRITE, entry.path, subject)
@@ -172,7 +176,7 @@ def is_private_entry(call: Call, entry: Entry, subject: Subject) -> bool:
     )
 
 
-def holding(call: Call, found: Found) -> Permit | None:
+def holding(call: TrappedCall, found: Pinned) -> Permit | None:
     """The live lease through whose writable mount a nameless file was opened."""
     mount = mount_id(found.fd)
     for lease in call.command.live_leases():
@@ -182,7 +186,9 @@ def holding(call: Call, found: Found) -> Permit | None:
     return None
 
 
-def changeable(call: Call, found: Found, leases: Iterable[LiveLease] | None = None) -> tuple[int, Permit | None]:
+def changeable(
+    call: TrappedCall, found: Pinned, leases: Iterable[LiveLease] | None = None
+) -> tuple[int, Permit | None]:
     """A descriptor through which an object that exists may be changed, with the permit if it lies on the host."""
     if is_private(call, found):
         call.confirm()
@@ -201,7 +207,7 @@ def changeable(call: Call, found: Found, leases: Iterable[LiveLease] | None = No
     return pin_again(call, found, permit), permit
 
 
-def pin_again(call: Call, found: Found, permit: Permit) -> int:
+def pin_again(call: TrappedCall, found: Pinned, permit: Permit) -> int:
     """The object at the decided path, in the lease's mount. If the host has just replaced it, its kind must match."""
     fd = call.own(permit.tree.pin(found.path, os.O_NOFOLLOW))
     mode = os.fstat(fd).st_mode

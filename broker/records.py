@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
-from intentcage.broker.link import Link
+from intentcage.broker.link import DaemonLink
 from intentcage.broker.messages import Done, Hint, Verdict, Verdicts
 from intentcage.policy.decide import Decision, Policy
 from intentcage.policy.hints import Remedy
@@ -22,7 +22,7 @@ _BATCH = 256
 _BACKLOG = 2048
 
 
-class Record(NamedTuple):
+class QueuedVerdict(NamedTuple):
     time: float
     command: str
     pid: int
@@ -35,14 +35,14 @@ class Record(NamedTuple):
 
 
 class Recorder:
-    def __init__(self, link: Link, policy: Callable[[], Policy]) -> None:
+    def __init__(self, link: DaemonLink, policy: Callable[[], Policy]) -> None:
         self._link, self._policy = link, policy
-        self._records: collections.deque[Record] = collections.deque()
+        self._records: collections.deque[QueuedVerdict] = collections.deque()
         self._owed = queue.SimpleQueue[Done | None]()  # None: there are records
         self._told = False
         self._flushing = threading.Lock()
 
-    def add(self, record: Record) -> None:
+    def add(self, record: QueuedVerdict) -> None:
         self._records.append(record)
         if not self._told:
             self._told = True
@@ -81,7 +81,7 @@ class Recorder:
                 self._link.send(Verdicts([self._verdict(self._records.popleft(), hints) for _ in range(size)]))
                 left -= size
 
-    def _verdict(self, record: Record, hints: dict[tuple[Access, bytes, str, bool], Hint]) -> Verdict:
+    def _verdict(self, record: QueuedVerdict, hints: dict[tuple[Access, bytes, str, bool], Hint]) -> Verdict:
         decision, hint = record.decision, None
         if not decision.allowed:
             key = record.access, record.target, decision.reason, record.minor
@@ -89,7 +89,7 @@ class Recorder:
         lease = decision.lease.id if decision.lease else None
         return Verdict(*record[:6], decision.rule, decision.reason, lease, hint)
 
-    def _hint(self, record: Record) -> Hint:
+    def _hint(self, record: QueuedVerdict) -> Hint:
         policy = self._policy()
         shown = printable(os.fsdecode(policy.places.shown(record.target)))
         text = f"denied {record.access} {shown}: {printable(record.decision.reason)}."

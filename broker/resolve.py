@@ -6,7 +6,7 @@ import re
 import stat
 from typing import NamedTuple
 
-from intentcage.broker.call import At, Call
+from intentcage.broker.call import At, TrappedCall
 from intentcage.kernel import files
 from intentcage.kernel.files import (
     RESOLVE_BENEATH,
@@ -25,7 +25,7 @@ _DELETED = b" (deleted)"
 _SCOPED = RESOLVE_BENEATH | RESOLVE_IN_ROOT
 
 
-class Found(NamedTuple):
+class Pinned(NamedTuple):
     fd: int
     path: bytes  # absolute and free of links; for a pipe, a socket and the like, not a path at all
     stat: os.stat_result
@@ -35,7 +35,7 @@ class Found(NamedTuple):
 class Entry(NamedTuple):
     """A name in a folder. It may not exist."""
 
-    folder: Found
+    folder: Pinned
     name: bytes
     spelt: bytes  # with its trailing slashes, which the kernel must see
     path: bytes
@@ -51,7 +51,7 @@ class Entry(NamedTuple):
             return None
 
 
-def describe(call: Call, fd: int) -> Found:
+def describe(call: TrappedCall, fd: int) -> Pinned:
     """Ask the kernel where a pinned object lies. Nothing that the command spelt enters a decision."""
     status = os.fstat(fd)
     try:
@@ -59,13 +59,13 @@ def describe(call: Call, fd: int) -> Found:
     except OSError:  # longer than PATH_MAX, which matters only where rules apply
         if status.st_dev not in call.command.private_devices:
             raise
-        return Found(fd, b"/tmp/...", status, False)
+        return Pinned(fd, b"/tmp/...", status, False)
     if path.endswith(_DELETED) and not _lies_at(call, path, status):
-        return Found(fd, path.removesuffix(_DELETED), status, True)
-    return Found(fd, path, status, False)
+        return Pinned(fd, path.removesuffix(_DELETED), status, True)
+    return Pinned(fd, path, status, False)
 
 
-def _lies_at(call: Call, path: bytes, status: os.stat_result) -> bool:
+def _lies_at(call: TrappedCall, path: bytes, status: os.stat_result) -> bool:
     try:
         return os.path.samestat(
             status, os.fstat(call.own(files.pin_beneath(call.command.root, path[1:], os.O_NOFOLLOW)))
@@ -74,7 +74,7 @@ def _lies_at(call: Call, path: bytes, status: os.stat_result) -> bool:
         return False
 
 
-def start_of(call: Call, folder: int) -> int:
+def start_of(call: TrappedCall, folder: int) -> int:
     """Where a relative path starts."""
     if folder not in call.starts:
         if folder == AT_FDCWD:
@@ -84,7 +84,7 @@ def start_of(call: Call, folder: int) -> int:
     return call.starts[folder]
 
 
-def find(call: Call, at: At, *, follow: bool = True, resolve: int = 0) -> Found:
+def find(call: TrappedCall, at: At, *, follow: bool = True, resolve: int = 0) -> Pinned:
     if not at.path:
         raise error(errno.ENOENT)
     absolute = at.path[0] == 0x2F
@@ -105,7 +105,7 @@ def find(call: Call, at: At, *, follow: bool = True, resolve: int = 0) -> Found:
     return describe(call, _Walk(call, start, resolve).run(at.path, follow))
 
 
-def entry(call: Call, at: At, resolve: int = 0) -> Entry:
+def entry(call: TrappedCall, at: At, resolve: int = 0) -> Entry:
     if not at.path:
         raise error(errno.ENOENT)
     head, slash, name = at.path.rstrip(b"/").rpartition(b"/")
@@ -116,7 +116,7 @@ def entry(call: Call, at: At, resolve: int = 0) -> Entry:
     return Entry(folder, name, at.path[len(head) :] or b".", folder.path.rstrip(b"/") + b"/" + name)
 
 
-def destination(call: Call, at: At, resolve: int) -> Entry:
+def destination(call: TrappedCall, at: At, resolve: int) -> Entry:
     """The entry that creating `at` would make: a dangling link is followed."""
     for _ in range(files.MAX_SYMLINKS):
         found = entry(call, at, resolve)
@@ -130,7 +130,7 @@ def destination(call: Call, at: At, resolve: int) -> Entry:
     raise error(errno.ELOOP)
 
 
-def is_own_process(call: Call, pid: bytes) -> bool:
+def is_own_process(call: TrappedCall, pid: bytes) -> bool:
     """Whether a pid of the sandbox belongs to the calling command, which alone has its mount namespace."""
     try:
         return os.stat(b"proc/%s/ns/mnt" % pid, dir_fd=call.command.root).st_ino == call.command.mount_namespace
@@ -148,7 +148,7 @@ class OtherCommand(Exception):
 class _Walk:
     """One name at a time, with the flags of openat2(2)."""
 
-    def __init__(self, call: Call, start: int, resolve: int) -> None:
+    def __init__(self, call: TrappedCall, start: int, resolve: int) -> None:
         self._call, self._resolve = call, resolve
         self._root = start if resolve & _SCOPED else call.command.root
         self._here = start

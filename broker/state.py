@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from msgspec.structs import replace
 
 from intentcage.broker.holds import Holds
-from intentcage.broker.link import Link
-from intentcage.broker.messages import RUN, AddLease, Setup, Sought, Tree
+from intentcage.broker.link import DaemonLink
+from intentcage.broker.messages import RUN, AddLease, BrokerSetup, LeasedMount, Sought
 from intentcage.broker.records import Recorder
 from intentcage.kernel import clock
 from intentcage.kernel.channel import Channel, close_each
@@ -18,7 +18,7 @@ from intentcage.kernel.seccomp import Listener
 from intentcage.policy import hints
 from intentcage.policy.decide import Policy
 from intentcage.policy.hosts import HOST
-from intentcage.policy.leases import Lease
+from intentcage.policy.leases import LeaseScope
 from intentcage.policy.oversight import WAY_OUT
 from intentcage.policy.patterns import is_under
 from intentcage.policy.places import Places
@@ -39,7 +39,7 @@ def _says(folder: int, link: bytes) -> bytes | None:
 class LeaseTree:
     """One of a lease's own mounts of a host tree."""
 
-    def __init__(self, tree: Tree, fds: Iterator[int]) -> None:
+    def __init__(self, tree: LeasedMount, fds: Iterator[int]) -> None:
         self.root, self.mount_ids, self.writable = tree.root, tree.mount_ids, tree.writable
         self.fd = next(fds)
         # A bound socket pins the mount that it was made through, and so it gets one that nothing else uses.
@@ -49,7 +49,7 @@ class LeaseTree:
         return pin_beneath(self.socket_fd if for_socket else self.fd, path[len(self.root) + 1 :], flags)
 
 
-class LiveLease(Lease):
+class LiveLease(LeaseScope):
     def __init__(self, order: AddLease, fds: list[int]) -> None:
         super().__init__(order.lease, order.rights, order.deadline, order.command)
         self._fds = fds
@@ -73,10 +73,10 @@ class LiveLease(Lease):
         close_each([*self._fds, *(pin for pin, _ in self.removed.values())])
 
 
-class Sandbox:
+class BrokerState:
     """Every handler runs with `lock`, so no name in the sandbox moves between a decision and its act."""
 
-    def __init__(self, setup: Setup, link: Link, opened_proc: int) -> None:
+    def __init__(self, setup: BrokerSetup, link: DaemonLink, opened_proc: int) -> None:
         self.setup, self.link = setup, link
         self.set_rules(Rules(), Places(RUN, RUN))  # no command comes before the real ones
         self.recorder = Recorder(link, lambda: self.policy)
@@ -87,7 +87,7 @@ class Sandbox:
         self.lock = threading.Lock()
         self.memory = MemoryReader(XATTR_SIZE_MAX)
         self.own_fds = opened_proc  # our /proc/self/fd
-        self.commands: dict[str, Command] = {}
+        self.commands: dict[str, TrappedCommand] = {}
         self.leases: dict[str, LiveLease] = {}
         self.made: frozenset[bytes] = frozenset()
         self.places: frozenset[bytes] = frozenset()
@@ -95,7 +95,7 @@ class Sandbox:
         self.relay: Channel | None = None
         self.names, self.numbers = [HOST], {HOST: HOST_NUMBER}  # what the stand-in addresses stand for
         self.askers: dict[int, Origin] = {}  # by the port of a socket that was connected to the resolver
-        self.join_agent: Callable[[Command], None] | None = None
+        self.join_agent: Callable[[TrappedCommand], None] | None = None
         anonymous = os.memfd_create("probe")
         self.private_devices = {setup.scratch_device, os.fstat(anonymous).st_dev}
         os.close(anonymous)
@@ -113,8 +113,8 @@ class Sandbox:
                 self.link.send(Sought(path))
 
 
-class Command:
-    def __init__(self, sandbox: Sandbox, id: str, mount_namespace: int, fds: list[int]) -> None:
+class TrappedCommand:
+    def __init__(self, sandbox: BrokerState, id: str, mount_namespace: int, fds: list[int]) -> None:
         self.sandbox, self.id, self.mount_namespace = sandbox, id, mount_namespace
         self._fds = fds
         listener, self.root, self.starting = fds

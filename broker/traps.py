@@ -8,10 +8,10 @@ import os
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from intentcage.broker import groups, names, opens, renames, sockets
-from intentcage.broker import metadata as meta
-from intentcage.broker.call import Answer, Call, as_int
-from intentcage.broker.metadata import by_descriptor, by_path
+from intentcage.broker.call import Answer, TrappedCall, as_int
+from intentcage.broker.handlers import groups, names, opens, renames, sockets
+from intentcage.broker.handlers import metadata as meta
+from intentcage.broker.handlers.metadata import by_descriptor, by_path
 from intentcage.kernel.files import O_TMPFILE_BIT
 from intentcage.kernel.libc import AT_FDCWD, AT_REMOVEDIR
 from intentcage.kernel.libc import AT_SYMLINK_NOFOLLOW as NOFOLLOW
@@ -19,7 +19,7 @@ from intentcage.kernel.namespaces import CLONE_NEWTIME, CLONE_THREAD, NEW_NAMESP
 from intentcage.kernel.seccomp import FLAG_NEW_LISTENER
 from intentcage.policy.rules import Group
 
-Handler = Callable[[Call, Sequence[int]], Answer]
+Handler = Callable[[TrappedCall, Sequence[int]], Answer]
 
 
 class Bits(NamedTuple):
@@ -69,7 +69,7 @@ def _access(name: str, mode: int, handler: Handler) -> Trap:
 
 
 def _clone(processes: bool) -> Trap:
-    def handler(call: Call, a: Sequence[int]) -> Answer:
+    def handler(call: TrappedCall, a: Sequence[int]) -> Answer:
         return groups.never(call) if a[0] & sum(NEW_NAMESPACE) else groups.gate(call, Group.PROCESSES)
 
     namespace = tuple(Bits(0, bit, bit) for bit in NEW_NAMESPACE)

@@ -9,9 +9,9 @@ import time
 from collections.abc import Callable
 
 from intentcage.broker import answers
-from intentcage.broker.call import Blocking, Call, Inject
+from intentcage.broker.call import Blocking, Inject, TrappedCall
 from intentcage.broker.messages import RefreshViews, Reply
-from intentcage.broker.state import LiveLease, Sandbox
+from intentcage.broker.state import BrokerState, LiveLease
 from intentcage.kernel import processes
 from intentcage.kernel.libc import error
 from intentcage.kernel.seccomp import ERESTARTSYS
@@ -39,7 +39,7 @@ def start_thread(job: Callable[[], object]) -> threading.Thread:
 
 
 class _Waiting:
-    def __init__(self, call: Call, blocking: Blocking) -> None:
+    def __init__(self, call: TrappedCall, blocking: Blocking) -> None:
         self.call, self.blocking = call, blocking
         self.worker = 0
         self.give_up_with = 0
@@ -49,12 +49,12 @@ class _Waiting:
 class Workers:
     """All methods are called with the sandbox's lock."""
 
-    def __init__(self, sandbox: Sandbox) -> None:
+    def __init__(self, sandbox: BrokerState) -> None:
         self._sandbox = sandbox
         self._waiting: set[_Waiting] = set()
         self._watching = False
 
-    def submit(self, call: Call, blocking: Blocking) -> None:
+    def submit(self, call: TrappedCall, blocking: Blocking) -> None:
         if len(self._waiting) >= MOST_WAITING:
             raise error(errno.EAGAIN)
         waiting = _Waiting(call, blocking)
@@ -64,7 +64,7 @@ class Workers:
             start_thread(self._watch)
             self._watching = True
 
-    def refresh_then_answer(self, call: Call, value: int) -> None:
+    def refresh_then_answer(self, call: TrappedCall, value: int) -> None:
         """The caller must find its change when it next looks, so it waits until the daemon has mounted it."""
         neighbours = {lease.id: list(lease.neighbours) for lease in self._sandbox.leases.values()}
 
@@ -113,7 +113,7 @@ class Workers:
                 call.release()
 
     @staticmethod
-    def _answer(call: Call, answer: int | Inject, code: int) -> None:
+    def _answer(call: TrappedCall, answer: int | Inject, code: int) -> None:
         try:
             if code:
                 raise error(code)

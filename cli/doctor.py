@@ -16,7 +16,7 @@ from intentcage.protocol.framing import DEFAULT_SOCKET
 from intentcage.protocol.words import printable
 
 if TYPE_CHECKING:
-    from intentcage.daemon.checkup import Finding
+    from intentcage.daemon.linux.probes.checkup import Finding
 
 _EXAMPLES = """It exits with 1 if sandboxes cannot work for you, and with 0 if they do, even with less.
 
@@ -75,7 +75,7 @@ def _socket_set_up() -> str | None:
 
 def _trial(socket: str | None) -> Iterator[tuple[str, "Finding"]]:
     """Through the daemon that `intentcage run` would use."""
-    from intentcage.daemon.checkup import Finding, State
+    from intentcage.daemon.linux.probes.checkup import Finding, State
 
     with contextlib.ExitStack() as stack:
         try:
@@ -99,7 +99,7 @@ def _trial(socket: str | None) -> Iterator[tuple[str, "Finding"]]:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from intentcage.daemon.checkup import State, findings
+    from intentcage.daemon.linux.probes.checkup import State, findings
 
     system, socket = os.uname(), _socket_set_up()
     print(f"Linux {system.release} on {system.machine}, as {f'uid {os.geteuid()}' if os.geteuid() else 'root'}\n")

@@ -10,8 +10,8 @@ import msgspec
 from intentcage.cli.columns import columns
 from intentcage.cli.report import say
 from intentcage.client import Client
-from intentcage.daemon.log_words import intent_words, listed, quoted, rights_words, safe, span
 from intentcage.protocol.errors import IntentcageError
+from intentcage.protocol.log.words import intent_words, listed, quoted, rights_words, safe, span
 from intentcage.protocol.oversight import LeaseState, SandboxState
 
 _SANDBOX = "a name, an id, or its first 4 or more digits"

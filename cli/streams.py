@@ -67,7 +67,7 @@ def _copy_input(sink: io.FileIO) -> None:
             _write(sink.fileno(), data)
 
 
-class Output(threading.Thread):
+class ForwardedOutput(threading.Thread):
     """If ours is closed, so is the command's, which then gets SIGPIPE as it would have."""
 
     def __init__(self, source: io.BufferedReader, target: int) -> None:
@@ -99,10 +99,10 @@ class Output(threading.Thread):
             self.lost = None if isinstance(problem, BrokenPipeError) else problem
 
 
-def join(command: Command, *, separate_errors: bool) -> list[Output]:
+def join(command: Command, *, separate_errors: bool) -> list[ForwardedOutput]:
     signal.signal(signal.SIGTTIN, signal.SIG_IGN)
     threading.Thread(target=_copy_input, args=(command.stdin,), daemon=True).start()
-    outputs = [Output(command.stdout, 1), *([Output(command.stderr, 2)] if separate_errors else [])]
+    outputs = [ForwardedOutput(command.stdout, 1), *([ForwardedOutput(command.stderr, 2)] if separate_errors else [])]
     for output in outputs:
         output.start()
     return outputs

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING
 from intentcage.cli import operate
 from intentcage.cli.columns import columns, fitted
 from intentcage.client import Client
-from intentcage.daemon.log_words import counted
 from intentcage.policy.units import parse_duration
 from intentcage.protocol.errors import IntentcageError
+from intentcage.protocol.log.words import counted
 from intentcage.protocol.oversight import LeaseState, SandboxState
 
 if TYPE_CHECKING:

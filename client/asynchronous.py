@@ -14,7 +14,7 @@ import anyio.lowlevel
 
 from intentcage.client import core
 from intentcage.client.approver import Choice
-from intentcage.client.core import MAX_OUTPUT, Approve, Argv, Options, SandboxOptions
+from intentcage.client.core import MAX_OUTPUT, Approve, Argv, CommandOptions, SandboxOptions
 from intentcage.client.embedded import StrPath
 from intentcage.client.stage import AsyncStage, StageCalls
 from intentcage.client.streams import CHUNK, read_some
@@ -169,7 +169,7 @@ class AsyncLease(core.LeaseFacts, _Closing):
 
 
 class AsyncCommand:
-    def __init__(self, process: core.Process) -> None:
+    def __init__(self, process: core.CommandCore) -> None:
         self._process, self.id = process, process.id
         self.leases = [AsyncLease(grant) for grant in process.grants]
         self.stdin, self.stdout, self.stderr = Writer(process.stdin), Reader(process.stdout), Reader(process.stderr)
@@ -196,16 +196,21 @@ class AsyncCommand:
 
 
 class AsyncSandbox(_Closing):
-    def __init__(self, box: core.Box) -> None:
+    def __init__(self, box: core.SandboxCore) -> None:
         self._box, self.id, self.workspace = box, box.id, box.workspace
         self.name, self.warnings = box.name, box.warnings
         self.stage = AsyncStage(box.stage, _drive) if box.stage else None
 
-    async def spawn(self, argv: Argv, **options: Unpack[Options]) -> AsyncCommand:
+    async def spawn(self, argv: Argv, **options: Unpack[CommandOptions]) -> AsyncCommand:
         return AsyncCommand(await _drive(self._box.spawn(argv, **options), may_wait=True))
 
     async def run(
-        self, argv: Argv, *, input: bytes | str | None = None, max_output: int = MAX_OUTPUT, **options: Unpack[Options]
+        self,
+        argv: Argv,
+        *,
+        input: bytes | str | None = None,
+        max_output: int = MAX_OUTPUT,
+        **options: Unpack[CommandOptions],
     ) -> Result:
         return await (await self.spawn(argv, **options)).communicate(input, max_output)
 
@@ -220,20 +225,20 @@ class AsyncSandbox(_Closing):
 
 
 class AsyncClient(_Closing):
-    def __init__(self, daemon: core.Daemon) -> None:
+    def __init__(self, daemon: core.ClientCore) -> None:
         self._daemon = daemon
 
     @classmethod
     def connect(cls, path: StrPath | None = None) -> Opening[Self]:
-        return Opening(cls, core.Daemon.connect(path))
+        return Opening(cls, core.ClientCore.connect(path))
 
     @classmethod
     def embedded(cls, rules: StrPath | None = None, log: StrPath | None = None) -> Opening[Self]:
-        return Opening(cls, core.Daemon.embed(rules, log))
+        return Opening(cls, core.ClientCore.embed(rules, log))
 
     @classmethod
     def found(cls, rules: StrPath | None = None, log: StrPath | None = None) -> Opening[Self]:
-        return Opening(cls, core.Daemon.found(rules, log))
+        return Opening(cls, core.ClientCore.found(rules, log))
 
     def sandbox(
         self, workspace: StrPath = ".", *, approve: AsyncApprove | None = None, **options: Unpack[SandboxOptions]

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Self, Unpack
 
 from intentcage.client import core
-from intentcage.client.core import MAX_OUTPUT, Approve, Argv, Options, SandboxOptions
+from intentcage.client.core import MAX_OUTPUT, Approve, Argv, CommandOptions, SandboxOptions
 from intentcage.client.embedded import StrPath
 from intentcage.client.stage import Stage, StageCalls
 from intentcage.client.values import Denial, Duration, Intent, Result
@@ -46,7 +46,7 @@ def _buffered(reader: io.BufferedReader) -> bytes:
 
 
 class Command:
-    def __init__(self, process: core.Process) -> None:
+    def __init__(self, process: core.CommandCore) -> None:
         self._process, self.id = process, process.id
         self.leases = [Lease(grant) for grant in process.grants]
         self.stdin, self.stdout, self.stderr = process.stdin, _reader(process.stdout), _reader(process.stderr)
@@ -75,16 +75,21 @@ class Command:
 
 
 class Sandbox:
-    def __init__(self, box: core.Box) -> None:
+    def __init__(self, box: core.SandboxCore) -> None:
         self._box, self.id, self.workspace = box, box.id, box.workspace
         self.name, self.warnings = box.name, box.warnings
         self.stage = Stage(box.stage, drive) if box.stage else None
 
-    def spawn(self, argv: Argv, **options: Unpack[Options]) -> Command:
+    def spawn(self, argv: Argv, **options: Unpack[CommandOptions]) -> Command:
         return Command(drive(self._box.spawn(argv, **options)))
 
     def run(
-        self, argv: Argv, *, input: bytes | str | None = None, max_output: int = MAX_OUTPUT, **options: Unpack[Options]
+        self,
+        argv: Argv,
+        *,
+        input: bytes | str | None = None,
+        max_output: int = MAX_OUTPUT,
+        **options: Unpack[CommandOptions],
     ) -> Result:
         """Run a command to its end. Of each output the first `max_output` bytes are kept."""
         return self.spawn(argv, **options).communicate(input, max_output)
@@ -109,23 +114,23 @@ class Sandbox:
 
 
 class Client:
-    def __init__(self, daemon: core.Daemon) -> None:
+    def __init__(self, daemon: core.ClientCore) -> None:
         self._daemon = daemon
 
     @classmethod
     def connect(cls, path: StrPath | None = None) -> Self:
         """To the daemon at `path`, at INTENTCAGE_SOCKET or at the default socket."""
-        return cls(drive(core.Daemon.connect(path)))
+        return cls(drive(core.ClientCore.connect(path)))
 
     @classmethod
     def embedded(cls, rules: StrPath | None = None, log: StrPath | None = None) -> Self:
         """With a daemon of its own, which ends with this client."""
-        return cls(drive(core.Daemon.embed(rules, log)))
+        return cls(drive(core.ClientCore.embed(rules, log)))
 
     @classmethod
     def found(cls, rules: StrPath | None = None, log: StrPath | None = None) -> Self:
         """Connected to the daemon that is set up. With `rules`, or where none is, embedded: only then is `log` used."""
-        return cls(drive(core.Daemon.found(rules, log)))
+        return cls(drive(core.ClientCore.found(rules, log)))
 
     @property
     def is_embedded(self) -> bool:

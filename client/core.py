@@ -13,7 +13,7 @@ from intentcage.client import indexes, streams, toolchain
 from intentcage.client.approver import Approver, Choice
 from intentcage.client.embedded import Embedded, StrPath
 from intentcage.client.stage import StageCalls, stage_field
-from intentcage.client.streams import Kept, Source, Tap
+from intentcage.client.streams import Kept, OutputSource, Tap
 from intentcage.client.values import Denial, Duration, Intent, Result, as_text, denial_of
 from intentcage.client.wire import Connection, Connections, Steps
 from intentcage.protocol import messages as m
@@ -28,7 +28,7 @@ MAX_OUTPUT = 16 * 2**20
 Argv = Sequence[str | bytes | os.PathLike[str]]
 
 
-class Options(TypedDict, total=False):
+class CommandOptions(TypedDict, total=False):
     """The keywords of `spawn` and `run`."""
 
     intents: Iterable[Intent | str] | None
@@ -97,20 +97,20 @@ def _messages(intents: Iterable[Intent | str]) -> tuple[list[m.Intent], list[int
     return parsed, fds
 
 
-class Daemon:
+class ClientCore:
     def __init__(self, address: str, embedded: Embedded | None = None) -> None:
         self.connections, self.embedded = Connections(address), embedded
-        self.boxes: set[Box] = set()
+        self.boxes: set[SandboxCore] = set()
         self._git_identity: dict[str, str] | None = None
 
     @classmethod
-    def connect(cls, path: StrPath | None) -> "Steps[Daemon]":
+    def connect(cls, path: StrPath | None) -> "Steps[ClientCore]":
         daemon = cls(os.path.abspath(path or os.environ.get("INTENTCAGE_SOCKET") or DEFAULT_SOCKET))
         yield from daemon.connections.greet()
         return daemon
 
     @classmethod
-    def embed(cls, rules: StrPath | None, log: StrPath | None) -> "Steps[Daemon]":
+    def embed(cls, rules: StrPath | None, log: StrPath | None) -> "Steps[ClientCore]":
         embedded = Embedded(rules, log)
         try:
             yield from embedded.started()
@@ -120,7 +120,7 @@ class Daemon:
         return cls(embedded.address, embedded)
 
     @classmethod
-    def found(cls, rules: StrPath | None, log: StrPath | None) -> "Steps[Daemon]":
+    def found(cls, rules: StrPath | None, log: StrPath | None) -> "Steps[ClientCore]":
         return cls.embed(rules, log) if rules is not None or not is_set_up() else cls.connect(None)
 
     def call(self, request: m.Strict, kind: type[T]) -> Steps[T]:
@@ -134,10 +134,10 @@ class Daemon:
 
     def open(
         self, request: m.CreateSandbox | m.Attach, approve: Approve | None, fds: Sequence[int] = ()
-    ) -> "Steps[Box]":
+    ) -> "Steps[SandboxCore]":
         with contextlib.ExitStack() as undo:
             owner = undo.enter_context(contextlib.closing(self.connections.take()))
-            box = Box(self, owner, (yield from owner.call(request, m.Created, fds))[0], request.name)
+            box = SandboxCore(self, owner, (yield from owner.call(request, m.Created, fds))[0], request.name)
             if approve:
                 box.approver = Approver(
                     undo.enter_context(contextlib.closing(self.connections.take())), box.id, approve
@@ -147,7 +147,7 @@ class Daemon:
         self.boxes.add(box)
         return box
 
-    def sandbox(self, workspace: StrPath, approve: Approve | None, options: SandboxOptions) -> "Steps[Box]":
+    def sandbox(self, workspace: StrPath, approve: Approve | None, options: SandboxOptions) -> "Steps[SandboxCore]":
         _check_keywords(options, SandboxOptions.__optional_keys__)
         path, log = os.fsdecode(workspace), options.get("log")
         try:
@@ -188,20 +188,20 @@ class Daemon:
             yield from self.embedded.stop()
 
 
-class Box:
+class SandboxCore:
     """A sandbox. Unless it has a name, it lives as long as `owner` stays open."""
 
-    def __init__(self, daemon: Daemon, owner: Connection, created: m.Created, name: str | None) -> None:
+    def __init__(self, daemon: ClientCore, owner: Connection, created: m.Created, name: str | None) -> None:
         self._daemon, self._owner, self.connections = daemon, owner, daemon.connections
         self.id, self.workspace = created.sandbox, created.workspace
         self.name, self.warnings = name, created.warnings
         self.stage = StageCalls(self.connections, created.stage, self.workspace) if created.stage else None
         self.approver: Approver | None = None
 
-    def spawn(self, argv: Argv, **options: Unpack[Options]) -> "Steps[Process]":
+    def spawn(self, argv: Argv, **options: Unpack[CommandOptions]) -> "Steps[CommandCore]":
         if isinstance(argv, str | bytes):
             raise TypeError('argv is a list of words. For a command line, use ["sh", "-c", line].')
-        _check_keywords(options, Options.__optional_keys__)
+        _check_keywords(options, CommandOptions.__optional_keys__)
         intents, fds = _messages(options.get("intents") or ())
         cwd, timeout, terminal = options.get("cwd"), options.get("timeout"), options.get("terminal")
         request = m.Spawn(
@@ -218,12 +218,12 @@ class Box:
             only_declared=options.get("only_declared"),
         )
         spawned, ends = yield from self.connections.call(request, m.Spawned, fds)
-        return Process(self, request, spawned, ends, options.get("taps"))
+        return CommandCore(self, request, spawned, ends, options.get("taps"))
 
-    def declare(self, intent: Intent | str, command: str | None) -> "Steps[Grant]":
+    def declare(self, intent: Intent | str, command: str | None) -> "Steps[LeaseCore]":
         (message,), fds = _messages([intent])
         leased, _ = yield from self.connections.call(m.Declare(self.id, message, command), m.Leased, fds)
-        return Grant(self, leased.lease)
+        return LeaseCore(self, leased.lease)
 
     def label(self, labels: Sequence[str], why: str | None) -> Steps[None]:
         yield from self.connections.call(o.Label(self.id, list(labels), why), m.Nothing)
@@ -243,14 +243,14 @@ class Box:
                     yield from self._owner.call(m.CloseSandbox(self.id), m.Nothing)
 
 
-class Process:
+class CommandCore:
     """A command."""
 
     def __init__(
-        self, box: Box, request: m.Spawn, spawned: m.Spawned, ends: list[int], taps: tuple[Tap, Tap] | None
+        self, box: SandboxCore, request: m.Spawn, spawned: m.Spawned, ends: list[int], taps: tuple[Tap, Tap] | None
     ) -> None:
         self._box, self.id, self._taps = box, spawned.command, taps or (None, None)
-        self.grants = [Grant(box, lease) for lease in spawned.leases]
+        self.grants = [LeaseCore(box, lease) for lease in spawned.leases]
         self._outcome: m.Outcome | None = None
         self._terminal = io.FileIO(ends[0], "r+") if request.terminal else None
         by_number = dict(zip(request.piped or (), ends[1:], strict=True)) if self._terminal else dict(enumerate(ends))
@@ -258,8 +258,8 @@ class Process:
             by_number.setdefault(0, -1)
             by_number.setdefault(2 if 1 in by_number else 1, -1)
             by_number = {number: os.dup(ends[0]) if fd < 0 else fd for number, fd in by_number.items()}
-        self.stdin, self.stdout = io.FileIO(by_number[0], "w"), Source(by_number[1])
-        self.stderr = Source(by_number.get(2, os.devnull))
+        self.stdin, self.stdout = io.FileIO(by_number[0], "w"), OutputSource(by_number[1])
+        self.stderr = OutputSource(by_number.get(2, os.devnull))
         if 2 not in by_number:
             self.stderr.close()
 
@@ -302,10 +302,10 @@ class Process:
             yield from self._box.connections.call(m.Signal(self._box.id, self.id, int(number)), m.Nothing)
 
 
-class Grant:
+class LeaseCore:
     """A lease."""
 
-    def __init__(self, box: Box, lease: m.Lease) -> None:
+    def __init__(self, box: SandboxCore, lease: m.Lease) -> None:
         self._box, self.lease = box, lease
 
     def renew(self, ttl: Duration | None) -> Steps[None]:
@@ -321,7 +321,7 @@ class Grant:
 class LeaseFacts:
     """What Lease and AsyncLease tell of themselves."""
 
-    def __init__(self, grant: Grant) -> None:
+    def __init__(self, grant: LeaseCore) -> None:
         self._grant = grant
         self.id, self.intent = grant.lease.id, grant.lease.intent
         self.path = grant.lease.path

@@ -31,7 +31,7 @@ def read_some(fd: int, size: int = CHUNK) -> bytes:
         return b""
 
 
-class Source(io.FileIO):
+class OutputSource(io.FileIO):
     """An output of a command."""
 
     def readinto(self, buffer: Any) -> int:

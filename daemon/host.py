@@ -2,19 +2,19 @@
 
 from typing import NamedTuple
 
-from intentcage.daemon.approvals import Desk
-from intentcage.daemon.cgroups import DaemonGroup
-from intentcage.daemon.children import Launcher
-from intentcage.daemon.log import Log
-from intentcage.daemon.outside import Outside
-from intentcage.daemon.registry import Registry
+from intentcage.daemon.leases.approvals import ApprovalQueue
+from intentcage.daemon.linux.cgroups.groups import DaemonGroup
+from intentcage.daemon.linux.process.children import Launcher
+from intentcage.daemon.log.log import Log
+from intentcage.daemon.network_settings import NetworkSettings
+from intentcage.daemon.sandbox.registry import Registry
 from intentcage.daemon.stage.store import Store
 from intentcage.policy.rules import Rules
 
 
 class Host(NamedTuple):
     rules: Rules
-    outside: Outside
+    outside: NetworkSettings
     log: Log
     launcher: Launcher
     cgroup: DaemonGroup
@@ -22,5 +22,5 @@ class Host(NamedTuple):
     own_files: list[bytes]
     landlock_guards_sockets: bool
     sandboxes: Registry
-    desk: Desk
+    desk: ApprovalQueue
     stages: Store

@@ -9,14 +9,16 @@ from collections.abc import Callable
 
 import trio
 
-from intentcage.daemon import activation, attached, server
-from intentcage.daemon.cgroups import DaemonGroup
-from intentcage.daemon.children import Launcher
-from intentcage.daemon.log import Log, warn
-from intentcage.daemon.settings import Loaded, Settings
+from intentcage.daemon import activation
+from intentcage.daemon.api import server
+from intentcage.daemon.linux.cgroups.groups import DaemonGroup
+from intentcage.daemon.linux.grants import attached
+from intentcage.daemon.linux.process.children import Launcher
+from intentcage.daemon.linux.process.warm import Started
+from intentcage.daemon.log.log import Log, warn
+from intentcage.daemon.settings import Configuration, Settings
 from intentcage.daemon.supervisor import Supervisor
 from intentcage.daemon.threads import in_own_thread
-from intentcage.daemon.warm import Started
 from intentcage.protocol.errors import IntentcageError
 
 
@@ -53,7 +55,7 @@ async def _feed_watchdog(seconds: float) -> None:
 
 def run(
     settings: Settings,
-    loaded: Loaded,
+    loaded: Configuration,
     log: Log,
     started: Started,
     cgroup: DaemonGroup,

@@ -10,9 +10,11 @@ import subprocess
 import sys
 from collections.abc import Callable
 
-from intentcage.daemon import activation, rootless, warm
+from intentcage.daemon import activation
+from intentcage.daemon.linux import rootless
+from intentcage.daemon.linux.process import warm
 from intentcage.daemon.settings import Settings
-from intentcage.policy.load_oversight import group_id
+from intentcage.policy.files.load_oversight import group_id
 from intentcage.protocol.errors import IntentcageError
 
 DEFAULT_LOG = "/var/log/intentcage/decisions.jsonl"
@@ -71,7 +73,7 @@ def _run(
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
         from intentcage.daemon import lifetime  # with trio, while the launcher warms up
-        from intentcage.daemon.log import Log, LogFile
+        from intentcage.daemon.log.log import Log, LogFile
 
         log = Log(stack.enter_context(contextlib.closing(LogFile.open(settings.log))) if settings.log else None)
         lifetime.run(settings, loaded, log, launcher, cgroup, listen(stack), ready)

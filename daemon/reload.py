@@ -8,13 +8,12 @@ from msgspec.structs import replace
 
 from intentcage.broker import filters
 from intentcage.broker import messages as orders
-from intentcage.daemon import records
-from intentcage.daemon.command import Command
 from intentcage.daemon.host import Host
-from intentcage.daemon.lease import Lease
-from intentcage.daemon.no_cgroups import NoDaemonGroup
-from intentcage.daemon.sandbox import Sandbox
-from intentcage.daemon.site import show
+from intentcage.daemon.leases.lease import Lease
+from intentcage.daemon.linux.cgroups.no_cgroups import NoDaemonGroup
+from intentcage.daemon.linux.tree.host_trees import show
+from intentcage.daemon.sandbox.command import Command
+from intentcage.daemon.sandbox.sandbox import Sandbox
 from intentcage.daemon.threads import in_own_thread
 from intentcage.kernel import files, processes
 from intentcage.policy import intents
@@ -22,6 +21,7 @@ from intentcage.policy.decide import Policy, decides_reads
 from intentcage.policy.intents import Refusal
 from intentcage.policy.patterns import contains, is_under
 from intentcage.policy.rules import Access
+from intentcage.protocol.log import records
 from intentcage.protocol.messages import Cause
 
 _CHANGED = "the rules changed"

@@ -6,10 +6,10 @@ import stat
 
 from msgspec.structs import replace
 
-from intentcage.policy.book import Rulebook
-from intentcage.policy.load import built_in, built_in_text
-from intentcage.policy.load_book import Loaded, load_book
-from intentcage.policy.source import LARGEST_FILE, RulesError
+from intentcage.policy.files.load import built_in, built_in_text
+from intentcage.policy.files.load_rulebook import Loaded, load_book
+from intentcage.policy.files.source import LARGEST_FILE, RulesError
+from intentcage.policy.rulebook import Rulebook
 from intentcage.protocol.errors import IntentcageError
 
 BUILT_IN_PREFIX = "built-in:"

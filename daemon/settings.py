@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from intentcage.daemon import rules_file
-from intentcage.daemon.outside import Outside
+from intentcage.daemon.network_settings import NetworkSettings
 from intentcage.kernel.files import links_and_end
-from intentcage.policy.book import Rulebook
+from intentcage.policy.rulebook import Rulebook
 
 
-class Loaded(NamedTuple):
+class Configuration(NamedTuple):
     book: Rulebook
-    outsides: dict[str, Outside]  # by the digest of their rules
+    outsides: dict[str, NetworkSettings]  # by the digest of their rules
     own_files: list[bytes]
 
 
@@ -23,10 +23,10 @@ class Settings(NamedTuple):
     environ: Mapping[str, str]
     operators: int | None = None
 
-    def load(self) -> Loaded:
+    def load(self) -> Configuration:
         book = rules_file.read(self.rules)
-        outsides = {rules.digest: Outside(rules, self.environ) for rules in book.all}
+        outsides = {rules.digest: NetworkSettings(rules, self.environ) for rules in book.all}
         named = (*book.files, self.log, self.socket, *(path for each in outsides.values() for path in each.files))
-        return Loaded(
+        return Configuration(
             book, outsides, sorted({each for path in named if path for each in links_and_end(os.fsencode(path))})
         )

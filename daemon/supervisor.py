@@ -4,30 +4,31 @@ import os
 
 import trio
 
-from intentcage.daemon import records, reload
-from intentcage.daemon.approvals import Desk
+from intentcage.daemon import reload
 from intentcage.daemon.caller import Caller
-from intentcage.daemon.cgroups import DaemonGroup
-from intentcage.daemon.children import Launcher
 from intentcage.daemon.host import Host
-from intentcage.daemon.log import Log
-from intentcage.daemon.registry import Registry
-from intentcage.daemon.sandbox import Sandbox
-from intentcage.daemon.settings import Loaded, Settings
+from intentcage.daemon.leases.approvals import ApprovalQueue
+from intentcage.daemon.linux.cgroups.groups import DaemonGroup
+from intentcage.daemon.linux.process.children import Launcher
+from intentcage.daemon.log.log import Log
+from intentcage.daemon.sandbox.registry import Registry
+from intentcage.daemon.sandbox.sandbox import Sandbox
+from intentcage.daemon.settings import Configuration, Settings
 from intentcage.daemon.stage.store import Store
 from intentcage.daemon.threads import in_own_thread
 from intentcage.kernel import landlock
 from intentcage.policy.oversight import Person
 from intentcage.protocol.errors import IntentcageError
+from intentcage.protocol.log import records
 from intentcage.protocol.oversight import Reloaded
 
 
 class Supervisor:
     def __init__(
-        self, settings: Settings, loaded: Loaded, log: Log, launcher: Launcher, cgroup: DaemonGroup, empty: int
+        self, settings: Settings, loaded: Configuration, log: Log, launcher: Launcher, cgroup: DaemonGroup, empty: int
     ) -> None:
         self.settings, self._loaded, self.log = settings, loaded, log
-        self.sandboxes, self.desk = Registry(), Desk(reachable=settings.socket is not None)
+        self.sandboxes, self.desk = Registry(), ApprovalQueue(reachable=settings.socket is not None)
         self.stages = Store(settings.environ)
         self._shared = log, launcher, cgroup, empty
         self._guards_sockets = landlock.abi() >= landlock.ABI_RESOLVE_UNIX

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Iterator
 
 import msgspec
 
-from intentcage.policy.leases import Cover, Lease, Subject
+from intentcage.policy.leases import Cover, LeaseScope, Subject
 from intentcage.policy.matcher import Matcher
 from intentcage.policy.patterns import Pattern, is_under
 from intentcage.policy.places import Places
@@ -29,7 +29,7 @@ class Decision(msgspec.Struct, frozen=True):
     allowed: bool
     rule: str
     reason: str
-    lease: Lease | None = None
+    lease: LeaseScope | None = None
     cover: Cover | None = None
 
 
@@ -132,17 +132,17 @@ def forbidden(forbid: Forbid) -> Decision:
     return Decision(False, forbid.rule, f"{forbid.rule} forbids it" + f" ({forbid.about})" * bool(forbid.about))
 
 
-def _rank(lease: Lease, cover: Cover = Cover.NAMED) -> tuple[bool, float, bool, str]:
+def _rank(lease: LeaseScope, cover: Cover = Cover.NAMED) -> tuple[bool, float, bool, str]:
     """Naming comes first: a file that one lease names must not be taken for the temporary neighbour of another."""
     return cover is Cover.NAMED, lease.deadline, lease.rights.uses is None, lease.id
 
 
-def longest(leases: Iterable[Lease]) -> Lease | None:
+def longest(leases: Iterable[LeaseScope]) -> LeaseScope | None:
     """The lease to charge: the one that lasts longest, and of equals one whose uses are not counted."""
     return max(leases, key=_rank, default=None)
 
 
-def leased(lease: Lease, cover: Cover = Cover.NAMED) -> Decision:
+def leased(lease: LeaseScope, cover: Cover = Cover.NAMED) -> Decision:
     return Decision(True, lease.rights.rule, cover.value, lease, cover)
 
 
@@ -150,7 +150,7 @@ def decide(
     policy: Policy,
     access: Access,
     path: bytes,
-    leases: Iterable[Lease],
+    leases: Iterable[LeaseScope],
     subject: Subject = Subject.FILE,
     made: Collection[bytes] = (),
 ) -> Decision:
@@ -158,7 +158,7 @@ def decide(
     forbids = policy.forbidding(access, path, subject, made)
     if access is Access.READ and not forbids and policy.in_floor(path):
         return FLOOR_ALLOWS
-    best: tuple[Lease, Cover] | None = None
+    best: tuple[LeaseScope, Cover] | None = None
     for lease in leases:
         if forbids and not all(lease.rights.intent in forbid.unless for forbid in forbids):
             continue

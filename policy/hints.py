@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator
 from intentcage.policy import hosts, patterns
 from intentcage.policy.decide import Policy, decide
 from intentcage.policy.intents import Refusal, Rights, grant
-from intentcage.policy.leases import Lease, Subject
+from intentcage.policy.leases import LeaseScope, Subject
 from intentcage.policy.matcher import Matcher
 from intentcage.policy.rules import GIT, Access, Group, IntentRule
 
@@ -52,7 +52,7 @@ def _offers(policy: Policy, value: str | None, host: str | None = None) -> Itera
 
 def for_path(policy: Policy, access: Access, path: bytes, subject: Subject, made: Collection[bytes]) -> Ask | None:
     def helps(rights: Rights) -> bool:
-        return decide(policy, access, path, [Lease("", rights, 0)], subject, made).allowed
+        return decide(policy, access, path, [LeaseScope("", rights, 0)], subject, made).allowed
 
     shown = policy.places.shown(path)
     offers = [(rule, ask) for rule, ask, rights in _offers(policy, patterns.escape(shown)) if helps(rights)]
@@ -71,7 +71,7 @@ def for_program(policy: Policy, *paths: bytes) -> Ask | None:
     """`paths` are names of one program. An intent that names it is narrower than one for all programs."""
     for path in paths:
         for _, ask, rights in _offers(policy, patterns.escape(policy.places.shown(path))):
-            if Lease("", rights, 0).names(Access.EXEC, path):
+            if LeaseScope("", rights, 0).names(Access.EXEC, path):
                 return ask
     return for_right(policy, lambda rights: Group.PROGRAMS in rights.calls)
 

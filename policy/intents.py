@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 import msgspec
 
 from intentcage.policy import hosts, patterns
-from intentcage.policy.document import suggestion
-from intentcage.policy.load import COMMON_PARAMETERS, DESCRIPTOR_PARAMETERS
-from intentcage.policy.network import Level, NetworkRules, Reach, Requests
+from intentcage.policy.files.document import suggestion
+from intentcage.policy.files.load import COMMON_PARAMETERS, DESCRIPTOR_PARAMETERS
+from intentcage.policy.network import Level, NetworkRules, Reach, RequestRule
 from intentcage.policy.patterns import Pattern
 from intentcage.policy.places import Places
 from intentcage.policy.rules import Access, Group, IntentRule, Limits, Rules
@@ -167,7 +167,7 @@ def _reach(rule: IntentRule, network: NetworkRules, places: Places, params: Para
     return msgspec.structs.replace(
         rule.reach,
         hosts=(*named, *indexes),
-        requests=(*rule.reach.requests, *(Requests(index, frozenset({"GET", "HEAD"})) for index in indexes)),
+        requests=(*rule.reach.requests, *(RequestRule(index, frozenset({"GET", "HEAD"})) for index in indexes)),
         private=(*network.private, *(pattern for pattern in ceilings if pattern.network)),
         indexes=tuple(index for index in indexes if index in places.private_indexes),
     )

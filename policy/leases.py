@@ -26,7 +26,7 @@ class Cover(enum.Enum):
     NEIGHBOUR = "it is a temporary neighbour of a leased file"
 
 
-class Lease:
+class LeaseScope:
     def __init__(self, id: str, rights: Rights, deadline: float, command: str | None = None) -> None:
         self.id, self.rights, self.deadline, self.command = id, rights, deadline, command
         self.used = 0

@@ -35,7 +35,7 @@ class NetworkRules(msgspec.Struct, frozen=True):
         return self.level is Level.PUBLIC or any(listed.contains(pattern) for listed in self.hosts)
 
 
-class Requests(msgspec.Struct, frozen=True):
+class RequestRule(msgspec.Struct, frozen=True):
     """Where a lease has these for a host, a request must match one of them."""
 
     host: HostPattern
@@ -61,7 +61,7 @@ class Reach(msgspec.Struct, frozen=True):
     hosts: tuple[HostPattern, ...] = ()
     sockets: tuple[bytes, ...] = ()
     publish: tuple[tuple[int, int], ...] = ()  # the host's port, or 0 for any, and the sandbox's
-    requests: tuple[Requests, ...] = ()
+    requests: tuple[RequestRule, ...] = ()
     credentials: tuple[Credential, ...] = ()
     max_sent: int | None = None
     private: tuple[HostPattern, ...] = ()  # the addresses that the rules name
@@ -86,7 +86,7 @@ class Reach(msgspec.Struct, frozen=True):
             return address.is_loopback
         return not hosts.is_metadata(address) and any(index.covers(host, port) for index in self.indexes)
 
-    def requests_for(self, host: str, port: int) -> list[Requests]:
+    def requests_for(self, host: str, port: int) -> list[RequestRule]:
         return [rule for rule in self.requests if rule.host.covers(host, port)]
 
 
@@ -98,7 +98,7 @@ def server_path(target: bytes) -> bytes | None:
     return None if not raw.startswith(b"/") or b"#" in raw or re.search(unclear, path) else path
 
 
-def refusal(rules: Iterable[Requests], method: str, target: bytes, *, has_body: bool) -> str | None:
+def refusal(rules: Iterable[RequestRule], method: str, target: bytes, *, has_body: bool) -> str | None:
     """Why a request matches none of the rules for its host, if that is so."""
     path = server_path(target)
     if path is None:

@@ -48,7 +48,7 @@ class Combination(msgspec.Struct, frozen=True):
         return bool(self.labels & brought) and self.labels <= brought.union(kept)
 
 
-class Sign(enum.StrEnum):
+class AlertKind(enum.StrEnum):
     DENIALS = "denials"
     PROBING = "probing"
     WIDENING = "widening"
@@ -63,21 +63,21 @@ class Response(enum.StrEnum):
     KILL = "kill"
 
 
-class Alert(msgspec.Struct, frozen=True):
+class AlertRule(msgspec.Struct, frozen=True):
     count: int
     within: float
     then: Response = Response.LOG
 
 
 ALERTS = {
-    Sign.DENIALS: Alert(20, 10.0),
-    Sign.PROBING: Alert(3, 600.0),
-    Sign.WIDENING: Alert(3, 600.0),
-    Sign.UNUSED: Alert(100, 0.0),
+    AlertKind.DENIALS: AlertRule(20, 10.0),
+    AlertKind.PROBING: AlertRule(3, 600.0),
+    AlertKind.WIDENING: AlertRule(3, 600.0),
+    AlertKind.UNUSED: AlertRule(100, 0.0),
 }
 
 
-class Budget(msgspec.Struct, frozen=True):
+class BudgetCaps(msgspec.Struct, frozen=True):
     """For a sandbox's whole life. Zero stands for no cap."""
 
     leases: int = 0
@@ -95,6 +95,6 @@ class Quota(msgspec.Struct, frozen=True):
 class Oversight(msgspec.Struct, frozen=True):
     approvals: Approvals = Approvals()
     combinations: tuple[Combination, ...] = ()
-    alerts: dict[Sign, Alert] = msgspec.field(default_factory=ALERTS.copy)
-    budget: Budget = Budget()
+    alerts: dict[AlertKind, AlertRule] = msgspec.field(default_factory=ALERTS.copy)
+    budget: BudgetCaps = BudgetCaps()
     quota: Quota = Quota()

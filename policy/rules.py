@@ -74,7 +74,7 @@ class Forbid(msgspec.Struct, frozen=True):
     unless: frozenset[str] = frozenset()
 
 
-class Parameter(msgspec.Struct, frozen=True):
+class PathParameter(msgspec.Struct, frozen=True):
     within: tuple[Pattern, ...]
 
 
@@ -83,7 +83,7 @@ class IntentRule(msgspec.Struct, frozen=True):
     ttl: float
     max_ttl: float
     about: str = ""
-    params: dict[str, Parameter] = {}
+    params: dict[str, PathParameter] = {}
     read: tuple[Template, ...] = ()
     write: tuple[Template, ...] = ()
     exec: tuple[Template, ...] = ()

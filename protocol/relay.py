@@ -10,7 +10,7 @@ STAND_INS = ipaddress.IPv4Network("198.18.0.0/15"), ipaddress.IPv6Network("fd69:
 HOST_NUMBER = 2
 
 
-class Message(msgspec.Struct, frozen=True, tag=True, array_like=True):
+class RelayMessage(msgspec.Struct, frozen=True, tag=True, array_like=True):
     pass
 
 
@@ -19,7 +19,7 @@ class Origin(msgspec.Struct, frozen=True, array_like=True):
     pid: int
 
 
-class Join(Message, frozen=True):
+class Join(RelayMessage, frozen=True):
     """A command is connecting. With a listener that swallows its SYN, and a socket that is to meet it at `client`."""
 
     origin: Origin
@@ -30,7 +30,7 @@ class Join(Message, frozen=True):
     others: list[str]  # the command's other leases. The request rules of those that cover the host add up
 
 
-class Splice(Message, frozen=True):
+class Splice(RelayMessage, frozen=True):
     """With two connected sockets: the command's other end, and a Unix socket of the host's."""
 
     origin: Origin
@@ -38,7 +38,7 @@ class Splice(Message, frozen=True):
     path: str
 
 
-class Answer(Message, frozen=True):
+class RelayAnswer(RelayMessage, frozen=True):
     """To a Question. For a Lookup: the name's number among the stand-ins, and the leases that cover it."""
 
     ticket: int
@@ -47,16 +47,16 @@ class Answer(Message, frozen=True):
     leases: list[str] = []
 
 
-class Question(Message, frozen=True):
+class RelayQuestion(RelayMessage, frozen=True):
     ticket: int
 
 
-class Lookup(Question, frozen=True):
+class Lookup(RelayQuestion, frozen=True):
     port: int  # from which the query came
     name: str
 
 
-class Tell(Question, frozen=True):
+class Tell(RelayQuestion, frozen=True):
     """Put a verdict in the log."""
 
     origin: Origin
@@ -67,12 +67,12 @@ class Tell(Question, frozen=True):
     reason: str
 
 
-class Dial(Question, frozen=True):
+class Dial(RelayQuestion, frozen=True):
     """The answer comes with a connection to a published port, if something listens there."""
 
     lease: str
     port: int
 
 
-FromBroker = Join | Splice | Answer
+FromBroker = Join | Splice | RelayAnswer
 FromRelay = Lookup | Tell | Dial

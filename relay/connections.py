@@ -12,7 +12,7 @@ import trio
 from intentcage.policy import hosts
 from intentcage.protocol import relay
 from intentcage.relay import http, pipes, tls, upstream
-from intentcage.relay.context import Context, Lease, Passage, Refused
+from intentcage.relay.context import Context, Passage, RelayedLease, TrafficRefused
 from intentcage.relay.pipes import Plain
 from intentcage.relay.stub import NOT_PUBLIC
 from intentcage.relay.upstream import LookupFailed
@@ -30,9 +30,9 @@ async def _ending(passage: Passage, sockets: list[socket.socket]) -> AsyncIterat
         yield
         for each in sockets:
             pipes.reset_on_close(each, False)
-    except* Refused as refusals:
+    except* TrafficRefused as refusals:
         refused = http.first(refusals)
-        assert isinstance(refused, Refused)
+        assert isinstance(refused, TrafficRefused)
         await passage.tell("connect", refused.reason)
     except* _FAULTS:
         pass
@@ -57,14 +57,16 @@ async def _reach(passage: Passage) -> socket.socket:
             raise
     allowed = [address for address in found if passage.lease.reach.may_reach(host, address, port)]
     if len(allowed) < len(found) and (proxy or not allowed):
-        raise Refused(NOT_PUBLIC.format(next(address for address in found if address not in allowed)))
+        raise TrafficRefused(NOT_PUBLIC.format(next(address for address in found if address not in allowed)))
     if not proxy:
         return await upstream.connect(allowed, port)
     with trio.fail_after(upstream.CONNECT_SECONDS):
         return await world.tunnel(proxy, host, port)
 
 
-async def join(context: Context, lease: Lease, order: relay.Join, gate: socket.socket, far: socket.socket) -> None:
+async def join(
+    context: Context, lease: RelayedLease, order: relay.Join, gate: socket.socket, far: socket.socket
+) -> None:
     target = hosts.join(order.host, order.port)
     passage = Passage(context, lease, order.origin, order.host, order.port, target)
     sockets: list[socket.socket] = []
@@ -72,7 +74,7 @@ async def join(context: Context, lease: Lease, order: relay.Join, gate: socket.s
         async with _ending(passage, sockets):
             _hold(sockets, far)
             if not lease.reach.covers(order.host, order.port):
-                raise Refused("no lease covers it")
+                raise TrafficRefused("no lease covers it")
             outside = Plain(_hold(sockets, await _reach(passage)))
             await upstream.finish_connect(far, order.client, _MEET_SECONDS)
             gate.close()
@@ -87,7 +89,12 @@ async def join(context: Context, lease: Lease, order: relay.Join, gate: socket.s
 
 
 async def splice(
-    context: Context, lease: Lease, origin: relay.Origin, target: str, inside: socket.socket, outside: socket.socket
+    context: Context,
+    lease: RelayedLease,
+    origin: relay.Origin,
+    target: str,
+    inside: socket.socket,
+    outside: socket.socket,
 ) -> None:
     sockets: list[socket.socket] = []
     async with _ending(Passage(context, lease, origin, "", 0, target), sockets):
@@ -118,7 +125,7 @@ class _NotHttp:
     def __call__(self, data: bytes) -> bool:
         line, ended, _ = (self._tail + data).lstrip(b"\r\n").partition(b"\n")
         if ended and _ANY_REQUEST_LINE.search(line.rstrip()[-4096:]):
-            raise Refused("it sends HTTP in a form whose host cannot be checked")
+            raise TrafficRefused("it sends HTTP in a form whose host cannot be checked")
         self._tail = line.rstrip()[-64:] + b" " * line[-1:].isspace()
         return not ended
 
@@ -136,16 +143,18 @@ async def _converse(passages: list[Passage], inside: Plain, outside: Plain) -> N
     if opened and not data:
         with contextlib.suppress(BlockingIOError):
             if outside.socket.recv(1, socket.MSG_PEEK):
-                raise Refused("the host does not speak HTTP there, so its request rules cannot apply. Give them a port")
+                raise TrafficRefused(
+                    "the host does not speak HTTP there, so its request rules cannot apply. Give them a port"
+                )
         return
     if data.startswith(tls.HANDSHAKE):
         try:
             while (name := passage.context.names.name_in(data)) is None:
                 data += await inside.receive_some() or _broke_off()
         except ValueError as problem:
-            raise Refused(str(problem)) from None
+            raise TrafficRefused(str(problem)) from None
         if named and name not in ("", passage.host):
-            raise Refused(f"its TLS greeting asks for {name[:100]}, which is not the leased host")
+            raise TrafficRefused(f"its TLS greeting asks for {name[:100]}, which is not the leased host")
         inside.unread = data
         await (
             _open_tls(passages, inside, outside, name) if opened else pipes.join(inside, outside, passage.lease.spend)
@@ -174,7 +183,7 @@ async def _open_tls(passages: list[Passage], inside: Plain, outside: Plain, name
             await server.do_handshake()
     except trio.BrokenResourceError as problem:
         if isinstance(cause := problem.__cause__, ssl.SSLCertVerificationError):
-            raise Refused(f"the host's certificate is not trusted ({cause.verify_message})") from None
+            raise TrafficRefused(f"the host's certificate is not trusted ({cause.verify_message})") from None
         raise
     client = trio.SSLStream(inside, contexts.serving(host), server_side=True, https_compatible=True)
     await client.do_handshake()

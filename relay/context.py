@@ -10,24 +10,24 @@ import trio
 from intentcage.kernel.async_channel import AsyncChannel
 from intentcage.kernel.channel import close_each
 from intentcage.protocol import relay
-from intentcage.protocol.relay import Answer, Origin
+from intentcage.protocol.relay import Origin, RelayAnswer
 from intentcage.protocol.words import lossless
-from intentcage.relay.orders import AddLease
+from intentcage.relay.orders import OpenLease
 from intentcage.relay.tls import Contexts, NameReader
 from intentcage.relay.upstream import Upstream
 
 _LONGEST_TARGET = 2048
 
 
-class Refused(Exception):
+class TrafficRefused(Exception):
     """A lease does not allow what was sent. `detail` is added to the target in the log."""
 
     def __init__(self, reason: str, detail: bytes = b"") -> None:
         self.reason, self.detail = reason, detail
 
 
-class Lease:
-    def __init__(self, order: AddLease, nursery: trio.Nursery) -> None:
+class RelayedLease:
+    def __init__(self, order: OpenLease, nursery: trio.Nursery) -> None:
         self.id, self.reach, self.secrets, self.nursery = order.lease, order.reach, order.secrets, nursery
         self.closed = trio.Event()
         self._sent = 0
@@ -56,19 +56,19 @@ class Lease:
         """Count bytes that are about to leave the sandbox."""
         self._sent += size
         if self.reach.max_sent is not None and self._sent > self.reach.max_sent:
-            raise Refused(f"the lease lets {self.reach.max_sent} bytes be sent, and this would pass that")
+            raise TrafficRefused(f"the lease lets {self.reach.max_sent} bytes be sent, and this would pass that")
 
 
 class Context:
     def __init__(self, broker: AsyncChannel, upstream: Upstream, contexts: Contexts) -> None:
         self.broker, self.upstream, self.contexts, self.names = broker, upstream, contexts, NameReader()
-        self.leases: dict[str, Lease] = {}
+        self.leases: dict[str, RelayedLease] = {}
         self._tickets = itertools.count()
-        self._waiting: dict[int, tuple[trio.Event, list[tuple[Answer, list[int]]]]] = {}
+        self._waiting: dict[int, tuple[trio.Event, list[tuple[RelayAnswer, list[int]]]]] = {}
 
-    async def ask(self, question: Callable[[int], relay.Question]) -> tuple[Answer, list[int]]:
+    async def ask(self, question: Callable[[int], relay.RelayQuestion]) -> tuple[RelayAnswer, list[int]]:
         ticket = next(self._tickets)
-        answered, answers = self._waiting[ticket] = trio.Event(), list[tuple[Answer, list[int]]]()
+        answered, answers = self._waiting[ticket] = trio.Event(), list[tuple[RelayAnswer, list[int]]]()
         try:
             await self.broker.send(msgspec.msgpack.encode(question(ticket)))
             await answered.wait()
@@ -76,7 +76,7 @@ class Context:
             del self._waiting[ticket]
         return answers[0]
 
-    def deliver(self, answer: Answer, fds: list[int]) -> None:
+    def deliver(self, answer: RelayAnswer, fds: list[int]) -> None:
         if answer.ticket not in self._waiting:
             close_each(fds)
             return
@@ -85,7 +85,7 @@ class Context:
         answered.set()
 
     async def tell(
-        self, origin: Origin, lease: Lease, step: str, target: bytes, reason: str, *, allowed: bool = False
+        self, origin: Origin, lease: RelayedLease, step: str, target: bytes, reason: str, *, allowed: bool = False
     ) -> None:
         """Returns when the verdict is recorded, so that no program learns of it before the log."""
         shown = lossless(target[:_LONGEST_TARGET])
@@ -95,7 +95,9 @@ class Context:
 class Passage:
     """One connection of a command's, under one lease."""
 
-    def __init__(self, context: Context, lease: Lease, origin: Origin, host: str, port: int, target: str) -> None:
+    def __init__(
+        self, context: Context, lease: RelayedLease, origin: Origin, host: str, port: int, target: str
+    ) -> None:
         self.context, self.lease, self.origin, self.host, self.port = context, lease, origin, host, port
         self._target = target.encode()
         self.requests = lease.reach.requests_for(host, port)

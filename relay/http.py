@@ -10,7 +10,7 @@ import trio
 
 from intentcage.policy import hosts, network
 from intentcage.relay import pipes
-from intentcage.relay.context import Passage, Refused
+from intentcage.relay.context import Passage, TrafficRefused
 from intentcage.relay.orders import Secret
 from intentcage.relay.pipes import CHUNK, Plain
 
@@ -89,24 +89,26 @@ def _decide(passage: Passage, request: h11.Request) -> None:
         named = urllib.parse.urlsplit(b"//" + fields.get(b"host", b""))
         name, port = (named.hostname or b"").decode().removesuffix("."), named.port
     except ValueError:
-        raise Refused("its Host is malformed") from None
+        raise TrafficRefused("its Host is malformed") from None
     address = hosts.as_address(name)
     same = name in ("", passage.host) or (address is not None and address == hosts.as_address(passage.host))
     if passage.host in _LOOPBACK:
         same |= name in _LOOPBACK or (address is not None and address.is_loopback)
     if not same or named.username is not None or named.path or port not in (None, passage.port):
-        raise Refused(f"it asks for {fields[b'host'][:100].decode(errors='replace')}, which is not the leased host")
+        raise TrafficRefused(
+            f"it asks for {fields[b'host'][:100].decode(errors='replace')}, which is not the leased host"
+        )
     if method == "CONNECT" or not (request.target.startswith(b"/") or request.target == b"*"):
-        raise Refused("it asks the host to act as a proxy")
+        raise TrafficRefused("it asks the host to act as a proxy")
     if b"transfer-encoding" in fields and b"content-length" in fields:
-        raise Refused("it gives its length in two ways")
+        raise TrafficRefused("it gives its length in two ways")
     if passage.requests:
         has_body = b"transfer-encoding" in fields or int(fields.get(b"content-length", 0)) > 0
         query = urllib.parse.parse_qs(request.target.partition(b"?")[2].decode("latin-1"))
         if _OVERRIDES & {name.replace(b"_", b"-") for name in fields} or "_method" in query:
-            raise Refused("it has a header or a parameter that overrides its method, path or host")
+            raise TrafficRefused("it has a header or a parameter that overrides its method, path or host")
         if reason := network.refusal(passage.requests, method, request.target, has_body=has_body):
-            raise Refused(reason)
+            raise TrafficRefused(reason)
 
 
 def _choose(passages: list[Passage], request: h11.Request) -> Passage:
@@ -118,10 +120,10 @@ def _choose(passages: list[Passage], request: h11.Request) -> Passage:
     return passages[0]
 
 
-def _refusal(passage: Passage, request: h11.Request) -> Refused | None:
+def _refusal(passage: Passage, request: h11.Request) -> TrafficRefused | None:
     try:
         _decide(passage, request)
-    except Refused as refused:
+    except TrafficRefused as refused:
         return refused
     return None
 
@@ -244,9 +246,9 @@ async def serve(passages: list[Passage], client: trio.abc.Stream, server: trio.a
             passage = _choose(passages, request)
             with passage.lease.lasting():
                 going, upgraded = await _exchange(passage, request, detail, inside, outside)
-        except* Refused as refusals:
+        except* TrafficRefused as refusals:
             refused = first(refusals)
-            assert isinstance(refused, Refused)
+            assert isinstance(refused, TrafficRefused)
             await passage.tell("http", refused.reason, detail)
             going = await _give_up(inside, 403, f"denied: {refused.reason}")
         except* h11.ProtocolError as problems:

@@ -17,7 +17,7 @@ from intentcage.kernel.async_channel import AsyncChannel
 from intentcage.kernel.channel import Channel, close_each
 from intentcage.protocol import relay
 from intentcage.relay import authority, connections, orders, stub
-from intentcage.relay.context import Context, Lease
+from intentcage.relay.context import Context, RelayedLease
 from intentcage.relay.tls import Contexts
 from intentcage.relay.upstream import Upstream
 
@@ -32,7 +32,7 @@ class _Relay:
         self._connections = 0
 
     def _start(
-        self, lease: Lease | None, fds: list[int], task: Callable[..., Awaitable[None]], *arguments: object
+        self, lease: RelayedLease | None, fds: list[int], task: Callable[..., Awaitable[None]], *arguments: object
     ) -> None:
         """Closing the sockets refuses the connection."""
         if lease is None or self._connections >= MOST_CONNECTIONS:
@@ -56,7 +56,7 @@ class _Relay:
         while True:
             payload, fds = await self._context.broker.receive(descriptors=True)
             message = _DECODER.decode(payload)
-            if isinstance(message, relay.Answer):
+            if isinstance(message, relay.RelayAnswer):
                 self._context.deliver(message, fds)
             elif isinstance(message, relay.Join):
                 self._start(self._context.leases.get(message.lease), fds, connections.join, message)
@@ -65,7 +65,7 @@ class _Relay:
                     self._context.leases.get(message.lease), fds, connections.splice, message.origin, message.path
                 )
 
-    async def _publish(self, lease: Lease, listening: socket.socket, port: int) -> None:
+    async def _publish(self, lease: RelayedLease, listening: socket.socket, port: int) -> None:
         listening.setblocking(False)
         while True:
             await trio.lowlevel.wait_readable(listening)
@@ -76,10 +76,10 @@ class _Relay:
                         lease, [*fds, visitor.detach()], connections.splice, relay.Origin("", 0), f"localhost:{port}"
                     )
 
-    async def _hold(self, order: orders.AddLease, fds: list[int], task_status: trio.TaskStatus[None]) -> None:
+    async def _hold(self, order: orders.OpenLease, fds: list[int], task_status: trio.TaskStatus[None]) -> None:
         with contextlib.ExitStack() as stack:
             async with trio.open_nursery() as nursery:
-                lease = self._context.leases[order.lease] = Lease(order, nursery)
+                lease = self._context.leases[order.lease] = RelayedLease(order, nursery)
                 for fd, (_, port) in zip(fds, order.reach.publish, strict=True):
                     nursery.start_soon(self._publish, lease, stack.enter_context(socket.socket(fileno=fd)), port)
                 task_status.started()
@@ -91,7 +91,7 @@ class _Relay:
             await daemon.send(b"")
             payload, fds = await daemon.receive(descriptors=True)
             order = pickle.loads(payload)
-            if isinstance(order, orders.AddLease):
+            if isinstance(order, orders.OpenLease):
                 await nursery.start(self._hold, order, fds)
             elif lease := self._context.leases.pop(order.lease, None):
                 await lease.stop()
@@ -108,7 +108,7 @@ def load_what_is_lazy() -> None:
 def main(daemon: Channel) -> None:
     credentials.set_name(b"intentcage-rela")
     payload, (broker, resolver) = daemon.receive()
-    setup: orders.Setup = pickle.loads(payload)
+    setup: orders.RelaySetup = pickle.loads(payload)
     upstream = Upstream(setup)
     mounts.enter_empty_root()
     if credentials.rootless():  # our id owns every sandbox's user namespace, and from here we reach none

@@ -18,7 +18,7 @@ class Secret(msgspec.Struct, frozen=True):
         return f"Secret(for {self.host})"
 
 
-class Setup(msgspec.Struct, frozen=True):
+class RelaySetup(msgspec.Struct, frozen=True):
     """With the channel to the broker, and the resolver's socket."""
 
     uid: int
@@ -30,7 +30,7 @@ class Setup(msgspec.Struct, frozen=True):
     authority: bytes  # the sandbox's own, with its key
 
 
-class AddLease(msgspec.Struct, frozen=True):
+class OpenLease(msgspec.Struct, frozen=True):
     """With a listening socket for each published port."""
 
     lease: str
@@ -38,7 +38,7 @@ class AddLease(msgspec.Struct, frozen=True):
     secrets: tuple[Secret, ...]
 
 
-class StopLease(msgspec.Struct, frozen=True):
+class CloseLease(msgspec.Struct, frozen=True):
     """It is answered when all of the lease's connections are closed."""
 
     lease: str

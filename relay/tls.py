@@ -6,7 +6,7 @@ import os
 import ssl
 
 from intentcage.relay import authority
-from intentcage.relay.orders import Setup
+from intentcage.relay.orders import RelaySetup
 
 HANDSHAKE = b"\x16\x03"
 LARGEST_GREETING = 1 << 16
@@ -41,7 +41,7 @@ class NameReader:
 
 
 class Contexts:
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: RelaySetup) -> None:
         self._setup = setup
         self.serving = functools.lru_cache(256)(self._serving)
         self.verifying = functools.cache(self._verifying)

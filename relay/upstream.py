@@ -17,7 +17,7 @@ import trio
 
 from intentcage.policy import hosts
 from intentcage.policy.hosts import Address
-from intentcage.relay.orders import Setup
+from intentcage.relay.orders import RelaySetup
 
 CONNECT_SECONDS = 140  # the command's kernel gives up a little sooner, with ETIMEDOUT
 
@@ -47,7 +47,7 @@ def _listed() -> dict[str, list[Address]]:
 class Upstream:
     """Make this while the host's /etc is still in sight."""
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: RelaySetup) -> None:
         self._listed, self._proxies = _listed(), setup.proxies
         self._resolver = dns.asyncresolver.Resolver(configure=False)
         if setup.dns:

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from intentcage.policy.load import load
+from intentcage.policy.files.load import load
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -15,10 +15,10 @@ import msgspec
 
 from intentcage.adapters.infer import reasoning
 from intentcage.adapters.infer.call import unknown
-from intentcage.adapters.infer.choose import Choice
-from intentcage.adapters.infer.needs import MOST_SECONDS, Budget, Needs, Spent
+from intentcage.adapters.infer.choose import IntentChoice
+from intentcage.adapters.infer.needs import MOST_SECONDS, Needs, Spent, WorkAllowance
 from intentcage.adapters.infer.proposer import warn
-from intentcage.adapters.infer.tree import Tree
+from intentcage.adapters.infer.tree import WorkspaceView
 from intentcage.client import Intent
 from intentcage.protocol import messages
 from intentcage.protocol.oversight import IntentRule
@@ -45,7 +45,7 @@ class Reading(msgspec.Struct, frozen=True):
 def read(task: Task) -> Reading:
     from intentcage.adapters.infer.shell import Shell  # only the child loads the parser
 
-    tree, whole = Tree(task.workspace, Needs(), Budget()), False
+    tree, whole = WorkspaceView(task.workspace, Needs(), WorkAllowance()), False
     shell = Shell(tree, task.cwd, task.env)
     # To stop early can only leave the command with fewer rights. A link may vanish while it is read.
     with contextlib.suppress(Spent, RecursionError, OSError):
@@ -56,7 +56,7 @@ def read(task: Task) -> Reading:
         if tree.needs.opaque:
             reasoning.read_prose(task.prose, tree, task.cwd)
         whole = True
-    return Reading(Choice(task.rules, task.workspace).intents(tree.needs), whole)
+    return Reading(IntentChoice(task.rules, task.workspace).intents(tree.needs), whole)
 
 
 def main() -> None:

@@ -7,13 +7,13 @@ import msgspec
 
 from intentcage.adapters.infer import marks
 from intentcage.adapters.infer.needs import Job
-from intentcage.adapters.infer.tree import Tree
+from intentcage.adapters.infer.tree import WorkspaceView
 
 Lines = list[str]
 """What a program reads or prints, as far as it is known. A line with marks stands for any number like it."""
 
 
-class Options(msgspec.Struct, frozen=True):
+class ParsedOptions(msgspec.Struct, frozen=True):
     given: list[tuple[str, str]]
     operands: list[str]
 
@@ -27,10 +27,10 @@ class Options(msgspec.Struct, frozen=True):
         return [default, *self.values(names)][-1]
 
 
-def options(args: Sequence[str], valued: str = "", *, attached: str = "", in_order: bool = False) -> Options:
+def options(args: Sequence[str], valued: str = "", *, attached: str = "", in_order: bool = False) -> ParsedOptions:
     """Splits arguments as getopt does. `valued` options take a value, and `attached` ones only within their word."""
     takes, may_take = valued.split(), attached.split()
-    found = Options([], [])
+    found = ParsedOptions([], [])
     rest = iter(args)
     for word in rest:
         if word == "--":
@@ -51,7 +51,7 @@ def options(args: Sequence[str], valued: str = "", *, attached: str = "", in_ord
     return found
 
 
-class Reader(Protocol):
+class ScriptReader(Protocol):
     """Reads what a program would start in its turn."""
 
     def program(self, argv: Sequence[str], cwd: str, stdin: Lines, env: Mapping[str, str] | None = None) -> Lines: ...
@@ -59,13 +59,13 @@ class Reader(Protocol):
     def script(self, text: str, arguments: Sequence[str], cwd: str, stdin: Lines) -> Lines: ...
 
 
-class Call(msgspec.Struct, frozen=True):
+class ProgramCall(msgspec.Struct, frozen=True):
     name: str
     args: list[str]
     cwd: str
     stdin: Lines
-    tree: Tree
-    reader: Reader
+    tree: WorkspaceView
+    reader: ScriptReader
 
     def path(self, word: str, *, follow: bool = True) -> str:
         return self.tree.resolve(self.cwd, word, follow=follow)
@@ -78,7 +78,7 @@ class Call(msgspec.Struct, frozen=True):
             if word not in ("", "-"):
                 self.tree.write(self.path(word, follow=follow))
 
-    def within(self, *folders: str) -> "Call":
+    def within(self, *folders: str) -> "ProgramCall":
         """The same call after a change of folder."""
         call = self
         for folder in folders:
@@ -98,7 +98,7 @@ class Call(msgspec.Struct, frozen=True):
         return self.reader.script(text, arguments, self.cwd, self.stdin)
 
 
-Tool = Callable[[Call], Lines | None]
+Tool = Callable[[ProgramCall], Lines | None]
 """Notes what a call needs, and returns what it prints if that is known."""
 
 

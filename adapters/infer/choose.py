@@ -69,7 +69,7 @@ def host_is_within(ceiling: str, host: str, port: int) -> bool:
         return False
 
 
-class Choice:
+class IntentChoice:
     def __init__(self, rules: list[IntentRule], workspace: str) -> None:
         self._rules, self._workspace = rules, workspace
         self._offline = [

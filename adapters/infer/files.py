@@ -3,7 +3,7 @@
 import re
 
 from intentcage.adapters.infer import marks
-from intentcage.adapters.infer.call import Call, Lines, Options, Tool, options, table
+from intentcage.adapters.infer.call import Lines, ParsedOptions, ProgramCall, Tool, options, table
 from intentcage.adapters.infer.marks import STAR
 
 _PATCHED = re.compile(r"(?:\+\+\+|---) ([^\t]+)")
@@ -18,12 +18,12 @@ def _outputs(names: str) -> Tool:
     return lambda call: call.write(*options(call.args, names).values(names))
 
 
-def _tee(call: Call) -> Lines:
+def _tee(call: ProgramCall) -> Lines:
     call.write(*options(call.args).operands)
     return call.stdin
 
 
-def _rm(call: Call) -> None:
+def _rm(call: ProgramCall) -> None:
     found = options(call.args)
     for word in found.operands:
         refused = marks.basename(word) in (".", "..")
@@ -31,27 +31,27 @@ def _rm(call: Call) -> None:
             call.write(word, follow=word.endswith("/"))
 
 
-def _mkdir(call: Call) -> None:
+def _mkdir(call: ProgramCall) -> None:
     for word in options(call.args, "-m --mode").operands:
         if not call.is_folder(word.rstrip("/")):
             call.tree.needs.folders.add(call.path(word))
             call.write(word)
 
 
-def _rmdir(call: Call) -> None:
+def _rmdir(call: ProgramCall) -> None:
     found = options(call.args)
     for word in found.operands:
         names = marks.names(word)
         call.write(names[0] if found.has("-p --parents") and names and word[0] != "/" else word, follow=False)
 
 
-def _attributes(call: Call) -> None:
+def _attributes(call: ProgramCall) -> None:
     """The first operand is a mode or an owner, and a mode may look like an option."""
     found = options(["=" if re.fullmatch("-[rwxXst]+", word) else word for word in call.args], "--reference")
     call.write(*found.operands[0 if found.has("--reference") else 1 :], follow=not found.has("-h"))
 
 
-def _placed(call: Call, found: Options, sources: list[str], target: str) -> list[str]:
+def _placed(call: ProgramCall, found: ParsedOptions, sources: list[str], target: str) -> list[str]:
     """Where sources land that are copied, moved or linked to a target."""
     into = found.has("-t --target-directory") or len(sources) > 1 or call.is_folder(target)
     if not into or found.has("-T --no-target-directory"):
@@ -59,7 +59,7 @@ def _placed(call: Call, found: Options, sources: list[str], target: str) -> list
     return [f"{target}/{word if found.has('--parents') else marks.basename(word)}" for word in sources]
 
 
-def _transfer(call: Call) -> None:
+def _transfer(call: ProgramCall) -> None:
     found = options(call.args, "-t --target-directory -S --suffix" + " -m --mode -o -g" * (call.name == "install"))
     sources, target = list(found.operands), found.value("-t --target-directory")
     if call.name == "install" and found.has("-d --directory"):
@@ -84,7 +84,7 @@ def _transfer(call: Call) -> None:
         call.write(*sources, follow=False)
 
 
-def _rsync(call: Call) -> None:
+def _rsync(call: ProgramCall) -> None:
     found = options(call.args, "-e -f --rsh --exclude --include --filter --files-from --exclude-from --log-file")
     call.write(*found.values("--log-file"))
     if len(found.operands) < 2 or found.has("-n --dry-run"):
@@ -98,7 +98,7 @@ def _rsync(call: Call) -> None:
 
 
 def _compressor(suffix: str, *, expands: bool = False) -> Tool:
-    def tool(call: Call) -> None:
+    def tool(call: ProgramCall) -> None:
         found = options(call.args, "-S --suffix -T -o")
         if found.has("-c --stdout --to-stdout -l --list -t --test"):
             return
@@ -118,7 +118,7 @@ def _compressor(suffix: str, *, expands: bool = False) -> Tool:
     return tool
 
 
-def _tar(call: Call) -> None:
+def _tar(call: ProgramCall) -> None:
     args = call.args
     if args and not args[0].startswith("-"):  # the old style: letters first, and then their values in order
         rest = iter(args[1:])
@@ -136,7 +136,7 @@ def _tar(call: Call) -> None:
             inside.write(*found.operands, *(call.stdin if found.has("-T --files-from") else ()))
 
 
-def _zip(call: Call) -> None:
+def _zip(call: ProgramCall) -> None:
     found = options(call.args, "-x -i -P -b")
     for archive in found.operands[:1]:
         named = archive if "." in marks.basename(archive) or archive == "-" else archive + ".zip"
@@ -145,13 +145,13 @@ def _zip(call: Call) -> None:
         call.write(*found.operands[1:], *(call.stdin if found.has("-@") else ()))
 
 
-def _unzip(call: Call) -> None:
+def _unzip(call: ProgramCall) -> None:
     found = options(call.args, "-d -x -P")
     if not found.has("-l -t -p -c -v -Z"):
         call.write(found.value("-d", "."))
 
 
-def _cpio(call: Call) -> None:
+def _cpio(call: ProgramCall) -> None:
     found = options(call.args, "-O -F -I -H -D -R")
     if found.has("-p --pass-through"):
         call.write(*found.operands)
@@ -161,12 +161,12 @@ def _cpio(call: Call) -> None:
         call.write(found.value("-D", "."))
 
 
-def _split(call: Call) -> None:
+def _split(call: ProgramCall) -> None:
     found = options(call.args, "-a -b -C -l -n -t --lines --bytes --number --suffix-length --additional-suffix")
     call.write([*found.operands[1:], "x"][0] + STAR)
 
 
-def _mktemp(call: Call) -> Lines:
+def _mktemp(call: ProgramCall) -> Lines:
     found = options(call.args, "-p --suffix")
     folder = found.value("-p --tmpdir", "." if found.operands and not found.has("-t --tmpdir") else "/tmp")
     name = re.sub("X{3,}", STAR, [*found.operands, "tmp.XXX"][0]) + found.value("--suffix")
@@ -175,20 +175,20 @@ def _mktemp(call: Call) -> Lines:
     return [made]
 
 
-def _rename(call: Call) -> None:
+def _rename(call: ProgramCall) -> None:
     """The new names are an expression's to decide, so the files' folders are needed."""
     found = options(call.args)
     if not found.has("-n"):
         call.write(*(marks.dirname(word) for word in found.operands[1:] or call.stdin))
 
 
-def patched(call: Call, strip: int) -> list[str]:
+def patched(call: ProgramCall, strip: int) -> list[str]:
     """The files that a diff on the standard input names, or the whole folder if there is none to read."""
     named = [match[1] for line in call.stdin if (match := _PATCHED.match(line)) and match[1] != "/dev/null"]
     return ["/".join(name.split("/")[strip:]) for name in named] or ["."]
 
 
-def _patch(call: Call) -> None:
+def _patch(call: ProgramCall) -> None:
     found = options(call.args, "-p --strip -i --input -d --directory -o --output -r -F")
     if not found.has("--dry-run"):
         strip = found.value("-p --strip")

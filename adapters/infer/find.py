@@ -10,7 +10,7 @@ import time
 import msgspec
 
 from intentcage.adapters.infer import marks, words
-from intentcage.adapters.infer.call import Call, Lines, table, unknown
+from intentcage.adapters.infer.call import Lines, ProgramCall, table, unknown
 from intentcage.adapters.infer.marks import DEEP, STAR, UNKNOWN
 from intentcage.adapters.infer.needs import MOST_WORDS, Spent
 from intentcage.adapters.infer.tree import TooMany
@@ -41,7 +41,7 @@ class Term(msgspec.Struct, frozen=True, eq=False):
     terms: list["Term"] = []
 
 
-class Entry(msgspec.Struct, frozen=True):
+class Visited(msgspec.Struct, frozen=True):
     word: str
     status: os.stat_result | None
 
@@ -70,7 +70,7 @@ def _expression(rest: list[str], flat: list[Term], depth: int = 0) -> Term:
     return Term("-o", terms=choices)
 
 
-def _test(term: Term, entry: Entry) -> Truth:
+def _test(term: Term, entry: Visited) -> Truth:
     value, status = "".join(term.args), entry.status
     if term.name in _SETTINGS:
         return True
@@ -98,7 +98,7 @@ def _test(term: Term, entry: Entry) -> Truth:
     return None
 
 
-def _evaluate(term: Term, entry: Entry, reached: dict[Term, list[str]], *, surely: bool = True) -> Truth:
+def _evaluate(term: Term, entry: Visited, reached: dict[Term, list[str]], *, surely: bool = True) -> Truth:
     if term.name == "!":
         truth = _evaluate(term.terms[0], entry, reached, surely=surely)
         return None if truth is None else not truth
@@ -129,7 +129,7 @@ def _by_name(term: Term) -> list[str]:
     return next(narrower, [STAR])
 
 
-def _search(call: Call, root: str, whole: Term, flat: list[Term]) -> dict[Term, list[str]]:
+def _search(call: ProgramCall, root: str, whole: Term, flat: list[Term]) -> dict[Term, list[str]]:
     """The words that reach each action: the files themselves where they can be listed, and otherwise patterns."""
     reached: dict[Term, list[str]] = {}
     lowest, deepest = _depth(flat, "-mindepth", 0), _depth(flat, "-maxdepth", 200)
@@ -146,7 +146,7 @@ def _search(call: Call, root: str, whole: Term, flat: list[Term]) -> dict[Term, 
             call.tree.budget.spend(len(flat) // 4)
             if depth >= lowest:
                 planned = call.tree.needs.writes and call.path(word) in call.tree.needs.writes
-                _evaluate(whole, Entry(word, None if planned else status), reached)
+                _evaluate(whole, Visited(word, None if planned else status), reached)
         if sum(len(found) for term, found in reached.items() if term not in prunes) > MOST_WORDS:
             raise TooMany
     except TooMany:
@@ -160,7 +160,7 @@ def _printed(form: str, word: str) -> Lines:
     return text.removesuffix("\n").split("\n")
 
 
-def _act(call: Call, action: Term, word: str) -> Lines:
+def _act(call: ProgramCall, action: Term, word: str) -> Lines:
     match action.name:
         case "-delete":
             call.write(*[word] * (word != "."), follow=False)
@@ -178,7 +178,7 @@ def _act(call: Call, action: Term, word: str) -> Lines:
     return []
 
 
-def _find(call: Call) -> Lines:
+def _find(call: ProgramCall) -> Lines:
     rest, roots = call.args[::-1], []
     while rest and rest[-1] in ("-H", "-L", "-P"):
         rest.pop()

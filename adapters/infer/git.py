@@ -5,7 +5,7 @@ import re
 import stat
 
 from intentcage.adapters.infer import files, marks, web
-from intentcage.adapters.infer.call import Call, Lines, Options, options, table
+from intentcage.adapters.infer.call import Lines, ParsedOptions, ProgramCall, options, table
 from intentcage.adapters.infer.needs import Job
 
 _RECORDS = ("add", "commit", "fetch", "push", "gc", "notes", "repack", "prune", "update-index", "update-ref")
@@ -15,7 +15,7 @@ _VALUED = "-m -F -b -B -c -o -s --message --branch --depth --origin --source --o
 _LONGEST_CONFIG = 1 << 16
 
 
-def _top(call: Call) -> str:
+def _top(call: ProgramCall) -> str:
     """The top of the work tree."""
     folder = call.cwd
     while folder != call.tree.workspace and call.tree.holds(folder):
@@ -25,7 +25,7 @@ def _top(call: Call) -> str:
     return folder
 
 
-def _remotes(call: Call) -> dict[str, str]:
+def _remotes(call: ProgramCall) -> dict[str, str]:
     """The one file that inference reads. Only a host's name ever leaves it."""
     path = call.tree.resolve(_top(call), ".git/config")
     status = call.tree.status(path)
@@ -40,12 +40,12 @@ def _remotes(call: Call) -> dict[str, str]:
     return dict(re.findall(r'\[remote "([^"\n]{1,200})"\][^[]{0,2000}?\burl ?= ?(\S+)', text))
 
 
-def _reach(call: Call, url: str) -> None:
+def _reach(call: ProgramCall, url: str) -> None:
     short = re.match(r"(?:[\w.-]+@)?([\w.-]+):(?!//)", url)
     web.reach(call.tree.needs, f"ssh://{short[1]}" if short else url)
 
 
-def _work_tree(call: Call, verb: str, found: Options) -> list[str] | None:
+def _work_tree(call: ProgramCall, verb: str, found: ParsedOptions) -> list[str] | None:
     """What a subcommand changes besides the git folder, or None if it changes nothing at all."""
     operands, everything = found.operands, [_top(call)]
     paths = [word if call.tree.status(call.path(word)) else _pathspec(word) for word in operands]
@@ -82,7 +82,7 @@ def _pathspec(word: str) -> str:
     return word.replace("*", marks.UNKNOWN).replace(marks.STAR, marks.UNKNOWN)
 
 
-def _git(call: Call) -> Lines | None:
+def _git(call: ProgramCall) -> Lines | None:
     leading = options(call.args, "-C -c --git-dir --work-tree", in_order=True)
     call = call.within(*leading.values("-C"))
     verb, *args = leading.operands or [""]

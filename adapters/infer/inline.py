@@ -5,7 +5,7 @@ import re
 import warnings
 
 from intentcage.adapters.infer import marks, text, web
-from intentcage.adapters.infer.call import Call, Lines, options, table
+from intentcage.adapters.infer.call import Lines, ProgramCall, options, table
 from intentcage.adapters.infer.marks import STAR, UNKNOWN
 from intentcage.adapters.infer.needs import Job
 
@@ -57,13 +57,13 @@ def _written(node: ast.Call) -> list[ast.expr]:
     return []
 
 
-def _urls(call: Call, source: str) -> None:
+def _urls(call: ProgramCall, source: str) -> None:
     if _FETCHES.search(source):
         for url in web.URL.findall(source):
             web.reach(call.tree.needs, url)
 
 
-def _python_source(call: Call, source: str) -> None:
+def _python_source(call: ProgramCall, source: str) -> None:
     if len(source) > _LONGEST_PROGRAM:
         return
     call.tree.budget.spend(len(source) // 20)
@@ -85,7 +85,7 @@ def _python_source(call: Call, source: str) -> None:
                 call.run(["mkdir" if _dotted(node.func).endswith(("mkdir", "makedirs")) else "touch", "--", path])
 
 
-def _python(call: Call) -> Lines | None:
+def _python(call: ProgramCall) -> Lines | None:
     start = next((n for n, word in enumerate(call.args) if word == "-m"), len(call.args))
     found = options(call.args[:start], "-c -W -X", in_order=True)
     module = call.args[start + 1 :]
@@ -103,7 +103,7 @@ def _python(call: Call) -> Lines | None:
     return None
 
 
-def _perl_or_ruby(call: Call) -> None:
+def _perl_or_ruby(call: ProgramCall) -> None:
     found = options(call.args, "-e -E -I -M", attached="-i", in_order=True)
     if found.has("-i"):
         text.in_place(call, found.operands[0 if found.has("-e -E") else 1 :], found.value("-i"))
@@ -111,7 +111,7 @@ def _perl_or_ruby(call: Call) -> None:
         web.any_program(call)
 
 
-def _node(call: Call) -> None:
+def _node(call: ProgramCall) -> None:
     source = options(call.args, "-e --eval -p", in_order=True).value("-e --eval -p", "\n".join(call.stdin))
     call.write(*_NODE_WRITES.findall(source[:_LONGEST_PROGRAM]))
     _urls(call, source[:_LONGEST_PROGRAM])

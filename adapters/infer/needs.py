@@ -24,7 +24,7 @@ class Job(enum.Enum):
     INSTALL = enum.auto()
 
 
-class Budget:
+class WorkAllowance:
     def __init__(self) -> None:
         self._steps, self._deadline = MOST_STEPS, time.process_time() + MOST_SECONDS
 

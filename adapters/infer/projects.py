@@ -3,7 +3,7 @@
 import re
 
 from intentcage.adapters.infer import marks, web
-from intentcage.adapters.infer.call import Call, Lines, Tool, options, table
+from intentcage.adapters.infer.call import Lines, ProgramCall, Tool, options, table
 from intentcage.adapters.infer.needs import Job
 
 _INSTALLS = ("install", "i", "ci", "add", "remove", "rm", "uninstall", "update", "upgrade", "sync", "lock")
@@ -13,7 +13,7 @@ _PYTEST_OUTPUTS = "--junitxml --junit-xml --html --basetemp"
 def _builds(outputs: str = "") -> Tool:
     """It runs the project's own code, which may write more than the usual outputs."""
 
-    def tool(call: Call) -> None:
+    def tool(call: ProgramCall) -> None:
         call.does(Job.BUILD)
         call.is_opaque()
         call.write(*options(call.args, outputs).values(outputs))
@@ -21,14 +21,14 @@ def _builds(outputs: str = "") -> Tool:
     return tool
 
 
-def _compiler(call: Call) -> None:
+def _compiler(call: ProgramCall) -> None:
     found = options(call.args, "-o -I -L -l -D -U -W -f -m -x -std -include -isystem -MF", attached="-O -g -s")
     stems = [marks.basename(word).rpartition(".")[0] for word in found.operands]
     made = [stem + (".o" if found.has("-c") else ".s") for stem in stems] if found.has("-c -S") else ["a.out"]
     call.write(*found.values("-o") or (made if stems and not found.has("-E") else []), *found.values("-MF"))
 
 
-def _pip(call: Call) -> None:
+def _pip(call: ProgramCall) -> None:
     found = options(call.args, "-t --target -d --dest -w --wheel-dir --prefix -r -c -e -i")
     if found.operands[:1] in (["install"], ["uninstall"], ["download"], ["wheel"], ["sync"]):
         call.does(Job.INSTALL)
@@ -38,11 +38,11 @@ def _pip(call: Call) -> None:
             call.does(Job.BUILD)
 
 
-def _venv(call: Call) -> None:
+def _venv(call: ProgramCall) -> None:
     call.write(*options(call.args, "-p --python --prompt").operands or [".venv"])
 
 
-def _python_project(call: Call) -> Lines | None:
+def _python_project(call: ProgramCall) -> Lines | None:
     verb, *args = options(call.args, in_order=True).operands or [""]
     if verb == "run":
         if call.name == "uv" and "--no-sync" not in args:
@@ -60,7 +60,7 @@ def _python_project(call: Call) -> Lines | None:
     return None
 
 
-def _node_project(call: Call) -> Lines | None:
+def _node_project(call: ProgramCall) -> Lines | None:
     found = options(call.args, "--prefix -C --cwd", in_order=True)
     call = call.within(*found.values("--prefix -C --cwd"))
     verb, *args = found.operands or ["install" if call.name == "yarn" and not found.given else "help"]
@@ -83,7 +83,7 @@ def _node_project(call: Call) -> Lines | None:
 def _rewrites(endings: str, *, only_with: str = "", valued: str = "") -> Tool:
     """A formatter, which changes the files of its language in the folders that it is given."""
 
-    def tool(call: Call) -> None:
+    def tool(call: ProgramCall) -> None:
         found = options(call.args, f"--config --exclude {valued}")
         if found.has("--check --diff --check-only") or (only_with and not found.has(only_with)):
             return
@@ -94,13 +94,13 @@ def _rewrites(endings: str, *, only_with: str = "", valued: str = "") -> Tool:
     return tool
 
 
-def _ruff(call: Call) -> None:
+def _ruff(call: ProgramCall) -> None:
     call.write(call.tree.workspace + "/.ruff_cache")
     if call.args[:1] == ["format"] or "--fix" in call.args:
         call.run(["black", *call.args[call.args[0] in ("format", "check") :]])
 
 
-def _cargo_or_go(call: Call) -> None:
+def _cargo_or_go(call: ProgramCall) -> None:
     verb = "".join(options(call.args).operands[:1])
     if verb == "fmt":
         call.write(f"{marks.DEEP}/{marks.STAR}.{'go' if call.name == 'go' else 'rs'}")

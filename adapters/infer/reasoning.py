@@ -4,7 +4,7 @@ import re
 
 from intentcage.adapters.infer import marks, web
 from intentcage.adapters.infer.needs import Job
-from intentcage.adapters.infer.tree import Tree
+from intentcage.adapters.infer.tree import WorkspaceView
 from intentcage.client import Intent, IntentcageError
 from intentcage.protocol.messages import MOST_INTENTS
 
@@ -45,7 +45,7 @@ def why(reasoning: str) -> str | None:
     return sentences[-1][:_LONGEST_WHY] if sentences else None
 
 
-def read_prose(reasoning: str, tree: Tree, cwd: str) -> None:
+def read_prose(reasoning: str, tree: WorkspaceView, cwd: str) -> None:
     """A path counts after a verb of writing, and a URL after one of fetching, unless the clause denies it."""
     for clause in _CLAUSE_END.split(re.sub(r"(?s)```.*?```", "\n", reasoning[-_PROSE_READ:])):
         writing = fetching = wrote = False

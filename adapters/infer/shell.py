@@ -8,10 +8,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from tree_sitter import Node
 
 from intentcage.adapters.infer import files, find, git, inline, marks, projects, syntax, text, web, wrappers
-from intentcage.adapters.infer.call import Call, Lines, options, unknown
+from intentcage.adapters.infer.call import Lines, ProgramCall, options, unknown
 from intentcage.adapters.infer.needs import LONGEST_PATH, Spent
-from intentcage.adapters.infer.tree import HOME, Tree
-from intentcage.adapters.infer.words import Words
+from intentcage.adapters.infer.tree import HOME, WorkspaceView
+from intentcage.adapters.infer.words import ShellState
 
 TOOLS = text.TOOLS | files.TOOLS | wrappers.TOOLS | find.TOOLS | git.TOOLS | projects.TOOLS | web.TOOLS | inline.TOOLS
 
@@ -22,9 +22,9 @@ _REDIRECTS = ("file_redirect", "heredoc_redirect", "herestring_redirect")
 class Shell:
     """Every branch counts as taken."""
 
-    def __init__(self, tree: Tree, cwd: str, env: Mapping[str, str]) -> None:
+    def __init__(self, tree: WorkspaceView, cwd: str, env: Mapping[str, str]) -> None:
         self.tree = tree
-        self.words = Words(tree, cwd, self._subshell)
+        self.words = ShellState(tree, cwd, self._subshell)
         self.words.variables |= {name: [marks.unmarked(value)] for name, value in env.items()}
         self._functions: dict[str, Node] = {}
         self._folders: list[str] = []
@@ -34,7 +34,7 @@ class Shell:
         if not argv:
             return []
         name = marks.basename(argv[0])
-        call = Call(name, list(argv[1:]), cwd, stdin, self.tree, self)
+        call = ProgramCall(name, list(argv[1:]), cwd, stdin, self.tree, self)
         with self._deeper(len(argv) + len(stdin) // 10 + sum(map(len, argv)) // 500), self._apart():
             self.words.variables |= {key: [value] for key, value in (env or {}).items()}
             for word in call.args:

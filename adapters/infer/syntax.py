@@ -7,7 +7,7 @@ import tree_sitter
 import tree_sitter_bash
 from tree_sitter import Node
 
-from intentcage.adapters.infer.needs import Budget
+from intentcage.adapters.infer.needs import WorkAllowance
 
 # The grammar reads neither `<>` nor a pipe after `<<END >file`. It does read these, which need the same rights.
 _READ_AND_WRITE = re.compile(r"(?<=[\s\d])<>(?=\s*[\w./])")
@@ -23,7 +23,7 @@ def _bash() -> tree_sitter.Language:
     return tree_sitter.Language(tree_sitter_bash.language())
 
 
-def parse(script: str, budget: Budget) -> Node:
+def parse(script: str, budget: WorkAllowance) -> Node:
     script = _DOCUMENT_THEN_FILE.sub(r"\2 \1", _READ_AND_WRITE.sub(">>", script))
     source = _NOT_ASCII.sub(lambda match: f"\x01{ord(match[0]):x}\x01", script).encode()
     budget.spend(1 + len(source) // 200)

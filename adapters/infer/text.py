@@ -3,7 +3,7 @@
 import re
 
 from intentcage.adapters.infer import marks, words
-from intentcage.adapters.infer.call import Call, Lines, Tool, options, table
+from intentcage.adapters.infer.call import Lines, ProgramCall, Tool, options, table
 from intentcage.adapters.infer.marks import DEEP, STAR, UNKNOWN
 from intentcage.adapters.infer.needs import MOST_WORDS
 from intentcage.adapters.infer.tree import TooMany
@@ -17,13 +17,13 @@ _AWK_WRITES = re.compile(r'\bprintf?\b[^;{}>\n]{0,400}>>?\s*\(?((?:"[^"\n]*"|[^;
 _AWK_RUNS = re.compile(r'\bsystem\s*\(((?:"(?:\\.|[^"\\])*"|[^)"]){1,2000})\)')
 
 
-def _echo(call: Call) -> Lines:
+def _echo(call: ProgramCall) -> Lines:
     flags = [word for word in call.args[:2] if re.fullmatch("-[neE]+", word)]
     text = " ".join(call.args[len(flags) :])
     return (words.unescaped(text) if "e" in "".join(flags) else text).split("\n")
 
 
-def _printf(call: Call) -> Lines:
+def _printf(call: ProgramCall) -> Lines:
     form, *values = call.args or [""]
     first, *rest = re.split(r"(%[-\d.]{0,8}[a-z])", words.unescaped(form))
     text = ""
@@ -37,17 +37,17 @@ def _printf(call: Call) -> Lines:
     return text.removesuffix("\n").split("\n")
 
 
-def _date(call: Call) -> Lines:
+def _date(call: ProgramCall) -> Lines:
     form = next((word[1:] for word in call.args if word.startswith("+")), "%c")
     return [re.sub(r"%[-_^:]?.", lambda match: UNKNOWN if match[0][-1] in "Dx" else STAR, form)]
 
 
-def _seq(call: Call) -> Lines:
+def _seq(call: ProgramCall) -> Lines:
     plain = 0 < len(call.args) < 3 and all(re.fullmatch("[1-9][0-9]{0,8}|0", word) for word in call.args)
     return words.sequence(*["1", *call.args][-2:]) if plain else [STAR]
 
 
-def _basename(call: Call) -> Lines:
+def _basename(call: ProgramCall) -> Lines:
     found = options(call.args, "-s --suffix")
     if found.given:
         return [marks.basename(word).removesuffix(found.value("-s --suffix")) for word in found.operands]
@@ -55,7 +55,7 @@ def _basename(call: Call) -> Lines:
     return [marks.basename(word).removesuffix(suffix)]
 
 
-def _ls(call: Call) -> Lines | None:
+def _ls(call: ProgramCall) -> Lines | None:
     found = options(call.args, "-I --ignore -w")
     if found.has("-l -R -s -i -g -o"):
         return None
@@ -75,7 +75,7 @@ def _ls(call: Call) -> Lines | None:
 def _selects(valued: str, outputs: str = "") -> Tool:
     """A tool that prints some of the lines that it reads."""
 
-    def tool(call: Call) -> Lines | None:
+    def tool(call: ProgramCall) -> Lines | None:
         found = options(call.args, f"{valued} {outputs}")
         call.write(*found.values(outputs))
         return None if found.operands else call.stdin
@@ -83,13 +83,13 @@ def _selects(valued: str, outputs: str = "") -> Tool:
     return tool
 
 
-def _uniq(call: Call) -> Lines | None:
+def _uniq(call: ProgramCall) -> Lines | None:
     found = options(call.args, "-f -s -w")
     call.write(*found.operands[1:2])
     return None if found.operands or found.has("-c") else call.stdin
 
 
-def _grep(call: Call) -> Lines | None:
+def _grep(call: ProgramCall) -> Lines | None:
     found = options(call.args, "-e -f -m -A -B -C -g -t --include --exclude --exclude-dir --regexp --glob")
     places = found.operands[0 if found.has("-e -f --regexp") else 1 :]
     recursive = call.name == "rg" or found.has("-r -R --recursive")
@@ -105,7 +105,7 @@ def _grep(call: Call) -> Lines | None:
     return lines
 
 
-def _sed(call: Call) -> None:
+def _sed(call: ProgramCall) -> None:
     found = options(call.args, "-e -f -l --expression --file", attached="-i")
     count = 0 if found.has("-e -f --expression --file") else 1
     for script in found.values("-e --expression") + found.operands[:count]:
@@ -114,7 +114,7 @@ def _sed(call: Call) -> None:
         in_place(call, found.operands[count:], found.value("-i --in-place"), follow=found.has("--follow-symlinks"))
 
 
-def in_place(call: Call, files: list[str], suffix: str, *, follow: bool = False) -> None:
+def in_place(call: ProgramCall, files: list[str], suffix: str, *, follow: bool = False) -> None:
     """A backup is named too, since a lease covers only a new one, and only with a usual ending."""
     call.write(*files, *(file + suffix for file in files if suffix), follow=follow)
 
@@ -125,7 +125,7 @@ def _joined(expression: str, unknown: str) -> str:
     return "".join(unknown if variable else words.unescaped(string) for string, variable in parts)
 
 
-def _awk(call: Call) -> None:
+def _awk(call: ProgramCall) -> None:
     found = options(call.args, "-F -v -f -i")
     program, *files = ["", *found.operands] if found.has("-f") else found.operands or [""]
     if found.value("-i") == "inplace":

@@ -7,7 +7,7 @@ import stat
 from collections.abc import Callable, Iterator
 
 from intentcage.adapters.infer import marks
-from intentcage.adapters.infer.needs import LONGEST_PATH, MOST_WORDS, Budget, Needs
+from intentcage.adapters.infer.needs import LONGEST_PATH, MOST_WORDS, Needs, WorkAllowance
 
 HOME = "/dev/home"  # stands for the sandbox's own home, which needs no lease
 _OWN = ("/tmp", "/var/tmp", "/dev", "/proc", "/usr", "/bin", "/sbin", "/lib")  # the floor has all there is of these
@@ -19,8 +19,8 @@ class TooMany(Exception):
     """There are more names than are worth listing, so a pattern must do."""
 
 
-class Tree:
-    def __init__(self, workspace: str, needs: Needs, budget: Budget) -> None:
+class WorkspaceView:
+    def __init__(self, workspace: str, needs: Needs, budget: WorkAllowance) -> None:
         self.workspace, self.needs, self.budget = workspace, needs, budget
 
     def holds(self, path: str) -> bool:

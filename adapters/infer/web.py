@@ -4,7 +4,7 @@ import re
 import urllib.parse
 
 from intentcage.adapters.infer import marks
-from intentcage.adapters.infer.call import Call, options, table
+from intentcage.adapters.infer.call import ProgramCall, options, table
 from intentcage.adapters.infer.needs import MOST_HOSTS, Needs
 
 URL = re.compile(r"\b(?:https?|wss?)://[^\s'\"`<>)]{1,2048}")
@@ -32,13 +32,13 @@ def reach(needs: Needs, url: str) -> None:
         needs.hosts[host, port] = None
 
 
-def reach_urls(call: Call) -> None:
+def reach_urls(call: ProgramCall) -> None:
     for word in call.args:
         if match := re.match(r"(?:--[\w-]+=|[\w.-]+ ?@ ?)?((?:git\+)?(?:https?|wss?)://.*)", word):
             reach(call.tree.needs, match[1])
 
 
-def any_program(call: Call) -> None:
+def any_program(call: ProgramCall) -> None:
     """Of a program that no table has, only its URLs and an option that is plainly an output are believed."""
     call.is_opaque()
     reach_urls(call)
@@ -46,7 +46,7 @@ def any_program(call: Call) -> None:
     call.write(*options(call.args, outputs).values(outputs))
 
 
-def _fetched(call: Call, words: list[str]) -> list[str]:
+def _fetched(call: ProgramCall, words: list[str]) -> list[str]:
     """Returns the names that the URLs end in."""
     urls = [word if "://" in word else "http://" + word for word in words if "://" in word or re.search("[.:]", word)]
     for url in urls:
@@ -54,14 +54,14 @@ def _fetched(call: Call, words: list[str]) -> list[str]:
     return [marks.basename(re.split("[?#]", url)[0].partition("://")[2].partition("/")[2]) for url in urls]
 
 
-def _curl(call: Call) -> None:
+def _curl(call: ProgramCall) -> None:
     found = options(call.args, f"{_CURL_OUTPUTS} {_CURL_VALUED}")
     names = _fetched(call, found.operands + found.values("--url"))
     inside = call.within(*found.values("--output-dir"))
     inside.write(*found.values(_CURL_OUTPUTS), *(names if found.has("-O --remote-name --remote-name-all") else ()))
 
 
-def _wget(call: Call) -> None:
+def _wget(call: ProgramCall) -> None:
     found = options(call.args, _WGET_VALUED)
     names = [name or "index.html" for name in _fetched(call, found.operands)]
     call.write(*found.values("-O --output-document -o --output-file -a"))

@@ -10,7 +10,7 @@ from intentcage.adapters.infer import marks, syntax
 from intentcage.adapters.infer.call import Lines
 from intentcage.adapters.infer.marks import STAR, UNKNOWN
 from intentcage.adapters.infer.needs import LONGEST_PATH, MOST_WORDS
-from intentcage.adapters.infer.tree import HOME, TooMany, Tree
+from intentcage.adapters.infer.tree import HOME, TooMany, WorkspaceView
 
 # Until a word is finished, the characters that no quote protects are kept apart from those that one does.
 _SPECIAL = "*?[]{},"
@@ -61,10 +61,10 @@ def _operated(value: str, operator: str, operand: str) -> str:
     return value if operator[-1] == "?" else UNKNOWN
 
 
-class Words:
+class ShellState:
     """The variables and the folder of one shell."""
 
-    def __init__(self, tree: Tree, cwd: str, substitute: Callable[[Node], Lines]) -> None:
+    def __init__(self, tree: WorkspaceView, cwd: str, substitute: Callable[[Node], Lines]) -> None:
         self.tree, self.cwd, self._substitute = tree, cwd, substitute
         self.variables: dict[str, list[str]] = {"HOME": [HOME], "TMPDIR": ["/tmp"]}
         self.variables |= {name: [STAR] for name in _SET_BY_THE_SHELL}

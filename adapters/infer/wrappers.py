@@ -3,13 +3,13 @@
 import re
 
 from intentcage.adapters.infer import marks
-from intentcage.adapters.infer.call import Call, Lines, Tool, options, table, unknown
+from intentcage.adapters.infer.call import Lines, ProgramCall, Tool, options, table, unknown
 
 
 def _prefix(valued: str = "", *, operands: int = 0, outputs: str = "") -> Tool:
     """A program whose own options and first `operands` are followed by a command line."""
 
-    def tool(call: Call) -> Lines:
+    def tool(call: ProgramCall) -> Lines:
         found = options(call.args, f"{valued} {outputs}", in_order=True)
         call.write(*found.values(outputs))
         return call.run(found.operands[operands:])
@@ -17,7 +17,7 @@ def _prefix(valued: str = "", *, operands: int = 0, outputs: str = "") -> Tool:
     return tool
 
 
-def _env(call: Call) -> Lines:
+def _env(call: ProgramCall) -> Lines:
     found = options(call.args, "-u --unset -C --chdir", in_order=True)
     start = next((n for n, word in enumerate(found.operands) if not re.match(r"\w+=|-$", word)), len(found.operands))
     call, argv = call.within(*found.values("-C --chdir")), found.operands[start:]
@@ -25,18 +25,18 @@ def _env(call: Call) -> Lines:
     return call.reader.program(argv, call.cwd, call.stdin, {name: value for name, _, value in settings})
 
 
-def _command(call: Call) -> Lines | None:
+def _command(call: ProgramCall) -> Lines | None:
     found = options(call.args, in_order=True)
     return None if found.has("-v -V") else call.run(found.operands)
 
 
-def _flock(call: Call) -> Lines:
+def _flock(call: ProgramCall) -> Lines:
     lock, *argv = options(call.args, "-w -E --timeout", in_order=True).operands or [""]
     call.write(*[lock] * bool(argv))
     return call.script(argv[-1]) if argv[:1] == ["-c"] else call.run(argv)
 
 
-def _shell(call: Call) -> Lines | None:
+def _shell(call: ProgramCall) -> Lines | None:
     found = options(call.args, "-o -O --rcfile", in_order=True)
     if found.has("-c") and found.operands:
         return call.script(found.operands[0], found.operands[1:])
@@ -46,7 +46,7 @@ def _shell(call: Call) -> Lines | None:
     return call.reader.script("\n".join(call.stdin), ["sh", *found.operands], call.cwd, unknown())
 
 
-def _xargs(call: Call) -> Lines:
+def _xargs(call: ProgramCall) -> Lines:
     valued = "-I -n -L -P -s -d -E -a --max-args --max-procs --delimiter --arg-file"
     found = options(call.args, valued, attached="-i -l -e", in_order=True)
     argv = found.operands or ["echo"]
@@ -62,12 +62,12 @@ def _xargs(call: Call) -> Lines:
     return [line for batch in batches for line in call.run(argv + batch, unknown())]
 
 
-def filled(call: Call, argv: list[str], hole: str, item: str) -> list[str]:
+def filled(call: ProgramCall, argv: list[str], hole: str, item: str) -> list[str]:
     call.tree.budget.spend(sum(len(word) + word.count(hole) * len(item) for word in argv) // 100)
     return [word.replace(hole, item) for word in argv]
 
 
-def _parallel(call: Call) -> None:
+def _parallel(call: ProgramCall) -> None:
     argv = options(call.args, "-j --jobs -n -N", in_order=True).operands
     split = argv.index(":::") if ":::" in argv else len(argv)
     script = " ".join(argv[:split])

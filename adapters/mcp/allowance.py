@@ -31,7 +31,7 @@ class Right(enum.StrEnum):
 _SAID = {Right.WRITE: "read-only, so it cannot write", Right.NETWORK: "closed-world, so it has no network"}
 
 
-class Grant(msgspec.Struct, frozen=True):
+class HeldIntent(msgspec.Struct, frozen=True):
     intents: list[Intent]
     rights: frozenset[tuple[str, Right]]
     """Each with the intent that gives it, to compare one call with another."""
@@ -115,7 +115,7 @@ class Allowance:
         """The operator's names of tools that the server has not listed."""
         return sorted({tool for tool, _ in self._listed if tool is not None and not self.knows(tool)})
 
-    def grant(self, tool: str, arguments: Mapping[str, object], rules: RulesInForce) -> Grant:
+    def grant(self, tool: str, arguments: Mapping[str, object], rules: RulesInForce) -> HeldIntent:
         """A tool that was never listed has said nothing of itself, and gets nothing."""
         known, intents, rights = {rule.name: rule for rule in rules.intents}, [], set[tuple[str, Right]]()
         for intent in [intent for name, intent in self._listed if name in (None, tool) and self.knows(tool)]:
@@ -129,7 +129,7 @@ class Allowance:
             if without := sorted({*self._without[tool], *params.get("without", ())}):
                 params["without"] = without
             intents.append(Intent(intent.name, why=intent.why or f"a call of the tool {tool}", **params))
-        return Grant(intents, frozenset(rights))
+        return HeldIntent(intents, frozenset(rights))
 
     def advice(self, tool: str, rules: RulesInForce) -> wording.Advice:
         def advise(intent: Intent) -> str:

@@ -9,9 +9,9 @@ import trio
 from intentcage.adapters import wording
 from intentcage.adapters.intents import BadRequest
 from intentcage.adapters.mcp import framing, results
-from intentcage.adapters.mcp.allowance import Allowance, Grant, Right, Tool
+from intentcage.adapters.mcp.allowance import Allowance, HeldIntent, Right, Tool
 from intentcage.adapters.mcp.framing import Id, Message, Say
-from intentcage.adapters.mcp.wrapped import Reply, Wrapped
+from intentcage.adapters.mcp.wrapped import AwaitedReply, Wrapped
 from intentcage.client import AsyncClient, AsyncLease, IntentcageError, IntentRefused, Result
 
 MOST_CALLS = 64
@@ -189,13 +189,13 @@ class Wrapper:
             notes.append(wording.notes(ran, server.box.workspace, advise, server.secrets))
         return results.with_notes(reply, "\n".join(filter(None, notes)))
 
-    def _must_restart(self, grant: Grant) -> bool:
+    def _must_restart(self, grant: HeldIntent) -> bool:
         wider = any(not grant.rights <= rights for rights in self._unfinished.values())
         return wider or len(self._unfinished) > MOST_UNFINISHED
 
-    async def _forward(self, id: Id, message: Message, grant: Grant) -> Message:
+    async def _forward(self, id: Id, message: Message, grant: HeldIntent) -> Message:
         await trio.lowlevel.checkpoint()  # it may have been cancelled while a person was asked
-        self._server.send(message, reply := Reply())
+        self._server.send(message, reply := AwaitedReply())
         self._unfinished[turn := object()] = grant.rights
         if self._isolate:
             self._unfinished[None] = grant.rights  # within what was there, or the server would have been restarted

@@ -20,7 +20,7 @@ LARGEST_BACKLOG = 4 * framing.LONGEST_MESSAGE
 Handler = Callable[[Message], Awaitable[None]]
 
 
-class Reply:
+class AwaitedReply:
     """A handler that one task waits on."""
 
     def __init__(self) -> None:
@@ -83,7 +83,7 @@ class Wrapped:
         self._open.pop(id, None)
 
     async def ask(self, method: str, params: object) -> Message:
-        id, reply = next(self._own_ids), Reply()
+        id, reply = next(self._own_ids), AwaitedReply()
         self.send(Message("2.0", id, method, framing.raw(params)), reply)
         try:
             return await reply.wait()
@@ -95,7 +95,7 @@ class Wrapped:
 
     async def restart(self) -> None:
         """The new process is greeted as the client greeted the old one."""
-        id, reply = next(self._own_ids), Reply()
+        id, reply = next(self._own_ids), AwaitedReply()
         with trio.CancelScope(shield=True):
             self._scope.cancel()
             await self._stopped.wait()

@@ -5,7 +5,16 @@ from intentcage.adapters.extras import needing
 with needing("ray"):
     from intentcage.adapters.ray.link import NodeLost
     from intentcage.adapters.ray.pool import NodeState, Pool
-    from intentcage.adapters.ray.sandbox import Command, Lease, Sandbox
+    from intentcage.adapters.ray.sandbox import RemoteCommand, RemoteLease, RemoteSandbox
     from intentcage.adapters.ray.workspace import ChangesRefused, Refused
 
-__all__ = ["ChangesRefused", "Command", "Lease", "NodeLost", "NodeState", "Pool", "Refused", "Sandbox"]
+__all__ = [
+    "ChangesRefused",
+    "NodeLost",
+    "NodeState",
+    "Pool",
+    "Refused",
+    "RemoteCommand",
+    "RemoteLease",
+    "RemoteSandbox",
+]

@@ -13,8 +13,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from intentcage.adapters.ray import log
 from intentcage.adapters.ray.node import MOST_CALLS, PIECE, Actor, Failure, Node, RulesDiffer
-from intentcage.protocol import chain
 from intentcage.protocol.errors import IntentcageError
+from intentcage.protocol.log import chain
 from intentcage.protocol.words import printable
 
 P = ParamSpec("P")
@@ -45,7 +45,7 @@ def _cause(problem: RayError) -> str:
     return f"Ray cannot reach it ({type(problem).__name__})"
 
 
-class Link:
+class NodeLink:
     def __init__(self, id: str, address: str, merged: log.MergedLog | None, patience: float) -> None:
         self.id, self.name, self.address = id, id[:12], address
         self.sandboxes = 0

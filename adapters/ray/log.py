@@ -8,8 +8,8 @@ import stat
 import threading
 
 from intentcage.client.embedded import StrPath
-from intentcage.protocol import chain
 from intentcage.protocol.errors import IntentcageError
+from intentcage.protocol.log import chain
 
 _TAIL = 1 << 20
 

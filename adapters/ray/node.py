@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import msgspec
 
 from intentcage.adapters.ray.rules import gist
-from intentcage.adapters.ray.tree import Entry, Kind, Parcel, State, Tree, is_within
+from intentcage.adapters.ray.tree import FileVersion, Kind, Parcel, State, WorkspaceFolder, is_within
 from intentcage.client import Client, Command, Intent, IntentcageError, Lease, LeaseEnd, Result, Sandbox
-from intentcage.client.core import Argv, Options
+from intentcage.client.core import Argv, CommandOptions
 from intentcage.client.values import Duration
 
 PIECE = 4 << 20  # larger values would crowd a small object store
@@ -60,16 +60,16 @@ class Copy:
 
     def unpack(self) -> None:
         os.mkdir(self.root)
-        with contextlib.closing(Tree(self.root, self.max_bytes)) as tree:
+        with contextlib.closing(WorkspaceFolder(self.root, self.max_bytes)) as tree:
             for path, entry in msgspec.msgpack.decode(self.parcel, type=Parcel).entries:
                 assert entry
                 tree.write(path, entry)
         self.parcel = bytearray()
 
     def pack(self, agreed: dict[bytes, State], excluded: set[bytes]) -> None:
-        changed: list[tuple[bytes, Entry | None]] = []
+        changed: list[tuple[bytes, FileVersion | None]] = []
         unread: dict[bytes, str] = {}
-        with contextlib.closing(Tree(self.root, self.max_bytes)) as tree:
+        with contextlib.closing(WorkspaceFolder(self.root, self.max_bytes)) as tree:
             for path, entry in tree.read_all(tree.listing(excluded, unread), unread):
                 if entry.kind is not Kind.OTHER and entry.state() != agreed.pop(path, None):
                     changed.append((path, entry))
@@ -154,7 +154,7 @@ class Node:
                     stream.close()
             _remove(copy.folder)
 
-    def spawn(self, key: int, argv: Argv, options: Options) -> tuple[str, list[Granted]]:
+    def spawn(self, key: int, argv: Argv, options: CommandOptions) -> tuple[str, list[Granted]]:
         self.check()
         command = (copy := self._copy(key)).box.spawn(argv, **options)
         copy.commands[command.id] = command

@@ -9,10 +9,10 @@ from typing import Self
 import msgspec
 import ray
 
-from intentcage.adapters.ray.link import Link, NodeLost
+from intentcage.adapters.ray.link import NodeLink, NodeLost
 from intentcage.adapters.ray.log import MergedLog
-from intentcage.adapters.ray.rules import Rules
-from intentcage.adapters.ray.sandbox import Sandbox
+from intentcage.adapters.ray.rules import SiftedRules
+from intentcage.adapters.ray.sandbox import RemoteSandbox
 from intentcage.adapters.ray.workspace import Workspace
 from intentcage.client.embedded import StrPath
 from intentcage.protocol.errors import IntentcageError
@@ -63,14 +63,14 @@ class Pool:
         if not 0 < patience <= 86400:
             raise IntentcageError(f"patience= is in seconds, above 0 and at most a day, not {patience}")
         self._lock = threading.Lock()
-        self._boxes: set[Sandbox] = set()
+        self._boxes: set[RemoteSandbox] = set()
         self._closed = False
         addresses = _addresses(nodes)
         with contextlib.ExitStack() as stack:
-            self._rules = stack.enter_context(contextlib.closing(Rules(rules, log)))
+            self._rules = stack.enter_context(contextlib.closing(SiftedRules(rules, log)))
             merged = stack.enter_context(contextlib.closing(MergedLog(log))) if log else None
             self._links = [
-                stack.enter_context(contextlib.closing(Link(id, address, merged, patience)))
+                stack.enter_context(contextlib.closing(NodeLink(id, address, merged, patience)))
                 for id, address in addresses.items()
             ]
             with ThreadPoolExecutor(len(self._links)) as threads:
@@ -82,7 +82,7 @@ class Pool:
             NodeState(link.name, link.address, 0 if link.lost else link.sandboxes, link.lost) for link in self._links
         ]
 
-    def _place(self, node: str | None) -> Link:
+    def _place(self, node: str | None) -> NodeLink:
         with self._lock:
             if not (named := [link for link in self._links if node in (None, link.id, link.name, link.address)]):
                 raise IntentcageError(f"the pool has no node {node!r}")
@@ -93,7 +93,7 @@ class Pool:
             link.sandboxes += 1
             return link
 
-    def _ended(self, box: Sandbox) -> None:
+    def _ended(self, box: RemoteSandbox) -> None:
         with self._lock:
             box.link.sandboxes -= box in self._boxes
             self._boxes.discard(box)
@@ -105,7 +105,7 @@ class Pool:
         node: str | None = None,
         exclude: Iterable[StrPath] = (),
         max_bytes: int = MAX_BYTES,
-    ) -> Sandbox:
+    ) -> RemoteSandbox:
         """Around a copy of the workspace, on the node that has the fewest. `exclude` travels in neither direction."""
         if self._closed:
             raise IntentcageError("the pool is closed")
@@ -114,7 +114,7 @@ class Pool:
         while True:
             link = self._place(node)
             try:
-                self._boxes.add(box := Sandbox(link, home, packed, self._ended))
+                self._boxes.add(box := RemoteSandbox(link, home, packed, self._ended))
                 return box
             except BaseException as problem:
                 with self._lock:

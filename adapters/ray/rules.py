@@ -19,14 +19,14 @@ def gist(text: str) -> str:
     return re.sub(r"(?m)^(proxy = .*?//)[^/\n]*@", r"\1HIDDEN@", text.partition("\n")[2])
 
 
-class Rules:
+class SiftedRules:
     """An adapter imports no policy, so a child process reads the rules. It needs no daemon and no privilege."""
 
     def __init__(self, path: StrPath | None, log: StrPath | None) -> None:
         arguments = [os.fspath(path or ""), *([os.path.abspath(log)] if log else [])]
         self._lock = threading.Lock()
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "intentcage.cli.rules_sift", *arguments],
+            [sys.executable, "-P", "-m", "intentcage.cli.rules.sift", *arguments],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             start_new_session=True,  # Ctrl-C must leave it there, to judge the changes that then come back

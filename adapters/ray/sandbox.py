@@ -10,11 +10,11 @@ from typing import Any, Self, Unpack
 
 from msgspec.structs import replace
 
-from intentcage.adapters.ray.link import Link, NodeLost
+from intentcage.adapters.ray.link import NodeLink, NodeLost
 from intentcage.adapters.ray.node import PIECE, Granted, Node
 from intentcage.adapters.ray.workspace import Workspace
 from intentcage.client import Intent, IntentcageError, LeaseEnd, LeaseEnded, Result
-from intentcage.client.core import MAX_OUTPUT, Argv, Options
+from intentcage.client.core import MAX_OUTPUT, Argv, CommandOptions
 from intentcage.client.values import Duration
 
 _BUFFER = 1 << 16
@@ -27,8 +27,8 @@ def _portable(intent: Intent | str) -> Intent:
     return intent
 
 
-class Lease:
-    def __init__(self, box: "Sandbox", granted: Granted) -> None:
+class RemoteLease:
+    def __init__(self, box: "RemoteSandbox", granted: Granted) -> None:
         self._box, self.path = box, None
         self.id, self.intent, self.ttl, self.published = granted
 
@@ -49,7 +49,7 @@ class Lease:
 
 
 class _Stream(io.RawIOBase):
-    def __init__(self, box: "Sandbox", command: str, name: str) -> None:
+    def __init__(self, box: "RemoteSandbox", command: str, name: str) -> None:
         self._box, self._command, self._name = box, command, name
         self.finished = False
 
@@ -83,10 +83,10 @@ class _Stream(io.RawIOBase):
         """No call to a node from the garbage collector. The stream there is closed with its sandbox."""
 
 
-class Command:
-    def __init__(self, box: "Sandbox", id: str, leases: list[Granted]) -> None:
+class RemoteCommand:
+    def __init__(self, box: "RemoteSandbox", id: str, leases: list[Granted]) -> None:
         self._box, self.id = box, id
-        self.leases = [Lease(box, lease) for lease in leases]
+        self.leases = [RemoteLease(box, lease) for lease in leases]
         self._streams = [_Stream(box, id, name) for name in ("stdin", "stdout", "stderr")]
         self.stdin = self._streams[0]
         self.stdout, self.stderr = (_Reader(stream, _BUFFER) for stream in self._streams[1:])
@@ -137,8 +137,10 @@ class _Reader(io.BufferedReader):
         """As for the stream beneath it."""
 
 
-class Sandbox:
-    def __init__(self, link: Link, home: Workspace, packed: bytes, closed: "Callable[[Sandbox], None]") -> None:
+class RemoteSandbox:
+    def __init__(
+        self, link: NodeLink, home: Workspace, packed: bytes, closed: "Callable[[RemoteSandbox], None]"
+    ) -> None:
         self.link, self._home, self._closed = link, home, closed
         self.node, self.home = link.name, os.fsdecode(home.path)
         self.withheld = {os.fsdecode(path): why for path, why in sorted(home.withheld.items())}
@@ -154,7 +156,7 @@ class Sandbox:
             link.call(Node.forget, self.key)
             raise
 
-    def spawn(self, argv: Argv, **options: Unpack[Options]) -> Command:
+    def spawn(self, argv: Argv, **options: Unpack[CommandOptions]) -> RemoteCommand:
         if options.get("taps"):
             raise IntentcageError("taps cannot cross machines. Use spawn, and read the command's stdout.")
         intents = options.get("intents") or ()
@@ -163,10 +165,15 @@ class Sandbox:
         if (cwd := options.get("cwd")) and (os.fsdecode(cwd) + "/").startswith(self.home + "/"):
             options["cwd"] = os.path.relpath(cwd, self.home)
         words = argv if isinstance(argv, str | bytes) else [os.fsdecode(word) for word in argv]
-        return Command(self, *self.link.call(Node.spawn, self.key, words, options))
+        return RemoteCommand(self, *self.link.call(Node.spawn, self.key, words, options))
 
     def run(
-        self, argv: Argv, *, input: bytes | str | None = None, max_output: int = MAX_OUTPUT, **options: Unpack[Options]
+        self,
+        argv: Argv,
+        *,
+        input: bytes | str | None = None,
+        max_output: int = MAX_OUTPUT,
+        **options: Unpack[CommandOptions],
     ) -> Result:
         """Run a command to its end. Its changes stay on the node until `bring_back` or `close`."""
         command = self.spawn(argv, **options)
@@ -175,10 +182,12 @@ class Sandbox:
             self.link.call(Node.drop, self.key, command.id)
         return result
 
-    def declare(self, intent: Intent | str, command: Command | None = None) -> Lease:
+    def declare(self, intent: Intent | str, command: RemoteCommand | None = None) -> RemoteLease:
         if command and command._box is not self:
             raise IntentcageError("the command belongs to another sandbox")
-        return Lease(self, self.link.call(Node.declare, self.key, _portable(intent), command.id if command else None))
+        return RemoteLease(
+            self, self.link.call(Node.declare, self.key, _portable(intent), command.id if command else None)
+        )
 
     def label(self, *labels: str, why: str | None = None) -> None:
         self.link.call(Node.label, self.key, labels, why)

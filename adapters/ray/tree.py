@@ -33,7 +33,7 @@ State = tuple[Kind, int, bytes]
 """What two equal entries share: the kind, the mode and a digest."""
 
 
-class Entry(msgspec.Struct, frozen=True, array_like=True):
+class FileVersion(msgspec.Struct, frozen=True, array_like=True):
     kind: Kind
     mode: int = 0
     content: bytes = b""  # of a link, its target
@@ -51,7 +51,7 @@ class Entry(msgspec.Struct, frozen=True, array_like=True):
 class Parcel(msgspec.Struct, frozen=True):
     """What crosses between machines. An entry of None was removed."""
 
-    entries: list[tuple[bytes, Entry | None]]
+    entries: list[tuple[bytes, FileVersion | None]]
     unread: list[tuple[bytes, str]] = []
 
 
@@ -69,7 +69,7 @@ def is_within(path: bytes, places: Collection[bytes]) -> bool:
     return bool(path)
 
 
-class Tree:
+class WorkspaceFolder:
     """Paths are relative to its root."""
 
     def __init__(self, root: bytes, max_bytes: int) -> None:
@@ -113,7 +113,7 @@ class Tree:
                 unread[folder] = f"it cannot be read: {problem.strerror}"
         return found
 
-    def read(self, path: bytes, room: int | None = None) -> Entry | None:
+    def read(self, path: bytes, room: int | None = None) -> FileVersion | None:
         room = self._max_bytes if room is None else room
         parent, _, name = path.rpartition(b"/")
         try:
@@ -122,19 +122,19 @@ class Tree:
                 kind = _KINDS.get(stat.S_IFMT(status.st_mode), Kind.OTHER)
                 if kind is not Kind.FILE:
                     target = os.readlink(name, dir_fd=folder) if kind is Kind.LINK else b""
-                    return Entry(kind, status.st_mode, target)
+                    return FileVersion(kind, status.st_mode, target)
                 fd = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY, dir_fd=folder)
         except (FileNotFoundError, NotADirectoryError):  # the second also where a link is in a folder's place
             return None
         with open(fd, "rb") as file:
             if not stat.S_ISREG((status := os.fstat(fd)).st_mode):
-                return Entry(Kind.OTHER)
+                return FileVersion(Kind.OTHER)
             if status.st_size > room:
                 limit = f"{self._max_bytes:,} bytes, counting {shown(path)}"
                 raise TooLarge(f"the workspace has more than {limit}. Use exclude=, or raise max_bytes=.")
-            return Entry(kind, status.st_mode, file.read(status.st_size), status.st_mtime_ns)
+            return FileVersion(kind, status.st_mode, file.read(status.st_size), status.st_mtime_ns)
 
-    def read_all(self, paths: Collection[bytes], unread: dict[bytes, str]) -> Iterator[tuple[bytes, Entry]]:
+    def read_all(self, paths: Collection[bytes], unread: dict[bytes, str]) -> Iterator[tuple[bytes, FileVersion]]:
         room = self._max_bytes
         for path in paths:
             try:
@@ -149,7 +149,7 @@ class Tree:
         with self._folder(parent) as folder:
             (os.rmdir if kind is Kind.FOLDER else os.unlink)(name, dir_fd=folder)
 
-    def write(self, path: bytes, entry: Entry) -> None:
+    def write(self, path: bytes, entry: FileVersion) -> None:
         """A file or a link takes its place in one step. What root writes keeps its owner, or gets its folder's."""
         parent, _, name = path.rpartition(b"/")
         with self._folder(parent) as folder:
@@ -171,7 +171,7 @@ class Tree:
                 raise
 
 
-def _write_folder(parent: int, name: bytes, entry: Entry, owner: tuple[int, int]) -> None:
+def _write_folder(parent: int, name: bytes, entry: FileVersion, owner: tuple[int, int]) -> None:
     with contextlib.suppress(FileExistsError):
         os.mkdir(name, 0o700, dir_fd=parent)
     fd = os.open(name, _FOLDER, dir_fd=parent)
@@ -182,7 +182,7 @@ def _write_folder(parent: int, name: bytes, entry: Entry, owner: tuple[int, int]
         os.close(fd)
 
 
-def _create(folder: int, name: str, entry: Entry, owner: tuple[int, int]) -> None:
+def _create(folder: int, name: str, entry: FileVersion, owner: tuple[int, int]) -> None:
     if entry.kind is Kind.LINK:
         if b"\0" in entry.content:
             raise OSError(errno.EINVAL, "its target has a NUL byte")

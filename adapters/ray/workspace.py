@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 
 import msgspec
 
-from intentcage.adapters.ray.rules import Rules
-from intentcage.adapters.ray.tree import Entry, Kind, Parcel, State, TooLarge, Tree, is_within, shown
+from intentcage.adapters.ray.rules import SiftedRules
+from intentcage.adapters.ray.tree import FileVersion, Kind, Parcel, State, TooLarge, WorkspaceFolder, is_within, shown
 from intentcage.client.embedded import StrPath
 from intentcage.protocol.errors import IntentcageError
 
@@ -44,7 +44,7 @@ def _is_inside(path: bytes) -> bool:
 
 
 class Workspace:
-    def __init__(self, path: StrPath, rules: Rules, exclude: Iterable[StrPath], max_bytes: int) -> None:
+    def __init__(self, path: StrPath, rules: SiftedRules, exclude: Iterable[StrPath], max_bytes: int) -> None:
         if "\0" in os.fsdecode(path):
             raise IntentcageError("the workspace has a NUL byte")
         self.path, self._rules, self.max_bytes = os.path.realpath(os.fsencode(path)), rules, max_bytes
@@ -57,9 +57,9 @@ class Workspace:
         """What both sides had when they last agreed."""
 
     @contextlib.contextmanager
-    def _opened(self) -> Iterator[Tree]:
+    def _opened(self) -> Iterator[WorkspaceFolder]:
         try:
-            with contextlib.closing(Tree(self.path, self.max_bytes)) as tree:
+            with contextlib.closing(WorkspaceFolder(self.path, self.max_bytes)) as tree:
                 yield tree
         except OSError as problem:
             raise IntentcageError(f"cannot use the workspace {shown(self.path)}: {problem.strerror}") from None
@@ -99,7 +99,7 @@ class Workspace:
             raise ChangesRefused([Refused(os.fsdecode(p), refused[p], files.get(p)) for p in sorted(refused)], brought)
         return brought
 
-    def _forbidden(self, changes: dict[bytes, Entry | None]) -> dict[bytes, str]:
+    def _forbidden(self, changes: dict[bytes, FileVersion | None]) -> dict[bytes, str]:
         """The node has judged these by its own paths. Absolute patterns and the pool's own files lie at home."""
         asked = [(path, self.agreed[path][0], False) for path in changes if path in self.agreed]
         for path, entry in changes.items():
@@ -109,7 +109,9 @@ class Workspace:
                 asked.append((path, entry.kind, new))
         return {path: f"{rule} forbids it" for path, rule in self._rules.forbidden(self.path, "write", asked).items()}
 
-    def _apply(self, tree: Tree, changes: dict[bytes, Entry | None], refused: dict[bytes, str]) -> list[str]:
+    def _apply(
+        self, tree: WorkspaceFolder, changes: dict[bytes, FileVersion | None], refused: dict[bytes, str]
+    ) -> list[str]:
         """Removals go first and from the inside out, so that a folder and a file can trade places."""
         removed = sorted((path for path in changes if changes[path] is None), reverse=True)
         brought = []
@@ -128,7 +130,7 @@ class Workspace:
                 refused[path] = "at home it holds something that the node never had" if kept else str(problem.strerror)
         return sorted(brought)
 
-    def _put(self, tree: Tree, path: bytes, entry: Entry | None) -> bool:
+    def _put(self, tree: WorkspaceFolder, path: bytes, entry: FileVersion | None) -> bool:
         present = tree.read(path)
         now, wanted = present and present.state(), entry and entry.state()
         if now != wanted:

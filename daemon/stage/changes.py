@@ -8,7 +8,7 @@ from typing import NamedTuple
 from intentcage.daemon.stage import copies
 from intentcage.daemon.stage.baseline import Baseline, Seen, still_is
 from intentcage.daemon.stage.copies import safe_mode
-from intentcage.daemon.stage.layer import Entry
+from intentcage.daemon.stage.layer import OverlayEntry
 from intentcage.daemon.stage.tree import TOP, Tree, is_folder
 from intentcage.protocol import stage as messages
 from intentcage.protocol.stage import ChangeKind
@@ -16,7 +16,7 @@ from intentcage.protocol.stage import ChangeKind
 WHILE_FILLING = stat.S_IRWXU  # what a folder's mode has in addition until apply has filled it
 
 
-class Change(NamedTuple):
+class StagedChange(NamedTuple):
     path: bytes
     kind: ChangeKind
     host: os.stat_result | None
@@ -63,13 +63,13 @@ def _left_alone(base: Seen | None, host: os.stat_result | None, staged: os.stat_
 class Comparison:
     """`changes` has each folder before what is in it. Where stage and host are equal, the baseline moves up to them."""
 
-    def __init__(self, top: Entry, upper: Tree, workspace: Tree, baseline: Baseline) -> None:
+    def __init__(self, top: OverlayEntry, upper: Tree, workspace: Tree, baseline: Baseline) -> None:
         self._upper, self._workspace, self._baseline = upper, workspace, baseline
         self.top = top
-        self.changes: list[Change] = []
+        self.changes: list[StagedChange] = []
         self._visit(TOP, top)
 
-    def _visit(self, path: bytes, entry: Entry | None) -> None:
+    def _visit(self, path: bytes, entry: OverlayEntry | None) -> None:
         if entry and entry.is_hosts(path):
             return
         try:
@@ -81,18 +81,18 @@ class Comparison:
             change = self._judge(path, entry, host, staged)
         except OSError as problem:
             reason = f"it cannot be compared: {problem.strerror}"
-            self.changes.append(Change(path, ChangeKind.MODIFIED, None, None, conflict=reason, unreadable=True))
+            self.changes.append(StagedChange(path, ChangeKind.MODIFIED, None, None, conflict=reason, unreadable=True))
             return
         first = len(self.changes)
         for name in sorted(names):
             self._visit(os.path.join(path, name), entry.child(name) if entry and is_folder(staged) else None)
         if not change and is_folder(staged) and not is_folder(host) and self.changes[first:]:
             conflict = _conflict(self._baseline.files.get(path), host, staged)
-            change = Change(path, ChangeKind.MODIFIED, host, staged, conflict=conflict)
+            change = StagedChange(path, ChangeKind.MODIFIED, host, staged, conflict=conflict)
         if change:
             self.changes.insert(first, change)
 
-    def _names(self, path: bytes, folder: Entry | None) -> set[bytes]:
+    def _names(self, path: bytes, folder: OverlayEntry | None) -> set[bytes]:
         """Those beneath a path at which the stage may differ."""
         if folder and folder.below == path:
             return set(folder.names)
@@ -101,8 +101,8 @@ class Comparison:
         return names.union(self._baseline.names.get(path, ()), folder.names if folder else ())
 
     def _judge(
-        self, path: bytes, entry: Entry | None, host: os.stat_result | None, staged: os.stat_result | None
-    ) -> Change | None:
+        self, path: bytes, entry: OverlayEntry | None, host: os.stat_result | None, staged: os.stat_result | None
+    ) -> StagedChange | None:
         base = self._baseline.files.get(path)
         if (not host and not staged) or (host and staged and entry and self._is_equal(path, entry)):
             self._baseline.agree(path, host, staged)
@@ -111,9 +111,9 @@ class Comparison:
             return None
         kind = ChangeKind.DELETED if not staged else ChangeKind.MODIFIED if base else ChangeKind.ADDED
         moved_from = entry.path if staged and entry and not entry.status else None
-        return Change(path, kind, host, staged, moved_from, _conflict(base, host, staged))
+        return StagedChange(path, kind, host, staged, moved_from, _conflict(base, host, staged))
 
-    def _is_equal(self, path: bytes, entry: Entry) -> bool:
+    def _is_equal(self, path: bytes, entry: OverlayEntry) -> bool:
         tree = self._upper if entry.status else self._workspace
         with contextlib.suppress(PermissionError), self._workspace.open(path) as host, tree.open(entry.path) as staged:
             return copies.are_equal(staged, host)

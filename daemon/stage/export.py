@@ -11,7 +11,7 @@ import stat
 from collections.abc import Callable, Collection, Iterable
 
 from intentcage.daemon.stage import copies
-from intentcage.daemon.stage.changes import WHILE_FILLING, Change
+from intentcage.daemon.stage.changes import WHILE_FILLING, StagedChange
 from intentcage.daemon.stage.tree import Tree, is_folder, lineage
 from intentcage.kernel import files
 from intentcage.protocol.words import printable
@@ -30,7 +30,7 @@ class _Refused(Exception):
     pass
 
 
-def chosen(changes: Iterable[Change], paths: Collection[bytes]) -> list[Change]:
+def chosen(changes: Iterable[StagedChange], paths: Collection[bytes]) -> list[StagedChange]:
     """The changes at or beneath these paths, and the new folders above them."""
     changes = list(changes)
     named = {change.path for change in changes if any(above in paths for above in lineage(change.path))}
@@ -47,7 +47,7 @@ class Export:
         self._folders: dict[bytes, int] = {}  # the inodes whose modes are ours to set
         self.refused: dict[bytes, str] = {}
 
-    def run(self, changes: list[Change], *, force: bool) -> None:
+    def run(self, changes: list[StagedChange], *, force: bool) -> None:
         for change in changes:
             if change.conflict and (change.unreadable or not force):
                 self.refused[change.path] = change.conflict
@@ -71,7 +71,7 @@ class Export:
         self._each(self._set_mode, reversed(folders))
         self._flush({os.path.dirname(change.path) for change in changes})
 
-    def _each(self, step: Callable[[Change], None], changes: Iterable[Change]) -> None:
+    def _each(self, step: Callable[[StagedChange], None], changes: Iterable[StagedChange]) -> None:
         for change in changes:
             try:
                 if change.path not in self.refused:
@@ -85,7 +85,7 @@ class Export:
                         cause = "a folder above it was refused"
                 self.refused[change.path] = cause
 
-    def _keep_moved(self, written: list[Change], waiting: list[Change]) -> None:
+    def _keep_moved(self, written: list[StagedChange], waiting: list[StagedChange]) -> None:
         """A host's file stays until it has its new name. A stage notes no move, but a move keeps size and time."""
         refused = [change for change in written if change.path in self.refused]
         moved = {_mark(change.staged): change.path for change in refused if _mark(change.staged) != _mark(change.host)}
@@ -94,12 +94,12 @@ class Export:
                 new = printable(os.fsdecode(moved[mark]))
                 self.refused.setdefault(change.path, f"it was moved to {new}, which was refused")
 
-    def _open_folder(self, change: Change) -> None:
+    def _open_folder(self, change: StagedChange) -> None:
         assert change.host
         self._folders[change.path] = change.host.st_ino
         self._set_mode(change, WHILE_FILLING)
 
-    def _set_mode(self, change: Change, more: int = 0) -> None:
+    def _set_mode(self, change: StagedChange, more: int = 0) -> None:
         assert change.staged
         with self._workspace.open(change.path, os.O_PATH | os.O_DIRECTORY) as folder:
             if (found := os.fstat(folder)).st_ino != self._folders[change.path]:
@@ -107,7 +107,7 @@ class Export:
             if found.st_mode != change.staged.st_mode | more:
                 os.chmod(files.own_path(folder), stat.S_IMODE(change.staged.st_mode) | more)
 
-    def _check_host(self, change: Change) -> None:
+    def _check_host(self, change: StagedChange) -> None:
         """Comparing took a while, so look again just before the host's file goes."""
         then, now = change.host, self._workspace.lstat(change.path)
         if then and now and (then.st_ino, then.st_mode) == (now.st_ino, now.st_mode):
@@ -115,12 +115,12 @@ class Export:
                 return
         raise _Refused(_CHANGED)
 
-    def _remove(self, change: Change) -> None:
+    def _remove(self, change: StagedChange) -> None:
         assert change.host
         self._check_host(change)
         self._workspace.remove(change.path, change.host)
 
-    def _put(self, change: Change) -> None:
+    def _put(self, change: StagedChange) -> None:
         assert change.staged
         with self._workspace.folder_of(change.path) as folder, self._upper.open(change.path) as source:
             self._drop_spare(folder)
@@ -157,7 +157,7 @@ class Export:
             os.link(files.own_path(first), self._spare, dst_dir_fd=folder)
         return True
 
-    def _rename(self, change: Change, folder: int) -> None:
+    def _rename(self, change: StagedChange, folder: int) -> None:
         name = os.path.basename(change.path)
         if change.host and not _is_in_the_way(change):
             self._check_host(change)
@@ -183,7 +183,7 @@ class Export:
                 os.fsync(folder)
 
 
-def _is_in_the_way(change: Change) -> bool:
+def _is_in_the_way(change: StagedChange) -> bool:
     """Whether the host's file must be removed. A rename replaces only a file with a file."""
     return change.host is not None and (not change.staged or is_folder(change.host) != is_folder(change.staged))
 

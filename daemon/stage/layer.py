@@ -19,29 +19,29 @@ class Overgrown(IntentcageError):
     pass
 
 
-class Entry(NamedTuple):
+class OverlayEntry(NamedTuple):
     """What a sandbox sees under one name."""
 
     path: bytes  # in the upper folder or, without `status`, in the workspace, where there may be nothing
     status: os.stat_result | None
     below: bytes | None  # the folder of the workspace whose names show through
-    names: "dict[bytes, Entry | None]"  # None hides the name below
+    names: "dict[bytes, OverlayEntry | None]"  # None hides the name below
 
     @classmethod
-    def on_host(cls, path: bytes) -> "Entry":
+    def on_host(cls, path: bytes) -> "OverlayEntry":
         return cls(path, None, path, {})
 
-    def child(self, name: bytes) -> "Entry | None":
+    def child(self, name: bytes) -> "OverlayEntry | None":
         if name in self.names or self.below is None:
             return self.names.get(name)
-        return Entry.on_host(os.path.join(self.below, name))
+        return OverlayEntry.on_host(os.path.join(self.below, name))
 
     def is_hosts(self, path: bytes) -> bool:
         return self.status is None and self.path == path
 
     def covers(self, path: bytes) -> bool:
         """Whether the stage decides what is at a path beneath this top entry."""
-        entry: Entry | None = self
+        entry: OverlayEntry | None = self
         here = TOP
         for name in path.split(b"/") if path else ():
             here = os.path.join(here, name)
@@ -60,11 +60,11 @@ def _mark(folder: int, name: str) -> bytes:
         return b""
 
 
-def read(upper: Tree, marks: str, spare: bytes) -> Entry:
+def read(upper: Tree, marks: str, spare: bytes) -> OverlayEntry:
     """`marks` is the namespace of the overlay's attributes. The name `spare` at the top is left out."""
     count = 0
 
-    def folder(path: bytes, above: bytes | None, depth: int) -> Entry:
+    def folder(path: bytes, above: bytes | None, depth: int) -> OverlayEntry:
         nonlocal count
         with upper.open(path, os.O_DIRECTORY) as fd:
             status, found = os.fstat(fd), {}
@@ -82,7 +82,7 @@ def read(upper: Tree, marks: str, spare: bytes) -> Entry:
                 f"a stage holds at most {MOST_ENTRIES} files, in folders at most {DEEPEST} deep. "
                 "Remove some in a sandbox on it, or discard it."
             )
-        names: dict[bytes, Entry | None] = {}
+        names: dict[bytes, OverlayEntry | None] = {}
         for name, each in found.items():
             if (inner := os.path.join(path, name)) == spare:
                 continue
@@ -90,7 +90,7 @@ def read(upper: Tree, marks: str, spare: bytes) -> Entry:
                 names[name] = folder(inner, below, depth + 1)
             else:
                 whiteout = stat.S_ISCHR(each.st_mode) and each.st_rdev == 0
-                names[name] = None if whiteout else Entry(inner, each, None, {})
-        return Entry(path, status, below, names)
+                names[name] = None if whiteout else OverlayEntry(inner, each, None, {})
+        return OverlayEntry(path, status, below, names)
 
     return folder(TOP, TOP, 0)

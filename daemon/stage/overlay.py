@@ -4,8 +4,8 @@ import contextlib
 import os
 from collections.abc import Iterator
 
-from intentcage.daemon import attached
-from intentcage.daemon.stage.layer import Entry
+from intentcage.daemon.linux.grants import attached
+from intentcage.daemon.stage.layer import OverlayEntry
 from intentcage.daemon.stage.store import UPPER, WORK, Header
 from intentcage.daemon.stage.tree import Acting, Tree, closing
 from intentcage.kernel import file_ids, files, mounts, namespaces
@@ -35,7 +35,7 @@ class Overlay:
     ) -> None:
         self.header, self._owner = header, owner
         self.lower, self.folder = Tree(lower, acting), Tree(folder)
-        self.checkpoint: Entry | None = None
+        self.checkpoint: OverlayEntry | None = None
         # Every option that a kernel's configuration could turn on is spelt out, since they change the format on disk.
         options: dict[str, str | None] = {"index": "off", "metacopy": "off"}
         # With xino, files and folders show one device. On one file system they do anyway, and the kernel warns.

@@ -10,7 +10,7 @@ import stat
 from collections.abc import Iterator
 
 from intentcage.daemon.stage import copies, layer
-from intentcage.daemon.stage.layer import Entry
+from intentcage.daemon.stage.layer import OverlayEntry
 from intentcage.daemon.stage.overlay import Overlay
 from intentcage.daemon.stage.store import CHECKPOINT, UPPER
 from intentcage.daemon.stage.tree import TOP, Tree, is_folder
@@ -19,12 +19,12 @@ from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.words import printable
 
 
-def _read(overlay: Overlay) -> Entry:
+def _read(overlay: Overlay) -> OverlayEntry:
     with overlay.folder.open(UPPER) as upper:
         return layer.read(Tree(upper), overlay.header.marks, overlay.header.spare)
 
 
-def _walk(entry: Entry) -> Iterator[Entry]:
+def _walk(entry: OverlayEntry) -> Iterator[OverlayEntry]:
     yield entry
     for child in filter(None, entry.names.values()):
         yield from _walk(child)
@@ -55,7 +55,7 @@ def checkpoint(overlay: Overlay) -> None:
             store.clear(copy)
 
 
-def roll_back(overlay: Overlay, to: Entry) -> None:
+def roll_back(overlay: Overlay, to: OverlayEntry) -> None:
     """Make the overlay show a checkpoint again, or what the host has."""
     rollback = _Rollback(overlay)
     with _using_spare(overlay):
@@ -83,7 +83,7 @@ class _Rollback:
         self._first_names: dict[tuple[bool, int], bytes] = {}
         self.closed: list[bytes] = []
 
-    def restore(self, path: bytes, now: Entry | None, then: Entry | None) -> None:
+    def restore(self, path: bytes, now: OverlayEntry | None, then: OverlayEntry | None) -> None:
         """Where `now` is None, nothing is known of what is there."""
         try:
             self._restore(path, now, then)
@@ -92,7 +92,7 @@ class _Rollback:
                 raise
             self.closed.append(path)
 
-    def _restore(self, path: bytes, now: Entry | None, then: Entry | None) -> None:
+    def _restore(self, path: bytes, now: OverlayEntry | None, then: OverlayEntry | None) -> None:
         if now and then and _is_same_file(now, then):
             return
         present = self._merged.lstat(path)
@@ -114,7 +114,7 @@ class _Rollback:
         if is_folder(wanted):
             self._restore_inside(path, now if present else None, then)
 
-    def _restore_inside(self, path: bytes, now: Entry | None, then: Entry) -> None:
+    def _restore_inside(self, path: bytes, now: OverlayEntry | None, then: OverlayEntry) -> None:
         names = {*then.names, *(now.names if now else ())}
         if not now or now.below != then.below:
             names |= self._merged.names(path)
@@ -136,13 +136,13 @@ class _Rollback:
             os.rename(self._spare, os.path.basename(path), src_dir_fd=top, dst_dir_fd=folder)
 
 
-def _is_same_file(now: Entry, then: Entry) -> bool:
+def _is_same_file(now: OverlayEntry, then: OverlayEntry) -> bool:
     if not now.status or not then.status:
         return not now.status and then.is_hosts(now.path)
     return not is_folder(now.status) and copies.version(now.status) == copies.version(then.status)
 
 
-def renamed_folders(entry: Entry) -> Iterator[bytes]:
+def renamed_folders(entry: OverlayEntry) -> Iterator[bytes]:
     """The outermost folders that show the host's files of another path."""
     if entry.below not in (None, entry.path):
         yield entry.path

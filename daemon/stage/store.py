@@ -70,7 +70,7 @@ def check_name(name: str) -> str:
     return name
 
 
-class Stage:
+class StageFolder:
     """One stage's folder. Whoever has this object holds its lock, and alone reads or changes the folder."""
 
     def __init__(self, name: str, above: Tree, folder: Tree) -> None:
@@ -210,7 +210,7 @@ class Store:
             return sorted(filter(_NAME.fullmatch, map(os.fsdecode, above.names(TOP)))) if above else []
 
     @contextlib.contextmanager
-    def locked(self, uid: int, name: str, *, make: bool = False) -> Iterator[Stage | None]:
+    def locked(self, uid: int, name: str, *, make: bool = False) -> Iterator[StageFolder | None]:
         """None if there is no such stage. With `make` there is always a folder, which may be yet to `begin`."""
         raw = check_name(name).encode()
         with self._of_user(uid, make=make) as above:
@@ -230,7 +230,7 @@ class Store:
                     stack.enter_context(_locked(fd))
                     if not (now := above.lstat(raw)) or not os.path.samestat(now, os.fstat(fd)):
                         continue  # it was removed while we waited
-                    stage = Stage(name, above, Tree(fd))
+                    stage = StageFolder(name, above, Tree(fd))
                     if make or stage.exists:
                         yield stage
                         return

@@ -5,12 +5,12 @@ import os
 from collections.abc import Collection, Iterator
 
 from intentcage.daemon.caller import Caller
-from intentcage.daemon.ids import owner_of
+from intentcage.daemon.linux.tree.ids import owner_of
 from intentcage.daemon.stage import copies, export, layer, rewrite
-from intentcage.daemon.stage.changes import Change, Comparison
-from intentcage.daemon.stage.layer import Entry
+from intentcage.daemon.stage.changes import Comparison, StagedChange
+from intentcage.daemon.stage.layer import OverlayEntry
 from intentcage.daemon.stage.overlay import HARMLESS, Overlay
-from intentcage.daemon.stage.store import CHECKPOINT, TRASH, UPPER, Stage
+from intentcage.daemon.stage.store import CHECKPOINT, TRASH, UPPER, StageFolder
 from intentcage.daemon.stage.tree import TOP, Tree, closing, lineage
 from intentcage.kernel import credentials, files, mounts
 from intentcage.protocol.errors import IntentcageError
@@ -20,7 +20,9 @@ from intentcage.protocol.words import printable
 class Work:
     """`live` is the overlay of the sandbox that this daemon has on the stage."""
 
-    def __init__(self, stack: contextlib.ExitStack, stage: Stage, caller: Caller, live: Overlay | None = None) -> None:
+    def __init__(
+        self, stack: contextlib.ExitStack, stage: StageFolder, caller: Caller, live: Overlay | None = None
+    ) -> None:
         self.stage, self._caller, self._live = stage, caller, live
         self.header = stage.header()
         self.upper = Tree(stack.enter_context(stage.folder.open(UPPER)))
@@ -39,7 +41,7 @@ class Work:
         uid, groups = owner_of(self._caller, os.fstat(self.upper.fd))  # unlike the workspace, nobody can swap this
         return credentials.acting_as(uid, groups[0], groups)
 
-    def layer(self) -> Entry:
+    def layer(self) -> OverlayEntry:
         """With the daemon's rights, which the overlay's marks need. It reads no file."""
         return layer.read(self.upper, self.header.marks, self.header.spare)
 
@@ -52,13 +54,13 @@ class Work:
                 self.stage.save(baseline)
         return comparison
 
-    def tidy(self) -> list[Change]:
+    def tidy(self) -> list[StagedChange]:
         """Drop all that is no change, so that the host shows there again. No overlay may be mounted."""
         comparison = self.compare()
         needed = {above for change in comparison.changes for above in lineage(change.path)}
         unjudged = {change.path for change in comparison.changes if change.unreadable}
 
-        def prune(folder: Entry) -> None:
+        def prune(folder: OverlayEntry) -> None:
             for name, child in folder.names.items() if folder.path not in unjudged else ():
                 if (path := os.path.join(folder.path, name)) not in needed:
                     self.stage.throw_away(os.path.join(UPPER, path))
@@ -70,7 +72,7 @@ class Work:
             self.stage.folder.clear(path)
         return comparison.changes
 
-    def settle(self) -> list[Change]:
+    def settle(self) -> list[StagedChange]:
         """The changes. A stage that has none, and no sandbox, is removed."""
         if self.stage.in_use:
             return self.compare().changes
@@ -78,7 +80,7 @@ class Work:
             self.stage.remove()
         return changes
 
-    def take_up(self) -> list[Change]:
+    def take_up(self) -> list[StagedChange]:
         """Prepare for a new sandbox."""
         baseline = self.stage.baseline()
         changes = self.tidy() if baseline.files else []

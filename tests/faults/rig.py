@@ -102,9 +102,9 @@ class Rig:
     def _role(self, pid, status, words):
         if inner := re.search(rf"\nNSpid:\t{pid}\t(\d+)", status):
             return "init" if inner[1] == "1" else "command"
-        if "intentcage.daemon.launcher" in words:
+        if "intentcage.daemon.linux.process.launcher" in words:
             return "broker" if status.startswith("Name:\tintentcage-brok") else "launcher"
-        if "intentcage.daemon.relay_launcher" in words:
+        if "intentcage.daemon.linux.process.relay_launcher" in words:
             return "relay" if status.startswith("Name:\tintentcage-rela") else "relay-launcher"
         return "daemon" if pid == self.daemon.pid else "other"
 

@@ -5,7 +5,7 @@ import contextlib
 import pytest
 
 from intentcage.client import Client, Intent, IntentcageError, IntentRefused
-from tests.daemon.test_lease_ending import is_still
+from tests.daemon.linux.test_lease_ending import is_still
 from tests.disks import fill, tmpfs
 from tests.faults.controller import stamp
 from tests.faults.rig import Rig, Workspace, settles, short_of_descriptors

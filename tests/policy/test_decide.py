@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from intentcage.policy import patterns
 from intentcage.policy.decide import Policy, decide
+from intentcage.policy.files.load import built_in, load
 from intentcage.policy.intents import Refusal, Rights, grant
-from intentcage.policy.leases import Lease, Subject
-from intentcage.policy.load import built_in, load
+from intentcage.policy.leases import LeaseScope, Subject
 from intentcage.policy.matcher import Matcher
 from intentcage.policy.places import Places
 from intentcage.policy.rules import Access, Forbid, Rules, Template
@@ -64,7 +64,7 @@ def test_decide_agrees_with_the_model_in_any_order(access, path, forbids, leases
         for n, (*parts, unless) in enumerate(forbids)
     ]
     real_leases = [
-        Lease(str(n), Rights(name, name, 1, 1, read=bound(r), write=bound(w)), 0)
+        LeaseScope(str(n), Rights(name, name, 1, 1, read=bound(r), write=bound(w)), 0)
         for n, (name, r, w) in enumerate(leases)
     ]
     one, other = (
@@ -87,7 +87,7 @@ def forbidding(read=(), write=(), unless=()):
 
 
 def lease_of(name, read, write):
-    return Lease(name, Rights(name, name, 1, 1, read=bound(read), write=bound(write)), 0)
+    return LeaseScope(name, Rights(name, name, 1, 1, read=bound(read), write=bound(write)), 0)
 
 
 accesses = st.sampled_from([Access.READ, Access.WRITE])
@@ -257,7 +257,7 @@ def test_no_parameter_reaches_past_the_workspace(path):
     ],
 )
 def test_the_built_in_forbids(path, readable, writable):
-    lease = Lease("l", grant(built_in(), PLACES, "edit", {"paths": ["**"]}, "", with_command=False), 0)
+    lease = LeaseScope("l", grant(built_in(), PLACES, "edit", {"paths": ["**"]}, "", with_command=False), 0)
     verdicts = [
         decide(Policy(built_in(), PLACES), access, b"/w/" + os.fsencode(path), [lease]).allowed
         for access in (Access.READ, Access.WRITE)
@@ -298,6 +298,6 @@ def test_the_built_in_forbids(path, readable, writable):
     ],
 )
 def test_which_names_are_temporary_neighbours(name, temporary):
-    lease = Lease("l", Rights("edit", "", 1, 1, write=bound(["a.txt"])), 0)
+    lease = LeaseScope("l", Rights("edit", "", 1, 1, write=bound(["a.txt"])), 0)
     assert bool(lease.cover(Access.WRITE, b"/w/" + name.encode(), Subject.NEW)) == temporary
     assert not lease.cover(Access.WRITE, b"/w/" + name.encode(), Subject.FILE)

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from intentcage.policy import hosts
+from intentcage.policy.files.load import built_in, load
 from intentcage.policy.intents import Refusal, grant
-from intentcage.policy.load import built_in, load
 from intentcage.policy.places import Places
 
 PLACES = Places(b"/w", b"/h", indexes=(index := (hosts.parse("index.example"),)), private_indexes=index)

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from intentcage.daemon import cgroups, no_cgroups
-from intentcage.daemon.hierarchies import own_place, remove_tree
+from intentcage.daemon.linux.cgroups import groups as cgroups
+from intentcage.daemon.linux.cgroups import no_cgroups
+from intentcage.daemon.linux.cgroups.hierarchies import own_place, remove_tree
 from tests import support
 from tests.relay.internet import internet
 from tests.rootless.plain import INTENTCAGE, WARNING

@@ -13,9 +13,9 @@ from tests.support import PYTHON
 
 # What is left out needs root to set up, or looks at ids and limits that a plain user does not have.
 PARTS = {
-    "daemon/test_lease_ending.py": "not deadline and not secret and not busy",
-    "daemon/test_descriptors.py": "not privilege",
-    "daemon/test_outside_trees.py": "not srv and (no_byte or severed or running_command or way_out)",
+    "daemon/linux/test_lease_ending.py": "not deadline and not secret and not busy",
+    "daemon/linux/test_descriptors.py": "not privilege",
+    "daemon/linux/test_outside_trees.py": "not srv and (no_byte or severed or running_command or way_out)",
     "containment/test_neighbours.py": "borrow or pid_1",
     "rootless/as_plain_user.py": "",
 }

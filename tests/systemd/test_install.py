@@ -10,7 +10,7 @@ import pytest
 from intentcage.broker import allowed, traps
 from intentcage.cli.main import parser
 from intentcage.daemon.main import DEFAULT_LOG
-from intentcage.policy.load import load
+from intentcage.policy.files.load import load
 from intentcage.protocol.framing import DEFAULT_SOCKET
 from tests.support import ROOT, as_nobody, host
 

@@ -10,7 +10,7 @@ from intentcage.adapters.infer.choose import offered
 from intentcage.adapters.infer.shell import TOOLS
 from intentcage.client import IntentcageError
 from intentcage.policy import intents, patterns
-from intentcage.policy.load import load
+from intentcage.policy.files.load import load
 from intentcage.policy.places import Places
 
 BUILT_IN = load(b'version = 1\nextends = "default"', "built-in")

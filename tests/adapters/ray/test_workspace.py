@@ -11,8 +11,8 @@ import pytest
 
 from intentcage.adapters.ray import ChangesRefused, tree
 from intentcage.adapters.ray.node import Copy
-from intentcage.adapters.ray.rules import Rules, gist
-from intentcage.adapters.ray.tree import Entry, Kind, Parcel
+from intentcage.adapters.ray.rules import SiftedRules, gist
+from intentcage.adapters.ray.tree import FileVersion, Kind, Parcel
 from intentcage.adapters.ray.workspace import Workspace
 from intentcage.client import Client, IntentcageError
 from tests.support import GIT, NOBODY, give_to_nobody, host, snapshot
@@ -20,7 +20,7 @@ from tests.support import GIT, NOBODY, give_to_nobody, host, snapshot
 
 @pytest.fixture(scope="module")
 def rules():
-    with contextlib.closing(Rules(None, None)) as made:
+    with contextlib.closing(SiftedRules(None, None)) as made:
         yield made
 
 
@@ -107,9 +107,9 @@ def test_no_link_is_followed_out_of_the_workspace(send, top, ws):
 
 
 def test_bad_paths_and_kinds_in_a_parcel_are_refused(rules, top, ws):
-    home, file = Workspace(ws, rules, (), 100), Entry(Kind.FILE, 0o644, b"x")
+    home, file = Workspace(ws, rules, (), 100), FileVersion(Kind.FILE, 0o644, b"x")
     bad = [(path, file) for path in (b"../out", os.fsencode(top / "out"), b"", b"a\0", b"link/out")]
-    others = [(b"link", Entry(Kind.LINK, 0, b"..")), (b"device", Entry(Kind.OTHER)), (b"good", file)]
+    others = [(b"link", FileVersion(Kind.LINK, 0, b"..")), (b"device", FileVersion(Kind.OTHER)), (b"good", file)]
     assert len(refusals(lambda: home.take(msgspec.msgpack.encode(Parcel(bad + others))))) == 6
     assert os.listdir(top) == ["ws"] and sorted(os.listdir(ws)) == ["good", "link"]
     with pytest.raises(IntentcageError, match="cannot be read"):
@@ -120,7 +120,7 @@ def test_the_rules_at_home_judge_what_comes_back(send, ws):
     host(ws, "git init -q .; touch log.jsonl private frozen")
     forbids = f'[forbid.here]\nread = ["{ws}/private"]\nwrite = ["{ws}/frozen"]'
     (ws / "rules.toml").write_text(f'version = 1\nextends = "default"\n{forbids}')
-    with contextlib.closing(Rules(ws / "rules.toml", ws / "log.jsonl")) as own:
+    with contextlib.closing(SiftedRules(ws / "rules.toml", ws / "log.jsonl")) as own:
         copy, back, withheld = send(rules=own)
         assert withheld.keys() == {b"rules.toml", b"log.jsonl", b"private"}
         host(copy, "echo x | tee frozen rules.toml .git/hooks/pre-commit; git init -q new")
@@ -155,7 +155,7 @@ def test_a_workspace_past_a_limit_is_refused_whole_in_both_directions(send, top,
 @pytest.mark.parametrize("base", ["coding-agent", "strict"])
 def test_a_daemon_that_loads_the_merged_text_has_the_same_rules(top, base):
     (top / "rules.toml").write_text(f'version = 1\nextends = "{base}"\n[network]\nproxy = "http://me:word@127.0.0.1:9"')
-    with contextlib.closing(Rules(top / "rules.toml", None)) as merged:
+    with contextlib.closing(SiftedRules(top / "rules.toml", None)) as merged:
         (top / "merged.toml").write_text(merged.text)
     with Client.embedded(top / "merged.toml") as cage:
         assert "me:word" in merged.text and gist(cage.rules().text) == gist(merged.text)

@@ -1,0 +1,1 @@
+"""What the broker does for each trapped call, one module for each family of calls."""

@@ -1,0 +1,204 @@
+"""Decides a command's connections to the world, and joins each to the relay.
+
+A program must not see its connection succeed before the real one has. So its SYN goes to a listener that swallows it,
+and once the relay has reached the host, a second socket connects back: TCP's simultaneous open (RFC 9293, 3.5). If the
+relay fails, it closes the listener, and the repeated SYN is refused.
+"""
+
+import contextlib
+import errno
+import functools
+import os
+import queue
+import socket
+import time
+from collections.abc import Sequence
+
+import msgspec
+
+from intentcage.broker import permit
+from intentcage.broker.call import Blocking, TrappedCall
+from intentcage.broker.messages import ConnectSocket, Reply
+from intentcage.broker.records import QueuedVerdict
+from intentcage.broker.state import BrokerState, LiveLease
+from intentcage.kernel import sockets
+from intentcage.kernel.channel import Channel
+from intentcage.kernel.libc import error
+from intentcage.policy import hints, hosts
+from intentcage.policy.decide import FLOOR_DENIES, Decision
+from intentcage.policy.intents import Rights
+from intentcage.policy.rules import Access
+from intentcage.protocol import relay
+from intentcage.protocol.relay import HOST_NUMBER, STAND_INS, Origin
+
+MOST_NAMES = 60_000
+
+_DECODER = msgspec.msgpack.Decoder(relay.FromRelay)
+
+
+def _tell_relay(sandbox: BrokerState, message: relay.RelayMessage, fds: Sequence[int] = ()) -> None:
+    try:
+        if sandbox.relay is None:
+            raise BrokenPipeError
+        sandbox.relay.send(msgspec.msgpack.encode(message), fds)
+    except ConnectionError:
+        raise error(errno.ENETUNREACH) from None
+
+
+def _number(sandbox: BrokerState, host: str) -> int:
+    if host not in sandbox.numbers:
+        if len(sandbox.numbers) >= MOST_NAMES:
+            raise error(errno.ENOBUFS)
+        sandbox.numbers[host] = HOST_NUMBER + len(sandbox.names)
+        sandbox.names.append(host)
+    return sandbox.numbers[host]
+
+
+def name_of(sandbox: BrokerState, address: sockets.IpAddress) -> str | None:
+    """The name that an address stands in for."""
+    position = int(address) - int(STAND_INS[address.version == 6].network_address) - HOST_NUMBER
+    return sandbox.names[position] if 0 <= position < len(sandbox.names) else None
+
+
+def is_index_on_loopback(call: TrappedCall, port: int) -> bool:
+    return any(lease.rights.reach.covers(hosts.LOCALHOST, port) for lease in call.command.granting())
+
+
+def _own_socket(address: sockets.IpAddress, port: int) -> socket.SocketType:
+    family = socket.AF_INET6 if address.version == 6 else socket.AF_INET
+    made = socket.SocketType(family)  # it closes when the last reference goes
+    made.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    made.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+    sockets.bind(made.fileno(), sockets.ip_socket_address(address, port, family))
+    return made
+
+
+def start(call: TrappedCall, fd: int, domain: int, address: sockets.IpAddress, port: int) -> bytes:
+    """Begin the connection of a TCP socket. Returns the address that it is now connecting to."""
+    sandbox = call.sandbox
+    name = hosts.LOCALHOST if address.is_loopback else name_of(sandbox, address)
+    host = name or str(address)
+    remedy = functools.partial(hints.for_host, host=host, port=port)
+    # A lease that brings a credential for the host comes before one that only lasts longer.
+    bringing = [lease.rights for lease in call.command.granting() if lease.rights.reach.brings_more(host, port)]
+
+    def gives(rights: Rights) -> bool:
+        return rights in bringing if bringing else rights.reach.covers(host, port)
+
+    lease = permit.require_right(call, Access.CONNECT, hosts.join(host, port).encode(), gives, remedy=remedy)
+    if name is None:
+        address = STAND_INS[address.version == 6][1]
+    try:
+        gate, door = _own_socket(address, port), port
+    except OSError:  # a server of the sandbox's has that port
+        gate = _own_socket(address, 0)
+        door = gate.getsockname()[1]
+    sockets.swallow_packets(gate)
+    gate.listen(1)
+    far, aimed = _own_socket(address, door), sockets.ip_socket_address(address, door, domain)
+    client = sockets.begin_connect(fd, aimed)
+    others = [x.id for x in call.command.granting() if x is not lease and x.rights.uses is None]
+    join = relay.Join(Origin(call.command.id, call.thread), lease.id, host, port, client, others)
+    try:
+        _tell_relay(sandbox, join, [gate.fileno(), far.fileno()])
+    finally:  # now, not with the call: while we hold the listener, no refusal gets through
+        gate.close()
+        far.close()
+    lease.charge(b"")
+    return aimed
+
+
+def leased_socket(call: TrappedCall, fd: int, path: bytes) -> Blocking | None:
+    """A host's Unix socket is named by its path on the host, and need not show in the sandbox."""
+    sandbox = call.sandbox
+    if not any(path in rule.reach.sockets for rule in sandbox.policy.rules.intents.values()):
+        return None
+    lease = permit.require_right(call, Access.CONNECT, path, lambda rights: path in rights.reach.sockets)
+    lease.charge(b"")
+    inbox = queue.SimpleQueue[Reply]()
+
+    def work() -> int:
+        reply = sandbox.link.ask(lambda ticket: ConnectSocket(ticket, lease.id, path), inbox)
+        if reply.errno:
+            raise error(reply.errno)
+        upstream = call.own(reply.fds[0])
+        with socket.socket(socket.AF_UNIX) as door:
+            door.bind(name := b"/door-%d" % call.id)  # in our own root, where no command can knock
+            try:
+                os.chmod(name, 0o600)
+                door.listen(1)
+                sockets.connect(fd, sockets.unix_address(name))
+            finally:
+                os.unlink(name)
+            with door.accept()[0] as far:
+                splice = relay.Splice(Origin(call.command.id, call.thread), lease.id, path.decode(errors="replace"))
+                _tell_relay(sandbox, splice, [far.fileno(), upstream])
+        return 0
+
+    return Blocking(work, lease, hurry=lambda: inbox.put(Reply(0, errno=errno.EINTR)))
+
+
+def _record(
+    sandbox: BrokerState,
+    origin: Origin,
+    step: str,
+    target: str,
+    decision: Decision,
+    remedy: hints.Remedy | None = None,
+) -> None:
+    entry = QueuedVerdict(
+        time.time(), origin.command, origin.pid, step, Access.CONNECT, target.encode(), decision, remedy
+    )
+    sandbox.recorder.add(entry)
+
+
+def _look_up(sandbox: BrokerState, question: relay.Lookup) -> relay.RelayAnswer:
+    """A resolver that connects its socket has told us whose it is. For any other, only one command can be meant."""
+    origin, name = sandbox.askers.get(question.port), question.name
+    if origin is None and len(sandbox.commands) == 1:
+        origin = Origin(next(iter(sandbox.commands)), 0)
+    command = sandbox.commands.get(origin.command) if origin else None
+    origin = origin or Origin("", 0)
+    granting = command.granting() if command else (x for x in sandbox.leases.values() if x.command is None)
+    covering = [lease.id for lease in granting if hosts.is_name(name) and lease.rights.reach.covers(name)]
+    remedy = functools.partial(hints.for_host, host=name, port=None)
+    # Where the rules ask on a denial, the name gets a stand-in with no lease, and the connection to that is held.
+    if not covering and not (sandbox.asking and hosts.is_name(name) and remedy(sandbox.asking)):
+        _record(sandbox, origin, "dns", name, FLOOR_DENIES, remedy)
+        return relay.RelayAnswer(question.ticket)
+    return relay.RelayAnswer(question.ticket, origin, _number(sandbox, name), covering)
+
+
+def _dial(sandbox: BrokerState, lease: LiveLease, port: int, stack: contextlib.ExitStack) -> list[int]:
+    if port in (inner for _, inner in lease.rights.reach.publish) and not lease.spent:
+        decision = Decision(True, lease.rights.rule, "the host connected to a published port", lease)
+        _record(sandbox, Origin(lease.command or "", 0), "accept", hosts.join(hosts.LOCALHOST, port), decision)
+        for family, address in ((socket.AF_INET, "127.0.0.1"), (socket.AF_INET6, "::1")):
+            with contextlib.suppress(OSError):
+                (dialled := stack.enter_context(socket.socket(family))).setblocking(False)
+                dialled.connect_ex((address, port))  # on loopback a refusal is known at once
+                if not dialled.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+                    lease.charge(b"")
+                    return [dialled.fileno()]
+    return []
+
+
+def serve_relay(sandbox: BrokerState, channel: Channel) -> None:
+    """Until the relay dies. From then on the network is closed."""
+    with contextlib.suppress(EOFError, OSError, msgspec.DecodeError):
+        while True:
+            question = _DECODER.decode(channel.receive()[0])
+            answer, fds = relay.RelayAnswer(question.ticket), list[int]()
+            with contextlib.ExitStack() as stack:
+                with sandbox.lock, contextlib.suppress(OSError):
+                    if isinstance(question, relay.Lookup):
+                        answer = _look_up(sandbox, question)
+                    elif lease := sandbox.leases.get(question.lease):
+                        if isinstance(question, relay.Dial):
+                            fds = _dial(sandbox, lease, question.port, stack)
+                        else:
+                            decision = Decision(question.allowed, lease.rights.rule, question.reason, lease)
+                            _record(sandbox, question.origin, question.step, question.target, decision)
+                _tell_relay(sandbox, answer, fds)
+            sandbox.recorder.keep_pace()
+    channel.socket.shutdown(socket.SHUT_RDWR)

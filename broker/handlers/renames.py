@@ -1,0 +1,145 @@
+"""rename(2). It needs a lease on both names, and moves nothing out from under a forbid or into one."""
+
+import errno
+import os
+from collections.abc import Iterator
+
+from intentcage.broker import permit, resolve
+from intentcage.broker.call import At, TrappedCall
+from intentcage.broker.handlers import entries
+from intentcage.broker.handlers.names import keep_under_forbids
+from intentcage.broker.permit import Permit
+from intentcage.broker.resolve import Entry
+from intentcage.broker.state import LiveLease
+from intentcage.kernel import files
+from intentcage.kernel.files import RENAME_EXCHANGE, RENAME_NOREPLACE, RENAME_WHITEOUT
+from intentcage.kernel.libc import error
+from intentcage.policy.decide import forbidden
+from intentcage.policy.leases import Cover, Subject
+from intentcage.policy.patterns import is_under
+from intentcage.policy.rules import Access
+
+MOST_ENTRIES = 200_000
+
+
+def rename(call: TrappedCall, old_at: At, new_at: At, flags: int) -> int:
+    if flags & ~(RENAME_NOREPLACE | RENAME_WHITEOUT) and flags != RENAME_EXCHANGE:
+        raise error(errno.EINVAL)
+    old, new = resolve.entry(call, old_at), resolve.entry(call, new_at)
+    scaffold = entries.is_scaffold(call, old) or entries.is_scaffold(call, new)
+    if not scaffold and old.folder.stat.st_dev != new.folder.stat.st_dev:
+        raise error(errno.EXDEV)
+    if not old.ordinary or not new.ordinary:
+        raise error(errno.EEXIST if old.ordinary and flags & RENAME_NOREPLACE else errno.EBUSY)
+    old_status = old.lstat()
+    if old_status is None:
+        raise error(errno.ENOENT)
+    new_status = new.lstat()
+    if flags & (RENAME_NOREPLACE if new_status else RENAME_EXCHANGE):
+        raise error(errno.EEXIST if new_status else errno.ENOENT)
+    if flags & RENAME_WHITEOUT:
+        permit.refuse(call, Access.WRITE, old.path, "no device node is ever made", errno.EPERM)
+
+    moved = permit.subject_of(old_status.st_mode)
+    replaced = permit.subject_of(new_status.st_mode) if new_status else moved | Subject.NEW
+    private = permit.is_private_entry(call, old, moved)
+    if private != permit.is_private_entry(call, new, replaced):
+        raise error(errno.EXDEV)
+    entries.refuse_mount_point(call, old, moved, moving=True)
+    entries.refuse_mount_point(call, new, replaced, moving=True)
+    if private:
+        call.confirm()
+        files.renameat2(old.folder.fd, old.spelt, new.folder.fd, new.spelt, flags)
+    else:
+        _rename_on_host(call, old, new, moved, replaced, flags)
+    return 0
+
+
+def _rename_on_host(call: TrappedCall, old: Entry, new: Entry, moved: Subject, replaced: Subject, flags: int) -> None:
+    leases = entries.finishing(call, old.path)
+    source = permit.require_write(call, old.path, moved, leases)
+    target = permit.require_write(call, new.path, replaced, leases)
+    made = _check_move(call, old, new, moved, (source, target), leases)
+    if flags & RENAME_EXCHANGE:
+        made |= _check_move(call, new, old, replaced, (source, target), leases)
+    # The kernel renames within one mount only, so one of the two leases does it for both.
+    tree = source.lease.tree_for(old.folder.path, new.folder.path, writing=True)
+    tree = tree or target.lease.tree_for(old.folder.path, new.folder.path, writing=True)
+    if tree is None:
+        raise error(errno.EXDEV)
+    if Subject.NEW in replaced and target.cover is Cover.NEIGHBOUR:
+        flags |= RENAME_NOREPLACE
+    call.views_changed = entries.is_scaffold(call, old) or entries.is_scaffold(call, new)
+    old_folder, new_folder = call.own(tree.pin(old.folder.path)), call.own(tree.pin(new.folder.path))
+    if Subject.NEW not in replaced and (status := new.lstat()):
+        entries.keep_if_open(call, new, status, target)
+    files.renameat2(old_folder, old.spelt, new_folder, new.spelt, flags)
+
+    if not flags & RENAME_EXCHANGE:
+        if _exists(old_folder, old.name):
+            return  # they were two names of one file, and the kernel left both
+        entries.note_gone(call, old.path)
+    elsewhere = {path for path in call.sandbox.made if not is_under(path, old.path) and not is_under(path, new.path)}
+    call.sandbox.made = made.union(elsewhere, call.sandbox.made & {new.path})
+    if Subject.NEW in replaced or target.cover is Cover.NEIGHBOUR:
+        entries.note_made(call, new.path, target, entries.original_of(old, new, target))
+
+
+def _exists(folder: int, name: bytes) -> bool:
+    return os.access(name, os.F_OK, dir_fd=folder, follow_symlinks=False)
+
+
+def _check_move(
+    call: TrappedCall, old: Entry, new: Entry, subject: Subject, permits: tuple[Permit, Permit], leases: list[LiveLease]
+) -> frozenset[bytes]:
+    """Check all that a rename carries from `old` to `new`. Returns the new paths of what the sandbox made itself."""
+    policy, made = call.sandbox.policy, call.sandbox.made
+    carried = frozenset(new.path + path[len(old.path) :] for path in made if is_under(path, old.path))
+    if Subject.FOLDER not in subject:
+        keep_under_forbids(call, old.path, new.path, subject)
+        if Subject.LINK in subject and policy.forbidding(Access.WRITE, new.path, subject | Subject.NEW, made):
+            permit.require_write(call, new.path, subject | Subject.NEW, leases)
+        return carried
+    if any(each.cover is not Cover.NAMED for each in permits):
+        permit.refuse(call, Access.WRITE, new.path, "a folder can be moved only between paths that a lease names")
+    keep_under_forbids(call, old.path, new.path, subject)
+    made_after = made | carried | ({new.path} if policy.lifts_forbid(new.path) and not new.lstat() else set())
+    for tail, kind in _beneath(call, old):
+        # A link is judged as a new one, since where it lies decides what it can stand in for.
+        kind |= Subject.NEW if Subject.LINK in kind else kind
+        before = policy.forbidding(Access.WRITE, old.path + tail, kind, made)
+        after = policy.forbidding(Access.WRITE, new.path + tail, kind, made_after)
+        for forbid in before + after:
+            # What is protected for having been there must stay there, or a new one could take its place.
+            if forbid.except_new or (forbid in before) != (forbid in after):
+                permit.record(call, Access.WRITE, (old if forbid in before else new).path + tail, forbidden(forbid))
+                raise error(errno.EACCES)
+        if before:
+            keep_under_forbids(call, old.path + tail, new.path + tail, kind)
+    return carried
+
+
+def _beneath(call: TrappedCall, top: Entry) -> Iterator[tuple[bytes, Subject]]:
+    """Everything in a folder, as paths that begin with a slash."""
+    waiting, count = [b""], 0
+    while waiting:
+        tail = waiting.pop()
+        try:
+            fd = files.openat2(top.folder.fd, top.name + tail, os.O_DIRECTORY, files.RESOLVE_NO_SYMLINKS)
+        except PermissionError:
+            permit.refuse(call, Access.WRITE, top.path + tail, "it cannot be listed, so it may hold a forbidden file")
+        try:
+            with os.scandir(fd) as listing:
+                for found in listing:
+                    count += 1
+                    if count > MOST_ENTRIES:  # mv then copies, and each file is decided by itself
+                        reason = f"a folder that is moved in one step has at most {MOST_ENTRIES} entries"
+                        permit.refuse(call, Access.WRITE, top.path, reason, errno.EXDEV)
+                    path = tail + b"/" + os.fsencode(found.name)
+                    if found.is_dir(follow_symlinks=False):
+                        waiting.append(path)
+                        yield path, Subject.FOLDER
+                    else:
+                        yield path, Subject.LINK if found.is_symlink() else Subject.FILE
+        finally:
+            os.close(fd)

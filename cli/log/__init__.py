@@ -1,0 +1,1 @@
+"""intentcage log and its subcommands."""

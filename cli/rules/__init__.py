@@ -1,0 +1,1 @@
+"""intentcage rules and its subcommands."""

@@ -1,0 +1,161 @@
+"""What the `rules` subcommands share: the rules that are meant, and the places that a sandbox would have."""
+
+import contextlib
+import os
+import pwd
+import sys
+from collections.abc import Callable, Iterator
+
+import msgspec
+from msgspec.structs import replace
+
+from intentcage.cli.log import reader
+from intentcage.client import Client, core, indexes, toolchain
+from intentcage.daemon import rules_file
+from intentcage.daemon.indexes import Indexes
+from intentcage.daemon.linux.tree import gitdir, layout, plan
+from intentcage.kernel.files import links_and_end
+from intentcage.policy.files.load import load
+from intentcage.policy.files.load_oversight import user_id
+from intentcage.policy.files.source import RulesError
+from intentcage.policy.oversight import Person
+from intentcage.policy.patterns import is_under
+from intentcage.policy.places import IMAGINED, Places
+from intentcage.policy.rulebook import Rulebook
+from intentcage.policy.rules import Access, Rules
+from intentcage.policy.tools.judge import Judge
+from intentcage.policy.tools.past import Past, unescaped
+from intentcage.protocol.errors import IntentcageError
+from intentcage.protocol.words import printable
+
+_READ_EVENTS = ("sandbox.", "command.", "intent.", "lease.", "label.", "call")
+
+
+def show(line: str) -> None:
+    sys.stdout.buffer.write(printable(line).encode() + b"\n")
+
+
+def counted(count: int, word: str) -> str:
+    return f"{count} {word}{'s' * (count != 1)}"
+
+
+def rulebook(path: str | None) -> Rulebook:
+    """Without a file, the rules that `intentcage run` would meet."""
+    if path is not None or not core.is_set_up():
+        return rules_file.read(path)
+    with Client.connect() as cage:
+        in_force = cage.rules()
+    try:
+        return Rulebook(replace(load(in_force.text.encode(), "the daemon's rules"), digest=in_force.digest))
+    except RulesError as problem:
+        raise IntentcageError(str(problem)) from None
+
+
+def person(uid: int) -> Person:
+    """With the groups that the user has on this machine."""
+    gids = {os.getegid(), *os.getgroups()} if uid == os.geteuid() else set()
+    with contextlib.suppress(KeyError, OverflowError):
+        entry = pwd.getpwuid(uid)
+        gids = gids or set(os.getgrouplist(entry.pw_name, entry.pw_gid))
+    return Person(uid, frozenset(gids))
+
+
+def uid_of(user: str | None) -> int:
+    try:
+        return os.geteuid() if user is None else user_id(user)
+    except ValueError as problem:
+        raise IntentcageError(f"--user: {problem}") from None
+
+
+def chosen(book: Rulebook, uid: int) -> Rules:
+    try:
+        return book.for_caller(person(uid))
+    except ValueError as problem:
+        raise IntentcageError(str(problem)) from None
+
+
+def _home(uid: int) -> bytes:
+    try:
+        return os.path.realpath(os.fsencode(pwd.getpwuid(uid).pw_dir))
+    except (KeyError, OverflowError):
+        return b"/nonexistent"
+
+
+def _is_own(access: Access, path: bytes) -> bool:
+    places = (*layout.SCRATCH, *layout.DEVICES, *[b"/proc"] * (access is Access.READ))
+    return any(is_under(path, place) for place in places)
+
+
+def _floor_trees(rules: Rules, places: Places) -> list[bytes]:
+    return [places.bind(pattern).prefix for pattern in rules.floor.read]
+
+
+def _places(book: Rulebook, rules: Rules, workspace: bytes, home: bytes, toolchains: list[bytes]) -> Places:
+    """As daemon/linux/tree/host_trees.py finds them, but with nothing opened or mounted."""
+    git, links = gitdir.discover(workspace), list[tuple[bytes, bytes]]()
+    with contextlib.suppress(OSError), os.scandir(workspace) as listing:
+        links = [(each.path, end) for each in listing if each.is_symlink() for end in links_and_end(each.path)[1:]]
+    wanted = [*_floor_trees(rules, Places(workspace, home)), *toolchains, *git.folders]
+    secrets = [each.file for rule in rules.intents.values() for each in rule.reach.credentials if each.file]
+    configured = Indexes(indexes.configured(os.environ)[0])
+    return Places(
+        workspace=workspace,
+        home=home,
+        trees=(*plan.system_trees(), *(os.path.realpath(tree) for tree in wanted if not is_under(tree, workspace))),
+        git=git.folders,
+        git_settings=git.settings,
+        links=tuple(links),
+        indexes=configured.patterns,
+        private_indexes=configured.configured,
+        own_files=tuple(each for path in (*book.files, *secrets) for each in links_and_end(os.fsencode(path))),
+    )
+
+
+def judge_here(book: Rulebook, workspace: str, uid: int) -> Judge:
+    if not os.path.isdir(workspace):
+        raise IntentcageError(f"cannot use the workspace {workspace}: it is not a folder")
+    named, rules = os.fsencode(os.path.abspath(workspace)), chosen(book, uid)
+    toolchains = list(map(os.fsencode, toolchain.surroundings(os.fsdecode(named), os.environ)[0]))
+    places = _places(book, rules, os.path.realpath(named), _home(uid), toolchains)
+    return Judge(rules, replace(places, alias=named * (named != places.workspace)), _is_own, os.path.realpath)
+
+
+def judge_anywhere(rules: Rules) -> Judge:
+    """For examples, whose verdicts must be the same on every machine."""
+    trees = (*IMAGINED.trees, *_floor_trees(rules, IMAGINED))
+    return Judge(rules, replace(IMAGINED, trees=trees, indexes=Indexes([]).patterns), _is_own)
+
+
+def judge_of_log(book: Rulebook) -> Callable[[Past], Judge]:
+    """The log has a sandbox's workspace, home and trees. Its links and git folders are taken as they are now."""
+    known: dict[tuple[int, str, str], tuple[Rules, Places]] = {}
+
+    def judge(started: Past) -> Judge:
+        if (key := (started.uid, started.workspace, started.home)) not in known:
+            workspace, rules = unescaped(started.workspace), chosen(book, started.uid)
+            if not workspace.startswith(b"/") or b"\0" in workspace + unescaped(started.home):
+                raise IntentcageError(f"record {started.seq} of the log names no workspace")
+            known[key] = rules, _places(book, rules, workspace, unescaped(started.home) or _home(started.uid), [])
+        rules, places = known[key]
+        return Judge(rules, places, real=os.path.realpath)
+
+    return judge
+
+
+def past(log: str, sandbox: str | None = None) -> Iterator[Past]:
+    """Of one sandbox, by its id or its name, or of all."""
+    wanted, found = {sandbox}, False
+    for fields in reader.records(log):
+        if not fields["event"].startswith(_READ_EVENTS):
+            continue
+        try:
+            record = msgspec.convert({key: value for key, value in fields.items() if value is not None}, Past)
+        except msgspec.ValidationError as problem:
+            raise IntentcageError(f"record {fields.get('seq')} of {log} is damaged: {problem}") from None
+        if record.event == "sandbox.started" and record.name == sandbox:
+            wanted.add(record.sandbox)
+        if sandbox is None or record.sandbox in wanted:
+            found = True
+            yield record
+    if not found:
+        raise IntentcageError(f"{log} has no records of {f'the sandbox {sandbox}' if sandbox else 'any sandbox'}")

@@ -1,0 +1,155 @@
+"""intentcage rules explain and rules test: the verdicts on one question, and on a file's examples."""
+
+import argparse
+import os
+import shlex
+from collections.abc import Iterable, Iterator
+
+from intentcage.cli.rules import context
+from intentcage.cli.rules.context import counted, show
+from intentcage.policy.decide import Decision
+from intentcage.policy.files import examples
+from intentcage.policy.files.examples import AccessQuestion, Endpoint, Example
+from intentcage.policy.files.load_rulebook import Part
+from intentcage.policy.files.source import Problem
+from intentcage.policy.intents import Refusal
+from intentcage.policy.leases import LeaseScope, Subject
+from intentcage.policy.rules import Access
+from intentcage.policy.tools.judge import Judge, Target, kept_labels
+from intentcage.policy.tools.past import unescaped
+from intentcage.policy.units import format_duration
+from intentcage.protocol.errors import IntentcageError
+from intentcage.protocol.messages import Intent
+from intentcage.protocol.words import format_intent, parse_intent
+
+
+def _target(judge: Judge, question: AccessQuestion) -> Target:
+    text = question.target
+    if question.access is Access.CONNECT:
+        return os.path.normpath(unescaped(text[5:])) if text.startswith("unix:/") else examples.endpoint(text)
+    if question.access not in examples.PATH_ACCESSES:
+        return text
+    path = unescaped(text)
+    path = judge.places.home + path[1:] if path == b"~" or path.startswith(b"~/") else path
+    return judge.real(b"/" + os.path.join(judge.places.workspace, path).lstrip(b"/"))
+
+
+def _lease(judge: Judge, text: str) -> LeaseScope:
+    intent = parse_intent(text)
+    return judge.lease(intent.name, intent.params or {})
+
+
+def _leases(judge: Judge, intents: Iterable[str]) -> list[tuple[LeaseScope, list[str]]]:
+    """As if each were approved and used, with the rules that ask for that approval. Raises Refusal."""
+    leases = [_lease(judge, text) for text in intents]
+    return [(lease, judge.approvals(lease.rights, kept_labels(leases))) for lease in leases]
+
+
+def _in_words(decision: Decision) -> str:
+    verdict = "allowed" if decision.allowed else "denied"
+    return f"{verdict}: {decision.reason}" + f" ({decision.rule})" * (decision.rule not in decision.reason)
+
+
+def _remarks(judge: Judge, target: Target, lease: LeaseScope, asking: list[str]) -> Iterator[str]:
+    rights = lease.rights
+    yield f"lasts   up to {format_duration(rights.ttl)}"
+    if asking:
+        yield f"needs   a person's approval ({', '.join(asking)})"
+    if rights.labels:
+        yield f"labels  {', '.join(sorted(rights.labels))}"
+    if isinstance(target, Endpoint) and target.port and not target.method:
+        for each in rights.reach.requests_for(target.host, target.port):
+            yield f"only    {','.join(sorted(each.methods))} {' '.join(map(str, each.paths))}"
+    if (budget := judge.rules.oversight.budget).leases or budget.time:
+        caps = [counted(budget.leases, "lease")] * bool(budget.leases) + [format_duration(budget.time)] * bool(
+            budget.time
+        )
+        yield f"budget  {' and '.join(caps)} for the sandbox's life"
+
+
+def explain(arguments: argparse.Namespace) -> int:
+    try:
+        question = examples.question(f"{arguments.access} {' '.join(arguments.target)}")
+    except ValueError as problem:
+        raise IntentcageError(str(problem)) from None
+    book = context.rulebook(arguments.rules)
+    judge = context.judge_here(book, arguments.workspace, context.uid_of(arguments.user))
+    access, target, subject = question.access, _target(judge, question), Subject.FILE
+    if isinstance(target, bytes):
+        subject = Subject.FOLDER if os.path.isdir(target) or question.target.endswith("/") else Subject.FILE
+        subject |= Subject.NEW if access is Access.WRITE and not os.path.lexists(target) else Subject.FILE
+    try:
+        leases = dict(_leases(judge, arguments.intent))
+    except Refusal as refusal:
+        show("refuse  an intent" + ", once the others have been used" * refusal.rule.startswith("combination."))
+        show(f"rule    {refusal.rule}")
+        show(f"reason  {refusal.reason}")
+        return 1
+    decision = judge.decide(access, target, list(leases), subject)
+    shown = os.fsdecode(judge.places.shown(target)) if isinstance(target, bytes) else question.target
+    show(f"{'allow' if decision.allowed else 'deny':8}{access} {shown}")
+    show(f"rule    {decision.rule}")
+    show(f"reason  {decision.reason}")
+    if decision.lease:
+        for line in _remarks(judge, target, decision.lease, leases[decision.lease]):
+            show(line)
+    elif not decision.allowed and not decision.rule.startswith("intent."):
+        ask = judge.remedy(access, target, subject)
+        show(f"to ask  -i {shlex.quote(format_intent(Intent(*ask)))}" if ask else "to ask  no intent allows it")
+        if ask and judge.rules.intents[ask[0]].ask_on_denial:
+            show(f"held    while a person decides (intent.{ask[0]} has ask_on_denial)")
+    return int(not decision.allowed)
+
+
+def _outcome(judge: Judge, text: str, kept: frozenset[str]) -> tuple[str, str]:
+    try:
+        asking = judge.approvals(_lease(judge, text).rights, kept)
+    except Refusal as refusal:
+        return "refuse", f"refused: {refusal.reason} ({refusal.rule})"
+    return ("ask", f"granted with approval ({asking[0]})") if asking else ("grant", "granted with no approval")
+
+
+def holds(judge: Judge, question: AccessQuestion, leases: list[LeaseScope]) -> Decision:
+    """Nothing is looked up on disk: a path with a final slash is a folder to be made, and any other a file."""
+    subject = Subject.NEW | Subject.FOLDER if question.target.endswith("/") else Subject.FILE
+    return judge.decide(question.access, _target(judge, question), leases, subject)
+
+
+def failures(judge: Judge, example: Example) -> Iterator[tuple[str, str | None, str]]:
+    """Each with its key, its item and what happened instead."""
+    try:
+        leases = [lease for lease, _ in _leases(judge, example.intents)]
+    except Refusal as refusal:
+        yield "intents", None, f"an intent is refused: {refusal.reason} ({refusal.rule})"
+        return
+    for key, questions in (("allow", example.allow), ("deny", example.deny)):
+        for question in questions:
+            if (decision := holds(judge, question, leases)).allowed != (key == "allow"):
+                yield key, str(question), f"{question} is {_in_words(decision)}"
+    for key, texts in (("refuse", example.refuse), ("ask", example.ask)):
+        for text in texts:
+            outcome, words = _outcome(judge, text, kept_labels(leases))
+            if outcome != key:
+                yield key, text, f"{text} is {words}"
+
+
+def misspelt_intents(part: Part) -> Iterator[Problem]:
+    """The loader leaves an example's intents as text, for only the command line reads that form."""
+    for example in part.examples:
+        for key in ("intents", "refuse", "ask"):
+            for text in getattr(example, key):
+                try:
+                    parse_intent(text)
+                except IntentcageError as problem:
+                    yield part.document.locate(("example", example.name, key), str(problem), text)
+
+
+def test(part: Part) -> tuple[int, list[Problem]]:
+    """How many claims the examples make, and those that fail."""
+    judge = context.judge_anywhere(part.rules)
+    claims = sum(len(each.allow + each.deny) + len(each.refuse + each.ask) for each in part.examples)
+    return claims, [
+        part.document.locate(("example", example.name, key), message, item)
+        for example in part.examples
+        for key, item, message in failures(judge, example)
+    ]

@@ -1,0 +1,1 @@
+"""The daemon's socket: the varlink server, and its methods."""

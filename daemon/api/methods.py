@@ -1,0 +1,216 @@
+"""The methods of the socket, for one connection."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Awaitable, Callable
+from importlib import resources
+from typing import Any
+
+import trio
+
+from intentcage.daemon.api import oneshot, oversight, stages
+from intentcage.daemon.caller import Caller, Waiting
+from intentcage.daemon.leases.lease import Asking
+from intentcage.daemon.linux.spare import Spares
+from intentcage.daemon.sandbox.sandbox import Sandbox, run_sandbox
+from intentcage.daemon.stage.store import default_name
+from intentcage.daemon.supervisor import Supervisor
+from intentcage.kernel import clock, files
+from intentcage.protocol import messages as m
+from intentcage.protocol import oversight as o
+from intentcage.protocol import stage as s
+from intentcage.protocol.errors import IntentcageError, ServiceError
+
+_OUTCOMES_SECONDS = 10  # for a client to collect, once a sandbox that it was only attached to has ended
+_SERVICE = "org.varlink.service"
+_SERVICE_DESCRIPTION = """\
+# What every varlink service offers.
+interface org.varlink.service
+
+method GetInfo() -> (vendor: string, product: string, version: string, url: string, interfaces: []string)
+
+method GetInterfaceDescription(interface: string) -> (description: string)
+
+error InterfaceNotFound (interface: string)
+
+error MethodNotFound (method: string)
+
+error MethodNotImplemented (method: string)
+
+error InvalidParameter (parameter: string)
+error ExpectedMore ()
+"""
+_METHODS = {m.method_name(kind): kind for kind in (*m.METHODS, *o.METHODS, *s.METHODS)}
+_INTERFACES = sorted({name.rpartition(".")[0] for name in _METHODS})
+# A user's quota counts those that ask for more. To wait, watch or stop is never refused.
+_COUNTED = (m.Run, m.CreateSandbox, m.Spawn, m.Declare, m.Renew)
+
+
+class _Describe(m.Strict, frozen=True):
+    interface: str
+
+
+def _describe(call: m.Envelope) -> dict[str, Any]:
+    """varlink's own two methods."""
+    from importlib import metadata
+
+    if call.method == f"{_SERVICE}.GetInfo":
+        names = {"vendor": "intentcage", "product": "intentcage", "url": ""}
+        return {**names, "version": metadata.version("intentcage"), "interfaces": [_SERVICE, *_INTERFACES]}
+    interface = call.method.rpartition(".")[0][:200]
+    if call.method == f"{_SERVICE}.GetInterfaceDescription":
+        interface = m.parameters_as(_Describe, call).interface[:200]
+        if interface == _SERVICE:
+            return {"description": _SERVICE_DESCRIPTION}
+        if interface in _INTERFACES:
+            return {"description": resources.files("intentcage.protocol").joinpath(f"{interface}.varlink").read_text()}
+    elif interface in (_SERVICE, *_INTERFACES):
+        raise ServiceError("MethodNotFound", f"there is no method {call.method[:200]!r}", method=call.method[:200])
+    raise ServiceError("InterfaceNotFound", f"there is no interface {interface!r}", interface=interface)
+
+
+def _described(sandbox: Sandbox) -> m.Created:
+    return m.Created(sandbox.id, sandbox.workspace, sandbox.parts.site.warnings, sandbox.parts.site.stage)
+
+
+class Methods:
+    def __init__(self, supervisor: Supervisor, nursery: trio.Nursery, spares: Spares, caller: Caller) -> None:
+        self._supervisor, self._sandboxes = supervisor, supervisor.sandboxes
+        self._nursery, self._spares, self._caller = nursery, spares, caller
+        self._own: set[Sandbox] = set()  # it made them, or is attached to them
+
+    async def answer(
+        self,
+        call: m.Envelope,
+        fds: list[int],
+        outer: contextlib.ExitStack,
+        waiting: Waiting,
+        send: Callable[[m.Value], Awaitable[None]],
+    ) -> tuple[dict[str, Any], list[int]]:
+        """The reply, and descriptors for it that `outer` closes. `send` is for the replies that come before."""
+        if call.method not in _METHODS:
+            return {"parameters": _describe(call)}, []
+        request = m.parameters_as(_METHODS[call.method], call)
+        if isinstance(request, o.Follow) and not call.more:
+            raise ServiceError("ExpectedMore", 'Follow has many replies, so its call needs "more": true')
+        if isinstance(request, _COUNTED):
+            self._sandboxes.count_request(self._caller.uid, self._supervisor.host_for(self._caller).rules)
+        if type(request) in o.METHODS:
+            return m.reply_for(await oversight.perform(self._supervisor, self._caller, request, waiting, send)), []
+        if type(request) in s.METHODS:
+            return m.reply_for(
+                await stages.perform(self._supervisor.stages, self._supervisor.log, self._caller, request)
+            ), []
+        if isinstance(request, m.Spawn):
+            spawned, ends = await self._sandbox(request.sandbox).commands.spawn(request, fds, outer, waiting)
+            return m.reply_for(spawned), ends
+        return m.reply_for(await self._perform(request, fds, waiting)), []
+
+    async def _perform(self, request: m.Strict, fds: list[int], waiting: Waiting) -> m.Value:
+        match request:
+            case m.Run():
+                sandbox = await self._create(m.CreateSandbox(request.workspace), [])
+                try:
+                    return await oneshot.run(sandbox, request, fds, waiting)
+                finally:
+                    await self._close(sandbox, "its command has ended")
+            case m.CreateSandbox():
+                return _described(await self._find(request, fds) or await self._create(request, fds))
+            case m.Attach():
+                await self._sandboxes.settle(self._caller.uid, request.name)
+                if not (found := self._sandboxes.named(self._caller.uid, request.name)):
+                    raise IntentcageError(f"you have no sandbox named {request.name[:140]!r}. It may have expired.")
+                return _described(self._attach(found))
+            case m.CloseSandbox():
+                sandbox = self._sandboxes.overseen(self._supervisor.person(self._caller), request.sandbox)
+                if sandbox in self._own:
+                    await self._close(sandbox, "the controller closed it")
+                else:
+                    oversight.operate(self._supervisor, self._caller, sandbox.id, "kill")
+                    sandbox.end(f"the user {self._caller.uid} killed it")
+                    await sandbox.ended.wait()
+            case m.Wait():
+                commands = self._sandbox(request.sandbox).commands
+                with waiting():
+                    return m.Waited(await commands.collect(commands.get(request.command)))
+            case m.TakeDenials():
+                commands = self._sandbox(request.sandbox).commands
+                return m.Denials(await commands.take_denials(commands.get(request.command)))
+            case m.Signal():
+                commands = self._sandbox(request.sandbox).commands
+                if request.command in commands.all:
+                    await commands.signal(commands.get(request.command), request.signal)
+            case m.Declare():
+                asking = Asking.of(request.intent, iter(fds), request.command)
+                return m.Leased((await self._sandbox(request.sandbox).leases.declare(asking, waiting)).message())
+            case m.Renew():
+                return m.Leased(await self._sandbox(request.sandbox).leases.renew(request.lease, request.ttl))
+            case m.Revoke():
+                sandbox = self._sandboxes.overseen(self._supervisor.person(self._caller), request.sandbox)
+                if sandbox.caller.uid != self._caller.uid:
+                    oversight.operate(self._supervisor, self._caller, sandbox.id, "revoke")
+                return m.Revoked(await sandbox.leases.revoke(request.lease))
+        return m.Nothing()
+
+    def _sandbox(self, id: str) -> Sandbox:
+        return self._sandboxes.own(self._caller.uid, id)
+
+    def _attach(self, sandbox: Sandbox) -> Sandbox:
+        if sandbox.lasting and sandbox not in self._own:
+            sandbox.lasting.clients += 1
+        self._own = {each for each in self._own if not (each.lasting and each.ended.is_set())} | {sandbox}
+        return sandbox
+
+    async def _find(self, request: m.CreateSandbox, fds: list[int]) -> Sandbox | None:
+        """The caller's sandbox of that name. It is never given in the place of one with other settings."""
+        if request.log and not fds:
+            raise IntentcageError("log is set, but no descriptor came with the call")
+        if request.name is None:
+            if request.idle:
+                raise IntentcageError("idle is for a sandbox with a name. Any other ends with its client.")
+            return None
+        await self._sandboxes.settle(self._caller.uid, request.name)
+        if not (found := self._sandboxes.named(self._caller.uid, request.name)):
+            return None
+        places, remedy = found.parts.site.places, f"Choose another name, or end it: intentcage kill {request.name}"
+        if os.path.normpath(request.workspace) not in (found.workspace, os.fsdecode(places.alias)):
+            raise IntentcageError(f"the sandbox {request.name} has the workspace {found.workspace}. {remedy}")
+        if request.log and os.readlink(files.own_path(fds[0])) not in places.own_files:
+            raise IntentcageError(f"the sandbox {request.name} was not made with that log. {remedy}")
+        if found.parts.site.stage != (default_name(places.workspace) if request.stage == "" else request.stage):
+            staged = f"works on the stage {found.parts.site.stage}" if found.parts.site.stage else "is not staged"
+            raise IntentcageError(f"the sandbox {request.name} {staged}. {remedy}")
+        return self._attach(found)
+
+    async def _create(self, request: m.CreateSandbox, fds: list[int]) -> Sandbox:
+        host = self._supervisor.host_for(self._caller)
+        run = functools.partial(run_sandbox, host, self._spares, self._caller, request, fds[0] if request.log else None)
+        sandbox = await self._sandboxes.add(
+            self._caller.uid, request.name, host.rules, lambda: self._nursery.start(run)
+        )
+        if sandbox.lasting:
+            self._nursery.start_soon(self._forget_when_ended, sandbox)
+        self._attach(sandbox)
+        await self._supervisor.bring_up_to_date(sandbox)  # the rules may have changed while it was built
+        return sandbox
+
+    async def _forget_when_ended(self, sandbox: Sandbox) -> None:
+        await sandbox.ended.wait()
+        await trio.sleep(_OUTCOMES_SECONDS)
+        self._sandboxes.forget(sandbox)
+
+    async def _close(self, sandbox: Sandbox, reason: str) -> None:
+        sandbox.end(reason)
+        await sandbox.ended.wait()
+        self._sandboxes.forget(sandbox)
+        self._own.discard(sandbox)
+
+    async def aclose(self, reason: str) -> None:
+        for sandbox in self._own:
+            if lasting := sandbox.lasting:
+                lasting.clients, lasting.touched = lasting.clients - 1, clock.now()
+            else:
+                sandbox.end(reason)
+        for sandbox in [each for each in self._own if not each.lasting]:
+            await self._close(sandbox, reason)

@@ -1,0 +1,129 @@
+"""The methods of io.intentcage.oversight. A caller oversees its own sandboxes, and an operator all."""
+
+from collections.abc import Awaitable, Callable
+
+from msgspec.structs import replace
+
+from intentcage.daemon.api import metrics
+from intentcage.daemon.caller import Caller, Waiting
+from intentcage.daemon.sandbox.sandbox import Sandbox
+from intentcage.daemon.supervisor import Supervisor
+from intentcage.kernel import clock
+from intentcage.policy.oversight import Person
+from intentcage.policy.rules import Rules
+from intentcage.protocol import messages as m
+from intentcage.protocol import oversight as o
+from intentcage.protocol.errors import IntentcageError
+from intentcage.protocol.log import records
+
+
+def _state(sandbox: Sandbox) -> o.SandboxState:
+    now = clock.now()
+    commands = [
+        o.CommandState(each.id, each.pid, each.argv, now - each.started_at, each.denied)
+        for each in sandbox.commands.live()
+    ]
+    leases = [
+        o.LeaseState(
+            id=each.id,
+            intent=replace(each.asking.intent, why=each.rights.why),
+            command=each.command,
+            by=each.asking.by,
+            ttl=max(0, each.deadline - now),
+            age=now - each.granted_at,
+            rights=each.listing,
+        )
+        for each in sandbox.leases.granting()
+    ]
+    return o.SandboxState(
+        id=sandbox.id,
+        name=sandbox.name,
+        uid=sandbox.caller.uid,
+        workspace=sandbox.workspace,
+        age=now - sandbox.started_at,
+        frozen=sandbox.freezer.frozen,
+        labels=sorted(sandbox.labels.kept),
+        memory=sandbox.parts.cgroup.memory(),
+        commands=commands,
+        leases=leases,
+    )
+
+
+def _in_force(rules: Rules) -> o.RulesInForce:
+    from intentcage.policy.files import show
+
+    intents = []
+    for rule in rules.intents.values():
+        paths, hosts = o.ParameterKind.PATHS, o.ParameterKind.HOSTS
+        params = {key: o.Parameter(paths, list(map(str, each.within))) for key, each in rule.params.items()}
+        params |= {key: o.Parameter(hosts, list(map(str, within))) for key, within in rule.host_params.items()}
+        limits = rule.ttl, rule.max_ttl, rule.approval, sorted(rule.labels)
+        intents.append(o.IntentRule(rule.name, rule.about, params, show.rights(rule), *limits))
+    return o.RulesInForce(rules.digest, intents, show.render(rules))
+
+
+def _require_operator(person: Person, what: str) -> None:
+    if not person.is_operator:
+        raise IntentcageError(f"only an operator may {what}")
+
+
+def operate(supervisor: Supervisor, caller: Caller, id: str, action: str) -> Sandbox:
+    """The sandbox, once the log says who did this to it."""
+    sandbox = supervisor.sandboxes.overseen(supervisor.person(caller), id)
+    if not sandbox.ending:
+        sandbox.log.write(records.Operated(action, caller.uid))
+    return sandbox
+
+
+async def perform(
+    supervisor: Supervisor,
+    caller: Caller,
+    request: m.Strict,
+    waiting: Waiting,
+    send: Callable[[m.Value], Awaitable[None]],
+) -> m.Value:
+    person, sandboxes = supervisor.person(caller), supervisor.sandboxes
+    match request:
+        case o.List():
+            return o.Listed(
+                [_state(s) for s in sandboxes.running() if person.is_operator or s.caller.uid == caller.uid]
+            )
+        case o.RevokeAll():
+            leases = operate(supervisor, caller, request.sandbox, "revoke").leases
+            live = list(leases.live)
+            await leases.end_all(m.Cause.REVOKED, reason=f"the user {caller.uid} revoked it")
+            return o.RevokedAll([leases.ended[id] for id in live if id in leases.ended])
+        case o.Freeze():
+            sandbox = operate(supervisor, caller, request.sandbox, "freeze")
+            await sandbox.freeze(f"the user {caller.uid} froze it", by_owner=caller.uid == sandbox.caller.uid)
+        case o.Thaw():
+            if not sandboxes.overseen(person, request.sandbox).owner_may_thaw:
+                _require_operator(person, "thaw a sandbox that an operator or an alert has frozen")
+            await operate(supervisor, caller, request.sandbox, "thaw").thaw()
+        case o.Label():
+            await sandboxes.own(caller.uid, request.sandbox).labels.add(request.labels, request.why or "")
+        case o.ListRequests():
+            only = sandboxes.overseen(person, request.sandbox) if request.sandbox else None
+            with waiting():
+                return o.Requests(await supervisor.desk.requests(person, only, request.known))
+        case o.Answer():
+            supervisor.desk.answer(person, request.request, request.allow, request.scope or o.Scope.ONCE)
+        case o.GetRules():
+            return _in_force(supervisor.host_for(caller).rules)
+        case o.Reload():
+            _require_operator(person, "reload the rules")
+            return await supervisor.reload(caller.uid)
+        case o.Follow():
+            id = sandboxes.overseen(person, request.sandbox).id if request.sandbox else None
+
+            def wanted(sandbox: str | None, uid: int) -> bool:
+                return id in (None, sandbox) and (person.is_operator or (uid == caller.uid and sandbox is not None))
+
+            with waiting(), supervisor.log.follow(wanted) as follower:
+                await send(o.Followed([], 0))  # from here on, the caller misses nothing
+                while True:
+                    await send(await follower.next())
+        case o.GetMetrics():
+            _require_operator(person, "read the metrics")
+            return o.Metrics(metrics.render(supervisor.log, list(map(_state, sandboxes.running()))))
+    return m.Nothing()

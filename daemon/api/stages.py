@@ -1,0 +1,199 @@
+"""The methods of io.intentcage.stage."""
+
+import base64
+import contextlib
+import os
+import stat
+from collections.abc import Iterator
+
+from intentcage.daemon.caller import Caller
+from intentcage.daemon.linux.tree import plan
+from intentcage.daemon.log.log import Log, SandboxLog
+from intentcage.daemon.stage import copies, export, rewrite
+from intentcage.daemon.stage.layer import OverlayEntry
+from intentcage.daemon.stage.store import StageFolder, Store, default_name
+from intentcage.daemon.stage.tree import TOP, lineage
+from intentcage.daemon.stage.work import Work
+from intentcage.daemon.threads import in_own_thread
+from intentcage.kernel.files import PATH_MAX
+from intentcage.policy.patterns import is_under
+from intentcage.protocol import stage as m
+from intentcage.protocol.errors import IntentcageError
+from intentcage.protocol.log.records import Record, text
+from intentcage.protocol.messages import Nothing, Strict, Value
+from intentcage.protocol.words import printable
+
+_LOGGED_PATHS = 100
+
+
+class StageApplied(Record, frozen=True, tag="stage.applied"):
+    stage: str
+    applied: int
+    refused: int
+    forced: bool
+    paths: list[str]  # the first few that were applied
+
+
+class StageDiscarded(Record, frozen=True, tag="stage.discarded"):
+    stage: str
+
+
+class StageRolledBack(Record, frozen=True, tag="stage.rolled_back"):
+    stage: str
+
+
+async def perform(store: Store, daemons_log: Log, caller: Caller, request: Strict) -> Value:
+    reply = await in_own_thread(lambda: _Call(store, caller).answer(request))
+    log = SandboxLog(daemons_log, None, caller.uid, None)
+    match request, reply:
+        case m.Apply(stage, _, force), m.Applied(applied, refused) if applied or refused:
+            paths = list(map(text, applied[:_LOGGED_PATHS]))
+            log.write(StageApplied(stage, len(applied), len(refused), bool(force), paths))
+        case m.Discard(stage), m.Discarded(True):
+            log.write(StageDiscarded(stage))
+        case m.RollBack(stage), _:
+            log.write(StageRolledBack(stage))
+    return reply
+
+
+def _path(given: str) -> bytes:
+    path = plan.os_bytes(given, "a path")
+    if not 0 < len(path) < PATH_MAX:
+        raise IntentcageError(f"a path has from 1 to {PATH_MAX - 1} bytes")
+    return path
+
+
+def _inside(given: str, workspace: bytes) -> bytes:
+    path = os.path.normpath(os.path.join(workspace, _path(given)))
+    if not is_under(path, workspace):
+        raise IntentcageError(f"{printable(given)} lies outside the workspace {printable(os.fsdecode(workspace))}")
+    return path[len(workspace) + 1 :]
+
+
+def _chosen(paths: list[str] | None, workspace: bytes) -> set[bytes]:
+    return {TOP} if paths is None else {_inside(path, workspace) for path in paths}
+
+
+class _Call:
+    def __init__(self, store: Store, caller: Caller) -> None:
+        self._store, self._caller = store, caller
+
+    def answer(self, request: Strict) -> Value:
+        match request:
+            case m.ListStages():
+                return m.Stages([state for stage in self._stages() if (state := self._state(stage))])
+            case m.FindStage():
+                return self._find(request)
+        assert isinstance(request, m.ListChanges | m.Read | m.Apply | m.Discard | m.Checkpoint | m.RollBack)
+        with self._store.locked(self._caller.uid, request.stage) as stage, contextlib.ExitStack() as stack:
+            live = self._store.live.get((self._caller.uid, request.stage))
+            if isinstance(request, m.Checkpoint | m.RollBack):
+                if not live:
+                    raise IntentcageError(f"checkpoints need a sandbox, and the stage {request.stage} has none here")
+                if isinstance(request, m.Checkpoint):
+                    rewrite.checkpoint(live)
+                elif live.checkpoint:
+                    rewrite.roll_back(live, live.checkpoint)
+                else:
+                    raise IntentcageError("there is no checkpoint to roll back to. Applying or discarding ends one.")
+                return Nothing()
+            if not stage:
+                return _nothing_staged(request)
+            if isinstance(request, m.Apply | m.Discard) and not live and stage.in_use:
+                raise IntentcageError(f"a sandbox of another daemon is working on {stage.name}. Wait for its end.")
+            if isinstance(request, m.Discard):
+                if live:
+                    live.checkpoint = None
+                    rewrite.roll_back(live, OverlayEntry.on_host(TOP))
+                else:
+                    stage.remove()
+                return m.Discarded(True)
+            return self._with_workspace(Work(stack, stage, self._caller, live), request)
+
+    def _with_workspace(self, work: Work, request: m.ListChanges | m.Read | m.Apply) -> Value:
+        if isinstance(request, m.Read):
+            with self._caller.acting():
+                return m.Contents(list(_read(work, request.files)))
+        paths = _chosen(request.paths, work.header.workspace)
+        if isinstance(request, m.ListChanges):
+            return m.Changes([change.message() for change in export.chosen(work.compare().changes, paths)])
+        applied, refused = work.apply(paths, force=bool(request.force))
+        return m.Applied(
+            [os.fsdecode(path) or "." for path in applied],
+            [m.Refused(os.fsdecode(path) or ".", reason) for path, reason in sorted(refused.items())],
+        )
+
+    def _stages(self) -> Iterator[StageFolder]:
+        for name in self._store.names(self._caller.uid):
+            with self._store.locked(self._caller.uid, name) as stage:
+                if stage:
+                    yield stage
+
+    def _state(self, stage: StageFolder) -> m.StageState | None:
+        workspace, created, in_use = "", 0.0, stage.in_use
+        try:
+            header = stage.header()
+            workspace, created = os.fsdecode(header.workspace), header.created
+            with contextlib.ExitStack() as stack:
+                changes = len(Work(stack, stage, self._caller).settle())
+        except (IntentcageError, OSError) as problem:
+            return m.StageState(stage.name, workspace, created, in_use, 0, str(problem))
+        return m.StageState(stage.name, workspace, created, in_use, changes, None) if changes or in_use else None
+
+    def _find(self, request: m.FindStage) -> m.Found:
+        here = os.path.normpath(_path(request.workspace))
+        if not here.startswith(b"/"):
+            raise IntentcageError("the workspace must be an absolute path")
+        workspaces = {}
+        for stage in self._stages():
+            workspaces[stage.name] = b""  # one that cannot be read can still be discarded
+            with contextlib.suppress(IntentcageError):
+                workspaces[stage.name] = stage.header().workspace
+        if request.stage is not None:
+            if request.stage not in workspaces:
+                name = printable(request.stage[:80])
+                raise IntentcageError(f"you have no stage {name}. It may have been applied or discarded.")
+            return m.Found(request.stage, os.fsdecode(workspaces[request.stage]))
+        for folder in filter(None, lineage(here)):
+            names = [name for name, workspace in workspaces.items() if workspace == folder]
+            names = [default_name(folder)] if default_name(folder) in workspaces else names
+            if len(names) > 1:
+                raise IntentcageError(f"the workspace has several stages. Name one of them: {', '.join(names)}")
+            if names:
+                return m.Found(names[0], os.fsdecode(folder))
+        return m.Found(default_name(here), os.fsdecode(here))
+
+
+def _nothing_staged(request: m.ListChanges | m.Read | m.Apply | m.Discard) -> Value:
+    match request:
+        case m.ListChanges():
+            return m.Changes([])
+        case m.Apply():
+            return m.Applied([], [])
+        case m.Discard():
+            return m.Discarded(False)
+    raise IntentcageError(f"you have no stage {request.stage}. It may have been applied or discarded.")
+
+
+def _read(work: Work, sides: list[m.Side]) -> Iterator[m.Content]:
+    """With the caller's rights: a command can rename, and so stage, a file that the caller cannot read."""
+    total = 0
+    for side in sides:
+        content, problem = b"", None
+        try:
+            with (work.upper if side.staged else work.workspace).open(_inside(side.path, work.header.workspace)) as fd:
+                status = os.fstat(fd)
+                if stat.S_ISLNK(status.st_mode):
+                    content = os.readlink(b"", dir_fd=fd)
+                elif not stat.S_ISREG(status.st_mode):
+                    problem = "it is neither a file nor a link"
+                elif status.st_size > m.LARGEST_READ:
+                    problem = f"it is larger than {m.LARGEST_READ >> 20} MiB"
+                else:
+                    with copies.reading(fd) as readable:
+                        content = os.read(readable, m.LARGEST_READ)
+        except OSError as failure:
+            problem = failure.strerror
+        yield m.Content(base64.b64encode(content).decode(), problem)
+        if (total := total + len(content)) > m.LARGEST_READ:
+            return

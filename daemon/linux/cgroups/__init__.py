@@ -1,0 +1,1 @@
+"""Groups of processes that can be listed, limited, frozen and killed, with cgroups or without."""

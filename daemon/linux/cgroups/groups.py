@@ -1,0 +1,265 @@
+"""Limits on memory, CPU and processes, on cgroup v1 and v2. Only cgroups that intentcage made are touched.
+
+A daemon has a cgroup, each sandbox one inside it, and each command one inside that, which lists its processes.
+"""
+
+import contextlib
+import errno
+import os
+import time
+
+from intentcage.daemon.linux.cgroups.freezer_v1 import FreezerV1
+from intentcage.daemon.linux.cgroups.hierarchies import (
+    ENABLE,
+    Place,
+    name_of,
+    own_place,
+    parent_on_v2,
+    remove_tree,
+    sweep,
+)
+from intentcage.kernel import processes
+from intentcage.policy.rules import Limits
+from intentcage.protocol.errors import IntentcageError
+
+CONTROLLERS = ("memory", "cpu", "pids")
+
+_PERIOD = 100_000
+_ON_DEMAND = ("freezer", "cpuacct")  # what every v2 cgroup can do takes these hierarchies on v1
+_FREEZING_SECONDS = 1
+
+
+class Cgroup:
+    """One cgroup in each hierarchy that has a controller of ours."""
+
+    def __init__(self, places: dict[str, Place]) -> None:
+        self.places = places
+        for place in set(places.values()):
+            os.mkdir(place.path, 0o755)
+
+    def remove(self) -> None:
+        for place in set(self.places.values()):
+            remove_tree(place.path)
+
+
+class DaemonGroup(Cgroup):
+    def __init__(self) -> None:
+        """Call this before the daemon has a child or a thread."""
+        try:
+            own = {name: own_place(name) for name in CONTROLLERS}
+            on_v2 = [name for name, (place, _) in own.items() if place.v2]
+            parents = {name: place for name, (place, _) in own.items()}
+            if on_v2:
+                parents |= dict.fromkeys(on_v2, parent_on_v2(*own[on_v2[0]], on_v2))
+            self._on_demand: dict[str, Place] = {}
+            for name in _ON_DEMAND:
+                with contextlib.suppress(IntentcageError):
+                    if not (place := own_place(name)[0]).v2:
+                        self._on_demand[name] = place
+            for parent in [*self._on_demand.values(), *set(parents.values())]:  # what is frozen holds the others
+                sweep(parent)
+            super().__init__({name: parent.inside(name_of(os.getpid())) for name, parent in parents.items()})
+            for name in on_v2:
+                self.places[name].write(ENABLE, "+" + name)
+        except OSError as problem:
+            raise IntentcageError(f"cannot make a cgroup, so limits cannot be set: {problem}") from None
+
+    def on_v1(self, controller: str) -> Place:
+        """Our cgroup in a hierarchy that few sandboxes need, made when the first one does."""
+        if controller not in self._on_demand:
+            raise IntentcageError(f"this host has cgroup v1, and no hierarchy with the {controller} controller")
+        self.places[controller] = self._on_demand[controller].inside(name_of(os.getpid()))
+        os.makedirs(self.places[controller].path, 0o755, exist_ok=True)
+        return self.places[controller]
+
+
+class SandboxGroup(Cgroup):
+    def __init__(self, daemon: DaemonGroup, name: str) -> None:
+        super().__init__({controller: daemon.places[controller].inside(name) for controller in CONTROLLERS})
+        self._daemon, self._name = daemon, name
+        self._memory = 2**63
+        self._freezer: FreezerV1 | None = None
+        self._accounts: Place | None = None
+        self.frozen = False
+
+    def remove(self) -> None:
+        if self._freezer:
+            self._freezer.remove()
+        if self._accounts and self._accounts not in self.places.values():  # cpuacct is often mounted with cpu
+            remove_tree(self._accounts.path)
+        super().remove()
+
+    def _accounts_on_v1(self) -> Place:
+        self._accounts = self._accounts or self._daemon.on_v1("cpuacct").inside(self._name)
+        return self._accounts
+
+    def freeze(self) -> None:
+        """When this returns no code of a command runs. A thread that waits in the kernel freezes on its way out."""
+        pids = self.places["pids"]
+        if pids.v2:
+            pids.write("cgroup.freeze", 1)
+        else:
+            self._freezer = self._freezer or FreezerV1(self._daemon.on_v1("freezer").inside(self._name), pids)
+            self._freezer.freeze()
+        self.frozen = True
+        deadline = time.monotonic() + _FREEZING_SECONDS
+        while time.monotonic() < deadline:
+            if self._freezer.is_complete() if self._freezer else pids.figure("cgroup.events", "frozen"):
+                break
+            time.sleep(0.002)
+
+    def thaw(self) -> None:
+        if self._freezer:
+            self._freezer.thaw()
+        elif self.frozen:
+            self.places["pids"].write("cgroup.freeze", 0)
+        self.frozen = False
+
+    def _let_die(self, killed: set[int]) -> None:
+        if self._freezer:
+            self._freezer.let_go(killed)
+
+    def memory(self) -> int:
+        """Bytes in use, with the page cache and the private tmpfs."""
+        memory = self.places["memory"]
+        return int(memory.words("memory.current" if memory.v2 else "memory.usage_in_bytes")[0])
+
+    @property
+    def shown(self) -> dict[bytes, bytes]:
+        """Where the sandbox sees its own limits, as runtimes expect them."""
+        unified = all(place.v2 for place in self.places.values())
+        return {
+            os.fsencode("/sys/fs/cgroup" + f"/{n}" * (not unified)): os.fsencode(p.path) for n, p in self.places.items()
+        }
+
+    def limit(self, limits: Limits) -> bool:
+        """Returns False, with the old limit on memory still in force, if the sandbox uses more than the new one."""
+        memory, cpu, pids = (self.places[name] for name in CONTROLLERS)
+        quota = int(limits.cpus * _PERIOD)
+        pids.write("pids.max", limits.processes)
+        if cpu.v2:
+            cpu.write("cpu.max", f"{quota} {_PERIOD}")
+        else:
+            self._limit_cpu_on_v1(cpu, quota)
+        if memory.v2:
+            memory.write("memory.swap.max", 0, optional=True)
+            # Lowering memory.max below the use would have the kernel kill until it sees room, often more than it must.
+            if (excess := self.memory() - limits.memory) > 0:
+                with contextlib.suppress(BlockingIOError):  # not so much can be reclaimed
+                    memory.write("memory.reclaim", excess)
+                if self.memory() > limits.memory:
+                    return False
+            memory.write("memory.max", limits.memory)
+            return True
+        names = ["memory.limit_in_bytes", "memory.memsw.limit_in_bytes"]  # the first may never exceed the second
+        try:
+            for name in names if limits.memory < self._memory else reversed(names):
+                memory.write(name, limits.memory, optional="memsw" in name)
+        except OSError as problem:
+            if problem.errno != errno.EBUSY:
+                raise
+            return False
+        self._memory = limits.memory
+        return True
+
+    @staticmethod
+    def _limit_cpu_on_v1(cpu: Place, quota: int) -> None:
+        try:
+            cpu.write("cpu.cfs_quota_us", quota)
+        except OSError as problem:
+            if problem.errno != errno.EINVAL:
+                raise
+            cpu.write("cpu.cfs_quota_us", -1)  # v1 refuses more than a cgroup above has, and that one then limits us
+
+    def memory_kills(self) -> int:
+        memory = self.places["memory"]
+        return memory.figure("memory.events" if memory.v2 else "memory.oom_control", "oom_kill")
+
+
+class CommandGroup:
+    def __init__(self, sandbox: SandboxGroup, name: str) -> None:
+        pids = sandbox.places["pids"]
+        self._sandbox, self._place = sandbox, pids.inside(name)
+        self._others = set(sandbox.places.values()) - {pids}
+        self._account = self._place
+        # v1 counts a refused fork where it was tried, and v2 where the limit is.
+        self._counts_forks = pids if pids.v2 else self._place
+        self._refused_before = pids.figure("pids.events", "max") if pids.v2 else 0
+        self._refused: int | None = None
+        os.mkdir(self._place.path, 0o755)
+
+    def count_cpu(self) -> None:
+        """Call this before `doors`, if `cpu_seconds` is wanted."""
+        if not self._place.v2:
+            accounts = self._sandbox._accounts_on_v1()
+            self._account = accounts.inside(os.path.basename(self._place.path))
+            os.makedirs(self._account.path, 0o755, exist_ok=True)
+            self._others = (self._others - {accounts} | {self._account}) - {self._place}
+
+    def cpu_seconds(self) -> float:
+        """Of all its processes, the dead ones too."""
+        if self._account.v2:
+            return self._account.figure("cpu.stat", "usage_usec") / 1e6
+        return int(self._account.words("cpuacct.usage")[0]) / 1e9
+
+    def refused_forks(self) -> int:
+        """Up to the first time that this is asked, which `kill` and `remove` do: both spoil the count on v1."""
+        if self._refused is None:
+            self._refused = 0
+            with contextlib.suppress(OSError):  # no descriptor is free, and a kill must not fail for that
+                self._refused = self._counts_forks.figure("pids.events", "max") - self._refused_before
+        return self._refused
+
+    def doors(self, stack: contextlib.ExitStack) -> list[int]:
+        """Descriptors to which a process writes 0 to join. On v1, `tasks` spares the kernel a global lock."""
+        fds = []
+        for place in (self._place, *self._others):
+            fds.append(os.open(f"{place.path}/{'cgroup.procs' if place.v2 else 'tasks'}", os.O_WRONLY))
+            stack.callback(os.close, fds[-1])
+        return fds
+
+    def _listed(self, name: str) -> list[int]:
+        return [int(word) for word in self._place.members(name)]
+
+    def processes(self) -> list[int]:
+        return self._listed("cgroup.procs")
+
+    def threads(self) -> list[int]:
+        return self._listed("cgroup.threads" if self._place.v2 else "tasks")
+
+    def kill(self, only: int | None = None) -> None:
+        """Kill every process, or one. A failure must end the sandbox, so nothing is left frozen after it."""
+        try:
+            self._kill(only)
+        except OSError:
+            if self._sandbox._freezer:
+                self._sandbox._freezer.abandon()
+            raise
+
+    def _kill(self, only: int | None) -> None:
+        """A pid is pinned, and then seen to be in this cgroup still."""
+        if only is None:
+            self.refused_forks()
+            self._place.write(*(("cgroup.kill", 1) if self._place.v2 else ("pids.max", 0)), optional=True)
+        killed: set[int] = set()
+        while pids := [pid for pid in self.processes() if pid not in killed and only in (None, pid)][:256]:
+            killed.update(pids)
+            with contextlib.ExitStack() as stack:
+                handles = {}
+                for pid in pids:
+                    with contextlib.suppress(ProcessLookupError):
+                        handles[pid] = os.pidfd_open(pid)
+                        stack.callback(os.close, handles[pid])
+                for pid in (ours := handles.keys() & self.processes()):
+                    processes.send_signal(handles[pid])
+            self._sandbox._let_die(ours)
+
+    def remove(self) -> None:
+        self.refused_forks()
+        for place in {self._place, self._account}:
+            with contextlib.suppress(OSError):  # its last process is still leaving
+                os.rmdir(place.path)
+
+    @property
+    def removed(self) -> bool:
+        return not any(os.path.exists(place.path) for place in (self._place, self._account))

@@ -1,0 +1,1 @@
+"""What a lease is in the kernel, and how it is taken back."""

@@ -1,0 +1,135 @@
+"""Mounts whose end the kernel can confirm: a lease's own clones, and the views that commands get of leased trees."""
+
+import contextlib
+import os
+import stat
+from collections.abc import Iterator
+
+from intentcage.daemon.linux.tree.layout import make_way
+from intentcage.kernel import files, mounts, namespaces
+from intentcage.kernel.namespaces import CLONE_NEWNS
+
+
+@contextlib.contextmanager
+def _inside(namespace: int) -> Iterator[int]:
+    """Gives this thread's folder in the host's /proc, which has no name in there."""
+    proc = os.open("/proc/thread-self", os.O_PATH)
+    try:
+        with namespaces.visiting(namespace):
+            yield proc
+    finally:
+        os.close(proc)
+
+
+def _mounted(proc: int) -> list[mounts.Mount]:
+    with open(os.open("mountinfo", os.O_RDONLY, dir_fd=proc), "rb", buffering=0) as file:
+        return mounts.parse_mountinfo(file.read())
+
+
+def _cover_with_tmpfs() -> int:
+    namespaces.unshare(CLONE_NEWNS)
+    root = mounts.create("tmpfs", mounts.NOSUID | mounts.NODEV | mounts.NOEXEC, mode="755")
+    mounts.cover_root(root)
+    return root
+
+
+def empty_namespace() -> int:
+    """A mount namespace with nothing in it, which is cheap to copy. The calling thread stays in it."""
+    namespaces.unshare(namespaces.CLONE_FS)
+    proc = os.open("/proc/thread-self", os.O_PATH)
+    try:
+        os.close(_cover_with_tmpfs())
+        mounts.pivot_here()
+        return os.open("ns/mnt", os.O_RDONLY, dir_fd=proc)
+    finally:
+        os.close(proc)
+
+
+class Attached:
+    """A tree in some mount namespace. All methods run in a thread of their own."""
+
+    def __init__(self, namespace: int, path: bytes, tree: int, proc: int) -> None:
+        self.namespace, self.path = namespace, path
+        self.mount_ids = {files.mount_id(tree)}
+        mounted = _mounted(proc)
+        while more := {mount.id for mount in mounted if mount.parent in self.mount_ids} - self.mount_ids:
+            self.mount_ids |= more
+
+    @classmethod
+    def alone(cls, tree: int, path: bytes, empty: int) -> "Attached":
+        """In a new namespace, which the caller must close. There it has `path`, so /proc/PID/fd reads as that."""
+        with _inside(empty) as proc, contextlib.ExitStack() as stack:
+            stack.callback(os.close, root := _cover_with_tmpfs())
+            os.chroot(".")
+            stack.callback(os.close, point := make_way(root, path, folder=stat.S_ISDIR(os.fstat(tree).st_mode)))
+            mounts.attach(tree, point)
+            attached = cls(-1, path, tree, proc)  # first, so that its failure leaks no namespace
+            attached.namespace = os.open("ns/mnt", os.O_RDONLY, dir_fd=proc)
+            return attached
+
+    @classmethod
+    def within(cls, tree: int, path: bytes, namespace: int) -> "Attached":
+        with _inside(namespace) as proc, contextlib.ExitStack() as stack:
+            stack.callback(os.close, root := os.open("/", os.O_PATH))
+            stack.callback(os.close, point := files.pin_beneath(root, path[1:]))
+            mounts.attach(tree, point)
+            return cls(namespace, path, tree, proc)
+
+    def seal(self) -> bool:
+        """Unmount it. The kernel agrees only if no descriptor, mapping, message or working folder holds any of it."""
+        with _inside(self.namespace) as proc:
+            while self.mount_ids:
+                left = [mount for mount in _mounted(proc) if mount.id in self.mount_ids]
+                self.mount_ids = {mount.id for mount in left}
+                parents = {mount.parent for mount in left}
+                for mount in left:
+                    with contextlib.suppress(OSError):  # it is busy, or another of them covers it
+                        if mount.id not in parents and _mount_at(mount.point) == mount.id:
+                            mounts.unmount(mount.point)
+                            self.mount_ids.remove(mount.id)
+                if left and len(self.mount_ids) == len(left):
+                    return False
+        return True
+
+    def is_mapped_by(self, thread: int) -> bool:
+        """/proc/PID/maps names no mount, but its paths start at the reader's root if they lie beneath that.
+
+        So we read it from outside and from a root in this tree. Only the paths of files in this tree differ.
+        """
+        with contextlib.suppress(OSError), open(f"/proc/{thread}/maps", "rb", buffering=0) as file:
+            outside = _mapped_paths(file.read())
+            with _inside(self.namespace) as proc:
+                points = [mount.point for mount in _mounted(proc) if mount.id in self.mount_ids]
+                if not points:
+                    return False
+                top = min(points, key=len)
+                os.chroot(root := top if os.path.isdir(top) else os.path.dirname(top))
+                file.seek(0)
+                inside = _mapped_paths(file.read())
+            root, top = (path.replace(b"\n", rb"\012") for path in (root, top))
+            return any(path.startswith(top) and path == root + inside.get(key, b"?") for key, path in outside.items())
+        return False
+
+    def drop_if_dead(self) -> bool:
+        """Unmount it whoever holds it, if it leads nowhere: it is one file, or a folder that has been removed."""
+        with _inside(self.namespace):
+            status = os.lstat(self.path)
+            if (stat.S_ISDIR(status.st_mode) and status.st_nlink) or _mount_at(self.path) not in self.mount_ids:
+                return False
+            mounts.unmount(self.path, lazy=True)
+        self.mount_ids = set()
+        return True
+
+
+def _mapped_paths(maps: bytes) -> dict[tuple[bytes, bytes], bytes]:
+    """By address and inode."""
+    lines = (line.split(None, 5) for line in maps.split(b"\n"))
+    return {(fields[0], fields[4]): fields[5] for fields in lines if fields[5:]}
+
+
+def _mount_at(path: bytes) -> int:
+    fd = os.open(path, os.O_PATH | os.O_NOFOLLOW)
+    try:
+        return files.mount_id(fd)
+    finally:
+        os.close(fd)

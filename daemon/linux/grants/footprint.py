@@ -1,0 +1,139 @@
+"""Measures the disk space under a sandbox's write leases. It reads only metadata, and follows no link."""
+
+import contextlib
+import errno
+import os
+import stat
+import threading
+from collections.abc import Collection, Iterable, Iterator
+from typing import NamedTuple
+
+from intentcage.daemon.linux.cgroups.groups import CommandGroup
+from intentcage.daemon.linux.grants import holders
+from intentcage.daemon.linux.grants.attached import Attached
+from intentcage.daemon.linux.tree.host_trees import HostTrees, outermost
+from intentcage.kernel import files, mounts, processes
+from intentcage.policy import neighbours
+from intentcage.policy.patterns import is_under
+
+MOST_PLACES = 4096
+
+_INODE_BYTES = 1024  # so that empty files count too
+_DEEPEST = 256
+_FULL = 1 << 16
+_GONE = (FileNotFoundError, NotADirectoryError)
+
+
+class Space(NamedTuple):
+    used: int
+    full: bool
+
+
+class Footprint:
+    """All but `add` run in a thread, since a file system can hang."""
+
+    def __init__(self, site: HostTrees, since: float) -> None:
+        self._site, self._since = site, since
+        self._places: set[bytes] = set()
+        self._probes: set[bytes] = set()  # one path on each file system
+        self._unprobed: set[bytes] = set()
+
+    def add(self, places: Iterable[bytes]) -> None:
+        workspace, new = self._site.places.workspace, set(places) - self._places
+        self._unprobed |= new
+        self._places |= new
+        if len(self._places) > MOST_PLACES:
+            self._places = {workspace if is_under(p, workspace) else os.path.dirname(p) for p in self._places}
+
+    @contextlib.contextmanager
+    def _nearest(self, path: bytes) -> Iterator[tuple[bytes, int]]:
+        """Pins the path or, if there is none, the nearest above. The workspace is the one that the sandbox sees."""
+        workspace = self._site.places.workspace
+        with contextlib.ExitStack() as stack:
+            top, root = workspace, self._site.workspace
+            if not is_under(path, workspace):
+                top, root = b"/", os.open("/", os.O_PATH)
+                stack.callback(os.close, root)
+            fd = root
+            while path != top:
+                try:
+                    stack.callback(os.close, fd := files.pin_beneath(root, path[len(top) :].lstrip(b"/")))
+                    break
+                except OSError as problem:
+                    if problem.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
+                        raise
+                    path = os.path.dirname(path)
+            yield path, fd
+
+    def space(self) -> dict[int, Space]:
+        """By device."""
+        if new := self._unprobed:
+            with open("/proc/self/mountinfo", "rb") as file:
+                points = [mount.point for mount in mounts.parse_mountinfo(file.read())]
+            new = new | {point for point in points if any(is_under(point, place) for place in new)}
+        found, probes = {}, set()
+        for path in (*self._probes, *new):
+            with self._nearest(path) as (_, fd):
+                if (device := os.fstat(fd).st_dev) not in found:
+                    now = os.fstatvfs(fd)
+                    used = (now.f_blocks - now.f_bfree) * now.f_frsize + (now.f_files - now.f_ffree) * _INODE_BYTES
+                    found[device] = Space(used, now.f_blocks > 0 and now.f_bavail * now.f_frsize < _FULL)
+                    probes.add(path)
+        self._probes, self._unprobed = probes, set()
+        return found
+
+    def count(self, groups: list[CommandGroup], attached: list[Attached], turn: "threading.Lock") -> int:
+        """The blocks, not the lengths, of the leased files that have changed since the sandbox began."""
+        with turn:  # looking at a held file pins its mount, which must not happen during a severing
+            nameless = list(_nameless(groups, {id for each in attached for id in each.mount_ids}))
+        total, seen = 0, set()
+        for some in (nameless, *map(self._named, outermost(self._places))):
+            for status in some:
+                if status.st_ctime >= self._since and (key := (status.st_dev, status.st_ino)) not in seen:
+                    total += status.st_blocks * 512 + _INODE_BYTES
+                    if status.st_nlink != 1 or some is nameless or status.st_blocks > 2048:
+                        seen.add(key)
+        return total
+
+    def _named(self, place: bytes) -> Iterator[os.stat_result]:
+        """The place, all beneath it, and its temporary neighbours."""
+        if place == self._site.places.workspace:
+            yield from _walk(self._site.workspace, b".", _DEEPEST)
+            return
+        parent, own = os.path.split(place)
+        with self._nearest(parent) as (path, folder), contextlib.suppress(*_GONE):
+            for name in os.listdir(files.own_path(folder)) if path == parent else ():
+                if name == own or neighbours.is_nameless(name) or (own in name and own in neighbours.originals(name)):
+                    yield from _walk(folder, name, _DEEPEST)
+
+
+def _walk(folder: int, name: bytes, depth: int) -> Iterator[os.stat_result]:
+    with contextlib.suppress(*_GONE):
+        yield (status := os.lstat(name, dir_fd=folder))
+        if stat.S_ISDIR(status.st_mode):
+            if not depth:
+                raise OSError(0, "the folders are nested too deeply to be counted")
+            fd = os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=folder)
+            try:
+                for inner in os.listdir(fd):
+                    yield from _walk(fd, os.fsencode(inner), depth - 1)
+            finally:
+                os.close(fd)
+
+
+def _nameless(groups: list[CommandGroup], mount_ids: Collection[int]) -> Iterator[os.stat_result]:
+    """Leased files that have been removed, and are still open or mapped."""
+    for group in groups:
+        last = 0
+        for thread in group.threads():
+            if last and processes.share_descriptors(thread, last):
+                continue
+            last = thread
+            links = [f"fd/{number}" for number, _ in holders.descriptors(thread, holders.Grip(mount_ids))]
+            with contextlib.suppress(OSError):
+                links += [f"map_files/{name}" for name in os.listdir(f"/proc/{thread}/map_files")]
+            for link in links:
+                with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+                    stack.callback(os.close, fd := os.open(f"/proc/{thread}/{link}", os.O_PATH))
+                    if files.mount_id(fd) in mount_ids and not (status := os.fstat(fd)).st_nlink:
+                        yield status

@@ -1,0 +1,68 @@
+"""Finds what a thread holds of a lease, from /proc."""
+
+import contextlib
+import os
+import re
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+from intentcage.daemon.linux.grants.attached import Attached
+from intentcage.kernel import credentials, files
+from intentcage.kernel.processes import status_field
+
+_UNDER_WAY = re.compile(rb"\nscm_fds:\s*[1-9]")
+
+
+class Grip(NamedTuple):
+    """What counts as holding: anything on these mounts, and these pipes or sockets, as (mount, inode)."""
+
+    mount_ids: Collection[int]
+    streams: Collection[tuple[int, int]] = ()
+    attached: Collection[Attached] = ()  # the trees that those mounts belong to
+
+
+def _descriptor_infos(thread: int) -> Iterator[tuple[int, bytes]]:
+    """A thread or a descriptor that vanishes meanwhile holds nothing. Only the seal is proof, in any case."""
+    with contextlib.suppress(OSError):
+        for name in os.listdir(f"/proc/{thread}/fdinfo"):
+            with contextlib.suppress(OSError):
+                yield int(name), files.read_small(f"/proc/{thread}/fdinfo/{name}", limit=256)
+
+
+def descriptors(thread: int, grip: Grip) -> list[tuple[int, int]]:
+    """Each as (number, flags)."""
+    found = []
+    for number, info in _descriptor_infos(thread):
+        mount = int(status_field(info, b"mnt_id")[0])
+        if mount in grip.mount_ids or (grip.streams and (mount, int(status_field(info, b"ino")[0])) in grip.streams):
+            found.append((number, int(status_field(info, b"flags")[0], 8)))
+    return found
+
+
+def _leads_into(link: str, grip: Grip) -> bool:
+    try:
+        fd = os.open(link, os.O_PATH)
+    except OSError:
+        return False
+    try:
+        return files.mount_id(fd) in grip.mount_ids
+    finally:
+        os.close(fd)
+
+
+def works_in(thread: int, grip: Grip) -> bool:
+    return _leads_into(f"/proc/{thread}/cwd", grip)
+
+
+def maps(thread: int, grip: Grip) -> bool:
+    if credentials.rootless():  # only root may follow the links in map_files
+        return any(tree.is_mapped_by(thread) for tree in grip.attached)
+    with contextlib.suppress(OSError):
+        folder = f"/proc/{thread}/map_files"
+        return any(_leads_into(f"{folder}/{name}", grip) for name in os.listdir(folder))
+    return False
+
+
+def has_descriptors_under_way(thread: int) -> bool:
+    """Whether one of its Unix sockets has descriptors that were sent and not yet received. /proc does not say which."""
+    return any(_UNDER_WAY.search(info) for _, info in _descriptor_infos(thread))

@@ -1,0 +1,240 @@
+"""What `intentcage doctor` tries of the kernel. Each attempt runs in a process of its own."""
+
+import contextlib
+import enum
+import errno
+import functools
+import os
+import pickle
+import signal
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from intentcage.daemon.linux import rootless
+from intentcage.daemon.linux.cgroups.groups import CommandGroup, SandboxGroup
+from intentcage.daemon.linux.cgroups.no_cgroups import NoDaemonGroup
+from intentcage.daemon.linux.grants.lease_trees import mount_inside
+from intentcage.daemon.linux.probes import features
+from intentcage.daemon.linux.tree.ids import SANDBOX_IDS, with_the_rest
+from intentcage.kernel import credentials, landlock, mounts, namespaces, processes, seccomp
+from intentcage.kernel.ptrace import Tracee
+from intentcage.policy.rules import Floor
+from intentcage.protocol.errors import IntentcageError
+
+_SECONDS = 30
+
+
+class State(enum.StrEnum):
+    OK = "ok"
+    WARN = "warn"  # sandboxes work, with less
+    FAIL = "FAIL"
+    SKIP = "skip"
+
+
+class Finding(NamedTuple):
+    state: State
+    says: str
+    fix: str = ""
+
+
+def _apart(attempt: Callable[[], Finding], failure: Finding, *, as_daemon: bool) -> Finding:
+    """`failure` is completed with the cause."""
+    reading, writing = os.pipe()
+    if not (child := os.fork()):
+        try:
+            try:
+                signal.alarm(_SECONDS)
+                if as_daemon and credentials.rootless():
+                    rootless.enter()
+                found = attempt()
+            except Exception as problem:
+                cause = (isinstance(problem, OSError) and problem.strerror) or problem
+                found = failure._replace(says=f"{failure.says}: {cause}")
+            os.write(writing, pickle.dumps(found))
+        finally:
+            os._exit(0)
+    os.close(writing)
+    with open(reading, "rb") as pipe:
+        said = pipe.read()
+    os.waitpid(child, 0)
+    return pickle.loads(said) if said else failure._replace(says=f"{failure.says}: the attempt crashed or hung")
+
+
+def _feature(feature: features.Feature) -> Finding:
+    feature.attempt()
+    return Finding(State.OK, feature.use)
+
+
+def _user_namespaces() -> Finding:
+    if credentials.rootless():
+        namespaces.enter_own_user_namespace()
+        namespaces.unshare(namespaces.CLONE_NEWNS)  # AppArmor's restriction shows only when a capability is used
+    return _feature(features.USER_NAMESPACES)
+
+
+def _own_proc() -> Finding:
+    return Finding(State.OK, "a plain user's daemon has mount and PID namespaces of its own")
+
+
+def _landlock_abi() -> Finding:
+    if (abi := landlock.abi()) >= landlock.ABI_RESOLVE_UNIX:
+        return Finding(State.OK, f"version {abi}, which also keeps commands from the host's Unix sockets")
+    return Finding(
+        State.WARN,
+        f"version {abi} does not guard Unix sockets, so commands can make no Unix datagram socket",
+        f"Few programs need one. A kernel with Landlock ABI {landlock.ABI_RESOLVE_UNIX} allows them.",
+    )
+
+
+def _listener() -> Finding:
+    from intentcage.broker import allowed, filters
+
+    program = filters.own_filter(allowed.BROKER)
+    credentials.drop_capabilities()
+    try:
+        seccomp.load(program, listen=True)
+    except OSError as problem:
+        if problem.errno == errno.EBUSY:
+            raise IntentcageError("this host has one already, and the kernel allows no second") from None
+        raise
+    return Finding(State.OK, "no other program answers our system calls")
+
+
+@contextlib.contextmanager
+def _sleeper() -> Iterator[int]:
+    if not (child := os.fork()):
+        time.sleep(_SECONDS)
+        os._exit(0)
+    try:
+        yield child
+    finally:
+        os.kill(child, signal.SIGKILL)
+        os.waitpid(child, 0)
+
+
+def _tracing() -> Finding:
+    with _sleeper() as child:
+        tracee = Tracee(child)
+        if not tracee.wait(time.monotonic() + _SECONDS):
+            raise IntentcageError("a traced process did not stop")
+        with tracee.borrowed(b"text") as address:
+            if processes.MemoryReader(4).read(child, address, 4) != b"text":
+                raise IntentcageError("its memory read back wrong")
+            if tracee.call("close", -1) != -errno.EBADF:
+                raise IntentcageError("a call that was made for it went wrong")
+    scope = features.sysctl("kernel.yama.ptrace_scope")
+    return Finding(
+        State.OK, "reads a command's arguments and severs its descriptors" + f" (Yama: {scope})" * bool(scope)
+    )
+
+
+def _idmap() -> Finding:
+    if credentials.rootless():
+        return Finding(
+            State.WARN,
+            "they need root, so commands run under your own host id, with your groups",
+            "For an id of its own for each sandbox, have root run systemd/install.",
+        )
+    owner = os.stat(".")
+    maps = (with_the_rest({id: SANDBOX_IDS[0]}) for id in (owner.st_uid, owner.st_gid))
+    mounts.idmap(mounts.clone(os.open(".", os.O_PATH), mounts.RDONLY), namespaces.user_namespace(*maps))
+    return Finding(State.OK, "a sandbox in this folder gets a host id of its own")
+
+
+def _inner_mounts() -> Finding:
+    if inner := mount_inside(os.getcwdb()):
+        raise IntentcageError(f"{os.fsdecode(inner)} is a mount inside it")
+    return Finding(State.OK, "it has no mount inside it, so it can be leased without root")
+
+
+def _overlay() -> Finding:
+    namespaces.unshare(namespaces.CLONE_NEWNS)
+    mounts.restrict(os.open("/", os.O_PATH), 0)  # so that nothing reaches the host's namespace
+    mounts.attach(layers := mounts.create("tmpfs", 0), os.open(tempfile.gettempdir(), os.O_PATH))
+    os.fchdir(layers)
+    for name in ("lower", "upper", "work"):
+        os.mkdir(name)
+    options = {"userxattr": None} if credentials.rootless() else {}
+    merged = mounts.create("overlay", 0, lowerdir="lower", upperdir="upper", workdir="work", **options)
+    os.mkdir("staged", dir_fd=merged)
+    if (os.listdir("lower"), os.listdir("upper")) != ([], ["staged"]):
+        raise IntentcageError("a change did not land in the upper layer")
+    return Finding(State.OK, "holds staged work")
+
+
+_FOR_A_SCOPE = (
+    "Use root's daemon, or log in through systemd on a host with cgroup v2 and the package dbus-user-session. Before "
+    "systemd 252, user@.service also needs Delegate=cpu memory pids."
+)
+
+
+def _cgroups() -> Finding:
+    with contextlib.ExitStack() as stack:
+        daemon = rootless.find_cgroup(stack)
+        if isinstance(daemon, NoDaemonGroup):
+            lacks = "Memory and CPU are not limited, rules that set such a limit are refused, and freeze is by SIGSTOP"
+            return Finding(State.WARN, f"{daemon.reason}. {lacks}", _FOR_A_SCOPE)
+        sandbox = SandboxGroup(daemon, "doctor")
+        sandbox.limit(Floor().limits)
+        command = CommandGroup(sandbox, "doctor")
+        doors = command.doors(stack)
+        with _sleeper() as child:
+            for door in doors:
+                os.write(door, b"%d" % child)
+            if command.processes() != [child]:
+                raise IntentcageError("a process did not join its cgroup")
+        version = "v2" if all(place.v2 for place in sandbox.places.values()) else "v1"
+        return Finding(State.OK, f"{version}{', delegated' * credentials.rootless()}: limits memory, CPU and processes")
+
+
+class _Check(NamedTuple):
+    name: str
+    attempt: Callable[[], Finding]
+    failure: Finding
+    after: tuple[str, ...] = ()  # it is not tried if one of these has failed
+
+
+_USERS, _OWN = features.USER_NAMESPACES.name, "own namespaces"
+
+
+def _checks() -> Iterator[_Check]:
+    def fails(fix: str) -> Finding:
+        return Finding(State.FAIL, "cannot be used", fix)
+
+    inside = (_OWN,) * credentials.rootless()
+    yield _Check(_USERS, _user_namespaces, fails(features.USER_NAMESPACES.remedy))
+    if credentials.rootless():
+        yield _Check(_OWN, _own_proc, fails("In a container, run it privileged."), (_USERS,))
+    for feature in features.NEEDED:
+        if feature is not features.USER_NAMESPACES:
+            needs = inside if feature is features.MOUNTS else ()
+            yield _Check(feature.name, functools.partial(_feature, feature), fails(feature.remedy), needs)
+    yield _Check("Landlock's ABI", _landlock_abi, fails(""), ("Landlock",))
+    fix = "Some container runtimes and WSL2's mirrored networking hold it. Turn that off, or run outside them."
+    yield _Check("seccomp listener", _listener, fails(fix), ("libseccomp", "seccomp user notification"))
+    fix = "The sysctl kernel.yama.ptrace_scope must be below 3, which takes a reboot. A container must allow ptrace."
+    yield _Check("ptrace", _tracing, fails(fix), inside)
+    says = "not on this folder's file system, so a sandbox here runs as the folder's owner, who must not be root"
+    yield _Check("idmapped mounts", _idmap, Finding(State.WARN, says, "Work on ext4, xfs, btrfs or tmpfs."))
+    if credentials.rootless():
+        lacking = Finding(State.WARN, "it can be read, but not leased without root", "Work in a folder with no mount.")
+        yield _Check("this folder", _inner_mounts, lacking)
+    lacking = Finding(State.WARN, "cannot be mounted, so --stage will not work", "Have root run: modprobe overlay")
+    yield _Check("overlayfs", _overlay, lacking, inside)
+    fix = "Mount cgroup v2, or v1 with memory, cpu and pids. A service needs Delegate=yes."
+    yield _Check("cgroups", _cgroups, fails(_FOR_A_SCOPE if credentials.rootless() else fix))
+
+
+def findings() -> Iterator[tuple[str, Finding]]:
+    """For a process with one thread."""
+    failed: set[str] = set()
+    for check in _checks():
+        if lacking := failed.intersection(check.after):
+            found = Finding(State.SKIP, f"not tried, for lack of {min(lacking)}")
+        else:
+            found = _apart(check.attempt, check.failure, as_daemon=_OWN in (check.name, *check.after))
+        if found.state in (State.FAIL, State.SKIP):
+            failed.add(check.name)
+        yield check.name, found

@@ -1,0 +1,1 @@
+"""The daemon's own processes (launchers, PID 1, brokers), and a command's start."""

@@ -1,0 +1,46 @@
+"""The warm, single-threaded process from which each sandbox's PID 1 and broker fork."""
+
+import functools
+import os
+import resource
+import sys
+
+from intentcage.broker import main as broker
+from intentcage.broker import traps
+from intentcage.daemon.linux.process import forking, init
+from intentcage.daemon.linux.process.warm import BROKER
+from intentcage.kernel import namespaces
+from intentcage.kernel.channel import Channel
+from intentcage.policy.decide import Policy
+from intentcage.policy.files.load import built_in
+from intentcage.policy.places import Places
+from intentcage.policy.rules import Access
+
+
+def _broker(channel: Channel) -> None:
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    broker.main(channel)
+
+
+def _fork(own_pid_namespace: int, role: bytes, fd: int) -> int:
+    if role == BROKER:
+        return os.fork() or forking.live(_broker, fd)
+    namespaces.unshare(namespaces.CLONE_NEWPID)
+    try:
+        return os.fork() or forking.live(init.main, fd)
+    finally:
+        namespaces.setns(own_pid_namespace, namespaces.CLONE_NEWPID)
+
+
+def _warm_up() -> None:
+    """What is compiled and cached here, every broker has at once, and shares."""
+    traps.handlers(frozenset())
+    policy = Policy(built_in(), Places(b"/workspace", b"/home"))
+    for path in (b"/usr/lib/x", b"/workspace/x", b"/workspace/.git/x"):
+        policy.forbidding(Access.WRITE, path)
+
+
+if __name__ == "__main__":
+    _warm_up()
+    forking.serve(int(sys.argv[1]), functools.partial(_fork, os.open("/proc/self/ns/pid", os.O_RDONLY)))

@@ -1,0 +1,85 @@
+"""Without root: moves the daemon into namespaces of its own, where it may do what root does for it elsewhere.
+
+The user keeps their id there, and the daemon, brokers, relays and commands all share it. So what keeps these apart is
+not ids but user namespaces, since a process cannot trace one in a namespace above or beside its own:
+
+    the user's programs > daemon, launcher > a broker > its sandbox's commands
+                                           > a relay
+"""
+
+import contextlib
+import errno
+import os
+import signal
+from typing import NoReturn
+
+from intentcage.daemon.caller import Caller, umask_of
+from intentcage.daemon.linux.cgroups import scope
+from intentcage.daemon.linux.cgroups.groups import DaemonGroup
+from intentcage.daemon.linux.cgroups.no_cgroups import NoDaemonGroup
+from intentcage.daemon.linux.probes import features
+from intentcage.kernel import credentials, mounts, namespaces
+from intentcage.protocol.errors import IntentcageError
+
+_PASSED_ON = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
+
+
+def find_cgroup(stack: contextlib.ExitStack) -> DaemonGroup:
+    """Root must have one. A plain user takes a scope from their systemd, or a cgroup that is theirs, or none."""
+    refused = scope.enter() if credentials.rootless() else None
+    try:
+        cgroup = DaemonGroup()
+    except IntentcageError as problem:
+        if not credentials.rootless():
+            raise
+        cgroup = NoDaemonGroup(refused or str(problem))
+    stack.callback(cgroup.remove)
+    return cgroup
+
+
+def prepare(stack: contextlib.ExitStack) -> DaemonGroup:
+    """For a daemon that has no thread or child yet, root's or not. Without root, it is a new process that returns."""
+    if not credentials.rootless():
+        features.require()
+        return find_cgroup(stack)
+    Caller.usual_umask = umask_of(os.getpid())  # from inside we see no caller's process
+    cgroup = find_cgroup(stack)
+    enter()
+    features.require()
+    return cgroup
+
+
+def enter() -> None:
+    """The PID namespace lets us mount /proc, and keeps the user's other processes from our children's signals."""
+    try:
+        namespaces.enter_own_user_namespace()
+        namespaces.unshare(namespaces.CLONE_NEWNS | namespaces.CLONE_NEWPID)
+        credentials.pass_capabilities_on()
+    except OSError as problem:
+        raise features.missing(features.USER_NAMESPACES, problem) from None
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*_PASSED_ON, signal.SIGCHLD})
+    parent = os.pidfd_open(os.getpid())
+    if child := os.fork():
+        _stand_for(child)
+    credentials.die_with_parent(parent)
+    os.close(parent)
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    try:
+        with contextlib.ExitStack() as stack:
+            stack.callback(os.close, proc := mounts.create("proc", mounts.NOSUID | mounts.NODEV | mounts.NOEXEC))
+            stack.callback(os.close, point := os.open("/proc", os.O_PATH))
+            mounts.attach(proc, point)
+    except OSError as problem:
+        hint = " The kernel allows that only where no part of /proc is covered, as it is in most containers."
+        raise IntentcageError(
+            f"cannot mount a /proc without root: {problem.strerror}.{hint * (problem.errno == errno.EPERM)}"
+        ) from None
+
+
+def _stand_for(child: int) -> NoReturn:
+    """To whoever started us we are the daemon: it gets our signals, and we end as it does."""
+    while not (ended := os.waitpid(child, os.WNOHANG))[0]:
+        if (number := signal.sigwait({*_PASSED_ON, signal.SIGCHLD})) != signal.SIGCHLD:
+            os.kill(child, number)
+    code = os.waitstatus_to_exitcode(ended[1])
+    os._exit(code if code >= 0 else 128 - code)

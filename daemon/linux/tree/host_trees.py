@@ -1,0 +1,151 @@
+"""Opens the host trees of a new sandbox with the caller's rights, and clones them read-only."""
+
+import contextlib
+import itertools
+import os
+import stat
+from collections.abc import Iterable
+
+from intentcage.daemon.caller import Caller
+from intentcage.daemon.indexes import Indexes
+from intentcage.daemon.linux.tree import gitdir, layout, plan
+from intentcage.daemon.linux.tree.ids import Identity
+from intentcage.daemon.linux.tree.staging import StagedIdentity, Staging, keep_host_untouched
+from intentcage.daemon.stage.store import Store
+from intentcage.kernel import files
+from intentcage.policy.intents import Rights
+from intentcage.policy.patterns import is_under
+from intentcage.policy.places import Places
+from intentcage.policy.rules import Rules
+from intentcage.protocol.errors import IntentcageError
+from intentcage.protocol.messages import CreateSandbox
+from intentcage.protocol.words import printable
+
+_MOST_TOP_NAMES = 10_000
+
+
+def show(path: bytes) -> str:
+    return printable(os.fsdecode(path))
+
+
+def outermost(paths: Iterable[bytes]) -> list[bytes]:
+    found: list[bytes] = []
+    for path in sorted(set(paths), key=lambda path: path.split(b"/")):
+        if not found or not is_under(path, found[-1]):
+            found.append(path)
+    return found
+
+
+def _absolute(text: str, what: str) -> bytes:
+    path = plan.os_bytes(text, what)
+    if not path.startswith(b"/") or len(path) >= files.PATH_MAX:
+        raise IntentcageError(
+            f"{what} must be an absolute path of fewer than {files.PATH_MAX} bytes: {show(path[:200])}"
+        )
+    return path
+
+
+def _top_links(workspace: bytes) -> tuple[tuple[bytes, bytes], ...]:
+    with os.scandir(workspace) as listing:
+        links = [entry.path for entry in itertools.islice(listing, _MOST_TOP_NAMES) if entry.is_symlink()]
+    return tuple((link, path) for link in links for path in files.links_and_end(link)[1:])
+
+
+class HostTrees:
+    """Made in a thread of its own."""
+
+    def __init__(
+        self,
+        stack: contextlib.ExitStack,
+        caller: Caller,
+        uid: int,
+        rules: Rules,
+        request: CreateSandbox,
+        own_files: list[bytes],
+        indexes: Indexes,
+        stages: Store,
+    ) -> None:
+        self._stack, self.caller = stack, caller
+        self.aliases: dict[bytes, bytes] = {}
+        named, home = _absolute(request.workspace, "the workspace"), caller.home
+        with caller.acting():
+            self.workspace, path = self._open_workspace(named)
+        staging = None if request.stage is None else Staging(stack, stages, caller, path, request.stage)
+        self.stage = staging.name if staging else None
+        with staging.in_place() if staging else contextlib.nullcontext(), caller.acting():
+            git, links = gitdir.discover(path), _top_links(path)
+        with caller.acting():
+            wanted = [Places(path, home).bind(pattern).prefix for pattern in rules.floor.read]
+            wanted += [_absolute(tree, "a toolchain") for tree in request.trees or ()]
+            sources = self._open_trees(
+                [*wanted, *(folder for folder in git.folders if not is_under(folder, path))], path
+            )
+        self.warnings = [git.warning] if git.warning else []
+        self.identity: Identity
+        own_files = own_files + stages.own_files(home)
+        if staging:
+            self.identity = StagedIdentity(stack, caller, uid, self.workspace, staging)
+            self.workspace = self.identity.workspace
+            own_files.append(os.path.join(path, staging.header.spare))
+        else:
+            self.identity = Identity(stack, caller, uid, self.workspace)
+        self.trees = {path: self.identity.workspace_tree}
+        for tree, source in sources.items():
+            self.trees[tree] = self._own(self.identity.clone(source, layout.HOST_TREE)[0])
+        self.places = Places(
+            workspace=path,
+            home=home,
+            alias=next((alias for alias, real in self.aliases.items() if real == path), b""),
+            trees=(*plan.system_trees(), b"/sys/fs/cgroup", *sources),
+            git=git.folders,
+            git_settings=git.settings,
+            links=links,
+            indexes=indexes.patterns,
+            private_indexes=indexes.configured,
+            own_files=tuple(own_files),
+        )
+        if staging:
+            staging.keep_under_forbids(rules, self.places)
+
+    def admit(self, rights: Rights) -> None:
+        if self.stage:
+            keep_host_untouched(rights, self.places)
+
+    def _own(self, fd: int) -> int:
+        self._stack.callback(os.close, fd)
+        return fd
+
+    def _open(self, named: bytes, flags: int) -> tuple[int, bytes]:
+        root = self._own(os.open("/", os.O_PATH))
+        fd = self._own(files.openat2(root, named, flags, files.RESOLVE_NO_MAGICLINKS))
+        path, alias = os.readlink(files.own_path(fd)), os.path.normpath(b"/" + named.lstrip(b"/"))
+        if alias != path and b".." not in named.split(b"/") and not layout.is_reserved(alias):
+            self.aliases[alias] = path
+        return fd, path
+
+    def _open_workspace(self, named: bytes) -> tuple[int, bytes]:
+        try:
+            fd, path = self._open(named, os.O_RDONLY | os.O_DIRECTORY)
+        except OSError as problem:
+            raise IntentcageError(f"cannot use the workspace {show(named)}: {problem.strerror}") from None
+        if path != b"/tmp" and (layout.is_reserved(path) or path in layout.SYSTEM):
+            raise IntentcageError(
+                f"cannot use the workspace {show(path)}: the sandbox needs that place itself. Choose another folder."
+            )
+        return fd, path
+
+    def _open_trees(self, wanted: list[bytes], workspace: bytes) -> dict[bytes, int]:
+        sources = {}
+        for named in wanted:
+            if is_under(named, workspace):
+                continue  # it shows already, and a link there may be an earlier command's
+            try:
+                fd, path = self._open(named, os.O_PATH)
+            except (FileNotFoundError, NotADirectoryError, PermissionError):
+                continue  # the rules serve many callers and machines; what is not there for this one is not shown
+            if layout.is_reserved(path):
+                raise IntentcageError(f"cannot show {show(path)}: the sandbox needs that place itself")
+            if stat.S_IFMT(os.fstat(fd).st_mode) in (stat.S_IFDIR, stat.S_IFREG):
+                sources[path] = fd
+        shown = (workspace, *plan.system_trees())
+        return {path: sources[path] for path in outermost(sources) if not any(is_under(path, tree) for tree in shown)}

@@ -1,0 +1,258 @@
+"""A sandbox's tree as a list of steps, and the function that builds it from nothing."""
+
+import contextlib
+import os
+import stat
+from collections.abc import Collection, Iterable, Iterator, Sequence
+
+import msgspec
+
+from intentcage.broker.messages import RUN
+from intentcage.kernel import files, mounts, namespaces
+from intentcage.kernel.mounts import NODEV, NOEXEC, NOSUID, RDONLY
+from intentcage.policy.patterns import is_under, split
+from intentcage.protocol.words import printable
+
+HOME = b"/home/sandbox"
+ENDED = RUN + b"/ended"  # what a severed descriptor or working folder leads to
+SCRATCH = (b"/tmp", b"/var/tmp", b"/dev/shm", HOME)
+SYSTEM = (b"/usr", b"/bin", b"/sbin", b"/lib", b"/lib32", b"/lib64", b"/libx32", b"/etc", b"/nix/store")
+DEVICES = tuple(b"/dev/" + name for name in (b"null", b"zero", b"full", b"random", b"urandom", b"tty"))
+HOST_TREE = RDONLY | NOSUID | NODEV
+
+_BYTES_PER_INODE = 4096
+
+
+class LayoutStep(msgspec.Struct, frozen=True):
+    path: bytes
+
+
+class Folder(LayoutStep, frozen=True):
+    pass
+
+
+class Symlink(LayoutStep, frozen=True):
+    """Left out where a host tree already shows that path."""
+
+    target: bytes
+
+
+class OwnFile(LayoutStep, frozen=True):
+    """A file of ours. Inside a host tree it covers the host's file, if there is one."""
+
+    content: bytes
+    mode: int = 0o644
+
+
+class Bind(LayoutStep, frozen=True):
+    source: bytes
+    attributes: int = HOST_TREE
+
+
+class AttachTree(LayoutStep, frozen=True):
+    """A tree that the daemon has cloned with the caller's rights."""
+
+    tree: int
+
+
+class Scratch(LayoutStep, frozen=True):
+    """A folder of the one private tmpfs."""
+
+    mode: int
+
+
+class Proc(LayoutStep, frozen=True):
+    pass
+
+
+class Terminals(LayoutStep, frozen=True):
+    pass
+
+
+class ReadOnly(LayoutStep, frozen=True):
+    pass
+
+
+class Mask(LayoutStep, frozen=True):
+    """Cover with an empty file or folder, if it exists."""
+
+
+def is_reserved(path: bytes) -> bool:
+    """Whether a host tree at this path would cover, or lie inside, a part that the sandbox must have of its own."""
+    inside = any(is_under(path, place) for place in (b"/proc", b"/sys", b"/dev", RUN, HOME))
+    above = any(is_under(place, path) for place in (RUN, *SCRATCH))
+    return above or (inside and not is_under(path, b"/dev/shm"))
+
+
+def make_way(root: int, path: bytes, *, folder: bool = True, owner: tuple[int, int] | None = None) -> int:
+    """Pin a path beneath `root`, making what is missing of it. No symbolic link is followed.
+
+    What is made in a folder of `owner` belongs to `owner` too.
+    """
+    here = os.dup(root)
+    names = split(path)
+    for depth, name in enumerate(names, 1):
+        is_folder = folder or depth < len(names)
+        try:
+            if not os.access(name, os.F_OK, dir_fd=here, follow_symlinks=False):
+                (os.mkdir if is_folder else os.mknod)(name, 0o755 if is_folder else 0o644, dir_fd=here)
+                if owner and os.fstat(here).st_uid == owner[0]:
+                    os.chown(name, *owner, dir_fd=here, follow_symlinks=False)
+            following = os.open(name, os.O_PATH | os.O_NOFOLLOW | os.O_DIRECTORY * is_folder, dir_fd=here)
+        finally:
+            os.close(here)
+        here = following
+    return here
+
+
+def private_tmpfs(size: int, **options: str | int) -> int:
+    return mounts.create("tmpfs", NOSUID | NODEV, size=size, nr_inodes=max(size // _BYTES_PER_INODE, 1024), **options)
+
+
+def furnish_home(home: int, contents: Sequence[tuple[bytes, bytes]], owner: tuple[int, int]) -> None:
+    for name, content in contents:
+        with open(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644, dir_fd=home), "wb") as file:
+            file.write(content)
+            os.fchown(file.fileno(), *owner)
+
+
+def cover_home(namespace: int, size: int, contents: Sequence[tuple[bytes, bytes]], owner: tuple[int, int]) -> int:
+    """Mount a new home over the one in a command's namespace. Returns its device."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(os.close, home := private_tmpfs(size, mode="700", uid=owner[0], gid=owner[1]))
+        furnish_home(home, contents, owner)
+        with namespaces.visiting(namespace):
+            stack.callback(os.close, point := os.open(HOME, os.O_PATH))
+            mounts.attach(home, point)
+        return os.fstat(home).st_dev
+
+
+def uncover_home(namespace: int) -> None:
+    with namespaces.visiting(namespace):
+        mounts.unmount(HOME, lazy=True)
+
+
+class StepFailed(Exception):
+    pass
+
+
+@contextlib.contextmanager
+def doing(name: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as problem:
+        raise StepFailed(f"could not {name}: {problem.strerror}") from None
+
+
+class SandboxRoot:
+    """A sandbox's tree while its root can still be written. The thread is root's, and in its mount namespace."""
+
+    def __init__(self, root: int, owner: tuple[int, int], devices: Collection[int]) -> None:
+        """`devices` are those of the sandbox's own file systems."""
+        self.root, self._owner, self._devices = root, owner, devices
+        self._fds = contextlib.ExitStack()
+
+    def _own(self, fd: int) -> int:
+        self._fds.callback(os.close, fd)
+        return fd
+
+    def _attach(self, tree: int, path: bytes) -> None:
+        folder = stat.S_ISDIR(os.fstat(tree).st_mode)
+        mounts.attach(tree, self._own(make_way(self.root, path, folder=folder, owner=self._owner)))
+
+    def _existing(self, path: bytes) -> int | None:
+        try:
+            return self._own(files.pin_beneath(self.root, path[1:], os.O_NOFOLLOW))
+        except FileNotFoundError:
+            return None
+
+    def _in_host_tree(self, path: bytes) -> bool:
+        while (fd := self._existing(path)) is None:
+            path = os.path.dirname(path)
+        return os.fstat(fd).st_dev not in self._devices
+
+    def apply(self, steps: Iterable[LayoutStep]) -> None:
+        for step in steps:
+            with doing(f"set up {printable(os.fsdecode(step.path))} ({type(step).__name__})"):
+                self._apply(step)
+
+    def _apply(self, step: LayoutStep) -> None:
+        match step:
+            case Folder():
+                self._own(make_way(self.root, step.path))
+            case Symlink() if not self._in_host_tree(step.path) and self._existing(step.path) is None:
+                head, name = os.path.split(step.path)
+                os.symlink(step.target, name, dir_fd=self._own(make_way(self.root, head, owner=self._owner)))
+            case AttachTree():
+                self._attach(step.tree, step.path)
+
+    def furnish(self, steps: Iterable[LayoutStep], home_contents: Sequence[tuple[bytes, bytes]]) -> None:
+        """The last of the building. Afterwards the root is read-only."""
+        self.apply(steps)
+        with doing("furnish the home and close the root"):
+            furnish_home(self._own(files.pin_beneath(self.root, HOME[1:])), home_contents, self._owner)
+            mounts.restrict(self.root, RDONLY, recursive=False)
+
+    def close(self) -> None:
+        self._fds.close()
+
+
+class Builder(SandboxRoot):
+    """Starts a tree from nothing, in a new mount namespace that still shows the host."""
+
+    def __init__(self, disk: int, owner: tuple[int, int]) -> None:
+        root = mounts.create("tmpfs", NOSUID | NODEV, size="16m", mode="755")
+        mounts.cover_root(root)
+        # Sources of our own making wait here, since only a mount that is attached can be cloned.
+        self._stage, self._scratch, self._count = private_tmpfs(1 << 24), private_tmpfs(disk), 0
+        self.own_devices = frozenset(os.fstat(fd).st_dev for fd in (root, self._stage))
+        self.scratch_device = os.fstat(self._scratch).st_dev
+        super().__init__(root, owner, {*self.own_devices, self.scratch_device})
+        self._own(root)
+        self._attach(self._own(self._stage), b"/.stage")
+        self._attach(self._own(self._scratch), b"/.scratch")
+
+    def _bind(self, source: int, path: bytes, attributes: int) -> None:
+        self._attach(self._own(mounts.clone(self._own(source), attributes)), path)
+
+    def _fresh(self, where: int, *, folder: bool) -> int:
+        self._count += 1
+        return make_way(where, b"%d" % self._count, folder=folder)
+
+    def _apply(self, step: LayoutStep) -> None:
+        match step:
+            case OwnFile() if not self._in_host_tree(step.path) or self._existing(step.path) is not None:
+                source = self._fresh(self._stage, folder=False)
+                with open(files.own_path(source), "wb") as file:
+                    file.write(step.content)
+                os.chmod(files.own_path(source), step.mode)
+                self._bind(source, step.path, HOST_TREE)
+            case Bind():
+                self._bind(os.open(step.source, os.O_PATH), step.path, step.attributes)
+            case Scratch():
+                source = self._fresh(self._scratch, folder=True)
+                os.chown(files.own_path(source), *self._owner)
+                os.chmod(files.own_path(source), step.mode)
+                self._bind(source, step.path, NOSUID | NODEV)
+            case Proc():
+                self._attach(self._own(mounts.create("proc", NOSUID | NODEV | NOEXEC)), step.path)
+            case Terminals():
+                devpts = mounts.create("devpts", NOSUID | NOEXEC, ptmxmode="666", mode="600", max=256)
+                self._attach(self._own(devpts), step.path)
+            case ReadOnly() if (fd := self._existing(step.path)) is not None:
+                self._bind(os.dup(fd), step.path, HOST_TREE | NOEXEC)
+            case Mask() if (fd := self._existing(step.path)) is not None:
+                empty = self._fresh(self._stage, folder=stat.S_ISDIR(os.fstat(fd).st_mode))
+                self._bind(empty, step.path, HOST_TREE | NOEXEC)
+            case _:
+                super()._apply(step)
+
+    def finish(self) -> int:
+        """Make the tree this process's root. Returns a writable twin of its top mount, for making mount points."""
+        for name in (b".stage", b".scratch"):
+            mounts.unmount(name, lazy=True)
+            os.rmdir(name)
+        writable = mounts.clone(self.root, NOSUID | NODEV | NOEXEC, recursive=False)
+        mounts.pivot_here()
+        self.close()
+        return writable

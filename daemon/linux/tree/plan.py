@@ -1,0 +1,148 @@
+"""Decides what a new sandbox's tree and environment hold."""
+
+import functools
+import os
+import re
+from collections.abc import Mapping
+from importlib import resources
+
+from intentcage.broker.messages import AGENT_SOCKET, RUN
+from intentcage.daemon.linux.tree import layout
+from intentcage.daemon.linux.tree.ids import Ids
+from intentcage.daemon.linux.tree.layout import (
+    HOME,
+    AttachTree,
+    Bind,
+    Folder,
+    LayoutStep,
+    Mask,
+    OwnFile,
+    ReadOnly,
+    Scratch,
+    Symlink,
+)
+from intentcage.kernel.mounts import NOEXEC, NOSUID, RDONLY
+from intentcage.policy import hosts
+from intentcage.protocol.errors import IntentcageError
+from intentcage.protocol.relay import HOST_NUMBER, RESOLVER, STAND_INS
+
+USER = "sandbox"
+HOSTNAME = "sandbox"
+SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+_STREAMS = {b"fd": b"", b"stdin": b"/0", b"stdout": b"/1", b"stderr": b"/2"}
+# What /proc shows of the host's kernel, hardware and other users.
+_MASKED = b"""acpi asound bus cmdline config.gz fs iomem ioports irq kallsyms kcore key-users keys kmsg latency_stats
+    modules sched_debug scsi sysrq-trigger timer_list""".split()
+_LAUNCH_INSIDE = b"#!/usr/bin/env python3\nfrom intentcage.inside import main\n\nmain()\n"
+
+
+@functools.cache
+def system_trees() -> tuple[bytes, ...]:
+    return tuple(path for path in layout.SYSTEM if os.path.isdir(path) and not os.path.islink(path))
+
+
+def _system() -> list[LayoutStep]:
+    links = [Symlink(path, os.readlink(path)) for path in layout.SYSTEM if os.path.islink(path)]
+    return [*(Bind(path, path) for path in system_trees()), *links]
+
+
+def _names(identity: Ids) -> list[LayoutStep]:
+    gid, *others = identity.groups
+    passwd = f"root:x:0:0::/root:/bin/sh\n{USER}:x:{identity.uid}:{gid}::{HOME.decode()}:/bin/sh\n"
+    group = f"root:x:0:\n{USER}:x:{gid}:\n" + "".join(f"{USER}{n}:x:{g}:{USER}\n" for n, g in enumerate(others, 1))
+    texts = {
+        "passwd": passwd + "nobody:x:65534:65534::/nonexistent:/bin/false\n",
+        "group": group + "nogroup:x:65534:\n",
+        "hostname": HOSTNAME + "\n",
+        "hosts": f"127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n{STAND_INS[0][HOST_NUMBER]} {hosts.HOST}\n",
+        "resolv.conf": f"nameserver {RESOLVER}\n",
+        "nsswitch.conf": "passwd: files\ngroup: files\nhosts: files dns\n",
+    }
+    return [OwnFile(b"/etc/" + name.encode(), text.encode()) for name, text in texts.items()]
+
+
+def _devices() -> list[LayoutStep]:
+    return [
+        *(Bind(path, path, RDONLY | NOSUID | NOEXEC) for path in layout.DEVICES),
+        *(Symlink(b"/dev/" + name, b"/proc/self/fd" + tail) for name, tail in _STREAMS.items()),
+        layout.Terminals(b"/dev/pts"),
+        Symlink(b"/dev/ptmx", b"pts/ptmx"),
+    ]
+
+
+def _agent_tools() -> list[LayoutStep]:
+    """`intend`, for a sandbox in which intentcage is not installed. It needs only the standard library."""
+    module = resources.files("intentcage.inside").joinpath("__init__.py").read_bytes()
+    return [
+        OwnFile(RUN + b"/python/intentcage/inside/__init__.py", module),
+        OwnFile(RUN + b"/bin/intentcage", _LAUNCH_INSIDE, 0o755),
+    ]
+
+
+def trust(authorities: str, extra: str, own: bytes) -> tuple[list[LayoutStep], dict[str, str]]:
+    """Files and variables by which the usual tools trust the operator's authorities and the sandbox's own."""
+    bundle, added = RUN + b"/authorities.pem", RUN + b"/extra-authorities.pem"
+    names = ("SSL_CERT_FILE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "REQUESTS_CA_BUNDLE", "PIP_CERT", "CARGO_HTTP_CAINFO")
+    env = dict.fromkeys(names, bundle.decode()) | {"NODE_EXTRA_CA_CERTS": added.decode()}
+    return [OwnFile(bundle, own + authorities.encode()), OwnFile(added, own + extra.encode())], env
+
+
+def steps(identity: Ids, cgroups: Mapping[bytes, bytes], *, agent: bool) -> list[LayoutStep]:
+    return [
+        *_system(),
+        *_names(identity),
+        *_devices(),
+        *(Scratch(path, 0o700 if path == HOME else 0o1777) for path in layout.SCRATCH),
+        layout.Proc(b"/proc"),
+        ReadOnly(b"/proc/sys"),
+        *(Mask(b"/proc/" + name) for name in _MASKED),
+        *(Bind(inside, host) for inside, host in cgroups.items()),
+        Folder(layout.ENDED),
+        *(_agent_tools() if agent else ()),
+    ]
+
+
+def host_trees(trees: Mapping[bytes, int], aliases: Mapping[bytes, bytes]) -> list[LayoutStep]:
+    """The steps for the caller's trees. `aliases` are other names of them, by symbolic links."""
+    attached = [AttachTree(path, tree) for path, tree in sorted(trees.items())]
+    return [*attached, *(Symlink(alias, path) for alias, path in sorted(aliases.items()))]
+
+
+def environment(workspace: bytes, *layers: Mapping[str, str] | None, agent: bool) -> dict[bytes, bytes]:
+    """Nothing of the daemon's own environment is in it."""
+    env = {"PATH": SYSTEM_PATH, "HOME": HOME.decode(), "USER": USER, "LOGNAME": USER, "LANG": "C.UTF-8"}
+    if workspace == b"/tmp":
+        env["TMPDIR"] = "/var/tmp"
+    for layer in layers:
+        env |= layer or {}
+    if agent:
+        env["INTENTCAGE_AGENT_SOCKET"] = AGENT_SOCKET.decode()
+        env["PATH"] = f"{RUN.decode()}/bin:{env['PATH']}"
+        env["PYTHONPATH"] = ":".join(filter(None, [env.get("PYTHONPATH"), f"{RUN.decode()}/python"]))
+    for name in env:
+        if not name or "=" in name:
+            raise IntentcageError(f"{name!r} cannot be the name of an environment variable")
+    return {
+        os_bytes(name, "a variable's name"): os_bytes(value, f"the variable {name!r}") for name, value in env.items()
+    }
+
+
+def os_bytes(text: str, what: str) -> bytes:
+    try:
+        raw = os.fsencode(text)
+    except UnicodeEncodeError:
+        raise IntentcageError(f"{what} is not valid text") from None
+    if b"\0" in raw:
+        raise IntentcageError(f"{what} has a NUL byte")
+    return raw
+
+
+def home_contents(git_identity: Mapping[str, str] | None) -> list[tuple[bytes, bytes]]:
+    lines = []
+    for key, value in (git_identity or {}).items():
+        if key not in ("name", "email") or len(value) > 1024:
+            raise IntentcageError("git_identity has only name and email, of at most 1024 characters each")
+        quoted = re.sub(rb'[\\"]', rb"\\\g<0>", os_bytes(value, "git_identity")).replace(b"\n", b"\\n")
+        lines.append(b'\t%s = "%s"\n' % (key.encode(), quoted))
+    return [(b".gitconfig", b"[user]\n" + b"".join(lines))] if lines else []

@@ -1,0 +1,189 @@
+"""One file of the decision log. It holds one chain, whoever else appends to it and however it is rotated."""
+
+import contextlib
+import errno
+import fcntl
+import os
+import stat
+import time
+
+from intentcage.daemon.caller import Caller
+from intentcage.kernel.files import own_path
+from intentcage.protocol.errors import IntentcageError
+from intentcage.protocol.log import chain
+
+LOCK_SECONDS = 1.0
+LOCK_SHARE = 0.05
+
+_TAILS = 1 << 12, 1 << 20  # the second is for a file that ends in a long torn line
+_APPEND = os.O_RDWR | os.O_APPEND | os.O_NOCTTY
+
+
+def _head_of(fd: int, size: int) -> chain.Head | None:
+    for length in _TAILS:
+        if head := chain.head_in(os.pread(fd, length, max(0, size - length))):
+            return head
+    return None
+
+
+class _Patience:
+    """Whoever can read a log can hold its lock, and the whole daemon waits. So waiting has a budget."""
+
+    def __init__(self) -> None:
+        self._left, self._at = LOCK_SECONDS, time.monotonic()
+
+    def pause(self) -> bool:
+        began = time.monotonic()
+        self._left, self._at = min(LOCK_SECONDS, self._left + (began - self._at) * LOCK_SHARE), began
+        if self._left <= 0:
+            return False
+        time.sleep(0.0005)
+        self._left -= time.monotonic() - began
+        return True
+
+
+class LogFile:
+    def __init__(self, fd: int, caller: Caller | None = None) -> None:
+        """Takes over `fd`. A caller's file is written with the caller's rights, and so within its quota."""
+        self._fd, self._caller = fd, caller
+        self._reader: int | None = None  # also bears the lock; None for a pipe, or a file that may not be read
+        self._name: str | None = None  # where rotation puts the next file
+        self._head = chain.START
+        self._size = -1  # as we left it: any other means that the head must be read again
+        self._torn = False
+        self._patience = _Patience()
+        # Another user could make any number of logs, each with patience of its own.
+        self._may_wait = caller is None or caller.uid == os.geteuid()
+
+    @classmethod
+    def open(cls, path: str) -> "LogFile":
+        try:
+            log = cls(os.open(path, _APPEND | os.O_CREAT, 0o600))
+            if stat.S_ISREG((status := os.fstat(log._fd)).st_mode):
+                log._reader, log._name = log._fd, os.path.realpath(path)
+                if not status.st_size:
+                    log._go_on_from(f"{log._name}.1")
+        except OSError as problem:
+            raise IntentcageError(f"cannot open the log {path}: {problem.strerror}") from None
+        return log
+
+    @classmethod
+    def given(cls, fd: int, caller: Caller) -> "LogFile":
+        """A caller's file. Anything else could stall the daemon, or take its writes as root's commands."""
+        status = os.fstat(fd)
+        writable = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE
+        if (
+            not stat.S_ISREG(status.st_mode)
+            or not writable
+            or os.readlink(own_path(fd)).startswith((b"/proc/", b"/sys/"))
+        ):
+            raise IntentcageError("a sandbox's log must be a regular file that is open for writing")
+        log = cls(os.dup(fd), caller)
+        try:
+            with contextlib.suppress(PermissionError), caller.acting():
+                log._reader = os.open(own_path(fd), os.O_RDONLY | os.O_NONBLOCK)
+        except OSError:
+            log.close()
+            raise
+        return log
+
+    def _go_on_from(self, rotated: str) -> None:
+        """For a log that was rotated while no daemon ran."""
+        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+            stack.callback(os.close, fd := os.open(rotated, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW))
+            self._head = _head_of(fd, os.fstat(fd).st_size) or self._head
+
+    @property
+    def path(self) -> bytes:
+        return os.readlink(own_path(self._fd))
+
+    def is_same(self, other: "LogFile") -> bool:
+        return os.path.sameopenfile(self._fd, other._fd)
+
+    def _lock(self, fd: int) -> None:
+        """In the end it goes on without the lock: at worst the chain forks, and that is better than a lost record."""
+        while True:
+            try:
+                fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as problem:
+                if problem.errno == errno.EAGAIN and self._may_wait and self._patience.pause():
+                    continue
+            return
+
+    def _catch_up(self, fd: int) -> os.stat_result:
+        """Take the lock, and learn what others have appended."""
+        self._lock(fd)
+        status = os.fstat(fd)
+        if status.st_size != self._size:
+            self._size = size = status.st_size
+            self._torn = size > 0 and os.pread(fd, 1, size - 1) != b"\n"
+            if found := _head_of(fd, size):
+                self._head = chain.Head(max(found.seq, self._head.seq), found.hash)
+        return status
+
+    def _unlock(self) -> None:
+        if self._reader is not None:
+            with contextlib.suppress(OSError):  # the file system has no locks
+                fcntl.flock(self._reader, fcntl.LOCK_UN)
+
+    def _rotated(self, name: str, status: os.stat_result) -> bool:
+        """While the name is free, logrotate is about to make the file, and would trip over ours."""
+        try:
+            return not os.path.samestat(os.lstat(name), status)
+        except OSError:
+            return not status.st_nlink
+
+    def _switch(self, name: str) -> None:
+        fd = os.open(name, _APPEND | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
+        if not stat.S_ISREG(os.fstat(fd).st_mode):
+            os.close(fd)
+            raise OSError(errno.EINVAL, "it is no longer a regular file")
+        self._unlock()
+        os.close(self._fd)
+        self._fd = self._reader = fd
+        self._size = -1
+
+    def reopen(self) -> None:
+        if self._name:
+            try:
+                self._catch_up(self._fd)
+                self._switch(self._name)
+            finally:
+                self._unlock()
+
+    def _write(self, data: bytes) -> None:
+        while data:
+            with self._caller.acting() if self._caller else contextlib.nullcontext():
+                written = os.write(self._fd, data)
+            self._size += written
+            self._torn = data[written - 1] != 0x0A
+            data = data[written:]
+
+    def append(self, bodies: list[bytes]) -> tuple[list[bytes], OSError | None]:
+        """The lines, and why they are not all in the file.
+
+        After a failure the next record begins on a line of its own, and links to the last whole one. The numbers of
+        the lost records stay unused, so that `verify` can tell of them.
+        """
+        lines: list[bytes] = []
+        try:
+            if self._reader is not None:
+                status = self._catch_up(self._reader)
+                if self._name and self._rotated(self._name, status):
+                    self._switch(self._name)
+                    self._catch_up(self._fd)
+            lines, head = chain.extend(self._head, bodies)
+            self._write(b"\n" * self._torn + b"".join(lines))
+            self._head = head
+            return lines, None
+        except OSError as problem:
+            lines = lines or chain.extend(self._head, bodies)[0]
+            self._head, self._size = self._head._replace(seq=self._head.seq + len(bodies)), -1
+            return lines, problem
+        finally:
+            self._unlock()
+
+    def close(self) -> None:
+        if self._reader is not None and self._reader != self._fd:
+            os.close(self._reader)
+        os.close(self._fd)

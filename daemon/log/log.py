@@ -1,0 +1,163 @@
+"""Turns records into lines of JSON, and hands them to the log's files, its followers and the journal."""
+
+import contextlib
+import datetime
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator
+
+import msgspec
+import trio
+
+from intentcage.daemon.log.counts import Counts
+from intentcage.daemon.log.file import LogFile
+from intentcage.daemon.log.fold import FloodFolding, Timed
+from intentcage.daemon.log.follow import Follower
+from intentcage.daemon.log.journal import Journal
+from intentcage.protocol.log import chain
+from intentcage.protocol.log.records import VERSION, Record
+from intentcage.protocol.log.words import inert
+
+__all__ = ["Log", "LogFile", "SandboxLog", "warn"]
+
+FOLD_SECONDS = 1.0
+
+_encode = msgspec.json.Encoder().encode
+
+
+def warn(event: str, **fields: object) -> None:
+    """The daemon's own log. structlog is loaded only now: most embedded daemons never need it."""
+    import sys
+
+    try:
+        import structlog
+    except (OSError, ImportError):  # no descriptor is free, and our caller has a sandbox to end
+        with contextlib.suppress(OSError):
+            print(f"event={event!r}", *(f"{key}={value!r}" for key, value in fields.items()), file=sys.stderr)
+        return
+
+    renderer = structlog.processors.LogfmtRenderer(key_order=["timestamp", "event"])
+    steps = [structlog.processors.TimeStamper(fmt="iso"), structlog.processors.format_exc_info, renderer]
+    with contextlib.suppress(OSError):
+        structlog.wrap_logger(structlog.PrintLogger(sys.stderr), processors=steps).warning(event, **fields)  # type: ignore[arg-type]
+
+
+def _bodies(sandbox: str | None, uid: int, records: list[Timed]) -> list[bytes]:
+    """Each lacks its end, which differs from chain to chain."""
+    whose, bodies = _encode({"sandbox": sandbox, "uid": uid})[1:-1], []
+    for moment, record in records:
+        when = _encode(datetime.datetime.fromtimestamp(moment, datetime.UTC))
+        bodies.append(inert(b'{"v":%d,"time":%b,%b,%b' % (VERSION, when, whose, _encode(record)[1:-1])))
+    return bodies
+
+
+class Log:
+    """Only for the thread that runs trio."""
+
+    def __init__(self, file: LogFile | None, journal: Journal | None = None) -> None:
+        self.file = file
+        self.counts = Counts()
+        self.followers: set[Follower] = set()
+        self._journal = journal or (Journal() if Journal.is_ours(os.environ) else None)
+        self._head = chain.START  # of the stream, where there is no file
+        self._lost = {"file": 0, "sandbox_file": 0, "follower": 0}
+
+    def write(self, record: Record, uid: int) -> OSError | None:
+        """A record that belongs to no sandbox."""
+        return SandboxLog(self, None, uid, None).write(record)
+
+    @contextlib.contextmanager
+    def follow(self, wanted: Callable[[str | None, int], bool]) -> Iterator[Follower]:
+        """From now on. `wanted` is asked with a record's sandbox and uid."""
+        self.followers.add(follower := Follower(wanted))
+        try:
+            yield follower
+        finally:
+            self.followers.remove(follower)
+            self._lost["follower"] += follower.missed
+
+    def reopen(self) -> None:
+        try:
+            if self.file:
+                self.file.reopen()
+        except OSError as problem:
+            warn("cannot open the decision log again", cause=problem.strerror)
+
+    def lost(self) -> dict[str, int]:
+        followers = self._lost["follower"] + sum(follower.missed for follower in self.followers)
+        return {**self._lost, "follower": followers, "journal": self._journal.missed if self._journal else 0}
+
+    def heard(self, sandbox: str | None, uid: int) -> bool:
+        return bool(self.file or self._journal) or any(each.wanted(sandbox, uid) for each in self.followers)
+
+    def deliver(self, sandbox: str | None, uid: int, records: list[Timed], own: LogFile | None) -> OSError | None:
+        bodies, failure = _bodies(sandbox, uid, records), None
+        if self.file:
+            lines, failure = self.file.append(bodies)
+            self._lost["file"] += len(bodies) * bool(failure)
+        elif self.heard(sandbox, uid):
+            lines, self._head = chain.extend(self._head, bodies)
+        else:
+            lines = []
+        size = sum(map(len, lines))
+        for follower in self.followers:
+            if follower.wanted(sandbox, uid):
+                follower.add(lines, size)
+        if self._journal:
+            self._journal.send(sandbox, records, lines)
+        if own and (own_failure := own.append(bodies)[1]):
+            self._lost["sandbox_file"] += len(bodies)
+            return own_failure
+        return failure
+
+
+class SandboxLog:
+    """One sandbox's records go to the daemon's log, and to the caller's if it gave one."""
+
+    def __init__(self, log: Log, sandbox: str | None, uid: int, own: LogFile | None) -> None:
+        self._log, self._sandbox, self._uid = log, sandbox, uid
+        self._own = None if own and log.file and own.is_same(log.file) else own
+        self._folder = FloodFolding()
+        self._clock: trio.CancelScope | None = None
+        self._failing = False
+
+    def write_all(self, records: Iterable[Timed]) -> OSError | None:
+        every = list(records)
+        self._log.counts.add(every)
+        if not self._own and not self._log.heard(self._sandbox, self._uid):
+            return None
+        failure = self._deliver(self._folder.fold(every))
+        if self._folder.busy and not self._clock:
+            self._clock = trio.CancelScope()
+            trio.lowlevel.spawn_system_task(self._write_counts, self._clock)
+        return failure
+
+    def write(self, record: Record) -> OSError | None:
+        return self.write_all([(time.time(), record)])
+
+    def _deliver(self, records: list[Timed]) -> OSError | None:
+        if not records:
+            return None
+        failure = self._log.deliver(self._sandbox, self._uid, records, self._own)
+        if failure and not self._failing:
+            warn("cannot write the decision log", sandbox=self._sandbox, cause=failure.strerror)
+        self._failing = failure is not None
+        return failure
+
+    async def _write_counts(self, clock: trio.CancelScope) -> None:
+        """A system task, since a sandbox's records begin before its nursery and outlast it. `close` ends it."""
+        try:
+            with clock:
+                while self._folder.busy:
+                    await trio.sleep(FOLD_SECONDS)
+                    self._deliver(self._folder.end_period())
+        except Exception as problem:  # trio would end the whole daemon
+            warn("cannot write the count of a flood", sandbox=self._sandbox, exc_info=problem)
+        finally:
+            self._clock = None
+
+    def close(self) -> None:
+        """Before the caller's file is closed."""
+        self._deliver(self._folder.counts())
+        if self._clock:
+            self._clock.cancel()

@@ -1,0 +1,1 @@
+"""Rules files: reading them, printing them, and their JSON Schema."""

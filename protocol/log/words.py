@@ -1,0 +1,173 @@
+"""Each record of the log as one line for people, in a terminal, the journal or a report."""
+
+import enum
+import re
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import msgspec
+
+from intentcage.protocol.log import records as r
+from intentcage.protocol.words import printable
+
+LONGEST_TEXT = 1000
+MOST_ITEMS = 12
+MOST_WORDS = 64
+
+# JSON lets these stand, but a terminal acts on them: DEL, the C1 controls, line separators and changes of direction.
+_ACTIVE = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+_BARE = re.compile(r"[\w@%+=:./*~-]+", re.ASCII)
+
+
+class Tone(enum.StrEnum):
+    PLAIN = "plain"
+    GOOD = "good"
+    LEASE = "lease"
+    NOTICE = "notice"
+    BAD = "bad"
+
+
+class Line(NamedTuple):
+    """`text` is printable."""
+
+    tone: Tone
+    verb: str
+    text: str
+
+
+def inert(json: bytes) -> bytes:
+    """The same JSON, with nothing in it that a terminal acts on."""
+    if json.isascii() and 0x7F not in json:
+        return json
+    return _ACTIVE.sub(lambda match: f"\\u{ord(match[0]):04x}", json.decode()).encode()
+
+
+def safe(text: str, most: int = LONGEST_TEXT) -> str:
+    text = text if len(text) <= most else text[:most] + "..."
+    return text if text.isprintable() else printable(text)
+
+
+def quoted(text: str) -> str:
+    """Other people's text, which must not pass for the words that we put after it."""
+    if _BARE.fullmatch(text):
+        return safe(text)
+    return '"' + re.sub(r'"|\\(?!x[0-9a-f]{2})', r"\\\g<0>", safe(text)) + '"'
+
+
+def listed(items: Iterable[str], between: str = ",", most: int = MOST_ITEMS) -> str:
+    every = list(items)
+    more = f" and {len(every) - most} more" if len(every) > most else ""
+    return between.join(map(quoted, every[:most])) + more
+
+
+def intent_words(name: str, params: Mapping[str, list[str]] | None) -> str:
+    pairs = list((params or {}).items())[:MOST_ITEMS]
+    return " ".join([quoted(name), *(f"{quoted(key)}={listed(values)}" for key, values in pairs)])
+
+
+def rights_words(rights: Mapping[str, list[str]]) -> str:
+    """All of them: whoever reads rights must not be left to guess."""
+    return "; ".join(f"{safe(access)} {listed(each, ', ', len(each))}" for access, each in rights.items() if each)
+
+
+def span(seconds: float) -> str:
+    if not 60 <= seconds < 1e12:
+        return f"{round(seconds, 1):g}s"
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes < 60:
+        return f"{minutes}m{rest:02}s" if rest else f"{minutes}m"
+    return f"{minutes // 60}h{minutes % 60:02}m" if minutes % 60 else f"{minutes // 60}h"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def _asked(asked: r.Asked) -> str:
+    return intent_words(asked.intent, asked.params) + (f" (by {asked.by})" if asked.by != "controller" else "")
+
+
+def _why(why: str | None) -> str:
+    return f", why: {quoted(why)}" if why else ""
+
+
+def _call(call: r.Call) -> Line:
+    what = f"{call.access} {quoted(call.target)}" + (f" ({call.count} times)" if call.count != 1 else "")
+    if call.verdict == "allow":
+        return Line(Tone.GOOD, "allow", f"{what} [{call.rule}]" + (f" lease {call.lease}" if call.lease else ""))
+    return Line(Tone.BAD, call.verdict, f"{what} [{call.rule}] {safe(call.reason)}")
+
+
+def _lease_ended(end: r.LeaseEnded) -> Line:
+    holders = "".join(f"; {each.fate} {quoted(each.program)} (pid {each.pid})" for each in end.holders[:MOST_ITEMS])
+    cause = end.cause.replace("_", " ") + (f" ({safe(end.reason)})" if end.reason else "")
+    text = f"lease {end.lease} of {end.intent}: {cause}, {counted(end.uses, 'use')}{holders}"
+    return Line(Tone.NOTICE if holders else Tone.LEASE, "end", text)
+
+
+def _command_ended(end: r.CommandEnded) -> Line:
+    parts = [f"status {end.exit_code}", *["timed out"] * end.timed_out]
+    parts += [counted(end.denials, "denial")] * bool(end.denials) + [f"killed: {end.killed}"] * bool(end.killed)
+    limits = "".join(f"; {limit}" for limit in end.limits if limit != end.killed)
+    return Line(Tone.NOTICE if end.timed_out or end.killed or limits else Tone.PLAIN, "exit", ", ".join(parts) + limits)
+
+
+def _words(it: r.Record) -> Line:
+    match it:
+        case r.Call():
+            return _call(it)
+        case r.SandboxStarted():
+            name = f" {quoted(it.name)}" if it.name else ""
+            warnings = "".join(f"; {warning}" for warning in it.warnings)
+            return Line(Tone.PLAIN, "start", f"sandbox{name} in {quoted(it.workspace)}{warnings}")
+        case r.SandboxEnded():
+            return Line(Tone.PLAIN, "stop", f"sandbox ended: {it.reason}")
+        case r.CommandStarted():
+            return Line(Tone.PLAIN, "run", listed(it.argv, " ", MOST_WORDS))
+        case r.CommandEnded():
+            return _command_ended(it)
+        case r.CommandKilled():
+            return Line(Tone.NOTICE, "kill", f"what the command left running: {it.reason}")
+        case r.IntentGranted():
+            approved = f", approved in {it.approval}" if it.approval else ""
+            text = f"{_asked(it)} [{it.rule}] lease {it.lease} for {span(it.ttl)}{approved}{_why(it.why)}"
+            return Line(Tone.LEASE, "grant", text)
+        case r.IntentRefused():
+            return Line(Tone.BAD, "refuse", f"{_asked(it)} [{it.rule}] {safe(it.reason)}{_why(it.why)}")
+        case r.LeaseRenewed():
+            return Line(Tone.LEASE, "renew", f"lease {it.lease} of {it.intent} for {span(it.ttl)}")
+        case r.LeaseEnded():
+            return _lease_ended(it)
+        case r.ApprovalAsked():
+            text = f"{_asked(it)} [{it.rule}] request {it.request}: {safe(it.reason)}{_why(it.why)}"
+            return Line(Tone.NOTICE, "ask", text)
+        case r.ApprovalAnswered():
+            answer = f"yes ({it.scope})" if it.allowed else "no"
+            who = "nobody answered" if it.by_uid is None else f"user {it.by_uid} said {answer}"
+            return Line(Tone.GOOD if it.allowed else Tone.BAD, "answer", f"request {it.request} for {it.intent}: {who}")
+        case r.LabelAdded():
+            source = f"lease {it.lease}" if it.lease else "the controller"
+            return Line(Tone.NOTICE, "label", f"{listed(it.labels)} from {source}{_why(it.why)}")
+        case r.Alert():
+            examples = f", such as {listed(it.examples, ', ')}" if it.examples else ""
+            return Line(Tone.BAD, "alert", f"[{it.rule}] {safe(it.reason)}{examples}; response: {it.response}")
+        case r.Operated():
+            return Line(Tone.NOTICE, it.action, f"by user {it.by_uid}")
+        case r.RulesChanged():
+            return Line(Tone.NOTICE, "rules", f"now {it.rules}")
+        case r.RulesReloaded() if it.error:
+            return Line(Tone.BAD, "reload", f"failed, and the old rules stay: {it.error}")
+        case r.RulesReloaded():
+            return Line(Tone.NOTICE, "reload", f"the rules are {it.rules}")
+    return plainly(msgspec.to_builtins(it))
+
+
+def plainly(fields: Mapping[str, object]) -> Line:
+    """For an event that has no words of its own, such as one of a later release."""
+    pairs = (f"{key}={msgspec.json.encode(value).decode()}" for key, value in fields.items() if key != "event")
+    return Line(Tone.PLAIN, safe(str(fields.get("event")), 40), safe(" ".join(pairs)))
+
+
+def words(record: r.Record) -> Line:
+    tone, verb, text = _words(record)
+    return Line(tone, safe(verb, 40), safe(text, 16 * LONGEST_TEXT))
