@@ -6,12 +6,11 @@ from collections.abc import Mapping, Sequence
 import msgspec
 
 from intentcage.policy import hosts, patterns
-from intentcage.policy.files.document import suggestion
-from intentcage.policy.files.load import COMMON_PARAMETERS, DESCRIPTOR_PARAMETERS
 from intentcage.policy.network import Level, NetworkRules, Reach, RequestRule
 from intentcage.policy.patterns import Pattern
 from intentcage.policy.places import Places
-from intentcage.policy.rules import Access, Group, IntentRule, Limits, Rules
+from intentcage.policy.rules import COMMON_PARAMETERS, DESCRIPTOR_PARAMETERS, Access, Group, IntentRule, Limits, Rules
+from intentcage.policy.suggestions import suggestion
 from intentcage.policy.units import format_duration, parse_duration
 
 MOST_VALUES = 10_000

@@ -13,6 +13,8 @@ GIT = "git"
 """`{git}` in a pattern: the git folders that belong to the workspace, wherever they lie."""
 
 CAPABILITIES = ("net_bind_service", "net_raw")
+COMMON_PARAMETERS = ("ttl", "uses", "why", "without")
+DESCRIPTOR_PARAMETERS = ("fd", "to", "access")
 
 
 class Access(enum.StrEnum):

@@ -6,18 +6,12 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any, TypeVar
 
 from intentcage.policy.files.source import MOST_PROBLEMS, Keys, Problem, RulesError, Source
+from intentcage.policy.suggestions import suggestion as suggestion
 
 T = TypeVar("T")
 S = TypeVar("S", bound=str)
 
 NAME = r"[A-Za-z][A-Za-z0-9_-]{0,63}"
-
-
-def suggestion(word: str, known: Collection[str]) -> str:
-    close = difflib.get_close_matches(word.lower(), known, 1)
-    if close:
-        return f"Did you mean {close[0]!r}?"
-    return f"Choose from: {', '.join(sorted(known)) or 'none'}."
 
 
 def flag(value: object) -> bool:

@@ -15,6 +15,8 @@ from intentcage.policy.network import INDEXES
 from intentcage.policy.patterns import Pattern
 from intentcage.policy.rules import (
     CAPABILITIES,
+    COMMON_PARAMETERS,
+    DESCRIPTOR_PARAMETERS,
     GIT,
     Access,
     Floor,
@@ -32,8 +34,6 @@ PROFILES = ("default", "strict")
 BUILT_IN = (*PROFILES, "coding-agent", "data-analyst", "reviewer")
 SETTINGS = ("sandbox", "network", "approvals", "alerts", "budget", "quota")
 NAMED = ("forbid", "intent", "combination", "example", "callers")  # each holds tables under names of the author's
-COMMON_PARAMETERS = ("ttl", "uses", "why", "without")
-DESCRIPTOR_PARAMETERS = ("fd", "to", "access")
 
 _DEFAULT_TTL = 60.0
 _LIMIT_KEYS = ("memory", "cpus", "processes")
