@@ -19,27 +19,11 @@ from intentcage.kernel.files import PATH_MAX
 from intentcage.policy.patterns import is_under
 from intentcage.protocol import stage as m
 from intentcage.protocol.errors import IntentcageError
-from intentcage.protocol.log.records import Record, text
+from intentcage.protocol.log.records import StageApplied, StageDiscarded, StageRolledBack, text
 from intentcage.protocol.messages import Nothing, Strict, Value
 from intentcage.protocol.words import printable
 
 _LOGGED_PATHS = 100
-
-
-class StageApplied(Record, frozen=True, tag="stage.applied"):
-    stage: str
-    applied: int
-    refused: int
-    forced: bool
-    paths: list[str]  # the first few that were applied
-
-
-class StageDiscarded(Record, frozen=True, tag="stage.discarded"):
-    stage: str
-
-
-class StageRolledBack(Record, frozen=True, tag="stage.rolled_back"):
-    stage: str
 
 
 async def perform(store: Store, daemons_log: Log, caller: Caller, request: Strict) -> Value:

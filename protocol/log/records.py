@@ -154,3 +154,19 @@ class RulesReloaded(Record, frozen=True, tag="rules.reloaded"):
 
     rules: str
     error: str | None
+
+
+class StageApplied(Record, frozen=True, tag="stage.applied"):
+    stage: str
+    applied: int
+    refused: int
+    forced: bool
+    paths: list[str]  # the first few that were applied
+
+
+class StageDiscarded(Record, frozen=True, tag="stage.discarded"):
+    stage: str
+
+
+class StageRolledBack(Record, frozen=True, tag="stage.rolled_back"):
+    stage: str
