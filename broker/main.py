@@ -17,6 +17,7 @@ from intentcage.broker.state import BrokerState, LiveLease, TrappedCommand
 from intentcage.broker.workers import WAKE, Workers, start_thread
 from intentcage.kernel import credentials, mounts, namespaces, seccomp
 from intentcage.kernel.channel import Channel
+from intentcage.kernel.privilege import PRIVILEGE
 
 _MOST_MEMORY = 1 << 30
 _STACK_BYTES = 1 << 19
@@ -26,12 +27,9 @@ def _confine(setup: BrokerSetup, init: int) -> int:
     """Take the sandbox's host id, and nothing more. Returns our /proc/self/fd."""
     # What /proc/sys shows depends on the opener's namespaces. We stay outside the user and PID namespaces.
     namespaces.setns(init, namespaces.CLONE_NEWNET | namespaces.CLONE_NEWIPC | namespaces.CLONE_NEWUTS)
-    if credentials.rootless():  # our id owns every sandbox's user namespace, but from here we reach only ours
-        namespaces.enter_user_namespace_above(init)
-    os.close(init)
     resource.setrlimit(resource.RLIMIT_DATA, (_MOST_MEMORY, _MOST_MEMORY))  # we are not in the sandbox's cgroup
-    credentials.empty_bounding_set()
-    credentials.become(setup.uid, setup.groups)
+    PRIVILEGE.become_broker(init, setup.uid, setup.groups)
+    os.close(init)
     credentials.drop_capabilities()
     own_fds = os.open("/proc/self/fd", os.O_PATH)
     seccomp.load(setup.own_filter)

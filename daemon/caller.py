@@ -10,6 +10,8 @@ import msgspec
 
 from intentcage.kernel import credentials, processes
 
+MOST_GROUPS = 65  # of a tree's owner, that a sandbox has too
+
 Waiting = Callable[[], contextlib.AbstractContextManager[object]]
 """Goes around the part of a call that a caller who hangs up cuts short."""
 
@@ -40,6 +42,16 @@ class Caller(msgspec.Struct, frozen=True):
             return os.path.realpath(os.fsencode(pwd.getpwuid(self.uid).pw_dir))
         except KeyError:
             return b"/nonexistent"
+
+    def owner_of(self, tree: os.stat_result) -> tuple[int, tuple[int, ...]]:
+        """Whose rights a sandbox has in a tree: the caller's own or, if that is root, those of the tree's owner."""
+        uid, groups = self.uid, [self.gid, *self.groups]
+        if self.uid == 0:
+            uid, groups = tree.st_uid, [tree.st_gid]
+            with contextlib.suppress(KeyError):
+                user = pwd.getpwuid(uid)
+                groups += os.getgrouplist(user.pw_name, user.pw_gid)
+        return uid, tuple(dict.fromkeys(groups))[:MOST_GROUPS]
 
     def acting(self, real: int = 0) -> contextlib.AbstractContextManager[None]:
         """For this thread alone. Every host path that a caller names is opened inside this."""

@@ -11,14 +11,13 @@ import trio
 
 from intentcage.daemon import activation
 from intentcage.daemon.api import server
-from intentcage.daemon.linux.cgroups.groups import DaemonGroup
-from intentcage.daemon.linux.grants import attached
-from intentcage.daemon.linux.process.children import Launcher
+from intentcage.daemon.linux.cgroups.interface import DaemonGroup
+from intentcage.daemon.linux.platform import open_platform
 from intentcage.daemon.linux.process.warm import Started
 from intentcage.daemon.log.log import Log, warn
 from intentcage.daemon.settings import Configuration, Settings
+from intentcage.daemon.stage.store import Store
 from intentcage.daemon.supervisor import Supervisor
-from intentcage.daemon.threads import in_own_thread
 from intentcage.protocol.errors import IntentcageError
 
 
@@ -63,12 +62,9 @@ def run(
     ready: Callable[[], object],
 ) -> None:
     async def live() -> None:
-        try:
-            empty = await in_own_thread(attached.empty_namespace)
-        except OSError as problem:
-            raise IntentcageError(f"cannot make a mount namespace with a root of its own: {problem.strerror}") from None
-        with contextlib.closing(Launcher(started)) as launcher:
-            supervisor = Supervisor(settings, loaded, log, launcher, cgroup, empty)
+        stages = Store(settings.environ)
+        async with open_platform(started, cgroup, stages, embedded=settings.socket is None) as platform:
+            supervisor = Supervisor(settings, loaded, log, platform, stages)
             async with trio.open_nursery() as nursery:
                 await nursery.start(_obey_signals, supervisor, nursery)
                 if settings.socket is None:

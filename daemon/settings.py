@@ -7,13 +7,31 @@ from typing import NamedTuple
 from intentcage.daemon import rules_file
 from intentcage.daemon.network_settings import NetworkSettings
 from intentcage.kernel.files import links_and_end
+from intentcage.policy.oversight import Person
 from intentcage.policy.rulebook import Rulebook
+from intentcage.policy.rules import Rules
+from intentcage.protocol.errors import IntentcageError
+
+
+class InForce(NamedTuple):
+    """What holds for one caller's sandboxes, until the next reload."""
+
+    rules: Rules
+    network: NetworkSettings
+    own_files: list[bytes]  # the daemon's rules, log, socket and credentials. No lease reaches them
 
 
 class Configuration(NamedTuple):
-    book: Rulebook
-    outsides: dict[str, NetworkSettings]  # by the digest of their rules
+    rulebook: Rulebook
+    networks: dict[str, NetworkSettings]  # by the digest of their rules
     own_files: list[bytes]
+
+    def for_caller(self, person: Person) -> InForce:
+        try:
+            rules = self.rulebook.for_caller(person)
+        except ValueError as problem:
+            raise IntentcageError(f"the rules do not say which of them are yours: {problem}") from None
+        return InForce(rules, self.networks[rules.digest], self.own_files)
 
 
 class Settings(NamedTuple):
@@ -24,9 +42,8 @@ class Settings(NamedTuple):
     operators: int | None = None
 
     def load(self) -> Configuration:
-        book = rules_file.read(self.rules)
-        outsides = {rules.digest: NetworkSettings(rules, self.environ) for rules in book.all}
-        named = (*book.files, self.log, self.socket, *(path for each in outsides.values() for path in each.files))
-        return Configuration(
-            book, outsides, sorted({each for path in named if path for each in links_and_end(os.fsencode(path))})
-        )
+        rulebook = rules_file.read(self.rules)
+        networks = {rules.digest: NetworkSettings(rules, self.environ) for rules in rulebook.all}
+        named = (*rulebook.files, self.log, self.socket, *(path for each in networks.values() for path in each.files))
+        own_files = {each for path in named if path for each in links_and_end(os.fsencode(path))}
+        return Configuration(rulebook, networks, sorted(own_files))

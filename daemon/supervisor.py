@@ -6,54 +6,56 @@ import trio
 
 from intentcage.daemon import reload
 from intentcage.daemon.caller import Caller
-from intentcage.daemon.host import Host
-from intentcage.daemon.leases.approvals import ApprovalQueue
-from intentcage.daemon.linux.cgroups.groups import DaemonGroup
-from intentcage.daemon.linux.process.children import Launcher
+from intentcage.daemon.leases.approval_queue import ApprovalQueue
 from intentcage.daemon.log.log import Log
+from intentcage.daemon.sandbox.backend import Platform
 from intentcage.daemon.sandbox.registry import Registry
-from intentcage.daemon.sandbox.sandbox import Sandbox
-from intentcage.daemon.settings import Configuration, Settings
+from intentcage.daemon.sandbox.sandbox import Sandbox, Services, run_sandbox
+from intentcage.daemon.settings import Configuration, InForce, Settings
 from intentcage.daemon.stage.store import Store
 from intentcage.daemon.threads import in_own_thread
-from intentcage.kernel import landlock
 from intentcage.policy.oversight import Person
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.log import records
+from intentcage.protocol.messages import CreateSandbox
 from intentcage.protocol.oversight import Reloaded
 
 
 class Supervisor:
-    def __init__(
-        self, settings: Settings, loaded: Configuration, log: Log, launcher: Launcher, cgroup: DaemonGroup, empty: int
-    ) -> None:
-        self.settings, self._loaded, self.log = settings, loaded, log
-        self.sandboxes, self.desk = Registry(), ApprovalQueue(reachable=settings.socket is not None)
-        self.stages = Store(settings.environ)
-        self._shared = log, launcher, cgroup, empty
-        self._guards_sockets = landlock.abi() >= landlock.ABI_RESOLVE_UNIX
+    def __init__(self, settings: Settings, loaded: Configuration, log: Log, platform: Platform, stages: Store) -> None:
+        self.settings = settings
+        self.log = log
+        self.stages = stages
+        self.sandboxes = Registry()
+        self.approvals = ApprovalQueue(reachable=settings.socket is not None)
+        self._loaded = loaded
+        self._services = Services(platform, log, self.approvals, self.sandboxes.over_memory)
         self._reloading = trio.StrictFIFOLock()
 
     def person(self, caller: Caller) -> Person:
         gids = frozenset((caller.gid, *caller.groups))
         return Person(caller.uid, gids, caller.uid == os.geteuid() or self.settings.operators in gids)
 
-    def host_for(self, caller: Caller) -> Host:
-        book, outsides, own_files = self._loaded
-        try:
-            rules = book.for_caller(self.person(caller))
-        except ValueError as problem:
-            raise IntentcageError(f"the rules do not say which of them are yours: {problem}") from None
-        outside = outsides[rules.digest]
-        return Host(
-            rules, outside, *self._shared, own_files, self._guards_sockets, self.sandboxes, self.desk, self.stages
+    def in_force(self, caller: Caller) -> InForce:
+        return self._loaded.for_caller(self.person(caller))
+
+    async def create(
+        self, nursery: trio.Nursery, caller: Caller, request: CreateSandbox, log_fd: int | None
+    ) -> Sandbox:
+        """The rules may change while it is built, so `bring_up_to_date` must follow."""
+        in_force = self.in_force(caller)
+        return await self.sandboxes.add(
+            caller.uid,
+            request.name,
+            in_force.rules,
+            lambda: nursery.start(run_sandbox, self._services, in_force, caller, request, log_fd),
         )
 
     async def bring_up_to_date(self, sandbox: Sandbox) -> int:
         """Returns how many leases ended. A sandbox that cannot be held to the rules in force ends."""
         try:
-            with sandbox.failing_closed():
-                return await reload.apply(sandbox, self.host_for(sandbox.caller))
+            with sandbox.life.failing_closed():
+                return await reload.apply(sandbox, self.in_force(sandbox.caller))
         except IntentcageError:
             return 0
 
@@ -64,17 +66,22 @@ class Supervisor:
             try:
                 self._loaded = await in_own_thread(self.settings.load)
             except IntentcageError as problem:
-                self.log.write(records.RulesReloaded(self._loaded.book.default.digest, records.text(str(problem))), uid)
+                self.log.write(records.RulesReloaded(self._digest, records.text(str(problem))), uid)
                 raise IntentcageError(f"the old rules stay in force: {problem}") from None
-            digest, running, ended = self._loaded.book.default.digest, self.sandboxes.running(), list[int]()
-            self.log.write(records.RulesReloaded(digest, None), uid)
+            self.log.write(records.RulesReloaded(self._digest, None), uid)
+            running = self.sandboxes.running()
+            ended: list[int] = []
 
             async def update(sandbox: Sandbox) -> None:
                 ended.append(await self.bring_up_to_date(sandbox))
-                if sandbox.ending:
+                if sandbox.life.ending:
                     await sandbox.ended.wait()
 
             async with trio.open_nursery() as nursery:
                 for sandbox in running:
                     nursery.start_soon(update, sandbox)
-            return Reloaded(digest, sum(ended), sum(bool(sandbox.ending) for sandbox in running))
+            return Reloaded(self._digest, sum(ended), sum(bool(sandbox.life.ending) for sandbox in running))
+
+    @property
+    def _digest(self) -> str:
+        return self._loaded.rulebook.default.digest

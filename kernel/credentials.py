@@ -25,7 +25,6 @@ _SECBIT_NO_SETUID_FIXUP = 1 << 2
 _CAPABILITY_VERSION_3 = 0x20080522
 _SO_PEERGROUPS = 59
 _MOST_GROUPS = 65536
-_ROOTLESS = os.geteuid() != 0  # asked once, since a thread of root's may be acting as a user
 
 
 def _prctl(option: int, first: int, second: int = 0) -> None:
@@ -40,16 +39,8 @@ def set_dumpable(dumpable: bool) -> None:
     _prctl(_PR_SET_DUMPABLE, dumpable)
 
 
-def rootless() -> bool:
-    """Whether this process, and so the daemon that it belongs to, is a plain user's."""
-    return _ROOTLESS
-
-
 def become(uid: int, groups: Sequence[int], *, keep_capabilities: bool = False) -> None:
-    """Take these ids for good. The first group is the primary one. A plain user has no ids to take but their own."""
-    if _ROOTLESS and uid == os.geteuid():
-        set_dumpable(False)  # as a change of ids would
-        return
+    """Take these ids for good. The first group is the primary one."""
     if keep_capabilities:
         _prctl(_PR_SET_SECUREBITS, _SECBIT_NO_SETUID_FIXUP)
     os.setgroups(groups)

@@ -19,7 +19,7 @@ _WORDS = {
 
 
 class Alarm(NamedTuple):
-    sign: AlertKind
+    kind: AlertKind
     reason: str
     examples: Sequence[str]
 
@@ -54,15 +54,18 @@ class AlertCounter:
     """What one sandbox has done of late."""
 
     def __init__(self, alerts: Mapping[AlertKind, AlertRule]) -> None:
-        self.alerts = alerts
-        self._seen: dict[AlertKind, dict[str, float]] = {sign: {} for sign in _WORDS}
+        self._alerts = alerts
+        self._seen: dict[AlertKind, dict[str, float]] = {kind: {} for kind in _WORDS}
         self._quiet_until = dict.fromkeys(_WORDS, 0.0)
         self._steps = collections.deque[_Step](maxlen=_RECENT_ASKS)
 
-    def count(self, sign: AlertKind, now: float, what: str) -> Alarm | None:
-        """A retry is no new sign, so each thing counts once."""
-        alert, seen = self.alerts[sign], self._seen[sign]
-        if alert.then is Response.OFF or now < self._quiet_until[sign]:
+    def set_rules(self, alerts: Mapping[AlertKind, AlertRule]) -> None:
+        self._alerts = alerts
+
+    def count(self, kind: AlertKind, now: float, what: str) -> Alarm | None:
+        """A retry is no new kind, so each thing counts once."""
+        alert, seen = self._alerts[kind], self._seen[kind]
+        if alert.then is Response.OFF or now < self._quiet_until[kind]:
             return None
         seen.pop(what, None)
         seen[what] = now
@@ -70,13 +73,13 @@ class AlertCounter:
             del seen[oldest]
         if len(seen) < alert.count:
             return None
-        self._seen[sign] = {}
+        self._seen[kind] = {}
         if alert.then is Response.LOG:  # one burst is one record
-            self._quiet_until[sign] = now + alert.within
-        return Alarm(sign, f"{len(seen)} {_WORDS[sign]} within {alert.within:g}s", list(seen)[:MOST_EXAMPLES])
+            self._quiet_until[kind] = now + alert.within
+        return Alarm(kind, f"{len(seen)} {_WORDS[kind]} within {alert.within:g}s", list(seen)[:MOST_EXAMPLES])
 
     def granted(self, now: float, rights: Rights) -> Alarm | None:
-        alert = self.alerts[AlertKind.WIDENING]
+        alert = self._alerts[AlertKind.WIDENING]
         if alert.then is Response.OFF or not (rights.named or rights.reach.hosts):
             return None
         before = [

@@ -50,6 +50,10 @@ class Places(msgspec.Struct, frozen=True):
         """The tree of the floor that holds this path."""
         return next((tree for tree in (self.workspace, *self.trees) if is_under(path, tree)), None)
 
+    def outside_floor(self, patterns: Iterable[Pattern]) -> set[bytes]:
+        """Where those patterns start that no tree of the floor holds."""
+        return {pattern.prefix for pattern in patterns if self.tree_of(pattern.prefix) is None}
+
 
 IMAGINED = Places(
     b"/workspace",

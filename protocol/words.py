@@ -50,6 +50,12 @@ def lossless(raw: bytes) -> str:
     return re.sub(rb"\\(?=x[0-9a-f]{2})", rb"\\x5c", raw).decode(errors="backslashreplace")
 
 
+def unescaped(text: str) -> bytes:
+    """The inverse of `lossless`."""
+    raw = text.encode(errors="surrogateescape")
+    return re.sub(rb"\\x([0-9a-f]{2})", lambda match: bytes.fromhex(match[1].decode()), raw)
+
+
 def as_bytes(text: str) -> bytes:
     try:
         return os.fsencode(text)
@@ -62,3 +68,18 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else "".join(f"\\x{byte:02x}" for byte in as_bytes(c)) for c in text)
+
+
+def shown(path: bytes) -> str:
+    return printable(os.fsdecode(path))
+
+
+def os_bytes(text: str, what: str) -> bytes:
+    """For what goes to the kernel. `what` names it in the error."""
+    try:
+        raw = os.fsencode(text)
+    except UnicodeEncodeError:
+        raise IntentcageError(f"{what} is not valid text") from None
+    if b"\0" in raw:
+        raise IntentcageError(f"{what} has a NUL byte")
+    return raw

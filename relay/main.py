@@ -12,9 +12,10 @@ import dns.update
 import msgspec
 import trio
 
-from intentcage.kernel import credentials, mounts, namespaces, seccomp
+from intentcage.kernel import credentials, mounts, seccomp
 from intentcage.kernel.async_channel import AsyncChannel
 from intentcage.kernel.channel import Channel, close_each
+from intentcage.kernel.privilege import PRIVILEGE
 from intentcage.protocol import relay
 from intentcage.relay import authority, connections, orders, stub
 from intentcage.relay.context import Context, RelayedLease
@@ -111,10 +112,7 @@ def main(daemon: Channel) -> None:
     setup: orders.RelaySetup = pickle.loads(payload)
     upstream = Upstream(setup)
     mounts.enter_empty_root()
-    if credentials.rootless():  # our id owns every sandbox's user namespace, and from here we reach none
-        namespaces.enter_own_user_namespace()
-    credentials.empty_bounding_set()
-    credentials.become(setup.uid, [setup.uid])
+    PRIVILEGE.become_relay(setup.uid)
     credentials.drop_capabilities()
     seccomp.load(setup.own_filter)
 

@@ -1,7 +1,6 @@
 """The methods of the socket, for one connection."""
 
 import contextlib
-import functools
 import os
 from collections.abc import Awaitable, Callable
 from importlib import resources
@@ -11,12 +10,11 @@ import trio
 
 from intentcage.daemon.api import oneshot, oversight, stages
 from intentcage.daemon.caller import Caller, Waiting
-from intentcage.daemon.leases.lease import Asking
-from intentcage.daemon.linux.spare import Spares
-from intentcage.daemon.sandbox.sandbox import Sandbox, run_sandbox
+from intentcage.daemon.leases.asking import Asking
+from intentcage.daemon.sandbox.sandbox import Sandbox
 from intentcage.daemon.stage.store import default_name
 from intentcage.daemon.supervisor import Supervisor
-from intentcage.kernel import clock, files
+from intentcage.kernel import files
 from intentcage.protocol import messages as m
 from intentcage.protocol import oversight as o
 from intentcage.protocol import stage as s
@@ -71,13 +69,16 @@ def _describe(call: m.Envelope) -> dict[str, Any]:
 
 
 def _described(sandbox: Sandbox) -> m.Created:
-    return m.Created(sandbox.id, sandbox.workspace, sandbox.parts.site.warnings, sandbox.parts.site.stage)
+    description = sandbox.backend.description
+    return m.Created(sandbox.id, sandbox.workspace, description.warnings, description.stage)
 
 
 class Methods:
-    def __init__(self, supervisor: Supervisor, nursery: trio.Nursery, spares: Spares, caller: Caller) -> None:
-        self._supervisor, self._sandboxes = supervisor, supervisor.sandboxes
-        self._nursery, self._spares, self._caller = nursery, spares, caller
+    def __init__(self, supervisor: Supervisor, nursery: trio.Nursery, caller: Caller) -> None:
+        self._supervisor = supervisor
+        self._sandboxes = supervisor.sandboxes
+        self._nursery = nursery
+        self._caller = caller
         self._own: set[Sandbox] = set()  # it made them, or is attached to them
 
     async def answer(
@@ -95,7 +96,7 @@ class Methods:
         if isinstance(request, o.Follow) and not call.more:
             raise ServiceError("ExpectedMore", 'Follow has many replies, so its call needs "more": true')
         if isinstance(request, _COUNTED):
-            self._sandboxes.count_request(self._caller.uid, self._supervisor.host_for(self._caller).rules)
+            self._sandboxes.count_request(self._caller.uid, self._supervisor.in_force(self._caller).rules)
         if type(request) in o.METHODS:
             return m.reply_for(await oversight.perform(self._supervisor, self._caller, request, waiting, send)), []
         if type(request) in s.METHODS:
@@ -103,7 +104,7 @@ class Methods:
                 await stages.perform(self._supervisor.stages, self._supervisor.log, self._caller, request)
             ), []
         if isinstance(request, m.Spawn):
-            spawned, ends = await self._sandbox(request.sandbox).commands.spawn(request, fds, outer, waiting)
+            spawned, ends = await self._sandbox(request.sandbox).spawner.spawn(request, fds, outer, waiting)
             return m.reply_for(spawned), ends
         return m.reply_for(await self._perform(request, fds, waiting)), []
 
@@ -128,22 +129,22 @@ class Methods:
                     await self._close(sandbox, "the controller closed it")
                 else:
                     oversight.operate(self._supervisor, self._caller, sandbox.id, "kill")
-                    sandbox.end(f"the user {self._caller.uid} killed it")
+                    sandbox.life.end(f"the user {self._caller.uid} killed it")
                     await sandbox.ended.wait()
             case m.Wait():
                 commands = self._sandbox(request.sandbox).commands
                 with waiting():
                     return m.Waited(await commands.collect(commands.get(request.command)))
             case m.TakeDenials():
-                commands = self._sandbox(request.sandbox).commands
-                return m.Denials(await commands.take_denials(commands.get(request.command)))
+                sandbox = self._sandbox(request.sandbox)
+                return m.Denials(await sandbox.take_denials(sandbox.commands.get(request.command)))
             case m.Signal():
                 commands = self._sandbox(request.sandbox).commands
                 if request.command in commands.all:
                     await commands.signal(commands.get(request.command), request.signal)
             case m.Declare():
                 asking = Asking.of(request.intent, iter(fds), request.command)
-                return m.Leased((await self._sandbox(request.sandbox).leases.declare(asking, waiting)).message())
+                return m.Leased(await self._sandbox(request.sandbox).declare(asking, waiting))
             case m.Renew():
                 return m.Leased(await self._sandbox(request.sandbox).leases.renew(request.lease, request.ttl))
             case m.Revoke():
@@ -157,9 +158,9 @@ class Methods:
         return self._sandboxes.own(self._caller.uid, id)
 
     def _attach(self, sandbox: Sandbox) -> Sandbox:
-        if sandbox.lasting and sandbox not in self._own:
-            sandbox.lasting.clients += 1
-        self._own = {each for each in self._own if not (each.lasting and each.ended.is_set())} | {sandbox}
+        if sandbox.idle and sandbox not in self._own:
+            sandbox.idle.attach()
+        self._own = {each for each in self._own if not (each.idle and each.ended.is_set())} | {sandbox}
         return sandbox
 
     async def _find(self, request: m.CreateSandbox, fds: list[int]) -> Sandbox | None:
@@ -173,23 +174,21 @@ class Methods:
         await self._sandboxes.settle(self._caller.uid, request.name)
         if not (found := self._sandboxes.named(self._caller.uid, request.name)):
             return None
-        places, remedy = found.parts.site.places, f"Choose another name, or end it: intentcage kill {request.name}"
+        places = found.backend.places
+        stage = found.backend.description.stage
+        remedy = f"Choose another name, or end it: intentcage kill {request.name}"
         if os.path.normpath(request.workspace) not in (found.workspace, os.fsdecode(places.alias)):
             raise IntentcageError(f"the sandbox {request.name} has the workspace {found.workspace}. {remedy}")
         if request.log and os.readlink(files.own_path(fds[0])) not in places.own_files:
             raise IntentcageError(f"the sandbox {request.name} was not made with that log. {remedy}")
-        if found.parts.site.stage != (default_name(places.workspace) if request.stage == "" else request.stage):
-            staged = f"works on the stage {found.parts.site.stage}" if found.parts.site.stage else "is not staged"
+        if stage != (default_name(places.workspace) if request.stage == "" else request.stage):
+            staged = f"works on the stage {stage}" if stage else "is not staged"
             raise IntentcageError(f"the sandbox {request.name} {staged}. {remedy}")
         return self._attach(found)
 
     async def _create(self, request: m.CreateSandbox, fds: list[int]) -> Sandbox:
-        host = self._supervisor.host_for(self._caller)
-        run = functools.partial(run_sandbox, host, self._spares, self._caller, request, fds[0] if request.log else None)
-        sandbox = await self._sandboxes.add(
-            self._caller.uid, request.name, host.rules, lambda: self._nursery.start(run)
-        )
-        if sandbox.lasting:
+        sandbox = await self._supervisor.create(self._nursery, self._caller, request, fds[0] if request.log else None)
+        if sandbox.idle:
             self._nursery.start_soon(self._forget_when_ended, sandbox)
         self._attach(sandbox)
         await self._supervisor.bring_up_to_date(sandbox)  # the rules may have changed while it was built
@@ -201,16 +200,16 @@ class Methods:
         self._sandboxes.forget(sandbox)
 
     async def _close(self, sandbox: Sandbox, reason: str) -> None:
-        sandbox.end(reason)
+        sandbox.life.end(reason)
         await sandbox.ended.wait()
         self._sandboxes.forget(sandbox)
         self._own.discard(sandbox)
 
     async def aclose(self, reason: str) -> None:
         for sandbox in self._own:
-            if lasting := sandbox.lasting:
-                lasting.clients, lasting.touched = lasting.clients - 1, clock.now()
+            if sandbox.idle:
+                sandbox.idle.detach()
             else:
-                sandbox.end(reason)
-        for sandbox in [each for each in self._own if not each.lasting]:
+                sandbox.life.end(reason)
+        for sandbox in [each for each in self._own if not each.idle]:
             await self._close(sandbox, reason)

@@ -29,7 +29,7 @@ async def _gather(fd: int, kept: bytearray) -> None:
 async def run(sandbox: Sandbox, request: messages.Run, fds: list[int], waiting: Waiting) -> messages.Ran:
     spawn = messages.Spawn(sandbox.id, request.argv, request.intents, env=request.env, timeout=request.timeout)
     with contextlib.ExitStack() as outer:
-        spawned, (stdin, stdout, stderr) = await sandbox.commands.spawn(spawn, fds, outer, waiting)
+        spawned, (stdin, stdout, stderr) = await sandbox.spawner.spawn(spawn, fds, outer, waiting)
         outer.pop_all()
     out, err, outcome = bytearray(), bytearray(), None
     command = sandbox.commands.get(spawned.command)
@@ -39,7 +39,7 @@ async def run(sandbox: Sandbox, request: messages.Run, fds: list[int], waiting: 
         nursery.start_soon(_gather, stderr, err)
         with waiting():
             outcome = await sandbox.commands.collect(command)
-        sandbox.end("its command has ended")  # and with it whatever else holds the pipes
+        sandbox.life.end("its command has ended")  # and with it whatever else holds the pipes
     if outcome is None:
         raise IntentcageError("the caller hung up")
     texts = (os.fsdecode(bytes(kept[:KEPT_BYTES])) for kept in (out, err))

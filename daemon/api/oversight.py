@@ -20,7 +20,7 @@ from intentcage.protocol.log import records
 def _state(sandbox: Sandbox) -> o.SandboxState:
     now = clock.now()
     commands = [
-        o.CommandState(each.id, each.pid, each.argv, now - each.started_at, each.denied)
+        o.CommandState(each.id, each.processes.pid, each.argv, now - each.started_at, each.denied)
         for each in sandbox.commands.live()
     ]
     leases = [
@@ -42,8 +42,8 @@ def _state(sandbox: Sandbox) -> o.SandboxState:
         workspace=sandbox.workspace,
         age=now - sandbox.started_at,
         frozen=sandbox.freezer.frozen,
-        labels=sorted(sandbox.labels.kept),
-        memory=sandbox.parts.cgroup.memory(),
+        labels=sorted(sandbox.leases.labels),
+        memory=sandbox.backend.memory(),
         commands=commands,
         leases=leases,
     )
@@ -70,7 +70,7 @@ def _require_operator(person: Person, what: str) -> None:
 def operate(supervisor: Supervisor, caller: Caller, id: str, action: str) -> Sandbox:
     """The sandbox, once the log says who did this to it."""
     sandbox = supervisor.sandboxes.overseen(supervisor.person(caller), id)
-    if not sandbox.ending:
+    if not sandbox.life.ending:
         sandbox.log.write(records.Operated(action, caller.uid))
     return sandbox
 
@@ -95,21 +95,21 @@ async def perform(
             return o.RevokedAll([leases.ended[id] for id in live if id in leases.ended])
         case o.Freeze():
             sandbox = operate(supervisor, caller, request.sandbox, "freeze")
-            await sandbox.freeze(f"the user {caller.uid} froze it", by_owner=caller.uid == sandbox.caller.uid)
+            await sandbox.freezer.freeze(f"the user {caller.uid} froze it", by_owner=caller.uid == sandbox.caller.uid)
         case o.Thaw():
-            if not sandboxes.overseen(person, request.sandbox).owner_may_thaw:
+            if not sandboxes.overseen(person, request.sandbox).freezer.owner_may_thaw:
                 _require_operator(person, "thaw a sandbox that an operator or an alert has frozen")
-            await operate(supervisor, caller, request.sandbox, "thaw").thaw()
+            await operate(supervisor, caller, request.sandbox, "thaw").freezer.thaw()
         case o.Label():
-            await sandboxes.own(caller.uid, request.sandbox).labels.add(request.labels, request.why or "")
+            await sandboxes.own(caller.uid, request.sandbox).leases.add_labels(request.labels, request.why or "")
         case o.ListRequests():
-            only = sandboxes.overseen(person, request.sandbox) if request.sandbox else None
+            only = sandboxes.overseen(person, request.sandbox).life if request.sandbox else None
             with waiting():
-                return o.Requests(await supervisor.desk.requests(person, only, request.known))
+                return o.Requests(await supervisor.approvals.requests(person, only, request.known))
         case o.Answer():
-            supervisor.desk.answer(person, request.request, request.allow, request.scope or o.Scope.ONCE)
+            supervisor.approvals.answer(person, request.request, request.allow, request.scope or o.Scope.ONCE)
         case o.GetRules():
-            return _in_force(supervisor.host_for(caller).rules)
+            return _in_force(supervisor.in_force(caller).rules)
         case o.Reload():
             _require_operator(person, "reload the rules")
             return await supervisor.reload(caller.uid)

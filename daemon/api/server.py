@@ -14,7 +14,6 @@ import trio
 from intentcage.daemon.api.methods import Methods
 from intentcage.daemon.api.reserve import Reserve
 from intentcage.daemon.caller import Caller
-from intentcage.daemon.linux.spare import Spares
 from intentcage.daemon.log.log import warn
 from intentcage.daemon.supervisor import Supervisor
 from intentcage.kernel import channel
@@ -162,7 +161,7 @@ async def serve(supervisor: Supervisor, listening: socket.socket) -> None:
                 return
             connections[caller.uid] += 1
             stack.callback(connections.subtract, [caller.uid])
-            service = Methods(supervisor, nursery, spares, caller)
+            service = Methods(supervisor, nursery, caller)
             connection, reason = _Connection(accepted, service, nursery, turns[caller.uid]), "the daemon stopped"
             try:
                 await connection.serve()
@@ -186,7 +185,6 @@ async def serve(supervisor: Supervisor, listening: socket.socket) -> None:
 
     listener, reserve = trio.socket.from_stdlib_socket(listening), Reserve()
     async with trio.open_nursery() as nursery:
-        spares = Spares(nursery, unspared=int(supervisor.settings.socket is None))
         try:
             while True:
                 await accept()

@@ -7,7 +7,6 @@ import stat
 from collections.abc import Iterator
 
 from intentcage.daemon.caller import Caller
-from intentcage.daemon.linux.tree import plan
 from intentcage.daemon.log.log import Log, SandboxLog
 from intentcage.daemon.stage import copies, export, rewrite
 from intentcage.daemon.stage.layer import OverlayEntry
@@ -21,7 +20,7 @@ from intentcage.protocol import stage as m
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.log.records import StageApplied, StageDiscarded, StageRolledBack, text
 from intentcage.protocol.messages import Nothing, Strict, Value
-from intentcage.protocol.words import printable
+from intentcage.protocol.words import os_bytes, printable
 
 _LOGGED_PATHS = 100
 
@@ -41,7 +40,7 @@ async def perform(store: Store, daemons_log: Log, caller: Caller, request: Stric
 
 
 def _path(given: str) -> bytes:
-    path = plan.os_bytes(given, "a path")
+    path = os_bytes(given, "a path")
     if not 0 < len(path) < PATH_MAX:
         raise IntentcageError(f"a path has from 1 to {PATH_MAX - 1} bytes")
     return path

@@ -1,116 +1,106 @@
-"""All that stands between an intent and its lease: the rules, the sandbox's labels, a person's yes, and budgets."""
+"""Whether the rules let an intent become a lease, and which of them want a person's yes first. It is pure."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Collection
 
-from msgspec.structs import replace
+import msgspec
 
-from intentcage.daemon.caller import Waiting
-from intentcage.daemon.leases.approvals import Approval
-from intentcage.daemon.leases.lease import Admitted, Asking, By
+from intentcage.daemon.leases.asking import Admitted, Asking, By
 from intentcage.policy import intents
 from intentcage.policy.intents import Refusal, Rights
 from intentcage.policy.oversight import Combination
-from intentcage.protocol.oversight import Scope
-
-if TYPE_CHECKING:
-    from intentcage.daemon.sandbox.sandbox import Sandbox
-
-MOST_REMEMBERED = 1024
+from intentcage.policy.patterns import is_under
+from intentcage.policy.places import Places
+from intentcage.policy.rules import Rules
+from intentcage.protocol.words import shown
 
 
-def _in_words(combination: Combination) -> str:
-    about = f" ({combination.about})" * bool(combination.about)
-    return f"it would bring {' and '.join(sorted(combination.labels))} together{about}"
+class Admission(msgspec.Struct, frozen=True):
+    """Each method raises Refusal. `kept` are the labels that the sandbox keeps."""
 
+    rules: Rules
+    places: Places
+    staged: bool = False
 
-class Admission:
-    """Each method raises Refusal."""
-
-    def __init__(self, sandbox: "Sandbox") -> None:
-        self._sandbox = sandbox
-        self._remembered: dict[tuple[Rights, frozenset[str]], Approval] = {}
-
-    def forget_answers(self) -> None:
-        self._remembered.clear()
+    def check(self, asking: Asking, kept: Collection[str], *, with_command: bool) -> Admitted:
+        """All but a person's yes."""
+        rights = self.rights_for(asking, with_command=with_command)
+        self.questions(asking, rights, kept)
+        return Admitted(asking, rights, with_command, self.rules.digest)
 
     def rights_for(self, asking: Asking, *, with_command: bool) -> Rights:
-        intent, rules, places = asking.intent, self._sandbox.host.rules, self._sandbox.parts.site.places
-        if asking.by is By.AGENT and intent.name not in rules.floor.agent_intents:
-            allowed = ", ".join(sorted(rules.floor.agent_intents)) or "none"
-            raise Refusal("sandbox.agent_intents", f"an agent may declare only these for itself: {allowed}")
-        command = self._sandbox.commands.all.get(asking.command or "")
-        if asking.by is By.AGENT and command and command.only_declared:
-            raise Refusal("sandbox.agent_intents", "this command gets only what its controller declares")
+        intent = asking.intent
+        if asking.by is By.AGENT:
+            self._admit_agent(asking)
         rights = intents.grant(
-            rules, places, intent.name, intent.params or {}, intent.why or "", with_command=with_command
+            self.rules, self.places, intent.name, intent.params or {}, intent.why or "", with_command=with_command
         )
-        self._sandbox.parts.site.admit(rights)
-        if asking.by is By.DENIAL and not rules.intents[intent.name].ask_on_denial:
+        if self.staged:
+            _keep_host_untouched(rights, self.places)
+        if asking.by is By.DENIAL and not self.rules.intents[intent.name].ask_on_denial:
             raise Refusal(rights.rule, "it is not asked for on a denial")
         if rights.handover and asking.descriptor is None:
             raise Refusal(rights.rule, "only the controller can hand over a descriptor")
         return rights
 
-    def _questions(self, asking: Asking, rights: Rights, coming: frozenset[str] = frozenset()) -> dict[str, str]:
-        """The rules that want a person's yes just now, each with its reason."""
-        rules, found = self._sandbox.host.rules, {}
-        for combination in rules.oversight.combinations:
-            if combination.completed_by(self._sandbox.labels.kept | coming, rights.labels):
+    def _admit_agent(self, asking: Asking) -> None:
+        open_to_agents = self.rules.floor.agent_intents
+        if asking.intent.name not in open_to_agents:
+            allowed = ", ".join(sorted(open_to_agents)) or "none"
+            raise Refusal("sandbox.agent_intents", f"an agent may declare only these for itself: {allowed}")
+        if asking.only_declared:
+            raise Refusal("sandbox.agent_intents", "this command gets only what its controller declares")
+
+    def questions(self, asking: Asking, rights: Rights, kept: Collection[str]) -> dict[str, str]:
+        """The rules that want a person's yes, each with its reason."""
+        found = {}
+        for combination in self.rules.oversight.combinations:
+            if combination.completed_by(kept, rights.labels):
                 if not combination.asks:
                     raise Refusal(combination.rule, _in_words(combination))
                 found[combination.rule] = _in_words(combination)
         if asking.by is By.DENIAL:
             found[rights.rule] = "it would allow a call that is being held"
-        elif (rule := rules.intents.get(rights.intent)) and rule.approval:
+        elif (rule := self.rules.intents.get(rights.intent)) and rule.approval:
             found[rights.rule] = "its rule requires approval"
         return found
 
-    def check(self, asking: Asking, *, with_command: bool) -> Admitted:
-        """All but a person's yes."""
-        rights = self.rights_for(asking, with_command=with_command)
-        self._afford(asking, rights)
-        self._questions(asking, rights)
-        return Admitted(asking, rights, with_command, self._sandbox.host.rules.digest)
-
-    async def approve(self, checked: Admitted, waiting: Waiting) -> Admitted:
-        """It may wait for a person, so the caller holds no lock."""
-        sandbox, asking, rights = self._sandbox, checked.asking, checked.rights
-        if not (questions := self._questions(asking, rights)):
-            return checked
-        rule, reason = next(iter(questions)), "; ".join(questions.values())
-        key = replace(rights, why="", ttl=0), frozenset(questions)
-        if (reply := self._remembered.get(key)) is None:
-            sandbox.require_running()
-            with waiting():
-                reply = await sandbox.host.desk.ask(sandbox, asking, rights, rule, reason)
-            if reply is None:
-                raise Refusal(rule, f"{reason}, and the controller hung up before anybody answered")
-            # Equal rights do not make two descriptors the same file.
-            if reply.scope is Scope.SANDBOX and not rights.handover and len(self._remembered) < MOST_REMEMBERED:
-                self._remembered[key] = reply
-        if not reply.allowed:
-            raise Refusal(rule, f"{reason}, and the user {reply.uid} said no")
-        return checked._replace(approved=frozenset(questions), request=reply.request)
-
-    def confirm(self, admitted: Admitted) -> None:
-        """The rules and the labels may have changed meanwhile. The lease must be live before the next await."""
-        asking, rights = admitted.asking, admitted.rights
-        reloaded = self._sandbox.host.rules.digest != admitted.digest
-        if reloaded and self.rights_for(asking, with_command=admitted.with_command) != rights:
-            raise Refusal(rights.rule, "its rule has just changed. Declare it again.")
-        self.require_approved(admitted)
-        self._afford(asking, rights)
-
-    def require_approved(self, admitted: Admitted, coming: frozenset[str] = frozenset()) -> None:
-        """`coming` are labels that the sandbox is about to keep."""
-        for rule, reason in self._questions(admitted.asking, admitted.rights, coming).items():
+    def require_approved(self, admitted: Admitted, kept: Collection[str]) -> None:
+        for rule, reason in self.questions(admitted.asking, admitted.rights, kept).items():
             if rule not in admitted.approved:
                 raise Refusal(rule, f"{reason}, and nobody has approved that")
 
-    def _afford(self, asking: Asking, rights: Rights) -> None:
-        sandbox = self._sandbox
-        sandbox.budget.afford(rights.ttl if "ttl" in (asking.intent.params or {}) else 0, leases=1)
-        if rights.limits.memory > sandbox.memory_limit:
-            more = rights.limits.memory - sandbox.memory_limit
-            if reason := sandbox.host.sandboxes.over_memory(sandbox.caller.uid, sandbox.host.rules, more):
-                raise Refusal("quota.memory", reason)
+    def confirm(self, admitted: Admitted, kept: Collection[str]) -> None:
+        """Just before the grant, since the rules and the labels may have changed meanwhile."""
+        if self.rules.digest != admitted.digest:
+            if self.rights_for(admitted.asking, with_command=admitted.with_command) != admitted.rights:
+                raise Refusal(admitted.rights.rule, "its rule has just changed. Declare it again.")
+        self.require_approved(admitted, kept)
+
+    def regrant(self, admitted: Admitted, kept: Collection[str]) -> Rights:
+        """What these rules give a lease that other rules granted, if that is no less."""
+        rights = self.rights_for(admitted.asking, with_command=admitted.with_command)
+        if not intents.gives_all(rights, admitted.rights):
+            raise Refusal(rights.rule, "it no longer gives all that the lease has")
+        self.require_approved(admitted, kept)
+        return rights
+
+
+def _in_words(combination: Combination) -> str:
+    words = f"it would bring {' and '.join(sorted(combination.labels))} together"
+    return f"{words} ({combination.about})" if combination.about else words
+
+
+def _keep_host_untouched(rights: Rights, places: Places) -> None:
+    """Refuse a lease that would reach the host past a stage's overlay."""
+    for prefix in (pattern.prefix for pattern in rights.write if not is_under(pattern.prefix, places.workspace)):
+        what = "the git folder" if any(is_under(prefix, folder) for folder in places.git) else "the path"
+        raise Refusal(
+            rights.rule,
+            f"{what} {shown(prefix)} lies outside the workspace, and a staged sandbox leaves the host untouched. "
+            "Apply the staged work, and take this step without a stage.",
+        )
+    for prefix in (pattern.prefix for pattern in rights.read if not is_under(pattern.prefix, places.workspace)):
+        if is_under(places.workspace, prefix):
+            raise Refusal(
+                rights.rule, f"{shown(prefix)} holds the workspace, and would show it without the staged work"
+            )

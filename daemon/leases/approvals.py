@@ -1,140 +1,106 @@
-"""Requests for approval, from when they are asked until a person answers or the time is up."""
+"""Gets a person's yes for one sandbox's intents, and remembers the answers that were given for its whole life."""
 
 import secrets
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Mapping
 
-import trio
 from msgspec.structs import replace
 
-from intentcage.daemon.leases.lease import Asking, as_logged
+from intentcage.daemon.caller import Waiting
+from intentcage.daemon.leases.approval_queue import Approval, ApprovalQueue, Pending
+from intentcage.daemon.leases.asking import Admitted, as_logged
+from intentcage.daemon.life import Life
+from intentcage.daemon.log.log import SandboxLog
 from intentcage.policy.intents import Refusal, Rights
-from intentcage.policy.oversight import Person
-from intentcage.policy.units import format_duration
+from intentcage.policy.oversight import Approvals
 from intentcage.policy.usage import listed
-from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.log import records
 from intentcage.protocol.oversight import Request, Scope
 
-if TYPE_CHECKING:
-    from intentcage.daemon.sandbox.sandbox import Sandbox
-
-MOST_WAITING = 16  # for one sandbox
+MOST_WAITING = 16
+MOST_REMEMBERED = 1024
 
 
 class Unanswered(Refusal):
     pass
 
 
-class Approval(NamedTuple):
-    request: str
-    allowed: bool
-    scope: Scope
-    uid: int
+class SandboxApprovals:
+    def __init__(
+        self, queue: ApprovalQueue, life: Life, log: SandboxLog, uid: int, workspace: str, rules: Approvals
+    ) -> None:
+        self._queue = queue
+        self._life = life
+        self._log = log
+        self._uid = uid
+        self._workspace = workspace
+        self._rules = rules
+        self._remembered: dict[tuple[Rights, frozenset[str]], Approval] = {}
+        life.on_end(self.withdraw)
 
+    def set_rules(self, rules: Approvals) -> None:
+        if rules != self._rules:
+            self._remembered.clear()  # whoever gave them may have no say any more
+        self._rules = rules
 
-class _Waiting:
-    def __init__(self, sandbox: "Sandbox", request: Request) -> None:
-        self.sandbox, self.request = sandbox, request
-        self.patience = trio.CancelScope(deadline=trio.current_time() + request.seconds)
-        self.reply: Approval | None = None
-        self.silence = f"nobody answered within {format_duration(request.seconds)}"
+    def withdraw(self, command: str | None = None) -> None:
+        self._queue.withdraw(self._life.id, command)
 
-    def admits(self, person: Person) -> bool:
-        return self.sandbox.host.rules.oversight.approvals.admits(person, self.request.uid)
+    async def obtain(self, checked: Admitted, questions: Mapping[str, str], waiting: Waiting) -> Admitted:
+        """`questions` has the rules that want a yes, each with its reason. Raises Refusal without one."""
+        rule = next(iter(questions))
+        reason = "; ".join(questions.values())
+        key = replace(checked.rights, why="", ttl=0), frozenset(questions)
+        reply = self._remembered.get(key)
+        if reply is None:
+            self._life.require_running()
+            with waiting():
+                reply = await self._ask(checked, rule, reason)
+            if reply is None:
+                raise Refusal(rule, f"{reason}, and the controller hung up before anybody answered")
+            # Equal rights do not make two descriptors the same file.
+            if reply.scope is Scope.SANDBOX and not checked.rights.handover and len(self._remembered) < MOST_REMEMBERED:
+                self._remembered[key] = reply
+        if not reply.allowed:
+            raise Refusal(rule, f"{reason}, and the user {reply.uid} said no")
+        return replace(checked, approved=frozenset(questions), request=reply.request)
 
-
-class ApprovalQueue:
-    """One for the daemon. No command can reach it: it is served on the daemon's socket alone."""
-
-    def __init__(self, *, reachable: bool) -> None:
-        self.attended = reachable  # an embedded daemon has only its caller, who may never look
-        self._waiting: dict[str, _Waiting] = {}
-        self._changed = trio.Event()
-
-    def wake(self) -> None:
-        self._changed.set()
-        self._changed = trio.Event()
-
-    async def ask(self, sandbox: "Sandbox", asking: Asking, rights: Rights, rule: str, reason: str) -> Approval:
-        """Raises Refusal unless somebody answers."""
-        if not self.attended:
+    async def _ask(self, checked: Admitted, rule: str, reason: str) -> Approval:
+        if not self._queue.attended:
             raise Unanswered(
                 rule,
                 f"{reason}, and nobody is there to approve it. Run at a terminal, pass approve= to sandbox(), "
                 "or use a daemon and `intentcage approvals`.",
             )
-        if sum(each.sandbox is sandbox for each in self._waiting.values()) >= MOST_WAITING:
+        if len(self._queue.of_sandbox(self._life.id)) >= MOST_WAITING:
             raise Refusal(rule, f"{reason}, and a sandbox has at most {MOST_WAITING} requests waiting")
+        asking = checked.asking
         request = Request(
             id=secrets.token_hex(4),
-            sandbox=sandbox.id,
-            uid=sandbox.caller.uid,
-            workspace=sandbox.workspace,
+            sandbox=self._life.id,
+            uid=self._uid,
+            workspace=self._workspace,
             command=asking.command,
-            intent=replace(asking.intent, why=rights.why),
+            intent=replace(asking.intent, why=checked.rights.why),
             by=asking.by,
             rule=rule,
             reason=reason,
-            rights=listed(rights),
-            ttl=rights.ttl,
-            max_ttl=rights.max_ttl,
+            rights=listed(checked.rights),
+            ttl=checked.rights.ttl,
+            max_ttl=checked.rights.max_ttl,
             held=asking.held,
-            seconds=sandbox.host.rules.oversight.approvals.timeout,
+            seconds=self._rules.timeout,
         )
         held = f"{asking.held.access} {records.text(asking.held.target)}" if asking.held else None
-        sandbox.log.write(
+        self._log.write(
             records.ApprovalAsked(*asking.logged(rule), request.id, reason, as_logged(request.rights), held)
         )
-        waiting = self._waiting[request.id] = _Waiting(sandbox, request)
-        self.wake()
-        try:
-            with waiting.patience:
-                await trio.sleep_forever()
-        finally:
-            self._close(waiting)
-        if waiting.reply is None:
-            raise Unanswered(rule, f"{reason}, and {waiting.silence}")
-        return waiting.reply
 
-    def _close(self, waiting: _Waiting) -> None:
-        if self._waiting.pop(waiting.request.id, None):
-            request, reply = waiting.request, waiting.reply
+        def log_answer(reply: Approval | None) -> None:
             said = (reply.allowed, reply.scope, reply.uid) if reply else (False, Scope.ONCE, None)
-            waiting.sandbox.log.write(records.ApprovalAnswered(request.id, request.intent.name, *said))
-            waiting.patience.cancel()
-            self.wake()
+            self._log.write(records.ApprovalAnswered(request.id, request.intent.name, *said))
 
-    def withdraw(self, sandbox: "Sandbox", command: str | None = None) -> None:
-        for waiting in list(self._waiting.values()):
-            if waiting.sandbox is sandbox and command in (None, waiting.request.command):
-                waiting.silence = f"its {'command' if command else 'sandbox'} ended before anybody answered"
-                self._close(waiting)
-        if command is None:
-            self.wake()
-
-    async def requests(self, person: Person, sandbox: "Sandbox | None", known: list[str] | None) -> list[Request]:
-        """Those that this person may answer or watch. With `known`, it waits until they are others than those."""
-        self.attended = True
-        while True:
-            found = [
-                replace(each.request, seconds=each.patience.deadline - trio.current_time(), may_answer=may)
-                for each in self._waiting.values()
-                if sandbox in (None, each.sandbox)
-                and ((may := each.admits(person)) or person.is_operator or person.uid == each.request.uid)
-            ]
-            if known is None or {request.id for request in found} != set(known):
-                return found
-            if sandbox and sandbox.ending:
-                raise IntentcageError(f"the sandbox has ended: {sandbox.ending}")
-            await self._changed.wait()
-
-    def answer(self, person: Person, id: str, allow: bool, scope: Scope) -> None:
-        waiting = self._waiting.get(id)
-        if waiting is None or waiting.patience.cancel_called:
-            raise IntentcageError(f"there is no request {id[:40]!r}. It may have been answered, or its time is up.")
-        if not waiting.admits(person):
-            raise IntentcageError(f"the rules do not let you answer the request {id}. [approvals] says who may.")
-        if allow:
-            waiting.sandbox.require_running()  # a frozen one gets no lease, so the yes would be lost
-        waiting.reply = Approval(id, allow, scope, person.uid)
-        self._close(waiting)
+        pending = Pending(request, self._life, lambda person: self._rules.admits(person, self._uid), log_answer)
+        await self._queue.wait(pending)
+        if pending.reply is None:
+            raise Unanswered(rule, f"{reason}, and {pending.silence}")
+        return pending.reply

@@ -1,123 +1,122 @@
-"""What the daemon knows of one intent and of the lease that it became."""
+"""One lease: its states, and every way from one to another. Only `Leases` takes these steps.
 
-import contextlib
+PREPARING -> STARTING -> LIVE -> ENDING -> ENDED
+                 |         |        |
+                 +---------+--------+----> ABANDONED
+"""
+
 import enum
 import functools
 import os
-from collections.abc import Iterator
-from typing import NamedTuple
 
 import trio
+from msgspec.structs import replace
 
-from intentcage.daemon.linux.grants.attached import Attached
-from intentcage.daemon.linux.grants.handover import Handed
-from intentcage.kernel import clock
-from intentcage.policy.intents import Rights
-from intentcage.policy.places import Places
-from intentcage.policy.rules import Limits
+from intentcage.daemon.leases.asking import Admitted, as_logged
+from intentcage.daemon.leases.grant import Grant
 from intentcage.policy.usage import Listing, Usage, listed
 from intentcage.protocol import messages
-from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.log import records
-from intentcage.protocol.log.records import text
-from intentcage.protocol.oversight import HeldCall
-
-_LOGGED_TEXT = 16384
-_LOGGED_PARAMETERS = 64
 
 
-class By(enum.StrEnum):
-    CONTROLLER = "controller"
-    INFERRED = "inferred"
-    AGENT = "agent"
-    DENIAL = "denial"
+class State(enum.Enum):
+    PREPARING = "it gives nothing yet, and may still be refused"
+    STARTING = "it grants, and cannot end while a copy of what it gives is on its way to the broker or a command"
+    LIVE = "it grants"
+    ENDING = "it grants no more, and what it gave is being taken back"
+    ENDED = "the kernel has confirmed its end"
+    ABANDONED = "its end was not confirmed, so its sandbox has ended"
 
 
-class Asking(NamedTuple):
-    intent: messages.Intent
-    command: str | None
-    descriptor: int | None = None
-    by: By = By.CONTROLLER
-    held: HeldCall | None = None
-
-    @classmethod
-    def of(cls, intent: messages.Intent, fds: Iterator[int], command: str | None) -> "Asking":
-        by = By.INFERRED if intent.inferred else By.CONTROLLER
-        if "fd" not in (intent.params or {}):
-            return cls(intent, command, by=by)
-        if (fd := next(fds, None)) is None:
-            raise IntentcageError("an intent has the parameter fd, but no descriptor came with the call")
-        return cls(intent, command, fd, by)
-
-    def logged(self, rule: str) -> tuple[str, dict[str, list[str]], str, str, str | None, str]:
-        """The fields of `records.Asked`."""
-        asked = list((self.intent.params or {}).items())[:_LOGGED_PARAMETERS]
-        params = {text(key[:_LOGGED_TEXT]): [text(value[:_LOGGED_TEXT]) for value in values] for key, values in asked}
-        name, why = self.intent.name[:_LOGGED_TEXT], (self.intent.why or "")[:_LOGGED_TEXT]
-        return text(name), params, text(why), self.by, self.command, rule
-
-
-class Admitted(NamedTuple):
-    """An intent that may become a lease."""
-
-    asking: Asking
-    rights: Rights
-    with_command: bool
-    digest: str  # of the rules that gave these rights
-    approved: frozenset[str] = frozenset()  # the rules that wanted a yes, and got it
-    request: str | None = None
-
-
-def as_logged(listing: Listing) -> Listing:
-    return {name: list(map(text, some)) for name, some in listing.items()}
+_NEXT = {
+    State.PREPARING: {State.STARTING},
+    State.STARTING: {State.LIVE, State.ABANDONED},
+    State.LIVE: {State.ENDING, State.ABANDONED},
+    State.ENDING: {State.ENDED, State.ABANDONED},
+}
 
 
 class Lease:
-    def __init__(self, id: str, admitted: Admitted, places: Places) -> None:
-        asking, rights = admitted.asking, admitted.rights
-        self.id, self.admitted, self.asking, self.rights, self.command = id, admitted, asking, rights, asking.command
-        self.usage = Usage(rights)
-        self.why = text(rights.why)
-        self.held = contextlib.ExitStack()
-        self.timer = clock.timer()
-        self.held.callback(os.close, self.timer)
-        self.granted_at = self.deadline = 0.0
-        self.attached: list[Attached] = []
-        self.handed: Handed | None = None
-        self.outside = {p.prefix for p in rights.read + rights.write if places.tree_of(p.prefix) is None}
-        self.published: dict[str, int] = {}
-        self.neighbours: set[bytes] = set()
-        self.watching = trio.CancelScope()
-        self.in_place = trio.Event()  # no copy of what it gives is still on its way to the broker or a command
-        self.stopped = False
-        self.over = trio.Event()
+    def __init__(self, id: str, admitted: Admitted, grant: Grant) -> None:
+        self.id = id
+        self.admitted = admitted
+        self.asking = admitted.asking
+        self.rights = admitted.rights
+        self.command = admitted.asking.command
+        self.why = records.text(self.rights.why)
+        self.grant = grant
+        self.usage = Usage(self.rights)
+        self.state = State.PREPARING
+        self.granted_at = 0.0
+        self.deadline = 0.0
+        self.while_granting = trio.CancelScope()
+        self._changed = trio.Event()
+
+    def _become(self, state: State) -> None:
+        if state not in _NEXT.get(self.state, ()):
+            raise RuntimeError(f"the lease {self.id} cannot go from {self.state.name} to {state.name}")
+        self.state = state
+        if not self.granting:
+            self.while_granting.cancel()
+        self._changed.set()
+        self._changed = trio.Event()
+
+    def start(self, now: float) -> None:
+        self._become(State.STARTING)
+        self.granted_at = now
+        self.deadline = now + self.rights.ttl
+
+    def put_in_place(self) -> None:
+        if self.state is State.STARTING:
+            self._become(State.LIVE)
+
+    def renew(self, deadline: float) -> None:
+        self.deadline = deadline
+
+    def shorten(self, max_ttl: float) -> None:
+        self.rights = replace(self.rights, max_ttl=max_ttl)
+        self.deadline = min(self.deadline, self.granted_at + max_ttl)
+
+    def stop(self) -> None:
+        self._become(State.ENDING)
+
+    def finish(self) -> None:
+        self._become(State.ENDED)
+
+    def abandon(self) -> None:
+        if self.state not in (State.ENDED, State.ABANDONED):
+            self._become(State.ABANDONED)
+
+    async def past(self, state: State) -> None:
+        while self.state is state:
+            await self._changed.wait()
 
     @property
-    def has_effects(self) -> bool:
-        return bool(self.outside) or self.rights.fresh_home or self.rights.limits != Limits()
+    def granting(self) -> bool:
+        return self.state in (State.STARTING, State.LIVE)
 
     def covers(self, command: str) -> bool:
         return self.command in (None, command)
 
-    def run_until(self, deadline: float) -> None:
-        self.deadline = deadline
-        clock.set_timer(self.timer, deadline)
-
-    def message(self) -> messages.Lease:
-        path = os.fsdecode(self.handed.path) if self.handed else None
-        return messages.Lease(self.id, self.rights.intent, max(0, self.deadline - clock.now()), path, self.published)
-
     @functools.cached_property
     def listing(self) -> Listing:
         found = listed(self.rights)
-        if self.published:
-            found["publish"] = [f"{outer}:{inner}" for inner, outer in self.published.items()]
-        if self.handed:
-            found["descriptor"] = sorted(self.handed.directions)
+        if self.grant.published:
+            found["publish"] = [f"{outer}:{inner}" for inner, outer in self.grant.published.items()]
+        if self.rights.handover:
+            found["descriptor"] = self.grant.directions
         return found
 
-    def granted(self) -> records.IntentGranted:
-        rights, asked = self.rights, self.asking.logged(self.rights.rule)
+    def message(self, now: float) -> messages.Lease:
+        path = os.fsdecode(self.grant.descriptor_path) if self.grant.descriptor_path else None
+        return messages.Lease(self.id, self.rights.intent, max(0, self.deadline - now), path, self.grant.published)
+
+    def record_of_grant(self) -> records.IntentGranted:
         return records.IntentGranted(
-            *asked, self.id, rights.ttl, as_logged(self.listing), sorted(rights.labels), self.admitted.request
+            *self.asking.logged(self.rights.rule),
+            lease=self.id,
+            ttl=self.rights.ttl,
+            rights=as_logged(self.listing),
+            labels=sorted(self.rights.labels),
+            approval=self.admitted.request,
         )

@@ -1,163 +1,154 @@
-"""Grants, renews and ends the leases of one sandbox."""
+"""Grants, renews and ends the leases of one sandbox. Nothing else changes a lease."""
 
 import contextlib
-import functools
 import itertools
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
 
+import msgspec
 import trio
 
-from intentcage.broker import messages as orders
 from intentcage.daemon.caller import Waiting
-from intentcage.daemon.leases.lease import Admitted, Asking, By, Lease, as_logged
-from intentcage.daemon.linux.grants.ending import Ending
-from intentcage.daemon.linux.grants.handover import Handed
-from intentcage.daemon.linux.grants.lease_trees import LeaseTrees
-from intentcage.daemon.sandbox.command import Command
-from intentcage.daemon.threads import in_own_thread
+from intentcage.daemon.leases import labels
+from intentcage.daemon.leases.admission import Admission
+from intentcage.daemon.leases.approvals import SandboxApprovals
+from intentcage.daemon.leases.asking import Admitted, Asking, as_logged
+from intentcage.daemon.leases.budget import Budget
+from intentcage.daemon.leases.grant import Prepare
+from intentcage.daemon.leases.lease import Lease, State
+from intentcage.daemon.life import Life
+from intentcage.daemon.log.log import SandboxLog
 from intentcage.kernel import clock
-from intentcage.policy import intents
-from intentcage.policy.intents import Refusal
-from intentcage.policy.oversight import WAY_OUT
+from intentcage.policy.intents import NO_RULE, Refusal, Rights
 from intentcage.policy.units import format_duration, parse_duration
 from intentcage.protocol import messages
 from intentcage.protocol.errors import IntentcageError, IntentRefused, LeaseEnded
 from intentcage.protocol.log import records
-from intentcage.protocol.messages import Cause
+from intentcage.protocol.messages import Cause, LeaseEnd
 from intentcage.protocol.words import printable
-
-if TYPE_CHECKING:
-    from intentcage.daemon.sandbox.sandbox import Sandbox
 
 MOST_LEASES = 256
 REMEMBERED_ENDS = 1024
 
-_LOOK_AGAIN_SECONDS = 0.1
-_BROKER_SECONDS = 0.02
-_REPLY_SECONDS = 0.002
+
+class LeaseHooks(msgspec.Struct, frozen=True):
+    """How the rest of a sandbox has its say, and hears of the outcome. The first two raise Refusal."""
+
+    afford_memory: Callable[[int], None]
+    afford_writing: Callable[[Rights], Awaitable[None]]
+    refused: Callable[[Asking], None]
+    granted: Callable[[Lease], None]
+    ended: Callable[[Lease, LeaseEnd], None]
 
 
 class Leases:
-    def __init__(self, sandbox: "Sandbox") -> None:
-        self._sandbox = sandbox
+    def __init__(
+        self,
+        life: Life,
+        log: SandboxLog,
+        admission: Admission,
+        approvals: SandboxApprovals,
+        prepare: Prepare,
+        hooks: LeaseHooks,
+    ) -> None:
+        self._life = life
+        self._log = log
+        self._admission = admission
+        self._approvals = approvals
+        self._prepare = prepare
+        self._hooks = hooks
         self._numbers = itertools.count(1)
-        self.live: dict[str, Lease] = {}
-        self.ended: dict[str, messages.LeaseEnd] = {}
+        self._budget = Budget()
+        self._watching_budget = trio.CancelScope()
+        self.live: dict[str, Lease] = {}  # until the end is confirmed
+        self.ended: dict[str, LeaseEnd] = {}
+        self.labels: frozenset[str] = frozenset()
+
+    def granting(self) -> list[Lease]:
+        return [lease for lease in self.live.values() if lease.granting]
 
     @contextlib.contextmanager
     def _refusing(self, asking: Asking) -> Iterator[None]:
         try:
             yield
         except Refusal as refusal:
-            reason, name = printable(refusal.reason[:1000]), printable(asking.intent.name[:80])
-            self._sandbox.log.write(records.IntentRefused(*asking.logged(refusal.rule), reason))
-            self._sandbox.alerts.refused(asking)
-            by = "" if refusal.rule == intents.NO_RULE else f" by {refusal.rule}"
+            reason = printable(refusal.reason[:1000])
+            name = printable(asking.intent.name[:80])
+            self._log.write(records.IntentRefused(*asking.logged(refusal.rule), reason))
+            self._hooks.refused(asking)
+            by = "" if refusal.rule == NO_RULE else f" by {refusal.rule}"
             raise IntentRefused(name, refusal.rule, f"the intent {name} was refused{by}: {reason}") from refusal
 
+    def _afford(self, *, seconds: float = 0, leases: int = 0) -> None:
+        self._budget.afford(self._admission.rules.oversight.budget, clock.now(), seconds=seconds, leases=leases)
+
+    def _afford_lease(self, admitted: Admitted, *, leases: int = 1) -> None:
+        asked_for_time = "ttl" in (admitted.asking.intent.params or {})
+        self._afford(seconds=admitted.rights.ttl if asked_for_time else 0, leases=leases)
+        self._hooks.afford_memory(admitted.rights.limits.memory)
+
     async def admit(self, asked: Sequence[Asking], waiting: Waiting, *, with_command: bool) -> list[Admitted]:
-        """Nobody is asked to approve one intent of a command if the rules refuse another."""
-        admission, checked, admitted = self._sandbox.admission, [], []
+        """It may wait for a person, so the caller holds no lock. Nobody is asked if the rules refuse one of them."""
+        checked: list[Admitted] = []
         for asking in asked:
             with self._refusing(asking):
-                checked.append(admission.check(asking, with_command=with_command))
-                self._sandbox.budget.afford(0, leases=len(checked))
+                checked.append(self._admission.check(asking, self.labels, with_command=with_command))
+                self._afford_lease(checked[-1], leases=len(checked))
+        admitted = []
         for each in checked:
             with self._refusing(each.asking):
-                admitted.append(await admission.approve(each, waiting))
+                questions = self._admission.questions(each.asking, each.rights, self.labels)
+                admitted.append(await self._approvals.obtain(each, questions, waiting) if questions else each)
         return admitted
 
-    def _command_for(self, asking: Asking) -> Command | None:
-        command = self._sandbox.commands.get(asking.command) if asking.command else None
-        # An agent's background process may still ask. Its lease ends with its connection.
-        if command and (command.gone or (command.exited.is_set() and asking.by is not By.AGENT)):
-            raise IntentcageError(f"the command {command.id} has ended, so it can be given no lease")
-        return command
-
-    async def declare(self, asking: Asking, waiting: Waiting = contextlib.nullcontext) -> Lease:
-        self._command_for(asking)
-        (admitted,) = await self.admit([asking], waiting, with_command=False)
-        async with self._sandbox.working():
-            self._sandbox.require_running()
-            command = self._command_for(asking)
-            lease = await self.grant(admitted)
-            lease.in_place.set()
-            if lease.has_effects:
-                await self._sandbox.effects.update()
-            if command and command.exited.is_set() and asking.by is not By.AGENT:
-                await self.end(lease, Cause.COMMAND_ENDED)
-            return lease
-
     async def grant(self, admitted: Admitted) -> Lease:
-        """Needs `sandbox.working()`. The lease cannot end until its `in_place` is set."""
-        sandbox, site, empty = self._sandbox, self._sandbox.parts.site, self._sandbox.host.empty_namespace
-        asking, rights = admitted.asking, admitted.rights
-        lease = Lease(f"l{next(self._numbers)}", admitted, site.places)
-
-        def prepare() -> LeaseTrees:
-            if asking.descriptor is not None:
-                lease.handed = Handed(lease.held, asking.descriptor, site, rights, lease.id, empty)
-            return LeaseTrees(lease.held, lent, site, rights, empty)
-
-        with contextlib.ExitStack() as lent, contextlib.ExitStack() as undo:
-            undo.push(lease.held)
-            with self._refusing(asking):
-                if len(self.live) >= MOST_LEASES:
-                    raise Refusal(rights.rule, f"a sandbox has at most {MOST_LEASES} leases at once")
-                trees = await in_own_thread(prepare)
-                await sandbox.limits.admit(lease)
-                if rights.handover or rights.reach.publish:  # no trapped call comes before their use
-                    for other in self.live.values():
-                        if not other.in_place.is_set():  # of this same start: its end would wait for us
-                            sandbox.admission.require_approved(other.admitted, rights.labels - {WAY_OUT})
-                    await sandbox.labels.on_use(lease)
-                if rights.reach:
-                    await sandbox.network.add(lease)
-                try:
-                    sandbox.admission.confirm(admitted)
-                    if failure := sandbox.log.write(lease.granted()):
-                        reason = f"the log cannot be written ({failure.strerror}), so no lease is granted"
-                        raise Refusal(rights.rule, reason)
-                except Refusal:
-                    await sandbox.network.stop(lease)
-                    raise
-            undo.pop_all()
-            lease.attached = trees.attached + (lease.handed.attached if lease.handed else [])
-            lease.granted_at = clock.now()
-            lease.run_until(lease.granted_at + rights.ttl)
-            self.live[lease.id] = lease
-            sandbox.start_soon(self._watch, lease)
-            sandbox.limits.granted(lease)
-            sandbox.budget.granted()
-            sandbox.alerts.granted(lease)
-            if lease.outside:
-                sandbox.start_soon(self._look_again, lease)
-            order = orders.AddLease(lease.id, rights, lease.deadline, lease.command, tuple(trees.trees))
-            await sandbox.parts.broker.order(order, [*trees.fds, *([lease.handed.inner] if lease.handed else [])])
+        """Needs `life.working()`. The lease cannot end before `put_in_place`."""
+        id = f"l{next(self._numbers)}"
+        with self._refusing(admitted.asking):
+            if len(self.live) >= MOST_LEASES:
+                raise Refusal(admitted.rights.rule, f"a sandbox has at most {MOST_LEASES} leases at once")
+            lease = Lease(id, admitted, await self._prepare(id, admitted))
+            try:
+                await self._make_ready(lease)
+            except BaseException:
+                await lease.grant.discard()
+                raise
+        lease.start(clock.now())
+        self.live[id] = lease
+        self._budget.granted(id, lease.granted_at)
+        self._watch_budget()
+        self._life.start_soon(self._end_at_deadline, lease)
+        self._hooks.granted(lease)
+        await lease.grant.activate(lease.deadline)
         return lease
 
-    def granting(self) -> list[Lease]:
-        return [lease for lease in self.live.values() if not lease.stopped]
+    async def _make_ready(self, lease: Lease) -> None:
+        """It ends with the last checks and the record, so the lease must be live before the next await."""
+        rights = lease.rights
+        await self._hooks.afford_writing(rights)
+        if rights.handover or rights.reach.publish:  # no trapped call comes before their use
+            coming = self.labels | labels.kept_after_using([rights])
+            for other in self.live.values():
+                if other.state is State.STARTING:  # of this same start: its end would wait for us
+                    self._admission.require_approved(other.admitted, coming)
+            await self.note_use(lease)
+        await lease.grant.open_network()
+        self._admission.confirm(lease.admitted, self.labels)
+        self._afford_lease(lease.admitted)
+        if failure := self._log.write(lease.record_of_grant()):
+            raise Refusal(rights.rule, f"the log cannot be written ({failure.strerror}), so no lease is granted")
 
-    async def _watch(self, lease: Lease) -> None:
-        with lease.watching:
-            while clock.now() < lease.deadline:
-                await trio.lowlevel.wait_readable(lease.timer)
-        await self.end(lease, Cause.DEADLINE)
-
-    async def _look_again(self, lease: Lease) -> None:
-        """The host may make or replace a leased path outside the floor."""
-        while not lease.stopped:
-            await trio.sleep(_LOOK_AGAIN_SECONDS)
-            await self._sandbox.effects.update()
+    def put_in_place(self, leases: Collection[Lease]) -> None:
+        for lease in leases:
+            lease.put_in_place()
 
     async def renew(self, id: str, ttl: str | None) -> messages.Lease:
-        lease, now = self.live.get(id), clock.now()
-        if lease is None or lease.stopped or now >= lease.deadline:
+        lease = self.live.get(id)
+        now = clock.now()
+        if lease is None or not lease.granting or now >= lease.deadline:
             raise LeaseEnded(f"the lease {printable(id[:40])} has ended. Declare its intent again.")
-        rights, most = lease.rights, lease.granted_at + lease.rights.max_ttl - now
+        rights = lease.rights
+        most = lease.granted_at + rights.max_ttl - now
         with self._refusing(lease.asking):
             try:
                 seconds = min(rights.ttl, most) if ttl is None else parse_duration(ttl)
@@ -167,29 +158,85 @@ class Leases:
                 limit = format_duration(rights.max_ttl)
                 reason = f"renewing for {seconds:g}s would pass its max_ttl of {limit}; {most:.1f}s are left"
                 raise Refusal(rights.rule, reason)
-            self._sandbox.budget.afford(0 if ttl is None else seconds)
-            if failure := self._sandbox.log.write(records.LeaseRenewed(id, rights.intent, seconds)):
+            self._afford(seconds=0 if ttl is None else seconds)
+            if failure := self._log.write(records.LeaseRenewed(id, rights.intent, seconds)):
                 raise Refusal(rights.rule, f"the log cannot be written ({failure.strerror}), so no lease is renewed")
-        await self.run_until(lease, now + seconds)
-        return lease.message()
+        lease.renew(now + seconds)
+        await lease.grant.renew(lease.deadline)
+        return lease.message(clock.now())
 
-    async def run_until(self, lease: Lease, deadline: float) -> None:
-        lease.run_until(deadline)
-        await self._sandbox.parts.broker.order(orders.RenewLease(lease.id, deadline))
+    async def note_use(self, lease: Lease) -> None:
+        await self._keep_labels(labels.kept_after_using([lease.rights]), lease.id, lease.why)
 
-    async def revoke(self, id: str) -> messages.LeaseEnd | None:
+    async def add_labels(self, named: Collection[str], why: str) -> None:
+        await self._keep_labels(labels.named(named), None, records.text(why))
+
+    async def _keep_labels(self, kept: frozenset[str], lease: str | None, why: str) -> None:
+        """Returns only when the leases that they rule out have ended, also those whose end was under way."""
+        if new := kept - self.labels:
+            self.labels |= new
+            self._log.write(records.LabelAdded(sorted(new), lease, why))
+        reasons = {each: labels.ruling_out(self._admission, each.admitted, self.labels) for each in self.live.values()}
+        ruled_out = {each: reason for each, reason in reasons.items() if reason}
+        await self.end_each(ruled_out, Cause.LABELS)
+        if ruled_out and self._life.ending:  # their end may have failed
+            raise self._life.ended_error()
+
+    def set_rules(self, admission: Admission) -> None:
+        """For what is asked from now on. `regrant_all` holds the live leases to them."""
+        self._admission = admission
+        self._approvals.set_rules(admission.rules.oversight.approvals)
+
+    async def regrant_all(self) -> int:
+        """Ends what the rules would not grant, and cuts what they would grant for less long. Returns how many ended."""
+        refused = {}
+        for lease in self.granting():
+            try:
+                max_ttl = self._admission.regrant(lease.admitted, self.labels).max_ttl
+            except Refusal as refusal:
+                refused[lease] = f"{refusal.rule}: {refusal.reason}"
+                continue
+            if lease.granting and max_ttl < lease.rights.max_ttl:
+                lease.shorten(max_ttl)
+                await lease.grant.renew(lease.deadline)
+        await self.end_each(refused, Cause.RULES_CHANGED)
+        self._watch_budget()
+        return len(refused)
+
+    def _watch_budget(self) -> None:
+        self._watching_budget.cancel()
+        if self._admission.rules.oversight.budget.time:
+            self._watching_budget = trio.CancelScope()
+            self._life.start_soon(self._end_when_spent, self._watching_budget)
+
+    async def _end_when_spent(self, watching: trio.CancelScope) -> None:
+        with watching:
+            while seconds := self._budget.lasts(self._admission.rules.oversight.budget, clock.now()):
+                await trio.sleep(seconds)
+            if seconds is None:
+                return
+        if not watching.cancel_called:
+            await self.end_all(Cause.BUDGET, reason="budget.time: the sandbox's leased time is spent")
+
+    async def _end_at_deadline(self, lease: Lease) -> None:
+        with lease.while_granting:
+            while clock.now() < lease.deadline:
+                await lease.grant.timer()
+        await self.end(lease, Cause.DEADLINE)
+
+    async def revoke(self, id: str) -> LeaseEnd | None:
         if id in self.live:
             await self.end(self.live[id], Cause.REVOKED)
         return self.ended.get(id)
 
-    async def end_all(self, cause: Cause, command: Command | None = None, reason: str | None = None) -> None:
-        chosen = [lease for lease in self.live.values() if command is None or lease.command == command.id]
+    async def end_all(self, cause: Cause, command: str | None = None, reason: str | None = None) -> None:
+        chosen = [lease for lease in self.live.values() if command is None or lease.command == command]
         await self.end_each(dict.fromkeys(chosen, reason), cause)
 
     async def end_each(self, reasons: Mapping[Lease, str | None], cause: Cause) -> None:
         async def end(lease: Lease) -> None:
             with contextlib.suppress(IntentcageError):  # it has ended the sandbox
-                await self.end(lease, Cause.SANDBOX_ENDED if self._sandbox.ending else cause, reasons[lease])
+                await self.end(lease, Cause.SANDBOX_ENDED if self._life.ending else cause, reasons[lease])
 
         if len(reasons) == 1:
             await end(*reasons)
@@ -200,85 +247,54 @@ class Leases:
 
     async def end(self, lease: Lease, cause: Cause, reason: str | None = None) -> None:
         """Returns, and logs, only when the kernel has confirmed. It waits for no start and for no other lease."""
-        await lease.in_place.wait()
-        if not lease.stopped:
-            lease.stopped = True
-            lease.watching.cancel()
-            self._sandbox.budget.stopped(lease)
+        await lease.past(State.STARTING)
+        if lease.state is State.LIVE:
+            lease.stop()
+            self._budget.stopped(lease.id, clock.now())
             if clock.now() >= lease.deadline:
                 cause, reason = Cause.DEADLINE, None
             try:
-                with self._sandbox.failing_closed():
-                    await self._end(lease, cause, reason)
+                with self._life.failing_closed():
+                    await self._take_back(lease, cause, reason)
             finally:
-                lease.over.set()
-        await lease.over.wait()
-        if lease.id in self.live:
-            raise IntentcageError(f"the sandbox has ended: {self._sandbox.ending}")
+                lease.abandon()
+        await lease.past(State.ENDING)
+        if lease.state is State.ABANDONED:
+            raise self._life.ended_error()
 
-    async def _end(self, lease: Lease, cause: Cause, reason: str | None) -> None:
-        sandbox, broker, ending = self._sandbox, self._sandbox.parts.broker, Ending(self._sandbox, lease)
-        ticket = await broker.send(orders.StopLease(lease.id))
-        closed = trio.Event()
-
-        async def close_connections() -> None:
-            await sandbox.network.stop(lease)
-            closed.set()
-
-        if lease.rights.reach:
-            sandbox.start_soon(close_connections)
-        # The seal must wait for a broker that is busy, but holders must not gain by that.
-        for seconds, parked in ((_BROKER_SECONDS, False), (_BROKER_SECONDS * 10, True)):
-            with trio.move_on_after(seconds):
-                await ticket.wait()
-            if ticket.answered.is_set():
-                break
-            await in_own_thread(functools.partial(ending.cut_off, parked=parked))
-        stopped = await broker.wait(ticket)
-        flushed = await broker.send(orders.Flush("")) if stopped.records_pending else None
-        await in_own_thread(ending.seal)
-        if lease.has_effects:
-            await sandbox.effects.update(ending)
-        if lease.rights.reach:
-            await closed.wait()
-        if flushed:
-            await broker.wait(flushed)
-
-        left = [os.fsdecode(sandbox.parts.site.places.shown(path)) for path in stopped.left_behind]
-        end = messages.LeaseEnd(lease.id, lease.rights.intent, cause, ending.holders, reason, left)
+    async def _take_back(self, lease: Lease, cause: Cause, reason: str | None) -> None:
+        revoked = await lease.grant.revoke()
         used, unused = lease.usage.split(as_logged(lease.listing))
-        told = (
-            stopped.count,
-            end.holders,
-            list[str](),
-            used,
-            unused,
-            reason,
-            list(map(records.text, stopped.left_behind)),
+        self._log.write(
+            records.LeaseEnded(
+                lease=lease.id,
+                intent=lease.rights.intent,
+                command=lease.command,
+                cause=cause,
+                uses=revoked.uses,
+                holders=revoked.holders,
+                removed=[],
+                used=used,
+                unused=unused,
+                reason=reason,
+                left_behind=list(map(records.text, revoked.left_behind)),
+            )
         )
-        sandbox.log.write(records.LeaseEnded(lease.id, end.intent, lease.command, cause, *told))
+        lease.finish()
         del self.live[lease.id]
+        left_behind = [os.fsdecode(self._admission.places.shown(path)) for path in revoked.left_behind]
+        end = LeaseEnd(lease.id, lease.rights.intent, cause, revoked.holders, reason, left_behind)
         self.ended[lease.id] = end
         if len(self.ended) > REMEMBERED_ENDS:
             del self.ended[next(iter(self.ended))]
-        for command in sandbox.commands.all.values():
-            held = [holder for holder in end.holders if holder.command == command.id]
-            for holder in held:
-                command.add_holder(holder, end.intent)
-            if not command.finished.is_set() and (held or lease.covers(command.id)):
-                command.add_lease_end(end)
-        sandbox.start_soon(_free, lease)
-        sandbox.start_soon(sandbox.alerts.ended, lease)
+        self._hooks.ended(lease, end)
 
     async def settle(self) -> None:
         """Wait for the ends that are under way, so that an outcome can tell of them."""
-        for lease in [lease for lease in self.live.values() if lease.stopped]:
-            await lease.over.wait()
+        for lease in [lease for lease in self.live.values() if lease.state is State.ENDING]:
+            await lease.past(State.ENDING)
 
-
-async def _free(lease: Lease) -> None:
-    """Freeing a namespace takes a while, and whoever waits for the lease's end need not wait for that."""
-    try:
-        await trio.sleep(_REPLY_SECONDS)
-    finally:
-        await in_own_thread(lease.held.close)
+    def abandon_all(self) -> None:
+        """When the sandbox has gone."""
+        for lease in self.live.values():
+            lease.abandon()

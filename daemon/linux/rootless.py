@@ -15,10 +15,12 @@ from typing import NoReturn
 
 from intentcage.daemon.caller import Caller, umask_of
 from intentcage.daemon.linux.cgroups import scope
-from intentcage.daemon.linux.cgroups.groups import DaemonGroup
+from intentcage.daemon.linux.cgroups.groups import DaemonCgroup
+from intentcage.daemon.linux.cgroups.interface import DaemonGroup
 from intentcage.daemon.linux.cgroups.no_cgroups import NoDaemonGroup
 from intentcage.daemon.linux.probes import features
 from intentcage.kernel import credentials, mounts, namespaces
+from intentcage.kernel.privilege import PRIVILEGE
 from intentcage.protocol.errors import IntentcageError
 
 _PASSED_ON = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
@@ -26,11 +28,12 @@ _PASSED_ON = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
 
 def find_cgroup(stack: contextlib.ExitStack) -> DaemonGroup:
     """Root must have one. A plain user takes a scope from their systemd, or a cgroup that is theirs, or none."""
-    refused = scope.enter() if credentials.rootless() else None
+    refused = None if PRIVILEGE.has_other_ids else scope.enter()
+    cgroup: DaemonGroup
     try:
-        cgroup = DaemonGroup()
+        cgroup = DaemonCgroup()
     except IntentcageError as problem:
-        if not credentials.rootless():
+        if PRIVILEGE.has_other_ids:
             raise
         cgroup = NoDaemonGroup(refused or str(problem))
     stack.callback(cgroup.remove)
@@ -39,7 +42,7 @@ def find_cgroup(stack: contextlib.ExitStack) -> DaemonGroup:
 
 def prepare(stack: contextlib.ExitStack) -> DaemonGroup:
     """For a daemon that has no thread or child yet, root's or not. Without root, it is a new process that returns."""
-    if not credentials.rootless():
+    if PRIVILEGE.has_other_ids:
         features.require()
         return find_cgroup(stack)
     Caller.usual_umask = umask_of(os.getpid())  # from inside we see no caller's process
@@ -70,10 +73,10 @@ def enter() -> None:
             stack.callback(os.close, point := os.open("/proc", os.O_PATH))
             mounts.attach(proc, point)
     except OSError as problem:
-        hint = " The kernel allows that only where no part of /proc is covered, as it is in most containers."
-        raise IntentcageError(
-            f"cannot mount a /proc without root: {problem.strerror}.{hint * (problem.errno == errno.EPERM)}"
-        ) from None
+        message = f"cannot mount a /proc without root: {problem.strerror}."
+        if problem.errno == errno.EPERM:
+            message += " The kernel allows that only where no part of /proc is covered, as it is in most containers."
+        raise IntentcageError(message) from None
 
 
 def _stand_for(child: int) -> NoReturn:

@@ -7,33 +7,35 @@ import trio
 from msgspec.structs import replace
 
 from intentcage.broker.messages import Hint, Verdict
-from intentcage.daemon.linux.cgroups.groups import CommandGroup
+from intentcage.daemon.sandbox.backend import Processes
 from intentcage.kernel import clock
-from intentcage.protocol.messages import Denial, Fate, Holder, Intent, LeaseEnd, Outcome
+from intentcage.protocol.messages import Denial, Fate, Holder, Intent, LeaseEnd, Outcome, Spawn
 
 MOST_DENIALS = 1000
 MOST_LEASE_ENDS = 1000
 TIMED_OUT = 124
 
-_SHOWN_WORDS, _SHOWN_TEXT = 32, 256
+_SHOWN_WORDS = 32
+_SHOWN_TEXT = 256
 
 
 class Command:
-    def __init__(self, id: str, group: CommandGroup, argv: list[str]) -> None:
-        self.id, self.group = id, group
-        self.argv, self.started_at = [word[:_SHOWN_TEXT] for word in argv[:_SHOWN_WORDS]], clock.now()
-        self.pid = 0
-        self.namespace = -1  # its mount namespace, while it has processes
-        self.wants_fresh_home = self.has_fresh_home = False
+    def __init__(self, id: str, processes: Processes, request: Spawn) -> None:
+        self.id = id
+        self.processes = processes
+        self.argv = [word[:_SHOWN_TEXT] for word in request.argv[:_SHOWN_WORDS]]
+        self.started_at = clock.now()
         self.status = signal.SIGKILL.value  # as it stands if PID 1 dies first
-        self.exited, self.finished = trio.Event(), trio.Event()
+        self.exited = trio.Event()  # its first process has
+        self.finished = trio.Event()  # its outcome is known
         self.gone = False  # not one of its processes is left
         self.collected = False
         self.timed_out = False
         self.killed: str | None = None
         self.limits: list[str] = []
-        self.holds_calls, self.refused = True, set[str]()  # the intents that its held calls did not get
-        self.only_declared = False
+        self.only_declared = bool(request.only_declared)
+        self.holds_calls = not self.only_declared
+        self.refused: set[str] = set()  # the intents that its held calls did not get
         self.floor_calls = 0
         self.denied = 0
         self._denials: dict[bool, dict[tuple[str, bytes], Denial]] = {False: {}, True: {}}
@@ -43,7 +45,8 @@ class Command:
     def add_denial(self, verdict: Verdict, hint: Hint) -> None:
         """Minor denials have a limit of their own, so that they cannot crowd out the others."""
         self.denied += 1
-        known, key = self._denials[hint.minor], (verdict.access.value, verdict.target)
+        known = self._denials[hint.minor]
+        key = verdict.access.value, verdict.target
         if key in known:
             known[key] = replace(known[key], count=known[key].count + 1)
         elif len(known) < MOST_DENIALS:
@@ -61,7 +64,7 @@ class Command:
         self._lease_ends = [*self._lease_ends[1 - MOST_LEASE_ENDS :], end]
 
     def add_holder(self, holder: Holder, intent: str) -> None:
-        if holder.fate is Fate.KILLED and holder.pid == self.pid:
+        if holder.fate is Fate.KILLED and holder.pid == self.processes.pid:
             self.killed = f"the lease for {intent} ended, and {holder.reason}"
 
     def outcome(self) -> Outcome:

@@ -1,48 +1,40 @@
-"""Freezes and thaws one sandbox, with the cgroup freezer: a command can neither catch that nor undo it."""
-
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+"""Freezes and thaws one sandbox. A command can neither catch that nor undo it."""
 
 import trio
 
-from intentcage.daemon.threads import in_own_thread
-from intentcage.protocol.errors import IntentcageError
-
-if TYPE_CHECKING:
-    from intentcage.daemon.sandbox.sandbox import Sandbox
+from intentcage.daemon.life import Life
+from intentcage.daemon.sandbox.backend import Backend
 
 
 class Freezer:
-    """Leases and timeouts run on while a sandbox is frozen, and its commands can be killed."""
+    """Leases and timeouts run on while a sandbox is frozen, and its commands can be killed.
 
-    def __init__(self, sandbox: "Sandbox") -> None:
-        self._sandbox = sandbox
+    A sandbox that could be left half frozen is ended.
+    """
+
+    def __init__(self, life: Life, backend: Backend) -> None:
+        self._life = life
+        self._backend = backend
         self._turn = trio.StrictFIFOLock()
         self.frozen = False
+        self.owner_may_thaw = True
 
-    async def freeze(self) -> None:
-        """Waits for a command that is starting, so never call it inside `sandbox.working()`."""
+    async def freeze(self, reason: str, by_owner: bool = False) -> None:
+        """Waits for a command that is starting, so never call it inside `life.working()`."""
+        self._life.frozen_for = reason
+        self.owner_may_thaw = self.owner_may_thaw and by_owner
         async with self._turn:
             if not self.frozen:
-                async with self._sandbox.working():
-                    await self._change(self._sandbox.parts.cgroup.freeze, "frozen")
+                async with self._life.working():
+                    with self._life.failing_closed():
+                        await self._backend.freeze()
                     self.frozen = True
 
     async def thaw(self) -> None:
+        self._life.frozen_for = None
+        self.owner_may_thaw = True
         async with self._turn:
-            if self.frozen and not self._sandbox.ending:
-                await self._change(self._sandbox.parts.cgroup.thaw, "thawed")
+            if self.frozen and not self._life.ending:
+                with self._life.failing_closed():
+                    await self._backend.thaw()
                 self.frozen = False
-
-    async def _change(self, change: Callable[[], None], word: str) -> None:
-        """A sandbox that could be left half frozen is ended."""
-
-        def between_severings() -> None:
-            with self._sandbox.tracing:
-                try:
-                    change()
-                except OSError as problem:
-                    raise IntentcageError(f"it could not be {word}: {problem.strerror}") from None
-
-        with self._sandbox.failing_closed():
-            await in_own_thread(between_severings)

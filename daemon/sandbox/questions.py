@@ -2,79 +2,92 @@
 
 import contextlib
 import os
-from typing import TYPE_CHECKING
 
 import trio
 
-from intentcage.broker import messages as reports
+from intentcage.broker import messages as broker
 from intentcage.daemon.leases.approvals import Unanswered
-from intentcage.daemon.leases.lease import Asking, By
+from intentcage.daemon.leases.asking import Asking, By
+from intentcage.daemon.leases.leases import Leases
+from intentcage.daemon.life import Life
+from intentcage.daemon.sandbox.backend import Backend
+from intentcage.daemon.sandbox.commands import Commands
+from intentcage.daemon.sandbox.declaring import declare
 from intentcage.protocol import messages
 from intentcage.protocol.errors import IntentcageError, IntentRefused
 from intentcage.protocol.oversight import HeldCall
 from intentcage.protocol.words import format_intent
-
-if TYPE_CHECKING:
-    from intentcage.daemon.sandbox.sandbox import Sandbox
 
 MOST_QUESTIONS = 2048
 MOST_REFUSALS = 64  # after so many, a command's calls are no longer held
 
 
 class Questions:
-    def __init__(self, sandbox: "Sandbox") -> None:
-        self._sandbox = sandbox
+    def __init__(self, life: Life, backend: Backend, commands: Commands, leases: Leases) -> None:
+        self._life = life
+        self._backend = backend
+        self._commands = commands
+        self._leases = leases
         self._open = 0
         self._holding: dict[tuple[str, str], trio.Event] = {}
 
-    def take(self, ask: reports.Ask) -> None:
+    def take(self, ask: broker.Ask) -> None:
         self._open += 1
         if self._open > MOST_QUESTIONS:
             raise IntentcageError("its broker asked too many questions at once")
-        self._sandbox.start_soon(self._answer, ask)
+        self._life.start_soon(self._answer, ask)
 
-    async def _answer(self, ask: reports.Ask) -> None:
-        sandbox, reply = self._sandbox, reports.Reply(ask.ticket)
+    async def _answer(self, ask: broker.Ask) -> None:
+        reply = broker.Reply(ask.ticket)
         match ask:
-            case reports.ConnectSocket():
-                await sandbox.network.connect_socket(ask)
+            case broker.ConnectSocket():
+                await self._backend.connect_socket(ask)
                 self._open -= 1
                 return
-            case reports.RefreshViews():
-                await sandbox.effects.refresh(ask)
-            case reports.FirstUse() if ask.lease in sandbox.leases.live:
-                await sandbox.labels.on_use(lease := sandbox.leases.live[ask.lease])
-                reply = reports.Reply(ask.ticket, labels=lease.rights.labels)
-            case reports.WouldAllow():
+            case broker.RefreshViews():
+                await self._backend.refresh_views(ask)
+            case broker.FirstUse() if lease := self._leases.live.get(ask.lease):
+                await self._leases.note_use(lease)
+                reply = broker.Reply(ask.ticket, labels=lease.rights.labels)
+            case broker.WouldAllow():
                 await self._hold(ask)
-            case reports.AgentRevokes() if ask.lease in sandbox.leases.live:
-                if sandbox.leases.live[ask.lease].asking.by is By.AGENT:
-                    await sandbox.leases.revoke(ask.lease)
-            case reports.AgentDeclares():
-                params = {os.fsdecode(key): list(map(os.fsdecode, values)) for key, values in ask.params.items()}
-                intent = messages.Intent(os.fsdecode(ask.intent), params, os.fsdecode(ask.why))
-                try:
-                    lease = await sandbox.leases.declare(Asking(intent, ask.command, by=By.AGENT))
-                    reply = reports.Reply(ask.ticket, lease.message())
-                except IntentcageError as problem:
-                    reply = reports.Reply(ask.ticket, error=problem.reply())
+            case broker.AgentRevokes() if lease := self._leases.live.get(ask.lease):
+                if lease.asking.by is By.AGENT:
+                    await self._leases.revoke(ask.lease)
+            case broker.AgentDeclares():
+                reply = await self._declare_for_agent(ask)
         self._open -= 1
-        await sandbox.parts.broker.send(reply)
+        await self._backend.reply(reply)
 
-    async def _hold(self, ask: reports.WouldAllow) -> None:
+    async def _declare(self, asking: Asking) -> messages.Lease:
+        return await declare(self._life, self._commands, self._leases, asking)
+
+    async def _declare_for_agent(self, ask: broker.AgentDeclares) -> broker.Reply:
+        params = {os.fsdecode(key): list(map(os.fsdecode, values)) for key, values in ask.params.items()}
+        intent = messages.Intent(os.fsdecode(ask.intent), params, os.fsdecode(ask.why))
+        try:
+            only_declared = self._commands.get(ask.command).only_declared
+            lease = await self._declare(Asking(intent, ask.command, by=By.AGENT, only_declared=only_declared))
+        except IntentcageError as problem:
+            return broker.Reply(ask.ticket, error=problem.reply())
+        return broker.Reply(ask.ticket, lease)
+
+    async def _hold(self, ask: broker.WouldAllow) -> None:
         """Calls that need the same intent share one request, and a program that retries is not asked about again."""
-        intent, command = messages.Intent(ask.intent, ask.params), self._sandbox.commands.all.get(ask.command)
-        key = ask.command, format_intent(intent)
+        intent = messages.Intent(ask.intent, ask.params)
+        words = format_intent(intent)
+        command = self._commands.all.get(ask.command)
+        key = ask.command, words
         if key in self._holding:
             await self._holding[key].wait()
-        elif command and not command.exited.is_set() and command.holds_calls and key[1] not in command.refused:
+        elif command and not command.exited.is_set() and command.holds_calls and words not in command.refused:
             self._holding[key] = trio.Event()
             held = HeldCall(ask.access, os.fsdecode(ask.target))
             with contextlib.suppress(IntentcageError):  # the command has ended
                 try:
-                    await self._sandbox.leases.declare(Asking(intent, ask.command, by=By.DENIAL, held=held))
+                    await self._declare(Asking(intent, ask.command, by=By.DENIAL, held=held))
                 except IntentRefused as refused:
-                    command.refused.add(key[1])
+                    command.refused.add(words)
                     # If nobody is there, each further call would only wait as long again.
                     if isinstance(refused.__cause__, Unanswered) or len(command.refused) >= MOST_REFUSALS:
                         command.holds_calls = False

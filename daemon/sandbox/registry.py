@@ -1,48 +1,16 @@
-"""A daemon's sandboxes: who may name which, how those that last expire, and each user's quota."""
+"""A daemon's sandboxes: who may name which, and each user's quota."""
 
-import re
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING
 
 import trio
 
+from intentcage.daemon.sandbox.sandbox import Sandbox
 from intentcage.kernel import clock
 from intentcage.policy.oversight import Person
 from intentcage.policy.rules import Rules
-from intentcage.policy.units import format_duration
 from intentcage.protocol.errors import IntentcageError
 
-if TYPE_CHECKING:
-    from intentcage.daemon.sandbox.sandbox import Sandbox
-
 MOST_SANDBOXES = 1024
-IDLE_SECONDS = 3600.0
-
-_NAME = re.compile(r"(?![0-9a-f]{12}$)\w[\w.-]{0,127}", re.ASCII)
-
-
-class Lasting:
-    """A sandbox with a name outlasts its clients, until it has been idle for too long."""
-
-    def __init__(self, name: str, idle: float | None) -> None:
-        if not _NAME.fullmatch(name):
-            raise IntentcageError(
-                f"{name[:140]!r} cannot name a sandbox. Use up to 128 letters, digits, `_`, `.` and `-`, "
-                "and not 12 hexadecimal digits, which is an id."
-            )
-        self.name, self.idle = name, idle or IDLE_SECONDS
-        self.clients, self.touched = 0, clock.now()
-
-    async def expire(self, sandbox: "Sandbox") -> None:
-        step = max(self.idle / 4, 0.05)
-        while (now := clock.now()) < self.touched + self.idle or self._busy(sandbox):
-            if self._busy(sandbox):
-                self.touched = now + step  # it may stay busy until we next look
-            await trio.sleep(min(step, self.touched + self.idle - now))
-        sandbox.end(f"it was idle for {format_duration(self.idle)}")
-
-    def _busy(self, sandbox: "Sandbox") -> bool:
-        return bool(self.clients) or any(not command.exited.is_set() for command in sandbox.commands.live())
 
 
 class Registry:
@@ -52,24 +20,24 @@ class Registry:
         self._allowance: dict[int, tuple[float, float]] = {}
         self.closing: str | None = None
 
-    def running(self) -> list["Sandbox"]:
-        return [sandbox for sandbox in self._all.values() if not sandbox.ending]
+    def running(self) -> list[Sandbox]:
+        return [sandbox for sandbox in self._all.values() if not sandbox.life.ending]
 
-    def forget(self, sandbox: "Sandbox") -> None:
+    def forget(self, sandbox: Sandbox) -> None:
         self._all.pop(sandbox.id, None)
 
-    def named(self, uid: int, name: str) -> "Sandbox | None":
+    def named(self, uid: int, name: str) -> Sandbox | None:
         return next((each for each in self.running() if each.name == name and each.caller.uid == uid), None)
 
-    def own(self, uid: int, id: str) -> "Sandbox":
+    def own(self, uid: int, id: str) -> Sandbox:
         sandbox = self._all.get(id) or self.named(uid, id)
         if sandbox is None or sandbox.caller.uid != uid:
             raise IntentcageError(f"you have no sandbox {id[:140]!r}. It may have ended.")
-        if sandbox.lasting:
-            sandbox.lasting.touched = max(sandbox.lasting.touched, clock.now())
+        if sandbox.idle:
+            sandbox.idle.touch()
         return sandbox
 
-    def overseen(self, person: Person, id: str) -> "Sandbox":
+    def overseen(self, person: Person, id: str) -> Sandbox:
         """To watch or to stop. An operator may name any sandbox, but never run a command in another's."""
         if not person.is_operator or self.named(person.uid, id):
             return self.own(person.uid, id)
@@ -85,10 +53,9 @@ class Registry:
         while built := [done for done, each in self._building.items() if each[:2] == (uid, name)]:
             await built[0].wait()
 
-    async def add(
-        self, uid: int, name: str | None, rules: Rules, build: Callable[[], Awaitable["Sandbox"]]
-    ) -> "Sandbox":
-        most, memory = rules.oversight.quota.sandboxes, rules.floor.limits.memory
+    async def add(self, uid: int, name: str | None, rules: Rules, build: Callable[[], Awaitable[Sandbox]]) -> Sandbox:
+        most = rules.oversight.quota.sandboxes
+        memory = rules.floor.limits.memory
         if len(self._all) + len(self._building) >= MOST_SANDBOXES:
             raise IntentcageError(f"a daemon has at most {MOST_SANDBOXES} sandboxes at once")
         if most and len(self._memory_limits(uid)) >= most:
@@ -103,16 +70,16 @@ class Registry:
             built.set()
         self._all[sandbox.id] = sandbox
         if self.closing:
-            sandbox.end(self.closing)
+            sandbox.life.end(self.closing)
         return sandbox
 
     def close(self, reason: str) -> None:
         self.closing = reason
         for sandbox in self.running():
-            sandbox.end(reason)
+            sandbox.life.end(reason)
 
     def _memory_limits(self, uid: int) -> list[int]:
-        built = [sandbox.memory_limit for sandbox in self.running() if sandbox.caller.uid == uid]
+        built = [sandbox.limits.memory for sandbox in self.running() if sandbox.caller.uid == uid]
         return built + [memory for owner, _, memory in self._building.values() if owner == uid]
 
     def over_memory(self, uid: int, rules: Rules, more: int) -> str | None:
@@ -127,6 +94,6 @@ class Registry:
             now = clock.now()
             left, then = self._allowance.get(uid, (rate, now))
             left = min(rate, left + (now - then) * rate)
-            self._allowance[uid] = left - (left >= 1), now
+            self._allowance[uid] = (left - 1 if left >= 1 else left), now
             if left < 1:
                 raise IntentcageError(f"quota.requests: a user may make {rate} requests a second. Slow down.")

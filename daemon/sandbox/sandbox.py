@@ -1,247 +1,218 @@
-"""One sandbox's life in the daemon. It is a nursery: whatever fails in it ends the sandbox, and nothing else."""
+"""One sandbox: it owns its rules, its backend, its commands and its leases, and connects them."""
 
 import contextlib
+import functools
 import os
-import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from typing import Any
+from collections.abc import Callable
 
+import msgspec
 import trio
 
-from intentcage.broker import messages as reports
-from intentcage.daemon.caller import Caller
-from intentcage.daemon.host import Host
+from intentcage.broker import messages as broker
+from intentcage.daemon.caller import Caller, Waiting
 from intentcage.daemon.leases.admission import Admission
-from intentcage.daemon.leases.budget import Budget
-from intentcage.daemon.leases.labels import Labels
-from intentcage.daemon.leases.leases import Leases
-from intentcage.daemon.linux.blank import FROM_INIT
-from intentcage.daemon.linux.build import Parts, build
-from intentcage.daemon.linux.grants.effects import Effects
-from intentcage.daemon.linux.grants.network import Network
-from intentcage.daemon.linux.process import init
-from intentcage.daemon.linux.spare import Spares
-from intentcage.daemon.linux.tree import plan
-from intentcage.daemon.log.log import LogFile, SandboxLog, warn
+from intentcage.daemon.leases.approval_queue import ApprovalQueue
+from intentcage.daemon.leases.approvals import SandboxApprovals
+from intentcage.daemon.leases.asking import Asking
+from intentcage.daemon.leases.lease import Lease
+from intentcage.daemon.leases.leases import LeaseHooks, Leases
+from intentcage.daemon.life import Life
+from intentcage.daemon.log.log import Log, LogFile, SandboxLog, warn
+from intentcage.daemon.sandbox import declaring, idle, verdicts
 from intentcage.daemon.sandbox.alerts import Alerts
+from intentcage.daemon.sandbox.backend import Backend, Event, Exited, Platform
+from intentcage.daemon.sandbox.command import Command
 from intentcage.daemon.sandbox.commands import Commands
 from intentcage.daemon.sandbox.freezer import Freezer
 from intentcage.daemon.sandbox.limits import LimitWatch
 from intentcage.daemon.sandbox.questions import Questions
-from intentcage.daemon.sandbox.registry import Lasting
+from intentcage.daemon.sandbox.spawner import Spawner
+from intentcage.daemon.settings import InForce
 from intentcage.kernel import clock
+from intentcage.policy.intents import Refusal
+from intentcage.policy.places import Places
+from intentcage.policy.rules import Rules
+from intentcage.policy.units import format_duration
 from intentcage.protocol import messages
-from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.log import records
 from intentcage.protocol.messages import Cause
+
+_OUTCOMES_SECONDS = 5  # for killed commands to get theirs
+
+
+class Services(msgspec.Struct, frozen=True):
+    """What all sandboxes of a daemon share."""
+
+    platform: Platform
+    log: Log
+    approvals: ApprovalQueue
+    over_memory_quota: Callable[[int, Rules, int], str | None]  # why a user may not have so much more
 
 
 class Sandbox:
     def __init__(
-        self, host: Host, parts: Parts, log: SandboxLog, nursery: trio.Nursery, lasting: Lasting | None
+        self,
+        services: Services,
+        life: Life,
+        backend: Backend,
+        log: SandboxLog,
+        rules: Rules,
+        caller: Caller,
+        request: messages.CreateSandbox,
     ) -> None:
-        self.host, self.id, self.parts, self.log, self._nursery = host, parts.id, parts, log, nursery
-        self.lasting, self.name = lasting, lasting.name if lasting else None
-        self.caller, self.workspace = parts.site.caller, os.fsdecode(parts.site.places.workspace)
+        self.id = backend.description.id
+        self.name = request.name
+        self.life = life
+        self.backend = backend
+        self.log = log
+        self.rules = rules
+        self.caller = caller
+        self.workspace = os.fsdecode(backend.places.workspace)
         self.started_at = clock.now()
-        self._lock = trio.StrictFIFOLock()
-        self.tracing = threading.Lock()  # a thread has one tracer at a time
-        self.ending: str | None = None
+        self.idle = None if request.name is None else idle.IdleTimer(request.idle)
         self.ended = trio.Event()
-        self.commands, self.leases, self.effects = Commands(self), Leases(self), Effects(self)
-        self.admission, self.budget = Admission(self), Budget(self)
-        self.labels, self.alerts = Labels(self), Alerts(self)
-        self.network, self.freezer, self._questions = Network(self), Freezer(self), Questions(self)
-        self.limits = LimitWatch(self)
-        self._frozen_for: str | None = None
-        self.owner_may_thaw = True
-        self._told_to_end = trio.Event()
-        self._over = False
+        self._over_memory_quota = services.over_memory_quota
 
-    @property
-    def memory_limit(self) -> int:
-        return max([self.host.rules.floor.limits.memory, *(x.rights.limits.memory for x in self.leases.live.values())])
-
-    def start_soon(self, task: Callable[..., Awaitable[object]], *arguments: object) -> None:
-        async def guarded() -> None:
-            try:
-                await task(*arguments)
-            except Exception as problem:
-                self.fail(problem)
-
-        if not self._over:
-            self._nursery.start_soon(guarded)
-
-    def fail(self, problem: Exception) -> None:
-        """Fail closed: the death of PID 1 takes every process of the sandbox with it."""
-        self.parts.init.kill()
-        self.end(str(problem) if isinstance(problem, IntentcageError) else f"the daemon failed: {problem!r}")
-        if not isinstance(problem, IntentcageError):
-            warn("a sandbox failed", sandbox=self.id, exc_info=problem)
-
-    def end(self, reason: str) -> None:
-        self.ending = self.ending or reason
-        self._told_to_end.set()
-        self.host.desk.withdraw(self)
-
-    async def freeze(self, reason: str, by_owner: bool = False) -> None:
-        self._frozen_for, self.owner_may_thaw = reason, self.owner_may_thaw and by_owner
-        await self.freezer.freeze()
-
-    async def thaw(self) -> None:
-        self._frozen_for, self.owner_may_thaw = None, True
-        await self.freezer.thaw()
-
-    def require_running(self) -> None:
-        if self.ending:
-            raise IntentcageError(f"the sandbox has ended: {self.ending}")
-        if self._frozen_for:
-            raise IntentcageError(f"the sandbox is frozen: {self._frozen_for}. To go on: intentcage thaw {self.id}")
-
-    @contextlib.asynccontextmanager
-    async def working(self) -> AsyncIterator[None]:
-        """For starting a command or granting a lease: one at a time, and none in a sandbox that is ending."""
-        async with self._lock:
-            if self.ending:
-                raise IntentcageError(f"the sandbox has ended: {self.ending}")
-            yield
-
-    @contextlib.contextmanager
-    def failing_closed(self) -> Iterator[None]:
-        """For work that takes rights away. If it goes wrong, the sandbox ends."""
-        try:
-            yield
-        except Exception as problem:
-            self.fail(problem)
-            raise IntentcageError(f"the sandbox has ended: {self.ending}") from None
-
-    async def _listen_to_init(self) -> None:
-        try:
-            while True:
-                report, _ = await self.parts.init.receive(FROM_INIT)
-                if isinstance(report, init.Exited) and (command := self.commands.all.get(report.command)):
-                    command.status = report.status
-                    command.exited.set()
-        except IntentcageError as problem:
-            self.fail(problem)
-            for command in self.commands.all.values():
-                command.exited.set()
-
-    def _on_report(self, report: reports.Report) -> None:
-        if isinstance(report, reports.Verdicts):
-            self._on_verdicts(report.verdicts)
-        elif isinstance(report, reports.CommandGone):
-            self.start_soon(self.commands.on_gone, report)
-        elif isinstance(report, reports.Sought):
-            self.alerts.sought(report.path)
-        elif isinstance(report, reports.Ask):
-            self._questions.take(report)
-
-    def _on_verdicts(self, verdicts: list[reports.Verdict]) -> None:
-        self.log.write_all((verdict.time, self._record(verdict)) for verdict in verdicts)
-        for verdict in verdicts:
-            if verdict.denial is None:
-                if lease := self.leases.live.get(verdict.lease or ""):
-                    lease.usage.add(verdict.access, verdict.target)
-                continue
-            if command := self.commands.all.get(verdict.command):
-                command.add_denial(verdict, verdict.denial)
-            if not verdict.denial.minor:
-                self.alerts.denied(verdict)
-
-    def _record(self, verdict: reports.Verdict) -> records.Call:
-        lease = self.leases.live.get(verdict.lease or "")
-        return records.Call(
-            command=verdict.command,
-            pid=verdict.pid,
-            syscall=verdict.syscall,
-            access=verdict.access,
-            target=records.text(verdict.target),
-            verdict="deny" if verdict.denial else "allow",
-            reason=verdict.reason,
-            rule=verdict.rule,
-            lease=verdict.lease,
-            intent=lease.rights.intent if lease else None,
-            why=lease.why if lease else None,
+        approvals = SandboxApprovals(
+            services.approvals, life, log, caller.uid, self.workspace, rules.oversight.approvals
         )
+        hooks = LeaseHooks(
+            afford_memory=self._afford_memory,
+            afford_writing=lambda rights: self.limits.afford_writing(rights),
+            refused=lambda asking: self._alerts.refused(asking),
+            granted=self._on_grant,
+            ended=self._on_lease_end,
+        )
+        self.commands = Commands(life, log)
+        self.leases = Leases(life, log, self._admission(backend.places), approvals, backend.prepare, hooks)
+        self.limits: LimitWatch = LimitWatch(life, backend, self.commands, self.leases, rules.floor)
+        self.freezer = Freezer(life, backend)
+        self.spawner = Spawner(life, log, backend, self.commands, self.leases, approvals, self.limits)
+        self._alerts: Alerts = Alerts(life, log, backend, self.leases, self.freezer, services.approvals, rules)
+        self._questions = Questions(life, backend, self.commands, self.leases)
 
-    async def _live(self) -> None:
-        self.start_soon(self._listen_to_init)
-        self.start_soon(self.parts.broker.listen, self._on_report)
-        self.start_soon(self.network.await_first_lookup)
-        if self.lasting:
-            self.start_soon(self.lasting.expire, self)
-        await self._told_to_end.wait()
+    def _admission(self, places: Places) -> Admission:
+        return Admission(self.rules, places, staged=bool(self.backend.description.stage))
+
+    async def declare(self, asking: Asking, waiting: Waiting) -> messages.Lease:
+        return await declaring.declare(self.life, self.commands, self.leases, asking, waiting)
+
+    async def take_denials(self, command: Command) -> list[messages.Denial]:
+        if not command.gone:
+            await self.backend.flush(command.id)
+        return command.take_denials()
+
+    async def set_rules(self, in_force: InForce, places: Places) -> None:
+        """For what begins from now on. `reload` holds what is running to them."""
+        self.rules = in_force.rules
+        self.leases.set_rules(self._admission(places))
+        self.limits.set_rules(self.rules.floor)
+        self._alerts.set_rules(self.rules)
+        await self.backend.set_rules(in_force, places)
+
+    def _afford_memory(self, wanted: int) -> None:
+        more = wanted - self.limits.memory
+        if more > 0 and (reason := self._over_memory_quota(self.caller.uid, self.rules, more)):
+            raise Refusal("quota.memory", reason)
+
+    def _on_grant(self, lease: Lease) -> None:
+        self.limits.granted(lease)
+        self._alerts.granted(lease)
+
+    def _on_lease_end(self, lease: Lease, end: messages.LeaseEnd) -> None:
+        self.commands.on_lease_end(lease, end)
+        self.life.start_soon(self._alerts.ended, lease)
+
+    def _on_event(self, event: Event) -> None:
+        match event:
+            case broker.Verdicts():
+                verdicts.take(event.verdicts, self.log, self.commands, self.leases, self._alerts)
+            case Exited():
+                self.commands.on_exit(event)
+            case broker.CommandGone() if command := self.commands.all.get(event.command):
+                command.floor_calls = event.floor_calls
+                self.life.start_soon(self.commands.let_go, command)
+            case broker.Sought():
+                self._alerts.sought(event.path)
+            case broker.Ask():
+                self._questions.take(event)
+
+    async def _end_when_idle(self, timer: idle.IdleTimer) -> None:
+        await timer.run_out(lambda: any(not command.exited.is_set() for command in self.commands.live()))
+        self.life.end(f"it was idle for {format_duration(timer.seconds)}")
+
+    async def live(self, started: Callable[[], None]) -> None:
+        """Until it is told to end. Then its commands are killed, and its leases ended, in good order."""
         try:
-            running = list(self.commands.all.values())
-            for command in running:
-                command.group.kill()
-            for command in running:
-                await self.commands.kill(command, self.ending)
-            async with self._lock:
-                await self.leases.end_all(Cause.SANDBOX_ENDED)
-            with trio.move_on_after(5):
-                for command in running:
-                    await command.finished.wait()
-            await self.parts.broker.order(reports.Flush(""))
-        except Exception as problem:
-            self.fail(problem)
-        self._over = True
-        self._nursery.cancel_scope.cancel()
+            async with self.life.running(self.id, self.backend.kill):
+                self.backend.start(self._on_event)
+                if self.idle:
+                    self.life.start_soon(self._end_when_idle, self.idle)
+                started()
+                await self.life.told_to_end()
+                try:
+                    await self._wind_up()
+                except Exception as problem:
+                    self.life.fail(problem)
+        finally:
+            self.commands.abandon_all()
+            self.leases.abandon_all()
 
-    def _release(self) -> None:
-        for lease in self.leases.live.values():
-            with contextlib.suppress(OSError):
-                lease.held.close()
-        for command in self.commands.all.values():
-            self.commands.release(command)
-            command.killed = command.killed if command.finished.is_set() else self.ending
-            command.finished.set()
-        for lease in self.leases.live.values():
-            lease.stopped = True
-            lease.over.set()
+    async def _wind_up(self) -> None:
+        running = list(self.commands.all.values())
+        for command in running:
+            await self.commands.strike(command, self.life.ending)
+        for command in running:
+            await self.commands.kill(command, self.life.ending)
+        async with self.life.working(while_ending=True):
+            await self.leases.end_all(Cause.SANDBOX_ENDED)
+        with trio.move_on_after(_OUTCOMES_SECONDS):
+            for command in running:
+                await command.finished.wait()
+        await self.backend.flush()
+
+
+def _record_of_start(backend: Backend, rules: Rules, name: str | None) -> records.SandboxStarted:
+    return records.SandboxStarted(
+        workspace=records.text(backend.places.workspace),
+        rules=rules.digest,
+        host_id=backend.description.host_id,
+        idmapped=backend.description.idmapped,
+        trees=list(map(records.text, backend.places.trees)),
+        warnings=backend.description.warnings,
+        name=name,
+        home=records.text(backend.places.home),
+        stage=backend.description.stage,
+    )
 
 
 async def run_sandbox(
-    host: Host, spares: Spares, caller: Caller, request: messages.CreateSandbox, log_fd: int | None, task_status: Any
+    services: Services,
+    in_force: InForce,
+    caller: Caller,
+    request: messages.CreateSandbox,
+    log_fd: int | None,
+    task_status: trio.TaskStatus[Sandbox],
 ) -> None:
     """Until the sandbox ends. `task_status` gets the Sandbox once it is built."""
+    if request.name is not None:
+        idle.check_name(request.name)
+    life = Life()
     sandbox = None
-    plan.environment(b"", request.env, agent=False)
-    lasting = None if request.name is None else Lasting(request.name, request.idle)
     with contextlib.ExitStack() as stack, trio.CancelScope(shield=True):
-        own_log = stack.enter_context(contextlib.closing(LogFile.given(log_fd, caller))) if log_fd is not None else None
+        own_log = None if log_fd is None else stack.enter_context(contextlib.closing(LogFile.given(log_fd, caller)))
+        own_files = [*in_force.own_files, own_log.path] if own_log else in_force.own_files
         try:
-            async with build(
-                host, spares, caller, request, host.own_files + ([own_log.path] if own_log else [])
-            ) as parts:
-                site, identity = parts.site, parts.site.identity
-                log = SandboxLog(host.log, parts.id, caller.uid, own_log)
-                workspace, trees = records.text(site.places.workspace), list(map(records.text, site.places.trees))
-                log.write(
-                    records.SandboxStarted(
-                        workspace,
-                        host.rules.digest,
-                        identity.uid,
-                        identity.idmapped,
-                        trees,
-                        site.warnings,
-                        request.name,
-                        records.text(site.places.home),
-                        site.stage,
-                    )
-                )
-                async with contextlib.AsyncExitStack() as after, trio.open_nursery() as nursery:
-                    sandbox = Sandbox(host, parts, log, nursery, lasting)
-                    after.callback(sandbox._release)
-                    after.push_async_callback(sandbox.network.aclose)
-                    task_status.started(sandbox)
-                    await sandbox._live()
+            async with services.platform.build(life, in_force, caller, request, own_files) as backend:
+                log = SandboxLog(services.log, backend.description.id, caller.uid, own_log)
+                log.write(_record_of_start(backend, in_force.rules, request.name))
+                sandbox = Sandbox(services, life, backend, log, in_force.rules, caller, request)
+                await sandbox.live(functools.partial(task_status.started, sandbox))
         except Exception as problem:
             if sandbox is None:
                 raise
             warn("a sandbox could not be cleared away", sandbox=sandbox.id, exc_info=problem)
         assert sandbox is not None
-        log.write(records.SandboxEnded(records.text(sandbox.ending or "")))
+        log.write(records.SandboxEnded(records.text(life.ending or "")))
         log.close()
         sandbox.ended.set()

@@ -5,44 +5,44 @@ when to count, and the sandbox is charged the lesser of the two.
 """
 
 import contextlib
-import time
 import weakref
-from typing import TYPE_CHECKING
 
 import trio
 
 from intentcage.daemon.leases.lease import Lease
-from intentcage.daemon.linux.grants import footprint
+from intentcage.daemon.leases.leases import Leases
+from intentcage.daemon.life import Life
+from intentcage.daemon.sandbox.backend import Disk, Space
 from intentcage.daemon.sandbox.command import Command
-from intentcage.policy.intents import Refusal
+from intentcage.daemon.sandbox.commands import Commands
+from intentcage.policy.intents import Refusal, Rights
 from intentcage.policy.units import format_size
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.messages import Cause
 
-if TYPE_CHECKING:
-    from intentcage.daemon.sandbox.sandbox import Sandbox
-
 _FASTEST = 4 * 2**30  # bytes a second. We look again before a writer of this speed could pass the limit
-_SHORTEST_SLEEP, _LONGEST_SLEEP = 0.02, 1.0
+_SHORTEST_SLEEP = 0.02
+_LONGEST_SLEEP = 1.0
 _LEAST_UNCOUNTED = 1 / 256  # of the limit. Or, just under it, every byte of another writer's would start a count
-_COARSE_CLOCK = 0.02  # files get their times from a clock that lags by a tick
 
 
 class Written:
-    def __init__(self, sandbox: "Sandbox") -> None:
-        self._sandbox = sandbox
-        self._places = footprint.Footprint(sandbox.parts.site, time.time() - _COARSE_CLOCK)
+    def __init__(self, life: Life, disk: Disk, commands: Commands, leases: Leases, most: int) -> None:
+        self._life = life
+        self._disk = disk
+        self._commands = commands
+        self._leases = leases
+        self._most = most
         self._turn = trio.StrictFIFOLock()
         self._writers = weakref.WeakSet[Command]()
         self._watching = False
-        self._space: dict[int, footprint.Space] = {}
+        self._space: dict[int, Space] = {}
         self._shrunk = 0  # the free space, while a command could write
         self._added = 0  # at the last count
         self._lost = 0  # of free space since that count, whatever came back
 
-    @property
-    def _most(self) -> int:
-        return self._sandbox.host.rules.floor.written
+    def set_limit(self, most: int) -> None:
+        self._most = most
 
     def _words(self) -> str:
         return (
@@ -51,14 +51,14 @@ class Written:
         )
 
     def _able(self) -> list[Command]:
-        leases = [lease for lease in self._sandbox.leases.live.values() if lease.rights.write]
-        return [each for each in self._sandbox.commands.live() if any(lease.covers(each.id) for lease in leases)]
+        leases = [lease for lease in self._leases.live.values() if lease.rights.write]
+        return [each for each in self._commands.live() if any(lease.covers(each.id) for lease in leases)]
 
-    async def admit(self, lease: Lease) -> None:
-        if not lease.rights.write:
+    async def admit(self, rights: Rights) -> None:
+        if not rights.write:
             return
         async with self._turn:
-            self._places.add(pattern.prefix for pattern in lease.rights.write)
+            self._disk.add(pattern.prefix for pattern in rights.write)
             await self._look(charge=self._watching, recount=self._added > self._most)
             if self._added > self._most:
                 self._stop_writers()
@@ -69,7 +69,7 @@ class Written:
         self._writers.update(able := self._able())
         if able and not self._watching:
             self._watching = True
-            self._sandbox.start_soon(self._watch)
+            self._life.start_soon(self._watch)
 
     async def _watch(self) -> None:
         """Only while a command lives that can write."""
@@ -95,7 +95,8 @@ class Written:
                 self._stop_writers()
 
     async def _look(self, *, charge: bool, recount: bool) -> None:
-        before, self._space = self._space, await trio.to_thread.run_sync(self._places.space)
+        before = self._space
+        self._space = await self._disk.space()
         if charge:
             changes = [now.used - before.get(device, now).used for device, now in self._space.items()]
             self._shrunk = max(0, self._shrunk + sum(changes))
@@ -103,29 +104,27 @@ class Written:
         room = max(self._most - self._added, self._most * _LEAST_UNCOUNTED)
         if not recount and (self._shrunk <= self._most or self._lost <= room):
             return
-        sandbox = self._sandbox
-        groups = [command.group for command in sandbox.commands.live()]
-        attached = [each for lease in sandbox.leases.live.values() if lease.rights.write for each in lease.attached]
         try:
-            found = await trio.to_thread.run_sync(self._places.count, groups, attached, sandbox.tracing)
+            found = await self._disk.count()
         except OSError:  # what cannot be counted is taken to be the sandbox's
             found = self._shrunk
-        self._added, self._lost = min(found, self._shrunk), 0
+        self._added = min(found, self._shrunk)
+        self._lost = 0
 
     def _stop_writers(self) -> None:
         """A command with a lease of its own is killed. Any other only loses the sandbox's lease."""
-        sandbox, words = self._sandbox, self._words()
-        leases = [lease for lease in sandbox.leases.granting() if lease.rights.write]
+        words = self._words()
+        leases = [lease for lease in self._leases.granting() if lease.rights.write]
         # One whose first process has exited has lost its leases, and is waiting for us to explain its end.
         for command in {*self._able(), *(each for each in self._writers if each.exited.is_set())}:
             if not command.finished.is_set() and not any("sandbox.written" in said for said in command.limits):
                 command.limits.append(words)
             if any(lease.command == command.id for lease in leases):
-                sandbox.start_soon(sandbox.commands.kill, command, words)
+                self._life.start_soon(self._commands.kill, command, words)
         for lease in leases:
             if lease.command is None:
-                sandbox.start_soon(self._end, lease)
+                self._life.start_soon(self._end, lease)
 
     async def _end(self, lease: Lease) -> None:
         with contextlib.suppress(IntentcageError):  # it has ended the sandbox
-            await self._sandbox.leases.end(lease, Cause.REVOKED)
+            await self._leases.end(lease, Cause.REVOKED)

@@ -4,11 +4,11 @@ import contextlib
 import os
 from collections.abc import Iterator
 
-from intentcage.daemon.linux.grants import attached
 from intentcage.daemon.stage.layer import OverlayEntry
 from intentcage.daemon.stage.store import UPPER, WORK, Header
 from intentcage.daemon.stage.tree import Acting, Tree, closing
 from intentcage.kernel import file_ids, files, mounts, namespaces
+from intentcage.kernel.empty_root import empty_namespace
 
 HARMLESS = mounts.NOSUID | mounts.NODEV
 
@@ -44,7 +44,7 @@ class Overlay:
         options |= {"userxattr": None} if header.marks == "user" else {"redirect_dir": "on" if renames else "nofollow"}
         options |= {"lowerdir": "/lower", "upperdir": f"/stage/{UPPER.decode()}", "workdir": f"/stage/{WORK.decode()}"}
         with closing(os.open("/proc/thread-self/ns/mnt", os.O_RDONLY)) as home, namespaces.visiting(home):
-            self._namespace = stack.enter_context(closing(attached.empty_namespace()))
+            self._namespace = stack.enter_context(closing(empty_namespace()))
             # Older kernels take layers only by the paths of attached mounts, and clone only attached mounts.
             _attach(lower, "/lower")
             _attach(folder, "/stage")

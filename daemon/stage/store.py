@@ -21,8 +21,8 @@ import msgspec
 
 from intentcage.daemon.stage.baseline import Baseline
 from intentcage.daemon.stage.tree import TOP, Tree, closing
-from intentcage.kernel import credentials
 from intentcage.kernel.files import links_and_end
+from intentcage.kernel.privilege import PRIVILEGE
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.words import printable
 
@@ -122,9 +122,7 @@ class StageFolder:
         for name in (UPPER, WORK):
             os.mkdir(name, 0o700, dir_fd=self.folder.fd)
         self.save(Baseline({}))
-        header = Header(
-            FORMAT, workspace, time.time(), "user" if credentials.rootless() else "trusted", secrets.token_hex(8)
-        )
+        header = Header(FORMAT, workspace, time.time(), PRIVILEGE.overlay_marks, secrets.token_hex(8))
         self._write(_HEADER, msgspec.json.encode(header))
 
     def throw_away(self, path: bytes) -> None:
@@ -167,7 +165,7 @@ def _locked(fd: int, flags: int = 0) -> Iterator[None]:
 class Store:
     def __init__(self, environ: Mapping[str, str]) -> None:
         self.live: dict[tuple[int, str], Overlay] = {}  # by user and name; each changes only under its stage's lock
-        if not credentials.rootless():
+        if PRIVILEGE.has_other_ids:
             usual = environ.get("STATE_DIRECTORY", "").partition(":")[0] or SYSTEM_STATE
         elif os.path.isabs(xdg := environ.get("XDG_STATE_HOME", "")):
             usual = os.path.join(xdg, "intentcage")

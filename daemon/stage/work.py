@@ -5,7 +5,6 @@ import os
 from collections.abc import Collection, Iterator
 
 from intentcage.daemon.caller import Caller
-from intentcage.daemon.linux.tree.ids import owner_of
 from intentcage.daemon.stage import copies, export, layer, rewrite
 from intentcage.daemon.stage.changes import Comparison, StagedChange
 from intentcage.daemon.stage.layer import OverlayEntry
@@ -38,7 +37,7 @@ class Work:
         """With the rights that the sandbox had. With root's, a workspace's owner could swap in a file of anyone's."""
         if self._caller.uid != 0:
             return self._caller.acting()
-        uid, groups = owner_of(self._caller, os.fstat(self.upper.fd))  # unlike the workspace, nobody can swap this
+        uid, groups = self._caller.owner_of(os.fstat(self.upper.fd))  # unlike the workspace, nobody can swap this
         return credentials.acting_as(uid, groups[0], groups)
 
     def layer(self) -> OverlayEntry:

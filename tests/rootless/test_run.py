@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from intentcage.daemon.linux.cgroups import groups as cgroups
-from intentcage.daemon.linux.cgroups import no_cgroups
+from intentcage.daemon.linux.cgroups import interface, no_cgroups
 from intentcage.daemon.linux.cgroups.hierarchies import own_place, remove_tree
 from tests import support
 from tests.relay.internet import internet
@@ -180,7 +180,7 @@ def test_with_a_cgroup_of_the_users_own_memory_is_limited_and_nothing_is_warned_
     assert "memory limit" in done.stderr and "not limited" not in done.stderr
 
 
-@pytest.mark.parametrize("name", ["DaemonGroup", "SandboxGroup", "CommandGroup"])
-def test_a_stand_in_inherits_no_method_that_needs_a_cgroup(name):
-    public = {key for key in vars(getattr(cgroups, name)) if key[0] != "_"}
-    assert public and public <= set(vars(getattr(no_cgroups, f"No{name}")))
+@pytest.mark.parametrize("level", ["Daemon", "Sandbox", "Command"])
+def test_without_cgroups_every_method_of_the_interface_is_there_and_none_is_inherited(level):
+    public = {key for key in vars(getattr(interface, f"{level}Group")) if key[0] != "_"}
+    assert public and public <= set(vars(getattr(no_cgroups, f"No{level}Group")))

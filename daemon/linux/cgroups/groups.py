@@ -19,7 +19,7 @@ from intentcage.daemon.linux.cgroups.hierarchies import (
     sweep,
 )
 from intentcage.kernel import processes
-from intentcage.policy.rules import Limits
+from intentcage.policy.rules import Limits, Rules
 from intentcage.protocol.errors import IntentcageError
 
 CONTROLLERS = ("memory", "cpu", "pids")
@@ -42,7 +42,9 @@ class Cgroup:
             remove_tree(place.path)
 
 
-class DaemonGroup(Cgroup):
+class DaemonCgroup(Cgroup):
+    lacking: str | None = None
+
     def __init__(self) -> None:
         """Call this before the daemon has a child or a thread."""
         try:
@@ -64,6 +66,12 @@ class DaemonGroup(Cgroup):
         except OSError as problem:
             raise IntentcageError(f"cannot make a cgroup, so limits cannot be set: {problem}") from None
 
+    def check(self, rules: Rules) -> list[str]:
+        return []
+
+    def for_sandbox(self, name: str) -> "SandboxCgroup":
+        return SandboxCgroup(self, name)
+
     def on_v1(self, controller: str) -> Place:
         """Our cgroup in a hierarchy that few sandboxes need, made when the first one does."""
         if controller not in self._on_demand:
@@ -73,14 +81,23 @@ class DaemonGroup(Cgroup):
         return self.places[controller]
 
 
-class SandboxGroup(Cgroup):
-    def __init__(self, daemon: DaemonGroup, name: str) -> None:
+class SandboxCgroup(Cgroup):
+    def __init__(self, daemon: DaemonCgroup, name: str) -> None:
         super().__init__({controller: daemon.places[controller].inside(name) for controller in CONTROLLERS})
         self._daemon, self._name = daemon, name
         self._memory = 2**63
         self._freezer: FreezerV1 | None = None
         self._accounts: Place | None = None
         self.frozen = False
+
+    def for_command(self, name: str) -> "CommandCgroup":
+        return CommandCgroup(self, name)
+
+    def belongs_to(self, init: int) -> None:
+        """A cgroup can end its processes without their PID 1."""
+
+    def process_rlimit(self, limits: Limits) -> int:
+        return 0
 
     def remove(self) -> None:
         if self._freezer:
@@ -126,14 +143,11 @@ class SandboxGroup(Cgroup):
 
     @property
     def shown(self) -> dict[bytes, bytes]:
-        """Where the sandbox sees its own limits, as runtimes expect them."""
-        unified = all(place.v2 for place in self.places.values())
-        return {
-            os.fsencode("/sys/fs/cgroup" + f"/{n}" * (not unified)): os.fsencode(p.path) for n, p in self.places.items()
-        }
+        if all(place.v2 for place in self.places.values()):
+            return {b"/sys/fs/cgroup": os.fsencode(self.places["pids"].path)}
+        return {os.fsencode(f"/sys/fs/cgroup/{name}"): os.fsencode(place.path) for name, place in self.places.items()}
 
     def limit(self, limits: Limits) -> bool:
-        """Returns False, with the old limit on memory still in force, if the sandbox uses more than the new one."""
         memory, cpu, pids = (self.places[name] for name in CONTROLLERS)
         quota = int(limits.cpus * _PERIOD)
         pids.write("pids.max", limits.processes)
@@ -176,8 +190,8 @@ class SandboxGroup(Cgroup):
         return memory.figure("memory.events" if memory.v2 else "memory.oom_control", "oom_kill")
 
 
-class CommandGroup:
-    def __init__(self, sandbox: SandboxGroup, name: str) -> None:
+class CommandCgroup:
+    def __init__(self, sandbox: SandboxCgroup, name: str) -> None:
         pids = sandbox.places["pids"]
         self._sandbox, self._place = sandbox, pids.inside(name)
         self._others = set(sandbox.places.values()) - {pids}
@@ -189,7 +203,6 @@ class CommandGroup:
         os.mkdir(self._place.path, 0o755)
 
     def count_cpu(self) -> None:
-        """Call this before `doors`, if `cpu_seconds` is wanted."""
         if not self._place.v2:
             accounts = self._sandbox._accounts_on_v1()
             self._account = accounts.inside(os.path.basename(self._place.path))
@@ -197,7 +210,6 @@ class CommandGroup:
             self._others = (self._others - {accounts} | {self._account}) - {self._place}
 
     def cpu_seconds(self) -> float:
-        """Of all its processes, the dead ones too."""
         if self._account.v2:
             return self._account.figure("cpu.stat", "usage_usec") / 1e6
         return int(self._account.words("cpuacct.usage")[0]) / 1e9
@@ -211,7 +223,7 @@ class CommandGroup:
         return self._refused
 
     def doors(self, stack: contextlib.ExitStack) -> list[int]:
-        """Descriptors to which a process writes 0 to join. On v1, `tasks` spares the kernel a global lock."""
+        """On v1, `tasks` spares the kernel a global lock."""
         fds = []
         for place in (self._place, *self._others):
             fds.append(os.open(f"{place.path}/{'cgroup.procs' if place.v2 else 'tasks'}", os.O_WRONLY))

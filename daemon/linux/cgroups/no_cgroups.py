@@ -1,4 +1,4 @@
-"""Stand-ins for the classes of `cgroups`, for a plain user who has no cgroup.
+"""Keeps track of a sandbox's processes for a plain user who has no cgroup.
 
 A command's processes are known by its mount namespace, which none of them can leave. The daemon's /proc lists only its
 own descendants, so the search is short.
@@ -13,8 +13,6 @@ import threading
 import time
 from collections.abc import Iterator
 
-from intentcage.daemon.linux.cgroups.groups import CommandGroup, DaemonGroup, SandboxGroup
-from intentcage.daemon.linux.cgroups.hierarchies import Place
 from intentcage.kernel import credentials, files, processes
 from intentcage.policy.rules import Limits, Rules
 from intentcage.protocol.errors import IntentcageError
@@ -25,18 +23,21 @@ _GONE, _UNKNOWN, _NOBODY = -1, -2, -3  # in place of a mount's id
 _EXITED = (errno.ENOENT, errno.ESRCH, errno.EINVAL)
 
 
-class NoDaemonGroup(DaemonGroup):
+class NoDaemonGroup:
     def __init__(self, reason: str) -> None:
-        self.places, self.reason = {}, reason
+        self.lacking: str | None = reason
 
-    def on_v1(self, controller: str) -> Place:
-        raise IntentcageError(f"there is no cgroup: {self.reason}")
+    def for_sandbox(self, name: str) -> "NoSandboxGroup":
+        return NoSandboxGroup()
 
-    def check(self, rules: Rules) -> str:
-        """Refuse rules that set a limit which needs a cgroup. Returns the warning about the built-in ones."""
+    def remove(self) -> None:
+        """Nothing was made."""
+
+    def check(self, rules: Rules) -> list[str]:
         floor = rules.floor
         asked = [f"sandbox.{key}" for key in ("memory", "cpus") if key in floor.stated]
-        asked += ["sandbox.cpu_time"] * bool(floor.cpu_time)
+        if floor.cpu_time:
+            asked.append("sandbox.cpu_time")
         asked += [
             f"{rule.rule}.{key}"
             for rule in rules.intents.values()
@@ -45,24 +46,36 @@ class NoDaemonGroup(DaemonGroup):
         ]
         if asked:
             raise IntentcageError(
-                f"the rules set {', '.join(asked)}, and such a limit needs a cgroup: {self.reason}. "
+                f"the rules set {', '.join(asked)}, and such a limit needs a cgroup: {self.lacking}. "
                 "Take it out of the rules, use root's daemon, or see intentcage doctor."
             )
-        return f"memory and CPU are not limited: {self.reason}. See intentcage doctor."
+        return [f"memory and CPU are not limited: {self.lacking}. See intentcage doctor."]
 
 
-class NoSandboxGroup(SandboxGroup):
+class NoSandboxGroup:
     """The number of processes is limited all the same, by RLIMIT_NPROC, which counts within a user namespace."""
 
     def __init__(self) -> None:
-        self.places, self.frozen = {}, False
+        self.frozen = False
         self.commands: set[NoCommandGroup] = set()
         self.init = -1  # a pidfd of the sandbox's PID 1
         self._stopped: set[int] = set()
 
+    def for_command(self, name: str) -> "NoCommandGroup":
+        return NoCommandGroup(self)
+
+    def belongs_to(self, init: int) -> None:
+        self.init = os.dup(init)
+
+    def process_rlimit(self, limits: Limits) -> int:
+        return limits.processes
+
     def remove(self) -> None:
         for command in list(self.commands):
             command.remove()
+        if self.init >= 0:
+            os.close(self.init)
+            self.init = -1
 
     def freeze(self) -> None:
         """With SIGSTOP, which a process can undo with a timer that it has set before."""
@@ -134,7 +147,7 @@ def _namespace_of(pid: int) -> int:
     return _GONE
 
 
-class NoCommandGroup(CommandGroup):
+class NoCommandGroup:
     def __init__(self, sandbox: NoSandboxGroup) -> None:
         self._owner = sandbox
         self._turn = threading.Lock()  # the threads that end leases ask too
@@ -228,7 +241,3 @@ class NoCommandGroup(CommandGroup):
     @property
     def removed(self) -> bool:
         return self not in self._owner.commands
-
-
-def command_group(sandbox: SandboxGroup, name: str) -> CommandGroup:
-    return NoCommandGroup(sandbox) if isinstance(sandbox, NoSandboxGroup) else CommandGroup(sandbox, name)

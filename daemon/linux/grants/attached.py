@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from intentcage.daemon.linux.tree.layout import make_way
 from intentcage.kernel import files, mounts, namespaces
-from intentcage.kernel.namespaces import CLONE_NEWNS
+from intentcage.kernel.empty_root import cover_with_tmpfs
 
 
 @contextlib.contextmanager
@@ -26,25 +26,6 @@ def _mounted(proc: int) -> list[mounts.Mount]:
         return mounts.parse_mountinfo(file.read())
 
 
-def _cover_with_tmpfs() -> int:
-    namespaces.unshare(CLONE_NEWNS)
-    root = mounts.create("tmpfs", mounts.NOSUID | mounts.NODEV | mounts.NOEXEC, mode="755")
-    mounts.cover_root(root)
-    return root
-
-
-def empty_namespace() -> int:
-    """A mount namespace with nothing in it, which is cheap to copy. The calling thread stays in it."""
-    namespaces.unshare(namespaces.CLONE_FS)
-    proc = os.open("/proc/thread-self", os.O_PATH)
-    try:
-        os.close(_cover_with_tmpfs())
-        mounts.pivot_here()
-        return os.open("ns/mnt", os.O_RDONLY, dir_fd=proc)
-    finally:
-        os.close(proc)
-
-
 class Attached:
     """A tree in some mount namespace. All methods run in a thread of their own."""
 
@@ -59,7 +40,7 @@ class Attached:
     def alone(cls, tree: int, path: bytes, empty: int) -> "Attached":
         """In a new namespace, which the caller must close. There it has `path`, so /proc/PID/fd reads as that."""
         with _inside(empty) as proc, contextlib.ExitStack() as stack:
-            stack.callback(os.close, root := _cover_with_tmpfs())
+            stack.callback(os.close, root := cover_with_tmpfs())
             os.chroot(".")
             stack.callback(os.close, point := make_way(root, path, folder=stat.S_ISDIR(os.fstat(tree).st_mode)))
             mounts.attach(tree, point)

@@ -2,36 +2,46 @@
 
 import functools
 import os
-from typing import TYPE_CHECKING
 
 import trio
 
 from intentcage.broker import messages as orders
-from intentcage.daemon.leases.lease import Lease
-from intentcage.daemon.linux.grants.ending import Ending
+from intentcage.daemon.life import Life
+from intentcage.daemon.linux.blank import BlankSandbox
+from intentcage.daemon.linux.furnishing import Furnishing
+from intentcage.daemon.linux.grants.ending import Ending, Tracer
+from intentcage.daemon.linux.grants.holdings import CommandHolding, Holdings, LeaseHolding
+from intentcage.daemon.linux.grants.views import Views
 from intentcage.daemon.linux.tree import layout
-from intentcage.daemon.sandbox.command import Command
 from intentcage.daemon.threads import in_own_thread
-from intentcage.policy.rules import Limits
-
-if TYPE_CHECKING:
-    from intentcage.daemon.sandbox.sandbox import Sandbox
+from intentcage.policy.rules import Floor, Limits
 
 
 class Effects:
-    def __init__(self, sandbox: "Sandbox") -> None:
-        self._sandbox, self._parts = sandbox, sandbox.parts
+    def __init__(
+        self, life: Life, blank: BlankSandbox, furnishing: Furnishing, holdings: Holdings, tracer: Tracer, floor: Floor
+    ) -> None:
+        self._life = life
+        self._broker = blank.broker
+        self._furnishing = furnishing
+        self._holdings = holdings
+        self._tracer = tracer
+        self._floor = floor
+        self._views = Views(furnishing.trees, blank.root, blank.writable_root)
         self._turn = trio.StrictFIFOLock()
-        self._limits = sandbox.host.rules.floor.limits
+        self._limits = floor.limits
         self._places: frozenset[bytes] = frozenset()
+
+    def set_rules(self, floor: Floor) -> None:
+        self._floor = floor
 
     async def update(self, ending: Ending | None = None) -> None:
         """Bring all three into line with the leases and commands as they are now. Any failure ends the sandbox."""
-        ending = ending or Ending(self._sandbox)
-        with self._sandbox.failing_closed():
+        ending = ending or Ending(self._tracer)
+        with self._life.failing_closed():
             async with self._turn:
-                leases = self._sandbox.leases.granting()
-                commands = [command for command in self._sandbox.commands.live() if command.namespace >= 0]
+                leases = self._holdings.granting()
+                commands = [each for each in self._holdings.commands.values() if each.namespace >= 0 and not each.gone]
                 await self._set_limits(leases, ending)
                 await self._show_views([lease for lease in leases if lease.outside], commands, ending)
                 for command in commands:
@@ -40,21 +50,20 @@ class Effects:
 
     async def refresh(self, ask: orders.RefreshViews) -> None:
         """A broker can have nothing shown but a name beside one that a lease has."""
-        for lease in self._sandbox.leases.granting():
+        for lease in self._holdings.granting():
             folders = {os.path.dirname(path) for path in lease.outside}
             named = ask.neighbours.get(lease.id, ())
             lease.neighbours = {p for p in named if os.path.dirname(p) in folders and p == os.path.normpath(p)}
         await self.update()
 
-    async def _set_limits(self, leases: list[Lease], ending: Ending) -> None:
-        floor = self._sandbox.host.rules.floor.limits
-        limits = functools.reduce(Limits.raised, (lease.rights.limits for lease in leases), floor)
+    async def _set_limits(self, leases: list[LeaseHolding], ending: Ending) -> None:
+        limits = functools.reduce(Limits.raised, (lease.rights.limits for lease in leases), self._floor.limits)
         if limits != self._limits:
             await in_own_thread(lambda: ending.limit(limits))
             self._limits = limits
 
-    async def _show_views(self, leases: list[Lease], commands: list[Command], ending: Ending) -> None:
-        views = self._parts.views
+    async def _show_views(self, leases: list[LeaseHolding], commands: list[CommandHolding], ending: Ending) -> None:
+        views = self._views
         if not leases and views.idle:
             return
         wanted = {
@@ -68,18 +77,19 @@ class Effects:
     async def _hold(self, places: frozenset[bytes]) -> None:
         if places != self._places:
             self._places = places
-            await self._parts.broker.order(orders.HoldPlaces(places))
+            await self._broker.order(orders.HoldPlaces(places))
 
-    async def _set_home(self, command: Command, *, fresh: bool) -> None:
+    async def _set_home(self, command: CommandHolding, *, fresh: bool) -> None:
         if fresh == command.has_fresh_home:
             return
         command.has_fresh_home = fresh
         if fresh:
-            size, contents = self._sandbox.host.rules.floor.disk, self._parts.home_contents
+            contents = self._furnishing.home_contents
+            owner = self._furnishing.trees.identity.owner
             device = await in_own_thread(
-                lambda: layout.cover_home(command.namespace, size, contents, self._parts.owner)
+                lambda: layout.cover_home(command.namespace, self._floor.disk, contents, owner)
             )
-            await self._parts.broker.order(orders.SetHome(command.id, device))
+            await self._broker.order(orders.SetHome(command.id, device))
         else:
-            await self._parts.broker.order(orders.SetHome(command.id, None))  # first: the number will be another's
+            await self._broker.order(orders.SetHome(command.id, None))  # first: the number will be another's
             await in_own_thread(lambda: layout.uncover_home(command.namespace))

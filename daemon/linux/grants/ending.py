@@ -1,50 +1,56 @@
 """Takes back, in the kernel, what one lease gave: its mounts, its descriptor, its views and its limits."""
 
 import contextlib
+import threading
 import time
-from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import trio
 
 from intentcage.broker.messages import Interrupt
-from intentcage.daemon.leases.lease import Lease
-from intentcage.daemon.linux.cgroups.groups import CommandGroup
+from intentcage.daemon.life import Life
+from intentcage.daemon.linux.cgroups.interface import SandboxGroup
 from intentcage.daemon.linux.grants.attached import Attached
 from intentcage.daemon.linux.grants.holders import Grip
+from intentcage.daemon.linux.grants.holdings import Holdings, LeaseHolding
 from intentcage.daemon.linux.grants.sever import Severing
+from intentcage.daemon.linux.process.broker_link import BrokerLink
 from intentcage.kernel import files
 from intentcage.policy.rules import Limits
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.messages import Fate, Holder
 from intentcage.protocol.words import lossless
 
-if TYPE_CHECKING:
-    from intentcage.daemon.sandbox.sandbox import Sandbox
-
 
 class Unconfirmed(IntentcageError):
     """The kernel would not confirm. Nothing is left but to end the sandbox."""
 
 
-class Ending:
-    """Made on the daemon's thread. Its methods run in a thread of their own."""
+class Tracer:
+    """What it takes to stop one sandbox's processes, from any thread."""
 
-    def __init__(self, sandbox: "Sandbox", lease: Lease | None = None) -> None:
-        self._lease, self._cgroup = lease, sandbox.parts.cgroup
-        self._known, self._tracing = sandbox.commands.all, sandbox.tracing
+    def __init__(self, life: Life, cgroup: SandboxGroup, broker: BrokerLink, holdings: Holdings) -> None:
+        self.cgroup = cgroup
+        self.commands = holdings.groups
+        self.turn = threading.Lock()  # a thread has one tracer at a time
+        self._life = life
+        self._broker = broker
+        self._token = trio.lowlevel.current_trio_token()
+
+    def interrupt(self, threads: frozenset[int]) -> None:
+        self._token.run_sync_soon(self._life.start_soon, self._broker.send, Interrupt(threads))
+
+
+class Ending:
+    """Its methods run in a thread of their own."""
+
+    def __init__(self, tracer: Tracer, lease: LeaseHolding | None = None) -> None:
+        self._tracer = tracer
+        self._lease = lease
         self._found: dict[int, Holder] = {}
-        token, broker = trio.lowlevel.current_trio_token(), sandbox.parts.broker
-        self._interrupt: Callable[[frozenset[int]], None] = lambda threads: token.run_sync_soon(
-            sandbox.start_soon, broker.send, Interrupt(threads)
-        )
 
     @property
     def holders(self) -> list[Holder]:
         return list(self._found.values())
-
-    def _commands(self) -> dict[str, CommandGroup]:
-        return {command.id: command.group for command in list(self._known.values())}
 
     def _severing(self, attached: list[Attached], streams: list[tuple[int, int]]) -> Severing:
         def grip() -> Grip:  # the id of a mount that is gone can be another's at once
@@ -53,7 +59,8 @@ class Ending:
         def seal() -> bool:
             return all([each.seal() for each in attached])  # noqa: C419
 
-        return Severing(self._commands, grip, seal, self._interrupt, self._found, self._tracing, self._cgroup)
+        tracer = self._tracer
+        return Severing(tracer.commands, grip, seal, tracer.interrupt, self._found, tracer.turn, tracer.cgroup)
 
     def _of_lease(self) -> Severing:
         assert self._lease is not None
@@ -80,15 +87,14 @@ class Ending:
 
     def limit(self, limits: Limits) -> None:
         """Kill the largest process, until the rest fits."""
-        while not self._cgroup.limit(limits):
-            sizes, groups = [], self._commands()
+        while not self._tracer.cgroup.limit(limits):
+            sizes = []
+            groups = self._tracer.commands()
             for command, group in groups.items():
                 for pid in group.processes():
                     with contextlib.suppress(OSError):
-                        pages, name = (
-                            files.read_small(f"/proc/{pid}/statm").split()[1],
-                            files.read_small(f"/proc/{pid}/comm"),
-                        )
+                        pages = files.read_small(f"/proc/{pid}/statm").split()[1]
+                        name = files.read_small(f"/proc/{pid}/comm")
                         sizes.append((int(pages), pid, command, lossless(name[:-1])))
             if not sizes:
                 raise Unconfirmed(

@@ -5,13 +5,17 @@ import errno
 import os
 import stat
 import threading
+import time
 from collections.abc import Collection, Iterable, Iterator
-from typing import NamedTuple
 
-from intentcage.daemon.linux.cgroups.groups import CommandGroup
+import trio
+
+from intentcage.daemon.linux.cgroups.interface import CommandGroup
 from intentcage.daemon.linux.grants import holders
 from intentcage.daemon.linux.grants.attached import Attached
+from intentcage.daemon.linux.grants.holdings import Holdings
 from intentcage.daemon.linux.tree.host_trees import HostTrees, outermost
+from intentcage.daemon.sandbox.backend import Space
 from intentcage.kernel import files, mounts, processes
 from intentcage.policy import neighbours
 from intentcage.policy.patterns import is_under
@@ -20,26 +24,25 @@ MOST_PLACES = 4096
 
 _INODE_BYTES = 1024  # so that empty files count too
 _DEEPEST = 256
+_COARSE_CLOCK = 0.02  # files get their times from a clock that lags by a tick
 _FULL = 1 << 16
 _GONE = (FileNotFoundError, NotADirectoryError)
 
 
-class Space(NamedTuple):
-    used: int
-    full: bool
-
-
 class Footprint:
-    """All but `add` run in a thread, since a file system can hang."""
+    """It measures in a thread, since a file system can hang."""
 
-    def __init__(self, site: HostTrees, since: float) -> None:
-        self._site, self._since = site, since
+    def __init__(self, host_trees: HostTrees, holdings: Holdings, tracing: "threading.Lock") -> None:
+        self._host_trees = host_trees
+        self._holdings = holdings
+        self._tracing = tracing
+        self._since = time.time() - _COARSE_CLOCK
         self._places: set[bytes] = set()
         self._probes: set[bytes] = set()  # one path on each file system
         self._unprobed: set[bytes] = set()
 
     def add(self, places: Iterable[bytes]) -> None:
-        workspace, new = self._site.places.workspace, set(places) - self._places
+        workspace, new = self._host_trees.places.workspace, set(places) - self._places
         self._unprobed |= new
         self._places |= new
         if len(self._places) > MOST_PLACES:
@@ -48,9 +51,9 @@ class Footprint:
     @contextlib.contextmanager
     def _nearest(self, path: bytes) -> Iterator[tuple[bytes, int]]:
         """Pins the path or, if there is none, the nearest above. The workspace is the one that the sandbox sees."""
-        workspace = self._site.places.workspace
+        workspace = self._host_trees.places.workspace
         with contextlib.ExitStack() as stack:
-            top, root = workspace, self._site.workspace
+            top, root = workspace, self._host_trees.workspace
             if not is_under(path, workspace):
                 top, root = b"/", os.open("/", os.O_PATH)
                 stack.callback(os.close, root)
@@ -65,8 +68,15 @@ class Footprint:
                     path = os.path.dirname(path)
             yield path, fd
 
-    def space(self) -> dict[int, Space]:
-        """By device."""
+    async def space(self) -> dict[int, Space]:
+        return await trio.to_thread.run_sync(self._space)
+
+    async def count(self) -> int:
+        groups = list(self._holdings.groups().values())
+        attached = [each for lease in self._holdings.leases.values() if lease.rights.write for each in lease.attached]
+        return await trio.to_thread.run_sync(self._count, groups, attached)
+
+    def _space(self) -> dict[int, Space]:
         if new := self._unprobed:
             with open("/proc/self/mountinfo", "rb") as file:
                 points = [mount.point for mount in mounts.parse_mountinfo(file.read())]
@@ -82,9 +92,9 @@ class Footprint:
         self._probes, self._unprobed = probes, set()
         return found
 
-    def count(self, groups: list[CommandGroup], attached: list[Attached], turn: "threading.Lock") -> int:
+    def _count(self, groups: list[CommandGroup], attached: list[Attached]) -> int:
         """The blocks, not the lengths, of the leased files that have changed since the sandbox began."""
-        with turn:  # looking at a held file pins its mount, which must not happen during a severing
+        with self._tracing:  # looking at a held file pins its mount, which must not happen during a severing
             nameless = list(_nameless(groups, {id for each in attached for id in each.mount_ids}))
         total, seen = 0, set()
         for some in (nameless, *map(self._named, outermost(self._places))):
@@ -97,8 +107,8 @@ class Footprint:
 
     def _named(self, place: bytes) -> Iterator[os.stat_result]:
         """The place, all beneath it, and its temporary neighbours."""
-        if place == self._site.places.workspace:
-            yield from _walk(self._site.workspace, b".", _DEEPEST)
+        if place == self._host_trees.places.workspace:
+            yield from _walk(self._host_trees.workspace, b".", _DEEPEST)
             return
         parent, own = os.path.split(place)
         with self._nearest(parent) as (path, folder), contextlib.suppress(*_GONE):

@@ -18,7 +18,8 @@ from intentcage.daemon.caller import Caller
 from intentcage.daemon.linux.grants.attached import Attached
 from intentcage.daemon.linux.tree.host_trees import HostTrees
 from intentcage.daemon.linux.tree.ids import RELAY_ID
-from intentcage.kernel import credentials, files, mounts, sockets
+from intentcage.kernel import files, mounts, sockets
+from intentcage.kernel.privilege import PRIVILEGE
 from intentcage.policy.intents import Handover, Refusal, Rights
 from intentcage.policy.rules import Access
 
@@ -27,13 +28,13 @@ _CHUNK = 1 << 16
 _LAST_BYTES_SECONDS = 1.0
 
 
-def _directions(fd: int, site: HostTrees, rights: Rights, handover: Handover) -> set[Access]:
+def _directions(fd: int, host_trees: HostTrees, rights: Rights, handover: Handover) -> set[Access]:
     flags, status = fcntl.fcntl(fd, fcntl.F_GETFL), os.fstat(fd)
     kind = stat.S_IFMT(status.st_mode)
     network = kind == stat.S_IFSOCK and sockets.domain(fd) in (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6)
     if flags & os.O_PATH or not (network or kind in (stat.S_IFREG, stat.S_IFIFO, stat.S_IFCHR)):
         raise Refusal(rights.rule, "fd must be an open file, pipe, terminal, or Unix or internet socket")
-    for path in site.places.own_files:
+    for path in host_trees.places.own_files:
         with contextlib.suppress(OSError):
             if os.path.samestat(os.stat(path), status):
                 raise Refusal("forbid.intentcage", "fd is one of intentcage's own files")
@@ -44,25 +45,14 @@ def _directions(fd: int, site: HostTrees, rights: Rights, handover: Handover) ->
     return wanted
 
 
-def _in_our_namespace(fd: int) -> int:
-    """Only a mount of our own namespace can be cloned, and a plain user's daemon is not in its caller's."""
-    if not credentials.rootless():
-        return os.dup(fd)
-    found = os.open(os.readlink(files.own_path(fd)), os.O_PATH | os.O_NOFOLLOW)
-    if not os.path.sameopenfile(found, fd):
-        os.close(found)
-        raise FileNotFoundError
-    return found
-
-
 class Handed:
     """Made, stopped and finished in threads of their own. `inner` is what commands get."""
 
     def __init__(
-        self, stack: contextlib.ExitStack, fd: int, site: HostTrees, rights: Rights, name: str, empty: int
+        self, stack: contextlib.ExitStack, fd: int, host_trees: HostTrees, rights: Rights, name: str, empty: int
     ) -> None:
         assert rights.handover is not None
-        self.directions = _directions(fd, site, rights, rights.handover)
+        self.directions = _directions(fd, host_trees, rights, rights.handover)
         self.path = DESCRIPTORS + b"/" + name.encode()
         self.attached: list[Attached] = []
         self.streams: list[tuple[int, int]] = []
@@ -71,9 +61,9 @@ class Handed:
         self._theirs = self._own(os.dup(fd))
         self._inner = contextlib.ExitStack()
         stack.push(self._inner)
-        self.inner = self._reopen(site.caller, empty)
+        self.inner = self._reopen(host_trees.caller, empty)
         if self.inner < 0:
-            self.inner = self._relay(site)
+            self.inner = self._relay(host_trees)
 
     def _own(self, fd: int) -> int:
         self._stack.callback(os.close, fd)
@@ -86,7 +76,7 @@ class Handed:
         attributes = mounts.NOSUID | mounts.NODEV | mounts.NOEXEC | (0 if mode else mounts.RDONLY)
         # It may be a memfd or in another mount namespace, or the caller may have been given it and unable to open it.
         with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
-            stack.callback(os.close, source := _in_our_namespace(self._theirs))
+            stack.callback(os.close, source := PRIVILEGE.to_clone(self._theirs))
             stack.callback(os.close, tree := mounts.clone(source, attributes))
             attached = Attached.alone(tree, self.path, empty)
             self._own(attached.namespace)
@@ -99,20 +89,20 @@ class Handed:
             return inner
         return -1
 
-    def _relay(self, site: HostTrees) -> int:
+    def _relay(self, host_trees: HostTrees) -> int:
         if len(self.directions) == 2:
             inner, outer = (end.detach() for end in socket.socketpair())
         else:
             inner, outer = os.pipe()[:: 1 if Access.READ in self.directions else -1]
-            os.fchown(inner, *site.identity.owner)
+            os.fchown(inner, *host_trees.identity.owner)
         self._own(inner)
         self.streams.append((files.mount_id(inner), os.fstat(inner).st_ino))
         os.set_blocking(outer, False)
         try:
             if Access.READ in self.directions:
-                self._pumps.append(_Pump(site.caller, os.dup(self._theirs), os.dup(outer), unread=inner))
+                self._pumps.append(_Pump(host_trees.caller, os.dup(self._theirs), os.dup(outer), unread=inner))
             if Access.WRITE in self.directions:
-                self._pumps.append(_Pump(site.caller, os.dup(outer), os.dup(self._theirs), unread=None))
+                self._pumps.append(_Pump(host_trees.caller, os.dup(outer), os.dup(self._theirs), unread=None))
         finally:
             os.close(outer)
             self._stack.callback(self.finish)

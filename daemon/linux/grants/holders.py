@@ -7,8 +7,10 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from intentcage.daemon.linux.grants.attached import Attached
-from intentcage.kernel import credentials, files
+from intentcage.kernel import files
+from intentcage.kernel.privilege import PRIVILEGE
 from intentcage.kernel.processes import status_field
+from intentcage.policy.rules import Access
 
 _UNDER_WAY = re.compile(rb"\nscm_fds:\s*[1-9]")
 
@@ -55,7 +57,7 @@ def works_in(thread: int, grip: Grip) -> bool:
 
 
 def maps(thread: int, grip: Grip) -> bool:
-    if credentials.rootless():  # only root may follow the links in map_files
+    if not PRIVILEGE.may_follow_mappings:
         return any(tree.is_mapped_by(thread) for tree in grip.attached)
     with contextlib.suppress(OSError):
         folder = f"/proc/{thread}/map_files"
@@ -66,3 +68,19 @@ def maps(thread: int, grip: Grip) -> bool:
 def has_descriptors_under_way(thread: int) -> bool:
     """Whether one of its Unix sockets has descriptors that were sent and not yet received. /proc does not say which."""
     return any(_UNDER_WAY.search(info) for _, info in _descriptor_infos(thread))
+
+
+def open_files(thread: int) -> Iterator[tuple[bytes, Access]]:
+    """What it has open or mapped, of a lease or not."""
+    for folder in (b"fd", b"map_files"):
+        with contextlib.suppress(OSError):
+            for name in os.listdir(b"/proc/%d/%s" % (thread, folder)):
+                with contextlib.suppress(OSError):
+                    link = b"/proc/%d/%s/%s" % (thread, folder, name)
+                    flags = 0
+                    if folder == b"fd":
+                        info = files.read_small(b"/proc/%d/fdinfo/%s" % (thread, name), limit=256)
+                        flags = int(status_field(info, b"flags")[0], 8)
+                    if not flags & (os.O_PATH | os.O_DIRECTORY):
+                        # The mode of such a link says what the file was opened for.
+                        yield os.readlink(link), Access.WRITE if os.lstat(link).st_mode & 0o200 else Access.READ

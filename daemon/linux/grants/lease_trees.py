@@ -9,10 +9,12 @@ from intentcage.broker.messages import LeasedMount
 from intentcage.daemon.caller import Caller
 from intentcage.daemon.linux.grants.attached import Attached
 from intentcage.daemon.linux.tree import layout
-from intentcage.daemon.linux.tree.host_trees import HostTrees, show
-from intentcage.kernel import credentials, files, mounts
+from intentcage.daemon.linux.tree.host_trees import HostTrees
+from intentcage.kernel import files, mounts
+from intentcage.kernel.privilege import PRIVILEGE
 from intentcage.policy.intents import Refusal, Rights
 from intentcage.policy.patterns import is_under
+from intentcage.protocol.words import shown
 
 MOST_TREES = 64
 
@@ -27,25 +29,27 @@ def pin_on_host(caller: Caller, path: bytes) -> int:
         os.close(root)
 
 
-def _nearest_folder(site: HostTrees, rights: Rights, path: bytes) -> tuple[bytes, int]:
+def _nearest_folder(host_trees: HostTrees, rights: Rights, path: bytes) -> tuple[bytes, int]:
     """The folder at `path` or, if there is none, the nearest one above."""
     if layout.is_reserved(path):
-        raise Refusal(rights.rule, f"{show(path)} cannot be leased whole: the sandbox needs that place itself")
+        raise Refusal(rights.rule, f"{shown(path)} cannot be leased whole: the sandbox needs that place itself")
     folder = path
     while folder != b"/":
         try:
-            fd = pin_on_host(site.caller, folder)
+            fd = pin_on_host(host_trees.caller, folder)
         except OSError as problem:
             if problem.errno == errno.ELOOP:
-                raise Refusal(rights.rule, f"{show(path)} leads through a symbolic link. Name the real path.") from None
+                raise Refusal(
+                    rights.rule, f"{shown(path)} leads through a symbolic link. Name the real path."
+                ) from None
             if problem.errno not in (errno.ENOENT, errno.ENOTDIR):
-                raise Refusal(rights.rule, f"the caller cannot reach {show(path)}: {problem.strerror}") from None
+                raise Refusal(rights.rule, f"the caller cannot reach {shown(path)}: {problem.strerror}") from None
         else:
             if stat.S_ISDIR(os.fstat(fd).st_mode):
                 return folder, fd
             os.close(fd)
         folder = os.path.dirname(folder)
-    raise Refusal(rights.rule, f"{show(path)} cannot be leased: no folder above it exists but the root")
+    raise Refusal(rights.rule, f"{shown(path)} cannot be leased: no folder above it exists but the root")
 
 
 def mount_inside(folder: bytes) -> bytes | None:
@@ -59,7 +63,7 @@ def _refuse_locked_mounts(rights: Rights, root: bytes) -> None:
     if inner := mount_inside(root):
         raise Refusal(
             rights.rule,
-            f"{show(inner)} is a mount inside {show(root)}, so without root the end of a lease there could not be "
+            f"{shown(inner)} is a mount inside {shown(root)}, so without root the end of a lease there could not be "
             "confirmed. Choose a folder with no mount in it, or use root's daemon.",
         )
 
@@ -68,18 +72,18 @@ class LeaseTrees:
     """Made in a thread of its own. `stack` closes what the lease keeps, and `lent` what the broker is sent."""
 
     def __init__(
-        self, stack: contextlib.ExitStack, lent: contextlib.ExitStack, site: HostTrees, rights: Rights, empty: int
+        self, stack: contextlib.ExitStack, lent: contextlib.ExitStack, host_trees: HostTrees, rights: Rights, empty: int
     ) -> None:
         self.attached: list[Attached] = []
         self.trees: list[LeasedMount] = []
         self.fds: list[int] = []
-        workspace = site.places.workspace
+        workspace = host_trees.places.workspace
         roots: dict[bytes, tuple[int, bool, bool]] = {}
         for writable, patterns in ((False, rights.read), (True, rights.write)):
             for prefix in {workspace if is_under(p.prefix, workspace) else p.prefix for p in patterns}:
-                root, source = workspace, site.workspace
+                root, source = workspace, host_trees.workspace
                 if prefix != workspace:
-                    root, source = _nearest_folder(site, rights, prefix)
+                    root, source = _nearest_folder(host_trees, rights, prefix)
                     lent.callback(os.close, source)
                 whole = root == prefix or (root in roots and roots[root][2])  # or else only to make a name in it
                 roots[root] = source, writable, whole
@@ -87,18 +91,18 @@ class LeaseTrees:
                     raise Refusal(rights.rule, f"a lease reaches at most {MOST_TREES} folders outside the workspace")
         for root, (source, writable, whole) in roots.items():
             attributes = mounts.NOSUID | mounts.NODEV | (0 if writable else mounts.RDONLY)
-            if credentials.rootless():
+            if not PRIVILEGE.may_part_mounts:
                 _refuse_locked_mounts(rights, root)
-            tree, mapped = site.identity.clone(source, attributes, recursive=whole)
+            tree, mapped = host_trees.identity.clone(source, attributes, recursive=whole)
             lent.callback(os.close, tree)
             if writable and not mapped:
-                raise Refusal(rights.rule, f"{show(root)} cannot be written: its file system has no idmapped mounts")
+                raise Refusal(rights.rule, f"{shown(root)} cannot be written: its file system has no idmapped mounts")
             self.attached.append(Attached.alone(tree, root, empty))
             stack.callback(os.close, self.attached[-1].namespace)
             self.trees.append(LeasedMount(root, frozenset(self.attached[-1].mount_ids), writable))
             self.fds.append(tree)
             if writable:
-                for_sockets = site.identity.clone(source, attributes, recursive=whole)[0]
+                for_sockets = host_trees.identity.clone(source, attributes, recursive=whole)[0]
                 stack.callback(os.close, for_sockets)
                 stack.callback(_make_read_only, for_sockets)
                 self.fds.append(for_sockets)

@@ -4,27 +4,26 @@ import contextlib
 import errno
 import os
 import socket
-from typing import TYPE_CHECKING
+from collections.abc import Collection
 
 import trio
 
 from intentcage.broker import allowed, filters
 from intentcage.broker import messages as broker
-from intentcage.daemon.leases.lease import Lease
+from intentcage.daemon.linux.blank import BlankSandbox
+from intentcage.daemon.linux.furnishing import Furnishing
 from intentcage.daemon.linux.grants.lease_trees import pin_on_host
 from intentcage.daemon.linux.process import warm
-from intentcage.daemon.linux.process.children import Child, Gone
+from intentcage.daemon.linux.process.children import Child, Gone, Launcher
 from intentcage.daemon.linux.tree import ids
 from intentcage.daemon.log.log import warn
+from intentcage.daemon.settings import InForce
 from intentcage.daemon.threads import in_own_thread
 from intentcage.kernel import files, namespaces
-from intentcage.policy.intents import Refusal
+from intentcage.policy.intents import Refusal, Rights
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.relay import STAND_INS
 from intentcage.relay import orders
-
-if TYPE_CHECKING:
-    from intentcage.daemon.sandbox.sandbox import Sandbox
 
 START_SECONDS = 60
 STOP_SECONDS = 5
@@ -45,17 +44,23 @@ def _add_stand_ins(init: int) -> None:
 
 
 class Network:
-    def __init__(self, sandbox: "Sandbox") -> None:
-        self._sandbox, self._parts = sandbox, sandbox.parts
+    def __init__(self, launcher: Launcher, blank: BlankSandbox, furnishing: Furnishing, in_force: InForce) -> None:
+        self._launcher = launcher
+        self._blank = blank
+        self._furnishing = furnishing
+        self._in_force = in_force
         self._turn = trio.StrictFIFOLock()
         self._held = contextlib.ExitStack()
         self._relay: Child | None = None
         self._started = False
         self._listening = trio.CancelScope()
 
+    def set_rules(self, in_force: InForce) -> None:
+        self._in_force = in_force
+
     async def await_first_lookup(self) -> None:
         with self._listening:
-            await trio.lowlevel.wait_readable(self._parts.resolver)
+            await trio.lowlevel.wait_readable(self._blank.resolver)
             async with self._turn:
                 await self._start()
 
@@ -64,27 +69,27 @@ class Network:
             return
         self._started = True
         self._listening.cancel()
-        host, parts = self._sandbox.host, self._parts
-        with trio.CancelScope(shield=True, deadline=trio.current_time() + START_SECONDS) as patience, parts.resolver:
+        blank = self._blank
+        with trio.CancelScope(shield=True, deadline=trio.current_time() + START_SECONDS) as patience, blank.resolver:
             try:
-                self._relay = await host.launcher.fork(warm.RELAY, "the sandbox's relay")
+                self._relay = await self._launcher.fork(warm.RELAY, "the sandbox's relay")
             except IntentcageError as problem:
-                warn("a relay did not start, so its network is closed", sandbox=self._sandbox.id, cause=str(problem))
+                warn("a relay did not start, so its network is closed", sandbox=self._blank.id, cause=str(problem))
                 return
             setup = orders.RelaySetup(
                 uid=ids.reserve(self._held),
                 own_filter=filters.own_filter(allowed.RELAY),
-                dns=host.rules.network.dns,
-                proxies=host.outside.proxies,
-                trusted=host.outside.authorities,
-                trusted_for_indexes=parts.index_authorities,
-                authority=parts.authority_key,
+                dns=self._in_force.rules.network.dns,
+                proxies=self._in_force.network.proxies,
+                trusted=self._in_force.network.authorities,
+                trusted_for_indexes=self._furnishing.index_authorities,
+                authority=blank.authority_key,
             )
             one, other = socket.socketpair()
             with one, other, contextlib.suppress(Gone):  # the first order will find that out
-                await self._relay.send(setup, [one.fileno(), parts.resolver.fileno()])
-                await in_own_thread(lambda: _add_stand_ins(parts.init.handle))
-                await parts.broker.order(broker.SetRelay(), [other.fileno()])
+                await self._relay.send(setup, [one.fileno(), blank.resolver.fileno()])
+                await in_own_thread(lambda: _add_stand_ins(blank.init.handle))
+                await blank.broker.order(broker.SetRelay(), [other.fileno()])
                 await self._relay.acknowledged()
         if patience.cancelled_caught:
             await self.aclose()
@@ -100,41 +105,45 @@ class Network:
                     await self._relay.send(order, fds)
                     await self._relay.acknowledged()
                     return True
-                warn("a relay has died or hangs, so its sandbox's network is closed", sandbox=self._sandbox.id)
+                warn("a relay has died or hangs, so its sandbox's network is closed", sandbox=self._blank.id)
                 await self.aclose()
         return False
 
-    async def add(self, lease: Lease) -> None:
-        reach, listening = lease.rights.reach, list[socket.socket]()
-        secrets = [self._sandbox.host.outside.secrets[credential] for credential in reach.credentials]
-        secrets += [secret for secret in self._parts.indexes.secrets if secret.host in reach.indexes]
+    async def open(self, lease: str, rights: Rights) -> dict[str, int]:
+        """Returns the host's port for each published one."""
+        reach = rights.reach
+        listening: list[socket.socket] = []
+        published = {}
+        secrets = [self._in_force.network.secrets[credential] for credential in reach.credentials]
+        secrets += [secret for secret in self._furnishing.indexes.secrets if secret.host in reach.indexes]
         with contextlib.ExitStack() as stack:
             for outer, inner in reach.publish:
                 try:
                     listening.append(stack.enter_context(socket.create_server(("127.0.0.1", outer))))
                 except OSError as problem:
                     raise Refusal(
-                        lease.rights.rule,
+                        rights.rule,
                         f"cannot publish on the host's port {outer}: {os.strerror(problem.errno or 0)}",
                     ) from None
-                lease.published[str(inner)] = listening[-1].getsockname()[1]
+                published[str(inner)] = listening[-1].getsockname()[1]
             if not await self._order(
-                orders.OpenLease(lease.id, reach, tuple(secrets)), [each.fileno() for each in listening], START_SECONDS
+                orders.OpenLease(lease, reach, tuple(secrets)), [each.fileno() for each in listening], START_SECONDS
             ):
-                raise Refusal(lease.rights.rule, "the sandbox's relay has died, so its network is closed")
+                raise Refusal(rights.rule, "the sandbox's relay has died, so its network is closed")
+        return published
 
-    async def stop(self, lease: Lease) -> None:
+    async def close(self, lease: str) -> None:
         if self._started:
-            await self._order(orders.CloseLease(lease.id), [], STOP_SECONDS)
+            await self._order(orders.CloseLease(lease), [], STOP_SECONDS)
 
-    async def connect_socket(self, ask: broker.ConnectSocket) -> None:
+    async def connect_socket(self, ask: broker.ConnectSocket, leased: Collection[bytes]) -> None:
         """The host's server sees the caller as its peer."""
-        lease, caller = self._sandbox.leases.live.get(ask.lease), self._parts.site.caller
+        caller = self._furnishing.trees.caller
 
         def connect() -> None:
             # A command may have put a link there, so none is followed but the system's own /var/run.
             path = os.path.realpath(b"/var/run") + ask.path[8:] if ask.path.startswith(b"/var/run/") else ask.path
-            if path in self._parts.site.places.own_files:
+            if path in self._furnishing.trees.places.own_files:
                 raise PermissionError(errno.EACCES, "")
             pin = pin_on_host(caller, path)
             try:
@@ -145,13 +154,13 @@ class Network:
 
         with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as connection:
             try:
-                if lease is None or lease.stopped or ask.path not in lease.rights.reach.sockets:
+                if ask.path not in leased:
                     raise PermissionError(errno.EACCES, "")
                 await in_own_thread(connect)
             except OSError as problem:
-                await self._parts.broker.send(broker.Reply(ask.ticket, errno=problem.errno or errno.EINVAL))
+                await self._blank.broker.send(broker.Reply(ask.ticket, errno=problem.errno or errno.EINVAL))
             else:
-                await self._parts.broker.send(broker.Reply(ask.ticket), [connection.fileno()])
+                await self._blank.broker.send(broker.Reply(ask.ticket), [connection.fileno()])
 
     async def aclose(self) -> None:
         self._started, relay, self._relay = True, self._relay, None

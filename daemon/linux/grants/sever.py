@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 
-from intentcage.daemon.linux.cgroups.groups import CommandGroup, SandboxGroup
+from intentcage.daemon.linux.cgroups.interface import CommandGroup, SandboxGroup
 from intentcage.daemon.linux.grants import holders
 from intentcage.daemon.linux.grants.holders import Grip
 from intentcage.daemon.linux.tree.layout import ENDED

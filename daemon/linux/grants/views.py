@@ -29,9 +29,9 @@ def _above(path: bytes) -> list[bytes]:
 
 
 class Views:
-    def __init__(self, site: HostTrees, root: int, writable_root: int) -> None:
-        self._site, self._root, self._writable_root = site, root, writable_root
-        self._owner = site.identity.owner
+    def __init__(self, host_trees: HostTrees, root: int, writable_root: int) -> None:
+        self._host_trees, self._root, self._writable_root = host_trees, root, writable_root
+        self._owner = host_trees.identity.owner
         self._shown: dict[int, list[_View]] = {}  # by mount namespace, oldest first
         self._made: set[bytes] = set()
 
@@ -63,7 +63,7 @@ class Views:
 
     def _source(self, stack: contextlib.ExitStack, path: bytes) -> int | None:
         try:
-            fd = pin_on_host(self._site.caller, path)
+            fd = pin_on_host(self._host_trees.caller, path)
         except OSError:
             return None
         stack.callback(os.close, fd)
@@ -92,7 +92,7 @@ class Views:
         # A file of the command's own may be in the way, in /tmp. Then the leased path does not show.
         with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
             self._make(path, folder=_is_folder(source))
-            stack.callback(os.close, tree := self._site.identity.clone(source, layout.HOST_TREE)[0])
+            stack.callback(os.close, tree := self._host_trees.identity.clone(source, layout.HOST_TREE)[0])
             view = _View(Attached.within(tree, path, namespace), os.fstat(source))
             self._shown.setdefault(namespace, []).append(view)
 

@@ -13,12 +13,11 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from intentcage.daemon.linux import rootless
-from intentcage.daemon.linux.cgroups.groups import CommandGroup, SandboxGroup
-from intentcage.daemon.linux.cgroups.no_cgroups import NoDaemonGroup
 from intentcage.daemon.linux.grants.lease_trees import mount_inside
 from intentcage.daemon.linux.probes import features
 from intentcage.daemon.linux.tree.ids import SANDBOX_IDS, with_the_rest
 from intentcage.kernel import credentials, landlock, mounts, namespaces, processes, seccomp
+from intentcage.kernel.privilege import PRIVILEGE
 from intentcage.kernel.ptrace import Tracee
 from intentcage.policy.rules import Floor
 from intentcage.protocol.errors import IntentcageError
@@ -46,7 +45,7 @@ def _apart(attempt: Callable[[], Finding], failure: Finding, *, as_daemon: bool)
         try:
             try:
                 signal.alarm(_SECONDS)
-                if as_daemon and credentials.rootless():
+                if as_daemon and not PRIVILEGE.has_other_ids:
                     rootless.enter()
                 found = attempt()
             except Exception as problem:
@@ -68,7 +67,7 @@ def _feature(feature: features.Feature) -> Finding:
 
 
 def _user_namespaces() -> Finding:
-    if credentials.rootless():
+    if not PRIVILEGE.has_other_ids:
         namespaces.enter_own_user_namespace()
         namespaces.unshare(namespaces.CLONE_NEWNS)  # AppArmor's restriction shows only when a capability is used
     return _feature(features.USER_NAMESPACES)
@@ -125,13 +124,12 @@ def _tracing() -> Finding:
             if tracee.call("close", -1) != -errno.EBADF:
                 raise IntentcageError("a call that was made for it went wrong")
     scope = features.sysctl("kernel.yama.ptrace_scope")
-    return Finding(
-        State.OK, "reads a command's arguments and severs its descriptors" + f" (Yama: {scope})" * bool(scope)
-    )
+    says = "reads a command's arguments and severs its descriptors"
+    return Finding(State.OK, f"{says} (Yama: {scope})" if scope else says)
 
 
 def _idmap() -> Finding:
-    if credentials.rootless():
+    if not PRIVILEGE.has_other_ids:
         return Finding(
             State.WARN,
             "they need root, so commands run under your own host id, with your groups",
@@ -156,7 +154,7 @@ def _overlay() -> Finding:
     os.fchdir(layers)
     for name in ("lower", "upper", "work"):
         os.mkdir(name)
-    options = {"userxattr": None} if credentials.rootless() else {}
+    options = {"userxattr": None} if PRIVILEGE.overlay_marks == "user" else {}
     merged = mounts.create("overlay", 0, lowerdir="lower", upperdir="upper", workdir="work", **options)
     os.mkdir("staged", dir_fd=merged)
     if (os.listdir("lower"), os.listdir("upper")) != ([], ["staged"]):
@@ -173,20 +171,21 @@ _FOR_A_SCOPE = (
 def _cgroups() -> Finding:
     with contextlib.ExitStack() as stack:
         daemon = rootless.find_cgroup(stack)
-        if isinstance(daemon, NoDaemonGroup):
+        if daemon.lacking:
             lacks = "Memory and CPU are not limited, rules that set such a limit are refused, and freeze is by SIGSTOP"
-            return Finding(State.WARN, f"{daemon.reason}. {lacks}", _FOR_A_SCOPE)
-        sandbox = SandboxGroup(daemon, "doctor")
+            return Finding(State.WARN, f"{daemon.lacking}. {lacks}", _FOR_A_SCOPE)
+        sandbox = daemon.for_sandbox("doctor")
         sandbox.limit(Floor().limits)
-        command = CommandGroup(sandbox, "doctor")
+        command = sandbox.for_command("doctor")
         doors = command.doors(stack)
         with _sleeper() as child:
             for door in doors:
                 os.write(door, b"%d" % child)
             if command.processes() != [child]:
                 raise IntentcageError("a process did not join its cgroup")
-        version = "v2" if all(place.v2 for place in sandbox.places.values()) else "v1"
-        return Finding(State.OK, f"{version}{', delegated' * credentials.rootless()}: limits memory, CPU and processes")
+        version = "v2" if list(sandbox.shown) == [b"/sys/fs/cgroup"] else "v1"
+        kind = version if PRIVILEGE.has_other_ids else f"{version}, delegated"
+        return Finding(State.OK, f"{kind}: limits memory, CPU and processes")
 
 
 class _Check(NamedTuple):
@@ -203,9 +202,9 @@ def _checks() -> Iterator[_Check]:
     def fails(fix: str) -> Finding:
         return Finding(State.FAIL, "cannot be used", fix)
 
-    inside = (_OWN,) * credentials.rootless()
+    inside = () if PRIVILEGE.has_other_ids else (_OWN,)
     yield _Check(_USERS, _user_namespaces, fails(features.USER_NAMESPACES.remedy))
-    if credentials.rootless():
+    if not PRIVILEGE.has_other_ids:
         yield _Check(_OWN, _own_proc, fails("In a container, run it privileged."), (_USERS,))
     for feature in features.NEEDED:
         if feature is not features.USER_NAMESPACES:
@@ -218,13 +217,13 @@ def _checks() -> Iterator[_Check]:
     yield _Check("ptrace", _tracing, fails(fix), inside)
     says = "not on this folder's file system, so a sandbox here runs as the folder's owner, who must not be root"
     yield _Check("idmapped mounts", _idmap, Finding(State.WARN, says, "Work on ext4, xfs, btrfs or tmpfs."))
-    if credentials.rootless():
+    if not PRIVILEGE.may_part_mounts:
         lacking = Finding(State.WARN, "it can be read, but not leased without root", "Work in a folder with no mount.")
         yield _Check("this folder", _inner_mounts, lacking)
     lacking = Finding(State.WARN, "cannot be mounted, so --stage will not work", "Have root run: modprobe overlay")
     yield _Check("overlayfs", _overlay, lacking, inside)
     fix = "Mount cgroup v2, or v1 with memory, cpu and pids. A service needs Delegate=yes."
-    yield _Check("cgroups", _cgroups, fails(_FOR_A_SCOPE if credentials.rootless() else fix))
+    yield _Check("cgroups", _cgroups, fails(fix if PRIVILEGE.has_other_ids else _FOR_A_SCOPE))
 
 
 def findings() -> Iterator[tuple[str, Finding]]:

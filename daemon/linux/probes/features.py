@@ -6,7 +6,8 @@ import os
 from collections.abc import Callable
 from typing import NamedTuple
 
-from intentcage.kernel import arch, credentials, files, landlock, mounts, namespaces, processes, seccomp
+from intentcage.kernel import arch, files, landlock, mounts, namespaces, processes, seccomp
+from intentcage.kernel.privilege import PRIVILEGE
 from intentcage.protocol.errors import IntentcageError
 
 
@@ -23,7 +24,7 @@ def _landlock() -> None:
 
 
 def _user_namespaces() -> None:
-    if not credentials.rootless():  # a plain user's daemon is in one by now
+    if PRIVILEGE.has_other_ids:  # a plain user's daemon is in one by now
         os.close(namespaces.user_namespace([(0, 0, 1)], [(0, 0, 1)]))
 
 
@@ -49,12 +50,12 @@ def sysctl(name: str) -> str | None:
 
 
 def _for_user_namespaces() -> str:
-    if credentials.rootless() and sysctl("kernel.apparmor_restrict_unprivileged_userns") == "1":
+    if not PRIVILEGE.has_other_ids and sysctl("kernel.apparmor_restrict_unprivileged_userns") == "1":
         return (
             "AppArmor restricts them here, as on Ubuntu 23.10 and later. Have root run systemd/install, which sets up "
             "the service and a profile, or: sysctl kernel.apparmor_restrict_unprivileged_userns=0"
         )
-    if credentials.rootless() and sysctl("kernel.unprivileged_userns_clone") == "0":
+    if not PRIVILEGE.has_other_ids and sysctl("kernel.unprivileged_userns_clone") == "0":
         return "Have root run: sysctl kernel.unprivileged_userns_clone=1"
     return f"Check the sysctl user.max_user_namespaces. {_PRIVILEGED}"
 

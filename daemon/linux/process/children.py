@@ -97,18 +97,18 @@ async def _fork(link: AsyncChannel, role: bytes, name: str) -> Child:
         await link.send(role, [theirs.fileno()])
         answer, fds = await link.receive(descriptors=True)
         if not fds:
-            where = " in a new PID namespace" * (role == warm.INIT)
+            where = " in a new PID namespace" if role == warm.INIT else ""
             raise IntentcageError(f"could not start {name}{where}: {answer.decode()}")
         return Child(AsyncChannel(socket.socket(fileno=ours.detach())), name, int(answer), fds[0])
 
 
 class Launcher:
     def __init__(self, started: warm.Started) -> None:
-        self._of_hulls, self._of_relays = _Process(warm.LAUNCHER, started), _Process(warm.RELAY_LAUNCHER)
+        self._of_sandboxes, self._of_relays = _Process(warm.LAUNCHER, started), _Process(warm.RELAY_LAUNCHER)
 
     async def fork(self, role: bytes, name: str) -> Child:
-        return await (self._of_relays if role == warm.RELAY else self._of_hulls).fork(role, name)
+        return await (self._of_relays if role == warm.RELAY else self._of_sandboxes).fork(role, name)
 
     def close(self) -> None:
-        self._of_hulls.close()
+        self._of_sandboxes.close()
         self._of_relays.close()

@@ -19,6 +19,7 @@ from intentcage.daemon.linux.process import start
 from intentcage.daemon.linux.tree import layout
 from intentcage.kernel import credentials, landlock, namespaces, seccomp
 from intentcage.kernel.channel import Channel, close_each
+from intentcage.kernel.privilege import PRIVILEGE
 from intentcage.protocol.relay import RESOLVER
 
 
@@ -84,13 +85,7 @@ def _build_tree(build: Build) -> tuple[Built, list[int]]:
 def _isolate(build: Build) -> int:
     """Returns the Landlock ruleset for commands."""
     with layout.doing("make a user namespace"):
-        # The namespace must belong to the sandbox's id: that is what lets the broker read a command's arguments.
-        if credentials.rootless():
-            namespaces.enter_own_user_namespace()  # for the broker, whose id owns every other sandbox's namespace too
-            namespaces.enter_own_user_namespace()
-        else:
-            credentials.become(build.uid, build.groups, keep_capabilities=True)
-            namespaces.unshare(namespaces.CLONE_NEWUSER)
+        PRIVILEGE.enter_sandbox(build.uid, build.groups)
         credentials.set_dumpable(False)
     with layout.doing("make the network, IPC, UTS and cgroup namespaces"):
         namespaces.unshare(

@@ -12,6 +12,7 @@ import msgspec
 
 from intentcage.kernel import credentials, landlock, namespaces, seccomp, terminals
 from intentcage.kernel.channel import close_each
+from intentcage.kernel.privilege import PRIVILEGE
 from intentcage.protocol.words import printable
 
 FAILED, CANNOT_RUN, NOT_FOUND = 125, 126, 127
@@ -71,8 +72,7 @@ def start(fds: list[int], ruleset: int, most_processes: int) -> NoReturn:
         _arrange(launch, streams)
         credentials.leave_bounding_set(credentials.CAPABILITIES.keys() - launch.capabilities)
         credentials.drop_capabilities(launch.capabilities)
-        if credentials.rootless():
-            credentials.set_dumpable(True)  # or our files in /proc are root's, and closed to the daemon
+        PRIVILEGE.stay_open_to_daemon()
         os.write(status, b"%d" % _listen(launch.program))
         if os.read(status, 1):
             _enter(launch.cwd)

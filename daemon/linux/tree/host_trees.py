@@ -10,22 +10,17 @@ from intentcage.daemon.caller import Caller
 from intentcage.daemon.indexes import Indexes
 from intentcage.daemon.linux.tree import gitdir, layout, plan
 from intentcage.daemon.linux.tree.ids import Identity
-from intentcage.daemon.linux.tree.staging import StagedIdentity, Staging, keep_host_untouched
+from intentcage.daemon.linux.tree.staging import StagedIdentity, Staging
 from intentcage.daemon.stage.store import Store
 from intentcage.kernel import files
-from intentcage.policy.intents import Rights
 from intentcage.policy.patterns import is_under
 from intentcage.policy.places import Places
 from intentcage.policy.rules import Rules
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.messages import CreateSandbox
-from intentcage.protocol.words import printable
+from intentcage.protocol.words import os_bytes, shown
 
 _MOST_TOP_NAMES = 10_000
-
-
-def show(path: bytes) -> str:
-    return printable(os.fsdecode(path))
 
 
 def outermost(paths: Iterable[bytes]) -> list[bytes]:
@@ -37,10 +32,10 @@ def outermost(paths: Iterable[bytes]) -> list[bytes]:
 
 
 def _absolute(text: str, what: str) -> bytes:
-    path = plan.os_bytes(text, what)
+    path = os_bytes(text, what)
     if not path.startswith(b"/") or len(path) >= files.PATH_MAX:
         raise IntentcageError(
-            f"{what} must be an absolute path of fewer than {files.PATH_MAX} bytes: {show(path[:200])}"
+            f"{what} must be an absolute path of fewer than {files.PATH_MAX} bytes: {shown(path[:200])}"
         )
     return path
 
@@ -107,9 +102,9 @@ class HostTrees:
         if staging:
             staging.keep_under_forbids(rules, self.places)
 
-    def admit(self, rights: Rights) -> None:
-        if self.stage:
-            keep_host_untouched(rights, self.places)
+    def set_places(self, places: Places) -> None:
+        """A reload can name more files of the daemon's own."""
+        self.places = places
 
     def _own(self, fd: int) -> int:
         self._stack.callback(os.close, fd)
@@ -127,10 +122,10 @@ class HostTrees:
         try:
             fd, path = self._open(named, os.O_RDONLY | os.O_DIRECTORY)
         except OSError as problem:
-            raise IntentcageError(f"cannot use the workspace {show(named)}: {problem.strerror}") from None
+            raise IntentcageError(f"cannot use the workspace {shown(named)}: {problem.strerror}") from None
         if path != b"/tmp" and (layout.is_reserved(path) or path in layout.SYSTEM):
             raise IntentcageError(
-                f"cannot use the workspace {show(path)}: the sandbox needs that place itself. Choose another folder."
+                f"cannot use the workspace {shown(path)}: the sandbox needs that place itself. Choose another folder."
             )
         return fd, path
 
@@ -144,8 +139,8 @@ class HostTrees:
             except (FileNotFoundError, NotADirectoryError, PermissionError):
                 continue  # the rules serve many callers and machines; what is not there for this one is not shown
             if layout.is_reserved(path):
-                raise IntentcageError(f"cannot show {show(path)}: the sandbox needs that place itself")
+                raise IntentcageError(f"cannot show {shown(path)}: the sandbox needs that place itself")
             if stat.S_IFMT(os.fstat(fd).st_mode) in (stat.S_IFDIR, stat.S_IFREG):
                 sources[path] = fd
-        shown = (workspace, *plan.system_trees())
-        return {path: sources[path] for path in outermost(sources) if not any(is_under(path, tree) for tree in shown)}
+        showing = (workspace, *plan.system_trees())
+        return {path: sources[path] for path in outermost(sources) if not any(is_under(path, tree) for tree in showing)}

@@ -12,15 +12,16 @@ import struct
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from intentcage.daemon.caller import Caller
-from intentcage.kernel import credentials, mounts, namespaces
+from intentcage.daemon.caller import MOST_GROUPS, Caller
+from intentcage.kernel import mounts, namespaces
 from intentcage.kernel.namespaces import IdRange
+from intentcage.kernel.privilege import PRIVILEGE
 from intentcage.protocol.errors import IntentcageError
 
 # Above 16 bits, below the first range that useradd hands out, and small enough for a tar header.
 SANDBOX_IDS = range(70_000, 100_000)
 # These stand for an owner's other groups. They own nothing on the host, so all sandboxes can share them.
-GROUP_IDS = range(69_900, 69_964)
+GROUP_IDS = range(69_900, 69_900 + MOST_GROUPS - 1)
 RELAY_ID = 69_899  # what the other end of a handed socket sees as the sender. No process or file has it
 LOCKS = "/run/intentcage/ids.lock"
 
@@ -47,7 +48,7 @@ def _belongs_to_someone(id: int) -> bool:
 
 def reserve(stack: contextlib.ExitStack) -> int:
     """An id is ours while we lock its byte of one file, which all daemons on the host share."""
-    if credentials.rootless():
+    if not PRIVILEGE.has_other_ids:
         return os.geteuid()  # the only one that there is
     os.makedirs(os.path.dirname(LOCKS), 0o755, exist_ok=True)
     locks = os.open(LOCKS, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
@@ -67,7 +68,7 @@ class Ids(NamedTuple):
 
 def usual(uid: int, groups: int) -> Ids:
     """For a reserved id, and an owner with that many groups."""
-    return Ids(uid, (os.getegid(),) if credentials.rootless() else (uid, *GROUP_IDS[: groups - 1]))
+    return Ids(uid, (uid, *GROUP_IDS[: groups - 1]) if PRIVILEGE.has_other_ids else (os.getegid(),))
 
 
 def with_the_rest(pairs: Mapping[int, int]) -> Iterator[IdRange]:
@@ -80,26 +81,15 @@ def with_the_rest(pairs: Mapping[int, int]) -> Iterator[IdRange]:
         start = taken + 1
 
 
-def owner_of(caller: Caller, tree: os.stat_result) -> tuple[int, tuple[int, ...]]:
-    """Whose rights the sandbox has in a tree: the caller's own or, if that is root, those of the tree's owner."""
-    uid, groups = caller.uid, [caller.gid, *caller.groups]
-    if caller.uid == 0:
-        uid, groups = tree.st_uid, [tree.st_gid]
-        with contextlib.suppress(KeyError):
-            user = pwd.getpwuid(uid)
-            groups += os.getgrouplist(user.pw_name, user.pw_gid)
-    return uid, tuple(dict.fromkeys(groups))[: len(GROUP_IDS) + 1]
-
-
 class Identity:
     """The ids of one sandbox. They are the same inside its user namespace and on the host."""
 
     def __init__(self, stack: contextlib.ExitStack, caller: Caller, reserved: int, workspace: int) -> None:
         self._stack, self._caller = stack, caller
         self._maps: dict[tuple[int, tuple[int, ...]], int] = {}
-        owner, groups = owner_of(caller, os.fstat(workspace))
+        owner, groups = caller.owner_of(os.fstat(workspace))
         self.uid, self.groups = usual(reserved, len(groups))
-        self.idmapped = not credentials.rootless()
+        self.idmapped = PRIVILEGE.has_other_ids
         self.workspace_tree = mounts.clone(workspace, mounts.NOSUID | mounts.NODEV | mounts.RDONLY)
         stack.callback(os.close, self.workspace_tree)
         if not self.map(self.workspace_tree, workspace):
@@ -120,7 +110,7 @@ class Identity:
 
     def map(self, tree: int, source: int) -> bool:
         """Make a clone of `source` show its owner's files as the sandbox's. Returns whether that holds."""
-        owner, groups = key = owner_of(self._caller, os.fstat(source))
+        owner, groups = key = self._caller.owner_of(os.fstat(source))
         if not self.idmapped:
             return owner == self.uid
         if key not in self._maps:

@@ -25,6 +25,7 @@ from intentcage.kernel.mounts import NOEXEC, NOSUID, RDONLY
 from intentcage.policy import hosts
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.relay import HOST_NUMBER, RESOLVER, STAND_INS
+from intentcage.protocol.words import os_bytes
 
 USER = "sandbox"
 HOSTNAME = "sandbox"
@@ -126,16 +127,6 @@ def environment(workspace: bytes, *layers: Mapping[str, str] | None, agent: bool
     return {
         os_bytes(name, "a variable's name"): os_bytes(value, f"the variable {name!r}") for name, value in env.items()
     }
-
-
-def os_bytes(text: str, what: str) -> bytes:
-    try:
-        raw = os.fsencode(text)
-    except UnicodeEncodeError:
-        raise IntentcageError(f"{what} is not valid text") from None
-    if b"\0" in raw:
-        raise IntentcageError(f"{what} has a NUL byte")
-    return raw
 
 
 def home_contents(git_identity: Mapping[str, str] | None) -> list[tuple[bytes, bytes]]:

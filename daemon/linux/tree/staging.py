@@ -15,16 +15,11 @@ from intentcage.daemon.stage.tree import closing
 from intentcage.daemon.stage.work import Work
 from intentcage.kernel import credentials, files, mounts
 from intentcage.policy.decide import Policy
-from intentcage.policy.intents import Refusal, Rights
 from intentcage.policy.patterns import is_under
 from intentcage.policy.places import Places
 from intentcage.policy.rules import Access, Rules
 from intentcage.protocol.errors import IntentcageError
-from intentcage.protocol.words import printable
-
-
-def _show(path: bytes) -> str:
-    return printable(os.fsdecode(path))
+from intentcage.protocol.words import shown
 
 
 def _check_workspace(store: Store, workspace: bytes) -> None:
@@ -35,7 +30,7 @@ def _check_workspace(store: Store, workspace: bytes) -> None:
         points = [mount.point for mount in mounts.parse_mountinfo(table.read())]
     if inner := [point for point in points if is_under(point, workspace) and point != workspace]:
         raise IntentcageError(
-            f"cannot stage {_show(workspace)}: a file system is mounted at {_show(inner[0])}, and an overlay would "
+            f"cannot stage {shown(workspace)}: a file system is mounted at {shown(inner[0])}, and an overlay would "
             "hide it. Unmount it, or choose another workspace."
         )
 
@@ -55,7 +50,7 @@ class Staging:
                 stage.begin(workspace)
             self.header = stage.header()
             if self.header.workspace != workspace:
-                raise IntentcageError(f"the stage {self.name} belongs to the workspace {_show(self.header.workspace)}")
+                raise IntentcageError(f"the stage {self.name} belongs to the workspace {shown(self.header.workspace)}")
             if not stage.claim(self._held):
                 raise IntentcageError(
                     f"another sandbox is working on the stage {self.name}. Wait for its end, or name another stage."
@@ -75,7 +70,7 @@ class Staging:
             before, after = (policy.forbidding(Access.READ, os.path.join(places.workspace, p)) for p in (old, new))
             if lifted := [forbid.rule for forbid in before if forbid not in after]:
                 raise IntentcageError(
-                    f"the stage {self.name} would show {_show(old)} as {_show(new)}, out from under {lifted[0]}. "
+                    f"the stage {self.name} would show {shown(old)} as {shown(new)}, out from under {lifted[0]}. "
                     "Move that file on the host, or discard the stage."
                 )
 
@@ -136,21 +131,5 @@ class StagedIdentity(Identity):
         if self._overlay and source == self.workspace:
             return self._overlay.clone(attributes), True
         if self._overlay and not attributes & mounts.RDONLY:
-            raise IntentcageError(f"a staged sandbox cannot write {_show(os.readlink(files.own_path(source)))}")
+            raise IntentcageError(f"a staged sandbox cannot write {shown(os.readlink(files.own_path(source)))}")
         return super().clone(source, attributes, recursive=recursive)
-
-
-def keep_host_untouched(rights: Rights, places: Places) -> None:
-    """Refuse a lease that would reach the host past the overlay."""
-    for prefix in (pattern.prefix for pattern in rights.write if not is_under(pattern.prefix, places.workspace)):
-        what = "the git folder" if any(is_under(prefix, folder) for folder in places.git) else "the path"
-        raise Refusal(
-            rights.rule,
-            f"{what} {_show(prefix)} lies outside the workspace, and a staged sandbox leaves the host untouched. "
-            "Apply the staged work, and take this step without a stage.",
-        )
-    for prefix in (pattern.prefix for pattern in rights.read if not is_under(pattern.prefix, places.workspace)):
-        if is_under(places.workspace, prefix):
-            raise Refusal(
-                rights.rule, f"{_show(prefix)} holds the workspace, and would show it without the staged work"
-            )

@@ -1,0 +1,183 @@
+"""The `Backend` of one sandbox on Linux. It leads to the parts that do the work."""
+
+import os
+from collections.abc import Callable, Sequence
+
+from intentcage.broker import filters
+from intentcage.broker import messages as broker
+from intentcage.daemon.leases.asking import Admitted
+from intentcage.daemon.life import Life
+from intentcage.daemon.linux.blank import FROM_INIT, BlankSandbox
+from intentcage.daemon.linux.furnishing import Furnishing
+from intentcage.daemon.linux.grants.effects import Effects
+from intentcage.daemon.linux.grants.ending import Tracer
+from intentcage.daemon.linux.grants.footprint import Footprint
+from intentcage.daemon.linux.grants.grant import GrantContext, LinuxGrant
+from intentcage.daemon.linux.grants.holdings import Holdings
+from intentcage.daemon.linux.grants.network import Network
+from intentcage.daemon.linux.machine import Machine
+from intentcage.daemon.linux.process import init
+from intentcage.daemon.linux.process.broker_link import Ticket
+from intentcage.daemon.linux.process.start import Launch
+from intentcage.daemon.linux.processes import LinuxProcesses
+from intentcage.daemon.linux.tree import plan
+from intentcage.daemon.linux.tree.counting import count_files
+from intentcage.daemon.sandbox.backend import Description, Event, Exited
+from intentcage.daemon.settings import InForce
+from intentcage.daemon.threads import in_own_thread
+from intentcage.policy.decide import decides_reads
+from intentcage.policy.patterns import Pattern
+from intentcage.policy.places import Places
+from intentcage.protocol import messages
+from intentcage.protocol.errors import IntentcageError
+from intentcage.protocol.words import os_bytes
+
+LARGEST_ARGUMENTS = 2**21  # with the environment. The kernel takes no more with the usual stack of 8 MiB
+
+_FULL = 1 << 16  # a large write is refused while a few pages are still free
+
+
+class LinuxBackend:
+    def __init__(
+        self, life: Life, machine: Machine, blank: BlankSandbox, furnishing: Furnishing, in_force: InForce
+    ) -> None:
+        trees = furnishing.trees
+        self.description = Description(
+            blank.id, trees.identity.uid, trees.identity.idmapped, trees.stage, furnishing.warnings
+        )
+        self._life = life
+        self._machine = machine
+        self._blank = blank
+        self._furnishing = furnishing
+        self._rules = in_force.rules
+        self._holdings = Holdings()
+        self._tracer = Tracer(life, blank.cgroup, blank.broker, self._holdings)
+        self._effects = Effects(life, blank, furnishing, self._holdings, self._tracer, in_force.rules.floor)
+        self._network = Network(machine.launcher, blank, furnishing, in_force)
+        self._for_grants = GrantContext(
+            life=life,
+            trees=trees,
+            empty_namespace=machine.empty_namespace,
+            broker=blank.broker,
+            holdings=self._holdings,
+            tracer=self._tracer,
+            effects=self._effects,
+            network=self._network,
+        )
+        self.disk = Footprint(trees, self._holdings, self._tracer.turn)
+
+    @property
+    def places(self) -> Places:
+        return self._furnishing.trees.places
+
+    def start(self, on_event: Callable[[Event], None]) -> None:
+        self._life.start_soon(self._listen_to_init, on_event)
+        self._life.start_soon(self._blank.broker.listen, on_event)
+        self._life.start_soon(self._network.await_first_lookup)
+
+    async def _listen_to_init(self, on_event: Callable[[Event], None]) -> None:
+        try:
+            while True:
+                report, _ = await self._blank.init.receive(FROM_INIT)
+                if isinstance(report, init.Exited):
+                    on_event(Exited(report.command, report.status))
+        except IntentcageError as problem:
+            self._life.fail(problem)
+            on_event(Exited(None))
+
+    def kill(self) -> None:
+        self._blank.init.kill()
+
+    def _filter(self) -> filters.Filter:
+        floor = self._rules.floor
+        return filters.command_filter(decides_reads(self._rules, self.places), floor.without, floor.strict)
+
+    async def send_rules(self) -> Ticket:
+        return await self._blank.broker.send(broker.SetRules(self._rules, self.places, self._filter().trapped))
+
+    async def set_rules(self, in_force: InForce, places: Places) -> None:
+        self._network.set_rules(in_force)
+        if (in_force.rules.digest, places) == (self._rules.digest, self.places):
+            return
+        self._machine.cgroup.check(in_force.rules)
+        self._rules = in_force.rules
+        self._furnishing.trees.set_places(places)
+        self._effects.set_rules(in_force.rules.floor)
+        await self._blank.broker.wait(await self.send_rules())
+
+    def _launch(self, request: messages.Spawn) -> Launch:
+        workspace = self.places.workspace
+        floor = self._rules.floor
+        argv = [os_bytes(word, "an argument") for word in request.argv]
+        cwd = os.path.join(workspace, os_bytes(request.cwd or "", "cwd")).rstrip(b"/") or b"/"
+        layers = {"PWD": os.fsdecode(os.path.normpath(cwd))}, self._furnishing.env, request.env
+        env = plan.environment(workspace, *layers, agent=bool(floor.agent_intents))
+        if sum(map(len, [*argv, *env, *env.values()])) > LARGEST_ARGUMENTS:
+            raise IntentcageError(f"a command's arguments and environment have at most {LARGEST_ARGUMENTS} bytes")
+        umask = self._furnishing.trees.caller.umask
+        return Launch(argv, env, cwd, umask, [], None, self._filter().program, floor.capabilities)
+
+    def check_command(self, request: messages.Spawn) -> None:
+        self._launch(request)
+
+    def new_command(self, id: str, request: messages.Spawn) -> LinuxProcesses:
+        owner = self._furnishing.trees.identity.owner
+        return LinuxProcesses(
+            id, request, self._launch(request), owner, self._life, self._blank, self._holdings, self._effects
+        )
+
+    async def prepare(self, id: str, admitted: Admitted) -> LinuxGrant:
+        return await LinuxGrant.prepare(id, admitted, self._for_grants)
+
+    async def apply_leases(self) -> None:
+        await self._effects.update()
+
+    async def flush(self, command: str = "") -> int:
+        return (await self._blank.broker.order(broker.Flush(command))).count
+
+    async def reply(self, reply: broker.Reply) -> None:
+        await self._blank.broker.send(reply)
+
+    async def refresh_views(self, ask: broker.RefreshViews) -> None:
+        await self._effects.refresh(ask)
+
+    async def connect_socket(self, ask: broker.ConnectSocket) -> None:
+        leased = [
+            path for held in self._holdings.granting() if held.id == ask.lease for path in held.rights.reach.sockets
+        ]
+        await self._network.connect_socket(ask, leased)
+
+    async def freeze(self) -> None:
+        await in_own_thread(lambda: self._between_severings(self._blank.cgroup.freeze, "frozen"))
+
+    async def thaw(self) -> None:
+        await in_own_thread(lambda: self._between_severings(self._blank.cgroup.thaw, "thawed"))
+
+    def _between_severings(self, change: Callable[[], None], word: str) -> None:
+        with self._tracer.turn:
+            try:
+                change()
+            except OSError as problem:
+                raise IntentcageError(f"it could not be {word}: {problem.strerror}") from None
+
+    def memory(self) -> int:
+        return self._blank.cgroup.memory()
+
+    def memory_kills(self) -> int:
+        return self._blank.cgroup.memory_kills()
+
+    def scratch_is_full(self) -> bool:
+        try:
+            space = os.statvfs(f"/proc/{self._blank.init.pid}/root/dev/shm")
+        except OSError:  # the sandbox is ending
+            return False
+        return space.f_bavail * space.f_frsize < _FULL or not space.f_favail
+
+    async def count_files(self, patterns: Sequence[Pattern], enough: int) -> int:
+        return await in_own_thread(lambda: count_files(self._furnishing.trees, patterns, enough))
+
+    async def aclose(self) -> None:
+        try:
+            await self._network.aclose()
+        finally:
+            self._holdings.close()

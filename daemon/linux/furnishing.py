@@ -1,0 +1,15 @@
+"""What a blank sandbox was given for its caller."""
+
+import msgspec
+
+from intentcage.daemon.indexes import Indexes
+from intentcage.daemon.linux.tree.host_trees import HostTrees
+
+
+class Furnishing(msgspec.Struct, frozen=True):
+    trees: HostTrees
+    home_contents: list[tuple[bytes, bytes]]
+    env: dict[str, str]
+    indexes: Indexes
+    index_authorities: str
+    warnings: list[str]

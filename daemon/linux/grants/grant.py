@@ -1,0 +1,158 @@
+"""One lease's rights in the kernel, from the cloning of its mounts to the confirmation that they are gone."""
+
+import contextlib
+import functools
+import os
+
+import msgspec
+import trio
+
+from intentcage.broker import messages as orders
+from intentcage.daemon.leases.asking import Admitted
+from intentcage.daemon.leases.grant import Revoked
+from intentcage.daemon.life import Life
+from intentcage.daemon.linux.grants.effects import Effects
+from intentcage.daemon.linux.grants.ending import Ending, Tracer
+from intentcage.daemon.linux.grants.handover import Handed
+from intentcage.daemon.linux.grants.holdings import Holdings, LeaseHolding
+from intentcage.daemon.linux.grants.lease_trees import LeaseTrees
+from intentcage.daemon.linux.grants.network import Network
+from intentcage.daemon.linux.process.broker_link import BrokerLink
+from intentcage.daemon.linux.tree.host_trees import HostTrees
+from intentcage.daemon.threads import in_own_thread
+from intentcage.kernel import clock
+from intentcage.policy.rules import Limits
+
+_LOOK_AGAIN_SECONDS = 0.1
+_BROKER_SECONDS = 0.02
+_REPLY_SECONDS = 0.002
+
+
+class GrantContext(msgspec.Struct, frozen=True):
+    """What all grants of one sandbox work with."""
+
+    life: Life
+    trees: HostTrees
+    empty_namespace: int
+    broker: BrokerLink
+    holdings: Holdings
+    tracer: Tracer
+    effects: Effects
+    network: Network
+
+
+class LinuxGrant:
+    def __init__(self, context: GrantContext, held: LeaseHolding, descriptor: int | None) -> None:
+        """In a thread of its own."""
+        self._context = context
+        self._held = held
+        self._lent = contextlib.ExitStack()  # what is needed only until the broker has it
+        self._network_is_open = False
+        self.published: dict[str, int] = {}
+        with contextlib.ExitStack() as undo:
+            undo.push(self._lent)
+            undo.push(held.descriptors)
+            self._timer = clock.timer()
+            held.descriptors.callback(os.close, self._timer)
+            trees, empty = context.trees, context.empty_namespace
+            if descriptor is not None:
+                held.handed = Handed(held.descriptors, descriptor, trees, held.rights, held.id, empty)
+            self._trees = LeaseTrees(held.descriptors, self._lent, trees, held.rights, empty)
+            held.attached = self._trees.attached + (held.handed.attached if held.handed else [])
+            undo.pop_all()
+
+    @classmethod
+    async def prepare(cls, id: str, admitted: Admitted, context: GrantContext) -> "LinuxGrant":
+        rights = admitted.rights
+        outside = context.trees.places.outside_floor(rights.read + rights.write)
+        held = LeaseHolding(id, rights, admitted.asking.command, outside)
+        return await in_own_thread(lambda: cls(context, held, admitted.asking.descriptor))
+
+    @property
+    def descriptor_path(self) -> bytes | None:
+        return self._held.handed.path if self._held.handed else None
+
+    @property
+    def directions(self) -> list[str]:
+        return sorted(self._held.handed.directions) if self._held.handed else []
+
+    @property
+    def _has_effects(self) -> bool:
+        return bool(self._held.outside) or self._held.rights.fresh_home or self._held.rights.limits != Limits()
+
+    async def open_network(self) -> None:
+        if self._held.rights.reach:
+            self.published = await self._context.network.open(self._held.id, self._held.rights)
+            self._network_is_open = True
+
+    async def discard(self) -> None:
+        with self._lent, self._held.descriptors:
+            if self._network_is_open:
+                await self._context.network.close(self._held.id)
+
+    async def activate(self, deadline: float) -> None:
+        held = self._held
+        with self._lent:
+            clock.set_timer(self._timer, deadline)
+            self._context.holdings.leases[held.id] = held
+            if held.outside:
+                self._context.life.start_soon(self._look_again)
+            order = orders.AddLease(held.id, held.rights, deadline, held.command, tuple(self._trees.trees))
+            await self._context.broker.order(order, [*self._trees.fds, *([held.handed.inner] if held.handed else [])])
+
+    async def show(self) -> None:
+        if self._has_effects:
+            await self._context.effects.update()
+
+    async def _look_again(self) -> None:
+        """The host may make or replace a leased path outside the floor."""
+        while not self._held.revoking:
+            await trio.sleep(_LOOK_AGAIN_SECONDS)
+            await self._context.effects.update()
+
+    async def renew(self, deadline: float) -> None:
+        clock.set_timer(self._timer, deadline)
+        await self._context.broker.order(orders.RenewLease(self._held.id, deadline))
+
+    async def timer(self) -> None:
+        await trio.lowlevel.wait_readable(self._timer)
+
+    async def revoke(self) -> Revoked:
+        context, held, broker = self._context, self._held, self._context.broker
+        held.revoking = True
+        ending = Ending(context.tracer, held)
+        ticket = await broker.send(orders.StopLease(held.id))
+        closed = trio.Event()
+
+        async def close_connections() -> None:
+            await context.network.close(held.id)
+            closed.set()
+
+        if self._network_is_open:
+            context.life.start_soon(close_connections)
+        # The seal must wait for a broker that is busy, but holders must not gain by that.
+        for seconds, parked in ((_BROKER_SECONDS, False), (_BROKER_SECONDS * 10, True)):
+            with trio.move_on_after(seconds):
+                await ticket.wait()
+            if ticket.answered.is_set():
+                break
+            await in_own_thread(functools.partial(ending.cut_off, parked=parked))
+        stopped = await broker.wait(ticket)
+        flushed = await broker.send(orders.Flush("")) if stopped.records_pending else None
+        await in_own_thread(ending.seal)
+        if self._has_effects:
+            await context.effects.update(ending)
+        if self._network_is_open:
+            await closed.wait()
+        if flushed:
+            await broker.wait(flushed)
+        del context.holdings.leases[held.id]
+        context.life.start_soon(self._free)
+        return Revoked(stopped.count, ending.holders, stopped.left_behind)
+
+    async def _free(self) -> None:
+        """Freeing a namespace takes a while, and whoever waits for the lease's end need not wait for that."""
+        try:
+            await trio.sleep(_REPLY_SECONDS)
+        finally:
+            await in_own_thread(self._held.descriptors.close)

@@ -1,0 +1,114 @@
+"""Builds each sandbox: takes or makes a blank one, and furnishes it with the caller's trees, home and rules."""
+
+import contextlib
+from collections.abc import AsyncIterator
+
+import trio
+
+from intentcage.daemon.caller import Caller
+from intentcage.daemon.indexes import Indexes
+from intentcage.daemon.life import Life
+from intentcage.daemon.linux.backend import LinuxBackend
+from intentcage.daemon.linux.blank import BlankSandbox
+from intentcage.daemon.linux.cgroups.interface import DaemonGroup
+from intentcage.daemon.linux.furnishing import Furnishing
+from intentcage.daemon.linux.machine import Machine
+from intentcage.daemon.linux.process.children import Launcher
+from intentcage.daemon.linux.process.warm import Started
+from intentcage.daemon.linux.spare import Spares
+from intentcage.daemon.linux.tree import ids, layout, plan
+from intentcage.daemon.linux.tree.host_trees import HostTrees
+from intentcage.daemon.network_settings import certificates
+from intentcage.daemon.settings import InForce
+from intentcage.daemon.stage.store import Store
+from intentcage.daemon.threads import in_own_thread
+from intentcage.kernel import landlock, namespaces
+from intentcage.kernel.empty_root import empty_namespace
+from intentcage.policy.network import PLACEHOLDER
+from intentcage.protocol.errors import IntentcageError
+from intentcage.protocol.messages import CreateSandbox
+
+
+def _furnish(blank: BlankSandbox, trees: HostTrees, home_contents: list[tuple[bytes, bytes]]) -> None:
+    """In a thread of its own."""
+    # The workspace has a Landlock rule of its own because a lease's mount of it hangs in another tree.
+    landlock.allow(blank.ruleset, trees.identity.workspace_tree, landlock.READING)
+    with namespaces.visiting(blank.namespace):
+        try:
+            with contextlib.closing(layout.SandboxRoot(blank.root, trees.identity.owner, blank.devices)) as root:
+                root.furnish(plan.host_trees(trees.trees, trees.aliases), home_contents)
+        except layout.StepFailed as problem:
+            raise IntentcageError(f"cannot build the sandbox: {problem}") from None
+
+
+class Linux:
+    def __init__(self, machine: Machine, spares: Spares, stages: Store) -> None:
+        self._machine = machine
+        self._spares = spares
+        self._stages = stages
+
+    @contextlib.asynccontextmanager
+    async def build(
+        self, life: Life, in_force: InForce, caller: Caller, request: CreateSandbox, own_files: list[bytes]
+    ) -> AsyncIterator[LinuxBackend]:
+        plan.environment(b"", request.env, agent=False)  # a bad variable is refused before any work is done
+        rules = in_force.rules.intents.values()
+        warnings = self._machine.cgroup.check(in_force.rules)
+        home_contents = plan.home_contents(request.git_identity)
+        indexes = Indexes(request.indexes or [])
+        env = {each.placeholder: PLACEHOLDER for rule in rules for each in rule.reach.credentials if each.placeholder}
+        if any(rule.uses_indexes for rule in rules):
+            home_contents += indexes.home_contents
+            env |= indexes.env
+        async with contextlib.AsyncExitStack() as stack:
+            held = stack.enter_context(contextlib.ExitStack())
+            if request.stage is not None:  # to unmount an overlay and tidy its stage takes a while
+                stack.push_async_callback(in_own_thread, held.close)
+            if spare := await self._spares.take(in_force):
+                held.push(spare.reservation)
+                stack.push_async_callback(spare.blank.aclose)
+            uid = spare.blank.ids.uid if spare else ids.reserve(held)
+
+            def open_trees() -> HostTrees:
+                trees = HostTrees(held, caller, uid, in_force.rules, request, own_files, indexes, self._stages)
+                if spare and spare.blank.ids == trees.identity.ids:
+                    _furnish(spare.blank, trees, home_contents)
+                return trees
+
+            trees = await in_own_thread(open_trees)
+            if spare and spare.blank.ids == trees.identity.ids:
+                blank = spare.blank
+            else:
+                if spare:
+                    await spare.blank.aclose()
+                blank = await BlankSandbox.make(self._machine, in_force, trees.identity.ids)
+                stack.push_async_callback(blank.aclose)
+                await in_own_thread(lambda: _furnish(blank, trees, home_contents))
+            furnishing = Furnishing(
+                trees=trees,
+                home_contents=home_contents,
+                env=env | blank.env | (request.env or {}),
+                indexes=indexes,
+                index_authorities=certificates(request.index_authorities or ""),
+                warnings=trees.warnings + warnings,
+            )
+            backend = LinuxBackend(life, self._machine, blank, furnishing, in_force)
+            stack.push_async_callback(backend.aclose)
+            await backend.send_rules()
+            self._spares.renew(in_force, len(trees.identity.groups))
+            yield backend
+
+
+@contextlib.asynccontextmanager
+async def open_platform(
+    started: Started, cgroup: DaemonGroup, stages: Store, *, embedded: bool
+) -> AsyncIterator[Linux]:
+    try:
+        empty = await in_own_thread(empty_namespace)
+    except OSError as problem:
+        raise IntentcageError(f"cannot make a mount namespace with a root of its own: {problem.strerror}") from None
+    with contextlib.closing(Launcher(started)) as launcher:
+        machine = Machine(launcher, cgroup, empty, landlock.abi() >= landlock.ABI_RESOLVE_UNIX)
+        async with trio.open_nursery() as nursery:
+            yield Linux(machine, Spares(nursery, machine, unspared=1 if embedded else 0), stages)
+            nursery.cancel_scope.cancel()

@@ -1,0 +1,171 @@
+"""One command's processes, as the daemon starts, signals and kills them."""
+
+import contextlib
+import os
+import pickle
+import signal
+import socket
+from collections.abc import AsyncIterator, Iterator
+
+import trio
+
+from intentcage.broker import messages as orders
+from intentcage.daemon.life import Life
+from intentcage.daemon.linux.blank import BlankSandbox
+from intentcage.daemon.linux.grants import holders
+from intentcage.daemon.linux.grants.effects import Effects
+from intentcage.daemon.linux.grants.holdings import CommandHolding, Holdings
+from intentcage.daemon.linux.process import init, streams
+from intentcage.daemon.linux.process.children import Gone
+from intentcage.daemon.linux.process.start import Launch
+from intentcage.daemon.threads import in_own_thread
+from intentcage.kernel import files, processes
+from intentcage.policy.rules import Access
+from intentcage.protocol import messages
+from intentcage.protocol.errors import IntentcageError
+
+START_SECONDS = 30  # for each step. A grant between two steps has its own patience, and must not be cut short
+
+
+@contextlib.contextmanager
+def _in_time() -> Iterator[None]:
+    with trio.move_on_after(START_SECONDS) as patience:
+        yield
+    if patience.cancelled_caught:
+        raise IntentcageError(f"the command did not start within {START_SECONDS} seconds")
+
+
+class LinuxProcesses:
+    def __init__(
+        self,
+        id: str,
+        request: messages.Spawn,
+        launch: Launch,
+        owner: tuple[int, int],
+        life: Life,
+        blank: BlankSandbox,
+        holdings: Holdings,
+        effects: Effects,
+    ) -> None:
+        self.pid = 0
+        self._id = id
+        self._to_start: tuple[messages.Spawn, Launch] | None = request, launch
+        self._owner = owner
+        self._life = life
+        self._blank = blank
+        self._holdings = holdings
+        self._effects = effects
+        self._group = blank.cgroup.for_command(id)
+        self._held = CommandHolding(id, self._group, wants_fresh_home=bool(request.fresh_home))
+        holdings.commands[id] = self._held
+
+    def argv_and_cwd(self) -> tuple[list[bytes], bytes]:
+        assert self._to_start
+        return self._to_start[1].argv, self._to_start[1].cwd
+
+    @contextlib.asynccontextmanager
+    async def starting(self, outer: contextlib.ExitStack) -> AsyncIterator[list[int]]:
+        assert self._to_start
+        self._status, theirs = socket.socketpair()
+        with self._status:
+            with theirs, _in_time():
+                ends = await self._fork(*self._to_start, theirs, outer)
+            yield ends
+            self._to_start = None  # an outcome may be kept for long, and arguments can be large
+            with _in_time():
+                self._status.send(b".")
+                await self._hear(expected=False)
+
+    def _leased_descriptors(self) -> dict[int, int]:
+        """By their numbers in the command."""
+        handed = [
+            (lease.rights.handover.number, lease.handed.inner)
+            for lease in self._holdings.granting()
+            if lease.command == self._id and lease.rights.handover and lease.handed
+        ]
+        if len(dict(handed)) < len(handed):
+            raise IntentcageError("two leased descriptors would have one number. Give each its own with to=N.")
+        return dict(handed)
+
+    async def _fork(
+        self, request: messages.Spawn, launch: Launch, status: socket.socket, outer: contextlib.ExitStack
+    ) -> list[int]:
+        with contextlib.ExitStack() as inner:
+            made = streams.make(request, self._blank.devpts, self._owner, inner, outer)
+            leased = self._leased_descriptors()
+            numbered = made.inner | leased
+            terminal = None if made.terminal in leased else made.terminal
+            file = inner.enter_context(open(os.memfd_create("launch"), "w+b"))
+            pickle.dump(launch.with_streams(list(numbered), terminal), file)
+            file.seek(0)
+            fds = [file.fileno(), status.fileno(), *numbered.values(), *self._group.doors(inner)]
+            await self._blank.init.send(init.Start(self._id), fds)
+        return made.outer
+
+    async def _hear(self, *, expected: bool) -> bytes:
+        """What the starting command says next. It hangs up when it runs its program."""
+        await trio.lowlevel.wait_readable(self._status)
+        try:
+            said = self._status.recv(4096)
+        except ConnectionError:
+            said = b""
+        if said.startswith(b"!") or (expected and not said):
+            cause = said[1:].decode(errors="replace") or "its process died"
+            raise IntentcageError(f"cannot start the command: {cause}")
+        return said
+
+    async def hold(self) -> None:
+        """Take the notify descriptor from the command, which waits for us, and give it to the broker."""
+        with _in_time(), contextlib.ExitStack() as stack:
+            number = int(await self._hear(expected=True))
+            (self.pid,) = self._group.processes()
+            stack.callback(os.close, listener := processes.copy_descriptor(self.pid, number))
+            stack.callback(os.close, root := os.open(f"/proc/{self.pid}/root", os.O_PATH))
+            self._held.namespace = os.open(f"/proc/{self.pid}/ns/mnt", os.O_RDONLY)
+            files.write_small(f"/proc/{self.pid}/oom_score_adj", "500")  # the host should lose a command first
+            order = orders.AddCommand(self._id, os.fstat(self._held.namespace).st_ino)
+            await self._blank.broker.send(order, [listener, root, self._status.fileno()])
+
+    def count_cpu(self) -> None:
+        self._group.count_cpu()
+
+    def cpu_seconds(self) -> float:
+        return self._group.cpu_seconds()
+
+    def refused_forks(self) -> int:
+        return self._group.refused_forks()
+
+    def any_left(self) -> bool:
+        return bool(self._group.threads())
+
+    async def open_files(self) -> set[tuple[bytes, Access]]:
+        return await in_own_thread(
+            lambda: {each for thread in self._group.threads() for each in holders.open_files(thread)}
+        )
+
+    async def signal(self, number: int) -> None:
+        await self._blank.init.send(init.SendSignal(self._id, number))
+
+    async def kill(self) -> None:
+        try:
+            self._group.kill()
+        except OSError as problem:  # no descriptor is free. The death of PID 1 takes none
+            self._life.fail(problem)
+        if not self.pid:  # it may not have joined its cgroup yet
+            with contextlib.suppress(Gone):
+                await self.signal(signal.SIGKILL)
+
+    async def release(self) -> None:
+        self._held.gone = True
+        await self._effects.update()
+        self._held.close()
+        self._life.start_soon(self._remove_group)
+
+    async def _remove_group(self) -> None:
+        """A process gives up its filter before it leaves its cgroup. What outlasts this goes with the sandbox's."""
+        for seconds in (0.002, 0.02, 0.2, 2, 20):
+            if self._group.removed:
+                break
+            await trio.sleep(seconds)
+            self._group.remove()
+        self._holdings.commands.pop(self._id, None)

@@ -1,0 +1,153 @@
+"""All that a `Sandbox` needs of the system that confines it. `linux/` provides it, and owns every descriptor."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Sequence
+from typing import Protocol
+
+import msgspec
+
+from intentcage.broker import messages as broker
+from intentcage.daemon.caller import Caller
+from intentcage.daemon.leases.asking import Admitted
+from intentcage.daemon.leases.grant import Grant
+from intentcage.daemon.life import Life
+from intentcage.daemon.settings import InForce
+from intentcage.policy.patterns import Pattern
+from intentcage.policy.places import Places
+from intentcage.policy.rules import Access
+from intentcage.protocol import messages
+
+
+class Exited(msgspec.Struct, frozen=True):
+    """A command's first process has exited. With no command, all have, and no status will come."""
+
+    command: str | None
+    status: int = 0
+
+
+Event = Exited | broker.Report
+
+
+class Description(msgspec.Struct, frozen=True):
+    id: str
+    host_id: int
+    idmapped: bool
+    stage: str | None
+    warnings: list[str]
+
+
+class Space(msgspec.Struct, frozen=True):
+    used: int
+    full: bool
+
+
+class Processes(Protocol):
+    """All processes of one command."""
+
+    @property
+    def pid(self) -> int:
+        """Of the first one, or 0 before `hold`."""
+
+    def starting(self, outer: contextlib.ExitStack) -> contextlib.AbstractAsyncContextManager[list[int]]:
+        """Forks the first process, with its leased descriptors, and runs the program on leaving.
+
+        It gives the outer ends of the command's streams, which `outer` closes.
+        """
+
+    async def hold(self) -> None:
+        """Inside `starting`: returns when the process has given up its rights, and its calls go to the broker."""
+
+    def argv_and_cwd(self) -> tuple[list[bytes], bytes]: ...
+
+    def count_cpu(self) -> None:
+        """Before `starting`, if `cpu_seconds` is wanted."""
+
+    def cpu_seconds(self) -> float: ...
+
+    def refused_forks(self) -> int: ...
+
+    def any_left(self) -> bool: ...
+
+    async def open_files(self) -> set[tuple[bytes, Access]]: ...
+
+    async def signal(self, number: int) -> None:
+        """To the first process and its group."""
+
+    async def kill(self) -> None:
+        """Every one of them. It does not wait for their end."""
+
+    async def release(self) -> None:
+        """When none is left."""
+
+
+class Disk(Protocol):
+    """The host's disk under a sandbox's write leases."""
+
+    def add(self, places: Iterable[bytes]) -> None: ...
+
+    async def space(self) -> dict[int, Space]:
+        """By device."""
+
+    async def count(self) -> int:
+        """The bytes of the leased files that have changed since the sandbox began. Raises OSError."""
+
+
+class Backend(Protocol):
+    @property
+    def description(self) -> Description: ...
+
+    @property
+    def places(self) -> Places: ...
+
+    @property
+    def disk(self) -> Disk: ...
+
+    def start(self, on_event: Callable[[Event], None]) -> None: ...
+
+    def kill(self) -> None:
+        """Every process of the sandbox, at once. It needs no descriptor and cannot fail."""
+
+    async def set_rules(self, in_force: InForce, places: Places) -> None: ...
+
+    def check_command(self, request: messages.Spawn) -> None:
+        """Raises IntentcageError if no command can be started so."""
+
+    def new_command(self, id: str, request: messages.Spawn) -> Processes: ...
+
+    async def prepare(self, id: str, admitted: Admitted) -> Grant: ...
+
+    async def apply_leases(self) -> None:
+        """Bring the limits, the views and the homes into line with the leases and the commands as they are now."""
+
+    async def flush(self, command: str = "") -> int:
+        """Returns when every verdict so far has been an event, with the number of that command's floor calls."""
+
+    async def reply(self, reply: broker.Reply) -> None: ...
+
+    async def refresh_views(self, ask: broker.RefreshViews) -> None: ...
+
+    async def connect_socket(self, ask: broker.ConnectSocket) -> None:
+        """It sends the reply too."""
+
+    async def freeze(self) -> None: ...
+
+    async def thaw(self) -> None: ...
+
+    def memory(self) -> int: ...
+
+    def memory_kills(self) -> int: ...
+
+    def scratch_is_full(self) -> bool:
+        """Whether the private /tmp and home are."""
+
+    async def count_files(self, patterns: Sequence[Pattern], enough: int) -> int:
+        """How many files of the workspace they cover, git's aside. It stops counting at `enough`."""
+
+
+class Platform(Protocol):
+    """One for the daemon."""
+
+    def build(
+        self, life: Life, in_force: InForce, caller: Caller, request: messages.CreateSandbox, own_files: list[bytes]
+    ) -> contextlib.AbstractAsyncContextManager[Backend]:
+        """`own_files` are out of every lease's reach."""

@@ -1,0 +1,130 @@
+"""Starts one sandbox's commands with their leases, and sees each to its outcome."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Sequence
+
+import trio
+
+from intentcage.daemon.caller import Waiting
+from intentcage.daemon.leases.approvals import SandboxApprovals
+from intentcage.daemon.leases.asking import Admitted, Asking
+from intentcage.daemon.leases.lease import Lease
+from intentcage.daemon.leases.leases import Leases
+from intentcage.daemon.life import Life
+from intentcage.daemon.log.log import SandboxLog
+from intentcage.daemon.sandbox.backend import Backend
+from intentcage.daemon.sandbox.command import Command
+from intentcage.daemon.sandbox.commands import Commands
+from intentcage.daemon.sandbox.limits import LimitWatch
+from intentcage.kernel import clock
+from intentcage.protocol import messages
+from intentcage.protocol.log import records
+from intentcage.protocol.messages import Cause
+
+
+class Spawner:
+    def __init__(
+        self,
+        life: Life,
+        log: SandboxLog,
+        backend: Backend,
+        commands: Commands,
+        leases: Leases,
+        approvals: SandboxApprovals,
+        limits: LimitWatch,
+    ) -> None:
+        self._life = life
+        self._log = log
+        self._backend = backend
+        self._commands = commands
+        self._leases = leases
+        self._approvals = approvals
+        self._limits = limits
+        self._numbers = itertools.count(1)
+
+    async def spawn(
+        self, request: messages.Spawn, fds: Sequence[int], outer: contextlib.ExitStack, waiting: Waiting
+    ) -> tuple[messages.Spawned, list[int]]:
+        """Returns the outer ends of the command's streams too, which `outer` closes."""
+        self._backend.check_command(request)
+        self._commands.require_room()
+        id = f"c{next(self._numbers)}"
+        given = iter(fds)
+        asked = [Asking.of(intent, given, id) for intent in request.intents or ()]
+        admitted = await self._leases.admit(asked, waiting, with_command=True)
+        async with self._life.working():
+            self._life.require_running()
+            command = Command(id, self._backend.new_command(id, request), request)
+            self._commands.add(command)
+            leases: list[Lease] = []
+            try:
+                self._limits.begin(command)
+                ends = await self._start(command, admitted, leases, outer)
+            except Exception:
+                await self._give_up(command, leases)
+                raise
+            self._life.start_soon(self._supervise, command, request.timeout or math.inf)
+        return messages.Spawned(id, [lease.message(clock.now()) for lease in leases]), ends
+
+    async def _start(
+        self, command: Command, admitted: list[Admitted], leases: list[Lease], outer: contextlib.ExitStack
+    ) -> list[int]:
+        """Fills `leases`. They are granted while the new process gives up its rights, unless it starts with one."""
+
+        async def grant() -> None:
+            for each in admitted[len(leases) :]:
+                leases.append(await self._leases.grant(each))
+
+        if any(each.rights.handover for each in admitted):
+            await grant()
+        async with command.processes.starting(outer) as ends:
+            await grant()
+            await command.processes.hold()
+            self._leases.put_in_place(leases)
+            with trio.CancelScope(shield=True):
+                await self._backend.apply_leases()
+            argv, cwd = command.processes.argv_and_cwd()
+            self._log.write(
+                records.CommandStarted(
+                    command.id, command.processes.pid, list(map(records.text, argv)), records.text(cwd)
+                )
+            )
+        return ends
+
+    async def _give_up(self, command: Command, leases: list[Lease]) -> None:
+        await command.processes.kill()
+        self._leases.put_in_place(leases)
+        await self._leases.end_all(Cause.COMMAND_ENDED, command.id)
+        command.collected = True
+        command.exited.set()
+        command.finished.set()
+        await self._commands.let_go(command)
+
+    async def _supervise(self, command: Command, timeout: float) -> None:
+        with trio.move_on_after(timeout):
+            await command.exited.wait()
+        if not command.exited.is_set():
+            command.timed_out = True
+            await self._commands.kill(command, f"it ran for longer than its timeout of {timeout:g}s")
+        self._approvals.withdraw(command.id)
+        await self._leases.end_all(Cause.COMMAND_ENDED, command.id)
+        await self._leases.settle()
+        if not command.gone:
+            floor_calls = await self._backend.flush(command.id)
+            command.floor_calls = max(floor_calls, command.floor_calls)
+        await self._limits.explain(command)
+        self._log.write(
+            records.CommandEnded(
+                command=command.id,
+                exit_code=command.outcome().exit_code,
+                timed_out=command.timed_out,
+                killed=command.killed,
+                denials=command.denied,
+                floor_calls=command.floor_calls,
+                limits=command.limits,
+            )
+        )
+        command.finished.set()
+        self._commands.forget(command)

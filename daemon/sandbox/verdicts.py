@@ -1,0 +1,38 @@
+"""Takes a broker's verdicts to the log, and to the lease, the command and the alerts that they concern."""
+
+from intentcage.broker.messages import Verdict
+from intentcage.daemon.leases.lease import Lease
+from intentcage.daemon.leases.leases import Leases
+from intentcage.daemon.log.log import SandboxLog
+from intentcage.daemon.sandbox.alerts import Alerts
+from intentcage.daemon.sandbox.commands import Commands
+from intentcage.protocol.log import records
+
+
+def take(verdicts: list[Verdict], log: SandboxLog, commands: Commands, leases: Leases, alerts: Alerts) -> None:
+    log.write_all((verdict.time, _record(verdict, leases.live.get(verdict.lease or ""))) for verdict in verdicts)
+    for verdict in verdicts:
+        if verdict.denial is None:
+            if lease := leases.live.get(verdict.lease or ""):
+                lease.usage.add(verdict.access, verdict.target)
+            continue
+        if command := commands.all.get(verdict.command):
+            command.add_denial(verdict, verdict.denial)
+        if not verdict.denial.minor:
+            alerts.denied(verdict)
+
+
+def _record(verdict: Verdict, lease: Lease | None) -> records.Call:
+    return records.Call(
+        command=verdict.command,
+        pid=verdict.pid,
+        syscall=verdict.syscall,
+        access=verdict.access,
+        target=records.text(verdict.target),
+        verdict="deny" if verdict.denial else "allow",
+        reason=verdict.reason,
+        rule=verdict.rule,
+        lease=verdict.lease,
+        intent=lease.rights.intent if lease else None,
+        why=lease.why if lease else None,
+    )
