@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from intentcage.broker import answers, permit
 from intentcage.broker.call import Blocking, Continue, TrappedCall
 from intentcage.broker.handlers import reads
+from intentcage.broker.handlers.dispatch import Handler
 from intentcage.broker.holds import Hold
 from intentcage.broker.messages import CommandGone, Reply
 from intentcage.broker.resolve import OtherCommand
 from intentcage.broker.state import TrappedCommand
-from intentcage.broker.traps import Handler
 from intentcage.broker.workers import Workers
 from intentcage.kernel.seccomp import ERESTARTSYS
 from intentcage.policy.decide import FLOOR, Decision

@@ -7,9 +7,10 @@ import threading
 
 import msgspec
 
-from intentcage.broker import loop, messages, traps
+from intentcage.broker import loop, messages
 from intentcage.broker.agent import AgentSocket
 from intentcage.broker.handlers import entries, network
+from intentcage.broker.handlers.dispatch import HANDLERS, Handler
 from intentcage.broker.handlers.sockets import SIGNPOSTS
 from intentcage.broker.link import DaemonLink
 from intentcage.broker.messages import BrokerSetup, Done
@@ -40,7 +41,7 @@ class _Broker:
     def __init__(self, sandbox: BrokerState) -> None:
         self._sandbox = sandbox
         self._workers = Workers(sandbox)
-        self._handlers: dict[int, tuple[str, traps.Handler]] = {}
+        self._handlers: dict[int, tuple[str, Handler]] = {}
 
     def obey(self, ticket: int, order: messages.Order, fds: list[int]) -> Done:
         sandbox = self._sandbox
@@ -52,8 +53,7 @@ class _Broker:
                 start_thread(lambda: loop.serve(command, self._handlers, self._workers))
             case messages.SetRules():
                 sandbox.set_rules(order.rules, order.places)
-                named = traps.handlers(sandbox.floor.without)
-                self._handlers.update({number: (name, named[name]) for number, name in order.trapped.items()})
+                self._handlers.update({number: (name, HANDLERS[name]) for number, name in order.trapped.items()})
             case messages.SetHome() if order.command in sandbox.commands:
                 home = set() if order.device is None else {order.device}
                 sandbox.commands[order.command].private_devices = sandbox.private_devices | home

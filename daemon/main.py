@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable
 
 from intentcage.daemon import activation
-from intentcage.daemon.linux import rootless
+from intentcage.daemon.linux.probes.prepare import prepare
 from intentcage.daemon.linux.process import warm
 from intentcage.daemon.settings import Settings
 from intentcage.policy.files.load_oversight import group_id
@@ -65,7 +65,7 @@ def _run(
 ) -> None:
     loaded = settings.load()
     with contextlib.ExitStack() as stack:
-        cgroup = rootless.prepare(stack)
+        cgroup = prepare(stack)
         os.umask(0o022)
         launcher = warm.start()
         stack.callback(_stop, launcher[0])

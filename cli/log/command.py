@@ -14,9 +14,9 @@ import msgspec
 from intentcage.cli.log import entries as log_entries
 from intentcage.cli.log import selection, tail, verify
 from intentcage.cli.log import summary as log_summary
-from intentcage.cli.log.entries import LoggedRecord
 from intentcage.cli.report import say
 from intentcage.protocol.errors import IntentcageError
+from intentcage.protocol.log.lines import LoggedRecord
 from intentcage.protocol.log.words import Tone, inert, safe
 
 DEFAULT_LOG = "/var/log/intentcage/decisions.jsonl"

@@ -11,11 +11,11 @@ from collections.abc import Iterable
 from xml.etree.ElementTree import Element, SubElement, tostring
 
 from intentcage.cli.log import summary as log_summary
-from intentcage.cli.log.entries import LoggedRecord
 from intentcage.cli.log.style import STYLE
 from intentcage.cli.log.timeline import Lane, Story, of_one_sandbox
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.log import records as r
+from intentcage.protocol.log.lines import LoggedRecord
 from intentcage.protocol.log.words import Tone, counted, rights_words, safe, span
 
 MOST_LANES = 2000

@@ -8,13 +8,13 @@ import os
 import re
 import time
 
-from intentcage.cli.log.entries import LoggedRecord
 from intentcage.policy import patterns
 from intentcage.policy.patterns import Pattern
 from intentcage.policy.units import parse_duration
 from intentcage.protocol.errors import IntentcageError
+from intentcage.protocol.log.lines import LoggedRecord
 from intentcage.protocol.log.records import Call, IntentGranted, IntentRefused, SandboxStarted
-from intentcage.protocol.words import as_bytes
+from intentcage.protocol.words import unescaped
 
 OPTIONS = "sandbox", "intent", "verdict", "rule", "event", "path", "since", "until"
 
@@ -54,11 +54,6 @@ def _pattern(text: str) -> Pattern:
     if pattern.start == "home" or text.partition("/")[0] == ".":
         return pattern.beneath(Pattern.exact(os.path.realpath(os.path.expanduser(text[0].encode()))))
     return pattern.beneath(Pattern((patterns.ANY_NAMES,)))
-
-
-def _target(call: Call) -> Pattern:
-    raw = re.sub(rb"\\x([0-9a-f]{2})", lambda match: bytes([int(match[1], 16)]), as_bytes(call.target))
-    return Pattern.exact(raw)
 
 
 def _verdict(entry: LoggedRecord) -> str | None:
@@ -105,4 +100,7 @@ class Selection:
         )
 
     def _on_path(self, call: Call) -> bool:
-        return call.target.startswith("/") and any(patterns.contains(each, _target(call)) for each in self._paths)
+        if not call.target.startswith("/"):
+            return False
+        target = Pattern.exact(unescaped(call.target))
+        return any(patterns.contains(each, target) for each in self._paths)

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 import msgspec
 
 from intentcage.cli.columns import columns
-from intentcage.cli.log.entries import LoggedRecord
 from intentcage.protocol.log import records as r
+from intentcage.protocol.log.lines import LoggedRecord
 from intentcage.protocol.log.words import counted, quoted, safe
 
 

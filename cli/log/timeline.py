@@ -4,9 +4,9 @@ import collections
 import dataclasses
 from collections.abc import Iterable
 
-from intentcage.cli.log.entries import LoggedRecord
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.log import records as r
+from intentcage.protocol.log.lines import LoggedRecord
 from intentcage.protocol.log.words import intent_words, listed
 
 MOST_RECORDS = 500_000

@@ -4,7 +4,8 @@ import contextlib
 import os
 import pwd
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Collection, Iterator
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -13,22 +14,26 @@ from intentcage.cli.log import reader
 from intentcage.client import Client, core, indexes, toolchain
 from intentcage.daemon import rules_file
 from intentcage.daemon.indexes import Indexes
+from intentcage.daemon.leases.admission import Admission
+from intentcage.daemon.leases.asking import Asking
 from intentcage.daemon.linux.tree import gitdir, layout, plan
 from intentcage.kernel.files import links_and_end
 from intentcage.policy.files.load import load
 from intentcage.policy.files.load_oversight import user_id
 from intentcage.policy.files.source import RulesError
+from intentcage.policy.intents import Params, Rights
 from intentcage.policy.oversight import Person
 from intentcage.policy.patterns import is_under
 from intentcage.policy.places import IMAGINED, Places
 from intentcage.policy.rulebook import Rulebook
 from intentcage.policy.rules import Access, Rules
 from intentcage.policy.tools.judge import Judge
-from intentcage.policy.tools.past import Past, unescaped
+from intentcage.policy.tools.replay import JudgeFor
 from intentcage.protocol.errors import IntentcageError
-from intentcage.protocol.words import printable
-
-_READ_EVENTS = ("sandbox.", "command.", "intent.", "lease.", "label.", "call")
+from intentcage.protocol.log import lines, records
+from intentcage.protocol.log.lines import LoggedRecord
+from intentcage.protocol.messages import Intent
+from intentcage.protocol.words import printable, unescaped
 
 
 def show(line: str) -> None:
@@ -126,36 +131,53 @@ def judge_anywhere(rules: Rules) -> Judge:
     return Judge(rules, replace(IMAGINED, trees=trees, indexes=Indexes([]).patterns), _is_own)
 
 
-def judge_of_log(book: Rulebook) -> Callable[[Past], Judge]:
+def judge_of_log(book: Rulebook) -> JudgeFor:
     """The log has a sandbox's workspace, home and trees. Its links and git folders are taken as they are now."""
     known: dict[tuple[int, str, str], tuple[Rules, Places]] = {}
 
-    def judge(started: Past) -> Judge:
-        if (key := (started.uid, started.workspace, started.home)) not in known:
-            workspace, rules = unescaped(started.workspace), chosen(book, started.uid)
+    def judge(line: LoggedRecord, started: records.SandboxStarted) -> Judge:
+        if (key := (line.uid, started.workspace, started.home)) not in known:
+            workspace, rules = unescaped(started.workspace), chosen(book, line.uid)
             if not workspace.startswith(b"/") or b"\0" in workspace + unescaped(started.home):
-                raise IntentcageError(f"record {started.seq} of the log names no workspace")
-            known[key] = rules, _places(book, rules, workspace, unescaped(started.home) or _home(started.uid), [])
+                raise IntentcageError(f"record {line.seq} of the log names no workspace")
+            known[key] = rules, _places(book, rules, workspace, unescaped(started.home) or _home(line.uid), [])
         rules, places = known[key]
         return Judge(rules, places, real=os.path.realpath)
 
     return judge
 
 
-def past(log: str, sandbox: str | None = None) -> Iterator[Past]:
+def admit(
+    judge: Judge, name: str, params: Params, kept: Collection[str] = (), with_command: bool = True
+) -> tuple[Rights, list[str]]:
+    """As the daemon would. Returns the rights and the rules that want a person's yes, or raises Refusal."""
+    admission = Admission(judge.rules, judge.places)
+    intent = Intent(name, {key: list(values) for key, values in params.items()})
+    asking = Asking(intent, None, descriptor=0 if "fd" in params else None)
+    rights = admission.rights_for(asking, with_command=with_command)
+    return rights, list(admission.questions(asking, rights, kept))
+
+
+def _typed(fields: dict[str, Any], log: str) -> LoggedRecord:
+    try:
+        line = lines.typed(fields, strict=True)
+        if isinstance(line.record, records.Call):
+            Access(line.record.access)
+    except (ValueError, msgspec.ValidationError) as problem:
+        raise IntentcageError(f"record {fields.get('seq')} of {log} is damaged: {problem}") from None
+    return line
+
+
+def logged(log: str, sandbox: str | None = None) -> Iterator[LoggedRecord]:
     """Of one sandbox, by its id or its name, or of all."""
-    wanted, found = {sandbox}, False
+    wanted = {sandbox}
+    found = False
     for fields in reader.records(log):
-        if not fields["event"].startswith(_READ_EVENTS):
-            continue
-        try:
-            record = msgspec.convert({key: value for key, value in fields.items() if value is not None}, Past)
-        except msgspec.ValidationError as problem:
-            raise IntentcageError(f"record {fields.get('seq')} of {log} is damaged: {problem}") from None
-        if record.event == "sandbox.started" and record.name == sandbox:
-            wanted.add(record.sandbox)
-        if sandbox is None or record.sandbox in wanted:
+        line = _typed(fields, log)
+        if isinstance(line.record, records.SandboxStarted) and line.record.name == sandbox:
+            wanted.add(line.sandbox)
+        if line.sandbox and (sandbox is None or line.sandbox in wanted):
             found = True
-            yield record
+            yield line
     if not found:
         raise IntentcageError(f"{log} has no records of {f'the sandbox {sandbox}' if sandbox else 'any sandbox'}")

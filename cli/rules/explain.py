@@ -3,10 +3,11 @@
 import argparse
 import os
 import shlex
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 
 from intentcage.cli.rules import context
 from intentcage.cli.rules.context import counted, show
+from intentcage.daemon.leases.labels import kept_after_using
 from intentcage.policy.decide import Decision
 from intentcage.policy.files import examples
 from intentcage.policy.files.examples import AccessQuestion, Endpoint, Example
@@ -15,12 +16,11 @@ from intentcage.policy.files.source import Problem
 from intentcage.policy.intents import Refusal
 from intentcage.policy.leases import LeaseScope, Subject
 from intentcage.policy.rules import Access
-from intentcage.policy.tools.judge import Judge, Target, kept_labels
-from intentcage.policy.tools.past import unescaped
+from intentcage.policy.tools.judge import Judge, Target
 from intentcage.policy.units import format_duration
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.messages import Intent
-from intentcage.protocol.words import format_intent, parse_intent
+from intentcage.protocol.words import format_intent, parse_intent, unescaped
 
 
 def _target(judge: Judge, question: AccessQuestion) -> Target:
@@ -34,15 +34,17 @@ def _target(judge: Judge, question: AccessQuestion) -> Target:
     return judge.real(b"/" + os.path.join(judge.places.workspace, path).lstrip(b"/"))
 
 
-def _lease(judge: Judge, text: str) -> LeaseScope:
+def _admit(judge: Judge, text: str, kept: frozenset[str] = frozenset()) -> tuple[LeaseScope, list[str]]:
+    """With the rules that ask for an approval. Raises Refusal."""
     intent = parse_intent(text)
-    return judge.lease(intent.name, intent.params or {})
+    rights, asking = context.admit(judge, intent.name, intent.params or {}, kept)
+    return LeaseScope(intent.name, rights, rights.ttl), asking
 
 
-def _leases(judge: Judge, intents: Iterable[str]) -> list[tuple[LeaseScope, list[str]]]:
-    """As if each were approved and used, with the rules that ask for that approval. Raises Refusal."""
-    leases = [_lease(judge, text) for text in intents]
-    return [(lease, judge.approvals(lease.rights, kept_labels(leases))) for lease in leases]
+def _leases(judge: Judge, intents: Sequence[str]) -> list[tuple[LeaseScope, list[str]]]:
+    """As if each were approved and used."""
+    kept = kept_after_using(_admit(judge, text)[0].rights for text in intents)
+    return [_admit(judge, text, kept) for text in intents]
 
 
 def _in_words(decision: Decision) -> str:
@@ -103,7 +105,7 @@ def explain(arguments: argparse.Namespace) -> int:
 
 def _outcome(judge: Judge, text: str, kept: frozenset[str]) -> tuple[str, str]:
     try:
-        asking = judge.approvals(_lease(judge, text).rights, kept)
+        _, asking = _admit(judge, text, kept)
     except Refusal as refusal:
         return "refuse", f"refused: {refusal.reason} ({refusal.rule})"
     return ("ask", f"granted with approval ({asking[0]})") if asking else ("grant", "granted with no approval")
@@ -128,7 +130,7 @@ def failures(judge: Judge, example: Example) -> Iterator[tuple[str, str | None, 
                 yield key, str(question), f"{question} is {_in_words(decision)}"
     for key, texts in (("refuse", example.refuse), ("ask", example.ask)):
         for text in texts:
-            outcome, words = _outcome(judge, text, kept_labels(leases))
+            outcome, words = _outcome(judge, text, kept_after_using(lease.rights for lease in leases))
             if outcome != key:
                 yield key, text, f"{text} is {words}"
 

@@ -24,14 +24,17 @@ from intentcage.policy.decide import NO_LEASE
 from intentcage.policy.files import show
 from intentcage.policy.files.document import NAME
 from intentcage.policy.files.examples import AccessQuestion
+from intentcage.policy.leases import LeaseScope
 from intentcage.policy.network import Reach
 from intentcage.policy.oversight import ALERTS, Oversight, Response
 from intentcage.policy.patterns import Pattern, is_under
 from intentcage.policy.rulebook import Rulebook
 from intentcage.policy.rules import Access, Forbid, Group, IntentRule, Rules, Template
+from intentcage.policy.tools.calls import target_of
 from intentcage.policy.tools.learn import Learner
-from intentcage.policy.tools.past import Past
 from intentcage.protocol.errors import IntentcageError
+from intentcage.protocol.log.lines import LoggedRecord
+from intentcage.protocol.log.records import Call
 from intentcage.protocol.words import lossless, printable
 
 _MOST_SHOWN = 3
@@ -109,7 +112,7 @@ def _run(box: Sandbox, arguments: argparse.Namespace, *, heard: bool) -> Result:
     return result
 
 
-def _trial(rules: Rules, arguments: argparse.Namespace, *, heard: bool) -> tuple[Result, list[Past]]:
+def _trial(rules: Rules, arguments: argparse.Namespace, *, heard: bool) -> tuple[Result, list[LoggedRecord]]:
     """One run on a stage of its own, which is thrown away."""
     with tempfile.TemporaryDirectory(prefix="intentcage-learn-") as folder:
         path, log = f"{folder}/rules.toml", f"{folder}/log.jsonl"
@@ -122,23 +125,29 @@ def _trial(rules: Rules, arguments: argparse.Namespace, *, heard: bool) -> tuple
             finally:
                 if box.stage:
                     box.stage.discard()
-        return result, list(context.past(log))
+        return result, list(context.logged(log))
 
 
-def _lent_only(records: list[Past]) -> Iterator[Past]:
+def _lent_only(records: list[LoggedRecord]) -> Iterator[LoggedRecord]:
     """Leaves out what the run was not lent, and says so. Programs try much that they can do without."""
-    missed: dict[Access, dict[str, None]] = {access: {} for access in _IF_NEEDED}
-    for record in records:
-        if record.reason != NO_LEASE or record.access not in missed or record.target.endswith("/index.lock"):
-            yield record
-        elif not isinstance(path := record.aim, bytes) or record.access is Access.CONNECT:
+    missed: dict[str, dict[str, None]] = {access: {} for access in _IF_NEEDED}
+    for line in records:
+        record = line.record
+        if (
+            not isinstance(record, Call)
+            or record.reason != NO_LEASE
+            or record.access not in missed
+            or record.target.endswith("/index.lock")
+        ):
+            yield line
+        elif not isinstance(path := target_of(record), bytes) or record.access == Access.CONNECT:
             missed[record.access][record.target] = None
         elif not is_under(path, layout.HOME) and not hints.is_minor(path):
-            if os.path.isfile(path) if record.access is Access.READ else os.path.isdir(os.path.dirname(path)):
+            if os.path.isfile(path) if record.access == Access.READ else os.path.isdir(os.path.dirname(path)):
                 missed[record.access][record.target] = None
     for access, targets in missed.items():
         if targets:
-            say(f"the run was denied {access} {_few(targets)}. If the work needs that, {_IF_NEEDED[access]}.")
+            say(f"the run was denied {access} {_few(targets)}. If the work needs that, {_IF_NEEDED[Access(access)]}.")
 
 
 def _question(access: Access, pattern: Pattern) -> AccessQuestion:
@@ -150,7 +159,8 @@ def _question(access: Access, pattern: Pattern) -> AccessQuestion:
 def _example(rules: Rules, rule: IntentRule, learner: Learner) -> str:
     """A few things that the work did, and a few beside them that it may not."""
     judge = context.judge_anywhere(replace(rules, intents={**rules.intents, rule.name: rule}))
-    leases = [judge.lease(rule.name, {})]
+    rights, _ = context.admit(judge, rule.name, {})
+    leases = [LeaseScope(rule.name, rights, rights.ttl)]
 
     def some(questions: Iterable[AccessQuestion], *, allowed: bool) -> list[str]:
         fitting = (str(each) for each in questions if explain.holds(judge, each, leases).allowed == allowed)
@@ -192,7 +202,7 @@ def learn(arguments: argparse.Namespace) -> int:
     rules, status = context.chosen(book, os.geteuid()), 0
     _require_free(arguments.name, rules)
     learner = Learner(context.judge_of_log(book), caches=arguments.caches)
-    records: Iterable[Past]
+    records: Iterable[LoggedRecord]
     if arguments.argv:
         lent = _lent(rules, arguments)
         rights = "; ".join(f"{key} {', '.join(values)}" for key, values in show.rights(lent).items())
@@ -200,7 +210,7 @@ def learn(arguments: argparse.Namespace) -> int:
         result, logged = _trial(_only(book, rules, lent), arguments, heard=True)
         records, status = _lent_only(logged), result.exit_code
     else:
-        records = context.past(arguments.log, arguments.sandbox)
+        records = context.logged(arguments.log, arguments.sandbox)
     try:
         for record in records:
             learner.feed(record)

@@ -11,8 +11,8 @@ _MOST_OF_A_KIND = 20
 
 
 def replay(arguments: argparse.Namespace) -> int:
-    played = Replay(context.judge_of_log(context.rulebook(arguments.rules)))
-    for record in context.past(arguments.log, arguments.sandbox):
+    played = Replay(context.judge_of_log(context.rulebook(arguments.rules)), context.admit)
+    for record in context.logged(arguments.log, arguments.sandbox):
         played.feed(record)
     kinds = collections.defaultdict[str, list[str]](list)
     for change, count in played.changes.items():

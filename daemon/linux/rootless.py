@@ -13,12 +13,10 @@ import os
 import signal
 from typing import NoReturn
 
-from intentcage.daemon.caller import Caller, umask_of
 from intentcage.daemon.linux.cgroups import scope
 from intentcage.daemon.linux.cgroups.groups import DaemonCgroup
 from intentcage.daemon.linux.cgroups.interface import DaemonGroup
 from intentcage.daemon.linux.cgroups.no_cgroups import NoDaemonGroup
-from intentcage.daemon.linux.probes import features
 from intentcage.kernel import credentials, mounts, namespaces
 from intentcage.kernel.privilege import PRIVILEGE
 from intentcage.protocol.errors import IntentcageError
@@ -40,26 +38,15 @@ def find_cgroup(stack: contextlib.ExitStack) -> DaemonGroup:
     return cgroup
 
 
-def prepare(stack: contextlib.ExitStack) -> DaemonGroup:
-    """For a daemon that has no thread or child yet, root's or not. Without root, it is a new process that returns."""
-    if PRIVILEGE.has_other_ids:
-        features.require()
-        return find_cgroup(stack)
-    Caller.usual_umask = umask_of(os.getpid())  # from inside we see no caller's process
-    cgroup = find_cgroup(stack)
-    enter()
-    features.require()
-    return cgroup
-
-
-def enter() -> None:
+def enter_namespaces() -> None:
     """The PID namespace lets us mount /proc, and keeps the user's other processes from our children's signals."""
-    try:
-        namespaces.enter_own_user_namespace()
-        namespaces.unshare(namespaces.CLONE_NEWNS | namespaces.CLONE_NEWPID)
-        credentials.pass_capabilities_on()
-    except OSError as problem:
-        raise features.missing(features.USER_NAMESPACES, problem) from None
+    namespaces.enter_own_user_namespace()
+    namespaces.unshare(namespaces.CLONE_NEWNS | namespaces.CLONE_NEWPID)
+    credentials.pass_capabilities_on()
+
+
+def become_first_process() -> None:
+    """Of that PID namespace. It is a new process that returns."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*_PASSED_ON, signal.SIGCHLD})
     parent = os.pidfd_open(os.getpid())
     if child := os.fork():

@@ -1,14 +1,13 @@
 """The verdict that a sandbox would give, asked of the same functions as its broker and its relay ask."""
 
 import os
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from intentcage.policy import hints, hosts, network
 from intentcage.policy.decide import FLOOR, FLOOR_ALLOWS, FLOOR_DENIES, Decision, Policy, decide, leased, longest
 from intentcage.policy.files.examples import Endpoint
-from intentcage.policy.intents import Params, Refusal, Rights, grant
+from intentcage.policy.intents import Rights
 from intentcage.policy.leases import LeaseScope, Subject
-from intentcage.policy.oversight import WAY_OUT
 from intentcage.policy.places import Places
 from intentcage.policy.rules import Access, Group, Rules
 
@@ -16,11 +15,6 @@ PRIVATE = Decision(True, FLOOR, "the sandbox has its own there, and the host's i
 
 Target = bytes | Endpoint | str
 """A path (for `connect`, a Unix socket's), a host, or the name of a group of calls or of a capability."""
-
-
-def kept_labels(leases: Collection[LeaseScope]) -> frozenset[str]:
-    """What a sandbox keeps once it has used all of these."""
-    return frozenset[str]().union(*(lease.rights.labels for lease in leases)) - {WAY_OUT}
 
 
 class Judge:
@@ -36,19 +30,6 @@ class Judge:
         self.rules, self.places, self.policy = rules, places, Policy(rules, places)
         self._own, self.real = own, real
         self.made: set[bytes] = set()
-
-    def lease(self, name: str, params: Params, *, with_command: bool = True) -> LeaseScope:
-        """Raises Refusal."""
-        rights = grant(self.rules, self.places, name, params, "", with_command=with_command)
-        return LeaseScope(name, rights, rights.ttl)
-
-    def approvals(self, rights: Rights, kept: Collection[str]) -> list[str]:
-        """The rules that want a person's yes for this lease. Raises Refusal where a combination refuses it."""
-        found = [each for each in self.rules.oversight.combinations if each.completed_by(kept, rights.labels)]
-        for each in found:
-            if not each.asks:
-                raise Refusal(each.rule, f"no sandbox may have all of the labels {', '.join(sorted(each.labels))}")
-        return [each.rule for each in found] + [rights.rule] * self.rules.intents[rights.intent].approval
 
     def decide(
         self, access: Access, target: Target, leases: Sequence[LeaseScope], subject: Subject = Subject.FILE

@@ -2,7 +2,7 @@
 
 import collections
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import msgspec
 
@@ -14,8 +14,11 @@ from intentcage.policy.network import Reach
 from intentcage.policy.patterns import Pattern, is_under
 from intentcage.policy.rules import GIT, Access, Group, IntentRule, Template
 from intentcage.policy.tools import narrow
+from intentcage.policy.tools.calls import allowed, is_host, subject_of, target_of
 from intentcage.policy.tools.judge import PRIVATE, Judge
-from intentcage.policy.tools.past import Past, is_host
+from intentcage.policy.tools.replay import JudgeFor
+from intentcage.protocol.log import records
+from intentcage.protocol.log.lines import LoggedRecord
 
 MOST_TARGETS = 500_000
 
@@ -42,8 +45,9 @@ class _Touch(msgspec.Struct):
 class Learner:
     """`judge_for` is given each `sandbox.started`, and says by which rules a forbid is known."""
 
-    def __init__(self, judge_for: Callable[[Past], Judge], *, caches: bool = False) -> None:
-        self._judge_for, self._caches = judge_for, caches
+    def __init__(self, judge_for: JudgeFor, *, caches: bool = False) -> None:
+        self._judge_for = judge_for
+        self._caches = caches
         self._judges: dict[str | None, Judge] = {}
         self._written: dict[Pattern, _Touch] = {}
         self._read: set[Pattern] = set()
@@ -59,48 +63,52 @@ class Learner:
         self.denied = False  # whether the work was stopped from something that is proposed
         self.argv: list[str] = []
 
-    def feed(self, record: Past) -> None:
-        command = record.sandbox, record.command
-        if record.event == "sandbox.started":
-            self._judges[record.sandbox] = self._judge_for(record)
-        elif (judge := self._judges.get(record.sandbox)) is None:
-            if record.event == "call":
-                self.left_out["the start of its sandbox is not in the log"][record.sandbox or ""] = None
-        elif record.event == "command.started":
-            self._started[command], self.argv = record.time.timestamp(), self.argv or record.argv
-        elif record.event == "command.ended":
-            now = record.time.timestamp()
-            self._longest = max(self._longest, now - self._started.pop(command, now))
-            if command in self._locked_out and record.exit_code:  # `git status` does without its lock
-                self._written[_GIT], self.denied = _Touch(), True
-        elif record.event == "sandbox.ended":
-            del self._judges[record.sandbox]
-        elif record.event == "call" and "access" not in record.syscall:  # access(2) only asks
-            self._call(judge, record)
-            if len(self._written) + len(self._read) + len(self._ends) > MOST_TARGETS:
-                raise ValueError(f"the work has more than {MOST_TARGETS} targets. Learn from one sandbox at a time.")
+    def feed(self, line: LoggedRecord) -> None:
+        judge = self._judges.get(line.sandbox)
+        match record := line.record:
+            case records.SandboxStarted():
+                self._judges[line.sandbox] = self._judge_for(line, record)
+            case records.Call() if judge is None:
+                self.left_out["the start of its sandbox is not in the log"][line.sandbox or ""] = None
+            case records.CommandStarted() if judge:
+                self._started[line.sandbox, record.command] = line.time
+                self.argv = self.argv or record.argv
+            case records.CommandEnded() if judge:
+                command = line.sandbox, record.command
+                self._longest = max(self._longest, line.time - self._started.pop(command, line.time))
+                if command in self._locked_out and record.exit_code:  # `git status` does without its lock
+                    self._written[_GIT] = _Touch()
+                    self.denied = True
+            case records.SandboxEnded() if judge:
+                del self._judges[line.sandbox]
+            case records.Call() if judge and "access" not in record.syscall:  # access(2) only asks
+                self._call(judge, line.sandbox, record)
+                if len(self._written) + len(self._read) + len(self._ends) > MOST_TARGETS:
+                    raise ValueError(
+                        f"the work has more than {MOST_TARGETS} targets. Learn from one sandbox at a time."
+                    )
 
-    def _call(self, judge: Judge, record: Past) -> None:
-        aim = record.aim
-        shown = os.fsdecode(judge.places.shown(aim)) if isinstance(aim, bytes) else record.target
-        if isinstance(aim, bytes) and record.access is not Access.CONNECT:
-            reason = self._path(judge, record, aim)
-        elif not record.allowed and record.reason != NO_LEASE:
+    def _call(self, judge: Judge, sandbox: str | None, record: records.Call) -> None:
+        target = target_of(record)
+        shown = os.fsdecode(judge.places.shown(target)) if isinstance(target, bytes) else record.target
+        if isinstance(target, bytes) and record.access != Access.CONNECT:
+            reason = self._path(judge, sandbox, record, target)
+        elif not allowed(record) and record.reason != NO_LEASE:
             reason = record.reason
-        elif isinstance(aim, Endpoint):
-            reason = self._endpoint(judge, record, aim)
+        elif isinstance(target, Endpoint):
+            reason = self._endpoint(judge, record, target)
         else:
             reason = None
-            if isinstance(aim, bytes):
-                self._sockets.add(aim)
-            elif not judge.decide(record.access, aim, ()).allowed:
-                self._named.add(aim)
+            if isinstance(target, bytes):
+                self._sockets.add(target)
+            elif not judge.decide(Access(record.access), target, ()).allowed:
+                self._named.add(target)
         if reason:
             self.left_out[reason][f"{record.access} {shown}"] = None
-        elif reason is None and not record.allowed:
+        elif reason is None and not allowed(record):
             self.denied = True
 
-    def _endpoint(self, judge: Judge, record: Past, end: Endpoint) -> str | None:
+    def _endpoint(self, judge: Judge, record: records.Call, end: Endpoint) -> str | None:
         if record.syscall == "accept" or end.host == hosts.LOCALHOST or not is_host(end):
             return "it is not a host that `connect` can name"
         if not judge.rules.network.admits(pattern := _host(end)):
@@ -110,15 +118,15 @@ class Learner:
         self._ends.add(Endpoint(end.host, end.port))
         return None
 
-    def _path(self, judge: Judge, record: Past, path: bytes) -> str | None:
+    def _path(self, judge: Judge, sandbox: str | None, record: records.Call, path: bytes) -> str | None:
         """Why it is left out, if it is. An empty reason is not worth telling."""
-        places, access = judge.places, Access.WRITE if record.access is Access.WRITE else Access.READ
+        places, access = judge.places, Access.WRITE if record.access == Access.WRITE else Access.READ
         earlier = self._follow_rename(record)
-        if record.allowed and Subject.NEW in record.subject and judge.policy.lifts_forbid(path):
+        if allowed(record) and Subject.NEW in subject_of(record) and judge.policy.lifts_forbid(path):
             judge.made.add(path)
-        if forbids := judge.policy.forbidding(access, path, record.subject, judge.made):
+        if forbids := judge.policy.forbidding(access, path, subject_of(record), judge.made):
             return f"{forbids[0].rule} covers it"
-        if not record.allowed and record.reason != NO_LEASE and not record.rule.startswith("forbid."):
+        if not allowed(record) and record.reason != NO_LEASE and not record.rule.startswith("forbid."):
             return record.reason
         if record.rule == "forbid.intentcage":
             return f"{record.rule} covers it"
@@ -127,7 +135,7 @@ class Learner:
         pattern = narrow.relative(path, places.workspace, places.home)
         if not pattern.names or (pattern.start == "root" and len(pattern.names) < 2):
             return "a pattern for that folder would cover all that is in it"
-        if record.access is Access.EXEC:
+        if record.access == Access.EXEC:
             self._programs.add(pattern)
             return None
         floor = judge.decide(access, path, ())
@@ -139,14 +147,15 @@ class Learner:
         if git := next((folder for folder in places.git if is_under(path, folder)), None):
             pattern = Pattern.exact(path[len(git) :]).beneath(Pattern(_GIT.names, "workspace"))
         if path.endswith(b"/index.lock") and git:
-            self._locked_out.update([(record.sandbox, record.command)] * (not record.allowed))
+            if not allowed(record):
+                self._locked_out.add((sandbox, record.command))
             return ""
         if hints.is_minor(path) and not self._caches:
             return "it is a cache that programs do without (--caches keeps it)"
         touch = self._written.setdefault(pattern, _Touch(maybe_new=bool(earlier) or record.syscall.startswith(_MAKING)))
         touch.made_folder |= record.syscall.startswith("mkdir")
-        touch.gone = record.allowed and record.syscall.startswith(_REMOVING)
-        if record.allowed and record.syscall.startswith("rename"):
+        touch.gone = allowed(record) and record.syscall.startswith(_REMOVING)
+        if allowed(record) and record.syscall.startswith("rename"):
             touch.renamed = True
             if earlier:
                 earlier.gone, touch.made_folder = True, touch.made_folder or earlier.made_folder
@@ -154,9 +163,9 @@ class Learner:
                 self._renaming[record.command] = touch
         return None
 
-    def _follow_rename(self, record: Past) -> _Touch | None:
+    def _follow_rename(self, record: records.Call) -> _Touch | None:
         """A rename has a record for its old name and then one for its new. At the second, returns the first's."""
-        if record.allowed and record.syscall.startswith("rename"):
+        if allowed(record) and record.syscall.startswith("rename"):
             if record.command in self._renaming:
                 return self._renaming.pop(record.command)
             self._renaming[record.command] = None

@@ -3,19 +3,22 @@
 import collections
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from intentcage.policy.decide import FLOOR, NO_LEASE, Decision
 from intentcage.policy.files.examples import Endpoint
-from intentcage.policy.intents import Refusal
+from intentcage.policy.intents import Params, Refusal, Rights
 from intentcage.policy.leases import LeaseScope, Subject
 from intentcage.policy.oversight import WAY_OUT
 from intentcage.policy.rules import Access
+from intentcage.policy.tools.calls import allowed, is_host, subject_of, target_of
 from intentcage.policy.tools.judge import Judge
-from intentcage.policy.tools.past import Past, is_host, unescaped
 from intentcage.policy.units import format_duration
 from intentcage.policy.usage import listed
+from intentcage.protocol.log import records
+from intentcage.protocol.log.lines import LoggedRecord
+from intentcage.protocol.words import unescaped
 
 # What `grant` and a combination say. Any other refusal came from a person, a budget, a quota or the host.
 _BY_THE_RULES = re.compile(
@@ -27,6 +30,13 @@ UNSTARTED = "records of sandboxes whose start is not in the log"
 NOT_BY_RULES = "denials and refusals that these rules do not decide (a person, a limit, the floor's own guards)"
 MOVED = "denied renames and links, which a forbid judges by both names and by all that a folder holds"
 
+JudgeFor = Callable[[LoggedRecord, records.SandboxStarted], Judge]
+Admit = Callable[[Judge, str, Params, Collection[str], bool], tuple[Rights, list[str]]]
+"""The daemon's admission, which is told an intent, the labels kept, and whether the lease comes with a command.
+
+It returns the rights and the rules that want a person's yes, or raises Refusal.
+"""
+
 
 class ChangedDecision(NamedTuple):
     before: str
@@ -36,7 +46,7 @@ class ChangedDecision(NamedTuple):
     reason: str
 
 
-class _Box:
+class _ReplayedSandbox:
     """One sandbox, as it would have stood under the new rules."""
 
     def __init__(self, judge: Judge) -> None:
@@ -47,8 +57,7 @@ class _Box:
         self.kept: set[str] = set()
         self.folders: set[bytes] = set()
 
-    def live(self, record: Past) -> list[LeaseScope]:
-        now = record.time.timestamp()
+    def live(self, record: records.Call, now: float) -> list[LeaseScope]:
         return [
             lease
             for id, lease in self.leases.items()
@@ -59,35 +68,37 @@ class _Box:
 
 
 class Replay:
-    """`judge_for` is given each `sandbox.started`."""
-
-    def __init__(self, judge_for: Callable[[Past], Judge]) -> None:
+    def __init__(self, judge_for: JudgeFor, admit: Admit) -> None:
         self._judge_for = judge_for
-        self._boxes: dict[str | None, _Box] = {}
+        self._admit = admit
+        self._sandboxes: dict[str | None, _ReplayedSandbox] = {}
         self.changes = collections.Counter[ChangedDecision]()
         self.untold = collections.Counter[str]()
         self.same = self.floor_calls = 0
 
-    def feed(self, record: Past) -> None:
-        if record.event == "sandbox.started":
-            self._boxes[record.sandbox] = _Box(self._judge_for(record))
-        elif (box := self._boxes.get(record.sandbox)) is None:
-            if record.event in ("call", "intent.granted", "intent.refused"):
+    def feed(self, line: LoggedRecord) -> None:
+        sandbox = self._sandboxes.get(line.sandbox)
+        match record := line.record:
+            case records.SandboxStarted():
+                self._sandboxes[line.sandbox] = _ReplayedSandbox(self._judge_for(line, record))
+            case records.Call() if sandbox:
+                self._call(sandbox, record, line.time)
+            case records.Call():
                 self.untold[UNSTARTED] += record.count
-        elif record.event == "call":
-            self._call(box, record)
-        elif record.event in ("intent.granted", "intent.refused"):
-            self._intent(box, record)
-        elif record.event == "lease.renewed":
-            self._renewal(box, record)
-        elif record.event == "lease.ended":
-            box.leases.pop(record.lease or "", None)
-        elif record.event == "label.added" and record.lease is None:
-            box.kept.update(record.labels)
-        elif record.event == "command.ended":
-            self.floor_calls += record.floor_calls
-        elif record.event == "sandbox.ended":
-            del self._boxes[record.sandbox]
+            case records.IntentGranted() | records.IntentRefused() if sandbox:
+                self._intent(sandbox, record, line.time)
+            case records.IntentGranted() | records.IntentRefused():
+                self.untold[UNSTARTED] += 1
+            case records.LeaseRenewed() if sandbox:
+                self._renewal(sandbox, record, line.time)
+            case records.LeaseEnded() if sandbox:
+                sandbox.leases.pop(record.lease, None)
+            case records.LabelAdded(lease=None) if sandbox:
+                sandbox.kept.update(record.labels)
+            case records.CommandEnded() if sandbox:
+                self.floor_calls += record.floor_calls
+            case records.SandboxEnded() if sandbox:
+                del self._sandboxes[line.sandbox]
 
     def _note(self, change: ChangedDecision, count: int = 1) -> None:
         if change.before == change.after:
@@ -95,43 +106,42 @@ class Replay:
         else:
             self.changes[change] += count
 
-    def _intent(self, box: _Box, record: Past) -> None:
-        name, granted = record.intent or "", record.event == "intent.granted"
+    def _intent(
+        self, sandbox: _ReplayedSandbox, record: records.IntentGranted | records.IntentRefused, now: float
+    ) -> None:
         params = {key: [os.fsdecode(unescaped(value)) for value in values] for key, values in record.params.items()}
-        what = " ".join(["intent", name, *(f"{key}={','.join(values)}" for key, values in params.items())])
-        before = "refuse" if not granted else "ask" if record.approval else "grant"
+        what = " ".join(["intent", record.intent, *(f"{key}={','.join(values)}" for key, values in params.items())])
+        before = "refuse" if isinstance(record, records.IntentRefused) else "ask" if record.approval else "grant"
         try:
-            lease = box.judge.lease(name, params, with_command=record.command is not None)
-            asking = box.judge.approvals(lease.rights, box.kept)
+            rights, asking = self._admit(sandbox.judge, record.intent, params, sandbox.kept, record.command is not None)
         except Refusal as refusal:
             self._note(ChangedDecision(before, "refuse", what, refusal.rule, refusal.reason))
             return
-        rights = lease.rights
-        if granted:
-            self._begin(box, record, lease)
+        if isinstance(record, records.IntentGranted):
+            self._begin(sandbox, record, rights, now)
         elif not _BY_THE_RULES.search(record.reason) and (asking or not record.rule.startswith("combination.")):
             self.untold[NOT_BY_RULES] += 1
             return
-        if asking or (record.approval and box.judge.rules.intents[name].ask_on_denial):
+        if asking or (before == "ask" and sandbox.judge.rules.intents[record.intent].ask_on_denial):
             self._note(ChangedDecision(before, "ask", what, (*asking, rights.rule)[0], "a person must approve it"))
         else:
             self._note(ChangedDecision(before, "grant", what, rights.rule, "the rules grant it"))
 
     @staticmethod
-    def _begin(box: _Box, record: Past, lease: LeaseScope) -> None:
-        id, rights, now = record.lease or "", lease.rights, record.time.timestamp()
+    def _begin(sandbox: _ReplayedSandbox, record: records.IntentGranted, rights: Rights, now: float) -> None:
         # The log says when it ended. Only a shorter life needs our own clock.
         deadline = now + rights.ttl if rights.ttl < record.ttl else float("inf")
-        box.leases[id], box.granted_at[id] = LeaseScope(id, rights, deadline, record.command), now
+        sandbox.leases[record.lease] = LeaseScope(record.lease, rights, deadline, record.command)
+        sandbox.granted_at[record.lease] = now
         if listed(rights) == record.rights:
-            box.unchanged.add(id)
+            sandbox.unchanged.add(record.lease)
 
-    def _renewal(self, box: _Box, record: Past) -> None:
-        if lease := box.leases.get(record.lease or ""):
-            now, most = record.time.timestamp(), lease.rights.max_ttl
+    def _renewal(self, sandbox: _ReplayedSandbox, record: records.LeaseRenewed, now: float) -> None:
+        if lease := sandbox.leases.get(record.lease):
+            most = lease.rights.max_ttl
             # The two records are written a moment after what they tell of.
-            fits = now < lease.deadline and now + record.ttl <= box.granted_at[lease.id] + most + 1
-            lease.deadline = float("inf") if fits else min(lease.deadline, box.granted_at[lease.id] + most)
+            fits = now < lease.deadline and now + record.ttl <= sandbox.granted_at[lease.id] + most + 1
+            lease.deadline = float("inf") if fits else min(lease.deadline, sandbox.granted_at[lease.id] + most)
             reason = f"the lease would be over, or last beyond its max_ttl of {format_duration(most)}"
             self._note(
                 ChangedDecision(
@@ -139,57 +149,61 @@ class Replay:
                 )
             )
 
-    def _call(self, box: _Box, record: Past) -> None:
-        aim = record.aim
-        if record.allowed:
-            decision = self._allowed(box, record)
+    def _call(self, sandbox: _ReplayedSandbox, record: records.Call, now: float) -> None:
+        target = target_of(record)
+        if allowed(record):
+            decision = self._allowed(sandbox, record, now)
         elif record.rule.startswith("forbid.") and record.syscall.startswith(("rename", "link")):
-            decision = box.judge.decide(record.access, aim, box.live(record), record.subject)
-            if decision.allowed and any(forbid.rule == record.rule for forbid in box.judge.rules.forbids):
+            decision = sandbox.judge.decide(
+                Access(record.access), target, sandbox.live(record, now), subject_of(record)
+            )
+            if decision.allowed and any(forbid.rule == record.rule for forbid in sandbox.judge.rules.forbids):
                 self.untold[MOVED] += record.count
                 return
-        elif record.rule == "forbid.intentcage" or (isinstance(aim, Endpoint) and not is_host(aim)):
+        elif record.rule == "forbid.intentcage" or (isinstance(target, Endpoint) and not is_host(target)):
             decision = Decision(False, record.rule, record.reason)
         elif record.rule.startswith("forbid.") or record.reason in (NO_LEASE, _BY_REQUESTS):
             # A lease that is as it was did not help then: it was ending, or spent.
-            leases = [x for x in box.live(record) if record.rule != FLOOR or x.id not in box.unchanged]
-            decision = box.judge.decide(record.access, aim, leases, record.subject)
+            leases = [x for x in sandbox.live(record, now) if record.rule != FLOOR or x.id not in sandbox.unchanged]
+            decision = sandbox.judge.decide(Access(record.access), target, leases, subject_of(record))
         else:
             self.untold[NOT_BY_RULES] += record.count
             return
         if decision.allowed and decision.lease:
-            box.kept |= decision.lease.rights.labels - {WAY_OUT}
-        shown = os.fsdecode(box.judge.places.shown(aim)) if isinstance(aim, bytes) else record.target
+            sandbox.kept |= decision.lease.rights.labels - {WAY_OUT}
+        shown = os.fsdecode(sandbox.judge.places.shown(target)) if isinstance(target, bytes) else record.target
         after = "allow" if decision.allowed else "deny"
         self._note(
             ChangedDecision(record.verdict, after, f"{record.access} {shown}", decision.rule, decision.reason),
             record.count,
         )
 
-    def _allowed(self, box: _Box, record: Past) -> Decision:
-        judge, aim, leases = box.judge, record.aim, box.live(record)
+    def _allowed(self, sandbox: _ReplayedSandbox, record: records.Call, now: float) -> Decision:
+        judge = sandbox.judge
+        target = target_of(record)
+        leases = sandbox.live(record, now)
         own = next((lease for lease in leases if lease.id == record.lease), None)
         if own and _is_its_own(own, record):
             return Decision(True, own.rights.rule, record.reason, own)
-        decision = judge.decide(record.access, aim, leases, record.subject)
-        if isinstance(aim, bytes) and record.access is Access.WRITE:
-            if Subject.FOLDER in record.subject:
-                box.folders.add(aim)
+        decision = judge.decide(Access(record.access), target, leases, subject_of(record))
+        if isinstance(target, bytes) and record.access == Access.WRITE:
+            if Subject.FOLDER in subject_of(record):
+                sandbox.folders.add(target)
             if not decision.allowed:  # the log does not say whether the name was new, as a temporary one must be
-                kind = Subject.FOLDER if aim in box.folders else Subject.FILE
-                if (lenient := judge.decide(Access.WRITE, aim, leases, kind | Subject.NEW)).allowed:
+                kind = Subject.FOLDER if target in sandbox.folders else Subject.FILE
+                if (lenient := judge.decide(Access.WRITE, target, leases, kind | Subject.NEW)).allowed:
                     decision = lenient
-            if decision.allowed and judge.policy.lifts_forbid(aim) and Subject.NEW in record.subject:
-                judge.made.add(aim)
+            if decision.allowed and judge.policy.lifts_forbid(target) and Subject.NEW in subject_of(record):
+                judge.made.add(target)
         if not decision.allowed and decision.rule == FLOOR and own is None:
             return Decision(False, FLOOR, f"the lease for {record.intent} would be refused, or over by then")
         return decision
 
 
-def _is_its_own(lease: LeaseScope, record: Past) -> bool:
+def _is_its_own(lease: LeaseScope, record: records.Call) -> bool:
     """Whether the call went to the lease's descriptor or published port, which only that lease gives."""
-    aim = record.aim
-    if record.syscall == "accept" and isinstance(aim, Endpoint):
-        return any(inner == aim.port for _, inner in lease.rights.reach.publish)
+    target = target_of(record)
+    if record.syscall == "accept" and isinstance(target, Endpoint):
+        return any(inner == target.port for _, inner in lease.rights.reach.publish)
     handover = lease.rights.handover
     return handover is not None and record.target.endswith(f"/{lease.id}") and record.access in handover.allowed

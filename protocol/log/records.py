@@ -1,4 +1,4 @@
-"""The records of the decision log. `log` adds the fields that all of them have."""
+"""The records of the decision log, for all who write or read it. `lines` has the fields that all of them share."""
 
 import msgspec
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from intentcage.daemon.linux import rootless
 from intentcage.daemon.linux.grants.lease_trees import mount_inside
-from intentcage.daemon.linux.probes import features
+from intentcage.daemon.linux.probes import features, prepare
 from intentcage.daemon.linux.tree.ids import SANDBOX_IDS, with_the_rest
 from intentcage.kernel import credentials, landlock, mounts, namespaces, processes, seccomp
 from intentcage.kernel.privilege import PRIVILEGE
@@ -46,7 +46,7 @@ def _apart(attempt: Callable[[], Finding], failure: Finding, *, as_daemon: bool)
             try:
                 signal.alarm(_SECONDS)
                 if as_daemon and not PRIVILEGE.has_other_ids:
-                    rootless.enter()
+                    prepare.enter_own_namespaces()
                 found = attempt()
             except Exception as problem:
                 cause = (isinstance(problem, OSError) and problem.strerror) or problem

@@ -6,7 +6,6 @@ import resource
 import sys
 
 from intentcage.broker import main as broker
-from intentcage.broker import traps
 from intentcage.daemon.linux.process import forking, init
 from intentcage.daemon.linux.process.warm import BROKER
 from intentcage.kernel import namespaces
@@ -35,7 +34,6 @@ def _fork(own_pid_namespace: int, role: bytes, fd: int) -> int:
 
 def _warm_up() -> None:
     """What is compiled and cached here, every broker has at once, and shares."""
-    traps.handlers(frozenset())
     policy = Policy(built_in(), Places(b"/workspace", b"/home"))
     for path in (b"/usr/lib/x", b"/workspace/x", b"/workspace/.git/x"):
         policy.forbidding(Access.WRITE, path)
