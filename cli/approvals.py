@@ -4,7 +4,7 @@ import argparse
 import os
 
 from intentcage.cli.prompt import Prompt
-from intentcage.cli.report import say
+from intentcage.cli.say import say
 from intentcage.client import Client, describe
 from intentcage.protocol.errors import IntentcageError
 

@@ -3,8 +3,7 @@
 import argparse
 import os
 
-from intentcage.cli.report import say
-from intentcage.client import Client
+from intentcage.cli.say import say
 from intentcage.protocol.framing import DEFAULT_SOCKET
 
 _EXAMPLES = {
@@ -26,6 +25,8 @@ def add_arguments(name: str, parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     path = arguments.socket or os.environ.get("INTENTCAGE_SOCKET") or DEFAULT_SOCKET
     if arguments.subcommand == "reload":
+        from intentcage.client import Client  # not above, or root's daemon would load it too
+
         with Client.connect(path) as cage:
             done = cage.reload()
         ended = f"Leases ended: {done.leases_ended}. Sandboxes ended: {done.sandboxes_ended}."

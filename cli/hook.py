@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from intentcage.adapters.runner import Runner
-from intentcage.cli.report import say
+from intentcage.cli.say import say
 from intentcage.client import Client, IntentcageError
 from intentcage.protocol.framing import DEFAULT_SOCKET
 

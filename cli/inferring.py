@@ -3,7 +3,7 @@
 import argparse
 import os
 
-from intentcage.cli import report
+from intentcage.cli.say import say
 from intentcage.client import Client, Intent, IntentcageError
 
 _KEY = "INTENTCAGE_PROPOSER_KEY"
@@ -55,5 +55,5 @@ def intents(
         intent.why = arguments.why or intent.why
     if arguments.show_inferred:
         for line in list(map(str, found)) or ["no intent"]:
-            report.say(f"inferred {line}")
+            say(f"inferred {line}")
     return found

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Collection
 from typing import Any, NoReturn
 
-from intentcage.cli.report import say
+from intentcage.cli.say import say
 from intentcage.protocol.errors import IntentcageError
 
 FAILED = 125

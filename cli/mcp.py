@@ -4,8 +4,9 @@ import argparse
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from intentcage.cli.report import lines, say
+from intentcage.cli.report import lines
 from intentcage.cli.run import environment, seconds
+from intentcage.cli.say import say
 from intentcage.client import Intent, IntentcageError, Result
 
 T = TypeVar("T")

@@ -8,7 +8,7 @@ import socketserver
 import threading
 from typing import Any
 
-from intentcage.cli.report import say
+from intentcage.cli.say import say
 from intentcage.client import Client
 from intentcage.protocol.errors import IntentcageError
 

@@ -8,7 +8,7 @@ import pwd
 import msgspec
 
 from intentcage.cli.columns import columns
-from intentcage.cli.report import say
+from intentcage.cli.say import say
 from intentcage.client import Client
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.log.words import intent_words, listed, quoted, rights_words, safe, span

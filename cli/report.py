@@ -1,19 +1,11 @@
 """Tells the person, on standard error, what was denied and what was cut off."""
 
-import contextlib
-import os
 from collections.abc import Iterator
 
 from intentcage.client import Denial, Result
 from intentcage.protocol.messages import Cause, Fate
-from intentcage.protocol.words import printable
 
 MOST_LINES = 8
-
-
-def say(message: str) -> None:
-    with contextlib.suppress(OSError):
-        os.write(2, f"intentcage: {printable(message)}\n".encode())
 
 
 def _worth_telling(result: Result) -> list[Denial]:

@@ -7,6 +7,7 @@ import signal
 
 from intentcage.cli import inferring, report, streams
 from intentcage.cli.prompt import Prompt
+from intentcage.cli.say import say
 from intentcage.client import Client, Command, Intent, Request, Sandbox
 from intentcage.protocol.errors import IntentcageError
 
@@ -76,9 +77,7 @@ def _intents(arguments: argparse.Namespace) -> list[Intent]:
 
 def _tell_of(request: Request) -> None:
     how = f"intentcage approvals allow {request.id}"
-    report.say(
-        f"{request.intent.name} waits up to {request.seconds:.0f}s for approval: {request.reason}. To allow: {how}"
-    )
+    say(f"{request.intent.name} waits up to {request.seconds:.0f}s for approval: {request.reason}. To allow: {how}")
 
 
 def _sandbox(cage: Client, arguments: argparse.Namespace, prompt: Prompt | None) -> Sandbox:
@@ -124,7 +123,7 @@ def run(arguments: argparse.Namespace) -> int:
         prompt = Prompt.at_terminal(cage, streams.TURNS)
         box = _sandbox(cage, arguments, prompt)
         for warning in box.warnings:
-            report.say(warning)
+            say(warning)
         if arguments.label:
             box.label(*arguments.label, why=arguments.why)
         cwd = _start_folder(box, arguments)
@@ -157,7 +156,7 @@ def run(arguments: argparse.Namespace) -> int:
 
             staged = [summary(box.stage, named=bool(arguments.stage_name), own_daemon=arguments.rules is not None)]
     for line in [*report.lines(result), *staged]:
-        report.say(line)
+        say(line)
     if lost := next((output.lost for output in outputs if output.lost), None):
         raise IntentcageError(f"could not write the command's output: {lost.strerror}")
     return result.exit_code

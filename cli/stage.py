@@ -9,7 +9,7 @@ import sys
 
 import msgspec
 
-from intentcage.cli.report import say
+from intentcage.cli.say import say
 from intentcage.client import Client
 from intentcage.client.stage import ApplyRefused, Stage
 from intentcage.protocol.errors import IntentcageError

@@ -11,6 +11,8 @@ import msgspec
 from intentcage.kernel import credentials, processes
 
 MOST_GROUPS = 65  # of a tree's owner, that a sandbox has too
+# The real id of whatever acts for a caller. It is nobody's, so the caller can neither signal nor trace that.
+ACTING_ID = 69_899
 
 Waiting = Callable[[], contextlib.AbstractContextManager[object]]
 """Goes around the part of a call that a caller who hangs up cuts short."""

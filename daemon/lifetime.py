@@ -62,9 +62,9 @@ def run(
     ready: Callable[[], object],
 ) -> None:
     async def live() -> None:
-        stages = Store(settings.environ)
-        async with open_platform(started, cgroup, stages, embedded=settings.socket is None) as platform:
-            supervisor = Supervisor(settings, loaded, log, platform, stages)
+        store = Store(settings.environ)
+        async with open_platform(started, cgroup, store, embedded=settings.socket is None) as platform:
+            supervisor = Supervisor(settings, loaded, log, platform, platform.stages)
             async with trio.open_nursery() as nursery:
                 await nursery.start(_obey_signals, supervisor, nursery)
                 if settings.socket is None:

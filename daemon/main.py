@@ -14,10 +14,12 @@ from intentcage.daemon import activation
 from intentcage.daemon.linux.probes.prepare import prepare
 from intentcage.daemon.linux.process import warm
 from intentcage.daemon.settings import Settings
-from intentcage.policy.files.load_oversight import group_id
+from intentcage.policy.files.values import group_id
 from intentcage.protocol.errors import IntentcageError
 
 DEFAULT_LOG = "/var/log/intentcage/decisions.jsonl"
+
+_DEEPEST_CALLS = 4000  # a stage's deepest folders are walked and pickled by recursion
 
 
 def _group_id(group: str | None) -> int | None:
@@ -67,6 +69,7 @@ def _run(
     with contextlib.ExitStack() as stack:
         cgroup = prepare(stack)
         os.umask(0o022)
+        sys.setrecursionlimit(_DEEPEST_CALLS)
         launcher = warm.start()
         stack.callback(_stop, launcher[0])
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]

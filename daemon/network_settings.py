@@ -4,7 +4,7 @@ import contextlib
 import re
 from collections.abc import Mapping
 
-from intentcage.policy.files.load_network import proxy_url
+from intentcage.policy.files.values import proxy_url
 from intentcage.policy.network import Credential, Level
 from intentcage.policy.rules import Rules
 from intentcage.protocol.errors import IntentcageError

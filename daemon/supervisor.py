@@ -12,7 +12,7 @@ from intentcage.daemon.sandbox.backend import Platform
 from intentcage.daemon.sandbox.registry import Registry
 from intentcage.daemon.sandbox.sandbox import Sandbox, Services, run_sandbox
 from intentcage.daemon.settings import Configuration, InForce, Settings
-from intentcage.daemon.stage.store import Store
+from intentcage.daemon.stage.stages import Stages
 from intentcage.daemon.threads import in_own_thread
 from intentcage.policy.oversight import Person
 from intentcage.protocol.errors import IntentcageError
@@ -22,7 +22,7 @@ from intentcage.protocol.oversight import Reloaded
 
 
 class Supervisor:
-    def __init__(self, settings: Settings, loaded: Configuration, log: Log, platform: Platform, stages: Store) -> None:
+    def __init__(self, settings: Settings, loaded: Configuration, log: Log, platform: Platform, stages: Stages) -> None:
         self.settings = settings
         self.log = log
         self.stages = stages

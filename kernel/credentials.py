@@ -48,6 +48,14 @@ def become(uid: int, groups: Sequence[int], *, keep_capabilities: bool = False) 
     os.setresuid(uid, uid, uid)
 
 
+def become_user(uid: int, gid: int, groups: Sequence[int], *, real: int) -> None:
+    """Take a user's rights for good. With another `real` id, that user cannot signal or trace this process."""
+    if uid != os.geteuid():
+        os.setgroups(groups)
+        os.setresgid(real, gid, real)
+        os.setresuid(real, uid, real)
+
+
 def die_with_parent(parent: int) -> None:
     """`parent` is its pidfd: getppid(2) cannot tell from inside a PID namespace whether it has died already."""
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

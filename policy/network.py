@@ -4,11 +4,13 @@ import enum
 import re
 import urllib.parse
 from collections.abc import Iterable
+from typing import Annotated
 
 import msgspec
 
 from intentcage.policy import hosts
 from intentcage.policy.hosts import Address, HostPattern
+from intentcage.policy.keys import Key, Kind
 from intentcage.policy.patterns import Pattern, contains
 
 INDEXES = "indexes"
@@ -24,12 +26,14 @@ class Level(enum.StrEnum):
 
 
 class NetworkRules(msgspec.Struct, frozen=True):
-    level: Level = Level.PUBLIC
-    hosts: tuple[HostPattern, ...] = ()
-    private: tuple[HostPattern, ...] = ()
-    dns: tuple[tuple[str, int], ...] = ()
-    proxy: str | None = None
-    authorities: tuple[str, ...] = ()
+    level: Annotated[Level, Key(Kind.LEVEL, "The most that any lease reaches.")] = Level.PUBLIC
+    hosts: Annotated[tuple[HostPattern, ...], Key(Kind.HOSTS, "The only hosts that leases reach.")] = ()
+    private: Annotated[
+        tuple[HostPattern, ...], Key(Kind.ADDRESSES, "Private addresses at which leased names may lie.")
+    ] = ()
+    dns: Annotated[tuple[tuple[str, int], ...], Key(Kind.SERVERS, "The addresses of name servers.")] = ()
+    proxy: Annotated[str | None, Key(Kind.PROXY, "The URL of an HTTP proxy.")] = None
+    authorities: Annotated[tuple[str, ...], Key(Kind.FILES, "Files of further certificate authorities.")] = ()
 
     def admits(self, pattern: HostPattern) -> bool:
         return self.level is Level.PUBLIC or any(listed.contains(pattern) for listed in self.hosts)
@@ -38,21 +42,23 @@ class NetworkRules(msgspec.Struct, frozen=True):
 class RequestRule(msgspec.Struct, frozen=True):
     """Where a lease has these for a host, a request must match one of them."""
 
-    host: HostPattern
-    methods: frozenset[str]
-    paths: tuple[Pattern, ...] = (Pattern(()),)
+    host: Annotated[HostPattern, Key(Kind.HOST, "The host, with an optional :PORT.")]
+    methods: Annotated[frozenset[str], Key(Kind.METHODS, "Such as GET and HEAD.", empty_counts=True)]
+    paths: Annotated[tuple[Pattern, ...], Key(Kind.URL_PATHS, "Patterns that begin with /.", empty_counts=True)] = (
+        Pattern(()),
+    )
 
 
 class Credential(msgspec.Struct, frozen=True):
     """It says where a secret is, and never holds it."""
 
-    host: HostPattern
-    file: str | None
-    variable: str | None
-    header: str = "Authorization"
-    format: str = "Bearer {secret}"
-    placeholder: str | None = None
-    plain_http: bool = False
+    host: Annotated[HostPattern, Key(Kind.HOST, "The host, with an optional :PORT.")]
+    file: Annotated[str | None, Key(Kind.FILE, "The file that holds the secret.")]
+    variable: Annotated[str | None, Key(Kind.WORD, "The daemon's variable that holds the secret.")]
+    header: Annotated[str, Key(Kind.WORD, "The header that carries it. Default: Authorization.")] = "Authorization"
+    format: Annotated[str, Key(Kind.SECRET_FORMAT, "The header's value, with {secret} in it.")] = "Bearer {secret}"
+    placeholder: Annotated[str | None, Key(Kind.WORD, "A variable that holds a stand-in inside the sandbox.")] = None
+    plain_http: Annotated[bool, Key(Kind.FLAG, "Whether it may be sent without TLS.")] = False
 
 
 class Reach(msgspec.Struct, frozen=True):
@@ -60,10 +66,12 @@ class Reach(msgspec.Struct, frozen=True):
 
     hosts: tuple[HostPattern, ...] = ()
     sockets: tuple[bytes, ...] = ()
-    publish: tuple[tuple[int, int], ...] = ()  # the host's port, or 0 for any, and the sandbox's
+    publish: Annotated[
+        tuple[tuple[int, int], ...], Key(Kind.PORTS, "PORT or HOST-PORT:PORT. The host's port 0 stands for any.")
+    ] = ()
     requests: tuple[RequestRule, ...] = ()
     credentials: tuple[Credential, ...] = ()
-    max_sent: int | None = None
+    max_sent: Annotated[int | None, Key(Kind.BYTES, "The most that a lease may send.")] = None
     private: tuple[HostPattern, ...] = ()  # the addresses that the rules name
     indexes: tuple[HostPattern, ...] = ()
 

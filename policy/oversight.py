@@ -2,8 +2,11 @@
 
 import enum
 from collections.abc import Collection
+from typing import Annotated
 
 import msgspec
+
+from intentcage.policy.keys import ABOUT, Key, Kind
 
 PRIVATE = "private"
 UNTRUSTED = "untrusted"
@@ -26,9 +29,9 @@ class Approvals(msgspec.Struct, frozen=True):
 
     caller: bool = True
     operators: bool = True
-    uids: frozenset[int] = frozenset()
-    gids: frozenset[int] = frozenset()
-    timeout: float = 120.0
+    uids: Annotated[frozenset[int], Key(Kind.USERS, "Names or numbers of users.", "users")] = frozenset()
+    gids: Annotated[frozenset[int], Key(Kind.USER_GROUPS, "Names or numbers of groups.", "groups")] = frozenset()
+    timeout: Annotated[float, Key(Kind.DURATION, "No answer in this time is a no.")] = 120.0
 
     def admits(self, person: Person, caller_uid: int) -> bool:
         """Where `caller` is left out, the sandbox's own user is refused, in whatever group they are."""
@@ -39,9 +42,9 @@ class Approvals(msgspec.Struct, frozen=True):
 
 class Combination(msgspec.Struct, frozen=True):
     rule: str
-    labels: frozenset[str]
-    asks: bool  # or else it refuses
-    about: str = ""
+    labels: Annotated[frozenset[str], Key(Kind.LABELS, "Two or three labels.")]
+    asks: Annotated[bool, Key(Kind.ASK_OR_REFUSE, "What becomes of a lease that completes it.", "then")]
+    about: Annotated[str, ABOUT] = ""
 
     def completed_by(self, kept: Collection[str], brought: frozenset[str]) -> bool:
         """Whether a lease that brings these labels gives the whole combination to a sandbox that has kept those."""
@@ -64,9 +67,9 @@ class Response(enum.StrEnum):
 
 
 class AlertRule(msgspec.Struct, frozen=True):
-    count: int
-    within: float
-    then: Response = Response.LOG
+    count: Annotated[int, Key(Kind.THRESHOLD, "How many.")]
+    within: Annotated[float, Key(Kind.DURATION, "The span in which they are counted.")]
+    then: Annotated[Response, Key(Kind.RESPONSE, "The response.")] = Response.LOG
 
 
 ALERTS = {
@@ -80,16 +83,16 @@ ALERTS = {
 class BudgetCaps(msgspec.Struct, frozen=True):
     """For a sandbox's whole life. Zero stands for no cap."""
 
-    leases: int = 0
-    time: float = 0.0
+    leases: Annotated[int, Key(Kind.COUNT, "How many.")] = 0
+    time: Annotated[float, Key(Kind.DURATION, "Leased time.")] = 0.0
 
 
 class Quota(msgspec.Struct, frozen=True):
     """For all sandboxes of one user together. Zero stands for no cap."""
 
-    sandboxes: int = 0
-    memory: int = 0
-    requests: int = 0  # a second
+    sandboxes: Annotated[int, Key(Kind.COUNT, "At once.")] = 0
+    memory: Annotated[int, Key(Kind.SIZE, "In all.")] = 0
+    requests: Annotated[int, Key(Kind.COUNT, "A second.")] = 0
 
 
 class Oversight(msgspec.Struct, frozen=True):

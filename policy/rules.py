@@ -1,10 +1,12 @@
 """The rules as values, after a rules file was read and checked."""
 
 import enum
+from typing import Annotated
 
 import msgspec
 
 from intentcage.policy.hosts import HostPattern
+from intentcage.policy.keys import ABOUT, INLINE, Key, Kind
 from intentcage.policy.network import NetworkRules, Reach
 from intentcage.policy.oversight import Oversight
 from intentcage.policy.patterns import Pattern
@@ -13,6 +15,8 @@ GIT = "git"
 """`{git}` in a pattern: the git folders that belong to the workspace, wherever they lie."""
 
 CAPABILITIES = ("net_bind_service", "net_raw")
+# A running process cannot be given a capability, so a lease has only what the broker can use on its behalf.
+LEASED_CAPABILITIES = ("net_bind_service",)
 COMMON_PARAMETERS = ("ttl", "uses", "why", "without")
 DESCRIPTOR_PARAMETERS = ("fd", "to", "access")
 
@@ -45,62 +49,87 @@ class Template(msgspec.Struct, frozen=True):
 class Limits(msgspec.Struct, frozen=True):
     """Zero stands for a limit that is not set here."""
 
-    memory: int = 0
-    cpus: float = 0
-    processes: int = 0
+    memory: Annotated[int, Key(Kind.SIZE, "Memory for all commands of a sandbox.")] = 0
+    cpus: Annotated[float, Key(Kind.CPUS, "Processors' worth of time.")] = 0
+    processes: Annotated[int, Key(Kind.PROCESSES, "Processes and threads.")] = 0
 
     def raised(self, other: "Limits") -> "Limits":
         return Limits(max(self.memory, other.memory), max(self.cpus, other.cpus), max(self.processes, other.processes))
 
 
 class Floor(msgspec.Struct, frozen=True):
-    read: tuple[Pattern, ...] = ()
-    limits: Limits = Limits(memory=4 * 2**30, cpus=4, processes=1024)
+    read: Annotated[
+        tuple[Pattern, ...], Key(Kind.TREES, "Whole trees outside the workspace to show read-only.", adds=True)
+    ] = ()
+    limits: Annotated[Limits, INLINE] = Limits(memory=4 * 2**30, cpus=4, processes=1024)
     stated: frozenset[str] = frozenset()  # which of those the rules set. Such a one is never dropped
-    disk: int = 2 * 2**30
-    written: int = 32 * 2**30  # into host trees, by the whole sandbox
-    cpu_time: float = 0  # for each command. Zero stands for no limit
-    strict: bool = False
-    without: frozenset[Group] = frozenset()
-    capabilities: frozenset[str] = frozenset()
-    agent_intents: frozenset[str] = frozenset()
+    disk: Annotated[int, Key(Kind.SIZE, "The private tmpfs.")] = 2 * 2**30
+    written: Annotated[int, Key(Kind.SIZE, "What a sandbox may write into host trees.")] = 32 * 2**30
+    cpu_time: Annotated[float, Key(Kind.DURATION, "Processor time for each command.")] = 0
+    strict: Annotated[bool, Key(Kind.PROFILE, "`strict` is for pure computation.", "profile")] = False
+    without: Annotated[
+        frozenset[Group], Key(Kind.GROUPS_OF_CALLS, "Groups of calls to take out of the floor.", adds=True)
+    ] = frozenset()
+    capabilities: Annotated[
+        frozenset[str], Key(Kind.CAPABILITIES, "Capabilities inside the sandbox's own namespaces.", adds=True)
+    ] = frozenset()
+    agent_intents: Annotated[
+        frozenset[str], Key(Kind.INTENTS, "The intents that an agent may declare for itself.", adds=True)
+    ] = frozenset()
 
 
 class Forbid(msgspec.Struct, frozen=True):
     rule: str
-    about: str = ""
-    read: tuple[Template, ...] = ()
-    write: tuple[Template, ...] = ()
-    excepted: tuple[Template, ...] = ()
-    except_new: tuple[Template, ...] = ()
-    unless: frozenset[str] = frozenset()
+    about: Annotated[str, ABOUT] = ""
+    read: Annotated[tuple[Template, ...], Key(Kind.TEMPLATES, "Patterns that are neither read nor changed.")] = ()
+    write: Annotated[tuple[Template, ...], Key(Kind.TEMPLATES, "Patterns that are not changed.")] = ()
+    excepted: Annotated[
+        tuple[Template, ...], Key(Kind.TEMPLATES, "Patterns that this forbid leaves alone.", "except")
+    ] = ()
+    except_new: Annotated[
+        tuple[Template, ...],
+        Key(Kind.TEMPLATES, "Patterns that this forbid leaves alone if the sandbox made them itself."),
+    ] = ()
+    unless: Annotated[frozenset[str], Key(Kind.INTENTS, "Intents whose leases this forbid gives way to.")] = frozenset()
 
 
 class PathParameter(msgspec.Struct, frozen=True):
     within: tuple[Pattern, ...]
 
 
-class IntentRule(msgspec.Struct, frozen=True):
+class IntentRule(msgspec.Struct, frozen=True, kw_only=True):
     name: str
-    ttl: float
-    max_ttl: float
-    about: str = ""
+    about: Annotated[str, ABOUT] = ""
     params: dict[str, PathParameter] = {}
-    read: tuple[Template, ...] = ()
-    write: tuple[Template, ...] = ()
-    exec: tuple[Template, ...] = ()
-    reach: Reach = Reach()
+    read: Annotated[
+        tuple[Template, ...], Key(Kind.TEMPLATES, "Patterns that may be read. One may begin with {parameter} or {git}.")
+    ] = ()
+    write: Annotated[
+        tuple[Template, ...], Key(Kind.TEMPLATES, "Patterns that may be read and changed, spelt like those of `read`.")
+    ] = ()
+    exec: Annotated[
+        tuple[Template, ...], Key(Kind.TEMPLATES, "Programs that may be run, where the floor is without `programs`.")
+    ] = ()
+    reach: Annotated[Reach, INLINE] = Reach()
     host_params: dict[str, tuple[HostPattern, ...]] = {}  # each with its `within`
     uses_indexes: bool = False
-    calls: frozenset[Group] = frozenset()
-    capabilities: frozenset[str] = frozenset()
-    descriptor: frozenset[Access] = frozenset()
-    limits: Limits = Limits()
-    fresh_home: bool = False
-    approval: bool = False
-    ask_on_denial: bool = False
-    labels: frozenset[str] = frozenset()
-    without_labels: frozenset[str] = frozenset()
+    calls: Annotated[frozenset[Group], Key(Kind.GROUPS_OF_CALLS, "Groups of calls to lease back.")] = frozenset()
+    capabilities: Annotated[
+        frozenset[str], Key(Kind.LEASED_CAPABILITIES, "Capabilities that the broker uses for a command.")
+    ] = frozenset()
+    descriptor: Annotated[
+        frozenset[Access], Key(Kind.DIRECTIONS, "The most that a handed descriptor may be used for.")
+    ] = frozenset()
+    limits: Annotated[Limits, INLINE] = Limits()
+    fresh_home: Annotated[bool, Key(Kind.FLAG, "Whether each command that it covers has an empty home.")] = False
+    approval: Annotated[bool, Key(Kind.FLAG, "Whether a person must approve it.")] = False
+    ask_on_denial: Annotated[
+        bool, Key(Kind.FLAG, "Whether a call that it would allow is held while a person decides.")
+    ] = False
+    labels: Annotated[frozenset[str], Key(Kind.LABELS, "What its use brings to a sandbox.")] = frozenset()
+    without_labels: Annotated[frozenset[str], Key(Kind.LABELS, "Implied labels that it does not have.")] = frozenset()
+    ttl: Annotated[float, Key(Kind.DURATION, "How long a declared lease lasts.")]
+    max_ttl: Annotated[float, Key(Kind.DURATION, "The longest that a lease lasts.")]
 
     @property
     def rule(self) -> str:

@@ -14,7 +14,7 @@ import msgspec
 from intentcage.cli.log import entries as log_entries
 from intentcage.cli.log import selection, tail, verify
 from intentcage.cli.log import summary as log_summary
-from intentcage.cli.report import say
+from intentcage.cli.say import say
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.log.lines import LoggedRecord
 from intentcage.protocol.log.words import Tone, inert, safe

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from intentcage.cli.log import reader
-from intentcage.cli.report import say
+from intentcage.cli.say import say
 from intentcage.protocol.log.lines import Common, LoggedRecord, typed
 
 _LAG_SECONDS = 60  # a call is stamped when it is decided, which is a little before it is written

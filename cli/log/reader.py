@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from intentcage.cli.report import say
+from intentcage.cli.say import say
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.log.records import VERSION
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from intentcage.cli.log import reader
 from intentcage.cli.log.entries import entries
 from intentcage.cli.log.selection import Selection
-from intentcage.cli.report import say
+from intentcage.cli.say import say
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.log.lines import LoggedRecord
 from intentcage.protocol.log.words import counted

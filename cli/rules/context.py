@@ -17,10 +17,12 @@ from intentcage.daemon.indexes import Indexes
 from intentcage.daemon.leases.admission import Admission
 from intentcage.daemon.leases.asking import Asking
 from intentcage.daemon.linux.tree import gitdir, layout, plan
+from intentcage.daemon.linux.tree.findings import Findings
+from intentcage.daemon.linux.tree.survey import survey
 from intentcage.kernel.files import links_and_end
 from intentcage.policy.files.load import load
-from intentcage.policy.files.load_oversight import user_id
 from intentcage.policy.files.source import RulesError
+from intentcage.policy.files.values import user_id
 from intentcage.policy.intents import Params, Rights
 from intentcage.policy.oversight import Person
 from intentcage.policy.patterns import is_under
@@ -97,9 +99,11 @@ def _floor_trees(rules: Rules, places: Places) -> list[bytes]:
 
 def _places(book: Rulebook, rules: Rules, workspace: bytes, home: bytes, toolchains: list[bytes]) -> Places:
     """As daemon/linux/tree/host_trees.py finds them, but with nothing opened or mounted."""
-    git, links = gitdir.discover(workspace), list[tuple[bytes, bytes]]()
-    with contextlib.suppress(OSError), os.scandir(workspace) as listing:
-        links = [(each.path, end) for each in listing if each.is_symlink() for end in links_and_end(each.path)[1:]]
+    try:
+        found = survey(workspace)
+    except OSError:  # a log can name one that is gone
+        found = Findings(gitdir.discover(workspace), ())
+    git = found.git
     wanted = [*_floor_trees(rules, Places(workspace, home)), *toolchains, *git.folders]
     secrets = [each.file for rule in rules.intents.values() for each in rule.reach.credentials if each.file]
     configured = Indexes(indexes.configured(os.environ)[0])
@@ -109,7 +113,7 @@ def _places(book: Rulebook, rules: Rules, workspace: bytes, home: bytes, toolcha
         trees=(*plan.system_trees(), *(os.path.realpath(tree) for tree in wanted if not is_under(tree, workspace))),
         git=git.folders,
         git_settings=git.settings,
-        links=tuple(links),
+        links=found.links,
         indexes=configured.patterns,
         private_indexes=configured.configured,
         own_files=tuple(each for path in (*book.files, *secrets) for each in links_and_end(os.fsencode(path))),

@@ -15,8 +15,8 @@ from collections.abc import Iterable, Iterator
 from msgspec.structs import replace
 
 from intentcage.cli import report, run
-from intentcage.cli.report import say
 from intentcage.cli.rules import context, explain
+from intentcage.cli.say import say
 from intentcage.client import Client, Result, Sandbox
 from intentcage.daemon.linux.tree import layout
 from intentcage.policy import hints, hosts
@@ -45,7 +45,7 @@ _IF_NEEDED = {
     Access.WRITE: "add it to `write` yourself: learning changes no file",
 }
 # It is never granted. But since some intent could reach them, the broker logs the files that a command misses.
-_WATCHING = IntentRule("watching", 1, 1, write=(Template(Pattern((), folder=True)),))
+_WATCHING = IntentRule(name="watching", ttl=1, max_ttl=1, write=(Template(Pattern((), folder=True)),))
 
 
 def _few(items: Iterable[str]) -> str:
@@ -176,7 +176,7 @@ def _example(rules: Rules, rule: IntentRule, learner: Learner) -> str:
     beside = [Pattern((*each.names[:-1], (b"another-file",)), each.start) for each in learner.samples(Access.WRITE)[:1]]
     others = [_question(Access.WRITE, each) for each in beside] + [AccessQuestion(Access.WRITE, "another-file")]
     deny = some(dict.fromkeys([*others, AccessQuestion(Access.CONNECT, "example.com:443")]), allowed=False)
-    return show.table(f"example.{rule.name}", {"intents": [rule.name], "allow": allow, "deny": deny})
+    return show.table(f"example.{rule.name}", {"intents": [rule.name], "allow": allow or None, "deny": deny or None})
 
 
 def _passes(rules: Rules, arguments: argparse.Namespace) -> bool:

@@ -1,17 +1,17 @@
 """The methods of io.intentcage.stage."""
 
-import base64
 import contextlib
 import os
-import stat
 from collections.abc import Iterator
 
 from intentcage.daemon.caller import Caller
 from intentcage.daemon.log.log import Log, SandboxLog
-from intentcage.daemon.stage import copies, export, rewrite
+from intentcage.daemon.stage import layer, rewrite
 from intentcage.daemon.stage.layer import OverlayEntry
-from intentcage.daemon.stage.store import StageFolder, Store, default_name
-from intentcage.daemon.stage.tree import TOP, lineage
+from intentcage.daemon.stage.overlay import Overlay
+from intentcage.daemon.stage.stages import Stages
+from intentcage.daemon.stage.store import UPPER, StageFolder, default_name
+from intentcage.daemon.stage.tree import TOP, Tree, lineage
 from intentcage.daemon.stage.work import Work
 from intentcage.daemon.threads import in_own_thread
 from intentcage.kernel.files import PATH_MAX
@@ -25,8 +25,8 @@ from intentcage.protocol.words import os_bytes, printable
 _LOGGED_PATHS = 100
 
 
-async def perform(store: Store, daemons_log: Log, caller: Caller, request: Strict) -> Value:
-    reply = await in_own_thread(lambda: _Call(store, caller).answer(request))
+async def perform(stages: Stages, daemons_log: Log, caller: Caller, request: Strict) -> Value:
+    reply = await in_own_thread(lambda: _Call(stages, caller).answer(request))
     log = SandboxLog(daemons_log, None, caller.uid, None)
     match request, reply:
         case m.Apply(stage, _, force), m.Applied(applied, refused) if applied or refused:
@@ -58,8 +58,15 @@ def _chosen(paths: list[str] | None, workspace: bytes) -> set[bytes]:
 
 
 class _Call:
-    def __init__(self, store: Store, caller: Caller) -> None:
-        self._store, self._caller = store, caller
+    def __init__(self, stages: Stages, caller: Caller) -> None:
+        self._store = stages.store
+        self._jobs = stages.jobs
+        self._live = stages.live
+        self._caller = caller
+
+    def _layer(self, live: Overlay) -> OverlayEntry:
+        with live.folder.open(UPPER) as upper:
+            return layer.read(Tree(upper), live.header, self._jobs, self._caller)
 
     def answer(self, request: Strict) -> Value:
         match request:
@@ -69,14 +76,14 @@ class _Call:
                 return self._find(request)
         assert isinstance(request, m.ListChanges | m.Read | m.Apply | m.Discard | m.Checkpoint | m.RollBack)
         with self._store.locked(self._caller.uid, request.stage) as stage, contextlib.ExitStack() as stack:
-            live = self._store.live.get((self._caller.uid, request.stage))
+            live = self._live.get((self._caller.uid, request.stage))
             if isinstance(request, m.Checkpoint | m.RollBack):
                 if not live:
                     raise IntentcageError(f"checkpoints need a sandbox, and the stage {request.stage} has none here")
                 if isinstance(request, m.Checkpoint):
-                    rewrite.checkpoint(live)
+                    rewrite.checkpoint(live, self._layer(live))
                 elif live.checkpoint:
-                    rewrite.roll_back(live, live.checkpoint)
+                    rewrite.roll_back(live, self._layer(live), live.checkpoint)
                 else:
                     raise IntentcageError("there is no checkpoint to roll back to. Applying or discarding ends one.")
                 return Nothing()
@@ -87,23 +94,23 @@ class _Call:
             if isinstance(request, m.Discard):
                 if live:
                     live.checkpoint = None
-                    rewrite.roll_back(live, OverlayEntry.on_host(TOP))
+                    rewrite.roll_back(live, self._layer(live), OverlayEntry.on_host(TOP))
                 else:
                     stage.remove()
                 return m.Discarded(True)
-            return self._with_workspace(Work(stack, stage, self._caller, live), request)
+            return self._with_workspace(Work(stack, stage, self._caller, self._jobs, live), request)
 
     def _with_workspace(self, work: Work, request: m.ListChanges | m.Read | m.Apply) -> Value:
         if isinstance(request, m.Read):
-            with self._caller.acting():
-                return m.Contents(list(_read(work, request.files)))
+            sides = [(_inside(side.path, work.header.workspace), bool(side.staged)) for side in request.files]
+            return m.Contents(work.read(sides))
         paths = _chosen(request.paths, work.header.workspace)
         if isinstance(request, m.ListChanges):
-            return m.Changes([change.message() for change in export.chosen(work.compare().changes, paths)])
-        applied, refused = work.apply(paths, force=bool(request.force))
+            return m.Changes([change.message() for change in work.compare(paths).changes])
+        exported = work.apply(paths, force=bool(request.force))
         return m.Applied(
-            [os.fsdecode(path) or "." for path in applied],
-            [m.Refused(os.fsdecode(path) or ".", reason) for path, reason in sorted(refused.items())],
+            [os.fsdecode(path) or "." for path in exported.applied],
+            [m.Refused(os.fsdecode(path) or ".", reason) for path, reason in sorted(exported.refused.items())],
         )
 
     def _stages(self) -> Iterator[StageFolder]:
@@ -118,7 +125,7 @@ class _Call:
             header = stage.header()
             workspace, created = os.fsdecode(header.workspace), header.created
             with contextlib.ExitStack() as stack:
-                changes = len(Work(stack, stage, self._caller).settle())
+                changes = len(Work(stack, stage, self._caller, self._jobs).settle())
         except (IntentcageError, OSError) as problem:
             return m.StageState(stage.name, workspace, created, in_use, 0, str(problem))
         return m.StageState(stage.name, workspace, created, in_use, changes, None) if changes or in_use else None
@@ -156,27 +163,3 @@ def _nothing_staged(request: m.ListChanges | m.Read | m.Apply | m.Discard) -> Va
         case m.Discard():
             return m.Discarded(False)
     raise IntentcageError(f"you have no stage {request.stage}. It may have been applied or discarded.")
-
-
-def _read(work: Work, sides: list[m.Side]) -> Iterator[m.Content]:
-    """With the caller's rights: a command can rename, and so stage, a file that the caller cannot read."""
-    total = 0
-    for side in sides:
-        content, problem = b"", None
-        try:
-            with (work.upper if side.staged else work.workspace).open(_inside(side.path, work.header.workspace)) as fd:
-                status = os.fstat(fd)
-                if stat.S_ISLNK(status.st_mode):
-                    content = os.readlink(b"", dir_fd=fd)
-                elif not stat.S_ISREG(status.st_mode):
-                    problem = "it is neither a file nor a link"
-                elif status.st_size > m.LARGEST_READ:
-                    problem = f"it is larger than {m.LARGEST_READ >> 20} MiB"
-                else:
-                    with copies.reading(fd) as readable:
-                        content = os.read(readable, m.LARGEST_READ)
-        except OSError as failure:
-            problem = failure.strerror
-        yield m.Content(base64.b64encode(content).decode(), problem)
-        if (total := total + len(content)) > m.LARGEST_READ:
-            return

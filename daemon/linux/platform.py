@@ -14,12 +14,14 @@ from intentcage.daemon.linux.cgroups.interface import DaemonGroup
 from intentcage.daemon.linux.furnishing import Furnishing
 from intentcage.daemon.linux.machine import Machine
 from intentcage.daemon.linux.process.children import Launcher
+from intentcage.daemon.linux.process.job_runner import JobRunner
 from intentcage.daemon.linux.process.warm import Started
 from intentcage.daemon.linux.spare import Spares
 from intentcage.daemon.linux.tree import ids, layout, plan
 from intentcage.daemon.linux.tree.host_trees import HostTrees
 from intentcage.daemon.network_settings import certificates
 from intentcage.daemon.settings import InForce
+from intentcage.daemon.stage.stages import Stages
 from intentcage.daemon.stage.store import Store
 from intentcage.daemon.threads import in_own_thread
 from intentcage.kernel import landlock, namespaces
@@ -42,10 +44,10 @@ def _furnish(blank: BlankSandbox, trees: HostTrees, home_contents: list[tuple[by
 
 
 class Linux:
-    def __init__(self, machine: Machine, spares: Spares, stages: Store) -> None:
+    def __init__(self, machine: Machine, spares: Spares, stages: Stages) -> None:
         self._machine = machine
         self._spares = spares
-        self._stages = stages
+        self.stages = stages
 
     @contextlib.asynccontextmanager
     async def build(
@@ -70,7 +72,7 @@ class Linux:
             uid = spare.blank.ids.uid if spare else ids.reserve(held)
 
             def open_trees() -> HostTrees:
-                trees = HostTrees(held, caller, uid, in_force.rules, request, own_files, indexes, self._stages)
+                trees = HostTrees(held, caller, uid, in_force.rules, request, own_files, indexes, self.stages)
                 if spare and spare.blank.ids == trees.identity.ids:
                     _furnish(spare.blank, trees, home_contents)
                 return trees
@@ -100,9 +102,7 @@ class Linux:
 
 
 @contextlib.asynccontextmanager
-async def open_platform(
-    started: Started, cgroup: DaemonGroup, stages: Store, *, embedded: bool
-) -> AsyncIterator[Linux]:
+async def open_platform(started: Started, cgroup: DaemonGroup, store: Store, *, embedded: bool) -> AsyncIterator[Linux]:
     try:
         empty = await in_own_thread(empty_namespace)
     except OSError as problem:
@@ -110,5 +110,7 @@ async def open_platform(
     with contextlib.closing(Launcher(started)) as launcher:
         machine = Machine(launcher, cgroup, empty, landlock.abi() >= landlock.ABI_RESOLVE_UNIX)
         async with trio.open_nursery() as nursery:
-            yield Linux(machine, Spares(nursery, machine, unspared=1 if embedded else 0), stages)
+            yield Linux(
+                machine, Spares(nursery, machine, unspared=1 if embedded else 0), Stages(store, JobRunner(launcher))
+            )
             nursery.cancel_scope.cancel()

@@ -1,18 +1,26 @@
 """Reads an overlay's upper folder: its files, and its marks for what was removed, replaced or renamed.
 
-The marks are described in the kernel's Documentation/filesystems/overlayfs.rst.
+Only the daemon may read the marks, so it copies their bytes, and a job says what they mean. They are described in
+the kernel's Documentation/filesystems/overlayfs.rst.
 """
 
+import contextlib
 import errno
 import os
 import stat
 from typing import NamedTuple
 
+from intentcage.daemon.caller import Caller
+from intentcage.daemon.jobs import Job, Jobs
+from intentcage.daemon.stage.results import JOBS
+from intentcage.daemon.stage.store import Header
 from intentcage.daemon.stage.tree import TOP, Tree
 from intentcage.protocol.errors import IntentcageError
 
 MOST_ENTRIES = 500_000
 DEEPEST = 256
+
+Marks = tuple[bytes, bytes]  # a folder's `redirect` and `opaque`
 
 
 class Overgrown(IntentcageError):
@@ -60,37 +68,42 @@ def _mark(folder: int, name: str) -> bytes:
         return b""
 
 
-def read(upper: Tree, marks: str, spare: bytes) -> OverlayEntry:
-    """`marks` is the namespace of the overlay's attributes. The name `spare` at the top is left out."""
+def read(upper: Tree, header: Header, jobs: Jobs, caller: Caller) -> OverlayEntry:
+    """It reads no file. The stage's spare name at the top is left out."""
+    marks: dict[bytes, Marks] = {}
+    listings: dict[bytes, dict[bytes, os.stat_result]] = {}
+    statuses: dict[bytes, os.stat_result] = {}
+    waiting = [TOP]
     count = 0
-
-    def folder(path: bytes, above: bytes | None, depth: int) -> OverlayEntry:
-        nonlocal count
+    while waiting:
+        path = waiting.pop()
+        found = listings[path] = {}
         with upper.open(path, os.O_DIRECTORY) as fd:
-            status, found = os.fstat(fd), {}
-            old = _mark(fd, f"{marks}.overlay.redirect") or os.path.basename(path)
-            below = old[1:] if old.startswith(b"/") else None if above is None else os.path.join(above, old)
-            below = None if _mark(fd, f"{marks}.overlay.opaque") == b"y" else below
+            statuses[path] = os.fstat(fd)
+            marks[path] = _mark(fd, f"{header.marks}.overlay.redirect"), _mark(fd, f"{header.marks}.overlay.opaque")
             for name in map(os.fsencode, os.listdir(fd)):
-                try:
-                    found[name] = os.lstat(name, dir_fd=fd)
-                except FileNotFoundError:  # a command has just removed it
-                    continue
+                with contextlib.suppress(FileNotFoundError):  # a command has just removed it
+                    if os.path.join(path, name) != header.spare:
+                        found[name] = os.lstat(name, dir_fd=fd)
         count += len(found)
-        if count > MOST_ENTRIES or depth > DEEPEST:
+        if count > MOST_ENTRIES or path.count(b"/") >= DEEPEST:
             raise Overgrown(
                 f"a stage holds at most {MOST_ENTRIES} files, in folders at most {DEEPEST} deep. "
                 "Remove some in a sandbox on it, or discard it."
             )
-        names: dict[bytes, OverlayEntry | None] = {}
-        for name, each in found.items():
-            if (inner := os.path.join(path, name)) == spare:
-                continue
-            if stat.S_ISDIR(each.st_mode):
-                names[name] = folder(inner, below, depth + 1)
-            else:
-                whiteout = stat.S_ISCHR(each.st_mode) and each.st_rdev == 0
-                names[name] = None if whiteout else OverlayEntry(inner, each, None, {})
-        return OverlayEntry(path, status, below, names)
+        waiting += [os.path.join(path, name) for name, each in found.items() if stat.S_ISDIR(each.st_mode)]
+    below: dict[bytes, bytes | None] = {path: path for path in marks}
+    if any(map(any, marks.values())):
+        below = jobs.run(Job(JOBS, "read_marks", caller, (marks,)), [], dict[bytes, bytes | None])
 
-    return folder(TOP, TOP, 0)
+    def entry(path: bytes, status: os.stat_result) -> OverlayEntry | None:
+        if stat.S_ISDIR(status.st_mode):
+            return folder(path)
+        whiteout = stat.S_ISCHR(status.st_mode) and status.st_rdev == 0
+        return None if whiteout else OverlayEntry(path, status, None, {})
+
+    def folder(path: bytes) -> OverlayEntry:
+        names = {name: entry(os.path.join(path, name), status) for name, status in listings[path].items()}
+        return OverlayEntry(path, statuses[path], below[path], names)
+
+    return folder(TOP)

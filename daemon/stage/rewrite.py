@@ -9,19 +9,14 @@ import os
 import stat
 from collections.abc import Iterator
 
-from intentcage.daemon.stage import copies, layer
+from intentcage.daemon.stage import copies
 from intentcage.daemon.stage.layer import OverlayEntry
 from intentcage.daemon.stage.overlay import Overlay
 from intentcage.daemon.stage.store import CHECKPOINT, UPPER
-from intentcage.daemon.stage.tree import TOP, Tree, is_folder
+from intentcage.daemon.stage.tree import TOP, is_folder
 from intentcage.kernel import files
 from intentcage.protocol.errors import IntentcageError
-from intentcage.protocol.words import printable
-
-
-def _read(overlay: Overlay) -> OverlayEntry:
-    with overlay.folder.open(UPPER) as upper:
-        return layer.read(Tree(upper), overlay.header.marks, overlay.header.spare)
+from intentcage.protocol.words import shown
 
 
 def _walk(entry: OverlayEntry) -> Iterator[OverlayEntry]:
@@ -35,9 +30,9 @@ def _copy_of(status: os.stat_result) -> bytes:
     return CHECKPOINT + b"/%d-%d-%d" % copies.version(status)
 
 
-def checkpoint(overlay: Overlay) -> None:
-    """If this fails, the last checkpoint stays."""
-    store, top = overlay.folder, _read(overlay)
+def checkpoint(overlay: Overlay, top: OverlayEntry) -> None:
+    """`top` is what is staged now. If this fails, the last checkpoint stays."""
+    store = overlay.folder
     wanted = {_copy_of(entry.status): entry.path for entry in _walk(top) if entry.status}
     with overlay.writing():
         if not store.lstat(CHECKPOINT):
@@ -55,14 +50,14 @@ def checkpoint(overlay: Overlay) -> None:
             store.clear(copy)
 
 
-def roll_back(overlay: Overlay, to: OverlayEntry) -> None:
+def roll_back(overlay: Overlay, top: OverlayEntry, to: OverlayEntry) -> None:
     """Make the overlay show a checkpoint again, or what the host has."""
     rollback = _Rollback(overlay)
     with _using_spare(overlay):
-        rollback.restore(TOP, _read(overlay), to)
+        rollback.restore(TOP, top, to)
     if rollback.closed:
         first, *more = sorted(rollback.closed)
-        names = printable(os.fsdecode(first)) + f" and {len(more)} more" * bool(more)
+        names = f"{shown(first)} and {len(more)} more" if more else shown(first)
         raise IntentcageError(
             f"restored all but {names}, which you may not read. End the sandbox, and discard its stage."
         )
@@ -171,6 +166,6 @@ def copy_up(overlay: Overlay, path: bytes) -> None:
                 files.renameat2(merged.fd, spare, folder, os.path.basename(path), files.RENAME_EXCHANGE)
     except OSError as problem:
         raise IntentcageError(
-            f"cannot apply the renaming of {printable(os.fsdecode(path))}, since not all in it can be copied: "
+            f"cannot apply the renaming of {shown(path)}, since not all in it can be copied: "
             f"{problem.strerror}. Nothing was applied."
         ) from None

@@ -1,7 +1,7 @@
 """Where stages lie on disk, and who may use one when. Daemons that share the folder share its locks.
 
 stages/UID/NAME/stage.json   the header, written last and removed first; a folder without one is debris
-                baseline     see baseline.py
+                baseline     see unprivileged/baseline.py
                 upper, work  the overlay's
                 checkpoint   copies that last as long as a sandbox
                 trash        what is being removed
@@ -15,25 +15,22 @@ import re
 import secrets
 import time
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import msgspec
 
-from intentcage.daemon.stage.baseline import Baseline
 from intentcage.daemon.stage.tree import TOP, Tree, closing
 from intentcage.kernel.files import links_and_end
 from intentcage.kernel.privilege import PRIVILEGE
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.words import printable
 
-if TYPE_CHECKING:
-    from intentcage.daemon.stage.overlay import Overlay
-
 FORMAT = 1
 MOST_STAGES = 256
 SYSTEM_STATE = "/var/lib/intentcage"
 USER_STATE = ".local/state/intentcage"
 UPPER, WORK, CHECKPOINT, TRASH = b"upper", b"work", b"checkpoint", b"trash"
+NO_BASELINE = msgspec.msgpack.encode({})
 
 _HEADER, _BASELINE = b"stage.json", b"baseline"
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
@@ -70,6 +67,15 @@ def check_name(name: str) -> str:
     return name
 
 
+@contextlib.contextmanager
+def intact(name: str) -> Iterator[None]:
+    """Around the reading of a stage's own files."""
+    try:
+        yield
+    except (msgspec.DecodeError, FileNotFoundError) as problem:
+        raise IntentcageError(f"the stage {name} is damaged ({problem}). It can only be discarded.") from None
+
+
 class StageFolder:
     """One stage's folder. Whoever has this object holds its lock, and alone reads or changes the folder."""
 
@@ -93,15 +99,8 @@ class StageFolder:
         os.rename(b"new", name, src_dir_fd=here, dst_dir_fd=here)
         os.fsync(here)
 
-    @contextlib.contextmanager
-    def _intact(self) -> Iterator[None]:
-        try:
-            yield
-        except (msgspec.DecodeError, FileNotFoundError) as problem:
-            raise IntentcageError(f"the stage {self.name} is damaged ({problem}). It can only be discarded.") from None
-
     def header(self) -> Header:
-        with self._intact():
+        with intact(self.name):
             raw = self._read(_HEADER)
             if (found := msgspec.json.decode(raw, type=_Versioned).format) > FORMAT:
                 raise IntentcageError(
@@ -109,19 +108,20 @@ class StageFolder:
                 )
             return msgspec.json.decode(raw, type=Header)
 
-    def baseline(self) -> Baseline:
-        with self._intact():
-            return Baseline.decode(self._read(_BASELINE))
+    def baseline(self) -> bytes:
+        """Only jobs decode it."""
+        with intact(self.name):
+            return self._read(_BASELINE)
 
-    def save(self, baseline: Baseline) -> None:
-        self._write(_BASELINE, baseline.encode())
+    def save(self, baseline: bytes) -> None:
+        self._write(_BASELINE, baseline)
 
     def begin(self, workspace: bytes) -> None:
         for name in self.folder.names(TOP):
             self.folder.clear(name)
         for name in (UPPER, WORK):
             os.mkdir(name, 0o700, dir_fd=self.folder.fd)
-        self.save(Baseline({}))
+        self.save(NO_BASELINE)
         header = Header(FORMAT, workspace, time.time(), PRIVILEGE.overlay_marks, secrets.token_hex(8))
         self._write(_HEADER, msgspec.json.encode(header))
 
@@ -139,7 +139,7 @@ class StageFolder:
 
     def claim(self, stack: contextlib.ExitStack) -> bool:
         """Keep every other sandbox off it until `stack` closes. Returns False if one is on it."""
-        with self._intact():
+        with intact(self.name):
             fd = stack.enter_context(self.folder.open(UPPER, os.O_DIRECTORY))
         try:
             stack.enter_context(_locked(fd, fcntl.LOCK_NB))
@@ -164,7 +164,6 @@ def _locked(fd: int, flags: int = 0) -> Iterator[None]:
 
 class Store:
     def __init__(self, environ: Mapping[str, str]) -> None:
-        self.live: dict[tuple[int, str], Overlay] = {}  # by user and name; each changes only under its stage's lock
         if PRIVILEGE.has_other_ids:
             usual = environ.get("STATE_DIRECTORY", "").partition(":")[0] or SYSTEM_STATE
         elif os.path.isabs(xdg := environ.get("XDG_STATE_HOME", "")):

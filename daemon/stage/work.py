@@ -3,75 +3,88 @@
 import contextlib
 import os
 from collections.abc import Collection, Iterator
+from typing import TypeVar
 
 from intentcage.daemon.caller import Caller
-from intentcage.daemon.stage import copies, export, layer, rewrite
-from intentcage.daemon.stage.changes import Comparison, StagedChange
+from intentcage.daemon.jobs import Job, Jobs
+from intentcage.daemon.stage import copies, layer, rewrite
 from intentcage.daemon.stage.layer import OverlayEntry
 from intentcage.daemon.stage.overlay import HARMLESS, Overlay
-from intentcage.daemon.stage.store import CHECKPOINT, TRASH, UPPER, StageFolder
-from intentcage.daemon.stage.tree import TOP, Tree, closing, lineage
+from intentcage.daemon.stage.results import JOBS, Compared, Exported, FoundChange
+from intentcage.daemon.stage.store import CHECKPOINT, NO_BASELINE, TRASH, UPPER, StageFolder
+from intentcage.daemon.stage.tree import TOP, Tree, closing
 from intentcage.kernel import credentials, files, mounts
 from intentcage.protocol.errors import IntentcageError
-from intentcage.protocol.words import printable
+from intentcage.protocol.stage import Content
+from intentcage.protocol.words import shown
+
+T = TypeVar("T")
 
 
 class Work:
     """`live` is the overlay of the sandbox that this daemon has on the stage."""
 
     def __init__(
-        self, stack: contextlib.ExitStack, stage: StageFolder, caller: Caller, live: Overlay | None = None
+        self, stack: contextlib.ExitStack, stage: StageFolder, caller: Caller, jobs: Jobs, live: Overlay | None = None
     ) -> None:
-        self.stage, self._caller, self._live = stage, caller, live
+        self.stage = stage
+        self._caller = caller
+        self._jobs = jobs
+        self._live = live
         self.header = stage.header()
         self.upper = Tree(stack.enter_context(stage.folder.open(UPPER)))
         try:
             with closing(os.open("/", os.O_PATH)) as root, caller.acting():
                 fd = files.openat2(root, self.header.workspace, os.O_DIRECTORY, files.RESOLVE_NO_SYMLINKS)
         except OSError as problem:
-            where = printable(os.fsdecode(self.header.workspace))
+            where = shown(self.header.workspace)
             raise IntentcageError(f"cannot open {where}, the workspace of {stage.name}: {problem.strerror}") from None
         self.workspace = Tree(stack.enter_context(closing(fd)))
 
-    def _as_owner(self) -> contextlib.AbstractContextManager[None]:
-        """With the rights that the sandbox had. With root's, a workspace's owner could swap in a file of anyone's."""
+    def _owner(self) -> tuple[int, int, tuple[int, ...]]:
+        """Whose rights the sandbox had. With root's, a workspace's owner could swap in a file of anyone's."""
         if self._caller.uid != 0:
-            return self._caller.acting()
+            return self._caller.uid, self._caller.gid, self._caller.groups
         uid, groups = self._caller.owner_of(os.fstat(self.upper.fd))  # unlike the workspace, nobody can swap this
-        return credentials.acting_as(uid, groups[0], groups)
+        return uid, groups[0], groups
 
-    def layer(self) -> OverlayEntry:
-        """With the daemon's rights, which the overlay's marks need. It reads no file."""
-        return layer.read(self.upper, self.header.marks, self.header.spare)
+    def _as_owner(self) -> contextlib.AbstractContextManager[None]:
+        return credentials.acting_as(*self._owner())
 
-    def compare(self) -> Comparison:
-        top, baseline = self.layer(), self.stage.baseline()
-        with self._caller.acting():
-            comparison = Comparison(top, self.upper, self.workspace, baseline)
-        if baseline.unsaved:
+    def _job(self, name: str, result: type[T], *arguments: object) -> T:
+        return self._jobs.run(Job(JOBS, name, self._caller, arguments), [self.upper.fd, self.workspace.fd], result)
+
+    def _job_on_layer(self, name: str, result: type[T], *arguments: object) -> T:
+        return self._job(name, result, self.stage.name, self.stage.baseline(), self._layer(), *arguments)
+
+    def _layer(self) -> OverlayEntry:
+        return layer.read(self.upper, self.header, self._jobs, self._caller)
+
+    def _save(self, baseline: bytes | None) -> None:
+        if baseline is not None:
             with contextlib.suppress(OSError):  # a full disk must not hold staged work back
                 self.stage.save(baseline)
-        return comparison
 
-    def tidy(self) -> list[StagedChange]:
+    def compare(self, paths: Collection[bytes] = (TOP,)) -> Compared:
+        compared = self._job_on_layer("compare", Compared, paths)
+        self._save(compared.baseline)
+        return compared
+
+    def read(self, sides: list[tuple[bytes, bool]]) -> list[Content]:
+        return self._job("read", list[Content], sides)
+
+    def tidy(self) -> list[FoundChange]:
         """Drop all that is no change, so that the host shows there again. No overlay may be mounted."""
-        comparison = self.compare()
-        needed = {above for change in comparison.changes for above in lineage(change.path)}
-        unjudged = {change.path for change in comparison.changes if change.unreadable}
-
-        def prune(folder: OverlayEntry) -> None:
-            for name, child in folder.names.items() if folder.path not in unjudged else ():
-                if (path := os.path.join(folder.path, name)) not in needed:
-                    self.stage.throw_away(os.path.join(UPPER, path))
-                elif child and child.below == path:
-                    prune(child)
-
-        prune(comparison.top)
+        compared = self.compare()
+        for path in compared.unneeded:
+            if os.path.normpath(b"/" + path) != b"/" + path or not path:
+                raise IntentcageError(f"a comparison named {shown(path)}, which is not in the stage")
+            self.stage.throw_away(os.path.join(UPPER, path))
         for path in (CHECKPOINT, TRASH, os.path.join(UPPER, self.header.spare)):
             self.stage.folder.clear(path)
-        return comparison.changes
+        return compared.changes
 
-    def settle(self) -> list[StagedChange]:
+    def settle(self) -> list[FoundChange]:
         """The changes. A stage that has none, and no sandbox, is removed."""
         if self.stage.in_use:
             return self.compare().changes
@@ -79,17 +92,13 @@ class Work:
             self.stage.remove()
         return changes
 
-    def take_up(self) -> list[StagedChange]:
+    def take_up(self) -> list[FoundChange]:
         """Prepare for a new sandbox."""
-        baseline = self.stage.baseline()
-        changes = self.tidy() if baseline.files else []
+        changes = [] if self.stage.baseline() == NO_BASELINE else self.tidy()
         keeps_mode = any(change.path == TOP for change in changes)
         if not keeps_mode:
             copies.copy_metadata(self.workspace.fd, self.upper.fd)  # the overlay's top is the upper folder itself
-        top, baseline = self.layer(), self.stage.baseline()
-        with self._caller.acting():
-            baseline = baseline.renewed(self.workspace, lambda path: top.covers(path) if path else keeps_mode)
-        self.stage.save(baseline)
+        self.stage.save(self._job_on_layer("renew_baseline", bytes, keeps_mode))
         return changes
 
     @contextlib.contextmanager
@@ -103,22 +112,18 @@ class Work:
             folder = stack.enter_context(closing(mounts.clone(self.stage.folder.fd, HARMLESS)))
             yield Overlay(stack, self.header, lower, folder, (os.geteuid(), os.getegid()), self._as_owner)
 
-    def apply(self, paths: Collection[bytes], *, force: bool) -> tuple[list[bytes], dict[bytes, str]]:
-        """The paths that were written, and why the others were not."""
-        if renamed := list(rewrite.renamed_folders(self.layer())):
+    def apply(self, paths: Collection[bytes], *, force: bool) -> Exported:
+        if renamed := list(rewrite.renamed_folders(self._layer())):
             with self.mounted() as overlay:
                 for path in renamed:
                     rewrite.copy_up(overlay, path)
-        comparison = self.compare()
-        changes = export.chosen(comparison.changes, paths)
-        writer = export.Export(self.upper, self.workspace, self.header.spare)
-        if self._live and changes:
-            self._live.checkpoint = None  # it leans on the host's files
-        with self._as_owner():
-            for path in paths:
-                if not comparison.top.covers(path) and not self.workspace.lstat(path):
-                    writer.refused[path] = "neither the stage nor the workspace has it"
-            writer.run(changes, force=force)
+        exported = None
+        try:
+            exported = self._job_on_layer("apply", Exported, paths, force, self.header.spare, self._owner())
+        finally:
+            if self._live and (exported is None or exported.applied or exported.refused):
+                self._live.checkpoint = None  # it leans on the host's files
+        self._save(exported.baseline)
         with contextlib.suppress(OSError, IntentcageError):  # what was written must be told, and logged
             self.settle()
-        return [change.path for change in changes if change.path not in writer.refused], writer.refused
+        return exported

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any, TypeVar
 
 from intentcage.policy.files.source import MOST_PROBLEMS, Keys, Problem, RulesError, Source
-from intentcage.policy.suggestions import suggestion as suggestion
+from intentcage.policy.suggestions import suggestion
 
 T = TypeVar("T")
 S = TypeVar("S", bound=str)
@@ -29,10 +29,8 @@ def string(value: object) -> str:
 def number(least: float, most: float, *kinds: type) -> Callable[[Any], Any]:
     def check(value: Any) -> Any:
         if type(value) not in kinds or not least <= value <= most:
-            raise ValueError(
-                f"must be a {'' if float in kinds else 'whole '}number from {least} to {most}"
-                + ", with no quotes" * isinstance(value, str)
-            )
+            wanted = f"must be a {'' if float in kinds else 'whole '}number from {least} to {most}"
+            raise ValueError(f"{wanted}, with no quotes" if isinstance(value, str) else wanted)
         return value
 
     return check
@@ -60,8 +58,7 @@ class Document:
         self.values = dict(main.values)
         self.origins: dict[Keys, Source] = {}  # for what came from another file than the first
         self.problems = problems
-        self.failed = set(main.lost)
-        problems += [problem for problem in main.problems if problem not in problems]
+        self.failed: set[Keys] = set()
 
     @property
     def top(self) -> "Table":
@@ -76,7 +73,8 @@ class Document:
         return Problem(source.name, source.line(keys, item), f"{dotted(keys)}: {message}")
 
     def note(self, problem: Problem) -> None:
-        self.problems.append(problem)
+        if problem not in self.problems:
+            self.problems.append(problem)
         if len(self.problems) >= MOST_PROBLEMS:
             raise RulesError(*self.problems, Problem(problem.file, 0, f"stopped after {MOST_PROBLEMS} errors"))
 

@@ -78,7 +78,7 @@ class Gatherer:
             try:
                 if (source := self.source(path)) not in document.sources:
                     # All built-in rules extend the default ones, so a file that `rules learn` wrote fits any of them.
-                    agreed = ["extends"] * bool(base and source.values.get("extends") in (base, "default"))
+                    agreed = ["extends"] if base and source.values.get("extends") in (base, "default") else []
                     self._check_listed(self._merge(document, source, agreed), source, base, agreed)
             except ValueError as problem:
                 table.complain("include", str(problem))
@@ -115,7 +115,6 @@ class Gatherer:
         alone = Document(source, self.problems).top
         load.check_version(alone)  # so that a file which was cut short to nothing is noticed
         document.sources.append(source)
-        document.failed |= source.lost
 
         def merge(into: dict[str, Any], values: dict[str, Any], above: Keys) -> None:
             for key, value in values.items():

@@ -2,23 +2,22 @@
 
 import functools
 import hashlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from importlib import resources
 
 from msgspec.structs import replace
 
 from intentcage.policy import hosts
-from intentcage.policy.files import examples, load_network, load_oversight, spelling
-from intentcage.policy.files.document import Document, Table, flag, number, one_of, string, suggestion
+from intentcage.policy.files import examples, load_network, load_oversight, spelling, structs
+from intentcage.policy.files.document import Document, Table, flag, one_of
+from intentcage.policy.files.kinds import PROFILES
 from intentcage.policy.files.source import RulesError, Source
+from intentcage.policy.keys import Kind
 from intentcage.policy.network import INDEXES
-from intentcage.policy.patterns import Pattern
 from intentcage.policy.rules import (
-    CAPABILITIES,
     COMMON_PARAMETERS,
     DESCRIPTOR_PARAMETERS,
     GIT,
-    Access,
     Floor,
     Forbid,
     Group,
@@ -27,18 +26,14 @@ from intentcage.policy.rules import (
     PathParameter,
     Rules,
 )
-from intentcage.policy.units import parse_duration, parse_size
+from intentcage.policy.suggestions import suggestion
 
 VERSION = 1
-PROFILES = ("default", "strict")
 BUILT_IN = (*PROFILES, "coding-agent", "data-analyst", "reviewer")
 SETTINGS = ("sandbox", "network", "approvals", "alerts", "budget", "quota")
 NAMED = ("forbid", "intent", "combination", "example", "callers")  # each holds tables under names of the author's
 
 _DEFAULT_TTL = 60.0
-_LIMIT_KEYS = ("memory", "cpus", "processes")
-# A running process cannot be given a capability, so a lease has only what the broker can use on its behalf.
-LEASED_CAPABILITIES = ("net_bind_service",)
 
 
 @functools.cache
@@ -120,73 +115,25 @@ def rules_of(document: Document, main: Rules | None = None) -> Rules:
     )
 
 
-def _capability(allowed: Collection[str]) -> Callable[[str], str]:
-    def check(text: str) -> str:
-        name = text.lower().removeprefix("cap_")
-        if name in CAPABILITIES and name not in allowed:
-            raise ValueError(f"{text!r} cannot be taken back once used, so only [sandbox] can grant it")
-        if name not in allowed:
-            raise ValueError(f"{text!r} is not one that leaves the floor whole. Choose from: {', '.join(allowed)}.")
-        return name
-
-    return check
-
-
-def _limits(table: Table, base: Limits) -> Limits:
-    return Limits(
-        memory=table.value("memory", parse_size, base.memory),
-        cpus=table.value("cpus", number(0.01, 4096, int, float), base.cpus),
-        processes=table.value("processes", number(1, 4_000_000, int), base.processes),
-    )
-
-
-def _whole_tree(text: str) -> Pattern:
-    pattern = spelling.pattern(text)
-    if pattern.start == "workspace" or not pattern.names or any(len(name) != 1 for name in pattern.names):
-        raise ValueError(f"{text!r} must be one file or folder outside the workspace, such as /opt/toolchain/**")
-    return pattern
-
-
 def _floor(table: Table, base: Floor, intent: Callable[[str], str]) -> Floor:
-    table.only(
-        "read", *_LIMIT_KEYS, "disk", "written", "cpu_time", "profile", "without", "capabilities", "agent_intents"
-    )
-    strict = table.value("profile", one_of(PROFILES), "strict" if base.strict else "default") == "strict"
+    floor = structs.read(table, base, parsers={Kind.INTENTS: intent})
     return replace(
-        base,
-        read=base.read + table.each("read", _whole_tree),
-        limits=_limits(table, base.limits),
-        stated=base.stated.union(key for key in _LIMIT_KEYS if key in table),
-        disk=table.value("disk", parse_size, base.disk),
-        written=table.value("written", parse_size, base.written),
-        cpu_time=table.value("cpu_time", parse_duration, base.cpu_time),
-        strict=strict,
-        without=base.without.union(Group if strict else (), table.each("without", one_of(list(Group)))),
-        capabilities=base.capabilities.union(table.each("capabilities", _capability(CAPABILITIES))),
-        agent_intents=base.agent_intents.union(table.each("agent_intents", intent)),
+        floor,
+        stated=base.stated.union(key for key in Limits.__struct_fields__ if key in table),
+        without=frozenset(Group) if floor.strict else floor.without,
     )
 
 
 def _forbid(name: str, table: Table, intent: Callable[[str], str]) -> Forbid:
-    table.only("about", "read", "write", "except", "except_new", "unless")
-    template = spelling.template(())
-    forbid = Forbid(
-        rule=f"forbid.{name}",
-        about=table.value("about", string, ""),
-        read=table.each("read", template),
-        write=table.each("write", template),
-        excepted=table.each("except", template),
-        except_new=table.each("except_new", template),
-        unless=frozenset(table.each("unless", intent)),
-    )
+    forbid = structs.read(table, Forbid(f"forbid.{name}"), parsers={Kind.INTENTS: intent})
     if not forbid.read and not forbid.write and table.sound("read", "write"):
         table.complain(None, "forbids nothing. Give it `read` or `write` patterns.")
     return forbid
 
 
 def _intent(name: str, table: Table) -> IntentRule:
-    rights = ("read", "write", "exec", *load_network.INTENT_KEYS, "calls", "capabilities", "descriptor", *_LIMIT_KEYS)
-    table.only("about", "enabled", "params", "ttl", "max_ttl", "fresh_home", *load_oversight.INTENT_KEYS, *rights)
+    other_keys = "enabled", "params", *load_network.INTENT_KEYS
+    structs.refuse_unknown(table, IntentRule, *other_keys)  # first, so that a misspelt key gives one error
     reach, braced = load_network.reach(table)
     params, host_params = {}, {}
     for key, entry in table.tables("params"):
@@ -208,30 +155,12 @@ def _intent(name: str, table: Table) -> IntentRule:
             if named and INDEXES not in braced and not any(map(each.host.overlaps, reachable)):
                 close = suggestion(str(each.host), list(map(str, reachable)))
                 table.complain(key, f"{each.host} is not a host that `connect` reaches. {close}")
-    max_ttl = table.value("max_ttl", parse_duration, 0.0)
-    ttl = table.value("ttl", parse_duration, min(_DEFAULT_TTL, max_ttl or _DEFAULT_TTL))
-    if 0 < max_ttl < ttl:
-        table.complain("max_ttl", "must not be shorter than ttl. Raise it, or lower ttl.")
-    template = spelling.template(params if table.sound("params") else None)
-    return IntentRule(
-        name=name,
-        ttl=ttl,
-        max_ttl=max_ttl or ttl,
-        about=table.value("about", string, ""),
-        params=params,
-        read=table.each("read", template),
-        write=table.each("write", template),
-        exec=table.each("exec", template),
-        reach=reach,
-        host_params=host_params,
-        uses_indexes=INDEXES in braced,
-        calls=frozenset(table.each("calls", one_of(list(Group)))),
-        capabilities=frozenset(table.each("capabilities", _capability(LEASED_CAPABILITIES))),
-        descriptor=frozenset(table.each("descriptor", one_of((Access.READ, Access.WRITE)))),
-        limits=_limits(table, Limits()),
-        fresh_home=table.value("fresh_home", flag, False),
-        approval=table.value("approval", flag, False),
-        ask_on_denial=table.value("ask_on_denial", flag, False),
-        labels=load_oversight.labels(table, "labels"),
-        without_labels=load_oversight.labels(table, "without_labels"),
+    rule = IntentRule(
+        name=name, params=params, reach=reach, host_params=host_params, uses_indexes=INDEXES in braced, ttl=0, max_ttl=0
     )
+    template = spelling.template(params if table.sound("params") else None)
+    rule = structs.read(table, rule, *other_keys, parsers={Kind.TEMPLATES: template})
+    ttl = rule.ttl or min(_DEFAULT_TTL, rule.max_ttl or _DEFAULT_TTL)
+    if 0 < rule.max_ttl < ttl:
+        table.complain("max_ttl", "must not be shorter than ttl. Raise it, or lower ttl.")
+    return replace(rule, ttl=ttl, max_ttl=rule.max_ttl or ttl)

@@ -8,8 +8,8 @@ from intentcage.policy.files import examples, load
 from intentcage.policy.files.document import Document, Table, string
 from intentcage.policy.files.examples import Example
 from intentcage.policy.files.includes import FileReader, Gatherer, beside
-from intentcage.policy.files.load_oversight import group_id, user_id
 from intentcage.policy.files.source import RulesError, Source
+from intentcage.policy.files.values import group_id, user_id
 from intentcage.policy.rulebook import CallerRules, Rulebook
 from intentcage.policy.rules import Rules
 

@@ -1,8 +1,8 @@
 """The text of one rules file: its encoding, its TOML, and the line on which each key stands."""
 
-import codecs
-import contextlib
 import functools
+import io
+import json
 import re
 import tomllib
 from typing import Any
@@ -11,12 +11,18 @@ import msgspec
 
 LARGEST_FILE = 4 * 2**20
 MOST_PROBLEMS = 200
+MOST_KEY_PARTS = 16
 
 Keys = tuple[str, ...]
 
-_MOST_PARSED_AGAIN = 2 * 2**20  # in the search for syntax errors after the first
 _KEY = r"""(?:[\w-]+|"[^"\n]*"|'[^'\n]*')"""
 _LINE = re.compile(rf"\s*+(\[++)?\s*+({_KEY}(?:\s*\.\s*{_KEY})*)\s*(?(1)\]|=)")
+_STRING_OR_COMMENT = re.compile(
+    r'''"""(?:[^"\\]|\\.?|"(?!""))*+(?:"{3,5}|\Z)|"(?:[^"\\\n]|\\.)*+"?|#[^\n]*+|'''
+    r"""'''(?:[^']|'(?!''))*+(?:'{3,5}|\Z)|'[^'\n]*+'?""",
+    re.DOTALL,
+)
+_LONG_KEY = re.compile(rf"(?:\.[ \t]*+[\w-]++[ \t]*+){{{MOST_KEY_PARTS}}}")
 # An editor may show these as a line's end, or reorder a line by them, while TOML reads on in a comment.
 _MISLEADING = re.compile("[\x85\u2028\u2029\u202a-\u202e\u2066-\u2069]")
 _ADVICE = (
@@ -51,20 +57,17 @@ class RulesError(Exception):
     def __init__(self, *problems: Problem) -> None:
         self.problems = sorted(set(problems))
         more = f" (and {len(self.problems) - 1} more: `intentcage rules check` lists them)"
-        super().__init__(str(self.problems[0]) + more * (len(self.problems) > 1))
+        super().__init__(f"{self.problems[0]}{more}" if self.problems[1:] else str(self.problems[0]))
 
 
 def _decode(raw: bytes, name: str) -> str:
     if len(raw) > LARGEST_FILE:
         raise RulesError(Problem(name, 0, f"a rules file has at most {LARGEST_FILE // 2**20} MiB. Split it."))
-    encoding = "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
-        text = re.sub(r"\r\n?", "\n", raw.decode(encoding))
+        text = io.TextIOWrapper(io.BytesIO(raw), json.detect_encoding(raw)).read()
     except UnicodeDecodeError as problem:
         line = raw.count(b"\n", 0, problem.start) + 1
         raise RulesError(Problem(name, line, "this is not UTF-8 text. Save the file as UTF-8.")) from None
-    if "\0" in text:
-        raise RulesError(Problem(name, 1, "this is not UTF-8 text, for it has NUL bytes. Save the file as UTF-8."))
     if found := _MISLEADING.search(text):
         message = f"U+{ord(found[0]):04X} makes the line look other than it is read. Remove that character."
         raise RulesError(Problem(name, text.count("\n", 0, found.start()) + 1, message))
@@ -75,52 +78,35 @@ def _syntax_error(problem: ValueError, name: str, lines: list[str]) -> Problem:
     place = re.search(r" \(at (?:line (\d+), column \d+|end of document)\)", str(problem))
     number = min(int(place[1]), len(lines)) if place and place[1] else len(lines)
     cause, line = str(problem)[: place.start() if place else 200], lines[number - 1].strip()[:200]
-    advice = next(advice for sign, advice in _ADVICE if re.search(sign, line))
+    advice = next(advice for hallmark, advice in _ADVICE if re.search(hallmark, line))
     if cause.startswith("Cannot"):
         advice = "Give each key and table once."
     return Problem(name, number, f"not valid TOML: {cause}, in {line[:80]!r}. {advice}")
 
 
+def _parse(text: str, name: str, lines: list[str]) -> dict[str, Any]:
+    # The time and the memory that tomllib takes for a dotted key grow with the square of its parts.
+    bare = _STRING_OR_COMMENT.sub(lambda found: "s" + "\n" * found[0].count("\n"), text)
+    if found := _LONG_KEY.search(bare):
+        line = bare.count("\n", 0, found.start()) + 1
+        raise RulesError(Problem(name, line, f"a key has at most {MOST_KEY_PARTS} parts. No rule needs as many."))
+    try:
+        return tomllib.loads(text)
+    except RecursionError:
+        raise RulesError(Problem(name, 0, "its values are nested too deeply")) from None
+    except ValueError as problem:
+        raise RulesError(_syntax_error(problem, name, lines)) from None
+
+
 class Source:
-    """Raises RulesError if nothing of the file can be read. Otherwise `problems` has its syntax errors."""
+    """Raises RulesError, with the first error, if the file is not TOML."""
 
     def __init__(self, raw: bytes, name: str) -> None:
-        self.raw, self.name = raw, name
-        self._lines = _decode(raw, name).rstrip("\n").split("\n")
-        self.problems: list[Problem] = []
-        self.lost: set[Keys] = set()  # the keys of the statements that are not TOML
-        self.values = self._parse(list(self._lines))
-
-    def _parse(self, lines: list[str]) -> dict[str, Any]:
-        """tomllib stops at the first error, so we blank that statement and ask again."""
-        while True:
-            try:
-                return tomllib.loads("\n".join(lines) + "\n")
-            except RecursionError:
-                raise RulesError(Problem(self.name, 0, "its values are nested too deeply")) from None
-            except ValueError as problem:
-                self.problems.append(found := _syntax_error(problem, self.name, lines))
-            spent = len(self.problems) * len(self.raw) > _MOST_PARSED_AGAIN or len(self.problems) >= MOST_PROBLEMS
-            if spent or not self._blank_statement(lines, found.line - 1):
-                raise RulesError(*self.problems)
-
-    def _blank_statement(self, lines: list[str], broken: int) -> bool:
-        def begins(number: int) -> bool:
-            return bool(_LINE.match(lines[number])) or lines[number].startswith("[")
-
-        for first in [broken, *[number for number in range(broken - 1, -1, -1) if begins(number)][:2]]:
-            with contextlib.suppress(ValueError, RecursionError):
-                tomllib.loads("\n".join(lines[:first]) + "\n")
-                break
-        else:
-            return False
-        header = lines[first].lstrip().startswith("[")
-        ends = (n for n in range(first + 1, len(lines)) if begins(n) and (not header or "[" in lines[n].lstrip()[:1]))
-        last = next(ends, len(lines))
-        self.lost.add(self._statements.get(first + 1, ()))
-        changed = any(lines[first:last])
-        lines[first:last] = [""] * (last - first)
-        return changed
+        self.raw = raw
+        self.name = name
+        text = _decode(raw, name).rstrip("\n") + "\n"
+        self._lines = text.split("\n")[:-1]
+        self.values = _parse(text, name, self._lines)
 
     @functools.cached_property
     def _statements(self) -> dict[int, Keys]:

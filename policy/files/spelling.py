@@ -32,8 +32,8 @@ def pattern(text: str) -> Pattern:
             r"Write `/` between folders, and \xHH for each byte of such a character in a name."
         )
     bare = _ESCAPE.sub("\0", text)
-    for sign, complaint in _FOREIGN:
-        if re.search(sign, bare):
+    for hallmark, complaint in _FOREIGN:
+        if re.search(hallmark, bare):
             raise ValueError(f"the pattern {text[:200]!r} {complaint}.")
     return parsed
 
@@ -51,3 +51,17 @@ def template(parameters: Collection[str] | None) -> Callable[[str], Template]:
         return Template(pattern(rest), one_of(known)(match[1]) if match and parameters is not None else None)
 
     return parse
+
+
+def spelt(pattern: Pattern) -> str:
+    """As a rule must spell it, where what is special to a shell needs a backslash."""
+    if pattern == Pattern((), "home"):
+        return "~"
+    return re.sub(r"(\\.)|[{$?%]|^!|\[(?=[!^]?\w-\w)", lambda match: match[1] or "\\" + match[0], str(pattern))
+
+
+def spelt_template(template: Template) -> str:
+    rest = spelt(template.pattern)
+    if template.parameter is None:
+        return rest
+    return f"{{{template.parameter}}}" if rest == "." else f"{{{template.parameter}}}/{rest}"

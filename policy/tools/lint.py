@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from intentcage.policy import hosts, patterns
 from intentcage.policy.files.document import Document
-from intentcage.policy.files.show import spelt
 from intentcage.policy.files.source import Keys, Problem
+from intentcage.policy.files.spelling import spelt
 from intentcage.policy.hosts import HostPattern
 from intentcage.policy.matcher import Matcher
 from intentcage.policy.network import Level

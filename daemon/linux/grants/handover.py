@@ -14,10 +14,9 @@ import termios
 import threading
 
 from intentcage.broker.messages import DESCRIPTORS
-from intentcage.daemon.caller import Caller
+from intentcage.daemon.caller import ACTING_ID, Caller
 from intentcage.daemon.linux.grants.attached import Attached
 from intentcage.daemon.linux.tree.host_trees import HostTrees
-from intentcage.daemon.linux.tree.ids import RELAY_ID
 from intentcage.kernel import files, mounts, sockets
 from intentcage.kernel.privilege import PRIVILEGE
 from intentcage.policy.intents import Handover, Refusal, Rights
@@ -169,7 +168,7 @@ class _Pump:
 
     def _run(self, caller: Caller) -> None:
         try:
-            with contextlib.suppress(OSError), caller.acting(RELAY_ID):  # the other side has closed
+            with contextlib.suppress(OSError), caller.acting(ACTING_ID):  # the other side has closed
                 self._copy()
         finally:
             os.close(self._source)

@@ -10,6 +10,7 @@ import trio
 
 from intentcage.broker import allowed, filters
 from intentcage.broker import messages as broker
+from intentcage.daemon.caller import ACTING_ID
 from intentcage.daemon.linux.blank import BlankSandbox
 from intentcage.daemon.linux.furnishing import Furnishing
 from intentcage.daemon.linux.grants.lease_trees import pin_on_host
@@ -147,7 +148,7 @@ class Network:
                 raise PermissionError(errno.EACCES, "")
             pin = pin_on_host(caller, path)
             try:
-                with caller.acting(ids.RELAY_ID):
+                with caller.acting(ACTING_ID):
                     connection.connect(files.own_path(pin))
             finally:
                 os.close(pin)

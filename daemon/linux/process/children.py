@@ -21,7 +21,7 @@ class Gone(IntentcageError):
 
 
 class Child:
-    """A PID 1, a broker or a relay."""
+    """A PID 1, a broker, a relay or a job."""
 
     def __init__(self, link: AsyncChannel, name: str, pid: int, handle: int) -> None:
         self._link, self._name, self.pid, self.handle = link, name, pid, handle
@@ -52,6 +52,11 @@ class Child:
 
     def kill(self) -> None:
         processes.send_signal(self.handle)
+
+    def let_go(self) -> None:
+        """Of one that exits by itself."""
+        self._link.close()
+        os.close(self.handle)
 
     async def aclose(self) -> None:
         self.kill()

@@ -7,20 +7,14 @@ if that folder vouches for the workspace in turn.
 import contextlib
 import os
 import re
-from typing import NamedTuple
 
+from intentcage.daemon.linux.tree.findings import Git
 from intentcage.kernel.files import birth_ns, links_and_end, read_small
 from intentcage.policy.patterns import is_under
 
 _LARGEST_CONFIG = 1 << 20
 _MOST_SETTINGS = 256
 _SAME_RUN_NS = 2_000_000_000
-
-
-class Git(NamedTuple):
-    folders: tuple[bytes, ...]
-    settings: tuple[bytes, ...] = ()
-    warning: str | None = None
 
 
 def _text(*names: bytes) -> bytes:

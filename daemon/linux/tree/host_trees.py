@@ -1,17 +1,18 @@
 """Opens the host trees of a new sandbox with the caller's rights, and clones them read-only."""
 
 import contextlib
-import itertools
 import os
 import stat
 from collections.abc import Iterable
 
 from intentcage.daemon.caller import Caller
 from intentcage.daemon.indexes import Indexes
-from intentcage.daemon.linux.tree import gitdir, layout, plan
+from intentcage.daemon.jobs import Job
+from intentcage.daemon.linux.tree import layout, plan
+from intentcage.daemon.linux.tree.findings import Findings
 from intentcage.daemon.linux.tree.ids import Identity
 from intentcage.daemon.linux.tree.staging import StagedIdentity, Staging
-from intentcage.daemon.stage.store import Store
+from intentcage.daemon.stage.stages import Stages
 from intentcage.kernel import files
 from intentcage.policy.patterns import is_under
 from intentcage.policy.places import Places
@@ -19,8 +20,6 @@ from intentcage.policy.rules import Rules
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.messages import CreateSandbox
 from intentcage.protocol.words import os_bytes, shown
-
-_MOST_TOP_NAMES = 10_000
 
 
 def outermost(paths: Iterable[bytes]) -> list[bytes]:
@@ -40,12 +39,6 @@ def _absolute(text: str, what: str) -> bytes:
     return path
 
 
-def _top_links(workspace: bytes) -> tuple[tuple[bytes, bytes], ...]:
-    with os.scandir(workspace) as listing:
-        links = [entry.path for entry in itertools.islice(listing, _MOST_TOP_NAMES) if entry.is_symlink()]
-    return tuple((link, path) for link in links for path in files.links_and_end(link)[1:])
-
-
 class HostTrees:
     """Made in a thread of its own."""
 
@@ -58,7 +51,7 @@ class HostTrees:
         request: CreateSandbox,
         own_files: list[bytes],
         indexes: Indexes,
-        stages: Store,
+        stages: Stages,
     ) -> None:
         self._stack, self.caller = stack, caller
         self.aliases: dict[bytes, bytes] = {}
@@ -67,8 +60,10 @@ class HostTrees:
             self.workspace, path = self._open_workspace(named)
         staging = None if request.stage is None else Staging(stack, stages, caller, path, request.stage)
         self.stage = staging.name if staging else None
-        with staging.in_place() if staging else contextlib.nullcontext(), caller.acting():
-            git, links = gitdir.discover(path), _top_links(path)
+        with staging.in_place() if staging else contextlib.nullcontext():
+            survey = Job("intentcage.daemon.linux.tree.survey", "survey", caller, (path,), in_our_mounts=bool(staging))
+            found = stages.jobs.run(survey, [], Findings)
+        git = found.git
         with caller.acting():
             wanted = [Places(path, home).bind(pattern).prefix for pattern in rules.floor.read]
             wanted += [_absolute(tree, "a toolchain") for tree in request.trees or ()]
@@ -77,7 +72,7 @@ class HostTrees:
             )
         self.warnings = [git.warning] if git.warning else []
         self.identity: Identity
-        own_files = own_files + stages.own_files(home)
+        own_files = own_files + stages.store.own_files(home)
         if staging:
             self.identity = StagedIdentity(stack, caller, uid, self.workspace, staging)
             self.workspace = self.identity.workspace
@@ -94,7 +89,7 @@ class HostTrees:
             trees=(*plan.system_trees(), b"/sys/fs/cgroup", *sources),
             git=git.folders,
             git_settings=git.settings,
-            links=links,
+            links=found.links,
             indexes=indexes.patterns,
             private_indexes=indexes.configured,
             own_files=tuple(own_files),

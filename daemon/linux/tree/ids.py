@@ -22,7 +22,6 @@ from intentcage.protocol.errors import IntentcageError
 SANDBOX_IDS = range(70_000, 100_000)
 # These stand for an owner's other groups. They own nothing on the host, so all sandboxes can share them.
 GROUP_IDS = range(69_900, 69_900 + MOST_GROUPS - 1)
-RELAY_ID = 69_899  # what the other end of a handed socket sees as the sender. No process or file has it
 LOCKS = "/run/intentcage/ids.lock"
 
 _ID_END = 2**32 - 1

@@ -10,6 +10,7 @@ from intentcage.daemon.caller import Caller
 from intentcage.daemon.linux.tree.ids import Identity
 from intentcage.daemon.stage.layer import Overgrown
 from intentcage.daemon.stage.overlay import HARMLESS, Overlay
+from intentcage.daemon.stage.stages import Stages
 from intentcage.daemon.stage.store import Store, default_name
 from intentcage.daemon.stage.tree import closing
 from intentcage.daemon.stage.work import Work
@@ -38,8 +39,12 @@ def _check_workspace(store: Store, workspace: bytes) -> None:
 class Staging:
     """Claims the stage for one sandbox. An empty `name` stands for the workspace's own stage."""
 
-    def __init__(self, stack: contextlib.ExitStack, store: Store, caller: Caller, workspace: bytes, name: str) -> None:
-        self._store, self._caller = store, caller
+    def __init__(
+        self, stack: contextlib.ExitStack, stages: Stages, caller: Caller, workspace: bytes, name: str
+    ) -> None:
+        self._stages = stages
+        self._store = store = stages.store
+        self._caller = caller
         self.name = name or default_name(workspace)
         _check_workspace(store, workspace)
         self._held = stack.enter_context(contextlib.ExitStack())
@@ -59,7 +64,8 @@ class Staging:
             # A stage that outgrew its limits is opened as it is, so that commands can make it smaller.
             self._moved: dict[bytes, bytes] | None = None
             with contextlib.suppress(Overgrown):
-                self._moved = {c.path: c.moved_from for c in Work(lent, stage, caller).take_up() if c.moved_from}
+                changes = Work(lent, stage, caller, stages.jobs).take_up()
+                self._moved = {change.path: change.moved_from for change in changes if change.moved_from}
 
     def keep_under_forbids(self, rules: Rules, places: Places) -> None:
         """A renamed folder shows what the host has put into the old one since, which no broker has seen move."""
@@ -81,7 +87,9 @@ class Staging:
             if self._resumed:
                 stage = stack.enter_context(self._store.locked(self._caller.uid, self.name))
                 assert stage
-                stack.enter_context(stack.enter_context(Work(stack, stage, self._caller).mounted()).in_place())
+                stack.enter_context(
+                    stack.enter_context(Work(stack, stage, self._caller, self._stages.jobs).mounted()).in_place()
+                )
             yield
 
     def mount(self, identity: Identity, workspace: int) -> Overlay:
@@ -99,7 +107,7 @@ class Staging:
                 if problem.errno == errno.ENODEV:
                     raise IntentcageError("cannot stage: this kernel has no overlay file system") from None
                 raise self._store.unusable(f"the kernel makes no overlay from there ({problem.strerror})") from None
-            self._store.live[self._caller.uid, self.name] = overlay
+            self._stages.live[self._caller.uid, self.name] = overlay
             return overlay
 
     def own(self, fd: int) -> int:
@@ -111,10 +119,10 @@ class Staging:
             try:
                 stage = stack.enter_context(self._store.locked(self._caller.uid, self.name))
             finally:
-                self._store.live.pop((self._caller.uid, self.name), None)
+                self._stages.live.pop((self._caller.uid, self.name), None)
                 self._held.close()
             if stage:
-                Work(stack, stage, self._caller).settle()
+                Work(stack, stage, self._caller, self._stages.jobs).settle()
 
 
 class StagedIdentity(Identity):

@@ -1,4 +1,4 @@
-"""Compares three versions of each staged path: the baseline's, the stage's and the host's. It runs as the caller."""
+"""Compares three versions of each staged path: the baseline's, the stage's and the host's."""
 
 import contextlib
 import os
@@ -6,10 +6,11 @@ import stat
 from typing import NamedTuple
 
 from intentcage.daemon.stage import copies
-from intentcage.daemon.stage.baseline import Baseline, Seen, still_is
 from intentcage.daemon.stage.copies import safe_mode
 from intentcage.daemon.stage.layer import OverlayEntry
+from intentcage.daemon.stage.results import FoundChange
 from intentcage.daemon.stage.tree import TOP, Tree, is_folder
+from intentcage.daemon.stage.unprivileged.baseline import Baseline, Seen, still_is
 from intentcage.protocol import stage as messages
 from intentcage.protocol.stage import ChangeKind
 
@@ -25,11 +26,10 @@ class StagedChange(NamedTuple):
     conflict: str | None = None
     unreadable: bool = False  # then `host` and `staged` say nothing
 
-    def message(self) -> messages.Change:
+    def found(self) -> FoundChange:
         host = messages.File(self.host.st_mode, self.host.st_size) if self.host else None
         staged = messages.File(safe_mode(self.staged.st_mode), self.staged.st_size) if self.staged else None
-        moved_from = None if self.moved_from is None else os.fsdecode(self.moved_from)
-        return messages.Change(os.fsdecode(self.path) or ".", self.kind, host, staged, moved_from, self.conflict)
+        return FoundChange(self.path, self.kind, host, staged, self.moved_from, self.conflict)
 
 
 def _conflict(base: Seen | None, host: os.stat_result | None, staged: os.stat_result | None) -> str | None:

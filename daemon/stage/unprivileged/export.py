@@ -1,4 +1,4 @@
-"""Writes staged changes to the workspace. It runs as the caller.
+"""Writes staged changes to the workspace.
 
 Each step leaves a path either as it was or as it is staged, and keeps no state. So after a crash the next comparison
 finds exactly what is left to do.
@@ -11,8 +11,8 @@ import stat
 from collections.abc import Callable, Collection, Iterable
 
 from intentcage.daemon.stage import copies
-from intentcage.daemon.stage.changes import WHILE_FILLING, StagedChange
 from intentcage.daemon.stage.tree import Tree, is_folder, lineage
+from intentcage.daemon.stage.unprivileged.changes import WHILE_FILLING, StagedChange
 from intentcage.kernel import files
 from intentcage.protocol.words import printable
 
@@ -128,7 +128,7 @@ class Export:
                 # A command could swap the file for one of another kind, before it is pinned or while it is copied.
                 self._check_staged(change.staged, source)
                 if not self._link(change.staged, folder):
-                    filling = WHILE_FILLING * is_folder(change.staged)
+                    filling = WHILE_FILLING if is_folder(change.staged) else 0
                     copies.copy(source, folder, self._spare, durable=True, more_mode=filling)
                 self._check_staged(change.staged, source)
                 made = os.lstat(self._spare, dir_fd=folder)

@@ -1,0 +1,54 @@
+"""The daemon's side of a job."""
+
+import contextlib
+import os
+import pickle
+from collections.abc import Sequence
+from typing import TypeVar
+
+import msgspec
+import trio
+
+from intentcage.daemon.jobs import Job
+from intentcage.daemon.linux.process import warm
+from intentcage.daemon.linux.process.children import Launcher
+from intentcage.daemon.linux.process.job import Finished
+from intentcage.protocol.errors import IntentcageError
+
+T = TypeVar("T")
+
+_FINISHED = msgspec.msgpack.Decoder(Finished)
+
+
+class JobRunner:
+    def __init__(self, launcher: Launcher) -> None:
+        self._launcher = launcher
+        self._token = trio.lowlevel.current_trio_token()
+
+    def run(self, job: Job, fds: Sequence[int], result: type[T]) -> T:
+        with open(os.memfd_create("job"), "w+b") as exchange, contextlib.ExitStack() as stack:
+            pickle.dump(job, exchange)
+            exchange.seek(0)
+            given = [exchange.fileno(), *fds]
+            if job.in_our_mounts:
+                given.append(os.open("/proc/thread-self/ns/mnt", os.O_RDONLY))
+                stack.callback(os.close, given[-1])
+            finished = trio.from_thread.run(self._in_child, given, trio_token=self._token)
+            if finished.errno is not None:
+                raise OSError(finished.errno, os.fsdecode(finished.error or b""))
+            if finished.error is not None:
+                raise IntentcageError(os.fsdecode(finished.error))
+            with open(exchange.fileno(), "rb", buffering=0, closefd=False) as unbuffered:
+                unbuffered.seek(0)
+                return msgspec.msgpack.decode(unbuffered.read(), type=result)
+
+    async def _in_child(self, fds: list[int]) -> Finished:
+        child = await self._launcher.fork(warm.JOB, "the process that works with your rights")
+        try:
+            await child.send(None, fds)
+            finished: Finished = (await child.receive(_FINISHED))[0]
+        except BaseException:
+            await child.aclose()  # it may be in the middle of a step, under a lock that we are about to give up
+            raise
+        child.let_go()
+        return finished

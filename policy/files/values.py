@@ -1,0 +1,101 @@
+"""Reads single values of a rules file. Each function raises ValueError with the cause."""
+
+import grp
+import os
+import pwd
+import re
+import urllib.parse
+from collections.abc import Callable, Collection
+
+from intentcage.policy import hosts, patterns
+from intentcage.policy.files import spelling
+from intentcage.policy.files.document import string
+from intentcage.policy.hosts import HostPattern
+from intentcage.policy.patterns import Pattern
+from intentcage.policy.rules import CAPABILITIES
+
+
+def addresses(text: str) -> HostPattern:
+    pattern = hosts.parse(text)
+    if pattern.network is None:
+        raise ValueError(f"{text!r} must be an address or a range, such as 10.1.0.0/16:443")
+    return pattern
+
+
+def server(text: str) -> tuple[str, int]:
+    pattern = addresses(text)
+    assert pattern.network is not None
+    return str(pattern.network.network_address), 53 if pattern.ports == hosts.WEB_PORTS else pattern.ports[0][0]
+
+
+def proxy_url(value: object) -> str:
+    text = string(value)
+    parts = urllib.parse.urlsplit(text if "://" in text else f"http://{text}")
+    if parts.scheme != "http" or not parts.hostname or parts.port == 0:
+        raise ValueError("must be the URL of an HTTP proxy, such as http://proxy.example.com:3128")
+    return parts.geturl()
+
+
+def absolute(value: object) -> str:
+    if not string(value).startswith("/") or "\0" in string(value):
+        raise ValueError(f"{value!r} must be an absolute path")
+    return os.path.normpath(string(value))
+
+
+def url_path(text: str) -> Pattern:
+    if not text.startswith("/") or "?" in text:
+        raise ValueError(f"{text!r} must be a path that begins with a slash and has no query")
+    return patterns.parse(text)
+
+
+def word(value: object) -> str:
+    if not re.fullmatch(r"[A-Za-z_][\w-]{0,99}", string(value), re.ASCII):
+        raise ValueError("must be one word of letters, digits, `-` and `_`")
+    return string(value)
+
+
+def secret_format(value: object) -> str:
+    if "{secret}" not in string(value) or not string(value).isprintable():
+        raise ValueError("must be one line that holds {secret}")
+    return string(value)
+
+
+def published(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"(?:(\d{1,5}):)?(\d{1,5})", text, re.ASCII)
+    outer, inner = (int(match[1] or match[2]), int(match[2])) if match else (-1, 0)
+    if not 0 < inner < 65536 or not (outer == 0 or 1024 <= outer < 65536):
+        raise ValueError(f'{text!r} must be "PORT" or "HOST-PORT:PORT", with a host port from 1024, or 0 for any')
+    return outer, inner
+
+
+def user_id(name: str) -> int:
+    try:
+        return int(name) if name.isascii() and name.isdigit() else pwd.getpwnam(name).pw_uid
+    except KeyError:
+        raise ValueError(f"there is no user {name!r}. Write a name that `id` knows, or a number.") from None
+
+
+def group_id(name: str) -> int:
+    try:
+        return int(name) if name.isascii() and name.isdigit() else grp.getgrnam(name).gr_gid
+    except KeyError:
+        raise ValueError(f"there is no group {name!r}. Write a name that `getent group` knows, or a number.") from None
+
+
+def capability(allowed: Collection[str]) -> Callable[[str], str]:
+    def check(text: str) -> str:
+        name = text.lower().removeprefix("cap_")
+        if name in CAPABILITIES and name not in allowed:
+            raise ValueError(f"{text!r} cannot be taken back once used, so only [sandbox] can grant it")
+        if name not in allowed:
+            raise ValueError(f"{text!r} is not one that leaves the floor whole. Choose from: {', '.join(allowed)}.")
+        return name
+
+    return check
+
+
+def whole_tree(text: str) -> Pattern:
+    pattern = spelling.pattern(text)
+    if pattern.start == "workspace" or not pattern.names or any(len(name) != 1 for name in pattern.names):
+        raise ValueError(f"{text!r} must be one file or folder outside the workspace, such as /opt/toolchain/**")
+    return pattern
