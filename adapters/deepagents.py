@@ -25,7 +25,9 @@ class _FileTools(BaseSandbox):
     """deepagents' own scripts for files, under exactly the given intents."""
 
     def __init__(self, runner: Runner, intents: list[Intent] | None = None) -> None:
-        self.runner, self._files, self._intents = runner, Files(runner), intents
+        self.runner = runner
+        self._files = Files(runner)
+        self._intents = intents
         self.notes = ""
 
     @property
@@ -35,7 +37,8 @@ class _FileTools(BaseSandbox):
     def execute(self, command: str, *, timeout: int | None = None) -> ExecuteResponse:
         runner = self.runner
         # Or a json.py of the workspace would run in place of the standard library's.
-        env, argv = {"PYTHONSAFEPATH": "1"}, ["/bin/sh", "-c", command]
+        env = {"PYTHONSAFEPATH": "1"}
+        argv = ["/bin/sh", "-c", command]
         result = runner.perform(
             argv, None, MAX_OUTPUT, intents=self._intents, env=env, timeout=timeout or runner.timeout, merge_output=True
         )

@@ -84,7 +84,8 @@ class Files:
         shown: str | None = None,
         limit: int = LARGEST_FILE,
     ) -> bytes:
-        runner, shown = self._runner, shown or path
+        runner = self._runner
+        shown = shown or path
         if "\0" in path or len(path) > 4096:
             raise OSError(errno.EINVAL, "a path has at most 4096 characters, and no NUL", shown[:200])
         argv = ["/bin/sh", "-c", script, "sh", os.path.join(runner.box.workspace, path)]

@@ -49,7 +49,7 @@ def _block_in(command: str | Sequence[str]) -> str:
 def literal(path: str) -> str:
     """The pattern for one path. A first `./` keeps `~` and `{` from meaning anything."""
     pattern = re.sub(r"[\\*,]|^ | $", r"\\\g<0>", path)
-    return "./" * pattern.startswith(("~", "{")) + pattern
+    return ("./" if pattern.startswith(("~", "{")) else "") + pattern
 
 
 def _plainly_covers(pattern: str, path: str) -> bool:
@@ -76,7 +76,8 @@ class Chooser:
         if self.fixed is not None:
             return self.fixed
         if (proposed := declared) is None:
-            rules, reasoning = self._rules(), f"{_block_in(command)}\n{why or ''}"
+            rules = self._rules()
+            reasoning = f"{_block_in(command)}\n{why or ''}"
             try:
                 proposed = infer(command, rules=rules, workspace=workspace, cwd=cwd, reasoning=reasoning)
             except IntentcageError as problem:

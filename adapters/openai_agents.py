@@ -12,7 +12,8 @@ _TAGS = len(output.mark("", "stdout")) + 60  # with the line that says how much 
 
 class IntentcageShell(Runner):
     async def __call__(self, request: ShellCommandRequest) -> ShellResult:
-        action, outputs = request.data.action, []
+        action = request.data.action
+        outputs = []
         timeout = action.timeout_ms / 1000 if action.timeout_ms else None
         limit = self.limit
         if action.max_output_length is not None:

@@ -9,7 +9,9 @@ from intentcage.client import IntentcageError
 
 LIMIT = 20_000
 """The characters that are kept of one stream, unless told otherwise."""
-SHORTEST_SECRET, LONGEST_SECRET, MOST_SECRETS = 4, 1 << 16, 1024
+SHORTEST_SECRET = 4
+LONGEST_SECRET = 1 << 16
+MOST_SECRETS = 1024
 REDACTED = "[redacted]"
 
 # ECMA-48: control sequences, control strings and plain escapes. Each has a longest form, so that one which never ends
@@ -35,13 +37,16 @@ class _Rewrite:
     """`pattern.sub` on text that comes in pieces. No match is longer than `longest`, so no more is held back."""
 
     def __init__(self, pattern: re.Pattern[str], longest: int, replacement: str) -> None:
-        self._pattern, self._longest, self._replacement = pattern, longest, replacement
+        self._pattern = pattern
+        self._longest = longest
+        self._replacement = replacement
         self._held = ""
 
     def feed(self, text: str, last: bool) -> str:
         text = self._held + text
         settled = len(text) if last else len(text) - self._longest + 1
-        pieces, done = [], 0
+        pieces = []
+        done = 0
         for match in self._pattern.finditer(text):
             if match.start() >= settled:
                 break
@@ -101,7 +106,8 @@ class Output:
             _Rewrite(_LINE_END, 2, "\n"),
             *secrets.steps(),
         ]
-        self._head_size, self._tail_size = limit // 2, limit - limit // 2
+        self._head_size = limit // 2
+        self._tail_size = limit - limit // 2
         self._head = self._tail = ""
         self.omitted = 0
         """How many characters have been left out between the head and the tail."""
@@ -122,7 +128,8 @@ class Output:
         self._head += text[:room]
         tail = self._tail + text[room:]
         excess = max(0, len(tail) - self._tail_size)
-        self._tail, self.omitted = tail[excess:], self.omitted + excess
+        self._tail = tail[excess:]
+        self.omitted = self.omitted + excess
 
 
 def clean(data: bytes | str, limit: int = LIMIT, secrets: Secrets = NO_SECRETS) -> str:

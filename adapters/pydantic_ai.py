@@ -39,7 +39,9 @@ class IntentcageBackend:
     """Its ref names a sandbox, which outlasts the run until it is destroyed or has been idle for an hour."""
 
     def __init__(self, workspace: StrPath = ".", *, ref: WorkspaceRef | None = None, **setup: Unpack[Setup]) -> None:
-        self._ref, self._lock, self._open = ref, threading.Lock(), False
+        self._ref = ref
+        self._lock = threading.Lock()
+        self._open = False
         self._name = setup["name"] = ref.id if ref else setup.get("name") or f"pydantic-ai-{uuid.uuid4().hex}"
         self.runner = Runner(workspace, **setup)
         self._files = Files(self.runner)
@@ -64,7 +66,8 @@ class IntentcageBackend:
             if self._ref and not self._open:
                 self._check()
             workspace = self.runner.box.workspace
-            self._ref, self._open = WorkspaceRef(provider=PROVIDER, id=self._name), True
+            self._ref = WorkspaceRef(provider=PROVIDER, id=self._name)
+            self._open = True
             return workspace
 
     async def _do(self, function: Callable[P, T], *arguments: P.args, **keywords: P.kwargs) -> T:
@@ -155,7 +158,8 @@ class Intentcage(AbstractCapability[Any]):
     """Gives an agent's runs one sandbox as `ctx.workspace`, and marks what its tools return from commands."""
 
     def __init__(self, workspace: StrPath = ".", **setup: Unpack[Setup]) -> None:
-        self.backend, self._setup = IntentcageBackend(workspace, **setup), setup
+        self.backend = IntentcageBackend(workspace, **setup)
+        self._setup = setup
         self._attached: dict[str, IntentcageBackend] = {}
 
     def get_workspace(self, ctx: RunContext[Any], *, ref: WorkspaceRef | None) -> IntentcageBackend | None:
@@ -176,7 +180,8 @@ class Intentcage(AbstractCapability[Any]):
             return str(ran[0])
         if not ran or not isinstance(returned, str | CommandResult):
             return returned
-        text, notes = str(returned), [each.notes for each in ran if each.notes]
+        text = str(returned)
+        notes = [each.notes for each in ran if each.notes]
         for each in notes:  # they are ours, so they belong outside the mark
             text = text.replace(each, "")
         runner = self.backend.runner

@@ -19,7 +19,8 @@ class FinalAnswer(BaseException):
 
 class Worker:
     def __init__(self) -> None:
-        self._orders, self._replies = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
+        self._orders = os.fdopen(os.dup(0))
+        self._replies = os.fdopen(os.dup(1), "w")
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(2, 1)
         self._names: dict[str, Any] = {"__name__": "__main__"}

@@ -90,12 +90,16 @@ class Runner:
             raise IntentcageError("a cage has its rules already. Give either cage= or rules=.")
         if isinstance(workspace, Sandbox) and not setup.get("cage"):
             raise IntentcageError("with a Sandbox, give the Client that it belongs to as cage=")
-        self._setup, self._cage = setup, setup.get("cage")
+        self._setup = setup
+        self._cage = setup.get("cage")
         self._box = workspace if isinstance(workspace, Sandbox) else None
         self.folder = workspace.workspace if isinstance(workspace, Sandbox) else os.path.realpath(workspace)
-        self._opened, self._lock, self._closed = contextlib.ExitStack(), threading.RLock(), False
+        self._opened = contextlib.ExitStack()
+        self._lock = threading.RLock()
+        self._closed = False
         self.env = dict(setup.get("env") or {})
-        self.limit, self.timeout = setup.get("limit", output.LIMIT), setup.get("timeout", TIMEOUT)
+        self.limit = setup.get("limit", output.LIMIT)
+        self.timeout = setup.get("timeout", TIMEOUT)
         given = setup.get("secrets", ())
         known = [*output.secrets_in(os.environ), *output.secrets_in(self.env)]
         self.secrets = output.Secrets([*([given] if isinstance(given, str) else given), *known])

@@ -53,7 +53,8 @@ class _Interpreter:
 
     def ask(self, message: Mapping[str, object], printed: output.Output, deadline: float) -> _Reply:
         unsent = memoryview(json.dumps(message, default=str, skipkeys=True).encode() + b"\n")
-        line, events = bytearray(), select.poll()
+        line = bytearray()
+        events = select.poll()
         events.register(self._orders, select.POLLOUT)
         events.register(self._replies, select.POLLIN)
         events.register(self._printed, select.POLLIN)
@@ -102,10 +103,12 @@ class IntentcageExecutor(PythonExecutor):
                 json.dumps(value)
             except (TypeError, ValueError):
                 raise IntentcageError(f"the variable {name!r} cannot enter the sandbox: it is not JSON") from None
-        self._variables, self._variables_sent = dict(variables), False
+        self._variables = dict(variables)
+        self._variables_sent = False
 
     def __call__(self, code_action: str) -> CodeOutput:
-        runner, answers = self.runner, list[Any]()
+        runner = self.runner
+        answers = list[Any]()
         printed = output.Output(runner.limit, runner.secrets)
         try:
             reply = self._step(code_action, printed, answers)
@@ -125,7 +128,8 @@ class IntentcageExecutor(PythonExecutor):
         return CodeOutput(value, logs, is_final_answer=False)
 
     def _step(self, code: str, printed: output.Output, answers: list[Any]) -> _Reply:
-        runner, box = self.runner, self.runner.box
+        runner = self.runner
+        box = self.runner.box
         intents = runner.chooser.for_command(["python3", "-c", code], box.workspace)
         if self._interpreter is None:
             source = Path(__file__).with_name("python_worker.py").read_text()
@@ -135,13 +139,15 @@ class IntentcageExecutor(PythonExecutor):
         with contextlib.ExitStack() as leases:
             for intent in intents:
                 leases.enter_context(box.declare(intent, interpreter.command))
-            variables, self._variables_sent = {} if self._variables_sent else self._variables, True
+            variables = {} if self._variables_sent else self._variables
+            self._variables_sent = True
             deadline = time.monotonic() + (runner.timeout or math.inf)
             try:
                 order = {"code": code, "tools": list(self._tools), "variables": variables}
                 reply = interpreter.ask(order, printed, deadline)
                 while reply.tool is not None:
-                    began, returned = time.monotonic(), self._call_tool(reply.tool, reply, answers)
+                    began = time.monotonic()
+                    returned = self._call_tool(reply.tool, reply, answers)
                     deadline += time.monotonic() - began
                     reply = interpreter.ask(returned, printed, deadline)
             except KeyboardInterrupt:
@@ -172,7 +178,8 @@ class IntentcageExecutor(PythonExecutor):
 
     def _stop(self) -> None:
         if self._interpreter:
-            command, self._interpreter = self._interpreter.command, None
+            command = self._interpreter.command
+            self._interpreter = None
             with contextlib.suppress(IntentcageError):  # the sandbox may have ended
                 command.kill()
                 command.communicate()

@@ -55,9 +55,9 @@ def _intent(rule: IntentRule) -> Json:
     about = [rule.about.rstrip(".")] if rule.about else []
     for access, targets in rule.rights.items():
         if targets:
-            more = ", ..." * (len(targets) > MOST_RIGHTS_SHOWN)
+            more = ", ..." if len(targets) > MOST_RIGHTS_SHOWN else ""
             about.append(f"Grants {access}: {', '.join(targets[:MOST_RIGHTS_SHOWN])}{more}")
-    about += ["A person must approve it"] * rule.approval
+    about += ["A person must approve it"] if rule.approval else []
     properties = {key: _parameter(parameter) for key, parameter in rule.params.items()}
     schema = _object({"name": {"type": "string", "enum": [rule.name]}, **properties}, ["name", *properties])
     return {**schema, "description": ". ".join(about)}

@@ -38,7 +38,8 @@ class AgentSocket:
         self._listening.setblocking(False)
         self._places = threading.Semaphore(MOST_CONNECTIONS)
         self._counting = threading.Lock()
-        self._allowance, self._counted_at = float(BURST), clock.now()
+        self._allowance = float(BURST)
+        self._counted_at = clock.now()
 
     def join(self, command: TrappedCommand) -> None:
         """Take the connection that the broker has just made for a command. Nobody else can make one."""
@@ -92,7 +93,8 @@ class AgentSocket:
     def _declare(self, request: AgentDeclare, command: str, leases: set[str]) -> dict[str, Any]:
         intent = parse_intent(request.intent) if isinstance(request.intent, str) else request.intent
         params = {as_bytes(key): list(map(as_bytes, values)) for key, values in (intent.params or {}).items()}
-        name, why = as_bytes(intent.name), as_bytes(intent.why or request.why or "")
+        name = as_bytes(intent.name)
+        why = as_bytes(intent.why or request.why or "")
         reply = self._sandbox.link.ask(lambda ticket: AgentDeclares(ticket, command, name, params, why))
         if reply.lease is None:
             return reply.error or {}

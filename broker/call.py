@@ -65,7 +65,11 @@ class TrappedCall:
     )
 
     def __init__(self, command: TrappedCommand, id: int, thread: int, syscall: str) -> None:
-        self.command, self.sandbox, self.id, self.thread, self.syscall = command, command.sandbox, id, thread, syscall
+        self.command = command
+        self.sandbox = command.sandbox
+        self.id = id
+        self.thread = thread
+        self.syscall = syscall
         self.starts: dict[int, int] = {}  # our pins of the folders that its relative paths start from
         self.recorded = False
         self.asked: tuple[Ask, ...] = ()  # the intents for which it was held

@@ -21,8 +21,10 @@ _OTHER_COMMAND = Decision(False, FLOOR, "it belongs to a process of another comm
 
 
 def serve(command: TrappedCommand, handlers: dict[int, tuple[str, Handler]], workers: Workers) -> None:
-    sandbox, receive = command.sandbox, command.listener.receive
-    lock, keep_pace = sandbox.lock, sandbox.recorder.keep_pace
+    sandbox = command.sandbox
+    receive = command.listener.receive
+    lock = sandbox.lock
+    keep_pace = sandbox.recorder.keep_pace
     while (notification := receive()) is not None:
         name, handler = handlers[notification[2]]
         if name == "openat":

@@ -39,7 +39,8 @@ def subject_of(mode: int) -> Subject:
 
 
 def _hold(call: TrappedCall, access: Access, target: bytes, decision: Decision, remedy: Remedy | None) -> None:
-    sandbox, lease = call.sandbox, decision.lease
+    sandbox = call.sandbox
+    lease = decision.lease
     if lease and not lease.rights.labels <= sandbox.labels:
         raise error(errno.EAGAIN) if sandbox.holds.full else Hold(lambda ticket: FirstUse(ticket, lease.id))
     if remedy and sandbox.asking and not sandbox.holds.full:
@@ -102,7 +103,8 @@ def record_denial(
     sandbox = call.sandbox
     if decision is FLOOR_DENIES and any(lease.cover(access, path, subject) for lease in call.command.live_leases()):
         decision = Decision(False, FLOOR, "the lease that covers it has no uses left")
-    meant, made = _meant(call, path, subject), sandbox.made
+    meant = _meant(call, path, subject)
+    made = sandbox.made
     record(
         call,
         access,

@@ -36,7 +36,8 @@ class QueuedVerdict(NamedTuple):
 
 class Recorder:
     def __init__(self, link: DaemonLink, policy: Callable[[], Policy]) -> None:
-        self._link, self._policy = link, policy
+        self._link = link
+        self._policy = policy
         self._records: collections.deque[QueuedVerdict] = collections.deque()
         self._owed = queue.SimpleQueue[Done | None]()  # None: there are records
         self._told = False
@@ -82,7 +83,8 @@ class Recorder:
                 left -= size
 
     def _verdict(self, record: QueuedVerdict, hints: dict[tuple[Access, bytes, str, bool], Hint]) -> Verdict:
-        decision, hint = record.decision, None
+        decision = record.decision
+        hint = None
         if not decision.allowed:
             key = record.access, record.target, decision.reason, record.minor
             hint = hints[key] = hints.get(key) or self._hint(record)

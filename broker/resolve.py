@@ -149,7 +149,8 @@ class _Walk:
     """One name at a time, with the flags of openat2(2)."""
 
     def __init__(self, call: TrappedCall, start: int, resolve: int) -> None:
-        self._call, self._resolve = call, resolve
+        self._call = call
+        self._resolve = resolve
         self._root = start if resolve & _SCOPED else call.command.root
         self._here = start
         self._owned = -1
@@ -175,14 +176,15 @@ class _Walk:
             if self._resolve & RESOLVE_BENEATH:
                 raise error(errno.EXDEV)
             self._move(os.dup(self._root))
-        return [b""] * path.endswith(b"/") + split(path)[::-1]
+        return ([b""] if path.endswith(b"/") else []) + split(path)[::-1]
 
     def _at_root(self) -> bool:
         same = os.path.samestat(os.fstat(self._here), os.fstat(self._root))
         return same and files.mount_id(self._here) == files.mount_id(self._root)
 
     def _walk(self, path: bytes, follow: bool) -> None:
-        names, links = self._names(path), 0
+        names = self._names(path)
+        links = 0
         while names:
             name = names.pop()
             here = os.fstat(self._here)

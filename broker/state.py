@@ -40,7 +40,9 @@ class LeaseTree:
     """One of a lease's own mounts of a host tree."""
 
     def __init__(self, tree: LeasedMount, fds: Iterator[int]) -> None:
-        self.root, self.mount_ids, self.writable = tree.root, tree.mount_ids, tree.writable
+        self.root = tree.root
+        self.mount_ids = tree.mount_ids
+        self.writable = tree.writable
         self.fd = next(fds)
         # A bound socket pins the mount that it was made through, and so it gets one that nothing else uses.
         self.socket_fd = next(fds) if tree.writable else -1
@@ -77,7 +79,8 @@ class BrokerState:
     """Every handler runs with `lock`, so no name in the sandbox moves between a decision and its act."""
 
     def __init__(self, setup: BrokerSetup, link: DaemonLink, opened_proc: int) -> None:
-        self.setup, self.link = setup, link
+        self.setup = setup
+        self.link = link
         self.set_rules(Rules(), Places(RUN, RUN))  # no command comes before the real ones
         self.recorder = Recorder(link, lambda: self.policy)
         self.holds = Holds()
@@ -115,7 +118,9 @@ class BrokerState:
 
 class TrappedCommand:
     def __init__(self, sandbox: BrokerState, id: str, mount_namespace: int, fds: list[int]) -> None:
-        self.sandbox, self.id, self.mount_namespace = sandbox, id, mount_namespace
+        self.sandbox = sandbox
+        self.id = id
+        self.mount_namespace = mount_namespace
         self._fds = fds
         listener, self.root, self.starting = fds
         self.listener = Listener(listener, polls_first=not sandbox.opens_only_regular)  # that flag came later

@@ -40,7 +40,8 @@ def start_thread(job: Callable[[], object]) -> threading.Thread:
 
 class _Waiting:
     def __init__(self, call: TrappedCall, blocking: Blocking) -> None:
-        self.call, self.blocking = call, blocking
+        self.call = call
+        self.blocking = blocking
         self.worker = 0
         self.give_up_with = 0
         self.saw_shared_signal = False
@@ -93,12 +94,15 @@ class Workers:
         signal.pthread_kill(waiting.worker, WAKE)
 
     def _work(self, waiting: _Waiting) -> None:
-        call, lease = waiting.call, waiting.blocking.lease
+        call = waiting.call
+        lease = waiting.blocking.lease
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [WAKE])
         try:
-            answer, code = waiting.blocking.work(), 0
+            answer = waiting.blocking.work()
+            code = 0
         except OSError as problem:
-            answer, code = 0, problem.errno or errno.EIO
+            answer = 0
+            code = problem.errno or errno.EIO
         signal.pthread_sigmask(signal.SIG_BLOCK, [WAKE])
         with self._sandbox.lock:
             self._waiting.discard(waiting)
@@ -148,5 +152,6 @@ class Workers:
         if (own | shared * alone) & ~blocked:
             return ERESTARTSYS
         # A signal for the whole process that no other thread has taken by the next look was meant for this one.
-        seen, waiting.saw_shared_signal = waiting.saw_shared_signal, bool(shared & ~blocked)
+        seen = waiting.saw_shared_signal
+        waiting.saw_shared_signal = bool(shared & ~blocked)
         return errno.EINTR if seen and waiting.saw_shared_signal else 0

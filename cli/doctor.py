@@ -35,7 +35,8 @@ def add_arguments(name: str, parser: argparse.ArgumentParser) -> None:
 
 
 def _show(name: str, found: "Finding") -> None:
-    state, terminal = f"{found.state:4}", sys.stdout.isatty()
+    state = f"{found.state:4}"
+    terminal = sys.stdout.isatty()
     if terminal and not os.environ.get("NO_COLOR"):
         state = f"\x1b[{_COLOURS[found.state]}m{state}\x1b[0m"
     width = max(shutil.get_terminal_size().columns - _INDENT, 40) if terminal else sys.maxsize
@@ -75,43 +76,45 @@ def _socket_set_up() -> str | None:
 
 def _trial(socket: str | None) -> Iterator[tuple[str, "Finding"]]:
     """Through the daemon that `intentcage run` would use."""
-    from intentcage.daemon.linux.probes.checkup import Finding, State
+    from intentcage.daemon.linux.probes.checkup import Finding, Health
 
     with contextlib.ExitStack() as stack:
         try:
             cage = stack.enter_context(Client.connect(socket) if socket else Client.embedded())
         except IntentcageError as problem:
             fix = "Start it (systemctl start intentcage.socket), and join the group that owns the socket."
-            yield "the daemon", Finding(State.FAIL, str(problem), fix if socket else "")
+            yield "the daemon", Finding(Health.FAIL, str(problem), fix if socket else "")
             return
         says = f"answers on {socket}" if socket else "none is set up, so each run embeds one"
-        yield "the daemon", Finding(State.OK, says)
+        yield "the daemon", Finding(Health.OK, says)
         try:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="intentcage-doctor-"))
             _deny_lease_and_end(stack.enter_context(cage.sandbox(folder)), f"{folder}/note")
         except IntentRefused as problem:
-            found = Finding(State.WARN, f"denied a write, but no lease could be tried under these rules: {problem}")
+            found = Finding(Health.WARN, f"denied a write, but no lease could be tried under these rules: {problem}")
         except (IntentcageError, OSError) as problem:
-            found = Finding(State.FAIL, str(problem))
+            found = Finding(Health.FAIL, str(problem))
         else:
-            found = Finding(State.OK, "denied a write, allowed it under a lease, and cut the open file off at its end")
+            found = Finding(Health.OK, "denied a write, allowed it under a lease, and cut the open file off at its end")
     yield "a sandbox", found
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from intentcage.daemon.linux.probes.checkup import State, findings
+    from intentcage.daemon.linux.probes.checkup import Health, findings
 
-    system, socket = os.uname(), _socket_set_up()
+    system = os.uname()
+    socket = _socket_set_up()
     print(f"Linux {system.release} on {system.machine}, as {f'uid {os.geteuid()}' if os.geteuid() else 'root'}\n")
-    kernel, trial = list(findings()), list(_trial(socket))
-    works = all(found.state is not State.FAIL for _, found in trial)
+    kernel = list(findings())
+    trial = list(_trial(socket))
+    works = all(found.state is not Health.FAIL for _, found in trial)
     for name, found in kernel:
-        if works and socket and found.state is State.FAIL:
-            found = found._replace(state=State.WARN)
+        if works and socket and found.state is Health.FAIL:
+            found = found._replace(state=Health.WARN)
         _show(name, found)
     for name, found in trial:
         _show(name, found)
-    if works and socket and any(found.state is not State.OK for _, found in kernel):
+    if works and socket and any(found.state is not Health.OK for _, found in kernel):
         print(
             "\nThe lines above the daemon's bear only on one that you embed, as `intentcage run --rules` does.", end=""
         )

@@ -71,7 +71,8 @@ def _sandbox_name(event: _Event) -> str:
 
 
 def _rewritten(event: _Event, arguments: argparse.Namespace) -> dict[str, Any]:
-    call, name = msgspec.convert(event.tool_input, _Bash), _sandbox_name(event)
+    call = msgspec.convert(event.tool_input, _Bash)
+    name = _sandbox_name(event)
     # Never the event's cwd, which the model can move.
     if not (workspace := arguments.workspace or os.environ.get("CLAUDE_PROJECT_DIR")):
         raise IntentcageError("there is no workspace. Give --workspace, or set CLAUDE_PROJECT_DIR.")

@@ -25,7 +25,8 @@ examples:
 
 def _add_shared(parser: argparse.ArgumentParser, each: str) -> None:
     """With no defaults, which would replace what stands before `wrap`."""
-    parser.epilog, parser.argument_default = _EXAMPLES, argparse.SUPPRESS
+    parser.epilog = _EXAMPLES
+    parser.argument_default = argparse.SUPPRESS
     parser.add_argument("--workspace", metavar="DIR", help="the folder to work in (default: this one)")
     parser.add_argument("--rules", metavar="FILE", help="embed a daemon with these rules")
     parser.add_argument("--log", metavar="FILE", help="append this sandbox's records to a file")
@@ -77,7 +78,9 @@ def _serve(arguments: argparse.Namespace, intents: list[Intent], timeout: float 
         from intentcage.adapters.mcp.server import serve
     except ImportError as problem:
         raise IntentcageError(str(problem)) from None
-    env, rules, log = environment(arguments.env), arguments.rules, arguments.log
+    env = environment(arguments.env)
+    rules = arguments.rules
+    log = arguments.log
     with Tools(arguments.workspace, intents=intents or None, rules=rules, log=log, env=env, timeout=timeout) as tools:
         for warning in tools.box.warnings:  # opened now, so that a bad workspace is not the model's to find
             say(warning)
@@ -113,6 +116,7 @@ def _wrap(arguments: argparse.Namespace, intents: list[Intent], timeout: float) 
 
 
 def run(arguments: argparse.Namespace) -> int:
-    intents, timeout = list(map(Intent.parse, arguments.intent)), seconds("--timeout", arguments.timeout)
+    intents = list(map(Intent.parse, arguments.intent))
+    timeout = seconds("--timeout", arguments.timeout)
     assert timeout is not None
     return (_wrap if arguments.mode else _serve)(arguments, intents, timeout)

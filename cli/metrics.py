@@ -43,7 +43,8 @@ class _Scrape(http.server.BaseHTTPRequestHandler):
             found = self.path.partition("?")[0] == "/metrics"
             status, text = (200, _metrics()) if found else (404, "The metrics are at /metrics.\n")
         except IntentcageError as problem:
-            status, text = 503, f"{problem}\n"
+            status = 503
+            text = f"{problem}\n"
         body = text.encode(errors="replace")
         self.send_response(status)
         self.send_header("Content-Type", "text/plain; version=0.0.4; charset=utf-8")

@@ -23,7 +23,9 @@ _LOOK_SECONDS = 0.25
 
 class Prompt:
     def __init__(self, cage: Client, terminal: int, paused: Sequence[threading.Lock]) -> None:
-        self._cage, self._terminal, self._paused = cage, terminal, paused
+        self._cage = cage
+        self._terminal = terminal
+        self._paused = paused
         self._usual = termios.tcgetattr(terminal)
         self._usual[3] |= termios.ICANON | termios.ECHO
         self.asking = threading.Lock()
@@ -53,7 +55,7 @@ class Prompt:
                 stack.enter_context(lock)
             stack.callback(termios.tcsetattr, self._terminal, termios.TCSADRAIN, termios.tcgetattr(self._terminal))
             termios.tcsetattr(self._terminal, termios.TCSADRAIN, self._usual)
-            os.write(self._terminal, _PLAIN * bool(self._paused))
+            os.write(self._terminal, _PLAIN if self._paused else b"")
             self._show(f"\nintentcage needs an approval.\n{describe(request)}\n")
             if not request.may_answer:
                 self._show(f"Waiting up to {request.seconds:.0f}s for someone whom the rules let answer.\n")

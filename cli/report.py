@@ -28,7 +28,7 @@ def lines(result: Result) -> Iterator[str]:
         if end.cause is Cause.DEADLINE and (end.holders or denials):
             yield f"the lease for {end.intent} reached its deadline while the command ran."
         if end.reason:
-            remedy = " To be asked for approval instead, add --label private." * (end.cause is Cause.LABELS)
+            remedy = " To be asked for approval instead, add --label private." if end.cause is Cause.LABELS else ""
             yield f"the lease for {end.intent} was ended. {end.reason}.{remedy}"
         for holder in end.holders[:MOST_LINES] if end.cause is Cause.DEADLINE or end.reason else ():
             yield f"{'killed' if holder.fate is Fate.KILLED else 'cut off'} {holder.program}: {holder.reason}."

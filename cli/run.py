@@ -27,7 +27,8 @@ def add_arguments(name: str, parser: argparse.ArgumentParser) -> None:
 
         inside.add_arguments(parser)
         return
-    parser.usage, parser.epilog = "intentcage run [OPTIONS] [-i INTENT]... -- CMD...", _EXAMPLES
+    parser.usage = "intentcage run [OPTIONS] [-i INTENT]... -- CMD..."
+    parser.epilog = _EXAMPLES
     parser.add_argument("--workspace", metavar="DIR", help="the folder to work in (default: this one)")
     parser.add_argument("--rules", metavar="FILE", help="embed a daemon with these rules")
     parser.add_argument("--log", metavar="FILE", help="append this sandbox's records to a file")
@@ -82,7 +83,8 @@ def _tell_of(request: Request) -> None:
 
 def _sandbox(cage: Client, arguments: argparse.Namespace, prompt: Prompt | None) -> Sandbox:
     approve = prompt.ask if prompt else None if cage.is_embedded else _tell_of
-    name, idle = arguments.sandbox, seconds("--idle", arguments.idle)
+    name = arguments.sandbox
+    idle = seconds("--idle", arguments.idle)
     if name and cage.is_embedded:
         raise IntentcageError("--sandbox needs a running daemon and no --rules: an embedded one ends with this command")
     stage = arguments.stage if arguments.stage_name is None else arguments.stage_name
@@ -115,7 +117,9 @@ def run(arguments: argparse.Namespace) -> int:
     argv = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
     if not argv:
         raise IntentcageError("there is no command to run. Put it after --, as in: intentcage run -- ls")
-    intents, env, timeout = _intents(arguments), environment(arguments.env), seconds("--timeout", arguments.timeout)
+    intents = _intents(arguments)
+    env = environment(arguments.env)
+    timeout = seconds("--timeout", arguments.timeout)
     terminal = streams.wants_terminal()
     merged = os.path.sameopenfile(1, 2)  # then their order matters
     with contextlib.ExitStack() as stack:

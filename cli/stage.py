@@ -61,7 +61,7 @@ def add_arguments(name: str, parser: argparse.ArgumentParser) -> None:
 
 
 def _count(changes: int) -> str:
-    return f"{changes} change{'s' * (changes != 1)}"
+    return f"{changes} change{'' if changes == 1 else 's'}"
 
 
 def _list(stages: list[StageState], as_json: bool) -> None:
@@ -75,7 +75,8 @@ def _list(stages: list[StageState], as_json: bool) -> None:
     print(f"{'STAGE':{width + 2}}CHANGES  IN USE  SINCE             WORKSPACE")
     for state in stages:
         since = f"{datetime.datetime.fromtimestamp(state.created):%Y-%m-%d %H:%M}" if state.created else "?"
-        changes, used = "?" if state.problem else state.changes, "yes" if state.in_use else "no"
+        changes = "?" if state.problem else state.changes
+        used = "yes" if state.in_use else "no"
         print(f"{state.name:{width + 2}}{changes:<9}{used:8}{since:18}{printable(state.workspace)}")
     for state in stages:
         if state.problem:
@@ -84,8 +85,8 @@ def _list(stages: list[StageState], as_json: bool) -> None:
 
 def _line(change: Change) -> str:
     file = change.staged or change.host
-    name = printable(change.path) + "/" * bool(file and stat.S_ISDIR(file.mode))
-    return f"{change.kind:9}{name}" + f"  (conflict: {change.conflict})" * bool(change.conflict)
+    name = printable(change.path) + ("/" if file and stat.S_ISDIR(file.mode) else "")
+    return f"{change.kind:9}{name}" + (f"  (conflict: {change.conflict})" if change.conflict else "")
 
 
 def _coloured(line: str) -> str:
@@ -116,7 +117,7 @@ def _apply(stage: Stage, paths: list[str] | None, force: bool) -> int:
         for refused in problem.refused[:_MOST_REFUSALS]:
             say(f"did not apply {refused.path}: {refused.reason}")
         conflicts = any(refused.reason.endswith("meanwhile") for refused in problem.refused)
-        advice = " --force overwrites what has changed on the host." * conflicts
+        advice = " --force overwrites what has changed on the host." if conflicts else ""
         say(f"applied {_count(len(problem.applied))} and refused {len(problem.refused)}.{advice}")
         return 1
     if applied:
@@ -163,7 +164,7 @@ def summary(stage: Stage, *, named: bool, own_daemon: bool) -> str:
         return str(problem)
     if not changes:
         return "nothing is staged."
-    flags = f" --stage {stage.name}" * (named or not _folder_within(stage)) + " --embedded" * (
-        own_daemon and os.geteuid() != 0
+    flags = (f" --stage {stage.name}" if named or not _folder_within(stage) else "") + (
+        " --embedded" if own_daemon and os.geteuid() != 0 else ""
     )
     return f"{_count(changes)} staged. Next: intentcage diff{flags}, then apply or discard."

@@ -72,7 +72,8 @@ class ForwardedOutput(threading.Thread):
 
     def __init__(self, source: io.BufferedReader, target: int) -> None:
         super().__init__(daemon=True)
-        self._source, self._target_fd = source, target
+        self._source = source
+        self._target_fd = target
         self.lost: OSError | None = None
         self._ended = os.eventfd(0)
 
@@ -82,7 +83,8 @@ class ForwardedOutput(threading.Thread):
         while left > 0 and source in (ready := select.select([source, self._ended], [], [])[0]):
             if not (data := read_some(source)):
                 return
-            left -= len(data) * (self._ended in ready)
+            if self._ended in ready:
+                left -= len(data)
             yield data
 
     def finish(self) -> None:

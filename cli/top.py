@@ -45,13 +45,21 @@ def _screen(sandboxes: list[SandboxState]) -> list[tuple[str, str]]:
     rows = [(*(row := operate.lease_row(*each))[:4], f"{_bar(each[1])} {row[4]}", row[5]) for each in leases]
     header, *table = columns("SANDBOX LEASE COMMAND BY LEFT INTENT", rows)
     lines = [(header, "header")]
-    lines += [(line, "soon" * (lease.ttl <= SOON_SECONDS)) for line, (_, lease) in zip(table, leases, strict=True)]
+    lines += [
+        (line, ("soon" if lease.ttl <= SOON_SECONDS else "")) for line, (_, lease) in zip(table, leases, strict=True)
+    ]
     header, *table = operate.sandbox_lines(sandboxes)
-    return [*lines, ("", ""), (header, "header"), *((line, "command" * line.startswith(" ")) for line in table)]
+    return [
+        *lines,
+        ("", ""),
+        (header, "header"),
+        *((line, ("command" if line.startswith(" ") else "")) for line in table),
+    ]
 
 
 def _title(sandboxes: list[SandboxState]) -> str:
-    commands, leases = sum(len(box.commands) for box in sandboxes), sum(len(box.leases) for box in sandboxes)
+    commands = sum(len(box.commands) for box in sandboxes)
+    leases = sum(len(box.leases) for box in sandboxes)
     boxes = f"{len(sandboxes)} {'sandbox' if len(sandboxes) == 1 else 'sandboxes'}"
     return f"{time.strftime('%H:%M:%S')}  {boxes}, {counted(commands, 'command')}, {counted(leases, 'lease')}"
 
@@ -65,14 +73,18 @@ def _watch(window: "curses.window", cage: Client, interval: float) -> None:
         curses.init_pair(1, curses.COLOR_YELLOW, -1)
         styles["soon"] |= curses.color_pair(1)
         curses.curs_set(0)
-    first, due, sandboxes = 0, 0.0, []
+    first = 0
+    due = 0.0
+    sandboxes = []
     while True:
         if time.monotonic() >= due:
-            sandboxes, due = cage.sandboxes(), time.monotonic() + interval
-        lines, (height, breadth) = _screen(sandboxes), window.getmaxyx()
+            sandboxes = cage.sandboxes()
+            due = time.monotonic() + interval
+        lines = _screen(sandboxes)
+        (height, breadth) = window.getmaxyx()
         first = max(0, min(first, len(lines) - height + 1))
         below = len(lines) - first - height + 1
-        title = _title(sandboxes) + "  q quits" + f", {below} more below" * (below > 0)
+        title = _title(sandboxes) + "  q quits" + (f", {below} more below" if below > 0 else "")
         for row, (line, style) in enumerate([(title, "title"), *lines[first:], *[("", "")] * height][:height]):
             window.move(row, 0)
             window.clrtoeol()

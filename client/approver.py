@@ -19,7 +19,9 @@ _BY = {"inferred": ", inferred from its command line", "agent": ", declared from
 
 def describe(request: o.Request) -> str:
     """Lines for a terminal. Every right is there, and what the agent chose cannot pass for our words."""
-    who = f"sandbox {request.sandbox} of user {request.uid}" + f", command {request.command}" * bool(request.command)
+    who = f"sandbox {request.sandbox} of user {request.uid}" + (
+        f", command {request.command}" if request.command else ""
+    )
     lines = [
         ("request", request.id),
         ("from", f"{who}, in {request.workspace}"),
@@ -27,11 +29,14 @@ def describe(request: o.Request) -> str:
         ("intent", format_intent(request.intent) + _BY.get(request.by, "")),
         ("asked as", f"{request.reason} ({request.rule})"),
         *((kind, right) for kind, some in request.rights.items() for right in some),
-        ("for", f"{request.ttl:g}s" + f", renewable up to {request.max_ttl:g}s" * (request.max_ttl > request.ttl)),
+        (
+            "for",
+            f"{request.ttl:g}s" + (f", renewable up to {request.max_ttl:g}s" if request.max_ttl > request.ttl else ""),
+        ),
     ]
     # Cut and quoted, so that it can neither push the rights off the screen nor wrap into a line of ours.
     if why := " ".join((request.intent.why or "").split()):
-        lines.append(("the agent's own words, unchecked", f"{why[:200]!r}" + "..." * (len(why) > 200)))
+        lines.append(("the agent's own words, unchecked", f"{why[:200]!r}" + ("..." if len(why) > 200 else "")))
     return "\n".join(printable(f"{name + ':':<10} {value}") for name, value in lines)
 
 
@@ -44,7 +49,9 @@ class Approver:
     """The callback runs in a thread of its own, for one request at a time."""
 
     def __init__(self, connection: Connection, sandbox: str, approve: Callable[[o.Request], Choice]) -> None:
-        self._connection, self._sandbox, self._approve = connection, sandbox, approve
+        self._connection = connection
+        self._sandbox = sandbox
+        self._approve = approve
 
     def start(self) -> Steps[None]:
         yield from self._connection.call(o.ListRequests(self._sandbox), o.Requests)  # now the daemon knows of us

@@ -85,7 +85,9 @@ class Opening(Generic[C]):
     """Use it with `async with`, or await it and close what it gives."""
 
     def __init__(self, make: Callable[[Any], C], steps: Steps[Any], *, may_wait: bool = False) -> None:
-        self._make, self._steps, self._may_wait = make, steps, may_wait
+        self._make = make
+        self._steps = steps
+        self._may_wait = may_wait
 
     async def __aenter__(self) -> C:
         self._made = self._make(await _drive(self._steps, may_wait=self._may_wait))
@@ -101,7 +103,8 @@ class Opening(Generic[C]):
 
 class Reader:
     def __init__(self, source: io.FileIO) -> None:
-        self._source, self._buffer = source, bytearray()
+        self._source = source
+        self._buffer = bytearray()
         if not source.closed:
             os.set_blocking(source.fileno(), False)
 
@@ -170,9 +173,12 @@ class AsyncLease(core.LeaseFacts, _Closing):
 
 class AsyncCommand:
     def __init__(self, process: core.CommandCore) -> None:
-        self._process, self.id = process, process.id
+        self._process = process
+        self.id = process.id
         self.leases = [AsyncLease(grant) for grant in process.grants]
-        self.stdin, self.stdout, self.stderr = Writer(process.stdin), Reader(process.stdout), Reader(process.stderr)
+        self.stdin = Writer(process.stdin)
+        self.stdout = Reader(process.stdout)
+        self.stderr = Reader(process.stderr)
 
     async def wait(self) -> Result:
         return await _drive(self._process.wait(), shield=False)
@@ -197,8 +203,11 @@ class AsyncCommand:
 
 class AsyncSandbox(_Closing):
     def __init__(self, box: core.SandboxCore) -> None:
-        self._box, self.id, self.workspace = box, box.id, box.workspace
-        self.name, self.warnings = box.name, box.warnings
+        self._box = box
+        self.id = box.id
+        self.workspace = box.workspace
+        self.name = box.name
+        self.warnings = box.warnings
         self.stage = AsyncStage(box.stage, _drive) if box.stage else None
 
     async def spawn(self, argv: Argv, **options: Unpack[CommandOptions]) -> AsyncCommand:

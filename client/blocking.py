@@ -47,9 +47,12 @@ def _buffered(reader: io.BufferedReader) -> bytes:
 
 class Command:
     def __init__(self, process: core.CommandCore) -> None:
-        self._process, self.id = process, process.id
+        self._process = process
+        self.id = process.id
         self.leases = [Lease(grant) for grant in process.grants]
-        self.stdin, self.stdout, self.stderr = process.stdin, _reader(process.stdout), _reader(process.stderr)
+        self.stdin = process.stdin
+        self.stdout = _reader(process.stdout)
+        self.stderr = _reader(process.stderr)
 
     def wait(self) -> Result:
         """Until its first process has exited and its leases have ended. Its output stays in `stdout` and `stderr`."""
@@ -76,8 +79,11 @@ class Command:
 
 class Sandbox:
     def __init__(self, box: core.SandboxCore) -> None:
-        self._box, self.id, self.workspace = box, box.id, box.workspace
-        self.name, self.warnings = box.name, box.warnings
+        self._box = box
+        self.id = box.id
+        self.workspace = box.workspace
+        self.name = box.name
+        self.warnings = box.warnings
         self.stage = Stage(box.stage, drive) if box.stage else None
 
     def spawn(self, argv: Argv, **options: Unpack[CommandOptions]) -> Command:

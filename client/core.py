@@ -99,7 +99,8 @@ def _messages(intents: Iterable[Intent | str]) -> tuple[list[m.Intent], list[int
 
 class ClientCore:
     def __init__(self, address: str, embedded: Embedded | None = None) -> None:
-        self.connections, self.embedded = Connections(address), embedded
+        self.connections = Connections(address)
+        self.embedded = embedded
         self.boxes: set[SandboxCore] = set()
         self._git_identity: dict[str, str] | None = None
 
@@ -149,7 +150,8 @@ class ClientCore:
 
     def sandbox(self, workspace: StrPath, approve: Approve | None, options: SandboxOptions) -> "Steps[SandboxCore]":
         _check_keywords(options, SandboxOptions.__optional_keys__)
-        path, log = os.fsdecode(workspace), options.get("log")
+        path = os.fsdecode(workspace)
+        log = options.get("log")
         try:
             path = path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
         except FileNotFoundError:
@@ -192,9 +194,13 @@ class SandboxCore:
     """A sandbox. Unless it has a name, it lives as long as `owner` stays open."""
 
     def __init__(self, daemon: ClientCore, owner: Connection, created: m.Created, name: str | None) -> None:
-        self._daemon, self._owner, self.connections = daemon, owner, daemon.connections
-        self.id, self.workspace = created.sandbox, created.workspace
-        self.name, self.warnings = name, created.warnings
+        self._daemon = daemon
+        self._owner = owner
+        self.connections = daemon.connections
+        self.id = created.sandbox
+        self.workspace = created.workspace
+        self.name = name
+        self.warnings = created.warnings
         self.stage = StageCalls(self.connections, created.stage, self.workspace) if created.stage else None
         self.approver: Approver | None = None
 
@@ -203,7 +209,9 @@ class SandboxCore:
             raise TypeError('argv is a list of words. For a command line, use ["sh", "-c", line].')
         _check_keywords(options, CommandOptions.__optional_keys__)
         intents, fds = _messages(options.get("intents") or ())
-        cwd, timeout, terminal = options.get("cwd"), options.get("timeout"), options.get("terminal")
+        cwd = options.get("cwd")
+        timeout = options.get("timeout")
+        terminal = options.get("terminal")
         request = m.Spawn(
             sandbox=self.id,
             argv=[os.fsdecode(word) for word in argv],
@@ -249,7 +257,9 @@ class CommandCore:
     def __init__(
         self, box: SandboxCore, request: m.Spawn, spawned: m.Spawned, ends: list[int], taps: tuple[Tap, Tap] | None
     ) -> None:
-        self._box, self.id, self._taps = box, spawned.command, taps or (None, None)
+        self._box = box
+        self.id = spawned.command
+        self._taps = taps or (None, None)
         self.grants = [LeaseCore(box, lease) for lease in spawned.leases]
         self._outcome: m.Outcome | None = None
         self._terminal = io.FileIO(ends[0], "r+") if request.terminal else None
@@ -258,7 +268,8 @@ class CommandCore:
             by_number.setdefault(0, -1)
             by_number.setdefault(2 if 1 in by_number else 1, -1)
             by_number = {number: os.dup(ends[0]) if fd < 0 else fd for number, fd in by_number.items()}
-        self.stdin, self.stdout = io.FileIO(by_number[0], "w"), OutputSource(by_number[1])
+        self.stdin = io.FileIO(by_number[0], "w")
+        self.stdout = OutputSource(by_number[1])
         self.stderr = OutputSource(by_number.get(2, os.devnull))
         if 2 not in by_number:
             self.stderr.close()
@@ -306,7 +317,8 @@ class LeaseCore:
     """A lease."""
 
     def __init__(self, box: SandboxCore, lease: m.Lease) -> None:
-        self._box, self.lease = box, lease
+        self._box = box
+        self.lease = lease
 
     def renew(self, ttl: Duration | None) -> Steps[None]:
         request = m.Renew(self._box.id, self.lease.id, None if ttl is None else as_text(ttl))
@@ -323,7 +335,8 @@ class LeaseFacts:
 
     def __init__(self, grant: LeaseCore) -> None:
         self._grant = grant
-        self.id, self.intent = grant.lease.id, grant.lease.intent
+        self.id = grant.lease.id
+        self.intent = grant.lease.intent
         self.path = grant.lease.path
         """Where a command opens a leased descriptor."""
         self.published = {int(inner): outer for inner, outer in grant.lease.published.items()}

@@ -51,7 +51,8 @@ def _pip(environ: Mapping[str, str], home: str) -> tuple[list[Index], str]:
         f"{home}/.pip/pip.conf",
         f"{folders[-1]}/pip/pip.conf",
     ]
-    named, parser = environ.get("PIP_CONFIG_FILE", ""), configparser.RawConfigParser(strict=False)
+    named = environ.get("PIP_CONFIG_FILE", "")
+    parser = configparser.RawConfigParser(strict=False)
     for path in [] if named == os.devnull else [*paths, named]:
         with contextlib.suppress(configparser.Error):
             parser.read_string(_text(path))

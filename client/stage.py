@@ -22,11 +22,12 @@ class ApplyRefused(IntentcageError):
 
     def __init__(self, applied: list[str], refused: list[m.Refused]) -> None:
         super().__init__(applied, refused)
-        self.applied, self.refused = applied, refused
+        self.applied = applied
+        self.refused = refused
 
     def __str__(self) -> str:
         first, *more = self.refused
-        return f"did not apply {printable(first.path)}: {first.reason}" + f" (and {len(more)} more)" * bool(more)
+        return f"did not apply {printable(first.path)}: {first.reason}" + (f" (and {len(more)} more)" if more else "")
 
 
 def _listed(paths: Paths) -> list[str] | None:
@@ -44,7 +45,9 @@ def stage_field(stage: bool | str | None) -> str | None:
 
 class StageCalls:
     def __init__(self, connections: Connections, name: str, workspace: str) -> None:
-        self._connections, self.name, self.workspace = connections, name, workspace
+        self._connections = connections
+        self.name = name
+        self.workspace = workspace
 
     @classmethod
     def find(cls, connections: Connections, name: str | None, workspace: StrPath) -> "Steps[StageCalls]":
@@ -61,7 +64,8 @@ class StageCalls:
     def diff(self, paths: Paths, raw: bool) -> Steps[str]:
         from intentcage.client.stage_diff import Diff  # with difflib, which most clients never need
 
-        diff, parts = Diff((yield from self.changes(paths)), raw=raw), []
+        diff = Diff((yield from self.changes(paths)), raw=raw)
+        parts = []
         for start in range(0, len(diff.changes), m.MOST_READS // 2):
             some = diff.changes[start : start + m.MOST_READS // 2]
             waiting = [side for change in some for side in diff.sides(change) if side]
@@ -101,8 +105,10 @@ class Stage:
     """It can be used while its sandbox lives, and afterwards. Paths start at the workspace, and None means all."""
 
     def __init__(self, calls: StageCalls, drive: _Drive) -> None:
-        self._calls, self._drive = calls, drive
-        self.name, self.workspace = calls.name, calls.workspace
+        self._calls = calls
+        self._drive = drive
+        self.name = calls.name
+        self.workspace = calls.workspace
 
     def changes(self, paths: Paths = None) -> list[m.Change]:
         return self._drive(self._calls.changes(paths))
@@ -130,8 +136,10 @@ class Stage:
 
 class AsyncStage:
     def __init__(self, calls: StageCalls, drive: _AsyncDrive) -> None:
-        self._calls, self._drive = calls, drive
-        self.name, self.workspace = calls.name, calls.workspace
+        self._calls = calls
+        self._drive = drive
+        self.name = calls.name
+        self.workspace = calls.workspace
 
     async def changes(self, paths: Paths = None) -> list[m.Change]:
         return await self._drive(self._calls.changes(paths))

@@ -36,7 +36,8 @@ def _described(file: File | None) -> str:
 
 def _beyond_git(change: Change) -> bool:
     """git knows no folders or FIFOs, and of a mode only one bit."""
-    host, staged = change.host, change.staged
+    host = change.host
+    staged = change.staged
     if any(file and not _has_content(file) for file in (host, staged)):
         return True
     return staged is not None and (not host or host.mode != staged.mode) and not _is_usual(staged, host)
@@ -56,7 +57,8 @@ def _hunks(old: bytes, new: bytes) -> Iterator[str]:
 
 def _one_file(path: str, host: File | None, staged: File | None, old: bytes | str, new: bytes | str) -> Iterator[str]:
     """A content that is text stands for the reason why it is missing."""
-    a, b = _quoted(f"a/{path}"), _quoted(f"b/{path}")
+    a = _quoted(f"a/{path}")
+    b = _quoted(f"b/{path}")
     modes = []
     if host and staged and _git_mode(host) != _git_mode(staged):
         modes = [f"old mode {_git_mode(host)}", f"new mode {_git_mode(staged)}"]
@@ -64,14 +66,15 @@ def _one_file(path: str, host: File | None, staged: File | None, old: bytes | st
         modes = [f"{'deleted' if host else 'new'} file mode {_git_mode(file)}"]
     if modes or old != new or isinstance(old, str):
         yield from (f"diff --git {a} {b}", *modes)
-    a, b = a if host else "/dev/null", b if staged else "/dev/null"
+    a = a if host else "/dev/null"
+    b = b if staged else "/dev/null"
     if isinstance(old, str) or isinstance(new, str):
         yield f"# {_quoted(path)}: not shown: {old if isinstance(old, str) else str(new)}"
     elif old != new and b"\0" in old + new:
         yield f"Binary files {a} and {b} differ"
     elif old != new:
-        end = "\t" * (" " in path)  # without it, patch ends the name at the space
-        yield from (f"--- {a}{end * bool(host)}", f"+++ {b}{end * bool(staged)}", *_hunks(old, new))
+        end = "\t" if " " in path else ""  # without it, patch ends the name at the space
+        yield from (f"--- {a}{end if host else ''}", f"+++ {b}{end if staged else ''}", *_hunks(old, new))
 
 
 def _harmless(line: str) -> str:
@@ -99,7 +102,8 @@ class Diff:
         return "".join((line if self._raw else _harmless(line)) + "\n" for line in self._lines(change, contents))
 
     def _lines(self, change: Change, contents: Mapping[Side, bytes | str]) -> Iterator[str]:
-        path, name = change.path, _quoted(change.path)
+        path = change.path
+        name = _quoted(change.path)
         if change.conflict:
             yield f"# {name}: conflict: {change.conflict}"
         if source := self._renamed.get(path):

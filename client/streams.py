@@ -50,8 +50,11 @@ class Kept:
     """The start of one output. The rest is read and dropped, so that the command never waits for us."""
 
     def __init__(self, source: io.FileIO, limit: int, already: bytes = b"", tap: Tap | None = None) -> None:
-        self.source, self._limit, self._tap = source, limit, tap
-        self.data, self.truncated = bytearray(), False
+        self.source = source
+        self._limit = limit
+        self._tap = tap
+        self.data = bytearray()
+        self.truncated = False
         self._keep(already)
         if not source.closed:
             os.set_blocking(source.fileno(), False)

@@ -21,7 +21,8 @@ def _under(path: str, *folders: str) -> bool:
 
 class _Survey:
     def __init__(self, workspace: str, home: str) -> None:
-        self._workspace, self._home = os.path.realpath(workspace), os.path.realpath(home)
+        self._workspace = os.path.realpath(workspace)
+        self._home = os.path.realpath(home)
         self._reals: dict[str, str] = {}
         self.trees: dict[str, None] = {}
 

@@ -30,7 +30,8 @@ class Intent:
     """
 
     def __init__(self, name: str, /, *, why: str | None = None, **params: object) -> None:
-        self.name, self.why = name, why
+        self.name = name
+        self.why = why
         self.params: dict[str, list[str]] = {}
         self.inferred = False
         self._kept = params.get("fd")  # so that the file stays open

@@ -66,7 +66,8 @@ class Connection:
         control = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))] if fds else []
         while rest:
             try:
-                rest, control = rest[self._socket.sendmsg([rest], control, socket.MSG_NOSIGNAL) :], []
+                rest = rest[self._socket.sendmsg([rest], control, socket.MSG_NOSIGNAL) :]
+                control = []
             except BlockingIOError:
                 yield Ready(self._socket.fileno(), select.POLLOUT)
             except OSError as problem:

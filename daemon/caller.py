@@ -47,9 +47,11 @@ class Caller(msgspec.Struct, frozen=True):
 
     def owner_of(self, tree: os.stat_result) -> tuple[int, tuple[int, ...]]:
         """Whose rights a sandbox has in a tree: the caller's own or, if that is root, those of the tree's owner."""
-        uid, groups = self.uid, [self.gid, *self.groups]
+        uid = self.uid
+        groups = [self.gid, *self.groups]
         if self.uid == 0:
-            uid, groups = tree.st_uid, [tree.st_gid]
+            uid = tree.st_uid
+            groups = [tree.st_gid]
             with contextlib.suppress(KeyError):
                 user = pwd.getpwuid(uid)
                 groups += os.getgrouplist(user.pw_name, user.pw_gid)

@@ -17,7 +17,8 @@ _NPM = "registry.npmjs.org"
 
 
 def _pattern(parts: urllib.parse.SplitResult) -> HostPattern:
-    host, port = parts.hostname or "", parts.port or (443 if parts.scheme == "https" else 80)
+    host = parts.hostname or ""
+    port = parts.port or (443 if parts.scheme == "https" else 80)
     address = hosts.as_address(host)
     if host == hosts.LOCALHOST or (address and address.is_loopback):
         return HostPattern(hosts.LOCALHOST, None, ((port, port),))
@@ -41,7 +42,8 @@ class Indexes:
         self.secrets: list[Secret] = []
         self.env: dict[str, str] = {"PIP_CONFIG_FILE": "/dev/null", "PIP_DISABLE_PIP_VERSION_CHECK": "1"}
         npmrc = ["audit=false", "fund=false", "update-notifier=false"]  # an audit is an upload
-        patterns, urls = [], {"pip": list[str](), "pip-extra": [], "npm": []}
+        patterns = []
+        urls = {"pip": list[str](), "pip-extra": [], "npm": []}
         for index in given:
             try:
                 parts = urllib.parse.urlsplit(index.url)
@@ -56,7 +58,8 @@ class Indexes:
                 raise IntentcageError(
                     f"an index for {index.tool[:40]!r} is not an http or https URL of one host"
                 ) from None
-            value, prefix = (index.authorization or "").encode(), parts.path.encode()
+            value = (index.authorization or "").encode()
+            prefix = parts.path.encode()
             self.secrets.append(
                 Secret(pattern, b"Authorization", value, _hidden(value), parts.scheme == "http", prefix)
             )
@@ -69,7 +72,7 @@ class Indexes:
             if urls[tool]:
                 self.env[name] = " ".join(urls[tool])
         self.configured = tuple(dict.fromkeys(patterns))
-        defaults = [_PYPI] * (not urls["pip"]) + [_NPM] * (not urls["npm"])
+        defaults = ([] if urls["pip"] else [_PYPI]) + ([] if urls["npm"] else [_NPM])
         if _PYPI in (*defaults, *(pattern.name for pattern in patterns)):
             defaults.append(_PYPI_FILES)
         self.patterns = (*self.configured, *(hosts.parse(f"{name}:443") for name in defaults))

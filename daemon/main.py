@@ -91,10 +91,8 @@ def run_daemon(rules: str | None, path: str, log: str | None, group: str | None,
     if log is None:
         with contextlib.suppress(OSError):  # opening the log says what is wrong
             os.makedirs(os.path.dirname(DEFAULT_LOG), 0o750, exist_ok=True)
-    settings, gid = (
-        Settings(rules, log or DEFAULT_LOG, path, os.environ, _group_id(operators)),
-        _group_id(group or operators),
-    )
+    settings = Settings(rules, log or DEFAULT_LOG, path, os.environ, _group_id(operators))
+    gid = _group_id(group or operators)
     _run(settings, lambda stack: inherited or _listen(stack, path, gid), ready)
 
 

@@ -38,7 +38,8 @@ class NetworkSettings:
         for path in (environ.get("SSL_CERT_FILE", ""), *_SYSTEM_BUNDLES):
             with contextlib.suppress(OSError):
                 self.authorities += (found := certificates(_read(path, _LARGEST_BUNDLE)))
-                self.extra_authorities += found * (path not in _SYSTEM_BUNDLES)
+                if path not in _SYSTEM_BUNDLES:
+                    self.extra_authorities += found
                 break
         named = {credential for rule in rules.intents.values() for credential in rule.reach.credentials}
         self.secrets = {credential: self._secret(credential, environ) for credential in named}

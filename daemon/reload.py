@@ -19,7 +19,8 @@ _CHANGED = "the rules changed"
 async def apply(sandbox: Sandbox, in_force: InForce) -> int:
     """Returns how many leases ended."""
     async with sandbox.life.working():
-        rules, places = sandbox.rules, sandbox.backend.places
+        rules = sandbox.rules
+        places = sandbox.backend.places
         own_files = tuple(dict.fromkeys((*places.own_files, *in_force.own_files)))
         if (rules.digest, places.own_files) == (in_force.rules.digest, own_files):
             await sandbox.set_rules(in_force, places)  # a credential may have changed
@@ -48,7 +49,8 @@ async def apply(sandbox: Sandbox, in_force: InForce) -> int:
 
 def _beyond_old_filters(old: Policy, new: Policy) -> str | None:
     """A filter is for a command's life, and so are its capabilities."""
-    before, after = old.rules.floor, new.rules.floor
+    before = old.rules.floor
+    after = new.rules.floor
     if decides_reads(new.rules, new.places) and not decides_reads(old.rules, old.places):
         return "it was started with no trap on reading, so a new forbid or leased tree could not reach it"
     if after.without - before.without or after.strict > before.strict or before.capabilities - after.capabilities:

@@ -7,7 +7,7 @@ import stat
 from msgspec.structs import replace
 
 from intentcage.policy.files.load import built_in, built_in_text
-from intentcage.policy.files.load_rulebook import Loaded, load_book
+from intentcage.policy.files.load_rulebook import Loaded, load_rulebook
 from intentcage.policy.files.source import LARGEST_FILE, RulesError
 from intentcage.policy.rulebook import Rulebook
 from intentcage.protocol.errors import IntentcageError
@@ -15,7 +15,7 @@ from intentcage.protocol.errors import IntentcageError
 BUILT_IN_PREFIX = "built-in:"
 
 
-class Disk:
+class FilesOnDisk:
     def real(self, path: str) -> str:
         return os.path.realpath(path)
 
@@ -42,15 +42,15 @@ def text(path: str) -> bytes:
 
 def load(path: str) -> Loaded:
     """Raises RulesError with every error in the rules."""
-    return load_book(text(path), path, Disk())
+    return load_rulebook(text(path), path, FilesOnDisk())
 
 
 def read(path: str | None) -> Rulebook:
     if path is None:
         return Rulebook(built_in())
     try:
-        book = load(path).book
+        rulebook = load(path).rulebook
     except RulesError as problem:
         raise IntentcageError(str(problem)) from None
-    files = () if path.startswith(BUILT_IN_PREFIX) else book.files
-    return replace(book, files=tuple(each if os.path.isabs(each) else f"{os.getcwd()}/{each}" for each in files))
+    files = () if path.startswith(BUILT_IN_PREFIX) else rulebook.files
+    return replace(rulebook, files=tuple(each if os.path.isabs(each) else f"{os.getcwd()}/{each}" for each in files))

@@ -14,7 +14,8 @@ async def in_own_thread(work: Callable[[], T]) -> T:
 
     It cannot be cancelled.
     """
-    token, done = trio.lowlevel.current_trio_token(), trio.Event()
+    token = trio.lowlevel.current_trio_token()
+    done = trio.Event()
     values: list[T] = []
     problems: list[BaseException] = []
 

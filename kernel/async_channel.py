@@ -20,7 +20,8 @@ class AsyncChannel:
         self._sending = trio.Lock()
 
     async def send(self, payload: bytes, fds: Sequence[int] = ()) -> None:
-        rest, control = memoryview(HEADER.pack(len(payload)) + payload), control_for(fds)
+        rest = memoryview(HEADER.pack(len(payload)) + payload)
+        control = control_for(fds)
         try:
             self._sending.acquire_nowait()
         except trio.WouldBlock:
@@ -28,7 +29,8 @@ class AsyncChannel:
         try:
             while rest:
                 try:
-                    rest, control = rest[self._socket.sendmsg([rest], control, socket.MSG_NOSIGNAL) :], []
+                    rest = rest[self._socket.sendmsg([rest], control, socket.MSG_NOSIGNAL) :]
+                    control = []
                 except BlockingIOError:
                     with trio.CancelScope(shield=True):  # half a message would spoil all later ones
                         await trio.lowlevel.wait_writable(self._socket)

@@ -89,7 +89,8 @@ def drop_capabilities(keep: Collection[str] = ()) -> None:
 
 def pass_capabilities_on() -> None:
     """Let programs that we run keep all our capabilities, as they would if our id were 0."""
-    header, sets = ctypes.create_string_buffer(struct.pack("Ii", _CAPABILITY_VERSION_3, 0)), (ctypes.c_uint32 * 6)()
+    header = ctypes.create_string_buffer(struct.pack("Ii", _CAPABILITY_VERSION_3, 0))
+    sets = (ctypes.c_uint32 * 6)()
     checked(libc.capget(header, sets))
     sets[2], sets[5] = sets[1], sets[4]  # each half has: effective, permitted, inheritable
     syscall("capset", header, sets)
@@ -117,7 +118,9 @@ def acting_as(uid: int, gid: int, groups: Sequence[int], real: int = 0) -> Itera
 
     `real` is the id that SCM_CREDENTIALS shows. It must not be the user's, who could then signal the thread.
     """
-    own_uid, own_gid, own_groups = os.geteuid(), os.getegid(), os.getgroups()
+    own_uid = os.geteuid()
+    own_gid = os.getegid()
+    own_groups = os.getgroups()
     if uid == own_uid:
         yield
         return
@@ -134,7 +137,8 @@ def peer(connection: int) -> tuple[int, int, int, tuple[int, ...]]:
     """The pid, uid, gid and groups that a Unix socket's other end had when it connected."""
 
     def option(name: int, size: int) -> bytes:
-        buffer, length = ctypes.create_string_buffer(size), ctypes.c_uint(size)
+        buffer = ctypes.create_string_buffer(size)
+        length = ctypes.c_uint(size)
         checked(libc.getsockopt(connection, socket.SOL_SOCKET, name, buffer, ctypes.byref(length)))
         return buffer[: length.value]  # type: ignore[return-value]
 

@@ -46,7 +46,8 @@ INODE_IOCTLS = {
 _STATX_BTIME = 0x800
 _STATX_MNT_ID = 0x1000
 _STATX_ATTR_MOUNT_ROOT = 0x2000
-_OPENAT2, _STATX = NUMBERS["openat2"], NUMBERS["statx"]
+_OPENAT2 = NUMBERS["openat2"]
+_STATX = NUMBERS["statx"]
 _Statx = ctypes.c_char * 256
 _HOW_SIZE = ctypes.c_long(OPEN_HOW.size)
 _RENAME_RACE_TRIES = 64
@@ -158,13 +159,15 @@ def write_small(path: str | bytes, text: str, folder: int | None = None) -> None
 def links_and_end(path: bytes) -> list[bytes]:
     """Where each symbolic link that a path passes lies, and last the real path. Replacing any of them redirects it."""
     found: list[bytes] = []
-    here, names = b"/", os.path.join(b"/" if path.startswith(b"/") else os.getcwdb(), path).split(b"/")[::-1]
+    here = b"/"
+    names = os.path.join(b"/" if path.startswith(b"/") else os.getcwdb(), path).split(b"/")[::-1]
     while names:
         here = os.path.normpath(os.path.join(here, names.pop()))
         if len(found) < MAX_SYMLINKS and os.path.islink(here):
             found.append(here)
             target = os.readlink(here)
-            here, names = b"/" if target.startswith(b"/") else os.path.dirname(here), names + target.split(b"/")[::-1]
+            here = b"/" if target.startswith(b"/") else os.path.dirname(here)
+            names = names + target.split(b"/")[::-1]
     return [*found, here]
 
 

@@ -127,6 +127,7 @@ def parse_mountinfo(text: bytes) -> list[Mount]:
     for line in text.split(b"\n")[:-1]:
         fields = line.split(b" ")
         kind = fields[fields.index(b"-", 6) + 1]
-        root, point = unescape(fields[3]), unescape(fields[4])
+        root = unescape(fields[3])
+        point = unescape(fields[4])
         found.append(Mount(int(fields[0]), int(fields[1]), root, point, kind, fields[-1].split(b",")))
     return found

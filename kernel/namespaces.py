@@ -68,7 +68,8 @@ def write_id_maps(pid: int, users: Iterable[IdRange], groups: Iterable[IdRange])
 
 def enter_own_user_namespace() -> None:
     """A new one in which we have the same two ids, and every capability. It takes no privilege, but a single thread."""
-    uid, gid = os.geteuid(), os.getegid()
+    uid = os.geteuid()
+    gid = os.getegid()
     unshare(CLONE_NEWUSER)
     for name, text in (("setgroups", "deny"), ("uid_map", f"{uid} {uid} 1"), ("gid_map", f"{gid} {gid} 1")):
         write_small(f"/proc/self/{name}", text)

@@ -12,10 +12,12 @@ from intentcage.kernel.libc import checked, error, libc, syscall
 
 _PIDFD_THREAD = os.O_EXCL
 _PIDFD_GETFD = NUMBERS["pidfd_getfd"]
+_KCMP_VM = 1
 _KCMP_FILES = 2
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 _USUAL_STRING = 256
-_ONE, _ZERO = ctypes.c_ulong(1), ctypes.c_ulong(0)
+_ONE = ctypes.c_ulong(1)
+_ZERO = ctypes.c_ulong(0)
 
 
 class MemoryReader:
@@ -85,7 +87,8 @@ class DescriptorCopier:
     """
 
     def __init__(self) -> None:
-        self._thread, self._handle = 0, -1
+        self._thread = 0
+        self._handle = -1
 
     def copy(self, thread: int, fd: int) -> int:
         if thread == self._thread and (copied := libc.syscall(_PIDFD_GETFD, self._handle, fd, 0)) >= 0:
@@ -100,13 +103,26 @@ class DescriptorCopier:
     def close(self) -> None:
         if self._thread:
             os.close(self._handle)
-        self._thread, self._handle = 0, -1
+        self._thread = 0
+        self._handle = -1
+
+
+def _share(one: int, other: int, what: int) -> bool:
+    try:
+        return syscall("kcmp", one, other, what, 0, 0) == 0
+    except OSError:
+        return False
 
 
 def share_descriptors(one: int, other: int) -> bool:
     """Whether two threads are known to have one table of descriptors: kcmp(2)."""
+    return _share(one, other, _KCMP_FILES)
+
+
+def borrows_parents_memory(pid: int) -> bool:
+    """As a child of vfork(2) does until it runs its program. Its parent cannot be stopped meanwhile."""
     try:
-        return syscall("kcmp", one, other, _KCMP_FILES, 0, 0) == 0
+        return _share(pid, int(stat_fields(pid)[1]), _KCMP_VM)
     except OSError:
         return False
 

@@ -16,7 +16,8 @@ from intentcage.kernel.libc import error, syscall
 
 _PEEKDATA, _POKEDATA, _CONT, _DETACH, _SYSCALL = 2, 5, 7, 17, 24
 _GETREGSET, _SETREGSET, _SEIZE, _INTERRUPT, _GETSIGMASK, _SETSIGMASK = 0x4204, 0x4205, 0x4206, 0x4207, 0x420A, 0x420B
-_O_TRACESYSGOOD, _O_EXITKILL = 1, 1 << 20
+_O_TRACESYSGOOD = 1
+_O_EXITKILL = 1 << 20
 _SETOPTIONS = 0x4200
 _EVENT_STOP = 128
 _SYSCALL_STOP = signal.SIGTRAP | 0x80
@@ -130,7 +131,8 @@ class Tracee:
         After an error the thread is in no state to go on: the caller must kill it, as the kernel does if we die.
         """
         self._instruction = _vdso(self.thread)[0] + _instruction_offset()
-        saved, mask = _Registers(), ctypes.c_uint64()
+        saved = _Registers()
+        mask = ctypes.c_uint64()
         self._registers(_GETREGSET, saved)
         vectors = list(self._live_vectors())
         self._request(_GETSIGMASK, _WORD, ctypes.byref(mask))

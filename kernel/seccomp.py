@@ -50,7 +50,8 @@ class Listener:
 
     def __init__(self, fd: int, *, polls_first: bool = True) -> None:
         """Before Linux 6.11 RECV alone would sleep for ever after the last process, so it needs `polls_first`."""
-        self.fd, self._polls_first = fd, polls_first
+        self.fd = fd
+        self._polls_first = polls_first
         self._buffer = bytearray(_NOTIFICATION.size)
         self._poll = select.poll()
         self._poll.register(fd, select.POLLIN)

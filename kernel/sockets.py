@@ -30,7 +30,8 @@ def connect(fd: int, address: bytes) -> None:
 
 def _first_byte(fd: int, level: int, option: int) -> int | None:
     """These calls go by number, since wrapping a descriptor in a socket object costs several more."""
-    value, size = ctypes.c_ubyte(), ctypes.c_uint(1)
+    value = ctypes.c_ubyte()
+    size = ctypes.c_uint(1)
     return None if libc.getsockopt(fd, level, option, ctypes.byref(value), ctypes.byref(size)) else value.value
 
 
@@ -46,7 +47,8 @@ def tcp_is_idle(fd: int) -> bool | None:
 
 
 def local_address(fd: int) -> tuple[str, int]:
-    buffer, size = ctypes.create_string_buffer(ADDRESS_MAX), ctypes.c_uint(ADDRESS_MAX)
+    buffer = ctypes.create_string_buffer(ADDRESS_MAX)
+    size = ctypes.c_uint(ADDRESS_MAX)
     checked(libc.getsockname(fd, buffer, ctypes.byref(size)))
     raw = buffer.raw
     if _family(raw) == socket.AF_INET:

@@ -64,7 +64,8 @@ class AlertCounter:
 
     def count(self, kind: AlertKind, now: float, what: str) -> Alarm | None:
         """A retry is no new kind, so each thing counts once."""
-        alert, seen = self._alerts[kind], self._seen[kind]
+        alert = self._alerts[kind]
+        seen = self._seen[kind]
         if alert.then is Response.OFF or now < self._quiet_until[kind]:
             return None
         seen.pop(what, None)

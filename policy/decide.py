@@ -51,7 +51,8 @@ class Policy:
     """The rules, bound to the places of one sandbox."""
 
     def __init__(self, rules: Rules, places: Places) -> None:
-        self.rules, self.places = rules, places
+        self.rules = rules
+        self.places = places
         own = Forbid("forbid.intentcage", "it is one of intentcage's own files", read=_exactly(places.own_files))
         self.forbids = [own, *rules.forbids]
         if any(forbid.rule == _GIT_HOOKS for forbid in rules.forbids):
@@ -129,7 +130,7 @@ def decides_reads(rules: Rules, places: Places) -> bool:
 
 
 def forbidden(forbid: Forbid) -> Decision:
-    return Decision(False, forbid.rule, f"{forbid.rule} forbids it" + f" ({forbid.about})" * bool(forbid.about))
+    return Decision(False, forbid.rule, f"{forbid.rule} forbids it" + (f" ({forbid.about})" if forbid.about else ""))
 
 
 def _rank(lease: LeaseScope, cover: Cover = Cover.NAMED) -> tuple[bool, float, bool, str]:

@@ -144,7 +144,8 @@ def _parse(text: str) -> HostPattern:
             return HostPattern("", ipaddress.ip_network(host), ports)
         except ValueError:
             raise ValueError("is not a range of addresses, such as 10.1.0.0/16") from None
-    wild, name = "*." * host.startswith("*."), host.removeprefix("*.").removesuffix(".")
+    wild = "*." if host.startswith("*.") else ""
+    name = host.removeprefix("*.").removesuffix(".")
     try:
         name = encodings.idna.Codec().encode(name)[0].decode().lower()
     except UnicodeError:

@@ -26,7 +26,8 @@ Params = Mapping[str, Sequence[str]]
 class Refusal(Exception):
     def __init__(self, rule: str, reason: str) -> None:
         super().__init__(reason)
-        self.rule, self.reason = rule, reason
+        self.rule = rule
+        self.reason = reason
 
 
 class Handover(msgspec.Struct, frozen=True):
@@ -153,7 +154,9 @@ def _reach(rule: IntentRule, network: NetworkRules, places: Places, params: Para
     for key, within in rule.host_params.items():
         for pattern in map(hosts.parse, _several(params, key)):
             if not any(ceiling.contains(pattern) for ceiling in within):
-                public = " (`*` is any name or public address)" * any(ceiling.name == "*" for ceiling in within)
+                public = (
+                    " (`*` is any name or public address)" if any(ceiling.name == "*" for ceiling in within) else ""
+                )
                 raise ValueError(f"{key}={pattern} is not within {', '.join(map(str, within))}{public}")
             named.append(pattern)
     if network.level is Level.NONE and (named or rule.reach or rule.uses_indexes):

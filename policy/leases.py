@@ -28,7 +28,10 @@ class Cover(enum.Enum):
 
 class LeaseScope:
     def __init__(self, id: str, rights: Rights, deadline: float, command: str | None = None) -> None:
-        self.id, self.rights, self.deadline, self.command = id, rights, deadline, command
+        self.id = id
+        self.rights = rights
+        self.deadline = deadline
+        self.command = command
         self.used = 0
         self.opened: set[bytes] = set()  # kept only where uses are counted
         self.parents: set[bytes] = set()

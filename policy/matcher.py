@@ -91,7 +91,9 @@ class Matcher(Generic[Tag]):
         return reached
 
     def _walk(self, folder: bytes) -> tuple[frozenset[_Node[Tag]], frozenset[Tag]]:
-        nodes, tags, names = frozenset(self._root.closure), self._root.tags, split(folder)
+        nodes = frozenset(self._root.closure)
+        tags = self._root.tags
+        names = split(folder)
         if 1 < len(names) <= _REMEMBERED_DEPTH:
             nodes, tags = self._folder(b"/" + b"/".join(names[:-1]))
             del names[:-1]
@@ -113,7 +115,8 @@ class Matcher(Generic[Tag]):
     def matching(self, path: bytes) -> frozenset[Tag]:
         """The tags of the patterns that match this very path."""
         folder, _, name = path.rpartition(b"/")
-        nodes, tags = self._folder(folder)[0], _NONE
+        nodes = self._folder(folder)[0]
+        tags = _NONE
         for node in self._step(nodes, name) if name else nodes:
             if node.tags:
                 tags |= node.tags

@@ -49,7 +49,7 @@ class Pattern(msgspec.Struct, frozen=True):
     def __str__(self) -> str:
         names = ["*".join(escape(piece) for piece in name) if name else "**" for name in self.names]
         lead = {"root": "/", "workspace": "", "home": "~/"}[self.start]
-        return lead + "/".join(names + ["**"] * self.folder) or "."
+        return lead + "/".join(names + (["**"] if self.folder else [])) or "."
 
 
 def split(path: bytes) -> list[bytes]:
@@ -83,13 +83,16 @@ def parse(text: str) -> Pattern:
 def _parse(text: str) -> Pattern:
     start: Literal["root", "workspace", "home"] = "root" if text[0] == "/" else "workspace"
     if text == "~" or text.startswith("~/"):
-        start, text = "home", "." + text[1:]
+        start = "home"
+        text = "." + text[1:]
     try:
         raw = os.fsencode(text)
     except UnicodeEncodeError:
         raise ValueError("is not valid text") from None
     names: list[Name] = []
-    pieces, stars, total = [b""], [], 0
+    pieces = [b""]
+    stars = []
+    total = 0
     for code, escaped, star, slash, plain, lone in [*_TOKEN.findall(raw), (b"", b"", b"", b"/", b"", b"")]:
         literal = bytes.fromhex(code.decode()) if code else escaped + plain
         if lone:
@@ -104,14 +107,15 @@ def _parse(text: str) -> Pattern:
             pieces[-1] += literal
         else:
             if stars == [2] and not any(pieces):
-                names += [ANY_NAMES] * (names[-1:] != [ANY_NAMES])
+                names += [ANY_NAMES] if names[-1:] != [ANY_NAMES] else []
             elif max(stars, default=1) > 1:
                 raise ValueError("has `**` inside a name: write `**/*.py` for any depth, or `*.py` for one folder")
             elif pieces == [b".."]:
                 raise ValueError("has `..`: write the path that it leads to")
             elif pieces not in ([b""], [b"."]):
                 names.append(tuple(pieces))
-            pieces, stars = [b""], []
+            pieces = [b""]
+            stars = []
     if total > MOST_STARS or len(names) > MOST_NAMES:
         raise ValueError(f"has more than {MOST_STARS} stars or {MOST_NAMES} names")
     folder = names[-1:] == [ANY_NAMES]

@@ -15,7 +15,8 @@ _TRACKED = ("read", "write", "exec", "connect", "calls", "capabilities")
 
 
 def listed(rights: Rights) -> Listing:
-    limits, handover = rights.limits, rights.handover
+    limits = rights.limits
+    handover = rights.handover
     found = {
         "read": rights.read,
         "write": rights.write,

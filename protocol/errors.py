@@ -31,7 +31,9 @@ class IntentRefused(IntentcageError):
 
     def __init__(self, intent: str, rule: str, message: str) -> None:
         super().__init__(intent, rule, message)
-        self.intent, self.rule, self.message = intent, rule, message
+        self.intent = intent
+        self.rule = rule
+        self.message = message
 
     def __str__(self) -> str:
         return self.message
@@ -45,7 +47,8 @@ class ServiceError(IntentcageError):
 
     def __init__(self, name: str, message: str, **parameters: str) -> None:
         super().__init__(message)
-        self._name, self._parameters = name, parameters
+        self._name = name
+        self._parameters = parameters
 
     def reply(self) -> dict[str, Any]:
         return {"error": f"org.varlink.service.{self._name}", "parameters": {**self._parameters, "message": str(self)}}

@@ -257,7 +257,7 @@ class Envelope(Value, frozen=True):
 def method_name(kind: type[Strict]) -> str:
     """Each module of messages is one interface."""
     module = kind.__module__.rpartition(".")[2]
-    return ".".join([INTERFACE, *[module] * (module != "messages"), kind.__name__])
+    return ".".join([INTERFACE, *([module] if module != "messages" else []), kind.__name__])
 
 
 def call_for(request: Strict) -> dict[str, Any]:

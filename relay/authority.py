@@ -19,7 +19,8 @@ def _certificate(
     signer: ec.EllipticCurvePrivateKey,
     *extensions: x509.ExtensionType,
 ) -> bytes:
-    now, is_authority = datetime.datetime.now(datetime.UTC), key is signer
+    now = datetime.datetime.now(datetime.UTC)
+    is_authority = key is signer
     builder = (
         x509.CertificateBuilder(_NAME, subject, key.public_key(), x509.random_serial_number())
         .not_valid_before(now - datetime.timedelta(days=1))
@@ -46,7 +47,8 @@ def create() -> tuple[bytes, bytes]:
 
 def issue(authority_key: bytes, host: str) -> bytes:
     """A server's certificate, followed by its key."""
-    signer, key = serialization.load_pem_private_key(authority_key, None), ec.generate_private_key(ec.SECP256R1())
+    signer = serialization.load_pem_private_key(authority_key, None)
+    key = ec.generate_private_key(ec.SECP256R1())
     assert isinstance(signer, ec.EllipticCurvePrivateKey)
     names = x509.SubjectAlternativeName(
         [x509.IPAddress(address) if (address := as_address(host)) else x509.DNSName(host)]

@@ -48,8 +48,11 @@ def _hold(sockets: list[socket.socket], connection: socket.socket) -> socket.soc
 
 
 async def _reach(passage: Passage) -> socket.socket:
-    world, host, port = passage.context.upstream, passage.host, passage.port
-    proxy, found = world.proxy_for(host, port), list[hosts.Address]()
+    world = passage.context.upstream
+    host = passage.host
+    port = passage.port
+    proxy = world.proxy_for(host, port)
+    found = list[hosts.Address]()
     try:
         found = await world.resolve(host)
     except LookupFailed:
@@ -126,7 +129,7 @@ class _NotHttp:
         line, ended, _ = (self._tail + data).lstrip(b"\r\n").partition(b"\n")
         if ended and _ANY_REQUEST_LINE.search(line.rstrip()[-4096:]):
             raise TrafficRefused("it sends HTTP in a form whose host cannot be checked")
-        self._tail = line.rstrip()[-64:] + b" " * line[-1:].isspace()
+        self._tail = line.rstrip()[-64:] + (b" " if line[-1:].isspace() else b"")
         return not ended
 
 
@@ -173,7 +176,8 @@ def _broke_off() -> bytes:
 
 async def _open_tls(passages: list[Passage], inside: Plain, outside: Plain, name: str) -> None:
     passage = passages[0]
-    contexts, host = passage.context.contexts, passage.host
+    contexts = passage.context.contexts
+    host = passage.host
     if host == hosts.LOCALHOST and name != host:
         host = "127.0.0.1"
     index = any(pattern.covers(passage.host, passage.port) for pattern in passage.lease.reach.indexes)

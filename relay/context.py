@@ -23,12 +23,16 @@ class TrafficRefused(Exception):
     """A lease does not allow what was sent. `detail` is added to the target in the log."""
 
     def __init__(self, reason: str, detail: bytes = b"") -> None:
-        self.reason, self.detail = reason, detail
+        self.reason = reason
+        self.detail = detail
 
 
 class RelayedLease:
     def __init__(self, order: OpenLease, nursery: trio.Nursery) -> None:
-        self.id, self.reach, self.secrets, self.nursery = order.lease, order.reach, order.secrets, nursery
+        self.id = order.lease
+        self.reach = order.reach
+        self.secrets = order.secrets
+        self.nursery = nursery
         self.closed = trio.Event()
         self._sent = 0
         self._borrowers: set[trio.CancelScope] = set()
@@ -61,7 +65,10 @@ class RelayedLease:
 
 class Context:
     def __init__(self, broker: AsyncChannel, upstream: Upstream, contexts: Contexts) -> None:
-        self.broker, self.upstream, self.contexts, self.names = broker, upstream, contexts, NameReader()
+        self.broker = broker
+        self.upstream = upstream
+        self.contexts = contexts
+        self.names = NameReader()
         self.leases: dict[str, RelayedLease] = {}
         self._tickets = itertools.count()
         self._waiting: dict[int, tuple[trio.Event, list[tuple[RelayAnswer, list[int]]]]] = {}
@@ -98,7 +105,11 @@ class Passage:
     def __init__(
         self, context: Context, lease: RelayedLease, origin: Origin, host: str, port: int, target: str
     ) -> None:
-        self.context, self.lease, self.origin, self.host, self.port = context, lease, origin, host, port
+        self.context = context
+        self.lease = lease
+        self.origin = origin
+        self.host = host
+        self.port = port
         self._target = target.encode()
         self.requests = lease.reach.requests_for(host, port)
         self.secrets = [secret for secret in lease.secrets if secret.host.covers(host, port)]

@@ -34,7 +34,8 @@ class _Side:
     """A stream with its parser. Each exchange has a new parser, so that a body can be passed on without it."""
 
     def __init__(self, stream: trio.abc.Stream, role: type[h11.CLIENT] | type[h11.SERVER], unread: bytes) -> None:
-        self.stream, self.parser = stream, h11.Connection(role, max_incomplete_event_size=LARGEST_HEAD)
+        self.stream = stream
+        self.parser = h11.Connection(role, max_incomplete_event_size=LARGEST_HEAD)
         self._events = 0
         if unread:
             self.parser.receive_data(unread)
@@ -58,7 +59,8 @@ class _Hider:
     """Blanks secrets in a response, also one that is cut across two pieces. The length stays the same."""
 
     def __init__(self, secrets: tuple[bytes, ...]) -> None:
-        self._secrets, self.held = secrets, b""
+        self._secrets = secrets
+        self.held = b""
 
     def blank(self, data: bytes) -> bytes:
         for secret in self._secrets:
@@ -84,10 +86,12 @@ async def answer(stream: trio.abc.Stream, status: int, message: str) -> None:
 
 
 def _decide(passage: Passage, request: h11.Request) -> None:
-    fields, method = dict(request.headers), request.method.decode()
+    fields = dict(request.headers)
+    method = request.method.decode()
     try:
         named = urllib.parse.urlsplit(b"//" + fields.get(b"host", b""))
-        name, port = (named.hostname or b"").decode().removesuffix("."), named.port
+        name = (named.hostname or b"").decode().removesuffix(".")
+        port = named.port
     except ValueError:
         raise TrafficRefused("its Host is malformed") from None
     address = hosts.as_address(name)
@@ -136,7 +140,8 @@ def _secrets_for(passage: Passage, target: bytes, *, secure: bool) -> list[Secre
 
 
 def _outgoing(passage: Passage, request: h11.Request, secrets: list[Secret]) -> h11.Request:
-    fields, dropped = dict(request.headers), {b"http2-settings", *(secret.header.lower() for secret in secrets)}
+    fields = dict(request.headers)
+    dropped = {b"http2-settings", *(secret.header.lower() for secret in secrets)}
     added = [(secret.header, secret.value) for secret in secrets]
     # After an upgrade no rule could be applied, and HTTP/2 or TLS could carry requests for other names.
     protocols = b",".join(value.lower() for name, value in request.headers if name == b"upgrade")
@@ -179,7 +184,8 @@ async def _pass_response(inside: _Side, outside: _Side, hider: _Hider | None) ->
             return False, True
         if isinstance(head, h11.Response):
             break
-    fields, event = dict(head.headers), outside.parser.next_event()
+    fields = dict(head.headers)
+    event = outside.parser.next_event()
     size = int(fields.get(b"content-length", 0)) if b"transfer-encoding" not in fields else 0
     taken = event.data if isinstance(event, h11.Data) else b""
     if isinstance(inside.stream, Plain) and isinstance(outside.stream, Plain) and not hider:
@@ -220,7 +226,7 @@ async def _exchange(
 ) -> tuple[bool, bool]:
     secrets = _secrets_for(passage, request.target, secure=not isinstance(inside.stream, Plain))
     if passage.requests or secrets:
-        reason = "the lease allows the request" + ", and adds a credential" * bool(secrets)
+        reason = "the lease allows the request" + (", and adds a credential" if secrets else "")
         await passage.tell("http", reason, detail, allowed=True)
     ours = sum(len(secret.value) for secret in secrets)
     await outside.send(_outgoing(passage, request, secrets), lambda size: passage.lease.spend(size - ours))
@@ -234,9 +240,12 @@ async def _exchange(
 
 async def serve(passages: list[Passage], client: trio.abc.Stream, server: trio.abc.Stream) -> None:
     """`passages` has one for each lease that covers the host, beginning with the connection's own."""
-    unread, going = b"", True
+    unread = b""
+    going = True
     while going:
-        inside, outside, detail = _Side(client, h11.SERVER, unread), _Side(server, h11.CLIENT, b""), b""
+        inside = _Side(client, h11.SERVER, unread)
+        outside = _Side(server, h11.CLIENT, b"")
+        detail = b""
         passage = passages[0]
         try:
             request = await _next_request(inside, server)

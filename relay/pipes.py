@@ -20,11 +20,13 @@ class Plain(trio.abc.HalfCloseableStream):
 
     def __init__(self, connection: socket.socket, unread: bytes = b"") -> None:
         connection.setblocking(False)
-        self.socket, self.unread = connection, unread
+        self.socket = connection
+        self.unread = unread
 
     async def receive_some(self, max_bytes: int | None = None) -> bytes:
         if self.unread:
-            data, self.unread = self.unread[:max_bytes], self.unread[max_bytes or len(self.unread) :]
+            data = self.unread[:max_bytes]
+            self.unread = self.unread[max_bytes or len(self.unread) :]
             return data
         while True:
             await trio.lowlevel.wait_readable(self.socket)

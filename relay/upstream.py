@@ -48,7 +48,8 @@ class Upstream:
     """Make this while the host's /etc is still in sight."""
 
     def __init__(self, setup: RelaySetup) -> None:
-        self._listed, self._proxies = _listed(), setup.proxies
+        self._listed = _listed()
+        self._proxies = setup.proxies
         self._resolver = dns.asyncresolver.Resolver(configure=False)
         if setup.dns:
             self._resolver.nameservers = [dns.nameserver.Do53Nameserver(*server) for server in setup.dns]
@@ -99,7 +100,8 @@ class Upstream:
         connection = await connect(await self.resolve(proxy.hostname or ""), proxy.port or 80)
         with contextlib.ExitStack() as undo:
             undo.enter_context(connection)
-            target, parser = hosts.join(host, port), h11.Connection(h11.CLIENT)
+            target = hosts.join(host, port)
+            parser = h11.Connection(h11.CLIENT)
             headers = [("Host", target)]
             if proxy.username is not None:
                 login = urllib.parse.unquote_to_bytes(f"{proxy.username}:{proxy.password or ''}")

@@ -45,7 +45,8 @@ class Reading(msgspec.Struct, frozen=True):
 def read(task: Task) -> Reading:
     from intentcage.adapters.infer.shell import Shell  # only the child loads the parser
 
-    tree, whole = WorkspaceView(task.workspace, Needs(), WorkAllowance()), False
+    tree = WorkspaceView(task.workspace, Needs(), WorkAllowance())
+    whole = False
     shell = Shell(tree, task.cwd, task.env)
     # To stop early can only leave the command with fewer rights. A link may vanish while it is read.
     with contextlib.suppress(Spent, RecursionError, OSError):

@@ -6,7 +6,7 @@ from typing import Protocol
 import msgspec
 
 from intentcage.adapters.infer import marks
-from intentcage.adapters.infer.needs import Job
+from intentcage.adapters.infer.needs import Chore
 from intentcage.adapters.infer.tree import WorkspaceView
 
 Lines = list[str]
@@ -29,7 +29,8 @@ class ParsedOptions(msgspec.Struct, frozen=True):
 
 def options(args: Sequence[str], valued: str = "", *, attached: str = "", in_order: bool = False) -> ParsedOptions:
     """Splits arguments as getopt does. `valued` options take a value, and `attached` ones only within their word."""
-    takes, may_take = valued.split(), attached.split()
+    takes = valued.split()
+    may_take = attached.split()
     found = ParsedOptions([], [])
     rest = iter(args)
     for word in rest:
@@ -85,7 +86,7 @@ class ProgramCall(msgspec.Struct, frozen=True):
             call = msgspec.structs.replace(call, cwd=call.path(folder))
         return call
 
-    def does(self, job: Job) -> None:
+    def does(self, job: Chore) -> None:
         self.tree.needs.jobs[job] = None
 
     def is_opaque(self) -> None:

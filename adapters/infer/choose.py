@@ -7,7 +7,7 @@ import tomllib
 from collections.abc import Callable, Iterable
 
 from intentcage.adapters.infer import marks
-from intentcage.adapters.infer.needs import Job, Needs, outermost
+from intentcage.adapters.infer.needs import Chore, Needs, outermost
 from intentcage.protocol import messages
 from intentcage.protocol.oversight import IntentRule, ParameterKind, RulesInForce
 
@@ -55,7 +55,9 @@ def offered(rules: RulesInForce) -> list[IntentRule]:
 def host_is_within(ceiling: str, host: str, port: int) -> bool:
     if not (match := _HOST_PATTERN.fullmatch(ceiling)):
         return False
-    name, low, high = match[1] or match[2], match[3], match[4] or match[3]
+    name = match[1] or match[2]
+    low = match[3]
+    high = match[4] or match[3]
     if low != "*" and not (int(low) <= port <= int(high) if low else port in (80, 443)):
         return False
     try:
@@ -71,7 +73,8 @@ def host_is_within(ceiling: str, host: str, port: int) -> bool:
 
 class IntentChoice:
     def __init__(self, rules: list[IntentRule], workspace: str) -> None:
-        self._rules, self._workspace = rules, workspace
+        self._rules = rules
+        self._workspace = workspace
         self._offline = [
             rule for rule in self._rules if not rule.rights.get("connect") and not rule.rights.get("publish")
         ]
@@ -94,17 +97,17 @@ class IntentChoice:
         spelt = (pattern.replace("{git}", ".git") for pattern in patterns)
         return any(marks.covers(marks.from_pattern(each, self._workspace), path) for each in spelt if each[:1] != "{")
 
-    def _for_job(self, job: Job) -> IntentRule | None:
+    def _for_job(self, job: Chore) -> IntentRule | None:
         def writes(rule: IntentRule, *paths: str) -> int:
             return sum(self._reaches(rule.rights.get("write", ()), f"{self._workspace}/{path}") for path in paths)
 
         # A rule that writes sources too is more than any of these jobs needs.
         plain = [rule for rule in self._rules if not rule.params and not writes(rule, "any-file", "src/any-file")]
-        if job is Job.INSTALL:
+        if job is Chore.INSTALL:
             installs = [rule for rule in plain if "{indexes}" in rule.rights.get("connect", ())]
             return next(iter(installs or [rule for rule in plain if rule.name == "install"]), None)
         plain = [rule for rule in plain if rule in self._offline]
-        if job is Job.COMMIT:
+        if job is Chore.COMMIT:
             return next((rule for rule in plain if writes(rule, ".git/index")), None)
         builds = [rule for rule in plain if rule.name == "build" or writes(rule, *_USUAL_OUTPUTS)]
         return max(builds, key=lambda rule: (rule.name == "build", writes(rule, *_USUAL_OUTPUTS)), default=None)

@@ -52,7 +52,8 @@ class EndpointProposer:
             raise IntentcageError("the proposer's URL must begin with http:// or https:// and name a host")
         if key and not re.fullmatch(r"[!-~]+", key):
             raise IntentcageError("the proposer's key has a space or a character that no header can hold")
-        self._model, self._timeout = model, timeout
+        self._model = model
+        self._timeout = timeout
         self._headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
 
     def __call__(self, question: Question) -> list[str]:
@@ -76,7 +77,7 @@ class EndpointProposer:
 
     def _post(self, body: bytes) -> bytes:
         kind = http.client.HTTPSConnection if self._url.scheme == "https" else http.client.HTTPConnection
-        path = self._url.path.rstrip("/") + "/chat/completions" + f"?{self._url.query}" * bool(self._url.query)
+        path = self._url.path.rstrip("/") + "/chat/completions" + (f"?{self._url.query}" if self._url.query else "")
         with contextlib.closing(kind(self._url.netloc.rpartition("@")[2], timeout=self._timeout)) as connection:
             connection.connect()
             # A socket's timeout is for each read, so a reply that drips in would never meet it.

@@ -60,8 +60,11 @@ def _placed(call: ProgramCall, found: ParsedOptions, sources: list[str], target:
 
 
 def _transfer(call: ProgramCall) -> None:
-    found = options(call.args, "-t --target-directory -S --suffix" + " -m --mode -o -g" * (call.name == "install"))
-    sources, target = list(found.operands), found.value("-t --target-directory")
+    found = options(
+        call.args, "-t --target-directory -S --suffix" + (" -m --mode -o -g" if call.name == "install" else "")
+    )
+    sources = list(found.operands)
+    target = found.value("-t --target-directory")
     if call.name == "install" and found.has("-d --directory"):
         call.write(*sources)
         return
@@ -106,14 +109,14 @@ def _compressor(suffix: str, *, expands: bool = False) -> Tool:
         call.write(*found.values("-o"))
         for word in found.operands:
             if call.is_folder(word):
-                call.write(*[word] * found.has("-r --recursive"))
+                call.write(*([word] if found.has("-r --recursive") else []))
                 continue
             if expands or found.has("-d --decompress"):
                 made = re.sub(r"\.t[gbx]z2?$", ".tar", word).removesuffix(ending)
-                call.write(made, *[word + ending] * (made == word))
+                call.write(made, *([word + ending] if made == word else []))
             else:
                 call.write(word + ending)
-            call.write(*[word] * (not found.has("-k --keep")), follow=False)
+            call.write(*([] if found.has("-k --keep") else [word]), follow=False)
 
     return tool
 
@@ -140,7 +143,7 @@ def _zip(call: ProgramCall) -> None:
     found = options(call.args, "-x -i -P -b")
     for archive in found.operands[:1]:
         named = archive if "." in marks.basename(archive) or archive == "-" else archive + ".zip"
-        call.write(named, *[f"{marks.dirname(named)}/zi{STAR}"] * (named != "-"))  # zip's temporary file
+        call.write(named, *([f"{marks.dirname(named)}/zi{STAR}"] if named != "-" else []))  # zip's temporary file
     if found.has("-m"):
         call.write(*found.operands[1:], *(call.stdin if found.has("-@") else ()))
 
@@ -171,7 +174,7 @@ def _mktemp(call: ProgramCall) -> Lines:
     folder = found.value("-p --tmpdir", "." if found.operands and not found.has("-t --tmpdir") else "/tmp")
     name = re.sub("X{3,}", STAR, [*found.operands, "tmp.XXX"][0]) + found.value("--suffix")
     made = name if name.startswith("/") else f"{folder}/{name}"
-    call.write(*[made] * (not found.has("-u --dry-run")))
+    call.write(*([] if found.has("-u --dry-run") else [made]))
     return [made]
 
 
@@ -210,7 +213,7 @@ TOOLS = table(
         "sponge dos2unix unix2dos": _operands(),
         "mogrify": _operands("-resize -quality -format -rotate -crop"),
         "convert magick ffmpeg": lambda call: call.write(*call.args[1:][-1:]),
-        "ar": lambda call: call.write(*call.args[1:2] * bool(set("".join(call.args[:1])) & set("rqd"))),
+        "ar": lambda call: call.write(*(call.args[1:2] if set("".join(call.args[:1])) & set("rqd") else [])),
         "strip": _operands("-o -R -K"),
         "unlink": _operands(follow=False),
         "iconv pandoc tree": _outputs("-o --output"),

@@ -50,7 +50,8 @@ def _expression(rest: list[str], flat: list[Term], depth: int = 0) -> Term:
     """Takes words from the end of `rest`, and adds each test and action to `flat`."""
     if depth > _DEEPEST:
         raise Spent
-    choices, negated = [Term("-a")], False
+    choices = [Term("-a")]
+    negated = False
     while rest and (word := rest.pop()) != ")":
         if word in ("-o", "-or", ","):
             choices.append(Term("-a"))
@@ -71,7 +72,8 @@ def _expression(rest: list[str], flat: list[Term], depth: int = 0) -> Term:
 
 
 def _test(term: Term, entry: Visited) -> Truth:
-    value, status = "".join(term.args), entry.status
+    value = "".join(term.args)
+    status = entry.status
     if term.name in _SETTINGS:
         return True
     if term.name in ("-name", "-iname", "-path", "-ipath", "-wholename") and len(value) < 256:
@@ -87,7 +89,9 @@ def _test(term: Term, entry: Visited) -> Truth:
     if term.name == "-empty" and stat.S_ISREG(status.st_mode):
         return status.st_size == 0
     if amount := _AMOUNT.fullmatch(value):
-        sign, number, age = amount[1], int(amount[2]), time.time() - status.st_mtime
+        sign = amount[1]
+        number = int(amount[2])
+        age = time.time() - status.st_mtime
         if term.name == "-size":
             size = math.ceil(status.st_size / _UNITS[amount[3]])
             return size > number if sign == "+" else size < number if sign else size == number
@@ -103,7 +107,8 @@ def _evaluate(term: Term, entry: Visited, reached: dict[Term, list[str]], *, sur
         truth = _evaluate(term.terms[0], entry, reached, surely=surely)
         return None if truth is None else not truth
     if term.name in ("-a", "-o"):
-        deciding, unsure = term.name == "-o", False
+        deciding = term.name == "-o"
+        unsure = False
         for each in term.terms:
             if (truth := _evaluate(each, entry, reached, surely=surely and not unsure)) is deciding:
                 return deciding
@@ -132,7 +137,8 @@ def _by_name(term: Term) -> list[str]:
 def _search(call: ProgramCall, root: str, whole: Term, flat: list[Term]) -> dict[Term, list[str]]:
     """The words that reach each action: the files themselves where they can be listed, and otherwise patterns."""
     reached: dict[Term, list[str]] = {}
-    lowest, deepest = _depth(flat, "-mindepth", 0), _depth(flat, "-maxdepth", 200)
+    lowest = _depth(flat, "-mindepth", 0)
+    deepest = _depth(flat, "-maxdepth", 200)
     patterns = [f"{root}/{f'{DEEP}/' * (deepest > 1)}{name}" for name in _by_name(whole)]
     prunes = [term for term in flat if term.name == "-prune"]
 
@@ -163,7 +169,7 @@ def _printed(form: str, word: str) -> Lines:
 def _act(call: ProgramCall, action: Term, word: str) -> Lines:
     match action.name:
         case "-delete":
-            call.write(*[word] * (word != "."), follow=False)
+            call.write(*([word] if word != "." else []), follow=False)
         case "-exec" | "-ok":
             return call.run(filled(call, action.args, "{}", word), unknown())
         case "-execdir" | "-okdir":
@@ -179,7 +185,8 @@ def _act(call: ProgramCall, action: Term, word: str) -> Lines:
 
 
 def _find(call: ProgramCall) -> Lines:
-    rest, roots = call.args[::-1], []
+    rest = call.args[::-1]
+    roots = []
     while rest and rest[-1] in ("-H", "-L", "-P"):
         rest.pop()
     while rest and not rest[-1].startswith("-") and rest[-1] not in ("(", "!"):

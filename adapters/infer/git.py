@@ -6,7 +6,7 @@ import stat
 
 from intentcage.adapters.infer import files, marks, web
 from intentcage.adapters.infer.call import Lines, ParsedOptions, ProgramCall, options, table
-from intentcage.adapters.infer.needs import Job
+from intentcage.adapters.infer.needs import Chore
 
 _RECORDS = ("add", "commit", "fetch", "push", "gc", "notes", "repack", "prune", "update-index", "update-ref")
 _CHECKS_OUT = ("merge", "rebase", "pull", "cherry-pick", "revert", "am", "bisect", "submodule", "sparse-checkout")
@@ -47,7 +47,8 @@ def _reach(call: ProgramCall, url: str) -> None:
 
 def _work_tree(call: ProgramCall, verb: str, found: ParsedOptions) -> list[str] | None:
     """What a subcommand changes besides the git folder, or None if it changes nothing at all."""
-    operands, everything = found.operands, [_top(call)]
+    operands = found.operands
+    everything = [_top(call)]
     paths = [word if call.tree.status(call.path(word)) else _pathspec(word) for word in operands]
     match verb:
         case "branch" | "tag":
@@ -90,15 +91,16 @@ def _git(call: ProgramCall) -> Lines | None:
     operands = found.operands
     call.write(*found.values("--output"))
     if verb in _REMOTE:
-        remotes, name = _remotes(call), [*operands, "origin"][0]
+        remotes = _remotes(call)
+        name = [*operands, "origin"][0]
         for url in remotes.values() if found.has("--all") and verb != "push" else [remotes.get(name, name)]:
             _reach(call, url)
     if verb == "clone" and operands:
         _reach(call, operands[0])
         name = marks.basename(operands[0].replace(":", "/")).removesuffix(".git")
-        call.write([*operands[1:], name + ".git" * found.has("--bare --mirror")][0])
+        call.write([*operands[1:], name + (".git" if found.has("--bare --mirror") else "")][0])
     elif verb == "init":
-        call.write([*operands, "."][0] + "/.git" * (not found.has("--bare")))
+        call.write([*operands, "."][0] + ("" if found.has("--bare") else "/.git"))
     elif verb == "clean" and not found.has("-n --dry-run"):
         call.write(*operands or ["."])
     elif verb == "apply" and not found.has("--check --stat"):
@@ -112,7 +114,7 @@ def _git(call: ProgramCall) -> Lines | None:
     elif verb == "ls-files" and operands:
         return [_pathspec(word) for word in operands]
     elif (changed := _work_tree(call, verb, found)) is not None:
-        call.does(Job.COMMIT)
+        call.does(Chore.COMMIT)
         call.write(*changed, follow=False)
     return None
 

@@ -7,7 +7,7 @@ import warnings
 from intentcage.adapters.infer import marks, text, web
 from intentcage.adapters.infer.call import Lines, ProgramCall, options, table
 from intentcage.adapters.infer.marks import STAR, UNKNOWN
-from intentcage.adapters.infer.needs import Job
+from intentcage.adapters.infer.needs import Chore
 
 _LONGEST_PROGRAM = 1 << 16
 _ON_A_PATH = ("write_text", "write_bytes", "touch", "mkdir", "unlink", "rmdir")
@@ -30,7 +30,7 @@ def _spelt(node: ast.expr, names: dict[str, str]) -> str:
         case ast.FormattedValue(value):
             return _spelt(value, names).replace(UNKNOWN, STAR)
         case ast.BinOp(left, ast.Div() | ast.Add() as operator, right):
-            return _spelt(left, names) + "/" * isinstance(operator, ast.Div) + _spelt(right, names)
+            return _spelt(left, names) + ("/" if isinstance(operator, ast.Div) else "") + _spelt(right, names)
         case ast.Call(function, parts) if _dotted(function) in ("Path", "pathlib.Path", "os.path.join"):
             return "/".join(_spelt(part, names) for part in parts)
     return UNKNOWN
@@ -92,13 +92,13 @@ def _python(call: ProgramCall) -> Lines | None:
     if module and not found.operands:
         if module[0] not in ("build", "unittest", "compileall", "py_compile"):
             return call.run(module)
-        call.does(Job.BUILD)
+        call.does(Chore.BUILD)
     elif found.has("-c"):
         _python_source(call, found.value("-c"))
     elif found.operands[:1] in ([], ["-"]):
         _python_source(call, "\n".join(call.stdin))
     elif found.operands[0] == "setup.py":
-        call.does(Job.BUILD)
+        call.does(Chore.BUILD)
     web.any_program(call)
     return None
 

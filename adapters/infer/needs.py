@@ -16,7 +16,7 @@ class Spent(Exception):
     """A limit was reached. What has been found until then stands."""
 
 
-class Job(enum.Enum):
+class Chore(enum.Enum):
     """Work for which rules have an intent without parameters."""
 
     BUILD = enum.auto()
@@ -26,7 +26,8 @@ class Job(enum.Enum):
 
 class WorkAllowance:
     def __init__(self) -> None:
-        self._steps, self._deadline = MOST_STEPS, time.process_time() + MOST_SECONDS
+        self._steps = MOST_STEPS
+        self._deadline = time.process_time() + MOST_SECONDS
 
     def spend(self, steps: int = 1) -> None:
         self._steps -= steps
@@ -42,7 +43,7 @@ class Needs:
         self.reads: dict[str, None] = {}  # outside the workspace only
         self.folders: set[str] = set()  # those of `writes` that the command makes as folders
         self.hosts: dict[tuple[str, int], None] = {}
-        self.jobs: dict[Job, None] = {}
+        self.jobs: dict[Chore, None] = {}
         self.opaque = False  # it runs a program of which the command line says nothing
 
 

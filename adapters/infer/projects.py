@@ -4,7 +4,7 @@ import re
 
 from intentcage.adapters.infer import marks, web
 from intentcage.adapters.infer.call import Lines, ProgramCall, Tool, options, table
-from intentcage.adapters.infer.needs import Job
+from intentcage.adapters.infer.needs import Chore
 
 _INSTALLS = ("install", "i", "ci", "add", "remove", "rm", "uninstall", "update", "upgrade", "sync", "lock")
 _PYTEST_OUTPUTS = "--junitxml --junit-xml --html --basetemp"
@@ -14,7 +14,7 @@ def _builds(outputs: str = "") -> Tool:
     """It runs the project's own code, which may write more than the usual outputs."""
 
     def tool(call: ProgramCall) -> None:
-        call.does(Job.BUILD)
+        call.does(Chore.BUILD)
         call.is_opaque()
         call.write(*options(call.args, outputs).values(outputs))
 
@@ -31,11 +31,11 @@ def _compiler(call: ProgramCall) -> None:
 def _pip(call: ProgramCall) -> None:
     found = options(call.args, "-t --target -d --dest -w --wheel-dir --prefix -r -c -e -i")
     if found.operands[:1] in (["install"], ["uninstall"], ["download"], ["wheel"], ["sync"]):
-        call.does(Job.INSTALL)
+        call.does(Chore.INSTALL)
         web.reach_urls(call)
         call.write(*found.values("-t --target -d --dest -w --wheel-dir --prefix"))
         if any(word.startswith(".") for word in found.operands + found.values("-e")):
-            call.does(Job.BUILD)
+            call.does(Chore.BUILD)
 
 
 def _venv(call: ProgramCall) -> None:
@@ -46,17 +46,17 @@ def _python_project(call: ProgramCall) -> Lines | None:
     verb, *args = options(call.args, in_order=True).operands or [""]
     if verb == "run":
         if call.name == "uv" and "--no-sync" not in args:
-            call.does(Job.INSTALL)
+            call.does(Chore.INSTALL)
         return call.run(options(args, "--with -p --python --extra --group", in_order=True).operands)
     if verb in ("pip", "venv"):
         return call.run([verb, *args])
     if verb in _INSTALLS:
-        call.does(Job.INSTALL)
+        call.does(Chore.INSTALL)
         web.reach_urls(call)
         if verb in ("add", "remove"):
             call.write("pyproject.toml")
     elif verb == "build":
-        call.does(Job.BUILD)
+        call.does(Chore.BUILD)
     return None
 
 
@@ -67,7 +67,7 @@ def _node_project(call: ProgramCall) -> Lines | None:
     if verb in ("exec", "x", "dlx"):
         return call.run(options(args, in_order=True).operands)
     if verb in _INSTALLS:
-        call.does(Job.INSTALL)
+        call.does(Chore.INSTALL)
         web.reach_urls(call)
         if call.cwd != call.tree.workspace:  # the built-in rule has these only at the top
             call.write(
@@ -106,7 +106,7 @@ def _cargo_or_go(call: ProgramCall) -> None:
         call.write(f"{marks.DEEP}/{marks.STAR}.{'go' if call.name == 'go' else 'rs'}")
     elif re.fullmatch("build|test|run|check|clippy|bench|doc|clean|vet", verb):
         _builds("-o --target-dir -coverprofile")(call)
-        call.write(*["Cargo.lock"] * (call.name == "cargo"))
+        call.write(*(["Cargo.lock"] if call.name == "cargo" else []))
 
 
 TOOLS = table(

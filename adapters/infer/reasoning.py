@@ -3,7 +3,7 @@
 import re
 
 from intentcage.adapters.infer import marks, web
-from intentcage.adapters.infer.needs import Job
+from intentcage.adapters.infer.needs import Chore
 from intentcage.adapters.infer.tree import WorkspaceView
 from intentcage.client import Intent, IntentcageError
 from intentcage.protocol.messages import MOST_INTENTS
@@ -55,7 +55,8 @@ def read_prose(reasoning: str, tree: WorkspaceView, cwd: str) -> None:
             if _WRITES.fullmatch(lower):
                 writing = wrote = True
             elif _FETCHES.fullmatch(lower):
-                writing, fetching = False, True
+                writing = False
+                fetching = True
             elif _READS.fullmatch(lower):
                 writing = False
             elif lower in ("to", "into", "as"):
@@ -71,4 +72,4 @@ def read_prose(reasoning: str, tree: WorkspaceView, cwd: str) -> None:
                 ):
                     tree.write(path)
         if re.search(r"(?i)\b(?:build|compile|run)s? the (?:project|code|tests)\b", _DENIAL.split(clause)[0]):
-            tree.needs.jobs[Job.BUILD] = None
+            tree.needs.jobs[Chore.BUILD] = None

@@ -66,9 +66,11 @@ class Shell:
     @contextlib.contextmanager
     def _apart(self) -> Iterator[None]:
         self.tree.budget.spend(len(self.words.variables) // 200)
-        cwd, variables = self.words.cwd, dict(self.words.variables)
+        cwd = self.words.cwd
+        variables = dict(self.words.variables)
         yield
-        self.words.cwd, self.words.variables = cwd, variables
+        self.words.cwd = cwd
+        self.words.variables = variables
 
     def _subshell(self, node: Node, stdin: Lines | None = None) -> Lines:
         with self._apart():
@@ -106,7 +108,8 @@ class Shell:
             return self._compound(node, parts, stdin)
 
     def _compound(self, node: Node, parts: list[Node], stdin: Lines) -> Lines:
-        variables, field = self.words.variables, node.child_by_field_name
+        variables = self.words.variables
+        field = node.child_by_field_name
         match node.type:
             case "subshell":
                 return self._subshell(node, stdin)
@@ -205,13 +208,14 @@ class Shell:
                 return printed
             case ["cd" | "pushd" as name, *rest]:
                 target = [*options(rest).operands, HOME][0]
-                before, words.cwd = words.cwd, self.tree.resolve(words.cwd, target)
+                before = words.cwd
+                words.cwd = self.tree.resolve(words.cwd, target)
                 if marks.UNKNOWN in before + target:  # what follows may be at any depth
                     words.cwd = os.path.join(before, target)[:LONGEST_PATH]
                 if target == "-":
                     words.cwd = words.variables.get("OLDPWD", [before])[0] or before
                 words.variables["OLDPWD"] = [before]
-                self._folders += [before] * (name == "pushd")
+                self._folders += [before] if name == "pushd" else []
             case ["popd", *_]:
                 words.cwd = self._folders.pop() if self._folders else words.cwd
             case ["read", *rest]:

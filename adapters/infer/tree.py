@@ -21,7 +21,9 @@ class TooMany(Exception):
 
 class WorkspaceView:
     def __init__(self, workspace: str, needs: Needs, budget: WorkAllowance) -> None:
-        self.workspace, self.needs, self.budget = workspace, needs, budget
+        self.workspace = workspace
+        self.needs = needs
+        self.budget = budget
 
     def holds(self, path: str) -> bool:
         return (path + "/").startswith(self.workspace + "/")
@@ -38,7 +40,8 @@ class WorkspaceView:
             return "/dev/null"  # the kernel takes no such path
         waiting = marks.names(marks.widened(word if word.startswith("/") else f"{cwd}/{word}"))[::-1]
         self.budget.spend(1 + len(waiting) // 4)
-        path, links = "", 0
+        path = ""
+        links = 0
         while waiting:
             name = waiting.pop()
             if name == "..":

@@ -24,7 +24,8 @@ def reach(needs: Needs, url: str) -> None:
     """A host that is only partly known is not asked for."""
     try:
         parts = urllib.parse.urlsplit(url[:2048].removeprefix("git+"))
-        host, port = (parts.hostname or "").removesuffix("."), parts.port or _PORTS.get(parts.scheme)
+        host = (parts.hostname or "").removesuffix(".")
+        port = parts.port or _PORTS.get(parts.scheme)
     except ValueError:
         return
     own = host in ("localhost", "::1", "0.0.0.0") or host.startswith("127.")  # the sandbox's loopback is free to use

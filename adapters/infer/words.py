@@ -17,7 +17,8 @@ _SPECIAL = "*?[]{},"
 _ACTIVE = "".join(chr(0xD810 + n) for n in range(len(_SPECIAL)))
 _ANY, _ONE, _OPEN, _CLOSE, _LEFT, _RIGHT, _COMMA = list(_ACTIVE)
 _BREAK = "\ud820"
-_ACTIVATE, _DEACTIVATE = str.maketrans(_SPECIAL, _ACTIVE), str.maketrans(_ACTIVE + _BREAK, _SPECIAL + " ")
+_ACTIVATE = str.maketrans(_SPECIAL, _ACTIVE)
+_DEACTIVATE = str.maketrans(_ACTIVE + _BREAK, _SPECIAL + " ")
 _BRACES = re.compile(f"{_LEFT}([^{_LEFT}{_RIGHT}]*){_RIGHT}")
 _RANGE = re.compile(r"(\d{1,9})\.\.(\d{1,9})|([a-zA-Z])\.\.([a-zA-Z])")
 _PARAMETER = re.compile(r"\$\{(\w+|[@*])(?:\[[@*]\])?(?:(%%?|##?|//?|:?[-=?]|,,|\^\^)(.*))?\}", re.DOTALL)
@@ -65,16 +66,21 @@ class ShellState:
     """The variables and the folder of one shell."""
 
     def __init__(self, tree: WorkspaceView, cwd: str, substitute: Callable[[Node], Lines]) -> None:
-        self.tree, self.cwd, self._substitute = tree, cwd, substitute
+        self.tree = tree
+        self.cwd = cwd
+        self._substitute = substitute
         self.variables: dict[str, list[str]] = {"HOME": [HOME], "TMPDIR": ["/tmp"]}
         self.variables |= {name: [STAR] for name in _SET_BY_THE_SHELL}
         # A sandbox's environment is clean, so a variable that nothing set is empty, until some file is sourced.
         self.unset = ""
 
     def expand(self, nodes: Sequence[Node]) -> list[str]:
-        joined, end = "", -1
+        joined = ""
+        end = -1
         for node in nodes:  # the grammar sometimes gives one word as several nodes
-            joined += _BREAK * (node.start_byte != end) + self._piece(node, quoted=False)
+            if node.start_byte != end:
+                joined += _BREAK
+            joined += self._piece(node, quoted=False)
             end = node.end_byte
         fields = [self._home(word) for field in joined.split(_BREAK) if field for word in self._braces(field)]
         self.tree.budget.spend(len(fields))
@@ -113,7 +119,9 @@ class ShellState:
 
     def _between(self, node: Node, margin: int) -> str:
         """Text in double quotes or a here-document. The grammar has no nodes for some of it, such as new lines."""
-        raw, pieces, start = node.text or b"", [], margin
+        raw = node.text or b""
+        pieces = []
+        start = margin
         for child in [*(child for child in node.children if child.type in _EXPANSIONS), None]:
             lead = len(child.text or b"") - len((child.text or b"").lstrip()) if child else 0
             end = child.start_byte - node.start_byte + lead if child else len(raw) - margin
@@ -145,7 +153,8 @@ class ShellState:
         return [self.cwd] if name == "PWD" else self.variables.get("@" if name == "*" else name, [self.unset])
 
     def _braces(self, word: str) -> list[str]:
-        done, waiting = [], [word]
+        done = []
+        waiting = [word]
         while waiting:
             self.tree.budget.spend(1 + len(word) // 200)
             if not (match := _BRACES.search(word := waiting.pop())):

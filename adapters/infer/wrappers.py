@@ -20,7 +20,8 @@ def _prefix(valued: str = "", *, operands: int = 0, outputs: str = "") -> Tool:
 def _env(call: ProgramCall) -> Lines:
     found = options(call.args, "-u --unset -C --chdir", in_order=True)
     start = next((n for n, word in enumerate(found.operands) if not re.match(r"\w+=|-$", word)), len(found.operands))
-    call, argv = call.within(*found.values("-C --chdir")), found.operands[start:]
+    call = call.within(*found.values("-C --chdir"))
+    argv = found.operands[start:]
     settings = [setting.partition("=") for setting in found.operands[:start]]
     return call.reader.program(argv, call.cwd, call.stdin, {name: value for name, _, value in settings})
 
@@ -32,7 +33,7 @@ def _command(call: ProgramCall) -> Lines | None:
 
 def _flock(call: ProgramCall) -> Lines:
     lock, *argv = options(call.args, "-w -E --timeout", in_order=True).operands or [""]
-    call.write(*[lock] * bool(argv))
+    call.write(*([lock] if argv else []))
     return call.script(argv[-1]) if argv[:1] == ["-c"] else call.run(argv)
 
 

@@ -60,12 +60,14 @@ def _host(text: str) -> str:
     """One host, from a name or a URL: never a wildcard or a range."""
     try:
         url = urllib.parse.urlsplit(text if "://" in text else f"//{text}")
-        host, port = url.hostname or "", url.port or _PORTS.get(url.scheme)
+        host = url.hostname or ""
+        port = url.port or _PORTS.get(url.scheme)
     except ValueError:
-        host, port = "", None
+        host = ""
+        port = None
     if not _HOST.fullmatch(host):
         raise BadRequest(f"{text[:200]!r} is neither a host nor a URL")
-    return (f"[{host}]" if ":" in host else host) + f":{port}" * bool(port)
+    return (f"[{host}]" if ":" in host else host) + (f":{port}" if port else "")
 
 
 def _filled(intent: Intent, rule: IntentRule, arguments: Mapping[str, object]) -> dict[str, list[str]]:
@@ -117,11 +119,14 @@ class Allowance:
 
     def grant(self, tool: str, arguments: Mapping[str, object], rules: RulesInForce) -> HeldIntent:
         """A tool that was never listed has said nothing of itself, and gets nothing."""
-        known, intents, rights = {rule.name: rule for rule in rules.intents}, [], set[tuple[str, Right]]()
+        known = {rule.name: rule for rule in rules.intents}
+        intents = []
+        rights = set[tuple[str, Right]]()
         for intent in [intent for name, intent in self._listed if name in (None, tool) and self.knows(tool)]:
             if not (rule := known.get(intent.name)):
                 raise BadRequest(f"the rules no longer have the intent {intent.name}")
-            params, left = _filled(intent, rule, arguments), _rights_of(rule) - self._without[tool]
+            params = _filled(intent, rule, arguments)
+            left = _rights_of(rule) - self._without[tool]
             if not left or not all(params.values()):
                 continue
             rights |= {(str(Intent(intent.name, why=None, **params)), right) for right in left}

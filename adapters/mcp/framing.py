@@ -11,7 +11,9 @@ import trio
 
 LONGEST_MESSAGE = 16 * 2**20
 CHUNK = 1 << 16
-INVALID_REQUEST, INVALID_PARAMS, INTERNAL_ERROR = -32600, -32602, -32603
+INVALID_REQUEST = -32600
+INVALID_PARAMS = -32602
+INTERNAL_ERROR = -32603
 
 Id = int | str
 Say = Callable[[str], None]
@@ -79,7 +81,8 @@ def _parse(line: bytes) -> Message | Unreadable:
 
 async def messages(read: Callable[[int], Awaitable[bytes]]) -> AsyncIterator[Message | Unreadable]:
     """Of a line that is too long, only the two ends are kept."""
-    line, head = bytearray(), b""
+    line = bytearray()
+    head = b""
     while data := await read(CHUNK):
         for number, piece in enumerate(data.split(b"\n")):
             if number:
@@ -87,10 +90,12 @@ async def messages(read: Callable[[int], Awaitable[bytes]]) -> AsyncIterator[Mes
                     yield Unreadable.of(head, bytes(line), f"has more than {LONGEST_MESSAGE} bytes")
                 elif line.strip():
                     yield _parse(bytes(line))
-                line, head = bytearray(), b""
+                line = bytearray()
+                head = b""
             line += piece
             if head or len(line) > LONGEST_MESSAGE:
-                head, line = head or bytes(line[:_EDGE]), line[-_EDGE:]
+                head = head or bytes(line[:_EDGE])
+                line = line[-_EDGE:]
 
 
 def _read(size: int) -> bytes:

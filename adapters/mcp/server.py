@@ -50,9 +50,11 @@ async def serve(tools: Tools) -> None:
         try:
             async with turns:
                 ran = await in_thread(tools.call, call.name, call.arguments or {})
-            text, failed = str(ran), ran.exit_code != 0
+            text = str(ran)
+            failed = ran.exit_code != 0
         except IntentcageError as problem:
-            text, failed = wording.note(str(problem), tools.secrets), True
+            text = wording.note(str(problem), tools.secrets)
+            failed = True
         return types.CallToolResult(content=[types.TextContent(text=text)], is_error=failed)
 
     server = Server(

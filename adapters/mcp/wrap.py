@@ -45,7 +45,11 @@ class Wrapper:
     still be running, must be gone before another brings rights that it did not have."""
 
     def __init__(self, cage: AsyncClient, server: Wrapped, allowance: Allowance, isolate: bool, say: Say) -> None:
-        self._cage, self._server, self._allowance, self._isolate, self._say = cage, server, allowance, isolate, say
+        self._cage = cage
+        self._server = server
+        self._allowance = allowance
+        self._isolate = isolate
+        self._say = say
         self._client = framing.Standard()
         self._turn = trio.StrictFIFOLock()
         self._calls: dict[Id, trio.CancelScope] = {}
@@ -157,7 +161,9 @@ class Wrapper:
         self._calls.pop(id, None)
 
     async def _perform(self, id: Id, message: Message, call: _Call) -> Message:
-        server, allowance, rules = self._server, self._allowance, await self._cage.rules()
+        server = self._server
+        allowance = self._allowance
+        rules = await self._cage.rules()
         notes: list[str] = []
         leases: list[AsyncLease] = []
         reply = None
@@ -182,7 +188,8 @@ class Wrapper:
             late = f"the tool did not answer within {allowance.timeout:g}s. Its leases have ended."
             reply = results.failure(id, wording.note(late, server.secrets))
         if not server.ended.is_set():
-            denials, advise = await server.command.take_denials(), allowance.advice(call.name, rules)
+            denials = await server.command.take_denials()
+            advise = allowance.advice(call.name, rules)
             ran = Result(
                 results.failed(reply), b"", b"", False, False, None, False, None, denials, 0, [*filter(None, ends)]
             )

@@ -37,14 +37,18 @@ class Wrapped:
     command: AsyncCommand
 
     def __init__(self, box: AsyncSandbox, argv: list[str], env: dict[str, str], say: Say) -> None:
-        self.box, self._argv, self._env, self._say = box, argv, env, say
+        self.box = box
+        self._argv = argv
+        self._env = env
+        self._say = say
         self.secrets = output.Secrets([*output.secrets_in(os.environ), *output.secrets_in(env)])
         self._open: dict[Id, Handler] = {}
         self._own_ids = (f"intentcage-{os.urandom(4).hex()}-{number}" for number in itertools.count())
         self._greeting: Message | None = None
         self._backlog = 0
         self._put, self._get = trio.open_memory_channel[bytes](MOST_QUEUED)
-        self._scope, self._stopped = trio.CancelScope(), trio.Event()
+        self._scope = trio.CancelScope()
+        self._stopped = trio.Event()
         self.ended = trio.Event()
         """It has ended, and not by a restart. All that it said has been handled."""
         self.result: Result | None = None
@@ -52,7 +56,8 @@ class Wrapped:
 
     async def start(self, nursery: trio.Nursery, unasked: Handler) -> None:
         """`unasked` gets the server's own requests and notifications."""
-        self._nursery, self._unasked = nursery, unasked
+        self._nursery = nursery
+        self._unasked = unasked
         self.command = await self.box.spawn(self._argv, env=self._env, only_declared=True)
         self._scope, self._stopped = trio.CancelScope(), trio.Event()
         nursery.start_soon(self._attend)
@@ -83,7 +88,8 @@ class Wrapped:
         self._open.pop(id, None)
 
     async def ask(self, method: str, params: object) -> Message:
-        id, reply = next(self._own_ids), AwaitedReply()
+        id = next(self._own_ids)
+        reply = AwaitedReply()
         self.send(Message("2.0", id, method, framing.raw(params)), reply)
         try:
             return await reply.wait()
@@ -95,12 +101,14 @@ class Wrapped:
 
     async def restart(self) -> None:
         """The new process is greeted as the client greeted the old one."""
-        id, reply = next(self._own_ids), AwaitedReply()
+        id = next(self._own_ids)
+        reply = AwaitedReply()
         with trio.CancelScope(shield=True):
             self._scope.cancel()
             await self._stopped.wait()
             self._nursery.start_soon(self._fail, self._open, "the server was restarted before it answered")
-            self._open, self._backlog = {}, 0
+            self._open = {}
+            self._backlog = 0
             self._put, self._get = trio.open_memory_channel[bytes](MOST_QUEUED)
             if greeting := self._greeting:  # first in line, whatever the client sends while the process starts
                 self.send(Message("2.0", id, "initialize", greeting.params), reply)
@@ -135,7 +143,8 @@ class Wrapped:
                     feeding.cancel_scope.cancel()
                 await self.command.kill()  # a process that it left behind would hold the streams open
             self.hang_up()
-            lost, self._open = self._open, {}
+            lost = self._open
+            self._open = {}
             await self._fail(lost, "the server ended before it answered")
             self.ended.set()
         self._stopped.set()
@@ -169,6 +178,7 @@ class Wrapped:
         while (data := await self.command.stderr.read(framing.CHUNK)) or held:
             held += data
             end = len(held) if not data or len(held) > 4 * framing.CHUNK else held.rfind(b"\n") + 1
-            text, held = output.clean(held[:end], 2 * end, self.secrets), held[end:]
+            text = output.clean(held[:end], 2 * end, self.secrets)
+            held = held[end:]
             with contextlib.suppress(OSError):
                 await trio.to_thread.run_sync(os.write, 2, text.encode(), abandon_on_cancel=True)

@@ -29,7 +29,8 @@ class NodeLost(IntentcageError):
 
     def __init__(self, node: str, reason: str) -> None:
         super().__init__(node, reason)
-        self.node, self.reason = node, reason
+        self.node = node
+        self.reason = reason
 
     def __str__(self) -> str:
         return (
@@ -47,12 +48,19 @@ def _cause(problem: RayError) -> str:
 
 class NodeLink:
     def __init__(self, id: str, address: str, merged: log.MergedLog | None, patience: float) -> None:
-        self.id, self.name, self.address = id, id[:12], address
+        self.id = id
+        self.name = id[:12]
+        self.address = address
         self.sandboxes = 0
-        self._merged, self._patience = merged, patience
+        self._merged = merged
+        self._patience = patience
         self._lost: concurrent.futures.Future[str] = concurrent.futures.Future()
-        self._losing, self._reading, self._closing = threading.Lock(), threading.Lock(), threading.Event()
-        self._offset, self._partial, self._last = 0, b"", chain.START.hash
+        self._losing = threading.Lock()
+        self._reading = threading.Lock()
+        self._closing = threading.Event()
+        self._offset = 0
+        self._partial = b""
+        self._last = chain.START.hash
         self._heart = threading.Thread(target=self._beat, daemon=True)
         # No restart and no retry: Ray must never run a command a second time.
         self._actor: Any = (
@@ -159,7 +167,8 @@ class NodeLink:
                 except IntentcageError as problem:
                     self._dismiss(str(problem))
                     return
-                self._offset, self._partial = self._offset + len(data), partial
+                self._offset = self._offset + len(data)
+                self._partial = partial
                 if len(data) < PIECE:
                     return
 

@@ -29,7 +29,8 @@ class MergedLog:
     """It appends as a daemon does, so pools and daemons can share a file."""
 
     def __init__(self, path: StrPath) -> None:
-        self._path, self._lock = path, threading.Lock()
+        self._path = path
+        self._lock = threading.Lock()
         try:
             self._fd = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_NOCTTY, 0o600)
         except OSError as problem:
@@ -53,7 +54,7 @@ class MergedLog:
     def _write(self, bodies: list[bytes]) -> None:
         tail = os.pread(self._fd, _TAIL, max(0, os.fstat(self._fd).st_size - _TAIL))
         lines, _ = chain.extend(chain.head_in(tail) or chain.START, bodies)
-        data = b"\n" * (tail[-1:] not in b"\n") + b"".join(lines)
+        data = (b"\n" if tail[-1:] not in b"\n" else b"") + b"".join(lines)
         while data:
             data = data[os.write(self._fd, data) :]
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from intentcage.adapters.ray.rules import gist
-from intentcage.adapters.ray.tree import FileVersion, Kind, Parcel, State, WorkspaceFolder, is_within
+from intentcage.adapters.ray.tree import FileKind, FileVersion, Parcel, State, WorkspaceFolder, is_within
 from intentcage.client import Client, Command, Intent, IntentcageError, Lease, LeaseEnd, Result, Sandbox
 from intentcage.client.core import Argv, CommandOptions
 from intentcage.client.values import Duration
@@ -52,7 +52,8 @@ class Copy:
     box: Sandbox
 
     def __init__(self, folder: str, name: bytes, max_bytes: int) -> None:
-        self.folder, self.max_bytes = folder, max_bytes
+        self.folder = folder
+        self.max_bytes = max_bytes
         self.root = os.path.join(os.fsencode(folder), name or b"workspace")
         self.parcel = bytearray()
         self.commands: dict[str, Command] = {}
@@ -71,7 +72,7 @@ class Copy:
         unread: dict[bytes, str] = {}
         with contextlib.closing(WorkspaceFolder(self.root, self.max_bytes)) as tree:
             for path, entry in tree.read_all(tree.listing(excluded, unread), unread):
-                if entry.kind is not Kind.OTHER and entry.state() != agreed.pop(path, None):
+                if entry.kind is not FileKind.OTHER and entry.state() != agreed.pop(path, None):
                     changed.append((path, entry))
         changed += [(path, None) for path in agreed if not is_within(path, unread)]
         self.parcel = bytearray(msgspec.msgpack.encode(Parcel(changed, list(unread.items()))))
@@ -92,7 +93,8 @@ class Node:
     def start(self, rules: str, installed: bool) -> None:
         self._folder = tempfile.mkdtemp(prefix="intentcage-node-")
         self._stack.callback(_remove, self._folder)
-        self._gist, self._log = gist(rules), f"{self._folder}/log.jsonl"
+        self._gist = gist(rules)
+        self._log = f"{self._folder}/log.jsonl"
         self._records = self._stack.enter_context(open(self._log, "x+b"))  # noqa: SIM115
         if not installed:
             with open(f"{self._folder}/rules.toml", "x", encoding="utf-8") as file:
@@ -193,7 +195,8 @@ class Actor:
     """Asynchronous, so that commands that wait never use up the threads that a revocation needs."""
 
     def __init__(self) -> None:
-        self._node, self._threads = Node(), concurrent.futures.ThreadPoolExecutor(MOST_CALLS)
+        self._node = Node()
+        self._threads = concurrent.futures.ThreadPoolExecutor(MOST_CALLS)
 
     async def call(self, method: str, *arguments: object) -> object:
         work: Callable[[], object] = functools.partial(getattr(self._node, method), *arguments)

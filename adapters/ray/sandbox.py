@@ -29,7 +29,8 @@ def _portable(intent: Intent | str) -> Intent:
 
 class RemoteLease:
     def __init__(self, box: "RemoteSandbox", granted: Granted) -> None:
-        self._box, self.path = box, None
+        self._box = box
+        self.path = None
         self.id, self.intent, self.ttl, self.published = granted
 
     def renew(self, ttl: Duration | None = None) -> None:
@@ -50,7 +51,9 @@ class RemoteLease:
 
 class _Stream(io.RawIOBase):
     def __init__(self, box: "RemoteSandbox", command: str, name: str) -> None:
-        self._box, self._command, self._name = box, command, name
+        self._box = box
+        self._command = command
+        self._name = name
         self.finished = False
 
     def _ask(self, method: str, *arguments: object) -> Any:
@@ -85,7 +88,8 @@ class _Stream(io.RawIOBase):
 
 class RemoteCommand:
     def __init__(self, box: "RemoteSandbox", id: str, leases: list[Granted]) -> None:
-        self._box, self.id = box, id
+        self._box = box
+        self.id = id
         self.leases = [RemoteLease(box, lease) for lease in leases]
         self._streams = [_Stream(box, id, name) for name in ("stdin", "stdout", "stderr")]
         self.stdin = self._streams[0]
@@ -112,7 +116,8 @@ class RemoteCommand:
                 self.kill()
             raise
         self._box.link.gather()
-        out, err = out + result.stdout, err + result.stderr
+        out = out + result.stdout
+        err = err + result.stderr
         return replace(
             result,
             stdout=out[:max_output],
@@ -141,8 +146,11 @@ class RemoteSandbox:
     def __init__(
         self, link: NodeLink, home: Workspace, packed: bytes, closed: "Callable[[RemoteSandbox], None]"
     ) -> None:
-        self.link, self._home, self._closed = link, home, closed
-        self.node, self.home = link.name, os.fsdecode(home.path)
+        self.link = link
+        self._home = home
+        self._closed = closed
+        self.node = link.name
+        self.home = os.fsdecode(home.path)
         self.withheld = {os.fsdecode(path): why for path, why in sorted(home.withheld.items())}
         """What stayed at home, and why."""
         self.ended = self._gone = False

@@ -20,21 +20,21 @@ MOST_DEPTH = 100
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
-class Kind(enum.StrEnum):
+class FileKind(enum.StrEnum):
     FILE = "file"
     FOLDER = "folder"
     LINK = "link"
     OTHER = "other"  # a device, a FIFO or a socket
 
 
-_KINDS = {stat.S_IFREG: Kind.FILE, stat.S_IFDIR: Kind.FOLDER, stat.S_IFLNK: Kind.LINK}
+_KINDS = {stat.S_IFREG: FileKind.FILE, stat.S_IFDIR: FileKind.FOLDER, stat.S_IFLNK: FileKind.LINK}
 
-State = tuple[Kind, int, bytes]
+State = tuple[FileKind, int, bytes]
 """What two equal entries share: the kind, the mode and a digest."""
 
 
 class FileVersion(msgspec.Struct, frozen=True, array_like=True):
-    kind: Kind
+    kind: FileKind
     mode: int = 0
     content: bytes = b""  # of a link, its target
     mtime: int = 0
@@ -42,7 +42,7 @@ class FileVersion(msgspec.Struct, frozen=True, array_like=True):
     @property
     def plain_mode(self) -> int:
         """Never set-uid or set-gid. A folder stays open to its owner, who must fill it."""
-        return {Kind.FILE: self.mode & 0o777, Kind.FOLDER: self.mode & 0o777 | 0o700}.get(self.kind, 0)
+        return {FileKind.FILE: self.mode & 0o777, FileKind.FOLDER: self.mode & 0o777 | 0o700}.get(self.kind, 0)
 
     def state(self) -> State:
         return self.kind, self.plain_mode, hashlib.sha256(self.content).digest()
@@ -90,9 +90,9 @@ class WorkspaceFolder:
         finally:
             os.close(fd)
 
-    def listing(self, excluded: Collection[bytes], unread: dict[bytes, str]) -> dict[bytes, Kind]:
+    def listing(self, excluded: Collection[bytes], unread: dict[bytes, str]) -> dict[bytes, FileKind]:
         """A folder comes before what is in it. `unread` gains the folders that cannot be listed."""
-        found: dict[bytes, Kind] = {}
+        found: dict[bytes, FileKind] = {}
         folders = [b""]
         while folders:
             if (folder := folders.pop()).count(b"/") >= MOST_DEPTH:
@@ -103,8 +103,10 @@ class WorkspaceFolder:
                         if (path := os.path.join(folder, os.fsencode(each.name))) in excluded:
                             continue
                         with contextlib.suppress(FileNotFoundError):
-                            found[path] = _KINDS.get(stat.S_IFMT(each.stat(follow_symlinks=False).st_mode), Kind.OTHER)
-                            folders += [path] * (found[path] is Kind.FOLDER)
+                            found[path] = _KINDS.get(
+                                stat.S_IFMT(each.stat(follow_symlinks=False).st_mode), FileKind.OTHER
+                            )
+                            folders += [path] if found[path] is FileKind.FOLDER else []
                         if len(found) > MOST_ENTRIES:
                             raise TooLarge(f"the workspace has more than {MOST_ENTRIES:,} entries. Use exclude=.")
             except OSError as problem:
@@ -119,16 +121,16 @@ class WorkspaceFolder:
         try:
             with self._folder(parent) as folder:
                 status = os.lstat(name, dir_fd=folder)
-                kind = _KINDS.get(stat.S_IFMT(status.st_mode), Kind.OTHER)
-                if kind is not Kind.FILE:
-                    target = os.readlink(name, dir_fd=folder) if kind is Kind.LINK else b""
+                kind = _KINDS.get(stat.S_IFMT(status.st_mode), FileKind.OTHER)
+                if kind is not FileKind.FILE:
+                    target = os.readlink(name, dir_fd=folder) if kind is FileKind.LINK else b""
                     return FileVersion(kind, status.st_mode, target)
                 fd = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY, dir_fd=folder)
         except (FileNotFoundError, NotADirectoryError):  # the second also where a link is in a folder's place
             return None
         with open(fd, "rb") as file:
             if not stat.S_ISREG((status := os.fstat(fd)).st_mode):
-                return FileVersion(Kind.OTHER)
+                return FileVersion(FileKind.OTHER)
             if status.st_size > room:
                 limit = f"{self._max_bytes:,} bytes, counting {shown(path)}"
                 raise TooLarge(f"the workspace has more than {limit}. Use exclude=, or raise max_bytes=.")
@@ -144,10 +146,10 @@ class WorkspaceFolder:
             except OSError as problem:
                 unread[path] = f"it cannot be read: {problem.strerror}"
 
-    def remove(self, path: bytes, kind: Kind) -> None:
+    def remove(self, path: bytes, kind: FileKind) -> None:
         parent, _, name = path.rpartition(b"/")
         with self._folder(parent) as folder:
-            (os.rmdir if kind is Kind.FOLDER else os.unlink)(name, dir_fd=folder)
+            (os.rmdir if kind is FileKind.FOLDER else os.unlink)(name, dir_fd=folder)
 
     def write(self, path: bytes, entry: FileVersion) -> None:
         """A file or a link takes its place in one step. What root writes keeps its owner, or gets its folder's."""
@@ -158,7 +160,7 @@ class WorkspaceFolder:
             except FileNotFoundError:
                 like = os.fstat(folder)
             owner = (like.st_uid, like.st_gid) if os.geteuid() == 0 else (-1, -1)
-            if entry.kind is Kind.FOLDER:
+            if entry.kind is FileKind.FOLDER:
                 _write_folder(folder, name, entry, owner)
                 return
             temporary = f".intentcage-{secrets.token_hex(8)}"
@@ -183,7 +185,7 @@ def _write_folder(parent: int, name: bytes, entry: FileVersion, owner: tuple[int
 
 
 def _create(folder: int, name: str, entry: FileVersion, owner: tuple[int, int]) -> None:
-    if entry.kind is Kind.LINK:
+    if entry.kind is FileKind.LINK:
         if b"\0" in entry.content:
             raise OSError(errno.EINVAL, "its target has a NUL byte")
         os.symlink(entry.content, name, dir_fd=folder)

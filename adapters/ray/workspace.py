@@ -8,7 +8,16 @@ from collections.abc import Iterable, Iterator
 import msgspec
 
 from intentcage.adapters.ray.rules import SiftedRules
-from intentcage.adapters.ray.tree import FileVersion, Kind, Parcel, State, TooLarge, WorkspaceFolder, is_within, shown
+from intentcage.adapters.ray.tree import (
+    FileKind,
+    FileVersion,
+    Parcel,
+    State,
+    TooLarge,
+    WorkspaceFolder,
+    is_within,
+    shown,
+)
 from intentcage.client.embedded import StrPath
 from intentcage.protocol.errors import IntentcageError
 
@@ -31,10 +40,12 @@ class ChangesRefused(IntentcageError):
 
     def __init__(self, refused: list[Refused], brought: list[str]) -> None:
         super().__init__(refused, brought)
-        self.refused, self.brought = refused, brought
+        self.refused = refused
+        self.brought = brought
 
     def __str__(self) -> str:
-        first, more = self.refused[0], len(self.refused) - 1
+        first = self.refused[0]
+        more = len(self.refused) - 1
         others = f" (and {more} more: see .refused)" if more else ""
         return f"{shown(os.fsencode(first.path))} was not brought back: {first.reason}{others}"
 
@@ -47,7 +58,9 @@ class Workspace:
     def __init__(self, path: StrPath, rules: SiftedRules, exclude: Iterable[StrPath], max_bytes: int) -> None:
         if "\0" in os.fsdecode(path):
             raise IntentcageError("the workspace has a NUL byte")
-        self.path, self._rules, self.max_bytes = os.path.realpath(os.fsencode(path)), rules, max_bytes
+        self.path = os.path.realpath(os.fsencode(path))
+        self._rules = rules
+        self.max_bytes = max_bytes
         listed = [exclude] if isinstance(exclude, str | os.PathLike) else exclude
         self.excluded = {os.path.normpath(os.fsencode(each)) for each in listed}
         if outside := [each for each in self.excluded if not _is_inside(each)]:
@@ -67,14 +80,14 @@ class Workspace:
     def pack(self) -> bytes:
         with self._opened() as tree:
             kinds = tree.listing(self.excluded, self.withheld)
-            self.withheld |= {path: SPECIAL for path, kind in kinds.items() if kind is Kind.OTHER}
-            asked = [(path, kind, False) for path, kind in kinds.items() if kind is not Kind.OTHER]
+            self.withheld |= {path: SPECIAL for path, kind in kinds.items() if kind is FileKind.OTHER}
+            asked = [(path, kind, False) for path, kind in kinds.items() if kind is not FileKind.OTHER]
             forbidden = self._rules.forbidden(self.path, "read", asked)
             for path in [path for path, _, _ in asked if path not in forbidden]:
                 while path := path.rpartition(b"/")[0]:  # an exception needs the folders on its way
                     forbidden.pop(path, None)
             self.withheld |= {path: f"{rule} forbids reading it" for path, rule in forbidden.items()}
-            entries = [each for each in tree.read_all(kinds, self.withheld) if each[1].kind is not Kind.OTHER]
+            entries = [each for each in tree.read_all(kinds, self.withheld) if each[1].kind is not FileKind.OTHER]
         self.agreed = {path: entry.state() for path, entry in entries}
         return msgspec.msgpack.encode(Parcel(list(entries)))
 
@@ -84,18 +97,19 @@ class Workspace:
             parcel = msgspec.msgpack.decode(packed, type=Parcel)
         except msgspec.DecodeError as problem:
             raise IntentcageError(f"the node's changes cannot be read: {problem}") from None
-        changes, refused = dict(parcel.entries), dict(parcel.unread)
+        changes = dict(parcel.entries)
+        refused = dict(parcel.unread)
         for path, entry in changes.items():
             if not _is_inside(path) or is_within(path, self.excluded):
                 refused[path] = "it is outside the workspace, or excluded"
-            elif entry and entry.kind is Kind.OTHER:
+            elif entry and entry.kind is FileKind.OTHER:
                 refused[path] = SPECIAL
         with self._opened() as tree:
             wanted = {path: entry for path, entry in changes.items() if path not in refused}
             refused |= self._forbidden(wanted)
             brought = self._apply(tree, {path: wanted[path] for path in wanted if path not in refused}, refused)
         if refused:
-            files = {path: entry.content for path, entry in changes.items() if entry and entry.kind is Kind.FILE}
+            files = {path: entry.content for path, entry in changes.items() if entry and entry.kind is FileKind.FILE}
             raise ChangesRefused([Refused(os.fsdecode(p), refused[p], files.get(p)) for p in sorted(refused)], brought)
         return brought
 
@@ -132,11 +146,12 @@ class Workspace:
 
     def _put(self, tree: WorkspaceFolder, path: bytes, entry: FileVersion | None) -> bool:
         present = tree.read(path)
-        now, wanted = present and present.state(), entry and entry.state()
+        now = present and present.state()
+        wanted = entry and entry.state()
         if now != wanted:
             if now != self.agreed.get(path):
                 return False
-            if present and (not entry or (present.kind is Kind.FOLDER) != (entry.kind is Kind.FOLDER)):
+            if present and (not entry or (present.kind is FileKind.FOLDER) != (entry.kind is FileKind.FOLDER)):
                 tree.remove(path, present.kind)
             if entry:
                 tree.write(path, entry)

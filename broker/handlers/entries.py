@@ -70,7 +70,7 @@ def refuse_mount_point(call: TrappedCall, entry: Entry, subject: Subject, *, mov
 def _is_open_in_caller(call: TrappedCall, status: os.stat_result) -> bool:
     with contextlib.suppress(OSError):
         folder = call.own(os.open(b"/proc/%d/fd" % call.thread, os.O_DIRECTORY))
-        for link in os.listdir(folder)[:_DESCRIPTORS_SEARCHED] + ["../cwd"] * stat.S_ISDIR(status.st_mode):
+        for link in os.listdir(folder)[:_DESCRIPTORS_SEARCHED] + (["../cwd"] if stat.S_ISDIR(status.st_mode) else []):
             try:
                 if os.path.samestat(os.stat(link, dir_fd=folder), status):
                     return True

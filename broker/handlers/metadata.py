@@ -142,7 +142,8 @@ def removexattr(call: TrappedCall, locate: Callable[[], Pinned], name: int) -> i
 
 def add_watch(call: TrappedCall, number: int, at: At, mask: int) -> int:
     """A watch holds no mount, so no lease could take it back."""
-    inotify, found = call.descriptor(as_int(number)), resolve.find(call, at, follow=not mask & files.IN_DONT_FOLLOW)
+    inotify = call.descriptor(as_int(number))
+    found = resolve.find(call, at, follow=not mask & files.IN_DONT_FOLLOW)
     own = found.stat.st_dev in (call.command.proc_device, *call.sandbox.setup.own_devices) or found.path.startswith(
         b"/dev/"
     )

@@ -71,7 +71,8 @@ def symlink(call: TrappedCall, target: bytes, at: At) -> int:
 
 def keep_under_forbids(call: TrappedCall, old: bytes, new: bytes, subject: Subject) -> None:
     """No new name takes a file out from under a forbid, not even with a lease that the forbid names."""
-    policy, made = call.sandbox.policy, call.sandbox.made
+    policy = call.sandbox.policy
+    made = call.sandbox.made
     for access in (Access.READ, Access.WRITE):
         for forbid in policy.forbidding(access, old, subject, made):
             if forbid not in policy.forbidding(access, new, subject | Subject.NEW, made):

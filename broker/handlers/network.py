@@ -89,13 +89,15 @@ def start(call: TrappedCall, fd: int, domain: int, address: sockets.IpAddress, p
     if name is None:
         address = STAND_INS[address.version == 6][1]
     try:
-        gate, door = _own_socket(address, port), port
+        gate = _own_socket(address, port)
+        door = port
     except OSError:  # a server of the sandbox's has that port
         gate = _own_socket(address, 0)
         door = gate.getsockname()[1]
     sockets.swallow_packets(gate)
     gate.listen(1)
-    far, aimed = _own_socket(address, door), sockets.ip_socket_address(address, door, domain)
+    far = _own_socket(address, door)
+    aimed = sockets.ip_socket_address(address, door, domain)
     client = sockets.begin_connect(fd, aimed)
     others = [x.id for x in call.command.granting() if x is not lease and x.rights.uses is None]
     join = relay.Join(Origin(call.command.id, call.thread), lease.id, host, port, client, others)
@@ -154,7 +156,8 @@ def _record(
 
 def _look_up(sandbox: BrokerState, question: relay.Lookup) -> relay.RelayAnswer:
     """A resolver that connects its socket has told us whose it is. For any other, only one command can be meant."""
-    origin, name = sandbox.askers.get(question.port), question.name
+    origin = sandbox.askers.get(question.port)
+    name = question.name
     if origin is None and len(sandbox.commands) == 1:
         origin = Origin(next(iter(sandbox.commands)), 0)
     command = sandbox.commands.get(origin.command) if origin else None
@@ -188,7 +191,8 @@ def serve_relay(sandbox: BrokerState, channel: Channel) -> None:
     with contextlib.suppress(EOFError, OSError, msgspec.DecodeError):
         while True:
             question = _DECODER.decode(channel.receive()[0])
-            answer, fds = relay.RelayAnswer(question.ticket), list[int]()
+            answer = relay.RelayAnswer(question.ticket)
+            fds = list[int]()
             with contextlib.ExitStack() as stack:
                 with sandbox.lock, contextlib.suppress(OSError):
                     if isinstance(question, relay.Lookup):

@@ -94,7 +94,8 @@ def _existing(call: TrappedCall, found: Pinned, flags: int) -> Answer:
     if (found.path.startswith((DESCRIPTORS, b"socket:", b"pipe:"))) and (lease := _handed(call, found)):
         return _descriptor(call, lease, flags)
 
-    fd, leave = found.fd, None
+    fd = found.fd
+    leave = None
     if flags & _WRITING or kind == stat.S_IFIFO:  # reading a FIFO changes it, and reaches whoever writes it
         if not permit.is_private(call, found):
             permit.refuse_set_id(call, found.path, found.stat.st_mode)
@@ -104,7 +105,8 @@ def _existing(call: TrappedCall, found: Pinned, flags: int) -> Answer:
     if kind == stat.S_IFIFO and found.path.startswith(b"/") and not flags & (os.O_NONBLOCK | os.O_RDWR):
         if leave:
             leave.lease.charge(found.path)
-        path, kept = files.own_path(fd), flags & _KEPT
+        path = files.own_path(fd)
+        kept = flags & _KEPT
         return Blocking(lambda: Inject(call.own(files.open_once(path, kept)), flags), leave.lease if leave else None)
     answer = _reopen(call, fd, flags)
     if leave:

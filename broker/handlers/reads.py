@@ -43,7 +43,8 @@ def _open_regular(sandbox: BrokerState, base: int, path: bytes, flags: int, scop
 
 def _real_path(command: TrappedCommand, fd: int) -> bytes | None:
     """Where the floor lets it be read: its path, or nothing for a file of the sandbox's own."""
-    sandbox, device = command.sandbox, os.fstat(fd).st_dev
+    sandbox = command.sandbox
+    device = os.fstat(fd).st_dev
     if device in command.private_devices:
         return b""
     path = os.readlink(b"%d" % fd, dir_fd=sandbox.own_fds)
@@ -56,11 +57,14 @@ def answered(command: TrappedCommand, notification: tuple[int, ...]) -> bool:
     call, thread, _, folder, address, flags, _, _, _ = notification
     if flags & _UNUSUAL:
         return False
-    sandbox, start, opened = command.sandbox, -1, -1
+    sandbox = command.sandbox
+    start = -1
+    opened = -1
     try:
         path = sandbox.memory.string(thread, address, PATH_MAX)
         if path[:1] == b"/":
-            base, scope = command.root, RESOLVE_IN_ROOT
+            base = command.root
+            scope = RESOLVE_IN_ROOT
             if path.startswith(command.linked_to_usr):
                 path = b"/usr" + path
         else:
@@ -68,7 +72,8 @@ def answered(command: TrappedCommand, notification: tuple[int, ...]) -> bool:
                 start = os.open(b"/proc/%d/cwd" % thread, os.O_PATH)
             else:
                 start = command.descriptors.copy(thread, folder)
-            base, scope = start, RESOLVE_BENEATH
+            base = start
+            scope = RESOLVE_BENEATH
         for links in (RESOLVE_NO_SYMLINKS, RESOLVE_NO_MAGICLINKS):
             if sandbox.opens_only_regular:
                 opened = try_openat2(base, path, flags & _KEPT | OPENAT2_REGULAR, scope | links)

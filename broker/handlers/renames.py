@@ -25,7 +25,8 @@ MOST_ENTRIES = 200_000
 def rename(call: TrappedCall, old_at: At, new_at: At, flags: int) -> int:
     if flags & ~(RENAME_NOREPLACE | RENAME_WHITEOUT) and flags != RENAME_EXCHANGE:
         raise error(errno.EINVAL)
-    old, new = resolve.entry(call, old_at), resolve.entry(call, new_at)
+    old = resolve.entry(call, old_at)
+    new = resolve.entry(call, new_at)
     scaffold = entries.is_scaffold(call, old) or entries.is_scaffold(call, new)
     if not scaffold and old.folder.stat.st_dev != new.folder.stat.st_dev:
         raise error(errno.EXDEV)
@@ -70,7 +71,8 @@ def _rename_on_host(call: TrappedCall, old: Entry, new: Entry, moved: Subject, r
     if Subject.NEW in replaced and target.cover is Cover.NEIGHBOUR:
         flags |= RENAME_NOREPLACE
     call.views_changed = entries.is_scaffold(call, old) or entries.is_scaffold(call, new)
-    old_folder, new_folder = call.own(tree.pin(old.folder.path)), call.own(tree.pin(new.folder.path))
+    old_folder = call.own(tree.pin(old.folder.path))
+    new_folder = call.own(tree.pin(new.folder.path))
     if Subject.NEW not in replaced and (status := new.lstat()):
         entries.keep_if_open(call, new, status, target)
     files.renameat2(old_folder, old.spelt, new_folder, new.spelt, flags)
@@ -93,7 +95,8 @@ def _check_move(
     call: TrappedCall, old: Entry, new: Entry, subject: Subject, permits: tuple[Permit, Permit], leases: list[LiveLease]
 ) -> frozenset[bytes]:
     """Check all that a rename carries from `old` to `new`. Returns the new paths of what the sandbox made itself."""
-    policy, made = call.sandbox.policy, call.sandbox.made
+    policy = call.sandbox.policy
+    made = call.sandbox.made
     carried = frozenset(new.path + path[len(old.path) :] for path in made if is_under(path, old.path))
     if Subject.FOLDER not in subject:
         keep_under_forbids(call, old.path, new.path, subject)
@@ -121,7 +124,8 @@ def _check_move(
 
 def _beneath(call: TrappedCall, top: Entry) -> Iterator[tuple[bytes, Subject]]:
     """Everything in a folder, as paths that begin with a slash."""
-    waiting, count = [b""], 0
+    waiting = [b""]
+    count = 0
     while waiting:
         tail = waiting.pop()
         try:

@@ -121,7 +121,8 @@ def connect(call: TrappedCall, number: int, address_at: int, size: int) -> Answe
             permit.refuse(call, Access.CONNECT, found.path, "the sandbox did not make that socket")
         may_continue &= maker == call.command.id
     elif domain in (socket.AF_INET, socket.AF_INET6) and (host := sockets.ip_address(address)):
-        port, idle = sockets.port(address), sockets.tcp_is_idle(fd)
+        port = sockets.port(address)
+        idle = sockets.tcp_is_idle(fd)
         own = host.is_unspecified or (host.is_loopback and not network.is_index_on_loopback(call, port))
         if idle is None and (str(host), port) == (RESOLVER, 53):
             call.confirm()

@@ -11,9 +11,7 @@ from typing import Any
 
 import msgspec
 
-from intentcage.cli.log import entries as log_entries
-from intentcage.cli.log import selection, tail, verify
-from intentcage.cli.log import summary as log_summary
+from intentcage.cli.log import entries, selection, summary, tail, verify
 from intentcage.cli.say import say
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.log.lines import LoggedRecord
@@ -63,7 +61,8 @@ def _take_files_after_options(parser: argparse.ArgumentParser) -> None:
 
 
 def add_arguments(name: str, parser: argparse.ArgumentParser) -> None:
-    parser.usage, parser.epilog = _USAGE, _EXAMPLES
+    parser.usage = _USAGE
+    parser.epilog = _EXAMPLES
     parser.add_argument("log_words", nargs="*", metavar="FILE", help=f"plain, gzip or - (default: {DEFAULT_LOG})")
     parser.add_argument("-f", "--follow", action="store_true", default=None, help="go on as records come")
     parser.add_argument("-n", "--lines", type=_number, metavar="N", help="the last N records, or a summary's top N")
@@ -96,8 +95,8 @@ def _wording(arguments: argparse.Namespace) -> Callable[[LoggedRecord], str]:
     return lambda entry: _line(entry, colour)
 
 
-def _last(entries: Iterable[LoggedRecord], most: int | None) -> Iterable[LoggedRecord]:
-    return entries if most is None else collections.deque(entries, most)
+def _last(records: Iterable[LoggedRecord], most: int | None) -> Iterable[LoggedRecord]:
+    return records if most is None else collections.deque(records, most)
 
 
 def _follow(paths: list[str], wanted: selection.Selection, arguments: argparse.Namespace) -> None:
@@ -106,9 +105,9 @@ def _follow(paths: list[str], wanted: selection.Selection, arguments: argparse.N
     if not paths and (os.environ.get("INTENTCAGE_SOCKET") or not os.access(DEFAULT_LOG, os.R_OK)):
         source: Iterator[LoggedRecord | None] = tail.from_socket(wanted)
     elif all(map(os.path.isfile, paths := paths or [DEFAULT_LOG])):
-        source = itertools.chain(log_entries.read(paths[:-1]), tail.from_file(paths[-1]))
+        source = itertools.chain(entries.read(paths[:-1]), tail.from_file(paths[-1]))
     else:  # a pipe goes on by itself
-        source = itertools.chain([None], (each for entry in log_entries.read(paths) for each in (entry, None)))
+        source = itertools.chain([None], (each for entry in entries.read(paths) for each in (entry, None)))
     most = DEFAULT_LINES if arguments.lines is None and arguments.since is None else arguments.lines
     past = (entry for entry in itertools.takewhile(bool, source) if entry and wanted(entry))
     sys.stdout.writelines(f"{word(entry)}\n" for entry in _last(past, most))
@@ -135,7 +134,7 @@ def _action(arguments: argparse.Namespace) -> tuple[str, list[str]]:
         if getattr(arguments, option) is not None:
             name = "log" if action == "show" else f"log {action}"
             raise IntentcageError(f"{name} does not take --{option}. See intentcage log --help.")
-    return action, log_entries.oldest_first(paths)
+    return action, entries.oldest_first(paths)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -147,14 +146,15 @@ def run(arguments: argparse.Namespace) -> int:
     paths = paths or [_default_log()]
     if action == "verify":
         return verify.verify(paths, arguments.has or [])
-    chosen = filter(wanted, log_entries.read(paths))
+    chosen = filter(wanted, entries.read(paths))
     if action == "report":
         from intentcage.cli.log import html_report
 
         html_report.write(chosen, arguments.output, paths)
     elif action == "summary":
-        summary, most = log_summary.summarise(chosen), DEFAULT_LINES if arguments.lines is None else arguments.lines
-        print(_as_json(summary) if arguments.json else "\n".join(log_summary.lines(summary, most)))
+        summed = summary.summarise(chosen)
+        most = DEFAULT_LINES if arguments.lines is None else arguments.lines
+        print(_as_json(summed) if arguments.json else "\n".join(summary.lines(summed, most)))
     elif first := next(chosen, None):
         word = _wording(arguments)
         sys.stdout.writelines(f"{word(entry)}\n" for entry in _last(itertools.chain([first], chosen), arguments.lines))

@@ -38,7 +38,8 @@ def oldest_first(paths: list[str]) -> list[str]:
     firsts = {path: _first(path) for path in paths}
 
     def compare(one: str, other: str) -> int:
-        (time, seq), (other_time, other_seq) = firsts[one], firsts[other]
+        (time, seq) = firsts[one]
+        (other_time, other_seq) = firsts[other]
         if seq != other_seq and abs(time - other_time) < _LAG_SECONDS:
             return seq - other_seq
         return (time > other_time) - (time < other_time)

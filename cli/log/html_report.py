@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterable
 from xml.etree.ElementTree import Element, SubElement, tostring
 
-from intentcage.cli.log import summary as log_summary
+from intentcage.cli.log import summary
 from intentcage.cli.log.style import STYLE
 from intentcage.cli.log.timeline import Lane, Story, of_one_sandbox
 from intentcage.protocol.errors import IntentcageError
@@ -54,7 +54,7 @@ class _Page:
     def __init__(self, story: Story) -> None:
         self._story = story
         self._seconds = max(story.end - story.start, 0.001)
-        self._summary = log_summary.summarise(story.entries)
+        self._summary = summary.summarise(story.entries)
 
     def _after(self, moment: float) -> str:
         seconds = moment - self._story.start
@@ -69,7 +69,8 @@ class _Page:
 
     def _track(self, parent: Element, lane: Lane) -> None:
         track = _add(parent, "span", kind="track")
-        left, right = self._share(lane.start), self._share(self._story.end if lane.end is None else lane.end)
+        left = self._share(lane.start)
+        right = self._share(self._story.end if lane.end is None else lane.end)
         _add(
             track,
             "i",
@@ -81,7 +82,7 @@ class _Page:
             marks["good" if call.verdict == "allow" else "bad", round(self._share(moment) * _PLACES)].append(call)
         for (kind, place), calls in marks.items():
             more = sum(call.count for call in calls) - 1
-            title = f"{calls[0].verdict} {calls[0].access} {calls[0].target}" + f" and {more} more" * bool(more)
+            title = f"{calls[0].verdict} {calls[0].access} {calls[0].target}" + (f" and {more} more" if more else "")
             _add(track, "i", kind=f"call {kind}", style=f"left:{place / _PLACES:.2%}", title=safe(title, 200))
         for entry in lane.events[:MOST_ROWS]:
             if isinstance(entry.record, (*_NOTABLE, r.LeaseRenewed, r.CommandKilled)):
@@ -96,18 +97,19 @@ class _Page:
 
     def _lane(self, parent: Element, lane: Lane) -> None:
         details = _add(parent, "details", kind=f"lane is-{lane.kind}")
-        summary = _add(details, "summary")
-        label = _add(summary, "span", kind="label", title=lane.title)
+        heading = _add(details, "summary")
+        label = _add(heading, "span", kind="label", title=lane.title)
         _add(label, "b", lane.kind if lane.kind in ("sandbox", "refused") else f"{lane.kind} {lane.id}")
         _add(label, "bdi", "" if lane.kind == "sandbox" else lane.title)
-        self._track(summary, lane)
-        calls, firsts = collections.Counter[tuple[str, ...]](), dict[tuple[str, ...], float]()
+        self._track(heading, lane)
+        calls = collections.Counter[tuple[str, ...]]()
+        firsts = dict[tuple[str, ...], float]()
         for moment, call in lane.calls:
             calls[key := (call.verdict, call.access, call.target, call.rule, call.reason)] += call.count
             firsts.setdefault(key, moment)
         allowed = sum(count for key, count in calls.items() if key[0] == "allow")
-        _add(summary, "span", allowed or "", "count good")
-        _add(summary, "span", calls.total() - allowed or "", "count bad")
+        _add(heading, "span", allowed or "", "count good")
+        _add(heading, "span", calls.total() - allowed or "", "count bad")
         body = _add(details, "div", kind="body")
         self._events(body, lane.events)
         rights: Rows = []
@@ -145,7 +147,8 @@ class _Page:
             _add(parent, "p", f"{counted(len(lanes) - MOST_LANES, 'later row')} left out: use --since.", "bad")
 
     def _heading(self, parent: Element) -> str:
-        first, it = self._story.entries[0], self._summary
+        first = self._story.entries[0]
+        it = self._summary
         started = first.record if isinstance(first.record, r.SandboxStarted) else None
         title = f"Sandbox {started.name} ({first.sandbox})" if started and started.name else f"Sandbox {first.sandbox}"
         _add(parent, "h1", title)
@@ -173,7 +176,8 @@ class _Page:
 
     def html(self) -> str:
         page = Element("html", lang="en")
-        head, body = _add(page, "head"), _add(_add(page, "body"), "main")
+        head = _add(page, "head")
+        body = _add(_add(page, "body"), "main")
         _add(head, "meta", charset="utf-8")
         _add(head, "meta", content=_POLICY).set("http-equiv", "Content-Security-Policy")
         _add(head, "meta", name="viewport", content="width=device-width, initial-scale=1")

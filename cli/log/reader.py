@@ -66,13 +66,16 @@ def parse(line: bytes, path: StrPath) -> dict[str, Any] | None:
 
 def parsed(source: Iterable[bytes], path: StrPath, *, known: bool = False) -> Iterator[dict[str, Any]]:
     """`known`: these are further lines of a file that has shown itself to be a log."""
-    found, skipped, first = known, 0, 0
+    found = known
+    skipped = 0
+    first = 0
     for number, line in enumerate(source, 1):
         if record := parse(line, path):
             found = True
             yield record
         elif line.strip():
-            skipped, first = skipped + 1, first or number
+            skipped = skipped + 1
+            first = first or number
             if not found and (skipped > _MOST_BEFORE_A_RECORD or not line.lstrip(b"\0").startswith(b"{")):
                 raise IntentcageError(f"{path} is not a decision log: line {first} is not a record")
     if skipped:

@@ -71,8 +71,10 @@ class Selection:
 
     def __init__(self, arguments: argparse.Namespace) -> None:
         self._sandboxes: list[str] = arguments.sandbox or []
-        self._intents, self._verdicts = arguments.intent, arguments.verdict
-        self._rules, self._events = arguments.rule, arguments.event
+        self._intents = arguments.intent
+        self._verdicts = arguments.verdict
+        self._rules = arguments.rule
+        self._events = arguments.event
         self._paths = list(map(_pattern, arguments.path or []))
         self._since = -math.inf if arguments.since is None else _moment("since", arguments.since)
         self._until = math.inf if arguments.until is None else _moment("until", arguments.until)

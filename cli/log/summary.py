@@ -50,7 +50,9 @@ class Summary(msgspec.Struct, frozen=True):
 def summarise(entries: Iterable[LoggedRecord]) -> Summary:
     """Each list has the most frequent first."""
     denied, refused, unused, granted = (collections.Counter[tuple[str, str, str]]() for _ in range(4))
-    events, sandboxes, allowed = collections.Counter[type](), set(), 0
+    events = collections.Counter[type]()
+    sandboxes = set()
+    allowed = 0
     for entry in entries:
         sandboxes.add(entry.sandbox)
         events[type(entry.record)] += 1

@@ -47,7 +47,8 @@ def _rounds(path: str) -> Iterator[Iterator[bytes]]:
 
 
 def from_file(path: str) -> Iterator[LoggedRecord | None]:
-    last, following = None, False
+    last = None
+    following = False
     with reader.reading(path):
         for lines in _rounds(path):
             for entry in entries(reader.parsed(lines, path, known=last is not None)):

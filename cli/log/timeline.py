@@ -45,7 +45,8 @@ def of_one_sandbox(entries: Iterable[LoggedRecord]) -> list[LoggedRecord]:
 class Story:
     def __init__(self, entries: list[LoggedRecord]) -> None:
         self.entries = entries
-        self.start, self.end = min(entry.time for entry in entries), max(entry.time for entry in entries)
+        self.start = min(entry.time for entry in entries)
+        self.end = max(entry.time for entry in entries)
         self.sandbox = Lane("sandbox", "", "the sandbox", self.start)
         self.lanes = {("sandbox", ""): self.sandbox}
         self._live: dict[str, Lane] = {}

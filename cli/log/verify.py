@@ -33,14 +33,16 @@ class Walk:
 
     def step(self, where: str, link: chain.Link) -> None:
         self.records += 1
-        self.first, head = self.first or link, self.head
+        self.first = self.first or link
+        head = self.head
         if not link.intact:
             self.tell(where, f"record {link.seq} was edited: its hash does not fit its text")
         elif head and self._trusted and not self._follows(where, head, link):
             return
         if link.intact:
             self.anchors.discard(link.hash)
-        self.head, self._trusted = link, link.intact
+        self.head = link
+        self._trusted = link.intact
 
     def _follows(self, where: str, head: chain.Link, link: chain.Link) -> bool:
         """Whether the chain goes on from this record. If not, it strayed here from an earlier place."""

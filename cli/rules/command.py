@@ -60,9 +60,11 @@ def _learn_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_arguments(name: str, parser: argparse.ArgumentParser) -> None:
     parser.epilog = "examples:\n" + "".join(f"  {text.splitlines()[0]}\n" for text in _EXAMPLES.values())
-    verbs, of = parser.add_subparsers(dest="verb", required=True, metavar="VERB"), {}
+    verbs = parser.add_subparsers(dest="verb", required=True, metavar="VERB")
+    of = {}
     for verb, summary in _SUMMARIES.items():
-        about, examples = f"{summary[0].upper()}{summary[1:]}.", f"examples:\n  {_EXAMPLES[verb]}\n"
+        about = f"{summary[0].upper()}{summary[1:]}."
+        examples = f"examples:\n  {_EXAMPLES[verb]}\n"
         of[verb] = verbs.add_parser(verb, help=summary, description=about, epilog=examples)
     for verb in ("check", "test"):
         of[verb].add_argument("files", nargs="+", metavar="FILE", help="a rules file, or built-in:NAME")
@@ -88,14 +90,14 @@ def add_arguments(name: str, parser: argparse.ArgumentParser) -> None:
 
 def _sound_parts(path: str) -> "list[Part] | None":
     """None, once the errors are shown, if there are any."""
-    from intentcage.cli.rules import explain as rules_explain
+    from intentcage.cli.rules import explain
     from intentcage.cli.rules.context import counted, show
     from intentcage.daemon import rules_file
     from intentcage.policy.files.source import RulesError
 
     try:
         parts = rules_file.load(path).parts
-        errors = sorted({problem for part in parts for problem in rules_explain.misspelt_intents(part)})
+        errors = sorted({problem for part in parts for problem in explain.misspelt_intents(part)})
     except RulesError as error:
         errors = error.problems
     if not errors:
@@ -120,13 +122,14 @@ def _check(path: str, *, strict: bool) -> bool:
 
 
 def _test(path: str) -> bool:
-    from intentcage.cli.rules import explain as rules_explain
+    from intentcage.cli.rules import explain
     from intentcage.cli.rules.context import counted, show
 
     if (parts := _sound_parts(path)) is None:
         return False
-    results = [rules_explain.test(part) for part in parts]
-    claims, failures = sum(count for count, _ in results), sorted(each for _, some in results for each in some)
+    results = [explain.test(part) for part in parts]
+    claims = sum(count for count, _ in results)
+    failures = sorted(each for _, some in results for each in some)
     for problem in failures:
         show(f"{problem.place}: failed: {problem.message}")
     if not claims:
@@ -149,7 +152,7 @@ def _show(arguments: argparse.Namespace) -> int:
     if arguments.source:
         sys.stdout.buffer.write(rules_file.text(path))
     else:
-        rules = context.chosen(context.rulebook(path), context.uid_of(arguments.user))
+        rules = context.chosen(context.read_rulebook(path), context.uid_of(arguments.user))
         sys.stdout.buffer.write(render(rules).encode())
     return 0
 
@@ -157,7 +160,8 @@ def _show(arguments: argparse.Namespace) -> int:
 def _learn(arguments: argparse.Namespace) -> int:
     from intentcage.cli.rules.learn import learn
 
-    words, arguments.log = arguments.words, None
+    words = arguments.words
+    arguments.log = None
     if words[:1] != ["--"] and words:
         arguments.log = words[0]
         words = arguments.learn_parser.parse_args(words[1:], arguments).words

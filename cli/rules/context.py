@@ -43,10 +43,10 @@ def show(line: str) -> None:
 
 
 def counted(count: int, word: str) -> str:
-    return f"{count} {word}{'s' * (count != 1)}"
+    return f"{count} {word}{'' if count == 1 else 's'}"
 
 
-def rulebook(path: str | None) -> Rulebook:
+def read_rulebook(path: str | None) -> Rulebook:
     """Without a file, the rules that `intentcage run` would meet."""
     if path is not None or not core.is_set_up():
         return rules_file.read(path)
@@ -74,9 +74,9 @@ def uid_of(user: str | None) -> int:
         raise IntentcageError(f"--user: {problem}") from None
 
 
-def chosen(book: Rulebook, uid: int) -> Rules:
+def chosen(rulebook: Rulebook, uid: int) -> Rules:
     try:
-        return book.for_caller(person(uid))
+        return rulebook.for_caller(person(uid))
     except ValueError as problem:
         raise IntentcageError(str(problem)) from None
 
@@ -89,7 +89,7 @@ def _home(uid: int) -> bytes:
 
 
 def _is_own(access: Access, path: bytes) -> bool:
-    places = (*layout.SCRATCH, *layout.DEVICES, *[b"/proc"] * (access is Access.READ))
+    places = (*layout.SCRATCH, *layout.DEVICES, *([b"/proc"] if access is Access.READ else []))
     return any(is_under(path, place) for place in places)
 
 
@@ -97,7 +97,7 @@ def _floor_trees(rules: Rules, places: Places) -> list[bytes]:
     return [places.bind(pattern).prefix for pattern in rules.floor.read]
 
 
-def _places(book: Rulebook, rules: Rules, workspace: bytes, home: bytes, toolchains: list[bytes]) -> Places:
+def _places(rulebook: Rulebook, rules: Rules, workspace: bytes, home: bytes, toolchains: list[bytes]) -> Places:
     """As daemon/linux/tree/host_trees.py finds them, but with nothing opened or mounted."""
     try:
         found = survey(workspace)
@@ -116,17 +116,18 @@ def _places(book: Rulebook, rules: Rules, workspace: bytes, home: bytes, toolcha
         links=found.links,
         indexes=configured.patterns,
         private_indexes=configured.configured,
-        own_files=tuple(each for path in (*book.files, *secrets) for each in links_and_end(os.fsencode(path))),
+        own_files=tuple(each for path in (*rulebook.files, *secrets) for each in links_and_end(os.fsencode(path))),
     )
 
 
-def judge_here(book: Rulebook, workspace: str, uid: int) -> Judge:
+def judge_here(rulebook: Rulebook, workspace: str, uid: int) -> Judge:
     if not os.path.isdir(workspace):
         raise IntentcageError(f"cannot use the workspace {workspace}: it is not a folder")
-    named, rules = os.fsencode(os.path.abspath(workspace)), chosen(book, uid)
+    named = os.fsencode(os.path.abspath(workspace))
+    rules = chosen(rulebook, uid)
     toolchains = list(map(os.fsencode, toolchain.surroundings(os.fsdecode(named), os.environ)[0]))
-    places = _places(book, rules, os.path.realpath(named), _home(uid), toolchains)
-    return Judge(rules, replace(places, alias=named * (named != places.workspace)), _is_own, os.path.realpath)
+    places = _places(rulebook, rules, os.path.realpath(named), _home(uid), toolchains)
+    return Judge(rules, replace(places, alias=b"" if named == places.workspace else named), _is_own, os.path.realpath)
 
 
 def judge_anywhere(rules: Rules) -> Judge:
@@ -135,16 +136,17 @@ def judge_anywhere(rules: Rules) -> Judge:
     return Judge(rules, replace(IMAGINED, trees=trees, indexes=Indexes([]).patterns), _is_own)
 
 
-def judge_of_log(book: Rulebook) -> JudgeFor:
+def judge_of_log(rulebook: Rulebook) -> JudgeFor:
     """The log has a sandbox's workspace, home and trees. Its links and git folders are taken as they are now."""
     known: dict[tuple[int, str, str], tuple[Rules, Places]] = {}
 
     def judge(line: LoggedRecord, started: records.SandboxStarted) -> Judge:
         if (key := (line.uid, started.workspace, started.home)) not in known:
-            workspace, rules = unescaped(started.workspace), chosen(book, line.uid)
+            workspace = unescaped(started.workspace)
+            rules = chosen(rulebook, line.uid)
             if not workspace.startswith(b"/") or b"\0" in workspace + unescaped(started.home):
                 raise IntentcageError(f"record {line.seq} of the log names no workspace")
-            known[key] = rules, _places(book, rules, workspace, unescaped(started.home) or _home(line.uid), [])
+            known[key] = rules, _places(rulebook, rules, workspace, unescaped(started.home) or _home(line.uid), [])
         rules, places = known[key]
         return Judge(rules, places, real=os.path.realpath)
 

@@ -49,7 +49,7 @@ def _leases(judge: Judge, intents: Sequence[str]) -> list[tuple[LeaseScope, list
 
 def _in_words(decision: Decision) -> str:
     verdict = "allowed" if decision.allowed else "denied"
-    return f"{verdict}: {decision.reason}" + f" ({decision.rule})" * (decision.rule not in decision.reason)
+    return f"{verdict}: {decision.reason}" + (f" ({decision.rule})" if decision.rule not in decision.reason else "")
 
 
 def _remarks(judge: Judge, target: Target, lease: LeaseScope, asking: list[str]) -> Iterator[str]:
@@ -63,8 +63,8 @@ def _remarks(judge: Judge, target: Target, lease: LeaseScope, asking: list[str])
         for each in rights.reach.requests_for(target.host, target.port):
             yield f"only    {','.join(sorted(each.methods))} {' '.join(map(str, each.paths))}"
     if (budget := judge.rules.oversight.budget).leases or budget.time:
-        caps = [counted(budget.leases, "lease")] * bool(budget.leases) + [format_duration(budget.time)] * bool(
-            budget.time
+        caps = ([counted(budget.leases, "lease")] if budget.leases else []) + (
+            [format_duration(budget.time)] if budget.time else []
         )
         yield f"budget  {' and '.join(caps)} for the sandbox's life"
 
@@ -74,16 +74,21 @@ def explain(arguments: argparse.Namespace) -> int:
         question = examples.question(f"{arguments.access} {' '.join(arguments.target)}")
     except ValueError as problem:
         raise IntentcageError(str(problem)) from None
-    book = context.rulebook(arguments.rules)
-    judge = context.judge_here(book, arguments.workspace, context.uid_of(arguments.user))
-    access, target, subject = question.access, _target(judge, question), Subject.FILE
+    rulebook = context.read_rulebook(arguments.rules)
+    judge = context.judge_here(rulebook, arguments.workspace, context.uid_of(arguments.user))
+    access = question.access
+    target = _target(judge, question)
+    subject = Subject.FILE
     if isinstance(target, bytes):
         subject = Subject.FOLDER if os.path.isdir(target) or question.target.endswith("/") else Subject.FILE
         subject |= Subject.NEW if access is Access.WRITE and not os.path.lexists(target) else Subject.FILE
     try:
         leases = dict(_leases(judge, arguments.intent))
     except Refusal as refusal:
-        show("refuse  an intent" + ", once the others have been used" * refusal.rule.startswith("combination."))
+        show(
+            "refuse  an intent"
+            + (", once the others have been used" if refusal.rule.startswith("combination.") else "")
+        )
         show(f"rule    {refusal.rule}")
         show(f"reason  {refusal.reason}")
         return 1

@@ -50,7 +50,9 @@ _WATCHING = IntentRule(name="watching", ttl=1, max_ttl=1, write=(Template(Patter
 
 def _few(items: Iterable[str]) -> str:
     listed = list(items)
-    return ", ".join(listed[:_MOST_SHOWN]) + f" and {len(listed) - _MOST_SHOWN} more" * (len(listed) > _MOST_SHOWN)
+    return ", ".join(listed[:_MOST_SHOWN]) + (
+        f" and {len(listed) - _MOST_SHOWN} more" if len(listed) > _MOST_SHOWN else ""
+    )
 
 
 def _outside(texts: list[str]) -> tuple[Template, ...]:
@@ -75,9 +77,9 @@ def _lent(rules: Rules, arguments: argparse.Namespace) -> IntentRule:
     )
 
 
-def _only(book: Rulebook, rules: Rules, rule: IntentRule) -> Rules:
+def _only(rulebook: Rulebook, rules: Rules, rule: IntentRule) -> Rules:
     """The floor and the forbids of the rules, with this one intent, and nothing that waits for a person."""
-    own = tuple(Template(Pattern.exact(os.path.realpath(os.fsencode(path)))) for path in book.files)
+    own = tuple(Template(Pattern.exact(os.path.realpath(os.fsencode(path)))) for path in rulebook.files)
     secrets = (each.file for other in rules.intents.values() for each in other.reach.credentials if each.file)
     own += tuple(Template(Pattern.exact(os.path.realpath(os.fsencode(path)))) for path in secrets)
     forbids = [replace(forbid, unless=frozenset()) for forbid in rules.forbids]
@@ -85,7 +87,7 @@ def _only(book: Rulebook, rules: Rules, rule: IntentRule) -> Rules:
     return replace(
         rules,
         floor=replace(rules.floor, agent_intents=frozenset()),
-        forbids=(*forbids, *[Forbid("forbid.intentcage", "it is one of intentcage's own files", own)] * bool(own)),
+        forbids=(*forbids, *([Forbid("forbid.intentcage", "it is one of intentcage's own files", own)] if own else [])),
         intents={rule.name: rule, watching.name: watching},
         oversight=Oversight(alerts={sign: replace(alert, then=Response.OFF) for sign, alert in ALERTS.items()}),
     )
@@ -101,7 +103,8 @@ def _copy(source: io.BufferedReader, *, heard: bool) -> None:
 
 def _run(box: Sandbox, arguments: argparse.Namespace, *, heard: bool) -> Result:
     """The command's output goes to standard error, if `heard`: standard output is for the proposal."""
-    env, timeout = run.environment(arguments.env), run.seconds("--timeout", arguments.timeout)
+    env = run.environment(arguments.env)
+    timeout = run.seconds("--timeout", arguments.timeout)
     with box:  # and with it whatever still holds the output
         command = box.spawn(arguments.argv, intents=[arguments.name], env=env, timeout=timeout, merge_output=True)
         command.stdin.close()
@@ -115,7 +118,8 @@ def _run(box: Sandbox, arguments: argparse.Namespace, *, heard: bool) -> Result:
 def _trial(rules: Rules, arguments: argparse.Namespace, *, heard: bool) -> tuple[Result, list[LoggedRecord]]:
     """One run on a stage of its own, which is thrown away."""
     with tempfile.TemporaryDirectory(prefix="intentcage-learn-") as folder:
-        path, log = f"{folder}/rules.toml", f"{folder}/log.jsonl"
+        path = f"{folder}/rules.toml"
+        log = f"{folder}/log.jsonl"
         with open(path, "w", encoding="utf-8") as file:
             file.write(show.render(rules, secrets=True))
         with Client.embedded(path, log) as cage:
@@ -152,7 +156,7 @@ def _lent_only(records: list[LoggedRecord]) -> Iterator[LoggedRecord]:
 
 def _question(access: Access, pattern: Pattern) -> AccessQuestion:
     path = lossless(b"/".join(name[0] for name in pattern.names))
-    lead = {"root": "/", "home": "~/", "workspace": "./" * path.startswith("~")}[pattern.start]
+    lead = {"root": "/", "home": "~/", "workspace": ("./" if path.startswith("~") else "")}[pattern.start]
     return AccessQuestion(access, lead + path)
 
 
@@ -167,7 +171,7 @@ def _example(rules: Rules, rule: IntentRule, learner: Learner) -> str:
         return list(itertools.islice(fitting, _MOST_SHOWN))
 
     ends = [
-        AccessQuestion(Access.CONNECT, str(each) + ":443" * (each.ports == hosts.WEB_PORTS))
+        AccessQuestion(Access.CONNECT, str(each) + (":443" if each.ports == hosts.WEB_PORTS else ""))
         for each in rule.reach.hosts
     ]
     allow = some(ends, allowed=True)
@@ -198,17 +202,19 @@ def _require_free(name: str, rules: Rules) -> None:
 
 
 def learn(arguments: argparse.Namespace) -> int:
-    book = context.rulebook(arguments.rules)
-    rules, status = context.chosen(book, os.geteuid()), 0
+    rulebook = context.read_rulebook(arguments.rules)
+    rules = context.chosen(rulebook, os.geteuid())
+    status = 0
     _require_free(arguments.name, rules)
-    learner = Learner(context.judge_of_log(book), caches=arguments.caches)
+    learner = Learner(context.judge_of_log(rulebook), caches=arguments.caches)
     records: Iterable[LoggedRecord]
     if arguments.argv:
         lent = _lent(rules, arguments)
         rights = "; ".join(f"{key} {', '.join(values)}" for key, values in show.rights(lent).items())
         say(f"running with: {rights}. Forbids hold, and changes to the workspace are thrown away.")
-        result, logged = _trial(_only(book, rules, lent), arguments, heard=True)
-        records, status = _lent_only(logged), result.exit_code
+        result, logged = _trial(_only(rulebook, rules, lent), arguments, heard=True)
+        records = _lent_only(logged)
+        status = result.exit_code
     else:
         records = context.logged(arguments.log, arguments.sandbox)
     try:
@@ -226,9 +232,9 @@ def learn(arguments: argparse.Namespace) -> int:
     if rule is None:
         say("there is nothing to propose: the work used no right that an intent could add to the floor.")
         return int(bool(status))
-    head = 'version = 1\nextends = "default"\n' * (arguments.rules is None)
+    head = 'version = 1\nextends = "default"\n' if arguments.rules is None else ""
     sys.stdout.buffer.write("\n".join([head, *show.intent(rule), _example(rules, rule, learner)]).encode())
     sys.stdout.buffer.flush()
     if arguments.argv and not (status or arguments.once or arguments.connect):  # what a host was sent stays sent
-        return int(not _passes(_only(book, rules, rule), arguments))
+        return int(not _passes(_only(rulebook, rules, rule), arguments))
     return int(bool(status))

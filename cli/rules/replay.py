@@ -11,13 +11,15 @@ _MOST_OF_A_KIND = 20
 
 
 def replay(arguments: argparse.Namespace) -> int:
-    played = Replay(context.judge_of_log(context.rulebook(arguments.rules)), context.admit)
+    played = Replay(context.judge_of_log(context.read_rulebook(arguments.rules)), context.admit)
     for record in context.logged(arguments.log, arguments.sandbox):
         played.feed(record)
     kinds = collections.defaultdict[str, list[str]](list)
     for change, count in played.changes.items():
-        reason = change.reason + f" ({change.rule})" * (change.rule not in change.reason)
-        kinds[f"{change.before} -> {change.after}: {reason}"].append(change.what + f" ({count} times)" * (count > 1))
+        reason = change.reason + (f" ({change.rule})" if change.rule not in change.reason else "")
+        kinds[f"{change.before} -> {change.after}: {reason}"].append(
+            change.what + (f" ({count} times)" if count > 1 else "")
+        )
     for heading, lines in kinds.items():
         most = len(lines) if arguments.all else _MOST_OF_A_KIND
         show(heading)

@@ -22,7 +22,8 @@ _SUBJECTS = {"file": Subject.FILE, "folder": Subject.FOLDER, "link": Subject.LIN
 
 def _forbidden(policy: Policy, access: Access, paths: list[tuple[str, str, bool]]) -> dict[str, str]:
     """Each of `paths` has its kind, and whether it is new. A forbid that an intent lifts does not bar a change."""
-    root, found = policy.places.workspace, {}
+    root = policy.places.workspace
+    found = {}
     listed = [(path, os.path.join(root, os.fsencode(path)), kind, new) for path, kind, new in paths]
     made = [real for _, real, _, new in listed if new and policy.lifts_forbid(real)]
     for path, real, kind, new in listed:
@@ -39,15 +40,15 @@ def _say(**answer: object) -> None:
 
 def main(rules: str, *own_files: str) -> None:
     try:
-        book = rules_file.read(rules or None)
-        _say(text=show.render(context.chosen(book, os.geteuid()), secrets=True))
+        rulebook = rules_file.read(rules or None)
+        _say(text=show.render(context.chosen(rulebook, os.geteuid()), secrets=True))
     except IntentcageError as problem:
         _say(error=str(problem))
         return
-    book = replace(book, files=(*book.files, *own_files))
+    rulebook = replace(rulebook, files=(*rulebook.files, *own_files))
     for question in map(json.loads, sys.stdin):
         try:
-            policy = context.judge_here(book, question["workspace"], os.geteuid()).policy
+            policy = context.judge_here(rulebook, question["workspace"], os.geteuid()).policy
             _say(forbidden=_forbidden(policy, Access(question["access"]), question["paths"]))
         except IntentcageError as problem:
             _say(error=str(problem))

@@ -31,7 +31,9 @@ async def run(sandbox: Sandbox, request: messages.Run, fds: list[int], waiting: 
     with contextlib.ExitStack() as outer:
         spawned, (stdin, stdout, stderr) = await sandbox.spawner.spawn(spawn, fds, outer, waiting)
         outer.pop_all()
-    out, err, outcome = bytearray(), bytearray(), None
+    out = bytearray()
+    err = bytearray()
+    outcome = None
     command = sandbox.commands.get(spawned.command)
     async with trio.open_nursery() as nursery:
         nursery.start_soon(_feed, stdin, as_bytes(request.input or ""))

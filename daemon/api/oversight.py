@@ -54,7 +54,8 @@ def _in_force(rules: Rules) -> o.RulesInForce:
 
     intents = []
     for rule in rules.intents.values():
-        paths, hosts = o.ParameterKind.PATHS, o.ParameterKind.HOSTS
+        paths = o.ParameterKind.PATHS
+        hosts = o.ParameterKind.HOSTS
         params = {key: o.Parameter(paths, list(map(str, each.within))) for key, each in rule.params.items()}
         params |= {key: o.Parameter(hosts, list(map(str, within))) for key, within in rule.host_params.items()}
         limits = rule.ttl, rule.max_ttl, rule.approval, sorted(rule.labels)
@@ -82,7 +83,8 @@ async def perform(
     waiting: Waiting,
     send: Callable[[m.Value], Awaitable[None]],
 ) -> m.Value:
-    person, sandboxes = supervisor.person(caller), supervisor.sandboxes
+    person = supervisor.person(caller)
+    sandboxes = supervisor.sandboxes
     match request:
         case o.List():
             return o.Listed(

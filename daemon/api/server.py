@@ -35,7 +35,8 @@ class _Turns:
     """One user's. However many calls and connections it has, the daemon's other work goes on between two calls."""
 
     def __init__(self) -> None:
-        self._calls, self._bytes = trio.StrictFIFOLock(), trio.StrictFIFOLock()
+        self._calls = trio.StrictFIFOLock()
+        self._bytes = trio.StrictFIFOLock()
         self._due = -math.inf
 
     async def for_call(self) -> None:
@@ -55,7 +56,9 @@ class _Connection:
         self, connection: trio.socket.SocketType, service: Methods, nursery: trio.Nursery, turns: _Turns
     ) -> None:
         self._turns = turns
-        self._socket, self._service, self._nursery = connection, service, nursery
+        self._socket = connection
+        self._service = service
+        self._nursery = nursery
         self._frames = Frames(LARGEST_CALL)
         self.fds: list[int] = []
 
@@ -162,7 +165,8 @@ async def serve(supervisor: Supervisor, listening: socket.socket) -> None:
             connections[caller.uid] += 1
             stack.callback(connections.subtract, [caller.uid])
             service = Methods(supervisor, nursery, caller)
-            connection, reason = _Connection(accepted, service, nursery, turns[caller.uid]), "the daemon stopped"
+            connection = _Connection(accepted, service, nursery, turns[caller.uid])
+            reason = "the daemon stopped"
             try:
                 await connection.serve()
                 reason = "its controller hung up"
@@ -183,7 +187,8 @@ async def serve(supervisor: Supervisor, listening: socket.socket) -> None:
         else:
             nursery.start_soon(attend, accepted)
 
-    listener, reserve = trio.socket.from_stdlib_socket(listening), Reserve()
+    listener = trio.socket.from_stdlib_socket(listening)
+    reserve = Reserve()
     async with trio.open_nursery() as nursery:
         try:
             while True:

@@ -120,10 +120,13 @@ class _Call:
                     yield stage
 
     def _state(self, stage: StageFolder) -> m.StageState | None:
-        workspace, created, in_use = "", 0.0, stage.in_use
+        workspace = ""
+        created = 0.0
+        in_use = stage.in_use
         try:
             header = stage.header()
-            workspace, created = os.fsdecode(header.workspace), header.created
+            workspace = os.fsdecode(header.workspace)
+            created = header.created
             with contextlib.ExitStack() as stack:
                 changes = len(Work(stack, stage, self._caller, self._jobs).settle())
         except (IntentcageError, OSError) as problem:

@@ -9,7 +9,7 @@ from intentcage.daemon.leases.asking import Admitted
 from intentcage.protocol.messages import Holder
 
 
-class Revoked(msgspec.Struct, frozen=True):
+class TakenBack(msgspec.Struct, frozen=True):
     uses: int
     holders: list[Holder]
     left_behind: list[bytes]
@@ -46,7 +46,7 @@ class Grant(Protocol):
     async def timer(self) -> None:
         """Returns at the deadline, or before."""
 
-    async def revoke(self) -> Revoked:
+    async def revoke(self) -> TakenBack:
         """Returns only when the kernel has confirmed that nothing holds any of it."""
 
 

@@ -252,7 +252,8 @@ class Leases:
             lease.stop()
             self._budget.stopped(lease.id, clock.now())
             if clock.now() >= lease.deadline:
-                cause, reason = Cause.DEADLINE, None
+                cause = Cause.DEADLINE
+                reason = None
             try:
                 with self._life.failing_closed():
                     await self._take_back(lease, cause, reason)

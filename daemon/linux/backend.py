@@ -1,6 +1,7 @@
 """The `Backend` of one sandbox on Linux. It leads to the parts that do the work."""
 
 import os
+import time
 from collections.abc import Callable, Sequence
 
 from intentcage.broker import filters
@@ -15,16 +16,17 @@ from intentcage.daemon.linux.grants.footprint import Footprint
 from intentcage.daemon.linux.grants.grant import GrantContext, LinuxGrant
 from intentcage.daemon.linux.grants.holdings import Holdings
 from intentcage.daemon.linux.grants.network import Network
-from intentcage.daemon.linux.machine import Machine
 from intentcage.daemon.linux.process import init
 from intentcage.daemon.linux.process.broker_link import Ticket
 from intentcage.daemon.linux.process.start import Launch
 from intentcage.daemon.linux.processes import LinuxProcesses
+from intentcage.daemon.linux.shared import Shared
 from intentcage.daemon.linux.tree import plan
 from intentcage.daemon.linux.tree.counting import count_files
-from intentcage.daemon.sandbox.backend import Description, Event, Exited
+from intentcage.daemon.sandbox.backend import CommandExited, Description, Event
 from intentcage.daemon.settings import InForce
 from intentcage.daemon.threads import in_own_thread
+from intentcage.kernel import processes
 from intentcage.policy.decide import decides_reads
 from intentcage.policy.patterns import Pattern
 from intentcage.policy.places import Places
@@ -34,30 +36,31 @@ from intentcage.protocol.words import os_bytes
 
 LARGEST_ARGUMENTS = 2**21  # with the environment. The kernel takes no more with the usual stack of 8 MiB
 
+_FREEZING_ATTEMPTS = 16
 _FULL = 1 << 16  # a large write is refused while a few pages are still free
 
 
 class LinuxBackend:
     def __init__(
-        self, life: Life, machine: Machine, blank: BlankSandbox, furnishing: Furnishing, in_force: InForce
+        self, life: Life, shared: Shared, blank: BlankSandbox, furnishing: Furnishing, in_force: InForce
     ) -> None:
         trees = furnishing.trees
         self.description = Description(
             blank.id, trees.identity.uid, trees.identity.idmapped, trees.stage, furnishing.warnings
         )
         self._life = life
-        self._machine = machine
+        self._shared = shared
         self._blank = blank
         self._furnishing = furnishing
         self._rules = in_force.rules
         self._holdings = Holdings()
         self._tracer = Tracer(life, blank.cgroup, blank.broker, self._holdings)
         self._effects = Effects(life, blank, furnishing, self._holdings, self._tracer, in_force.rules.floor)
-        self._network = Network(machine.launcher, blank, furnishing, in_force)
+        self._network = Network(shared.launcher, blank, furnishing, in_force)
         self._for_grants = GrantContext(
             life=life,
             trees=trees,
-            empty_namespace=machine.empty_namespace,
+            empty_namespace=shared.empty_namespace,
             broker=blank.broker,
             holdings=self._holdings,
             tracer=self._tracer,
@@ -80,10 +83,10 @@ class LinuxBackend:
             while True:
                 report, _ = await self._blank.init.receive(FROM_INIT)
                 if isinstance(report, init.Exited):
-                    on_event(Exited(report.command, report.status))
+                    on_event(CommandExited(report.command, report.status))
         except IntentcageError as problem:
             self._life.fail(problem)
-            on_event(Exited(None))
+            on_event(CommandExited(None))
 
     def kill(self) -> None:
         self._blank.init.kill()
@@ -99,7 +102,7 @@ class LinuxBackend:
         self._network.set_rules(in_force)
         if (in_force.rules.digest, places) == (self._rules.digest, self.places):
             return
-        self._machine.cgroup.check(in_force.rules)
+        self._shared.cgroup.check(in_force.rules)
         self._rules = in_force.rules
         self._furnishing.trees.set_places(places)
         self._effects.set_rules(in_force.rules.floor)
@@ -148,7 +151,19 @@ class LinuxBackend:
         await self._network.connect_socket(ask, leased)
 
     async def freeze(self) -> None:
-        await in_own_thread(lambda: self._between_severings(self._blank.cgroup.freeze, "frozen"))
+        await in_own_thread(lambda: self._between_severings(self._freeze_between_starts, "frozen"))
+
+    def _freeze_between_starts(self) -> None:
+        """A process that is frozen while it starts a program cannot be severed, so a lease's end would kill it."""
+        cgroup = self._blank.cgroup
+        cgroup.freeze()
+        for attempt in range(1, _FREEZING_ATTEMPTS):
+            pids = [pid for group in self._holdings.groups().values() for pid in group.processes()]
+            if not any(map(processes.borrows_parents_memory, pids)):
+                return
+            cgroup.thaw()
+            time.sleep(attempt / 1000)
+            cgroup.freeze()
 
     async def thaw(self) -> None:
         await in_own_thread(lambda: self._between_severings(self._blank.cgroup.thaw, "thawed"))

@@ -11,10 +11,10 @@ import msgspec
 
 from intentcage.broker import allowed, filters
 from intentcage.broker.messages import BrokerSetup
-from intentcage.daemon.linux.machine import Machine
 from intentcage.daemon.linux.process import init
 from intentcage.daemon.linux.process.broker_link import BrokerLink
 from intentcage.daemon.linux.process.warm import BROKER, INIT
+from intentcage.daemon.linux.shared import Shared
 from intentcage.daemon.linux.tree import plan
 from intentcage.daemon.linux.tree.ids import Ids
 from intentcage.daemon.linux.tree.layout import LayoutStep
@@ -44,11 +44,11 @@ class BlankSandbox:
         self._stack = contextlib.AsyncExitStack()
 
     @classmethod
-    async def make(cls, machine: Machine, in_force: InForce, ids: Ids) -> "BlankSandbox":
+    async def make(cls, shared: Shared, in_force: InForce, ids: Ids) -> "BlankSandbox":
         blank = cls(in_force, ids)
         async with contextlib.AsyncExitStack() as undo:
             undo.push_async_callback(blank.aclose)
-            await blank._make(machine)
+            await blank._make(shared)
             undo.pop_all()
         return blank
 
@@ -68,14 +68,14 @@ class BlankSandbox:
         steps, self.env = plan.trust(network.authorities, network.extra_authorities, certificate)
         return steps
 
-    async def _make(self, machine: Machine) -> None:
+    async def _make(self, shared: Shared) -> None:
         stack = self._stack
         uid, groups = self.ids
         floor = self._in_force.rules.floor
-        cgroup = machine.cgroup.for_sandbox(self.id)
+        cgroup = shared.cgroup.for_sandbox(self.id)
         stack.callback(cgroup.remove)
         cgroup.limit(floor.limits)
-        first = await machine.launcher.fork(INIT, "the sandbox's PID 1")
+        first = await shared.launcher.fork(INIT, "the sandbox's PID 1")
         stack.push_async_callback(first.aclose)
         cgroup.belongs_to(first.handle)
         agent = bool(floor.agent_intents)
@@ -86,12 +86,12 @@ class BlankSandbox:
             groups=groups,
             hostname=plan.HOSTNAME,
             agent=agent,
-            landlock_guards_sockets=machine.landlock_guards_sockets,
-            exceptions=filters.exceptions_filter(machine.landlock_guards_sockets),
+            landlock_guards_sockets=shared.landlock_guards_sockets,
+            exceptions=filters.exceptions_filter(shared.landlock_guards_sockets),
             most_processes=cgroup.process_rlimit(floor.limits),
         )
         await first.send(order)
-        child = await machine.launcher.fork(BROKER, "the sandbox's broker")
+        child = await shared.launcher.fork(BROKER, "the sandbox's broker")
         stack.push_async_callback(child.aclose)
         built, fds = await first.receive(FROM_INIT, descriptors=True)
         if not isinstance(built, init.Built):
@@ -111,7 +111,7 @@ class BlankSandbox:
         self._handles = first.handle, child.handle
         own_filter = filters.own_filter(allowed.BROKER)
         setup = BrokerSetup(
-            groups, uid, built.scratch_device, built.own_devices, machine.landlock_guards_sockets, own_filter
+            groups, uid, built.scratch_device, built.own_devices, shared.landlock_guards_sockets, own_filter
         )
         await self.broker.send(setup, [first.handle, *agent_socket])
 

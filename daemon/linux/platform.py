@@ -12,10 +12,10 @@ from intentcage.daemon.linux.backend import LinuxBackend
 from intentcage.daemon.linux.blank import BlankSandbox
 from intentcage.daemon.linux.cgroups.interface import DaemonGroup
 from intentcage.daemon.linux.furnishing import Furnishing
-from intentcage.daemon.linux.machine import Machine
 from intentcage.daemon.linux.process.children import Launcher
 from intentcage.daemon.linux.process.job_runner import JobRunner
 from intentcage.daemon.linux.process.warm import Started
+from intentcage.daemon.linux.shared import Shared
 from intentcage.daemon.linux.spare import Spares
 from intentcage.daemon.linux.tree import ids, layout, plan
 from intentcage.daemon.linux.tree.host_trees import HostTrees
@@ -44,8 +44,8 @@ def _furnish(blank: BlankSandbox, trees: HostTrees, home_contents: list[tuple[by
 
 
 class Linux:
-    def __init__(self, machine: Machine, spares: Spares, stages: Stages) -> None:
-        self._machine = machine
+    def __init__(self, shared: Shared, spares: Spares, stages: Stages) -> None:
+        self._shared = shared
         self._spares = spares
         self.stages = stages
 
@@ -55,7 +55,7 @@ class Linux:
     ) -> AsyncIterator[LinuxBackend]:
         plan.environment(b"", request.env, agent=False)  # a bad variable is refused before any work is done
         rules = in_force.rules.intents.values()
-        warnings = self._machine.cgroup.check(in_force.rules)
+        warnings = self._shared.cgroup.check(in_force.rules)
         home_contents = plan.home_contents(request.git_identity)
         indexes = Indexes(request.indexes or [])
         env = {each.placeholder: PLACEHOLDER for rule in rules for each in rule.reach.credentials if each.placeholder}
@@ -83,7 +83,7 @@ class Linux:
             else:
                 if spare:
                     await spare.blank.aclose()
-                blank = await BlankSandbox.make(self._machine, in_force, trees.identity.ids)
+                blank = await BlankSandbox.make(self._shared, in_force, trees.identity.ids)
                 stack.push_async_callback(blank.aclose)
                 await in_own_thread(lambda: _furnish(blank, trees, home_contents))
             furnishing = Furnishing(
@@ -94,7 +94,7 @@ class Linux:
                 index_authorities=certificates(request.index_authorities or ""),
                 warnings=trees.warnings + warnings,
             )
-            backend = LinuxBackend(life, self._machine, blank, furnishing, in_force)
+            backend = LinuxBackend(life, self._shared, blank, furnishing, in_force)
             stack.push_async_callback(backend.aclose)
             await backend.send_rules()
             self._spares.renew(in_force, len(trees.identity.groups))
@@ -108,9 +108,9 @@ async def open_platform(started: Started, cgroup: DaemonGroup, store: Store, *, 
     except OSError as problem:
         raise IntentcageError(f"cannot make a mount namespace with a root of its own: {problem.strerror}") from None
     with contextlib.closing(Launcher(started)) as launcher:
-        machine = Machine(launcher, cgroup, empty, landlock.abi() >= landlock.ABI_RESOLVE_UNIX)
+        shared = Shared(launcher, cgroup, empty, landlock.abi() >= landlock.ABI_RESOLVE_UNIX)
         async with trio.open_nursery() as nursery:
             yield Linux(
-                machine, Spares(nursery, machine, unspared=1 if embedded else 0), Stages(store, JobRunner(launcher))
+                shared, Spares(nursery, shared, unspared=1 if embedded else 0), Stages(store, JobRunner(launcher))
             )
             nursery.cancel_scope.cancel()

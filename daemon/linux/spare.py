@@ -6,7 +6,7 @@ from typing import NamedTuple
 import trio
 
 from intentcage.daemon.linux.blank import BlankSandbox
-from intentcage.daemon.linux.machine import Machine
+from intentcage.daemon.linux.shared import Shared
 from intentcage.daemon.linux.tree import ids
 from intentcage.daemon.settings import InForce
 
@@ -22,10 +22,10 @@ class Spare(NamedTuple):
 
 
 class Spares:
-    def __init__(self, nursery: trio.Nursery, machine: Machine, *, unspared: int) -> None:
+    def __init__(self, nursery: trio.Nursery, shared: Shared, *, unspared: int) -> None:
         """The first `unspared` sandboxes leave none behind: many an embedded daemon makes only one."""
         self._nursery = nursery
-        self._machine = machine
+        self._shared = shared
         self._unspared = unspared
         self._spare: Spare | None = None
         self._turn = trio.StrictFIFOLock()
@@ -36,7 +36,8 @@ class Spares:
         async with self._turn:
             self._keeping.cancel()
             if self._spare and self._spare.blank.serves(in_force):
-                spare, self._spare = self._spare, None
+                spare = self._spare
+                self._spare = None
                 return spare
         return None
 
@@ -54,7 +55,7 @@ class Spares:
             with keeping:
                 await trio.sleep(_AFTER_SECONDS)
                 async with self._turn:
-                    if spare := await _make(self._machine, in_force, groups):
+                    if spare := await _make(self._shared, in_force, groups):
                         self._spare = spare
                 await trio.sleep(KEPT_SECONDS)
         finally:
@@ -64,9 +65,9 @@ class Spares:
                     await spare.blank.aclose()
 
 
-async def _make(machine: Machine, in_force: InForce, groups: int) -> Spare | None:
+async def _make(shared: Shared, in_force: InForce, groups: int) -> Spare | None:
     """If this fails, the next sandbox makes its own, and says why that fails."""
     with trio.CancelScope(shield=True), contextlib.suppress(Exception), contextlib.ExitStack() as stack:
-        blank = await BlankSandbox.make(machine, in_force, ids.usual(ids.reserve(stack), groups))
+        blank = await BlankSandbox.make(shared, in_force, ids.usual(ids.reserve(stack), groups))
         return Spare(stack.pop_all(), blank)
     return None

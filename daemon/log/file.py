@@ -30,11 +30,13 @@ class _Patience:
     """Whoever can read a log can hold its lock, and the whole daemon waits. So waiting has a budget."""
 
     def __init__(self) -> None:
-        self._left, self._at = LOCK_SECONDS, time.monotonic()
+        self._left = LOCK_SECONDS
+        self._at = time.monotonic()
 
     def pause(self) -> bool:
         began = time.monotonic()
-        self._left, self._at = min(LOCK_SECONDS, self._left + (began - self._at) * LOCK_SHARE), began
+        self._left = min(LOCK_SECONDS, self._left + (began - self._at) * LOCK_SHARE)
+        self._at = began
         if self._left <= 0:
             return False
         time.sleep(0.0005)
@@ -45,7 +47,8 @@ class _Patience:
 class LogFile:
     def __init__(self, fd: int, caller: Caller | None = None) -> None:
         """Takes over `fd`. A caller's file is written with the caller's rights, and so within its quota."""
-        self._fd, self._caller = fd, caller
+        self._fd = fd
+        self._caller = caller
         self._reader: int | None = None  # also bears the lock; None for a pipe, or a file that may not be read
         self._name: str | None = None  # where rotation puts the next file
         self._head = chain.START
@@ -173,12 +176,13 @@ class LogFile:
                     self._switch(self._name)
                     self._catch_up(self._fd)
             lines, head = chain.extend(self._head, bodies)
-            self._write(b"\n" * self._torn + b"".join(lines))
+            self._write((b"\n" if self._torn else b"") + b"".join(lines))
             self._head = head
             return lines, None
         except OSError as problem:
             lines = lines or chain.extend(self._head, bodies)[0]
-            self._head, self._size = self._head._replace(seq=self._head.seq + len(bodies)), -1
+            self._head = self._head._replace(seq=self._head.seq + len(bodies))
+            self._size = -1
             return lines, problem
         finally:
             self._unlock()

@@ -48,7 +48,8 @@ class FloodFolding:
         return True
 
     def counts(self) -> list[Timed]:
-        held, self._held = self._held, {}
+        held = self._held
+        self._held = {}
         return [(moment, msgspec.structs.replace(call, count=count)) for moment, call, count in held.values()]
 
     def end_period(self) -> list[Timed]:

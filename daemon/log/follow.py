@@ -41,8 +41,10 @@ class Follower:
         await trio.lowlevel.checkpoint()
         while not self._batches:
             await self._waiting.park()
-        lines, enough = [], self._size - REPLY_BYTES
+        lines = []
+        enough = self._size - REPLY_BYTES
         while self._batches and self._size > enough:
             lines += self._take()
-        dropped, self._told = self.missed - self._told, self.missed
+        dropped = self.missed - self._told
+        self._told = self.missed
         return Followed(list(map(_DECODER.decode, lines)), dropped)

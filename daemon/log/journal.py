@@ -41,7 +41,8 @@ class Journal:
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 8 << 20)
         self.missed = self._told = self._allowed = 0
-        self._second_ends, self._may_tell = 0.0, True
+        self._second_ends = 0.0
+        self._may_tell = True
 
     @staticmethod
     def is_ours(environ: Mapping[str, str]) -> bool:
@@ -49,19 +50,23 @@ class Journal:
 
         The variables alone say little, since every child of a service inherits them.
         """
-        errors, pid = os.fstat(2), str(os.getpid())
+        errors = os.fstat(2)
+        pid = str(os.getpid())
         started = environ.get("SYSTEMD_EXEC_PID", pid) == pid
         return started and environ.get("JOURNAL_STREAM") == f"{errors.st_dev}:{errors.st_ino}"
 
     def send(self, sandbox: str | None, records: list[Timed], lines: list[bytes]) -> None:
         if (now := time.monotonic()) >= self._second_ends:
-            self._second_ends, self._allowed, self._may_tell = now + 1, 0, True
+            self._second_ends = now + 1
+            self._allowed = 0
+            self._may_tell = True
         sent = 0
         try:
             if self._may_tell and (missed := self.missed - self._told):
                 message = f"{missed} records came too fast for the journal; the decision log has them"
                 self._socket.sendto(_entry(_WARNING, message, {"dropped": missed}), self._path)
-                self._told, self._may_tell = self.missed, False
+                self._told = self.missed
+                self._may_tell = False
             for (_, record), line in zip(records, lines, strict=True):
                 if isinstance(record, Call) and record.verdict == "allow":
                     self._allowed += 1

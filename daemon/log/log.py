@@ -44,7 +44,8 @@ def warn(event: str, **fields: object) -> None:
 
 def _bodies(sandbox: str | None, uid: int, records: list[Timed]) -> list[bytes]:
     """Each lacks its end, which differs from chain to chain."""
-    whose, bodies = _encode({"sandbox": sandbox, "uid": uid})[1:-1], []
+    whose = _encode({"sandbox": sandbox, "uid": uid})[1:-1]
+    bodies = []
     for moment, record in records:
         when = _encode(datetime.datetime.fromtimestamp(moment, datetime.UTC))
         bodies.append(inert(b'{"v":%d,"time":%b,%b,%b' % (VERSION, when, whose, _encode(record)[1:-1])))
@@ -91,10 +92,12 @@ class Log:
         return bool(self.file or self._journal) or any(each.wanted(sandbox, uid) for each in self.followers)
 
     def deliver(self, sandbox: str | None, uid: int, records: list[Timed], own: LogFile | None) -> OSError | None:
-        bodies, failure = _bodies(sandbox, uid, records), None
+        bodies = _bodies(sandbox, uid, records)
+        failure = None
         if self.file:
             lines, failure = self.file.append(bodies)
-            self._lost["file"] += len(bodies) * bool(failure)
+            if failure:
+                self._lost["file"] += len(bodies)
         elif self.heard(sandbox, uid):
             lines, self._head = chain.extend(self._head, bodies)
         else:
@@ -115,7 +118,9 @@ class SandboxLog:
     """One sandbox's records go to the daemon's log, and to the caller's if it gave one."""
 
     def __init__(self, log: Log, sandbox: str | None, uid: int, own: LogFile | None) -> None:
-        self._log, self._sandbox, self._uid = log, sandbox, uid
+        self._log = log
+        self._sandbox = sandbox
+        self._uid = uid
         self._own = None if own and log.file and own.is_same(log.file) else own
         self._folder = FloodFolding()
         self._clock: trio.CancelScope | None = None

@@ -18,14 +18,14 @@ from intentcage.policy.rules import Access
 from intentcage.protocol import messages
 
 
-class Exited(msgspec.Struct, frozen=True):
+class CommandExited(msgspec.Struct, frozen=True):
     """A command's first process has exited. With no command, all have, and no status will come."""
 
     command: str | None
     status: int = 0
 
 
-Event = Exited | broker.Report
+Event = CommandExited | broker.Report
 
 
 class Description(msgspec.Struct, frozen=True):

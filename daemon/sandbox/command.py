@@ -57,7 +57,8 @@ class Command:
             self._omitted += 1
 
     def take_denials(self) -> list[Denial]:
-        taken, self._denials = self._denials, {False: {}, True: {}}
+        taken = self._denials
+        self._denials = {False: {}, True: {}}
         return [*taken[False].values(), *taken[True].values()]
 
     def add_lease_end(self, end: LeaseEnd) -> None:

@@ -7,7 +7,7 @@ import trio
 from intentcage.daemon.leases.lease import Lease
 from intentcage.daemon.life import Life
 from intentcage.daemon.log.log import SandboxLog
-from intentcage.daemon.sandbox.backend import Exited
+from intentcage.daemon.sandbox.backend import CommandExited
 from intentcage.daemon.sandbox.command import Command
 from intentcage.protocol import messages
 from intentcage.protocol.errors import IntentcageError
@@ -70,7 +70,7 @@ class Commands:
         self.forget(command)
         return command.outcome()
 
-    def on_exit(self, exited: Exited) -> None:
+    def on_exit(self, exited: CommandExited) -> None:
         if exited.command is None:
             for each in self.all.values():
                 each.exited.set()

@@ -20,7 +20,7 @@ from intentcage.daemon.life import Life
 from intentcage.daemon.log.log import Log, LogFile, SandboxLog, warn
 from intentcage.daemon.sandbox import declaring, idle, verdicts
 from intentcage.daemon.sandbox.alerts import Alerts
-from intentcage.daemon.sandbox.backend import Backend, Event, Exited, Platform
+from intentcage.daemon.sandbox.backend import Backend, CommandExited, Event, Platform
 from intentcage.daemon.sandbox.command import Command
 from intentcage.daemon.sandbox.commands import Commands
 from intentcage.daemon.sandbox.freezer import Freezer
@@ -127,7 +127,7 @@ class Sandbox:
         match event:
             case broker.Verdicts():
                 verdicts.take(event.verdicts, self.log, self.commands, self.leases, self._alerts)
-            case Exited():
+            case CommandExited():
                 self.commands.on_exit(event)
             case broker.CommandGone() if command := self.commands.all.get(event.command):
                 command.floor_calls = event.floor_calls

@@ -30,7 +30,8 @@ def reading(pinned: int) -> contextlib.AbstractContextManager[int]:
 
 def _chunks(fd: int) -> Iterator[tuple[int, int]]:
     """The offset and length of all that is no hole: a sparse file can be larger than any disk."""
-    end, size = 0, os.fstat(fd).st_size
+    end = 0
+    size = os.fstat(fd).st_size
     while end < size:
         try:
             start = os.lseek(fd, end, os.SEEK_DATA)
@@ -45,7 +46,8 @@ def _chunks(fd: int) -> Iterator[tuple[int, int]]:
 
 def are_equal(one: int, other: int) -> bool:
     """Whether two files have the same type, mode and content."""
-    first, second = os.fstat(one), os.fstat(other)
+    first = os.fstat(one)
+    second = os.fstat(other)
     if safe_mode(first.st_mode) != safe_mode(second.st_mode):
         return False
     if stat.S_ISLNK(first.st_mode):
@@ -71,7 +73,8 @@ def _attributes(fd: int) -> set[str]:
 
 def copy_metadata(source: int, target: int, *, more_mode: int = 0) -> None:
     """The owner and group as far as this thread may give them, ACLs and user attributes, and the mode."""
-    status, path = os.fstat(source), own_path(target)
+    status = os.fstat(source)
+    path = own_path(target)
     for uid, gid in ((-1, status.st_gid), (status.st_uid, -1)):
         try:
             os.chown(path, uid, gid)
@@ -94,11 +97,13 @@ def copy_metadata(source: int, target: int, *, more_mode: int = 0) -> None:
 
 def _copy_file(source: int, folder: int, name: bytes, *, durable: bool) -> None:
     try:
-        fd, named = os.open(".", os.O_TMPFILE | os.O_WRONLY, 0o600, dir_fd=folder), False
+        fd = os.open(".", os.O_TMPFILE | os.O_WRONLY, 0o600, dir_fd=folder)
+        named = False
     except OSError as problem:
         if problem.errno != errno.EOPNOTSUPP:
             raise
-        fd, named = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder), True
+        fd = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
+        named = True
     with open(fd, "wb") as target, reading(source) as readable:
         for offset, length in _chunks(readable):
             target.seek(offset)

@@ -33,8 +33,10 @@ class Overlay:
         *,
         renames: bool = True,
     ) -> None:
-        self.header, self._owner = header, owner
-        self.lower, self.folder = Tree(lower, acting), Tree(folder)
+        self.header = header
+        self._owner = owner
+        self.lower = Tree(lower, acting)
+        self.folder = Tree(folder)
         self.checkpoint: OverlayEntry | None = None
         # Every option that a kernel's configuration could turn on is spelt out, since they change the format on disk.
         options: dict[str, str | None] = {"index": "off", "metacopy": "off"}

@@ -74,7 +74,9 @@ def _using_spare(overlay: Overlay) -> Iterator[None]:
 
 class _Rollback:
     def __init__(self, overlay: Overlay) -> None:
-        self._overlay, self._merged, self._spare = overlay, overlay.merged, overlay.header.spare
+        self._overlay = overlay
+        self._merged = overlay.merged
+        self._spare = overlay.header.spare
         self._first_names: dict[tuple[bool, int], bytes] = {}
         self.closed: list[bytes] = []
 
@@ -148,7 +150,8 @@ def renamed_folders(entry: OverlayEntry) -> Iterator[bytes]:
 
 def copy_up(overlay: Overlay, path: bytes) -> None:
     """Give a renamed folder files of its own, so that the host's can go. It is rebuilt aside and swapped in."""
-    merged, spare = overlay.merged, overlay.header.spare
+    merged = overlay.merged
+    spare = overlay.header.spare
 
     def rebuild(old: bytes, new: bytes) -> None:
         with overlay.shown.open(old) as source, merged.folder_of(new) as folder, overlay.writing():

@@ -80,7 +80,9 @@ class StageFolder:
     """One stage's folder. Whoever has this object holds its lock, and alone reads or changes the folder."""
 
     def __init__(self, name: str, above: Tree, folder: Tree) -> None:
-        self.name, self._above, self.folder = name, above, folder
+        self.name = name
+        self._above = above
+        self.folder = folder
 
     @property
     def exists(self) -> bool:

@@ -39,7 +39,8 @@ def closing(fd: int) -> Iterator[int]:
 class Tree:
     def __init__(self, fd: int, acting: Acting = contextlib.nullcontext) -> None:
         """Paths are opened with the rights that `acting` gives the thread."""
-        self.fd, self._acting = fd, acting
+        self.fd = fd
+        self._acting = acting
 
     def open(self, path: bytes, flags: int = os.O_PATH) -> contextlib.AbstractContextManager[int]:
         with self._acting():

@@ -83,7 +83,9 @@ class Table:
     """After an error it hands out a default, so what is built from it holds only if the document has no problems."""
 
     def __init__(self, document: Document, values: dict[str, Any], keys: Keys) -> None:
-        self._document, self._values, self._keys = document, values, keys
+        self._document = document
+        self._values = values
+        self._keys = keys
 
     def __contains__(self, key: str) -> bool:
         return key in self._values
@@ -117,7 +119,8 @@ class Table:
             return default
 
     def each(self, key: str, parse: Callable[[str], T]) -> tuple[T, ...]:
-        items, found = self._values.get(key, []), []
+        items = self._values.get(key, [])
+        found = []
         if not isinstance(items, list) or not all(isinstance(item, str) for item in items):
             self.complain(key, 'must be a list of strings, such as ["a", "b"]')
             return ()

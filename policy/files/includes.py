@@ -37,7 +37,8 @@ class Gatherer:
     """It keeps to the limits for all documents of one rulebook together."""
 
     def __init__(self, reader: FileReader) -> None:
-        self._reader, self._bytes = reader, 0
+        self._reader = reader
+        self._bytes = 0
         self._sources: dict[str, Source] = {}
         self.paths: dict[str, None] = {}
         self.problems: list[Problem] = []
@@ -121,7 +122,8 @@ class Gatherer:
                 keys = (*above, key)
                 whole = len(keys) == 2 and keys[0] in load.NAMED
                 if key not in into:
-                    into[key], document.origins[keys] = value, source
+                    into[key] = value
+                    document.origins[keys] = source
                 elif isinstance(value, dict) and isinstance(into[key], dict) and not whole:
                     into[key] = dict(into[key])  # another document may have the same source
                     merge(into[key], value, keys)

@@ -46,7 +46,7 @@ def built_in_text(name: str) -> bytes:
 
 
 def load(raw: bytes, source: str) -> Rules:
-    """One file that stands alone. `load_book` reads those that name other files."""
+    """One file that stands alone. `load_rulebook` reads those that name other files."""
     document = Document(Source(raw, source), [])
     for key in ("include", "callers"):
         if key in document.top:
@@ -69,7 +69,8 @@ def check_version(top: Table) -> None:
 
 def _beneath(main: Rules, base: Rules) -> Rules:
     """What the rules of some callers start from: the intents of `base`, and all else of `main`."""
-    floor, oversight = main.floor, main.oversight
+    floor = main.floor
+    oversight = main.oversight
     return replace(
         main,
         digest=digest(main.digest.encode(), base.digest.encode()),
@@ -135,7 +136,8 @@ def _intent(name: str, table: Table) -> IntentRule:
     other_keys = "enabled", "params", *load_network.INTENT_KEYS
     structs.refuse_unknown(table, IntentRule, *other_keys)  # first, so that a misspelt key gives one error
     reach, braced = load_network.reach(table)
-    params, host_params = {}, {}
+    params = {}
+    host_params = {}
     for key, entry in table.tables("params"):
         entry.only("within")
         if key in (*COMMON_PARAMETERS, *DESCRIPTOR_PARAMETERS, GIT, INDEXES, "name"):

@@ -37,9 +37,10 @@ def _combination(name: str, table: Table) -> Combination:
 
 
 def _alert(table: Table, base: AlertRule) -> AlertRule:
-    if "within" in table and not base.within:
-        table.complain("within", "unknown key. This alert is not counted over a span of time.")
-    return structs.read(table, base)
+    rule = structs.read(table, base)
+    if not base.within:  # this one is not counted over a span of time
+        table.only("count", "then")
+    return rule
 
 
 def oversight(top: Table, base: Oversight) -> Oversight:

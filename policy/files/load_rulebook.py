@@ -23,7 +23,7 @@ class Part(NamedTuple):
 
 
 class Loaded(NamedTuple):
-    book: Rulebook
+    rulebook: Rulebook
     parts: list[Part]  # the default first
 
 
@@ -47,14 +47,16 @@ def _chosen(gatherer: Gatherer, main: Part, name: str, table: Table) -> Part | N
     return _part(document, main.rules)
 
 
-def load_book(raw: bytes, path: str, reader: FileReader) -> Loaded:
+def load_rulebook(raw: bytes, path: str, reader: FileReader) -> Loaded:
     """Raises RulesError with every error of every file."""
     gatherer = Gatherer(reader)
     main = _part(gatherer.document(gatherer.begin(Source(raw, path))))
-    parts, choices = [main], list[CallerRules]()
+    parts = [main]
+    choices = list[CallerRules]()
     for name, table in sorted(main.document.top.tables("callers"), key=lambda entry: entry[0]):
         table.only("users", "groups", "rules")
-        uids, gids = frozenset(table.each("users", user_id)), frozenset(table.each("groups", group_id))
+        uids = frozenset(table.each("users", user_id))
+        gids = frozenset(table.each("groups", group_id))
         if not uids and not gids and table.sound("users", "groups"):
             table.complain(None, "holds for nobody. Give it `users` or `groups`.")
         for other in choices:

@@ -111,7 +111,8 @@ def _network(network: NetworkRules, secrets: bool) -> str:
 
 def _adding_up(rules: list[tuple[str, dict[str, Value]]]) -> Iterator[str]:
     """Under `extends`, two rules can share a name. TOML writes those in double brackets."""
-    seen, shared = set[str](), set[str]()
+    seen = set[str]()
+    shared = set[str]()
     for name, _ in rules:
         (shared if name in seen else seen).add(name)
     for name, entries in rules:

@@ -77,7 +77,8 @@ def _decode(raw: bytes, name: str) -> str:
 def _syntax_error(problem: ValueError, name: str, lines: list[str]) -> Problem:
     place = re.search(r" \(at (?:line (\d+), column \d+|end of document)\)", str(problem))
     number = min(int(place[1]), len(lines)) if place and place[1] else len(lines)
-    cause, line = str(problem)[: place.start() if place else 200], lines[number - 1].strip()[:200]
+    cause = str(problem)[: place.start() if place else 200]
+    line = lines[number - 1].strip()[:200]
     advice = next(advice for hallmark, advice in _ADVICE if re.search(hallmark, line))
     if cause.startswith("Cannot"):
         advice = "Give each key and table once."

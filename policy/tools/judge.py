@@ -27,8 +27,11 @@ class Judge:
         own: Callable[[Access, bytes], bool] = lambda *_: False,
         real: Callable[[bytes], bytes] = os.path.normpath,
     ) -> None:
-        self.rules, self.places, self.policy = rules, places, Policy(rules, places)
-        self._own, self.real = own, real
+        self.rules = rules
+        self.places = places
+        self.policy = Policy(rules, places)
+        self._own = own
+        self.real = real
         self.made: set[bytes] = set()
 
     def decide(
@@ -96,7 +99,9 @@ def _connect(end: Endpoint, leases: Sequence[LeaseScope]) -> Decision:
     covering = [lease for lease in leases if lease.rights.reach.covers(end.host, end.port)]
     decision = FLOOR_DENIES
     for lease in sorted(covering, key=lambda lease: (lease.deadline, lease.id), reverse=True):
-        reach, address, reason = lease.rights.reach, hosts.as_address(end.host), None
+        reach = lease.rights.reach
+        address = hosts.as_address(end.host)
+        reason = None
         if address and not reach.may_reach(end.host, address, end.port):
             reason = "the address is not public, and no rule names it"
         elif end.method and end.port and (narrowing := reach.requests_for(end.host, end.port)):

@@ -120,7 +120,8 @@ class Learner:
 
     def _path(self, judge: Judge, sandbox: str | None, record: records.Call, path: bytes) -> str | None:
         """Why it is left out, if it is. An empty reason is not worth telling."""
-        places, access = judge.places, Access.WRITE if record.access == Access.WRITE else Access.READ
+        places = judge.places
+        access = Access.WRITE if record.access == Access.WRITE else Access.READ
         earlier = self._follow_rename(record)
         if allowed(record) and Subject.NEW in subject_of(record) and judge.policy.lifts_forbid(path):
             judge.made.add(path)
@@ -158,7 +159,8 @@ class Learner:
         if allowed(record) and record.syscall.startswith("rename"):
             touch.renamed = True
             if earlier:
-                earlier.gone, touch.made_folder = True, touch.made_folder or earlier.made_folder
+                earlier.gone = True
+                touch.made_folder = touch.made_folder or earlier.made_folder
             elif record.command in self._renaming:
                 self._renaming[record.command] = touch
         return None
@@ -179,7 +181,8 @@ class Learner:
         above = {(p.start, p.names[:depth]) for p in written for depth in range(len(p.names))}
         lasting = {(p.start, p.names[:-1]) for p, touch in written.items() if not touch.gone and not touch.made_folder}
         for pattern, touch in written.items():
-            folder, (name,) = pattern.names[:-1], pattern.names[-1]
+            folder = pattern.names[:-1]
+            (name,) = pattern.names[-1]
             if touch.passing and not touch.made_folder:
                 originals = (Pattern((*folder, (each,)), pattern.start) for each in neighbours.originals(name))
                 if any(each in written and not written[each].gone for each in originals):

@@ -66,7 +66,8 @@ def _too_wide(pattern: Pattern, access: Access) -> str | None:
 
 def _host_too_wide(pattern: HostPattern, *, fixed: bool) -> str | None:
     """The ceiling of a parameter may be any host, since each lease names its own."""
-    network, many_ports = pattern.network, pattern.ports[0][1] - pattern.ports[0][0] > 1000
+    network = pattern.network
+    many_ports = pattern.ports[0][1] - pattern.ports[0][0] > 1000
     if network and network.prefixlen and hosts.is_metadata(network.network_address):
         return "is where a cloud hands out the machine's credentials"
     if pattern.name == hosts.HOST and many_ports:
@@ -112,7 +113,8 @@ class _Lint:
         for access, templates in ((Access.READ, rule.read), (Access.WRITE, rule.write)):
             for pattern, parameter in _ceilings(rule, templates):
                 place = (*keys, "params", parameter) if parameter else (*keys, access)
-                found, shown = list(self._path(place, pattern, access, rule.name)), spelt(pattern)
+                found = list(self._path(place, pattern, access, rule.name))
+                shown = spelt(pattern)
                 yield from found
                 whole = pattern.start == "workspace" and all(not any(name) for name in pattern.names)
                 if whole and not parameter and (access is Access.WRITE or lifted):
@@ -123,7 +125,8 @@ class _Lint:
                     yield _Finding(place, NEVER, message, shown)
 
     def _network(self, rule: IntentRule, keys: Keys) -> Iterator[_Finding]:
-        network, reach = self._rules.network, rule.reach
+        network = self._rules.network
+        reach = rule.reach
         if network.level is Level.NONE and (reach or rule.host_params or rule.uses_indexes):
             yield _Finding(keys, CANCELLED, 'the network\'s level is "none", so it is always refused. Remove it.')
             return
@@ -159,7 +162,8 @@ class _Lint:
                 yield _Finding((*keys, key), NEVER, "a lease only raises a limit. Lower it under [sandbox].")
 
     def intent(self, rule: IntentRule) -> Iterator[_Finding]:
-        keys, templates = ("intent", rule.name), rule.read + rule.write + rule.exec
+        keys = ("intent", rule.name)
+        templates = rule.read + rule.write + rule.exec
         yield from self._paths(rule, keys)
         yield from self._network(rule, keys)
         yield from self._in_floor(rule, keys)
@@ -184,7 +188,8 @@ class _Lint:
             (key, _plain(each)) for key, some in (("read", forbid.read), ("write", forbid.write)) for each in some
         ]
         for key, pattern in covered:
-            shown, pieces = spelt(pattern), b"".join(piece for name in pattern.names for piece in name)
+            shown = spelt(pattern)
+            pieces = b"".join(piece for name in pattern.names for piece in name)
             if any(contains(IMAGINED.bind(_plain(each)), IMAGINED.bind(pattern)) for each in forbid.excepted):
                 yield _Finding((*keys, key), CANCELLED, f"`except` takes back all of {shown}. Narrow that.", shown)
             elif b"*" in pieces or b"," in pieces:
@@ -199,7 +204,7 @@ class _Lint:
                 message = f"this forbid does not cover {spelt(excepted)}. Correct it, or remove it."
                 yield _Finding((*keys, "except"), NEVER, message, spelt(excepted))
         for rule in (self._rules.intents[name] for name in sorted(forbid.unless) if name in self._rules.intents):
-            reached = [pattern for pattern, _ in _ceilings(rule, rule.write + rule.read * bool(forbid.read))]
+            reached = [pattern for pattern, _ in _ceilings(rule, rule.write + rule.read if forbid.read else rule.write)]
             if not any(_could_meet(one, other) for one in reached for _, other in covered):
                 message = f"{rule.name} grants nothing that this forbid covers. Add those paths to it."
                 yield _Finding((*keys, "unless"), NEVER, message, rule.name)
@@ -226,7 +231,8 @@ class _Lint:
 
 def warnings(rules: Rules, document: Document) -> list[Problem]:
     """Only of what stands in the document: its author cannot change what it extends."""
-    lint, own = _Lint(rules), document.values
+    lint = _Lint(rules)
+    own = document.values
     found = list(lint.settings())
     for forbid in rules.forbids:
         found += lint.forbid(forbid)

@@ -80,7 +80,7 @@ def span(seconds: float) -> str:
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+    return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
 def _asked(asked: r.Asked) -> str:
@@ -106,8 +106,10 @@ def _lease_ended(end: r.LeaseEnded) -> Line:
 
 
 def _command_ended(end: r.CommandEnded) -> Line:
-    parts = [f"status {end.exit_code}", *["timed out"] * end.timed_out]
-    parts += [counted(end.denials, "denial")] * bool(end.denials) + [f"killed: {end.killed}"] * bool(end.killed)
+    parts = [f"status {end.exit_code}", *(["timed out"] if end.timed_out else [])]
+    parts += ([counted(end.denials, "denial")] if end.denials else []) + (
+        [f"killed: {end.killed}"] if end.killed else []
+    )
     limits = "".join(f"; {limit}" for limit in end.limits if limit != end.killed)
     return Line(Tone.NOTICE if end.timed_out or end.killed or limits else Tone.PLAIN, "exit", ", ".join(parts) + limits)
 

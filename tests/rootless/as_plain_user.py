@@ -91,10 +91,21 @@ def test_a_command_cannot_signal_or_renice_another_process_of_its_user(cage, box
         assert ok(neighbour.communicate(b"\n")) == niceness
 
 
+def test_a_holder_that_is_frozen_while_it_starts_a_program_is_severed_and_not_killed(cage, box, ws):
+    for _ in range(15):
+        command = box.spawn(
+            sh("exec 3>out; while echo x >&3; do /bin/true; done; echo cut"), intents=["edit paths=out"]
+        )
+        eventually(lambda: (ws / "out").exists() and (ws / "out").read_text())
+        cage.freeze(box.id)
+        assert {holder.fate for holder in command.leases[0].revoke().holders} == {"severed"}
+        cage.thaw(box.id)
+        assert ok(command.communicate()) == "cut\n"
+        (ws / "out").unlink()
+
+
 def test_a_frozen_sandbox_stands_still_and_its_lease_still_ends(cage, box, ws):
-    """The holder starts no program. One that is frozen just then may be killed, as docs/rootless.md says."""
-    source = "import os, time\nfd = os.open('out', os.O_WRONLY | os.O_CREAT)\ntry:\n    while os.write(fd, b'x\\n'): time.sleep(0.01)\nexcept OSError: print('cut')"
-    command = box.spawn(py(source), intents=["edit paths=out"])
+    command = box.spawn(sh("exec 3>out; while echo x >&3; do sleep 0.01; done; echo cut"), intents=["edit paths=out"])
     eventually(lambda: (ws / "out").exists() and (ws / "out").read_text())
     cage.freeze(box.id)
     before = (ws / "out").read_text()

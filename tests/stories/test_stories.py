@@ -1,4 +1,4 @@
-"""docs/stories.md says what real runs show. Every third story is played here, and all by bench.stories."""
+"""docs/stories.md says what real runs show. Every story is played here."""
 
 import contextlib
 
@@ -30,12 +30,13 @@ def test_the_pages_totals_are_the_sums_of_its_tables():
     assert "\n".join(totals(**columns)) in PAGE
 
 
+@pytest.mark.timeout(900)
 def test_stories_happen_with_no_sandbox_and_end_in_one_as_the_page_says():
     """One test, so that the stories share their daemons and servers however the suite is spread."""
     seen, said = {}, {}
     with place() as here, contextlib.ExitStack() as stack:
         cages = [stack.enter_context(here.cage(rules)) for rules in RULES]
-        for kind, story in STORIES[1::3]:
+        for kind, story in STORIES:
             assert not here.with_no_steps(story).happened, story.title
             assert here.with_no_sandbox(story).happened, (story.title, here.output)
             seen[story.title] = [cell(kind, here.in_a_sandbox(story, cage)) for cage in cages]

@@ -14,7 +14,9 @@ _GUARD = 'read -r _; while read -r pid; do kill -9 "$pid"; done <cgroup.procs; e
 class FreezerV1:
     def __init__(self, place: Place, sandbox: Place) -> None:
         """`sandbox` is the cgroup whose children list the processes of the commands."""
-        self._outer, self._inner, self._sandbox = place, place.inside("frozen"), sandbox
+        self._outer = place
+        self._inner = place.inside("frozen")
+        self._sandbox = sandbox
         self._guard: subprocess.Popen[bytes] | None = None
         os.makedirs(self._inner.path, 0o755, exist_ok=True)
 

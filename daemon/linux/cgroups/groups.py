@@ -84,7 +84,8 @@ class DaemonCgroup(Cgroup):
 class SandboxCgroup(Cgroup):
     def __init__(self, daemon: DaemonCgroup, name: str) -> None:
         super().__init__({controller: daemon.places[controller].inside(name) for controller in CONTROLLERS})
-        self._daemon, self._name = daemon, name
+        self._daemon = daemon
+        self._name = name
         self._memory = 2**63
         self._freezer: FreezerV1 | None = None
         self._accounts: Place | None = None
@@ -193,7 +194,8 @@ class SandboxCgroup(Cgroup):
 class CommandCgroup:
     def __init__(self, sandbox: SandboxCgroup, name: str) -> None:
         pids = sandbox.places["pids"]
-        self._sandbox, self._place = sandbox, pids.inside(name)
+        self._sandbox = sandbox
+        self._place = pids.inside(name)
         self._others = set(sandbox.places.values()) - {pids}
         self._account = self._place
         # v1 counts a refused fork where it was tried, and v2 where the limit is.

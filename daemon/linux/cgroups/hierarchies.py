@@ -41,7 +41,7 @@ class Place(NamedTuple):
         return int(words[words.index(key) + 1])
 
     def write(self, name: str, value: object, *, optional: bool = False) -> None:
-        with contextlib.suppress(*[FileNotFoundError] * optional):
+        with contextlib.suppress(*([FileNotFoundError] if optional else [])):
             write_small(f"{self.path}/{name}", str(value))
 
 

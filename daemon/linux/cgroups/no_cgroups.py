@@ -90,7 +90,8 @@ class NoSandboxGroup:
         for command in list(self.commands):
             for pid in self._stopped.intersection(command.processes()):
                 command.signal_one(pid, signal.SIGCONT)
-        self._stopped, self.frozen = set(), False
+        self._stopped = set()
+        self.frozen = False
 
     def memory(self) -> int:
         """The sum of resident sets, so shared pages count once for each process."""
@@ -174,7 +175,8 @@ class NoCommandGroup:
     def _joined(self) -> bool:
         with self._turn:
             if self._door and (pid := credentials.sender(self._door)):
-                door, self._door = self._door, None
+                door = self._door
+                self._door = None
                 with door, contextlib.suppress(FileNotFoundError, PermissionError):  # it has died already
                     self._namespace = os.open(f"/proc/{pid}/ns/mnt", os.O_RDONLY)
                     self._mark = _first_mount(pid) or _NOBODY
@@ -187,9 +189,12 @@ class NoCommandGroup:
         If that never happens the sandbox is ended, which the kernel does to all of its processes at once.
         """
         seen: set[int] = set()
-        quiet, passes, deadline = 0, 0, time.monotonic() + _CHASE_SECONDS
+        quiet = 0
+        passes = 0
+        deadline = time.monotonic() + _CHASE_SECONDS
         while self._joined() and quiet < 2:
-            quiet, passes = quiet + 1, passes + 1
+            quiet = quiet + 1
+            passes = passes + 1
             for pid in [int(name) for name in reversed(os.listdir("/proc")) if name.isdigit()]:
                 if pid not in seen:
                     if (namespace := _namespace_of(pid)) != _UNKNOWN:
@@ -236,7 +241,8 @@ class NoCommandGroup:
                 self._door.close()
             if self._namespace >= 0:
                 os.close(self._namespace)
-            self._door, self._namespace = None, -1
+            self._door = None
+            self._namespace = -1
 
     @property
     def removed(self) -> bool:

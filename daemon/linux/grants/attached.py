@@ -30,7 +30,8 @@ class Attached:
     """A tree in some mount namespace. All methods run in a thread of their own."""
 
     def __init__(self, namespace: int, path: bytes, tree: int, proc: int) -> None:
-        self.namespace, self.path = namespace, path
+        self.namespace = namespace
+        self.path = path
         self.mount_ids = {files.mount_id(tree)}
         mounted = _mounted(proc)
         while more := {mount.id for mount in mounted if mount.parent in self.mount_ids} - self.mount_ids:

@@ -42,7 +42,8 @@ class Footprint:
         self._unprobed: set[bytes] = set()
 
     def add(self, places: Iterable[bytes]) -> None:
-        workspace, new = self._host_trees.places.workspace, set(places) - self._places
+        workspace = self._host_trees.places.workspace
+        new = set(places) - self._places
         self._unprobed |= new
         self._places |= new
         if len(self._places) > MOST_PLACES:
@@ -53,9 +54,11 @@ class Footprint:
         """Pins the path or, if there is none, the nearest above. The workspace is the one that the sandbox sees."""
         workspace = self._host_trees.places.workspace
         with contextlib.ExitStack() as stack:
-            top, root = workspace, self._host_trees.workspace
+            top = workspace
+            root = self._host_trees.workspace
             if not is_under(path, workspace):
-                top, root = b"/", os.open("/", os.O_PATH)
+                top = b"/"
+                root = os.open("/", os.O_PATH)
                 stack.callback(os.close, root)
             fd = root
             while path != top:
@@ -81,7 +84,8 @@ class Footprint:
             with open("/proc/self/mountinfo", "rb") as file:
                 points = [mount.point for mount in mounts.parse_mountinfo(file.read())]
             new = new | {point for point in points if any(is_under(point, place) for place in new)}
-        found, probes = {}, set()
+        found = {}
+        probes = set()
         for path in (*self._probes, *new):
             with self._nearest(path) as (_, fd):
                 if (device := os.fstat(fd).st_dev) not in found:
@@ -96,7 +100,8 @@ class Footprint:
         """The blocks, not the lengths, of the leased files that have changed since the sandbox began."""
         with self._tracing:  # looking at a held file pins its mount, which must not happen during a severing
             nameless = list(_nameless(groups, {id for each in attached for id in each.mount_ids}))
-        total, seen = 0, set()
+        total = 0
+        seen = set()
         for some in (nameless, *map(self._named, outermost(self._places))):
             for status in some:
                 if status.st_ctime >= self._since and (key := (status.st_dev, status.st_ino)) not in seen:

@@ -9,7 +9,7 @@ import trio
 
 from intentcage.broker import messages as orders
 from intentcage.daemon.leases.asking import Admitted
-from intentcage.daemon.leases.grant import Revoked
+from intentcage.daemon.leases.grant import TakenBack
 from intentcage.daemon.life import Life
 from intentcage.daemon.linux.grants.effects import Effects
 from intentcage.daemon.linux.grants.ending import Ending, Tracer
@@ -54,7 +54,8 @@ class LinuxGrant:
             undo.push(held.descriptors)
             self._timer = clock.timer()
             held.descriptors.callback(os.close, self._timer)
-            trees, empty = context.trees, context.empty_namespace
+            trees = context.trees
+            empty = context.empty_namespace
             if descriptor is not None:
                 held.handed = Handed(held.descriptors, descriptor, trees, held.rights, held.id, empty)
             self._trees = LeaseTrees(held.descriptors, self._lent, trees, held.rights, empty)
@@ -117,8 +118,10 @@ class LinuxGrant:
     async def timer(self) -> None:
         await trio.lowlevel.wait_readable(self._timer)
 
-    async def revoke(self) -> Revoked:
-        context, held, broker = self._context, self._held, self._context.broker
+    async def revoke(self) -> TakenBack:
+        context = self._context
+        held = self._held
+        broker = self._context.broker
         held.revoking = True
         ending = Ending(context.tracer, held)
         ticket = await broker.send(orders.StopLease(held.id))
@@ -148,7 +151,7 @@ class LinuxGrant:
             await broker.wait(flushed)
         del context.holdings.leases[held.id]
         context.life.start_soon(self._free)
-        return Revoked(stopped.count, ending.holders, stopped.left_behind)
+        return TakenBack(stopped.count, ending.holders, stopped.left_behind)
 
     async def _free(self) -> None:
         """Freeing a namespace takes a while, and whoever waits for the lease's end need not wait for that."""

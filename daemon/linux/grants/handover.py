@@ -28,7 +28,8 @@ _LAST_BYTES_SECONDS = 1.0
 
 
 def _directions(fd: int, host_trees: HostTrees, rights: Rights, handover: Handover) -> set[Access]:
-    flags, status = fcntl.fcntl(fd, fcntl.F_GETFL), os.fstat(fd)
+    flags = fcntl.fcntl(fd, fcntl.F_GETFL)
+    status = os.fstat(fd)
     kind = stat.S_IFMT(status.st_mode)
     network = kind == stat.S_IFSOCK and sockets.domain(fd) in (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6)
     if flags & os.O_PATH or not (network or kind in (stat.S_IFREG, stat.S_IFIFO, stat.S_IFCHR)):
@@ -131,7 +132,9 @@ class _Pump:
     """
 
     def __init__(self, caller: Caller, source: int, sink: int, unread: int | None) -> None:
-        self._source, self._sink, self.unread = source, sink, unread
+        self._source = source
+        self._sink = sink
+        self.unread = unread
         self._stop = os.eventfd(0)
         self._given_up = False
         self._thread = threading.Thread(target=self._run, args=(caller,), daemon=True)

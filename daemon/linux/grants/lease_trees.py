@@ -81,7 +81,8 @@ class LeaseTrees:
         roots: dict[bytes, tuple[int, bool, bool]] = {}
         for writable, patterns in ((False, rights.read), (True, rights.write)):
             for prefix in {workspace if is_under(p.prefix, workspace) else p.prefix for p in patterns}:
-                root, source = workspace, host_trees.workspace
+                root = workspace
+                source = host_trees.workspace
                 if prefix != workspace:
                     root, source = _nearest_folder(host_trees, rights, prefix)
                     lent.callback(os.close, source)

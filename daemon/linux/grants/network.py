@@ -164,7 +164,9 @@ class Network:
                 await self._blank.broker.send(broker.Reply(ask.ticket), [connection.fileno()])
 
     async def aclose(self) -> None:
-        self._started, relay, self._relay = True, self._relay, None
+        self._started = True
+        relay = self._relay
+        self._relay = None
         if relay:
             await relay.aclose()
         self._held.close()

@@ -43,7 +43,9 @@ _TRACED = _Traced()
 
 class _Process:
     def __init__(self, pid: int, command: str, group: CommandGroup, status: bytes) -> None:
-        self.pid, self.command, self.group = pid, command, group
+        self.pid = pid
+        self.command = command
+        self.group = group
         self.program = lossless(status.partition(b"\n")[0].partition(b"\t")[2])
         self.parent = int(processes.status_field(status, b"PPid")[0])
         self.threads: list[int] = []
@@ -75,9 +77,14 @@ class Severing:
         turn: "threading.Lock",
         group: SandboxGroup,
     ) -> None:
-        self._commands, self._grip, self._seal, self._interrupt = commands, grip, seal, interrupt
+        self._commands = commands
+        self._grip = grip
+        self._seal = seal
+        self._interrupt = interrupt
         self._tracees = _TRACED.tracees
-        self._found, self._turn, self._group = found, turn, group
+        self._found = found
+        self._turn = turn
+        self._group = group
         self._frozen = False
 
     @contextlib.contextmanager
@@ -205,7 +212,8 @@ class Severing:
             self._wait(found, seconds)
 
     def _wait(self, some: list[_Process], seconds: float) -> bool:
-        deadline, all_stopped = time.monotonic() + seconds, True
+        deadline = time.monotonic() + seconds
+        all_stopped = True
         for thread in [thread for process in some for thread in process.threads if thread in self._tracees]:
             try:
                 all_stopped &= self._tracees[thread].wait(deadline)

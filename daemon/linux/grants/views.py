@@ -30,7 +30,9 @@ def _above(path: bytes) -> list[bytes]:
 
 class Views:
     def __init__(self, host_trees: HostTrees, root: int, writable_root: int) -> None:
-        self._host_trees, self._root, self._writable_root = host_trees, root, writable_root
+        self._host_trees = host_trees
+        self._root = root
+        self._writable_root = writable_root
         self._owner = host_trees.identity.owner
         self._shown: dict[int, list[_View]] = {}  # by mount namespace, oldest first
         self._made: set[bytes] = set()

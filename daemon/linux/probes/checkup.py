@@ -25,7 +25,7 @@ from intentcage.protocol.errors import IntentcageError
 _SECONDS = 30
 
 
-class State(enum.StrEnum):
+class Health(enum.StrEnum):
     OK = "ok"
     WARN = "warn"  # sandboxes work, with less
     FAIL = "FAIL"
@@ -33,7 +33,7 @@ class State(enum.StrEnum):
 
 
 class Finding(NamedTuple):
-    state: State
+    state: Health
     says: str
     fix: str = ""
 
@@ -63,7 +63,7 @@ def _apart(attempt: Callable[[], Finding], failure: Finding, *, as_daemon: bool)
 
 def _feature(feature: features.Feature) -> Finding:
     feature.attempt()
-    return Finding(State.OK, feature.use)
+    return Finding(Health.OK, feature.use)
 
 
 def _user_namespaces() -> Finding:
@@ -74,14 +74,14 @@ def _user_namespaces() -> Finding:
 
 
 def _own_proc() -> Finding:
-    return Finding(State.OK, "a plain user's daemon has mount and PID namespaces of its own")
+    return Finding(Health.OK, "a plain user's daemon has mount and PID namespaces of its own")
 
 
 def _landlock_abi() -> Finding:
     if (abi := landlock.abi()) >= landlock.ABI_RESOLVE_UNIX:
-        return Finding(State.OK, f"version {abi}, which also keeps commands from the host's Unix sockets")
+        return Finding(Health.OK, f"version {abi}, which also keeps commands from the host's Unix sockets")
     return Finding(
-        State.WARN,
+        Health.WARN,
         f"version {abi} does not guard Unix sockets, so commands can make no Unix datagram socket",
         f"Few programs need one. A kernel with Landlock ABI {landlock.ABI_RESOLVE_UNIX} allows them.",
     )
@@ -98,7 +98,7 @@ def _listener() -> Finding:
         if problem.errno == errno.EBUSY:
             raise IntentcageError("this host has one already, and the kernel allows no second") from None
         raise
-    return Finding(State.OK, "no other program answers our system calls")
+    return Finding(Health.OK, "no other program answers our system calls")
 
 
 @contextlib.contextmanager
@@ -125,26 +125,26 @@ def _tracing() -> Finding:
                 raise IntentcageError("a call that was made for it went wrong")
     scope = features.sysctl("kernel.yama.ptrace_scope")
     says = "reads a command's arguments and severs its descriptors"
-    return Finding(State.OK, f"{says} (Yama: {scope})" if scope else says)
+    return Finding(Health.OK, f"{says} (Yama: {scope})" if scope else says)
 
 
 def _idmap() -> Finding:
     if not PRIVILEGE.has_other_ids:
         return Finding(
-            State.WARN,
+            Health.WARN,
             "they need root, so commands run under your own host id, with your groups",
             "For an id of its own for each sandbox, have root run systemd/install.",
         )
     owner = os.stat(".")
     maps = (with_the_rest({id: SANDBOX_IDS[0]}) for id in (owner.st_uid, owner.st_gid))
     mounts.idmap(mounts.clone(os.open(".", os.O_PATH), mounts.RDONLY), namespaces.user_namespace(*maps))
-    return Finding(State.OK, "a sandbox in this folder gets a host id of its own")
+    return Finding(Health.OK, "a sandbox in this folder gets a host id of its own")
 
 
 def _inner_mounts() -> Finding:
     if inner := mount_inside(os.getcwdb()):
         raise IntentcageError(f"{os.fsdecode(inner)} is a mount inside it")
-    return Finding(State.OK, "it has no mount inside it, so it can be leased without root")
+    return Finding(Health.OK, "it has no mount inside it, so it can be leased without root")
 
 
 def _overlay() -> Finding:
@@ -159,7 +159,7 @@ def _overlay() -> Finding:
     os.mkdir("staged", dir_fd=merged)
     if (os.listdir("lower"), os.listdir("upper")) != ([], ["staged"]):
         raise IntentcageError("a change did not land in the upper layer")
-    return Finding(State.OK, "holds staged work")
+    return Finding(Health.OK, "holds staged work")
 
 
 _FOR_A_SCOPE = (
@@ -173,7 +173,7 @@ def _cgroups() -> Finding:
         daemon = rootless.find_cgroup(stack)
         if daemon.lacking:
             lacks = "Memory and CPU are not limited, rules that set such a limit are refused, and freeze is by SIGSTOP"
-            return Finding(State.WARN, f"{daemon.lacking}. {lacks}", _FOR_A_SCOPE)
+            return Finding(Health.WARN, f"{daemon.lacking}. {lacks}", _FOR_A_SCOPE)
         sandbox = daemon.for_sandbox("doctor")
         sandbox.limit(Floor().limits)
         command = sandbox.for_command("doctor")
@@ -185,7 +185,7 @@ def _cgroups() -> Finding:
                 raise IntentcageError("a process did not join its cgroup")
         version = "v2" if list(sandbox.shown) == [b"/sys/fs/cgroup"] else "v1"
         kind = version if PRIVILEGE.has_other_ids else f"{version}, delegated"
-        return Finding(State.OK, f"{kind}: limits memory, CPU and processes")
+        return Finding(Health.OK, f"{kind}: limits memory, CPU and processes")
 
 
 class _Check(NamedTuple):
@@ -195,12 +195,13 @@ class _Check(NamedTuple):
     after: tuple[str, ...] = ()  # it is not tried if one of these has failed
 
 
-_USERS, _OWN = features.USER_NAMESPACES.name, "own namespaces"
+_USERS = features.USER_NAMESPACES.name
+_OWN = "own namespaces"
 
 
 def _checks() -> Iterator[_Check]:
     def fails(fix: str) -> Finding:
-        return Finding(State.FAIL, "cannot be used", fix)
+        return Finding(Health.FAIL, "cannot be used", fix)
 
     inside = () if PRIVILEGE.has_other_ids else (_OWN,)
     yield _Check(_USERS, _user_namespaces, fails(features.USER_NAMESPACES.remedy))
@@ -216,11 +217,11 @@ def _checks() -> Iterator[_Check]:
     fix = "The sysctl kernel.yama.ptrace_scope must be below 3, which takes a reboot. A container must allow ptrace."
     yield _Check("ptrace", _tracing, fails(fix), inside)
     says = "not on this folder's file system, so a sandbox here runs as the folder's owner, who must not be root"
-    yield _Check("idmapped mounts", _idmap, Finding(State.WARN, says, "Work on ext4, xfs, btrfs or tmpfs."))
+    yield _Check("idmapped mounts", _idmap, Finding(Health.WARN, says, "Work on ext4, xfs, btrfs or tmpfs."))
     if not PRIVILEGE.may_part_mounts:
-        lacking = Finding(State.WARN, "it can be read, but not leased without root", "Work in a folder with no mount.")
+        lacking = Finding(Health.WARN, "it can be read, but not leased without root", "Work in a folder with no mount.")
         yield _Check("this folder", _inner_mounts, lacking)
-    lacking = Finding(State.WARN, "cannot be mounted, so --stage will not work", "Have root run: modprobe overlay")
+    lacking = Finding(Health.WARN, "cannot be mounted, so --stage will not work", "Have root run: modprobe overlay")
     yield _Check("overlayfs", _overlay, lacking, inside)
     fix = "Mount cgroup v2, or v1 with memory, cpu and pids. A service needs Delegate=yes."
     yield _Check("cgroups", _cgroups, fails(fix if PRIVILEGE.has_other_ids else _FOR_A_SCOPE))
@@ -231,9 +232,9 @@ def findings() -> Iterator[tuple[str, Finding]]:
     failed: set[str] = set()
     for check in _checks():
         if lacking := failed.intersection(check.after):
-            found = Finding(State.SKIP, f"not tried, for lack of {min(lacking)}")
+            found = Finding(Health.SKIP, f"not tried, for lack of {min(lacking)}")
         else:
             found = _apart(check.attempt, check.failure, as_daemon=_OWN in (check.name, *check.after))
-        if found.state in (State.FAIL, State.SKIP):
+        if found.state in (Health.FAIL, Health.SKIP):
             failed.add(check.name)
         yield check.name, found

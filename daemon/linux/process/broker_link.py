@@ -34,7 +34,8 @@ class BrokerLink:
         self.alive = True
 
     async def send(self, order: Order, fds: Sequence[int] = ()) -> Ticket:
-        ticket, number = Ticket(), next(self._numbers)
+        ticket = Ticket()
+        number = next(self._numbers)
         self._open[number] = ticket
         try:
             await self._child.send((number, order), fds)

@@ -24,7 +24,10 @@ class Child:
     """A PID 1, a broker, a relay or a job."""
 
     def __init__(self, link: AsyncChannel, name: str, pid: int, handle: int) -> None:
-        self._link, self._name, self.pid, self.handle = link, name, pid, handle
+        self._link = link
+        self._name = name
+        self.pid = pid
+        self.handle = handle
 
     @contextlib.contextmanager
     def _alive(self) -> Iterator[None]:
@@ -70,7 +73,8 @@ class _Process:
     """One launcher. It is started when it is first needed, and again if it has died."""
 
     def __init__(self, module: str, started: warm.Started | None = None) -> None:
-        self._module, self._turn = module, trio.Lock()
+        self._module = module
+        self._turn = trio.Lock()
         self._running = (started[0], AsyncChannel(started[1])) if started else None
 
     async def fork(self, role: bytes, name: str) -> Child:
@@ -90,7 +94,8 @@ class _Process:
 
     def close(self) -> None:
         if self._running:
-            (process, link), self._running = self._running, None
+            (process, link) = self._running
+            self._running = None
             link.close()
             process.kill()
             process.wait()
@@ -109,7 +114,8 @@ async def _fork(link: AsyncChannel, role: bytes, name: str) -> Child:
 
 class Launcher:
     def __init__(self, started: warm.Started) -> None:
-        self._of_sandboxes, self._of_relays = _Process(warm.LAUNCHER, started), _Process(warm.RELAY_LAUNCHER)
+        self._of_sandboxes = _Process(warm.LAUNCHER, started)
+        self._of_relays = _Process(warm.RELAY_LAUNCHER)
 
     async def fork(self, role: bytes, name: str) -> Child:
         return await (self._of_relays if role == warm.RELAY else self._of_sandboxes).fork(role, name)

@@ -55,7 +55,8 @@ def start(fds: list[int], ruleset: int, most_processes: int) -> NoReturn:
     try:
         launch: Launch = pickle.loads(os.pread(fds[0], os.lseek(fds[0], 0, os.SEEK_END), 0))
         os.close(fds[0])
-        streams, cgroups = fds[2 : 2 + len(launch.numbers)], fds[2 + len(launch.numbers) :]
+        streams = fds[2 : 2 + len(launch.numbers)]
+        cgroups = fds[2 + len(launch.numbers) :]
         namespaces.unshare(namespaces.CLONE_NEWNS)  # first: where there is no cgroup, we are known by it
         for cgroup in cgroups:
             os.write(cgroup, b"0")

@@ -53,9 +53,11 @@ class HostTrees:
         indexes: Indexes,
         stages: Stages,
     ) -> None:
-        self._stack, self.caller = stack, caller
+        self._stack = stack
+        self.caller = caller
         self.aliases: dict[bytes, bytes] = {}
-        named, home = _absolute(request.workspace, "the workspace"), caller.home
+        named = _absolute(request.workspace, "the workspace")
+        home = caller.home
         with caller.acting():
             self.workspace, path = self._open_workspace(named)
         staging = None if request.stage is None else Staging(stack, stages, caller, path, request.stage)
@@ -108,7 +110,8 @@ class HostTrees:
     def _open(self, named: bytes, flags: int) -> tuple[int, bytes]:
         root = self._own(os.open("/", os.O_PATH))
         fd = self._own(files.openat2(root, named, flags, files.RESOLVE_NO_MAGICLINKS))
-        path, alias = os.readlink(files.own_path(fd)), os.path.normpath(b"/" + named.lstrip(b"/"))
+        path = os.readlink(files.own_path(fd))
+        alias = os.path.normpath(b"/" + named.lstrip(b"/"))
         if alias != path and b".." not in named.split(b"/") and not layout.is_reserved(alias):
             self.aliases[alias] = path
         return fd, path

@@ -84,7 +84,8 @@ class Identity:
     """The ids of one sandbox. They are the same inside its user namespace and on the host."""
 
     def __init__(self, stack: contextlib.ExitStack, caller: Caller, reserved: int, workspace: int) -> None:
-        self._stack, self._caller = stack, caller
+        self._stack = stack
+        self._caller = caller
         self._maps: dict[tuple[int, tuple[int, ...]], int] = {}
         owner, groups = caller.owner_of(os.fstat(workspace))
         self.uid, self.groups = usual(reserved, len(groups))

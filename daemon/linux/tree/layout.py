@@ -149,7 +149,9 @@ class SandboxRoot:
 
     def __init__(self, root: int, owner: tuple[int, int], devices: Collection[int]) -> None:
         """`devices` are those of the sandbox's own file systems."""
-        self.root, self._owner, self._devices = root, owner, devices
+        self.root = root
+        self._owner = owner
+        self._devices = devices
         self._fds = contextlib.ExitStack()
 
     def _own(self, fd: int) -> int:
@@ -204,7 +206,9 @@ class Builder(SandboxRoot):
         root = mounts.create("tmpfs", NOSUID | NODEV, size="16m", mode="755")
         mounts.cover_root(root)
         # Sources of our own making wait here, since only a mount that is attached can be cloned.
-        self._stage, self._scratch, self._count = private_tmpfs(1 << 24), private_tmpfs(disk), 0
+        self._stage = private_tmpfs(1 << 24)
+        self._scratch = private_tmpfs(disk)
+        self._count = 0
         self.own_devices = frozenset(os.fstat(fd).st_dev for fd in (root, self._stage))
         self.scratch_device = os.fstat(self._scratch).st_dev
         super().__init__(root, owner, {*self.own_devices, self.scratch_device})

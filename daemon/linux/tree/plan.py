@@ -83,7 +83,8 @@ def _agent_tools() -> list[LayoutStep]:
 
 def trust(authorities: str, extra: str, own: bytes) -> tuple[list[LayoutStep], dict[str, str]]:
     """Files and variables by which the usual tools trust the operator's authorities and the sandbox's own."""
-    bundle, added = RUN + b"/authorities.pem", RUN + b"/extra-authorities.pem"
+    bundle = RUN + b"/authorities.pem"
+    added = RUN + b"/extra-authorities.pem"
     names = ("SSL_CERT_FILE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "REQUESTS_CA_BUNDLE", "PIP_CERT", "CARGO_HTTP_CAINFO")
     env = dict.fromkeys(names, bundle.decode()) | {"NODE_EXTRA_CA_CERTS": added.decode()}
     return [OwnFile(bundle, own + authorities.encode()), OwnFile(added, own + extra.encode())], env

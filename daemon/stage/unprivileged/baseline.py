@@ -42,7 +42,8 @@ def still_is(seen: Seen | None, status: os.stat_result | None) -> bool:
 
 class Baseline:
     def __init__(self, files: dict[bytes, Seen]) -> None:
-        self.files, self.unsaved = files, False
+        self.files = files
+        self.unsaved = False
 
     @classmethod
     def decode(cls, raw: bytes) -> "Baseline":
@@ -80,7 +81,8 @@ class Baseline:
 
 def scan(workspace: Tree) -> Baseline:
     """What cannot be listed is left out, so a staged change in there counts as a conflict."""
-    files, waiting = {TOP: Seen.of(os.fstat(workspace.fd))}, [TOP]
+    files = {TOP: Seen.of(os.fstat(workspace.fd))}
+    waiting = [TOP]
     while waiting:
         folder = waiting.pop()
         prefix = folder + b"/" if folder else TOP

@@ -64,7 +64,9 @@ class Comparison:
     """`changes` has each folder before what is in it. Where stage and host are equal, the baseline moves up to them."""
 
     def __init__(self, top: OverlayEntry, upper: Tree, workspace: Tree, baseline: Baseline) -> None:
-        self._upper, self._workspace, self._baseline = upper, workspace, baseline
+        self._upper = upper
+        self._workspace = workspace
+        self._baseline = baseline
         self.top = top
         self.changes: list[StagedChange] = []
         self._visit(TOP, top)

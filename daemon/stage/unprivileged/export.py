@@ -42,7 +42,9 @@ def chosen(changes: Iterable[StagedChange], paths: Collection[bytes]) -> list[St
 
 class Export:
     def __init__(self, upper: Tree, workspace: Tree, spare: bytes) -> None:
-        self._upper, self._workspace, self._spare = upper, workspace, spare
+        self._upper = upper
+        self._workspace = workspace
+        self._spare = spare
         self._first_names: dict[int, tuple[bytes, int]] = {}  # by staged inode: its path and inode on the host
         self._folders: dict[bytes, int] = {}  # the inodes whose modes are ours to set
         self.refused: dict[bytes, str] = {}
@@ -109,7 +111,8 @@ class Export:
 
     def _check_host(self, change: StagedChange) -> None:
         """Comparing took a while, so look again just before the host's file goes."""
-        then, now = change.host, self._workspace.lstat(change.path)
+        then = change.host
+        now = self._workspace.lstat(change.path)
         if then and now and (then.st_ino, then.st_mode) == (now.st_ino, now.st_mode):
             if is_folder(then) or (then.st_size, then.st_mtime_ns) == (now.st_size, now.st_mtime_ns):
                 return

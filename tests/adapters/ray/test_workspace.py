@@ -12,7 +12,7 @@ import pytest
 from intentcage.adapters.ray import ChangesRefused, tree
 from intentcage.adapters.ray.node import Copy
 from intentcage.adapters.ray.rules import SiftedRules, gist
-from intentcage.adapters.ray.tree import FileVersion, Kind, Parcel
+from intentcage.adapters.ray.tree import FileKind, FileVersion, Parcel
 from intentcage.adapters.ray.workspace import Workspace
 from intentcage.client import Client, IntentcageError
 from tests.support import GIT, NOBODY, give_to_nobody, host, snapshot
@@ -107,9 +107,13 @@ def test_no_link_is_followed_out_of_the_workspace(send, top, ws):
 
 
 def test_bad_paths_and_kinds_in_a_parcel_are_refused(rules, top, ws):
-    home, file = Workspace(ws, rules, (), 100), FileVersion(Kind.FILE, 0o644, b"x")
+    home, file = Workspace(ws, rules, (), 100), FileVersion(FileKind.FILE, 0o644, b"x")
     bad = [(path, file) for path in (b"../out", os.fsencode(top / "out"), b"", b"a\0", b"link/out")]
-    others = [(b"link", FileVersion(Kind.LINK, 0, b"..")), (b"device", FileVersion(Kind.OTHER)), (b"good", file)]
+    others = [
+        (b"link", FileVersion(FileKind.LINK, 0, b"..")),
+        (b"device", FileVersion(FileKind.OTHER)),
+        (b"good", file),
+    ]
     assert len(refusals(lambda: home.take(msgspec.msgpack.encode(Parcel(bad + others))))) == 6
     assert os.listdir(top) == ["ws"] and sorted(os.listdir(ws)) == ["good", "link"]
     with pytest.raises(IntentcageError, match="cannot be read"):

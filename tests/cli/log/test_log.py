@@ -13,11 +13,11 @@ import pytest
 
 from intentcage.cli import main
 from intentcage.cli.log import command as log_command
-from intentcage.cli.log import entries
 from intentcage.client import Intent, IntentcageError, IntentRefused
 from intentcage.daemon import main as daemon_main
 from intentcage.daemon.log.log import Log, LogFile, SandboxLog
 from intentcage.protocol.log import records as r
+from intentcage.protocol.log.lines import EVENTS
 from intentcage.protocol.messages import Cause
 from tests import support
 from tests.support import eventually, records, sh
@@ -237,7 +237,7 @@ def test_a_report_has_alerts_and_approvals(log, log_says):
 
 def test_the_docs_name_every_event_and_field():
     page = (support.ROOT / "docs/log.md").read_text()
-    kinds = [kind for kind in entries._EVENTS.values() if kind is not r.Asked]
+    kinds = list(EVENTS.values())
     names = [name for kind in kinds for name in (kind.__struct_config__.tag, *kind.__struct_fields__)]
     assert [name for name in [*names, *Cause] if f"`{name}`" not in page] == []
 

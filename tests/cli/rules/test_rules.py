@@ -28,11 +28,11 @@ def rules(ws, monkeypatch, capfd):
 
 
 def test_check_fails_on_errors_and_on_warnings_only_if_strict(rules, ws):
-    (ws / "bad.toml").write_text(HEAD + "[sandbox]\ncpu = 1\n[example.x]\nallow = ['\x7f']\n[intnet.x]")
+    (ws / "bad.toml").write_text(HEAD + "[sandbox]\ncpu = 1\n[example.x]\nallow = ['\u200b']\n[intnet.x]")
     (ws / "wide.toml").write_text(HEAD + '[intent.x]\nwrite = ["**"]')
     status, shown = rules("check", "bad.toml", "wide.toml")
     places = [line.split(": ")[:2] for line in shown.splitlines()]
-    assert status == 1 and "\x7f" not in shown and "Did you mean 'intent'?" in shown
+    assert status == 1 and "\u200b" not in shown and "Did you mean 'intent'?" in shown
     assert places == [
         *([f"bad.toml:{n}", "error"] for n in (4, 6, 7)),
         ["bad.toml", "3 errors"],

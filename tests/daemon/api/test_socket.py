@@ -67,6 +67,42 @@ def test_an_interface_file_and_its_structs_agree(module):
         pairs += [(request, methods[request.__name__].in_type), (reply, methods[request.__name__].out_type)]
     for struct, described in pairs:
         assert [field.name for field in msgspec.structs.fields(struct)] == list(described.fields)
+        for field in msgspec.inspect.type_info(struct).fields:
+            assert declared(field.type) == spelt(described.fields[field.name]), (struct, field.name)
+
+
+def declared(kind):
+    """A field's type, in varlink's words."""
+    inspect = msgspec.inspect
+    match kind:
+        case inspect.Metadata():
+            return declared(kind.type)
+        case inspect.UnionType(types=(only, inspect.NoneType())):
+            return "?" + declared(only)
+        case inspect.ListType():
+            return "[]" + declared(kind.item_type)
+        case inspect.DictType(value_type=inspect.AnyType()):
+            return "object"
+        case inspect.DictType(key_type=inspect.StrType()):
+            return "[string]" + declared(kind.value_type)
+        case inspect.EnumType():
+            return "(" + ", ".join(sorted(kind.cls)) + ")"
+        case inspect.StructType():
+            return kind.cls.__name__
+    return type(kind).__name__.removesuffix("Type").lower()
+
+
+def spelt(kind):
+    """The same, of a type that the reference parser has read."""
+    prefixes = {"_Maybe": "?", "_Array": "[]", "_Dict": "[string]"}
+    match name := type(kind).__name__:
+        case "_Maybe" | "_Array" | "_Dict":
+            return prefixes[name] + spelt(kind.element_type)
+        case "_Enum":
+            return "(" + ", ".join(sorted(kind.fields)) + ")"
+        case "_CustomType":
+            return kind.name
+    return name.strip("_").lower()
 
 
 BAD = {

@@ -4,6 +4,7 @@ import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from intentcage.policy.files.load import built_in, load
 from intentcage.policy.files.source import RulesError
@@ -107,7 +108,7 @@ def test_an_error_names_the_file_the_line_and_the_key(old, new, told):
 
 
 @pytest.mark.parametrize(
-    "raw", [b"\xe9", SAMPLE.encode("utf-16-le"), b"a = " + b"[" * 5000, b"#" * (5 << 20)], ids=range(4)
+    "raw", [b"\xe9", b"\x7fELF\x02\x01\x01\0\0\0", b"a = " + b"[" * 5000, b"#" * (5 << 20)], ids=range(4)
 )
 def test_what_is_no_rules_file_at_all_is_refused(raw):
     with pytest.raises(RulesError, match=r"r\.toml"):
@@ -142,7 +143,7 @@ def test_a_forbid_that_would_cover_nothing_is_refused_with_the_cause(spelt, caus
 def test_every_error_is_found_in_one_reading_and_none_twice():
     text = """version = 1
         [sandbox]
-        memory = 2GiB
+        memory = "2 big"
         cpu = 2
         read = ["/opt/*/x",
           "relative"]
@@ -150,13 +151,13 @@ def test_every_error_is_found_in_one_reading_and_none_twice():
         reed = ["x"]
         [forbid.b]
         read = ["a",
-          "no" "comma",
+          "no?",
           "z"]
         [intent.r]
         params.paths = { inside = ["a"] }
         write = ["{paths}"]
         ttl = "1 week"
-        approval = True
+        approval = "yes"
         [alerts.denial]
         [budget]
         leases = 0
@@ -181,6 +182,34 @@ def test_a_damaged_file_loads_or_gets_errors_with_lines(edits):
         load(text.encode(), "r.toml")
     except RulesError as error:
         assert all(1 <= problem.line <= text.count("\n") + 1 for problem in error.problems)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_a_file_means_the_same_however_an_editor_saved_it(encoding, newline):
+    saved = load(SAMPLE.replace("\n", newline).encode(encoding), "r.toml")
+    assert replace(saved, digest="") == replace(load(SAMPLE.encode(), "r.toml"), digest="")
+
+
+def test_a_syntax_error_ends_the_reading_and_comes_with_advice():
+    with pytest.raises(RulesError) as raised:
+        load(b"version = 1\n[sandbox]\nmemory = 2GiB\ncpu = 2\n", "r.toml")
+    (problem,) = raised.value.problems
+    assert problem.line == 3 and "Put text in quotes" in problem.message
+
+
+@pytest.mark.parametrize("part", ["a", '"a"', " 'a.#' "])
+@pytest.mark.parametrize("statement", ["{} = 1", "[{}]", "x = {{ {} = 1 }}"])
+def test_a_key_of_very_many_parts_is_refused_before_it_is_parsed(statement, part):
+    text = 'version = 1\nabout = """\n"""\n' + statement.format(".".join([part] * 20_000))
+    with pytest.raises(RulesError, match=r"^r.toml:4: a key has at most 16 parts"):
+        load(text.encode(), "r.toml")
+
+
+def test_dots_in_strings_and_comments_are_no_parts_of_a_key():
+    dots = ".".join("a" * 40)
+    text = f"version = 1 # {dots}\n[intent.x]\nabout = '''it's\n{dots}'''\nwrite = ['{dots}', \"\\\"{dots}\"]"
+    assert len(load(text.encode(), "r.toml").intents["x"].write) == 2
 
 
 def test_a_flood_of_errors_is_cut_short():

@@ -16,7 +16,7 @@ INTENT = '[intent.notes]\nwrite = ["notes"]'
 
 
 @pytest.fixture
-def book(top):
+def rulebook(top):
     def read(main, **others):
         for name, text in {"main": main, **others}.items():
             path = top / f"{name.replace('__', '/')}.toml"
@@ -27,28 +27,28 @@ def book(top):
     return read
 
 
-def meaning(book):
-    return replace(book.default, digest="")
+def meaning(rulebook):
+    return replace(rulebook.default, digest="")
 
 
-def test_split_rules_mean_the_same_in_any_order(book):
-    whole = book(f'extends = "default"\n{FORBID}\n{INTENT}\n[sandbox]\ncpus = 1\nprocesses = 9')
+def test_split_rules_mean_the_same_in_any_order(rulebook):
+    whole = rulebook(f'extends = "default"\n{FORBID}\n{INTENT}\n[sandbox]\ncpus = 1\nprocesses = 9')
     parts = {
         "a": f'include = ["c.toml"]\n{FORBID}\n[sandbox]\ncpus = 1',
         "b": 'include = ["c.toml"]\n[sandbox]\nprocesses = 9',
     }
     for names in ('"a.toml", "b.toml"', '"b.toml", "a.toml"'):
-        assert meaning(book(f"include = [{names}]", c=f'extends = "default"\n{INTENT}', **parts)) == meaning(whole)
+        assert meaning(rulebook(f"include = [{names}]", c=f'extends = "default"\n{INTENT}', **parts)) == meaning(whole)
 
 
-def test_the_book_lists_every_file_and_folder_and_its_digest_covers_them(book, top):
+def test_the_book_lists_every_file_and_folder_and_its_digest_covers_them(rulebook, top):
     main = 'include = ["a.toml", "d"]\n[callers.x]\nusers = ["7"]\nrules = "x.toml"'
     texts = {"a": FORBID, "d__n": INTENT, "x": ""}
-    first = book(main, **texts)
+    first = rulebook(main, **texts)
     assert sorted(first.files) == [str(top / name) for name in ("a.toml", "d", "d/n.toml", "main.toml", "x.toml")]
-    assert book(main, **texts).default.digest == first.default.digest
+    assert rulebook(main, **texts).default.digest == first.default.digest
     for name, text in texts.items():
-        assert book(main, **{**texts, name: text + "\n# changed"}).default.digest != first.default.digest
+        assert rulebook(main, **{**texts, name: text + "\n# changed"}).default.digest != first.default.digest
 
 
 @pytest.mark.parametrize(
@@ -82,34 +82,37 @@ def test_the_book_lists_every_file_and_folder_and_its_digest_covers_them(book, t
     ],
     ids=lambda value: value[-24:] if isinstance(value, str) else "",
 )
-def test_split_rules_that_are_unclear_or_incomplete_are_refused(book, main, others, told):
+def test_split_rules_that_are_unclear_or_incomplete_are_refused(rulebook, main, others, told):
     with pytest.raises(IntentcageError, match=told):
-        book(main, **others)
+        rulebook(main, **others)
 
 
-def test_an_included_file_that_is_empty_or_a_pipe_is_refused(book, top):
+def test_an_included_file_that_is_empty_or_a_pipe_is_refused(rulebook, top):
     (top / "empty.toml").touch()
     os.mkfifo(top / "pipe.toml")
     for name, told in (("empty", "empty.toml:1: version"), ("pipe", "Not a regular file")):
         with pytest.raises(IntentcageError, match=told):
-            book(f'include = ["{name}.toml"]')
+            rulebook(f'include = ["{name}.toml"]')
 
 
-def test_a_file_in_a_folder_may_forbid_once_it_is_named(book):
-    assert book('include = ["d", "d/a.toml"]', d__a=FORBID).default.forbids
+def test_a_file_in_a_folder_may_forbid_once_it_is_named(rulebook):
+    assert rulebook('include = ["d", "d/a.toml"]', d__a=FORBID).default.forbids
 
 
-def test_a_learnt_file_fits_into_a_folder_but_cannot_be_what_brings_the_forbids(book):
+def test_a_learnt_file_fits_into_a_folder_but_cannot_be_what_brings_the_forbids(rulebook):
     learnt = f'extends = "default"\n{INTENT}'
-    assert list(book('extends = "reviewer"\ninclude = ["d"]', d__a=learnt).default.intents) == ["descriptor", "notes"]
+    assert list(rulebook('extends = "reviewer"\ninclude = ["d"]', d__a=learnt).default.intents) == [
+        "descriptor",
+        "notes",
+    ]
     with pytest.raises(IntentcageError, match="extends: the rules could grow wider"):
-        book('include = ["d"]', d__a=learnt)
+        rulebook('include = ["d"]', d__a=learnt)
 
 
-def test_callers_get_their_own_intents_under_everyones_forbids_and_settings(book):
+def test_callers_get_their_own_intents_under_everyones_forbids_and_settings(rulebook):
     callers = '[callers.team]\ngroups = ["50"]\nrules = "team.toml"\n[callers.one]\nusers = ["7"]\nrules = "one.toml"'
     main = f'extends = "default"\nnetwork.level = "none"\nbudget.leases = 3\nsandbox.cpus = 1\n{FORBID}\n{callers}'
-    found = book(main, team='extends = "reviewer"', one=f"sandbox.cpus = 2\n{INTENT}")
+    found = rulebook(main, team='extends = "reviewer"', one=f"sandbox.cpus = 2\n{INTENT}")
     one, team, other = (found.for_caller(Person(uid, frozenset({gid}))) for uid, gid in ((7, 50), (8, 50), (9, 9)))
     assert (list(one.intents), list(team.intents), other) == (["notes"], ["descriptor"], found.default)
     assert (one.floor.limits.cpus, team.floor.limits.cpus) == (2, 1)
@@ -117,9 +120,9 @@ def test_callers_get_their_own_intents_under_everyones_forbids_and_settings(book
         assert (rules.forbids, rules.oversight, rules.network.level) == (other.forbids, other.oversight, Level.NONE)
 
 
-def test_a_daemon_follows_split_rules_and_no_lease_reaches_them(book, top, ws):
+def test_a_daemon_follows_split_rules_and_no_lease_reaches_them(rulebook, top, ws):
     main = '[callers.root]\nusers = ["root"]\nrules = "ws/mine.toml"'
-    book(f'include = ["ws/a.toml"]\n{main}', ws__a=FORBID, ws__mine='[intent.all]\nwrite = ["**"]')
+    rulebook(f'include = ["ws/a.toml"]\n{main}', ws__a=FORBID, ws__mine='[intent.all]\nwrite = ["**"]')
     with Client.embedded(top / "main.toml") as cage, cage.sandbox(ws) as box:
         done = [
             box.run(["touch", name], intents=["all"]).exit_code == 0

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from intentcage.policy.files import show, spelling
 from intentcage.policy.files.document import Table
 from intentcage.policy.files.load import BUILT_IN, built_in, built_in_text, load
-from intentcage.policy.files.load_rulebook import load_book
+from intentcage.policy.files.load_rulebook import load_rulebook
 from intentcage.policy.files.schema import schema
 from intentcage.policy.files.source import RulesError
 from intentcage.policy.patterns import Pattern
@@ -57,7 +57,7 @@ def test_each_table_has_the_same_keys_in_the_schema_as_in_the_loader(monkeypatch
 
     known = {}
     monkeypatch.setattr(Table, "only", lambda table, *keys: known.update({table._keys: set(keys)}))
-    load_book(EVERYTHING + b'[callers.a]\nusers = ["1"]\nrules = "a.toml"', "r.toml", Reader)
+    load_rulebook(EVERYTHING + b'[callers.a]\nusers = ["1"]\nrules = "a.toml"', "r.toml", Reader)
     assert len(known) > 20
     for keys, names in known.items():
         entry = schema()

@@ -2,12 +2,12 @@ import pytest
 
 from intentcage.daemon import rules_file
 from intentcage.policy.files.load import BUILT_IN
-from intentcage.policy.files.load_rulebook import load_book
+from intentcage.policy.files.load_rulebook import load_rulebook
 from intentcage.policy.tools import lint
 
 
 def warnings(raw):
-    (part,) = load_book(raw, "r.toml", rules_file.Disk()).parts
+    (part,) = load_rulebook(raw, "r.toml", rules_file.Disk()).parts
     return lint.warnings(part.rules, part.document)
 
 

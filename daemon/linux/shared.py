@@ -6,7 +6,7 @@ from intentcage.daemon.linux.cgroups.interface import DaemonGroup
 from intentcage.daemon.linux.process.children import Launcher
 
 
-class Machine(msgspec.Struct, frozen=True):
+class Shared(msgspec.Struct, frozen=True):
     launcher: Launcher
     cgroup: DaemonGroup
     empty_namespace: int
