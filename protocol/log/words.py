@@ -161,6 +161,14 @@ def _words(it: r.Record) -> Line:
             return Line(Tone.BAD, "reload", f"failed, and the old rules stay: {it.error}")
         case r.RulesReloaded():
             return Line(Tone.NOTICE, "reload", f"the rules are {it.rules}")
+        case r.StageApplied():
+            forced = ", by force" if it.forced else ""
+            text = f"stage {it.stage}: {counted(it.applied, 'change')}{forced}, and {it.refused} refused"
+            return Line(Tone.NOTICE, "apply", f"{text}: {listed(it.paths, ', ')}" if it.paths else text)
+        case r.StageDiscarded():
+            return Line(Tone.PLAIN, "discard", f"stage {it.stage}")
+        case r.StageRolledBack():
+            return Line(Tone.PLAIN, "rollback", f"stage {it.stage}")
     return plainly(msgspec.to_builtins(it))
 
 

@@ -7,7 +7,7 @@ from intentcage.policy.tools import lint
 
 
 def warnings(raw):
-    (part,) = load_rulebook(raw, "r.toml", rules_file.Disk()).parts
+    (part,) = load_rulebook(raw, "r.toml", rules_file.FilesOnDisk()).parts
     return lint.warnings(part.rules, part.document)
 
 
