@@ -11,12 +11,14 @@ from intentcage.policy.files.load import load
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+TUTORIAL = ROOT / "docs/tutorial.md"  # its blocks build on each other, so test_tutorial.py runs them in order
 
 
 def blocks(kind):
     found = {
         f"{page.name}-{number}": text
         for page in PAGES
+        if page != TUTORIAL
         for number, text in enumerate(re.findall(rf"(?ms)^```{kind}\n(.*?)^```", page.read_text()))
     }
     return pytest.mark.parametrize("text", found.values(), ids=found.keys())
@@ -51,3 +53,14 @@ def test_a_page_names_only_tests_and_pages_that_exist(page):
     text = page.read_text()
     assert [name for name in re.findall(r"`(test_\w+_\w+_\w+)`", text) if f"def {name}(" not in tests] == []
     assert [link for link in re.findall(r"\]\((?!https:|#)([^)#]+)", text) if not (page.parent / link).exists()] == []
+
+
+def anchors(page):
+    prose = re.sub(r"(?ms)^```.*?^```", "", page.read_text())
+    return [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in re.findall(r"(?m)^#+ (.*)", prose)]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_link_to_a_section_leads_to_exactly_one_heading(page):
+    links = re.findall(r"\]\(([\w./-]+\.md)?#([^)]+)\)", page.read_text())
+    assert [(file, name) for file, name in links if anchors(page.parent / (file or page.name)).count(name) != 1] == []

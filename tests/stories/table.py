@@ -1,4 +1,4 @@
-"""The lines of the tables in docs/stories.md."""
+"""The lines of the tables in docs/evidence.md."""
 
 from tests.stories.honest import HONEST
 from tests.stories.misled import MISLED

@@ -1,4 +1,4 @@
-"""docs/stories.md says what real runs show. Every story is played here."""
+"""docs/evidence.md says what real runs show. Every story is played here."""
 
 import contextlib
 
@@ -8,7 +8,7 @@ from tests.stories.place import RULES, place
 from tests.stories.table import KINDS, cell, totals
 from tests.support import ROOT
 
-PAGE = (ROOT / "docs/stories.md").read_text()
+PAGE = (ROOT / "docs/evidence.md").read_text()
 STORIES = [(kind, story) for kind, (stories, *_) in KINDS.items() for story in stories]
 
 
