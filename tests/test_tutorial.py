@@ -1,0 +1,48 @@
+"""docs/tutorial.md works as a reader follows it: every block in order, in one shell."""
+
+import os
+import re
+import shlex
+import subprocess
+
+from tests.support import ROOT
+
+BLOCKS = re.findall(r"(?ms)^```(\w*)\n(.*?)^```", (ROOT / "docs/tutorial.md").read_text())
+INSTALL, *AFTER_INSTALL = BLOCKS
+
+
+def steps():
+    """Each shell command, with the output that the page shows. A file is saved under the name in its first line."""
+    for kind, text in AFTER_INSTALL:
+        if kind == "console":
+            assert text.startswith("$ "), text
+            for step in re.split(r"(?m)^\$ ", text)[1:]:
+                command, _, shown = step.partition("\n")
+                yield command, shown
+        else:
+            named = re.match(r"# (~/\S+)\n", text)
+            assert named, f"this block is neither run nor saved:\n{text}"
+            yield f"printf %s {shlex.quote(text)} > {named[1]}", ""
+
+
+def matches(shown, printed):
+    """Three dots stand for any text within one line."""
+    return re.fullmatch(".+".join(map(re.escape, shown.split("..."))), printed)
+
+
+def test_the_tutorial_installs_as_the_readme_does():
+    """CI runs that command itself, before the tests."""
+    kind, text = INSTALL
+    assert kind == "sh"
+    assert f"```sh\n{text}" in (ROOT / "README.md").read_text()
+
+
+def test_each_step_of_the_tutorial_prints_what_it_shows(top):
+    expected = list(steps())
+    script = "".join(f"{command}\nprintf '\\0'\n" for command, _ in expected)
+    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    done = subprocess.run(["bash", "-c", script], cwd=ROOT, env={**os.environ, "HOME": str(top)}, text=True, **streams)
+    *outputs, _ = done.stdout.split("\0")
+    for (command, shown), printed in zip(expected, outputs, strict=True):
+        assert matches(shown, printed), f"$ {command}\n{printed}"
+    assert list(top.iterdir()) == []
