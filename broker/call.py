@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable
 from typing import NamedTuple
 
+from intentcage.broker.keeping import Answers
 from intentcage.broker.state import LiveLease, TrappedCommand
 from intentcage.kernel import processes
 from intentcage.kernel.files import PATH_MAX
@@ -56,6 +57,7 @@ class TrappedCall:
         "asked",
         "command",
         "id",
+        "kept",
         "recorded",
         "sandbox",
         "starts",
@@ -73,6 +75,7 @@ class TrappedCall:
         self.starts: dict[int, int] = {}  # our pins of the folders that its relative paths start from
         self.recorded = False
         self.asked: tuple[Ask, ...] = ()  # the intents for which it was held
+        self.kept: Answers = {}
         self.views_changed = False
         self._owned: list[int] = []
 

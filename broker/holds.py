@@ -1,4 +1,4 @@
-"""Calls that wait for the daemon before they are decided. They take no thread, and hold up no other call.
+"""Calls that wait for the daemon or the keeper before they are decided. They take no thread, and hold up no other call.
 
 A handler is held at its verdict, before it has done anything. When the reply comes, it runs again from the start. To
 the caller it is a slow disk: only a fatal signal wakes it.
@@ -12,7 +12,9 @@ MOST_HELD = 256
 
 
 class Hold(Exception):
-    def __init__(self, question: Callable[[int], Ask]) -> None:
+    """With a question for the daemon, or with the ticket of one that the keeper has been asked."""
+
+    def __init__(self, question: Callable[[int], Ask] | int) -> None:
         self.question = question
 
 

@@ -74,7 +74,8 @@ def _handle(call: TrappedCall, handler: Handler, arguments: Sequence[int], worke
             answers.give(call, answer)
         except Hold as hold:
             resume = functools.partial(_resume, call, handler, arguments, workers)
-            call.sandbox.holds.add(call.sandbox.link.post(hold.question), call.thread, resume)
+            ticket = hold.question if isinstance(hold.question, int) else call.sandbox.link.post(hold.question)
+            call.sandbox.holds.add(ticket, call.thread, resume)
         except OSError:
             raise
         except Exception as problem:

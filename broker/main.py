@@ -12,6 +12,7 @@ from intentcage.broker.agent import AgentSocket
 from intentcage.broker.handlers import entries, network
 from intentcage.broker.handlers.dispatch import HANDLERS, Handler
 from intentcage.broker.handlers.sockets import SIGNPOSTS
+from intentcage.broker.keeping import Keeping
 from intentcage.broker.link import DaemonLink
 from intentcage.broker.messages import BrokerSetup, Done
 from intentcage.broker.state import BrokerState, LiveLease, TrappedCommand
@@ -76,6 +77,8 @@ class _Broker:
                 return Done(ticket, sandbox.commands[order.command].floor_calls)
             case messages.Reply() if not sandbox.holds.deliver(order):
                 sandbox.link.deliver(msgspec.structs.replace(order, fds=fds))
+            case messages.SetKeeper():
+                sandbox.keeping = Keeping(Channel(fds[0]), sandbox.lock, sandbox.holds, start_thread)
             case messages.SetRelay():
                 channel = sandbox.relay = Channel(fds[0])
                 start_thread(lambda: network.serve_relay(sandbox, channel))

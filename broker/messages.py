@@ -4,6 +4,8 @@ The daemon's orders are pickled: a broker trusts its daemon. What a broker sends
 the whole of it.
 """
 
+import enum
+
 import msgspec
 
 from intentcage.policy.intents import Rights
@@ -111,6 +113,10 @@ class Reply(Order, frozen=True):
 
 class SetRelay(Order, frozen=True):
     """With the channel to the sandbox's relay."""
+
+
+class SetKeeper(Order, frozen=True):
+    """With the channel to the sandbox's keeper. From now on it hears of each change to a host tree beforehand."""
 
 
 class Report(msgspec.Struct, frozen=True, tag=True, array_like=True):
@@ -223,3 +229,30 @@ FromBroker = (
     | FirstUse
     | WouldAllow
 )
+
+
+class Change(enum.IntEnum):
+    """What is about to happen to a path. The keeper must have what that would destroy."""
+
+    MAKE = enum.auto()  # nothing is there yet
+    METADATA = enum.auto()
+    REMOVE = enum.auto()
+    WRITE = enum.auto()
+    MOVE = enum.auto()  # with all that is in it, onto whatever is at the other path
+    SWAP = enum.auto()
+    SKIPPED = enum.auto()  # the rules leave it out of the history
+
+
+class Keep(msgspec.Struct, frozen=True, array_like=True):
+    """From a broker to its keeper, which answers each in turn with a `NotKept` or with nil."""
+
+    lease: str
+    command: str
+    change: Change
+    path: bytes
+    other: bytes = b""
+
+
+class NotKept(msgspec.Struct, frozen=True, array_like=True):
+    rule: str
+    reason: str

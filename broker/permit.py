@@ -10,7 +10,7 @@ from typing import NamedTuple, NoReturn
 
 from intentcage.broker.call import TrappedCall
 from intentcage.broker.holds import Hold
-from intentcage.broker.messages import FirstUse, WouldAllow
+from intentcage.broker.messages import Change, FirstUse, Keep, WouldAllow
 from intentcage.broker.records import QueuedVerdict
 from intentcage.broker.resolve import Entry, Pinned
 from intentcage.broker.state import LeaseTree, LiveLease
@@ -115,10 +115,26 @@ def record_denial(
     )
 
 
+def keep(call: TrappedCall, lease: LiveLease, change: Change, path: bytes, other: bytes = b"") -> None:
+    """Raise EACCES unless the history has what this change would destroy."""
+    sandbox = call.sandbox
+    if sandbox.keeping:
+        call.confirm()
+        request = Keep(lease.id, call.command.id, change, path, other)
+        if refusal := sandbox.keeping.keep(request, sandbox.skipping, call.kept):
+            record(call, Access.WRITE, other or path, Decision(False, refusal.rule, refusal.reason))
+            raise error(errno.EACCES)
+
+
 def require(
-    call: TrappedCall, access: Access, path: bytes, subject: Subject, leases: Iterable[LiveLease] | None = None
+    call: TrappedCall,
+    access: Access,
+    path: bytes,
+    subject: Subject,
+    leases: Iterable[LiveLease] | None = None,
+    change: Change | None = None,
 ) -> Permit | None:
-    """Raise EACCES unless this is allowed. None means that the floor allows it."""
+    """Raise EACCES unless this is allowed, and the `change` can be undone. None means that the floor allows it."""
     decision = judge(call, access, path, subject, leases)
     if decision is FLOOR_ALLOWS:
         return None
@@ -129,14 +145,16 @@ def require(
     tree = lease.tree_for(path, writing=access is Access.WRITE)
     if tree is None:
         refuse(call, access, path, "it lies above the folder that was there when the lease began")
+    if change:
+        keep(call, lease, change, path)
     record(call, access, path, decision)
     return Permit(lease, tree, decision.cover)
 
 
 def require_write(
-    call: TrappedCall, path: bytes, subject: Subject, leases: Iterable[LiveLease] | None = None
+    call: TrappedCall, path: bytes, subject: Subject, change: Change | None, leases: Iterable[LiveLease] | None = None
 ) -> Permit:
-    permit = require(call, Access.WRITE, path, subject, leases)
+    permit = require(call, Access.WRITE, path, subject, leases, change)
     assert permit is not None, "the floor allows no write to a host tree"
     return permit
 
@@ -189,7 +207,7 @@ def holding(call: TrappedCall, found: Pinned) -> Permit | None:
 
 
 def changeable(
-    call: TrappedCall, found: Pinned, leases: Iterable[LiveLease] | None = None
+    call: TrappedCall, found: Pinned, change: Change | None, leases: Iterable[LiveLease] | None = None
 ) -> tuple[int, Permit | None]:
     """A descriptor through which an object that exists may be changed, with the permit if it lies on the host."""
     if is_private(call, found):
@@ -205,7 +223,7 @@ def changeable(
             refuse(call, Access.WRITE, found.path, "it was removed, and no lease holds it")
         record(call, Access.WRITE, found.path, leased(permit.lease))
         return found.fd, permit
-    permit = require_write(call, found.path, subject_of(found.stat.st_mode), leases)
+    permit = require_write(call, found.path, subject_of(found.stat.st_mode), change, leases)
     return pin_again(call, found, permit), permit
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from msgspec.structs import replace
 
 from intentcage.broker.holds import Holds
+from intentcage.broker.keeping import Keeping
 from intentcage.broker.link import DaemonLink
 from intentcage.broker.messages import RUN, AddLease, BrokerSetup, LeasedMount, Sought
 from intentcage.broker.records import Recorder
@@ -17,6 +18,7 @@ from intentcage.kernel.processes import DescriptorCopier, MemoryReader
 from intentcage.kernel.seccomp import Listener
 from intentcage.policy import hints
 from intentcage.policy.decide import Policy
+from intentcage.policy.history import Skipping
 from intentcage.policy.hosts import HOST
 from intentcage.policy.leases import LeaseScope
 from intentcage.policy.oversight import WAY_OUT
@@ -96,6 +98,7 @@ class BrokerState:
         self.places: frozenset[bytes] = frozenset()
         self.sockets: dict[tuple[int, int], tuple[int, str]] = {}  # bound here: inode -> (its pin, the command)
         self.relay: Channel | None = None
+        self.keeping: Keeping | None = None  # a staged sandbox has none
         self.names, self.numbers = [HOST], {HOST: HOST_NUMBER}  # what the stand-in addresses stand for
         self.askers: dict[int, Origin] = {}  # by the port of a socket that was connected to the resolver
         self.join_agent: Callable[[TrappedCommand], None] | None = None
@@ -105,6 +108,7 @@ class BrokerState:
 
     def set_rules(self, rules: Rules, places: Places) -> None:
         self.policy, self.floor, self.may_lease_outside = Policy(rules, places), rules.floor, bool(rules.outside())
+        self.skipping = Skipping(places.bind_all(rules.history.skip))
         asking = {name: rule for name, rule in rules.intents.items() if rule.ask_on_denial}
         self.asking = Policy(replace(rules, intents=asking), places) if asking else None
 

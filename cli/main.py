@@ -33,6 +33,8 @@ SUBCOMMANDS = {
     "freeze": ("operate", "stop every process of a sandbox"),
     "thaw": ("operate", "let a frozen sandbox run on"),
     "kill": ("operate", "end a sandbox"),
+    "changes": ("history", "list what commands made, changed, moved and removed"),
+    "undo": ("history", "put back what a command, a lease or a sandbox changed"),
     "stages": ("stage", "list staged work"),
     "diff": ("stage", "show staged changes"),
     "apply": ("stage", "export staged changes to the workspace"),
@@ -76,6 +78,10 @@ def main() -> NoReturn:
     for fd in range(3):  # or our own descriptors would take the numbers of closed standard streams
         if not os.path.lexists(f"/proc/self/fd/{fd}"):
             os.open(os.devnull, os.O_RDWR)
+    if sys.stdout is None:  # it was closed when Python started
+        sys.stdout = open(1, "w", closefd=False)  # noqa: SIM115
+    if sys.stderr is None:
+        sys.stderr = open(2, "w", closefd=False)  # noqa: SIM115
     words = sys.argv[1:]
     try:
         if words[:1] == ["intend"]:

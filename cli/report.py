@@ -30,14 +30,26 @@ def lines(result: Result) -> Iterator[str]:
         if end.reason:
             remedy = " To be asked for approval instead, add --label private." if end.cause is Cause.LABELS else ""
             yield f"the lease for {end.intent} was ended. {end.reason}.{remedy}"
-        for holder in end.holders[:MOST_LINES] if end.cause is Cause.DEADLINE or end.reason else ():
+        for holder in end.holders[:MOST_LINES] if end.cause is not Cause.SANDBOX_ENDED else ():
             yield f"{'killed' if holder.fate is Fate.KILLED else 'cut off'} {holder.program}: {holder.reason}."
         if end.left_behind:
             more = len(end.left_behind) - MOST_LINES
             names = ", ".join(end.left_behind[:MOST_LINES]) + (f" and {more} more" if more > 0 else "")
             yield f"the lease for {end.intent} left {names} behind."
+    named = {holder.program for end in result.lease_ends for holder in end.holders}
+    if running := [program for program in dict.fromkeys(result.still_running) if program not in named]:
+        yield f"cut off {', '.join(running[:MOST_LINES])}: still running when the command's leases ended."
     if result.killed and not any(holder.reason in result.killed for end in result.lease_ends for holder in end.holders):
         yield f"the command was killed: {result.killed}."
     for limit in result.limits:
         if limit != result.killed:
             yield f"{limit}."
+
+
+def way_back(result: Result, command: str) -> Iterator[str]:
+    """For a step that was cut off in the middle of its changes."""
+    cut_off = any(end.holders or end.cause is not Cause.COMMAND_ENDED for end in result.lease_ends)
+    if result.changes and (cut_off or result.killed):
+        count = len(result.changes) + result.changes_omitted
+        paths = "1 path" if count == 1 else f"{count} paths"
+        yield f"it was cut off after changing {paths}. To put that back: intentcage undo --command {command}"

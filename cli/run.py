@@ -154,12 +154,13 @@ def run(arguments: argparse.Namespace) -> int:
             output.finish()
         if prompt:
             prompt.asking.acquire()  # it gives the terminal back first
+        step = f"{box.id}/{command.id}" + (" --embedded" if arguments.rules is not None and os.geteuid() != 0 else "")
         staged = []
         if box.stage:
             from intentcage.cli.stage import summary
 
             staged = [summary(box.stage, named=bool(arguments.stage_name), own_daemon=arguments.rules is not None)]
-    for line in [*report.lines(result), *staged]:
+    for line in [*report.lines(result), *report.way_back(result, step), *staged]:
         say(line)
     if lost := next((output.lost for output in outputs if output.lost), None):
         raise IntentcageError(f"could not write the command's output: {lost.strerror}")

@@ -94,14 +94,18 @@ def _coloured(line: str) -> str:
     return f"\x1b[{colour}m{line}\x1b[0m" if colour else line
 
 
+def write_diff(text: str, *, colour: bool) -> None:
+    if colour and sys.stdout.isatty() and not os.environ.get("NO_COLOR"):
+        text = "\n".join(map(_coloured, text.split("\n")))
+    sys.stdout.buffer.write(os.fsencode(text))
+
+
 def _diff(stage: Stage, paths: list[str] | None, arguments: argparse.Namespace) -> None:
     if arguments.names:
         text = "".join(_line(change) + "\n" for change in stage.changes(paths))
     else:
         text = stage.diff(paths, raw=arguments.raw)
-        if sys.stdout.isatty() and not arguments.raw and not os.environ.get("NO_COLOR"):
-            text = "\n".join(map(_coloured, text.split("\n")))
-    sys.stdout.buffer.write(os.fsencode(text))
+    write_diff(text, colour=not arguments.names and not arguments.raw)
     if not text:
         _say_nothing_staged(stage, paths)
 

@@ -7,6 +7,7 @@ from intentcage.client.blocking import Client, Command, Lease, Sandbox
 from intentcage.client.stage import ApplyRefused, AsyncStage, Stage
 from intentcage.client.values import Denial, Intent, Result
 from intentcage.protocol.errors import IntentcageError, IntentRefused, LeaseEnded
+from intentcage.protocol.history import Step, Undone
 from intentcage.protocol.messages import Holder, LeaseEnd
 from intentcage.protocol.oversight import Request
 
@@ -34,6 +35,8 @@ __all__ = [
     "Result",
     "Sandbox",
     "Stage",
+    "Step",
+    "Undone",
     "describe",
 ]
 

@@ -12,15 +12,16 @@ import anyio
 import anyio.from_thread
 import anyio.lowlevel
 
-from intentcage.client import core
+from intentcage.client import core, history
 from intentcage.client.approver import Choice
 from intentcage.client.core import MAX_OUTPUT, Approve, Argv, CommandOptions, SandboxOptions
 from intentcage.client.embedded import StrPath
-from intentcage.client.stage import AsyncStage, StageCalls
+from intentcage.client.stage import AsyncStage, Paths, StageCalls
 from intentcage.client.streams import CHUNK, read_some
 from intentcage.client.values import Denial, Duration, Intent, Result
 from intentcage.client.wire import Steps
 from intentcage.protocol import oversight as o
+from intentcage.protocol.history import Step, Undone
 from intentcage.protocol.messages import Attach, CloseSandbox, LeaseEnd, Nothing
 from intentcage.protocol.stage import ListStages, Stages, StageState
 
@@ -167,6 +168,9 @@ class AsyncLease(core.LeaseFacts, _Closing):
     async def revoke(self) -> LeaseEnd | None:
         return await _drive(self._grant.revoke())
 
+    async def undo(self, paths: Paths = None, *, force: bool = False) -> Undone:
+        return await _drive(self._grant.undo(paths, force), shield=False)
+
     async def aclose(self) -> None:
         await self.revoke()
 
@@ -181,12 +185,15 @@ class AsyncCommand:
         self.stderr = Reader(process.stderr)
 
     async def wait(self) -> Result:
-        return await _drive(self._process.wait(), shield=False)
+        return (await _drive(self._process.wait(), shield=False)).undone_by(self._undo)
 
     async def communicate(self, input: bytes | str | None = None, max_output: int = MAX_OUTPUT) -> Result:
         """Cancelling this kills the command."""
         steps = self._process.communicate(input, max_output, (self.stdout.take(), self.stderr.take()))
-        return await _drive(steps, shield=False)
+        return (await _drive(steps, shield=False)).undone_by(self._undo)
+
+    async def _undo(self, paths: Paths, force: bool) -> Undone:
+        return await _drive(self._process.undo(paths, force), shield=False)
 
     async def kill(self) -> None:
         await self.send_signal(signal.SIGKILL)
@@ -226,6 +233,12 @@ class AsyncSandbox(_Closing):
     def declare(self, intent: Intent | str, command: AsyncCommand | None = None) -> Opening[AsyncLease]:
         return Opening(AsyncLease, self._box.declare(intent, command.id if command else None), may_wait=True)
 
+    async def changes(self, paths: Paths = None) -> list[Step]:
+        return await _drive(history.changes(self._box.connections, self._box.selector(), paths), shield=False)
+
+    async def undo(self, paths: Paths = None, *, force: bool = False) -> Undone:
+        return await _drive(self._box.undo(self._box.selector(), paths, force), shield=False)
+
     async def label(self, *labels: str, why: str | None = None) -> None:
         await _drive(self._box.label(labels, why))
 
@@ -262,6 +275,17 @@ class AsyncClient(_Closing):
 
     async def stage(self, name: str | None = None, *, workspace: StrPath = ".") -> AsyncStage:
         return AsyncStage(await _drive(StageCalls.find(self._daemon.connections, name, workspace)), _drive)
+
+    async def changes(self, paths: Paths = None, **selection: Unpack[history.Selection]) -> list[Step]:
+        return await _drive(history.changes(self._daemon.connections, history.selector(selection), paths), shield=False)
+
+    async def diff(self, step: Step, *, raw: bool = False) -> str:
+        return await _drive(history.diff(self._daemon.connections, step, raw), shield=False)
+
+    async def undo(self, paths: Paths = None, *, force: bool = False, **selection: Unpack[history.Selection]) -> Undone:
+        return await _drive(
+            history.undo(self._daemon.connections, history.selector(selection), paths, force), shield=False
+        )
 
     async def sandboxes(self) -> list[o.SandboxState]:
         return (await _drive(self._daemon.call(o.List(), o.Listed))).sandboxes

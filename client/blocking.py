@@ -7,13 +7,14 @@ import signal
 from collections.abc import Iterator
 from typing import Self, Unpack
 
-from intentcage.client import core
+from intentcage.client import core, history
 from intentcage.client.core import MAX_OUTPUT, Approve, Argv, CommandOptions, SandboxOptions
 from intentcage.client.embedded import StrPath
-from intentcage.client.stage import Stage, StageCalls
+from intentcage.client.stage import Paths, Stage, StageCalls
 from intentcage.client.values import Denial, Duration, Intent, Result
 from intentcage.client.wire import drive
 from intentcage.protocol import oversight as o
+from intentcage.protocol.history import Step, Undone
 from intentcage.protocol.messages import Attach, CloseSandbox, LeaseEnd, Nothing
 from intentcage.protocol.stage import ListStages, Stages, StageState
 
@@ -26,6 +27,10 @@ class Lease(core.LeaseFacts):
     def revoke(self) -> LeaseEnd | None:
         """Returns once the kernel has confirmed that nothing holds what the lease gave."""
         return drive(self._grant.revoke())
+
+    def undo(self, paths: Paths = None, *, force: bool = False) -> Undone:
+        """End it, and put back what was changed under it."""
+        return drive(self._grant.undo(paths, force))
 
     def __enter__(self) -> Self:
         return self
@@ -56,11 +61,15 @@ class Command:
 
     def wait(self) -> Result:
         """Until its first process has exited and its leases have ended. Its output stays in `stdout` and `stderr`."""
-        return drive(self._process.wait())
+        return drive(self._process.wait()).undone_by(self._undo)
 
     def communicate(self, input: bytes | str | None = None, max_output: int = MAX_OUTPUT) -> Result:
         """Send `input`, wait, and return the output that has not been read yet."""
-        return drive(self._process.communicate(input, max_output, (_buffered(self.stdout), _buffered(self.stderr))))
+        buffered = _buffered(self.stdout), _buffered(self.stderr)
+        return drive(self._process.communicate(input, max_output, buffered)).undone_by(self._undo)
+
+    def _undo(self, paths: Paths, force: bool) -> Undone:
+        return drive(self._process.undo(paths, force))
 
     def kill(self) -> None:
         """End its whole process tree."""
@@ -103,6 +112,14 @@ class Sandbox:
     def declare(self, intent: Intent | str, command: Command | None = None) -> Lease:
         """A lease for one running command or, without `command`, for the whole sandbox."""
         return Lease(drive(self._box.declare(intent, command.id if command else None)))
+
+    def changes(self, paths: Paths = None) -> list[Step]:
+        """What its commands have changed on the host, oldest first."""
+        return drive(history.changes(self._box.connections, self._box.selector(), paths))
+
+    def undo(self, paths: Paths = None, *, force: bool = False) -> Undone:
+        """Put back all that its commands have changed. What was changed later is left alone, unless `force`."""
+        return drive(self._box.undo(self._box.selector(), paths, force))
 
     def label(self, *labels: str, why: str | None = None) -> None:
         """For what the model saw elsewhere. Returns once the leases that the labels rule out have ended."""
@@ -157,6 +174,16 @@ class Client:
     def stage(self, name: str | None = None, *, workspace: StrPath = ".") -> Stage:
         """The stage of this name or, without one, the workspace's."""
         return Stage(drive(StageCalls.find(self._daemon.connections, name, workspace)), drive)
+
+    def changes(self, paths: Paths = None, **selection: Unpack[history.Selection]) -> list[Step]:
+        return drive(history.changes(self._daemon.connections, history.selector(selection), paths))
+
+    def diff(self, step: Step, *, raw: bool = False) -> str:
+        """A unified diff of one step. Unless `raw`, nothing in it can drive a terminal."""
+        return drive(history.diff(self._daemon.connections, step, raw))
+
+    def undo(self, paths: Paths = None, *, force: bool = False, **selection: Unpack[history.Selection]) -> Undone:
+        return drive(history.undo(self._daemon.connections, history.selector(selection), paths, force))
 
     def sandboxes(self) -> list[o.SandboxState]:
         """The caller's sandboxes or, for an operator, all."""

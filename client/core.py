@@ -9,13 +9,14 @@ import termios
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import TypedDict, TypeVar, Unpack
 
-from intentcage.client import indexes, streams, toolchain
+from intentcage.client import history, indexes, streams, toolchain
 from intentcage.client.approver import Approver, Choice
 from intentcage.client.embedded import Embedded, StrPath
-from intentcage.client.stage import StageCalls, stage_field
+from intentcage.client.stage import Paths, StageCalls, stage_field
 from intentcage.client.streams import Kept, OutputSource, Tap
 from intentcage.client.values import Denial, Duration, Intent, Result, as_text, denial_of
 from intentcage.client.wire import Connection, Connections, Steps
+from intentcage.protocol import history as h
 from intentcage.protocol import messages as m
 from intentcage.protocol import oversight as o
 from intentcage.protocol.errors import IntentcageError
@@ -236,6 +237,14 @@ class SandboxCore:
     def label(self, labels: Sequence[str], why: str | None) -> Steps[None]:
         yield from self.connections.call(o.Label(self.id, list(labels), why), m.Nothing)
 
+    def selector(self, *, command: str | None = None, lease: str | None = None) -> h.Selector:
+        return h.Selector(self.workspace, self.id, command, lease)
+
+    def undo(self, selector: h.Selector, paths: Paths, force: bool) -> Steps[h.Undone]:
+        if self.stage:
+            raise IntentcageError("a staged sandbox has changed nothing on the host. Use its stage's rollback().")
+        return history.undo(self.connections, selector, paths, force)
+
     @property
     def closed(self) -> bool:
         return self not in self._daemon.boxes
@@ -304,6 +313,9 @@ class CommandCore:
             raise
         return Result.of(outcome, bytes(out.data), bytes(err.data), (out.truncated, err.truncated))
 
+    def undo(self, paths: Paths, force: bool) -> Steps[h.Undone]:
+        return self._box.undo(self._box.selector(command=self.id), paths, force)
+
     def take_denials(self) -> Steps[list[Denial]]:
         taken, _ = yield from self._box.connections.call(m.TakeDenials(self._box.id, self.id), m.Denials)
         return list(map(denial_of, taken.denials))
@@ -328,6 +340,10 @@ class LeaseCore:
         if self._box.closed:
             return None
         return (yield from self._box.connections.call(m.Revoke(self._box.id, self.lease.id), m.Revoked))[0].end
+
+    def undo(self, paths: Paths, force: bool) -> Steps[h.Undone]:
+        yield from self.revoke()
+        return (yield from self._box.undo(self._box.selector(lease=self.lease.id), paths, force))
 
 
 class LeaseFacts:

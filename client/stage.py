@@ -1,6 +1,5 @@
 """Staged work, for both clients: see it, apply it, drop it, and roll it back."""
 
-import base64
 import os
 from collections.abc import Awaitable, Iterable
 from typing import Protocol, TypeVar
@@ -30,7 +29,7 @@ class ApplyRefused(IntentcageError):
         return f"did not apply {printable(first.path)}: {first.reason}" + (f" (and {len(more)} more)" if more else "")
 
 
-def _listed(paths: Paths) -> list[str] | None:
+def listed(paths: Paths) -> list[str] | None:
     if paths is None:
         return None
     return [os.fsdecode(path) for path in ([paths] if isinstance(paths, str | bytes | os.PathLike) else paths)]
@@ -59,26 +58,16 @@ class StageCalls:
         return cls(connections, found.stage, found.workspace)
 
     def changes(self, paths: Paths) -> Steps[list[m.Change]]:
-        return (yield from self._connections.call(m.ListChanges(self.name, _listed(paths)), m.Changes))[0].changes
+        return (yield from self._connections.call(m.ListChanges(self.name, listed(paths)), m.Changes))[0].changes
 
     def diff(self, paths: Paths, raw: bool) -> Steps[str]:
         from intentcage.client.stage_diff import Diff  # with difflib, which most clients never need
 
         diff = Diff((yield from self.changes(paths)), raw=raw)
-        parts = []
-        for start in range(0, len(diff.changes), m.MOST_READS // 2):
-            some = diff.changes[start : start + m.MOST_READS // 2]
-            waiting = [side for change in some for side in diff.sides(change) if side]
-            contents: dict[m.Side, bytes | str] = {}
-            while waiting:
-                read, _ = yield from self._connections.call(m.Read(self.name, waiting), m.Contents)
-                for content in read.contents:
-                    contents[waiting.pop(0)] = content.problem or base64.b64decode(content.base64)
-            parts += [diff.render(change, contents) for change in some]
-        return "".join(parts)
+        return (yield from diff.fetch_and_render(self._connections, lambda sides: m.Read(self.name, sides)))
 
     def apply(self, paths: Paths, force: bool) -> Steps[list[str]]:
-        reply, _ = yield from self._connections.call(m.Apply(self.name, _listed(paths), force), m.Applied)
+        reply, _ = yield from self._connections.call(m.Apply(self.name, listed(paths), force), m.Applied)
         if reply.refused:
             raise ApplyRefused(reply.applied, reply.refused)
         return reply.applied

@@ -1,13 +1,16 @@
 """Writes staged changes as a unified diff in git's dialect. What that cannot say is a line that begins with #."""
 
+import base64
 import difflib
 import io
 import itertools
 import os
 import stat
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
-from intentcage.protocol.stage import Change, File, Side
+from intentcage.client.wire import Connections, Steps
+from intentcage.protocol.messages import Strict
+from intentcage.protocol.stage import MOST_READS, Change, Contents, File, Side
 from intentcage.protocol.words import as_bytes, printable
 
 _KINDS = {stat.S_IFDIR: "folder", stat.S_IFREG: "file", stat.S_IFLNK: "link", stat.S_IFIFO: "FIFO"}
@@ -98,7 +101,19 @@ class Diff:
         old = Side(change.path, staged=False)
         return old if _has_content(change.host) else None, new if _has_content(change.staged) else None
 
-    def render(self, change: Change, contents: Mapping[Side, bytes | str]) -> str:
+    def fetch_and_render(self, connections: Connections, request: Callable[[list[Side]], Strict]) -> Steps[str]:
+        parts = []
+        for start in range(0, len(self.changes), MOST_READS // 2):
+            some = self.changes[start : start + MOST_READS // 2]
+            waiting = [side for change in some for side in self.sides(change) if side]
+            contents: dict[Side, bytes | str] = {}
+            while waiting:
+                for content in (yield from connections.call(request(waiting), Contents))[0].contents:
+                    contents[waiting.pop(0)] = content.problem or base64.b64decode(content.base64)
+            parts += [self._render(change, contents) for change in some]
+        return "".join(parts)
+
+    def _render(self, change: Change, contents: Mapping[Side, bytes | str]) -> str:
         return "".join((line if self._raw else _harmless(line)) + "\n" for line in self._lines(change, contents))
 
     def _lines(self, change: Change, contents: Mapping[Side, bytes | str]) -> Iterator[str]:

@@ -3,12 +3,15 @@
 import copy
 import datetime
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import msgspec
 
+from intentcage.client.stage import Paths
 from intentcage.protocol import messages, words
-from intentcage.protocol.messages import LeaseEnd
+from intentcage.protocol.errors import IntentcageError
+from intentcage.protocol.messages import ChangedPath, LeaseEnd
 
 Duration = float | str | datetime.timedelta
 
@@ -86,7 +89,7 @@ class Denial(msgspec.Struct, frozen=True):
     count: int
 
 
-class Result(msgspec.Struct, frozen=True):
+class Result(msgspec.Struct, frozen=True, dict=True):
     exit_code: int
     """The command's status, 128 + the signal that ended it, or 124 after a timeout."""
     stdout: bytes
@@ -102,6 +105,22 @@ class Result(msgspec.Struct, frozen=True):
     lease_ends: list[LeaseEnd]
     limits: list[str] = []
     """Each limit that the command hit, in words."""
+    changes: list[ChangedPath] = []
+    """What it made, changed, moved and removed on the host."""
+    changes_omitted: int = 0
+    still_running: list[str] = []
+    """Its programs that were still running when its leases ended."""
+
+    def undo(self, paths: Paths = None, *, force: bool = False) -> Any:
+        """Put back what the command changed. Returns an `Undone`, which the async client's caller awaits."""
+        if "undo" not in self.__dict__:
+            raise IntentcageError("this result is a copy, which has no client. Use the client's undo().")
+        return self.__dict__["undo"](paths, force)
+
+    def undone_by(self, undo: Callable[[Paths, bool], object]) -> "Result":
+        """For the clients. It is no field, so that a result can be compared, copied and encoded."""
+        self.__dict__["undo"] = undo
+        return self
 
     @property
     def truncated(self) -> bool:

@@ -18,6 +18,7 @@ class Job(msgspec.Struct, frozen=True):
     caller: Caller
     arguments: tuple[object, ...] = ()
     in_our_mounts: bool = False  # it sees what the thread that runs it sees
+    as_owner: bool = False  # the modes of the caller's own files do not stop it
 
 
 class Jobs(Protocol):

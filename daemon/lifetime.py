@@ -16,7 +16,6 @@ from intentcage.daemon.linux.platform import open_platform
 from intentcage.daemon.linux.process.warm import Started
 from intentcage.daemon.log.log import Log, warn
 from intentcage.daemon.settings import Configuration, Settings
-from intentcage.daemon.stage.store import Store
 from intentcage.daemon.supervisor import Supervisor
 from intentcage.protocol.errors import IntentcageError
 
@@ -62,9 +61,8 @@ def run(
     ready: Callable[[], object],
 ) -> None:
     async def live() -> None:
-        store = Store(settings.environ)
-        async with open_platform(started, cgroup, store, embedded=settings.socket is None) as platform:
-            supervisor = Supervisor(settings, loaded, log, platform, platform.stages)
+        async with open_platform(started, cgroup, settings.environ, embedded=settings.socket is None) as platform:
+            supervisor = Supervisor(settings, loaded, log, platform, platform.storage)
             async with trio.open_nursery() as nursery:
                 await nursery.start(_obey_signals, supervisor, nursery)
                 if settings.socket is None:

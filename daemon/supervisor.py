@@ -12,7 +12,7 @@ from intentcage.daemon.sandbox.backend import Platform
 from intentcage.daemon.sandbox.registry import Registry
 from intentcage.daemon.sandbox.sandbox import Sandbox, Services, run_sandbox
 from intentcage.daemon.settings import Configuration, InForce, Settings
-from intentcage.daemon.stage.stages import Stages
+from intentcage.daemon.stage.storage import Storage
 from intentcage.daemon.threads import in_own_thread
 from intentcage.policy.oversight import Person
 from intentcage.protocol.errors import IntentcageError
@@ -22,10 +22,12 @@ from intentcage.protocol.oversight import Reloaded
 
 
 class Supervisor:
-    def __init__(self, settings: Settings, loaded: Configuration, log: Log, platform: Platform, stages: Stages) -> None:
+    def __init__(
+        self, settings: Settings, loaded: Configuration, log: Log, platform: Platform, storage: Storage
+    ) -> None:
         self.settings = settings
         self.log = log
-        self.stages = stages
+        self.storage = storage
         self.sandboxes = Registry()
         self.approvals = ApprovalQueue(reachable=settings.socket is not None)
         self._loaded = loaded

@@ -2,13 +2,15 @@
 
 import contextlib
 import socket
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 import trio
 
 from intentcage.kernel.channel import CONTROL_BYTES, HEADER, Control, close_each, control_for, descriptors_in
 
 LARGEST_MESSAGE = 1 << 25
+
+Wait = Callable[[], Awaitable[object]]
 
 
 class AsyncChannel:
@@ -19,7 +21,10 @@ class AsyncChannel:
         self._socket = connection
         self._sending = trio.Lock()
 
-    async def send(self, payload: bytes, fds: Sequence[int] = ()) -> None:
+    async def send(
+        self, payload: bytes, fds: Sequence[int] = (), bound: Callable[[Wait], Awaitable[object]] = lambda wait: wait()
+    ) -> None:
+        """If the other end takes nothing, the wait for room goes through `bound`."""
         rest = memoryview(HEADER.pack(len(payload)) + payload)
         control = control_for(fds)
         try:
@@ -33,11 +38,15 @@ class AsyncChannel:
                     control = []
                 except BlockingIOError:
                     with trio.CancelScope(shield=True):  # half a message would spoil all later ones
-                        await trio.lowlevel.wait_writable(self._socket)
+                        await bound(lambda: trio.lowlevel.wait_writable(self._socket))
         except (OSError, trio.ClosedResourceError):
             raise EOFError from None
         finally:
             self._sending.release()
+
+    async def wait_readable(self) -> None:
+        if self._socket.fileno() >= 0:
+            await trio.lowlevel.wait_readable(self._socket)
 
     async def receive(self, *, descriptors: bool) -> tuple[bytes, list[int]]:
         """EMFILE loses one message, and leaves the channel fit for the next."""

@@ -23,6 +23,7 @@ _PR_SET_NO_NEW_PRIVS = 38
 _PR_CAP_AMBIENT, _PR_CAP_AMBIENT_RAISE = 47, 2
 _SECBIT_NO_SETUID_FIXUP = 1 << 2
 _CAPABILITY_VERSION_3 = 0x20080522
+_CAP_DAC_OVERRIDE = 1
 _SO_PEERGROUPS = 59
 _MOST_GROUPS = 65536
 
@@ -84,6 +85,13 @@ def drop_capabilities(keep: Collection[str] = ()) -> None:
     syscall("capset", header, struct.pack("6I", mask, mask, mask, 0, 0, 0))
     for name in keep:
         _prctl(_PR_CAP_AMBIENT, _PR_CAP_AMBIENT_RAISE, CAPABILITIES[name])
+    _prctl(_PR_SET_NO_NEW_PRIVS, 1)
+
+
+def keep_only_dac_override() -> None:
+    mask = 1 << _CAP_DAC_OVERRIDE
+    header = ctypes.create_string_buffer(struct.pack("Ii", _CAPABILITY_VERSION_3, 0))
+    syscall("capset", header, struct.pack("6I", mask, mask, 0, 0, 0, 0))
     _prctl(_PR_SET_NO_NEW_PRIVS, 1)
 
 

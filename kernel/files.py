@@ -130,9 +130,9 @@ def is_mount_root(folder: int, name: bytes) -> bool:
     return bool(struct.unpack_from("Q", _statx(folder, name, 0), 8)[0] & _STATX_ATTR_MOUNT_ROOT)
 
 
-def birth_ns(path: bytes) -> int | None:
+def birth_ns(path: bytes, folder: int = AT_FDCWD) -> int | None:
     """When a file was made, where its file system records that. No call can set it."""
-    raw = _statx(AT_FDCWD, path, _STATX_BTIME)
+    raw = _statx(folder, path, _STATX_BTIME)
     if not struct.unpack_from("I", raw, 0)[0] & _STATX_BTIME:
         return None
     seconds, nanoseconds = struct.unpack_from("qI", raw, 80)

@@ -9,6 +9,8 @@ from typing import Literal, Protocol
 
 from intentcage.kernel import credentials, files, namespaces
 
+_MOST_RANGES = 150  # an id map must fit one page
+
 
 class Privilege(Protocol):
     has_other_ids: bool  # to give to sandboxes, to map a tree's owner to, and to serve
@@ -27,6 +29,9 @@ class Privilege(Protocol):
 
     def become_relay(self, uid: int) -> None:
         """Afterwards the relay can reach no sandbox."""
+
+    def become_owner(self, uid: int, gid: int, groups: Sequence[int], *, real: int) -> None:
+        """Take a user's rights for good, and pass the modes of that user's own files, as they could with chmod."""
 
     def stay_open_to_daemon(self) -> None:
         """For a command that has dropped its capabilities."""
@@ -55,6 +60,20 @@ class Root:
     def become_relay(self, uid: int) -> None:
         credentials.empty_bounding_set()
         credentials.become(uid, [uid])
+
+    def become_owner(self, uid: int, gid: int, groups: Sequence[int], *, real: int) -> None:
+        """A capability holds only for files whose owner is mapped, and this namespace maps no other user."""
+        if uid == 0:
+            return
+        ids = [(each, each, 1) for each in {uid, real}]
+        group_ids = [(each, each, 1) for each in dict.fromkeys((real, gid, *groups))][:_MOST_RANGES]
+        namespace = namespaces.user_namespace(ids, group_ids)
+        os.setgroups(groups)
+        namespaces.setns(namespace, namespaces.CLONE_NEWUSER)
+        os.close(namespace)
+        os.setresgid(real, gid, real)
+        os.setresuid(real, uid, real)
+        credentials.keep_only_dac_override()
 
     def stay_open_to_daemon(self) -> None:
         """Every process is open to root."""
@@ -87,6 +106,9 @@ class PlainUser:
         namespaces.enter_own_user_namespace()
         credentials.empty_bounding_set()
         credentials.set_dumpable(False)
+
+    def become_owner(self, uid: int, gid: int, groups: Sequence[int], *, real: int) -> None:
+        credentials.keep_only_dac_override()
 
     def stay_open_to_daemon(self) -> None:
         credentials.set_dumpable(True)  # or its files in /proc are root's

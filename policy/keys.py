@@ -34,6 +34,7 @@ class Kind(enum.Enum):
     HOST = enum.auto()
     FILES = enum.auto()
     TREES = enum.auto()
+    PATTERNS = enum.auto()
     TEMPLATES = enum.auto()
     HOSTS = enum.auto()
     ADDRESSES = enum.auto()

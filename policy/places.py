@@ -42,6 +42,9 @@ class Places(msgspec.Struct, frozen=True):
                 found += [template.pattern.beneath(value) for value in known[template.parameter]]
         return tuple(dict.fromkeys(found))
 
+    def bind_all(self, patterns: Iterable[Pattern]) -> tuple[Pattern, ...]:
+        return tuple(map(self.bind, patterns))
+
     def shown(self, path: bytes) -> bytes:
         """A path as a person would type it in the workspace."""
         return (path[len(self.workspace) + 1 :] or b".") if is_under(path, self.workspace) else path

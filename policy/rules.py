@@ -5,6 +5,7 @@ from typing import Annotated
 
 import msgspec
 
+from intentcage.policy.history import HistoryRules
 from intentcage.policy.hosts import HostPattern
 from intentcage.policy.keys import ABOUT, INLINE, Key, Kind
 from intentcage.policy.network import NetworkRules, Reach
@@ -143,6 +144,7 @@ class Rules(msgspec.Struct, frozen=True):
     forbids: tuple[Forbid, ...] = ()
     intents: dict[str, IntentRule] = {}
     oversight: Oversight = Oversight()
+    history: HistoryRules = HistoryRules()
 
     def outside(self) -> list[tuple[Pattern, Access]]:
         """The most that leases could name outside the workspace."""

@@ -91,6 +91,21 @@ class Denial(Value, frozen=True):
     count: int
 
 
+class Effect(enum.StrEnum):
+    MADE = "made"
+    CHANGED = "changed"
+    MOVED = "moved"
+    REMOVED = "removed"
+
+
+class ChangedPath(Value, frozen=True):
+    """Paths start at the workspace. One outside it is absolute."""
+
+    path: str
+    kind: Effect
+    moved_from: str | None = None
+
+
 class Outcome(Value, frozen=True):
     exit_code: int
     signal: int | None
@@ -100,6 +115,9 @@ class Outcome(Value, frozen=True):
     denials_omitted: int
     lease_ends: list[LeaseEnd]
     limits: list[str] = []
+    changes: list[ChangedPath] = []
+    changes_omitted: int = 0
+    still_running: list[str] = []
 
 
 Intents = Annotated[list[Intent], msgspec.Meta(max_length=MOST_INTENTS)]

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from intentcage.broker.call import TrappedCall
+from intentcage.broker.messages import Change
 from intentcage.broker.permit import Permit, is_private_entry, require_write
 from intentcage.broker.resolve import Entry
 from intentcage.broker.state import LiveLease
@@ -44,7 +45,7 @@ def reach(
     if is_private_entry(call, entry, subject):
         call.confirm()
         return WritableFolder(entry.folder.fd, None)
-    permit = require_write(call, entry.path, subject, leases)
+    permit = require_write(call, entry.path, subject, Change.MAKE if Subject.NEW in subject else Change.REMOVE, leases)
     if entry.path == permit.tree.root:
         raise error(errno.EEXIST if Subject.NEW in subject else errno.EBUSY)
     call.views_changed |= is_scaffold(call, entry)

@@ -14,6 +14,7 @@ from collections.abc import Callable
 
 from intentcage.broker import permit, resolve
 from intentcage.broker.call import CONTINUE, Answer, At, TrappedCall, as_int
+from intentcage.broker.messages import Change
 from intentcage.broker.resolve import Pinned
 from intentcage.kernel import files
 from intentcage.kernel.files import own_path
@@ -46,7 +47,7 @@ def _changeable(call: TrappedCall, found: Pinned) -> int:
         return found.fd  # the sandbox's own terminal
     # A lease with no uses left may still finish the files that it opened.
     leases = [lease for lease in call.command.live_leases() if not lease.spent or found.path in lease.opened]
-    return permit.changeable(call, found, leases)[0]
+    return permit.changeable(call, found, Change.METADATA, leases)[0]
 
 
 def chmod(call: TrappedCall, found: Pinned, mode: int) -> int:
@@ -70,7 +71,7 @@ def truncate(call: TrappedCall, at: At, length: int) -> int:
     found = resolve.find(call, at)
     if not stat.S_ISREG(found.stat.st_mode):
         raise error(errno.EISDIR if stat.S_ISDIR(found.stat.st_mode) else errno.EINVAL)
-    os.truncate(own_path(permit.changeable(call, found)[0]), length)
+    os.truncate(own_path(permit.changeable(call, found, Change.WRITE)[0]), length)
     return 0
 
 
@@ -162,7 +163,7 @@ def access(call: TrappedCall, at: At, mode: int, flags: int) -> Answer:
     if permit.is_private(call, found) or stat.S_ISCHR(kind) or found.stat.st_dev == call.command.proc_device:
         return CONTINUE  # it only asks
     if found.deleted:
-        files.check_access(permit.changeable(call, found)[0], as_int(mode))
+        files.check_access(permit.changeable(call, found, None)[0], as_int(mode))
         return 0
     subject = permit.subject_of(kind)
     decision = permit.judge(call, Access.WRITE, found.path, subject)

@@ -7,6 +7,7 @@ import stat
 from intentcage.broker import permit, resolve
 from intentcage.broker.call import At, TrappedCall
 from intentcage.broker.handlers import entries
+from intentcage.broker.messages import Change
 from intentcage.broker.resolve import Entry, Pinned
 from intentcage.kernel.files import check_access, mount_id, own_path
 from intentcage.kernel.libc import AT_EMPTY_PATH, AT_REMOVEDIR, AT_SYMLINK_FOLLOW, error
@@ -106,7 +107,7 @@ def _link_on_host(call: TrappedCall, source: Pinned, entry: Entry, subject: Subj
     permit.refuse_set_id(call, source.path, source.stat.st_mode)
     keep_under_forbids(call, source.path, entry.path, subject)
     # The new name can write the file, so the old one must be leased too.
-    fd, held = permit.changeable(call, source)
+    fd, held = permit.changeable(call, source, Change.METADATA)
     assert held is not None
     folder, leave = entries.reach(call, entry, subject | Subject.NEW)
     if mount_id(folder) != mount_id(fd):  # two leases: a link is made within one mount
@@ -116,6 +117,8 @@ def _link_on_host(call: TrappedCall, source: Pinned, entry: Entry, subject: Subj
         folder = call.own(tree.pin(entry.folder.path))
         fd = fd if source.deleted else permit.pin_again(call, source, held._replace(tree=tree))
     os.link(own_path(fd), entry.name, dst_dir_fd=folder, follow_symlinks=True)
+    if call.sandbox.keeping:
+        call.sandbox.keeping.forget(entry.path)
     entries.note_made(call, entry.path, leave)
 
 

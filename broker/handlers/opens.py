@@ -8,7 +8,7 @@ import stat
 from intentcage.broker import permit, resolve
 from intentcage.broker.call import CONTINUE, Answer, At, Blocking, Inject, TrappedCall
 from intentcage.broker.handlers import entries
-from intentcage.broker.messages import DESCRIPTORS
+from intentcage.broker.messages import DESCRIPTORS, Change
 from intentcage.broker.permit import Permit
 from intentcage.broker.resolve import Pinned
 from intentcage.broker.state import LiveLease
@@ -99,7 +99,7 @@ def _existing(call: TrappedCall, found: Pinned, flags: int) -> Answer:
     if flags & _WRITING or kind == stat.S_IFIFO:  # reading a FIFO changes it, and reaches whoever writes it
         if not permit.is_private(call, found):
             permit.refuse_set_id(call, found.path, found.stat.st_mode)
-        fd, leave = permit.changeable(call, found)
+        fd, leave = permit.changeable(call, found, Change.WRITE if kind == stat.S_IFREG else None)
     elif not permit.is_private(call, found) and found.stat.st_dev not in call.sandbox.setup.own_devices:
         fd, leave = _readable(call, found)
     if kind == stat.S_IFIFO and found.path.startswith(b"/") and not flags & (os.O_NONBLOCK | os.O_RDWR):
@@ -116,7 +116,7 @@ def _existing(call: TrappedCall, found: Pinned, flags: int) -> Answer:
 
 def _readable(call: TrappedCall, found: Pinned) -> tuple[int, Permit | None]:
     if found.deleted and not found.stat.st_nlink and permit.holding(call, found):
-        return permit.changeable(call, found)
+        return permit.changeable(call, found, None)
     leave = permit.require(call, Access.READ, found.path, Subject.FILE)
     if leave is None:
         if found.path.startswith(call.sandbox.policy.places.workspace):
@@ -173,6 +173,8 @@ def _create(call: TrappedCall, entry: resolve.Entry, flags: int, mode: int) -> A
         return _existing(call, resolve.describe(call, pinned), flags)
     entries.note_made(call, entry.path, leave)
     if leave:
+        if call.sandbox.keeping:
+            call.sandbox.keeping.made(entry.path)
         leave.lease.charge(entry.path)
         if not flags & os.O_ACCMODE and mode & stat.S_IRUSR and not call.views_changed:
             # A lock file that is only read must not be cut off with the lease that made it.
@@ -189,7 +191,7 @@ def _nameless(call: TrappedCall, at: At, flags: int, mode: int, scope: int) -> A
     if not permit.is_private(call, found):
         permit.refuse_set_id(call, found.path, mode)
     call.adopt_umask()
-    folder, leave = permit.changeable(call, found)
+    folder, leave = permit.changeable(call, found, None)
     fd = call.own(os.open(".", flags & (_KEPT | os.O_EXCL) | os.O_TMPFILE, mode & 0o7777, dir_fd=folder))
     if leave:
         leave.lease.charge(found.path)

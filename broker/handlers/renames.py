@@ -8,6 +8,7 @@ from intentcage.broker import permit, resolve
 from intentcage.broker.call import At, TrappedCall
 from intentcage.broker.handlers import entries
 from intentcage.broker.handlers.names import keep_under_forbids
+from intentcage.broker.messages import Change
 from intentcage.broker.permit import Permit
 from intentcage.broker.resolve import Entry
 from intentcage.broker.state import LiveLease
@@ -58,16 +59,19 @@ def rename(call: TrappedCall, old_at: At, new_at: At, flags: int) -> int:
 
 def _rename_on_host(call: TrappedCall, old: Entry, new: Entry, moved: Subject, replaced: Subject, flags: int) -> None:
     leases = entries.finishing(call, old.path)
-    source = permit.require_write(call, old.path, moved, leases)
-    target = permit.require_write(call, new.path, replaced, leases)
+    source = permit.require_write(call, old.path, moved, None, leases)
+    target = permit.require_write(call, new.path, replaced, None, leases)
     made = _check_move(call, old, new, moved, (source, target), leases)
     if flags & RENAME_EXCHANGE:
         made |= _check_move(call, new, old, replaced, (source, target), leases)
     # The kernel renames within one mount only, so one of the two leases does it for both.
-    tree = source.lease.tree_for(old.folder.path, new.folder.path, writing=True)
-    tree = tree or target.lease.tree_for(old.folder.path, new.folder.path, writing=True)
+    lease = source.lease if source.lease.tree_for(old.folder.path, new.folder.path, writing=True) else target.lease
+    tree = lease.tree_for(old.folder.path, new.folder.path, writing=True)
     if tree is None:
         raise error(errno.EXDEV)
+    permit.keep(call, lease, Change.SWAP if flags & RENAME_EXCHANGE else Change.MOVE, old.path, new.path)
+    if call.sandbox.keeping and Subject.FOLDER in moved | replaced:
+        call.sandbox.keeping.forget()
     if Subject.NEW in replaced and target.cover is Cover.NEIGHBOUR:
         flags |= RENAME_NOREPLACE
     call.views_changed = entries.is_scaffold(call, old) or entries.is_scaffold(call, new)
@@ -101,7 +105,7 @@ def _check_move(
     if Subject.FOLDER not in subject:
         keep_under_forbids(call, old.path, new.path, subject)
         if Subject.LINK in subject and policy.forbidding(Access.WRITE, new.path, subject | Subject.NEW, made):
-            permit.require_write(call, new.path, subject | Subject.NEW, leases)
+            permit.require_write(call, new.path, subject | Subject.NEW, None, leases)
         return carried
     if any(each.cover is not Cover.NAMED for each in permits):
         permit.refuse(call, Access.WRITE, new.path, "a folder can be moved only between paths that a lease names")

@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--until", metavar="WHEN", help="the same")
 
 
-def _moment(option: str, text: str) -> float:
+def moment(option: str, text: str) -> float:
     with contextlib.suppress(ValueError, OverflowError, OSError):
         if re.match(r"\d{4}-", text):
             return datetime.datetime.fromisoformat(text).timestamp()
@@ -76,8 +76,8 @@ class Selection:
         self._rules = arguments.rule
         self._events = arguments.event
         self._paths = list(map(_pattern, arguments.path or []))
-        self._since = -math.inf if arguments.since is None else _moment("since", arguments.since)
-        self._until = math.inf if arguments.until is None else _moment("until", arguments.until)
+        self._since = -math.inf if arguments.since is None else moment("since", arguments.since)
+        self._until = math.inf if arguments.until is None else moment("until", arguments.until)
         if self._since > self._until:
             raise IntentcageError("--since is later than --until")
         self._prefixes = tuple(each for each in self._sandboxes if len(each) >= _SHORTEST_ID)

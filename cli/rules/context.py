@@ -13,12 +13,13 @@ from msgspec.structs import replace
 from intentcage.cli.log import reader
 from intentcage.client import Client, core, indexes, toolchain
 from intentcage.daemon import rules_file
+from intentcage.daemon.files import gitdir
+from intentcage.daemon.files.findings import Findings
+from intentcage.daemon.files.survey import survey
 from intentcage.daemon.indexes import Indexes
 from intentcage.daemon.leases.admission import Admission
 from intentcage.daemon.leases.asking import Asking
-from intentcage.daemon.linux.tree import gitdir, layout, plan
-from intentcage.daemon.linux.tree.findings import Findings
-from intentcage.daemon.linux.tree.survey import survey
+from intentcage.daemon.linux.tree import layout, plan
 from intentcage.kernel.files import links_and_end
 from intentcage.policy.files.load import load
 from intentcage.policy.files.source import RulesError

@@ -8,13 +8,14 @@ from typing import Any
 
 import trio
 
-from intentcage.daemon.api import oneshot, oversight, stages
+from intentcage.daemon.api import history, oneshot, oversight, stages
 from intentcage.daemon.caller import Caller, Waiting
 from intentcage.daemon.leases.asking import Asking
 from intentcage.daemon.sandbox.sandbox import Sandbox
 from intentcage.daemon.stage.store import default_name
 from intentcage.daemon.supervisor import Supervisor
 from intentcage.kernel import files
+from intentcage.protocol import history as h
 from intentcage.protocol import messages as m
 from intentcage.protocol import oversight as o
 from intentcage.protocol import stage as s
@@ -39,7 +40,7 @@ error MethodNotImplemented (method: string)
 error InvalidParameter (parameter: string)
 error ExpectedMore ()
 """
-_METHODS = {m.method_name(kind): kind for kind in (*m.METHODS, *o.METHODS, *s.METHODS)}
+_METHODS = {m.method_name(kind): kind for kind in (*m.METHODS, *o.METHODS, *s.METHODS, *h.METHODS)}
 _INTERFACES = sorted({name.rpartition(".")[0] for name in _METHODS})
 # A user's quota counts those that ask for more. To wait, watch or stop is never refused.
 _COUNTED = (m.Run, m.CreateSandbox, m.Spawn, m.Declare, m.Renew)
@@ -101,7 +102,13 @@ class Methods:
             return m.reply_for(await oversight.perform(self._supervisor, self._caller, request, waiting, send)), []
         if type(request) in s.METHODS:
             return m.reply_for(
-                await stages.perform(self._supervisor.stages, self._supervisor.log, self._caller, request)
+                await stages.perform(self._supervisor.storage, self._supervisor.log, self._caller, request)
+            ), []
+        if type(request) in h.METHODS:
+            supervisor = self._supervisor
+            rules = supervisor.in_force(self._caller).rules.history
+            return m.reply_for(
+                await history.perform(supervisor.storage, supervisor.log, self._caller, rules, request)
             ), []
         if isinstance(request, m.Spawn):
             spawned, ends = await self._sandbox(request.sandbox).spawner.spawn(request, fds, outer, waiting)

@@ -5,13 +5,13 @@ import os
 from collections.abc import Iterator
 
 from intentcage.daemon.caller import Caller
+from intentcage.daemon.files.tree import TOP, Tree, lineage
 from intentcage.daemon.log.log import Log, SandboxLog
 from intentcage.daemon.stage import layer, rewrite
 from intentcage.daemon.stage.layer import OverlayEntry
 from intentcage.daemon.stage.overlay import Overlay
-from intentcage.daemon.stage.stages import Stages
+from intentcage.daemon.stage.storage import Storage
 from intentcage.daemon.stage.store import UPPER, StageFolder, default_name
-from intentcage.daemon.stage.tree import TOP, Tree, lineage
 from intentcage.daemon.stage.work import Work
 from intentcage.daemon.threads import in_own_thread
 from intentcage.kernel.files import PATH_MAX
@@ -25,8 +25,8 @@ from intentcage.protocol.words import os_bytes, printable
 _LOGGED_PATHS = 100
 
 
-async def perform(stages: Stages, daemons_log: Log, caller: Caller, request: Strict) -> Value:
-    reply = await in_own_thread(lambda: _Call(stages, caller).answer(request))
+async def perform(storage: Storage, daemons_log: Log, caller: Caller, request: Strict) -> Value:
+    reply = await in_own_thread(lambda: _Call(storage, caller).answer(request))
     log = SandboxLog(daemons_log, None, caller.uid, None)
     match request, reply:
         case m.Apply(stage, _, force), m.Applied(applied, refused) if applied or refused:
@@ -58,10 +58,10 @@ def _chosen(paths: list[str] | None, workspace: bytes) -> set[bytes]:
 
 
 class _Call:
-    def __init__(self, stages: Stages, caller: Caller) -> None:
-        self._store = stages.store
-        self._jobs = stages.jobs
-        self._live = stages.live
+    def __init__(self, storage: Storage, caller: Caller) -> None:
+        self._store = storage.stages
+        self._jobs = storage.jobs
+        self._live = storage.live
         self._caller = caller
 
     def _layer(self, live: Overlay) -> OverlayEntry:

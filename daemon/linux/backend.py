@@ -16,6 +16,7 @@ from intentcage.daemon.linux.grants.footprint import Footprint
 from intentcage.daemon.linux.grants.grant import GrantContext, LinuxGrant
 from intentcage.daemon.linux.grants.holdings import Holdings
 from intentcage.daemon.linux.grants.network import Network
+from intentcage.daemon.linux.keeper_link import KeeperLink
 from intentcage.daemon.linux.process import init
 from intentcage.daemon.linux.process.broker_link import Ticket
 from intentcage.daemon.linux.process.start import Launch
@@ -42,7 +43,13 @@ _FULL = 1 << 16  # a large write is refused while a few pages are still free
 
 class LinuxBackend:
     def __init__(
-        self, life: Life, shared: Shared, blank: BlankSandbox, furnishing: Furnishing, in_force: InForce
+        self,
+        life: Life,
+        shared: Shared,
+        blank: BlankSandbox,
+        furnishing: Furnishing,
+        keeper: KeeperLink,
+        in_force: InForce,
     ) -> None:
         trees = furnishing.trees
         self.description = Description(
@@ -52,6 +59,7 @@ class LinuxBackend:
         self._shared = shared
         self._blank = blank
         self._furnishing = furnishing
+        self._keeper = keeper
         self._rules = in_force.rules
         self._holdings = Holdings()
         self._tracer = Tracer(life, blank.cgroup, blank.broker, self._holdings)
@@ -66,6 +74,7 @@ class LinuxBackend:
             tracer=self._tracer,
             effects=self._effects,
             network=self._network,
+            keeper=keeper,
         )
         self.disk = Footprint(trees, self._holdings, self._tracer.turn)
 
@@ -96,6 +105,7 @@ class LinuxBackend:
         return filters.command_filter(decides_reads(self._rules, self.places), floor.without, floor.strict)
 
     async def send_rules(self) -> Ticket:
+        await self._keeper.set_rules(self._rules.history)
         return await self._blank.broker.send(broker.SetRules(self._rules, self.places, self._filter().trapped))
 
     async def set_rules(self, in_force: InForce, places: Places) -> None:
@@ -126,7 +136,15 @@ class LinuxBackend:
     def new_command(self, id: str, request: messages.Spawn) -> LinuxProcesses:
         owner = self._furnishing.trees.identity.owner
         return LinuxProcesses(
-            id, request, self._launch(request), owner, self._life, self._blank, self._holdings, self._effects
+            id,
+            request,
+            self._launch(request),
+            owner,
+            self._life,
+            self._blank,
+            self._holdings,
+            self._effects,
+            self._keeper,
         )
 
     async def prepare(self, id: str, admitted: Admitted) -> LinuxGrant:
@@ -194,5 +212,6 @@ class LinuxBackend:
     async def aclose(self) -> None:
         try:
             await self._network.aclose()
+            await self._keeper.aclose()
         finally:
             self._holdings.close()

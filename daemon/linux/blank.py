@@ -93,6 +93,7 @@ class BlankSandbox:
         await first.send(order)
         child = await shared.launcher.fork(BROKER, "the sandbox's broker")
         stack.push_async_callback(child.aclose)
+        await first.until_it_speaks()
         built, fds = await first.receive(FROM_INIT, descriptors=True)
         if not isinstance(built, init.Built):
             raise IntentcageError(f"cannot build the sandbox: {built.message}")

@@ -1,17 +1,19 @@
 """Builds each sandbox: takes or makes a blank one, and furnishes it with the caller's trees, home and rules."""
 
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 
 import trio
 
 from intentcage.daemon.caller import Caller
+from intentcage.daemon.history.store import HistoryStore
 from intentcage.daemon.indexes import Indexes
 from intentcage.daemon.life import Life
 from intentcage.daemon.linux.backend import LinuxBackend
 from intentcage.daemon.linux.blank import BlankSandbox
 from intentcage.daemon.linux.cgroups.interface import DaemonGroup
 from intentcage.daemon.linux.furnishing import Furnishing
+from intentcage.daemon.linux.keeper_link import KeeperLink
 from intentcage.daemon.linux.process.children import Launcher
 from intentcage.daemon.linux.process.job_runner import JobRunner
 from intentcage.daemon.linux.process.warm import Started
@@ -21,7 +23,7 @@ from intentcage.daemon.linux.tree import ids, layout, plan
 from intentcage.daemon.linux.tree.host_trees import HostTrees
 from intentcage.daemon.network_settings import certificates
 from intentcage.daemon.settings import InForce
-from intentcage.daemon.stage.stages import Stages
+from intentcage.daemon.stage.storage import Storage
 from intentcage.daemon.stage.store import Store
 from intentcage.daemon.threads import in_own_thread
 from intentcage.kernel import landlock, namespaces
@@ -44,10 +46,10 @@ def _furnish(blank: BlankSandbox, trees: HostTrees, home_contents: list[tuple[by
 
 
 class Linux:
-    def __init__(self, shared: Shared, spares: Spares, stages: Stages) -> None:
+    def __init__(self, shared: Shared, spares: Spares, storage: Storage) -> None:
         self._shared = shared
         self._spares = spares
-        self.stages = stages
+        self.storage = storage
 
     @contextlib.asynccontextmanager
     async def build(
@@ -72,7 +74,7 @@ class Linux:
             uid = spare.blank.ids.uid if spare else ids.reserve(held)
 
             def open_trees() -> HostTrees:
-                trees = HostTrees(held, caller, uid, in_force.rules, request, own_files, indexes, self.stages)
+                trees = HostTrees(held, caller, uid, in_force.rules, request, own_files, indexes, self.storage)
                 if spare and spare.blank.ids == trees.identity.ids:
                     _furnish(spare.blank, trees, home_contents)
                 return trees
@@ -94,7 +96,8 @@ class Linux:
                 index_authorities=certificates(request.index_authorities or ""),
                 warnings=trees.warnings + warnings,
             )
-            backend = LinuxBackend(life, self._shared, blank, furnishing, in_force)
+            keeper = KeeperLink(life, self._shared.launcher, self.storage.history, blank, trees, request.name)
+            backend = LinuxBackend(life, self._shared, blank, furnishing, keeper, in_force)
             stack.push_async_callback(backend.aclose)
             await backend.send_rules()
             self._spares.renew(in_force, len(trees.identity.groups))
@@ -102,7 +105,9 @@ class Linux:
 
 
 @contextlib.asynccontextmanager
-async def open_platform(started: Started, cgroup: DaemonGroup, store: Store, *, embedded: bool) -> AsyncIterator[Linux]:
+async def open_platform(
+    started: Started, cgroup: DaemonGroup, environ: Mapping[str, str], *, embedded: bool
+) -> AsyncIterator[Linux]:
     try:
         empty = await in_own_thread(empty_namespace)
     except OSError as problem:
@@ -111,6 +116,8 @@ async def open_platform(started: Started, cgroup: DaemonGroup, store: Store, *, 
         shared = Shared(launcher, cgroup, empty, landlock.abi() >= landlock.ABI_RESOLVE_UNIX)
         async with trio.open_nursery() as nursery:
             yield Linux(
-                shared, Spares(nursery, shared, unspared=1 if embedded else 0), Stages(store, JobRunner(launcher))
+                shared,
+                Spares(nursery, shared, unspared=1 if embedded else 0),
+                Storage(Store(environ), HistoryStore(environ), JobRunner(launcher)),
             )
             nursery.cancel_scope.cancel()

@@ -15,6 +15,7 @@ from intentcage.daemon.linux.blank import BlankSandbox
 from intentcage.daemon.linux.grants import holders
 from intentcage.daemon.linux.grants.effects import Effects
 from intentcage.daemon.linux.grants.holdings import CommandHolding, Holdings
+from intentcage.daemon.linux.keeper_link import KeeperLink
 from intentcage.daemon.linux.process import init, streams
 from intentcage.daemon.linux.process.children import Gone
 from intentcage.daemon.linux.process.start import Launch
@@ -23,8 +24,13 @@ from intentcage.kernel import files, processes
 from intentcage.policy.rules import Access
 from intentcage.protocol import messages
 from intentcage.protocol.errors import IntentcageError
+from intentcage.protocol.words import lossless
 
 START_SECONDS = 30  # for each step. A grant between two steps has its own patience, and must not be cut short
+
+_USUAL_DEATH_SECONDS = 0.5
+_KEPT_WORDS = 32
+_KEPT_TEXT = 256
 
 
 @contextlib.contextmanager
@@ -46,6 +52,7 @@ class LinuxProcesses:
         blank: BlankSandbox,
         holdings: Holdings,
         effects: Effects,
+        keeper: KeeperLink,
     ) -> None:
         self.pid = 0
         self._id = id
@@ -55,9 +62,11 @@ class LinuxProcesses:
         self._blank = blank
         self._holdings = holdings
         self._effects = effects
+        self._keeper = keeper
         self._group = blank.cgroup.for_command(id)
         self._held = CommandHolding(id, self._group, wants_fresh_home=bool(request.fresh_home))
         holdings.commands[id] = self._held
+        keeper.add_command(id, [word[:_KEPT_TEXT] for word in request.argv[:_KEPT_WORDS]])
 
     def argv_and_cwd(self) -> tuple[list[bytes], bytes]:
         assert self._to_start
@@ -123,6 +132,7 @@ class LinuxProcesses:
             stack.callback(os.close, root := os.open(f"/proc/{self.pid}/root", os.O_PATH))
             self._held.namespace = os.open(f"/proc/{self.pid}/ns/mnt", os.O_RDONLY)
             files.write_small(f"/proc/{self.pid}/oom_score_adj", "500")  # the host should lose a command first
+            await self._keeper.name_commands()
             order = orders.AddCommand(self._id, os.fstat(self._held.namespace).st_ino)
             await self._blank.broker.send(order, [listener, root, self._status.fileno()])
 
@@ -137,6 +147,37 @@ class LinuxProcesses:
 
     def any_left(self) -> bool:
         return bool(self._group.threads())
+
+    def programs(self) -> list[str]:
+        names = []
+        for pid in self._group.processes():
+            with contextlib.suppress(OSError):
+                names.append(lossless(files.read_small(f"/proc/{pid}/comm")[:-1]))
+        return names
+
+    async def changes(self) -> tuple[list[messages.ChangedPath], int]:
+        if not self.any_left():
+            await self._keeper.finish_command(self._id)
+        return await self._keeper.changes(self._id)
+
+    async def until_exit(self, exited: trio.Event) -> None:
+        with trio.move_on_after(_USUAL_DEATH_SECONDS):
+            await exited.wait()
+            return
+        await self._blank.broker.order(orders.Flush(""))  # it reaps what it traces, so it must be running
+        await self._blank.init.wait_for(exited)
+
+    def terminate(self) -> None:
+        """A pid is pinned, and then seen to be this command's still."""
+        with contextlib.ExitStack() as stack:
+            handles = {}
+            for pid in self._group.processes():
+                with contextlib.suppress(OSError):  # it has gone, or no descriptor is free. A kill follows in any case
+                    handles[pid] = os.pidfd_open(pid)
+                    stack.callback(os.close, handles[pid])
+            with contextlib.suppress(OSError):
+                for pid in handles.keys() & self._group.processes():
+                    processes.send_signal(handles[pid], signal.SIGTERM)
 
     async def open_files(self) -> set[tuple[bytes, Access]]:
         return await in_own_thread(
@@ -157,6 +198,7 @@ class LinuxProcesses:
 
     async def release(self) -> None:
         self._held.gone = True
+        await self._keeper.finish_command(self._id)
         await self._effects.update()
         self._held.close()
         self._life.start_soon(self._remove_group)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
 import msgspec
+import trio
 
 from intentcage.broker import messages as broker
 from intentcage.daemon.caller import Caller
@@ -67,6 +68,18 @@ class Processes(Protocol):
     def refused_forks(self) -> int: ...
 
     def any_left(self) -> bool: ...
+
+    def programs(self) -> list[str]:
+        """The names of those that are left."""
+
+    async def changes(self) -> tuple[list[messages.ChangedPath], int]:
+        """What it did to the host's files, and how many more changes there are. It is asked once."""
+
+    async def until_exit(self, exited: trio.Event) -> None:
+        """After a kill. If one of our own processes holds that up, the sandbox ends."""
+
+    def terminate(self) -> None:
+        """Ask every one of them to end."""
 
     async def open_files(self) -> set[tuple[bytes, Access]]: ...
 

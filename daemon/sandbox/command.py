@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from intentcage.broker.messages import Hint, Verdict
 from intentcage.daemon.sandbox.backend import Processes
 from intentcage.kernel import clock
-from intentcage.protocol.messages import Denial, Fate, Holder, Intent, LeaseEnd, Outcome, Spawn
+from intentcage.protocol.messages import ChangedPath, Denial, Fate, Holder, Intent, LeaseEnd, Outcome, Spawn
 
 MOST_DENIALS = 1000
 MOST_LEASE_ENDS = 1000
@@ -36,6 +36,9 @@ class Command:
         self.only_declared = bool(request.only_declared)
         self.holds_calls = not self.only_declared
         self.refused: set[str] = set()  # the intents that its held calls did not get
+        self.changes: list[ChangedPath] = []
+        self.changes_omitted = 0
+        self.still_running: list[str] = []
         self.floor_calls = 0
         self.denied = 0
         self._denials: dict[bool, dict[tuple[str, bytes], Denial]] = {False: {}, True: {}}
@@ -79,4 +82,7 @@ class Command:
             denials_omitted=self._omitted,
             lease_ends=self._lease_ends,
             limits=self.limits,
+            changes=self.changes,
+            changes_omitted=self.changes_omitted,
+            still_running=self.still_running,
         )

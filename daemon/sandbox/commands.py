@@ -46,7 +46,7 @@ class Commands:
     async def kill(self, command: Command, reason: str | None) -> None:
         """Returns when the whole process tree is dead."""
         await self.strike(command, reason)
-        await command.exited.wait()
+        await command.processes.until_exit(command.exited)
         while command.processes.any_left():
             await trio.sleep(0.001)
 

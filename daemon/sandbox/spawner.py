@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import trio
 
@@ -22,6 +22,11 @@ from intentcage.kernel import clock
 from intentcage.protocol import messages
 from intentcage.protocol.log import records
 from intentcage.protocol.messages import Cause
+
+LINGER_SECONDS = 2.0  # for which a command's leases outlast its first process, while others of it run
+CLEAN_UP_SECONDS = 2.0  # between TERM and KILL
+
+_MOST_NAMED = 32
 
 
 class Spawner:
@@ -97,23 +102,51 @@ class Spawner:
         await command.processes.kill()
         self._leases.put_in_place(leases)
         await self._leases.end_all(Cause.COMMAND_ENDED, command.id)
+        await command.processes.changes()
         command.collected = True
         command.exited.set()
         command.finished.set()
         await self._commands.let_go(command)
 
+    async def _while_any_runs(self, command: Command, seconds: float, worth_it: Callable[[], bool]) -> None:
+        pause = 0.001
+        with trio.move_on_after(seconds):
+            while not self._life.ending and worth_it() and command.processes.any_left():
+                await trio.sleep(pause)
+                pause = min(pause * 2, 0.02)
+
+    async def _time_out(self, command: Command, timeout: float) -> None:
+        """Its leases last while it cleans up."""
+        command.timed_out = True
+        command.killed = command.killed or f"it ran for longer than its timeout of {timeout:g}s"
+        command.processes.terminate()
+        await self._while_any_runs(command, CLEAN_UP_SECONDS, lambda: not self._life.frozen_for)
+        await self._commands.kill(command, command.killed)
+
+    async def _linger(self, command: Command, seconds: float) -> None:
+        """A process substitution or a pipeline's last stage may still be writing."""
+
+        def has_leases() -> bool:
+            return any(lease.command == command.id for lease in self._leases.granting())
+
+        if has_leases() and not command.killed:
+            await self._while_any_runs(command, seconds, has_leases)
+            command.still_running = command.processes.programs()[:_MOST_NAMED]
+
     async def _supervise(self, command: Command, timeout: float) -> None:
-        with trio.move_on_after(timeout):
+        deadline = trio.current_time() + timeout
+        with trio.move_on_at(deadline):
             await command.exited.wait()
         if not command.exited.is_set():
-            command.timed_out = True
-            await self._commands.kill(command, f"it ran for longer than its timeout of {timeout:g}s")
+            await self._time_out(command, timeout)
         self._approvals.withdraw(command.id)
+        await self._linger(command, min(LINGER_SECONDS, max(deadline - trio.current_time(), 0)))
         await self._leases.end_all(Cause.COMMAND_ENDED, command.id)
         await self._leases.settle()
         if not command.gone:
             floor_calls = await self._backend.flush(command.id)
             command.floor_calls = max(floor_calls, command.floor_calls)
+        command.changes, command.changes_omitted = await command.processes.changes()
         await self._limits.explain(command)
         self._log.write(
             records.CommandEnded(

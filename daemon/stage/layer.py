@@ -11,10 +11,10 @@ import stat
 from typing import NamedTuple
 
 from intentcage.daemon.caller import Caller
+from intentcage.daemon.files.tree import TOP, Tree
 from intentcage.daemon.jobs import Job, Jobs
 from intentcage.daemon.stage.results import JOBS
 from intentcage.daemon.stage.store import Header
-from intentcage.daemon.stage.tree import TOP, Tree
 from intentcage.protocol.errors import IntentcageError
 
 MOST_ENTRIES = 500_000

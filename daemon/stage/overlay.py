@@ -4,9 +4,9 @@ import contextlib
 import os
 from collections.abc import Iterator
 
+from intentcage.daemon.files.tree import Acting, Tree, closing
 from intentcage.daemon.stage.layer import OverlayEntry
 from intentcage.daemon.stage.store import UPPER, WORK, Header
-from intentcage.daemon.stage.tree import Acting, Tree, closing
 from intentcage.kernel import file_ids, files, mounts, namespaces
 from intentcage.kernel.empty_root import empty_namespace
 

@@ -9,11 +9,11 @@ import os
 import stat
 from collections.abc import Iterator
 
-from intentcage.daemon.stage import copies
+from intentcage.daemon.files import copies
+from intentcage.daemon.files.tree import TOP, is_folder
 from intentcage.daemon.stage.layer import OverlayEntry
 from intentcage.daemon.stage.overlay import Overlay
 from intentcage.daemon.stage.store import CHECKPOINT, UPPER
-from intentcage.daemon.stage.tree import TOP, is_folder
 from intentcage.kernel import files
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.words import shown

@@ -19,16 +19,14 @@ from typing import Literal
 
 import msgspec
 
-from intentcage.daemon.stage.tree import TOP, Tree, closing
-from intentcage.kernel.files import links_and_end
+from intentcage.daemon.files.tree import TOP, Tree, closing
+from intentcage.daemon.state import state_folder
 from intentcage.kernel.privilege import PRIVILEGE
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.words import printable
 
 FORMAT = 1
 MOST_STAGES = 256
-SYSTEM_STATE = "/var/lib/intentcage"
-USER_STATE = ".local/state/intentcage"
 UPPER, WORK, CHECKPOINT, TRASH = b"upper", b"work", b"checkpoint", b"trash"
 NO_BASELINE = msgspec.msgpack.encode({})
 
@@ -166,19 +164,7 @@ def _locked(fd: int, flags: int = 0) -> Iterator[None]:
 
 class Store:
     def __init__(self, environ: Mapping[str, str]) -> None:
-        if PRIVILEGE.has_other_ids:
-            usual = environ.get("STATE_DIRECTORY", "").partition(":")[0] or SYSTEM_STATE
-        elif os.path.isabs(xdg := environ.get("XDG_STATE_HOME", "")):
-            usual = os.path.join(xdg, "intentcage")
-        else:
-            usual = os.path.join(environ.get("HOME") or os.path.expanduser("~"), USER_STATE)
-        self.path = os.fsencode(os.path.abspath(os.path.join(environ.get("INTENTCAGE_STATE") or usual, "stages")))
-
-    def own_files(self, home: bytes) -> list[bytes]:
-        """What no lease may reach: our stages, and those that the caller's other daemons keep in the usual places."""
-        usual = os.fsencode(SYSTEM_STATE), os.path.join(home, os.fsencode(USER_STATE))
-        paths = (self.path, *(folder + b"/stages" for folder in usual))
-        return list(dict.fromkeys(each for path in paths for each in links_and_end(path)))
+        self.path = os.path.join(state_folder(environ), b"stages")
 
     @contextlib.contextmanager
     def _of_user(self, uid: int, *, make: bool) -> Iterator[Tree | None]:

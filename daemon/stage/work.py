@@ -6,13 +6,14 @@ from collections.abc import Collection, Iterator
 from typing import TypeVar
 
 from intentcage.daemon.caller import Caller
+from intentcage.daemon.files import copies
+from intentcage.daemon.files.tree import TOP, Tree, closing
 from intentcage.daemon.jobs import Job, Jobs
-from intentcage.daemon.stage import copies, layer, rewrite
+from intentcage.daemon.stage import layer, rewrite
 from intentcage.daemon.stage.layer import OverlayEntry
 from intentcage.daemon.stage.overlay import HARMLESS, Overlay
 from intentcage.daemon.stage.results import JOBS, Compared, Exported, FoundChange
 from intentcage.daemon.stage.store import CHECKPOINT, NO_BASELINE, TRASH, UPPER, StageFolder
-from intentcage.daemon.stage.tree import TOP, Tree, closing
 from intentcage.kernel import credentials, files, mounts
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.stage import Content

@@ -99,6 +99,7 @@ FORMS = {
     Kind.HOST: Form(lambda value: hosts.parse(string(value)), _STRING, str),
     Kind.FILES: _list(values.absolute),
     Kind.TREES: _list(values.whole_tree, spelling.spelt),
+    Kind.PATTERNS: _list(spelling.pattern, spelling.spelt),
     Kind.TEMPLATES: _list(spelling.template(()), spelling.spelt_template),
     Kind.HOSTS: _list(hosts.parse),
     Kind.ADDRESSES: _list(values.addresses),

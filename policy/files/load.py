@@ -30,7 +30,7 @@ from intentcage.policy.suggestions import suggestion
 
 VERSION = 1
 BUILT_IN = (*PROFILES, "coding-agent", "data-analyst", "reviewer")
-SETTINGS = ("sandbox", "network", "approvals", "alerts", "budget", "quota")
+SETTINGS = ("sandbox", "network", "history", "approvals", "alerts", "budget", "quota")
 NAMED = ("forbid", "intent", "combination", "example", "callers")  # each holds tables under names of the author's
 
 _DEFAULT_TTL = 60.0
@@ -113,6 +113,7 @@ def rules_of(document: Document, main: Rules | None = None) -> Rules:
         forbids=tuple(sorted(forbids, key=lambda forbid: forbid.rule)),
         intents={name: load_oversight.with_implied_labels(intents[name], forbids) for name in sorted(intents)},
         oversight=load_oversight.oversight(top, base.oversight),
+        history=structs.read(top.table("history"), base.history),
     )
 
 

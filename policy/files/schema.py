@@ -7,6 +7,7 @@ from intentcage.policy.files.document import NAME
 from intentcage.policy.files.kinds import Schema
 from intentcage.policy.files.load_oversight import APPROVERS
 from intentcage.policy.files.structs import describe, properties
+from intentcage.policy.history import HistoryRules
 from intentcage.policy.keys import ABOUT
 from intentcage.policy.network import Credential, NetworkRules, RequestRule
 from intentcage.policy.oversight import ALERTS, AlertKind, AlertRule, Approvals, BudgetCaps, Combination, Quota
@@ -82,6 +83,7 @@ def schema() -> Schema:
         "include": _list("Further files or folders of rules, from this file's folder."),
         "sandbox": _struct("The floor: what a command may do with no lease.", Floor),
         "network": _struct("The network of all leases.", NetworkRules),
+        "history": _struct("What is kept so that leases can be undone.", HistoryRules),
         "forbid": _named(_struct("It beats the floor and every lease.", Forbid), several=True),
         "intent": _named(_intent()),
         "approvals": _struct("Who may approve.", Approvals, by=by),

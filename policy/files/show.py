@@ -138,6 +138,7 @@ def render(rules: Rules, *, secrets: bool = False) -> str:
         f"# {rules.digest}\nversion = 1\n",
         _floor(rules.floor),
         _network(rules.network, secrets),
+        table("history", structs.entries(rules.history)),
         *_adding_up([(forbid.rule, structs.entries(forbid)) for forbid in rules.forbids]),
         *(part for rule in rules.intents.values() for part in intent(rule)),
         *(table(f"intent.{name}", {"about": "Not in force", "enabled": False}) for name in sorted(removed)),

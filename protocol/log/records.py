@@ -170,3 +170,13 @@ class StageDiscarded(Record, frozen=True, tag="stage.discarded"):
 
 class StageRolledBack(Record, frozen=True, tag="stage.rolled_back"):
     stage: str
+
+
+class HistoryUndone(Record, frozen=True, tag="history.undone"):
+    """It belongs to no sandbox."""
+
+    commands: list[str]
+    restored: int
+    left_alone: int
+    forced: bool
+    paths: list[str]  # the first few that were restored

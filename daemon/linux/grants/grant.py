@@ -17,6 +17,7 @@ from intentcage.daemon.linux.grants.handover import Handed
 from intentcage.daemon.linux.grants.holdings import Holdings, LeaseHolding
 from intentcage.daemon.linux.grants.lease_trees import LeaseTrees
 from intentcage.daemon.linux.grants.network import Network
+from intentcage.daemon.linux.keeper_link import KeeperLink
 from intentcage.daemon.linux.process.broker_link import BrokerLink
 from intentcage.daemon.linux.tree.host_trees import HostTrees
 from intentcage.daemon.threads import in_own_thread
@@ -39,6 +40,7 @@ class GrantContext(msgspec.Struct, frozen=True):
     tracer: Tracer
     effects: Effects
     network: Network
+    keeper: KeeperLink
 
 
 class LinuxGrant:
@@ -98,6 +100,7 @@ class LinuxGrant:
             self._context.holdings.leases[held.id] = held
             if held.outside:
                 self._context.life.start_soon(self._look_again)
+            await self._context.keeper.watch(held.id, held.rights, held.command, self._trees.writable)
             order = orders.AddLease(held.id, held.rights, deadline, held.command, tuple(self._trees.trees))
             await self._context.broker.order(order, [*self._trees.fds, *([held.handed.inner] if held.handed else [])])
 
@@ -149,9 +152,10 @@ class LinuxGrant:
             await closed.wait()
         if flushed:
             await broker.wait(flushed)
+        locks = await context.keeper.finish_lease(held.id)
         del context.holdings.leases[held.id]
         context.life.start_soon(self._free)
-        return TakenBack(stopped.count, ending.holders, stopped.left_behind)
+        return TakenBack(stopped.count, ending.holders, list(dict.fromkeys(stopped.left_behind + locks)))
 
     async def _free(self) -> None:
         """Freeing a namespace takes a while, and whoever waits for the lease's end need not wait for that."""

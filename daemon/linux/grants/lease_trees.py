@@ -77,6 +77,7 @@ class LeaseTrees:
         self.attached: list[Attached] = []
         self.trees: list[LeasedMount] = []
         self.fds: list[int] = []
+        self.writable: dict[bytes, int] = {}  # the host's own folders, until `lent` closes
         workspace = host_trees.places.workspace
         roots: dict[bytes, tuple[int, bool, bool]] = {}
         for writable, patterns in ((False, rights.read), (True, rights.write)):
@@ -103,6 +104,7 @@ class LeaseTrees:
             self.trees.append(LeasedMount(root, frozenset(self.attached[-1].mount_ids), writable))
             self.fds.append(tree)
             if writable:
+                self.writable[root] = source
                 for_sockets = host_trees.identity.clone(source, attributes, recursive=whole)[0]
                 stack.callback(os.close, for_sockets)
                 stack.callback(_make_read_only, for_sockets)

@@ -9,8 +9,6 @@ import trio
 from intentcage.broker.messages import Done, FromBroker, Order, Report
 from intentcage.daemon.linux.process.children import Child, Gone
 
-PATIENCE_SECONDS = 30
-
 _DECODER = msgspec.msgpack.Decoder(FromBroker)
 
 
@@ -46,12 +44,8 @@ class BrokerLink:
         return ticket
 
     async def wait(self, ticket: Ticket) -> Done:
-        if ticket.answered.is_set():
-            return ticket.done
-        with trio.move_on_after(PATIENCE_SECONDS):
-            return await ticket.wait()
-        self._child.kill()
-        return await ticket.wait()
+        await self._child.wait_for(ticket.answered)
+        return ticket.done
 
     async def order(self, order: Order, fds: Sequence[int] = ()) -> Done:
         return await self.wait(await self.send(order, fds))

@@ -4,7 +4,8 @@ import contextlib
 import os
 import pickle
 import socket
-from collections.abc import Iterator, Sequence
+import subprocess
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -15,32 +16,83 @@ from intentcage.kernel import processes
 from intentcage.kernel.async_channel import AsyncChannel
 from intentcage.protocol.errors import IntentcageError
 
+PATIENCE_SECONDS = 30
+
+_LOOK_SECONDS = 1
+_STOPPED_LOOKS = 3  # whoever stops one of our processes for longer than that has not just paused it
+
 
 class Gone(IntentcageError):
     """The process at the other end has died or is talking nonsense."""
 
 
+def _is_stopped(pid: int) -> bool:
+    try:
+        return processes.stat_fields(pid)[0] in (b"T", b"t")
+    except OSError:
+        return False
+
+
+async def _lateness(wait: Callable[[], Awaitable[object]], pid: int, seconds: float) -> str | None:
+    """Waits for what one of our processes owes us. If that does not come, returns what is wrong with the process."""
+    stopped = 0
+    for _ in range(round(seconds / _LOOK_SECONDS)):
+        with trio.move_on_after(_LOOK_SECONDS):
+            await wait()
+            return None
+        stopped = stopped + 1 if _is_stopped(pid) else 0
+        if stopped == _STOPPED_LOOKS:
+            return "was stopped, and so has been killed"
+    return f"did not answer for {seconds:g} seconds, and so has been killed"
+
+
 class Child:
-    """A PID 1, a broker, a relay or a job."""
+    """A PID 1, a broker, a relay, a keeper or a job. No wait for one is without a bound."""
 
     def __init__(self, link: AsyncChannel, name: str, pid: int, handle: int) -> None:
-        self._link = link
-        self._name = name
         self.pid = pid
         self.handle = handle
+        self._link = link
+        self._name = name
+        self._fate = "has died"
 
     @contextlib.contextmanager
     def _alive(self) -> Iterator[None]:
         try:
             yield
         except EOFError:
-            raise Gone(f"{self._name} has died") from None
+            raise Gone(f"{self._name} {self._fate}") from None
         except (msgspec.DecodeError, UnicodeError) as problem:
             raise Gone(f"{self._name} sent a malformed report: {problem}") from None
 
     async def send(self, order: object, fds: Sequence[int] = ()) -> None:
         with self._alive():
-            await self._link.send(pickle.dumps(order), fds)
+            await self._link.send(pickle.dumps(order), fds, self._until_writable)
+
+    async def _until_writable(self, wait: Callable[[], Awaitable[object]]) -> None:
+        await self._patiently(wait, PATIENCE_SECONDS)
+
+    async def _patiently(self, wait: Callable[[], Awaitable[object]], seconds: float) -> None:
+        """`wait` must also return when the process dies."""
+        if fate := await _lateness(wait, self.pid, seconds):
+            self._fate = fate
+            self.kill()
+            await wait()
+
+    async def wait_for(self, event: trio.Event, seconds: float = PATIENCE_SECONDS) -> None:
+        """For an event that is set when the process answers, or when it dies."""
+        if not event.is_set():
+            await self._patiently(event.wait, seconds)
+
+    async def until_it_speaks(self, seconds: float = PATIENCE_SECONDS) -> None:
+        await self._patiently(self._link.wait_readable, seconds)
+
+    async def hang_up(self, seconds: float) -> None:
+        """For one that has work to finish before it exits."""
+        self._link.close()
+        with trio.CancelScope(shield=True):
+            await self._patiently(lambda: trio.lowlevel.wait_readable(self.handle), seconds)
+        os.close(self.handle)
 
     async def receive(
         self, decoder: "msgspec.msgpack.Decoder[Any]", *, descriptors: bool = False
@@ -82,14 +134,14 @@ class _Process:
             async with self._turn:
                 if self._running:
                     with contextlib.suppress(EOFError):
-                        return await _fork(self._running[1], role, name)
+                        return await _fork(*self._running, role, name)
                 self.close()
                 process, connection = warm.start(self._module)
                 self._running = process, AsyncChannel(connection)
                 try:
-                    return await _fork(self._running[1], role, name)
+                    return await _fork(*self._running, role, name)
                 except EOFError:
-                    raise Gone(f"could not start {name}: its launcher has died") from None
+                    raise Gone(f"could not start {name}: its launcher has died, or does not answer") from None
         raise AssertionError("a shielded scope is never cancelled")
 
     def close(self) -> None:
@@ -101,10 +153,12 @@ class _Process:
             process.wait()
 
 
-async def _fork(link: AsyncChannel, role: bytes, name: str) -> Child:
+async def _fork(launcher: "subprocess.Popen[bytes]", link: AsyncChannel, role: bytes, name: str) -> Child:
     ours, theirs = socket.socketpair()
     with ours, theirs:
         await link.send(role, [theirs.fileno()])
+        if await _lateness(link.wait_readable, launcher.pid, PATIENCE_SECONDS):
+            raise EOFError
         answer, fds = await link.receive(descriptors=True)
         if not fds:
             where = " in a new PID namespace" if role == warm.INIT else ""

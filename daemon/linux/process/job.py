@@ -11,6 +11,7 @@ from intentcage.daemon.caller import ACTING_ID
 from intentcage.daemon.jobs import Job
 from intentcage.kernel import credentials, namespaces
 from intentcage.kernel.channel import Channel
+from intentcage.kernel.privilege import PRIVILEGE
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.words import as_bytes
 
@@ -38,7 +39,8 @@ def main(channel: Channel) -> None:
         function = getattr(importlib.import_module(job.module), job.function)
         if job.in_our_mounts:
             namespaces.setns(fds.pop(), namespaces.CLONE_NEWNS)
-        credentials.become_user(job.caller.uid, job.caller.gid, job.caller.groups, real=ACTING_ID)
+        become = PRIVILEGE.become_owner if job.as_owner else credentials.become_user
+        become(job.caller.uid, job.caller.gid, job.caller.groups, real=ACTING_ID)
         threading.Thread(target=_end_with_daemon, args=[channel], daemon=True).start()
         finished = Finished()
         try:

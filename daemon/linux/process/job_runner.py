@@ -17,6 +17,8 @@ from intentcage.protocol.errors import IntentcageError
 
 T = TypeVar("T")
 
+PATIENCE_SECONDS = 3600  # an apply or an undo may copy a great deal
+
 _FINISHED = msgspec.msgpack.Decoder(Finished)
 
 
@@ -46,6 +48,7 @@ class JobRunner:
         child = await self._launcher.fork(warm.JOB, "the process that works with your rights")
         try:
             await child.send(None, fds)
+            await child.until_it_speaks(PATIENCE_SECONDS)
             finished: Finished = (await child.receive(_FINISHED))[0]
         except BaseException:
             await child.aclose()  # it may be in the middle of a step, under a lock that we are about to give up

@@ -1,4 +1,4 @@
-"""The warm, single-threaded process from which each sandbox's PID 1 and broker fork, and each job."""
+"""The warm, single-threaded process from which each sandbox's PID 1, broker and keeper fork, and each job."""
 
 import functools
 import importlib
@@ -7,8 +7,9 @@ import resource
 import sys
 
 from intentcage.broker import main as broker
+from intentcage.daemon.history.unprivileged import keeper
 from intentcage.daemon.linux.process import forking, init, job
-from intentcage.daemon.linux.process.warm import BROKER, JOB
+from intentcage.daemon.linux.process.warm import BROKER, JOB, KEEPER
 from intentcage.kernel import namespaces
 from intentcage.kernel.channel import Channel
 from intentcage.policy.decide import Policy
@@ -28,6 +29,8 @@ def _fork(own_pid_namespace: int, role: bytes, fd: int) -> int:
         return os.fork() or forking.live(_broker, fd)
     if role == JOB:
         return os.fork() or forking.live(job.main, fd)
+    if role == KEEPER:
+        return os.fork() or forking.live(keeper.main, fd)
     namespaces.unshare(namespaces.CLONE_NEWPID)
     try:
         return os.fork() or forking.live(init.main, fd)
@@ -37,7 +40,7 @@ def _fork(own_pid_namespace: int, role: bytes, fd: int) -> int:
 
 def _warm_up() -> None:
     """What is compiled and cached here, every broker has at once, and shares."""
-    importlib.import_module("intentcage.daemon.linux.tree.survey")  # the job that each new sandbox needs
+    importlib.import_module("intentcage.daemon.files.survey")  # the job that each new sandbox needs
     policy = Policy(built_in(), Places(b"/workspace", b"/home"))
     for path in (b"/usr/lib/x", b"/workspace/x", b"/workspace/.git/x"):
         policy.forbidding(Access.WRITE, path)

@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 LAUNCHER, RELAY_LAUNCHER = "intentcage.daemon.linux.process.launcher", "intentcage.daemon.linux.process.relay_launcher"
-INIT, BROKER, RELAY, JOB = b"init", b"broker", b"relay", b"job"  # what they can be asked to fork
+INIT, BROKER, RELAY, JOB, KEEPER = b"init", b"broker", b"relay", b"job", b"keeper"  # what they can be asked to fork
 
 Started = tuple["subprocess.Popen[bytes]", socket.socket]
 

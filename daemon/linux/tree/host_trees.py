@@ -6,13 +6,13 @@ import stat
 from collections.abc import Iterable
 
 from intentcage.daemon.caller import Caller
+from intentcage.daemon.files.findings import Findings
 from intentcage.daemon.indexes import Indexes
 from intentcage.daemon.jobs import Job
 from intentcage.daemon.linux.tree import layout, plan
-from intentcage.daemon.linux.tree.findings import Findings
 from intentcage.daemon.linux.tree.ids import Identity
 from intentcage.daemon.linux.tree.staging import StagedIdentity, Staging
-from intentcage.daemon.stage.stages import Stages
+from intentcage.daemon.stage.storage import Storage
 from intentcage.kernel import files
 from intentcage.policy.patterns import is_under
 from intentcage.policy.places import Places
@@ -51,7 +51,7 @@ class HostTrees:
         request: CreateSandbox,
         own_files: list[bytes],
         indexes: Indexes,
-        stages: Stages,
+        storage: Storage,
     ) -> None:
         self._stack = stack
         self.caller = caller
@@ -60,11 +60,11 @@ class HostTrees:
         home = caller.home
         with caller.acting():
             self.workspace, path = self._open_workspace(named)
-        staging = None if request.stage is None else Staging(stack, stages, caller, path, request.stage)
+        staging = None if request.stage is None else Staging(stack, storage, caller, path, request.stage)
         self.stage = staging.name if staging else None
         with staging.in_place() if staging else contextlib.nullcontext():
-            survey = Job("intentcage.daemon.linux.tree.survey", "survey", caller, (path,), in_our_mounts=bool(staging))
-            found = stages.jobs.run(survey, [], Findings)
+            survey = Job("intentcage.daemon.files.survey", "survey", caller, (path,), in_our_mounts=bool(staging))
+            found = storage.jobs.run(survey, [], Findings)
         git = found.git
         with caller.acting():
             wanted = [Places(path, home).bind(pattern).prefix for pattern in rules.floor.read]
@@ -74,7 +74,7 @@ class HostTrees:
             )
         self.warnings = [git.warning] if git.warning else []
         self.identity: Identity
-        own_files = own_files + stages.store.own_files(home)
+        own_files = own_files + storage.own_files(home)
         if staging:
             self.identity = StagedIdentity(stack, caller, uid, self.workspace, staging)
             self.workspace = self.identity.workspace

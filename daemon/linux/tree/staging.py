@@ -7,12 +7,12 @@ import os
 from collections.abc import Iterator
 
 from intentcage.daemon.caller import Caller
+from intentcage.daemon.files.tree import closing
 from intentcage.daemon.linux.tree.ids import Identity
 from intentcage.daemon.stage.layer import Overgrown
 from intentcage.daemon.stage.overlay import HARMLESS, Overlay
-from intentcage.daemon.stage.stages import Stages
+from intentcage.daemon.stage.storage import Storage
 from intentcage.daemon.stage.store import Store, default_name
-from intentcage.daemon.stage.tree import closing
 from intentcage.daemon.stage.work import Work
 from intentcage.kernel import credentials, files, mounts
 from intentcage.policy.decide import Policy
@@ -40,10 +40,10 @@ class Staging:
     """Claims the stage for one sandbox. An empty `name` stands for the workspace's own stage."""
 
     def __init__(
-        self, stack: contextlib.ExitStack, stages: Stages, caller: Caller, workspace: bytes, name: str
+        self, stack: contextlib.ExitStack, storage: Storage, caller: Caller, workspace: bytes, name: str
     ) -> None:
-        self._stages = stages
-        self._store = store = stages.store
+        self._storage = storage
+        self._store = store = storage.stages
         self._caller = caller
         self.name = name or default_name(workspace)
         _check_workspace(store, workspace)
@@ -64,7 +64,7 @@ class Staging:
             # A stage that outgrew its limits is opened as it is, so that commands can make it smaller.
             self._moved: dict[bytes, bytes] | None = None
             with contextlib.suppress(Overgrown):
-                changes = Work(lent, stage, caller, stages.jobs).take_up()
+                changes = Work(lent, stage, caller, storage.jobs).take_up()
                 self._moved = {change.path: change.moved_from for change in changes if change.moved_from}
 
     def keep_under_forbids(self, rules: Rules, places: Places) -> None:
@@ -88,7 +88,7 @@ class Staging:
                 stage = stack.enter_context(self._store.locked(self._caller.uid, self.name))
                 assert stage
                 stack.enter_context(
-                    stack.enter_context(Work(stack, stage, self._caller, self._stages.jobs).mounted()).in_place()
+                    stack.enter_context(Work(stack, stage, self._caller, self._storage.jobs).mounted()).in_place()
                 )
             yield
 
@@ -107,7 +107,7 @@ class Staging:
                 if problem.errno == errno.ENODEV:
                     raise IntentcageError("cannot stage: this kernel has no overlay file system") from None
                 raise self._store.unusable(f"the kernel makes no overlay from there ({problem.strerror})") from None
-            self._stages.live[self._caller.uid, self.name] = overlay
+            self._storage.live[self._caller.uid, self.name] = overlay
             return overlay
 
     def own(self, fd: int) -> int:
@@ -119,10 +119,10 @@ class Staging:
             try:
                 stage = stack.enter_context(self._store.locked(self._caller.uid, self.name))
             finally:
-                self._stages.live.pop((self._caller.uid, self.name), None)
+                self._storage.live.pop((self._caller.uid, self.name), None)
                 self._held.close()
             if stage:
-                Work(stack, stage, self._caller, self._stages.jobs).settle()
+                Work(stack, stage, self._caller, self._storage.jobs).settle()
 
 
 class StagedIdentity(Identity):

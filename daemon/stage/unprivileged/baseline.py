@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from intentcage.daemon.stage.tree import TOP, Tree
+from intentcage.daemon.files.tree import TOP, Tree
 from intentcage.protocol.errors import IntentcageError
 
 MOST_FILES = 1_000_000

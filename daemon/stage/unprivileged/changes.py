@@ -5,11 +5,11 @@ import os
 import stat
 from typing import NamedTuple
 
-from intentcage.daemon.stage import copies
-from intentcage.daemon.stage.copies import safe_mode
+from intentcage.daemon.files import copies
+from intentcage.daemon.files.copies import safe_mode
+from intentcage.daemon.files.tree import TOP, Tree, is_folder
 from intentcage.daemon.stage.layer import OverlayEntry
 from intentcage.daemon.stage.results import FoundChange
-from intentcage.daemon.stage.tree import TOP, Tree, is_folder
 from intentcage.daemon.stage.unprivileged.baseline import Baseline, Seen, still_is
 from intentcage.protocol import stage as messages
 from intentcage.protocol.stage import ChangeKind

@@ -10,8 +10,8 @@ import os
 import stat
 from collections.abc import Callable, Collection, Iterable
 
-from intentcage.daemon.stage import copies
-from intentcage.daemon.stage.tree import Tree, is_folder, lineage
+from intentcage.daemon.files import copies
+from intentcage.daemon.files.tree import Tree, is_folder, lineage
 from intentcage.daemon.stage.unprivileged.changes import WHILE_FILLING, StagedChange
 from intentcage.kernel import files
 from intentcage.protocol.words import printable

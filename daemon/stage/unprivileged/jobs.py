@@ -5,11 +5,11 @@ import os
 import stat
 from collections.abc import Collection, Iterator
 
-from intentcage.daemon.stage import copies
+from intentcage.daemon.files import copies
+from intentcage.daemon.files.tree import TOP, Tree, lineage
 from intentcage.daemon.stage.layer import Marks, OverlayEntry
 from intentcage.daemon.stage.results import Compared, Exported
 from intentcage.daemon.stage.store import intact
-from intentcage.daemon.stage.tree import TOP, Tree, lineage
 from intentcage.daemon.stage.unprivileged import export
 from intentcage.daemon.stage.unprivileged.baseline import Baseline
 from intentcage.daemon.stage.unprivileged.changes import Comparison, StagedChange

@@ -8,7 +8,7 @@ import contextlib
 import os
 import re
 
-from intentcage.daemon.linux.tree.findings import Git
+from intentcage.daemon.files.findings import Git
 from intentcage.kernel.files import birth_ns, links_and_end, read_small
 from intentcage.policy.patterns import is_under
 

@@ -3,8 +3,8 @@
 import itertools
 import os
 
-from intentcage.daemon.linux.tree import gitdir
-from intentcage.daemon.linux.tree.findings import Findings
+from intentcage.daemon.files import gitdir
+from intentcage.daemon.files.findings import Findings
 from intentcage.kernel.files import links_and_end
 
 _MOST_TOP_NAMES = 10_000

@@ -2,15 +2,17 @@
 
 import contextlib
 import errno
+import fcntl
 import itertools
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
-from intentcage.daemon.stage.tree import TOP, Tree, closing, is_folder
+from intentcage.daemon.files.tree import TOP, Tree, closing, is_folder
 from intentcage.kernel.files import own_path
 
 _CHUNK = 1 << 20
+_FICLONE = 0x40049409
 _KEPT_ATTRIBUTES = ("user.", "system.posix_acl_")
 _OVERLAY_ATTRIBUTES = "user.overlay."
 
@@ -28,7 +30,7 @@ def reading(pinned: int) -> contextlib.AbstractContextManager[int]:
     return closing(os.open(own_path(pinned), os.O_RDONLY | os.O_NONBLOCK))
 
 
-def _chunks(fd: int) -> Iterator[tuple[int, int]]:
+def chunks_of(fd: int) -> Iterator[tuple[int, int]]:
     """The offset and length of all that is no hole: a sparse file can be larger than any disk."""
     end = 0
     size = os.fstat(fd).st_size
@@ -57,11 +59,11 @@ def are_equal(one: int, other: int) -> bool:
     if first.st_size != second.st_size:
         return False
     with reading(one) as a, reading(other) as b:
-        chunks = itertools.chain(_chunks(a), _chunks(b))
+        chunks = itertools.chain(chunks_of(a), chunks_of(b))
         return all(os.pread(a, length, offset) == os.pread(b, length, offset) for offset, length in chunks)
 
 
-def _attributes(fd: int) -> set[str]:
+def attribute_names(fd: int) -> set[str]:
     try:
         names = os.listxattr(own_path(fd))
     except OSError as problem:
@@ -71,28 +73,54 @@ def _attributes(fd: int) -> set[str]:
     return {name for name in names if name.startswith(_KEPT_ATTRIBUTES) and not name.startswith(_OVERLAY_ATTRIBUTES)}
 
 
+def attributes_of(fd: int) -> dict[str, bytes]:
+    return {name: os.getxattr(own_path(fd), name) for name in attribute_names(fd)}
+
+
 def copy_metadata(source: int, target: int, *, more_mode: int = 0) -> None:
-    """The owner and group as far as this thread may give them, ACLs and user attributes, and the mode."""
     status = os.fstat(source)
+    attributes = {} if stat.S_ISLNK(status.st_mode) else attributes_of(source)
+    set_metadata(target, safe_mode(status.st_mode) | more_mode, (status.st_uid, status.st_gid), attributes)
+
+
+def set_metadata(target: int, mode: int, owner: tuple[int, int], attributes: Mapping[str, bytes]) -> None:
+    """The owner and group as far as this thread may give them, ACLs and user attributes, and the mode."""
     path = own_path(target)
-    for uid, gid in ((-1, status.st_gid), (status.st_uid, -1)):
+    for uid, gid in ((-1, owner[1]), (owner[0], -1)):
         try:
             os.chown(path, uid, gid)
         except OSError as problem:
             if problem.errno not in (errno.EPERM, errno.EINVAL):  # EINVAL: our user namespace has no such id
                 raise
-    if stat.S_ISLNK(status.st_mode):
+    if stat.S_ISLNK(mode):
         return
-    wanted = _attributes(source)
-    for name in _attributes(target) - wanted:
+    for name in attribute_names(target) - attributes.keys():
         os.removexattr(path, name)
-    for name in sorted(wanted, reverse=True):  # ACLs last: they may take away the right to set the others
+    for name in sorted(attributes, reverse=True):  # ACLs last: they may take away the right to set the others
         try:
-            os.setxattr(path, name, os.getxattr(own_path(source), name))
+            os.setxattr(path, name, attributes[name])
         except OSError as problem:
             if problem.errno != errno.EOPNOTSUPP:
                 raise
-    os.chmod(path, stat.S_IMODE(safe_mode(status.st_mode)) | more_mode)
+    os.chmod(path, stat.S_IMODE(mode))
+
+
+def copy_content(source: int, target: int) -> None:
+    """Into an empty file. Where the file system can, the two share their blocks. Holes stay holes."""
+    try:
+        fcntl.ioctl(target, _FICLONE, source)
+        return
+    except OSError:
+        size = os.fstat(source).st_size
+    for offset, length in chunks_of(source):
+        write_at(target, os.pread(source, length, offset), offset)
+    os.ftruncate(target, size)
+
+
+def write_at(fd: int, data: bytes, offset: int) -> None:
+    done = 0
+    while done < len(data):
+        done += os.pwrite(fd, memoryview(data)[done:], offset + done)
 
 
 def _copy_file(source: int, folder: int, name: bytes, *, durable: bool) -> None:
@@ -104,11 +132,8 @@ def _copy_file(source: int, folder: int, name: bytes, *, durable: bool) -> None:
             raise
         fd = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
         named = True
-    with open(fd, "wb") as target, reading(source) as readable:
-        for offset, length in _chunks(readable):
-            target.seek(offset)
-            target.write(os.pread(readable, length, offset))
-        target.truncate(os.fstat(readable).st_size)
+    with closing(fd), reading(source) as readable:
+        copy_content(readable, fd)
         copy_metadata(source, fd)
         if durable:
             os.fsync(fd)

@@ -1,0 +1,126 @@
+"""Has the keeper save a path's state before a handler changes it."""
+
+import collections
+import select
+import threading
+from collections.abc import Callable
+
+import msgspec
+
+from intentcage.broker.holds import Hold, Holds
+from intentcage.broker.messages import Change, Keep, NotKept, Reply
+from intentcage.kernel.channel import Channel
+from intentcage.policy.history import Skipping
+
+_AT_ONCE_MS = 15  # after that the call is held, so that other calls and the ends of leases need not wait
+_MOST_REMEMBERED = 100_000
+_GONE = NotKept("history", "it cannot be kept in the history, since the sandbox's keeper has died")
+_ANSWER = msgspec.msgpack.Decoder(NotKept | None)
+
+Answers = dict[Keep, NotKept | None]
+
+
+class Keeping:
+    """All methods are called with the sandbox's lock."""
+
+    def __init__(
+        self, channel: Channel, lock: threading.Lock, holds: Holds, start: Callable[[Callable[[], None]], object]
+    ) -> None:
+        self._channel = channel
+        self._lock = lock
+        self._holds = holds
+        self._start_thread = start
+        self._owed = collections.deque[tuple[int, Keep, Answers]]()
+        self._tickets = 0
+        self._listening = False
+        # Whose change of a path was last kept, and whether its content was too.
+        self._kept: dict[bytes, tuple[str, str, bool]] = {}
+        self._skipped: set[Keep] = set()
+
+    def keep(self, request: Keep, skipping: Skipping, answers: Answers) -> NotKept | None:
+        """Raises Hold if the keeper takes a while. The call's `answers` have the outcome when it is handled again."""
+        if top := skipping.top_of(request.path):
+            if not request.other or skipping.top_of(request.other):
+                self._note_skipped(Keep(request.lease, request.command, Change.SKIPPED, top))
+                return None
+        if self._is_kept(request):
+            return None
+        if request not in answers:
+            self._ask(request, answers)
+        if answers[request] is None:
+            self._remember(request)
+        return answers[request]
+
+    def _is_kept(self, request: Keep) -> bool:
+        lease, command, whole = self._kept.get(request.path, ("", "", False))
+        if (lease, command) != (request.lease, request.command) or request.other:
+            return False
+        return whole or request.change in (Change.MAKE, Change.METADATA)
+
+    def _remember(self, request: Keep) -> None:
+        if len(self._kept) >= _MOST_REMEMBERED:
+            self._kept.clear()
+        if request.other:
+            self._kept.pop(request.path, None)
+            self._kept.pop(request.other, None)
+        else:
+            self._kept[request.path] = request.lease, request.command, request.change is Change.WRITE
+
+    def made(self, path: bytes) -> None:
+        """A new file has no earlier content to lose. A new name of an old one has."""
+        if known := self._kept.get(path):
+            self._kept[path] = known[0], known[1], True
+
+    def forget(self, path: bytes | None = None) -> None:
+        """When another file has come to lie at a path or, without one, at any number of them."""
+        if path is None:
+            self._kept.clear()
+        else:
+            self._kept.pop(path, None)
+
+    def _note_skipped(self, request: Keep) -> None:
+        """Nothing waits for it."""
+        if request not in self._skipped and len(self._skipped) < _MOST_REMEMBERED:
+            self._skipped.add(request)
+            self._send(request)
+
+    def _send(self, request: Keep) -> None:
+        try:
+            self._channel.send(msgspec.msgpack.encode(request))
+        except ConnectionError:
+            return  # the answer says so
+
+    def _has_answer(self, milliseconds: int | None) -> bool:
+        events = select.poll()
+        events.register(self._channel.socket, select.POLLIN)
+        return bool(events.poll(milliseconds))
+
+    def _receive(self) -> NotKept | None:
+        try:
+            answer: NotKept | None = _ANSWER.decode(self._channel.receive()[0])
+        except (EOFError, ConnectionError):
+            return _GONE
+        return answer
+
+    def _ask(self, request: Keep, answers: Answers) -> None:
+        self._send(request)
+        if not self._listening and self._has_answer(_AT_ONCE_MS):
+            answers[request] = self._receive()
+            return
+        self._tickets -= 1  # the daemon's are not negative
+        self._owed.append((self._tickets, request, answers))
+        if not self._listening:
+            self._listening = True
+            self._start_thread(self._listen)
+        raise Hold(self._tickets)
+
+    def _listen(self) -> None:
+        while True:
+            self._has_answer(None)
+            with self._lock:
+                ticket, request, answers = self._owed.popleft()
+                answers[request] = self._receive()
+                self._holds.deliver(Reply(ticket))
+                if not self._owed:
+                    self._listening = False
+                    return

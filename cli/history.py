@@ -1,0 +1,168 @@
+"""intentcage changes and undo: what leases did to the host's files, and the way back."""
+
+import argparse
+import datetime
+import itertools
+import json
+import os
+import shlex
+import stat
+import sys
+from collections.abc import Iterator
+
+import msgspec
+
+from intentcage.cli.log.selection import moment
+from intentcage.cli.say import say
+from intentcage.cli.stage import write_diff
+from intentcage.client import Client
+from intentcage.client.history import Selection
+from intentcage.protocol.errors import IntentcageError
+from intentcage.protocol.history import KeptChange, Step, Undone
+from intentcage.protocol.log.words import counted
+from intentcage.protocol.words import printable
+
+_EXAMPLES = {
+    "changes": """examples:
+  intentcage changes                    what the last command did to this workspace
+  intentcage changes --since 1h src     every command of the last hour, in src
+  intentcage changes --diff
+""",
+    "undo": """examples:
+  intentcage undo                       the last command. Once more takes the undo back
+  intentcage undo notes.txt src         only these
+  intentcage undo --since 20m           all of the last 20 minutes
+  intentcage undo --command 3f9a/c2     as `intentcage changes` names it
+
+The exit status is 1 if a file was left alone.
+""",
+}
+_MOST_NAMED = 50
+_SELECTORS = "sandbox", "command", "lease", "since"
+
+
+def add_arguments(name: str, parser: argparse.ArgumentParser) -> None:
+    parser.epilog = _EXAMPLES[name]
+    group = parser.add_argument_group("selectors", "With none, the last command that changed the workspace is meant.")
+    group.add_argument("--lease", metavar="ID", help="such as l1, the last of that id, or SANDBOX/l1")
+    group.add_argument("--command", metavar="ID", help="such as c1, the last of that id, or SANDBOX/c1")
+    group.add_argument("--sandbox", help="a name, an id, or its first 4 or more digits")
+    group.add_argument("--since", metavar="WHEN", help="10m (ago), 14:30 (today), or 2026-01-31T14:30")
+    parser.add_argument("--workspace", default=".", metavar="DIR", help="default: this folder, or one above it")
+    parser.add_argument("--embedded", action="store_true", help="use no running daemon, as `run --rules` does")
+    parser.add_argument("--rules", metavar="FILE", help="embed a daemon with these rules, for their [history]")
+    if name == "changes":
+        form = parser.add_mutually_exclusive_group()
+        form.add_argument("--diff", action="store_true", help="show the changed lines")
+        form.add_argument("--json", action="store_true", help="one JSON object for each change")
+    else:
+        parser.add_argument("--force", action="store_true", help="overwrite what was changed later")
+    parser.add_argument("paths", nargs="*", metavar="PATH", help="only these files and folders")
+
+
+def _heading(step: Step) -> str:
+    when = f"{datetime.datetime.fromtimestamp(step.time):%Y-%m-%d %H:%M:%S}"
+    under = f"  under {step.intent} ({step.lease})" if step.lease else ""
+    why = f"  for {step.why!r}" if step.why else ""
+    running = "  still running" if step.running else ""
+    return printable(f"{when}  {step.sandbox}/{step.command}  {shlex.join(step.argv)[:200]}{under}{why}{running}")
+
+
+def _line(change: KeptChange) -> str:
+    file = change.after or change.before
+    end = "/" if file and stat.S_ISDIR(file.mode) else ""
+    source = f"{printable(change.moved_from)}{end} -> " if change.moved_from else ""
+    return f"  {change.kind:9}{source}{printable(change.path)}{end}"
+
+
+def _git_folder(change: KeptChange) -> str | None:
+    above, found, _ = f"/{change.path}".partition("/.git/")
+    return f"{above}{found}"[1:] if found else None
+
+
+def _lines(step: Step, *, every: bool) -> Iterator[str]:
+    """What happened inside a git folder is one line, unless paths were asked for."""
+    yield _heading(step)
+    for folder, changes in itertools.groupby(step.changes, lambda change: None if every else _git_folder(change)):
+        if folder:
+            yield f"  {'changed':9}{printable(folder)} ({counted(len(list(changes)), 'path')} inside)"
+        else:
+            yield from map(_line, changes)
+    if step.omitted:
+        yield f"  and {step.omitted} more. Name a folder to see those in it."
+    for path in step.skipped:
+        yield f"  {'skipped':9}{printable(path)} (the history does not keep it)"
+
+
+def _as_json(step: Step) -> Iterator[str]:
+    common = {
+        key: value for key, value in msgspec.to_builtins(step).items() if key not in ("changes", "omitted", "skipped")
+    }
+    skipped = [{"path": path, "kind": "skipped"} for path in step.skipped]
+    for change in [*msgspec.to_builtins(step.changes), *skipped]:
+        yield json.dumps({**change, **common})
+
+
+def _changes(cage: Client, steps: list[Step], arguments: argparse.Namespace) -> None:
+    for step in steps:
+        if arguments.diff:
+            shown = [change for change in step.changes if arguments.paths or not _git_folder(change)]
+            write_diff(f"# {_heading(step)}\n{cage.diff(msgspec.structs.replace(step, changes=shown))}", colour=True)
+        else:
+            lines = _as_json(step) if arguments.json else _lines(step, every=bool(arguments.paths))
+            sys.stdout.buffer.writelines(line.encode() + b"\n" for line in lines)
+
+
+def _report(undone: Undone) -> int:
+    for refused in undone.left_alone[:_MOST_NAMED]:
+        say(f"left {refused.path} alone: {refused.reason}")
+    for path in undone.skipped[:_MOST_NAMED]:
+        say(f"{path} stays as it is: the history does not keep it")
+    what = undone.undid[0] if len(undone.undid) == 1 else counted(len(undone.undid), "command")
+    if undone.restored:
+        say(f"put back {counted(len(undone.restored), 'path')} of {what}")
+    elif not undone.left_alone:
+        say(f"nothing is left to put back of {what}")
+    if undone.left_alone:
+        later = any(refused.reason.endswith("later") for refused in undone.left_alone)
+        advice = " --force overwrites what was changed later." if later else ""
+        say(f"left {counted(len(undone.left_alone), 'path')} alone.{advice}")
+    if undone.undo:
+        say(f"to take this undo back: intentcage undo --command {undone.undo}")
+    return 1 if undone.left_alone else 0
+
+
+def _absolute(path: str) -> str:
+    """A link on the way is followed, as the shell would. One at the end is meant itself."""
+    folder, name = os.path.split(path.rstrip("/") or path)
+    return path and (
+        os.path.realpath(path) if name in ("", ".", "..") else os.path.join(os.path.realpath(folder), name)
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    since = (
+        None if arguments.since is None else datetime.datetime.fromtimestamp(max(moment("since", arguments.since), 0))
+    )
+    selection = Selection(
+        workspace=arguments.workspace,
+        sandbox=arguments.sandbox,
+        command=arguments.command,
+        lease=arguments.lease,
+        since=since,
+    )
+    start = "" if arguments.workspace == "." else arguments.workspace
+    paths = [_absolute(path and os.path.join(start, path)) for path in arguments.paths] or None
+    with Client.embedded(arguments.rules) if arguments.embedded else Client.found(arguments.rules) as cage:
+        if arguments.subcommand == "changes":
+            if steps := cage.changes(paths, **selection):
+                _changes(cage, steps, arguments)
+                return 0
+        elif (undone := cage.undo(paths, force=arguments.force, **selection)).undid:
+            return _report(undone)
+    narrowed = paths or any(getattr(arguments, name) is not None for name in _SELECTORS)
+    nothing = "the history has no such change" if narrowed else "the history has no change of this workspace"
+    if arguments.subcommand == "undo":
+        raise IntentcageError(f"nothing was undone: {nothing}")
+    say(nothing)
+    return 0

@@ -1,0 +1,78 @@
+"""The history, for both clients: see what leases changed, and undo it."""
+
+import datetime
+import os
+import stat
+import time
+from typing import TypedDict
+
+from intentcage.client.embedded import StrPath
+from intentcage.client.stage import Paths, listed
+from intentcage.client.wire import Connections, Steps
+from intentcage.protocol import history as m
+from intentcage.protocol import stage
+from intentcage.protocol.errors import IntentcageError
+
+
+class Selection(TypedDict, total=False):
+    """Which steps are meant. With none of the last four, those of the last command that changed the workspace."""
+
+    workspace: StrPath
+    """The folder, or one inside it. Default: this one."""
+    sandbox: str | None
+    """An id, its first four or more digits, or a name."""
+    command: str | None
+    """Such as `c1`, which is the last one of that id, or `SANDBOX/c1`."""
+    lease: str | None
+    since: float | datetime.timedelta | datetime.datetime | None
+    """A moment, or so many seconds ago."""
+
+
+def _moment(since: float | datetime.timedelta | datetime.datetime | None) -> float | None:
+    if since is None:
+        return None
+    if isinstance(since, datetime.datetime):
+        return max(since.timestamp(), 0)
+    return max(time.time() - (since.total_seconds() if isinstance(since, datetime.timedelta) else since), 0)
+
+
+def selector(selection: Selection) -> m.Selector:
+    if unknown := selection.keys() - Selection.__optional_keys__:
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    try:
+        workspace = os.fsdecode(os.path.realpath(selection.get("workspace", ".")))
+    except (OSError, ValueError) as problem:
+        raise IntentcageError(f"cannot use the workspace: {problem}") from None
+    ids = selection.get("sandbox"), selection.get("command"), selection.get("lease")
+    return m.Selector(workspace, *ids, _moment(selection.get("since")))
+
+
+def changes(connections: Connections, chosen: m.Selector, paths: Paths) -> Steps[list[m.Step]]:
+    return (yield from connections.call(m.ListSteps(chosen, listed(paths)), m.Steps))[0].steps
+
+
+def undo(connections: Connections, chosen: m.Selector, paths: Paths, force: bool) -> Steps[m.Undone]:
+    return (yield from connections.call(m.Undo(chosen, listed(paths), force), m.Undone))[0]
+
+
+def _as_staged(change: m.KeptChange) -> list[stage.Change]:
+    """A diff knows a move as a removal, and a new file that says where it came from."""
+    kind = stage.ChangeKind.MODIFIED
+    if change.moved_from is None:
+        return [stage.Change(change.path, kind, change.before, change.after, None, None)]
+    source = None if change.after and stat.S_ISDIR(change.after.mode) else change.moved_from
+    return [
+        stage.Change(change.moved_from, kind, change.before, None, None, None),
+        stage.Change(change.path, kind, None, change.after, source, None),
+    ]
+
+
+def diff(connections: Connections, step: m.Step, raw: bool) -> Steps[str]:
+    from intentcage.client.stage_diff import Diff  # with difflib, which most clients never need
+
+    found = Diff([each for change in step.changes for each in _as_staged(change)], raw=raw)
+
+    def request(sides: list[stage.Side]) -> m.ReadVersions:
+        return m.ReadVersions(step.id, [m.Version(side.path, side.staged) for side in sides])
+
+    return found.fetch_and_render(connections, request)

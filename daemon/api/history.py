@@ -1,0 +1,68 @@
+"""The methods of io.intentcage.history. Each is a job, which runs with the caller's rights."""
+
+import json
+import os
+from typing import TypeVar
+
+import msgspec
+
+from intentcage.daemon.caller import Caller
+from intentcage.daemon.history.orders import JOBS
+from intentcage.daemon.jobs import Job
+from intentcage.daemon.log.log import Log
+from intentcage.daemon.stage.storage import Storage
+from intentcage.daemon.threads import in_own_thread
+from intentcage.kernel.files import PATH_MAX
+from intentcage.policy.history import HistoryRules
+from intentcage.protocol import history as m
+from intentcage.protocol.errors import IntentcageError
+from intentcage.protocol.log.records import HistoryUndone, text
+from intentcage.protocol.messages import Strict, Value
+from intentcage.protocol.stage import Contents
+from intentcage.protocol.words import os_bytes
+
+V = TypeVar("V", bound=Value)
+
+_LOGGED_PATHS = 100
+
+
+def _path(given: str) -> bytes:
+    path = os_bytes(given, "a path")
+    if not 0 < len(path) < PATH_MAX:
+        raise IntentcageError(f"a path has from 1 to {PATH_MAX - 1} bytes")
+    return path
+
+
+def _chosen(request: m.ListSteps | m.Undo) -> tuple[m.Selector, bytes, list[bytes] | None]:
+    workspace = _path(request.selector.workspace)
+    if not workspace.startswith(b"/"):
+        raise IntentcageError("the workspace must be an absolute path")
+    paths = None if request.paths is None else list(map(_path, request.paths))
+    return request.selector, os.path.normpath(b"/" + workspace.lstrip(b"/")), paths
+
+
+async def perform(storage: Storage, log: Log, caller: Caller, rules: HistoryRules, request: Strict) -> Value:
+    async def job(name: str, reply: type[V], *arguments: object) -> V:
+        def run() -> V:
+            with storage.history.folder_of(caller) as folder:
+                raw = storage.jobs.run(Job(JOBS, name, caller, (rules, *arguments), as_owner=True), [folder], bytes)
+            return msgspec.convert(json.loads(raw), reply)
+
+        return await in_own_thread(run)
+
+    if isinstance(request, m.ListSteps):
+        return await job("list_steps", m.Steps, *_chosen(request))
+    if isinstance(request, m.ReadVersions):
+        return await job("read_versions", Contents, request.step, [(_path(x.path), x.after) for x in request.files])
+    assert isinstance(request, m.Undo)
+    undone = await job("undo", m.Undone, *_chosen(request), bool(request.force))
+    if undone.restored or undone.left_alone:
+        record = HistoryUndone(
+            commands=[text(each.partition(":")[0]) for each in undone.undid[-_LOGGED_PATHS:]],
+            restored=len(undone.restored),
+            left_alone=len(undone.left_alone),
+            forced=bool(request.force),
+            paths=list(map(text, undone.restored[:_LOGGED_PATHS])),
+        )
+        log.write(record, caller.uid)
+    return undone

@@ -1,0 +1,1 @@
+"""Reaching, copying and looking at a caller's files, for sandboxes, stages and the history."""

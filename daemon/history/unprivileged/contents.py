@@ -1,0 +1,87 @@
+"""Finds the bytes that a file once had. A step that only moved a file has none, but a later one may."""
+
+import collections
+import contextlib
+import os
+from collections.abc import Iterable
+
+from intentcage.daemon.files import copies
+from intentcage.daemon.files.tree import closing
+from intentcage.daemon.history.unprivileged import selection
+from intentcage.daemon.history.unprivileged.folder import HistoryFolder, started, workspace_of
+from intentcage.daemon.history.unprivileged.states import FileState, Identity
+from intentcage.daemon.history.unprivileged.steps import KeptContent, StoredStep
+
+
+class Contents:
+    def __init__(self, folder: HistoryFolder, steps: list[StoredStep]) -> None:
+        """Of these steps, and of the undos that followed them. Other later steps are read when they are needed."""
+        self._folder = folder
+        self._kept = collections.defaultdict[Identity, list[KeptContent]](list)
+        self._reborn: dict[Identity, Identity] = {}
+        workspaces = {workspace_of(step.name) for step in steps}
+        chosen = {step.name for step in steps}
+        first = min(started(name) for name in chosen)
+        later = [
+            name
+            for name in folder.steps()
+            if workspace_of(name) in workspaces and name not in chosen and self._lasted_until(name) >= first
+        ]
+        undos = [name for name, header in selection.headed(folder, later) if header.undoes]
+        self._unread = sorted(set(later) - set(undos))
+        self.later_undos = selection.stored(folder, undos)
+        for step in (*steps, *self.later_undos):
+            self._reborn |= step.reborn
+        self.add([*steps, *self.later_undos])
+
+    def _lasted_until(self, name: str) -> int:
+        """A file's time comes from a coarser clock than a step's name."""
+        try:
+            return max(started(name), os.lstat(name, dir_fd=self._folder.fd).st_mtime_ns + 20_000_000)
+        except FileNotFoundError:
+            return 0
+
+    def add(self, steps: Iterable[StoredStep]) -> None:
+        for step in steps:
+            for content in step.contents:
+                self.add_one(content)
+
+    def add_one(self, content: KeptContent) -> None:
+        self._kept[self.original(content.record.identity)].append(content)
+
+    def original(self, identity: Identity) -> Identity:
+        """The file that this one stands in for, through any number of undos."""
+        seen = {identity}
+        while (older := self._reborn.get(identity)) and older not in seen:
+            seen.add(identity := older)
+        return identity
+
+    def find(self, state: FileState, since: int, *, anywhere: bool = True) -> KeptContent | None:
+        """What the file had at the time `since`. Without `anywhere`, only steps that were read already are asked."""
+        fitting = [
+            each
+            for each in self._kept.get(self.original(state.identity), ())
+            if (each.record.size, each.record.modified) == (state.size, state.modified)
+            and state.digest in (b"", each.record.digest)
+        ]
+        for each in sorted(fitting, key=lambda each: (each.record.time < since, abs(each.record.time - since))):
+            with contextlib.suppress(FileNotFoundError):
+                os.lstat(each.name, dir_fd=self._folder.fd)
+                return each
+        if anywhere and self._unread:
+            self.add(selection.stored(self._folder, self._unread))
+            self._unread = []
+            return self.find(state, since)
+        return None
+
+    def read(self, content: KeptContent, most: int) -> bytes:
+        with closing(self._folder.open(content.name)) as fd:
+            return os.pread(fd, most, 0) if content.record.file else os.pread(fd, content.length, content.offset)
+
+    def write(self, content: KeptContent, target: int) -> None:
+        """Into an empty file."""
+        with closing(self._folder.open(content.name)) as fd:
+            if content.record.file:
+                copies.copy_content(fd, target)
+            else:
+                copies.write_at(target, os.pread(fd, content.length, content.offset), 0)

@@ -1,0 +1,134 @@
+"""The format of one step's journal. It is only ever appended to, so a crash costs at most its last entry.
+
+Each entry is two little-endian 32-bit lengths, a record in msgpack, and the bytes that go with that record.
+"""
+
+import os
+import struct
+from collections.abc import Iterator
+
+import msgspec
+
+from intentcage.daemon.history.unprivileged.states import FileState, Identity
+from intentcage.protocol.errors import IntentcageError
+
+FORMAT = 1
+
+_LENGTHS = struct.Struct("<II")
+
+
+class _Versioned(msgspec.Struct, frozen=True):
+    format: int
+
+
+class Header(_Versioned, frozen=True, kw_only=True):
+    """The first record."""
+
+    workspace: bytes
+    sandbox: str  # an apply and an undo each make up an id
+    sandbox_name: str | None = None
+    command: str
+    lease: str | None = None
+    intent: str
+    why: str = ""
+    argv: list[str] = []
+    undoes: list[str] = []  # steps
+
+
+class _Record(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    pass
+
+
+class Was(_Record, frozen=True, tag=1):
+    """Before a step changes a path. It comes again if another step has changed that path in between."""
+
+    path: bytes
+    time: int
+    state: FileState | None
+
+
+class Became(_Record, frozen=True, tag=2):
+    path: bytes
+    state: FileState | None
+    same: bool  # as it was
+
+
+class Content(_Record, frozen=True, tag=3):
+    """A file's bytes follow the record. With a `file`, they are in the one of that number beside the journal."""
+
+    identity: Identity
+    size: int
+    modified: int
+    digest: bytes
+    time: int
+    file: int
+
+
+class Reborn(_Record, frozen=True, tag=4):
+    """An undo made a new file in the place of one that was gone."""
+
+    new: Identity
+    old: Identity
+
+
+class Skipped(_Record, frozen=True, tag=5):
+    path: bytes
+
+
+class Finished(_Record, frozen=True, tag=6):
+    """The last record. An undo that was for some paths, or left some alone, is not `whole`."""
+
+    whole: bool
+
+
+Record = Was | Became | Content | Reborn | Skipped | Finished
+
+_RECORD = msgspec.msgpack.Decoder(Record)
+
+
+def entry(record: Header | Record, content: bytes = b"") -> bytes:
+    encoded = msgspec.msgpack.encode(record)
+    return _LENGTHS.pack(len(encoded), len(content)) + encoded + content
+
+
+def _entries(fd: int) -> Iterator[tuple[bytes, int, int]]:
+    """Each whole record, with the offset and the length of its bytes."""
+    size = os.fstat(fd).st_size
+    offset = 0
+    with open(fd, "rb", closefd=False) as file:
+        while offset + _LENGTHS.size <= size:
+            file.seek(offset)
+            record_length, length = _LENGTHS.unpack(file.read(_LENGTHS.size).ljust(_LENGTHS.size, b"\0"))
+            offset += _LENGTHS.size + record_length + length
+            if offset > size or not record_length:  # zeros are what a power cut can leave
+                return
+            yield file.read(record_length), offset - length, length
+
+
+def _damaged(name: str, problem: Exception) -> IntentcageError:
+    return IntentcageError(f"the step {name} of the history is damaged ({problem})")
+
+
+def read_header(fd: int, name: str) -> Header | None:
+    """None for a journal whose writer died at once."""
+    for raw, _, _ in _entries(fd):
+        try:
+            if (found := msgspec.msgpack.decode(raw, type=_Versioned).format) > FORMAT:
+                raise IntentcageError(
+                    f"the step {name} of the history has format {found}, and this release reads up to {FORMAT}. "
+                    "Use a newer one."
+                )
+            return msgspec.msgpack.decode(raw, type=Header)
+        except (msgspec.DecodeError, UnicodeError) as problem:
+            raise _damaged(name, problem) from None
+    return None
+
+
+def read_records(fd: int, name: str) -> Iterator[tuple[Record, int, int]]:
+    entries = _entries(fd)
+    next(entries, None)
+    for raw, offset, length in entries:
+        try:
+            yield _RECORD.decode(raw), offset, length
+        except (msgspec.DecodeError, UnicodeError) as problem:
+            raise _damaged(name, problem) from None

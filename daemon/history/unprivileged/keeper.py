@@ -1,0 +1,229 @@
+"""A sandbox's keeper. It has the caller's rights, and saves what the broker is about to change.
+
+The broker cannot do that itself: it must not reach the history, nor any mount but its leases'.
+"""
+
+import contextlib
+import os
+import pickle
+import resource
+import select
+import time
+
+import msgspec
+
+from intentcage.broker.messages import Change, Keep, NotKept
+from intentcage.daemon.caller import ACTING_ID
+from intentcage.daemon.history import orders
+from intentcage.daemon.history.unprivileged import journal, steps
+from intentcage.daemon.history.unprivileged.folder import CannotKeep, HistoryFolder
+from intentcage.daemon.history.unprivileged.recorder import Recorder, keeping
+from intentcage.daemon.history.unprivileged.states import Roots
+from intentcage.kernel import credentials
+from intentcage.kernel.channel import Channel, close_each
+from intentcage.kernel.privilege import PRIVILEGE
+from intentcage.policy.history import HistoryRules, Skipping
+
+_LIFE_SECONDS = 1.0
+_LAST_WRITES_SECONDS = 0.2  # for the processes of a sandbox whose daemon has died to die too
+_MOST_LOCKS = 100
+_REQUEST = msgspec.msgpack.Decoder(Keep)
+
+_Owner = tuple[str, str]  # a lease and a command
+
+
+class _Lease:
+    def __init__(self, order: orders.WatchLease, fds: list[int]) -> None:
+        self.order = order
+        self.fds = fds
+        self.roots = Roots(dict(zip(order.roots, fds, strict=True)))
+
+
+class _Command:
+    def __init__(self, argv: list[str]) -> None:
+        self.argv = argv
+        self.steps: list[tuple[str, journal.Header]] = []
+        self.told = False
+        self.gone = False
+
+
+class _Keeper:
+    def __init__(self, setup: orders.KeeperSetup, folder: int, stack: contextlib.ExitStack) -> None:
+        self._setup = setup
+        self._stack = stack
+        self._folder = HistoryFolder(folder, HistoryRules())
+        self._skipping = Skipping(())
+        self._living = False
+        self._leases: dict[str, _Lease] = {}
+        self._commands: dict[str, _Command] = {}
+        self._open: dict[_Owner, Recorder] = {}
+        self._with_skipped: set[_Owner] = set()
+
+    def obey(self, order: orders.Order, fds: list[int]) -> orders.KeeperAnswer | None:
+        match order:
+            case orders.SetLimits():
+                self._folder.rules = order.rules
+                self._skipping = Skipping(order.rules.skip)
+            case orders.WatchLease():
+                self._leases[order.lease] = _Lease(order, fds)
+            case orders.NameCommand():
+                self._commands[order.command] = _Command(order.argv)
+            case orders.FinishLease():
+                new = self.finish([owner for owner in self._open if owner[0] == order.lease])
+                close_each(self._leases.pop(order.lease).fds)
+                locks = [path for path in new if path.endswith(b".lock") and b"/.git/" in path]
+                return orders.KeeperAnswer(locks=locks[:_MOST_LOCKS])
+            case orders.FinishCommand() if command := self._commands.get(order.command):
+                self.finish([owner for owner in self._open if owner[1] == order.command])
+                command.gone = True
+                self._forget(order.command)
+            case orders.TellChanges():
+                return self._tell(order.command)
+        return None
+
+    def _forget(self, id: str) -> None:
+        if self._commands[id].told and self._commands[id].gone:
+            del self._commands[id]
+
+    def _tell(self, id: str) -> orders.KeeperAnswer:
+        if (command := self._commands.get(id)) is None:
+            return orders.KeeperAnswer()
+        command.told = True
+        self._forget(id)
+        spans = []
+        for name, header in command.steps:
+            with contextlib.suppress(FileNotFoundError):  # it changed nothing
+                lease = self._leases.get(header.lease or "")
+                spans += steps.StoredStep(self._folder, name, header).settled(lease.roots if lease else Roots({}))
+        found = [
+            (span.path, kind, old.path if old else None) for span, kind, old in steps.effects(steps.together(spans))
+        ]
+        return orders.KeeperAnswer([], found[: orders.MOST_IN_OUTCOME], max(len(found) - orders.MOST_IN_OUTCOME, 0))
+
+    def finish(self, owners: list[_Owner] | None = None) -> list[bytes]:
+        new = []
+        for owner in list(self._open) if owners is None else owners:
+            new += self._open.pop(owner).finish(worth_keeping=owner in self._with_skipped)
+            self._with_skipped.discard(owner)
+        return new
+
+    def show_life(self) -> bool:
+        """Returns whether a step is open."""
+        for recorder in self._open.values():
+            with contextlib.suppress(OSError):
+                recorder.show_life()
+        return bool(self._open)
+
+    def _recorder(self, request: Keep) -> Recorder:
+        owner = request.lease, request.command
+        if owner not in self._open:
+            if not self._living:
+                self._stack.enter_context(self._folder.living(self._setup.sandbox))
+                self._living = True
+                self._folder.drop_expired()
+            lease = self._leases[request.lease]
+            command = self._commands[request.command]
+            header = journal.Header(
+                format=journal.FORMAT,
+                workspace=self._setup.workspace,
+                sandbox=self._setup.sandbox,
+                sandbox_name=self._setup.sandbox_name,
+                command=request.command,
+                lease=request.lease,
+                intent=lease.order.intent,
+                why=lease.order.why,
+                argv=command.argv,
+            )
+            self._open[owner] = Recorder(self._folder, header, lease.roots)
+            command.steps.append((self._open[owner].name, header))
+        return self._open[owner]
+
+    def _note(self, recorder: Recorder, path: bytes, change: Change) -> None:
+        for other in self._open.values():
+            if other is not recorder and path in other.open_paths:
+                other.hand_over(path)
+        recorder.note(path, change)
+
+    def _note_move(self, recorder: Recorder, old: bytes, new: bytes, *, replacing: bool) -> None:
+        """What moves into a skipped place can be lost there, so its content is kept now."""
+        for tail in recorder.beneath(old, self._skipping, new):
+            old_is_skipped = self._skipping.top_of(old + tail)
+            new_is_skipped = self._skipping.top_of(new + tail)
+            if old_is_skipped and new_is_skipped:
+                self._note_skipped(recorder, new + tail)
+                continue
+            self._note(recorder, old + tail, Change.WRITE if new_is_skipped else Change.METADATA)
+            if not new_is_skipped:
+                self._note(recorder, new + tail, Change.REMOVE if replacing and not tail else Change.METADATA)
+
+    def _note_skipped(self, recorder: Recorder, path: bytes) -> None:
+        recorder.append(journal.Skipped(path))
+        self._with_skipped.update(owner for owner, each in self._open.items() if each is recorder)
+
+    def keep(self, request: Keep) -> NotKept | None:
+        if self._setup.unusable:
+            return NotKept("history", self._setup.unusable)
+        paths = [request.path, request.other] if request.other else [request.path]
+        named = request.lease in self._leases and request.command in self._commands
+        if not named or any(os.path.normpath(path) != path for path in paths):
+            return NotKept("history", "its lease or its command has ended")
+        try:
+            with keeping():
+                recorder = self._recorder(request)
+                if request.change is Change.SKIPPED:
+                    self._note_skipped(recorder, request.path)
+                elif request.change is Change.MOVE:
+                    self._note_move(recorder, request.path, request.other, replacing=True)
+                elif request.change is Change.SWAP:
+                    self._note_move(recorder, request.path, request.other, replacing=False)
+                    self._note_move(recorder, request.other, request.path, replacing=False)
+                else:
+                    self._note(recorder, request.path, request.change)
+        except CannotKeep as refusal:
+            return NotKept(refusal.rule, str(refusal))
+        return None
+
+
+def _serve(keeper: _Keeper, daemon: Channel, broker: Channel) -> None:
+    """The daemon comes first: it has told us of a lease before the broker can ask under it."""
+    events = select.poll()
+    events.register(daemon.socket, select.POLLIN)
+    events.register(broker.socket, select.POLLIN)
+    due = 0.0
+    busy = False
+    while True:
+        ready = dict(events.poll(_LIFE_SECONDS * 1000 if busy else None))
+        if daemon.socket.fileno() in ready:
+            payload, fds = daemon.receive()
+            if (answer := keeper.obey(pickle.loads(payload), fds)) is not None:
+                daemon.send(msgspec.msgpack.encode(answer))
+        elif ready:
+            busy = True
+            try:
+                request = _REQUEST.decode(broker.receive()[0])
+                refusal = keeper.keep(request)
+                if request.change is not Change.SKIPPED:
+                    broker.send(msgspec.msgpack.encode(refusal))
+            except (EOFError, ConnectionError):
+                events.unregister(broker.socket)
+        if time.monotonic() >= due:
+            due = time.monotonic() + _LIFE_SECONDS
+            busy = keeper.show_life()
+
+
+def main(daemon: Channel) -> None:
+    credentials.set_name(b"intentcage-keep")
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    payload, (broker, *folder) = daemon.receive()
+    setup: orders.KeeperSetup = pickle.loads(payload)
+    PRIVILEGE.become_owner(setup.caller.uid, setup.caller.gid, setup.caller.groups, real=ACTING_ID)
+    os.umask(0o077)
+    with contextlib.ExitStack() as stack:
+        keeper = _Keeper(setup, folder[0] if folder else -1, stack)
+        try:
+            _serve(keeper, daemon, Channel(broker))
+        finally:
+            if keeper.show_life():
+                time.sleep(_LAST_WRITES_SECONDS)
+            keeper.finish()

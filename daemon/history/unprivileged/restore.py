@@ -1,0 +1,251 @@
+"""Carries out a plan. Whatever it overwrites or removes is first kept in a step of its own.
+
+It keeps no other state, so after a crash the next plan finds what is left to do.
+"""
+
+import contextlib
+import errno
+import functools
+import os
+import stat
+from collections.abc import Callable, Iterable, Iterator
+
+from intentcage.broker.messages import Change
+from intentcage.daemon.files import copies
+from intentcage.daemon.files.tree import Tree, closing, lineage
+from intentcage.daemon.history.unprivileged import journal, states
+from intentcage.daemon.history.unprivileged.contents import Contents
+from intentcage.daemon.history.unprivileged.folder import CannotKeep
+from intentcage.daemon.history.unprivileged.plan import CHANGED_LATER, Plan
+from intentcage.daemon.history.unprivileged.recorder import Recorder, keeping
+from intentcage.daemon.history.unprivileged.states import SET_ID, FileState, Identity, Roots
+from intentcage.daemon.history.unprivileged.steps import KeptContent, Span
+from intentcage.kernel.files import own_path
+
+_SPARE = b".intentcage-undo"
+_MOST_SEARCHED = 1_000_000
+_CAUSES = {
+    errno.ENOTEMPTY: "the folder holds files that stay",
+    errno.ENOENT: "a folder above it is gone",
+    errno.ENOTDIR: "a folder above it is now a file or a symbolic link",
+    errno.ELOOP: "a folder above it is now a symbolic link",
+}
+
+
+class _LeftAlone(Exception):
+    pass
+
+
+def _set_state(pinned: int, state: FileState, *, trusted: bool) -> None:
+    """Only `trusted` content, which comes from the history, gets a set-id bit."""
+    attributes = {os.fsdecode(name): value for name, value in state.attributes.items()}
+    copies.set_metadata(pinned, state.mode if trusted else copies.safe_mode(state.mode), state.owner, attributes)
+    if state.is_regular:
+        os.utime(own_path(pinned), ns=(os.fstat(pinned).st_atime_ns, state.modified))
+
+
+class Restoring:
+    def __init__(self, plan: Plan, contents: Contents, roots: Roots, recorder: Recorder, workspace: bytes) -> None:
+        self._plan = plan
+        self._contents = contents
+        self._roots = roots
+        self._recorder = recorder
+        self._workspace = workspace
+        self._restored: dict[Identity, bytes] = {}  # each file of then, with a name that it has again
+        self._named_anew: set[Identity] = set()  # so removing their present name loses nothing
+        self._stranded: set[Identity] = set()  # they were moved, and could not get their old name
+        # The files of then that live on, each under a name that is about to be put back.
+        self._living = {
+            span.after.identity: path for path, span in plan.wanted.items() if span.after and plan.present[path]
+        }
+        recorder.on_content = contents.add_one
+
+    def run(self) -> list[bytes]:
+        """Returns the paths that were put back. The others are added to the plan's `left_alone`."""
+        present = self._plan.present
+        spans = sorted(self._plan.wanted.values(), key=lambda span: span.path.split(b"/"))
+        folders = [span for span in spans if span.before and span.before.is_folder]
+        going = [
+            span
+            for span in reversed(spans)
+            if (now := present[span.path]) and (not span.before or span.before.is_folder != now.is_folder)
+        ]
+        replaced = {span.path for span in going if span.before}
+        self._each(self._remove, [span for span in going if replaced.intersection(lineage(span.path))])
+        self._each(self._make_folder, folders)
+        self._each(self._put, [span for span in spans if span.before and not span.before.is_folder])
+        for span in spans:
+            if span.before and span.path in self._plan.left_alone and span.before.identity not in self._restored:
+                if not span.before.is_folder and (name := self._living.get(span.before.identity)):
+                    self._stranded.update(now.identity for now in [present[name]] if now)
+        self._each(self._remove, [span for span in going if replaced.isdisjoint(lineage(span.path))])
+        self._each(self._finish_folder, reversed(folders))
+        return [span.path for span in spans if span.path not in self._plan.left_alone]
+
+    def _each(self, step: Callable[[Span], None], spans: Iterable[Span]) -> None:
+        left_alone = self._plan.left_alone
+        for span in spans:
+            try:
+                if span.path not in left_alone:
+                    step(span)
+            except (_LeftAlone, CannotKeep) as reason:
+                left_alone[span.path] = str(reason)
+            except OSError as problem:
+                left_alone[span.path] = _CAUSES.get(problem.errno or 0, str(problem.strerror))
+
+    def _note(self, path: bytes, change: Change) -> None:
+        with keeping():
+            self._recorder.note(path, change)
+
+    def _note_going(self, path: bytes) -> None:
+        """Planning took a while, so look again."""
+        now = self._roots.state(path)
+        then = self._plan.present[path]
+        if now and (not then or now.identity != then.identity):
+            raise _LeftAlone(CHANGED_LATER)
+        self._note(path, Change.METADATA if now and now.identity in self._named_anew else Change.REMOVE)
+
+    def _folder_of(self, path: bytes) -> contextlib.AbstractContextManager[int]:
+        return self._roots.open(os.path.dirname(path), os.O_PATH | os.O_DIRECTORY)
+
+    def _remove(self, span: Span) -> None:
+        present = self._plan.present[span.path]
+        assert present
+        if present.identity in self._stranded:
+            raise _LeftAlone("it could not be moved back")
+        self._note_going(span.path)
+        with self._folder_of(span.path) as folder:
+            (os.rmdir if present.is_folder else os.unlink)(os.path.basename(span.path), dir_fd=folder)
+        self._plan.present[span.path] = None
+
+    def _make_folder(self, span: Span) -> None:
+        self._note(span.path, Change.METADATA)
+        if not self._plan.present[span.path]:
+            with self._folder_of(span.path) as folder:
+                os.mkdir(os.path.basename(span.path), 0o700, dir_fd=folder)
+
+    def _finish_folder(self, span: Span) -> None:
+        assert span.before
+        with self._roots.open(span.path, os.O_PATH | os.O_DIRECTORY) as folder:
+            _set_state(folder, span.before, trusted=True)
+
+    def _put(self, span: Span) -> None:
+        """The file of then gets this name again if it lives on. Otherwise a new one is made."""
+        then = span.before
+        assert then
+        with self._folder_of(span.path):  # if that is gone, nothing else is touched
+            other = self._restored.get(then.identity) or self._revive(span, then)
+        if other != span.path:
+            with self._spare_beside(span.path) as folder:
+                if not other or not self._link(other, folder):
+                    self._make(span, then, folder, other)
+                self._note_going(span.path)
+                os.rename(_SPARE, os.path.basename(span.path), src_dir_fd=folder, dst_dir_fd=folder)
+        self._restored.setdefault(then.identity, span.path)
+
+    @contextlib.contextmanager
+    def _spare_beside(self, path: bytes) -> Iterator[int]:
+        with self._folder_of(path) as folder:
+            Tree(folder).clear(_SPARE)
+            try:
+                yield folder
+            finally:
+                Tree(folder).clear(_SPARE)
+
+    def _link(self, other: bytes, folder: int) -> bool:
+        with contextlib.suppress(OSError), self._roots.open(other) as source:  # the file system may have no links
+            os.link(own_path(source), _SPARE, dst_dir_fd=folder, follow_symlinks=True)
+            return True
+        return False
+
+    @functools.cached_property
+    def _by_original(self) -> dict[Identity, bytes]:
+        """The workspace's files. It is searched only for one that had another name, or that was moved on."""
+        found: dict[Identity, bytes] = {}
+        waiting = [self._workspace]
+        while waiting and len(found) < _MOST_SEARCHED:
+            with contextlib.suppress(OSError):
+                for path, _, is_folder in self._roots.listing(waiting.pop()):
+                    if is_folder:
+                        waiting.append(path)
+                    elif os.path.basename(path) != _SPARE and (state := self._roots.state(path)):
+                        found[self._contents.original(state.identity)] = path
+        return found
+
+    def _find_living(self, then: FileState) -> tuple[bytes, FileState] | None:
+        path = self._living.get(then.identity)
+        if path and (planned := self._plan.present[path]) and (now := self._roots.state(path, digest=True)):
+            if now.identity == planned.identity:
+                return path, now
+        original = self._contents.original(then.identity)
+        if (
+            then.links > 1
+            and (path := self._by_original.get(original))
+            and (now := self._roots.state(path, digest=True))
+        ):
+            untouched_since = min(now.modified, now.changed) <= self._plan.ended
+            if self._contents.original(now.identity) == original and path not in self._plan.left_alone:
+                return (path, now) if untouched_since or states.same_content(then, now) else None
+        return None
+
+    def _revive(self, span: Span, then: FileState) -> bytes | None:
+        """A name of the file of then, if that lives on and now is as it was."""
+        if not (living := self._find_living(then)):
+            return None
+        path, now = living
+        if stat.S_IFMT(now.mode) != stat.S_IFMT(then.mode) or now.target != then.target:
+            return None
+        content = self._contents.find(then, span.time, anywhere=not states.same_content(then, now))
+        intact = content is None or (bool(now.digest) and now.digest == content.record.digest)
+        if then.is_regular and (then.mode & SET_ID or (not intact and then.links == 1)):
+            return None
+        self._note(path, Change.METADATA if intact else Change.WRITE)
+        with self._roots.open(path) as pinned:
+            if states.state_of(pinned).identity != now.identity:
+                raise _LeftAlone(CHANGED_LATER)
+            if content and not intact:  # in place, since its other names must see it too
+                with closing(os.open(own_path(pinned), os.O_WRONLY | os.O_TRUNC)) as fd:
+                    self._contents.write(content, fd)
+            _set_state(pinned, then, trusted=False)
+        if path != span.path:
+            self._named_anew.add(now.identity)
+        return path
+
+    def _copy_of(self, span: Span, then: FileState, other: bytes | None) -> KeptContent | bytes:
+        """The content from the history, or the path of a file that still has it."""
+        if content := self._contents.find(then, span.time):
+            return content
+        path = other or self._by_original.get(self._contents.original(then.identity))
+        if path and (now := self._roots.state(path, digest=True)) and states.same_content(then, now):
+            return path
+        raise _LeftAlone("it was moved, and then changed or removed outside any sandbox")
+
+    def _make(self, span: Span, then: FileState, folder: int, other: bytes | None) -> None:
+        """Under the spare name."""
+        source = self._copy_of(span, then, other) if then.is_regular else None
+        if other and (unlinked := self._roots.state(other)):
+            self._named_anew.discard(unlinked.identity)
+        with contextlib.ExitStack() as stack:
+            if source is not None:
+                made = stack.enter_context(
+                    closing(os.open(_SPARE, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder))
+                )
+                if isinstance(source, KeptContent):
+                    self._contents.write(source, made)
+                else:
+                    with self._roots.open(source) as pinned, copies.reading(pinned) as readable:
+                        copies.copy_content(readable, made)
+            else:
+                if stat.S_ISLNK(then.mode):
+                    os.symlink(then.target, _SPARE, dir_fd=folder)
+                elif stat.S_ISFIFO(then.mode) or stat.S_ISSOCK(then.mode):
+                    os.mknod(_SPARE, stat.S_IFMT(then.mode) | 0o600, dir_fd=folder)
+                else:
+                    raise _LeftAlone("no device is ever made")
+                made = stack.enter_context(Tree(folder).open(_SPARE))
+                found = os.fstat(made)  # whoever can write the folder may have put another file there
+                if stat.S_IFMT(found.st_mode) != stat.S_IFMT(then.mode) or found.st_nlink != 1:
+                    raise _LeftAlone(CHANGED_LATER)
+            _set_state(made, then, trusted=isinstance(source, KeptContent))
+            with keeping():
+                self._recorder.append(journal.Reborn(states.state_of(made).identity, then.identity))

@@ -1,0 +1,143 @@
+"""The state of one file, and what counts as a change of it."""
+
+import contextlib
+import errno
+import hashlib
+import os
+import stat
+from collections.abc import Iterator, Mapping
+
+import msgspec
+
+from intentcage.daemon.files import copies
+from intentcage.daemon.files.tree import closing
+from intentcage.kernel import files
+from intentcage.policy.patterns import is_under
+
+SMALL = 1 << 20  # up to this size a content has a digest, and is kept inside the journal
+SET_ID = stat.S_ISUID | stat.S_ISGID
+
+Identity = tuple[int, int, int]
+"""A file's device, inode and time of birth. The last tells it from a later one that got the same number."""
+
+
+class FileState(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """It is stored, so its fields keep their order. Times are in nanoseconds."""
+
+    mode: int
+    owner: tuple[int, int]
+    size: int
+    modified: int
+    changed: int
+    links: int
+    identity: Identity
+    target: bytes  # of a symbolic link
+    attributes: dict[bytes, bytes]
+    digest: bytes = b""
+
+    @property
+    def is_folder(self) -> bool:
+        return stat.S_ISDIR(self.mode)
+
+    @property
+    def is_regular(self) -> bool:
+        return stat.S_ISREG(self.mode)
+
+
+def digest_of(content: bytes) -> bytes:
+    return hashlib.sha256(content).digest()[:16]
+
+
+def read_small(pinned: int) -> bytes:
+    with copies.reading(pinned) as fd:
+        return os.pread(fd, SMALL + 1, 0)
+
+
+def state_of(pinned: int, *, digest: bool = False) -> FileState:
+    status = os.fstat(pinned)
+    is_link = stat.S_ISLNK(status.st_mode)
+    attributes = {}
+    content = None
+    with contextlib.suppress(PermissionError):  # it is another user's
+        if not is_link:
+            attributes = {os.fsencode(name): value for name, value in copies.attributes_of(pinned).items()}
+        if digest and stat.S_ISREG(status.st_mode) and status.st_size <= SMALL:
+            content = read_small(pinned)
+    return FileState(
+        mode=status.st_mode,
+        owner=(status.st_uid, status.st_gid),
+        size=status.st_size,
+        modified=status.st_mtime_ns,
+        changed=status.st_ctime_ns,
+        links=status.st_nlink,
+        identity=(status.st_dev, status.st_ino, files.birth_ns(b"", pinned) or 0),
+        target=os.readlink(b"", dir_fd=pinned) if is_link else b"",
+        attributes=attributes,
+        digest=b"" if content is None else digest_of(content),
+    )
+
+
+def same_content(one: FileState, other: FileState) -> bool:
+    """Without two digests, size and time must tell."""
+    if not one.is_regular or not other.is_regular:
+        return (stat.S_IFMT(one.mode), one.target) == (stat.S_IFMT(other.mode), other.target)
+    if one.digest and other.digest:
+        return one.digest == other.digest
+    return (one.size, one.modified) == (other.size, other.modified)
+
+
+def looks_alike(one: FileState | None, other: FileState | None) -> bool:
+    """Whether nobody would miss one of them, who has the other."""
+    if one is None or other is None:
+        return one is other
+    return one.mode == other.mode and same_content(one, other)
+
+
+def is_change(before: FileState | None, after: FileState | None) -> bool:
+    if before is None or after is None:
+        return before is not after
+    if not looks_alike(before, after) or (before.owner, before.attributes) != (after.owner, after.attributes):
+        return True
+    if before.is_folder:
+        return False
+    return before.identity != after.identity or (before.is_regular and before.modified != after.modified)
+
+
+class Roots:
+    """Reaches absolute paths from the folders that it was given, through no symbolic link."""
+
+    def __init__(self, folders: Mapping[bytes, int]) -> None:
+        self._deepest_first = sorted(folders.items(), reverse=True)
+
+    def open(self, path: bytes, flags: int = os.O_PATH) -> contextlib.AbstractContextManager[int]:
+        for root, fd in self._deepest_first:
+            if root == b"/" or is_under(path, root):
+                rest = path[len(root) :].lstrip(b"/") or b"."
+                scope = files.RESOLVE_BENEATH | files.RESOLVE_NO_SYMLINKS
+                return closing(files.openat2(fd, rest, flags | os.O_NOFOLLOW, scope))
+        raise PermissionError(errno.EACCES, "it lies outside the lease's folders")
+
+    @contextlib.contextmanager
+    def pinned(self, path: bytes) -> Iterator[int | None]:
+        """None if nothing is there."""
+        try:
+            opened = self.open(path)
+        except OSError as problem:
+            if problem.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+                raise
+            yield None
+        else:
+            with opened as fd:
+                yield fd
+
+    def state(self, path: bytes, *, digest: bool = False) -> FileState | None:
+        with self.pinned(path) as fd:
+            return None if fd is None else state_of(fd, digest=digest)
+
+    def listing(self, folder: bytes) -> list[tuple[bytes, int, bool]]:
+        """Each path in it, with its inode and whether it is a folder."""
+        with self.open(folder, os.O_DIRECTORY) as fd, os.scandir(fd) as entries:
+            return [
+                (os.path.join(folder, os.fsencode(each.name)), each.inode(), each.is_dir(follow_symlinks=False))
+                for each in entries
+            ]

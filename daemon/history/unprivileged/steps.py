@@ -1,0 +1,129 @@
+"""Steps as they are read back, and what several of them come to together."""
+
+import collections
+import os
+from collections.abc import Iterable, Iterator
+
+import msgspec
+from msgspec.structs import replace
+
+from intentcage.daemon.files.tree import closing
+from intentcage.daemon.history.unprivileged import journal, states
+from intentcage.daemon.history.unprivileged.folder import HistoryFolder
+from intentcage.daemon.history.unprivileged.states import FileState, Identity, Roots
+from intentcage.protocol.messages import Effect
+
+_LAST_BREATH_NS = 2_000_000_000  # a keeper shows life each second, and its sandbox ends with it
+
+
+class Span(msgspec.Struct, gc=False):
+    """One path, from when a step first changed it until that step, or another, was done with it."""
+
+    path: bytes
+    time: int
+    before: FileState | None
+    after: FileState | None = None
+    closed: bool = False
+    same: bool = False
+    foreign: bool = False  # someone else has changed it too
+
+
+class KeptContent(msgspec.Struct, frozen=True):
+    record: journal.Content
+    name: str  # of the file that has it
+    offset: int
+    length: int
+
+
+class StoredStep:
+    def __init__(self, folder: HistoryFolder, name: str, header: journal.Header) -> None:
+        self.name = name
+        self.header = header
+        self.spans: list[Span] = []
+        self.contents: list[KeptContent] = []
+        self.reborn: dict[Identity, Identity] = {}
+        self.skipped: list[bytes] = []
+        self.finished = False
+        self.whole = False
+        live = folder.is_live(header.sandbox)
+        with closing(folder.open(name)) as fd:
+            self._read(fd)
+            self.last_life = os.fstat(fd).st_mtime_ns + (0 if self.finished else _LAST_BREATH_NS)
+        self.running = live and not self.finished
+
+    def _read(self, fd: int) -> None:
+        latest: dict[bytes, Span] = {}
+        for record, offset, length in journal.read_records(fd, self.name):
+            match record:
+                case journal.Was():
+                    latest[record.path] = Span(record.path, record.time, record.state)
+                    self.spans.append(latest[record.path])
+                case journal.Became() if span := latest.get(record.path):
+                    span.after = record.state
+                    span.same = record.same
+                    span.closed = True
+                case journal.Content():
+                    name = f"{self.name}.{record.file}" if record.file else self.name
+                    self.contents.append(KeptContent(record, name, offset, length))
+                case journal.Reborn():
+                    self.reborn[record.new] = record.old
+                case journal.Skipped():
+                    self.skipped.append(record.path)
+                case journal.Finished():
+                    self.finished = True
+                    self.whole = record.whole
+        digests = collections.defaultdict[tuple[Identity, int, int], list[journal.Content]](list)
+        for each in self.contents:
+            digests[each.record.identity, each.record.size, each.record.modified].append(each.record)
+        for span in self.spans:
+            if span.before and (kept := digests.get((span.before.identity, span.before.size, span.before.modified))):
+                first = next((each for each in kept if each.time >= span.time), kept[-1])
+                span.before = replace(span.before, digest=first.digest)
+
+    def settled(self, roots: Roots) -> list[Span]:
+        """Its spans. Where the journal does not say what became of a path, the present must."""
+        for span in self.spans:
+            if not span.closed:
+                try:
+                    span.after = roots.state(span.path, digest=True)
+                except OSError:
+                    span.after = span.before
+                span.closed = True
+                span.same = not states.is_change(span.before, span.after)
+                late = span.after and not span.after.is_folder and span.after.changed > self.last_life
+                span.foreign = bool(late) and not self.running
+        return self.spans
+
+
+def together(spans: Iterable[Span]) -> dict[bytes, Span]:
+    """For each path that they changed: what it was before the first of them, and after the last."""
+    found: dict[bytes, Span] = {}
+    for span in sorted(spans, key=lambda span: span.time):
+        if span.same:
+            continue
+        if earlier := found.get(span.path):
+            earlier.foreign |= span.foreign or not states.looks_alike(earlier.after, span.before)
+            earlier.after = span.after
+            earlier.same = not states.is_change(earlier.before, earlier.after)
+        else:
+            found[span.path] = replace(span)
+    return {path: span for path, span in found.items() if not span.same}
+
+
+def effects(spans: dict[bytes, Span]) -> Iterator[tuple[Span, Effect, Span | None]]:
+    """In the order of their paths, each with the span of where it was moved from. A moved folder is one change."""
+    gone = {span.before.identity: span for span in spans.values() if span.before and not span.after}
+    moved: dict[bytes, Span] = {}
+    for path, span in spans.items():
+        if span.after and not span.before and (source := gone.get(span.after.identity)):
+            if states.looks_alike(source.before, span.after):
+                moved[path] = gone.pop(span.after.identity)
+    sources = {source.path for source in moved.values()}
+    for path in sorted(spans, key=lambda path: path.split(b"/")):
+        span = spans[path]
+        if source := moved.get(path):
+            folder, name = os.path.split(path)
+            if folder not in moved or source.path != os.path.join(moved[folder].path, name):
+                yield span, Effect.MOVED, source
+        elif path not in sources:
+            yield span, Effect.MADE if not span.before else Effect.CHANGED if span.after else Effect.REMOVED, None

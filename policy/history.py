@@ -1,0 +1,36 @@
+"""The part of the rules that bounds the history, and what it leaves out."""
+
+from typing import Annotated
+
+import msgspec
+
+from intentcage.policy import patterns
+from intentcage.policy.keys import Key, Kind
+from intentcage.policy.matcher import Matcher
+from intentcage.policy.patterns import Pattern
+
+_CAN_BE_MADE_AGAIN = tuple(map(patterns.parse, ("**/node_modules", "**/.venv", "venv", ".tox", ".nox")))
+
+
+class HistoryRules(msgspec.Struct, frozen=True):
+    keep: Annotated[float, Key(Kind.DURATION, "How long a change can be undone.")] = 7 * 86400.0
+    size: Annotated[int, Key(Kind.SIZE, "The disk space for all of one user's history.")] = 10 * 2**30
+    largest: Annotated[int, Key(Kind.SIZE, "A file that takes more space than this is not changed.")] = 2 * 2**30
+    skip: Annotated[
+        tuple[Pattern, ...], Key(Kind.PATTERNS, "What may be changed with no way back.", empty_counts=True)
+    ] = _CAN_BE_MADE_AGAIN
+
+
+class Skipping:
+    """Made of patterns that start at the root."""
+
+    def __init__(self, skip: tuple[Pattern, ...]) -> None:
+        self._skipped = Matcher((pattern, True) for pattern in skip)
+
+    def top_of(self, path: bytes) -> bytes | None:
+        """The skipped path that this one is, or lies in."""
+        top = None
+        while path and self._skipped.covering(path):
+            top = path
+            path = path.rpartition(b"/")[0]
+        return top
