@@ -92,6 +92,11 @@ class TrappedCall:
         """Call this after the last look at the caller and before acting: until then its pid could be another's."""
         self.command.listener.confirm(self.id)
 
+    def really_waits(self) -> None:
+        """The bare kernel's call would wait here too, so a signal may interrupt it."""
+        if self.sandbox.signals:
+            self.sandbox.signals.really_waits(self.thread, self.syscall)
+
     def read(self, address: int, size: int) -> bytes:
         return self.sandbox.memory.read(self.thread, address, size) if size else b""
 

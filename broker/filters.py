@@ -33,6 +33,7 @@ class Filter(NamedTuple):
     program: bytes
     trapped: dict[int, str]
     possible: frozenset[str]  # the calls that can succeed with no lease on a group
+    tests: dict[int, tuple[Bits, ...]]  # the `when` of each trapped call
 
 
 def number(name: str, machine: str = arch.NAME) -> int | None:
@@ -88,6 +89,7 @@ def command_filter(reads: bool, without: frozenset[Group], strict: bool, machine
         # What cannot succeed stays trapped, so that the log shows the attempt.
         table = [trap for trap in table if trap.name in (*few, *traps.NEVER, "execve", "execveat") or trap.group]
     trapped = {}
+    tests = {}
     for trap in table:
         if (found := number(trap.name, machine)) is None:
             continue
@@ -95,6 +97,7 @@ def command_filter(reads: bool, without: frozenset[Group], strict: bool, machine
             plain.add(trap.name)
             continue
         trapped[found] = trap.name
+        tests[found] = trap.when
         if not trap.when:
             rules.add(pyseccomp.NOTIFY, trap.name)
         for test in trap.when:
@@ -105,7 +108,7 @@ def command_filter(reads: bool, without: frozenset[Group], strict: bool, machine
     for name in sorted(plain):
         rules.add(pyseccomp.ALLOW, name)
     closed = {*traps.NEVER, *(trap.name for trap in traps.table(False, without) if trap.group in without)}
-    return Filter(rules.export(), trapped, frozenset(plain.union(trapped.values()) - closed))
+    return Filter(rules.export(), trapped, frozenset(plain.union(trapped.values()) - closed), tests)
 
 
 def _exceptions(landlock_guards_sockets: bool) -> Iterator[tuple[int, str, tuple[Bits, ...]]]:

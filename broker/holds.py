@@ -29,6 +29,9 @@ class Holds:
     def full(self) -> bool:
         return len(self._held) >= MOST_HELD
 
+    def threads(self) -> list[int]:
+        return [held[0] for held in self._held.values() if held]
+
     def add(self, ticket: int, thread: int, resume: Callable[[Reply | None], None]) -> None:
         self._held[ticket] = thread, resume
 

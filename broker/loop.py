@@ -20,12 +20,19 @@ from intentcage.policy.rules import Access
 _OTHER_COMMAND = Decision(False, FLOOR, "it belongs to a process of another command")
 
 
-def serve(command: TrappedCommand, handlers: dict[int, tuple[str, Handler]], workers: Workers) -> None:
+def serve(command: TrappedCommand, pid: int, handlers: dict[int, tuple[str, Handler]], workers: Workers) -> None:
     sandbox = command.sandbox
     receive = command.listener.receive
     lock = sandbox.lock
     keep_pace = sandbox.recorder.keep_pace
+    signals = sandbox.signals
+    followed = False
     while (notification := receive()) is not None:
+        if signals:
+            signals.received(notification[1])
+            if not followed and not command.is_starting():
+                followed = True
+                signals.follow(pid)
         name, handler = handlers[notification[2]]
         if name == "openat":
             with lock:
@@ -76,6 +83,7 @@ def _handle(call: TrappedCall, handler: Handler, arguments: Sequence[int], worke
             resume = functools.partial(_resume, call, handler, arguments, workers)
             ticket = hold.question if isinstance(hold.question, int) else call.sandbox.link.post(hold.question)
             call.sandbox.holds.add(ticket, call.thread, resume)
+            workers.watch()
         except OSError:
             raise
         except Exception as problem:

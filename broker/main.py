@@ -15,9 +15,11 @@ from intentcage.broker.handlers.sockets import SIGNPOSTS
 from intentcage.broker.keeping import Keeping
 from intentcage.broker.link import DaemonLink
 from intentcage.broker.messages import BrokerSetup, Done
+from intentcage.broker.overdue import OverdueWatch
+from intentcage.broker.signals import SignalGuard
 from intentcage.broker.state import BrokerState, LiveLease, TrappedCommand
 from intentcage.broker.workers import WAKE, Workers, start_thread
-from intentcage.kernel import credentials, mounts, namespaces, seccomp
+from intentcage.kernel import credentials, following, mounts, namespaces, processes, seccomp
 from intentcage.kernel.channel import Channel
 from intentcage.kernel.privilege import PRIVILEGE
 
@@ -31,7 +33,6 @@ def _confine(setup: BrokerSetup, init: int) -> int:
     namespaces.setns(init, namespaces.CLONE_NEWNET | namespaces.CLONE_NEWIPC | namespaces.CLONE_NEWUTS)
     resource.setrlimit(resource.RLIMIT_DATA, (_MOST_MEMORY, _MOST_MEMORY))  # we are not in the sandbox's cgroup
     PRIVILEGE.become_broker(init, setup.uid, setup.groups)
-    os.close(init)
     credentials.drop_capabilities()
     own_fds = os.open("/proc/self/fd", os.O_PATH)
     seccomp.load(setup.own_filter)
@@ -39,7 +40,8 @@ def _confine(setup: BrokerSetup, init: int) -> int:
 
 
 class _Broker:
-    def __init__(self, sandbox: BrokerState) -> None:
+    def __init__(self, sandbox: BrokerState, init: int) -> None:
+        self._overdue = OverdueWatch(sandbox, init, start_thread)
         self._sandbox = sandbox
         self._workers = Workers(sandbox)
         self._handlers: dict[int, tuple[str, Handler]] = {}
@@ -51,15 +53,20 @@ class _Broker:
                 command = sandbox.commands[order.command] = TrappedCommand(
                     sandbox, order.command, order.mount_namespace, fds
                 )
-                start_thread(lambda: loop.serve(command, self._handlers, self._workers))
+                start_thread(lambda: loop.serve(command, order.pid, self._handlers, self._workers))
             case messages.SetRules():
                 sandbox.set_rules(order.rules, order.places)
+                if sandbox.signals:
+                    sandbox.signals.set_rules(order.tests, order.trapped)
                 self._handlers.update({number: (name, HANDLERS[name]) for number, name in order.trapped.items()})
             case messages.SetHome() if order.command in sandbox.commands:
                 home = set() if order.device is None else {order.device}
                 sandbox.commands[order.command].private_devices = sandbox.private_devices | home
             case messages.AddLease():
                 sandbox.leases[order.lease] = LiveLease(order, fds)
+                self._overdue.add(sandbox.leases[order.lease])
+            case messages.ForgetLease():
+                self._overdue.forget(order.lease)
             case messages.RenewLease() if order.lease in sandbox.leases:
                 sandbox.leases[order.lease].deadline = order.deadline
             case messages.StopLease() if order.lease in sandbox.leases:
@@ -91,15 +98,23 @@ def main(channel: Channel) -> None:
     os.mkdir(SIGNPOSTS)
     os.chmod(SIGNPOSTS, 0o777)
     signal.signal(WAKE, lambda *_: None)
-    signal.pthread_sigmask(signal.SIG_BLOCK, [WAKE])
+    signal.pthread_sigmask(signal.SIG_BLOCK, [WAKE, signal.SIGCHLD])
     threading.stack_size(_STACK_BYTES)
     link = DaemonLink(channel)
     ticket, setup, fds = link.receive()
     assert isinstance(setup, BrokerSetup)
-    sandbox = BrokerState(setup, link, _confine(setup, fds[0]))
-    if fds[1:]:
-        sandbox.join_agent = AgentSocket(sandbox, fds[1]).join
-    broker = _Broker(sandbox)
+    init, pauses, *agent = fds
+    needs_guard = following.POSSIBLE and not seccomp.restarts_by_itself()
+    guard = SignalGuard(processes.pid_behind(init), start_thread) if needs_guard else None
+    sandbox = BrokerState(setup, link, _confine(setup, init))
+    sandbox.signals = guard
+    if guard:
+        start_thread(lambda: guard.serve_daemon(Channel(pauses)))
+    else:
+        os.close(pauses)
+    if agent:
+        sandbox.join_agent = AgentSocket(sandbox, agent[0]).join
+    broker = _Broker(sandbox, init)
     start_thread(sandbox.recorder.run)
     link.send(Done(ticket))
     while True:

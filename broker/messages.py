@@ -8,6 +8,7 @@ import enum
 
 import msgspec
 
+from intentcage.broker.traps import Bits
 from intentcage.policy.intents import Rights
 from intentcage.policy.places import Places
 from intentcage.policy.rules import Access, Rules
@@ -23,7 +24,7 @@ class Order(msgspec.Struct, frozen=True):
 
 
 class BrokerSetup(Order, frozen=True):
-    """With a pidfd of the sandbox's PID 1, and the agent's listening socket if the rules allow one."""
+    """With a pidfd of PID 1, the channel for pauses in tracing, and the agent's socket if there is one."""
 
     groups: tuple[int, ...]
     uid: int
@@ -39,6 +40,7 @@ class SetRules(Order, frozen=True):
     rules: Rules
     places: Places
     trapped: dict[int, str]
+    tests: dict[int, tuple[Bits, ...]]
 
 
 class AddCommand(Order, frozen=True):
@@ -46,6 +48,7 @@ class AddCommand(Order, frozen=True):
 
     command: str
     mount_namespace: int
+    pid: int
 
 
 class SetHome(Order, frozen=True):
@@ -78,6 +81,12 @@ class RenewLease(Order, frozen=True):
 
 class StopLease(Order, frozen=True):
     """Stop granting, name the neighbours that it leaves behind, and let go of its mounts."""
+
+    lease: str
+
+
+class ForgetLease(Order, frozen=True):
+    """The kernel has confirmed its end."""
 
     lease: str
 
@@ -171,6 +180,12 @@ class Sought(Report, frozen=True):
     path: bytes
 
 
+class Overdue(Report, frozen=True):
+    """The daemon has not ended a lease on time, so the broker has ended the sandbox."""
+
+    intent: str
+
+
 class Ask(Report, frozen=True):
     ticket: int
 
@@ -222,6 +237,7 @@ FromBroker = (
     | Done
     | CommandGone
     | Sought
+    | Overdue
     | RefreshViews
     | AgentDeclares
     | AgentRevokes

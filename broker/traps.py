@@ -7,6 +7,7 @@ import os
 from typing import NamedTuple
 
 from intentcage.kernel.files import O_TMPFILE_BIT
+from intentcage.kernel.following import ATTACH, SEIZE, TRACEME
 from intentcage.kernel.namespaces import CLONE_NEWTIME, CLONE_THREAD, NEW_NAMESPACE
 from intentcage.kernel.seccomp import FLAG_NEW_LISTENER
 from intentcage.policy.rules import Group
@@ -43,7 +44,7 @@ NEVER = """
 """.split()  # noqa: SIM905
 
 FORKING = "fork", "vfork"
-TRACING = "ptrace", "process_vm_readv", "process_vm_writev", "pidfd_getfd", "kcmp"
+TRACING = "process_vm_readv", "process_vm_writev", "pidfd_getfd", "kcmp"
 
 _ALWAYS = """
     openat2 creat mkdir mkdirat mknod mknodat symlink symlinkat link linkat unlink unlinkat rmdir
@@ -76,6 +77,16 @@ def _clone(processes: bool) -> Trap:
     return Trap("clone", (*namespace.when, Bits(0, CLONE_THREAD, 0)), (thread,))
 
 
+def _ptrace(tracing: bool) -> Trap:
+    """The broker must let go of a process before a debugger can have it."""
+    if not tracing:
+        return Trap("ptrace", group=Group.TRACING)
+    attaching = TRACEME, ATTACH, SEIZE
+    others = [request for request in (*range(40), *range(0x4200, 0x4220)) if request not in attaching]
+    when, unless = (tuple(Bits(0, 2**64 - 1, request) for request in some) for some in (attaching, others))
+    return Trap("ptrace", when, unless)
+
+
 def table(reads: bool, without: frozenset[Group]) -> list[Trap]:
     """`reads`: the broker decides what may be read."""
     programs = None if reads else Group.PROGRAMS
@@ -91,6 +102,7 @@ def table(reads: bool, without: frozenset[Group]) -> list[Trap]:
         Trap("socket", group=Group.SOCKETS),
         _clone(Group.PROCESSES not in without),
         *(Trap(name, group=Group.PROCESSES) for name in FORKING),
+        _ptrace(Group.TRACING not in without),
         *(Trap(name, group=Group.TRACING) for name in TRACING),
         _with_any_bit("unshare", 0, *NEW_NAMESPACE, CLONE_NEWTIME),
         _with_any_bit("seccomp", 1, FLAG_NEW_LISTENER),  # once ours is closed, a newer one could continue our traps

@@ -38,6 +38,29 @@ def start_thread(job: Callable[[], object]) -> threading.Thread:
     return thread
 
 
+def _bits(*numbers: int) -> int:
+    return sum(1 << number - 1 for number in numbers)
+
+
+def _unnoticed(status: bytes) -> int:
+    """The signals that the thread ignores. Only a traced one ever has them pending."""
+    usual = _bits(signal.SIGCHLD, signal.SIGCONT, signal.SIGURG, signal.SIGWINCH)
+    return processes.signals(status, b"SigIgn") | usual & ~processes.signals(status, b"SigCgt")
+
+
+def _is_doomed(thread: int) -> bool:
+    """Whether a signal is about to kill it. While it is traced, only SIGKILL would wake it from a held call."""
+    try:
+        status = processes.status(thread)
+        own, shared, blocked, caught = (
+            processes.signals(status, field) for field in (b"SigPnd", b"ShdPnd", b"SigBlk", b"SigCgt")
+        )
+    except OSError:
+        return False
+    stopping = _bits(signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
+    return bool((own | shared) & ~(blocked | caught | stopping | _unnoticed(status)))
+
+
 class _Waiting:
     def __init__(self, call: TrappedCall, blocking: Blocking) -> None:
         self.call = call
@@ -58,9 +81,15 @@ class Workers:
     def submit(self, call: TrappedCall, blocking: Blocking) -> None:
         if len(self._waiting) >= MOST_WAITING:
             raise error(errno.EAGAIN)
+        if not blocking.hurry:
+            call.really_waits()
         waiting = _Waiting(call, blocking)
         waiting.worker = start_thread(lambda: self._work(waiting)).ident or 0
         self._waiting.add(waiting)
+        self.watch()
+
+    def watch(self) -> None:
+        """For as long as a call waits here, or is held."""
         if not self._watching:
             start_thread(self._watch)
             self._watching = True
@@ -133,7 +162,9 @@ class Workers:
                 for waiting in self._waiting:
                     if code := waiting.give_up_with or self._interruption(waiting):
                         self._give_up(waiting, code)
-                if not self._waiting:
+                held = self._sandbox.holds.threads()
+                self._sandbox.holds.interrupt(frozenset(filter(_is_doomed, held)))
+                if not self._waiting and not held:
                     self._watching = False
                     return
 
@@ -143,15 +174,13 @@ class Workers:
                 return errno.EINTR
             status = processes.status(waiting.call.thread)
             waiting.call.confirm()
-            own, shared, blocked = (
-                int(processes.status_field(status, f)[0], 16) for f in (b"SigPnd", b"ShdPnd", b"SigBlk")
-            )
+            own, shared, blocked = (processes.signals(status, field) for field in (b"SigPnd", b"ShdPnd", b"SigBlk"))
             alone = processes.status_field(status, b"Threads") == [b"1"]
         except OSError:
             return errno.EINTR  # the caller is gone
-        if (own | shared * alone) & ~blocked:
+        if (own | shared if alone else own) & ~blocked:
             return ERESTARTSYS
         # A signal for the whole process that no other thread has taken by the next look was meant for this one.
         seen = waiting.saw_shared_signal
-        waiting.saw_shared_signal = bool(shared & ~blocked)
+        waiting.saw_shared_signal = bool(shared & ~blocked & ~_unnoticed(status))
         return errno.EINTR if seen and waiting.saw_shared_signal else 0

@@ -53,8 +53,10 @@ class Life:
         for callback in self._on_end:
             callback()
 
-    def fail(self, problem: Exception) -> None:
-        """Fail closed: no process is left to use what could not be taken back."""
+    def fail(self, problem: Exception, *, foremost: bool = False) -> None:
+        """Fail closed: no process is left to use what could not be taken back. `foremost` explains earlier failures."""
+        if foremost:
+            self.ending = None
         self._kill()
         if isinstance(problem, IntentcageError):
             self.end(str(problem))

@@ -5,6 +5,7 @@ import gc
 import os
 import signal
 import socket
+import sys
 from collections.abc import Callable
 
 import trio
@@ -18,6 +19,9 @@ from intentcage.daemon.log.log import Log, warn
 from intentcage.daemon.settings import Configuration, Settings
 from intentcage.daemon.supervisor import Supervisor
 from intentcage.protocol.errors import IntentcageError
+
+# A thread that ends leases gives up the GIL at each system call, and waits this long for it behind a busy one.
+_TURN_SECONDS = 0.0002
 
 
 async def _reload(supervisor: Supervisor) -> None:
@@ -61,7 +65,10 @@ def run(
     ready: Callable[[], object],
 ) -> None:
     async def live() -> None:
-        async with open_platform(started, cgroup, settings.environ, embedded=settings.socket is None) as platform:
+        async with (
+            log.waiting_aside(),
+            open_platform(started, cgroup, settings.environ, embedded=settings.socket is None) as platform,
+        ):
             supervisor = Supervisor(settings, loaded, log, platform, platform.storage)
             async with trio.open_nursery() as nursery:
                 await nursery.start(_obey_signals, supervisor, nursery)
@@ -75,4 +82,5 @@ def run(
                 await server.serve(supervisor, listening)
 
     gc.freeze()
+    sys.setswitchinterval(_TURN_SECONDS)
     trio.run(live)

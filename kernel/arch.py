@@ -21,6 +21,7 @@ class Registers(NamedTuple):
     stack: int
     neutral: Mapping[int, int]  # values that keep what the thread was doing from acting on a call of ours
     vector_sets: tuple[int, ...]  # register sets of which a system call discards a part
+    interrupted: int | None  # has the call that a signal has cut short, if a tracer can still have that restarted
 
 
 class Machine(NamedTuple):
@@ -90,6 +91,7 @@ MACHINES = {
             stack=19,  # rsp
             neutral={15: -1},  # orig_rax, or the kernel would restart the interrupted call in place of ours
             vector_sets=(),
+            interrupted=15,  # orig_rax
         ),
     ),
     "aarch64": Machine(
@@ -127,6 +129,7 @@ MACHINES = {
             stack=31,  # sp
             neutral={33: 0},  # pstate: after an indirect branch, its BTYPE makes all but a landing pad fault
             vector_sets=(0x405, 0x40B),  # NT_ARM_SVE, NT_ARM_SSVE
+            interrupted=None,
         ),
     ),
 }

@@ -9,9 +9,9 @@ import socket
 import struct
 from collections.abc import Iterable, Iterator
 
-from intentcage.kernel.files import read_small, write_small
+from intentcage.kernel.files import write_small
 from intentcage.kernel.libc import checked, libc
-from intentcage.kernel.processes import status_field
+from intentcage.kernel.processes import pid_behind
 
 CLONE_NEWTIME = 0x80
 CLONE_VM = 0x100
@@ -77,7 +77,7 @@ def enter_own_user_namespace() -> None:
 
 def enter_user_namespace_above(process: int) -> None:
     """The parent of the user namespace of the process behind a pidfd."""
-    pid = int(status_field(read_small(f"/proc/self/fdinfo/{process}"), b"Pid")[0])
+    pid = pid_behind(process)
     with contextlib.ExitStack() as stack:
         stack.callback(os.close, theirs := os.open(f"/proc/{pid}/ns/user", os.O_RDONLY))
         stack.callback(os.close, above := fcntl.ioctl(theirs, _NS_GET_PARENT))

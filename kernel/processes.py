@@ -131,3 +131,12 @@ def send_signal(handle: int, number: int = signal.SIGKILL) -> None:
     """Signal the process behind a pidfd, unless it has gone."""
     with contextlib.suppress(ProcessLookupError):
         signal.pidfd_send_signal(handle, number)
+
+
+def signals(status: bytes, field: bytes) -> int:
+    """One of the sets of signals in /proc/PID/status. Signal N is bit N - 1."""
+    return int(status_field(status, field)[0], 16)
+
+
+def pid_behind(handle: int) -> int:
+    return int(status_field(read_small(f"/proc/self/fdinfo/{handle}"), b"Pid")[0])

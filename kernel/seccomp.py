@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import errno
 import fcntl
+import functools
 import os
 import select
 import struct
@@ -15,6 +16,7 @@ FLAG_NEW_LISTENER = 1 << 3
 ERESTARTSYS = 512  # the kernel turns it into a restart or EINTR, but only for a thread that has a signal pending
 
 _FLAG_WAIT_KILLABLE_RECV = 1 << 5
+_FLAG_RESTART_BEFORE_RECV = 1 << 6
 _RECV = 0xC0502100
 _SEND = 0xC0182101
 _ID_VALID = 0x40082102
@@ -33,16 +35,29 @@ def load(program: bytes, *, listen: bool = False) -> int:
     """Load compiled BPF. With `listen`, return the notify descriptor."""
     instructions = ctypes.create_string_buffer(program, len(program))
     header = struct.pack("HP", len(program) // 8, ctypes.addressof(instructions))
-    return syscall("seccomp", SET_MODE_FILTER, FLAG_NEW_LISTENER | _FLAG_WAIT_KILLABLE_RECV if listen else 0, header)
+    flags = FLAG_NEW_LISTENER | _FLAG_WAIT_KILLABLE_RECV if listen else 0
+    if listen and restarts_by_itself():
+        flags |= _FLAG_RESTART_BEFORE_RECV
+    return syscall("seccomp", SET_MODE_FILTER, flags, header)
 
 
-def probe() -> None:
+def probe(more_flags: int = 0) -> None:
     """Raise unless the kernel knows our flags. It checks them before it reads the (missing) program."""
     try:
-        syscall("seccomp", SET_MODE_FILTER, FLAG_NEW_LISTENER | _FLAG_WAIT_KILLABLE_RECV, None)
+        syscall("seccomp", SET_MODE_FILTER, FLAG_NEW_LISTENER | _FLAG_WAIT_KILLABLE_RECV | more_flags, None)
     except OSError as problem:
         if problem.errno != errno.EFAULT:
             raise
+
+
+@functools.cache
+def restarts_by_itself() -> bool:
+    """Whether the kernel can restart a trapped call that a signal interrupts before it is received (Linux 7.4)."""
+    try:
+        probe(_FLAG_RESTART_BEFORE_RECV)
+    except OSError:
+        return False
+    return True
 
 
 class Listener:

@@ -65,13 +65,22 @@ class LeaseScope:
             return None
         if Subject.FOLDER in subject:
             return Cover.PARENT if (self._is_above(path) if Subject.NEW in subject else path in self.parents) else None
-        if path in self.neighbours or (Subject.NEW in subject and self._is_temporary(path)):
+        if (
+            path in self.neighbours
+            or (Subject.NEW in subject and self._is_temporary(path))
+            or self._is_journal(path, subject)
+        ):
             return Cover.NEIGHBOUR
         return None
 
     def _is_above(self, folder: bytes) -> bool:
         """A rule's own `**/*.o` is no reason to make folders anywhere, but an intent's `src/**/*.py` is, in src."""
         return self._named.may_match_beneath(folder) or any(is_under(prefix, folder) for prefix in self._prefixes)
+
+    def _is_journal(self, path: bytes, subject: Subject) -> bool:
+        """SQLite cannot open a database without the journal that a host's program, or a crash, has left beside it."""
+        database, _, ending = path.rpartition(b"-")
+        return subject is Subject.FILE and ending in (b"journal", b"wal", b"shm") and self.names(Access.WRITE, database)
 
     def _is_temporary(self, path: bytes) -> bool:
         folder, _, name = path.rpartition(b"/")

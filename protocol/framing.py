@@ -1,6 +1,7 @@
 """varlink's framing: JSON objects, each ended by a NUL byte."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 from intentcage.protocol.errors import BadMessage
@@ -32,6 +33,10 @@ class Frames:
         self._buffer += data
 
     def next(self) -> dict[str, Any] | None:
+        raw = self.next_raw()
+        return None if raw is None else parse(raw)
+
+    def next_raw(self) -> bytes | None:
         end = self._buffer.find(0, self._searched)
         if (len(self._buffer) if end < 0 else end) > self._limit:
             raise BadMessage(f"a message has at most {self._limit} bytes")
@@ -41,12 +46,16 @@ class Frames:
         raw = bytes(self._buffer[:end])
         del self._buffer[: end + 1]
         self._searched = 0
-        try:
-            message = json.loads(raw.decode())
-        except RecursionError:
-            raise BadMessage("the message is nested too deeply") from None
-        except ValueError as problem:
-            raise BadMessage(f"the message is not JSON in UTF-8: {problem}") from None
-        if not isinstance(message, dict):
-            raise BadMessage("the message is not a JSON object")
-        return message
+        return raw
+
+
+def parse(raw: bytes, loads: Callable[[str], object] = json.loads) -> dict[str, Any]:
+    try:
+        message = loads(raw.decode())
+    except RecursionError:
+        raise BadMessage("the message is nested too deeply") from None
+    except ValueError as problem:
+        raise BadMessage(f"the message is not JSON in UTF-8: {problem}") from None
+    if not isinstance(message, dict):
+        raise BadMessage("the message is not a JSON object")
+    return message

@@ -61,6 +61,7 @@ HANDLERS: dict[str, Handler] = {
     "execve": lambda c, a: groups.execute(c, AT_FDCWD, a[0], 0),
     "execveat": lambda c, a: groups.execute(c, a[0], a[1], a[4]),
     "socket": lambda c, a: groups.new_socket(c, a[0]),
+    "ptrace": lambda c, a: groups.trace(c, a[0], as_int(a[1])),
     "clone": lambda c, a: groups.never(c) if a[0] & sum(NEW_NAMESPACE) else groups.gate(c, Group.PROCESSES),
     **dict.fromkeys(traps.FORKING, lambda c, a: groups.gate(c, Group.PROCESSES)),
     **dict.fromkeys(traps.TRACING, lambda c, a: groups.gate(c, Group.TRACING)),

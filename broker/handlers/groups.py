@@ -1,8 +1,8 @@
 """The calls that rules can take out of the floor and lease back, and those that nothing allows."""
 
+import contextlib
 import errno
 import os
-import select
 import socket
 from typing import NoReturn
 
@@ -11,6 +11,7 @@ from intentcage.broker.call import CONTINUE, Answer, At, TrappedCall, as_int
 from intentcage.broker.handlers.metadata import by_path
 from intentcage.broker.resolve import Pinned
 from intentcage.broker.state import LiveLease
+from intentcage.kernel import following, processes
 from intentcage.kernel.libc import AT_EMPTY_PATH, AT_FDCWD, AT_SYMLINK_NOFOLLOW, error
 from intentcage.policy import hints
 from intentcage.policy.decide import FLOOR_DENIES, leased, longest
@@ -33,16 +34,9 @@ def new_socket(call: TrappedCall, domain: int) -> Answer:
     return gate(call, Group.SOCKETS, minor=as_int(domain) == socket.AF_UNIX)
 
 
-def _is_starting(call: TrappedCall) -> bool:
-    """Whether the caller is still our own code, about to run the command's first program."""
-    waiting = select.poll()
-    waiting.register(call.command.starting, select.POLLRDHUP)
-    return not waiting.poll(0)
-
-
 def execute(call: TrappedCall, folder: int, address: int, flags: int) -> Answer:
     """A guard rail, not a wall: the kernel reads the path again after we have let the call continue."""
-    if _is_starting(call):
+    if call.command.is_starting():
         return CONTINUE
     found = by_path(call, call.at(folder, address), flags & (AT_EMPTY_PATH | AT_SYMLINK_NOFOLLOW))
     if not permit.is_private(call, found) and found.stat.st_dev not in call.sandbox.setup.own_devices:
@@ -70,3 +64,18 @@ def _may_run(call: TrappedCall, lease: LiveLease, program: Pinned) -> bool:
         except OSError:
             continue
     return False
+
+
+def trace(call: TrappedCall, request: int, thread: int) -> Answer:
+    """`thread` is as the sandbox numbers it."""
+    if Group.TRACING in call.sandbox.floor.without:
+        gate(call, Group.TRACING)
+    if (guard := call.sandbox.signals) and request == following.TRACEME:
+        guard.leave_to_debugger(int(call.status(b"Tgid")[0]))
+    elif guard and request in (following.ATTACH, following.SEIZE):
+        for process, each in guard.processes():
+            with contextlib.suppress(OSError):
+                if int(processes.status_field(processes.status(each), b"NSpid")[-1]) == thread:
+                    guard.leave_to_debugger(process)
+                    break
+    return CONTINUE

@@ -137,6 +137,8 @@ def connect(call: TrappedCall, number: int, address_at: int, size: int) -> Answe
             # libc connects a UDP socket to each address of a name, only to sort them. That stays in the sandbox.
             permit.refuse(call, Access.CONNECT, hosts.join(str(host), port).encode(), "only TCP leaves the sandbox")
     if may_continue:
+        if not fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_NONBLOCK:
+            call.really_waits()
         return CONTINUE
 
     def work() -> int:

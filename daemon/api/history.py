@@ -10,10 +10,10 @@ from intentcage.daemon.caller import Caller
 from intentcage.daemon.history.orders import JOBS
 from intentcage.daemon.jobs import Job
 from intentcage.daemon.log.log import Log
+from intentcage.daemon.settings import InForce
 from intentcage.daemon.stage.storage import Storage
 from intentcage.daemon.threads import in_own_thread
 from intentcage.kernel.files import PATH_MAX
-from intentcage.policy.history import HistoryRules
 from intentcage.protocol import history as m
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.log.records import HistoryUndone, text
@@ -41,7 +41,9 @@ def _chosen(request: m.ListSteps | m.Undo) -> tuple[m.Selector, bytes, list[byte
     return request.selector, os.path.normpath(b"/" + workspace.lstrip(b"/")), paths
 
 
-async def perform(storage: Storage, log: Log, caller: Caller, rules: HistoryRules, request: Strict) -> Value:
+async def perform(storage: Storage, log: Log, caller: Caller, in_force: InForce, request: Strict) -> Value:
+    rules = in_force.rules.history
+
     async def job(name: str, reply: type[V], *arguments: object) -> V:
         def run() -> V:
             with storage.history.folder_of(caller) as folder:

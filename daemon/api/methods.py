@@ -100,16 +100,11 @@ class Methods:
             self._sandboxes.count_request(self._caller.uid, self._supervisor.in_force(self._caller).rules)
         if type(request) in o.METHODS:
             return m.reply_for(await oversight.perform(self._supervisor, self._caller, request, waiting, send)), []
-        if type(request) in s.METHODS:
-            return m.reply_for(
-                await stages.perform(self._supervisor.storage, self._supervisor.log, self._caller, request)
-            ), []
-        if type(request) in h.METHODS:
-            supervisor = self._supervisor
-            rules = supervisor.in_force(self._caller).rules.history
-            return m.reply_for(
-                await history.perform(supervisor.storage, supervisor.log, self._caller, rules, request)
-            ), []
+        if type(request) in s.METHODS or type(request) in h.METHODS:
+            perform = stages.perform if type(request) in s.METHODS else history.perform
+            in_force = self._supervisor.in_force(self._caller)
+            reply = await perform(self._supervisor.storage, self._supervisor.log, self._caller, in_force, request)
+            return m.reply_for(reply), []
         if isinstance(request, m.Spawn):
             spawned, ends = await self._sandbox(request.sandbox).spawner.spawn(request, fds, outer, waiting)
             return m.reply_for(spawned), ends
@@ -160,6 +155,10 @@ class Methods:
                     oversight.operate(self._supervisor, self._caller, sandbox.id, "revoke")
                 return m.Revoked(await sandbox.leases.revoke(request.lease))
         return m.Nothing()
+
+    async def logged(self) -> None:
+        """A caller that has its reply must find the call's records in the log."""
+        await self._supervisor.log.drained()
 
     def _sandbox(self, id: str) -> Sandbox:
         return self._sandboxes.own(self._caller.uid, id)

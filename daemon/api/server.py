@@ -11,6 +11,7 @@ from typing import Any
 
 import trio
 
+from intentcage.daemon.api import large_calls
 from intentcage.daemon.api.methods import Methods
 from intentcage.daemon.api.reserve import Reserve
 from intentcage.daemon.caller import Caller
@@ -25,7 +26,7 @@ MESSAGE_SECONDS = 10  # from a message's first byte to its last, and for a reply
 MOST_CONNECTIONS = 4096
 
 _CHUNK = 1 << 16
-_BYTES_A_SECOND = 4 * 2**20  # of one user's calls beyond their first chunk. Nothing else runs while one is parsed
+_BYTES_A_SECOND = 4 * 2**20  # of one user's calls beyond their first chunk.
 # Of one user's. A loop that never rests would keep the GIL from the threads that end leases.
 _CALLS_A_SECOND = 2500
 _CALLS_AT_ONCE = 16
@@ -65,7 +66,7 @@ class _Connection:
     async def _receive(self) -> dict[str, Any] | None:
         with trio.move_on_after(MESSAGE_SECONDS if self._frames.partial else math.inf) as patience:
             size = 0
-            while (message := self._frames.next()) is None:
+            while (message := self._frames.next_raw()) is None:
                 data, control, flags, _ = await self._socket.recvmsg(
                     _CHUNK, channel.CONTROL_BYTES, socket.MSG_CMSG_CLOEXEC
                 )
@@ -80,7 +81,7 @@ class _Connection:
                     await self._turns.for_bytes(len(data))
         if message is None and self._frames.partial:
             raise BadMessage("the message broke off before the NUL byte that ends it")
-        return message
+        return None if message is None else await large_calls.parse(message)
 
     async def _send(self, reply: dict[str, Any], fds: Sequence[int] = (), seconds: float = MESSAGE_SECONDS) -> None:
         rest = memoryview(frame(reply))
@@ -120,6 +121,7 @@ class _Connection:
         try:
             with trio.CancelScope(shield=True):
                 reply, ends = await self._service.answer(call, self.fds, outer, self._until_hangup, self._send_more)
+                await self._service.logged()
             return reply, ends
         except IntentcageError as problem:
             return problem.reply(), []

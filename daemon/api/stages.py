@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from intentcage.daemon.caller import Caller
 from intentcage.daemon.files.tree import TOP, Tree, lineage
 from intentcage.daemon.log.log import Log, SandboxLog
+from intentcage.daemon.settings import InForce
 from intentcage.daemon.stage import layer, rewrite
 from intentcage.daemon.stage.layer import OverlayEntry
 from intentcage.daemon.stage.overlay import Overlay
@@ -25,8 +26,8 @@ from intentcage.protocol.words import os_bytes, printable
 _LOGGED_PATHS = 100
 
 
-async def perform(storage: Storage, daemons_log: Log, caller: Caller, request: Strict) -> Value:
-    reply = await in_own_thread(lambda: _Call(storage, caller).answer(request))
+async def perform(storage: Storage, daemons_log: Log, caller: Caller, in_force: InForce, request: Strict) -> Value:
+    reply = await in_own_thread(lambda: _Call(storage, caller, in_force).answer(request))
     log = SandboxLog(daemons_log, None, caller.uid, None)
     match request, reply:
         case m.Apply(stage, _, force), m.Applied(applied, refused) if applied or refused:
@@ -58,7 +59,9 @@ def _chosen(paths: list[str] | None, workspace: bytes) -> set[bytes]:
 
 
 class _Call:
-    def __init__(self, storage: Storage, caller: Caller) -> None:
+    def __init__(self, storage: Storage, caller: Caller, in_force: InForce) -> None:
+        self._storage = storage
+        self._in_force = in_force
         self._store = storage.stages
         self._jobs = storage.jobs
         self._live = storage.live
@@ -107,7 +110,9 @@ class _Call:
         paths = _chosen(request.paths, work.header.workspace)
         if isinstance(request, m.ListChanges):
             return m.Changes([change.message() for change in work.compare(paths).changes])
-        exported = work.apply(paths, force=bool(request.force))
+        own_files = self._in_force.own_files + self._storage.own_files(self._caller.home)
+        with self._storage.history.folder_of(self._caller) as history:
+            exported = work.apply(paths, self._in_force.rules, own_files, history, force=bool(request.force))
         return m.Applied(
             [os.fsdecode(path) or "." for path in exported.applied],
             [m.Refused(os.fsdecode(path) or ".", reason) for path, reason in sorted(exported.refused.items())],

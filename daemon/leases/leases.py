@@ -1,9 +1,11 @@
 """Grants, renews and ends the leases of one sandbox. Nothing else changes a lease."""
 
 import contextlib
+import functools
 import itertools
 import os
 from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
+from typing import TypeVar
 
 import msgspec
 import trio
@@ -18,6 +20,7 @@ from intentcage.daemon.leases.grant import Prepare
 from intentcage.daemon.leases.lease import Lease, State
 from intentcage.daemon.life import Life
 from intentcage.daemon.log.log import SandboxLog
+from intentcage.daemon.threads import in_own_thread
 from intentcage.kernel import clock
 from intentcage.policy.intents import NO_RULE, Refusal, Rights
 from intentcage.policy.units import format_duration, parse_duration
@@ -27,8 +30,16 @@ from intentcage.protocol.log import records
 from intentcage.protocol.messages import Cause, LeaseEnd
 from intentcage.protocol.words import printable
 
+T = TypeVar("T")
+
 MOST_LEASES = 256
 REMEMBERED_ENDS = 1024
+
+
+async def _aside_if_large(asking: Asking, work: Callable[[], T]) -> T:
+    """Work on very many patterns must not hold up the loop, which ends every sandbox's leases."""
+    values = [value for some in (asking.intent.params or {}).values() for value in some]
+    return await in_own_thread(work) if len(values) > 64 or sum(map(len, values)) > 4096 else work()
 
 
 class LeaseHooks(msgspec.Struct, frozen=True):
@@ -63,6 +74,13 @@ class Leases:
         self.live: dict[str, Lease] = {}  # until the end is confirmed
         self.ended: dict[str, LeaseEnd] = {}
         self.labels: frozenset[str] = frozenset()
+        log.on_failure = self._end_unlogged
+
+    def _end_unlogged(self, failure: OSError) -> None:
+        """What a lease does must be in the log."""
+        if leases := self.granting():
+            reason = f"the log cannot be written ({failure.strerror})"
+            self._life.start_soon(self.end_each, dict.fromkeys(leases, reason), Cause.REVOKED)
 
     def granting(self) -> list[Lease]:
         return [lease for lease in self.live.values() if lease.granting]
@@ -92,7 +110,8 @@ class Leases:
         checked: list[Admitted] = []
         for asking in asked:
             with self._refusing(asking):
-                checked.append(self._admission.check(asking, self.labels, with_command=with_command))
+                check = functools.partial(self._admission.check, asking, self.labels, with_command=with_command)
+                checked.append(await _aside_if_large(asking, check))
                 self._afford_lease(checked[-1], leases=len(checked))
         admitted = []
         for each in checked:
@@ -107,7 +126,8 @@ class Leases:
         with self._refusing(admitted.asking):
             if len(self.live) >= MOST_LEASES:
                 raise Refusal(admitted.rights.rule, f"a sandbox has at most {MOST_LEASES} leases at once")
-            lease = Lease(id, admitted, await self._prepare(id, admitted))
+            grant = await self._prepare(id, admitted)
+            lease = await _aside_if_large(admitted.asking, lambda: Lease(id, admitted, grant))
             try:
                 await self._make_ready(lease)
             except BaseException:
@@ -133,9 +153,11 @@ class Leases:
                     self._admission.require_approved(other.admitted, coming)
             await self.note_use(lease)
         await lease.grant.open_network()
+        record = await _aside_if_large(lease.asking, lease.record_of_grant)
+        await self._log.ready()
         self._admission.confirm(lease.admitted, self.labels)
         self._afford_lease(lease.admitted)
-        if failure := self._log.write(lease.record_of_grant()):
+        if failure := self._log.write(record):
             raise Refusal(rights.rule, f"the log cannot be written ({failure.strerror}), so no lease is granted")
 
     def put_in_place(self, leases: Collection[Lease]) -> None:

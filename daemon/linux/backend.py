@@ -11,11 +11,12 @@ from intentcage.daemon.life import Life
 from intentcage.daemon.linux.blank import FROM_INIT, BlankSandbox
 from intentcage.daemon.linux.furnishing import Furnishing
 from intentcage.daemon.linux.grants.effects import Effects
-from intentcage.daemon.linux.grants.ending import Tracer
+from intentcage.daemon.linux.grants.ending import Ender
 from intentcage.daemon.linux.grants.footprint import Footprint
 from intentcage.daemon.linux.grants.grant import GrantContext, LinuxGrant
 from intentcage.daemon.linux.grants.holdings import Holdings
 from intentcage.daemon.linux.grants.network import Network
+from intentcage.daemon.linux.grants.tracing import Tracing
 from intentcage.daemon.linux.keeper_link import KeeperLink
 from intentcage.daemon.linux.process import init
 from intentcage.daemon.linux.process.broker_link import Ticket
@@ -62,8 +63,8 @@ class LinuxBackend:
         self._keeper = keeper
         self._rules = in_force.rules
         self._holdings = Holdings()
-        self._tracer = Tracer(life, blank.cgroup, blank.broker, self._holdings)
-        self._effects = Effects(life, blank, furnishing, self._holdings, self._tracer, in_force.rules.floor)
+        self._tracing = Tracing(life, blank.cgroup, blank.broker, blank.pauses, self._holdings)
+        self._effects = Effects(life, blank, furnishing, self._holdings, self._tracing, in_force.rules.floor)
         self._network = Network(shared.launcher, blank, furnishing, in_force)
         self._for_grants = GrantContext(
             life=life,
@@ -71,12 +72,12 @@ class LinuxBackend:
             empty_namespace=shared.empty_namespace,
             broker=blank.broker,
             holdings=self._holdings,
-            tracer=self._tracer,
+            ender=Ender(life, self._tracing),
             effects=self._effects,
             network=self._network,
             keeper=keeper,
         )
-        self.disk = Footprint(trees, self._holdings, self._tracer.turn)
+        self.disk = Footprint(trees, self._holdings, self._tracing.turn)
 
     @property
     def places(self) -> Places:
@@ -106,7 +107,10 @@ class LinuxBackend:
 
     async def send_rules(self) -> Ticket:
         await self._keeper.set_rules(self._rules.history)
-        return await self._blank.broker.send(broker.SetRules(self._rules, self.places, self._filter().trapped))
+        compiled = self._filter()
+        return await self._blank.broker.send(
+            broker.SetRules(self._rules, self.places, compiled.trapped, compiled.tests)
+        )
 
     async def set_rules(self, in_force: InForce, places: Places) -> None:
         self._network.set_rules(in_force)
@@ -187,7 +191,7 @@ class LinuxBackend:
         await in_own_thread(lambda: self._between_severings(self._blank.cgroup.thaw, "thawed"))
 
     def _between_severings(self, change: Callable[[], None], word: str) -> None:
-        with self._tracer.turn:
+        with self._tracing.turn:
             try:
                 change()
             except OSError as problem:

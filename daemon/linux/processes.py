@@ -133,7 +133,7 @@ class LinuxProcesses:
             self._held.namespace = os.open(f"/proc/{self.pid}/ns/mnt", os.O_RDONLY)
             files.write_small(f"/proc/{self.pid}/oom_score_adj", "500")  # the host should lose a command first
             await self._keeper.name_commands()
-            order = orders.AddCommand(self._id, os.fstat(self._held.namespace).st_ino)
+            order = orders.AddCommand(self._id, os.fstat(self._held.namespace).st_ino, self.pid)
             await self._blank.broker.send(order, [listener, root, self._status.fileno()])
 
     def count_cpu(self) -> None:

@@ -27,20 +27,26 @@ def _head_of(fd: int, size: int) -> chain.Head | None:
 
 
 class _Patience:
-    """Whoever can read a log can hold its lock, and the whole daemon waits. So waiting has a budget."""
+    """Whoever can read a log can hold its lock, and every record waits. So waiting has a budget."""
 
     def __init__(self) -> None:
         self._left = LOCK_SECONDS
         self._at = time.monotonic()
 
+    def remains(self) -> bool:
+        now = time.monotonic()
+        self._left = min(LOCK_SECONDS, self._left + (now - self._at) * LOCK_SHARE)
+        self._at = now
+        return self._left > 0
+
+    def spend(self, seconds: float) -> None:
+        self._left -= seconds
+
     def pause(self) -> bool:
-        began = time.monotonic()
-        self._left = min(LOCK_SECONDS, self._left + (began - self._at) * LOCK_SHARE)
-        self._at = began
-        if self._left <= 0:
+        if not self.remains():
             return False
         time.sleep(0.0005)
-        self._left -= time.monotonic() - began
+        self.spend(time.monotonic() - self._at)
         return True
 
 
@@ -113,6 +119,19 @@ class LogFile:
                     continue
             return
 
+    def must_wait(self) -> bool:
+        """Whether `append` would wait for the lock. If not, we may have that now, until `append` or `unlock`."""
+        if self._reader is None or not self._may_wait:
+            return False
+        try:
+            fcntl.flock(self._reader, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as problem:
+            return problem.errno == errno.EAGAIN and self._patience.remains()
+        return False
+
+    def waited(self, seconds: float) -> None:
+        self._patience.spend(seconds)
+
     def _catch_up(self, fd: int) -> os.stat_result:
         """Take the lock, and learn what others have appended."""
         self._lock(fd)
@@ -124,7 +143,7 @@ class LogFile:
                 self._head = chain.Head(max(found.seq, self._head.seq), found.hash)
         return status
 
-    def _unlock(self) -> None:
+    def unlock(self) -> None:
         if self._reader is not None:
             with contextlib.suppress(OSError):  # the file system has no locks
                 fcntl.flock(self._reader, fcntl.LOCK_UN)
@@ -141,7 +160,7 @@ class LogFile:
         if not stat.S_ISREG(os.fstat(fd).st_mode):
             os.close(fd)
             raise OSError(errno.EINVAL, "it is no longer a regular file")
-        self._unlock()
+        self.unlock()
         os.close(self._fd)
         self._fd = self._reader = fd
         self._size = -1
@@ -152,7 +171,7 @@ class LogFile:
                 self._catch_up(self._fd)
                 self._switch(self._name)
             finally:
-                self._unlock()
+                self.unlock()
 
     def _write(self, data: bytes) -> None:
         while data:
@@ -185,7 +204,7 @@ class LogFile:
             self._size = -1
             return lines, problem
         finally:
-            self._unlock()
+            self.unlock()
 
     def close(self) -> None:
         if self._reader is not None and self._reader != self._fd:

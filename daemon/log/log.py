@@ -1,10 +1,11 @@
 """Turns records into lines of JSON, and hands them to the log's files, its followers and the journal."""
 
+import collections
 import contextlib
 import datetime
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 
 import msgspec
 import trio
@@ -22,6 +23,7 @@ __all__ = ["Log", "LogFile", "SandboxLog", "warn"]
 
 FOLD_SECONDS = 1.0
 
+_LOCK_LOOK_SECONDS = 0.001
 _encode = msgspec.json.Encoder().encode
 
 
@@ -62,6 +64,65 @@ class Log:
         self._journal = journal or (Journal() if Journal.is_ours(os.environ) else None)
         self._head = chain.START  # of the stream, where there is no file
         self._lost = {"file": 0, "sandbox_file": 0, "follower": 0}
+        self._nursery: trio.Nursery | None = None
+        self._backlog = collections.deque[tuple[LogFile | None, Callable[[], object]]]()
+        self._drained = trio.Event()
+
+    @contextlib.asynccontextmanager
+    async def waiting_aside(self) -> AsyncIterator[None]:
+        """Inside this, a record whose file is locked by another program waits in memory, and the loop goes on."""
+        async with trio.open_nursery() as self._nursery:
+            try:
+                yield
+            finally:
+                self._nursery.cancel_scope.cancel()
+                self._nursery = None
+                while self._backlog:
+                    self._backlog.popleft()[1]()
+
+    def _locked_file(self, own: LogFile | None) -> LogFile | None:
+        if own and own.must_wait():
+            return own
+        if self.file and self.file.must_wait():
+            if own:
+                own.unlock()
+            return self.file
+        return None
+
+    async def _until_free(self, own: LogFile | None) -> None:
+        while file := self._locked_file(own):
+            began = time.monotonic()
+            await trio.sleep(_LOCK_LOOK_SECONDS)
+            file.waited(time.monotonic() - began)
+
+    async def _drain(self) -> None:
+        while self._backlog:
+            await self._until_free(self._backlog[0][0])
+            self._backlog.popleft()[1]()
+            if len(self._backlog) % 64 == 63:
+                await trio.lowlevel.checkpoint()
+        self._drained.set()
+
+    def defer(self, own: LogFile | None, write: Callable[[], object]) -> bool:
+        """Returns False if `write` can be called now, without a wait and in its turn."""
+        if self._nursery is None or not (self._backlog or self._locked_file(own)):
+            return False
+        if not self._backlog:
+            self._drained = trio.Event()
+            self._nursery.start_soon(self._drain)
+        self._backlog.append((own, write))
+        return True
+
+    async def drained(self) -> None:
+        """Until all that was written so far is in the files."""
+        if self._backlog:
+            await self._drained.wait()
+
+    async def ready(self, own: LogFile | None) -> None:
+        """The next record goes straight to the files, if no await comes before it."""
+        while self._backlog or self._locked_file(own):
+            await self.drained()
+            await self._until_free(own)
 
     def write(self, record: Record, uid: int) -> OSError | None:
         """A record that belongs to no sandbox."""
@@ -125,6 +186,13 @@ class SandboxLog:
         self._folder = FloodFolding()
         self._clock: trio.CancelScope | None = None
         self._failing = False
+        self.on_failure: Callable[[OSError], None] = lambda _: None
+
+    async def ready(self) -> None:
+        await self._log.ready(self._own)
+
+    async def drained(self) -> None:
+        await self._log.drained()
 
     def write_all(self, records: Iterable[Timed]) -> OSError | None:
         every = list(records)
@@ -141,12 +209,17 @@ class SandboxLog:
         return self.write_all([(time.time(), record)])
 
     def _deliver(self, records: list[Timed]) -> OSError | None:
-        if not records:
+        if not records or self._log.defer(self._own, lambda: self._deliver_now(records)):
             return None
+        return self._deliver_now(records)
+
+    def _deliver_now(self, records: list[Timed]) -> OSError | None:
         failure = self._log.deliver(self._sandbox, self._uid, records, self._own)
         if failure and not self._failing:
             warn("cannot write the decision log", sandbox=self._sandbox, cause=failure.strerror)
         self._failing = failure is not None
+        if failure:
+            self.on_failure(failure)
         return failure
 
     async def _write_counts(self, clock: trio.CancelScope) -> None:

@@ -34,8 +34,10 @@ from intentcage.policy.places import Places
 from intentcage.policy.rules import Rules
 from intentcage.policy.units import format_duration
 from intentcage.protocol import messages
+from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.log import records
 from intentcage.protocol.messages import Cause
+from intentcage.protocol.words import printable
 
 _OUTCOMES_SECONDS = 5  # for killed commands to get theirs
 
@@ -132,6 +134,11 @@ class Sandbox:
             case broker.CommandGone() if command := self.commands.all.get(event.command):
                 command.floor_calls = event.floor_calls
                 self.life.start_soon(self.commands.let_go, command)
+            case broker.Overdue():
+                intent = printable(event.intent[:80])
+                self.life.fail(
+                    IntentcageError(f"the daemon hung, and did not end the lease for {intent} on time"), foremost=True
+                )
             case broker.Sought():
                 self._alerts.sought(event.path)
             case broker.Ask():
@@ -215,4 +222,5 @@ async def run_sandbox(
         assert sandbox is not None
         log.write(records.SandboxEnded(records.text(life.ending or "")))
         log.close()
+        await log.drained()
         sandbox.ended.set()

@@ -1,9 +1,12 @@
 """What the jobs in `unprivileged/` tell the daemon."""
 
 import os
+from collections.abc import Collection
 
 import msgspec
 
+from intentcage.policy.places import Places
+from intentcage.policy.rules import Rules
 from intentcage.protocol import stage as messages
 
 JOBS = "intentcage.daemon.stage.unprivileged.jobs"
@@ -27,6 +30,17 @@ class Compared(msgspec.Struct, frozen=True):
     changes: list[FoundChange]
     unneeded: list[bytes]  # what the upper folder has that is no change
     baseline: bytes | None  # if it has moved up
+
+
+class Applying(msgspec.Struct, frozen=True):
+    """What the job that applies is told."""
+
+    paths: Collection[bytes]
+    force: bool
+    spare: bytes
+    writer: tuple[int, int, tuple[int, ...]]  # the ids to write with. They are the caller's, unless that is root
+    rules: Rules
+    places: Places  # with the workspace, the home and the daemon's own files. The job finds the rest
 
 
 class Exported(msgspec.Struct, frozen=True):

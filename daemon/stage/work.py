@@ -12,9 +12,11 @@ from intentcage.daemon.jobs import Job, Jobs
 from intentcage.daemon.stage import layer, rewrite
 from intentcage.daemon.stage.layer import OverlayEntry
 from intentcage.daemon.stage.overlay import HARMLESS, Overlay
-from intentcage.daemon.stage.results import JOBS, Compared, Exported, FoundChange
+from intentcage.daemon.stage.results import JOBS, Applying, Compared, Exported, FoundChange
 from intentcage.daemon.stage.store import CHECKPOINT, NO_BASELINE, TRASH, UPPER, StageFolder
 from intentcage.kernel import credentials, files, mounts
+from intentcage.policy.places import Places
+from intentcage.policy.rules import Rules
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.stage import Content
 from intentcage.protocol.words import shown
@@ -113,14 +115,20 @@ class Work:
             folder = stack.enter_context(closing(mounts.clone(self.stage.folder.fd, HARMLESS)))
             yield Overlay(stack, self.header, lower, folder, (os.geteuid(), os.getegid()), self._as_owner)
 
-    def apply(self, paths: Collection[bytes], *, force: bool) -> Exported:
+    def apply(
+        self, paths: Collection[bytes], rules: Rules, own_files: list[bytes], history: int, *, force: bool
+    ) -> Exported:
+        """`history` is the caller's folder of the history."""
         if renamed := list(rewrite.renamed_folders(self._layer())):
             with self.mounted() as overlay:
                 for path in renamed:
                     rewrite.copy_up(overlay, path)
         exported = None
         try:
-            exported = self._job_on_layer("apply", Exported, paths, force, self.header.spare, self._owner())
+            places = Places(self.header.workspace, self._caller.home, own_files=tuple(own_files))
+            order = Applying(paths, force, self.header.spare, self._owner(), rules, places)
+            job = Job(JOBS, "apply", self._caller, (self.stage.name, self.stage.baseline(), self._layer(), order))
+            exported = self._jobs.run(job, [self.upper.fd, self.workspace.fd, history], Exported)
         finally:
             if self._live and (exported is None or exported.applied or exported.refused):
                 self._live.checkpoint = None  # it leans on the host's files

@@ -3,17 +3,17 @@
 import base64
 import contextlib
 import os
-import secrets
+import shlex
 import stat
 from collections.abc import Iterator
 
 from intentcage.daemon.files import copies
 from intentcage.daemon.files.tree import closing
-from intentcage.daemon.history.unprivileged import journal, selection, states
+from intentcage.daemon.history.unprivileged import selection, states
 from intentcage.daemon.history.unprivileged.contents import Contents
 from intentcage.daemon.history.unprivileged.folder import CannotKeep, HistoryFolder, started
 from intentcage.daemon.history.unprivileged.plan import Plan, within
-from intentcage.daemon.history.unprivileged.recorder import Recorder, keeping
+from intentcage.daemon.history.unprivileged.recorder import own_step
 from intentcage.daemon.history.unprivileged.restore import Restoring
 from intentcage.daemon.history.unprivileged.states import FileState, Roots
 from intentcage.daemon.history.unprivileged.steps import Span, StoredStep, effects, together
@@ -149,31 +149,10 @@ def read_versions(fd: int, rules: HistoryRules, name: str, versions: list[tuple[
 
 
 def _commands(steps: list[StoredStep]) -> list[str]:
-    named = {f"{step.header.sandbox}/{step.header.command}": " ".join(step.header.argv) for step in steps}
+    named = {f"{step.header.sandbox}/{step.header.command}": shlex.join(step.header.argv) for step in steps}
     return [
         f"{id}: {words if len(words) <= _WORDS_SHOWN else words[:_WORDS_SHOWN] + '...'}" for id, words in named.items()
     ]
-
-
-@contextlib.contextmanager
-def own_step(
-    folder: HistoryFolder, roots: Roots, workspace: bytes, argv: list[str], undoes: list[str]
-) -> Iterator[Recorder]:
-    """For an apply or an undo, whose name is the second of `argv`. Raises CannotKeep."""
-    header = journal.Header(
-        format=journal.FORMAT,
-        workspace=workspace,
-        sandbox=secrets.token_hex(6),
-        command=argv[1],
-        intent=argv[1],
-        argv=argv,
-        undoes=undoes,
-    )
-    with contextlib.ExitStack() as stack:
-        with keeping():
-            stack.enter_context(folder.living(header.sandbox))
-            recorder = Recorder(folder, header, roots)
-        yield recorder
 
 
 def _require_undoable(steps: list[StoredStep], plan_paths: set[bytes] | None, roots: Roots) -> None:
@@ -209,7 +188,8 @@ def undo(
         plan = Plan(steps, contents, roots, chosen, force)
         try:
             with own_step(folder, roots, workspace, ["intentcage", "undo"], names) as recorder:
-                restored = Restoring(plan, contents, roots, recorder, workspace).run()
+                with recorder.showing_life():
+                    restored = Restoring(plan, contents, roots, recorder, workspace).run()
                 whole = not plan.left_alone and chosen is None
                 recorder.finish(whole=whole)
         except CannotKeep as refusal:

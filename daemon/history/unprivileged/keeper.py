@@ -17,14 +17,13 @@ from intentcage.daemon.caller import ACTING_ID
 from intentcage.daemon.history import orders
 from intentcage.daemon.history.unprivileged import journal, steps
 from intentcage.daemon.history.unprivileged.folder import CannotKeep, HistoryFolder
-from intentcage.daemon.history.unprivileged.recorder import Recorder, keeping
+from intentcage.daemon.history.unprivileged.recorder import LIFE_SECONDS, Recorder, keeping
 from intentcage.daemon.history.unprivileged.states import Roots
 from intentcage.kernel import credentials
 from intentcage.kernel.channel import Channel, close_each
 from intentcage.kernel.privilege import PRIVILEGE
 from intentcage.policy.history import HistoryRules, Skipping
 
-_LIFE_SECONDS = 1.0
 _LAST_WRITES_SECONDS = 0.2  # for the processes of a sandbox whose daemon has died to die too
 _MOST_LOCKS = 100
 _REQUEST = msgspec.msgpack.Decoder(Keep)
@@ -192,7 +191,7 @@ def _serve(keeper: _Keeper, daemon: Channel, broker: Channel) -> None:
     due = 0.0
     busy = False
     while True:
-        ready = dict(events.poll(_LIFE_SECONDS * 1000 if busy else None))
+        ready = dict(events.poll(LIFE_SECONDS * 1000 if busy else None))
         if daemon.socket.fileno() in ready:
             payload, fds = daemon.receive()
             if (answer := keeper.obey(pickle.loads(payload), fds)) is not None:
@@ -207,7 +206,7 @@ def _serve(keeper: _Keeper, daemon: Channel, broker: Channel) -> None:
             except (EOFError, ConnectionError):
                 events.unregister(broker.socket)
         if time.monotonic() >= due:
-            due = time.monotonic() + _LIFE_SECONDS
+            due = time.monotonic() + LIFE_SECONDS
             busy = keeper.show_life()
 
 

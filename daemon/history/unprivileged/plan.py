@@ -80,7 +80,7 @@ class Plan:
                 return
         if force or ours or (states.looks_alike(span.after, present) and not span.foreign):
             self.wanted[span.path] = span
-        elif not states.looks_alike(span.before, present):
+        elif not states.looks_alike(span.before, present) and not states.is_rewrite(span.before, span.after):
             self.left_alone[span.path] = CHANGED_LATER if present else "it was removed later"
 
     @staticmethod

@@ -3,6 +3,8 @@
 import contextlib
 import errno
 import os
+import secrets
+import threading
 import time
 from collections.abc import Callable, Iterator
 
@@ -19,6 +21,8 @@ from intentcage.daemon.history.unprivileged.steps import KeptContent
 from intentcage.kernel.files import own_path
 from intentcage.policy.history import Skipping
 from intentcage.policy.units import format_size
+
+LIFE_SECONDS = 1.0
 
 _BLOCK = 4096  # what even the shortest journal takes
 
@@ -90,7 +94,7 @@ class Recorder:
         if change is Change.MAKE and path in self.open_paths:
             return
         with self._roots.pinned(path) as fd:
-            state = None if fd is None else states.state_of(fd)
+            state = None if fd is None else states.state_at(path, fd)
             self._open_path(path, state)
             if fd is not None and state and state.is_regular and state.identity in self._earlier:
                 # A set-id bit is only ever put back on content from the history.
@@ -161,10 +165,10 @@ class Recorder:
         with self._roots.pinned(path) as fd:
             if fd is None:
                 return None
-            state = states.state_of(fd)
+            state = states.state_at(path, fd)
             if not state.is_regular or (state.identity in self._earlier and state.identity not in self._kept):
                 return state
-            return states.state_of(fd, digest=True)
+            return states.state_at(path, fd, digest=True)
 
     def _is_same(self, before: FileState | None, after: FileState | None) -> bool:
         content = self._kept.get(before.identity) if before else None
@@ -198,6 +202,24 @@ class Recorder:
         """If we die, the journal's time says until when changes can have been this step's."""
         os.utime(self._fd)
 
+    @contextlib.contextmanager
+    def showing_life(self) -> Iterator[None]:
+        """For work that goes on without a word to the journal."""
+        done = threading.Event()
+
+        def beat() -> None:
+            while not done.wait(LIFE_SECONDS):
+                with contextlib.suppress(OSError):
+                    self.show_life()
+
+        thread = threading.Thread(target=beat, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+
     def finish(self, *, whole: bool = True, worth_keeping: bool = False) -> list[bytes]:
         """Returns the paths that are new. A step that has changed nothing is dropped."""
         new = [path for path, before in list(self.open_paths.items()) if self._close(path) and before is None]
@@ -209,3 +231,24 @@ class Recorder:
                     self._folder.remove(name)
                 self._folder.give_back(self._taken)
         return new
+
+
+@contextlib.contextmanager
+def own_step(
+    folder: HistoryFolder, roots: Roots, workspace: bytes, argv: list[str], undoes: list[str]
+) -> Iterator[Recorder]:
+    """For an apply or an undo, whose name is the second of `argv`. Raises CannotKeep."""
+    header = journal.Header(
+        format=journal.FORMAT,
+        workspace=workspace,
+        sandbox=secrets.token_hex(6),
+        command=argv[1],
+        intent=argv[1],
+        argv=argv,
+        undoes=undoes,
+    )
+    with contextlib.ExitStack() as stack:
+        with keeping():
+            stack.enter_context(folder.living(header.sandbox))
+            recorder = Recorder(folder, header, roots)
+        yield recorder

@@ -64,6 +64,7 @@ class Restoring:
         """Returns the paths that were put back. The others are added to the plan's `left_alone`."""
         present = self._plan.present
         spans = sorted(self._plan.wanted.values(), key=lambda span: span.path.split(b"/"))
+        worth_telling = [span for span in spans if not states.is_rewrite(span.before, present[span.path])]
         folders = [span for span in spans if span.before and span.before.is_folder]
         going = [
             span
@@ -80,7 +81,7 @@ class Restoring:
                     self._stranded.update(now.identity for now in [present[name]] if now)
         self._each(self._remove, [span for span in going if replaced.isdisjoint(lineage(span.path))])
         self._each(self._finish_folder, reversed(folders))
-        return [span.path for span in spans if span.path not in self._plan.left_alone]
+        return [span.path for span in worth_telling if span.path not in self._plan.left_alone]
 
     def _each(self, step: Callable[[Span], None], spans: Iterable[Span]) -> None:
         left_alone = self._plan.left_alone

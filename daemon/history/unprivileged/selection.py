@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from intentcage.daemon.files.tree import closing
 from intentcage.daemon.history.unprivileged import journal
 from intentcage.daemon.history.unprivileged.folder import HistoryFolder, hashed, sandbox_of, started, workspace_of
+from intentcage.daemon.history.unprivileged.states import is_rewrite
 from intentcage.daemon.history.unprivileged.steps import StoredStep
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.history import Selector
@@ -69,7 +70,7 @@ def _last_command(folder: HistoryFolder, names: list[str], *, to_undo: bool) -> 
         for last in stored(folder, [name]):
             if to_undo and last.header.undoes and not last.whole:
                 return [each for each in folder.steps() if each in last.header.undoes]
-            if last.skipped or any(not span.same for span in last.spans):
+            if last.skipped or any(not (span.same or is_rewrite(span.before, span.after)) for span in last.spans):
                 together = [each for each in names if sandbox_of(each) == last.header.sandbox]
                 return [each for each, header in headed(folder, together) if header.command == last.header.command]
     return []

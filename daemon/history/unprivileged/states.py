@@ -11,6 +11,7 @@ import msgspec
 
 from intentcage.daemon.files import copies
 from intentcage.daemon.files.tree import closing
+from intentcage.daemon.history.unprivileged import git_index
 from intentcage.kernel import files
 from intentcage.policy.patterns import is_under
 
@@ -34,6 +35,7 @@ class FileState(msgspec.Struct, frozen=True, array_like=True, gc=False):
     target: bytes  # of a symbolic link
     attributes: dict[bytes, bytes]
     digest: bytes = b""
+    staged: bytes = b""  # of git's index: a digest of its entries alone
 
     @property
     def is_folder(self) -> bool:
@@ -77,6 +79,19 @@ def state_of(pinned: int, *, digest: bool = False) -> FileState:
     )
 
 
+def _with_staged(state: FileState, pinned: int) -> FileState:
+    with contextlib.suppress(PermissionError), copies.reading(pinned) as fd:
+        if (entries := git_index.staged(os.pread(fd, git_index.LARGEST, 0))) is not None:
+            return msgspec.structs.replace(state, staged=digest_of(entries))
+    return state
+
+
+def state_at(path: bytes, pinned: int, *, digest: bool = False) -> FileState:
+    state = state_of(pinned, digest=digest)
+    is_index = path.endswith(b"/index") and b".git/" in path and state.is_regular and state.size <= git_index.LARGEST
+    return _with_staged(state, pinned) if is_index else state
+
+
 def same_content(one: FileState, other: FileState) -> bool:
     """Without two digests, size and time must tell."""
     if not one.is_regular or not other.is_regular:
@@ -90,13 +105,26 @@ def looks_alike(one: FileState | None, other: FileState | None) -> bool:
     """Whether nobody would miss one of them, who has the other."""
     if one is None or other is None:
         return one is other
+    if one.staged and other.staged:
+        return one.staged == other.staged
     return one.mode == other.mode and same_content(one, other)
+
+
+def _metadata(state: FileState) -> tuple[object, ...]:
+    return state.mode, state.owner, state.attributes
+
+
+def is_rewrite(before: FileState | None, after: FileState | None) -> bool:
+    """Whether a file was only written anew, with what it had. It is put back, but is not worth telling of."""
+    if not before or not after or _metadata(before) != _metadata(after) or max(before.links, after.links) > 1:
+        return False
+    return bool((before.digest and after.digest) or (before.staged and after.staged)) and looks_alike(before, after)
 
 
 def is_change(before: FileState | None, after: FileState | None) -> bool:
     if before is None or after is None:
         return before is not after
-    if not looks_alike(before, after) or (before.owner, before.attributes) != (after.owner, after.attributes):
+    if not same_content(before, after) or _metadata(before) != _metadata(after):
         return True
     if before.is_folder:
         return False
@@ -132,7 +160,7 @@ class Roots:
 
     def state(self, path: bytes, *, digest: bool = False) -> FileState | None:
         with self.pinned(path) as fd:
-            return None if fd is None else state_of(fd, digest=digest)
+            return None if fd is None else state_at(path, fd, digest=digest)
 
     def listing(self, folder: bytes) -> list[tuple[bytes, int, bool]]:
         """Each path in it, with its inode and whether it is a folder."""

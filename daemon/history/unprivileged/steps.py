@@ -125,5 +125,5 @@ def effects(spans: dict[bytes, Span]) -> Iterator[tuple[Span, Effect, Span | Non
             folder, name = os.path.split(path)
             if folder not in moved or source.path != os.path.join(moved[folder].path, name):
                 yield span, Effect.MOVED, source
-        elif path not in sources:
+        elif path not in sources and not states.is_rewrite(span.before, span.after):
             yield span, Effect.MADE if not span.before else Effect.CHANGED if span.after else Effect.REMOVED, None

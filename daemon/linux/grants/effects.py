@@ -1,7 +1,9 @@
 """What live leases change besides the broker's answers: the sandbox's limits, commands' views and their homes."""
 
+import contextlib
 import functools
 import os
+import time
 
 import trio
 
@@ -9,23 +11,38 @@ from intentcage.broker import messages as orders
 from intentcage.daemon.life import Life
 from intentcage.daemon.linux.blank import BlankSandbox
 from intentcage.daemon.linux.furnishing import Furnishing
-from intentcage.daemon.linux.grants.ending import Ending, Tracer
+from intentcage.daemon.linux.grants.attached import Attached
+from intentcage.daemon.linux.grants.ending import Unconfirmed
 from intentcage.daemon.linux.grants.holdings import CommandHolding, Holdings, LeaseHolding
+from intentcage.daemon.linux.grants.sever import Claim, Severing
+from intentcage.daemon.linux.grants.tracing import Stopper, Tracing
 from intentcage.daemon.linux.grants.views import Views
 from intentcage.daemon.linux.tree import layout
 from intentcage.daemon.threads import in_own_thread
+from intentcage.kernel import files
 from intentcage.policy.rules import Floor, Limits
+from intentcage.protocol.messages import Fate, Holder
+from intentcage.protocol.words import lossless
+
+Found = dict[int, Holder]
+"""Gets the processes that had to be severed or killed."""
 
 
 class Effects:
     def __init__(
-        self, life: Life, blank: BlankSandbox, furnishing: Furnishing, holdings: Holdings, tracer: Tracer, floor: Floor
+        self,
+        life: Life,
+        blank: BlankSandbox,
+        furnishing: Furnishing,
+        holdings: Holdings,
+        tracing: Tracing,
+        floor: Floor,
     ) -> None:
         self._life = life
         self._broker = blank.broker
         self._furnishing = furnishing
         self._holdings = holdings
-        self._tracer = tracer
+        self._tracing = tracing
         self._floor = floor
         self._views = Views(furnishing.trees, blank.root, blank.writable_root)
         self._turn = trio.StrictFIFOLock()
@@ -35,15 +52,15 @@ class Effects:
     def set_rules(self, floor: Floor) -> None:
         self._floor = floor
 
-    async def update(self, ending: Ending | None = None) -> None:
+    async def update(self, found: Found | None = None) -> None:
         """Bring all three into line with the leases and commands as they are now. Any failure ends the sandbox."""
-        ending = ending or Ending(self._tracer)
+        found = {} if found is None else found
         with self._life.failing_closed():
             async with self._turn:
                 leases = self._holdings.granting()
                 commands = [each for each in self._holdings.commands.values() if each.namespace >= 0 and not each.gone]
-                await self._set_limits(leases, ending)
-                await self._show_views([lease for lease in leases if lease.outside], commands, ending)
+                await self._set_limits(leases, found)
+                await self._show_views([lease for lease in leases if lease.outside], commands, found)
                 for command in commands:
                     leased = any(lease.rights.fresh_home and lease.covers(command.id) for lease in leases)
                     await self._set_home(command, fresh=leased or command.wants_fresh_home)
@@ -56,13 +73,54 @@ class Effects:
             lease.neighbours = {p for p in named if os.path.dirname(p) in folders and p == os.path.normpath(p)}
         await self.update()
 
-    async def _set_limits(self, leases: list[LeaseHolding], ending: Ending) -> None:
+    async def _set_limits(self, leases: list[LeaseHolding], found: Found) -> None:
         limits = functools.reduce(Limits.raised, (lease.rights.limits for lease in leases), self._floor.limits)
         if limits != self._limits:
-            await in_own_thread(lambda: ending.limit(limits))
+            await in_own_thread(lambda: self._limit(limits, found))
             self._limits = limits
 
-    async def _show_views(self, leases: list[LeaseHolding], commands: list[CommandHolding], ending: Ending) -> None:
+    def _limit(self, limits: Limits, found: Found) -> None:
+        """Kill the largest process, until the rest fits."""
+        while not self._tracing.cgroup.limit(limits):
+            sizes = []
+            groups = self._tracing.commands()
+            for command, group in groups.items():
+                for pid in group.processes():
+                    with contextlib.suppress(OSError):
+                        pages = files.read_small(f"/proc/{pid}/statm").split()[1]
+                        name = files.read_small(f"/proc/{pid}/comm")
+                        sizes.append((int(pages), pid, command, lossless(name[:-1])))
+            if not sizes:
+                raise Unconfirmed(
+                    "its private tmpfs holds more than the memory limit that came back with a lease's end"
+                )
+            _, pid, command, program = max(sizes)
+            found[pid] = Holder(command, pid, program, Fate.KILLED, "the sandbox was over its memory limit")
+            groups[command].kill(pid)
+            while pid in groups[command].processes():
+                time.sleep(0.001)
+
+    def _reconcile(self, wanted: dict[int, set[bytes]], found: Found) -> None:
+        with contextlib.ExitStack() as stack:
+            stoppers: list[Stopper] = []  # made when it is first needed, which mostly is never
+
+            def withdraw(view: Attached) -> None:
+                if view.seal():
+                    return
+                if not stoppers:
+                    stack.enter_context(self._tracing.turn)
+                    stoppers.append(Stopper(self._tracing, stack, lambda: None))
+                claim = Claim(lambda _: True, [view])
+                try:
+                    if not Severing(stoppers[0], [claim], lambda _: None).run():
+                        raise Unconfirmed
+                finally:
+                    stoppers[0].release(stoppers[0].tracees)
+                    found.update(claim.found)
+
+            self._views.reconcile(wanted, withdraw)
+
+    async def _show_views(self, leases: list[LeaseHolding], commands: list[CommandHolding], found: Found) -> None:
         views = self._views
         if not leases and views.idle:
             return
@@ -71,7 +129,7 @@ class Effects:
             for command in commands
         }
         await self._hold(views.paths().union(*wanted.values()))
-        await in_own_thread(lambda: views.reconcile(wanted, ending.withdraw))
+        await in_own_thread(lambda: self._reconcile(wanted, found))
         await self._hold(views.paths().union(*wanted.values()))
 
     async def _hold(self, places: frozenset[bytes]) -> None:

@@ -1,107 +1,152 @@
-"""Takes back, in the kernel, what one lease gave: its mounts, its descriptor, its views and its limits."""
+"""Takes back the mounts and descriptors of one sandbox's leases. Those that end together share one pass."""
 
+import collections
 import contextlib
 import threading
 import time
 
 import trio
 
-from intentcage.broker.messages import Interrupt
 from intentcage.daemon.life import Life
-from intentcage.daemon.linux.cgroups.interface import SandboxGroup
-from intentcage.daemon.linux.grants.attached import Attached
-from intentcage.daemon.linux.grants.holders import Grip
-from intentcage.daemon.linux.grants.holdings import Holdings, LeaseHolding
-from intentcage.daemon.linux.grants.sever import Severing
-from intentcage.daemon.linux.process.broker_link import BrokerLink
-from intentcage.kernel import files
-from intentcage.policy.rules import Limits
+from intentcage.daemon.linux.grants.holdings import LeaseHolding
+from intentcage.daemon.linux.grants.sever import Claim, Severing, grip_of, holds
+from intentcage.daemon.linux.grants.tracing import Stopper, Tracing
+from intentcage.daemon.threads import in_own_thread
 from intentcage.protocol.errors import IntentcageError
-from intentcage.protocol.messages import Fate, Holder
-from intentcage.protocol.words import lossless
+
+_BROKER_SECONDS = 0.02
+_MOST_LOOKED_AT = 16  # of more threads than that, all are stopped first, and looked at afterwards
 
 
 class Unconfirmed(IntentcageError):
     """The kernel would not confirm. Nothing is left but to end the sandbox."""
 
+    def __init__(self, cause: str = "the kernel would not confirm the end of a lease") -> None:
+        super().__init__(cause)
 
-class Tracer:
-    """What it takes to stop one sandbox's processes, from any thread."""
 
-    def __init__(self, life: Life, cgroup: SandboxGroup, broker: BrokerLink, holdings: Holdings) -> None:
-        self.cgroup = cgroup
-        self.commands = holdings.groups
-        self.turn = threading.Lock()  # a thread has one tracer at a time
+class Ending(Claim):
+    """One lease on its way out."""
+
+    def __init__(self, lease: LeaseHolding) -> None:
+        super().__init__(lease.covers, lease.attached, lease.handed.streams if lease.handed else ())
+        self.command = lease.command
+        self.handed = lease.handed
+        self.broker_has_let_go = threading.Event()
+        self.sealed = trio.Event()
+        self.problem: Exception | None = None
+
+
+class Ender:
+    """A thread works off the endings in batches. Whoever holds a lease that arrives meanwhile is stopped at once."""
+
+    def __init__(self, life: Life, tracing: Tracing) -> None:
         self._life = life
-        self._broker = broker
+        self._tracing = tracing
         self._token = trio.lowlevel.current_trio_token()
+        self._arrived = collections.deque[Ending]()
+        self._waiting: list[Ending] = []  # their holders are stopped
+        self._reserved: set[int] = set()  # those holders' threads
+        self._unsealed: set[Ending] = set()
+        self._working = False
 
-    def interrupt(self, threads: frozenset[int]) -> None:
-        self._token.run_sync_soon(self._life.start_soon, self._broker.send, Interrupt(threads))
+    def begin(self, lease: LeaseHolding) -> Ending:
+        ending = Ending(lease)
+        self._unsealed.add(ending)
+        self._arrived.append(ending)
+        if not self._working:
+            self._working = True
+            self._life.start_soon(self._work)
+        return ending
 
+    async def _work(self) -> None:
+        try:
+            while self._arrived:
+                await in_own_thread(self._work_off)
+        except Exception as problem:
+            self._arrived.clear()
+            self._waiting = []
+            for ending in list(self._unsealed):
+                ending.problem = problem
+                self._tell(ending)
+        finally:
+            self._working = False
 
-class Ending:
-    """Its methods run in a thread of their own."""
+    def _tell(self, ending: Claim) -> None:
+        if isinstance(ending, Ending):
+            self._unsealed.discard(ending)
+            ending.sealed.set()
 
-    def __init__(self, tracer: Tracer, lease: LeaseHolding | None = None) -> None:
-        self._tracer = tracer
-        self._lease = lease
-        self._found: dict[int, Holder] = {}
+    def _on_sealed(self, ending: Claim) -> None:
+        self._token.run_sync_soon(self._tell, ending)
 
-    @property
-    def holders(self) -> list[Holder]:
-        return list(self._found.values())
+    def _take_arrived(self) -> list[Ending]:
+        return [self._arrived.popleft() for _ in range(len(self._arrived))]
 
-    def _severing(self, attached: list[Attached], streams: list[tuple[int, int]]) -> Severing:
-        def grip() -> Grip:  # the id of a mount that is gone can be another's at once
-            return Grip({id for each in attached for id in each.mount_ids}, streams, attached)
+    def _stop_holders(self, stopper: Stopper, endings: list[Ending]) -> None:
+        if self._tracing.cgroup.frozen or not (endings := [each for each in endings if each.attached or each.streams]):
+            return
+        commands = {each.command for each in endings}
 
-        def seal() -> bool:
-            return all([each.seal() for each in attached])  # noqa: C419
+        def covers(command: str) -> bool:
+            return None in commands or command in commands
 
-        tracer = self._tracer
-        return Severing(tracer.commands, grip, seal, tracer.interrupt, self._found, tracer.turn, tracer.cgroup)
+        threads = self._tracing.threads(covers)
+        if len(threads) <= _MOST_LOOKED_AT:
+            grip = grip_of(endings)
+            threads = [
+                t for process in self._tracing.processes(covers) if holds(process, grip) for t in process.threads
+            ]
+        stopper.seize(threads)
+        self._reserved.update(threads)
 
-    def _of_lease(self) -> Severing:
-        assert self._lease is not None
-        return self._severing(self._lease.attached, self._lease.handed.streams if self._lease.handed else [])
+    def _work_off(self) -> None:
+        def meanwhile() -> None:
+            if self._arrived:
+                arrived = self._take_arrived()
+                self._waiting += arrived
+                self._stop_holders(stopper, arrived)
 
-    def _confirm(self, severing: Severing) -> None:
-        if not severing.run(self._lease.covers if self._lease else lambda _: True):
-            raise Unconfirmed("the kernel would not confirm the end of a lease")
+        with self._tracing.turn, contextlib.ExitStack() as stack:
+            stopper = Stopper(self._tracing, stack, meanwhile)
+            try:
+                while batch := self._waiting + self._take_arrived():
+                    self._waiting = []
+                    self._end(stopper, batch)
+                    if not self._waiting:
+                        self._reserved.clear()
+                    stopper.release(stopper.tracees.keys() - self._reserved)
+            finally:
+                stopper.release(stopper.tracees)
 
-    def cut_off(self, *, parked: bool) -> None:
-        self._of_lease().cut_off(parked=parked)
+    def _wait_for_broker(self, stopper: Stopper, batch: list[Ending], seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        for ending in batch:
+            while not ending.broker_has_let_go.wait(0.002):
+                stopper.meanwhile()
+                if time.monotonic() > deadline:
+                    return False
+        return True
 
-    def seal(self) -> None:
-        handed = self._lease.handed if self._lease else None
-        if handed:
-            self._of_lease().sever_holders()  # first, so that a reader gets an error, and not the end of its input
-            handed.stop()
-        self._confirm(self._of_lease())
-        if handed:
-            handed.finish()
-
-    def withdraw(self, view: Attached) -> None:
-        self._confirm(self._severing([view], []))
-
-    def limit(self, limits: Limits) -> None:
-        """Kill the largest process, until the rest fits."""
-        while not self._tracer.cgroup.limit(limits):
-            sizes = []
-            groups = self._tracer.commands()
-            for command, group in groups.items():
-                for pid in group.processes():
-                    with contextlib.suppress(OSError):
-                        pages = files.read_small(f"/proc/{pid}/statm").split()[1]
-                        name = files.read_small(f"/proc/{pid}/comm")
-                        sizes.append((int(pages), pid, command, lossless(name[:-1])))
-            if not sizes:
-                raise Unconfirmed(
-                    "its private tmpfs holds more than the memory limit that came back with a lease's end"
-                )
-            _, pid, command, program = max(sizes)
-            self._found[pid] = Holder(command, pid, program, Fate.KILLED, "the sandbox was over its memory limit")
-            groups[command].kill(pid)
-            while pid in groups[command].processes():
-                time.sleep(0.001)
+    def _end(self, stopper: Stopper, batch: list[Ending]) -> None:
+        # One lease alone is first just sealed: mostly nobody holds it, and then nobody need be disturbed.
+        if len(batch) == 1 and not batch[0].handed and batch[0].broker_has_let_go.wait(_BROKER_SECONDS / 4):
+            if batch[0].seal():
+                self._on_sealed(batch[0])
+                return
+        self._stop_holders(stopper, batch)
+        self._reserved.clear()
+        severing = Severing(stopper, batch, self._on_sealed)
+        # The seal must wait for a broker that is busy, but holders must not gain by that.
+        for seconds, parked in ((_BROKER_SECONDS, False), (_BROKER_SECONDS * 10, True), (float("inf"), True)):
+            if self._wait_for_broker(stopper, batch, seconds * len(batch)):
+                break
+            severing.cut_off(parked=parked)
+            stopper.release(stopper.tracees.keys() - self._reserved)
+        if handed := [ending.handed for ending in batch if ending.handed]:
+            severing.sever_holders()  # first, so that a reader gets an error, and not the end of its input
+            for each in handed:
+                each.stop()
+                stopper.meanwhile()
+        if not severing.run():
+            raise Unconfirmed

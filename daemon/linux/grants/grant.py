@@ -1,7 +1,6 @@
 """One lease's rights in the kernel, from the cloning of its mounts to the confirmation that they are gone."""
 
 import contextlib
-import functools
 import os
 
 import msgspec
@@ -12,7 +11,7 @@ from intentcage.daemon.leases.asking import Admitted
 from intentcage.daemon.leases.grant import TakenBack
 from intentcage.daemon.life import Life
 from intentcage.daemon.linux.grants.effects import Effects
-from intentcage.daemon.linux.grants.ending import Ending, Tracer
+from intentcage.daemon.linux.grants.ending import Ender
 from intentcage.daemon.linux.grants.handover import Handed
 from intentcage.daemon.linux.grants.holdings import Holdings, LeaseHolding
 from intentcage.daemon.linux.grants.lease_trees import LeaseTrees
@@ -25,7 +24,6 @@ from intentcage.kernel import clock
 from intentcage.policy.rules import Limits
 
 _LOOK_AGAIN_SECONDS = 0.1
-_BROKER_SECONDS = 0.02
 _REPLY_SECONDS = 0.002
 
 
@@ -37,7 +35,7 @@ class GrantContext(msgspec.Struct, frozen=True):
     empty_namespace: int
     broker: BrokerLink
     holdings: Holdings
-    tracer: Tracer
+    ender: Ender
     effects: Effects
     network: Network
     keeper: KeeperLink
@@ -126,8 +124,7 @@ class LinuxGrant:
         held = self._held
         broker = self._context.broker
         held.revoking = True
-        ending = Ending(context.tracer, held)
-        ticket = await broker.send(orders.StopLease(held.id))
+        ending = context.ender.begin(held)
         closed = trio.Event()
 
         async def close_connections() -> None:
@@ -136,26 +133,27 @@ class LinuxGrant:
 
         if self._network_is_open:
             context.life.start_soon(close_connections)
-        # The seal must wait for a broker that is busy, but holders must not gain by that.
-        for seconds, parked in ((_BROKER_SECONDS, False), (_BROKER_SECONDS * 10, True)):
-            with trio.move_on_after(seconds):
-                await ticket.wait()
-            if ticket.answered.is_set():
-                break
-            await in_own_thread(functools.partial(ending.cut_off, parked=parked))
-        stopped = await broker.wait(ticket)
+        try:
+            stopped = await broker.order(orders.StopLease(held.id))
+        finally:
+            ending.broker_has_let_go.set()
         flushed = await broker.send(orders.Flush("")) if stopped.records_pending else None
-        await in_own_thread(ending.seal)
+        await ending.sealed.wait()
+        if ending.problem:
+            raise ending.problem
+        if held.handed:
+            await in_own_thread(held.handed.finish)
         if self._has_effects:
-            await context.effects.update(ending)
+            await context.effects.update(ending.found)
         if self._network_is_open:
             await closed.wait()
         if flushed:
             await broker.wait(flushed)
+        await broker.send(orders.ForgetLease(held.id))
         locks = await context.keeper.finish_lease(held.id)
         del context.holdings.leases[held.id]
         context.life.start_soon(self._free)
-        return TakenBack(stopped.count, ending.holders, list(dict.fromkeys(stopped.left_behind + locks)))
+        return TakenBack(stopped.count, list(ending.found.values()), list(dict.fromkeys(stopped.left_behind + locks)))
 
     async def _free(self) -> None:
         """Freeing a namespace takes a while, and whoever waits for the lease's end need not wait for that."""

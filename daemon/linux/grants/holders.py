@@ -41,6 +41,12 @@ def descriptors(thread: int, grip: Grip) -> list[tuple[int, int]]:
     return found
 
 
+def held_by(thread: int) -> list[tuple[int, int]]:
+    """The mount and the inode of each of its descriptors."""
+    infos = (info for _, info in _descriptor_infos(thread))
+    return [(int(status_field(info, b"mnt_id")[0]), int(status_field(info, b"ino")[0])) for info in infos]
+
+
 def _leads_into(link: str, grip: Grip) -> bool:
     try:
         fd = os.open(link, os.O_PATH)

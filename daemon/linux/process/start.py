@@ -45,6 +45,7 @@ def rehearse() -> None:
         if signal.getsignal(number) is not signal.SIG_DFL:
             signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    seccomp.restarts_by_itself()
     credentials.empty_bounding_set(credentials.CAPABILITIES)
     pickle.loads(pickle.dumps(Launch([], {}, b"", 0, [], None, b"", frozenset())))
 

@@ -8,7 +8,7 @@ import contextlib
 import errno
 import os
 import stat
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 from intentcage.daemon.files import copies
 from intentcage.daemon.files.tree import Tree, is_folder, lineage
@@ -41,10 +41,11 @@ def chosen(changes: Iterable[StagedChange], paths: Collection[bytes]) -> list[St
 
 
 class Export:
-    def __init__(self, upper: Tree, workspace: Tree, spare: bytes) -> None:
+    def __init__(self, upper: Tree, workspace: Tree, spare: bytes, times: Mapping[bytes, int]) -> None:
         self._upper = upper
         self._workspace = workspace
         self._spare = spare
+        self._times = times
         self._first_names: dict[int, tuple[bytes, int]] = {}  # by staged inode: its path and inode on the host
         self._folders: dict[bytes, int] = {}  # the inodes whose modes are ours to set
         self.refused: dict[bytes, str] = {}
@@ -52,11 +53,11 @@ class Export:
     def run(self, changes: list[StagedChange], *, force: bool) -> None:
         for change in changes:
             if change.conflict and (change.unreadable or not force):
-                self.refused[change.path] = change.conflict
+                self.refused.setdefault(change.path, change.conflict)
             elif change.staged and stat.S_IFMT(change.staged.st_mode) not in _EXPORTED:
                 self.refused[change.path] = "no device is ever made on the host"
         folders = [change for change in changes if is_folder(change.staged)]
-        # Files get the present time, or a build on the host could miss them. This keeps their order.
+        # In the order of their making, so that git's objects come before the references to them.
         others = sorted(
             (change for change in changes if change.staged and not is_folder(change.staged)),
             key=lambda change: change.staged.st_mtime_ns if change.staged else 0,
@@ -133,6 +134,8 @@ class Export:
                 if not self._link(change.staged, folder):
                     filling = WHILE_FILLING if is_folder(change.staged) else 0
                     copies.copy(source, folder, self._spare, durable=True, more_mode=filling)
+                    if (moment := self._times.get(change.path)) is not None:
+                        os.utime(self._spare, ns=(moment, moment), dir_fd=folder, follow_symlinks=False)
                 self._check_staged(change.staged, source)
                 made = os.lstat(self._spare, dir_fd=folder)
                 self._rename(change, folder)

@@ -5,16 +5,29 @@ import os
 import stat
 from collections.abc import Collection, Iterator
 
+from msgspec.structs import replace
+
+from intentcage.broker.messages import Change
 from intentcage.daemon.files import copies
+from intentcage.daemon.files.survey import survey
 from intentcage.daemon.files.tree import TOP, Tree, lineage
+from intentcage.daemon.history.unprivileged import journal
+from intentcage.daemon.history.unprivileged.folder import CannotKeep, HistoryFolder
+from intentcage.daemon.history.unprivileged.recorder import Recorder, keeping, own_step
+from intentcage.daemon.history.unprivileged.states import Roots
 from intentcage.daemon.stage.layer import Marks, OverlayEntry
-from intentcage.daemon.stage.results import Compared, Exported
+from intentcage.daemon.stage.results import Applying, Compared, Exported
 from intentcage.daemon.stage.store import intact
-from intentcage.daemon.stage.unprivileged import export
+from intentcage.daemon.stage.unprivileged import export, guards
 from intentcage.daemon.stage.unprivileged.baseline import Baseline
 from intentcage.daemon.stage.unprivileged.changes import Comparison, StagedChange
+from intentcage.daemon.stage.unprivileged.times import times_for
 from intentcage.kernel import credentials
+from intentcage.policy.decide import Policy
+from intentcage.policy.history import Skipping
+from intentcage.policy.patterns import is_under
 from intentcage.protocol import stage as messages
+from intentcage.protocol.errors import IntentcageError
 
 
 def read_marks(marks: dict[bytes, Marks]) -> dict[bytes, bytes | None]:
@@ -56,6 +69,8 @@ def compare(
 ) -> Compared:
     baseline = _decoded(stage, stored)
     changes = Comparison(top, Tree(upper), Tree(workspace), baseline).changes
+    if any(guards.git_folder(change.path) for change in changes):
+        changes = guards.as_whole_repositories(changes, guards.HostChanges(baseline, Tree(workspace)), ())
     return Compared(
         changes=[change.found() for change in export.chosen(changes, paths)],
         unneeded=list(_unneeded(top, changes)),
@@ -68,26 +83,59 @@ def renew_baseline(upper: int, workspace: int, stage: str, stored: bytes, top: O
     return renewed.encode()
 
 
+def _with_whole_repositories(paths: Collection[bytes], others: Collection[bytes]) -> set[bytes]:
+    return {guards.git_folder(path, others) or path for path in paths}
+
+
+def _keep(recorder: Recorder, changes: list[StagedChange], policy: Policy, refused: dict[bytes, str]) -> None:
+    skipping = Skipping(policy.places.bind_all(policy.rules.history.skip))
+    skipped = set()
+    for change in changes:
+        path = os.path.join(policy.places.workspace, change.path).rstrip(b"/")
+        try:
+            with keeping():
+                if (top := skipping.top_of(path)) is None:
+                    recorder.note(path, Change.REMOVE)
+                elif top not in skipped:
+                    skipped.add(top)
+                    recorder.append(journal.Skipped(top))
+        except CannotKeep as refusal:
+            refused[change.path] = str(refusal)
+
+
 def apply(
-    upper: int,
-    workspace: int,
-    stage: str,
-    stored: bytes,
-    top: OverlayEntry,
-    paths: Collection[bytes],
-    force: bool,
-    spare: bytes,
-    writer: tuple[int, int, tuple[int, ...]],
+    upper: int, workspace: int, history: int, stage: str, stored: bytes, top: OverlayEntry, order: Applying
 ) -> Exported:
-    """`writer` has the ids to write with. They are the caller's, unless that is root."""
     baseline = _decoded(stage, stored)
-    changes = export.chosen(Comparison(top, Tree(upper), Tree(workspace), baseline).changes, paths)
-    exporting = export.Export(Tree(upper), Tree(workspace), spare)
-    with credentials.acting_as(*writer):
-        for path in paths:
-            if not top.covers(path) and not Tree(workspace).lstat(path):
-                exporting.refused[path] = "neither the stage nor the workspace has it"
-        exporting.run(changes, force=force)
+    home = order.places.workspace
+    found = survey(home)
+    policy = Policy(
+        order.rules, replace(order.places, git=found.git.folders, git_settings=found.git.settings, links=found.links)
+    )
+    repositories = [folder[len(home) + 1 :] for folder in found.git.folders if is_under(folder, home)]
+    every = Comparison(top, Tree(upper), Tree(workspace), baseline).changes
+    host = guards.HostChanges(baseline, Tree(workspace))
+    every = guards.as_whole_repositories(every, host, repositories)
+    changes = export.chosen(every, _with_whole_repositories(order.paths, repositories))
+    exporting = export.Export(Tree(upper), Tree(workspace), order.spare, times_for(changes, host, Tree(upper)))
+    exporting.refused |= guards.forbidden_now(changes, policy)
+    going_ahead = [
+        each for each in changes if each.path not in exporting.refused and (order.force or not each.conflict)
+    ]
+    folder = HistoryFolder(history, order.rules.history)
+    try:
+        with own_step(
+            folder, Roots({home: workspace}), home, ["intentcage", "apply", "--stage", stage], []
+        ) as recorder:
+            _keep(recorder, going_ahead, policy, exporting.refused)
+            with recorder.showing_life(), credentials.acting_as(*order.writer):
+                for path in order.paths:
+                    if not top.covers(path) and not Tree(workspace).lstat(path):
+                        exporting.refused[path] = "neither the stage nor the workspace has it"
+                exporting.run(changes, force=order.force)
+            recorder.finish()
+    except CannotKeep as refusal:
+        raise IntentcageError(f"nothing was applied: {refusal}") from None
     applied = [change.path for change in changes if change.path not in exporting.refused]
     return Exported(applied, exporting.refused, baseline.encode() if baseline.unsaved else None)
 
