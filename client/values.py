@@ -113,13 +113,13 @@ class Result(msgspec.Struct, frozen=True, dict=True):
 
     def undo(self, paths: Paths = None, *, force: bool = False) -> Any:
         """Put back what the command changed. Returns an `Undone`, which the async client's caller awaits."""
-        if "undo" not in self.__dict__:
+        if "_undo" not in self.__dict__:
             raise IntentcageError("this result is a copy, which has no client. Use the client's undo().")
-        return self.__dict__["undo"](paths, force)
+        return self.__dict__["_undo"](paths, force)
 
     def undone_by(self, undo: Callable[[Paths, bool], object]) -> "Result":
         """For the clients. It is no field, so that a result can be compared, copied and encoded."""
-        self.__dict__["undo"] = undo
+        self.__dict__["_undo"] = undo
         return self
 
     @property

@@ -12,7 +12,7 @@ import pytest
 import varlink
 
 from intentcage.client import Client
-from intentcage.protocol import messages, oversight, stage
+from intentcage.protocol import history, messages, oversight, stage
 from tests.support import alive, eventually, ok, records
 
 
@@ -50,7 +50,7 @@ def test_the_reference_client_reads_the_interface_and_runs_a_command(served, ws)
     assert reply["outcome"]["denials"][0]["intent"]["params"] == {"paths": ["b"]}
 
 
-@pytest.mark.parametrize("module", [messages, oversight, stage])
+@pytest.mark.parametrize("module", [messages, oversight, stage, history])
 def test_an_interface_file_and_its_structs_agree(module):
     interface = messages.method_name(next(iter(module.METHODS))).rpartition(".")[0]
     members = varlink.Interface(
@@ -59,7 +59,7 @@ def test_an_interface_file_and_its_structs_agree(module):
     methods = {name: member for name, member in members.items() if hasattr(member, "in_type")}
     assert methods.keys() == {request.__name__ for request in module.METHODS}
     pairs = [
-        (getattr(module, name, None) or getattr(messages, name), member.type)
+        (getattr(module, name, None) or getattr(messages, name, None) or getattr(stage, name), member.type)
         for name, member in members.items()
         if type(member).__name__ == "_Alias"
     ]

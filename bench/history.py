@@ -1,0 +1,158 @@
+"""What the history costs, and how late leases end: sudo .venv/bin/python -m bench.history"""
+
+import contextlib
+import fcntl
+import json
+import os
+import socket
+import statistics
+import threading
+import time
+
+from bench.figures import hardware, show, table, timed, times
+from intentcage.client import Client
+from tests import support
+from tests.support import eventually, host, ok, py, sh
+
+ROUNDS = 3
+ALL = ["edit paths=**"]
+TASKS = {
+    "remove 10,000 files of 4 KB": (
+        "python3 -c \"import os; os.mkdir('d'); [open(f'd/{n}', 'wb').write(os.urandom(4096)) for n in range(10000)]\"",
+        "rm -r d",
+    ),
+    "make 10,000 files": ("mkdir d", "cd d; seq 10000 | xargs touch"),
+    "change one line of a 1 GB file, in place": (
+        "yes 0123456789 | head -c 1000000000 > big",
+        "echo changed... | dd of=big bs=11 seek=1000 conv=notrunc status=none",
+    ),
+    "change one line of a 1 GB file, by rename": (
+        "yes 0123456789 | head -c 1000000000 > big",
+        "(echo changed...; tail -n +2 big) > new; mv new big",
+    ),
+}
+# Each holder writes the time through a descriptor that it keeps, until that fails.
+STAMPS = """
+import os, sys, time
+for _ in range(int(sys.argv[2]) - 1):
+    if not os.fork(): break
+fd = os.open(f"{sys.argv[1]}/{os.getpid()}", os.O_WRONLY | os.O_CREAT)
+try:
+    while os.pwrite(fd, b"%20f" % time.time(), 0): time.sleep(0.01)
+except OSError: time.sleep(60)
+"""
+
+
+def costs(top):
+    rows = []
+    for name, (setup, script) in TASKS.items():
+        took = {"kept": [], "skipped": [], "undo": []}
+        for _ in range(ROUNDS):
+            for kind, skip in (("kept", "[]"), ("skipped", '["**"]')):
+                (top / "rules.toml").write_text(f'version = 1\nextends = "default"\n[history]\nskip = {skip}')
+                host(top, f"rm -rf ws state; mkdir ws; cd ws; {setup}; sync")
+                with Client.embedded(top / "rules.toml") as cage, cage.sandbox(top / "ws") as box:
+                    took[kind].append(timed(lambda: ok(box.run(sh(script), intents=ALL))))  # noqa: B023
+                    if kind == "kept":
+                        took["undo"].append(timed(box.undo))
+        kept, skipped, undo = (statistics.median(each) for each in took.values())
+        rows.append([name, show(skipped), show(kept), times(kept / skipped), show(undo)])
+    table(["task", "without the history", "with it", "ratio", "its undo"], rows)
+
+
+def revoking(cage, ws, count):
+    host(ws, "rm -rf ./*")
+    with cage.sandbox(ws) as box:
+        commands = [box.spawn(sh(f"exec 3>{n}; exec cat"), intents=[f"edit paths={n}"]) for n in range(count)]
+        eventually(lambda: len(os.listdir(ws)) == len(commands))
+        time.sleep(0.2)
+        return timed(lambda: cage.revoke(box.id))
+
+
+def lateness(cage, ws, leases, holders, meanwhile=contextlib.nullcontext):
+    """Of the last write after its lease's deadline. All leases end at about the same moment."""
+    host(ws, "rm -rf ./*")
+    with cage.sandbox(ws) as box:
+        commands, deadlines = [], []
+        for n in range(leases):
+            (ws / str(n)).mkdir()
+            commands.append(box.spawn([*py(STAMPS), str(n), str(holders)], intents=[f"edit paths={n}"]))
+        eventually(lambda: len(list(ws.glob("*/*"))) == leases * holders, 120)
+        end = time.time() + 1 + leases * 0.01
+        for command in commands:
+            asked = time.time()
+            command.leases[0].renew(max(end - asked, 0.01))
+            deadlines.append(asked + command.leases[0].ttl)
+        time.sleep(max(end - 0.3 - time.time(), 0))
+        with meanwhile():
+            time.sleep(2)
+        return max(float(file.read_text()) - deadlines[int(file.parent.name)] for file in ws.glob("*/*"))
+
+
+def endings(top):
+    ws, log = top / "ws", top / "log"
+
+    @contextlib.contextmanager
+    def locked_log():
+        with log.open() as held, cage.sandbox(ws) as other:
+            talker = other.spawn(sh("while :; do touch $$.$((n = n + 1)); sleep 0.05; done"))
+            fcntl.flock(held, fcntl.LOCK_EX)
+            yield
+            fcntl.flock(held, fcntl.LOCK_UN)
+            talker.kill()
+
+    @contextlib.contextmanager
+    def large_calls():
+        over = threading.Event()
+        call = json.dumps({"method": "io.intentcage.Run", "parameters": {"argv": [0] * 2_700_000}}).encode()
+
+        def send():
+            with socket.socket(socket.AF_UNIX) as connection:
+                connection.connect(str(top / "socket"))
+                connection.sendall(call)
+                ready.set()
+                over.wait()
+                connection.sendall(b"\0")
+                connection.recv(4096)
+
+        ready = threading.Event()
+        (sender := threading.Thread(target=send)).start()
+        ready.wait()
+        yield over, sender
+
+    with support.daemon(top / "socket", "--log", log), Client.connect(top / "socket") as cage:
+        few, many = (statistics.median(revoking(cage, ws, count) for _ in range(ROUNDS)) for count in (10, 100))
+        table(
+            ["revoking held leases", "10", "100", "ratio"], [["all at once", show(few), show(many), times(many / few)]]
+        )
+
+        def with_a_large_call():
+            with large_calls() as (over, sender):
+
+                @contextlib.contextmanager
+                def parsed_meanwhile():
+                    time.sleep(0.2)
+                    over.set()
+                    yield
+                    sender.join()
+
+                return lateness(cage, ws, 1, 1, parsed_meanwhile)
+
+        cases = {
+            "1 holder": lambda: lateness(cage, ws, 1, 1),
+            "200 holders of one lease": lambda: lateness(cage, ws, 1, 200),
+            "200 holders, each of its own lease": lambda: lateness(cage, ws, 200, 1),
+            "1 holder, while another program locks the log": lambda: lateness(cage, ws, 1, 1, locked_log),
+            "1 holder, while a call of 8 MiB is parsed": with_a_large_call,
+        }
+        rows = [[name, show(max(*(case() for _ in range(ROUNDS)), 0))] for name, case in cases.items()]
+        table(["who writes", f"the latest write after its deadline, in {ROUNDS} runs"], rows)
+
+
+if __name__ == "__main__":
+    print(hardware(), end="\n\n")
+    with support.scratch() as folder:
+        os.environ["INTENTCAGE_STATE"] = str(folder / "state")
+        (folder / "ws").mkdir()
+        endings(folder)
+        costs(folder)

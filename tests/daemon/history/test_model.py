@@ -1,0 +1,46 @@
+"""Generated changes under leases are undone, and the tree is compared. INTENTCAGE_SEQUENCES sets how many."""
+
+import json
+import os
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests import support
+from tests.daemon.history.trees import exactly
+from tests.support import host, ok, program
+
+START = """mkdir -p d/e g; echo one > a; echo two > b; echo six > d/a; seq 9 > d/e/a; head -c 1100000 /dev/zero > d/b
+    ln b g/b; ln -s a c; chmod 600 d/a"""
+KINDS = """write overwrite append map replace quietly truncate remove remove clear mkdir rmdir move move move swap link link
+    symlink fifo chmod touch attribute""".split()
+PATHS = st.sampled_from("a b c d g n d/a d/b d/e d/n d/e/a g/b g/n n/a n/b n/e/a".split())
+CHANGES = st.tuples(st.sampled_from(KINDS), PATHS, PATHS, st.sampled_from([0, 4, 4, 4, 1100000]), st.integers(0, 99))
+COMMANDS = st.lists(st.lists(CHANGES, min_size=1, max_size=12), min_size=1, max_size=3)
+LEASES = {"one": ["edit paths=**"], "two": ["edit paths=a,b,c,g,n", "edit paths=** ttl=10m"], "shared": []}
+
+
+@pytest.mark.timeout(0 if "INTENTCAGE_SEQUENCES" in os.environ else 300)
+@settings(max_examples=int(os.environ.get("INTENTCAGE_SEQUENCES", 150)))
+@given(COMMANDS, st.sampled_from(list(LEASES)), st.sampled_from(["at once", "one by one", "and again"]))
+def test_whatever_commands_did_an_undo_brings_the_tree_back(cage, commands, leases, how):
+    with support.scratch() as ws, cage.sandbox(ws) as box:
+        host(ws, START)
+        if leases == "shared":
+            box.declare("edit paths=**")
+        trees, results = [exactly(ws)], []
+        for changes in commands:
+            results.append(box.run(program("alter", json.dumps(changes)), intents=LEASES[leases]))
+            ok(results[-1])
+            trees.append(exactly(ws))
+        if how == "one by one":
+            for result, tree in zip(reversed(results), reversed(trees[:-1]), strict=True):
+                assert result.undo().left_alone == []
+                assert exactly(ws) == tree
+            return
+        undone = box.undo()
+        assert undone.left_alone == [] and exactly(ws) == trees[0]
+        for tree in (trees[-1], trees[0]) if how == "and again" and undone.undo else ():
+            undone = cage.undo(workspace=ws, command=undone.undo)
+            assert undone.left_alone == [] and exactly(ws) == tree
