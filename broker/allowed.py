@@ -83,9 +83,17 @@ BROKER = Allowed(
     mkdir mkdirat mknodat symlink symlinkat linkat unlink unlinkat rmdir renameat2
     chmod fchmodat chown fchownat truncate utimensat setxattr removexattr memfd_create inotify_add_watch
     socket listen bind connect accept4 getsockopt getsockname setsockopt shutdown sendto sendmsg recvfrom recvmsg
-    ptrace waitid rt_sigtimedwait pidfd_send_signal process_vm_readv pidfd_open pidfd_getfd
+    pidfd_send_signal process_vm_readv pidfd_open pidfd_getfd
     brk mmap munmap mremap mprotect madvise
     futex clock_gettime clock_nanosleep pselect6 select restart_syscall sched_yield getrandom
+    rt_sigaction rt_sigprocmask rt_sigreturn tgkill getpid gettid set_robust_list rseq exit exit_group""",
+)
+
+TRACER = Allowed(
+    "What Python's threads need, and tracing. The tracer reads /proc, and changes no file.",
+    """read write close fcntl fstat newfstatat stat getdents64 openat ptrace waitid
+    sendto sendmsg recvfrom recvmsg getsockname getsockopt brk mmap munmap mremap mprotect madvise
+    futex clock_gettime clock_nanosleep restart_syscall sched_yield getrandom rt_sigtimedwait
     rt_sigaction rt_sigprocmask rt_sigreturn tgkill getpid gettid set_robust_list rseq exit exit_group""",
 )
 

@@ -94,8 +94,8 @@ class TrappedCall:
 
     def really_waits(self) -> None:
         """The bare kernel's call would wait here too, so a signal may interrupt it."""
-        if self.sandbox.signals:
-            self.sandbox.signals.really_waits(self.thread, self.syscall)
+        if self.sandbox.tracer:
+            self.sandbox.tracer.really_waits(self.thread, self.syscall)
 
     def read(self, address: int, size: int) -> bytes:
         return self.sandbox.memory.read(self.thread, address, size) if size else b""

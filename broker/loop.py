@@ -12,6 +12,7 @@ from intentcage.broker.holds import Hold
 from intentcage.broker.messages import CommandGone, Reply
 from intentcage.broker.resolve import OtherCommand
 from intentcage.broker.state import TrappedCommand
+from intentcage.broker.tracer.messages import Follow
 from intentcage.broker.workers import Workers
 from intentcage.kernel.seccomp import ERESTARTSYS
 from intentcage.policy.decide import FLOOR, Decision
@@ -25,14 +26,14 @@ def serve(command: TrappedCommand, pid: int, handlers: dict[int, tuple[str, Hand
     receive = command.listener.receive
     lock = sandbox.lock
     keep_pace = sandbox.recorder.keep_pace
-    signals = sandbox.signals
+    tracer = sandbox.tracer
     followed = False
     while (notification := receive()) is not None:
-        if signals:
-            signals.received(notification[1])
+        if tracer:
+            tracer.received(notification[1])
             if not followed and not command.is_starting():
                 followed = True
-                signals.follow(pid)
+                tracer.tell(Follow(pid))
         name, handler = handlers[notification[2]]
         if name == "openat":
             with lock:

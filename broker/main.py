@@ -16,10 +16,10 @@ from intentcage.broker.keeping import Keeping
 from intentcage.broker.link import DaemonLink
 from intentcage.broker.messages import BrokerSetup, Done
 from intentcage.broker.overdue import OverdueWatch
-from intentcage.broker.signals import SignalGuard
 from intentcage.broker.state import BrokerState, LiveLease, TrappedCommand
+from intentcage.broker.tracer.link import TracerLink
 from intentcage.broker.workers import WAKE, Workers, start_thread
-from intentcage.kernel import credentials, following, mounts, namespaces, processes, seccomp
+from intentcage.kernel import credentials, mounts, namespaces, seccomp
 from intentcage.kernel.channel import Channel
 from intentcage.kernel.privilege import PRIVILEGE
 
@@ -56,8 +56,6 @@ class _Broker:
                 start_thread(lambda: loop.serve(command, order.pid, self._handlers, self._workers))
             case messages.SetRules():
                 sandbox.set_rules(order.rules, order.places)
-                if sandbox.signals:
-                    sandbox.signals.set_rules(order.tests, order.trapped)
                 self._handlers.update({number: (name, HANDLERS[name]) for number, name in order.trapped.items()})
             case messages.SetHome() if order.command in sandbox.commands:
                 home = set() if order.device is None else {order.device}
@@ -84,6 +82,8 @@ class _Broker:
                 return Done(ticket, sandbox.commands[order.command].floor_calls)
             case messages.Reply() if not sandbox.holds.deliver(order):
                 sandbox.link.deliver(msgspec.structs.replace(order, fds=fds))
+            case messages.SetTracer():
+                sandbox.tracer = TracerLink(Channel(fds[0]))
             case messages.SetKeeper():
                 sandbox.keeping = Keeping(Channel(fds[0]), sandbox.lock, sandbox.holds, start_thread)
             case messages.SetRelay():
@@ -98,20 +98,13 @@ def main(channel: Channel) -> None:
     os.mkdir(SIGNPOSTS)
     os.chmod(SIGNPOSTS, 0o777)
     signal.signal(WAKE, lambda *_: None)
-    signal.pthread_sigmask(signal.SIG_BLOCK, [WAKE, signal.SIGCHLD])
+    signal.pthread_sigmask(signal.SIG_BLOCK, [WAKE])
     threading.stack_size(_STACK_BYTES)
     link = DaemonLink(channel)
     ticket, setup, fds = link.receive()
     assert isinstance(setup, BrokerSetup)
-    init, pauses, *agent = fds
-    needs_guard = following.POSSIBLE and not seccomp.restarts_by_itself()
-    guard = SignalGuard(processes.pid_behind(init), start_thread) if needs_guard else None
+    init, *agent = fds
     sandbox = BrokerState(setup, link, _confine(setup, init))
-    sandbox.signals = guard
-    if guard:
-        start_thread(lambda: guard.serve_daemon(Channel(pauses)))
-    else:
-        os.close(pauses)
     if agent:
         sandbox.join_agent = AgentSocket(sandbox, agent[0]).join
     broker = _Broker(sandbox, init)

@@ -8,7 +8,6 @@ import enum
 
 import msgspec
 
-from intentcage.broker.traps import Bits
 from intentcage.policy.intents import Rights
 from intentcage.policy.places import Places
 from intentcage.policy.rules import Access, Rules
@@ -24,7 +23,7 @@ class Order(msgspec.Struct, frozen=True):
 
 
 class BrokerSetup(Order, frozen=True):
-    """With a pidfd of PID 1, the channel for pauses in tracing, and the agent's socket if there is one."""
+    """With a pidfd of the sandbox's PID 1, and the agent's listening socket if the rules allow one."""
 
     groups: tuple[int, ...]
     uid: int
@@ -40,7 +39,6 @@ class SetRules(Order, frozen=True):
     rules: Rules
     places: Places
     trapped: dict[int, str]
-    tests: dict[int, tuple[Bits, ...]]
 
 
 class AddCommand(Order, frozen=True):
@@ -122,6 +120,10 @@ class Reply(Order, frozen=True):
 
 class SetRelay(Order, frozen=True):
     """With the channel to the sandbox's relay."""
+
+
+class SetTracer(Order, frozen=True):
+    """With the channel to the sandbox's tracer, before the first command."""
 
 
 class SetKeeper(Order, frozen=True):

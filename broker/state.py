@@ -12,7 +12,7 @@ from intentcage.broker.keeping import Keeping
 from intentcage.broker.link import DaemonLink
 from intentcage.broker.messages import RUN, AddLease, BrokerSetup, LeasedMount, Sought
 from intentcage.broker.records import Recorder
-from intentcage.broker.signals import SignalGuard
+from intentcage.broker.tracer.link import TracerLink
 from intentcage.kernel import clock
 from intentcage.kernel.channel import Channel, close_each
 from intentcage.kernel.files import XATTR_SIZE_MAX, opens_only_regular, pin_beneath
@@ -100,7 +100,7 @@ class BrokerState:
         self.places: frozenset[bytes] = frozenset()
         self.sockets: dict[tuple[int, int], tuple[int, str]] = {}  # bound here: inode -> (its pin, the command)
         self.relay: Channel | None = None
-        self.signals: SignalGuard | None = None  # none where the kernel needs no help, or can be given none
+        self.tracer: TracerLink | None = None  # none where the kernel needs no help, or can be given none
         self.keeping: Keeping | None = None  # a staged sandbox has none
         self.names, self.numbers = [HOST], {HOST: HOST_NUMBER}  # what the stand-in addresses stand for
         self.askers: dict[int, Origin] = {}  # by the port of a socket that was connected to the resolver

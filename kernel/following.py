@@ -5,21 +5,25 @@ import os
 import signal
 from typing import NamedTuple
 
+from intentcage.kernel import seccomp
 from intentcage.kernel.arch import NATIVE
 from intentcage.kernel.libc import syscall
 
-POSSIBLE = NATIVE.registers.interrupted is not None
 TRACEME, ATTACH, SEIZE = 0, 16, 0x4206
 # What the kernel makes of these, once it knows whether a handler runs.
 RESTART_ALWAYS, RESTART_UNLESS_HANDLED = -513, -514
 
-_CONT, _GETREGSET, _SETREGSET, _LISTEN = 7, 0x4204, 0x4205, 0x4208
+_CONT, _GETREGSET, _SETREGSET, _DETACH = 7, 0x4204, 0x4205, 17
 _WITH_CHILDREN = 2 | 4 | 8  # PTRACE_O_TRACEFORK, _TRACEVFORK and _TRACECLONE
 _EVENT_STOP = 128
 _NT_PRSTATUS = 1
 _ANY = os.WEXITED | os.WSTOPPED | os.WNOHANG | 0x40000000  # __WALL
 _STOPPING = (signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
 _AT = NATIVE.registers
+
+
+def is_needed_and_possible() -> bool:
+    return _AT.interrupted is not None and not seccomp.restarts_by_itself()
 
 
 def seize(thread: int) -> None:
@@ -30,7 +34,8 @@ def seize(thread: int) -> None:
 class Report(NamedTuple):
     thread: int
     signal: int  # the one that is about to be delivered, or 0
-    ended: bool
+    ended: bool = False
+    let_go: bool = False  # job control has stopped it, and it is traced no more
 
 
 def next_report() -> Report | None:
@@ -49,9 +54,11 @@ def next_report() -> Report | None:
         os.waitid(os.P_PID, thread, _ANY)
         return Report(thread, 0, ended=True)
     event, number = divmod(found.si_status, 256)
-    if event:
-        _resume(_LISTEN if event == _EVENT_STOP and number in _STOPPING else _CONT, thread, 0)
-    return Report(thread, 0 if event else number, ended=False)
+    if not event:
+        return Report(thread, number)
+    stopped = event == _EVENT_STOP and number in _STOPPING
+    _resume(_DETACH if stopped else _CONT, thread, 0)
+    return Report(thread, 0, let_go=stopped)
 
 
 def _resume(request: int, thread: int, number: int) -> None:

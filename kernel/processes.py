@@ -140,3 +140,10 @@ def signals(status: bytes, field: bytes) -> int:
 
 def pid_behind(handle: int) -> int:
     return int(status_field(read_small(f"/proc/self/fdinfo/{handle}"), b"Pid")[0])
+
+
+def is_stopped(thread: int) -> bool:
+    try:
+        return stat_fields(thread)[0] in (b"T", b"t")
+    except OSError:
+        return False

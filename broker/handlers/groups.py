@@ -1,6 +1,5 @@
 """The calls that rules can take out of the floor and lease back, and those that nothing allows."""
 
-import contextlib
 import errno
 import os
 import socket
@@ -11,7 +10,8 @@ from intentcage.broker.call import CONTINUE, Answer, At, TrappedCall, as_int
 from intentcage.broker.handlers.metadata import by_path
 from intentcage.broker.resolve import Pinned
 from intentcage.broker.state import LiveLease
-from intentcage.kernel import following, processes
+from intentcage.broker.tracer.messages import Debugs
+from intentcage.kernel import following
 from intentcage.kernel.libc import AT_EMPTY_PATH, AT_FDCWD, AT_SYMLINK_NOFOLLOW, error
 from intentcage.policy import hints
 from intentcage.policy.decide import FLOOR_DENIES, leased, longest
@@ -70,12 +70,6 @@ def trace(call: TrappedCall, request: int, thread: int) -> Answer:
     """`thread` is as the sandbox numbers it."""
     if Group.TRACING in call.sandbox.floor.without:
         gate(call, Group.TRACING)
-    if (guard := call.sandbox.signals) and request == following.TRACEME:
-        guard.leave_to_debugger(int(call.status(b"Tgid")[0]))
-    elif guard and request in (following.ATTACH, following.SEIZE):
-        for process, each in guard.processes():
-            with contextlib.suppress(OSError):
-                if int(processes.status_field(processes.status(each), b"NSpid")[-1]) == thread:
-                    guard.leave_to_debugger(process)
-                    break
+    if call.sandbox.tracer and request in (following.TRACEME, following.ATTACH, following.SEIZE):
+        call.sandbox.tracer.tell(Debugs(int(call.status(b"NSpid")[-1]) if request == following.TRACEME else thread))
     return CONTINUE

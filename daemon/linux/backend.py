@@ -23,6 +23,7 @@ from intentcage.daemon.linux.process.broker_link import Ticket
 from intentcage.daemon.linux.process.start import Launch
 from intentcage.daemon.linux.processes import LinuxProcesses
 from intentcage.daemon.linux.shared import Shared
+from intentcage.daemon.linux.tracer_link import TracerProcess
 from intentcage.daemon.linux.tree import plan
 from intentcage.daemon.linux.tree.counting import count_files
 from intentcage.daemon.sandbox.backend import CommandExited, Description, Event
@@ -63,7 +64,8 @@ class LinuxBackend:
         self._keeper = keeper
         self._rules = in_force.rules
         self._holdings = Holdings()
-        self._tracing = Tracing(life, blank.cgroup, blank.broker, blank.pauses, self._holdings)
+        self._tracer = TracerProcess(life, shared.launcher, blank)
+        self._tracing = Tracing(life, blank.cgroup, blank.broker, self._tracer, self._holdings)
         self._effects = Effects(life, blank, furnishing, self._holdings, self._tracing, in_force.rules.floor)
         self._network = Network(shared.launcher, blank, furnishing, in_force)
         self._for_grants = GrantContext(
@@ -108,9 +110,8 @@ class LinuxBackend:
     async def send_rules(self) -> Ticket:
         await self._keeper.set_rules(self._rules.history)
         compiled = self._filter()
-        return await self._blank.broker.send(
-            broker.SetRules(self._rules, self.places, compiled.trapped, compiled.tests)
-        )
+        await self._tracer.set_filter(compiled)
+        return await self._blank.broker.send(broker.SetRules(self._rules, self.places, compiled.trapped))
 
     async def set_rules(self, in_force: InForce, places: Places) -> None:
         self._network.set_rules(in_force)
@@ -149,6 +150,7 @@ class LinuxBackend:
             self._holdings,
             self._effects,
             self._keeper,
+            self._tracer,
         )
 
     async def prepare(self, id: str, admitted: Admitted) -> LinuxGrant:
@@ -216,6 +218,7 @@ class LinuxBackend:
     async def aclose(self) -> None:
         try:
             await self._network.aclose()
+            await self._tracer.aclose()
             await self._keeper.aclose()
         finally:
             self._holdings.close()

@@ -114,10 +114,7 @@ class BlankSandbox:
         setup = BrokerSetup(
             groups, uid, built.scratch_device, built.own_devices, shared.landlock_guards_sockets, own_filter
         )
-        self.pauses, theirs = socket.socketpair()
-        stack.enter_context(self.pauses)
-        with theirs:
-            await self.broker.send(setup, [first.handle, theirs.fileno(), *agent_socket])
+        await self.broker.send(setup, [first.handle, *agent_socket])
 
     def serves(self, in_force: InForce) -> bool:
         """Whether it was made under these very rules, and both of its processes live."""

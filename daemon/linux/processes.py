@@ -19,6 +19,7 @@ from intentcage.daemon.linux.keeper_link import KeeperLink
 from intentcage.daemon.linux.process import init, streams
 from intentcage.daemon.linux.process.children import Gone
 from intentcage.daemon.linux.process.start import Launch
+from intentcage.daemon.linux.tracer_link import TracerProcess
 from intentcage.daemon.threads import in_own_thread
 from intentcage.kernel import files, processes
 from intentcage.policy.rules import Access
@@ -28,7 +29,6 @@ from intentcage.protocol.words import lossless
 
 START_SECONDS = 30  # for each step. A grant between two steps has its own patience, and must not be cut short
 
-_USUAL_DEATH_SECONDS = 0.5
 _KEPT_WORDS = 32
 _KEPT_TEXT = 256
 
@@ -53,6 +53,7 @@ class LinuxProcesses:
         holdings: Holdings,
         effects: Effects,
         keeper: KeeperLink,
+        tracer: TracerProcess,
     ) -> None:
         self.pid = 0
         self._id = id
@@ -63,6 +64,7 @@ class LinuxProcesses:
         self._holdings = holdings
         self._effects = effects
         self._keeper = keeper
+        self._tracer = tracer
         self._group = blank.cgroup.for_command(id)
         self._held = CommandHolding(id, self._group, wants_fresh_home=bool(request.fresh_home))
         holdings.commands[id] = self._held
@@ -79,6 +81,7 @@ class LinuxProcesses:
         with self._status:
             with theirs, _in_time():
                 ends = await self._fork(*self._to_start, theirs, outer)
+            await self._tracer.start()
             yield ends
             self._to_start = None  # an outcome may be kept for long, and arguments can be large
             with _in_time():
@@ -161,11 +164,9 @@ class LinuxProcesses:
         return await self._keeper.changes(self._id)
 
     async def until_exit(self, exited: trio.Event) -> None:
-        with trio.move_on_after(_USUAL_DEATH_SECONDS):
-            await exited.wait()
-            return
-        await self._blank.broker.order(orders.Flush(""))  # it reaps what it traces, so it must be running
-        await self._blank.init.wait_for(exited)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._tracer.wait_for, exited)
+            await self._blank.init.wait_for(exited)
 
     def terminate(self) -> None:
         """A pid is pinned, and then seen to be this command's still."""

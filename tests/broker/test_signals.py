@@ -86,6 +86,11 @@ print([line.split()[1] for line in open("/proc/self/status") if "TracerPid" in l
     assert ok(box.run(py(source))) == subprocess.check_output(py(source), text=True) == "0x137f\n0xffff\n0xf\n['0']\n"
 
 
+def test_calls_are_guarded_again_after_job_control_has_stopped_and_continued_a_process(box):
+    stop = "import subprocess, os, time; subprocess.run(f'kill -STOP {os.getpid()}; sleep 0.1; kill -CONT {os.getpid()}', shell=True)"
+    assert ok(box.run(py(f"{stop}; time.sleep(0.5)" + TIMER + CHURN + "churn('a')" + END), intents=ALL)) == "True\n"
+
+
 def test_a_debugger_can_start_a_program_and_attach_to_one(box):
     script = """strace -f -e trace=write -o /tmp/one sh -c '/bin/echo started' > /dev/null; grep -c started /tmp/one
         sh -c 'while :; do echo attached; sleep 0.05; done' > /dev/null & sleep 0.2

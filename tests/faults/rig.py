@@ -103,7 +103,12 @@ class Rig:
         if inner := re.search(rf"\nNSpid:\t{pid}\t(\d+)", status):
             return "init" if inner[1] == "1" else "command"
         if "intentcage.daemon.linux.process.launcher" in words:
-            named = {"intentcage-brok": "broker", "intentcage-keep": "keeper", "intentcage-job": "job"}
+            named = {
+                "intentcage-brok": "broker",
+                "intentcage-keep": "keeper",
+                "intentcage-trac": "tracer",
+                "intentcage-job": "job",
+            }
             return named.get(status.partition("\n")[0].partition("\t")[2], "launcher")
         if "intentcage.daemon.linux.process.relay_launcher" in words:
             return "relay" if status.startswith("Name:\tintentcage-rela") else "relay-launcher"

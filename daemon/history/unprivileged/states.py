@@ -142,7 +142,12 @@ class Roots:
             if root == b"/" or is_under(path, root):
                 rest = path[len(root) :].lstrip(b"/") or b"."
                 scope = files.RESOLVE_BENEATH | files.RESOLVE_NO_SYMLINKS
-                return closing(files.openat2(fd, rest, flags | os.O_NOFOLLOW, scope))
+                with contextlib.ExitStack() as stack:
+                    while len(rest) >= files.PATH_MAX:  # the kernel takes no longer path in one step
+                        cut = rest.rindex(b"/", 0, files.PATH_MAX)
+                        fd = stack.enter_context(closing(files.pin_beneath(fd, rest[:cut])))
+                        rest = rest[cut + 1 :]
+                    return closing(files.openat2(fd, rest, flags | os.O_NOFOLLOW, scope))
         raise PermissionError(errno.EACCES, "it lies outside the lease's folders")
 
     @contextlib.contextmanager

@@ -15,6 +15,7 @@ from intentcage.daemon.threads import in_own_thread
 from intentcage.protocol.errors import IntentcageError
 
 _BROKER_SECONDS = 0.02
+_FEW = 4  # of more endings than that, the holders are stopped before the loop gets busy with the broker
 _MOST_LOOKED_AT = 16  # of more threads than that, all are stopped first, and looked at afterwards
 
 
@@ -33,6 +34,7 @@ class Ending(Claim):
         self.command = lease.command
         self.handed = lease.handed
         self.broker_has_let_go = threading.Event()
+        self.holders_stopped = trio.Event()
         self.sealed = trio.Event()
         self.problem: Exception | None = None
 
@@ -46,6 +48,7 @@ class Ender:
         self._token = trio.lowlevel.current_trio_token()
         self._arrived = collections.deque[Ending]()
         self._waiting: list[Ending] = []  # their holders are stopped
+        self._stopped: list[Ending] = []  # the loop has not heard of that yet
         self._reserved: set[int] = set()  # those holders' threads
         self._unsealed: set[Ending] = set()
         self._working = False
@@ -54,6 +57,8 @@ class Ender:
         ending = Ending(lease)
         self._unsealed.add(ending)
         self._arrived.append(ending)
+        if len(self._unsealed) <= _FEW:
+            ending.holders_stopped.set()
         if not self._working:
             self._working = True
             self._life.start_soon(self._work)
@@ -75,6 +80,7 @@ class Ender:
     def _tell(self, ending: Claim) -> None:
         if isinstance(ending, Ending):
             self._unsealed.discard(ending)
+            ending.holders_stopped.set()
             ending.sealed.set()
 
     def _on_sealed(self, ending: Claim) -> None:
@@ -84,6 +90,13 @@ class Ender:
         return [self._arrived.popleft() for _ in range(len(self._arrived))]
 
     def _stop_holders(self, stopper: Stopper, endings: list[Ending]) -> None:
+        self._seize_holders(stopper, endings)
+        self._stopped += endings
+        if not self._arrived:  # the loop would take the GIL from us while there is more to stop
+            stopped, self._stopped = self._stopped, []
+            self._token.run_sync_soon(lambda: [ending.holders_stopped.set() for ending in stopped])
+
+    def _seize_holders(self, stopper: Stopper, endings: list[Ending]) -> None:
         if self._tracing.cgroup.frozen or not (endings := [each for each in endings if each.attached or each.streams]):
             return
         commands = {each.command for each in endings}
@@ -102,7 +115,7 @@ class Ender:
 
     def _work_off(self) -> None:
         def meanwhile() -> None:
-            if self._arrived:
+            while self._arrived:
                 arrived = self._take_arrived()
                 self._waiting += arrived
                 self._stop_holders(stopper, arrived)
@@ -136,6 +149,7 @@ class Ender:
                 return
         self._stop_holders(stopper, batch)
         self._reserved.clear()
+        stopper.meanwhile()
         severing = Severing(stopper, batch, self._on_sealed)
         # The seal must wait for a broker that is busy, but holders must not gain by that.
         for seconds, parked in ((_BROKER_SECONDS, False), (_BROKER_SECONDS * 10, True), (float("inf"), True)):

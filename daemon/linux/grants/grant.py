@@ -134,6 +134,8 @@ class LinuxGrant:
         if self._network_is_open:
             context.life.start_soon(close_connections)
         try:
+            if not ending.holders_stopped.is_set():
+                await ending.holders_stopped.wait()
             stopped = await broker.order(orders.StopLease(held.id))
         finally:
             ending.broker_has_let_go.set()

@@ -1,12 +1,9 @@
 """Finds and stops one sandbox's processes, for a thread that severs."""
 
 import contextlib
-import itertools
-import select
-import socket
 import threading
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
 
 import trio
 
@@ -15,12 +12,11 @@ from intentcage.daemon.life import Life
 from intentcage.daemon.linux.cgroups.interface import CommandGroup, SandboxGroup
 from intentcage.daemon.linux.grants.holdings import Holdings
 from intentcage.daemon.linux.process.broker_link import BrokerLink
+from intentcage.daemon.linux.tracer_link import TracerProcess
 from intentcage.kernel import processes
-from intentcage.kernel.channel import HEADER
 from intentcage.kernel.ptrace import Tracee
 from intentcage.protocol.words import lossless
 
-_BROKER_SECONDS = 1.0
 _SLICE_SECONDS = 0.005
 
 Covers = Callable[[str], bool]
@@ -49,40 +45,18 @@ class Tracing:
     """One for the sandbox. Any thread may use it, while it has the `turn`."""
 
     def __init__(
-        self, life: Life, cgroup: SandboxGroup, broker: BrokerLink, pauses: socket.socket, holdings: Holdings
+        self, life: Life, cgroup: SandboxGroup, broker: BrokerLink, tracer: TracerProcess, holdings: Holdings
     ) -> None:
         self.cgroup = cgroup
         self.commands = holdings.groups
         self.turn = threading.Lock()  # a thread has one tracer at a time
         self._life = life
         self._broker = broker
-        self._pauses = pauses
-        self._numbers = itertools.count()
+        self.tracer = tracer
         self._token = trio.lowlevel.current_trio_token()
 
     def interrupt(self, threads: frozenset[int]) -> None:
         self._token.run_sync_soon(self._life.start_soon, self._broker.send, Interrupt(threads))
-
-    def _tell_broker(self, message: bytes) -> None:
-        self._pauses.send(HEADER.pack(len(message)) + message, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
-
-    @contextlib.contextmanager
-    def broker_letting_go(self) -> Iterator[None]:
-        """It traces every command, to see their signals. One that needs not has closed its end."""
-        number = b"%08d" % next(self._numbers)
-        deadline = time.monotonic() + _BROKER_SECONDS
-        answer = select.poll()
-        with contextlib.suppress(OSError, ValueError):
-            self._tell_broker(number)
-            answer.register(self._pauses, select.POLLIN)
-            while answer.poll(max(deadline - time.monotonic(), 0) * 1000):
-                if not (said := self._pauses.recv(4096)) or said.endswith(number):
-                    break
-        try:
-            yield
-        finally:
-            with contextlib.suppress(OSError):
-                self._tell_broker(b"")
 
     def threads(self, covers: Covers) -> list[int]:
         return [thread for command, group in self.commands().items() if covers(command) for thread in group.threads()]
@@ -118,7 +92,7 @@ class Stopper:
             if thread not in self.tracees:
                 if not self._has_way:
                     self._has_way = True
-                    self._stack.enter_context(self.tracing.broker_letting_go())
+                    self._stack.enter_context(self.tracing.tracer.letting_go())
                 with contextlib.suppress(OSError):  # it has gone, or a debugger in the sandbox has it
                     self.tracees[thread] = Tracee(thread)
 

@@ -26,13 +26,6 @@ class Gone(IntentcageError):
     """The process at the other end has died or is talking nonsense."""
 
 
-def _is_stopped(pid: int) -> bool:
-    try:
-        return processes.stat_fields(pid)[0] in (b"T", b"t")
-    except OSError:
-        return False
-
-
 async def _lateness(wait: Callable[[], Awaitable[object]], pid: int, seconds: float) -> str | None:
     """Waits for what one of our processes owes us. If that does not come, returns what is wrong with the process."""
     stopped = 0
@@ -40,14 +33,14 @@ async def _lateness(wait: Callable[[], Awaitable[object]], pid: int, seconds: fl
         with trio.move_on_after(_LOOK_SECONDS):
             await wait()
             return None
-        stopped = stopped + 1 if _is_stopped(pid) else 0
+        stopped = stopped + 1 if processes.is_stopped(pid) else 0
         if stopped == _STOPPED_LOOKS:
             return "was stopped, and so has been killed"
     return f"did not answer for {seconds:g} seconds, and so has been killed"
 
 
 class Child:
-    """A PID 1, a broker, a relay, a keeper or a job. No wait for one is without a bound."""
+    """A PID 1, a broker, a relay, a keeper, a tracer or a job. No wait for one is without a bound."""
 
     def __init__(self, link: AsyncChannel, name: str, pid: int, handle: int) -> None:
         self.pid = pid

@@ -1,4 +1,4 @@
-"""The warm, single-threaded process from which each sandbox's PID 1, broker and keeper fork, and each job."""
+"""The warm, single-threaded process from which each sandbox's PID 1, broker, keeper and tracer fork, and each job."""
 
 import functools
 import importlib
@@ -7,9 +7,10 @@ import resource
 import sys
 
 from intentcage.broker import main as broker
+from intentcage.broker.tracer import main as tracer
 from intentcage.daemon.history.unprivileged import keeper
 from intentcage.daemon.linux.process import forking, init, job
-from intentcage.daemon.linux.process.warm import BROKER, JOB, KEEPER
+from intentcage.daemon.linux.process.warm import BROKER, JOB, KEEPER, TRACER
 from intentcage.kernel import namespaces
 from intentcage.kernel.channel import Channel
 from intentcage.policy.decide import Policy
@@ -25,12 +26,8 @@ def _broker(channel: Channel) -> None:
 
 
 def _fork(own_pid_namespace: int, role: bytes, fd: int) -> int:
-    if role == BROKER:
-        return os.fork() or forking.live(_broker, fd)
-    if role == JOB:
-        return os.fork() or forking.live(job.main, fd)
-    if role == KEEPER:
-        return os.fork() or forking.live(keeper.main, fd)
+    if life := {BROKER: _broker, JOB: job.main, KEEPER: keeper.main, TRACER: tracer.main}.get(role):
+        return os.fork() or forking.live(life, fd)
     namespaces.unshare(namespaces.CLONE_NEWPID)
     try:
         return os.fork() or forking.live(init.main, fd)

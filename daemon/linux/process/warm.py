@@ -6,7 +6,8 @@ import subprocess
 import sys
 
 LAUNCHER, RELAY_LAUNCHER = "intentcage.daemon.linux.process.launcher", "intentcage.daemon.linux.process.relay_launcher"
-INIT, BROKER, RELAY, JOB, KEEPER = b"init", b"broker", b"relay", b"job", b"keeper"  # what they can be asked to fork
+# What they can be asked to fork.
+INIT, BROKER, RELAY, JOB, KEEPER, TRACER = b"init", b"broker", b"relay", b"job", b"keeper", b"tracer"
 
 Started = tuple["subprocess.Popen[bytes]", socket.socket]
 

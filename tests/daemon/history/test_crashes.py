@@ -34,7 +34,9 @@ def kill(pids):
             os.kill(pid, signal.SIGKILL)
 
 
-@pytest.mark.parametrize("victim", ["intentcage-keep", "intentcage-brok", "intentcage-init", "daemon", "all"])
+@pytest.mark.parametrize(
+    "victim", ["intentcage-keep", "intentcage-brok", "intentcage-init", "intentcage-trac", "daemon", "all"]
+)
 def test_no_change_is_left_without_its_earlier_state(cage, top, ws, victim):
     host(ws, START)
     before, rng = exactly(ws), random.Random(victim)

@@ -82,7 +82,9 @@ def test_a_sandbox_ends_by_itself_if_its_daemon_hangs_past_a_deadline(service, w
     assert ok(bystander.communicate("on")) == "on"
 
 
-@pytest.mark.parametrize(("name", "said"), [("brok", "broker"), ("init", "PID 1"), ("keep", "keeper of the history")])
+@pytest.mark.parametrize(
+    ("name", "said"), [("brok", "broker"), ("init", "PID 1"), ("trac", "tracer"), ("keep", "keeper of the history")]
+)
 def test_a_timeout_holds_when_one_of_our_processes_is_stopped(service, ws, name, said):
     daemon = service()
     box = daemon.root.sandbox(ws)

@@ -1,8 +1,4 @@
-"""Keeps a signal from failing a trapped call that the bare kernel would never interrupt.
-
-A signal can cut a call short before the broker has received it, and the call then gives EINTR. So one thread traces
-all commands, sees each signal before its handler runs, and has such a call restarted. A kernel that does that itself
-needs no tracing.
+"""Traces a sandbox's commands, and mends what a signal did to a call.
 
 A thread has one tracer at a time. When a debugger or the daemon needs one, our thread ends, which lets go of all at
 once, whatever they are doing. A new one then takes up the others.
@@ -15,17 +11,15 @@ import queue
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 
+from intentcage.broker.tracer.messages import SetTraps
 from intentcage.broker.traps import Bits
 from intentcage.kernel import following, processes
-from intentcage.kernel.channel import Channel
 from intentcage.kernel.following import InterruptedCall
 from intentcage.kernel.seccomp import ERESTARTSYS
 
-Trapped = Mapping[int, tuple[Bits, ...]]
-"""By number, with the tests of which one must hold, if there are any."""
-
+_STOPPED_SECONDS = 0.01
 _LEFT_TO_DEBUGGER_SECONDS = 10
 # The waits that give EINTR even for a signal that is ignored, which only a traced thread ever gets. On x86-64, each
 # with its timeout's argument and the value that means none. A restart would make one with a timeout last longer.
@@ -65,7 +59,7 @@ def _pid_namespace(pid: int) -> int | None:
 class SignalGuard:
     def __init__(self, init: int, start_thread: Callable[[Callable[[], None]], threading.Thread]) -> None:
         """Made while we may still look at PID 1, whose pid is `init`. SIGCHLD must be blocked in every thread."""
-        self.trapped: Trapped = {}
+        self._tests: dict[int, tuple[Bits, ...]] = {}
         self._init = init
         self._namespace = os.stat(f"/proc/{init}/ns/pid").st_ino
         self._start_thread = start_thread
@@ -77,22 +71,21 @@ class SignalGuard:
         self._newcomers = queue.SimpleQueue[tuple[int, threading.Event]]()
         self._debugged: dict[int, float] = {}  # processes, each with when it was let go
         self._waiting: dict[int, str] = {}  # threads in a call that really waits, which a signal may interrupt
-        self._names: Mapping[int, str] = {}
+        self._names: dict[int, str] = {}
+        self._stopped: set[int] = set()  # by job control. They are let go meanwhile, or ps would show them as traced
 
-    def set_rules(self, trapped: Trapped, names: Mapping[int, str]) -> None:
+    def set_traps(self, traps: SetTraps) -> None:
         """Commands that are running keep their old filters."""
-        self.trapped = {**self.trapped, **trapped}
-        self._names = {**self._names, **names}
+        self._names |= traps.names
+        self._tests |= traps.tests
 
-    def really_waits(self, thread: int, syscall: str) -> None:
-        self._waiting[thread] = syscall
-
-    def received(self, thread: int) -> None:
-        if self._waiting:
+    def really_waits(self, thread: int, syscall: str | None) -> None:
+        if syscall:
+            self._waiting[thread] = syscall
+        else:
             self._waiting.pop(thread, None)
 
     def follow(self, pid: int) -> None:
-        """A command that has just run its program. Before that it is closed to us."""
         seized = threading.Event()
         with self._turn:
             if self._pauses:
@@ -127,23 +120,22 @@ class SignalGuard:
             if not self._pauses:
                 self._begin(everyone=True)
 
-    def leave_to_debugger(self, process: int) -> None:
-        if time.monotonic() - self._debugged.get(process, -_LEFT_TO_DEBUGGER_SECONDS) > 1:
+    def _process_of(self, inner: int) -> int | None:
+        for process, thread in self._everyone():
+            with contextlib.suppress(OSError):
+                if int(processes.status_field(processes.status(thread), b"NSpid")[-1]) == inner:
+                    return process
+        return None
+
+    def leave_to_debugger(self, inner: int) -> None:
+        """A debugger takes a process's threads one after another, and only the first needs a pause."""
+        process = self._process_of(inner)
+        if process and time.monotonic() - self._debugged.get(process, -_LEFT_TO_DEBUGGER_SECONDS) > 1:
             self._debugged[process] = time.monotonic()
             self.pause()
             self.resume()
 
-    def serve_daemon(self, channel: Channel) -> None:
-        """It needs no lock of the sandbox's, so that a busy handler does not hold up the end of a lease."""
-        with contextlib.suppress(EOFError):
-            while True:
-                if number := channel.receive()[0]:
-                    self.pause()
-                    channel.send(number)
-                else:
-                    self.resume()
-
-    def processes(self, oldest: int = 0) -> Iterator[tuple[int, int]]:
+    def _everyone(self, oldest: int = 0) -> Iterator[tuple[int, int]]:
         """Each thread of the commands, with its process."""
         for process in [int(name) for name in os.listdir("/proc") if name.isdigit()]:
             if process >= oldest and process != self._init and _pid_namespace(process) == self._namespace:
@@ -159,10 +151,10 @@ class SignalGuard:
         seized = True
         while seized:
             seized = False
-            for process, thread in self.processes(oldest):
+            for process, thread in self._everyone(oldest):
                 if self._ending:
                     return
-                if process not in debugged:
+                if process not in debugged and thread not in self._stopped:
                     with contextlib.suppress(OSError):  # we have it already, or a debugger has
                         following.seize(thread)
                         seized = True
@@ -171,6 +163,7 @@ class SignalGuard:
     def _trace(self, everyone: bool) -> None:
         if everyone:
             self._seize()
+        due = 0.0
         while True:
             while not self._newcomers.empty():
                 pid, seized = self._newcomers.get()
@@ -180,19 +173,27 @@ class SignalGuard:
             with self._may_end:
                 if self._ending:
                     return
-            signal.sigwait([signal.SIGCHLD])
+            if not self._stopped:
+                signal.sigwait([signal.SIGCHLD])
+            elif not signal.sigtimedwait([signal.SIGCHLD], _STOPPED_SECONDS) or time.monotonic() > due:
+                due = time.monotonic() + _STOPPED_SECONDS
+                if continued := {thread for thread in self._stopped if not processes.is_stopped(thread)}:
+                    self._stopped -= continued
+                    self._seize()
 
     def _pass_on_reports(self) -> None:
         while not self._ending and (report := following.next_report()):
             if report.ended:
                 self._waiting.pop(report.thread, None)
+            elif report.let_go:
+                self._stopped.add(report.thread)
             elif report.signal:
                 with contextlib.suppress(OSError):  # it was killed
                     self._mend(report)
                 following.deliver(report)
 
     def _is_trapped(self, call: InterruptedCall) -> bool:
-        tests = self.trapped.get(call.number)
+        tests = self._tests.get(call.number)
         if tests is None:
             return False
         return not tests or any(call.argument(test.argument) & test.mask == test.value for test in tests)
