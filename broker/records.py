@@ -97,5 +97,6 @@ class Recorder:
         text = f"denied {record.access} {shown}: {printable(record.decision.reason)}."
         ask = record.remedy(policy) if record.remedy else None
         if ask is None:
-            return Hint(None, {}, f"{text} No intent allows it.", record.minor)
+            has_remedy = record.decision.rule.startswith("history")
+            return Hint(None, {}, text if has_remedy else f"{text} No intent allows it.", record.minor)
         return Hint(*ask, f"{text} To ask: -i {shlex.quote(format_intent(Intent(*ask)))}", record.minor)

@@ -48,7 +48,8 @@ def lines(result: Result) -> Iterator[str]:
 
 def way_back(result: Result, command: str) -> Iterator[str]:
     """For a step that was cut off in the middle of its changes."""
-    cut_off = any(end.holders or end.cause is not Cause.COMMAND_ENDED for end in result.lease_ends)
+    in_good_order = (Cause.COMMAND_ENDED, Cause.REVOKED)  # an agent revokes its own leases
+    cut_off = any(end.holders or end.reason or end.cause not in in_good_order for end in result.lease_ends)
     if result.changes and (cut_off or result.killed):
         count = len(result.changes) + result.changes_omitted
         paths = "1 path" if count == 1 else f"{count} paths"

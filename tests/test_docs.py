@@ -39,7 +39,8 @@ def test_a_console_example_prints_what_it_shows(ws, served, text):
     env = {**os.environ, **({"INTENTCAGE_SOCKET": str(served)} if "INTENTCAGE_SOCKET" in text else {})}
     for command, shown in re.findall(r"(?m)^\$ (.*)\n((?:[^$].*\n)*)", text):
         streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        assert subprocess.run(["bash", "-c", command], cwd=ws, env=env, text=True, **streams).stdout == shown
+        printed = subprocess.run(["bash", "-c", command], cwd=ws, env=env, text=True, **streams).stdout
+        assert re.sub(r"\b[0-9a-f]{12}/", ".../", printed) == shown  # a sandbox's id
 
 
 def test_the_first_example_shows_a_denial_a_lease_and_its_end():

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -137,9 +138,10 @@ def test_the_end_of_a_lease_is_told(cli, ws):
     (ws / "out").write_bytes(bytes(8))
     done = cli("run", "-i", "edit paths=out ttl=2s", "--", *program("hold", "mapped", "out"))
     assert done.returncode == 137
-    assert done.stderr.splitlines() == [
+    assert re.sub("[0-9a-f]{12}", "ID", done.stderr).splitlines() == [
         "intentcage: the lease for edit reached its deadline while the command ran.",
         "intentcage: killed python3: it had mapped a leased file.",
+        "intentcage: it was cut off after changing 1 path. To put that back: intentcage undo --command ID/c1",
     ]
 
 

@@ -1,5 +1,6 @@
-"""A plain user's daemon stages too, in that user's own state folder."""
+"""A plain user's daemon stages and keeps a history too, in that user's own state folder."""
 
+from tests.daemon.history.trees import exactly
 from tests.support import PYTHON, give_to_nobody, host, snapshot
 
 STORY = """
@@ -40,3 +41,14 @@ def test_a_plain_user_stages_rolls_back_and_applies(plain, cli, top, ws):
         "old",
         "old",
     ]
+
+
+def test_a_plain_user_undoes_a_command(plain, cli, top, ws):
+    host(ws, "mkdir d; echo old | tee a d/f; ln a d/link; head -c 2000000 /dev/urandom > large; chmod 400 d/f")
+    give_to_nobody(top)
+    env, before = {"XDG_STATE_HOME": str(top / "state")}, exactly(ws)
+    done = cli("run", "-i", "edit paths=**", "--", "sh", "-ec", "echo new > a; rm -rf d large; touch b", env=env)
+    assert done.returncode == 0 and sorted(path.name for path in ws.iterdir()) == ["a", "b"]
+    assert "removed  large" in cli("changes", env=env).stdout
+    assert cli("undo", env=env).returncode == 0
+    assert exactly(ws) == before
