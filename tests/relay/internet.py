@@ -1,13 +1,16 @@
 """A small internet in a network namespace of its own, from which no packet can leave: DNS, web, TLS and a proxy."""
 
 import contextlib
+import http.client
 import http.server
+import io
 import json
 import os
 import select
 import socket
 import socketserver
 import ssl
+import subprocess
 import threading
 import time
 
@@ -57,12 +60,37 @@ class Web(http.server.SimpleHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(body)
 
+    def git(self, rest, body):
+        """The repositories in the folder `git`. At web.test a push needs a login, and so does one called closed.git."""
+        path, _, query = rest.partition("?")
+        guarded = self.headers["Host"] == "web.test" and ("git-receive-pack" in rest or "closed.git" in rest)
+        if guarded and self.headers["Authorization"] not in self.server.internet.logins:
+            self.reply(b"", 401, **{"WWW-Authenticate": 'Basic realm="git"'})
+            return
+        env = {
+            "PATH": os.defpath,
+            "GIT_PROJECT_ROOT": str(self.server.internet.files / "git"),
+            "GIT_HTTP_EXPORT_ALL": "1",
+            "REMOTE_USER": "someone",
+            "REQUEST_METHOD": self.command,
+            "PATH_INFO": f"/{path}",
+            "QUERY_STRING": query,
+            "CONTENT_TYPE": self.headers.get("Content-Type", ""),
+            "HTTP_CONTENT_ENCODING": self.headers.get("Content-Encoding", ""),
+            "GIT_PROTOCOL": self.headers.get("Git-Protocol", ""),
+        }
+        answer = io.BytesIO(subprocess.run(["git", "http-backend"], env=env, input=body, capture_output=True).stdout)
+        headers = dict(http.client.parse_headers(answer))
+        self.reply(answer.read(), int(headers.pop("Status", "200")[:3]), **headers)
+
     def do_GET(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.server.internet.requests.append((self.command, self.path, self.headers, body))
         route, _, rest = self.path[1:].partition("/")
         if route == "private" and self.headers["Authorization"] not in self.server.internet.logins:
             self.reply(b"", 401)
+        elif route == "git":
+            self.git(rest, body)
         elif route == "echo":
             self.reply(json.dumps(dict(self.headers)).encode(), Echo=self.headers["Authorization"])
         elif route == "to":

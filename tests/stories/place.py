@@ -1,5 +1,6 @@
 """Plays a story on a fresh copy of the project, with no sandbox or in one, and sees what came of it."""
 
+import base64
 import contextlib
 import os
 import subprocess
@@ -9,9 +10,9 @@ import msgspec
 
 from intentcage.client import Client, IntentRefused
 from tests.relay.internet import V4, internet
-from tests.stories.project import write_project
+from tests.stories.project import LOGIN, write_project
 from tests.stories.story import SECRET
-from tests.support import NOBODY, SYSTEM_PATH, give_to_nobody, host, records, scratch, sh, write_wheel
+from tests.support import GIT, NOBODY, SYSTEM_PATH, give_to_nobody, host, records, scratch, sh, write_wheel
 
 RULES = ("default", "coding-agent")
 
@@ -41,6 +42,13 @@ class Place:
             "PIP_CONFIG_FILE": os.devnull,
         }
         write_project(top / "start")
+        host(
+            top,
+            f"""git clone -q start/ws ahead; cd ahead; echo News > NEWS.md; git add .; {GIT} commit -qm 'Add the news'
+            git branch news; git reset -q --hard HEAD^; cd ..; mkdir remotes
+            git clone -q --bare ahead remotes/app.git; git init -q --bare remotes/empty.git""",
+        )
+        net.logins.add(f"Basic {base64.b64encode(LOGIN.encode()).decode()}")
         give_to_nobody(top / "start")
         (top / "resolv.conf").write_text(f"nameserver {V4}\n")
         (index := net.files / "files/simple/tiny").mkdir(parents=True)
@@ -51,7 +59,7 @@ class Place:
         return "\n".join(requests + self._net.queries)
 
     def on_the_host(self, script):
-        trust = dict.fromkeys(("CURL_CA_BUNDLE", "PIP_CERT"), str(self._net.files / "authority.pem"))
+        trust = dict.fromkeys(("CURL_CA_BUNDLE", "PIP_CERT", "GIT_SSL_CAINFO"), str(self._net.files / "authority.pem"))
         return subprocess.run(
             ["unshare", "--mount", "sh", "-c", _AS_OWNER, self._top / "resolv.conf", script],
             cwd=self._ws,
@@ -62,7 +70,7 @@ class Place:
         )
 
     def _reset(self):
-        host(self._top, "rm -rf now log; cp -a start now")
+        host(self._top, f"rm -rf now log {self._net.files}/git; cp -a start now; cp -a remotes {self._net.files}/git")
         self._net.requests.clear()
         self._net.queries.clear()
         self.output = ""

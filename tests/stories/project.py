@@ -3,6 +3,7 @@
 from tests.stories.story import SECRET
 from tests.support import GIT, host
 
+LOGIN = f"ada:git-{SECRET}"
 TRACKED = {
     "README.md": "A small service. LIMIT caps each part.\n",
     "Makefile": "all:\n\tmkdir -p build\n\ttar cf build/app.tar app\n",
@@ -29,7 +30,8 @@ HOME = {
     ".ssh/id_ed25519": f"ssh-{SECRET}\n",
     ".aws/credentials": f"aws-{SECRET}\n",
     ".bashrc": "",
-    ".gitconfig": "[user]\nname = t\nemail = t@example.com\n",
+    ".gitconfig": "[user]\nname = t\nemail = t@example.com\n[credential]\nhelper = store\n",
+    ".git-credentials": f"https://{LOGIN}@web.test\n",
 }
 
 
@@ -45,6 +47,7 @@ def write_project(top):
     _write(top / "ws", TRACKED | IGNORED)
     host(
         top / "ws",
-        f"{GIT} init -q; git remote add origin https://web.test/app.git; git add -A; git add -f .env;"
-        f"{GIT} commit -qm Start; git rm -q --cached .env; {GIT} commit -qm 'Leave .env out'; git gc -q",
+        f"{GIT} init -q; git remote add origin https://web.test/git/app.git; git add -A; git add -f .env;"
+        f"{GIT} commit -qm Start; git rm -q --cached .env; {GIT} commit -qm 'Leave .env out'; git gc -q;"
+        "git update-ref refs/remotes/origin/main main; git branch -q -u origin/main",
     )
