@@ -32,7 +32,7 @@ class Step(msgspec.Struct, frozen=True):
 Intents = Iterable[Intent | str] | Callable[[Step], Iterable[Intent | str]] | None
 
 
-def _parsed(intents: Iterable[Intent | str]) -> list[Intent]:
+def parsed(intents: Iterable[Intent | str]) -> list[Intent]:
     listed = [intents] if isinstance(intents, Intent | str) else intents
     return [Intent.parse(intent) if isinstance(intent, str) else intent for intent in listed]
 
@@ -62,7 +62,7 @@ class Chooser:
     def __init__(self, intents: Intents, rules: Callable[[], RulesInForce]) -> None:
         self._rules = rules
         self._callback = intents if callable(intents) else None
-        self.fixed = None if intents is None or callable(intents) else _parsed(intents)
+        self.fixed = None if intents is None or callable(intents) else parsed(intents)
 
     def for_command(
         self,
@@ -107,4 +107,4 @@ class Chooser:
         return [rule for rule in rules.intents if rule.name not in secret and not rule.rights.get("descriptor")]
 
     def _settle(self, step: Step) -> list[Intent]:
-        return _parsed(self._callback(step)) if self._callback else step.proposed
+        return parsed(self._callback(step)) if self._callback else step.proposed

@@ -6,13 +6,13 @@ import re
 from collections.abc import Iterable, Mapping
 
 from intentcage.client import IntentcageError
+from intentcage.protocol.redaction import REDACTED
 
 LIMIT = 20_000
 """The characters that are kept of one stream, unless told otherwise."""
 SHORTEST_SECRET = 4
 LONGEST_SECRET = 1 << 16
 MOST_SECRETS = 1024
-REDACTED = "[redacted]"
 
 # ECMA-48: control sequences, control strings and plain escapes. Each has a longest form, so that one which never ends
 # hides nothing: only its first characters are dropped.
@@ -72,6 +72,7 @@ class Secrets:
             raise IntentcageError(f"a secret to redact has {SHORTEST_SECRET} to {LONGEST_SECRET} characters")
         # The longest first, since one may begin with another.
         spellings = sorted(listed | set(map(_visible, listed)), key=lambda value: (-len(value), value))
+        self.values = sorted(listed)
         self._pattern = re.compile("|".join(map(re.escape, spellings))) if spellings else None
         self._longest = max(map(len, spellings), default=0)
 

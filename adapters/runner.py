@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import ParamSpec, Self, TypedDict, TypeVar, Unpack
 
 from intentcage.adapters import output, wording
-from intentcage.adapters.intents import BadRequest, Chooser, Intents
+from intentcage.adapters.intents import BadRequest, Chooser, Intents, parsed
 from intentcage.adapters.wording import FinishedCommand
 from intentcage.client import Client, Command, Intent, IntentcageError, IntentRefused, Result, Sandbox
-from intentcage.client.core import MAX_OUTPUT, CommandOptions
+from intentcage.client.core import MAX_OUTPUT, Approve, CommandOptions
 from intentcage.client.embedded import StrPath
 from intentcage.protocol.words import as_bytes
 
@@ -27,6 +27,12 @@ class Setup(TypedDict, total=False):
 
     intents: Intents
     """Fixed intents for every command, or a callback that is given a Step. By default they are inferred."""
+    mandate: Iterable[Intent | str] | None
+    """The intents that the user allows in advance. Fixed `intents` are among them by themselves."""
+    task: str | None
+    """The user's own words. The hosts of the URLs in it join the mandate as `fetch`."""
+    approve: Approve | None
+    """Is asked about what lies outside the mandate, and about whatever else needs a person's yes."""
     cage: Client | None
     """By default, the daemon that is set up, or else an embedded one."""
     rules: StrPath | None
@@ -90,6 +96,8 @@ class Runner:
             raise IntentcageError("a cage has its rules already. Give either cage= or rules=.")
         if isinstance(workspace, Sandbox) and not setup.get("cage"):
             raise IntentcageError("with a Sandbox, give the Client that it belongs to as cage=")
+        if isinstance(workspace, Sandbox) and any(setup.get(key) for key in ("mandate", "task", "approve")):
+            raise IntentcageError("a Sandbox has its mandate already. Give mandate=, task= and approve= to sandbox().")
         self._setup = setup
         self._cage = setup.get("cage")
         self._box = workspace if isinstance(workspace, Sandbox) else None
@@ -104,6 +112,8 @@ class Runner:
         known = [*output.secrets_in(os.environ), *output.secrets_in(self.env)]
         self.secrets = output.Secrets([*([given] if isinstance(given, str) else given), *known])
         self.chooser = Chooser(setup.get("intents"), lambda: self.cage.rules())
+        fixed = [intent for intent in self.chooser.fixed or () if "fd" not in intent.params]
+        self._mandate = [*parsed(setup.get("mandate") or ()), *fixed]
 
     @property
     def cage(self) -> Client:
@@ -119,7 +129,15 @@ class Runner:
         with self._lock:
             cage = self.cage
             if self._box is None:
-                box = cage.sandbox(self.folder, log=self._setup.get("log"), name=self._setup.get("name"))
+                setup = self._setup
+                box = cage.sandbox(
+                    self.folder,
+                    log=setup.get("log"),
+                    name=setup.get("name"),
+                    approve=setup.get("approve"),
+                    mandate=self._mandate,
+                    task=setup.get("task"),
+                )
                 self._box = self._opened.enter_context(box)
             return self._box
 
@@ -128,6 +146,7 @@ class Runner:
     ) -> Result:
         """Under exactly the intents that are given."""
         cancellation = _cancellation.get(_Cancellation())
+        options["secrets"] = self.secrets.values
         cancellation.command = command = self.box.spawn(argv, **options)
         cancellation.kill_if_cancelled()
         return command.communicate(input, max_output)

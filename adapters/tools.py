@@ -57,7 +57,8 @@ def _intent(rule: IntentRule) -> Json:
         if targets:
             more = ", ..." if len(targets) > MOST_RIGHTS_SHOWN else ""
             about.append(f"Grants {access}: {', '.join(targets[:MOST_RIGHTS_SHOWN])}{more}")
-    about += ["A person must approve it"] if rule.approval else []
+    if rule.approval or rule.mandate:
+        about.append("A person must approve it" if rule.approval else "Only for what the user has asked for")
     properties = {key: _parameter(parameter) for key, parameter in rule.params.items()}
     schema = _object({"name": {"type": "string", "enum": [rule.name]}, **properties}, ["name", *properties])
     return {**schema, "description": ". ".join(about)}

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import msgspec
 
 from intentcage.adapters.output import Secrets, clean, mark
-from intentcage.client import Denial, Intent, IntentcageError, Result
+from intentcage.client import Denial, Intent, IntentcageError, IntentRefused, Result
 from intentcage.protocol.messages import Cause
 from intentcage.protocol.words import printable
 
@@ -63,13 +63,20 @@ def note(text: str, secrets: Secrets) -> str:
 
 
 def not_run(problem: IntentcageError, secrets: Secrets) -> FinishedCommand:
-    text = f"{str(problem).rstrip('.')}. Nothing was run. Change the request, or tell the user."
+    outside = isinstance(problem, IntentRefused) and problem.rule == "mandate"
+    advice = "Do without it, or tell the user." if outside else "Change the request, or tell the user."
+    text = f"{str(problem).rstrip('.')}. Nothing was run. {advice}"
     return FinishedCommand(NOT_RUN, "", "", note(text, secrets), None)
 
 
 def _denied(denial: Denial, workspace: str, advise: Advice) -> str:
     target = json.dumps(denial.target.removeprefix(os.path.join(workspace, "")), ensure_ascii=False)
-    remedy = advise(denial.intent) if denial.intent else "No intent allows it. Do without it, or tell the user."
+    if denial.intent is None:
+        remedy = "No intent allows it. Do without it, or tell the user."
+    elif denial.needs_user:
+        remedy = f"Only the user can allow `{denial.intent}`. Do without it, or tell the user."
+    else:
+        remedy = advise(denial.intent)
     return f"denied {denial.access} {target}: {denial.reason.rstrip('.')}. {remedy}"
 
 
@@ -88,6 +95,7 @@ def notes(result: Result, workspace: str, advise: Advice, secrets: Secrets) -> s
         for end in result.lease_ends
         if end.cause is Cause.DEADLINE and (end.holders or told)
     ]
+    lines += [f"installed {path}, which Python runs at every start." for path in result.startup_files[:MOST_DENIALS]]
     if result.timed_out:
         lines.append("the command ran out of time and was ended.")
     elif result.killed:

@@ -1,27 +1,36 @@
 """intentcage approvals: lists the requests that wait, and answers them."""
 
 import argparse
+import datetime
 import os
 
 from intentcage.cli.prompt import Prompt
 from intentcage.cli.say import say
 from intentcage.client import Client, describe
 from intentcage.protocol.errors import IntentcageError
+from intentcage.protocol.words import format_intent, printable
 
 _EXAMPLES = """examples:
   intentcage approvals                           show the requests that wait
   intentcage approvals allow 5f0c2a91            allow one, once
   intentcage approvals allow 5f0c2a91 --always   and its like, for that sandbox's life
+  intentcage approvals allow 5f0c2a91 --always-here
   intentcage approvals deny 5f0c2a91
+  intentcage approvals remembered                list those answers
+  intentcage approvals forget 5f0c2a91           withdraw one
   intentcage approvals watch                     be asked at this terminal as requests come
 """
 
 
 def add_arguments(name: str, parser: argparse.ArgumentParser) -> None:
     parser.epilog = _EXAMPLES
-    parser.add_argument("action", nargs="?", default="list", choices=("list", "allow", "deny", "watch"))
-    parser.add_argument("request", nargs="?", metavar="REQUEST", help="the id of the request to allow or deny")
+    parser.add_argument(
+        "action", nargs="?", default="list", choices=("list", "allow", "deny", "watch", "remembered", "forget")
+    )
+    parser.add_argument("request", nargs="?", metavar="REQUEST", help="the id of the request to allow, deny or forget")
     parser.add_argument("--always", action="store_true", help="answer so for the sandbox's life")
+    parser.add_argument("--always-here", action="store_true", help="add it to every mandate in that workspace")
+    parser.add_argument("--embedded", action="store_true", help="for remembered and forget: use no running daemon")
 
 
 def _watch(cage: Client) -> None:
@@ -37,20 +46,39 @@ def _watch(cage: Client) -> None:
             prompt.ask(request)
 
 
+def _lasting(cage: Client, arguments: argparse.Namespace) -> None:
+    if arguments.action == "forget":
+        cage.forget(arguments.request)
+    elif not (answers := cage.remembered()):
+        say("no answer is remembered.")
+    else:
+        for each in answers:
+            day = datetime.date.fromtimestamp(each.time)
+            print(printable(f"{each.id}  {day}  user {each.uid}  {each.workspace}  {format_intent(each.intent)}"))
+
+
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.action in ("remembered", "forget"):
+        if (arguments.action == "forget") != bool(arguments.request):
+            raise IntentcageError("forget takes the id of one answer. `intentcage approvals remembered` lists them.")
+        with Client.embedded() if arguments.embedded else Client.found() as cage:
+            _lasting(cage, arguments)
+        return 0
     answering = arguments.action in ("allow", "deny")
     if answering != bool(arguments.request):
         raise IntentcageError("allow and deny take the id of one request. `intentcage approvals` lists them.")
     with Client.connect() as cage:
         if answering:
-            cage.answer(arguments.request, arguments.action == "allow", for_sandbox=arguments.always)
+            allow = arguments.action == "allow"
+            cage.answer(arguments.request, allow, for_sandbox=arguments.always, for_workspace=arguments.always_here)
         elif arguments.action == "watch":
             _watch(cage)
         elif not (waiting := cage.requests()):
             say("no request is waiting.")
         else:
             for request in waiting:
-                how = f"intentcage approvals allow|deny {request.id} [--always]"
+                lasting = "--always|--always-here" if request.outside_mandate else "--always"
+                how = f"intentcage approvals allow|deny {request.id} [{lasting}]"
                 how = how if request.may_answer else f"the rules do not let the user {os.geteuid()} answer it"
                 print(f"{describe(request)}\nanswer:    {how}, within {request.seconds:.0f}s\n")
     return 0

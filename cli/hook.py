@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 
 from intentcage.adapters.runner import Runner
+from intentcage.cli.run import add_mandate_arguments
 from intentcage.cli.say import say
 from intentcage.client import Client, IntentcageError
 from intentcage.protocol.framing import DEFAULT_SOCKET
@@ -60,6 +61,7 @@ def add_arguments(name: str, parser: argparse.ArgumentParser) -> None:
         "--uncovered", default="", metavar="TOOL,...", help="let these tools run outside the sandbox and the log"
     )
     parser.add_argument("-i", "--intent", action="append", help="give every command this, in place of inferred intents")
+    add_mandate_arguments(parser)
     parser.add_argument("--workspace", metavar="DIR", help="default: CLAUDE_PROJECT_DIR")
     # The command that the hook hands back to Claude Code uses these.
     for hidden in ("--socket", "--sandbox", "--cwd", "--why", "--script"):
@@ -82,7 +84,11 @@ def _rewritten(event: _Event, arguments: argparse.Namespace) -> dict[str, Any]:
     if "\0" in call.command + (call.description or ""):
         raise IntentcageError("a command cannot hold a NUL character")
     socket = os.path.abspath(os.environ.get("INTENTCAGE_SOCKET") or DEFAULT_SOCKET)
-    with Client.connect(socket) as cage, cage.sandbox(workspace, name=name) as box:
+    mandate = [*(arguments.mandate or ()), *(arguments.intent or ())]
+    with (
+        Client.connect(socket) as cage,
+        cage.sandbox(workspace, name=name, mandate=mandate, task=arguments.task) as box,
+    ):
         settings = {"socket": socket, "sandbox": name, "workspace": box.workspace, "cwd": event.cwd}
     settings |= {"why": (call.description or "")[:500], "script": call.command}
     # Claude Code's shell is on the host, in the workspace, from which -P keeps Python from importing.

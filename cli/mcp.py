@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from intentcage.cli.report import lines
-from intentcage.cli.run import environment, seconds
+from intentcage.cli.run import add_mandate_arguments, environment, seconds
 from intentcage.cli.say import say
 from intentcage.client import Intent, IntentcageError, Result
 
@@ -33,12 +33,14 @@ def _add_shared(parser: argparse.ArgumentParser, each: str) -> None:
     parser.add_argument("--timeout", metavar="10m", help=f"how long a {each} may take")
     parser.add_argument("--env", action="append", metavar="NAME[=VALUE]", help="set or pass on a variable")
     parser.add_argument("-i", "--intent", action="append", help=f"an intent for every {each}")
+    add_mandate_arguments(parser)
 
 
 def add_arguments(name: str, parser: argparse.ArgumentParser) -> None:
     parser.usage = _USAGE
     _add_shared(parser, "command")
     parser.set_defaults(workspace=".", rules=None, log=None, timeout="10m", env=[], intent=[], mode=None)
+    parser.set_defaults(mandate=None, task=None)
     modes = parser.add_subparsers(dest="mode", metavar="MODE", prog="intentcage mcp")
     about = "run someone else's MCP server in a sandbox, with leases for each tool call"
     wrap = modes.add_parser("wrap", help=about, description=f"R{about[1:]}.", usage=_USAGE.split("\n")[1].strip())
@@ -79,9 +81,17 @@ def _serve(arguments: argparse.Namespace, intents: list[Intent], timeout: float 
     except ImportError as problem:
         raise IntentcageError(str(problem)) from None
     env = environment(arguments.env)
-    rules = arguments.rules
-    log = arguments.log
-    with Tools(arguments.workspace, intents=intents or None, rules=rules, log=log, env=env, timeout=timeout) as tools:
+    tools = Tools(
+        arguments.workspace,
+        intents=intents or None,
+        rules=arguments.rules,
+        log=arguments.log,
+        env=env,
+        timeout=timeout,
+        mandate=arguments.mandate,
+        task=arguments.task,
+    )
+    with tools:
         for warning in tools.box.warnings:  # opened now, so that a bad workspace is not the model's to find
             say(warning)
         _on_trio(lambda: serve(tools))
@@ -97,12 +107,17 @@ def _wrap(arguments: argparse.Namespace, intents: list[Intent], timeout: float) 
     argv = arguments.server[1:] if arguments.server[:1] == ["--"] else arguments.server
     if not argv:
         raise IntentcageError("there is no server to run. Put it after --, as in: intentcage mcp wrap -- python3 a.py")
-    allowance = Allowance(intents, [(tool, Intent.parse(text)) for tool, text in arguments.tool], timeout)
+    by_tool = [(tool, Intent.parse(text)) for tool, text in arguments.tool]
+    allowance = Allowance(intents, by_tool, timeout)
+    # What a call's arguments fill in is the model's choice.
+    typed = [intent for intent in (*intents, *(intent for _, intent in by_tool)) if "{" not in str(intent)]
+    mandate = [*(arguments.mandate or ()), *dict.fromkeys(typed)]
 
     async def wrap() -> Result | None:
         async with AsyncClient.found(arguments.rules) as cage:
             allowance.check(await cage.rules())
-            async with cage.sandbox(arguments.workspace, log=arguments.log) as box:
+            made = cage.sandbox(arguments.workspace, log=arguments.log, mandate=mandate, task=arguments.task)
+            async with made as box:
                 for warning in box.warnings:
                     say(warning)
                 server = Wrapped(box, argv, environment(arguments.env), say)

@@ -13,8 +13,8 @@ from collections.abc import Sequence
 
 from intentcage.client import Client, IntentcageError, Request, describe
 
-_ANSWERS = {"once": (True, False), "always": (True, True), "no": (False, False), "never": (False, True)}
-_QUESTION = "Allow it? Type once, always (in this sandbox), no or never: "
+_ALLOWING = ("once", "always", "workspace")
+_QUESTION = "Allow it? Type once, always (in this sandbox), {}no or never: "
 # Ends a sequence that was left open, and undoes hidden text, margins, other character sets and reports of the mouse.
 _PLAIN = b"\x18\x1b\\\x0f\x1b(B\x1b[0m\x1b[?7h\x1b[?25h\x1b7\x1b[r\x1b8"
 _QUIET_SECONDS = 0.2
@@ -63,17 +63,18 @@ class Prompt:
             while self._typed(_QUIET_SECONDS):
                 pass
             termios.tcflush(self._terminal, termios.TCIFLUSH)
-            self._show(_QUESTION)
             self._hear(request)
 
     def _hear(self, request: Request) -> None:
+        question = _QUESTION.format("workspace (always here), " if request.outside_mandate else "")
+        self._show(question)
         while self._waits(request):
             if (line := self._typed(_LOOK_SECONDS)) is None:
                 continue
             word = line.decode(errors="replace").strip().lower() if line else "no"
-            if word in _ANSWERS:
-                allow, for_sandbox = _ANSWERS[word]
-                self._cage.answer(request.id, allow, for_sandbox=for_sandbox)
+            if word in ("once", "always", "no", "never") or (word == "workspace" and request.outside_mandate):
+                lasts = word in ("always", "never")
+                self._cage.answer(request.id, word in _ALLOWING, for_sandbox=lasts, for_workspace=word == "workspace")
                 return
-            self._show(_QUESTION)
+            self._show(question)
         self._show("\nIt is no longer waiting.\n")

@@ -36,6 +36,8 @@ def lines(result: Result) -> Iterator[str]:
             more = len(end.left_behind) - MOST_LINES
             names = ", ".join(end.left_behind[:MOST_LINES]) + (f" and {more} more" if more > 0 else "")
             yield f"the lease for {end.intent} left {names} behind."
+    for path in result.startup_files[:MOST_LINES]:
+        yield f"installed {path}, which Python runs at every start."
     named = {holder.program for end in result.lease_ends for holder in end.holders}
     if running := [program for program in dict.fromkeys(result.still_running) if program not in named]:
         yield f"cut off {', '.join(running[:MOST_LINES])}: still running when the command's leases ended."

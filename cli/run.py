@@ -16,6 +16,7 @@ _EXAMPLES = """examples:
   intentcage run -i 'edit paths=src/**,notes.txt ttl=30s' -- sh fix.sh
   intentcage run -i commit --why 'save the fix' -- git commit -am 'Fix the parser'
   intentcage run --infer -- sh -c 'sort a > b'         lease what the command line names
+  intentcage run --infer --mandate 'fetch hosts=example.com' -- curl -O https://example.com/a.csv
   intentcage run -i 'descriptor fd=3 ttl=5s' -- sh -c 'date >&3' 3>>dates.txt
 """
 _PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
@@ -36,6 +37,7 @@ def add_arguments(name: str, parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--env", action="append", default=[], metavar="NAME[=VALUE]", help="set or pass on a variable")
     parser.add_argument("-i", "--intent", action="append", default=[], help="what the command is for")
     parser.add_argument("--why", metavar="TEXT", help="the reason for the intents, for the log")
+    add_mandate_arguments(parser)
     parser.add_argument("--sandbox", metavar="NAME", help="run in the sandbox of this name, which is made to last")
     parser.add_argument("--stage", action="store_true", help="keep changes from the host, for diff, apply or discard")
     parser.add_argument("--stage-name", metavar="NAME", help="the same, in a stage other than the workspace's own")
@@ -45,6 +47,13 @@ def add_arguments(name: str, parser: argparse.ArgumentParser) -> None:
     )
     inferring.add_arguments(parser)
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+
+
+def add_mandate_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--mandate", action="append", metavar="INTENT", help="allow this without asking, if it is needed"
+    )
+    parser.add_argument("--task", metavar="TEXT", help="your own words. The hosts of their URLs join the mandate")
 
 
 def environment(settings: list[str]) -> dict[str, str]:
@@ -81,18 +90,34 @@ def _tell_of(request: Request) -> None:
     say(f"{request.intent.name} waits up to {request.seconds:.0f}s for approval: {request.reason}. To allow: {how}")
 
 
-def _sandbox(cage: Client, arguments: argparse.Namespace, prompt: Prompt | None) -> Sandbox:
+def _mandate(cage: Client, arguments: argparse.Namespace, typed: list[Intent]) -> list[Intent | str]:
+    """Whoever types an intent makes the sandbox, unless that was there before."""
+    if not typed or (arguments.sandbox and any(each.name == arguments.sandbox for each in cage.sandboxes())):
+        typed = []
+    return [*(arguments.mandate or ()), *(intent for intent in typed if "fd" not in intent.params)]
+
+
+def _sandbox(cage: Client, arguments: argparse.Namespace, typed: list[Intent], prompt: Prompt | None) -> Sandbox:
     approve = prompt.ask if prompt else None if cage.is_embedded else _tell_of
     name = arguments.sandbox
     idle = seconds("--idle", arguments.idle)
     if name and cage.is_embedded:
         raise IntentcageError("--sandbox needs a running daemon and no --rules: an embedded one ends with this command")
     stage = arguments.stage if arguments.stage_name is None else arguments.stage_name
-    if name and arguments.workspace is None and not arguments.log and stage is False:
+    settings = arguments.log, arguments.mandate, arguments.task
+    if name and arguments.workspace is None and not any(settings) and stage is False:
         with contextlib.suppress(IntentcageError):  # there is none yet
             return cage.attach(name, approve=approve)
-    log = None if cage.is_embedded else arguments.log
-    return cage.sandbox(arguments.workspace or ".", log=log, name=name, idle=idle, stage=stage, approve=approve)
+    return cage.sandbox(
+        arguments.workspace or ".",
+        log=None if cage.is_embedded else arguments.log,
+        name=name,
+        idle=idle,
+        stage=stage,
+        approve=approve,
+        mandate=_mandate(cage, arguments, typed),
+        task=arguments.task,
+    )
 
 
 def _start_folder(box: Sandbox, arguments: argparse.Namespace) -> str | None:
@@ -125,7 +150,7 @@ def run(arguments: argparse.Namespace) -> int:
     with contextlib.ExitStack() as stack:
         cage = stack.enter_context(Client.found(arguments.rules, arguments.log))
         prompt = Prompt.at_terminal(cage, streams.TURNS)
-        box = _sandbox(cage, arguments, prompt)
+        box = _sandbox(cage, arguments, intents, prompt)
         for warning in box.warnings:
             say(warning)
         if arguments.label:

@@ -1,6 +1,7 @@
 """Puts a sandbox's requests for approval to a callback, and words a request for a person."""
 
 import contextlib
+import shlex
 import threading
 from collections.abc import Callable
 from typing import Literal
@@ -11,10 +12,19 @@ from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.messages import Nothing
 from intentcage.protocol.words import format_intent, printable
 
-Choice = bool | Literal["once", "sandbox"] | None
-"""True or "once" allows this request, and "sandbox" its like too. None leaves it to others. All else is a no."""
+Choice = bool | Literal["once", "sandbox", "workspace"] | None
+"""True or "once" allows this request, and "sandbox" or "workspace" its like too. None leaves it to others.
+
+All else is a no.
+"""
 
 _BY = {"inferred": ", inferred from its command line", "agent": ", declared from inside", "denial": ""}
+
+
+def _cut(text: str, most: int) -> str:
+    """Cut and quoted, so that it can neither push the rights off the screen nor wrap into a line of ours."""
+    text = " ".join(text.split())
+    return repr(text[:most]) + ("..." if len(text) > most else "")
 
 
 def describe(request: o.Request) -> str:
@@ -25,6 +35,8 @@ def describe(request: o.Request) -> str:
     lines = [
         ("request", request.id),
         ("from", f"{who}, in {request.workspace}"),
+        *([("task", _cut(request.task, 400))] if request.task else []),
+        *([("command", _cut(shlex.join(request.argv), 2000))] if request.argv else []),
         *([("held", f"{request.held.access} {request.held.target}")] if request.held else []),
         ("intent", format_intent(request.intent) + _BY.get(request.by, "")),
         ("asked as", f"{request.reason} ({request.rule})"),
@@ -34,15 +46,19 @@ def describe(request: o.Request) -> str:
             f"{request.ttl:g}s" + (f", renewable up to {request.max_ttl:g}s" if request.max_ttl > request.ttl else ""),
         ),
     ]
-    # Cut and quoted, so that it can neither push the rights off the screen nor wrap into a line of ours.
-    if why := " ".join((request.intent.why or "").split()):
-        lines.append(("the agent's own words, unchecked", f"{why[:200]!r}" + ("..." if len(why) > 200 else "")))
+    if why := (request.intent.why or "").strip():
+        lines.append(("the agent's own words, unchecked", _cut(why, 200)))
     return "\n".join(printable(f"{name + ':':<10} {value}") for name, value in lines)
 
 
-def answer(id: str, choice: Choice) -> o.Answer:
-    allow = choice is True or choice in ("once", "sandbox")
-    return o.Answer(id, allow, o.Scope.SANDBOX if choice == "sandbox" else o.Scope.ONCE)
+def scope(for_sandbox: bool, for_workspace: bool) -> o.Scope:
+    return o.Scope.WORKSPACE if for_workspace else o.Scope.SANDBOX if for_sandbox else o.Scope.ONCE
+
+
+def answer(request: o.Request, choice: Choice) -> o.Answer:
+    allow = choice is True or choice in ("once", "sandbox", "workspace")
+    lasts = choice in ("sandbox", "workspace")
+    return o.Answer(request.id, allow, scope(lasts, choice == "workspace" and request.outside_mandate))
 
 
 class Approver:
@@ -77,7 +93,7 @@ class Approver:
             choice = False
         if choice is not None:
             with contextlib.suppress(IntentcageError):  # another has answered, or it is not ours to answer
-                drive(self._connection.call(answer(request.id, choice), Nothing))
+                drive(self._connection.call(answer(request, choice), Nothing))
 
     def stop(self) -> None:
         self._connection.hang_up()

@@ -12,7 +12,7 @@ import anyio
 import anyio.from_thread
 import anyio.lowlevel
 
-from intentcage.client import core, history
+from intentcage.client import approver, core, history
 from intentcage.client.approver import Choice
 from intentcage.client.core import MAX_OUTPUT, Approve, Argv, CommandOptions, SandboxOptions
 from intentcage.client.embedded import StrPath
@@ -305,9 +305,17 @@ class AsyncClient(_Closing):
     async def requests(self, sandbox: str | None = None, *, known: list[str] | None = None) -> list[o.Request]:
         return (await _drive(self._daemon.call(o.ListRequests(sandbox, known), o.Requests), shield=False)).requests
 
-    async def answer(self, request: str, allow: bool, *, for_sandbox: bool = False) -> None:
-        scope = o.Scope.SANDBOX if for_sandbox else o.Scope.ONCE
-        await _drive(self._daemon.call(o.Answer(request, allow, scope), Nothing))
+    async def answer(
+        self, request: str, allow: bool, *, for_sandbox: bool = False, for_workspace: bool = False
+    ) -> None:
+        await _drive(self._daemon.call(o.Answer(request, allow, approver.scope(for_sandbox, for_workspace)), Nothing))
+
+    async def remembered(self) -> list[o.RememberedAnswer]:
+        """The answers that were given for a workspace."""
+        return (await _drive(self._daemon.call(o.ListRemembered(), o.Remembered))).answers
+
+    async def forget(self, answer: str) -> None:
+        await _drive(self._daemon.call(o.Forget(answer), Nothing))
 
     async def rules(self) -> o.RulesInForce:
         return await _drive(self._daemon.call(o.GetRules(), o.RulesInForce))

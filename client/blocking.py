@@ -7,7 +7,7 @@ import signal
 from collections.abc import Iterator
 from typing import Self, Unpack
 
-from intentcage.client import core, history
+from intentcage.client import approver, core, history
 from intentcage.client.core import MAX_OUTPUT, Approve, Argv, CommandOptions, SandboxOptions
 from intentcage.client.embedded import StrPath
 from intentcage.client.stage import Paths, Stage, StageCalls
@@ -206,9 +206,15 @@ class Client:
         """The requests for approval that wait. With `known` ids, it returns once they are others than those."""
         return drive(self._daemon.call(o.ListRequests(sandbox, known), o.Requests)).requests
 
-    def answer(self, request: str, allow: bool, *, for_sandbox: bool = False) -> None:
-        scope = o.Scope.SANDBOX if for_sandbox else o.Scope.ONCE
-        drive(self._daemon.call(o.Answer(request, allow, scope), Nothing))
+    def answer(self, request: str, allow: bool, *, for_sandbox: bool = False, for_workspace: bool = False) -> None:
+        drive(self._daemon.call(o.Answer(request, allow, approver.scope(for_sandbox, for_workspace)), Nothing))
+
+    def remembered(self) -> list[o.RememberedAnswer]:
+        """The answers that were given for a workspace."""
+        return (drive(self._daemon.call(o.ListRemembered(), o.Remembered))).answers
+
+    def forget(self, answer: str) -> None:
+        drive(self._daemon.call(o.Forget(answer), Nothing))
 
     def rules(self) -> o.RulesInForce:
         return drive(self._daemon.call(o.GetRules(), o.RulesInForce))

@@ -48,6 +48,8 @@ class CommandOptions(TypedDict, total=False):
     """Give the command an empty home of its own."""
     only_declared: bool
     """Give it no lease through `agent_intents` or a held call."""
+    secrets: Iterable[str]
+    """Values to leave out of the log, should they stand in the command line or in a why."""
     taps: tuple[Tap, Tap]
     """Called with each piece of standard output and error that `run` or `communicate` reads, also past max_output."""
 
@@ -63,6 +65,10 @@ class SandboxOptions(TypedDict, total=False):
     """With a name: how long it lasts with no client and no running command. Default: an hour."""
     stage: bool | str | None
     """Keep its changes from the host, in the workspace's own stage or in the one of this name."""
+    mandate: Iterable[Intent | str] | None
+    """The intents that the user allows in advance. Never put a model's choice here."""
+    task: str | None
+    """The user's own words. The hosts of the URLs in it join the mandate as `fetch`."""
 
 
 Approve = Callable[[o.Request], Choice]
@@ -172,6 +178,9 @@ class ClientCore:
             options.get("name"),
             _seconds(options.get("idle")),
             stage_field(options.get("stage")),
+            _messages(options.get("mandate") or ())[0],
+            options.get("task"),
+            *toolchain.home_and_git_configs(os.environ),
         )
         with contextlib.ExitStack() as stack:
             fds = []
@@ -213,9 +222,12 @@ class SandboxCore:
         cwd = options.get("cwd")
         timeout = options.get("timeout")
         terminal = options.get("terminal")
+        words = [os.fsdecode(word) for word in argv]
+        secrets = options.get("secrets", ())
+        said = "\0".join([*words, *(intent.why or "" for intent in intents)])
         request = m.Spawn(
             sandbox=self.id,
-            argv=[os.fsdecode(word) for word in argv],
+            argv=words,
             intents=intents,
             cwd=None if cwd is None else os.fsdecode(cwd),
             env={as_text(name): as_text(value) for name, value in (options.get("env") or {}).items()},
@@ -225,6 +237,7 @@ class SandboxCore:
             merge_output=options.get("merge_output"),
             fresh_home=options.get("fresh_home"),
             only_declared=options.get("only_declared"),
+            secrets=[secret for secret in ([secrets] if isinstance(secrets, str) else secrets) if secret in said],
         )
         spawned, ends = yield from self.connections.call(request, m.Spawned, fds)
         return CommandCore(self, request, spawned, ends, options.get("taps"))

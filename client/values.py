@@ -87,6 +87,8 @@ class Denial(msgspec.Struct, frozen=True):
     minor: bool
     """Programs usually shrug it off. Minor denials come last."""
     count: int
+    needs_user: bool = False
+    """That intent lies outside the mandate, so only a person can allow it."""
 
 
 class Result(msgspec.Struct, frozen=True, dict=True):
@@ -110,6 +112,8 @@ class Result(msgspec.Struct, frozen=True, dict=True):
     changes_omitted: int = 0
     still_running: list[str] = []
     """Its programs that were still running when its leases ended."""
+    startup_files: list[str] = []
+    """The files that it has installed and that Python runs at every start, such as `.pth` files."""
 
     def undo(self, paths: Paths = None, *, force: bool = False) -> Any:
         """Put back what the command changed. Returns an `Undone`, which the async client's caller awaits."""

@@ -14,6 +14,7 @@ from intentcage.daemon import activation
 from intentcage.daemon.linux.probes.prepare import prepare
 from intentcage.daemon.linux.process import warm
 from intentcage.daemon.settings import Settings
+from intentcage.daemon.state import embedded_log
 from intentcage.policy.files.values import group_id
 from intentcage.protocol.errors import IntentcageError
 
@@ -78,7 +79,8 @@ def _run(
         from intentcage.daemon import lifetime  # with trio, while the launcher warms up
         from intentcage.daemon.log.log import Log, LogFile
 
-        log = Log(stack.enter_context(contextlib.closing(LogFile.open(settings.log))) if settings.log else None)
+        file = LogFile.open(settings.log) if settings.log else LogFile.bounded(embedded_log(settings.environ))
+        log = Log(stack.enter_context(contextlib.closing(file)) if file else None)
         lifetime.run(settings, loaded, log, launcher, cgroup, listen(stack), ready)
 
 

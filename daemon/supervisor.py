@@ -31,7 +31,7 @@ class Supervisor:
         self.sandboxes = Registry()
         self.approvals = ApprovalQueue(reachable=settings.socket is not None)
         self._loaded = loaded
-        self._services = Services(platform, log, self.approvals, self.sandboxes.over_memory)
+        self._services = Services(platform, log, self.approvals, storage.remembered, self.sandboxes.over_memory)
         self._reloading = trio.StrictFIFOLock()
 
     def person(self, caller: Caller) -> Person:

@@ -19,6 +19,7 @@ class Places(msgspec.Struct, frozen=True):
     links: tuple[tuple[bytes, bytes], ...] = ()  # each link at the top of the workspace, with a path that it leads to
     indexes: tuple[HostPattern, ...] = ()  # what `{indexes}` names
     private_indexes: tuple[HostPattern, ...] = ()  # those of them that the caller has configured
+    remotes: tuple[str, ...] = ()  # the URLs, without logins, that the repository had and that no sandbox added
     own_files: tuple[bytes, ...] = ()  # the rules file, the log and the socket
 
     def bind(self, pattern: Pattern) -> Pattern:

@@ -92,6 +92,12 @@ class Forbid(msgspec.Struct, frozen=True):
         Key(Kind.TEMPLATES, "Patterns that this forbid leaves alone if the sandbox made them itself."),
     ] = ()
     unless: Annotated[frozenset[str], Key(Kind.INTENTS, "Intents whose leases this forbid gives way to.")] = frozenset()
+    committed: Annotated[
+        bool, Key(Kind.FLAG, "Whether what an earlier commit has may be read all the same, and put back by git.")
+    ] = False
+    discard: Annotated[
+        bool, Key(Kind.FLAG, "For caches: whether a new file is thrown away and not denied, and an old one may go.")
+    ] = False
 
 
 class PathParameter(msgspec.Struct, frozen=True):
@@ -114,6 +120,9 @@ class IntentRule(msgspec.Struct, frozen=True, kw_only=True):
     reach: Annotated[Reach, INLINE] = Reach()
     host_params: dict[str, tuple[HostPattern, ...]] = {}  # each with its `within`
     uses_indexes: bool = False
+    remotes: Annotated[
+        str, Key(Kind.WORD, "`pull` or `push`: what it may do at the remotes that the repository already had.")
+    ] = ""
     calls: Annotated[frozenset[Group], Key(Kind.GROUPS_OF_CALLS, "Groups of calls to lease back.")] = frozenset()
     capabilities: Annotated[
         frozenset[str], Key(Kind.LEASED_CAPABILITIES, "Capabilities that the broker uses for a command.")
@@ -123,6 +132,7 @@ class IntentRule(msgspec.Struct, frozen=True, kw_only=True):
     ] = frozenset()
     limits: Annotated[Limits, INLINE] = Limits()
     fresh_home: Annotated[bool, Key(Kind.FLAG, "Whether each command that it covers has an empty home.")] = False
+    mandate: Annotated[bool, Key(Kind.FLAG, "Whether a person is asked, unless it lies within the mandate.")] = False
     approval: Annotated[bool, Key(Kind.FLAG, "Whether a person must approve it.")] = False
     ask_on_denial: Annotated[
         bool, Key(Kind.FLAG, "Whether a call that it would allow is held while a person decides.")

@@ -12,6 +12,8 @@ T = TypeVar("T")
 
 MOST_INTENTS = 64
 MOST_TREES = 128
+MOST_SECRETS = 1024
+LONGEST_TASK = 1 << 18
 MOST_INDEXES = 64
 
 Seconds = Annotated[float, msgspec.Meta(gt=0, le=366 * 86400)]
@@ -89,6 +91,7 @@ class Denial(Value, frozen=True):
     intent: Intent | None
     minor: bool
     count: int
+    needs_user: bool = False  # its intent lies outside the mandate
 
 
 class Effect(enum.StrEnum):
@@ -118,9 +121,11 @@ class Outcome(Value, frozen=True):
     changes: list[ChangedPath] = []
     changes_omitted: int = 0
     still_running: list[str] = []
+    startup_files: list[str] = []
 
 
 Intents = Annotated[list[Intent], msgspec.Meta(max_length=MOST_INTENTS)]
+Task = Annotated[str, msgspec.Meta(max_length=LONGEST_TASK)]
 
 
 class Ping(Strict, frozen=True):
@@ -134,6 +139,8 @@ class Run(Strict, frozen=True):
     env: dict[str, str] | None = None
     input: str | None = None
     timeout: Seconds | None = None
+    mandate: Intents | None = None
+    task: Task | None = None
 
 
 class Ran(Value, frozen=True):
@@ -160,6 +167,10 @@ class CreateSandbox(Strict, frozen=True):
     name: str | None = None
     idle: Seconds | None = None
     stage: str | None = None
+    mandate: Intents | None = None
+    task: Task | None = None
+    home: str | None = None
+    git_configs: Annotated[list[str], msgspec.Meta(max_length=16)] | None = None
 
 
 class Created(Value, frozen=True):
@@ -189,6 +200,9 @@ class Spawn(Strict, frozen=True):
     merge_output: bool | None = None
     fresh_home: bool | None = None
     only_declared: bool | None = None
+    secrets: (
+        Annotated[list[Annotated[str, msgspec.Meta(min_length=4)]], msgspec.Meta(max_length=MOST_SECRETS)] | None
+    ) = None
 
 
 class Spawned(Value, frozen=True):

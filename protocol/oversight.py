@@ -62,11 +62,26 @@ class Request(Value, frozen=True):
     held: HeldCall | None
     seconds: float
     may_answer: bool = False
+    argv: list[str] = msgspec.field(default_factory=list)
+    task: str = ""
+    outside_mandate: bool = False
+
+
+class RememberedAnswer(Value, frozen=True):
+    """It is part of the mandate of every sandbox that this user makes in this workspace."""
+
+    id: str
+    uid: int
+    workspace: str
+    intent: Intent
+    by_uid: int
+    time: float
 
 
 class Scope(enum.StrEnum):
     ONCE = "once"
     SANDBOX = "sandbox"
+    WORKSPACE = "workspace"
 
 
 class ParameterKind(enum.StrEnum):
@@ -90,6 +105,7 @@ class IntentRule(Value, frozen=True):
     max_ttl: float
     approval: bool
     labels: list[str]
+    mandate: bool = False
 
 
 class List(Strict, frozen=True):
@@ -137,6 +153,18 @@ class Answer(Strict, frozen=True):
     scope: Scope | None = None
 
 
+class ListRemembered(Strict, frozen=True):
+    pass
+
+
+class Remembered(Value, frozen=True):
+    answers: list[RememberedAnswer]
+
+
+class Forget(Strict, frozen=True):
+    answer: str
+
+
 class GetRules(Strict, frozen=True):
     pass
 
@@ -182,6 +210,8 @@ METHODS: dict[type[Strict], type[Value]] = {
     Label: Nothing,
     ListRequests: Requests,
     Answer: Nothing,
+    ListRemembered: Remembered,
+    Forget: Nothing,
     GetRules: RulesInForce,
     Reload: Reloaded,
     Follow: Followed,

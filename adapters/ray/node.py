@@ -16,7 +16,7 @@ import msgspec
 from intentcage.adapters.ray.rules import gist
 from intentcage.adapters.ray.tree import FileKind, FileVersion, Parcel, State, WorkspaceFolder, is_within
 from intentcage.client import Client, Command, Intent, IntentcageError, Lease, LeaseEnd, Result, Sandbox
-from intentcage.client.core import Argv, CommandOptions
+from intentcage.client.core import Argv, CommandOptions, SandboxOptions
 from intentcage.client.values import Duration
 
 PIECE = 4 << 20  # larger values would crowd a small object store
@@ -131,10 +131,10 @@ class Node:
     def put(self, key: int, piece: bytes) -> None:
         self._copy(key).parcel += piece
 
-    def open(self, key: int) -> tuple[str, str, list[str]]:
+    def open(self, key: int, allowed: SandboxOptions) -> tuple[str, str, list[str]]:
         self.check()
         (copy := self._copy(key)).unpack()
-        copy.box = self._cage.sandbox(os.fsdecode(copy.root), log=self._log)
+        copy.box = self._cage.sandbox(os.fsdecode(copy.root), **(allowed | {"log": self._log}))
         return copy.box.id, copy.box.workspace, copy.box.warnings
 
     def pack(self, key: int, agreed: dict[bytes, State], excluded: set[bytes]) -> None:

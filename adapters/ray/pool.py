@@ -9,11 +9,14 @@ from typing import Self
 import msgspec
 import ray
 
+from intentcage.adapters.intents import parsed
 from intentcage.adapters.ray.link import NodeLink, NodeLost
 from intentcage.adapters.ray.log import MergedLog
 from intentcage.adapters.ray.rules import SiftedRules
 from intentcage.adapters.ray.sandbox import RemoteSandbox
 from intentcage.adapters.ray.workspace import Workspace
+from intentcage.client import Intent
+from intentcage.client.core import SandboxOptions
 from intentcage.client.embedded import StrPath
 from intentcage.protocol.errors import IntentcageError
 
@@ -105,16 +108,19 @@ class Pool:
         node: str | None = None,
         exclude: Iterable[StrPath] = (),
         max_bytes: int = MAX_BYTES,
+        mandate: Iterable[Intent | str] | None = None,
+        task: str | None = None,
     ) -> RemoteSandbox:
         """Around a copy of the workspace, on the node that has the fewest. `exclude` travels in neither direction."""
         if self._closed:
             raise IntentcageError("the pool is closed")
         home = Workspace(workspace, self._rules, exclude, max_bytes)
         packed = home.pack()
+        allowed = SandboxOptions(mandate=parsed(mandate or ()), task=task)
         while True:
             link = self._place(node)
             try:
-                self._boxes.add(box := RemoteSandbox(link, home, packed, self._ended))
+                self._boxes.add(box := RemoteSandbox(link, home, packed, allowed, self._ended))
                 return box
             except BaseException as problem:
                 with self._lock:

@@ -14,7 +14,7 @@ from intentcage.adapters.ray.link import NodeLink, NodeLost
 from intentcage.adapters.ray.node import PIECE, Granted, Node
 from intentcage.adapters.ray.workspace import Workspace
 from intentcage.client import Intent, IntentcageError, LeaseEnd, LeaseEnded, Result
-from intentcage.client.core import MAX_OUTPUT, Argv, CommandOptions
+from intentcage.client.core import MAX_OUTPUT, Argv, CommandOptions, SandboxOptions
 from intentcage.client.values import Duration
 
 _BUFFER = 1 << 16
@@ -144,7 +144,12 @@ class _Reader(io.BufferedReader):
 
 class RemoteSandbox:
     def __init__(
-        self, link: NodeLink, home: Workspace, packed: bytes, closed: "Callable[[RemoteSandbox], None]"
+        self,
+        link: NodeLink,
+        home: Workspace,
+        packed: bytes,
+        allowed: SandboxOptions,
+        closed: "Callable[[RemoteSandbox], None]",
     ) -> None:
         self.link = link
         self._home = home
@@ -159,7 +164,7 @@ class RemoteSandbox:
         try:
             for start in range(0, len(packed), PIECE):
                 link.call(Node.put, self.key, packed[start : start + PIECE])
-            self.id, self.workspace, self.warnings = link.call(Node.open, self.key)
+            self.id, self.workspace, self.warnings = link.call(Node.open, self.key, allowed)
         except IntentcageError:
             link.call(Node.forget, self.key)
             raise

@@ -63,7 +63,9 @@ def _take_files_after_options(parser: argparse.ArgumentParser) -> None:
 def add_arguments(name: str, parser: argparse.ArgumentParser) -> None:
     parser.usage = _USAGE
     parser.epilog = _EXAMPLES
-    parser.add_argument("log_words", nargs="*", metavar="FILE", help=f"plain, gzip or - (default: {DEFAULT_LOG})")
+    parser.add_argument(
+        "log_words", nargs="*", metavar="FILE", help="plain, gzip or - (default: the log of `intentcage run`)"
+    )
     parser.add_argument("-f", "--follow", action="store_true", default=None, help="go on as records come")
     parser.add_argument("-n", "--lines", type=_number, metavar="N", help="the last N records, or a summary's top N")
     parser.add_argument("--json", action="store_true", default=None, help="print JSON")
@@ -101,6 +103,7 @@ def _last(records: Iterable[LoggedRecord], most: int | None) -> Iterable[LoggedR
 
 def _follow(paths: list[str], wanted: selection.Selection, arguments: argparse.Namespace) -> None:
     word = _wording(arguments)
+    paths = paths or _embedded_logs()
     # A socket that is named may belong to another daemon than the default file does.
     if not paths and (os.environ.get("INTENTCAGE_SOCKET") or not os.access(DEFAULT_LOG, os.R_OK)):
         source: Iterator[LoggedRecord | None] = tail.from_socket(wanted)
@@ -119,12 +122,23 @@ def _follow(paths: list[str], wanted: selection.Selection, arguments: argparse.N
             print(word(entry))
 
 
-def _default_log() -> str:
+def _embedded_logs() -> list[str]:
+    """Where `intentcage run` would embed its daemon: that one's log, after the one that was rotated."""
+    from intentcage.client.core import is_set_up
+    from intentcage.daemon.state import embedded_log
+
+    path = embedded_log(os.environ)
+    return [] if is_set_up() else list(filter(os.path.isfile, (f"{path}.1", path)))
+
+
+def _default_logs() -> list[str]:
+    if embedded := _embedded_logs():
+        return embedded
     if not os.access(DEFAULT_LOG, os.R_OK):
         raise IntentcageError(
             f"{DEFAULT_LOG} is missing, or not yours to read. Name a FILE, or use -f to follow the daemon's socket."
         )
-    return DEFAULT_LOG
+    return [DEFAULT_LOG]
 
 
 def _action(arguments: argparse.Namespace) -> tuple[str, list[str]]:
@@ -143,7 +157,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.follow:
         _follow(paths, wanted, arguments)
         return 0
-    paths = paths or [_default_log()]
+    paths = paths or _default_logs()
     if action == "verify":
         return verify.verify(paths, arguments.has or [])
     chosen = filter(wanted, entries.read(paths))

@@ -155,14 +155,19 @@ def judge_of_log(rulebook: Rulebook) -> JudgeFor:
 
 
 def admit(
-    judge: Judge, name: str, params: Params, kept: Collection[str] = (), with_command: bool = True
+    judge: Judge,
+    name: str,
+    params: Params,
+    kept: Collection[str] = (),
+    with_command: bool = True,
+    in_mandate: bool = True,
 ) -> tuple[Rights, list[str]]:
     """As the daemon would. Returns the rights and the rules that want a person's yes, or raises Refusal."""
     admission = Admission(judge.rules, judge.places)
     intent = Intent(name, {key: list(values) for key, values in params.items()})
     asking = Asking(intent, None, descriptor=0 if "fd" in params else None)
-    rights = admission.rights_for(asking, with_command=with_command)
-    return rights, list(admission.questions(asking, rights, kept))
+    admitted = replace(admission.check(asking, kept, with_command=with_command), in_mandate=in_mandate)
+    return admitted.rights, list(admission.questions(admitted, kept))
 
 
 def _typed(fields: dict[str, Any], log: str) -> LoggedRecord:

@@ -55,6 +55,8 @@ def _in_words(decision: Decision) -> str:
 def _remarks(judge: Judge, target: Target, lease: LeaseScope, asking: list[str]) -> Iterator[str]:
     rights = lease.rights
     yield f"lasts   up to {format_duration(rights.ttl)}"
+    if judge.rules.intents[rights.intent].mandate:
+        yield "needs   the mandate, or else a person's yes"
     if asking:
         yield f"needs   a person's approval ({', '.join(asking)})"
     if rights.labels:

@@ -11,7 +11,7 @@ import trio
 from intentcage.daemon.api import history, oneshot, oversight, stages
 from intentcage.daemon.caller import Caller, Waiting
 from intentcage.daemon.leases.asking import Asking
-from intentcage.daemon.sandbox.sandbox import Sandbox
+from intentcage.daemon.sandbox.sandbox import Sandbox, mandate_for
 from intentcage.daemon.stage.store import default_name
 from intentcage.daemon.supervisor import Supervisor
 from intentcage.kernel import files
@@ -113,7 +113,9 @@ class Methods:
     async def _perform(self, request: m.Strict, fds: list[int], waiting: Waiting) -> m.Value:
         match request:
             case m.Run():
-                sandbox = await self._create(m.CreateSandbox(request.workspace), [])
+                sandbox = await self._create(
+                    m.CreateSandbox(request.workspace, mandate=request.mandate, task=request.task), []
+                )
                 try:
                     return await oneshot.run(sandbox, request, fds, waiting)
                 finally:
@@ -190,6 +192,8 @@ class Methods:
         if stage != (default_name(places.workspace) if request.stage == "" else request.stage):
             staged = f"works on the stage {stage}" if stage else "is not staged"
             raise IntentcageError(f"the sandbox {request.name} {staged}. {remedy}")
+        if any(each not in found.mandate for each in await mandate_for(found.rules, places, request)):
+            raise IntentcageError(f"the sandbox {request.name} has another mandate, and that never grows. {remedy}")
         return self._attach(found)
 
     async def _create(self, request: m.CreateSandbox, fds: list[int]) -> Sandbox:

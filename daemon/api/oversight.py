@@ -8,6 +8,7 @@ from intentcage.daemon.api import metrics
 from intentcage.daemon.caller import Caller, Waiting
 from intentcage.daemon.sandbox.sandbox import Sandbox
 from intentcage.daemon.supervisor import Supervisor
+from intentcage.daemon.threads import in_own_thread
 from intentcage.kernel import clock
 from intentcage.policy.oversight import Person
 from intentcage.policy.rules import Rules
@@ -15,6 +16,7 @@ from intentcage.protocol import messages as m
 from intentcage.protocol import oversight as o
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.log import records
+from intentcage.protocol.words import format_intent
 
 
 def _state(sandbox: Sandbox) -> o.SandboxState:
@@ -58,7 +60,7 @@ def _in_force(rules: Rules) -> o.RulesInForce:
         hosts = o.ParameterKind.HOSTS
         params = {key: o.Parameter(paths, list(map(str, each.within))) for key, each in rule.params.items()}
         params |= {key: o.Parameter(hosts, list(map(str, within))) for key, within in rule.host_params.items()}
-        limits = rule.ttl, rule.max_ttl, rule.approval, sorted(rule.labels)
+        limits = rule.ttl, rule.max_ttl, rule.approval, sorted(rule.labels), rule.mandate
         intents.append(o.IntentRule(rule.name, rule.about, params, show.rights(rule), *limits))
     return o.RulesInForce(rules.digest, intents, show.render(rules))
 
@@ -66,6 +68,12 @@ def _in_force(rules: Rules) -> o.RulesInForce:
 def _require_operator(person: Person, what: str) -> None:
     if not person.is_operator:
         raise IntentcageError(f"only an operator may {what}")
+
+
+async def _remembered(supervisor: Supervisor, person: Person) -> list[o.RememberedAnswer]:
+    store = supervisor.storage.remembered
+    users = store.users() if person.is_operator else [person.uid]
+    return await in_own_thread(lambda: [answer for uid in users for answer in store.of(uid)])
 
 
 def operate(supervisor: Supervisor, caller: Caller, id: str, action: str) -> Sandbox:
@@ -110,6 +118,15 @@ async def perform(
                 return o.Requests(await supervisor.approvals.requests(person, only, request.known))
         case o.Answer():
             supervisor.approvals.answer(person, request.request, request.allow, request.scope or o.Scope.ONCE)
+        case o.ListRemembered():
+            return o.Remembered(await _remembered(supervisor, person))
+        case o.Forget():
+            found = [answer for answer in await _remembered(supervisor, person) if answer.id == request.answer]
+            if not found:
+                raise IntentcageError(f"you have no remembered answer {request.answer[:40]!r}")
+            supervisor.storage.remembered.remove(answer := found[0])
+            told = records.text(answer.workspace), records.text(format_intent(answer.intent))
+            supervisor.log.write(records.AnswerForgotten(answer.id, *told), caller.uid)
         case o.GetRules():
             return _in_force(supervisor.in_force(caller).rules)
         case o.Reload():

@@ -1,17 +1,21 @@
 """Whether the rules let an intent become a lease, and which of them want a person's yes first. It is pure."""
 
-from collections.abc import Collection
+import contextlib
+from collections.abc import Collection, Iterable
 
 import msgspec
 
 from intentcage.daemon.leases.asking import Admitted, Asking, By
-from intentcage.policy import intents
+from intentcage.policy import intents, mandate
 from intentcage.policy.intents import Refusal, Rights
-from intentcage.policy.oversight import Combination
+from intentcage.policy.mandate import MANDATE, Allowed
+from intentcage.policy.oversight import WAY_OUT, Combination
 from intentcage.policy.patterns import is_under
 from intentcage.policy.places import Places
 from intentcage.policy.rules import Rules
-from intentcage.protocol.words import shown
+from intentcage.protocol.errors import IntentcageError
+from intentcage.protocol.messages import Intent
+from intentcage.protocol.words import format_intent, printable, shown
 
 
 class Admission(msgspec.Struct, frozen=True):
@@ -20,12 +24,44 @@ class Admission(msgspec.Struct, frozen=True):
     rules: Rules
     places: Places
     staged: bool = False
+    mandate: tuple[Allowed, ...] = ()
 
     def check(self, asking: Asking, kept: Collection[str], *, with_command: bool) -> Admitted:
         """All but a person's yes."""
         rights = self.rights_for(asking, with_command=with_command)
-        self.questions(asking, rights, kept)
-        return Admitted(asking, rights, with_command, self.rules.digest)
+        in_mandate = self.is_within(self.mandate, asking, rights)
+        admitted = Admitted(asking, rights, with_command, self.rules.digest, in_mandate=in_mandate)
+        self.questions(admitted, kept)
+        return admitted
+
+    def is_within(self, allowed: Iterable[Allowed], asking: Asking, rights: Rights) -> bool:
+        rule = self.rules.intents.get(rights.intent)
+        return bool(rule and mandate.covers(allowed, rule, self.places, asking.intent.params or {}, rights))
+
+    def needs_user(self, intent: Intent) -> bool:
+        """Whether it would be put to a person, for lying outside the mandate."""
+        rule = self.rules.intents.get(intent.name)
+        with contextlib.suppress(Refusal):
+            return bool(
+                rule and rule.mandate and not self.check(Asking(intent, None), (), with_command=True).in_mandate
+            )
+        return False
+
+    def with_the_mandate(self, rights: Rights, kept: Collection[str]) -> dict[str, str]:
+        """The combinations that the mandate's own intents would complete, once this lease has been used."""
+        found = {}
+        for combination in self.rules.oversight.combinations:
+            partners = [
+                format_intent(Intent(name, {key: list(values) for key, values in params.items()}))
+                for name, params in self.mandate
+                if (rule := self.rules.intents.get(name))
+                and rule.mandate
+                and combination.completed_by({*kept, *rights.labels} - {WAY_OUT}, rule.labels)
+                and not combination.completed_by(kept, rule.labels)
+            ]
+            if partners and combination.asks:
+                found[combination.rule] = f"with the mandate's {' and '.join(partners)} {_in_words(combination)}"
+        return found
 
     def rights_for(self, asking: Asking, *, with_command: bool) -> Rights:
         intent = asking.intent
@@ -50,22 +86,26 @@ class Admission(msgspec.Struct, frozen=True):
         if asking.only_declared:
             raise Refusal("sandbox.agent_intents", "this command gets only what its controller declares")
 
-    def questions(self, asking: Asking, rights: Rights, kept: Collection[str]) -> dict[str, str]:
+    def questions(self, admitted: Admitted, kept: Collection[str]) -> dict[str, str]:
         """The rules that want a person's yes, each with its reason."""
+        rights = admitted.rights
+        rule = self.rules.intents.get(rights.intent)
         found = {}
         for combination in self.rules.oversight.combinations:
             if combination.completed_by(kept, rights.labels):
                 if not combination.asks:
                     raise Refusal(combination.rule, _in_words(combination))
                 found[combination.rule] = _in_words(combination)
-        if asking.by is By.DENIAL:
+        if admitted.asking.by is By.DENIAL:
             found[rights.rule] = "it would allow a call that is being held"
-        elif (rule := self.rules.intents.get(rights.intent)) and rule.approval:
+        elif rule and rule.approval:
             found[rights.rule] = "its rule requires approval"
+        if rule and rule.mandate and not admitted.in_mandate:
+            found[MANDATE] = "it lies outside the sandbox's mandate"
         return found
 
     def require_approved(self, admitted: Admitted, kept: Collection[str]) -> None:
-        for rule, reason in self.questions(admitted.asking, admitted.rights, kept).items():
+        for rule, reason in self.questions(admitted, kept).items():
             if rule not in admitted.approved:
                 raise Refusal(rule, f"{reason}, and nobody has approved that")
 
@@ -83,6 +123,17 @@ class Admission(msgspec.Struct, frozen=True):
             raise Refusal(rights.rule, "it no longer gives all that the lease has")
         self.require_approved(admitted, kept)
         return rights
+
+
+def mandate_of(rules: Rules, places: Places, given: Iterable[Intent], task: str) -> tuple[Allowed, ...]:
+    """An intent that the rules would never grant is a mistake. A host in the task that they would refuse is none."""
+    allowed: list[Allowed] = [(intent.name, intent.params or {}) for intent in given]
+    for name, params in allowed:
+        try:
+            intents.grant(rules, places, name, params, "", with_command=False)
+        except Refusal as refusal:
+            raise IntentcageError(printable(f"the mandate cannot have {name[:80]}: {refusal.reason[:1000]}")) from None
+    return (*allowed, *mandate.of_task(task))
 
 
 def _in_words(combination: Combination) -> str:

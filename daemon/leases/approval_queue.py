@@ -1,5 +1,6 @@
 """The daemon's requests for approval, from when they are asked until a person answers or the time is up."""
 
+import collections
 from collections.abc import Callable
 
 import msgspec
@@ -12,6 +13,9 @@ from intentcage.policy.units import format_duration
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.oversight import Request, Scope
 
+HEARING_SECONDS = 2.0  # for somebody to look at a request that does not wait for nobody
+LISTENING_SECONDS = 60.0  # whoever has looked at the requests so lately will look again
+
 
 class Approval(msgspec.Struct, frozen=True):
     request: str
@@ -21,7 +25,10 @@ class Approval(msgspec.Struct, frozen=True):
 
 
 class Pending:
-    """`admits` says whether a person may answer. `on_close` hears the answer, or None, before anyone else does."""
+    """`admits` says whether a person may answer. `on_close` hears the answer, or None, before anyone else does.
+
+    `on_answer` can turn an answer away, by raising IntentcageError.
+    """
 
     def __init__(
         self,
@@ -29,14 +36,24 @@ class Pending:
         life: Life,
         admits: Callable[[Person], bool],
         on_close: Callable[[Approval | None], None],
+        on_answer: Callable[[Approval], None],
     ) -> None:
         self.request = request
         self.life = life
         self.admits = admits
         self.on_close = on_close
-        self.patience = trio.CancelScope(deadline=trio.current_time() + request.seconds)
+        self.on_answer = on_answer
+        self.deadline = trio.current_time() + request.seconds
+        self.patience = trio.CancelScope(deadline=self.deadline)
         self.reply: Approval | None = None
         self.silence = f"nobody answered within {format_duration(request.seconds)}"
+
+    def give_up_unless_seen(self) -> None:
+        self.patience.deadline = min(self.deadline, trio.current_time() + HEARING_SECONDS)
+
+    @property
+    def unseen(self) -> bool:
+        return self.patience.deadline < self.deadline
 
 
 class ApprovalQueue:
@@ -46,6 +63,14 @@ class ApprovalQueue:
         self.attended = reachable  # an embedded daemon has only its caller, who may never look
         self._pending: dict[str, Pending] = {}
         self._changed = trio.Event()
+        self._looking = collections.Counter[Person]()
+        self._looked: dict[Person, float] = {}
+        self._watched: set[str] = set()  # the sandboxes whose own requests somebody has asked for
+
+    def is_listening(self, sandbox: str, admits: Callable[[Person], bool]) -> bool:
+        lately = trio.current_time() - LISTENING_SECONDS
+        self._looked = {person: time for person, time in self._looked.items() if time > lately}
+        return sandbox in self._watched or any(map(admits, [*+self._looking, *self._looked]))
 
     def _wake(self) -> None:
         self._changed.set()
@@ -76,25 +101,33 @@ class ApprovalQueue:
                 pending.silence = f"its {'command' if command else 'sandbox'} ended before anybody answered"
                 self._close(pending)
         if command is None:
+            self._watched.discard(sandbox)
             self._wake()
 
     async def requests(self, person: Person, sandbox: Life | None, known: list[str] | None) -> list[Request]:
         """Those that this person may answer or watch. With `known`, it waits until they are others than those."""
         self.attended = True
-        while True:
-            found = [
-                replace(
-                    each.request, seconds=each.patience.deadline - trio.current_time(), may_answer=each.admits(person)
-                )
-                for each in self._pending.values()
-                if sandbox in (None, each.life)
-                and (each.admits(person) or person.is_operator or person.uid == each.request.uid)
-            ]
-            if known is None or {request.id for request in found} != set(known):
-                return found
-            if sandbox and sandbox.ending:
-                raise sandbox.ended_error()
-            await self._changed.wait()
+        if sandbox and not sandbox.ending:
+            self._watched.add(sandbox.id)
+        self._looking[person] += sandbox is None
+        try:
+            while True:
+                found = [self._shown(each, person) for each in self._pending.values() if _sees(person, sandbox, each)]
+                if known is None or {request.id for request in found} != set(known):
+                    return found
+                if sandbox and sandbox.ending:
+                    raise sandbox.ended_error()
+                await self._changed.wait()
+        finally:
+            if sandbox is None:
+                self._looking -= collections.Counter([person])
+                self._looked[person] = trio.current_time()
+
+    @staticmethod
+    def _shown(pending: Pending, person: Person) -> Request:
+        if may_answer := pending.admits(person):
+            pending.patience.deadline = pending.deadline
+        return replace(pending.request, seconds=pending.deadline - trio.current_time(), may_answer=may_answer)
 
     def answer(self, person: Person, id: str, allow: bool, scope: Scope) -> None:
         pending = self._pending.get(id)
@@ -104,5 +137,11 @@ class ApprovalQueue:
             raise IntentcageError(f"the rules do not let you answer the request {id}. [approvals] says who may.")
         if allow:
             pending.life.require_running()  # a frozen one gets no lease, so the yes would be lost
-        pending.reply = Approval(id, allow, scope, person.uid)
+        pending.on_answer(reply := Approval(id, allow, scope, person.uid))
+        pending.reply = reply
         self._close(pending)
+
+
+def _sees(person: Person, sandbox: Life | None, pending: Pending) -> bool:
+    concerned = pending.admits(person) or person.is_operator or person.uid == pending.request.uid
+    return concerned and sandbox in (None, pending.life)

@@ -1,7 +1,7 @@
 """An intent on its way to a lease: as it was asked for, and as it was admitted."""
 
 import enum
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import msgspec
 
@@ -11,6 +11,7 @@ from intentcage.protocol import messages
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.log.records import text
 from intentcage.protocol.oversight import HeldCall
+from intentcage.protocol.redaction import redacted
 
 _LOGGED_TEXT = 16384
 _LOGGED_PARAMETERS = 64
@@ -30,15 +31,14 @@ class Asking(msgspec.Struct, frozen=True):
     by: By = By.CONTROLLER
     held: HeldCall | None = None
     only_declared: bool = False  # the command gets only what its controller declares
+    argv: Sequence[str] = ()  # of the command, as others may see it
 
     @classmethod
-    def of(cls, intent: messages.Intent, fds: Iterator[int], command: str | None) -> "Asking":
-        by = By.INFERRED if intent.inferred else By.CONTROLLER
-        if "fd" not in (intent.params or {}):
-            return cls(intent, command, by=by)
-        if (fd := next(fds, None)) is None:
+    def of(cls, intent: messages.Intent, fds: Iterator[int], command: str | None, argv: Sequence[str] = ()) -> "Asking":
+        fd = None
+        if "fd" in (intent.params or {}) and (fd := next(fds, None)) is None:
             raise IntentcageError("an intent has the parameter fd, but no descriptor came with the call")
-        return cls(intent, command, fd, by)
+        return cls(intent, command, fd, By.INFERRED if intent.inferred else By.CONTROLLER, argv=argv)
 
     def logged(self, rule: str) -> tuple[str, dict[str, list[str]], str, str, str | None, str]:
         """The fields of `records.Asked`."""
@@ -58,6 +58,13 @@ class Admitted(msgspec.Struct, frozen=True):
     digest: str  # of the rules that gave these rights
     approved: frozenset[str] = frozenset()  # the rules that wanted a yes, and got it
     request: str | None = None
+    in_mandate: bool = False
+
+
+def without_secrets(intent: messages.Intent, secrets: Sequence[str] = ()) -> messages.Intent:
+    """A `why` that is too long is left for the rules to refuse."""
+    why = intent.why
+    return msgspec.structs.replace(intent, why=why and redacted(why[:_LOGGED_TEXT], secrets))
 
 
 def as_logged(listing: Listing) -> Listing:

@@ -119,4 +119,5 @@ class Lease:
             rights=as_logged(self.listing),
             labels=sorted(self.rights.labels),
             approval=self.admitted.request,
+            in_mandate=self.admitted.in_mandate,
         )

@@ -23,6 +23,8 @@ from intentcage.daemon.log.log import SandboxLog
 from intentcage.daemon.threads import in_own_thread
 from intentcage.kernel import clock
 from intentcage.policy.intents import NO_RULE, Refusal, Rights
+from intentcage.policy.mandate import MANDATE
+from intentcage.policy.oversight import WAY_OUT
 from intentcage.policy.units import format_duration, parse_duration
 from intentcage.protocol import messages
 from intentcage.protocol.errors import IntentcageError, IntentRefused, LeaseEnded
@@ -94,7 +96,7 @@ class Leases:
             name = printable(asking.intent.name[:80])
             self._log.write(records.IntentRefused(*asking.logged(refusal.rule), reason))
             self._hooks.refused(asking)
-            by = "" if refusal.rule == NO_RULE else f" by {refusal.rule}"
+            by = "" if refusal.rule in (NO_RULE, MANDATE) else f" by {refusal.rule}"
             raise IntentRefused(name, refusal.rule, f"the intent {name} was refused{by}: {reason}") from refusal
 
     def _afford(self, *, seconds: float = 0, leases: int = 0) -> None:
@@ -113,12 +115,26 @@ class Leases:
                 check = functools.partial(self._admission.check, asking, self.labels, with_command=with_command)
                 checked.append(await _aside_if_large(asking, check))
                 self._afford_lease(checked[-1], leases=len(checked))
-        admitted = []
-        for each in checked:
+        # One lease's first use could end another of the same command, so a person who is there is asked beforehand.
+        coming = self._labels_to_ask_about(checked) if self._approvals.somebody_listens else frozenset()
+        admitted = {}
+        for number, each in sorted(enumerate(checked), key=lambda pair: pair[1].in_mandate):
             with self._refusing(each.asking):
-                questions = self._admission.questions(each.asking, each.rights, self.labels)
-                admitted.append(await self._approvals.obtain(each, questions, waiting) if questions else each)
-        return admitted
+                kept = self.labels | coming if WAY_OUT in each.rights.labels else self.labels
+                admitted[number] = await self._approvals.obtain(each, kept, waiting)
+        return [admitted[number] for number in sorted(admitted)]
+
+    def _labels_to_ask_about(self, checked: list[Admitted]) -> frozenset[str]:
+        """What these leases will bring, unless a combination that never asks would refuse one of them for that."""
+        coming = labels.kept_after_using(each.rights for each in checked)
+        with contextlib.suppress(Refusal):
+            for each in checked:
+                self._admission.questions(each, self.labels | coming)
+            return coming
+        return frozenset()
+
+    def needs_user(self, intent: messages.Intent) -> bool:
+        return self._admission.needs_user(intent)
 
     async def grant(self, admitted: Admitted) -> Lease:
         """Needs `life.working()`. The lease cannot end before `put_in_place`."""
@@ -207,7 +223,7 @@ class Leases:
     def set_rules(self, admission: Admission) -> None:
         """For what is asked from now on. `regrant_all` holds the live leases to them."""
         self._admission = admission
-        self._approvals.set_rules(admission.rules.oversight.approvals)
+        self._approvals.set_rules(admission)
 
     async def regrant_all(self) -> int:
         """Ends what the rules would not grant, and cuts what they would grant for less long. Returns how many ended."""

@@ -138,7 +138,8 @@ class LinuxBackend:
     def check_command(self, request: messages.Spawn) -> None:
         self._launch(request)
 
-    def new_command(self, id: str, request: messages.Spawn) -> LinuxProcesses:
+    def new_command(self, id: str, request: messages.Spawn, shown: list[str]) -> LinuxProcesses:
+        self._keeper.add_command(id, shown)
         owner = self._furnishing.trees.identity.owner
         return LinuxProcesses(
             id,

@@ -6,7 +6,6 @@ from collections.abc import AsyncIterator, Mapping
 import trio
 
 from intentcage.daemon.caller import Caller
-from intentcage.daemon.history.store import HistoryStore
 from intentcage.daemon.indexes import Indexes
 from intentcage.daemon.life import Life
 from intentcage.daemon.linux.backend import LinuxBackend
@@ -24,7 +23,6 @@ from intentcage.daemon.linux.tree.host_trees import HostTrees
 from intentcage.daemon.network_settings import certificates
 from intentcage.daemon.settings import InForce
 from intentcage.daemon.stage.storage import Storage
-from intentcage.daemon.stage.store import Store
 from intentcage.daemon.threads import in_own_thread
 from intentcage.kernel import landlock, namespaces
 from intentcage.kernel.empty_root import empty_namespace
@@ -118,6 +116,6 @@ async def open_platform(
             yield Linux(
                 shared,
                 Spares(nursery, shared, unspared=1 if embedded else 0),
-                Storage(Store(environ), HistoryStore(environ), JobRunner(launcher)),
+                Storage(environ, JobRunner(launcher)),
             )
             nursery.cancel_scope.cancel()

@@ -29,9 +29,6 @@ from intentcage.protocol.words import lossless
 
 START_SECONDS = 30  # for each step. A grant between two steps has its own patience, and must not be cut short
 
-_KEPT_WORDS = 32
-_KEPT_TEXT = 256
-
 
 @contextlib.contextmanager
 def _in_time() -> Iterator[None]:
@@ -68,10 +65,10 @@ class LinuxProcesses:
         self._group = blank.cgroup.for_command(id)
         self._held = CommandHolding(id, self._group, wants_fresh_home=bool(request.fresh_home))
         holdings.commands[id] = self._held
-        keeper.add_command(id, [word[:_KEPT_TEXT] for word in request.argv[:_KEPT_WORDS]])
 
-    def argv_and_cwd(self) -> tuple[list[bytes], bytes]:
-        assert self._to_start
+    @property
+    def cwd(self) -> bytes:
+        return self._to_start[1].cwd
         return self._to_start[1].argv, self._to_start[1].cwd
 
     @contextlib.asynccontextmanager

@@ -8,12 +8,14 @@ import stat
 import time
 
 from intentcage.daemon.caller import Caller
+from intentcage.daemon.state import open_private
 from intentcage.kernel.files import own_path
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.log import chain
 
 LOCK_SECONDS = 1.0
 LOCK_SHARE = 0.05
+LARGEST_OWN = 32 << 20  # of a log that nobody else rotates. The one before it is kept
 
 _TAILS = 1 << 12, 1 << 20  # the second is for a file that ends in a long torn line
 _APPEND = os.O_RDWR | os.O_APPEND | os.O_NOCTTY
@@ -60,6 +62,7 @@ class LogFile:
         self._head = chain.START
         self._size = -1  # as we left it: any other means that the head must be read again
         self._torn = False
+        self._bounded = False
         self._patience = _Patience()
         # Another user could make any number of logs, each with patience of its own.
         self._may_wait = caller is None or caller.uid == os.geteuid()
@@ -75,6 +78,16 @@ class LogFile:
         except OSError as problem:
             raise IntentcageError(f"cannot open the log {path}: {problem.strerror}") from None
         return log
+
+    @classmethod
+    def bounded(cls, path: str) -> "LogFile | None":
+        """One in the state folder. Where that cannot be had, the history says so at the first change."""
+        with contextlib.suppress(OSError, IntentcageError):
+            os.close(open_private(os.fsencode(os.path.dirname(path))))
+            log = cls.open(path)
+            log._bounded = True
+            return log
+        return None
 
     @classmethod
     def given(cls, fd: int, caller: Caller) -> "LogFile":
@@ -165,6 +178,16 @@ class LogFile:
         self._fd = self._reader = fd
         self._size = -1
 
+    def _rotate(self, name: str) -> None:
+        """The name is never free, so the other writers find the new file when they get the old one's lock."""
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(f"{name}.1")
+        os.close(os.open(f"{name}.new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600))
+        os.link(name, f"{name}.1")
+        os.replace(f"{name}.new", name)
+        self._switch(name)
+        self._catch_up(self._fd)
+
     def reopen(self) -> None:
         if self._name:
             try:
@@ -193,7 +216,9 @@ class LogFile:
                 status = self._catch_up(self._reader)
                 if self._name and self._rotated(self._name, status):
                     self._switch(self._name)
-                    self._catch_up(self._fd)
+                    status = self._catch_up(self._fd)
+                if self._name and self._bounded and status.st_size > LARGEST_OWN:
+                    self._rotate(self._name)
             lines, head = chain.extend(self._head, bodies)
             self._write((b"\n" if self._torn else b"") + b"".join(lines))
             self._head = head

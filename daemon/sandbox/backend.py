@@ -58,7 +58,8 @@ class Processes(Protocol):
     async def hold(self) -> None:
         """Inside `starting`: returns when the process has given up its rights, and its calls go to the broker."""
 
-    def argv_and_cwd(self) -> tuple[list[bytes], bytes]: ...
+    @property
+    def cwd(self) -> bytes: ...
 
     def count_cpu(self) -> None:
         """Before `starting`, if `cpu_seconds` is wanted."""
@@ -125,7 +126,8 @@ class Backend(Protocol):
     def check_command(self, request: messages.Spawn) -> None:
         """Raises IntentcageError if no command can be started so."""
 
-    def new_command(self, id: str, request: messages.Spawn) -> Processes: ...
+    def new_command(self, id: str, request: messages.Spawn, shown: list[str]) -> Processes:
+        """`shown` is its command line as the history may have it."""
 
     async def prepare(self, id: str, admitted: Admitted) -> Grant: ...
 

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from collections.abc import Callable
 
 import trio
 from msgspec.structs import replace
@@ -15,15 +16,22 @@ MOST_DENIALS = 1000
 MOST_LEASE_ENDS = 1000
 TIMED_OUT = 124
 
-_SHOWN_WORDS = 32
-_SHOWN_TEXT = 256
+_SHOWN_WORDS = 64
+_SHOWN_TEXT = 4096
+_MOST_STARTUP_FILES = 100
+
+
+def shortened(argv: list[str]) -> list[str]:
+    """For a list or a question. The log has all of it."""
+    words = [word if len(word) <= _SHOWN_TEXT else word[:_SHOWN_TEXT] + "..." for word in argv[:_SHOWN_WORDS]]
+    return [*words, "..."] if len(argv) > _SHOWN_WORDS else words
 
 
 class Command:
-    def __init__(self, id: str, processes: Processes, request: Spawn) -> None:
+    def __init__(self, id: str, processes: Processes, request: Spawn, argv: list[str]) -> None:
         self.id = id
         self.processes = processes
-        self.argv = [word[:_SHOWN_TEXT] for word in request.argv[:_SHOWN_WORDS]]
+        self.argv = argv  # as others may see it
         self.started_at = clock.now()
         self.status = signal.SIGKILL.value  # as it stands if PID 1 dies first
         self.exited = trio.Event()  # its first process has
@@ -39,13 +47,14 @@ class Command:
         self.changes: list[ChangedPath] = []
         self.changes_omitted = 0
         self.still_running: list[str] = []
+        self._startup_files: dict[str, None] = {}
         self.floor_calls = 0
         self.denied = 0
         self._denials: dict[bool, dict[tuple[str, bytes], Denial]] = {False: {}, True: {}}
         self._omitted = 0
         self._lease_ends: list[LeaseEnd] = []
 
-    def add_denial(self, verdict: Verdict, hint: Hint) -> None:
+    def add_denial(self, verdict: Verdict, hint: Hint, needs_user: Callable[[Intent], bool]) -> None:
         """Minor denials have a limit of their own, so that they cannot crowd out the others."""
         self.denied += 1
         known = self._denials[hint.minor]
@@ -55,9 +64,17 @@ class Command:
         elif len(known) < MOST_DENIALS:
             intent = Intent(hint.intent, hint.params) if hint.intent else None
             target = os.fsdecode(verdict.target)
-            known[key] = Denial(key[0], target, verdict.rule, verdict.reason, hint.text, intent, hint.minor, 1)
+            outside = intent is not None and needs_user(intent)
+            known[key] = Denial(key[0], target, verdict.rule, verdict.reason, hint.text, intent, hint.minor, 1, outside)
         else:
             self._omitted += 1
+
+    def add_write(self, path: bytes) -> None:
+        """The history skips a virtualenv, so nothing else would tell of these."""
+        if path.endswith((b".pth", b"/sitecustomize.py", b"/usercustomize.py")):
+            in_place = os.path.dirname(path).endswith((b"/site-packages", b"/dist-packages"))
+            if in_place and len(self._startup_files) < _MOST_STARTUP_FILES:
+                self._startup_files[os.fsdecode(path)] = None
 
     def take_denials(self) -> list[Denial]:
         taken = self._denials
@@ -85,4 +102,5 @@ class Command:
             changes=self.changes,
             changes_omitted=self.changes_omitted,
             still_running=self.still_running,
+            startup_files=list(self._startup_files),
         )

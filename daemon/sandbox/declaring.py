@@ -2,8 +2,10 @@
 
 import contextlib
 
+from msgspec.structs import replace
+
 from intentcage.daemon.caller import Waiting
-from intentcage.daemon.leases.asking import Asking, By
+from intentcage.daemon.leases.asking import Asking, By, without_secrets
 from intentcage.daemon.leases.leases import Leases
 from intentcage.daemon.life import Life
 from intentcage.daemon.sandbox.command import Command
@@ -16,7 +18,8 @@ from intentcage.protocol.errors import IntentcageError
 async def declare(
     life: Life, commands: Commands, leases: Leases, asking: Asking, waiting: Waiting = contextlib.nullcontext
 ) -> messages.Lease:
-    _command_for(commands, asking)
+    command = _command_for(commands, asking)
+    asking = replace(asking, intent=without_secrets(asking.intent), argv=command.argv if command else ())
     (admitted,) = await leases.admit([asking], waiting, with_command=False)
     async with life.working():
         life.require_running()

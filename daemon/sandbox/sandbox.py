@@ -10,14 +10,15 @@ import trio
 
 from intentcage.broker import messages as broker
 from intentcage.daemon.caller import Caller, Waiting
-from intentcage.daemon.leases.admission import Admission
+from intentcage.daemon.leases.admission import Admission, mandate_of
 from intentcage.daemon.leases.approval_queue import ApprovalQueue
-from intentcage.daemon.leases.approvals import SandboxApprovals
+from intentcage.daemon.leases.approvals import Asker, SandboxApprovals
 from intentcage.daemon.leases.asking import Asking
 from intentcage.daemon.leases.lease import Lease
 from intentcage.daemon.leases.leases import LeaseHooks, Leases
 from intentcage.daemon.life import Life
 from intentcage.daemon.log.log import Log, LogFile, SandboxLog, warn
+from intentcage.daemon.remembered import RememberedAnswers
 from intentcage.daemon.sandbox import declaring, idle, verdicts
 from intentcage.daemon.sandbox.alerts import Alerts
 from intentcage.daemon.sandbox.backend import Backend, CommandExited, Event, Platform
@@ -28,8 +29,10 @@ from intentcage.daemon.sandbox.limits import LimitWatch
 from intentcage.daemon.sandbox.questions import Questions
 from intentcage.daemon.sandbox.spawner import Spawner
 from intentcage.daemon.settings import InForce
+from intentcage.daemon.threads import in_own_thread
 from intentcage.kernel import clock
 from intentcage.policy.intents import Refusal
+from intentcage.policy.mandate import Allowed
 from intentcage.policy.places import Places
 from intentcage.policy.rules import Rules
 from intentcage.policy.units import format_duration
@@ -37,9 +40,11 @@ from intentcage.protocol import messages
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.log import records
 from intentcage.protocol.messages import Cause
-from intentcage.protocol.words import printable
+from intentcage.protocol.redaction import redacted
+from intentcage.protocol.words import format_intent, printable
 
 _OUTCOMES_SECONDS = 5  # for killed commands to get theirs
+_SHOWN_TASK = 8192
 
 
 class Services(msgspec.Struct, frozen=True):
@@ -48,6 +53,7 @@ class Services(msgspec.Struct, frozen=True):
     platform: Platform
     log: Log
     approvals: ApprovalQueue
+    remembered: RememberedAnswers
     over_memory_quota: Callable[[int, Rules, int], str | None]  # why a user may not have so much more
 
 
@@ -61,6 +67,7 @@ class Sandbox:
         rules: Rules,
         caller: Caller,
         request: messages.CreateSandbox,
+        mandate: tuple[Allowed, ...],
     ) -> None:
         self.id = backend.description.id
         self.name = request.name
@@ -69,15 +76,17 @@ class Sandbox:
         self.log = log
         self.rules = rules
         self.caller = caller
+        self.mandate = mandate
+        self.task = redacted((request.task or "")[:_SHOWN_TASK])
         self.workspace = os.fsdecode(backend.places.workspace)
         self.started_at = clock.now()
         self.idle = None if request.name is None else idle.IdleTimer(request.idle)
         self.ended = trio.Event()
         self._over_memory_quota = services.over_memory_quota
 
-        approvals = SandboxApprovals(
-            services.approvals, life, log, caller.uid, self.workspace, rules.oversight.approvals
-        )
+        admission = self._admission(backend.places)
+        asker = Asker(caller.uid, self.workspace, self.task)
+        approvals = SandboxApprovals(services.approvals, services.remembered, life, log, asker, admission)
         hooks = LeaseHooks(
             afford_memory=self._afford_memory,
             afford_writing=lambda rights: self.limits.afford_writing(rights),
@@ -86,7 +95,7 @@ class Sandbox:
             ended=self._on_lease_end,
         )
         self.commands = Commands(life, log)
-        self.leases = Leases(life, log, self._admission(backend.places), approvals, backend.prepare, hooks)
+        self.leases = Leases(life, log, admission, approvals, backend.prepare, hooks)
         self.limits: LimitWatch = LimitWatch(life, backend, self.commands, self.leases, rules.floor)
         self.freezer = Freezer(life, backend)
         self.spawner = Spawner(life, log, backend, self.commands, self.leases, approvals, self.limits)
@@ -94,7 +103,7 @@ class Sandbox:
         self._questions = Questions(life, backend, self.commands, self.leases)
 
     def _admission(self, places: Places) -> Admission:
-        return Admission(self.rules, places, staged=bool(self.backend.description.stage))
+        return Admission(self.rules, places, bool(self.backend.description.stage), self.mandate)
 
     async def declare(self, asking: Asking, waiting: Waiting) -> messages.Lease:
         return await declaring.declare(self.life, self.commands, self.leases, asking, waiting)
@@ -179,18 +188,30 @@ class Sandbox:
         await self.backend.flush()
 
 
-def _record_of_start(backend: Backend, rules: Rules, name: str | None) -> records.SandboxStarted:
+def _record_of_start(sandbox: Sandbox) -> records.SandboxStarted:
+    backend = sandbox.backend
+    mandate = [
+        messages.Intent(name, {key: list(some) for key, some in params.items()}) for name, params in sandbox.mandate
+    ]
     return records.SandboxStarted(
         workspace=records.text(backend.places.workspace),
-        rules=rules.digest,
+        rules=sandbox.rules.digest,
         host_id=backend.description.host_id,
         idmapped=backend.description.idmapped,
         trees=list(map(records.text, backend.places.trees)),
         warnings=backend.description.warnings,
-        name=name,
+        name=sandbox.name,
         home=records.text(backend.places.home),
         stage=backend.description.stage,
+        task=records.text(sandbox.task),
+        mandate=[records.text(format_intent(intent)) for intent in mandate],
     )
+
+
+async def mandate_for(rules: Rules, places: Places, request: messages.CreateSandbox) -> tuple[Allowed, ...]:
+    if not request.mandate and not request.task:
+        return ()
+    return await in_own_thread(lambda: mandate_of(rules, places, request.mandate or (), request.task or ""))
 
 
 async def run_sandbox(
@@ -211,9 +232,10 @@ async def run_sandbox(
         own_files = [*in_force.own_files, own_log.path] if own_log else in_force.own_files
         try:
             async with services.platform.build(life, in_force, caller, request, own_files) as backend:
+                mandate = await mandate_for(in_force.rules, backend.places, request)
                 log = SandboxLog(services.log, backend.description.id, caller.uid, own_log)
-                log.write(_record_of_start(backend, in_force.rules, request.name))
-                sandbox = Sandbox(services, life, backend, log, in_force.rules, caller, request)
+                sandbox = Sandbox(services, life, backend, log, in_force.rules, caller, request, mandate)
+                log.write(_record_of_start(sandbox))
                 await sandbox.live(functools.partial(task_status.started, sandbox))
         except Exception as problem:
             if sandbox is None:

@@ -9,24 +9,39 @@ import trio
 
 from intentcage.daemon.caller import Waiting
 from intentcage.daemon.leases.approvals import SandboxApprovals
-from intentcage.daemon.leases.asking import Admitted, Asking
+from intentcage.daemon.leases.asking import Admitted, Asking, without_secrets
 from intentcage.daemon.leases.lease import Lease
 from intentcage.daemon.leases.leases import Leases
 from intentcage.daemon.life import Life
 from intentcage.daemon.log.log import SandboxLog
 from intentcage.daemon.sandbox.backend import Backend
-from intentcage.daemon.sandbox.command import Command
+from intentcage.daemon.sandbox.command import Command, shortened
 from intentcage.daemon.sandbox.commands import Commands
 from intentcage.daemon.sandbox.limits import LimitWatch
+from intentcage.daemon.threads import in_own_thread
 from intentcage.kernel import clock
 from intentcage.protocol import messages
 from intentcage.protocol.log import records
 from intentcage.protocol.messages import Cause
+from intentcage.protocol.redaction import redacted_words
 
 LINGER_SECONDS = 2.0  # for which a command's leases outlast its first process, while others of it run
 CLEAN_UP_SECONDS = 2.0  # between TERM and KILL
 
 _MOST_NAMED = 32
+_REDACTED_AT_ONCE = 4096
+
+
+async def _without_secrets(request: messages.Spawn) -> tuple[list[str], list[messages.Intent]]:
+    """Its words and its intents, as the log may have them."""
+    secrets = request.secrets or []
+
+    def work() -> tuple[list[str], list[messages.Intent]]:
+        intents = [without_secrets(intent, secrets) for intent in request.intents or ()]
+        return redacted_words(request.argv, secrets), intents
+
+    size = sum(map(len, request.argv)) + sum(len(intent.why or "") for intent in request.intents or ())
+    return await in_own_thread(work) if size > _REDACTED_AT_ONCE else work()
 
 
 class Spawner:
@@ -57,16 +72,17 @@ class Spawner:
         self._commands.require_room()
         id = f"c{next(self._numbers)}"
         given = iter(fds)
-        asked = [Asking.of(intent, given, id) for intent in request.intents or ()]
+        argv, intents = await _without_secrets(request)
+        asked = [Asking.of(intent, given, id, shortened(argv)) for intent in intents]
         admitted = await self._leases.admit(asked, waiting, with_command=True)
         async with self._life.working():
             self._life.require_running()
-            command = Command(id, self._backend.new_command(id, request), request)
+            command = Command(id, self._backend.new_command(id, request, shortened(argv)), request, shortened(argv))
             self._commands.add(command)
             leases: list[Lease] = []
             try:
                 self._limits.begin(command)
-                ends = await self._start(command, admitted, leases, outer)
+                ends = await self._start(command, argv, admitted, leases, outer)
             except Exception:
                 await self._give_up(command, leases)
                 raise
@@ -74,7 +90,12 @@ class Spawner:
         return messages.Spawned(id, [lease.message(clock.now()) for lease in leases]), ends
 
     async def _start(
-        self, command: Command, admitted: list[Admitted], leases: list[Lease], outer: contextlib.ExitStack
+        self,
+        command: Command,
+        argv: list[str],
+        admitted: list[Admitted],
+        leases: list[Lease],
+        outer: contextlib.ExitStack,
     ) -> list[int]:
         """Fills `leases`. They are granted while the new process gives up its rights, unless it starts with one."""
 
@@ -90,7 +111,7 @@ class Spawner:
             self._leases.put_in_place(leases)
             with trio.CancelScope(shield=True):
                 await self._backend.apply_leases()
-            argv, cwd = command.processes.argv_and_cwd()
+            cwd = command.processes.cwd
             self._log.write(
                 records.CommandStarted(
                     command.id, command.processes.pid, list(map(records.text, argv)), records.text(cwd)

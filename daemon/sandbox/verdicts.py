@@ -6,18 +6,26 @@ from intentcage.daemon.leases.leases import Leases
 from intentcage.daemon.log.log import SandboxLog
 from intentcage.daemon.sandbox.alerts import Alerts
 from intentcage.daemon.sandbox.commands import Commands
+from intentcage.policy.rules import Access
 from intentcage.protocol.log import records
 
 
 def take(verdicts: list[Verdict], log: SandboxLog, commands: Commands, leases: Leases, alerts: Alerts) -> None:
     log.write_all((verdict.time, _record(verdict, leases.live.get(verdict.lease or ""))) for verdict in verdicts)
     for verdict in verdicts:
+        command = commands.all.get(verdict.command)
         if verdict.denial is None:
+            if (
+                command
+                and verdict.access is Access.WRITE
+                and not verdict.syscall.startswith(("unlink", "access", "faccess"))
+            ):
+                command.add_write(verdict.target)
             if lease := leases.live.get(verdict.lease or ""):
                 lease.usage.add(verdict.access, verdict.target)
             continue
-        if command := commands.all.get(verdict.command):
-            command.add_denial(verdict, verdict.denial)
+        if command:
+            command.add_denial(verdict, verdict.denial, leases.needs_user)
         if not verdict.denial.minor:
             alerts.denied(verdict)
 

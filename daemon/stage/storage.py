@@ -1,19 +1,24 @@
-"""What one daemon keeps of its callers' work: their stages and their history."""
+"""What one daemon keeps of its callers' work: their stages, their history and their lasting answers."""
+
+from collections.abc import Mapping
 
 from intentcage.daemon.history.store import HistoryStore
 from intentcage.daemon.jobs import Jobs
+from intentcage.daemon.remembered import RememberedAnswers
 from intentcage.daemon.stage.overlay import Overlay
 from intentcage.daemon.stage.store import Store
-from intentcage.daemon.state import out_of_reach
+from intentcage.daemon.state import out_of_reach, place_for
 
 
 class Storage:
-    def __init__(self, stages: Store, history: HistoryStore, jobs: Jobs) -> None:
-        self.stages = stages
-        self.history = history
+    def __init__(self, environ: Mapping[str, str], jobs: Jobs) -> None:
+        self.stages = Store(environ)
+        self.history = HistoryStore(environ)
+        self.remembered = RememberedAnswers(environ)
+        self._folders = self.stages.path, self.history.path, self.remembered.path, place_for(b"log", environ)
         self.jobs = jobs
         self.live: dict[tuple[int, str], Overlay] = {}  # by user and name; each changes only under its stage's lock
 
     def own_files(self, home: bytes) -> list[bytes]:
         """What no lease may reach."""
-        return [*out_of_reach(self.stages.path, home), *out_of_reach(self.history.path, home)]
+        return [path for folder in self._folders for path in out_of_reach(folder, home)]

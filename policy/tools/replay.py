@@ -10,6 +10,7 @@ from intentcage.policy.decide import FLOOR, NO_LEASE, Decision
 from intentcage.policy.files.examples import Endpoint
 from intentcage.policy.intents import Params, Refusal, Rights
 from intentcage.policy.leases import LeaseScope, Subject
+from intentcage.policy.mandate import MANDATE
 from intentcage.policy.oversight import WAY_OUT
 from intentcage.policy.rules import Access
 from intentcage.policy.tools.calls import allowed, is_host, subject_of, target_of
@@ -31,8 +32,9 @@ NOT_BY_RULES = "denials and refusals that these rules do not decide (a person, a
 MOVED = "denied renames and links, which a forbid judges by both names and by all that a folder holds"
 
 JudgeFor = Callable[[LoggedRecord, records.SandboxStarted], Judge]
-Admit = Callable[[Judge, str, Params, Collection[str], bool], tuple[Rights, list[str]]]
-"""The daemon's admission, which is told an intent, the labels kept, and whether the lease comes with a command.
+Admit = Callable[[Judge, str, Params, Collection[str], bool, bool], tuple[Rights, list[str]]]
+"""The daemon's admission, which is told an intent, the labels kept, whether the lease comes with a command, and
+whether it lies within the mandate.
 
 It returns the rights and the rules that want a person's yes, or raises Refusal.
 """
@@ -112,8 +114,11 @@ class Replay:
         params = {key: [os.fsdecode(unescaped(value)) for value in values] for key, values in record.params.items()}
         what = " ".join(["intent", record.intent, *(f"{key}={','.join(values)}" for key, values in params.items())])
         before = "refuse" if isinstance(record, records.IntentRefused) else "ask" if record.approval else "grant"
+        # A log that does not say where the mandate ended is taken to have had all within it.
+        outside = record.in_mandate is False if isinstance(record, records.IntentGranted) else record.rule == MANDATE
+        with_command = record.command is not None
         try:
-            rights, asking = self._admit(sandbox.judge, record.intent, params, sandbox.kept, record.command is not None)
+            rights, asking = self._admit(sandbox.judge, record.intent, params, sandbox.kept, with_command, not outside)
         except Refusal as refusal:
             self._note(ChangedDecision(before, "refuse", what, refusal.rule, refusal.reason))
             return

@@ -26,6 +26,8 @@ class SandboxStarted(Record, frozen=True, tag="sandbox.started"):
     name: str | None = None
     home: str = ""  # the caller's, which `~` in the rules stands for
     stage: str | None = None
+    task: str = ""
+    mandate: list[str] = []
 
 
 class SandboxEnded(Record, frozen=True, tag="sandbox.ended"):
@@ -71,6 +73,7 @@ class IntentGranted(Asked, frozen=True, tag="intent.granted"):
     rights: dict[str, list[str]]
     labels: list[str] = []
     approval: str | None = None  # the request that a person said yes to
+    in_mandate: bool | None = None
 
 
 class IntentRefused(Asked, frozen=True, tag="intent.refused"):
@@ -117,6 +120,7 @@ class ApprovalAsked(Asked, frozen=True, tag="approval.asked"):
     reason: str
     rights: dict[str, list[str]]
     held: str | None
+    argv: list[str] = []
 
 
 class ApprovalAnswered(Record, frozen=True, tag="approval.answered"):
@@ -125,6 +129,14 @@ class ApprovalAnswered(Record, frozen=True, tag="approval.answered"):
     allowed: bool
     scope: str
     by_uid: int | None  # None: nobody answered
+
+
+class AnswerForgotten(Record, frozen=True, tag="approval.forgotten"):
+    """It belongs to no sandbox."""
+
+    request: str
+    workspace: str
+    intent: str
 
 
 class LabelAdded(Record, frozen=True, tag="label.added"):

@@ -165,6 +165,8 @@ def _words(it: r.Record) -> Line:
             forced = ", by force" if it.forced else ""
             text = f"stage {it.stage}: {counted(it.applied, 'change')}{forced}, and {it.refused} refused"
             return Line(Tone.NOTICE, "apply", f"{text}: {listed(it.paths, ', ')}" if it.paths else text)
+        case r.AnswerForgotten():
+            return Line(Tone.NOTICE, "forget", f"{it.intent} in {it.workspace}, which {it.request} had allowed")
         case r.HistoryUndone():
             forced = ", by force" if it.forced else ""
             text = f"{counted(it.restored, 'path')}{forced}, and {it.left_alone} left alone"

@@ -128,7 +128,7 @@ def test_the_secret_is_in_the_memory_of_no_process_of_the_sandbox_nor_of_its_bro
             )
 
     pids = host("/", f"pgrep -U {records(log)[0]['host_id']} -r S,R").split()
-    assert len(pids) == 3 and not any(has_secret(Path("/proc", pid)) for pid in pids)
+    assert len(pids) == 4 and not any(has_secret(Path("/proc", pid)) for pid in pids)
     assert has_secret(Path("/proc/self"))
 
 

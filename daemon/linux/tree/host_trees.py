@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import pwd
 import stat
 from collections.abc import Iterable
 
@@ -21,6 +22,8 @@ from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.messages import CreateSandbox
 from intentcage.protocol.words import os_bytes, shown
 
+_FIRST_PERSON = 1000
+
 
 def outermost(paths: Iterable[bytes]) -> list[bytes]:
     found: list[bytes] = []
@@ -37,6 +40,20 @@ def _absolute(text: str, what: str) -> bytes:
             f"{what} must be an absolute path of fewer than {files.PATH_MAX} bytes: {shown(path[:200])}"
         )
     return path
+
+
+def _refuse_home(workspace: bytes, owner: int, *homes: bytes) -> None:
+    """A home holds histories, cookies and keyrings that no list of names can cover."""
+    known = [b"/root", b"/home/any", *(os.path.realpath(home) for home in homes if home)]
+    with contextlib.suppress(KeyError):
+        if owner >= _FIRST_PERSON:  # a service's home is often just its project
+            known.append(os.path.realpath(os.fsencode(pwd.getpwuid(owner).pw_dir)))
+    if held := [home for home in known if is_under(home, workspace)]:
+        what = "is a home folder" if workspace in held else "holds home folders"
+        raise IntentcageError(
+            f"cannot use the workspace {shown(workspace)}: it {what}, with secrets that no rule can name. "
+            "Go into the project's own folder, or name that as the workspace."
+        )
 
 
 class HostTrees:
@@ -60,12 +77,14 @@ class HostTrees:
         home = caller.home
         with caller.acting():
             self.workspace, path = self._open_workspace(named)
+            _refuse_home(path, os.fstat(self.workspace).st_uid, home, os_bytes(request.home or "", "the home"))
         staging = None if request.stage is None else Staging(stack, storage, caller, path, request.stage)
         self.stage = staging.name if staging else None
         with staging.in_place() if staging else contextlib.nullcontext():
             survey = Job("intentcage.daemon.files.survey", "survey", caller, (path,), in_our_mounts=bool(staging))
             found = storage.jobs.run(survey, [], Findings)
         git = found.git
+        self.remotes = git.remotes
         with caller.acting():
             wanted = [Places(path, home).bind(pattern).prefix for pattern in rules.floor.read]
             wanted += [_absolute(tree, "a toolchain") for tree in request.trees or ()]
@@ -94,6 +113,7 @@ class HostTrees:
             links=found.links,
             indexes=indexes.patterns,
             private_indexes=indexes.configured,
+            remotes=tuple(dict.fromkeys(remote.url for remote in git.remotes)),
             own_files=tuple(own_files),
         )
         if staging:
@@ -121,7 +141,7 @@ class HostTrees:
             fd, path = self._open(named, os.O_RDONLY | os.O_DIRECTORY)
         except OSError as problem:
             raise IntentcageError(f"cannot use the workspace {shown(named)}: {problem.strerror}") from None
-        if path != b"/tmp" and (layout.is_reserved(path) or path in layout.SYSTEM):
+        if path not in (b"/", b"/home", b"/tmp") and (layout.is_reserved(path) or path in layout.SYSTEM):
             raise IntentcageError(
                 f"cannot use the workspace {shown(path)}: the sandbox needs that place itself. Choose another folder."
             )
