@@ -235,11 +235,22 @@ def test_no_parameter_reaches_past_the_workspace(path):
             for path in (".env", "a/.env.local", ".ssh/config", "tls/server.key", ".aws/credentials", ".netrc")
         ),
         *(
+            (path, False, False)
+            for path in (".envrc", ".env~", "prod.env", "secrets.yaml.bak", "id_ed25519_work", "www.example/.env")
+        ),
+        *(
+            (path, True, True)
+            for path in ("secrets.py", "jest.env.js", "cache.key.ts", "id_rsa.pub", "prod.tfvars.example", ".nvmrc")
+        ),
+        *(
             (path, True, False)
             for path in (
                 ".git/config",
                 "a/.git/hooks/x",
-                ".envrc",
+                "lefthook-local.yml",
+                "a/mise.toml",
+                "a/.github/workflows/ci.yml",
+                "a/__pycache__/b.cpython-311.pyc",
                 ".vscode/tasks.json",
                 ".claude/settings.json",
                 ".mcp.json",
