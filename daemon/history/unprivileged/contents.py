@@ -19,6 +19,7 @@ class Contents:
         self._folder = folder
         self._kept = collections.defaultdict[Identity, list[KeptContent]](list)
         self._reborn: dict[Identity, Identity] = {}
+        self._retimed = collections.defaultdict[tuple[Identity, int], set[int]](set)
         workspaces = {workspace_of(step.name) for step in steps}
         chosen = {step.name for step in steps}
         first = min(started(name) for name in chosen)
@@ -45,6 +46,21 @@ class Contents:
         for step in steps:
             for content in step.contents:
                 self.add_one(content)
+            self._note_new_times(step)
+
+    def _note_new_times(self, step: StoredStep) -> None:
+        """A file that a step never wrote has its old content under its new time."""
+        written = {content.record.identity for content in step.contents}
+        later = {span.after.identity: span.after.modified for span in step.spans if span.after}
+        for span in step.spans:
+            if (then := span.before) and then.identity in later and then.identity not in written:
+                self._retimed[self.original(then.identity), then.modified].add(later[then.identity])
+
+    def _times_of(self, state: FileState) -> list[int]:
+        times = [state.modified]
+        for time in times:  # it grows as we go
+            times += self._retimed.get((self.original(state.identity), time), set()).difference(times)
+        return times
 
     def add_one(self, content: KeptContent) -> None:
         self._kept[self.original(content.record.identity)].append(content)
@@ -58,10 +74,12 @@ class Contents:
 
     def find(self, state: FileState, since: int, *, anywhere: bool = True) -> KeptContent | None:
         """What the file had at the time `since`. Without `anywhere`, only steps that were read already are asked."""
+        times = self._times_of(state)
         fitting = [
             each
             for each in self._kept.get(self.original(state.identity), ())
-            if (each.record.size, each.record.modified) == (state.size, state.modified)
+            if each.record.size == state.size
+            and each.record.modified in times
             and state.digest in (b"", each.record.digest)
         ]
         for each in sorted(fitting, key=lambda each: (each.record.time < since, abs(each.record.time - since))):

@@ -118,6 +118,8 @@ class Recorder:
         if state.identity in self._kept:
             return
         now = time.time_ns()
+        if (earlier := self._earlier[state.identity]).size == state.size:  # it may have been given another time since
+            state = replace(state, modified=earlier.modified)
         if state.size <= SMALL and len(content := states.read_small(pinned)) <= SMALL:
             record = journal.Content(state.identity, state.size, state.modified, states.digest_of(content), now, 0)
             self.append(record, content)

@@ -4,7 +4,7 @@ import json
 import os
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 
 from tests import support
@@ -22,7 +22,10 @@ LEASES = {"one": ["edit paths=**"], "two": ["edit paths=a,b,c,g,n", "edit paths=
 
 
 @pytest.mark.timeout(0 if "INTENTCAGE_SEQUENCES" in os.environ else 300)
-@settings(max_examples=int(os.environ.get("INTENTCAGE_SEQUENCES", 150)))
+@settings(max_examples=int(os.environ.get("INTENTCAGE_SEQUENCES", 150)), phases=[Phase.explicit, Phase.generate])
+@example([[("move", "d/e/a", "a", 0, 0), ("touch", "a", "a", 0, 0)]], "one", "and again")
+@example([[("touch", "b", "a", 0, 0), ("move", "b", "n", 0, 0), ("write", "n", "a", 4, 0)]], "one", "and again")
+@example([[("move", "d/e/a", "n", 0, 0), ("touch", "n", "a", 0, 0)], [("remove", "n", "a", 0, 0)]], "one", "at once")
 @given(COMMANDS, st.sampled_from(list(LEASES)), st.sampled_from(["at once", "one by one", "and again"]))
 def test_whatever_commands_did_an_undo_brings_the_tree_back(cage, commands, leases, how):
     with support.scratch() as ws, cage.sandbox(ws) as box:
