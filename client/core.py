@@ -9,7 +9,7 @@ import termios
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import TypedDict, TypeVar, Unpack
 
-from intentcage.client import history, indexes, streams, toolchain
+from intentcage.client import history, indexes, logins, streams, toolchain
 from intentcage.client.approver import Approver, Choice
 from intentcage.client.embedded import Embedded, StrPath
 from intentcage.client.stage import Paths, StageCalls, stage_field
@@ -213,6 +213,15 @@ class SandboxCore:
         self.warnings = created.warnings
         self.stage = StageCalls(self.connections, created.stage, self.workspace) if created.stage else None
         self.approver: Approver | None = None
+        self._remotes = created.remotes
+        self._remote_intents = created.remote_intents
+
+    def _give_logins(self, intents: Iterable[m.Intent]) -> Steps[None]:
+        """The credential helper is asked once, and not before an intent reaches the remotes."""
+        if self._remotes and any(intent.name in self._remote_intents for intent in intents):
+            if found := (yield from logins.from_helper(self._remotes, os.environ, self.workspace)):
+                yield from self.connections.call(m.GiveLogins(self.id, found), m.Nothing)
+            self._remotes = []
 
     def spawn(self, argv: Argv, **options: Unpack[CommandOptions]) -> "Steps[CommandCore]":
         if isinstance(argv, str | bytes):
@@ -239,11 +248,13 @@ class SandboxCore:
             only_declared=options.get("only_declared"),
             secrets=[secret for secret in ([secrets] if isinstance(secrets, str) else secrets) if secret in said],
         )
+        yield from self._give_logins(intents)
         spawned, ends = yield from self.connections.call(request, m.Spawned, fds)
         return CommandCore(self, request, spawned, ends, options.get("taps"))
 
     def declare(self, intent: Intent | str, command: str | None) -> "Steps[LeaseCore]":
         (message,), fds = _messages([intent])
+        yield from self._give_logins([message])
         leased, _ = yield from self.connections.call(m.Declare(self.id, message, command), m.Leased, fds)
         return LeaseCore(self, leased.lease)
 

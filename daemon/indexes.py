@@ -27,7 +27,8 @@ def _pattern(parts: urllib.parse.SplitResult) -> HostPattern:
     return hosts.parse(hosts.join(host, port))
 
 
-def _hidden(authorization: bytes) -> tuple[bytes, ...]:
+def hidden(authorization: bytes) -> tuple[bytes, ...]:
+    """What of a header's value must not come back in a response."""
     scheme, _, token = authorization.partition(b" ")
     found = [token]
     if scheme == b"Basic":
@@ -60,9 +61,7 @@ class Indexes:
                 ) from None
             value = (index.authorization or "").encode()
             prefix = parts.path.encode()
-            self.secrets.append(
-                Secret(pattern, b"Authorization", value, _hidden(value), parts.scheme == "http", prefix)
-            )
+            self.secrets.append(Secret(pattern, b"Authorization", value, hidden(value), parts.scheme == "http", prefix))
             urls.setdefault(index.tool, []).append(index.url)
             if index.tool.startswith("pip") and parts.scheme == "http":
                 self.env["PIP_TRUSTED_HOST"] = f"{self.env.get('PIP_TRUSTED_HOST', '')} {parts.netloc}".strip()

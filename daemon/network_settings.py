@@ -45,7 +45,8 @@ class NetworkSettings:
         self.secrets = {credential: self._secret(credential, environ) for credential in named}
         self.files = [credential.file for credential in named if credential.file]
         opening = (
-            rule.reach.requests or rule.reach.credentials or rule.uses_indexes for rule in rules.intents.values()
+            rule.reach.requests or rule.reach.credentials or rule.uses_indexes or rule.remotes
+            for rule in rules.intents.values()
         )
         self.opens_tls = network.level is not Level.NONE and any(opening)
 

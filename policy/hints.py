@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator
 
-from intentcage.policy import hosts, patterns
+from intentcage.policy import hosts, network, patterns
 from intentcage.policy.decide import Policy, decide
 from intentcage.policy.intents import Refusal, Rights, grant
 from intentcage.policy.leases import LeaseScope, Subject
@@ -29,10 +29,11 @@ def is_minor(path: bytes) -> bool:
     return bool(_MINOR.covering(path))
 
 
-def _breadth(rule: IntentRule) -> tuple[int, int, str]:
+def _breadth(rule: IntentRule) -> tuple[str, int, int, str]:
     """Orders rules by how much they give besides what their parameters name."""
     fixed = [t for t in rule.read + rule.write + rule.exec if t.parameter not in rule.params]
     return (
+        rule.remotes,  # none, then pull, then push
         len(fixed) + len(rule.reach.hosts) + rule.uses_indexes + len(rule.calls) + len(rule.capabilities),
         len(rule.write),
         rule.name,
@@ -76,18 +77,28 @@ def for_program(policy: Policy, *paths: bytes) -> Ask | None:
     return for_right(policy, lambda rights: Group.PROGRAMS in rights.calls)
 
 
-def for_host(policy: Policy, host: str, port: int | None) -> Ask | None:
-    """An index is better reached by the intent that brings its credential and its address than by its name."""
+def for_host(policy: Policy, host: str, port: int | None, method: str = "", path: bytes = b"/") -> Ask | None:
+    """An index or a remote is better reached by the intent that brings its login and its address than by its name.
+
+    With a method, only an intent that allows that request will do.
+    """
+
+    def allows(rights: Rights) -> bool:
+        narrowing = rights.reach.requests_for(host, port) if method and port else []
+        return not narrowing or not network.refusal(narrowing, method, path, has_body=False)
+
     if not hosts.is_name(host) and hosts.as_address(host) is None:
         return None
     offers = [
         (rule, ask)
         for rule, ask, rights in _offers(policy, None, hosts.join(host, port) if port else host)
-        if rights.reach.covers(host, port)
+        if rights.reach.covers(host, port) and allows(rights)
     ]
     named = (
         ask
         for rule, ask in offers
-        if rule.uses_indexes or any(p.covers(host, port) and "*" not in p.name for p in rule.reach.hosts)
+        if rule.uses_indexes
+        or rule.remotes
+        or any(p.covers(host, port) and "*" not in p.name for p in rule.reach.hosts)
     )
     return next(named, offers[0][1] if offers else None)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import msgspec
 
-from intentcage.policy import hosts, patterns
+from intentcage.policy import hosts, patterns, remotes
 from intentcage.policy.network import Level, NetworkRules, Reach, RequestRule
 from intentcage.policy.patterns import Pattern
 from intentcage.policy.places import Places
@@ -159,20 +159,35 @@ def _reach(rule: IntentRule, network: NetworkRules, places: Places, params: Para
                 )
                 raise ValueError(f"{key}={pattern} is not within {', '.join(map(str, within))}{public}")
             named.append(pattern)
-    if network.level is Level.NONE and (named or rule.reach or rule.uses_indexes):
+    if network.level is Level.NONE and (named or rule.reach or rule.uses_indexes or rule.remotes):
         raise ValueError('the network\'s level is "none"')
     for pattern in named:
         if not network.admits(pattern):
             raise ValueError(f"{pattern} is not among the hosts that [network] lists")
     indexes = tuple(filter(network.admits, places.indexes)) if rule.uses_indexes else ()
+    repositories = _remotes(network, places) if rule.remotes else []
+    remote_hosts = tuple(dict.fromkeys(remote.host for remote in repositories))
     ceilings = [*rule.reach.hosts, *(ceiling for within in rule.host_params.values() for ceiling in within)]
     return msgspec.structs.replace(
         rule.reach,
-        hosts=(*named, *indexes),
-        requests=(*rule.reach.requests, *(RequestRule(index, frozenset({"GET", "HEAD"})) for index in indexes)),
+        hosts=(*named, *indexes, *remote_hosts),
+        requests=(
+            *rule.reach.requests,
+            *(RequestRule(index, frozenset({"GET", "HEAD"})) for index in indexes),
+            *(each for remote in repositories for each in remote.requests(rule.remotes)),
+        ),
         private=(*network.private, *(pattern for pattern in ceilings if pattern.network)),
         indexes=tuple(index for index in indexes if index in places.private_indexes),
+        remotes=remote_hosts,
     )
+
+
+def _remotes(network: NetworkRules, places: Places) -> list[remotes.WebRemote]:
+    if not (found := remotes.usable(places.remotes)):
+        raise ValueError(remotes.NONE_USABLE)
+    if not (admitted := [remote for remote in found if network.admits(remote.host)]):
+        raise ValueError(f"its remote's host {found[0].host} is not among the hosts that [network] lists")
+    return admitted
 
 
 def _paths(key: str, texts: Sequence[str], rule: IntentRule, places: Places) -> list[Pattern]:

@@ -3,7 +3,7 @@
 import enum
 import re
 import urllib.parse
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import Annotated
 
 import msgspec
@@ -47,6 +47,12 @@ class RequestRule(msgspec.Struct, frozen=True):
     paths: Annotated[tuple[Pattern, ...], Key(Kind.URL_PATHS, "Patterns that begin with /.", empty_counts=True)] = (
         Pattern(()),
     )
+    queries: tuple[bytes, ...] = ()  # if there are any, no other is allowed, and nothing beneath the paths
+
+    def allows(self, method: str, path: Pattern, query: bytes) -> bool:
+        if self.queries:
+            return method in self.methods and path in self.paths and query in self.queries
+        return method in self.methods and any(contains(each, path) for each in self.paths)
 
 
 class Credential(msgspec.Struct, frozen=True):
@@ -74,6 +80,7 @@ class Reach(msgspec.Struct, frozen=True):
     max_sent: Annotated[int | None, Key(Kind.BYTES, "The most that a lease may send.")] = None
     private: tuple[HostPattern, ...] = ()  # the addresses that the rules name
     indexes: tuple[HostPattern, ...] = ()
+    remotes: tuple[HostPattern, ...] = ()  # the hosts of the repository's remotes
 
     def __bool__(self) -> bool:
         return bool(self.hosts or self.sockets or self.publish)
@@ -82,8 +89,8 @@ class Reach(msgspec.Struct, frozen=True):
         return any(pattern.covers(host, port) for pattern in self.hosts)
 
     def brings_more(self, host: str, port: int) -> bool:
-        """Whether it covers the host with a credential, or as a configured index."""
-        special = (*self.indexes, *(credential.host for credential in self.credentials))
+        """Whether it covers the host with a credential, or as a configured index or remote."""
+        special = (*self.indexes, *self.remotes, *(credential.host for credential in self.credentials))
         return any(pattern.covers(host, port) for pattern in special) and self.covers(host, port)
 
     def may_reach(self, host: str, address: Address, port: int | None) -> bool:
@@ -92,7 +99,7 @@ class Reach(msgspec.Struct, frozen=True):
             return True
         if host in (hosts.HOST, hosts.LOCALHOST):
             return address.is_loopback
-        return not hosts.is_metadata(address) and any(index.covers(host, port) for index in self.indexes)
+        return not hosts.is_metadata(address) and any(p.covers(host, port) for p in self.indexes + self.remotes)
 
     def requests_for(self, host: str, port: int) -> list[RequestRule]:
         return [rule for rule in self.requests if rule.host.covers(host, port)]
@@ -106,7 +113,7 @@ def server_path(target: bytes) -> bytes | None:
     return None if not raw.startswith(b"/") or b"#" in raw or re.search(unclear, path) else path
 
 
-def refusal(rules: Iterable[RequestRule], method: str, target: bytes, *, has_body: bool) -> str | None:
+def refusal(rules: Collection[RequestRule], method: str, target: bytes, *, has_body: bool) -> str | None:
     """Why a request matches none of the rules for its host, if that is so."""
     path = server_path(target)
     if path is None:
@@ -114,6 +121,8 @@ def refusal(rules: Iterable[RequestRule], method: str, target: bytes, *, has_bod
     if has_body and method in ("GET", "HEAD"):
         return f"a {method} request with a body is an upload"
     asked = Pattern.exact(path)
-    if any(method in rule.methods and any(contains(each, asked) for each in rule.paths) for rule in rules):
+    if any(rule.allows(method, asked, target.partition(b"?")[2]) for rule in rules):
         return None
+    if path.endswith(b"/git-receive-pack") and any(rule.queries for rule in rules):
+        return "the lease may not push to that repository. That takes `push`, and a remote that was there before"
     return "the lease allows other methods or paths on that host"

@@ -15,6 +15,7 @@ MOST_TREES = 128
 MOST_SECRETS = 1024
 LONGEST_TASK = 1 << 18
 MOST_INDEXES = 64
+MOST_LOGINS = 64
 
 Seconds = Annotated[float, msgspec.Meta(gt=0, le=366 * 86400)]
 Argv = Annotated[list[str], msgspec.Meta(min_length=1)]
@@ -178,6 +179,18 @@ class Created(Value, frozen=True):
     workspace: str
     warnings: list[str] = []
     stage: str | None = None
+    remotes: list[str] = []  # those that have no login in the repository's config
+    remote_intents: list[str] = []
+
+
+class Login(Strict, frozen=True):
+    url: str
+    authorization: str
+
+
+class GiveLogins(Strict, frozen=True):
+    sandbox: str
+    logins: Annotated[list[Login], msgspec.Meta(max_length=MOST_LOGINS)]
 
 
 class Attach(Strict, frozen=True):
@@ -268,6 +281,7 @@ METHODS: dict[type[Strict], type[Value]] = {
     Run: Ran,
     CreateSandbox: Created,
     Attach: Created,
+    GiveLogins: Nothing,
     CloseSandbox: Nothing,
     Spawn: Spawned,
     Wait: Waited,

@@ -6,7 +6,7 @@ import re
 import tomllib
 from collections.abc import Callable, Iterable
 
-from intentcage.adapters.infer import marks
+from intentcage.adapters.infer import marks, web
 from intentcage.adapters.infer.needs import Chore, Needs, outermost
 from intentcage.protocol import messages
 from intentcage.protocol.oversight import IntentRule, ParameterKind, RulesInForce
@@ -19,7 +19,8 @@ _HOST_PATTERN = re.compile(r"(?:\[(.+)\]|([^:]+))(?::(\*|\d+)(?:-(\d+))?)?")
 def _holding_secrets(text: str) -> frozenset[str]:
     """Only the text of the rules tells which intents use a credential, or lift a forbid on reading with no label."""
     document = tomllib.loads(text)
-    forbids = [forbid for forbid in document.get("forbid", {}).values() if forbid.get("read")]
+    named = [each if isinstance(each, list) else [each] for each in document.get("forbid", {}).values()]
+    forbids = [forbid for several in named for forbid in several if forbid.get("read")]
     lifting = [name for forbid in forbids for name in forbid.get("unless", ())]
     return frozenset(lifting + [name for name, rule in document.get("intent", {}).items() if rule.get("credentials")])
 
@@ -42,11 +43,17 @@ def _weight(right: str, pattern: str) -> float:
 
 
 def offered(rules: RulesInForce) -> list[IntentRule]:
-    """The rules that inference may use. First come those that need nobody's approval and give the least unasked."""
+    """The rules that inference may use. First come those that need no approval or mandate, and give the least."""
 
-    def breadth(rule: IntentRule) -> tuple[bool, float, bool, str]:
+    def breadth(rule: IntentRule) -> tuple[bool, bool, float, bool, str]:
         fixed = [(right, each) for right, some in rule.rights.items() for each in some if not _parameter(rule, each)]
-        return rule.approval, sum(_weight(*each) for each in fixed), bool(rule.rights.get("write")), rule.name
+        return (
+            rule.approval,
+            rule.mandate,
+            sum(_weight(*each) for each in fixed),
+            bool(rule.rights.get("write")),
+            rule.name,
+        )
 
     secret = secret_intents(rules)
     return sorted((rule for rule in rules.intents if rule.name not in secret), key=breadth)
@@ -76,7 +83,7 @@ class IntentChoice:
         self._rules = rules
         self._workspace = workspace
         self._offline = [
-            rule for rule in self._rules if not rule.rights.get("connect") and not rule.rights.get("publish")
+            rule for rule in self._rules if not any(map(rule.rights.get, ("connect", "publish", "remotes")))
         ]
         self._chosen: dict[str, dict[str, list[str]]] = {}
 
@@ -85,6 +92,12 @@ class IntentChoice:
         for job in needs.jobs:
             if rule := self._for_job(job):
                 self._chosen[rule.name] = {}
+        for direction, urls in needs.remotes.items():
+            if rule := next((r for r in self._rules if r.rights.get("remotes") == [direction] and not r.params), None):
+                self._chosen[rule.name] = {}
+            else:
+                for url in urls:
+                    web.reach(needs, url)
         for path in outermost(list(needs.writes)):
             self._for_path(path, "write")
         for path in outermost([path for path in needs.reads if path not in needs.writes]):

@@ -13,6 +13,7 @@ _CHECKS_OUT = ("merge", "rebase", "pull", "cherry-pick", "revert", "am", "bisect
 _REMOTE = ("fetch", "pull", "push", "ls-remote")
 _VALUED = "-m -F -b -B -c -o -s --message --branch --depth --origin --source --output --output-directory --filter"
 _LONGEST_CONFIG = 1 << 16
+_RELAYED = re.compile(r"https?://|ssh://[^/:]+(?::22)?(?:/|$)")
 
 
 def _top(call: ProgramCall) -> str:
@@ -40,9 +41,30 @@ def _remotes(call: ProgramCall) -> dict[str, str]:
     return dict(re.findall(r'\[remote "([^"\n]{1,200})"\][^[]{0,2000}?\burl ?= ?(\S+)', text))
 
 
-def _reach(call: ProgramCall, url: str) -> None:
+def _as_url(url: str) -> str:
     short = re.match(r"(?:[\w.-]+@)?([\w.-]+):(?!//)", url)
-    web.reach(call.tree.needs, f"ssh://{short[1]}" if short else url)
+    return f"ssh://{short[1]}" if short else url
+
+
+def _reach(call: ProgramCall, url: str) -> None:
+    web.reach(call.tree.needs, _as_url(url))
+
+
+def _use_remote(call: ProgramCall, verb: str, found: ParsedOptions) -> None:
+    """Only the named remotes of the workspace's own repository are what `pull` and `push` reach."""
+    remotes = _remotes(call)
+    name = [*found.operands, "origin" if "origin" in remotes else next(iter(remotes), "origin")][0]
+    direction = "push" if verb == "push" else "pull"
+    own = _top(call) == call.tree.workspace
+    for each in remotes if found.has("--all") and verb != "push" else [name]:
+        url = _as_url(remotes.get(each, each))
+        if own and each in remotes and _RELAYED.match(url):
+            call.tree.needs.remotes.setdefault(direction, []).append(url)
+        else:
+            _reach(call, url)
+    link = call.tree.status(call.tree.workspace + "/.git")
+    if own and link and stat.S_ISREG(link.st_mode) and re.fullmatch(r"\w[\w.-]*", name):  # its config is elsewhere
+        call.tree.needs.remotes.setdefault(direction, [])
 
 
 def _work_tree(call: ProgramCall, verb: str, found: ParsedOptions) -> list[str] | None:
@@ -91,10 +113,7 @@ def _git(call: ProgramCall) -> Lines | None:
     operands = found.operands
     call.write(*found.values("--output"))
     if verb in _REMOTE:
-        remotes = _remotes(call)
-        name = [*operands, "origin"][0]
-        for url in remotes.values() if found.has("--all") and verb != "push" else [remotes.get(name, name)]:
-            _reach(call, url)
+        _use_remote(call, verb, found)
     if verb == "clone" and operands:
         _reach(call, operands[0])
         name = marks.basename(operands[0].replace(":", "/")).removesuffix(".git")

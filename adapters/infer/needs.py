@@ -43,6 +43,7 @@ class Needs:
         self.reads: dict[str, None] = {}  # outside the workspace only
         self.folders: set[str] = set()  # those of `writes` that the command makes as folders
         self.hosts: dict[tuple[str, int], None] = {}
+        self.remotes: dict[str, list[str]] = {}  # under "pull" and "push", the URLs of the workspace's own remotes
         self.jobs: dict[Chore, None] = {}
         self.opaque = False  # it runs a program of which the command line says nothing
 

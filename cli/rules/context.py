@@ -100,25 +100,24 @@ def _floor_trees(rules: Rules, places: Places) -> list[bytes]:
 
 def _places(rulebook: Rulebook, rules: Rules, workspace: bytes, home: bytes, toolchains: list[bytes]) -> Places:
     """As daemon/linux/tree/host_trees.py finds them, but with nothing opened or mounted."""
+    own_configs = list(map(os.fsencode, toolchain.home_and_git_configs(os.environ)[1]))
     try:
-        found = survey(workspace)
+        found = survey(workspace, rules, home, own_configs)
     except OSError:  # a log can name one that is gone
         found = Findings(gitdir.discover(workspace), ())
     git = found.git
     wanted = [*_floor_trees(rules, Places(workspace, home)), *toolchains, *git.folders]
     secrets = [each.file for rule in rules.intents.values() for each in rule.reach.credentials if each.file]
     configured = Indexes(indexes.configured(os.environ)[0])
-    return Places(
+    places = Places(
         workspace=workspace,
         home=home,
         trees=(*plan.system_trees(), *(os.path.realpath(tree) for tree in wanted if not is_under(tree, workspace))),
-        git=git.folders,
-        git_settings=git.settings,
-        links=found.links,
         indexes=configured.patterns,
         private_indexes=configured.configured,
         own_files=tuple(each for path in (*rulebook.files, *secrets) for each in links_and_end(os.fsencode(path))),
     )
+    return found.added_to(places)
 
 
 def judge_here(rulebook: Rulebook, workspace: str, uid: int) -> Judge:

@@ -71,7 +71,9 @@ def _describe(call: m.Envelope) -> dict[str, Any]:
 
 def _described(sandbox: Sandbox) -> m.Created:
     description = sandbox.backend.description
-    return m.Created(sandbox.id, sandbox.workspace, description.warnings, description.stage)
+    remotes = description.remotes.without_login[: m.MOST_LOGINS]
+    reaching = [name for name, rule in sandbox.rules.intents.items() if rule.remotes]
+    return m.Created(sandbox.id, sandbox.workspace, description.warnings, description.stage, remotes, reaching)
 
 
 class Methods:
@@ -135,6 +137,8 @@ class Methods:
                     oversight.operate(self._supervisor, self._caller, sandbox.id, "kill")
                     sandbox.life.end(f"the user {self._caller.uid} killed it")
                     await sandbox.ended.wait()
+            case m.GiveLogins():
+                self._sandbox(request.sandbox).backend.description.remotes.give(request.logins)
             case m.Wait():
                 commands = self._sandbox(request.sandbox).commands
                 with waiting():

@@ -4,6 +4,7 @@ import msgspec
 
 from intentcage.daemon.indexes import Indexes
 from intentcage.daemon.linux.tree.host_trees import HostTrees
+from intentcage.daemon.sandbox.remotes import Remotes
 
 
 class Furnishing(msgspec.Struct, frozen=True):
@@ -12,4 +13,5 @@ class Furnishing(msgspec.Struct, frozen=True):
     env: dict[str, str]
     indexes: Indexes
     index_authorities: str
+    remotes: Remotes
     warnings: list[str]

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import AsyncIterator, Mapping
 
 import trio
+from msgspec.structs import replace
 
 from intentcage.daemon.caller import Caller
 from intentcage.daemon.indexes import Indexes
@@ -21,6 +22,7 @@ from intentcage.daemon.linux.spare import Spares
 from intentcage.daemon.linux.tree import ids, layout, plan
 from intentcage.daemon.linux.tree.host_trees import HostTrees
 from intentcage.daemon.network_settings import certificates
+from intentcage.daemon.sandbox.remotes import Remotes
 from intentcage.daemon.settings import InForce
 from intentcage.daemon.stage.storage import Storage
 from intentcage.daemon.threads import in_own_thread
@@ -62,6 +64,11 @@ class Linux:
         if any(rule.uses_indexes for rule in rules):
             home_contents += indexes.home_contents
             env |= indexes.env
+
+        def home_for(trees: HostTrees) -> list[tuple[bytes, bytes]]:
+            reached = trees.remotes if any(rule.remotes for rule in rules) else ()
+            return Remotes(reached).with_git_settings(home_contents)
+
         async with contextlib.AsyncExitStack() as stack:
             held = stack.enter_context(contextlib.ExitStack())
             if request.stage is not None:  # to unmount an overlay and tidy its stage takes a while
@@ -74,7 +81,7 @@ class Linux:
             def open_trees() -> HostTrees:
                 trees = HostTrees(held, caller, uid, in_force.rules, request, own_files, indexes, self.storage)
                 if spare and spare.blank.ids == trees.identity.ids:
-                    _furnish(spare.blank, trees, home_contents)
+                    _furnish(spare.blank, trees, home_for(trees))
                 return trees
 
             trees = await in_own_thread(open_trees)
@@ -85,18 +92,20 @@ class Linux:
                     await spare.blank.aclose()
                 blank = await BlankSandbox.make(self._shared, in_force, trees.identity.ids)
                 stack.push_async_callback(blank.aclose)
-                await in_own_thread(lambda: _furnish(blank, trees, home_contents))
+                await in_own_thread(lambda: _furnish(blank, trees, home_for(trees)))
             furnishing = Furnishing(
                 trees=trees,
-                home_contents=home_contents,
+                home_contents=home_for(trees),
                 env=env | blank.env | (request.env or {}),
                 indexes=indexes,
                 index_authorities=certificates(request.index_authorities or ""),
+                remotes=Remotes(trees.remotes),
                 warnings=trees.warnings + warnings,
             )
             keeper = KeeperLink(life, self._shared.launcher, self.storage.history, blank, trees, request.name)
             backend = LinuxBackend(life, self._shared, blank, furnishing, keeper, in_force)
             stack.push_async_callback(backend.aclose)
+            backend.description = replace(backend.description, remotes=furnishing.remotes)
             await backend.send_rules()
             self._spares.renew(in_force, len(trees.identity.groups))
             yield backend

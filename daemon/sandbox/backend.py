@@ -12,6 +12,7 @@ from intentcage.daemon.caller import Caller
 from intentcage.daemon.leases.asking import Admitted
 from intentcage.daemon.leases.grant import Grant
 from intentcage.daemon.life import Life
+from intentcage.daemon.sandbox.remotes import Remotes
 from intentcage.daemon.settings import InForce
 from intentcage.policy.patterns import Pattern
 from intentcage.policy.places import Places
@@ -35,6 +36,7 @@ class Description(msgspec.Struct, frozen=True):
     idmapped: bool
     stage: str | None
     warnings: list[str]
+    remotes: Remotes = msgspec.field(default_factory=Remotes)
 
 
 class Space(msgspec.Struct, frozen=True):

@@ -14,6 +14,7 @@ from intentcage.policy.files.kinds import PROFILES
 from intentcage.policy.files.source import RulesError, Source
 from intentcage.policy.keys import Kind
 from intentcage.policy.network import INDEXES
+from intentcage.policy.remotes import PULL, PUSH
 from intentcage.policy.rules import (
     COMMON_PARAMETERS,
     DESCRIPTOR_PARAMETERS,
@@ -163,6 +164,8 @@ def _intent(name: str, table: Table) -> IntentRule:
     )
     template = spelling.template(params if table.sound("params") else None)
     rule = structs.read(table, rule, *other_keys, parsers={Kind.TEMPLATES: template})
+    if rule.remotes not in ("", PULL, PUSH):
+        table.complain("remotes", f'must be "{PULL}" or "{PUSH}"')
     ttl = rule.ttl or min(_DEFAULT_TTL, rule.max_ttl or _DEFAULT_TTL)
     if 0 < rule.max_ttl < ttl:
         table.complain("max_ttl", "must not be shorter than ttl. Raise it, or lower ttl.")

@@ -11,6 +11,7 @@ from intentcage.policy.history import HistoryRules
 from intentcage.policy.keys import ABOUT
 from intentcage.policy.network import Credential, NetworkRules, RequestRule
 from intentcage.policy.oversight import ALERTS, AlertKind, AlertRule, Approvals, BudgetCaps, Combination, Quota
+from intentcage.policy.remotes import PULL, PUSH
 from intentcage.policy.rules import Floor, Forbid, IntentRule
 
 _ALERTS = {
@@ -68,6 +69,7 @@ def _intent() -> Schema:
         enabled=_of("boolean", "false removes a built-in intent."),
         params=_named(parameter),
         connect=_list("HOST:PORT, unix:PATH, {parameter} or {indexes}."),
+        remotes={**properties(IntentRule)["remotes"], "enum": [PULL, PUSH]},
         requests=_named(_struct("The only HTTP requests that a host may be sent.", RequestRule, "host")),
         credentials=_named(_struct("A secret that the relay adds to requests.", Credential, "host")),
     )

@@ -17,6 +17,7 @@ _RIGHTS = (
     "read",
     "write",
     "exec",
+    "remotes",
     "connect",
     "publish",
     "calls",

@@ -73,7 +73,7 @@ class Judge:
     def remedy(self, access: Access, target: Target, subject: Subject) -> hints.Ask | None:
         """The narrowest intent that would help."""
         if isinstance(target, Endpoint):
-            return hints.for_host(self.policy, target.host, target.port)
+            return hints.for_host(self.policy, target.host, target.port, target.method or "", os.fsencode(target.path))
         if isinstance(target, str) or access is Access.CONNECT:
             return hints.for_right(self.policy, _giving(access, target))
         if access is Access.EXEC and self.decide(Access.READ, target, ()).allowed:

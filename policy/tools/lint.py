@@ -127,7 +127,7 @@ class _Lint:
     def _network(self, rule: IntentRule, keys: Keys) -> Iterator[_Finding]:
         network = self._rules.network
         reach = rule.reach
-        if network.level is Level.NONE and (reach or rule.host_params or rule.uses_indexes):
+        if network.level is Level.NONE and (reach or rule.host_params or rule.uses_indexes or rule.remotes):
             yield _Finding(keys, CANCELLED, 'the network\'s level is "none", so it is always refused. Remove it.')
             return
         named = [(each, (*keys, "connect")) for each in reach.hosts]
@@ -141,7 +141,7 @@ class _Lint:
         for path in reach.sockets:
             if os.path.basename(path) in _HOST_CONTROL:
                 yield _Finding((*keys, "connect"), WIDE, f"{os.fsdecode(path)} gives control of the host. Remove it.")
-        if not (reach or rule.host_params or rule.uses_indexes):
+        if not (reach or rule.host_params or rule.uses_indexes or rule.remotes):
             if reach.max_sent:
                 yield _Finding((*keys, "max_sent"), NEVER, "the intent reaches no host. Give it `connect`.")
         elif PRIVATE in rule.labels and WAY_OUT in rule.labels and not rule.approval:
@@ -169,7 +169,8 @@ class _Lint:
         yield from self._in_floor(rule, keys)
         for key in rule.params.keys() - {template.parameter for template in templates}:
             yield _Finding((*keys, "params", key), NEVER, f'nothing uses it. Write "{{{key}}}" where it should stand.')
-        others = rule.reach or rule.host_params or rule.uses_indexes or rule.calls or rule.capabilities
+        reaches = rule.reach or rule.host_params or rule.uses_indexes or rule.remotes
+        others = reaches or rule.calls or rule.capabilities
         if not (templates or others or rule.descriptor or rule.fresh_home or rule.limits != type(rule.limits)()):
             yield _Finding(keys, NEVER, "it grants nothing. Give it `read`, `write` or `connect`.")
         if rule.max_ttl > _LONG_LEASE:

@@ -117,6 +117,7 @@ class Network:
         published = {}
         secrets = [self._in_force.network.secrets[credential] for credential in reach.credentials]
         secrets += [secret for secret in self._furnishing.indexes.secrets if secret.host in reach.indexes]
+        secrets += self._furnishing.remotes.secrets(reach)
         with contextlib.ExitStack() as stack:
             for outer, inner in reach.publish:
                 try:

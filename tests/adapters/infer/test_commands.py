@@ -141,13 +141,22 @@ def test_arguments_are_not_read_as_shell_text(inferred):
     assert inferred("echo > $OUT/b", env={"OUT": "docs"}) == "edit paths=docs/b"
 
 
-def test_a_push_reaches_the_host_of_its_remote(inferred, project):
+def test_a_named_remote_gets_pull_or_push_and_any_other_its_host(inferred, project):
     host(
         project,
         f"{GIT} init -q; git remote add origin https://me:token@example.com/r; git remote add b ssh://example.org/r",
     )
-    assert inferred("git push") == "commit; fetch hosts=example.com:443"
-    assert inferred("git fetch b", cwd="src") == "commit; fetch hosts=example.org:22"
+    host(project, "git remote add odd ssh://example.org:2222/r; git remote add near ../r")
+    assert inferred("git push") == "commit; push"
+    assert inferred("git fetch b", cwd="src") == inferred("git pull") == "commit; pull"
+    assert inferred("git ls-remote") == "pull"
+    assert inferred("git push https://example.net/r") == "commit; fetch hosts=example.net:443"
+    assert inferred("git fetch odd") == "commit; fetch hosts=example.org:2222"
+    assert inferred("git fetch near") == "commit"
+
+
+def test_an_intent_that_needs_a_mandate_is_not_preferred_to_edit(inferred):
+    assert inferred("touch a .envrc") == "edit paths=a,.envrc"
 
 
 def test_a_repository_is_made_and_committed_to_and_the_log_says_inferred(rules, project, box, log):

@@ -1,0 +1,145 @@
+"""Real git against a git server of our own, under `pull` and `push`."""
+
+import base64
+
+import pytest
+
+from intentcage.client import Intent, IntentcageError
+from intentcage.policy import network, remotes
+from tests.support import GIT, host, major, ok, sh
+
+TOKEN = "an-unusual-token"
+ENCODED = base64.b64encode(f"me:{TOKEN}".encode()).decode()
+APP = "https://api.test/git/app.git"
+CLOSED = "https://web.test/git/closed.git"
+COMMIT = f"{GIT} commit -q --allow-empty -m"
+PULL = sh("git pull -q origin main")
+PUSH = sh("git push -q origin HEAD:refs/heads/mine")
+
+
+@pytest.fixture
+def cloned(net, top, ws, cage_under, monkeypatch):
+    """Gives a sandbox on a clone whose remote is one commit ahead."""
+    (top / "home").mkdir()
+    monkeypatch.setenv("HOME", str(top / "home"))
+    monkeypatch.delenv("GIT_CONFIG_GLOBAL", raising=False)
+    net.logins.add(f"Basic {ENCODED}")
+    host(
+        ws,
+        f"""{GIT} init -q; {COMMIT} first; echo news > NEWS; git add .; {COMMIT} second; rm -rf {net.files}/git
+        for name in app other closed; do git clone -q --bare . {net.files}/git/$name.git; done
+        git reset -q --hard HEAD^""",
+    )
+
+    def make(url, script="", rules="", **options):
+        host(ws, f"git remote add origin {url}; {script}" if url else "true")
+        return cage_under(net.rules + rules).sandbox(ws, **options)
+
+    return make
+
+
+def helper(top, answer=f"echo username=me; echo password={TOKEN}"):
+    (top / "home/.gitconfig").write_text(f'[credential]\nhelper = "!f() {{ cat >> {top}/asked; {answer}; }}; f"\n')
+
+
+def pushed(net, name):
+    return "mine" in host(net.files / f"git/{name}.git", "git branch")
+
+
+@pytest.mark.parametrize("url", [APP, "https://inner.test/git/app.git", "http://127.0.0.1:8080/git/app"])
+def test_pull_needs_no_mandate_and_cannot_push(cloned, net, ws, url):
+    box = cloned(url)
+    denied = box.run(PULL, intents=["commit"])
+    assert denied.exit_code
+    if "127.0.0.1" not in url:
+        assert major(denied)[0].intent == Intent("pull")
+    ok(box.run(PULL, intents=["pull"]))
+    assert (ws / "NEWS").exists()
+    refused = box.run(PUSH, intents=["pull"])
+    assert "may not push" in major(refused)[0].reason
+    assert not pushed(net, "app")
+
+
+def test_pull_reaches_nothing_else_on_the_host(cloned, net):
+    box = cloned(APP)
+    assert box.run(["git", "ls-remote", APP.replace("app", "other")], intents=["pull"]).exit_code
+    for path in ("hello", "git/app.git/config", "git/app.git/info/refs/x", "git/app.git/info/refs?data=x"):
+        assert b"403" in box.run(["curl", "-fsS", f"https://api.test/{path}"], intents=["pull"]).stderr
+    assert net.requests == []
+    ok(box.run(["git", "ls-remote", APP], intents=["pull"]))
+
+
+def test_push_needs_the_mandate(cloned, net):
+    with pytest.raises(IntentcageError, match="mandate"):
+        cloned(APP).run(PUSH, intents=["push"])
+    assert not pushed(net, "app")
+    box = cloned(None, mandate=["push"])
+    assert box.run(["git", "push", APP.replace("app", "other"), "HEAD:mine"], intents=["push"]).exit_code
+    ok(box.run(PUSH, intents=["push"]))
+    assert pushed(net, "app")
+    assert not pushed(net, "other")
+
+
+@pytest.mark.parametrize("kind", ["url", "header", "helper", "ssh", "short ssh"])
+def test_a_login_works_and_is_never_seen_inside(cloned, net, top, log, kind):
+    if kind not in ("url", "header"):
+        helper(top)
+    url = {
+        "url": CLOSED.replace("//", f"//me:{TOKEN}@"),
+        "ssh": "ssh://git@web.test/git/closed.git",
+        "short ssh": "git@web.test:git/closed.git",
+    }.get(kind, CLOSED)
+    header = f"git config http.https://web.test/.extraheader 'AUTHORIZATION: Basic {ENCODED}'"
+    box = cloned(url, header if kind == "header" else "", mandate=["push", "fetch hosts=web.test"])
+    ok(box.run(["git", "status"]))
+    assert not (top / "asked").exists()
+    seen = ok(box.run(sh("GIT_TRACE_CURL=1 GIT_TRACE_REDACT=0 git pull origin main 2>&1"), intents=["pull"]))
+    ok(box.run(PUSH, intents=["push"]))
+    assert pushed(net, "closed")
+    seen += ok(box.run(sh("env; cat .git/config .git/FETCH_HEAD; git config -l"), intents=["pull"])) + log.read_text()
+    assert TOKEN not in seen
+    assert ENCODED not in seen
+    if kind not in ("url", "header"):
+        assert (top / "asked").read_text().count("host=web.test") == 1
+    net.requests.clear()
+    ok(box.run(["curl", "-fsS", "https://web.test/hello"], intents=["pull", "fetch hosts=web.test"]))
+    assert net.requests[0][2]["Authorization"] is None
+
+
+def test_without_a_login_a_closed_remote_refuses_and_the_repositorys_helper_is_not_run(cloned, top, ws, monkeypatch):
+    monkeypatch.chdir(ws)
+    monkeypatch.setenv("GIT_DIR", str(ws / ".git"))
+    box = cloned(CLOSED, f"git config credential.helper '!touch {top}/ran'")
+    assert box.run(PULL, intents=["pull"]).exit_code
+    assert not (top / "ran").exists()
+
+
+def test_a_helper_that_hangs_is_given_up(cloned, top, monkeypatch):
+    monkeypatch.setattr("intentcage.client.logins.SECONDS", 0.5)
+    helper(top, "sleep 600")
+    ok(cloned(APP).run(PULL, intents=["pull"]))
+
+
+@pytest.mark.parametrize("url", [None, "../elsewhere"])
+def test_with_no_usable_remote_it_is_refused(cloned, url):
+    with pytest.raises(IntentcageError, match="no remote that it can reach"):
+        cloned(url).run(PULL, intents=["pull"])
+
+
+@pytest.mark.parametrize("rules", ['level = "none"', 'level = "listed"\nhosts = ["web.test"]'])
+def test_the_networks_level_holds(cloned, rules):
+    with pytest.raises(IntentcageError, match=r"level|\[network\] lists"):
+        cloned(APP, rules=rules).run(PULL, intents=["pull"])
+
+
+@pytest.mark.parametrize(
+    "url", ["git://a.test/r", "ssh://git@a.test:2222/r", "file:///r", "ext::sh", "https://a.test/x/../r", "https://*/r"]
+)
+def test_what_cannot_be_narrowed_is_no_remote(url):
+    assert remotes.on_the_web(url) is None
+
+
+def test_a_star_in_a_path_is_a_star():
+    _, posts = remotes.on_the_web("https://a.test/*/r").requests("pull")
+    assert network.refusal([posts], "POST", b"/x/r/git-upload-pack", has_body=True)
+    assert not network.refusal([posts], "POST", b"/*/r.git/git-upload-pack", has_body=True)
