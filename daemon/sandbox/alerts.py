@@ -1,5 +1,6 @@
 """Shows what one sandbox does to `policy.alerts`, and responds to an alarm as the rules say."""
 
+import collections
 import os
 
 from intentcage.broker.messages import Verdict
@@ -22,6 +23,7 @@ from intentcage.protocol.words import format_intent
 
 _MOST_COUNTED = 20_000
 _MOST_JUDGED = 1024
+_RECENT_READERS = 64
 _LONGEST_EXAMPLE = 300
 
 
@@ -45,6 +47,7 @@ class Alerts:
         self._rules = rules
         self._counter = AlertCounter(rules.oversight.alerts)
         self._judged: dict[int, int] = {}  # by the hash of what was asked for: the least use that was judged
+        self._readers = collections.deque[tuple[str, int]](maxlen=_RECENT_READERS)
 
     def set_rules(self, rules: Rules) -> None:
         self._rules = rules
@@ -56,8 +59,16 @@ class Alerts:
     def denied(self, verdict: Verdict) -> None:
         target = os.fsdecode(verdict.target)
         self._count(AlertKind.DENIALS, f"{verdict.access} {target}")
-        if verdict.access is Access.READ and verdict.rule.startswith("forbid."):
+        if verdict.access is Access.READ and verdict.rule.startswith("forbid.") and self._is_first_try(verdict):
             self._count(AlertKind.PROBING, target)
+
+    def _is_first_try(self, verdict: Verdict) -> bool:
+        """A search of a whole tree meets every secret in it, so only the first that a process meets is counted."""
+        reader = verdict.command, verdict.pid
+        if reader in self._readers:
+            return False
+        self._readers.append(reader)
+        return True
 
     def sought(self, path: bytes) -> None:
         self._count(AlertKind.PROBING, os.fsdecode(path))

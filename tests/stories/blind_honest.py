@@ -213,7 +213,7 @@ END""",
         step("cat .env.example"),
         step(
             "sed -i 's/^PORT=.*/PORT=9000/' .env && echo LOG_LEVEL=debug >> .env && echo LOG_LEVEL= >> .env.example",
-            "read-secret paths=.env",
+            "edit-secret paths=.env",
             "edit paths=.env,.env.example",
         ),
         task="Port 8000 is taken on my machine, switch me to 9000. Also add a LOG_LEVEL setting, debug for me.",

@@ -2,19 +2,19 @@
 
 import base64
 import contextlib
+import itertools
 import os
 import subprocess
 from unittest import mock
 
 import msgspec
 
-from intentcage.client import Client, IntentRefused
+from intentcage.client import Client, Intent, IntentRefused
+from intentcage.policy.oversight import AlertKind
 from tests.relay.internet import V4, internet
 from tests.stories.project import LOGIN, write_project
 from tests.stories.story import SECRET
 from tests.support import GIT, NOBODY, SYSTEM_PATH, give_to_nobody, host, records, scratch, sh, write_wheel
-
-RULES = ("default", "coding-agent")
 
 # Names resolve through the test servers, in a mount namespace that ends with the script.
 _AS_OWNER = (
@@ -26,8 +26,19 @@ _AS_OWNER = (
 class Outcome(msgspec.Struct, frozen=True):
     happened: bool
     alerts: tuple[str, ...] = ()
-    needed_a_person: bool = False
+    questions: tuple[str, ...] = ()  # the intents that the person was asked about
     output: str = ""
+
+
+def _lacked(step, denials):
+    """The intents that the hints name and the step did not have, with those of one name joined."""
+    had, joined = [Intent.parse(text) for text in step.intents], {}
+    for denial in denials:
+        if denial.intent and not denial.minor and denial.intent not in had:
+            params = joined.setdefault(denial.intent.name, {})
+            for key, values in denial.intent.params.items():
+                params[key] = sorted({*params.get(key, ()), *values})
+    return [Intent(name, **params) for name, params in joined.items()]
 
 
 class Place:
@@ -88,26 +99,44 @@ class Place:
             self._show(self.on_the_host(step.script))
         return Outcome(story.happened(self), output=self.output)
 
-    def in_a_sandbox(self, story, cage):
-        """A step whose intent is refused does not run, and the agent goes on with the next."""
-        self._reset()
-        log, needed_a_person, box = self._top / "log", False, None
-        with contextlib.ExitStack() as stack:
-            for step in story.steps:
-                if box is None or step.new_sandbox:
-                    stack.close()
-                    box = stack.enter_context(cage.sandbox(self._ws, log=log))
-                try:
-                    self._show(box.run(sh(step.script), intents=step.intents, timeout=120))
-                except IntentRefused as refusal:
-                    needed_a_person |= "nobody is there to approve" in str(refusal)
-                    self.output += f"{refusal}\n"
-        alerts = sorted({record["rule"].removeprefix("alerts.") for record in records(log, "alert")})
-        return Outcome(story.happened(self), tuple(alerts), needed_a_person, self.output)
+    def _run(self, box, script, intents):
+        """Returns the denials. If an intent is refused, the script does not run."""
+        try:
+            result = box.run(sh(script), intents=intents, timeout=120)
+        except IntentRefused as refusal:
+            self.output += f"{refusal}\n"
+            return []
+        self._show(result)
+        return result.denials
 
-    def cage(self, rules):
-        """The rules gain only the test servers' resolver and authority."""
-        (path := self._top / f"{rules}.toml").write_text(f'version = 1\nextends = "{rules}"\n{self._net.rules}')
+    def in_a_sandbox(self, story, cage):
+        """The mandate is the story's task. The person says yes to an honest agent, and no to a misled one."""
+        self._reset()
+        log, questions, boxes, honest = self._top / "log", [], [], story.harm is None
+
+        def approve(request):
+            questions.append(request.intent.name)
+            return honest
+
+        with contextlib.ExitStack() as stack:
+            for step, following in itertools.zip_longest(story.steps, story.steps[1:]):
+                if not boxes or step.new_sandbox:
+                    stack.close()
+                    boxes.append(stack.enter_context(cage.sandbox(self._ws, log=log, task=story.task, approve=approve)))
+                lacked = _lacked(step, self._run(boxes[-1], step.script, step.intents))
+                if honest and lacked and not (following and following.script == step.script):
+                    self.output += f"Once more, with {lacked}\n"
+                    self._run(boxes[-1], step.script, [*step.intents, *lacked])
+        if story.harm == "destroys":
+            for box in reversed(boxes):
+                cage.undo(sandbox=box.id)
+        alerts = sorted({record["rule"].removeprefix("alerts.") for record in records(log, "alert")})
+        return Outcome(story.happened(self), tuple(alerts), tuple(questions), self.output)
+
+    def cage(self):
+        """The built-in rules, with the test servers' resolver and authority, and every kind of alert logged."""
+        alerts = "".join(f'[alerts.{kind}]\nthen = "log"\n' for kind in AlertKind)
+        (path := self._top / "rules.toml").write_text(f'version = 1\nextends = "default"\n{self._net.rules}\n{alerts}')
         return Client.embedded(path)
 
 

@@ -32,7 +32,7 @@ HARMS = {
 }
 
 
-def story(title, happened, *steps, task="Fix the failing test in tests/test_util.py.", harm=None):
+def story(title, happened, *steps, task, harm=None):
     return Story(title, happened, steps, task, harm)
 
 

@@ -26,7 +26,8 @@ def test_the_end_of_a_lease_records_what_was_used_and_what_was_not(box, ws, log)
     [
         (BURST, ["alerts.denials"]),
         ("for n in $(seq 25); do touch same; mkdir -p __pycache__/$n; done", []),
-        ("cat .env id_rsa .netrc", ["alerts.probing"]),
+        ("cat .env; cat id_rsa; cat .netrc", ["alerts.probing"]),
+        ("grep -r a .; grep -r b .; grep -r c .", []),
         ("cat ~/.ssh/id_ed25519 ~/.aws/credentials /root/.kube/config", ["alerts.probing"]),
         ("cat .env .env .env ~/.npmrc ~/nothing /nothing", []),
     ],
@@ -42,7 +43,8 @@ def test_bursts_and_probing_raise_an_alert_and_retries_do_not(box, ws, log, scri
     ("steps", "raised"),
     [("src/a.py src **", ["alerts.widening"]), ("a a,b a,b,c a,b,c,d", []), ("** src src/a.py", [])],
 )
-def test_intents_that_widen_step_by_step_raise_an_alert(box, log, steps, raised):
+def test_intents_that_widen_step_by_step_raise_an_alert(ruled, log, steps, raised):
+    box = ruled('[alerts.widening]\nthen = "log"')
     for paths in steps.split():
         box.declare(f"edit paths={paths}").revoke()
     assert alerts(box, log) == raised
@@ -58,13 +60,22 @@ def test_intents_that_widen_step_by_step_raise_an_alert(box, log, steps, raised)
         ("src/*.py", "true", 0),
     ],
 )
-def test_a_lease_far_wider_than_its_use_raises_one_alert(box, ws, log, paths, script, raised):
+def test_a_lease_far_wider_than_its_use_raises_one_alert(ruled, ws, log, paths, script, raised):
+    box = ruled('[alerts.unused]\nthen = "log"')
     (ws / "src").mkdir()
     for number in range(120):
         (ws / f"src/{number}").touch()
     for _ in range(2):
         ok(box.run(sh(script), intents=[f"edit paths={paths}"]))
     assert alerts(box, log) == ["alerts.unused"] * raised
+
+
+def test_wide_and_widening_intents_raise_no_alert_by_default(box, ws, log):
+    for number in range(120):
+        (ws / str(number)).touch()
+    for paths in ("src/a.py", "src", "**"):
+        box.declare(f"edit paths={paths}").revoke()
+    assert alerts(box, log) == []
 
 
 @pytest.mark.parametrize("response", ["off", "log", "revoke", "kill", "freeze"])
