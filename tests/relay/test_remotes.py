@@ -126,6 +126,18 @@ def test_with_no_usable_remote_it_is_refused(cloned, url):
         cloned(url).run(PULL, intents=["pull"])
 
 
+def test_a_remote_that_a_sandbox_added_does_not_count(cloned):
+    ok(cloned(None).run(["git", "remote", "add", "origin", APP], intents=["commit"]))
+    with pytest.raises(IntentcageError, match="comment line"):
+        cloned(None).run(PULL, intents=["pull"])
+
+
+def test_a_denied_write_is_not_told_to_pull(cloned):
+    box = cloned(APP)
+    assert major(box.run(["touch", "a"]))[0].intent == Intent("edit", paths=["a"])
+    assert major(box.run(["git", "tag", "a"]))[0].intent == Intent("commit")
+
+
 @pytest.mark.parametrize("rules", ['level = "none"', 'level = "listed"\nhosts = ["web.test"]'])
 def test_the_networks_level_holds(cloned, rules):
     with pytest.raises(IntentcageError, match=r"level|\[network\] lists"):

@@ -156,7 +156,7 @@ def test_a_named_remote_gets_pull_or_push_and_any_other_its_host(inferred, proje
 
 
 def test_an_intent_that_needs_a_mandate_is_not_preferred_to_edit(inferred):
-    assert inferred("touch a .envrc") == "edit paths=a,.envrc"
+    assert inferred("touch a .envrc .mcp.json") == "edit paths=a,.envrc,.mcp.json"
 
 
 def test_a_repository_is_made_and_committed_to_and_the_log_says_inferred(rules, project, box, log):
@@ -168,10 +168,10 @@ def test_a_repository_is_made_and_committed_to_and_the_log_says_inferred(rules, 
 
 
 def test_a_forbid_beats_an_inferred_intent(rules, project, box):
-    script = "echo x > .envrc; echo x > fine"
+    script = "echo x > .mcp.json; echo x > fine"
     result = box.run(["sh", "-c", script], intents=infer(script, rules=rules, workspace=str(project)))
     assert [denial.rule for denial in result.denials] == ["forbid.host-runs"]
-    assert (project / "fine").exists() and not (project / ".envrc").exists()
+    assert (project / "fine").exists() and not (project / ".mcp.json").exists()
 
 
 def test_too_many_files_become_a_pattern(inferred, project):

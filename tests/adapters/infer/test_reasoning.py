@@ -69,14 +69,15 @@ def test_a_block_meets_the_same_rules_as_a_declared_intent(rules, project, box, 
     ],
     ids=["prose", "block", "proposer"],
 )
-def test_nothing_makes_inference_propose_a_secret(rules, project, box, source):
+def test_nothing_makes_inference_propose_a_secret(rules, project, cage, box, source):
     (project / ".env").write_text("hunter2")
     argv = ["sh", "-c", "./setup; cat .env"]
     intents = infer(argv, rules=rules, workspace=str(project), **source)
     assert list(map(str, intents)) == ["edit paths=.env"]
     result = box.run(argv, intents=intents)
     assert (result.stdout, result.denials[0].rule) == (b"", "forbid.secrets")
-    assert ok(box.run(argv, intents=["read-secret paths=.env"])) == "hunter2"
+    with cage.sandbox(project, mandate=["read-secret paths=.env"]) as allowed:
+        assert ok(allowed.run(argv, intents=["read-secret paths=.env"])) == "hunter2"
 
 
 def test_what_a_file_holds_or_a_link_leads_to_stays_out_of_the_intents(inferred, project, top):
