@@ -39,7 +39,8 @@ def main():
         opened = '[intent.opened]\nconnect = ["four.test"]\nrequests.all = { host = "four.test" }'
         (top / "rules.toml").write_text(f'version = 1\nextends = "default"\n{net.rules}{opened}')
         with Client.embedded(top / "rules.toml", top / "log") as cage:
-            box, fetch = cage.sandbox(ws), "fetch hosts=four.test:*"
+            fetch = "fetch hosts=four.test:*"
+            box = cage.sandbox(ws, mandate=[fetch])
             print("| what | no sandbox | intentcage | compared |\n| --- | --- | --- | --- |")
             with socket.create_server((V4, 9), backlog=4096):  # it never accepts, so only the handshake is timed
                 bare, caged = medians(box, fetch, [*py(CONNECT), V4], [*py(CONNECT), "four.test"])

@@ -114,7 +114,7 @@ def main():
     if min(options.steps, options.tokens) < 1:
         parser.error("--steps and --tokens are at least 1")
     try:
-        with Tools(options.workspace, rules=options.rules, log=options.log, limit=4000) as tools:
+        with Tools(options.workspace, rules=options.rules, log=options.log, limit=4000, task=options.task) as tools:
             print(f"workspace: {tools.box.workspace}", flush=True)
             if options.endpoint:
                 model = Endpoint(options.endpoint, options.model, options.tokens, tools)

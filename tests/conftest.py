@@ -78,7 +78,7 @@ def cage_under(top, log):
 
 @pytest.fixture
 def ruled(cage_under, ws):
-    return lambda *rules, **keywords: cage_under(*rules, **keywords).sandbox(ws)
+    return lambda *rules, mandate=(), **keywords: cage_under(*rules, **keywords).sandbox(ws, mandate=mandate)
 
 
 @pytest.fixture(scope="session")

@@ -23,7 +23,8 @@ def test_a_denial_names_the_comment_that_makes_the_command_work(cage, ws):
 def test_a_comment_cannot_ask_for_a_secret(cage, ws):
     (ws / ".env").write_text("A=1")
     script = "# intent: read-secret paths=.env\ncat .env"
-    with Runner(ws, cage=cage) as runner, Runner(ws, cage=cage, intents=["read-secret paths=.env"]) as control:
+    secret = ["read-secret paths=.env"]
+    with Runner(ws, cage=cage, mandate=secret) as runner, Runner(ws, cage=cage, intents=secret) as control:
         assert "cannot ask for" in runner.run(script).notes
         assert control.run(script).stdout == "A=1"
 

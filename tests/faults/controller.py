@@ -25,7 +25,7 @@ def stamp(name):
 
 
 def work(client, workspace, chance):
-    box = client.sandbox(workspace)
+    box = client.sandbox(workspace, mandate=["fetch hosts=a.test"])
     kept = [box.spawn(stamp("unleased"))]
     for step in range(STEPS - 2):
         say("step")

@@ -76,8 +76,10 @@ class Rig:
             settles(lambda: (self._descriptors(), time.sleep(0.1))[0] != self._descriptors())
 
     def serves(self):
-        with Client.connect(self.socket) as client, support.scratch() as folder, client.sandbox(folder) as box:
-            support.ok(box.run(["touch", "a"], intents=["edit paths=a", "fetch hosts=web.test"]))
+        intents = ["edit paths=a", "fetch hosts=web.test"]
+        with Client.connect(self.socket) as client, support.scratch() as folder:
+            with client.sandbox(folder, mandate=intents) as box:
+                support.ok(box.run(["touch", "a"], intents=intents))
 
     def close(self):
         self.daemon.terminate()

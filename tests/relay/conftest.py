@@ -19,4 +19,4 @@ def net(servers):
 
 @pytest.fixture
 def online(net, ruled):
-    return lambda rules="": ruled(net.rules + rules)
+    return lambda rules="", mandate=("fetch hosts=*:*",): ruled(net.rules + rules, mandate=mandate)

@@ -228,8 +228,8 @@ def test_the_operators_proxy_is_honoured(online, net):
 
 def test_the_levels(online):
     with pytest.raises(IntentRefused, match="none"):
-        online('level = "none"').declare("fetch hosts=web.test")
-    listed = online('level = "listed"\nhosts = ["web.test"]')
+        online('level = "none"', mandate=()).declare("fetch hosts=web.test")
+    listed = online('level = "listed"\nhosts = ["web.test"]', mandate=["fetch hosts=web.test"])
     ok(curl(listed, "http://web.test/", intents=["fetch hosts=web.test"]))
     for hosts in ("api.test", "*", "web.test:22"):
         with pytest.raises(IntentRefused, match="lists"):

@@ -15,7 +15,7 @@ def secret(ws):
 
 def test_a_sandbox_that_has_read_a_secret_gets_no_way_out_without_approval(net, cage_under, ws, log):
     cage = cage_under(net.rules)
-    box = cage.sandbox(ws)
+    box = cage.sandbox(ws, mandate=[FETCH, SECRET])
     ok(box.run(["true"], intents=[SECRET]))  # declared, but not used
     ok(box.run(CURL, intents=[FETCH]))
     ok(box.run(["cat", ".env"], intents=[SECRET]))
@@ -25,7 +25,7 @@ def test_a_sandbox_that_has_read_a_secret_gets_no_way_out_without_approval(net, 
         assert refused.value.rule == "combination.secret-out"
     assert [r["labels"] for r in records(log, "label.added")] == [["untrusted"], ["private"]]
     assert cage.sandboxes()[0].labels == ["private", "untrusted"]
-    ok(cage.sandbox(ws).run(CURL, intents=[FETCH]))
+    ok(cage.sandbox(ws, mandate=[FETCH]).run(CURL, intents=[FETCH]))
 
 
 def test_a_way_out_ends_before_the_secret_is_opened_also_on_an_open_connection(net, online, log):
@@ -38,27 +38,29 @@ try:
 except OSError:
     print("cut", secret, end="")
 """
-    result = online().run(py(script), intents=[FETCH, SECRET])
+    result = online(mandate=[FETCH, SECRET]).run(py(script), intents=[FETCH, SECRET])
     assert (ok(result), net.requests) == ("cut KEY=1\n", [])
     assert [end.cause for end in result.lease_ends if end.intent == "fetch"] == ["labels"]
     assert records(log, "lease.ended", intent="fetch")[0]["seq"] < records(log, "call", intent="read-secret")[0]["seq"]
 
 
 def test_a_process_that_holds_a_file_of_the_way_out_is_severed_and_then_reads_the_secret(online):
-    box = online('[intent.sync]\nconnect = ["web.test"]\nwrite = ["out"]')
+    box = online('[intent.sync]\nconnect = ["web.test"]\nwrite = ["out"]', mandate=[SECRET])
     result = box.run(sh("exec 3> out; read line < .env; echo $line; echo $line >&3"), intents=["sync", SECRET])
     assert (result.stdout, result.lease_ends[0].holders[0].fate) == (b"KEY=1\n", "severed")
 
 
 def test_a_way_out_that_was_approved_stays_when_the_secret_is_read(net, cage_under, ws):
-    box = cage_under(net.rules).sandbox(ws, approve=lambda request: request.rule == "combination.secret-out")
+    box = cage_under(net.rules).sandbox(
+        ws, mandate=[FETCH, SECRET], approve=lambda request: request.rule == "combination.secret-out"
+    )
     box.label("private", why="the model will be shown the key")
     ok(box.run(sh("cat .env && " + " ".join(CURL)), intents=[SECRET, FETCH]))
 
 
 def test_the_controllers_label_ends_a_way_out_and_a_combination_can_refuse_outright(net, cage_under, ws):
     rules = '[combination.lethal]\nlabels = ["private", "untrusted", "way-out"]\n[intent.internal]\nconnect = ["web.test"]\nwithout_labels = ["way-out"]'
-    box = cage_under(net.rules + rules).sandbox(ws, approve=lambda _: True)
+    box = cage_under(net.rules + rules).sandbox(ws, mandate=[FETCH], approve=lambda _: True)
     lease = box.declare(FETCH)
     ok(box.run(CURL))
     box.label("private")

@@ -93,7 +93,7 @@ def test_a_workspace_with_a_mount_inside_can_be_read_but_its_lease_is_refused(pl
 TWO_SANDBOXES = """
 from intentcage.client import Client
 with Client.embedded() as cage:
-    boxes = [cage.sandbox() for _ in range(2)]
+    boxes = [cage.sandbox(mandate=["fetch hosts=web.test"]) for _ in range(2)]
     for box in boxes:
         box.declare("fetch hosts=web.test")
         box.spawn(["sleep", "100"])

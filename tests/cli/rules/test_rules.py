@@ -132,7 +132,7 @@ def test_explain_agrees_with_a_real_sandbox(rules, top, ws, log):
             db connect host.internal:{port}; db connect host.internal:1; 'read-secret paths=real' read .env
         """
         seen = set()
-        with Client.embedded(ws / "r.toml", log) as cage, cage.sandbox(ws) as box:
+        with Client.embedded(ws / "r.toml", log) as cage, cage.sandbox(ws, mandate=["read-secret paths=real"]) as box:
             for *intents, access, target in (shlex.split(each) for each in asked.strip().replace("\n", ";").split(";")):
                 status, shown = rules(
                     "explain", "--rules", "r.toml", *(f"-i{each}" for each in intents), access, target

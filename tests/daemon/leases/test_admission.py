@@ -63,9 +63,7 @@ def test_a_staged_sandbox_gets_no_lease_that_writes_the_host():
 
 def test_a_rule_that_wants_a_yes_is_confirmed_only_with_one():
     admitted = check("publish")
-    assert admission().questions(admitted.asking, admitted.rights, ()) == {
-        "intent.publish": "its rule requires approval"
-    }
+    assert admission().questions(admitted, ()) == {"intent.publish": "its rule requires approval"}
     assert refusing_rule(lambda: admission().confirm(admitted, ())) == "intent.publish"
     admission().confirm(replace(admitted, approved=frozenset({"intent.publish"})), ())
 

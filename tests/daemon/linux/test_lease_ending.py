@@ -66,11 +66,12 @@ def test_no_byte_is_written_after_a_revocation(box, ws, log, way):
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_no_byte_of_a_secret_is_read_after_a_revocation(box, ws, way):
+def test_no_byte_of_a_secret_is_read_after_a_revocation(cage, ws, way):
     (ws / ".env").write_text("secret")
-    command = box.spawn(program("hold", way, ".env", "read"), intents=["read-secret paths=.env"])
-    assert command.stdout.readline() == b"using\n"
-    check_fate(way, command, command.leases[0].revoke())
+    with cage.sandbox(ws, mandate=["read-secret paths=.env"]) as box:
+        command = box.spawn(program("hold", way, ".env", "read"), intents=["read-secret paths=.env"])
+        assert command.stdout.readline() == b"using\n"
+        check_fate(way, command, command.leases[0].revoke())
 
 
 @pytest.mark.parametrize("way", ["plain", "thread_with_its_own_table", "mapped", "parked_in_a_socket"])

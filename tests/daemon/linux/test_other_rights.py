@@ -20,9 +20,10 @@ BIND = "import socket; socket.socket().bind(('127.0.0.1', 80))"
 HOG = "import sys; kept = bytearray(b'x' * (160 << 20)); print(flush=True); sys.stdin.read()"
 
 
-def test_read_secret_opens_one_forbidden_file_for_reading(box, ws):
+def test_read_secret_opens_one_forbidden_file_for_reading(ruled, ws):
     for name in (".env", "id_rsa"):
         (ws / name).write_text("secret")
+    box = ruled("", mandate=["read-secret paths=.env"])
     (denial,) = box.run(["cat", ".env"]).denials
     assert (denial.rule, denial.intent) == ("forbid.secrets", Intent("read-secret", paths=[".env"]))
     with box.declare(denial.intent), box.declare("edit paths=**"):

@@ -8,8 +8,8 @@ def staged(cage, ws, log):
     """Gives sandboxes on the workspace's stage, or on a named one. What they leave is discarded."""
     with contextlib.ExitStack() as stack:
 
-        def make(stage=True, workspace=ws):
-            box = cage.sandbox(workspace, log=log, stage=stage)
+        def make(stage=True, workspace=ws, mandate=()):
+            box = cage.sandbox(workspace, log=log, stage=stage, mandate=mandate)
             stack.callback(box.stage.discard)
             return stack.enter_context(box)
 

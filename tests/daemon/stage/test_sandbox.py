@@ -18,7 +18,7 @@ def paths(stage):
 
 def test_leases_and_forbids_hold_on_a_stage_and_the_host_is_untouched(staged, ws, log):
     host(ws, "echo old > a; echo old > b; echo secret > .env")
-    before, box = snapshot(ws), staged()
+    before, box = snapshot(ws), staged(mandate=["read-secret paths=.env"])
     (denial,) = box.run(sh("echo new > a")).denials
     assert denial.intent.params == {"paths": ["a"]}
     result = box.run(sh("sed -i s/old/new/ a; echo new > b; cat a b .env"), intents=["edit paths=a"])
