@@ -8,7 +8,8 @@ import signal
 from intentcage.cli import inferring, report, streams
 from intentcage.cli.prompt import Prompt
 from intentcage.cli.say import say
-from intentcage.client import Client, Command, Intent, Request, Sandbox
+from intentcage.client import Client, Command, Intent, IntentRefused, Request, Sandbox
+from intentcage.client.approver import Onlooker
 from intentcage.protocol.errors import IntentcageError
 
 _EXAMPLES = """examples:
@@ -90,15 +91,15 @@ def _tell_of(request: Request) -> None:
     say(f"{request.intent.name} waits up to {request.seconds:.0f}s for approval: {request.reason}. To allow: {how}")
 
 
-def _mandate(cage: Client, arguments: argparse.Namespace, typed: list[Intent]) -> list[Intent | str]:
+def _for_the_mandate(cage: Client, name: str | None, typed: list[Intent]) -> list[Intent]:
     """Whoever types an intent makes the sandbox, unless that was there before."""
-    if not typed or (arguments.sandbox and any(each.name == arguments.sandbox for each in cage.sandboxes())):
-        typed = []
-    return [*(arguments.mandate or ()), *(intent for intent in typed if "fd" not in intent.params)]
+    if not typed or (name and any(each.name == name for each in cage.sandboxes())):
+        return []
+    return [intent for intent in typed if "fd" not in intent.params]
 
 
 def _sandbox(cage: Client, arguments: argparse.Namespace, typed: list[Intent], prompt: Prompt | None) -> Sandbox:
-    approve = prompt.ask if prompt else None if cage.is_embedded else _tell_of
+    approve = prompt.ask if prompt else None if cage.is_embedded else Onlooker(_tell_of)
     name = arguments.sandbox
     idle = seconds("--idle", arguments.idle)
     if name and cage.is_embedded:
@@ -108,16 +109,22 @@ def _sandbox(cage: Client, arguments: argparse.Namespace, typed: list[Intent], p
     if name and arguments.workspace is None and not any(settings) and stage is False:
         with contextlib.suppress(IntentcageError):  # there is none yet
             return cage.attach(name, approve=approve)
-    return cage.sandbox(
-        arguments.workspace or ".",
-        log=None if cage.is_embedded else arguments.log,
-        name=name,
-        idle=idle,
-        stage=stage,
-        approve=approve,
-        mandate=_mandate(cage, arguments, typed),
-        task=arguments.task,
-    )
+    typed = _for_the_mandate(cage, name, typed)
+    while True:
+        try:
+            return cage.sandbox(
+                arguments.workspace or ".",
+                log=None if cage.is_embedded else arguments.log,
+                name=name,
+                idle=idle,
+                stage=stage,
+                approve=approve,
+                mandate=[*(arguments.mandate or ()), *typed],
+                task=arguments.task,
+            )
+        except IntentRefused as refused:  # a typed one is refused again with the command, and then it is logged
+            if typed == (typed := [intent for intent in typed if intent.name != refused.intent]):
+                raise
 
 
 def _start_folder(box: Sandbox, arguments: argparse.Namespace) -> str | None:

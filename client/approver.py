@@ -61,6 +61,16 @@ def answer(request: o.Request, choice: Choice) -> o.Answer:
     return o.Answer(request.id, allow, scope(lasts, choice == "workspace" and request.outside_mandate))
 
 
+class Onlooker:
+    """A callback that only tells of requests. It is nobody to ask, so no request waits for its sake."""
+
+    def __init__(self, tell: Callable[[o.Request], None]) -> None:
+        self._tell = tell
+
+    def __call__(self, request: o.Request) -> None:
+        self._tell(request)
+
+
 class Approver:
     """The callback runs in a thread of its own, for one request at a time."""
 
@@ -69,15 +79,18 @@ class Approver:
         self._sandbox = sandbox
         self._approve = approve
 
+    def _listing(self, known: list[str] | None) -> o.ListRequests:
+        return o.ListRequests(self._sandbox, known, onlooker=isinstance(self._approve, Onlooker))
+
     def start(self) -> Steps[None]:
-        yield from self._connection.call(o.ListRequests(self._sandbox), o.Requests)  # now the daemon knows of us
+        yield from self._connection.call(self._listing(None), o.Requests)  # now the daemon knows of us
         threading.Thread(target=self._run, daemon=True).start()
 
     def _run(self) -> None:
         seen: list[str] = []
         with contextlib.closing(self._connection), contextlib.suppress(IntentcageError):  # the sandbox has ended
             while True:
-                waiting = drive(self._connection.call(o.ListRequests(self._sandbox, seen), o.Requests))[0].requests
+                waiting = drive(self._connection.call(self._listing(seen), o.Requests))[0].requests
                 seen = [request.id for request in waiting if request.id in seen]
                 if request := next((request for request in waiting if request.id not in seen), None):
                     seen.append(request.id)

@@ -141,6 +141,7 @@ class Label(Strict, frozen=True):
 class ListRequests(Strict, frozen=True):
     sandbox: str | None = None
     known: list[str] | None = None
+    onlooker: bool | None = None
 
 
 class Requests(Value, frozen=True):

@@ -115,7 +115,8 @@ async def perform(
         case o.ListRequests():
             only = sandboxes.overseen(person, request.sandbox).life if request.sandbox else None
             with waiting():
-                return o.Requests(await supervisor.approvals.requests(person, only, request.known))
+                found = await supervisor.approvals.requests(person, only, request.known, bool(request.onlooker))
+            return o.Requests(found)
         case o.Answer():
             supervisor.approvals.answer(person, request.request, request.allow, request.scope or o.Scope.ONCE)
         case o.ListRemembered():

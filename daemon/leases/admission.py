@@ -13,7 +13,7 @@ from intentcage.policy.oversight import WAY_OUT, Combination
 from intentcage.policy.patterns import is_under
 from intentcage.policy.places import Places
 from intentcage.policy.rules import Rules
-from intentcage.protocol.errors import IntentcageError
+from intentcage.protocol.errors import IntentRefused
 from intentcage.protocol.messages import Intent
 from intentcage.protocol.words import format_intent, printable, shown
 
@@ -132,7 +132,8 @@ def mandate_of(rules: Rules, places: Places, given: Iterable[Intent], task: str)
         try:
             intents.grant(rules, places, name, params, "", with_command=False)
         except Refusal as refusal:
-            raise IntentcageError(printable(f"the mandate cannot have {name[:80]}: {refusal.reason[:1000]}")) from None
+            told = printable(f"the mandate cannot have {name[:80]}: {refusal.reason[:1000]}")
+            raise IntentRefused(name[:80], refusal.rule, told) from None
     return (*allowed, *mandate.of_task(task))
 
 

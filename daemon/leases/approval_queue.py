@@ -104,22 +104,32 @@ class ApprovalQueue:
             self._watched.discard(sandbox)
             self._wake()
 
-    async def requests(self, person: Person, sandbox: Life | None, known: list[str] | None) -> list[Request]:
-        """Those that this person may answer or watch. With `known`, it waits until they are others than those."""
+    async def requests(
+        self, person: Person, sandbox: Life | None, known: list[str] | None, onlooker: bool = False
+    ) -> list[Request]:
+        """Those that this person may answer or watch. With `known`, it waits until they are others than those.
+
+        An onlooker does not count as listening, and is not shown what waits only for somebody to look.
+        """
         self.attended = True
-        if sandbox and not sandbox.ending:
+        if sandbox and not sandbox.ending and not onlooker:
             self._watched.add(sandbox.id)
-        self._looking[person] += sandbox is None
+        listens_to_all = sandbox is None and not onlooker
+        self._looking[person] += listens_to_all
         try:
             while True:
-                found = [self._shown(each, person) for each in self._pending.values() if _sees(person, sandbox, each)]
+                found = [
+                    self._shown(each, person)
+                    for each in self._pending.values()
+                    if _sees(person, sandbox, each) and not (onlooker and each.unseen)
+                ]
                 if known is None or {request.id for request in found} != set(known):
                     return found
                 if sandbox and sandbox.ending:
                     raise sandbox.ended_error()
                 await self._changed.wait()
         finally:
-            if sandbox is None:
+            if listens_to_all:
                 self._looking -= collections.Counter([person])
                 self._looked[person] = trio.current_time()
 
