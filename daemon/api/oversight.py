@@ -116,7 +116,7 @@ async def perform(
             only = sandboxes.overseen(person, request.sandbox).life if request.sandbox else None
             with waiting():
                 found = await supervisor.approvals.requests(person, only, request.known, bool(request.onlooker))
-            return o.Requests(found)
+                return o.Requests(found)
         case o.Answer():
             supervisor.approvals.answer(person, request.request, request.allow, request.scope or o.Scope.ONCE)
         case o.ListRemembered():

@@ -76,6 +76,13 @@ def pool(cluster, home):
         yield made
 
 
+def test_a_mandate_and_a_task_reach_the_node(pool, ws):
+    with pool.sandbox(ws, mandate=["fetch hosts=a.test"], task="See https://b.test/") as box:
+        ok(box.run(["true"], intents=["fetch hosts=a.test,b.test"]))
+        with pytest.raises(IntentRefused, match="outside the sandbox's mandate"):
+            box.run(["true"], intents=["fetch hosts=c.test"])
+
+
 def test_sandboxes_spread_over_the_nodes_and_each_has_the_split_rules(cluster, pool, ws):
     with pool.sandbox(ws) as one, pool.sandbox(ws) as other:
         assert [node.sandboxes for node in pool.nodes()] == [1, 1]
