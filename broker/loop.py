@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from intentcage.broker import answers, permit
 from intentcage.broker.call import Blocking, Continue, TrappedCall
+from intentcage.broker.guards import diverted, private
 from intentcage.broker.handlers import reads
 from intentcage.broker.handlers.dispatch import Handler
 from intentcage.broker.holds import Hold
@@ -35,6 +36,9 @@ def serve(command: TrappedCommand, pid: int, handlers: dict[int, tuple[str, Hand
                 followed = True
                 tracer.tell(Follow(pid))
         name, handler = handlers[notification[2]]
+        if sandbox.diverted:
+            with lock:
+                diverted.settle(sandbox)
         if name == "openat":
             with lock:
                 if reads.answered(command, notification):
@@ -48,6 +52,7 @@ def serve(command: TrappedCommand, pid: int, handlers: dict[int, tuple[str, Hand
         if call.recorded:
             keep_pace()
     with lock:
+        diverted.settle(sandbox, gone=command.id)
         del sandbox.commands[command.id]
         command.close()
     sandbox.recorder.flush()
@@ -62,7 +67,9 @@ def _resume(
     if reply is None:
         answers.fail(call, ERESTARTSYS)
         return
-    call.sandbox.labels |= reply.labels
+    private.add_labels(call.sandbox, reply.labels)
+    if reply.committed:
+        call.sandbox.committed[reply.committed.path] = reply.committed
     call.views_changed = False
     if _handle(call, handler, arguments, workers):
         call.release()

@@ -9,6 +9,7 @@ import msgspec
 
 from intentcage.broker import loop, messages
 from intentcage.broker.agent import AgentSocket
+from intentcage.broker.guards import diverted
 from intentcage.broker.handlers import entries, network
 from intentcage.broker.handlers.dispatch import HANDLERS, Handler
 from intentcage.broker.handlers.sockets import SIGNPOSTS
@@ -70,6 +71,7 @@ class _Broker:
             case messages.StopLease() if order.lease in sandbox.leases:
                 lease = sandbox.leases.pop(order.lease)
                 self._workers.stop_lease(lease)
+                diverted.settle(sandbox, ending=lease)
                 left_behind = entries.left_behind(lease)
                 lease.close()
                 return Done(ticket, lease.used, left_behind, sandbox.recorder.pending)

@@ -5,6 +5,7 @@ the whole of it.
 """
 
 import enum
+from collections.abc import Sequence
 
 import msgspec
 
@@ -107,6 +108,14 @@ class Flush(Order, frozen=True):
     command: str
 
 
+class Committed(msgspec.Struct, frozen=True):
+    """The blobs that a path had before the sandbox: in the commit that was checked out, and in any."""
+
+    path: bytes
+    checked_out: Sequence[bytes] = ()
+    earlier: Sequence[bytes] = ()
+
+
 class Reply(Order, frozen=True):
     """To an Ask."""
 
@@ -115,6 +124,7 @@ class Reply(Order, frozen=True):
     error: dict[str, object] | None = None
     errno: int = 0
     labels: frozenset[str] = frozenset()  # whose use is now cleared
+    committed: Committed | None = None
     fds: list[int] = []  # filled in on arrival
 
 
@@ -224,6 +234,19 @@ class FirstUse(Ask, frozen=True):
     lease: str
 
 
+class ReadsPrivate(Ask, frozen=True):
+    """A call is held, since it opens a file that carries the label `private`."""
+
+    path: bytes
+
+
+class FindCommitted(Ask, frozen=True):
+    """A call is held, since a forbid gives way to what earlier commits have at this path of this work tree."""
+
+    tree: bytes
+    path: bytes
+
+
 class WouldAllow(Ask, frozen=True):
     """A call is held, since this intent would allow it. Ask for it, if the rules say so."""
 
@@ -245,6 +268,8 @@ FromBroker = (
     | AgentRevokes
     | ConnectSocket
     | FirstUse
+    | ReadsPrivate
+    | FindCommitted
     | WouldAllow
 )
 

@@ -2,6 +2,7 @@
 
 import errno
 import functools
+import itertools
 import os
 import stat
 import time
@@ -21,7 +22,7 @@ from intentcage.policy.decide import FLOOR, FLOOR_ALLOWS, FLOOR_DENIES, Decision
 from intentcage.policy.hints import Remedy
 from intentcage.policy.intents import Rights
 from intentcage.policy.leases import Cover, Subject
-from intentcage.policy.rules import Access
+from intentcage.policy.rules import Access, Forbid
 
 SET_ID = stat.S_ISUID | stat.S_ISGID
 
@@ -79,11 +80,38 @@ def refuse_set_id(call: TrappedCall, path: bytes, mode: int) -> None:
 
 
 def judge(
-    call: TrappedCall, access: Access, path: bytes, subject: Subject, leases: Iterable[LiveLease] | None = None
+    call: TrappedCall,
+    access: Access,
+    path: bytes,
+    subject: Subject,
+    leases: Iterable[LiveLease] | None = None,
+    waived: Callable[[Forbid], bool] | None = None,
 ) -> Decision:
+    """`waived` chooses the forbids that a guard has found no reason for."""
     sandbox = call.sandbox
     leases = call.command.granting() if leases is None else leases
-    return decide(sandbox.policy, access, path, leases, subject, sandbox.made)
+    forbids = None
+    if waived:
+        forbids = list(itertools.filterfalse(waived, sandbox.policy.forbidding(access, path, subject, sandbox.made)))
+    return decide(sandbox.policy, access, path, leases, subject, sandbox.made, forbids)
+
+
+def insist(call: TrappedCall, path: bytes, subject: Subject, forbid: Forbid) -> None:
+    """Raise EACCES unless a lease that this forbid gives way to lets the path be written."""
+    made = call.sandbox.made
+    decision = decide(call.sandbox.policy, Access.WRITE, path, call.command.granting(), subject, made, [forbid])
+    if not decision.allowed:
+        record(
+            call, Access.WRITE, path, decision, lambda p: hints.for_path(p, Access.WRITE, path, subject, made, [forbid])
+        )
+        raise error(errno.EACCES)
+
+
+def has_the_users_hosts(call: TrappedCall) -> bool:
+    """Whether the command may reach hosts that it could name only with the user's word."""
+    rules = call.sandbox.policy.rules.intents
+    reaching = (rules.get(lease.rights.intent) for lease in call.command.live_leases() if lease.rights.reach.hosts)
+    return any(rule and rule.host_params and (rule.mandate or rule.approval) for rule in reaching)
 
 
 def _meant(call: TrappedCall, path: bytes, subject: Subject) -> tuple[bytes, Subject]:
@@ -133,9 +161,10 @@ def require(
     subject: Subject,
     leases: Iterable[LiveLease] | None = None,
     change: Change | None = None,
+    waived: Callable[[Forbid], bool] | None = None,
 ) -> Permit | None:
     """Raise EACCES unless this is allowed, and the `change` can be undone. None means that the floor allows it."""
-    decision = judge(call, access, path, subject, leases)
+    decision = judge(call, access, path, subject, leases, waived)
     if decision is FLOOR_ALLOWS:
         return None
     lease = decision.lease
@@ -152,9 +181,14 @@ def require(
 
 
 def require_write(
-    call: TrappedCall, path: bytes, subject: Subject, change: Change | None, leases: Iterable[LiveLease] | None = None
+    call: TrappedCall,
+    path: bytes,
+    subject: Subject,
+    change: Change | None,
+    leases: Iterable[LiveLease] | None = None,
+    waived: Callable[[Forbid], bool] | None = None,
 ) -> Permit:
-    permit = require(call, Access.WRITE, path, subject, leases, change)
+    permit = require(call, Access.WRITE, path, subject, leases, change, waived)
     assert permit is not None, "the floor allows no write to a host tree"
     return permit
 

@@ -4,14 +4,15 @@ import os
 import select
 import threading
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from intentcage.broker.holds import Holds
 from intentcage.broker.keeping import Keeping
 from intentcage.broker.link import DaemonLink
-from intentcage.broker.messages import RUN, AddLease, BrokerSetup, LeasedMount, Sought
-from intentcage.broker.records import Recorder
+from intentcage.broker.messages import RUN, AddLease, BrokerSetup, Committed, LeasedMount, Sought
+from intentcage.broker.records import QueuedVerdict, Recorder
 from intentcage.broker.tracer.link import TracerLink
 from intentcage.kernel import clock
 from intentcage.kernel.channel import Channel, close_each
@@ -64,6 +65,7 @@ class LiveLease(LeaseScope):
         self._deepest_first = sorted(self.trees, key=lambda tree: -len(tree.root))
         self.descriptor = next(given, None)
         self.removed: dict[tuple[int, int], tuple[int, LeaseTree]] = {}  # by inode: pins of files that are still open
+        self.written: dict[bytes, None] = {}  # the files that it has opened for writing, until they are marked
 
     def tree_for(self, *paths: bytes, writing: bool) -> LeaseTree | None:
         for tree in self._deepest_first:
@@ -77,6 +79,17 @@ class LiveLease(LeaseScope):
 
     def close(self) -> None:
         close_each([*self._fds, *(pin for pin, _ in self.removed.values())])
+
+
+class Diverted(NamedTuple):
+    """A file that is being written under a stand-in. `denial` names its path."""
+
+    fd: int
+    lease: LiveLease
+    tree: LeaseTree
+    mode: int
+    check: Callable[[bytes], bool]
+    denial: QueuedVerdict
 
 
 class BrokerState:
@@ -97,6 +110,11 @@ class BrokerState:
         self.commands: dict[str, TrappedCommand] = {}
         self.leases: dict[str, LiveLease] = {}
         self.made: frozenset[bytes] = frozenset()
+        self.new_repositories: set[bytes] = set()
+        self.committed: dict[bytes, Committed] = {}
+        self.diverted: list[Diverted] = []
+        self.set_aside: dict[bytes, tuple[bytes, int]] = {}  # guarded files that git has removed, with their modes
+        self.put_back: dict[bytes, set[bytes]] = {}  # those that it has written, with their names as blobs
         self.places: frozenset[bytes] = frozenset()
         self.sockets: dict[tuple[int, int], tuple[int, str]] = {}  # bound here: inode -> (its pin, the command)
         self.relay: Channel | None = None

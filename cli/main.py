@@ -24,6 +24,7 @@ SUBCOMMANDS = {
     "rules": ("rules.command", "check, explain, show, test, replay and learn rules"),
     "reload": ("daemon", "have the daemon read its rules again"),
     "approvals": ("approvals", "answer requests for approval"),
+    "unlabel": ("unlabel", "take the label private off files"),
     "log": ("log.command", "read, follow, verify and report on the decision log"),
     "ps": ("operate", "list sandboxes and their commands"),
     "leases": ("operate", "list live leases"),

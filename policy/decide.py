@@ -6,13 +6,13 @@ of rules and leases never matters.
 
 import enum
 import functools
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import msgspec
 
 from intentcage.policy.leases import Cover, LeaseScope, Subject
-from intentcage.policy.matcher import Matcher
-from intentcage.policy.patterns import Pattern, is_under
+from intentcage.policy.matcher import CaselessMatcher, Matcher
+from intentcage.policy.patterns import ANY_NAMES, Pattern, is_under
 from intentcage.policy.places import Places
 from intentcage.policy.rules import Access, Forbid, Rules, Template
 
@@ -55,10 +55,14 @@ class Policy:
         self.places = places
         own = Forbid("forbid.intentcage", "it is one of intentcage's own files", read=_exactly(places.own_files))
         self.forbids = [own, *rules.forbids]
-        if any(forbid.rule == _GIT_HOOKS for forbid in rules.forbids):
+        self.git_guard = next((forbid for forbid in rules.forbids if forbid.rule == _GIT_HOOKS), None)
+        if self.git_guard:
+            anywhere = (Pattern((ANY_NAMES, *Pattern.exact(path).names), "workspace") for path in places.hook_folders)
+            named = (*_exactly(places.git_settings), *map(Template, anywhere))
             about = "the repository takes its hooks or its config from there"
-            self.forbids.append(Forbid(_GIT_HOOKS, about, write=_exactly(places.git_settings)))
-        self._parts = Matcher(tagged := list(self._tagged()))
+            self.forbids.append(Forbid(_GIT_HOOKS, about, write=named, unless=self.git_guard.unless))
+        self._matcher = CaselessMatcher if places.ignores_case else Matcher
+        self._parts = self._matcher(tagged := list(self._tagged()))
         # `.env` is often a link. What it leads to in the workspace is forbidden with it.
         linked = [
             (Pattern.exact(path), (number, part))
@@ -68,15 +72,29 @@ class Policy:
             if (number, _Part.EXCEPT) not in self._parts.covering(link)
         ]
         if linked:
-            self._parts = Matcher(tagged + linked)
-        self._new = Matcher((p, n) for n, forbid in enumerate(self.forbids) for p in places.expand(forbid.except_new))
+            self._parts = self._matcher(tagged + linked)
+        self._new = self._matcher(
+            (p, n) for n, forbid in enumerate(self.forbids) for p in places.expand(forbid.except_new)
+        )
         self._trees = Matcher((Pattern.exact(tree), True) for tree in (places.workspace, *places.trees))
         self._outside = Matcher((places.bind(pattern), access) for pattern, access in rules.outside())
         self.floor_reads = functools.lru_cache(_REMEMBERED_PATHS)(self._floor_reads)
 
     def _floor_reads(self, path: bytes) -> bool:
         """This depends on the path and the rules alone, so it can be remembered for good."""
-        return self.in_floor(path) and not self.forbidding(Access.READ, path)
+        return self.in_floor(path) and not self.forbidding(Access.READ, path) and not self.is_git_config(path)
+
+    def is_git_config(self, path: bytes) -> bool:
+        """Whether it is shown without its logins."""
+        folded = path.lower()
+        in_git = folded.endswith((b"/config", b"/config.worktree")) and (
+            b"/.git/" in folded or b".git/config" in folded
+        )
+        return self.git_guard is not None and (in_git or path in self.places.git_configs)
+
+    @staticmethod
+    def is_git_guard(forbid: Forbid) -> bool:
+        return forbid.rule == _GIT_HOOKS
 
     def _tagged(self) -> Iterator[tuple[Pattern, tuple[int, _Part]]]:
         for number, forbid in enumerate(self.forbids):
@@ -154,9 +172,13 @@ def decide(
     leases: Iterable[LeaseScope],
     subject: Subject = Subject.FILE,
     made: Collection[bytes] = (),
+    forbids: Sequence[Forbid] | None = None,
 ) -> Decision:
-    """`path` is absolute and free of symbolic links. `leases` are those that grant to the command just now."""
-    forbids = policy.forbidding(access, path, subject, made)
+    """`path` is absolute and free of symbolic links. `leases` are those that grant to the command just now.
+
+    `forbids` take the place of those that name the path, where a guard has looked at the file itself.
+    """
+    forbids = policy.forbidding(access, path, subject, made) if forbids is None else forbids
     if access is Access.READ and not forbids and policy.in_floor(path):
         return FLOOR_ALLOWS
     best: tuple[LeaseScope, Cover] | None = None

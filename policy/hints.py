@@ -7,7 +7,7 @@ from intentcage.policy.decide import Policy, decide
 from intentcage.policy.intents import Refusal, Rights, grant
 from intentcage.policy.leases import LeaseScope, Subject
 from intentcage.policy.matcher import Matcher
-from intentcage.policy.rules import GIT, Access, Group, IntentRule
+from intentcage.policy.rules import GIT, Access, Forbid, Group, IntentRule
 
 Ask = tuple[str, dict[str, list[str]]]
 """An intent's name and parameters."""
@@ -51,12 +51,20 @@ def _offers(policy: Policy, value: str | None, host: str | None = None) -> Itera
         yield rule, (rule.name, params), rights
 
 
-def for_path(policy: Policy, access: Access, path: bytes, subject: Subject, made: Collection[bytes]) -> Ask | None:
+def for_path(
+    policy: Policy,
+    access: Access,
+    path: bytes,
+    subject: Subject,
+    made: Collection[bytes],
+    forbids: list[Forbid] | None = None,
+) -> Ask | None:
     def helps(rights: Rights) -> bool:
-        return decide(policy, access, path, [LeaseScope("", rights, 0)], subject, made).allowed
+        return decide(policy, access, path, [LeaseScope("", rights, 0)], subject, made, forbids).allowed
 
     shown = policy.places.shown(path)
     offers = [(rule, ask) for rule, ask, rights in _offers(policy, patterns.escape(shown)) if helps(rights)]
+    offers = sorted((offer for offer in offers if not offer[0].remotes), key=lambda offer: offer[0].mandate)
     # One file of a git folder is no use alone: git takes a lock, then writes others.
     for rule, ask in offers:
         if any(template.parameter == GIT for template in rule.write):

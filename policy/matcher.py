@@ -3,6 +3,7 @@
 import collections
 import functools
 import re
+import unicodedata
 from collections.abc import Hashable, Iterable
 from typing import Any, Generic, TypeVar
 
@@ -134,3 +135,27 @@ class Matcher(Generic[Tag]):
             tags |= node.tags
             waiting += node.children.values()
         return frozenset(tags)
+
+
+def _folded(text: bytes) -> bytes:
+    return (
+        unicodedata.normalize("NFKD", text.decode(errors="surrogateescape")).casefold().encode(errors="surrogateescape")
+    )
+
+
+class CaselessMatcher(Matcher[Tag]):
+    """For a file system on which many spellings name one file."""
+
+    def __init__(self, tagged: Iterable[tuple[Pattern, Tag]]) -> None:
+        super().__init__(
+            (Pattern(tuple(tuple(map(_folded, name)) for name in each.names)), tag) for each, tag in tagged
+        )
+
+    def covering(self, path: bytes) -> frozenset[Tag]:
+        return super().covering(_folded(path))
+
+    def matching(self, path: bytes) -> frozenset[Tag]:
+        return super().matching(_folded(path))
+
+    def leading(self, path: bytes) -> frozenset[Tag]:
+        return super().leading(_folded(path))

@@ -15,6 +15,9 @@ WAY_OUT = "way-out"
 
 LABELS = (PRIVATE, UNTRUSTED, WAY_OUT)
 
+PRIVATE_MARK = "user.intentcage.private"
+"""The attribute of a file that a sandbox has written after it had read a secret."""
+
 
 class Person(msgspec.Struct, frozen=True):
     """One who calls the daemon, as the rules see them."""

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from intentcage.broker.call import TrappedCall
+from intentcage.broker.guards import diverted, repositories
 from intentcage.broker.messages import Change
 from intentcage.broker.permit import Permit, is_private_entry, require_write
 from intentcage.broker.resolve import Entry
@@ -45,7 +46,14 @@ def reach(
     if is_private_entry(call, entry, subject):
         call.confirm()
         return WritableFolder(entry.folder.fd, None)
-    permit = require_write(call, entry.path, subject, Change.MAKE if Subject.NEW in subject else Change.REMOVE, leases)
+    change = Change.MAKE if Subject.NEW in subject else Change.REMOVE
+    repositories.check_change(call, entry.path, subject, change)
+    waived = (
+        diverted.waiver(call, entry.path, subject) if change is Change.REMOVE or Subject.FOLDER in subject else None
+    )
+    permit = require_write(call, entry.path, subject, change, leases, waived)
+    if change is Change.MAKE:
+        repositories.check_new_name(call, entry.path, permit)
     if entry.path == permit.tree.root:
         raise error(errno.EEXIST if Subject.NEW in subject else errno.EBUSY)
     call.views_changed |= is_scaffold(call, entry)

@@ -14,12 +14,15 @@ from collections.abc import Callable
 
 from intentcage.broker import permit, resolve
 from intentcage.broker.call import CONTINUE, Answer, At, TrappedCall, as_int
+from intentcage.broker.guards import repositories
 from intentcage.broker.messages import Change
 from intentcage.broker.resolve import Pinned
 from intentcage.kernel import files
 from intentcage.kernel.files import own_path
 from intentcage.kernel.libc import AT_EACCESS, AT_EMPTY_PATH, AT_FDCWD, AT_SYMLINK_NOFOLLOW, error
 from intentcage.policy.decide import FLOOR_DENIES, leased, longest
+from intentcage.policy.leases import Subject
+from intentcage.policy.oversight import PRIVATE_MARK
 from intentcage.policy.rules import Access
 
 _TIMES = struct.Struct("4q")
@@ -47,6 +50,8 @@ def _changeable(call: TrappedCall, found: Pinned) -> int:
         return found.fd  # the sandbox's own terminal
     # A lease with no uses left may still finish the files that it opened.
     leases = [lease for lease in call.command.live_leases() if not lease.spent or found.path in lease.opened]
+    if not permit.is_private(call, found):
+        repositories.check_change(call, found.path, permit.subject_of(found.stat.st_mode), Change.METADATA)
     return permit.changeable(call, found, Change.METADATA, leases)[0]
 
 
@@ -71,6 +76,8 @@ def truncate(call: TrappedCall, at: At, length: int) -> int:
     found = resolve.find(call, at)
     if not stat.S_ISREG(found.stat.st_mode):
         raise error(errno.EISDIR if stat.S_ISDIR(found.stat.st_mode) else errno.EINVAL)
+    if not permit.is_private(call, found):
+        repositories.check_change(call, found.path, Subject.FILE, Change.WRITE)
     os.truncate(own_path(permit.changeable(call, found, Change.WRITE)[0]), length)
     return 0
 
@@ -138,7 +145,12 @@ def setxattr(call: TrappedCall, locate: Callable[[], Pinned], name: int, value: 
 
 
 def removexattr(call: TrappedCall, locate: Callable[[], Pinned], name: int) -> int:
-    return _change_attribute(call, locate, name, os.removexattr)
+    def remove(path: bytes, key: bytes) -> None:
+        if path and key == PRIVATE_MARK.encode():
+            raise error(errno.EPERM)
+        os.removexattr(path, key)
+
+    return _change_attribute(call, locate, name, remove)
 
 
 def add_watch(call: TrappedCall, number: int, at: At, mask: int) -> int:

@@ -6,6 +6,7 @@ import stat
 
 from intentcage.broker import permit, resolve
 from intentcage.broker.call import At, TrappedCall
+from intentcage.broker.guards import private, repositories
 from intentcage.broker.handlers import entries
 from intentcage.broker.messages import Change
 from intentcage.broker.resolve import Entry, Pinned
@@ -90,10 +91,10 @@ def link(call: TrappedCall, old: At, new: At, flags: int) -> int:
         source = resolve.find(call, old, follow=bool(flags & AT_SYMLINK_FOLLOW))
     entry = vacant(call, new)
     subject = permit.subject_of(source.stat.st_mode)
-    private = permit.is_private(call, source)
-    if private != permit.is_private_entry(call, entry, subject | Subject.NEW):
+    own = permit.is_private(call, source)
+    if own != permit.is_private_entry(call, entry, subject | Subject.NEW):
         raise error(errno.EXDEV)
-    if private:
+    if own:
         call.confirm()
         os.link(own_path(source.fd), entry.name, dst_dir_fd=entry.folder.fd, follow_symlinks=True)
     else:
@@ -106,6 +107,7 @@ def _link_on_host(call: TrappedCall, source: Pinned, entry: Entry, subject: Subj
         raise error(errno.EXDEV)
     permit.refuse_set_id(call, source.path, source.stat.st_mode)
     keep_under_forbids(call, source.path, entry.path, subject)
+    repositories.check_change(call, source.path, subject, Change.WRITE)
     # The new name can write the file, so the old one must be leased too.
     fd, held = permit.changeable(call, source, Change.METADATA)
     assert held is not None
@@ -117,6 +119,10 @@ def _link_on_host(call: TrappedCall, source: Pinned, entry: Entry, subject: Subj
         folder = call.own(tree.pin(entry.folder.path))
         fd = fd if source.deleted else permit.pin_again(call, source, held._replace(tree=tree))
     os.link(own_path(fd), entry.name, dst_dir_fd=folder, follow_symlinks=True)
+    if source.deleted:
+        private.before_writing(call, held.lease, entry.path, fd)
+    else:
+        private.moved(call.sandbox, source.path, entry.path, folder=False)
     if call.sandbox.keeping:
         call.sandbox.keeping.forget(entry.path)
     entries.note_made(call, entry.path, leave)

@@ -7,6 +7,8 @@ import stat
 
 from intentcage.broker import permit, resolve
 from intentcage.broker.call import CONTINUE, Answer, At, Blocking, Inject, TrappedCall
+from intentcage.broker.guards import committed, diverted, private, repositories
+from intentcage.broker.guards.files import content_of, stand_in
 from intentcage.broker.handlers import entries
 from intentcage.broker.messages import DESCRIPTORS, Change
 from intentcage.broker.permit import Permit
@@ -18,6 +20,7 @@ from intentcage.kernel.files import O_TMPFILE_BIT, OPEN_HOW
 from intentcage.kernel.libc import error
 from intentcage.kernel.terminals import PTY_MAJOR
 from intentcage.policy.decide import FLOOR_DENIES, leased
+from intentcage.policy.git import logins
 from intentcage.policy.leases import Cover, Subject
 from intentcage.policy.rules import Access, Group
 
@@ -98,8 +101,12 @@ def _existing(call: TrappedCall, found: Pinned, flags: int) -> Answer:
     leave = None
     if flags & _WRITING or kind == stat.S_IFIFO:  # reading a FIFO changes it, and reaches whoever writes it
         if not permit.is_private(call, found):
-            permit.refuse_set_id(call, found.path, found.stat.st_mode)
+            if diverted.is_thrown_away(call, found.path, Subject.FILE):
+                return Inject(call.own(stand_in()), flags)
+            _check_writing(call, found, flags)
         fd, leave = permit.changeable(call, found, Change.WRITE if kind == stat.S_IFREG else None)
+        if leave:
+            private.before_writing(call, leave.lease, found.path, fd)
     elif not permit.is_private(call, found) and found.stat.st_dev not in call.sandbox.setup.own_devices:
         fd, leave = _readable(call, found)
     if kind == stat.S_IFIFO and found.path.startswith(b"/") and not flags & (os.O_NONBLOCK | os.O_RDWR):
@@ -114,11 +121,35 @@ def _existing(call: TrappedCall, found: Pinned, flags: int) -> Answer:
     return answer
 
 
+def _check_writing(call: TrappedCall, found: Pinned, flags: int) -> None:
+    permit.refuse_set_id(call, found.path, found.stat.st_mode)
+    repositories.check_change(call, found.path, Subject.FILE, Change.WRITE)
+    if flags & os.O_ACCMODE != os.O_WRONLY and not flags & os.O_TRUNC:
+        private.before_reading(call, found.path, found.fd)
+        if _without_logins(call, found) is not None:
+            permit.refuse(call, Access.READ, found.path, "it holds a login, so it is not read and written at once")
+
+
+def _without_logins(call: TrappedCall, found: Pinned) -> bytes | None:
+    """If it is a config of git's that has some."""
+    if not call.sandbox.policy.is_git_config(found.path):
+        return None
+    text = content_of(call.sandbox.own_fds, found.fd)
+    shown = logins.hidden(text or b"")
+    return None if shown == text else shown
+
+
 def _readable(call: TrappedCall, found: Pinned) -> tuple[int, Permit | None]:
     if found.deleted and not found.stat.st_nlink and permit.holding(call, found):
         return permit.changeable(call, found, None)
-    leave = permit.require(call, Access.READ, found.path, Subject.FILE)
+    lifted = permit.judge(call, Access.READ, found.path, Subject.FILE).allowed
+    waived = None if lifted or not committed.may_be_read(call, found.path, found.fd) else committed.waives
+    if lifted:
+        private.before_reading(call, found.path, found.fd)
+    leave = permit.require(call, Access.READ, found.path, Subject.FILE, waived=waived)
     if leave is None:
+        if (shown := _without_logins(call, found)) is not None:
+            return call.own(stand_in(shown)), None
         if found.path.startswith(call.sandbox.policy.places.workspace):
             call.command.last_read = found.path
         return found.fd, None
@@ -159,6 +190,8 @@ def _create(call: TrappedCall, entry: resolve.Entry, flags: int, mode: int) -> A
         raise error(errno.ENOENT)
     if not permit.is_private_entry(call, entry, Subject.NEW):
         permit.refuse_set_id(call, entry.path, mode)
+        if answer := diverted.divert(call, entry, flags, mode):
+            return answer
     call.adopt_umask()
     folder, leave = entries.reach(call, entry, Subject.NEW)
     try:
@@ -176,6 +209,7 @@ def _create(call: TrappedCall, entry: resolve.Entry, flags: int, mode: int) -> A
         if call.sandbox.keeping:
             call.sandbox.keeping.made(entry.path)
         leave.lease.charge(entry.path)
+        private.before_writing(call, leave.lease, entry.path, fd)
         if not flags & os.O_ACCMODE and mode & stat.S_IRUSR and not call.views_changed:
             # A lock file that is only read must not be cut off with the lease that made it.
             found = resolve.describe(call, call.own(files.pin_beneath(entry.folder.fd, entry.name)))

@@ -9,6 +9,7 @@ import re
 import stat
 
 from intentcage.broker.call import as_int
+from intentcage.broker.guards import private
 from intentcage.broker.messages import RUN
 from intentcage.broker.state import BrokerState, TrappedCommand
 from intentcage.kernel.arch import O_LARGEFILE
@@ -94,7 +95,10 @@ def answered(command: TrappedCommand, notification: tuple[int, ...]) -> bool:
             if (real := _real_path(command, opened)) is None:
                 return False
             path = real
-        if path.startswith(sandbox.policy.places.workspace):
+        places = sandbox.policy.places
+        if path.startswith((places.workspace, *places.git)):
+            if private.is_marked(opened):
+                return False
             command.last_read = path
         command.listener.inject(call, opened, flags, answer=True)  # this fails if the pid was no longer the caller's
         return True

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from intentcage.broker import permit, resolve
 from intentcage.broker.call import At, TrappedCall
+from intentcage.broker.guards import diverted, private, repositories
 from intentcage.broker.handlers import entries
 from intentcage.broker.handlers.names import keep_under_forbids
 from intentcage.broker.messages import Change
@@ -44,14 +45,20 @@ def rename(call: TrappedCall, old_at: At, new_at: At, flags: int) -> int:
 
     moved = permit.subject_of(old_status.st_mode)
     replaced = permit.subject_of(new_status.st_mode) if new_status else moved | Subject.NEW
-    private = permit.is_private_entry(call, old, moved)
-    if private != permit.is_private_entry(call, new, replaced):
+    own = permit.is_private_entry(call, old, moved)
+    if own != permit.is_private_entry(call, new, replaced):
         raise error(errno.EXDEV)
     entries.refuse_mount_point(call, old, moved, moving=True)
     entries.refuse_mount_point(call, new, replaced, moving=True)
-    if private:
+    if own:
         call.confirm()
         files.renameat2(old.folder.fd, old.spelt, new.folder.fd, new.spelt, flags)
+    elif moved is Subject.FILE and not flags and repositories.is_config(call, new) and old.path != new.path:
+        repositories.replace_config(call, old, new)
+        entries.note_gone(call, old.path)
+    elif moved is Subject.FILE and flags != RENAME_EXCHANGE and diverted.is_thrown_away(call, new.path, replaced):
+        os.unlink(old.name, dir_fd=entries.reach(call, old, moved).folder)
+        entries.note_gone(call, old.path)
     else:
         _rename_on_host(call, old, new, moved, replaced, flags)
     return 0
@@ -59,6 +66,8 @@ def rename(call: TrappedCall, old_at: At, new_at: At, flags: int) -> int:
 
 def _rename_on_host(call: TrappedCall, old: Entry, new: Entry, moved: Subject, replaced: Subject, flags: int) -> None:
     leases = entries.finishing(call, old.path)
+    repositories.check_change(call, old.path, moved, Change.MOVE if flags & RENAME_EXCHANGE else Change.REMOVE)
+    repositories.check_change(call, new.path, moved | (replaced & Subject.NEW), Change.MOVE)
     source = permit.require_write(call, old.path, moved, None, leases)
     target = permit.require_write(call, new.path, replaced, None, leases)
     made = _check_move(call, old, new, moved, (source, target), leases)
@@ -69,6 +78,7 @@ def _rename_on_host(call: TrappedCall, old: Entry, new: Entry, moved: Subject, r
     tree = lease.tree_for(old.folder.path, new.folder.path, writing=True)
     if tree is None:
         raise error(errno.EXDEV)
+    repositories.check_new_name(call, new.path, target)
     permit.keep(call, lease, Change.SWAP if flags & RENAME_EXCHANGE else Change.MOVE, old.path, new.path)
     if call.sandbox.keeping and Subject.FOLDER in moved | replaced:
         call.sandbox.keeping.forget()
@@ -81,7 +91,10 @@ def _rename_on_host(call: TrappedCall, old: Entry, new: Entry, moved: Subject, r
         entries.keep_if_open(call, new, status, target)
     files.renameat2(old_folder, old.spelt, new_folder, new.spelt, flags)
 
-    if not flags & RENAME_EXCHANGE:
+    private.moved(call.sandbox, old.path, new.path, folder=Subject.FOLDER in moved)
+    if flags & RENAME_EXCHANGE:
+        private.moved(call.sandbox, new.path, old.path, folder=Subject.FOLDER in replaced)
+    else:
         if _exists(old_folder, old.name):
             return  # they were two names of one file, and the kernel left both
         entries.note_gone(call, old.path)
@@ -111,7 +124,11 @@ def _check_move(
         permit.refuse(call, Access.WRITE, new.path, "a folder can be moved only between paths that a lease names")
     keep_under_forbids(call, old.path, new.path, subject)
     made_after = made | carried | ({new.path} if policy.lifts_forbid(new.path) and not new.lstat() else set())
+    git_folders = {b""} if new.name.lower() == b".git" else set()
     for tail, kind in _beneath(call, old):
+        above, _, name = tail.rpartition(b"/")
+        if name.lower() in repositories.SIGNS and repositories.is_git_folder(call, old.path + above):
+            git_folders.add(above)
         # A link is judged as a new one, since where it lies decides what it can stand in for.
         kind |= Subject.NEW if Subject.LINK in kind else kind
         before = policy.forbidding(Access.WRITE, old.path + tail, kind, made)
@@ -123,6 +140,8 @@ def _check_move(
                 raise error(errno.EACCES)
         if before:
             keep_under_forbids(call, old.path + tail, new.path + tail, kind)
+    for tail in git_folders if policy.git_guard else ():
+        repositories.check_whole(call, old.path + tail, new.path + tail, permits[0], old.path)
     return carried
 
 

@@ -2,6 +2,13 @@
 
 import msgspec
 
+from intentcage.policy.places import Places
+
+
+def usual_configs(home: bytes) -> list[bytes]:
+    """Where git has a user's own settings."""
+    return [b"/etc/gitconfig", home + b"/.config/git/config", home + b"/.gitconfig"]
+
 
 class Remote(msgspec.Struct, frozen=True):
     name: str
@@ -9,13 +16,41 @@ class Remote(msgspec.Struct, frozen=True):
     authorization: str | None = None  # the header's value, if the repository's config has a login for it
 
 
+class Repository(msgspec.Struct, frozen=True):
+    folders: tuple[bytes, ...]
+    tips: bytes  # the commits that it names, one on each line. The first is checked out
+
+
 class Git(msgspec.Struct, frozen=True):
+    """`Places` says what these mean."""
+
     folders: tuple[bytes, ...]
     settings: tuple[bytes, ...] = ()
     warning: str | None = None
     remotes: tuple[Remote, ...] = ()
+    configs: tuple[bytes, ...] = ()
+    hook_folders: tuple[bytes, ...] = ()
+    repositories: tuple[bytes, ...] = ()
+    strangers: tuple[bytes, ...] = ()
+    work_trees: dict[bytes, Repository] = msgspec.field(default_factory=dict)
 
 
 class Findings(msgspec.Struct, frozen=True):
     git: Git
-    links: tuple[tuple[bytes, bytes], ...]  # each link at the top, with a path that it leads to
+    links: tuple[tuple[bytes, bytes], ...]  # each link that a forbid may name, with a path that it leads to
+    ignores_case: bool = False
+
+    def added_to(self, places: Places) -> Places:
+        git = self.git
+        return msgspec.structs.replace(
+            places,
+            git=git.folders,
+            git_settings=git.settings,
+            git_configs=git.configs,
+            hook_folders=git.hook_folders,
+            repositories=git.repositories,
+            strangers=git.strangers,
+            remotes=tuple(dict.fromkeys(remote.url for remote in git.remotes)),
+            links=self.links,
+            ignores_case=self.ignores_case,
+        )

@@ -4,30 +4,27 @@ A `.git` file may have been written by an earlier command, so a folder that it n
 if that folder vouches for the workspace in turn.
 """
 
-import contextlib
+import itertools
 import os
 import re
 
 from intentcage.daemon.files.findings import Git
-from intentcage.kernel.files import birth_ns, links_and_end, read_small
+from intentcage.daemon.files.git_settings import text_of, values
+from intentcage.kernel.files import birth_ns
+from intentcage.policy.git import config
 from intentcage.policy.patterns import is_under
 
-_LARGEST_CONFIG = 1 << 20
-_MOST_SETTINGS = 256
 _SAME_RUN_NS = 2_000_000_000
+_MOST_TIPS = 2000
+_COMMIT = re.compile(rb"(?m)^[0-9a-f]{40}(?:[0-9a-f]{24})?(?= |$)")
 
 
 def _text(*names: bytes) -> bytes:
-    path = os.path.join(*names)
-    try:
-        return read_small(path, limit=_LARGEST_CONFIG).strip() if os.path.isfile(path) else b""
-    except OSError:
-        return b""
+    return text_of(*names).strip()
 
 
-def _values(config: bytes, key: bytes) -> list[bytes]:
-    found = re.findall(rb'(?im)^(?:[ \t]*\[[^\]\n]*\])?[ \t]*%s[ \t]*=[ \t]*(?:"([^"\n]*)"|([^#;\n]*))' % key, config)
-    return [value for quoted, plain in found[:_MOST_SETTINGS] if (value := quoted or plain.strip())]
+def _values(folder: bytes, kind: str) -> list[bytes]:
+    return values(config.readable(text_of(folder, b"config")), kind)
 
 
 def _resolve(base: bytes, path: bytes) -> bytes:
@@ -35,7 +32,7 @@ def _resolve(base: bytes, path: bytes) -> bytes:
 
 
 def _is_bare(folder: bytes) -> bool:
-    return b"true" in _values(_text(folder, b"config"), b"bare")
+    return b"true" in _values(folder, "core.bare")
 
 
 def _vouches(folder: bytes, common: bytes, workspace: bytes) -> bool:
@@ -43,7 +40,7 @@ def _vouches(folder: bytes, common: bytes, workspace: bytes) -> bool:
     if common != folder:  # a linked worktree
         back = _text(folder, b"gitdir")
         return os.path.dirname(folder) == common + b"/worktrees" and _resolve(folder, back) == pointer
-    if worktrees := _values(_text(folder, b"config"), b"worktree"):  # a submodule
+    if worktrees := _values(folder, "core.worktree"):  # a submodule
         return _resolve(folder, worktrees[-1]) == workspace
     # --separate-git-dir leaves no name of the workspace. But git writes the pointer just before it makes `objects`,
     # and nobody can set either time afterwards.
@@ -52,28 +49,15 @@ def _vouches(folder: bytes, common: bytes, workspace: bytes) -> bool:
     return unclaimed and born is not None and 0 <= born - os.lstat(pointer).st_ctime_ns <= _SAME_RUN_NS
 
 
-def _settings(folders: tuple[bytes, ...], workspace: bytes) -> tuple[bytes, ...]:
-    """Hooks and config that lie elsewhere, by core.hooksPath, include.path or a symbolic link."""
-    named: set[bytes] = set()
-
-    def note(base: bytes, path: bytes) -> bytes:
-        named.update(way := links_and_end(os.path.join(base, path.replace(b"\0", b"")[:4096])))
-        return way[-1]
-
-    configs = [note(folder, name) for folder in folders for name in (b"config", b"config.worktree")]
-    hooks = [note(folder, b"hooks") for folder in folders]
-    for config in configs:  # it grows as we go
-        text = _text(config)
-        hooks += [note(workspace, value) for value in _values(text, b"hookspath")]
-        for value in _values(text, b"path"):
-            if len(configs) < _MOST_SETTINGS and (path := note(os.path.dirname(config), value)) not in configs:
-                configs.append(path)
-    for folder in hooks[:_MOST_SETTINGS]:
-        with contextlib.suppress(OSError):
-            for name in os.listdir(folder)[:_MOST_SETTINGS]:
-                note(folder, name)
-    found = [path for path in named if is_under(path, workspace) and path != workspace]
-    return tuple(path for path in found if not any(is_under(path, folder) for folder in folders))
+def tips(folders: tuple[bytes, ...]) -> bytes:
+    """Read from the files, since starting git would slow down every sandbox's start."""
+    loose = (os.path.join(above, name) for above, _, names in os.walk(folders[0] + b"/refs") for name in names)
+    branch = _text(folders[-1], b"HEAD").removeprefix(b"ref: ").replace(b"\0", b"")
+    packed = re.findall(rb"(?m)^(\w+) %s$" % re.escape(branch), text_of(folders[0], b"packed-refs"))
+    current = _COMMIT.findall(branch) or _COMMIT.findall(text_of(folders[0], branch)) or packed or [b"0" * 40]
+    paths = [*itertools.islice(loose, _MOST_TIPS), folders[0] + b"/packed-refs"]
+    found = dict.fromkeys([current[0], *(commit for path in paths for commit in _COMMIT.findall(text_of(path)))])
+    return b"".join(commit + b"\n" for commit in itertools.islice(found, _MOST_TIPS))
 
 
 def discover(workspace: bytes) -> Git:
@@ -91,4 +75,4 @@ def discover(workspace: bytes) -> Git:
                 folders, warning=".git names a folder that does not name the workspace in turn, so it is not shown"
             )
         folders = tuple(dict.fromkeys((common, folder)))
-    return Git(folders, _settings(folders, workspace))
+    return Git(folders)

@@ -1,17 +1,104 @@
 """Looks at a workspace before a sandbox is built around it. It is a job, since commands may have written anything."""
 
-import itertools
+import collections
+import contextlib
 import os
+from collections.abc import Sequence
 
-from intentcage.daemon.files import gitdir
-from intentcage.daemon.files.findings import Findings
+from intentcage.daemon.files import git_settings, gitdir
+from intentcage.daemon.files.findings import Findings, Git, Repository
+from intentcage.daemon.files.git_settings import Configs
 from intentcage.kernel.files import links_and_end
+from intentcage.policy.decide import Policy
+from intentcage.policy.git import inert
+from intentcage.policy.patterns import is_under
+from intentcage.policy.places import Places
+from intentcage.policy.rules import Access, Rules
+from intentcage.protocol.errors import IntentcageError
 
-_MOST_TOP_NAMES = 10_000
+MOST_NAMES = 5_000_000
+
+_MOST_WITH_TIPS = 64
+_NOT_ENTERED = frozenset((b".git", b"node_modules", b"site-packages", b"__pycache__"))
 
 
-def survey(workspace: bytes) -> Findings:
-    with os.scandir(workspace) as listing:
-        links = [entry.path for entry in itertools.islice(listing, _MOST_TOP_NAMES) if entry.is_symlink()]
+class _Walk:
+    def __init__(self, workspace: bytes) -> None:
+        self.links: list[bytes] = []
+        self.worktrees: list[bytes] = []
+        self.bare: list[bytes] = []
+        self.ignores_case = False
+        self._names = 0
+        self._waiting = collections.deque[bytes]()
+        self._enter(workspace)
+        while self._waiting:
+            with contextlib.suppress(OSError):
+                self._enter(self._waiting.popleft())
+
+    def _enter(self, folder: bytes) -> None:
+        with os.scandir(folder) as listing:
+            entries = list(listing)
+        self._names += len(entries)
+        if self._names > MOST_NAMES:
+            raise IntentcageError(f"a workspace has at most {MOST_NAMES:,} files. Choose a smaller folder.")
+        names = {entry.name for entry in entries}
+        if b".git" in names:
+            self.worktrees.append(folder)
+        if {b"objects", b"refs"} <= names or {b"HEAD", b"commondir"} <= names:
+            self.bare.append(folder)
+        if other := next((name for name in map(bytes.swapcase, names) if name not in names), None):
+            self.ignores_case |= os.access(os.path.join(folder, other), os.F_OK, follow_symlinks=False)
+        for entry in entries:
+            if entry.is_symlink():
+                self.links.append(entry.path)
+            elif entry.is_dir() and entry.name not in _NOT_ENTERED:
+                self._waiting.append(entry.path)
+
+
+def _is_harmless(folder: bytes) -> bool:
+    with contextlib.suppress(OSError):
+        if not all(name.endswith(b".sample") for name in os.listdir(folder + b"/hooks")):
+            return False
+    texts = (git_settings.text_of(folder, name) for name in (b"config", b"config.worktree"))
+    return not os.path.lexists(folder + b"/commondir") and not any(inert.objection(b"", t, is_new=True) for t in texts)
+
+
+def _git(workspace: bytes, walk: _Walk, home: bytes, own_configs: Sequence[bytes]) -> Git:
+    top = gitdir.discover(workspace)
+    inherited = Configs(own_configs, home)
+    repositories = {tree: gitdir.discover(tree).folders for tree in walk.worktrees} | {workspace: top.folders}
+    named = set(inherited.named)
+    files = list(inherited.files)
+    for worktree, folders in repositories.items():
+        own = Configs([os.path.join(each, name) for each in folders for name in (b"config", b"config.worktree")], home)
+        own.note_programs(worktree, folders, inherited.settings)
+        named |= {path for path in own.named if not any(is_under(path, folder) for folder in folders)}
+        files += own.files
+        if worktree == workspace:
+            remotes = git_settings.remotes(own, inherited.settings)
+    hooks = map(os.path.normpath, git_settings.values(inherited.settings, "core.hookspath"))
+    return Git(
+        folders=top.folders,
+        settings=tuple(path for path in named if is_under(path, workspace) and path != workspace),
+        warning=top.warning,
+        remotes=remotes,
+        configs=tuple(filter(os.path.isfile, files)),
+        hook_folders=tuple(path for path in hooks if not path.startswith((b"/", b"~", b"..")) and path != b"."),
+        repositories=tuple(dict.fromkeys([*(each[0] for each in repositories.values()), *walk.bare])),
+        strangers=tuple(each for each in walk.bare if each not in top.folders and not _is_harmless(each)),
+        work_trees={
+            tree: Repository(repositories[tree], gitdir.tips(repositories[tree]))
+            for tree in walk.worktrees[:_MOST_WITH_TIPS]
+        },
+    )
+
+
+def survey(workspace: bytes, rules: Rules, home: bytes, own_configs: Sequence[bytes]) -> Findings:
+    """Of the links below the top, only those are told that have a forbidden name: there may be very many."""
+    walk = _Walk(workspace)
+    links = [link for link in walk.links if os.path.dirname(link) == workspace]
+    if deeper := [link for link in walk.links if os.path.dirname(link) != workspace]:
+        policy = Policy(rules, Places(workspace, home, ignores_case=walk.ignores_case))
+        links += [link for link in deeper if policy.forbidding(Access.WRITE, link)]
     ends = tuple((link, path) for link in links for path in links_and_end(link)[1:])
-    return Findings(gitdir.discover(workspace), ends)
+    return Findings(_git(workspace, walk, home, own_configs), ends, walk.ignores_case)

@@ -3,6 +3,7 @@
 import msgspec
 
 from intentcage.daemon.caller import Caller
+from intentcage.daemon.files.findings import Repository
 from intentcage.policy.history import HistoryRules
 from intentcage.protocol.messages import Effect
 
@@ -18,6 +19,7 @@ class KeeperSetup(msgspec.Struct, frozen=True):
     sandbox: str
     sandbox_name: str | None
     unusable: str | None
+    repositories: list[Repository]
 
 
 class SetLimits(msgspec.Struct, frozen=True):

@@ -4,6 +4,8 @@ import os
 import time
 from collections.abc import Callable, Sequence
 
+import trio
+
 from intentcage.broker import filters
 from intentcage.broker import messages as broker
 from intentcage.daemon.leases.asking import Admitted
@@ -55,7 +57,7 @@ class LinuxBackend:
     ) -> None:
         trees = furnishing.trees
         self.description = Description(
-            blank.id, trees.identity.uid, trees.identity.idmapped, trees.stage, furnishing.warnings
+            blank.id, trees.identity.uid, trees.identity.idmapped, trees.stage, furnishing.warnings, furnishing.remotes
         )
         self._life = life
         self._shared = shared
@@ -64,6 +66,7 @@ class LinuxBackend:
         self._keeper = keeper
         self._rules = in_force.rules
         self._holdings = Holdings()
+        self._one_search = trio.Lock()
         self._tracer = TracerProcess(life, shared.launcher, blank)
         self._tracing = Tracing(life, blank.cgroup, blank.broker, self._tracer, self._holdings)
         self._effects = Effects(life, blank, furnishing, self._holdings, self._tracing, in_force.rules.floor)
@@ -165,6 +168,10 @@ class LinuxBackend:
 
     async def reply(self, reply: broker.Reply) -> None:
         await self._blank.broker.send(reply)
+
+    async def find_committed(self, ask: broker.FindCommitted) -> broker.Committed:
+        async with self._one_search:
+            return await in_own_thread(lambda: self._furnishing.trees.find_committed(ask))
 
     async def refresh_views(self, ask: broker.RefreshViews) -> None:
         await self._effects.refresh(ask)

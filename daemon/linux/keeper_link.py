@@ -96,7 +96,14 @@ class KeeperLink:
                 fds.append(stack.enter_context(self._store.folder_of(caller)))
             except IntentcageError as problem:
                 unusable = text(str(problem))
-            setup = orders.KeeperSetup(caller, self._trees.places.workspace, self._blank.id, self._name, unusable)
+            setup = orders.KeeperSetup(
+                caller,
+                self._trees.places.workspace,
+                self._blank.id,
+                self._name,
+                unusable,
+                list(self._trees.work_trees.values()),
+            )
             await child.send(setup, fds)
             await self.set_rules(self._rules)
             await self._blank.broker.send(SetKeeper(), [other.fileno()])

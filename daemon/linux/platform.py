@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import AsyncIterator, Mapping
 
 import trio
-from msgspec.structs import replace
 
 from intentcage.daemon.caller import Caller
 from intentcage.daemon.indexes import Indexes
@@ -105,7 +104,6 @@ class Linux:
             keeper = KeeperLink(life, self._shared.launcher, self.storage.history, blank, trees, request.name)
             backend = LinuxBackend(life, self._shared, blank, furnishing, keeper, in_force)
             stack.push_async_callback(backend.aclose)
-            backend.description = replace(backend.description, remotes=furnishing.remotes)
             await backend.send_rules()
             self._spares.renew(in_force, len(trees.identity.groups))
             yield backend

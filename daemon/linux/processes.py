@@ -68,6 +68,7 @@ class LinuxProcesses:
 
     @property
     def cwd(self) -> bytes:
+        assert self._to_start
         return self._to_start[1].cwd
         return self._to_start[1].argv, self._to_start[1].cwd
 

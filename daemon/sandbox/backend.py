@@ -141,6 +141,9 @@ class Backend(Protocol):
 
     async def reply(self, reply: broker.Reply) -> None: ...
 
+    async def find_committed(self, ask: broker.FindCommitted) -> broker.Committed:
+        """If that fails, it has found nothing."""
+
     async def refresh_views(self, ask: broker.RefreshViews) -> None: ...
 
     async def connect_socket(self, ask: broker.ConnectSocket) -> None:

@@ -13,6 +13,7 @@ from intentcage.daemon.life import Life
 from intentcage.daemon.sandbox.backend import Backend
 from intentcage.daemon.sandbox.commands import Commands
 from intentcage.daemon.sandbox.declaring import declare
+from intentcage.policy.oversight import PRIVATE
 from intentcage.protocol import messages
 from intentcage.protocol.errors import IntentcageError, IntentRefused
 from intentcage.protocol.oversight import HeldCall
@@ -49,6 +50,14 @@ class Questions:
             case broker.FirstUse() if lease := self._leases.live.get(ask.lease):
                 await self._leases.note_use(lease)
                 reply = broker.Reply(ask.ticket, labels=lease.rights.labels)
+            case broker.ReadsPrivate():
+                path = self._backend.places.shown(ask.path[:4096])
+                await self._leases.add_labels(
+                    [PRIVATE], f"{os.fsdecode(path)} was written by a sandbox that had read a secret"
+                )
+                reply = broker.Reply(ask.ticket, labels=frozenset({PRIVATE}))
+            case broker.FindCommitted():
+                reply = broker.Reply(ask.ticket, committed=await self._backend.find_committed(ask))
             case broker.WouldAllow():
                 await self._hold(ask)
             case broker.AgentRevokes() if lease := self._leases.live.get(ask.lease):

@@ -14,6 +14,8 @@ import msgspec
 
 from intentcage.broker.messages import Change, Keep, NotKept
 from intentcage.daemon.caller import ACTING_ID
+from intentcage.daemon.files import commits
+from intentcage.daemon.files.findings import Repository
 from intentcage.daemon.history import orders
 from intentcage.daemon.history.unprivileged import journal, steps
 from intentcage.daemon.history.unprivileged.folder import CannotKeep, HistoryFolder
@@ -23,6 +25,7 @@ from intentcage.kernel import credentials
 from intentcage.kernel.channel import Channel, close_each
 from intentcage.kernel.privilege import PRIVILEGE
 from intentcage.policy.history import HistoryRules, Skipping
+from intentcage.policy.patterns import is_under
 
 _LAST_WRITES_SECONDS = 0.2  # for the processes of a sandbox whose daemon has died to die too
 _MOST_LOCKS = 100
@@ -57,6 +60,7 @@ class _Keeper:
         self._commands: dict[str, _Command] = {}
         self._open: dict[_Owner, Recorder] = {}
         self._with_skipped: set[_Owner] = set()
+        self._touched: dict[bytes, Repository] = {}  # by a lease that is still live
 
     def obey(self, order: orders.Order, fds: list[int]) -> orders.KeeperAnswer | None:
         match order:
@@ -69,6 +73,7 @@ class _Keeper:
                 self._commands[order.command] = _Command(order.argv)
             case orders.FinishLease():
                 new = self.finish([owner for owner in self._open if owner[0] == order.lease])
+                self.note_new_tips()
                 close_each(self._leases.pop(order.lease).fds)
                 locks = [path for path in new if path.endswith(b".lock") and b"/.git/" in path]
                 return orders.KeeperAnswer(locks=locks[:_MOST_LOCKS])
@@ -105,6 +110,13 @@ class _Keeper:
             new += self._open.pop(owner).finish(worth_keeping=owner in self._with_skipped)
             self._with_skipped.discard(owner)
         return new
+
+    def note_new_tips(self) -> None:
+        for repository in self._touched.values():
+            with contextlib.suppress(OSError):
+                commits.note_new_tips(self._folder.fd, repository)
+        if len(self._leases) <= 1:
+            self._touched.clear()
 
     def show_life(self) -> bool:
         """Returns whether a step is open."""
@@ -166,6 +178,9 @@ class _Keeper:
         named = request.lease in self._leases and request.command in self._commands
         if not named or any(os.path.normpath(path) != path for path in paths):
             return NotKept("history", "its lease or its command has ended")
+        for each in self._setup.repositories:
+            if any(is_under(a, b) or is_under(b, a) for a in paths for b in each.folders):
+                self._touched[each.folders[-1]] = each
         try:
             with keeping():
                 recorder = self._recorder(request)
@@ -226,3 +241,4 @@ def main(daemon: Channel) -> None:
             if keeper.show_life():
                 time.sleep(_LAST_WRITES_SECONDS)
             keeper.finish()
+            keeper.note_new_tips()

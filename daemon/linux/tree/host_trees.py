@@ -6,8 +6,9 @@ import pwd
 import stat
 from collections.abc import Iterable
 
+from intentcage.broker.messages import Committed, FindCommitted
 from intentcage.daemon.caller import Caller
-from intentcage.daemon.files.findings import Findings
+from intentcage.daemon.files.findings import Findings, usual_configs
 from intentcage.daemon.indexes import Indexes
 from intentcage.daemon.jobs import Job
 from intentcage.daemon.linux.tree import layout, plan
@@ -71,6 +72,7 @@ class HostTrees:
         storage: Storage,
     ) -> None:
         self._stack = stack
+        self._storage = storage
         self.caller = caller
         self.aliases: dict[bytes, bytes] = {}
         named = _absolute(request.workspace, "the workspace")
@@ -80,11 +82,15 @@ class HostTrees:
             _refuse_home(path, os.fstat(self.workspace).st_uid, home, os_bytes(request.home or "", "the home"))
         staging = None if request.stage is None else Staging(stack, storage, caller, path, request.stage)
         self.stage = staging.name if staging else None
+        own_home = os_bytes(request.home or "", "the home") or home
+        configs = [_absolute(each, "a config of git's") for each in request.git_configs or ()]
+        arguments = path, rules, own_home, configs or usual_configs(own_home)
         with staging.in_place() if staging else contextlib.nullcontext():
-            survey = Job("intentcage.daemon.files.survey", "survey", caller, (path,), in_our_mounts=bool(staging))
+            survey = Job("intentcage.daemon.files.survey", "survey", caller, arguments, in_our_mounts=bool(staging))
             found = storage.jobs.run(survey, [], Findings)
         git = found.git
         self.remotes = git.remotes
+        self.work_trees = git.work_trees
         with caller.acting():
             wanted = [Places(path, home).bind(pattern).prefix for pattern in rules.floor.read]
             wanted += [_absolute(tree, "a toolchain") for tree in request.trees or ()]
@@ -103,25 +109,29 @@ class HostTrees:
         self.trees = {path: self.identity.workspace_tree}
         for tree, source in sources.items():
             self.trees[tree] = self._own(self.identity.clone(source, layout.HOST_TREE)[0])
-        self.places = Places(
+        places = Places(
             workspace=path,
             home=home,
             alias=next((alias for alias, real in self.aliases.items() if real == path), b""),
             trees=(*plan.system_trees(), b"/sys/fs/cgroup", *sources),
-            git=git.folders,
-            git_settings=git.settings,
-            links=found.links,
             indexes=indexes.patterns,
             private_indexes=indexes.configured,
-            remotes=tuple(dict.fromkeys(remote.url for remote in git.remotes)),
             own_files=tuple(own_files),
         )
+        self.places = found.added_to(places)
         if staging:
             staging.keep_under_forbids(rules, self.places)
 
     def set_places(self, places: Places) -> None:
         """A reload can name more files of the daemon's own."""
         self.places = places
+
+    def find_committed(self, ask: FindCommitted) -> Committed:
+        job = Job("intentcage.daemon.files.commits", "find", self.caller, (self.work_trees, ask.tree, ask.path))
+        if self.work_trees:
+            with contextlib.suppress(IntentcageError, OSError), self._storage.history.folder_of(self.caller) as history:
+                return self._storage.jobs.run(job, [history], Committed)
+        return Committed(ask.path)
 
     def _own(self, fd: int) -> int:
         self._stack.callback(os.close, fd)

@@ -5,10 +5,9 @@ import os
 import stat
 from collections.abc import Collection, Iterator
 
-from msgspec.structs import replace
-
 from intentcage.broker.messages import Change
 from intentcage.daemon.files import copies
+from intentcage.daemon.files.findings import usual_configs
 from intentcage.daemon.files.survey import survey
 from intentcage.daemon.files.tree import TOP, Tree, lineage
 from intentcage.daemon.history.unprivileged import journal
@@ -108,10 +107,9 @@ def apply(
 ) -> Exported:
     baseline = _decoded(stage, stored)
     home = order.places.workspace
-    found = survey(home)
-    policy = Policy(
-        order.rules, replace(order.places, git=found.git.folders, git_settings=found.git.settings, links=found.links)
-    )
+    own_home = order.places.home
+    found = survey(home, order.rules, own_home, usual_configs(own_home))
+    policy = Policy(order.rules, found.added_to(order.places))
     repositories = [folder[len(home) + 1 :] for folder in found.git.folders if is_under(folder, home)]
     every = Comparison(top, Tree(upper), Tree(workspace), baseline).changes
     host = guards.HostChanges(baseline, Tree(workspace))

@@ -1,0 +1,58 @@
+"""What an earlier commit has is no secret, and git may put it back: the forbids that have `committed = true`."""
+
+import errno
+import hashlib
+import os
+
+from intentcage.broker.call import TrappedCall
+from intentcage.broker.guards import files
+from intentcage.broker.holds import Hold
+from intentcage.broker.messages import Committed, FindCommitted
+from intentcage.kernel.libc import error
+from intentcage.policy.leases import Subject
+from intentcage.policy.patterns import is_under
+from intentcage.policy.rules import Access, Forbid
+
+_NOTHING = Committed(b"")
+
+
+def waives(forbid: Forbid) -> bool:
+    return forbid.committed
+
+
+def applies(call: TrappedCall, access: Access, path: bytes, subject: Subject) -> bool:
+    """Whether such forbids, and no others, stand against this."""
+    forbids = call.sandbox.policy.forbidding(access, path, subject, call.sandbox.made)
+    return bool(forbids) and all(map(waives, forbids)) and is_under(path, call.sandbox.policy.places.workspace)
+
+
+def ids_of(content: bytes) -> set[bytes]:
+    """Its names as a blob, under either of git's hashes, and also as git stores a file with Windows' line ends."""
+    blobs = [b"blob %d\0%s" % (len(text), text) for text in {content, content.replace(b"\r\n", b"\n")}]
+    return {hashed(blob).digest() for blob in blobs for hashed in (hashlib.sha1, hashlib.sha256)}
+
+
+def work_tree_of(call: TrappedCall, path: bytes) -> bytes | None:
+    while is_under(path := os.path.dirname(path), call.sandbox.policy.places.workspace):
+        if files.status_of(call.command.root, path + b"/.git"):
+            return path
+    return None
+
+
+def versions(call: TrappedCall, path: bytes) -> Committed:
+    """Raises Hold while the daemon has them looked up."""
+    sandbox = call.sandbox
+    if path not in sandbox.committed:
+        if (tree := work_tree_of(call, path)) is None:
+            return _NOTHING
+        raise error(errno.EAGAIN) if sandbox.holds.full else Hold(lambda ticket: FindCommitted(ticket, tree, path))
+    return sandbox.committed[path]
+
+
+def may_be_read(call: TrappedCall, path: bytes, pinned: int) -> bool:
+    """Only what is checked out counts: a secret that was committed once and removed again is still in use."""
+    if not applies(call, Access.READ, path, Subject.FILE):
+        return False
+    known = {*versions(call, path).checked_out, *call.sandbox.put_back.get(path, ())}
+    content = files.content_of(call.sandbox.own_fds, pinned) if known else None
+    return content is not None and not known.isdisjoint(ids_of(content))

@@ -1,0 +1,180 @@
+"""Files that git writes in place. It gets a stand-in, which becomes the host's file once it is closed and checked."""
+
+import contextlib
+import fcntl
+import os
+import stat
+import time
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from intentcage.broker import permit
+from intentcage.broker.call import Inject, TrappedCall
+from intentcage.broker.guards import committed, files, private, repositories
+from intentcage.broker.messages import Change
+from intentcage.broker.records import QueuedVerdict
+from intentcage.broker.resolve import Entry
+from intentcage.broker.state import BrokerState, Diverted, LiveLease
+from intentcage.policy import hints
+from intentcage.policy.decide import Decision, forbidden
+from intentcage.policy.leases import Subject
+from intentcage.policy.patterns import is_under
+from intentcage.policy.rules import Access, Forbid
+
+Waiver = Callable[[Forbid], bool]
+
+_MOST_AT_ONCE = 64
+_MOST_SET_ASIDE = 32 << 20
+
+
+def _is_lifted(call: TrappedCall, path: bytes, subject: Subject) -> bool:
+    return permit.judge(call, Access.WRITE, path, subject).allowed
+
+
+def _discards(forbid: Forbid) -> bool:
+    return forbid.discard
+
+
+def is_thrown_away(call: TrappedCall, path: bytes, subject: Subject) -> bool:
+    """Whether a lease covers this file of a cache, which the host is not to get. That is logged as a minor denial."""
+    forbids = call.sandbox.policy.forbidding(Access.WRITE, path, subject, call.sandbox.made)
+    if not forbids or not all(map(_discards, forbids)) or _is_lifted(call, path, subject):
+        return False
+    if not permit.judge(call, Access.WRITE, path, subject, waived=_discards).allowed:
+        return False
+    permit.record(call, Access.WRITE, path, forbidden(forbids[0]), minor=True)
+    return True
+
+
+def _is_being_cloned(call: TrappedCall, path: bytes) -> bool:
+    """Into a repository that the sandbox has made inside the workspace, from a host that the user has named."""
+    tree = committed.work_tree_of(call, path)
+    inside = tree is not None and tree != call.sandbox.policy.places.workspace and tree + b"/.git" in call.sandbox.made
+    return inside and permit.has_the_users_hosts(call)
+
+
+def waiver(call: TrappedCall, path: bytes, subject: Subject) -> Waiver | None:
+    """The forbids that do not stand against making this folder, or against removing this folder or file."""
+    forbids = call.sandbox.policy.forbidding(Access.WRITE, path, subject, call.sandbox.made)
+    if forbids and all(map(_discards, forbids)) and Subject.NEW not in subject:
+        return _discards
+    if not forbids or not committed.applies(call, Access.WRITE, path, subject) or not files.is_git(call):
+        return None
+    if Subject.FOLDER in subject or _is_being_cloned(call, path):
+        return committed.waives
+    if subject is not Subject.FILE or _is_lifted(call, path, subject):
+        return None
+    sandbox = call.sandbox
+    versions = committed.versions(call, path)
+    content = files.content_at(call, path)
+    if content is None or committed.ids_of(content).isdisjoint((*versions.earlier, *versions.checked_out)):
+        return None
+    if sum(len(kept) for kept, _ in sandbox.set_aside.values()) > _MOST_SET_ASIDE:
+        sandbox.set_aside.clear()
+    status = files.status_of(call.command.root, path)
+    sandbox.set_aside[path] = content, status.st_mode if status else 0o644
+    return committed.waives
+
+
+def _points_to_a_checked_folder(call: TrappedCall, path: bytes) -> Callable[[bytes], bool]:
+    sandbox = call.sandbox
+    places = sandbox.policy.places
+
+    def check(content: bytes) -> bool:
+        """Every git folder in there is watched, but for those that came with the workspace and run something."""
+        named = content.removeprefix(b"gitdir: ").removesuffix(b"\n")
+        folder = os.path.normpath(os.path.join(os.path.dirname(path), named))
+        known = any(is_under(folder, each) for each in (places.workspace, *places.git))
+        in_git = b"/.git/" in folder or any(is_under(folder, each) for each in places.git)
+        plain = content.startswith(b"gitdir: ") and b"\n" not in named and b"\0" not in named
+        ours = in_git or folder in sandbox.new_repositories or files.status_of(call.command.root, folder) is None
+        return plain and known and ours and not places.strangers
+
+    return check
+
+
+def divert(call: TrappedCall, entry: Entry, flags: int, mode: int) -> Inject | None:
+    """For a file that is about to be made. None if it is made in the usual way."""
+    sandbox = call.sandbox
+    policy = sandbox.policy
+    path = entry.path
+    waived: Waiver = policy.is_git_guard
+    check: Callable[[bytes], bool]
+    forbids = policy.forbidding(Access.WRITE, path, Subject.NEW, sandbox.made)
+    if forbids and is_thrown_away(call, path, Subject.NEW):
+        return Inject(call.own(files.stand_in()), flags)
+    if len(sandbox.diverted) >= _MOST_AT_ONCE:
+        return None
+    if entry.name == b".git" and policy.git_guard and files.is_git(call):
+        check = _points_to_a_checked_folder(call, path)
+        forbids = [replace(policy.git_guard, about="git would take its hooks and its config from an unchecked folder")]
+    elif entry.name == b"commondir" and policy.git_guard and files.is_git(call):
+        if not repositories.leads_to_its_repository(call, entry.folder.path, b"../..\n"):
+            return None
+        check = b"../..\n".__eq__
+        forbids = [replace(policy.git_guard, about="git would take its settings from another folder")]
+    elif forbids and committed.applies(call, Access.WRITE, path, Subject.NEW) and files.is_git(call):
+        if _is_lifted(call, path, Subject.NEW):
+            return None
+        waived = committed.waives
+        if _is_being_cloned(call, path):
+            check = lambda _: True  # noqa: E731
+        else:
+            known = set(committed.versions(call, path).earlier)
+            known |= committed.ids_of(sandbox.set_aside[path][0]) if path in sandbox.set_aside else set()
+            if not known:
+                return None
+            check = lambda content: not known.isdisjoint(committed.ids_of(content))  # noqa: E731
+    else:
+        return None
+    leave = permit.require_write(call, path, Subject.NEW, Change.MAKE, waived=waived)
+    if entry.name == b"commondir":
+        repositories.check_new_name(call, path, leave)
+    ours = files.stand_in()
+    theirs = call.own(os.open(b"%d" % ours, flags & os.O_ACCMODE, dir_fd=sandbox.own_fds))
+    fcntl.flock(theirs, fcntl.LOCK_EX)  # until the last copy of it is closed
+    made = sandbox.made
+    denial = QueuedVerdict(
+        *(0.0, call.command.id, call.thread, call.syscall, Access.WRITE, path, forbidden(forbids[0])),
+        lambda policy: hints.for_path(policy, Access.WRITE, path, Subject.NEW, made, forbids),
+    )
+    umask = int(call.status(b"Umask")[0], 8)
+    sandbox.diverted.append(Diverted(ours, leave.lease, leave.tree, mode & ~umask, check, denial))
+    return Inject(theirs, flags)
+
+
+def _is_closed(each: Diverted) -> bool:
+    try:
+        fcntl.flock(each.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _publish(sandbox: BrokerState, each: Diverted, *, whole: bool) -> None:
+    """If it is refused, what git has removed in its place comes back."""
+    path = each.denial.target
+    earlier = sandbox.set_aside.pop(path, None)
+    decision: Decision | None = each.denial.decision
+    with contextlib.suppress(OSError):
+        content = files.content_of(sandbox.own_fds, each.fd)
+        if whole and content is not None and each.check(content):
+            files.put(each.tree, path, content, each.mode)
+            private.mark_path(sandbox, each.tree, path)
+            sandbox.put_back[path] = committed.ids_of(content)
+            decision = None
+        elif earlier:
+            files.put(each.tree, path, earlier[0], stat.S_IMODE(earlier[1]))
+    if decision:
+        sandbox.recorder.add(each.denial._replace(time=time.time()))
+
+
+def settle(sandbox: BrokerState, ending: LiveLease | None = None, gone: str | None = None) -> None:
+    """Before any call is decided, and before a lease or a command is let go. It needs the sandbox's lock."""
+    for each in list(sandbox.diverted):
+        closed = _is_closed(each)
+        if closed or each.lease is ending or each.denial.command == gone:
+            sandbox.diverted.remove(each)
+            _publish(sandbox, each, whole=closed)
+            os.close(each.fd)

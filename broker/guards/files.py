@@ -1,0 +1,63 @@
+"""What the guards share: looking at the host's files, and files that stand in for them."""
+
+import os
+import stat
+
+from intentcage.broker.call import TrappedCall
+from intentcage.broker.state import LeaseTree
+from intentcage.kernel import files
+
+LARGEST = 8 << 20  # of a file whose content is looked at
+SPARE = b".intentcage-checked"
+
+
+def is_git(call: TrappedCall) -> bool:
+    """A program can call itself so. That gets it no content past a check, only the patience that git needs."""
+    return files.read_small(b"/proc/%d/comm" % call.thread).startswith((b"git\n", b"git-"))
+
+
+def status_of(root: int, path: bytes) -> os.stat_result | None:
+    """In a command's tree. No link is followed."""
+    try:
+        fd = files.pin_beneath(root, path[1:], os.O_NOFOLLOW)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    try:
+        return os.fstat(fd)
+    finally:
+        os.close(fd)
+
+
+def content_of(own_fds: int, pinned: int) -> bytes | None:
+    """None for what is not a regular file, or is too large."""
+    if not stat.S_ISREG(os.fstat(pinned).st_mode):
+        return None
+    with open(os.open(b"%d" % pinned, os.O_RDONLY, dir_fd=own_fds), "rb") as file:
+        content = file.read(LARGEST + 1)
+    return content if len(content) <= LARGEST else None
+
+
+def content_at(call: TrappedCall, path: bytes) -> bytes | None:
+    return content_of(call.sandbox.own_fds, call.own(files.pin_beneath(call.command.root, path[1:], os.O_NOFOLLOW)))
+
+
+def stand_in(content: bytes = b"") -> int:
+    fd = os.memfd_create("stand-in")
+    with open(fd, "wb", closefd=False) as file:
+        file.write(content)
+    return fd
+
+
+def put(tree: LeaseTree, path: bytes, content: bytes, mode: int) -> None:
+    """Into a new file, so that no descriptor or second name of the command's leads to what was checked."""
+    head, name = os.path.split(path)
+    folder = tree.pin(head)
+    try:
+        if os.access(SPARE, os.F_OK, dir_fd=folder, follow_symlinks=False):
+            os.unlink(SPARE, dir_fd=folder)
+        with open(os.open(SPARE, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder), "wb") as file:
+            file.write(content)
+            os.chmod(files.own_path(file.fileno()), mode & 0o777)
+        files.renameat2(folder, SPARE, folder, name, 0)
+    finally:
+        os.close(folder)

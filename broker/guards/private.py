@@ -1,0 +1,89 @@
+"""Carries the label `private` in files: from a sandbox that has read a secret to the next one that reads its work."""
+
+import contextlib
+import errno
+import os
+import stat
+
+from intentcage.broker import permit
+from intentcage.broker.call import TrappedCall
+from intentcage.broker.holds import Hold
+from intentcage.broker.messages import ReadsPrivate
+from intentcage.broker.state import BrokerState, LeaseTree, LiveLease
+from intentcage.kernel.files import own_path
+from intentcage.kernel.libc import error
+from intentcage.policy.oversight import PRIVATE, PRIVATE_MARK
+from intentcage.policy.patterns import is_under
+from intentcage.policy.rules import Access
+
+_MOST_REMEMBERED = 100_000
+
+
+def is_marked(file: int | bytes) -> bool:
+    try:
+        return PRIVATE_MARK in os.listxattr(file)
+    except OSError as problem:
+        if problem.errno == errno.EOPNOTSUPP:
+            return False
+        raise
+
+
+def before_reading(call: TrappedCall, path: bytes, pinned: int) -> None:
+    """Raises Hold until the sandbox has the label, and the leases that it rules out have ended."""
+    sandbox = call.sandbox
+    if PRIVATE not in sandbox.labels and is_marked(own_path(pinned)):
+        raise error(errno.EAGAIN) if sandbox.holds.full else Hold(lambda ticket: ReadsPrivate(ticket, path))
+
+
+def _mark(pinned: int) -> None:
+    path = own_path(pinned)
+    mode = os.fstat(pinned).st_mode
+    if stat.S_ISREG(mode):
+        try:
+            os.setxattr(path, PRIVATE_MARK, b"")
+        except PermissionError:  # git makes its objects read-only
+            os.chmod(path, stat.S_IMODE(mode) | stat.S_IWUSR)
+            os.setxattr(path, PRIVATE_MARK, b"")
+            os.chmod(path, stat.S_IMODE(mode))
+
+
+def before_writing(call: TrappedCall, lease: LiveLease, path: bytes, pinned: int) -> None:
+    if PRIVATE not in call.sandbox.labels:
+        lease.written[path] = None
+        if len(lease.written) > _MOST_REMEMBERED:
+            del lease.written[next(iter(lease.written))]
+        return
+    try:
+        _mark(pinned)
+    except OSError as problem:
+        reason = f"the sandbox has read a secret, and this file cannot be marked so ({problem.strerror})"
+        permit.refuse(call, Access.WRITE, path, reason)
+
+
+def mark_path(sandbox: BrokerState, tree: LeaseTree, path: bytes) -> None:
+    if PRIVATE in sandbox.labels:
+        pinned = tree.pin(path, os.O_NOFOLLOW)
+        try:
+            _mark(pinned)
+        finally:
+            os.close(pinned)
+
+
+def moved(sandbox: BrokerState, old: bytes, new: bytes, *, folder: bool) -> None:
+    for lease in sandbox.leases.values():
+        for path in [path for path in lease.written if is_under(path, old)] if folder else [old]:
+            if path in lease.written:
+                lease.written[new + path[len(old) :]] = None
+
+
+def add_labels(sandbox: BrokerState, labels: frozenset[str]) -> None:
+    """A shell opens the file to write before the secret is read, so all that live leases have written is marked."""
+    sandbox.labels |= labels
+    for lease in sandbox.leases.values() if PRIVATE in labels else ():
+        while lease.written:
+            path, _ = lease.written.popitem()
+            for each in sandbox.leases.values():
+                with contextlib.suppress(OSError):  # it has gone
+                    if tree := each.tree_for(path, writing=True):
+                        mark_path(sandbox, tree, path)
+                        break

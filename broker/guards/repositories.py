@@ -1,0 +1,164 @@
+"""Keeps every git folder free of hooks and settings that run a program, wherever it lies and whatever it is called.
+
+A folder is taken for one as soon as git could use it: gitrepository-layout(5). It is checked when it becomes one or
+is moved, and from then on at each change.
+"""
+
+import os
+import re
+import stat
+
+from msgspec.structs import replace
+
+from intentcage.broker import permit
+from intentcage.broker.call import TrappedCall
+from intentcage.broker.guards import files
+from intentcage.broker.messages import Change
+from intentcage.broker.permit import Permit
+from intentcage.broker.resolve import Entry
+from intentcage.kernel.files import pin_beneath
+from intentcage.policy.git import config, inert, logins
+from intentcage.policy.leases import Subject
+from intentcage.policy.patterns import is_under
+
+CONFIGS = (b"config", b"config.worktree")
+SIGNS = (b"objects", b"refs", b"head", b"commondir")
+
+_HOOKS = re.compile(rb"(?i)/hooks(?=/|\Z)")
+_SUBSTANCE = re.compile(
+    rb"HEAD|packed-refs|(?:refs|reftable|logs)/.*(?<!\.lock)|objects/(?:\w\w/[0-9a-f]+|pack/pack-.*)"
+)
+
+
+def is_git_folder(call: TrappedCall, folder: bytes, coming: bytes = b"") -> bool:
+    """`coming` is a name that it is about to get."""
+
+    def has(*names: bytes) -> bool:
+        return all(name.lower() == coming or files.status_of(call.command.root, folder + b"/" + name) for name in names)
+
+    named = folder.lower().endswith(b"/.git") or folder in call.sandbox.policy.places.git
+    return named or has(b"objects", b"refs") or has(b"HEAD", b"commondir")
+
+
+def _deny(call: TrappedCall, path: bytes, subject: Subject, about: str) -> None:
+    """It returns if a lease of an intent such as `configure` covers the path."""
+    if guard := call.sandbox.policy.git_guard:
+        permit.insist(call, path, subject, replace(guard, about=about))
+
+
+def check_change(call: TrappedCall, path: bytes, subject: Subject, change: Change) -> None:
+    """Before a name is made, moved to, written or removed."""
+    if call.sandbox.policy.git_guard is None:
+        return
+    folder, _, name = path.rpartition(b"/")
+    name = name.lower()
+    if change is Change.REMOVE:
+        _check_removal(call, path, subject)
+        return
+    if name == b".git" and Subject.FOLDER not in subject and change is not Change.METADATA:
+        _deny(call, path, subject, "it tells git where to find its hooks and its config")
+    if name == files.SPARE or (name in (*CONFIGS, b"commondir") and is_git_folder(call, folder, name)):
+        if change is not Change.METADATA:
+            _deny(call, path, subject, "git takes its settings from it, and only `git config` may change those")
+    for match in _HOOKS.finditer(path):
+        tail = path[match.end() :]
+        harmless = tail.endswith(b".sample") if tail else Subject.FOLDER in subject and change is not Change.MOVE
+        if not harmless and is_git_folder(call, path[: match.start()]):
+            _deny(call, path, subject, "git would run it as a hook")
+
+
+def _check_removal(call: TrappedCall, path: bytes, subject: Subject) -> None:
+    places = call.sandbox.policy.places
+    if Subject.FOLDER not in subject:
+        for folder in places.repositories:
+            old = folder not in call.sandbox.made and (folder.endswith(b"/.git") or folder in places.git)
+            if old and path.startswith(folder) and _SUBSTANCE.fullmatch(path, len(folder) + 1):
+                if is_under(path, folder) and not files.is_git(call):
+                    _deny(call, path, subject, "it is part of a repository's history, which only git removes")
+
+
+def check_new_name(call: TrappedCall, path: bytes, leave: Permit) -> None:
+    """The folder that it is made in may become a git folder by it."""
+    folder, _, name = path.rpartition(b"/")
+    if name.lower() in SIGNS and call.sandbox.policy.git_guard:
+        if is_git_folder(call, folder, name.lower()) and not is_git_folder(call, folder):
+            check_whole(call, folder, folder, leave)
+
+
+def leads_to_its_repository(call: TrappedCall, folder: bytes, commondir: bytes | None) -> bool:
+    """As the folder of a linked work tree does."""
+    above, name = os.path.split(os.path.dirname(folder))
+    return commondir == b"../..\n" and name == b"worktrees" and is_git_folder(call, above)
+
+
+def check_whole(call: TrappedCall, folder: bytes, destination: bytes, leave: Permit, moved: bytes = b"") -> None:
+    """Of a folder that is about to be a git folder at `destination`, perhaps since it lies in one that is `moved`."""
+    root = call.command.root
+    if hooks := files.status_of(root, folder + b"/hooks"):
+        listing = b"/proc/self/fd/%d" % call.own(pin_beneath(root, folder[1:] + b"/hooks", os.O_NOFOLLOW))
+        if not stat.S_ISDIR(hooks.st_mode) or not all(name.endswith(b".sample") for name in os.listdir(listing)):
+            _deny(call, destination + b"/hooks", Subject.FOLDER, "git would run what is in there")
+    for name in (*CONFIGS, b"commondir"):
+        if status := files.status_of(root, path := folder + b"/" + name):
+            text = files.content_at(call, path)
+            if text is None:
+                objection: str | None = "git would follow it, or it is too large to check"
+            elif name == b"commondir":
+                # The repository of a linked work tree may move along with it.
+                along = is_under(os.path.dirname(os.path.dirname(folder)), moved or folder)
+                whole = leads_to_its_repository(call, folder if along else destination, text)
+                objection = None if whole else "git would take its settings from another folder"
+            else:
+                objection = _objection(call, destination, b"", text, is_new=True)
+                text = inert.with_added_remotes(b"", text, vouched_for=False)
+            if objection:
+                _deny(call, destination + b"/" + name, Subject.FILE, objection)
+            elif text is not None:
+                permit.keep(call, leave.lease, Change.REMOVE, path)
+                files.put(leave.tree, path, text, status.st_mode)
+    if folder == destination:
+        call.sandbox.new_repositories.add(folder)
+
+
+def _objection(call: TrappedCall, folder: bytes, old: bytes, new: bytes, *, is_new: bool) -> str | None:
+    workspace = call.sandbox.policy.places.workspace
+    for each in config.readable(new) if is_new else ():
+        if each.kind == "core.worktree":
+            target = os.path.normpath(os.path.join(folder, each.value or b""))
+            if not is_under(target, workspace) or b"/.git/" in target.lower() + b"/":
+                return "core.worktree would have git write outside the workspace"
+    return inert.objection(old, new, is_new=is_new) if len(new) <= config.LARGEST else "it is too large to check"
+
+
+def is_config(call: TrappedCall, entry: Entry) -> bool:
+    return entry.name in CONFIGS and bool(call.sandbox.policy.git_guard) and is_git_folder(call, entry.folder.path)
+
+
+def replace_config(call: TrappedCall, old: Entry, new: Entry) -> None:
+    """git writes a whole new config under another name, and renames that. So it can be checked first."""
+    sandbox = call.sandbox
+    folder = new.folder.path
+    source = permit.require_write(call, old.path, Subject.FILE, None)
+    there = new.lstat()
+    real = files.content_at(call, new.path) if there else b""
+    written = files.content_at(call, old.path)
+    subject = Subject.FILE if there else Subject.NEW
+    is_new = folder in sandbox.new_repositories or (not there and new.name == b"config")
+    text = logins.restored(written or b"", real or b"")
+    if real is None or written is None:
+        objection: str | None = "it is a link, or too large to check"
+    else:
+        beside = new.name != b"config" and files.status_of(call.command.root, folder + b"/config")
+        shared = (files.content_at(call, folder + b"/config") or b"") + b"\n" if beside else b""
+        objection = _objection(call, folder, shared + real, shared + text, is_new=is_new)
+    if objection:
+        _deny(call, new.path, subject, objection)
+    target = permit.require_write(call, new.path, subject, None, waived=sandbox.policy.is_git_guard)
+    vouched_for = bool(objection) or (is_new and permit.has_the_users_hosts(call))
+    permit.keep(call, source.lease, Change.REMOVE, old.path)
+    permit.keep(call, target.lease, Change.REMOVE if there else Change.MAKE, new.path)
+    mode = (files.status_of(call.command.root, old.path) or os.stat_result([0o644] * 10)).st_mode
+    files.put(target.tree, new.path, inert.with_added_remotes(real or b"", text, vouched_for), mode)
+    os.unlink(old.name, dir_fd=call.own(source.tree.pin(old.folder.path)))
+    if is_new:
+        sandbox.new_repositories.add(folder)
