@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from intentcage.broker import permit
 from intentcage.broker.call import TrappedCall
-from intentcage.broker.guards import files
+from intentcage.broker.guards import files, private
 from intentcage.broker.messages import Change
 from intentcage.broker.permit import Permit
 from intentcage.broker.resolve import Entry
@@ -26,7 +26,7 @@ SIGNS = (b"objects", b"refs", b"head", b"commondir")
 
 _HOOKS = re.compile(rb"(?i)/hooks(?=/|\Z)")
 _SUBSTANCE = re.compile(
-    rb"HEAD|packed-refs|(?:refs|reftable|logs)/.*(?<!\.lock)|objects/(?:\w\w/[0-9a-f]+|pack/pack-.*)"
+    rb"HEAD|packed-refs|refs|objects|(?:refs|reftable|logs)/.*(?<!\.lock)|objects/(?:\w\w/[0-9a-f]+|pack/pack-.*)"
 )
 
 
@@ -69,12 +69,11 @@ def check_change(call: TrappedCall, path: bytes, subject: Subject, change: Chang
 
 def _check_removal(call: TrappedCall, path: bytes, subject: Subject) -> None:
     places = call.sandbox.policy.places
-    if Subject.FOLDER not in subject:
-        for folder in places.repositories:
-            old = folder not in call.sandbox.made and (folder.endswith(b"/.git") or folder in places.git)
-            if old and path.startswith(folder) and _SUBSTANCE.fullmatch(path, len(folder) + 1):
-                if is_under(path, folder) and not files.is_git(call):
-                    _deny(call, path, subject, "it is part of a repository's history, which only git removes")
+    for folder in places.repositories:
+        if path.startswith(folder) and is_under(path, folder) and _SUBSTANCE.fullmatch(path, len(folder) + 1):
+            in_use = folder.endswith(b"/.git") or folder in places.git
+            if in_use and folder not in call.sandbox.made and not files.is_git(call):
+                _deny(call, path, subject, "it is part of a repository's history, which only git removes")
 
 
 def check_new_name(call: TrappedCall, path: bytes, leave: Permit) -> None:
@@ -159,6 +158,7 @@ def replace_config(call: TrappedCall, old: Entry, new: Entry) -> None:
     permit.keep(call, target.lease, Change.REMOVE if there else Change.MAKE, new.path)
     mode = (files.status_of(call.command.root, old.path) or os.stat_result([0o644] * 10)).st_mode
     files.put(target.tree, new.path, inert.with_added_remotes(real or b"", text, vouched_for), mode)
+    private.mark_path(sandbox, target.tree, new.path)
     os.unlink(old.name, dir_fd=call.own(source.tree.pin(old.folder.path)))
     if is_new:
         sandbox.new_repositories.add(folder)

@@ -10,6 +10,7 @@ import errno
 import functools
 import os
 import queue
+import re
 import socket
 import time
 from collections.abc import Sequence
@@ -186,6 +187,15 @@ def _dial(sandbox: BrokerState, lease: LiveLease, port: int, stack: contextlib.E
     return []
 
 
+def _take_verdict(sandbox: BrokerState, told: relay.Tell, lease: LiveLease) -> None:
+    remedy = None
+    if not told.allowed and (request := re.fullmatch(r"\[?(\S+?)\]?:(\d+) (\w+) (\S+)", told.target)):
+        host, port, method, path = request.groups()
+        remedy = functools.partial(hints.for_host, host=host, port=int(port), method=method, path=path.encode())
+    decision = Decision(told.allowed, lease.rights.rule, told.reason, lease)
+    _record(sandbox, told.origin, told.step, told.target, decision, remedy if lease.rights.reach.remotes else None)
+
+
 def serve_relay(sandbox: BrokerState, channel: Channel) -> None:
     """Until the relay dies. From then on the network is closed."""
     with contextlib.suppress(EOFError, OSError, msgspec.DecodeError):
@@ -201,8 +211,7 @@ def serve_relay(sandbox: BrokerState, channel: Channel) -> None:
                         if isinstance(question, relay.Dial):
                             fds = _dial(sandbox, lease, question.port, stack)
                         else:
-                            decision = Decision(question.allowed, lease.rights.rule, question.reason, lease)
-                            _record(sandbox, question.origin, question.step, question.target, decision)
+                            _take_verdict(sandbox, question, lease)
                 _tell_relay(sandbox, answer, fds)
             sandbox.recorder.keep_pace()
     channel.socket.shutdown(socket.SHUT_RDWR)

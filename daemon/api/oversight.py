@@ -122,10 +122,10 @@ async def perform(
         case o.ListRemembered():
             return o.Remembered(await _remembered(supervisor, person))
         case o.Forget():
-            found = [answer for answer in await _remembered(supervisor, person) if answer.id == request.answer]
-            if not found:
+            answer = next((each for each in await _remembered(supervisor, person) if each.id == request.answer), None)
+            if answer is None:
                 raise IntentcageError(f"you have no remembered answer {request.answer[:40]!r}")
-            supervisor.storage.remembered.remove(answer := found[0])
+            supervisor.storage.remembered.remove(answer)
             told = records.text(answer.workspace), records.text(format_intent(answer.intent))
             supervisor.log.write(records.AnswerForgotten(answer.id, *told), caller.uid)
         case o.GetRules():

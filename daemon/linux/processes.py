@@ -70,7 +70,6 @@ class LinuxProcesses:
     def cwd(self) -> bytes:
         assert self._to_start
         return self._to_start[1].cwd
-        return self._to_start[1].argv, self._to_start[1].cwd
 
     @contextlib.asynccontextmanager
     async def starting(self, outer: contextlib.ExitStack) -> AsyncIterator[list[int]]:

@@ -16,6 +16,7 @@ from intentcage.policy.oversight import (
     Approvals,
     Combination,
     Oversight,
+    Response,
 )
 from intentcage.policy.rules import Forbid, IntentRule
 
@@ -37,7 +38,8 @@ def _combination(name: str, table: Table) -> Combination:
 
 
 def _alert(table: Table, base: AlertRule) -> AlertRule:
-    rule = structs.read(table, base)
+    # Whoever tunes one that is off wants it on.
+    rule = structs.read(table, replace(base, then=Response.LOG) if len(table) and base.then is Response.OFF else base)
     if not base.within:  # this one is not counted over a span of time
         table.only("count", "then")
     return rule
