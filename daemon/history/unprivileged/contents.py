@@ -20,6 +20,7 @@ class Contents:
         self._kept = collections.defaultdict[Identity, list[KeptContent]](list)
         self._reborn: dict[Identity, Identity] = {}
         self._retimed = collections.defaultdict[tuple[Identity, int], set[int]](set)
+        self._own = {content for step in steps for content in step.contents}
         workspaces = {workspace_of(step.name) for step in steps}
         chosen = {step.name for step in steps}
         first = min(started(name) for name in chosen)
@@ -73,7 +74,17 @@ class Contents:
         return identity
 
     def find(self, state: FileState, since: int, *, anywhere: bool = True) -> KeptContent | None:
-        """What the file had at the time `since`. Without `anywhere`, only steps that were read already are asked."""
+        """What the file had at the time `since`. Without `anywhere`, no step is read only because nothing fits."""
+        found = self._nearest(state, since)
+        # Size and time fit several contents, and a step that is still unread may have kept an earlier one.
+        doubtful = found and not state.digest and found not in self._own
+        if self._unread and (doubtful or (anywhere and not found)):
+            self.add(selection.stored(self._folder, self._unread))
+            self._unread = []
+            return self._nearest(state, since)
+        return found
+
+    def _nearest(self, state: FileState, since: int) -> KeptContent | None:
         times = self._times_of(state)
         fitting = [
             each
@@ -86,10 +97,6 @@ class Contents:
             with contextlib.suppress(FileNotFoundError):
                 os.lstat(each.name, dir_fd=self._folder.fd)
                 return each
-        if anywhere and self._unread:
-            self.add(selection.stored(self._folder, self._unread))
-            self._unread = []
-            return self.find(state, since)
         return None
 
     def read(self, content: KeptContent, most: int) -> bytes:

@@ -1,5 +1,6 @@
 """Decides which paths an undo puts back, and which it leaves alone."""
 
+import contextlib
 from collections.abc import Collection
 
 from msgspec.structs import replace
@@ -8,7 +9,7 @@ from intentcage.daemon.files.tree import lineage
 from intentcage.daemon.history.unprivileged import states
 from intentcage.daemon.history.unprivileged.contents import Contents
 from intentcage.daemon.history.unprivileged.states import FileState, Identity, Roots
-from intentcage.daemon.history.unprivileged.steps import Span, StoredStep, together
+from intentcage.daemon.history.unprivileged.steps import Span, StoredStep, joined, linked_files
 from intentcage.protocol.words import shown
 
 CHANGED_LATER = "it was changed later"
@@ -28,13 +29,20 @@ class Plan:
     ) -> None:
         self._contents = contents
         spans = [span for step in steps for span in step.settled(roots)]
-        self.all = together(spans)
+        self._linked = linked_files(steps)
+        self._written = {each.record.identity for step in steps for each in step.contents}
+        self.all = joined(spans, {identity for identity, file in self._linked.items() if not file.foreign})
         self._use_earliest(spans)
+        for span in self.all.values():
+            self._follow_file(span, roots)
+        self.all = {path: span for path, span in self.all.items() if not span.same}
         self.ended = max(step.last_life for step in steps)
         self.left_alone: dict[bytes, str] = {}
         self.present: dict[bytes, FileState | None] = {}
         self.wanted: dict[bytes, Span] = {}
-        self._cut_short = self._paths_of_crashed_undos({step.name for step in steps})
+        names = {step.name for step in steps}
+        self._cut_short = self._paths_of_crashed_undos(names)
+        self._put_back = self._files_of_other_undos(names)
         for path, span in self._chosen(paths).items():
             try:
                 self.present[path] = roots.state(path, digest=True)
@@ -55,6 +63,23 @@ class Plan:
                 span.before = first.before
                 span.time = first.time
 
+    def _follow_file(self, span: Span, roots: Roots) -> None:
+        """The steps may have changed its file under another name, or in a way that no state shows."""
+        if not (after := span.after):
+            return
+        if file := self._linked.get(after.identity):
+            span.foreign |= file.foreign
+            with contextlib.suppress(OSError):
+                now = roots.state(span.path, digest=True)
+                if now and now.identity == after.identity and not file.foreign and file.was_left_as(now):
+                    span.after = after = now
+                    span.same &= not states.is_change(span.before, now)
+        then = span.before
+        if span.same and then and then.identity in self._written and then.changed != after.changed:
+            if kept := self._contents.find(then, span.time, anywhere=False):
+                span.before = replace(then, digest=kept.record.digest)
+                span.same = bool(after.digest) and after.digest == kept.record.digest
+
     def _chosen(self, paths: Collection[bytes] | None) -> dict[bytes, Span]:
         """With the old name of what was moved there, and the removed folders above them."""
         chosen = within(self.all, paths)
@@ -68,6 +93,17 @@ class Plan:
         """They may be half restored. Each has the time until which a change was that undo's."""
         crashed = [each for each in self._contents.later_undos if not each.finished and names & {*each.header.undoes}]
         return {span.path: each.last_life for each in crashed for span in each.spans}
+
+    def _files_of_other_undos(self, names: set[str]) -> dict[Identity, int]:
+        """Each has the time until which a change only took a later step back."""
+        others = [each for each in self._contents.later_undos if names.isdisjoint(each.header.undoes)]
+        return {
+            state.identity: each.last_life
+            for each in sorted(others, key=lambda each: each.last_life)
+            for span in each.spans
+            for state in (span.before, span.after)
+            if state
+        }
 
     def _as_original(self, state: FileState | None) -> FileState | None:
         return state and replace(state, identity=self._contents.original(state.identity))
@@ -83,16 +119,13 @@ class Plan:
         elif not states.looks_alike(span.before, present) and not states.is_rewrite(span.before, span.after):
             self.left_alone[span.path] = CHANGED_LATER if present else "it was removed later"
 
-    @staticmethod
-    def _may_hide_a_write(span: Span, present: FileState | None) -> bool:
+    def _may_hide_a_write(self, span: Span, present: FileState | None) -> bool:
         """A large file has no digest. It may have been written, and given its old size and time again."""
-        return bool(
-            present
-            and span.after
-            and present.is_regular
-            and not present.digest
-            and (present.identity, present.changed) == (span.after.identity, span.after.changed)
-        )
+        if not present or not span.after or not present.is_regular or present.digest:
+            return False
+        if span.after.identity in self._written and present.changed <= self._put_back.get(present.identity, 0):
+            return True
+        return (present.identity, present.changed) == (span.after.identity, span.after.changed)
 
     def _keep_both_ends_of_moves(self) -> None:
         """A file stays where it was moved to, if its old place is taken."""

@@ -160,9 +160,9 @@ class Restoring:
         return False
 
     @functools.cached_property
-    def _by_original(self) -> dict[Identity, bytes]:
+    def _by_original(self) -> dict[Identity, list[bytes]]:
         """The workspace's files. It is searched only for one that had another name, or that was moved on."""
-        found: dict[Identity, bytes] = {}
+        found: dict[Identity, list[bytes]] = {}
         waiting = [self._workspace]
         while waiting and len(found) < _MOST_SEARCHED:
             with contextlib.suppress(OSError):
@@ -170,23 +170,26 @@ class Restoring:
                     if is_folder:
                         waiting.append(path)
                     elif os.path.basename(path) != _SPARE and (state := self._roots.state(path)):
-                        found[self._contents.original(state.identity)] = path
+                        found.setdefault(self._contents.original(state.identity), []).append(path)
         return found
+
+    def _names_now(self, then: FileState) -> Iterator[tuple[bytes, FileState]]:
+        """Since the search, some of its names may have been given to other files."""
+        original = self._contents.original(then.identity)
+        for path in self._by_original.get(original, ()):
+            if (now := self._roots.state(path, digest=True)) and self._contents.original(now.identity) == original:
+                yield path, now
 
     def _find_living(self, then: FileState) -> tuple[bytes, FileState] | None:
         path = self._living.get(then.identity)
         if path and (planned := self._plan.present[path]) and (now := self._roots.state(path, digest=True)):
             if now.identity == planned.identity:
                 return path, now
-        original = self._contents.original(then.identity)
-        if (
-            then.links > 1
-            and (path := self._by_original.get(original))
-            and (now := self._roots.state(path, digest=True))
-        ):
-            untouched_since = min(now.modified, now.changed) <= self._plan.ended
-            if self._contents.original(now.identity) == original and path not in self._plan.left_alone:
-                return (path, now) if untouched_since or states.same_content(then, now) else None
+        for path, now in self._names_now(then) if then.links > 1 else ():
+            if path in self._plan.left_alone:
+                return None
+            if min(now.modified, now.changed) <= self._plan.ended or states.same_content(then, now):
+                return path, now
         return None
 
     def _revive(self, span: Span, then: FileState) -> bytes | None:
@@ -216,9 +219,9 @@ class Restoring:
         """The content from the history, or the path of a file that still has it."""
         if content := self._contents.find(then, span.time):
             return content
-        path = other or self._by_original.get(self._contents.original(then.identity))
-        if path and (now := self._roots.state(path, digest=True)) and states.same_content(then, now):
-            return path
+        for path, now in [(other, self._roots.state(other, digest=True))] if other else self._names_now(then):
+            if now and states.same_content(then, now):
+                return path
         raise _LeftAlone("it was moved, and then changed or removed outside any sandbox")
 
     def _make(self, span: Span, then: FileState, folder: int, other: bytes | None) -> None:

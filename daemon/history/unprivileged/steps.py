@@ -2,7 +2,7 @@
 
 import collections
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 
 import msgspec
 from msgspec.structs import replace
@@ -95,19 +95,67 @@ class StoredStep:
         return self.spans
 
 
-def together(spans: Iterable[Span]) -> dict[bytes, Span]:
-    """For each path that they changed: what it was before the first of them, and after the last."""
+class LinkedFile:
+    """A file that steps met under several names. A change through one of them shows under all."""
+
+    def __init__(self, identity: Identity, visits: dict[StoredStep, list[Span]]) -> None:
+        """The steps come in the order in which they met it."""
+        self.foreign = False  # someone else has changed it between two of them
+        self._last: list[FileState] = []
+        self._unseen_until = 0  # a step that took its name away has not recorded what it became
+        until = 0
+        for step, spans in visits.items():
+            met = next((span.before for span in spans if span.before and span.before.identity == identity), None)
+            if until and met and met.changed > until and not self.was_left_as(met):
+                self.foreign = True
+            self.foreign |= any(span.foreign for span in spans)
+            until = max(until, step.last_life)
+            left = [span.after for span in spans if span.after and span.after.identity == identity]
+            if not left:
+                self._unseen_until = max(self._unseen_until, step.last_life)
+            latest = max((state.changed for state in self._last + left), default=0)
+            self._last = [state for state in self._last + left if state.changed == latest]
+
+    def was_left_as(self, state: FileState) -> bool:
+        return state.changed <= self._unseen_until or any(states.looks_alike(last, state) for last in self._last)
+
+
+def linked_files(steps: list[StoredStep]) -> dict[Identity, LinkedFile]:
+    """Of steps that are settled."""
+    met = [(span, step, state) for step in steps for span in step.spans for state in (span.before, span.after) if state]
+    visits: dict[Identity, dict[StoredStep, list[Span]]] = {
+        state.identity: {} for _, _, state in met if state.links > 1 and not state.is_folder
+    }
+    for span, step, state in sorted((each for each in met if each[2].identity in visits), key=lambda x: x[0].time):
+        visits[state.identity].setdefault(step, []).append(span)
+    return {
+        identity: LinkedFile(identity, each)
+        for identity, each in visits.items()
+        if len({span.path for spans in each.values() for span in spans}) > 1
+    }
+
+
+def joined(spans: Iterable[Span], followed: Container[Identity] = ()) -> dict[bytes, Span]:
+    """For each path: what it was before the first of them that changed it, and after the last.
+
+    Of the files that are `followed`, it is known that nobody else has changed them in between.
+    """
     found: dict[bytes, Span] = {}
-    for span in sorted(spans, key=lambda span: span.time):
-        if span.same:
-            continue
-        if earlier := found.get(span.path):
-            earlier.foreign |= span.foreign or not states.looks_alike(earlier.after, span.before)
+    for span in sorted(spans, key=lambda span: (span.same, span.time)):
+        if not (earlier := found.get(span.path)):
+            found[span.path] = replace(span)
+        elif not span.same:
+            left, met = earlier.after, span.before
+            known = left and met and left.identity == met.identity and met.identity in followed
+            earlier.foreign |= span.foreign or not (known or states.looks_alike(left, met))
             earlier.after = span.after
             earlier.same = not states.is_change(earlier.before, earlier.after)
-        else:
-            found[span.path] = replace(span)
-    return {path: span for path, span in found.items() if not span.same}
+    return found
+
+
+def together(spans: Iterable[Span]) -> dict[bytes, Span]:
+    """The paths that they changed."""
+    return {path: span for path, span in joined(spans).items() if not span.same}
 
 
 def effects(spans: dict[bytes, Span]) -> Iterator[tuple[Span, Effect, Span | None]]:

@@ -26,6 +26,16 @@ LEASES = {"one": ["edit paths=**"], "two": ["edit paths=a,b,c,g,n", "edit paths=
 @example([[("move", "d/e/a", "a", 0, 0), ("touch", "a", "a", 0, 0)]], "one", "and again")
 @example([[("touch", "b", "a", 0, 0), ("move", "b", "n", 0, 0), ("write", "n", "a", 4, 0)]], "one", "and again")
 @example([[("move", "d/e/a", "n", 0, 0), ("touch", "n", "a", 0, 0)], [("remove", "n", "a", 0, 0)]], "one", "at once")
+@example([[("append", "b", "a", 4, 0)], [("chmod", "g/b", "a", 0, 0)]], "one", "and again")
+@example([[("append", "b", "a", 4, 0)], [("truncate", "g/b", "a", 0, 0), ("remove", "b", "a", 0, 0)]], "one", "at once")
+@example([[("move", "b", "n", 0, 0)], [("write", "g/b", "a", 0, 0), ("remove", "g/b", "a", 0, 0)]], "one", "at once")
+@example([[("link", "a", "n", 0, 0)], [("write", "n", "a", 4, 0)]], "one", "and again")
+@example([[("link", "a", "n", 0, 0)], [("quietly", "n", "a", 0, 0)]], "one", "and again")
+@example([[("link", "d/b", "n", 0, 0)], [("move", "g/b", "d/b", 0, 0)]], "one", "one by one")
+@example([[("quietly", "d/b", "a", 0, 0)], [("quietly", "d/b", "a", 0, 1)]], "one", "at once")
+@example([[("quietly", "d/b", "a", 0, 0)], [("quietly", "d/b", "a", 0, 1)]], "one", "one by one")
+@example([[("touch", "a", "a", 0, 0)], [("quietly", "a", "a", 0, 0)]], "one", "one by one")
+@example([[("move", "a", "n", 0, 0)], [("quietly", "n", "a", 0, 0), ("move", "n", "a", 0, 0)]], "one", "at once")
 @given(COMMANDS, st.sampled_from(list(LEASES)), st.sampled_from(["at once", "one by one", "and again"]))
 def test_whatever_commands_did_an_undo_brings_the_tree_back(cage, commands, leases, how):
     with support.scratch() as ws, cage.sandbox(ws) as box:
