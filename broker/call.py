@@ -118,6 +118,9 @@ class TrappedCall:
     def status(self, field: bytes) -> list[bytes]:
         return processes.status_field(processes.status(self.thread), field)
 
+    def umask(self) -> int:
+        return int(self.status(b"Umask")[0], 8)
+
     def adopt_umask(self) -> None:
         """Create as the caller would. Masking the mode ourselves would be wrong under a default ACL."""
-        os.umask(int(self.status(b"Umask")[0], 8))
+        os.umask(self.umask())

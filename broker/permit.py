@@ -79,6 +79,10 @@ def refuse_set_id(call: TrappedCall, path: bytes, mode: int) -> None:
         refuse(call, Access.WRITE, path, "no set-uid or set-gid file is made or changed on the host")
 
 
+def discards(forbid: Forbid) -> bool:
+    return forbid.discard
+
+
 def judge(
     call: TrappedCall,
     access: Access,
@@ -164,6 +168,8 @@ def require(
     waived: Callable[[Forbid], bool] | None = None,
 ) -> Permit | None:
     """Raise EACCES unless this is allowed, and the `change` can be undone. None means that the floor allows it."""
+    if waived is None and change in (Change.METADATA, Change.REMOVE):
+        waived = discards
     decision = judge(call, access, path, subject, leases, waived)
     if decision is FLOOR_ALLOWS:
         return None

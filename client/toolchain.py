@@ -131,7 +131,9 @@ def home_and_git_configs(environ: Mapping[str, str]) -> tuple[str, list[str]]:
     home = environ.get("HOME") or os.path.expanduser("~")
     usual = [f"{environ.get('XDG_CONFIG_HOME') or home + '/.config'}/git/config", f"{home}/.gitconfig"]
     own = [environ["GIT_CONFIG_GLOBAL"]] if environ.get("GIT_CONFIG_GLOBAL") else usual
-    return home if os.path.isabs(home) else "", [path for path in (environ.get("GIT_CONFIG_SYSTEM") or "/etc/gitconfig", *own) if os.path.isabs(path)]
+    return home if os.path.isabs(home) else "", [
+        path for path in (environ.get("GIT_CONFIG_SYSTEM") or "/etc/gitconfig", *own) if os.path.isabs(path)
+    ]
 
 
 def git_identity() -> dict[str, str]:

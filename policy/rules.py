@@ -96,7 +96,7 @@ class Forbid(msgspec.Struct, frozen=True):
         bool, Key(Kind.FLAG, "Whether what an earlier commit has may be read all the same, and put back by git.")
     ] = False
     discard: Annotated[
-        bool, Key(Kind.FLAG, "For caches: whether a new file is thrown away and not denied, and an old one may go.")
+        bool, Key(Kind.FLAG, "For caches: whether the host gets an empty file in place of a denial.")
     ] = False
 
 

@@ -114,9 +114,10 @@ class Pool:
         """Around a copy of the workspace, on the node that has the fewest. `exclude` travels in neither direction."""
         if self._closed:
             raise IntentcageError("the pool is closed")
-        home = Workspace(workspace, self._rules, exclude, max_bytes)
+        intents = parsed(mandate or ())
+        home = Workspace(workspace, self._rules, exclude, max_bytes, [intent.name for intent in intents])
         packed = home.pack()
-        allowed = SandboxOptions(mandate=parsed(mandate or ()), task=task)
+        allowed = SandboxOptions(mandate=intents, task=task)
         while True:
             link = self._place(node)
             try:

@@ -54,11 +54,17 @@ class SiftedRules:
         return answer
 
     def forbidden(
-        self, workspace: bytes, access: Literal["read", "write"], paths: Iterable[tuple[bytes, str, bool]]
+        self,
+        workspace: bytes,
+        access: Literal["read", "write"],
+        paths: Iterable[tuple[bytes, str, bool]],
+        mandated: Iterable[str] = (),
     ) -> dict[bytes, str]:
         """The rule against each path that has one. A path comes with its kind, and whether it is new."""
         listed = [(os.fsdecode(path), kind, new) for path, kind, new in paths]
-        question = json.dumps({"workspace": os.fsdecode(workspace), "access": access, "paths": listed})
+        question = json.dumps(
+            {"workspace": os.fsdecode(workspace), "access": access, "paths": listed, "mandated": list(mandated)}
+        )
         return {os.fsencode(path): rule for path, rule in self._ask(question.encode() + b"\n")["forbidden"].items()}
 
     def close(self) -> None:

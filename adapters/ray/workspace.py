@@ -55,11 +55,19 @@ def _is_inside(path: bytes) -> bool:
 
 
 class Workspace:
-    def __init__(self, path: StrPath, rules: SiftedRules, exclude: Iterable[StrPath], max_bytes: int) -> None:
+    def __init__(
+        self,
+        path: StrPath,
+        rules: SiftedRules,
+        exclude: Iterable[StrPath],
+        max_bytes: int,
+        mandated: Iterable[str] = (),
+    ) -> None:
         if "\0" in os.fsdecode(path):
             raise IntentcageError("the workspace has a NUL byte")
         self.path = os.path.realpath(os.fsencode(path))
         self._rules = rules
+        self._mandated = list(mandated)
         self.max_bytes = max_bytes
         listed = [exclude] if isinstance(exclude, str | os.PathLike) else exclude
         self.excluded = {os.path.normpath(os.fsencode(each)) for each in listed}
@@ -121,7 +129,8 @@ class Workspace:
                 # What stayed at home is not the sandbox's making, and so lifts no forbid.
                 new = path in self.agreed or not os.path.lexists(os.path.join(self.path, path))
                 asked.append((path, entry.kind, new))
-        return {path: f"{rule} forbids it" for path, rule in self._rules.forbidden(self.path, "write", asked).items()}
+        forbidden = self._rules.forbidden(self.path, "write", asked, self._mandated)
+        return {path: f"{rule} forbids it" for path, rule in forbidden.items()}
 
     def _apply(
         self, tree: WorkspaceFolder, changes: dict[bytes, FileVersion | None], refused: dict[bytes, str]

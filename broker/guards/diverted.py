@@ -32,19 +32,21 @@ def _is_lifted(call: TrappedCall, path: bytes, subject: Subject) -> bool:
     return permit.judge(call, Access.WRITE, path, subject).allowed
 
 
-def _discards(forbid: Forbid) -> bool:
-    return forbid.discard
-
-
 def is_thrown_away(call: TrappedCall, path: bytes, subject: Subject) -> bool:
-    """Whether a lease covers this file of a cache, which the host is not to get. That is logged as a minor denial."""
+    """Whether a lease covers this file of a cache, whose content the host is not to get. That is a minor denial."""
     forbids = call.sandbox.policy.forbidding(Access.WRITE, path, subject, call.sandbox.made)
-    if not forbids or not all(map(_discards, forbids)) or _is_lifted(call, path, subject):
+    if not forbids or not all(map(permit.discards, forbids)) or _is_lifted(call, path, subject):
         return False
-    if not permit.judge(call, Access.WRITE, path, subject, waived=_discards).allowed:
+    if not permit.judge(call, Access.WRITE, path, subject, waived=permit.discards).allowed:
         return False
     permit.record(call, Access.WRITE, path, forbidden(forbids[0]), minor=True)
     return True
+
+
+def leave_empty(call: TrappedCall, path: bytes, subject: Subject, mode: int) -> None:
+    """Programs look for the file that they have written. An empty cache is one that must be made again."""
+    change = Change.MAKE if Subject.NEW in subject else Change.REMOVE
+    files.put(permit.require_write(call, path, subject, change, waived=permit.discards).tree, path, b"", mode)
 
 
 def _is_being_cloned(call: TrappedCall, path: bytes) -> bool:
@@ -57,8 +59,6 @@ def _is_being_cloned(call: TrappedCall, path: bytes) -> bool:
 def waiver(call: TrappedCall, path: bytes, subject: Subject) -> Waiver | None:
     """The forbids that do not stand against making this folder, or against removing this folder or file."""
     forbids = call.sandbox.policy.forbidding(Access.WRITE, path, subject, call.sandbox.made)
-    if forbids and all(map(_discards, forbids)) and Subject.NEW not in subject:
-        return _discards
     if not forbids or not committed.applies(call, Access.WRITE, path, subject) or not files.is_git(call):
         return None
     if Subject.FOLDER in subject or _is_being_cloned(call, path):
@@ -103,6 +103,7 @@ def divert(call: TrappedCall, entry: Entry, flags: int, mode: int) -> Inject | N
     check: Callable[[bytes], bool]
     forbids = policy.forbidding(Access.WRITE, path, Subject.NEW, sandbox.made)
     if forbids and is_thrown_away(call, path, Subject.NEW):
+        leave_empty(call, path, Subject.NEW, mode & ~call.umask())
         return Inject(call.own(files.stand_in()), flags)
     if len(sandbox.diverted) >= _MOST_AT_ONCE:
         return None
@@ -139,8 +140,7 @@ def divert(call: TrappedCall, entry: Entry, flags: int, mode: int) -> Inject | N
         *(0.0, call.command.id, call.thread, call.syscall, Access.WRITE, path, forbidden(forbids[0])),
         lambda policy: hints.for_path(policy, Access.WRITE, path, Subject.NEW, made, forbids),
     )
-    umask = int(call.status(b"Umask")[0], 8)
-    sandbox.diverted.append(Diverted(ours, leave.lease, leave.tree, mode & ~umask, check, denial))
+    sandbox.diverted.append(Diverted(ours, leave.lease, leave.tree, mode & ~call.umask(), check, denial))
     return Inject(theirs, flags)
 
 
@@ -162,6 +162,7 @@ def _publish(sandbox: BrokerState, each: Diverted, *, whole: bool) -> None:
         if whole and content is not None and each.check(content):
             files.put(each.tree, path, content, each.mode)
             private.mark_path(sandbox, each.tree, path)
+            sandbox.made |= {path} if sandbox.policy.lifts_forbid(path) else set()
             sandbox.put_back[path] = committed.ids_of(content)
             decision = None
         elif earlier:

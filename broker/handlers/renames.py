@@ -56,8 +56,15 @@ def rename(call: TrappedCall, old_at: At, new_at: At, flags: int) -> int:
     elif moved is Subject.FILE and not flags and repositories.is_config(call, new) and old.path != new.path:
         repositories.replace_config(call, old, new)
         entries.note_gone(call, old.path)
-    elif moved is Subject.FILE and flags != RENAME_EXCHANGE and diverted.is_thrown_away(call, new.path, replaced):
-        os.unlink(old.name, dir_fd=entries.reach(call, old, moved).folder)
+    elif (
+        moved is Subject.FILE
+        and flags != RENAME_EXCHANGE
+        and old.path != new.path
+        and diverted.is_thrown_away(call, new.path, replaced)
+    ):
+        folder = entries.reach(call, old, moved).folder
+        diverted.leave_empty(call, new.path, replaced, old_status.st_mode)
+        os.unlink(old.name, dir_fd=folder)
         entries.note_gone(call, old.path)
     else:
         _rename_on_host(call, old, new, moved, replaced, flags)

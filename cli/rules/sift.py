@@ -20,8 +20,12 @@ from intentcage.protocol.errors import IntentcageError
 _SUBJECTS = {"file": Subject.FILE, "folder": Subject.FOLDER, "link": Subject.LINK}
 
 
-def _forbidden(policy: Policy, access: Access, paths: list[tuple[str, str, bool]]) -> dict[str, str]:
-    """Each of `paths` has its kind, and whether it is new. A forbid that an intent lifts does not bar a change."""
+def _forbidden(
+    policy: Policy, access: Access, paths: list[tuple[str, str, bool]], mandated: list[str]
+) -> dict[str, str]:
+    """Each of `paths` has its kind, and whether it is new. A forbid does not bar a change if the sandbox could have had
+    an intent that lifts it."""
+    available = {name for name, rule in policy.rules.intents.items() if not rule.mandate or name in mandated}
     root = policy.places.workspace
     found = {}
     listed = [(path, os.path.join(root, os.fsencode(path)), kind, new) for path, kind, new in paths]
@@ -29,7 +33,7 @@ def _forbidden(policy: Policy, access: Access, paths: list[tuple[str, str, bool]
     for path, real, kind, new in listed:
         subject = _SUBJECTS[kind] | Subject.NEW if new else _SUBJECTS[kind]
         for forbid in policy.forbidding(access, real, subject, made):
-            if access is Access.READ or not forbid.unless:
+            if access is Access.READ or not forbid.unless & available:
                 found[path] = forbid.rule
     return found
 
@@ -49,7 +53,7 @@ def main(rules: str, *own_files: str) -> None:
     for question in map(json.loads, sys.stdin):
         try:
             policy = context.judge_here(rulebook, question["workspace"], os.geteuid()).policy
-            _say(forbidden=_forbidden(policy, Access(question["access"]), question["paths"]))
+            _say(forbidden=_forbidden(policy, Access(question["access"]), question["paths"], question["mandated"]))
         except IntentcageError as problem:
             _say(error=str(problem))
 

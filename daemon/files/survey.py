@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from intentcage.daemon.files import git_settings, gitdir
 from intentcage.daemon.files.findings import Findings, Git, Repository
@@ -28,6 +28,8 @@ class _Walk:
         self.worktrees: list[bytes] = []
         self.bare: list[bytes] = []
         self.ignores_case = False
+        self.twins: list[tuple[bytes, bytes]] = []  # paths with the same inode number
+        self._first_names: dict[int, bytes] = {}
         self._names = 0
         self._waiting = collections.deque[bytes]()
         self._enter(workspace)
@@ -51,7 +53,10 @@ class _Walk:
         for entry in entries:
             if entry.is_symlink():
                 self.links.append(entry.path)
-            elif entry.is_dir() and entry.name not in _NOT_ENTERED:
+            elif not entry.is_dir():
+                if (first := self._first_names.setdefault(entry.inode(), entry.path)) != entry.path:
+                    self.twins.append((first, entry.path))
+            elif entry.name not in _NOT_ENTERED:
                 self._waiting.append(entry.path)
 
 
@@ -93,12 +98,26 @@ def _git(workspace: bytes, walk: _Walk, home: bytes, own_configs: Sequence[bytes
     )
 
 
+def _other_names(twins: list[tuple[bytes, bytes]], forbidden: Callable[[bytes], bool]) -> Iterator[tuple[bytes, bytes]]:
+    """Each forbidden path, with each hard link to it."""
+    files = collections.defaultdict[bytes, list[bytes]](list)
+    for first, other in twins:
+        files[first].append(other)
+    for first, others in files.items():
+        for name in list(filter(forbidden, (first, *others)))[:8]:
+            with contextlib.suppress(OSError):
+                yield from ((name, each) for each in (first, *others) if each != name and os.path.samefile(name, each))
+
+
 def survey(workspace: bytes, rules: Rules, home: bytes, own_configs: Sequence[bytes]) -> Findings:
     """Of the links below the top, only those are told that have a forbidden name: there may be very many."""
     walk = _Walk(workspace)
     links = [link for link in walk.links if os.path.dirname(link) == workspace]
-    if deeper := [link for link in walk.links if os.path.dirname(link) != workspace]:
+    deeper = [link for link in walk.links if os.path.dirname(link) != workspace]
+    twins = []
+    if deeper or walk.twins:
         policy = Policy(rules, Places(workspace, home, ignores_case=walk.ignores_case))
         links += [link for link in deeper if policy.forbidding(Access.WRITE, link)]
-    ends = tuple((link, path) for link in links for path in links_and_end(link)[1:])
+        twins = list(_other_names(walk.twins, lambda path: bool(policy.forbidding(Access.WRITE, path))))
+    ends = (*((link, path) for link in links for path in links_and_end(link)[1:]), *twins)
     return Findings(_git(workspace, walk, home, own_configs), ends, walk.ignores_case)

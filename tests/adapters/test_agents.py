@@ -93,7 +93,7 @@ def test_a_deep_agent_works_in_the_sandbox(ws, log, setup, asynchronous):
         ("write_file", {"file_path": f"{ws}/src/a.py", "content": "old"}),
         ("edit_file", {"file_path": f"{ws}/src/a.py", "old_string": "old", "new_string": "new"}),
         ("read_file", {"file_path": f"{ws}/.env"}),
-        ("write_file", {"file_path": f"{ws}/.envrc", "content": "x"}),
+        ("write_file", {"file_path": f"{ws}/.mcp.json", "content": "x"}),
         ("glob", {"pattern": "*.py"}),
     ]
     script = [AIMessage("", tool_calls=[{"name": n, "args": a, "id": f"c{i}"}]) for i, (n, a) in enumerate(calls)]

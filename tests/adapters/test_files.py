@@ -53,15 +53,15 @@ def test_a_file_tool_gets_no_more_than_the_controller_chose(files_under, ws, int
 def test_the_forbids_hold_also_through_a_link(files_under, ws, log):
     (ws / ".env").write_text("A=1")
     (ws / "plain").write_text("B=2")
-    for name, target in {"to-secret": ".env", "to-envrc": ".envrc", "to-plain": "plain"}.items():
+    for name, target in {"to-secret": ".env", "to-settings": ".mcp.json", "to-plain": "plain"}.items():
         (ws / name).symlink_to(target)
     files = files_under()
     assert files.read("to-plain") == b"B=2"
     with pytest.raises(PermissionError, match="it may hold a secret"):
         files.read("to-secret")
     with pytest.raises(PermissionError, match="would later run it"):
-        files.write("to-envrc", b"x")
-    assert {record["target"] for record in records(log, "call", verdict="deny")} == {f"{ws}/.env", f"{ws}/.envrc"}
+        files.write("to-settings", b"x")
+    assert {record["target"] for record in records(log, "call", verdict="deny")} == {f"{ws}/.env", f"{ws}/.mcp.json"}
 
 
 def test_what_lies_outside_the_workspace_is_the_sandbox_s_own(files_under, top, log):

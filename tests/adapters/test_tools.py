@@ -57,8 +57,8 @@ def test_a_call_without_intents_gets_inferred_ones(tools, log):
 
 
 def test_what_no_intent_allows_is_said_to_be_so(tools):
-    told = tools.call(NAME, {"command": "touch .envrc", "intents": [{"name": "edit", "paths": ["**"]}]}).notes
-    assert "the host would later run it" in told and "No intent allows it" in told
+    told = tools.call(NAME, {"command": "touch HEAD", "intents": [{"name": "edit", "paths": ["**"]}]}).notes
+    assert "for a git folder" in told and "No intent allows it" in told
 
 
 @pytest.mark.parametrize(

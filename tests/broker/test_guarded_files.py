@@ -16,13 +16,15 @@ SECRET = "read-secret paths=.env"
 
 @pytest.mark.parametrize("intent", ["build", "edit paths=**"])
 def test_bytecode_does_not_reach_the_host_and_nothing_fails_for_that(cage, ws, intent):
-    host(ws, f"mkdir a b; echo 1 | tee a/m.py > b/m.py; {PYTHON} -m compileall -q b")
+    host(ws, f"mkdir a b; echo N=1 | tee a/m.py > b/m.py; {PYTHON} -m compileall -q b")
     (old,) = ws.glob("b/__pycache__/*")
     before = old.read_bytes()
     with cage.sandbox(ws) as box:
-        script = f"{PYTHON} -m compileall -q a && cp b/__pycache__/* a/__pycache__ && echo x > {old}"
+        script = f"{PYTHON} -m compileall -q a && cp -p b/__pycache__/* a/__pycache__ && echo x > {old}"
         result = box.run(sh(script), intents=[intent])
-        assert (ok(result), major(result), list(ws.glob("a/__pycache__/*")), old.read_bytes()) == ("", [], [], before)
+        assert (ok(result), major(result), old.read_bytes()) == ("", [], before)
+        assert [path.read_bytes() for path in ws.glob("a/__pycache__/*")] == [b""]
+        assert host(ws / "a", f"{PYTHON} -c 'import m; print(m.N)'") == "1\n"
         ok(box.run(sh("rm -r b/__pycache__"), intents=[intent]))
 
 
@@ -35,7 +37,13 @@ def test_a_link_with_a_forbidden_name_covers_its_target_at_any_depth(cage, ws):
         assert [box.run(["cat", path]).exit_code for path in ("a/b/c/.env", "conf/live", "a/p")] == [1, 1, 0]
 
 
-@pytest.mark.parametrize("path", [b"/w/.ENV", b"/w/a/.Ssh/config", "/w/.ſsh/config".encode(), b"/w/.GIT/Hooks/x"])
+def test_a_hard_link_that_the_host_made_to_a_secret_is_forbidden_with_it(cage, ws):
+    host(ws, "mkdir d; echo x | tee .env > plain; ln .env d/live; ln plain d/other")
+    with cage.sandbox(ws) as box:
+        assert [box.run(["cat", path]).exit_code for path in ("d/live", "d/other")] == [1, 0]
+
+
+@pytest.mark.parametrize("path", [b"/w/.ENV", b"/w/a/.Ssh/config", "/w/.\u017fsh/config".encode(), b"/w/.GIT/Hooks/x"])
 def test_forbids_hold_in_any_spelling_where_the_file_system_ignores_case(path):
     def is_forbidden(ignores_case):
         return bool(Policy(built_in(), Places(b"/w", b"/h", ignores_case=ignores_case)).forbidding(Access.WRITE, path))

@@ -23,8 +23,19 @@ PIECES = st.sampled_from(
         b"\r",
         b'"',
         b'""',
+        b"\\",
+        b"\\\n",
+        b"\\n",
+        b"#",
+        b";",
+        b"x",
+        b"y z",
+        b"=",
+        b"\x0b",
+        b"\0",
+        b"https://u:canary@h/",
+        b"\ntoken=",
     ]
-    + [b"\\", b"\\\n", b"\\n", b"#", b";", b"x", b"y z", b"=", b"\x0b", b"\0", b"https://u:canary@h/", b"\ntoken="]
 )
 TEXTS = st.lists(PIECES, max_size=12).map(lambda pieces: b"[s]\nk=" + b"".join(pieces))
 

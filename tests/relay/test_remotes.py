@@ -53,20 +53,22 @@ def test_pull_needs_no_mandate_and_cannot_push(cloned, net, ws, url):
     assert denied.exit_code
     if "127.0.0.1" not in url:
         assert major(denied)[0].intent == Intent("pull")
-    ok(box.run(PULL, intents=["pull"]))
+    ok(box.run(PULL, intents=["pull", "edit paths=NEWS"]))
     assert (ws / "NEWS").exists()
-    refused = box.run(PUSH, intents=["pull"])
+    refused = box.run(PUSH, intents=["pull", "edit paths=NEWS"])
     assert "may not push" in major(refused)[0].reason
     assert not pushed(net, "app")
 
 
 def test_pull_reaches_nothing_else_on_the_host(cloned, net):
     box = cloned(APP)
-    assert box.run(["git", "ls-remote", APP.replace("app", "other")], intents=["pull"]).exit_code
+    assert box.run(["git", "ls-remote", APP.replace("app", "other")], intents=["pull", "edit paths=NEWS"]).exit_code
     for path in ("hello", "git/app.git/config", "git/app.git/info/refs/x", "git/app.git/info/refs?data=x"):
-        assert b"403" in box.run(["curl", "-fsS", f"https://api.test/{path}"], intents=["pull"]).stderr
+        assert (
+            b"403" in box.run(["curl", "-fsS", f"https://api.test/{path}"], intents=["pull", "edit paths=NEWS"]).stderr
+        )
     assert net.requests == []
-    ok(box.run(["git", "ls-remote", APP], intents=["pull"]))
+    ok(box.run(["git", "ls-remote", APP], intents=["pull", "edit paths=NEWS"]))
 
 
 def test_push_needs_the_mandate(cloned, net):
@@ -93,10 +95,17 @@ def test_a_login_works_and_is_never_seen_inside(cloned, net, top, log, kind):
     box = cloned(url, header if kind == "header" else "", mandate=["push", "fetch hosts=web.test"])
     ok(box.run(["git", "status"]))
     assert not (top / "asked").exists()
-    seen = ok(box.run(sh("GIT_TRACE_CURL=1 GIT_TRACE_REDACT=0 git pull origin main 2>&1"), intents=["pull"]))
+    seen = ok(
+        box.run(
+            sh("GIT_TRACE_CURL=1 GIT_TRACE_REDACT=0 git pull origin main 2>&1"), intents=["pull", "edit paths=NEWS"]
+        )
+    )
     ok(box.run(PUSH, intents=["push"]))
     assert pushed(net, "closed")
-    seen += ok(box.run(sh("env; cat .git/config .git/FETCH_HEAD; git config -l"), intents=["pull"])) + log.read_text()
+    seen += (
+        ok(box.run(sh("env; cat .git/config .git/FETCH_HEAD; git config -l"), intents=["pull", "edit paths=NEWS"]))
+        + log.read_text()
+    )
     assert TOKEN not in seen
     assert ENCODED not in seen
     if kind not in ("url", "header"):
@@ -117,7 +126,7 @@ def test_without_a_login_a_closed_remote_refuses_and_the_repositorys_helper_is_n
 def test_a_helper_that_hangs_is_given_up(cloned, top, monkeypatch):
     monkeypatch.setattr("intentcage.client.logins.SECONDS", 0.5)
     helper(top, "sleep 600")
-    ok(cloned(APP).run(PULL, intents=["pull"]))
+    ok(cloned(APP).run(PULL, intents=["pull", "edit paths=NEWS"]))
 
 
 @pytest.mark.parametrize("url", [None, "../elsewhere"])

@@ -56,14 +56,21 @@ def test_commit_works_in_a_bare_repository_and_in_a_submodule_of_the_workspace(c
 
 @pytest.mark.parametrize("intent", ["commit", "edit paths=**"])
 def test_git_init_works_and_its_repository_is_protected_from_the_next_sandbox(cage, box, ws, intent):
-    ok(box.run(sh(f"{GIT} init -q . && git config a.b c && {GIT} commit -q --allow-empty -m x"), intents=[intent]))
+    ok(
+        box.run(
+            sh(
+                f"{GIT} init -q . && git remote add origin /a && git remote set-url origin /b && {GIT} commit -q --allow-empty -m x"
+            ),
+            intents=[intent],
+        )
+    )
     with cage.sandbox(ws) as later:
-        assert later.run(sh("git config a.b d"), intents=[intent]).exit_code
+        assert later.run(sh("git remote set-url origin /c"), intents=[intent]).exit_code
 
 
 def test_a_sandbox_can_clone_move_and_remove_a_repository_of_its_own(box, ws):
     host(ws, MAIN)
-    script = "git clone -q --no-hardlinks main a && mv a b && git -C b config a.b c && git -C main worktree add -q ../c && rm -rf b c"
+    script = "git clone -q --no-hardlinks main a && mv a b && git -C b config user.name c && git -C main worktree add -q ../c && rm -rf b c"
     ok(box.run(sh(script), intents=["edit paths=**"]))
 
 

@@ -91,7 +91,7 @@ def test_the_folders_above_a_workspace_in_tmp_stay_where_they_are(box, top, ws):
 
 @pytest.mark.parametrize("path", ["/", "/proc", "/usr", "/home"])
 def test_a_place_that_the_sandbox_needs_is_no_workspace(cage, path):
-    with pytest.raises(IntentcageError, match="needs that place"):
+    with pytest.raises(IntentcageError, match="holds home folders" if path in ("/", "/home") else "needs that place"):
         cage.sandbox(path)
 
 

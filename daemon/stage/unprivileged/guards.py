@@ -9,7 +9,7 @@ from intentcage.daemon.stage.unprivileged.baseline import Baseline, Seen, scan
 from intentcage.daemon.stage.unprivileged.changes import StagedChange
 from intentcage.policy.decide import Policy, forbidden
 from intentcage.policy.leases import Subject
-from intentcage.policy.rules import Access
+from intentcage.policy.rules import Access, Forbid
 from intentcage.protocol.words import shown
 
 _REFERENCES = (b"HEAD", b"refs", b"packed-refs", b"reftable", b"shallow")
@@ -80,10 +80,18 @@ def as_whole_repositories(
     return list(map(judged, changes))
 
 
-def forbidden_now(changes: list[StagedChange], policy: Policy) -> Mapping[bytes, str]:
+def forbidden_now(changes: list[StagedChange], policy: Policy, host: HostChanges) -> Mapping[bytes, str]:
     """The rules may have changed since the work was staged, and so may the host's repositories."""
     workspace = policy.places.workspace
     writing = {name for name, rule in policy.rules.intents.items() if rule.write}
+    made_by_both = [path for path, seen in host.then.items() if seen.copy_modified != seen.modified]
+    configs = (os.path.join(workspace, path) for path in (*host.paths, *made_by_both))
+    hooks_moved = any(map(policy.is_git_config, configs))  # then no sandbox has checked against what git runs now
+
+    def stands(forbid: Forbid) -> bool:
+        """Which intent made a change is not known, so a forbid that gives way to one that writes is passed."""
+        return not forbid.unless & writing or (hooks_moved and policy.is_git_guard(forbid))
+
     new = (os.path.join(workspace, change.path) for change in changes if change.staged and not change.host)
     made = set(filter(policy.lifts_forbid, new))
     found = {}
@@ -92,7 +100,6 @@ def forbidden_now(changes: list[StagedChange], policy: Policy) -> Mapping[bytes,
         subject = Subject.FOLDER if stat.S_ISDIR(mode) else Subject.LINK if stat.S_ISLNK(mode) else Subject.FILE
         subject |= Subject.FILE if change.host else Subject.NEW
         against = policy.forbidding(Access.WRITE, os.path.join(workspace, change.path).rstrip(b"/"), subject, made)
-        # Which intent a change was made under is not known, so a forbid that gives way to one that writes is passed.
-        if against := [forbid for forbid in against if not forbid.unless & writing]:
+        if against := list(filter(stands, against)):
             found[change.path] = forbidden(against[0]).reason
     return found

@@ -116,7 +116,7 @@ def apply(
     every = guards.as_whole_repositories(every, host, repositories)
     changes = export.chosen(every, _with_whole_repositories(order.paths, repositories))
     exporting = export.Export(Tree(upper), Tree(workspace), order.spare, times_for(changes, host, Tree(upper)))
-    exporting.refused |= guards.forbidden_now(changes, policy)
+    exporting.refused |= guards.forbidden_now(changes, policy, host)
     going_ahead = [
         each for each in changes if each.path not in exporting.refused and (order.force or not each.conflict)
     ]

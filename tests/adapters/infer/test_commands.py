@@ -148,7 +148,8 @@ def test_a_named_remote_gets_pull_or_push_and_any_other_its_host(inferred, proje
     )
     host(project, "git remote add odd ssh://example.org:2222/r; git remote add near ../r")
     assert inferred("git push") == "commit; push"
-    assert inferred("git fetch b", cwd="src") == inferred("git pull") == "commit; pull"
+    assert inferred("git fetch b", cwd="src") == "commit; pull"
+    assert inferred("git pull") == "commit; pull; edit paths=**"
     assert inferred("git ls-remote") == "pull"
     assert inferred("git push https://example.net/r") == "commit; fetch hosts=example.net:443"
     assert inferred("git fetch odd") == "commit; fetch hosts=example.org:2222"

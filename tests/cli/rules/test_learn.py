@@ -94,8 +94,8 @@ def test_a_proposal_that_a_second_run_outgrows_is_not_called_good(cli):
 def test_a_log_gives_what_was_used_and_denied_but_nothing_that_a_forbid_covers(cli, ws, log):
     host(ws, "echo > .env")
     intents = ["-i", "edit paths=src/**", "-i", "read-secret paths=.env"]
-    cli("run", "--log", log, *intents, "--", *sh("mkdir src; echo > src/a; cat .env; true > b; true > .envrc"))
+    cli("run", "--log", log, *intents, "--", *sh("mkdir src; echo > src/a; cat .env; true > b; true > .mcp.json"))
     done = cli("rules", "learn", log, "--name", "x")
     assert proposed(done, "x")["write"] == ["b", "src/a"] and "read" not in proposed(done, "x")
-    assert "may need more" in done.stderr and "forbid.host-runs covers it: write .envrc" in done.stderr
+    assert "may need more" in done.stderr and "forbid.host-runs covers it: write .mcp.json" in done.stderr
     assert "already" in cli("rules", "learn", "--name", "read-secret", log).stderr

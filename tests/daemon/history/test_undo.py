@@ -50,8 +50,8 @@ def test_an_index_in_which_the_host_has_staged_something_since_is_left_alone(cli
 def test_a_removed_repository_comes_back(cli, ws):
     host(ws, f"{GIT} init -q; echo 1 > a; {GIT} add .; {GIT} commit -qm one")
     before = exactly(ws)
-    cli("run", "-i", "commit", "--", "rm", "-rf", ".git")
-    assert not (ws / ".git/objects").exists()
+    cli("run", "-i", "configure paths=.git", "--", "rm", "-rf", ".git")
+    assert not (ws / ".git").exists()
     assert cli("undo").returncode == 0 and exactly(ws) == before
 
 

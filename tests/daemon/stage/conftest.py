@@ -20,9 +20,9 @@ def staged(cage, ws, log):
 def stage_of(staged):
     """Runs a script in a staged sandbox that may edit everything, ends the sandbox, and gives its stage."""
 
-    def run(script, *arguments):
-        with staged(*arguments) as box:
-            result = box.run(["sh", "-ec", script], intents=["edit paths=**"])
+    def run(script, *arguments, intent="edit paths=**"):
+        with staged(*arguments, mandate=[intent]) as box:
+            result = box.run(["sh", "-ec", script], intents=[intent])
             assert result.exit_code == 0, result.stderr
         return box.stage
 

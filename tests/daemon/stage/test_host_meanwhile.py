@@ -45,9 +45,16 @@ def test_what_has_become_a_hook_of_the_hosts_is_refused_even_with_force(stage_of
     assert (ws / "notes").exists() and os.listdir(ws / "tools") == []
 
 
+def test_what_was_staged_under_configure_or_is_inert_is_applied(stage_of, ws):
+    host(ws, f"{GIT} init -q")
+    stage_of("git config user.name staged")
+    stage_of("echo true | tee .git/hooks/pre-commit > .gitlab-ci.yml", intent="configure paths=**").apply()
+    assert host(ws, "git config user.name; cat .git/hooks/pre-commit .gitlab-ci.yml") == "staged\ntrue\ntrue\n"
+
+
 def test_a_new_repositorys_hooks_are_applied_unless_the_host_has_made_that_repository_meanwhile(stage_of, ws):
     script = f"{GIT} init -q $0; echo evil > $0/.git/hooks/pre-commit"
-    stage = stage_of(script.replace("$0", "mine") + ";" + script.replace("$0", "theirs"))
+    stage = stage_of(script.replace("$0", "mine") + ";" + script.replace("$0", "theirs"), intent="configure paths=**")
     host(ws, f"{GIT} init -q theirs")
     assert "theirs/.git/hooks/pre-commit" in refusals(stage, force=True)
     assert (ws / "mine/.git/hooks/pre-commit").exists() and not (ws / "theirs/.git/hooks/pre-commit").exists()

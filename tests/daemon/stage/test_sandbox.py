@@ -53,7 +53,7 @@ def test_a_staged_commit_reaches_the_hosts_repository_only_when_applied(staged, 
 
 
 def test_hooks_that_an_earlier_sandbox_set_up_in_the_stage_are_forbidden_to_the_next(stage_of, staged):
-    stage_of(f"{GIT} init -q; git config core.hooksPath mine; mkdir mine")
+    stage_of(f"{GIT} init -q; git config core.hooksPath mine; mkdir mine", intent="configure paths=**")
     result = staged().run(sh("touch other mine/pre-commit"), intents=ALL)
     assert [(os.path.basename(each.target), each.rule) for each in result.denials] == [
         ("pre-commit", "forbid.git-hooks")

@@ -13,8 +13,7 @@ def warnings(raw):
 
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_the_built_in_rules_check_clean(name):
-    found = warnings(rules_file.text(f"built-in:{name}"))
-    assert [each for each in found if "intent.pull.write: wide" not in each.message] == []  # a merge may touch any file
+    assert warnings(rules_file.text(f"built-in:{name}")) == []
 
 
 @pytest.mark.parametrize(
