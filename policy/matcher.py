@@ -23,21 +23,26 @@ class _Starred(Generic[Tag]):
     def __init__(self, tagged: dict[Name, Tag]) -> None:
         runs = {name: [run for piece in name for run in _runs(piece)] for name in tagged if len(tagged) > _FEW}
         rarity = collections.Counter(run for some in runs.values() for run in some)
-        self._filed: dict[tuple[int, ...], list[tuple[re.Pattern[bytes], Tag]]] = {}
-        self._rest: list[tuple[re.Pattern[bytes], Tag]] = []
+        self._filed: dict[tuple[int, ...], list[tuple[Name, Tag]]] = {}
+        self._rest: list[tuple[Name, Tag]] = []
         for name, tag in tagged.items():
             run = min(runs.get(name, ()), key=rarity.__getitem__, default=None)
-            tests = self._filed.setdefault(run, []) if run else self._rest
-            tests.append((re.compile(expression(name), re.DOTALL), tag))
+            (self._filed.setdefault(run, []) if run else self._rest).append((name, tag))
         self._runs = frozenset(self._filed)
-        self._any_of_rest = re.compile(b"|".join(test.pattern for test, _ in self._rest), re.DOTALL)
+        self._any_of_rest = re.compile(b"|".join(expression(name) for name, _ in self._rest), re.DOTALL)
 
     def fitting(self, name: bytes) -> list[Tag]:
         tests = self._rest if self._rest and self._any_of_rest.fullmatch(name) else []
         if self._runs:
             for run in self._runs.intersection(_runs(name)):
                 tests = tests + self._filed[run]
-        return [tag for test, tag in tests if test.fullmatch(name)] if tests else []
+        return [tag for test, tag in tests if _compiled(test).fullmatch(name)] if tests else []
+
+
+@functools.lru_cache(1 << 14)
+def _compiled(name: Name) -> re.Pattern[bytes]:
+    """When it is first needed. Most never are, and a sandbox's start would wait for them all."""
+    return re.compile(expression(name), re.DOTALL)
 
 
 def _runs(text: bytes) -> Iterable[tuple[int, ...]]:

@@ -14,7 +14,7 @@ from intentcage.daemon.linux.cgroups.hierarchies import own_place, remove_tree
 from tests import support
 from tests.relay.internet import internet
 from tests.rootless.plain import INTENTCAGE, WARNING
-from tests.support import NOBODY, PYTHON, alive, children, eventually, host, py, sh
+from tests.support import NOBODY, PYTHON, alive, children, eventually, give_to_nobody, host, py, sh
 
 OTHER, GROUP = 65533, 65532
 
@@ -184,3 +184,12 @@ def test_with_a_cgroup_of_the_users_own_memory_is_limited_and_nothing_is_warned_
 def test_without_cgroups_every_method_of_the_interface_is_there_and_none_is_inherited(level):
     public = {key for key in vars(getattr(interface, f"{level}Group")) if key[0] != "_"}
     assert public and public <= set(vars(getattr(no_cgroups, f"No{level}Group")))
+
+
+def test_git_switches_over_guarded_files_and_sets_no_program(cli, top, ws):
+    commit = "git add .; git -c user.name=t -c user.email=t@example.com commit -qm"
+    host(ws, f"git init -q -b main; echo 1 > .mcp.json; {commit} a; git switch -qc b; echo 2 > .mcp.json; {commit} b")
+    give_to_nobody(top)
+    script = "git switch -q main && cat .mcp.json && git config user.name u && ! git config core.fsmonitor ./x"
+    done = cli("run", "-i", "edit paths=**", "--", "sh", "-c", script, env={"XDG_STATE_HOME": str(top / "state")})
+    assert (done.returncode, done.stdout) == (0, "1\n"), done.stderr
