@@ -187,6 +187,7 @@ def test_without_cgroups_every_method_of_the_interface_is_there_and_none_is_inhe
 
 
 def test_git_switches_over_guarded_files_and_sets_no_program(cli, top, ws):
+    os.chown(ws, 0, 0)
     commit = "git add .; git -c user.name=t -c user.email=t@example.com commit -qm"
     host(ws, f"git init -q -b main; echo 1 > .mcp.json; {commit} a; git switch -qc b; echo 2 > .mcp.json; {commit} b")
     give_to_nobody(top)
