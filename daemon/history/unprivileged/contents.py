@@ -12,6 +12,8 @@ from intentcage.daemon.history.unprivileged.folder import HistoryFolder, started
 from intentcage.daemon.history.unprivileged.states import FileState, Identity
 from intentcage.daemon.history.unprivileged.steps import KeptContent, StoredStep
 
+_TICK_NS = 20_000_000
+
 
 class Contents:
     def __init__(self, folder: HistoryFolder, steps: list[StoredStep]) -> None:
@@ -20,6 +22,7 @@ class Contents:
         self._kept = collections.defaultdict[Identity, list[KeptContent]](list)
         self._reborn: dict[Identity, Identity] = {}
         self._retimed = collections.defaultdict[tuple[Identity, int], set[int]](set)
+        self._unwritten = collections.defaultdict[tuple[Identity, int], list[range]](list)
         self._own = {content for step in steps for content in step.contents}
         workspaces = {workspace_of(step.name) for step in steps}
         chosen = {step.name for step in steps}
@@ -39,7 +42,7 @@ class Contents:
     def _lasted_until(self, name: str) -> int:
         """A file's time comes from a coarser clock than a step's name."""
         try:
-            return max(started(name), os.lstat(name, dir_fd=self._folder.fd).st_mtime_ns + 20_000_000)
+            return max(started(name), os.lstat(name, dir_fd=self._folder.fd).st_mtime_ns + _TICK_NS)
         except FileNotFoundError:
             return 0
 
@@ -50,17 +53,24 @@ class Contents:
             self._note_new_times(step)
 
     def _note_new_times(self, step: StoredStep) -> None:
-        """A file that a step never wrote has its old content under its new time."""
+        """A file that a step never wrote has its old content under its new time, and under any it had meanwhile."""
         written = {content.record.identity for content in step.contents}
         later = {span.after.identity: span.after.modified for span in step.spans if span.after}
         for span in step.spans:
-            if (then := span.before) and then.identity in later and then.identity not in written:
-                self._retimed[self.original(then.identity), then.modified].add(later[then.identity])
+            if (then := span.before) and then.identity not in written:
+                key = self.original(then.identity), then.modified
+                self._unwritten[key].append(range(span.time, step.last_life + _TICK_NS))
+                if then.identity in later:
+                    self._retimed[key].add(later[then.identity])
 
     def _times_of(self, state: FileState) -> list[int]:
+        identity = self.original(state.identity)
+        kept = [each.record for each in self._kept.get(identity, ())]
         times = [state.modified]
         for time in times:  # it grows as we go
-            times += self._retimed.get((self.original(state.identity), time), set()).difference(times)
+            periods = self._unwritten.get((identity, time), ())
+            meanwhile = {each.modified for each in kept if any(each.time in period for period in periods)}
+            times += meanwhile.union(self._retimed.get((identity, time), ())).difference(times)
         return times
 
     def add_one(self, content: KeptContent) -> None:

@@ -65,20 +65,20 @@ class Plan:
 
     def _follow_file(self, span: Span, roots: Roots) -> None:
         """The steps may have changed its file under another name, or in a way that no state shows."""
-        if not (after := span.after):
+        then, after = span.before, span.after
+        if not after:
             return
+        if then and then.identity in self._written and then.changed != after.changed:
+            if kept := self._contents.find(then, span.time, anywhere=False):
+                span.before = replace(then, digest=kept.record.digest)
+                span.same &= bool(after.digest) and after.digest == kept.record.digest
         if file := self._linked.get(after.identity):
             span.foreign |= file.foreign
             with contextlib.suppress(OSError):
                 now = roots.state(span.path, digest=True)
                 if now and now.identity == after.identity and not file.foreign and file.was_left_as(now):
-                    span.after = after = now
+                    span.after = now
                     span.same &= not states.is_change(span.before, now)
-        then = span.before
-        if span.same and then and then.identity in self._written and then.changed != after.changed:
-            if kept := self._contents.find(then, span.time, anywhere=False):
-                span.before = replace(then, digest=kept.record.digest)
-                span.same = bool(after.digest) and after.digest == kept.record.digest
 
     def _chosen(self, paths: Collection[bytes] | None) -> dict[bytes, Span]:
         """With the old name of what was moved there, and the removed folders above them."""

@@ -53,6 +53,7 @@ class Recorder:
         self._earlier: dict[Identity, FileState] = {}  # the files that were there before, as we first saw them
         self._kept: dict[Identity, journal.Content] = {}
         self._linked: set[Identity] = set()  # those that were kept by a second name
+        self._needed = False  # to undo other steps, even if this one has changed no path
         self._files = 0
         self._size = 0
         self._taken = _BLOCK
@@ -60,6 +61,7 @@ class Recorder:
         self._fd = folder.open(self.name, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
         try:
             self.append(header)
+            self._began = os.fstat(self._fd).st_mtime_ns  # by the clock that files get their times from
         except BaseException:
             os.close(self._fd)
             folder.remove(self.name)
@@ -96,6 +98,10 @@ class Recorder:
         with self._roots.pinned(path) as fd:
             state = None if fd is None else states.state_at(path, fd)
             self._open_path(path, state)
+            if state and state.is_regular and state.links > 1 and state.identity not in self._earlier:
+                if state.identity[2] <= self._began:  # it is older than this step, so another one linked it here
+                    self._earlier[state.identity] = state
+                    self._needed = True
             if fd is not None and state and state.is_regular and state.identity in self._earlier:
                 # A set-id bit is only ever put back on content from the history.
                 if change in (Change.WRITE, Change.REMOVE) or state.mode & SET_ID:
@@ -185,13 +191,19 @@ class Recorder:
         try:
             after = self._present(path)
             same = self._is_same(before, after)
+            if after and after.identity in self._linked:  # the file itself still has it
+                self._drop_content(after.identity)
+                after = self._present(path)  # losing its second name has changed its state
             self.append(journal.Became(path, after, same), counted=False)
         except OSError:  # then it is as if we had died
             self.changed = True
             return None
         self.changed |= not same
-        if after and (after.identity in self._linked or (same and after.links == 1 and after.size > SMALL)):
-            self._drop_content(after.identity)  # the file itself still has it
+        if before and after and after.is_regular and (before.changed, before.links) != (after.changed, after.links):
+            self._needed |= after.links > 1 or after.size > SMALL
+        if same and after and after.links == 1 and after.size > SMALL:
+            if after.changed == self._earlier.get(after.identity, after).changed:
+                self._drop_content(after.identity)  # it was never written
         return after
 
     def hand_over(self, path: bytes) -> None:
@@ -226,7 +238,7 @@ class Recorder:
         """Returns the paths that are new. A step that has changed nothing is dropped."""
         new = [path for path, before in list(self.open_paths.items()) if self._close(path) and before is None]
         with closing(self._fd), contextlib.suppress(OSError):
-            if self.changed or worth_keeping:
+            if self.changed or self._needed or worth_keeping:
                 self.append(journal.Finished(whole), counted=False)
             else:
                 for name in (self.name, *(f"{self.name}.{number + 1}" for number in range(self._files))):

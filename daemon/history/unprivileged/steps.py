@@ -150,6 +150,9 @@ def joined(spans: Iterable[Span], followed: Container[Identity] = ()) -> dict[by
             earlier.foreign |= span.foreign or not (known or states.looks_alike(left, met))
             earlier.after = span.after
             earlier.same = not states.is_change(earlier.before, earlier.after)
+        elif (left := earlier.after) and (met := span.before) and span.after and span.time > earlier.time:
+            if (left.identity, left.changed) == (met.identity, met.changed):
+                earlier.after = replace(left, changed=span.after.changed)
     return found
 
 
