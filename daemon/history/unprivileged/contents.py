@@ -54,7 +54,7 @@ class Contents:
 
     def _note_new_times(self, step: StoredStep) -> None:
         """A file that a step never wrote has its old content under its new time, and under any it had meanwhile."""
-        written = {content.record.identity for content in step.contents}
+        written = {content.record.identity for content in step.contents if self._is_there(content)}
         later = {span.after.identity: span.after.modified for span in step.spans if span.after}
         for span in step.spans:
             if (then := span.before) and then.identity not in written:
@@ -104,10 +104,16 @@ class Contents:
             and state.digest in (b"", each.record.digest)
         ]
         for each in sorted(fitting, key=lambda each: (each.record.time < since, abs(each.record.time - since))):
-            with contextlib.suppress(FileNotFoundError):
-                os.lstat(each.name, dir_fd=self._folder.fd)
+            if self._is_there(each):
                 return each
         return None
+
+    def _is_there(self, content: KeptContent) -> bool:
+        """A large one is dropped if the file was not written after all."""
+        with contextlib.suppress(FileNotFoundError):
+            os.lstat(content.name, dir_fd=self._folder.fd)
+            return True
+        return False
 
     def read(self, content: KeptContent, most: int) -> bytes:
         with closing(self._folder.open(content.name)) as fd:

@@ -50,6 +50,9 @@ LEASES = {"one": ["edit paths=**"], "two": ["edit paths=a,b,c,g,n", "edit paths=
 @example([[("link", "d/b", "n", 0, 0)], [("append", "n", "a", 4, 0)]], "two", "and again")
 @example([[("link", "d/b", "n", 0, 0), ("map", "n", "a", 0, 1), ("remove", "n", "a", 0, 0)]], "two", "and again")
 @example([[("quietly", "d/b", "a", 0, 0)], [("move", "d/b", "d/b", 0, 0)]], "two", "at once")
+@example(
+    [[("move", "d/b", "d/b", 0, 0), ("touch", "d/b", "a", 0, 0)], [("quietly", "d/b", "a", 0, 0)]], "one", "at once"
+)
 @given(COMMANDS, st.sampled_from(list(LEASES)), st.sampled_from(["at once", "one by one", "and again"]))
 def test_whatever_commands_did_an_undo_brings_the_tree_back(cage, commands, leases, how):
     with support.scratch() as ws, cage.sandbox(ws) as box:
