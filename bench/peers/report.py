@@ -73,7 +73,7 @@ def _idle(count):
 
 def memory(sizes, shared):
     print(
-        "### Memory\n\nProportional set size. Ours: every process of the sandbox (PID 1, the broker and the tracer), after one "
+        "### Memory\n\nProportional set size. Ours: PID 1, the broker and the tracer of the sandbox, after one "
         "command. A peer's: its processes around one waiting command; sandlock and nono work inside their caller. "
         f"Beside {IDLE_SANDBOXES} sandboxes, the daemon, its launcher and what it keeps warm took {shared:.1f} MB.\n"
     )
