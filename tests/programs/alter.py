@@ -44,7 +44,7 @@ def alter(kind, path, other, size, seed):
         "quietly": lambda: keeping_its_time(path, seed),
         "truncate": lambda: os.truncate(path, size),
         "remove": lambda: os.unlink(path),
-        "clear": lambda: shutil.rmtree(path),
+        "clear": lambda: os.path.isdir(path) and shutil.rmtree(path),  # it would wait on a FIFO
         "mkdir": lambda: os.mkdir(path),
         "rmdir": lambda: os.rmdir(path),
         "move": lambda: os.rename(path, other),

@@ -99,12 +99,17 @@ class LinkedFile:
     """A file that steps met under several names. A change through one of them shows under all."""
 
     def __init__(self, identity: Identity, visits: dict[StoredStep, list[Span]]) -> None:
-        """The steps come in the order in which they met it."""
+
+        def first_met(visit: tuple[StoredStep, list[Span]]) -> int:
+            """A step may have noted a path long before it moved the file there."""
+            having = [span for span in visit[1] if span.before and span.before.identity == identity]
+            return min(span.time for span in having or visit[1])
+
         self.foreign = False  # someone else has changed it between two of them
         self._last: list[FileState] = []
         self._unseen_until = 0  # a step that took its name away has not recorded what it became
         until = 0
-        for step, spans in visits.items():
+        for step, spans in sorted(visits.items(), key=first_met):
             met = next((span.before for span in spans if span.before and span.before.identity == identity), None)
             if until and met and met.changed > until and not self.was_left_as(met):
                 self.foreign = True

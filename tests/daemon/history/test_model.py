@@ -53,6 +53,14 @@ LEASES = {"one": ["edit paths=**"], "two": ["edit paths=a,b,c,g,n", "edit paths=
 @example(
     [[("move", "d/b", "d/b", 0, 0), ("touch", "d/b", "a", 0, 0)], [("quietly", "d/b", "a", 0, 0)]], "one", "at once"
 )
+@example(
+    [
+        [("append", "g/b", "a", 4, 0)],
+        [("rmdir", "d/b", "a", 0, 0), ("chmod", "g/b", "a", 0, 5), ("swap", "d", "g", 0, 0)],
+    ],
+    "two",
+    "at once",
+)
 @given(COMMANDS, st.sampled_from(list(LEASES)), st.sampled_from(["at once", "one by one", "and again"]))
 def test_whatever_commands_did_an_undo_brings_the_tree_back(cage, commands, leases, how):
     with support.scratch() as ws, cage.sandbox(ws) as box:
