@@ -133,7 +133,10 @@ def test_a_command_that_writes_too_much_into_the_workspace_is_killed(box, source
 def test_short_commands_add_up_and_no_write_lease_is_granted_until_files_are_removed(box, ws):
     assert box.run(sh("head -c 10M /dev/zero >out/a"), intents=EDIT).limits == []
     assert "sandbox.written" in only(box.run(sh("head -c 10M /dev/zero >b"), intents=["edit paths=b"]))
-    with pytest.raises(IntentRefused, match="has written 20MiB") as refused:
+    # It may have been killed as soon as it passed the limit, before it had written all.
+    written = sum(path.stat().st_blocks * 512 for path in (ws / "out/a", ws / "b")) / 2**20
+    assert 16 < written <= 20
+    with pytest.raises(IntentRefused, match=f"has written {written:.0f}MiB") as refused:
         box.run(["true"], intents=EDIT)
     assert refused.value.rule == "sandbox.written"
     ok(box.run(["cat", "/dev/null"]))
