@@ -91,9 +91,10 @@ def add_arguments(name: str, parser: argparse.ArgumentParser) -> None:
 def _sound_parts(path: str) -> "list[Part] | None":
     """None, once the errors are shown, if there are any."""
     from intentcage.cli.rules import explain
-    from intentcage.cli.rules.context import counted, show
+    from intentcage.cli.rules.context import show
     from intentcage.daemon import rules_file
     from intentcage.policy.files.source import RulesError
+    from intentcage.protocol.log.words import counted
 
     try:
         parts = rules_file.load(path).parts
@@ -109,8 +110,9 @@ def _sound_parts(path: str) -> "list[Part] | None":
 
 
 def _check(path: str, *, strict: bool) -> bool:
-    from intentcage.cli.rules.context import counted, show
+    from intentcage.cli.rules.context import show
     from intentcage.policy.tools import lint
+    from intentcage.protocol.log.words import counted
 
     if (parts := _sound_parts(path)) is None:
         return False
@@ -123,7 +125,8 @@ def _check(path: str, *, strict: bool) -> bool:
 
 def _test(path: str) -> bool:
     from intentcage.cli.rules import explain
-    from intentcage.cli.rules.context import counted, show
+    from intentcage.cli.rules.context import show
+    from intentcage.protocol.log.words import counted
 
     if (parts := _sound_parts(path)) is None:
         return False

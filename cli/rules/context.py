@@ -43,10 +43,6 @@ def show(line: str) -> None:
     sys.stdout.buffer.write(printable(line).encode() + b"\n")
 
 
-def counted(count: int, word: str) -> str:
-    return f"{count} {word}{'' if count == 1 else 's'}"
-
-
 def read_rulebook(path: str | None) -> Rulebook:
     """Without a file, the rules that `intentcage run` would meet."""
     if path is not None or not core.is_set_up():

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 
 from intentcage.cli.rules import context
-from intentcage.cli.rules.context import counted, show
+from intentcage.cli.rules.context import show
 from intentcage.daemon.leases.labels import kept_after_using
 from intentcage.policy.decide import Decision
 from intentcage.policy.files import examples
@@ -19,6 +19,7 @@ from intentcage.policy.rules import Access
 from intentcage.policy.tools.judge import Judge, Target
 from intentcage.policy.units import format_duration
 from intentcage.protocol.errors import IntentcageError
+from intentcage.protocol.log.words import counted
 from intentcage.protocol.messages import Intent
 from intentcage.protocol.words import format_intent, parse_intent, unescaped
 

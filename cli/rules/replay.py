@@ -4,8 +4,9 @@ import argparse
 import collections
 
 from intentcage.cli.rules import context
-from intentcage.cli.rules.context import counted, show
+from intentcage.cli.rules.context import show
 from intentcage.policy.tools.replay import Replay
+from intentcage.protocol.log.words import counted
 
 _MOST_OF_A_KIND = 20
 
