@@ -22,5 +22,8 @@ class Job(msgspec.Struct, frozen=True):
 
 
 class Jobs(Protocol):
-    def run(self, job: Job, fds: Sequence[int], result: type[T]) -> T:
-        """From a thread of its own. The result is checked against its type. Raises IntentcageError or OSError."""
+    def run(self, job: Job, fds: Sequence[int], result: type[T], lock: int | None = None) -> T:
+        """From a thread of its own. The result is checked against its type. Raises IntentcageError or OSError.
+
+        The job keeps `lock` open. It outlives a killed daemon by a moment, in which no other daemon may take over.
+        """

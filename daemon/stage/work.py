@@ -128,7 +128,8 @@ class Work:
             places = Places(self.header.workspace, self._caller.home, own_files=tuple(own_files))
             order = Applying(paths, force, self.header.spare, self._owner(), rules, places)
             job = Job(JOBS, "apply", self._caller, (self.stage.name, self.stage.baseline(), self._layer(), order))
-            exported = self._jobs.run(job, [self.upper.fd, self.workspace.fd, history], Exported)
+            fds = [self.upper.fd, self.workspace.fd, history]
+            exported = self._jobs.run(job, fds, Exported, lock=self.stage.folder.fd)
         finally:
             if self._live and (exported is None or exported.applied or exported.refused):
                 self._live.checkpoint = None  # it leans on the host's files

@@ -24,7 +24,6 @@ class Finished(msgspec.Struct, frozen=True):
 
 
 def _end_with_daemon(channel: Channel) -> None:
-    """The daemon holds the locks under which the job works."""
     try:
         channel.socket.recv(1)
     finally:
@@ -33,7 +32,7 @@ def _end_with_daemon(channel: Channel) -> None:
 
 def main(channel: Channel) -> None:
     credentials.set_name(b"intentcage-job")
-    _, (exchange, *fds) = channel.receive()
+    _, (exchange, _lock, *fds) = channel.receive()
     with open(exchange, "r+b") as file:
         job: Job = pickle.load(file)
         function = getattr(importlib.import_module(job.module), job.function)

@@ -27,11 +27,11 @@ class JobRunner:
         self._launcher = launcher
         self._token = trio.lowlevel.current_trio_token()
 
-    def run(self, job: Job, fds: Sequence[int], result: type[T]) -> T:
+    def run(self, job: Job, fds: Sequence[int], result: type[T], lock: int | None = None) -> T:
         with open(os.memfd_create("job"), "w+b") as exchange, contextlib.ExitStack() as stack:
             pickle.dump(job, exchange)
             exchange.seek(0)
-            given = [exchange.fileno(), *fds]
+            given = [exchange.fileno(), exchange.fileno() if lock is None else lock, *fds]
             if job.in_our_mounts:
                 given.append(os.open("/proc/thread-self/ns/mnt", os.O_RDONLY))
                 stack.callback(os.close, given[-1])

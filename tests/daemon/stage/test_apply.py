@@ -1,16 +1,21 @@
 """What apply writes, what it refuses, and with whose rights."""
 
 import base64
+import fcntl
 import json
 import os
 import random
+import signal
 import stat
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import msgspec
 import pytest
 
 from intentcage.client import ApplyRefused, Client, IntentcageError
+from intentcage.daemon.files.tree import closing
 from tests import support
 from tests.people import CLIENTS, OPERATOR, OWNER, STRANGER, As
 from tests.support import NOBODY, give_to_nobody, host, ok, py, sh, snapshot
@@ -192,6 +197,8 @@ def test_staged_work_outlives_killed_daemons_and_an_apply_that_is_killed_can_be_
             finally:
                 over.set()
                 killer.join()
+        with Client.embedded() as cage:
+            cage.stage(workspace=ws).changes()  # it gets the stage only once the killed daemon's apply has stopped
         for path, found in contents(ws).items():
             assert found in ((old.get(path), new.get(path)) if ".intentcage-" not in path else new.values()), path
     with Client.embedded() as cage:
@@ -199,6 +206,31 @@ def test_staged_work_outlives_killed_daemons_and_an_apply_that_is_killed_can_be_
         assert str(ws) not in [state.workspace for state in cage.stages()]
     assert cut_short and contents(ws) == new
     assert host(ws, "find . -printf '%m %p\\n' | sort") == host(top / "twin", "find . -printf '%m %p\\n' | sort")
+
+
+def test_an_apply_keeps_its_stage_locked_for_as_long_as_it_outlives_its_daemon(state, top, ws):
+    with support.daemon(top / "socket", "--log", top / "log") as daemon, Client.connect(top / "socket") as cage:
+        with cage.sandbox(ws, stage=True) as box:
+            ok(box.run(sh("mkdir new; cd new; seq 2000 | xargs touch"), intents=ALL))
+        stage = cage.stage(workspace=ws)
+        with ThreadPoolExecutor() as pool, closing(os.open(state / "stages/0" / stage.name, os.O_DIRECTORY)) as folder:
+            applying = pool.submit(stage.apply)
+            support.eventually((ws / "new").exists)
+            below = [pid for launcher in support.children(daemon.pid) for pid in support.children(launcher)]
+            *_, job = [pid for pid in below if support.alive(pid) and "-job" in Path(f"/proc/{pid}/comm").read_text()]
+            os.kill(job, signal.SIGSTOP)
+            try:
+                daemon.kill()
+                daemon.wait()
+                assert "has gone" in str(applying.exception())
+                with pytest.raises(BlockingIOError):
+                    fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            finally:
+                os.kill(job, signal.SIGCONT)
+            fcntl.flock(folder, fcntl.LOCK_EX)
+    with Client.embedded() as cage:
+        cage.stage(workspace=ws).apply()
+    assert len(os.listdir(ws / "new")) == 2000
 
 
 def test_a_stage_of_format_1_opens_and_a_newer_or_damaged_one_is_named_and_kept(cage, state, top, ws):
