@@ -56,8 +56,11 @@ def are_equal(one: int, other: int) -> bool:
         return os.readlink(b"", dir_fd=one) == os.readlink(b"", dir_fd=other)
     if not stat.S_ISREG(first.st_mode):
         return first.st_rdev == second.st_rdev
-    if first.st_size != second.st_size:
-        return False
+    return first.st_size == second.st_size and have_same_bytes(one, other)
+
+
+def have_same_bytes(one: int, other: int) -> bool:
+    """Of two regular files of one size."""
     with reading(one) as a, reading(other) as b:
         chunks = itertools.chain(chunks_of(a), chunks_of(b))
         return all(os.pread(a, length, offset) == os.pread(b, length, offset) for offset, length in chunks)

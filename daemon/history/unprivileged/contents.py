@@ -119,6 +119,11 @@ class Contents:
         with closing(self._folder.open(content.name)) as fd:
             return os.pread(fd, most, 0) if content.record.file else os.pread(fd, content.length, content.offset)
 
+    def is_in(self, content: KeptContent, pinned: int) -> bool:
+        """Whether a large file of its size has it."""
+        with closing(self._folder.open(content.name, os.O_PATH)) as kept:
+            return copies.have_same_bytes(kept, pinned)
+
     def write(self, content: KeptContent, target: int) -> None:
         """Into an empty file."""
         with closing(self._folder.open(content.name)) as fd:

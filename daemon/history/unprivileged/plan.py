@@ -28,6 +28,7 @@ class Plan:
         self, steps: list[StoredStep], contents: Contents, roots: Roots, paths: Collection[bytes] | None, force: bool
     ) -> None:
         self._contents = contents
+        self._roots = roots
         spans = [span for step in steps for span in step.settled(roots)]
         self._linked = linked_files(steps)
         self._written = {each.record.identity for step in steps for each in step.contents}
@@ -40,16 +41,13 @@ class Plan:
         self.left_alone: dict[bytes, str] = {}
         self.present: dict[bytes, FileState | None] = {}
         self.wanted: dict[bytes, Span] = {}
-        names = {step.name for step in steps}
-        self._cut_short = self._paths_of_crashed_undos(names)
-        self._put_back = self._files_of_other_undos(names)
+        self._cut_short = self._paths_of_crashed_undos({step.name for step in steps})
         for path, span in self._chosen(paths).items():
             try:
                 self.present[path] = roots.state(path, digest=True)
+                self._judge(span, force)
             except OSError as problem:
                 self.left_alone[path] = f"it cannot be looked at: {problem.strerror}"
-                continue
-            self._judge(span, force)
         self._keep_both_ends_of_moves()
 
     def _use_earliest(self, spans: list[Span]) -> None:
@@ -94,17 +92,6 @@ class Plan:
         crashed = [each for each in self._contents.later_undos if not each.finished and names & {*each.header.undoes}]
         return {span.path: each.last_life for each in crashed for span in each.spans}
 
-    def _files_of_other_undos(self, names: set[str]) -> dict[Identity, int]:
-        """Each has the time until which a change only took a later step back."""
-        others = [each for each in self._contents.later_undos if names.isdisjoint(each.header.undoes)]
-        return {
-            state.identity: each.last_life
-            for each in sorted(others, key=lambda each: each.last_life)
-            for span in each.spans
-            for state in (span.before, span.after)
-            if state
-        }
-
     def _as_original(self, state: FileState | None) -> FileState | None:
         return state and replace(state, identity=self._contents.original(state.identity))
 
@@ -123,8 +110,10 @@ class Plan:
         """A large file has no digest. It may have been written, and given its old size and time again."""
         if not present or not span.after or not present.is_regular or present.digest:
             return False
-        if span.after.identity in self._written and present.changed <= self._put_back.get(present.identity, 0):
-            return True
+        if span.before and span.after.identity in self._written:
+            if kept := self._contents.find(span.before, span.time, anywhere=False):
+                with self._roots.open(span.path) as pinned:
+                    return not self._contents.is_in(kept, pinned)
         return (present.identity, present.changed) == (span.after.identity, span.after.changed)
 
     def _keep_both_ends_of_moves(self) -> None:

@@ -34,6 +34,7 @@ LEASES = {"one": ["edit paths=**"], "two": ["edit paths=a,b,c,g,n", "edit paths=
 @example([[("link", "d/b", "n", 0, 0)], [("move", "g/b", "d/b", 0, 0)]], "one", "one by one")
 @example([[("quietly", "d/b", "a", 0, 0)], [("quietly", "d/b", "a", 0, 1)]], "one", "at once")
 @example([[("quietly", "d/b", "a", 0, 0)], [("quietly", "d/b", "a", 0, 1)]], "one", "one by one")
+@example([[("quietly", "d/b", "a", 0, 0)], [("rmdir", "d/b", "a", 0, 0)]], "one", "one by one")
 @example([[("touch", "a", "a", 0, 0)], [("quietly", "a", "a", 0, 0)]], "one", "one by one")
 @example([[("move", "a", "n", 0, 0)], [("quietly", "n", "a", 0, 0), ("move", "n", "a", 0, 0)]], "one", "at once")
 @example(
