@@ -4,9 +4,11 @@ A handler is held at its verdict, before it has done anything. When the reply co
 the caller it is a slow disk: only a fatal signal wakes it.
 """
 
+import errno
 from collections.abc import Callable
 
 from intentcage.broker.messages import Ask, Reply
+from intentcage.kernel.libc import error
 
 MOST_HELD = 256
 
@@ -28,6 +30,10 @@ class Holds:
     @property
     def full(self) -> bool:
         return len(self._held) >= MOST_HELD
+
+    def asking(self, question: Callable[[int], Ask]) -> Exception:
+        """What a handler raises to have the daemon asked."""
+        return error(errno.EAGAIN) if self.full else Hold(question)
 
     def threads(self) -> list[int]:
         return [held[0] for held in self._held.values() if held]

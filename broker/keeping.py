@@ -8,7 +8,7 @@ from collections.abc import Callable
 import msgspec
 
 from intentcage.broker.holds import Hold, Holds
-from intentcage.broker.messages import Change, Keep, NotKept, Reply
+from intentcage.broker.messages import Change, Keep, NotKept, Reply, VouchedFor
 from intentcage.kernel.channel import Channel
 from intentcage.policy.history import Skipping
 
@@ -84,7 +84,10 @@ class Keeping:
             self._skipped.add(request)
             self._send(request)
 
-    def _send(self, request: Keep) -> None:
+    def vouch_for(self, commits: list[bytes]) -> None:
+        self._send(VouchedFor(commits))
+
+    def _send(self, request: Keep | VouchedFor) -> None:
         try:
             self._channel.send(msgspec.msgpack.encode(request))
         except ConnectionError:

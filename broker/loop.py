@@ -70,6 +70,8 @@ def _resume(
     private.add_labels(call.sandbox, reply.labels)
     if reply.committed:
         call.sandbox.committed[reply.committed.path] = reply.committed
+    if reply.brought:
+        call.sandbox.brought[reply.brought.commit] = reply.brought
     call.views_changed = False
     if _handle(call, handler, arguments, workers):
         call.release()

@@ -116,6 +116,19 @@ class Committed(msgspec.Struct, frozen=True):
     earlier: Sequence[bytes] = ()
 
 
+class BroughtFile(msgspec.Struct, frozen=True, array_like=True):
+    path: bytes  # from the top of the work tree
+    blob: bytes
+    is_link: bool
+
+
+class Brought(msgspec.Struct, frozen=True):
+    """What a commit, and the new ones behind it, add or change. None if they cannot all be read."""
+
+    commit: bytes
+    files: list[BroughtFile] | None
+
+
 class Reply(Order, frozen=True):
     """To an Ask."""
 
@@ -125,6 +138,7 @@ class Reply(Order, frozen=True):
     errno: int = 0
     labels: frozenset[str] = frozenset()  # whose use is now cleared
     committed: Committed | None = None
+    brought: Brought | None = None
     fds: list[int] = []  # filled in on arrival
 
 
@@ -245,6 +259,15 @@ class FindCommitted(Ask, frozen=True):
 
     tree: bytes
     path: bytes
+    vouched_for: list[bytes]  # the commits that a remote has named, or that have passed the broker's check
+
+
+class FindBrought(Ask, frozen=True):
+    """A branch or a tag of this work tree's repository is about to name this commit."""
+
+    tree: bytes
+    commit: bytes
+    vouched_for: list[bytes]
 
 
 class WouldAllow(Ask, frozen=True):
@@ -270,6 +293,7 @@ FromBroker = (
     | FirstUse
     | ReadsPrivate
     | FindCommitted
+    | FindBrought
     | WouldAllow
 )
 
@@ -286,7 +310,7 @@ class Change(enum.IntEnum):
     SKIPPED = enum.auto()  # the rules leave it out of the history
 
 
-class Keep(msgspec.Struct, frozen=True, array_like=True):
+class Keep(Report, frozen=True):
     """From a broker to its keeper, which answers each in turn with a `NotKept` or with nil."""
 
     lease: str
@@ -294,6 +318,12 @@ class Keep(msgspec.Struct, frozen=True, array_like=True):
     change: Change
     path: bytes
     other: bytes = b""
+
+
+class VouchedFor(Report, frozen=True):
+    """From a broker to its keeper: later sandboxes may take these commits for earlier ones."""
+
+    commits: list[bytes]
 
 
 class NotKept(msgspec.Struct, frozen=True, array_like=True):

@@ -43,7 +43,7 @@ def _hold(call: TrappedCall, access: Access, target: bytes, decision: Decision, 
     sandbox = call.sandbox
     lease = decision.lease
     if lease and not lease.rights.labels <= sandbox.labels:
-        raise error(errno.EAGAIN) if sandbox.holds.full else Hold(lambda ticket: FirstUse(ticket, lease.id))
+        raise sandbox.holds.asking(lambda ticket: FirstUse(ticket, lease.id))
     if remedy and sandbox.asking and not sandbox.holds.full:
         if (ask := remedy(sandbox.asking)) and ask not in call.asked:
             call.asked += (ask,)
@@ -100,13 +100,13 @@ def judge(
     return decide(sandbox.policy, access, path, leases, subject, sandbox.made, forbids)
 
 
-def insist(call: TrappedCall, path: bytes, subject: Subject, forbid: Forbid) -> None:
-    """Raise EACCES unless a lease that this forbid gives way to lets the path be written."""
+def insist(call: TrappedCall, path: bytes, subject: Subject, *forbids: Forbid) -> None:
+    """Raise EACCES unless a lease that these forbids give way to lets the path be written."""
     made = call.sandbox.made
-    decision = decide(call.sandbox.policy, Access.WRITE, path, call.command.granting(), subject, made, [forbid])
+    decision = decide(call.sandbox.policy, Access.WRITE, path, call.command.granting(), subject, made, forbids)
     if not decision.allowed:
         record(
-            call, Access.WRITE, path, decision, lambda p: hints.for_path(p, Access.WRITE, path, subject, made, [forbid])
+            call, Access.WRITE, path, decision, lambda p: hints.for_path(p, Access.WRITE, path, subject, made, forbids)
         )
         raise error(errno.EACCES)
 

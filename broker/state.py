@@ -1,5 +1,6 @@
 """What a broker knows: its sandbox, the commands in it and the live leases."""
 
+import heapq
 import os
 import select
 import threading
@@ -11,7 +12,7 @@ from msgspec.structs import replace
 from intentcage.broker.holds import Holds
 from intentcage.broker.keeping import Keeping
 from intentcage.broker.link import DaemonLink
-from intentcage.broker.messages import RUN, AddLease, BrokerSetup, Committed, LeasedMount, Sought
+from intentcage.broker.messages import RUN, AddLease, BrokerSetup, Brought, Committed, LeasedMount, Sought
 from intentcage.broker.records import QueuedVerdict, Recorder
 from intentcage.broker.tracer.link import TracerLink
 from intentcage.kernel import clock
@@ -31,6 +32,8 @@ from intentcage.policy.rules import Access, Rules
 from intentcage.protocol.relay import HOST_NUMBER, Origin
 
 _MOST_SOUGHT = 1024
+_MOST_VOUCHED = 200_000
+_MOST_TOLD = 2000
 _MERGED = (b"bin", b"lib", b"lib64")
 
 
@@ -112,6 +115,8 @@ class BrokerState:
         self.made: frozenset[bytes] = frozenset()
         self.new_repositories: set[bytes] = set()
         self.committed: dict[bytes, Committed] = {}
+        self.brought: dict[bytes, Brought] = {}  # by commit, until its check is over
+        self.vouched_for: dict[bytes, bool] = {}  # commits, the latest last, each with whether it is only a tag's
         self.diverted: list[Diverted] = []
         self.set_aside: dict[bytes, tuple[bytes, int]] = {}  # guarded files that git has removed, with their modes
         self.put_back: dict[bytes, set[bytes]] = {}  # those that it has written, with their names as blobs
@@ -132,6 +137,16 @@ class BrokerState:
         self.skipping = Skipping(places.bind_all(rules.history.skip))
         asking = {name: rule for name, rule in rules.intents.items() if rule.ask_on_denial}
         self.asking = Policy(replace(rules, intents=asking), places) if asking else None
+
+    def vouch_for(self, commits: list[bytes], *, tags: bool = False) -> None:
+        """They count as earlier commits from now on."""
+        new = [commit for commit in commits if commit not in self.vouched_for][: _MOST_VOUCHED - len(self.vouched_for)]
+        self.vouched_for |= dict.fromkeys(new, tags)
+        if new and self.keeping:
+            self.keeping.vouch_for(new)
+
+    def latest_vouched_for(self) -> list[bytes]:
+        return heapq.nsmallest(_MOST_TOLD, reversed(self.vouched_for), key=self.vouched_for.__getitem__)
 
     def note_absent(self, path: bytes) -> None:
         """The secrets of the host's home are not denied but absent, and looking for them is a sign all the same."""

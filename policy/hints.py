@@ -1,6 +1,6 @@
 """For a denial: the narrowest intent that would help, and whether programs usually shrug it off."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 from intentcage.policy import hosts, network, patterns
 from intentcage.policy.decide import Policy, decide
@@ -57,7 +57,7 @@ def for_path(
     path: bytes,
     subject: Subject,
     made: Collection[bytes],
-    forbids: list[Forbid] | None = None,
+    forbids: Sequence[Forbid] | None = None,
 ) -> Ask | None:
     def helps(rights: Rights) -> bool:
         return decide(policy, access, path, [LeaseScope("", rights, 0)], subject, made, forbids).allowed

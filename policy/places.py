@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 
 import msgspec
 
+from intentcage.policy import stdlib
 from intentcage.policy.hosts import HostPattern
 from intentcage.policy.patterns import Pattern, is_under
 from intentcage.policy.rules import GIT, Template
@@ -20,6 +21,8 @@ class Places(msgspec.Struct, frozen=True):
     hook_folders: tuple[bytes, ...] = ()  # where in every work tree the caller's own settings have hooks
     repositories: tuple[bytes, ...] = ()  # the git folders that were in the workspace
     strangers: tuple[bytes, ...] = ()  # those that no work tree uses, and that would run a program
+    work_trees: tuple[tuple[bytes, bytes], ...] = ()  # each git folder whose branches are checked, with its work tree
+    own_modules: frozenset[bytes] = frozenset()  # the standard modules of Python that the workspace already hides
     links: tuple[tuple[bytes, bytes], ...] = ()  # each link that a forbid may name, with a path that it leads to
     ignores_case: bool = False  # the workspace's file system does, somewhere
     indexes: tuple[HostPattern, ...] = ()  # what `{indexes}` names
@@ -39,14 +42,19 @@ class Places(msgspec.Struct, frozen=True):
     def expand(
         self, templates: Iterable[Template], values: Mapping[str, Iterable[Pattern]] | None = None
     ) -> tuple[Pattern, ...]:
-        known = {**(values or {}), GIT: [Pattern.exact(folder, folder=True) for folder in self.git]}
         found: list[Pattern] = []
         for template in templates:
             if template.parameter is None:
                 found.append(self.bind(template.pattern))
             else:
-                found += [template.pattern.beneath(value) for value in known[template.parameter]]
+                given = (values or {}).get(template.parameter)
+                found += map(template.pattern.beneath, self._built_in(template.parameter) if given is None else given)
         return tuple(dict.fromkeys(found))
+
+    def _built_in(self, parameter: str) -> Iterable[Pattern]:
+        if parameter == GIT:
+            return [Pattern.exact(folder, folder=True) for folder in self.git]
+        return stdlib.stand_ins(self.workspace, self.own_modules)
 
     def bind_all(self, patterns: Iterable[Pattern]) -> tuple[Pattern, ...]:
         return tuple(map(self.bind, patterns))

@@ -15,6 +15,9 @@ from intentcage.policy.patterns import Pattern
 GIT = "git"
 """`{git}` in a pattern: the git folders that belong to the workspace, wherever they lie."""
 
+STDLIB = "stdlib"
+"""`{stdlib}` in a pattern: the files by which the workspace would newly hide a standard module of Python."""
+
 CAPABILITIES = ("net_bind_service", "net_raw")
 # A running process cannot be given a capability, so a lease has only what the broker can use on its behalf.
 LEASED_CAPABILITIES = ("net_bind_service",)

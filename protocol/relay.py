@@ -45,6 +45,7 @@ class RelayAnswer(RelayMessage, frozen=True):
     origin: Origin | None = None
     number: int = 0
     leases: list[str] = []
+    objection: str | None = None
 
 
 class RelayQuestion(RelayMessage, frozen=True):
@@ -74,5 +75,18 @@ class Dial(RelayQuestion, frozen=True):
     port: int
 
 
+class RemoteHas(RelayQuestion, frozen=True):
+    """A remote has named these commits as its branches and tags."""
+
+    branches: list[bytes]
+    tags: list[bytes]
+
+
+class Pushes(RelayQuestion, frozen=True):
+    """The answer has an objection unless these commits may be sent to a remote."""
+
+    commits: list[bytes]
+
+
 FromBroker = Join | Splice | RelayAnswer
-FromRelay = Lookup | Tell | Dial
+FromRelay = Lookup | Tell | Dial | RemoteHas | Pushes

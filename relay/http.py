@@ -9,7 +9,7 @@ import h11
 import trio
 
 from intentcage.policy import hosts, network
-from intentcage.relay import pipes
+from intentcage.relay import git, pipes
 from intentcage.relay.context import Passage, TrafficRefused
 from intentcage.relay.orders import Secret
 from intentcage.relay.pipes import CHUNK, Plain
@@ -140,7 +140,8 @@ def _secrets_for(passage: Passage, target: bytes, *, secure: bool) -> list[Secre
     return [secret for secret in {secret.header.lower(): secret for secret in usable}.values() if secret.value]
 
 
-def _outgoing(passage: Passage, request: h11.Request, secrets: list[Secret]) -> h11.Request:
+def _outgoing(passage: Passage, request: h11.Request, secrets: list[Secret], *, read: bool) -> h11.Request:
+    """`read`: we look into the answer, so it must be whole and uncompressed."""
     fields = dict(request.headers)
     dropped = {b"http2-settings", *(secret.header.lower() for secret in secrets)}
     added = [(secret.header, secret.value) for secret in secrets]
@@ -148,7 +149,7 @@ def _outgoing(passage: Passage, request: h11.Request, secrets: list[Secret]) -> 
     protocols = b",".join(value.lower() for name, value in request.headers if name == b"upgrade")
     if passage.requests or secrets or re.search(rb"h2|http|tls|spdy", protocols):
         dropped.add(b"upgrade")
-    if secrets:  # a secret that comes back must be whole and uncompressed to be seen
+    if read:
         dropped |= {b"accept-encoding", b"range", b"te"}
         added.append((b"Accept-Encoding", b"identity"))
     if b"host" not in fields:
@@ -157,8 +158,10 @@ def _outgoing(passage: Passage, request: h11.Request, secrets: list[Secret]) -> 
     return h11.Request(method=request.method, target=request.target, headers=kept + added)
 
 
-async def _pass_body(passage: Passage, inside: _Side, outside: _Side) -> None:
+async def _pass_body(passage: Passage, inside: _Side, outside: _Side, watch: git.Watch | None) -> None:
     while isinstance(event := await inside.next(), h11.Data):
+        if watch:
+            await watch.sending(event.data)
         await outside.send(event, passage.lease.spend)
     await outside.send(h11.EndOfMessage(), passage.lease.spend)
     # A server must learn that its client has given up waiting.
@@ -169,7 +172,9 @@ async def _pass_body(passage: Passage, inside: _Side, outside: _Side) -> None:
         await outside.stream.send_eof()
 
 
-async def _pass_response(inside: _Side, outside: _Side, hider: _Hider | None) -> tuple[bool, bool]:
+async def _pass_response(
+    inside: _Side, outside: _Side, hider: _Hider | None, watch: git.Watch | None
+) -> tuple[bool, bool]:
     """Returns whether the connection goes on, and whether it is no longer HTTP."""
     while True:
         head = await outside.next()
@@ -189,13 +194,15 @@ async def _pass_response(inside: _Side, outside: _Side, hider: _Hider | None) ->
     event = outside.parser.next_event()
     size = int(fields.get(b"content-length", 0)) if b"transfer-encoding" not in fields else 0
     taken = event.data if isinstance(event, h11.Data) else b""
-    if isinstance(inside.stream, Plain) and isinstance(outside.stream, Plain) and not hider:
+    if isinstance(inside.stream, Plain) and isinstance(outside.stream, Plain) and not hider and not watch:
         if size - len(taken) > CHUNK and not isinstance(event, h11.EndOfMessage):
             await inside.stream.send_all(taken)
             await pipes.splice(outside.stream, inside.stream, size - len(taken))
             return head.http_version == b"1.1" and b"close" not in fields.get(b"connection", b"").lower(), False
     event = await outside.next() if event is h11.NEED_DATA else event  # type: ignore[assignment]
     while isinstance(event, h11.Data):
+        if watch and head.status_code == http.HTTPStatus.OK:
+            await watch.receiving(event.data)
         if data := hider.feed(bytes(event.data)) if hider else event.data:
             await inside.send(h11.Data(data))
         event = await outside.next()  # type: ignore[assignment]
@@ -230,11 +237,13 @@ async def _exchange(
         reason = "the lease allows the request" + (", and adds a credential" if secrets else "")
         await passage.tell("http", reason, detail, allowed=True)
     ours = sum(len(secret.value) for secret in secrets)
-    await outside.send(_outgoing(passage, request, secrets), lambda size: passage.lease.spend(size - ours))
+    watch = git.watch(passage, request)
+    outgoing = _outgoing(passage, request, secrets, read=bool(secrets or watch))
+    await outside.send(outgoing, lambda size: passage.lease.spend(size - ours))
     hider = _Hider(tuple(hidden for secret in secrets for hidden in secret.hidden)) if secrets else None
     async with trio.open_nursery() as nursery:
-        nursery.start_soon(_pass_body, passage, inside, outside)
-        outcome = await _pass_response(inside, outside, hider)
+        nursery.start_soon(_pass_body, passage, inside, outside, watch)
+        outcome = await _pass_response(inside, outside, hider, watch)
         nursery.cancel_scope.cancel()  # a server may answer before the upload is over
     return outcome
 

@@ -1,14 +1,11 @@
 """What an earlier commit has is no secret, and git may put it back: the forbids that have `committed = true`."""
 
-import errno
 import hashlib
 import os
 
 from intentcage.broker.call import TrappedCall
 from intentcage.broker.guards import files
-from intentcage.broker.holds import Hold
 from intentcage.broker.messages import Committed, FindCommitted
-from intentcage.kernel.libc import error
 from intentcage.policy.leases import Subject
 from intentcage.policy.patterns import is_under
 from intentcage.policy.rules import Access, Forbid
@@ -45,7 +42,7 @@ def versions(call: TrappedCall, path: bytes) -> Committed:
     if path not in sandbox.committed:
         if (tree := work_tree_of(call, path)) is None:
             return _NOTHING
-        raise error(errno.EAGAIN) if sandbox.holds.full else Hold(lambda ticket: FindCommitted(ticket, tree, path))
+        raise sandbox.holds.asking(lambda ticket: FindCommitted(ticket, tree, path, sandbox.latest_vouched_for()))
     return sandbox.committed[path]
 
 

@@ -56,24 +56,25 @@ def _is_being_cloned(call: TrappedCall, path: bytes) -> bool:
     return inside and permit.has_the_users_hosts(call)
 
 
-def waiver(call: TrappedCall, path: bytes, subject: Subject) -> Waiver | None:
-    """The forbids that do not stand against making this folder, or against removing this folder or file."""
-    forbids = call.sandbox.policy.forbidding(Access.WRITE, path, subject, call.sandbox.made)
-    if not forbids or not committed.applies(call, Access.WRITE, path, subject) or not files.is_git(call):
+def waiver(call: TrappedCall, path: bytes, subject: Subject, target: bytes | None = None) -> Waiver | None:
+    """The forbids that do not stand against making this folder or this link to `target`, or against a removal."""
+    if not committed.applies(call, Access.WRITE, path, subject) or not files.is_git(call):
         return None
     if Subject.FOLDER in subject or _is_being_cloned(call, path):
         return committed.waives
-    if subject is not Subject.FILE or _is_lifted(call, path, subject):
+    if _is_lifted(call, path, subject):
         return None
     sandbox = call.sandbox
     versions = committed.versions(call, path)
-    content = files.content_at(call, path)
-    if content is None or committed.ids_of(content).isdisjoint((*versions.earlier, *versions.checked_out)):
+    content = target or files.blob_at(call, path)
+    known = (*versions.earlier, *(() if target else versions.checked_out))
+    if content is None or committed.ids_of(content).isdisjoint(known):
         return None
-    if sum(len(kept) for kept, _ in sandbox.set_aside.values()) > _MOST_SET_ASIDE:
-        sandbox.set_aside.clear()
-    status = files.status_of(call.command.root, path)
-    sandbox.set_aside[path] = content, status.st_mode if status else 0o644
+    if subject is Subject.FILE:
+        if sum(len(kept) for kept, _ in sandbox.set_aside.values()) > _MOST_SET_ASIDE:
+            sandbox.set_aside.clear()
+        status = files.status_of(call.command.root, path)
+        sandbox.set_aside[path] = content, status.st_mode if status else 0o644
     return committed.waives
 
 

@@ -8,7 +8,7 @@ from intentcage.broker.state import LeaseTree
 from intentcage.kernel import files
 
 LARGEST = 8 << 20  # of a file whose content is looked at
-SPARE = b".intentcage-checked"
+SPARE = b".intentcage-checked-"
 
 
 def is_git(call: TrappedCall) -> bool:
@@ -28,17 +28,32 @@ def status_of(root: int, path: bytes) -> os.stat_result | None:
         os.close(fd)
 
 
-def content_of(own_fds: int, pinned: int) -> bytes | None:
+def content_of(own_fds: int, pinned: int, most: int = LARGEST) -> bytes | None:
     """None for what is not a regular file, or is too large."""
-    if not stat.S_ISREG(os.fstat(pinned).st_mode):
+    status = os.fstat(pinned)
+    if not stat.S_ISREG(status.st_mode) or status.st_size > most:
         return None
     with open(os.open(b"%d" % pinned, os.O_RDONLY, dir_fd=own_fds), "rb") as file:
-        content = file.read(LARGEST + 1)
-    return content if len(content) <= LARGEST else None
+        content = file.read(status.st_size + 1)
+    return content if len(content) <= status.st_size else None
 
 
-def content_at(call: TrappedCall, path: bytes) -> bytes | None:
-    return content_of(call.sandbox.own_fds, call.own(files.pin_beneath(call.command.root, path[1:], os.O_NOFOLLOW)))
+def content_at(call: TrappedCall, path: bytes, most: int = LARGEST) -> bytes | None:
+    pinned = files.pin_beneath(call.command.root, path[1:], os.O_NOFOLLOW)
+    try:
+        return content_of(call.sandbox.own_fds, pinned, most)
+    finally:
+        os.close(pinned)
+
+
+def blob_at(call: TrappedCall, path: bytes) -> bytes | None:
+    """What git would store of a file or a link."""
+    pinned = files.pin_beneath(call.command.root, path[1:], os.O_NOFOLLOW)
+    try:
+        is_link = stat.S_ISLNK(os.fstat(pinned).st_mode)
+        return os.readlink(b"", dir_fd=pinned) if is_link else content_of(call.sandbox.own_fds, pinned)
+    finally:
+        os.close(pinned)
 
 
 def stand_in(content: bytes = b"") -> int:
@@ -51,13 +66,17 @@ def stand_in(content: bytes = b"") -> int:
 def put(tree: LeaseTree, path: bytes, content: bytes, mode: int) -> None:
     """Into a new file, so that no descriptor or second name of the command's leads to what was checked."""
     head, name = os.path.split(path)
+    spare = SPARE + os.urandom(8).hex().encode()  # another sandbox may be at work in the same folder
     folder = tree.pin(head)
     try:
-        if os.access(SPARE, os.F_OK, dir_fd=folder, follow_symlinks=False):
-            os.unlink(SPARE, dir_fd=folder)
-        with open(os.open(SPARE, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder), "wb") as file:
-            file.write(content)
-            os.chmod(files.own_path(file.fileno()), mode & 0o777)
-        files.renameat2(folder, SPARE, folder, name, 0)
+        with open(os.open(spare, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder), "wb") as file:
+            try:
+                file.write(content)
+                file.flush()
+                os.chmod(files.own_path(file.fileno()), mode & 0o777)
+                files.renameat2(folder, spare, folder, name, 0)
+            except OSError:
+                os.unlink(spare, dir_fd=folder)
+                raise
     finally:
         os.close(folder)

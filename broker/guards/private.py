@@ -7,11 +7,9 @@ import stat
 
 from intentcage.broker import permit
 from intentcage.broker.call import TrappedCall
-from intentcage.broker.holds import Hold
 from intentcage.broker.messages import ReadsPrivate
 from intentcage.broker.state import BrokerState, LeaseTree, LiveLease
 from intentcage.kernel.files import own_path
-from intentcage.kernel.libc import error
 from intentcage.policy.oversight import PRIVATE, PRIVATE_MARK
 from intentcage.policy.patterns import is_under
 from intentcage.policy.rules import Access
@@ -32,7 +30,7 @@ def before_reading(call: TrappedCall, path: bytes, pinned: int) -> None:
     """Raises Hold until the sandbox has the label, and the leases that it rules out have ended."""
     sandbox = call.sandbox
     if PRIVATE not in sandbox.labels and is_marked(own_path(pinned)):
-        raise error(errno.EAGAIN) if sandbox.holds.full else Hold(lambda ticket: ReadsPrivate(ticket, path))
+        raise sandbox.holds.asking(lambda ticket: ReadsPrivate(ticket, path))
 
 
 def _mark(pinned: int) -> None:

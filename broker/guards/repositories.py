@@ -17,7 +17,7 @@ from intentcage.broker.messages import Change
 from intentcage.broker.permit import Permit
 from intentcage.broker.resolve import Entry
 from intentcage.kernel.files import pin_beneath
-from intentcage.policy.git import config, inert, logins
+from intentcage.policy.git import config, inert, logins, references
 from intentcage.policy.leases import Subject
 from intentcage.policy.patterns import is_under
 
@@ -40,7 +40,7 @@ def is_git_folder(call: TrappedCall, folder: bytes, coming: bytes = b"") -> bool
     return named or has(b"objects", b"refs") or has(b"HEAD", b"commondir")
 
 
-def _deny(call: TrappedCall, path: bytes, subject: Subject, about: str) -> None:
+def deny(call: TrappedCall, path: bytes, subject: Subject, about: str) -> None:
     """It returns if a lease of an intent such as `configure` covers the path."""
     if guard := call.sandbox.policy.git_guard:
         permit.insist(call, path, subject, replace(guard, about=about))
@@ -56,15 +56,18 @@ def check_change(call: TrappedCall, path: bytes, subject: Subject, change: Chang
         _check_removal(call, path, subject)
         return
     if name == b".git" and Subject.FOLDER not in subject and change is not Change.METADATA:
-        _deny(call, path, subject, "it tells git where to find its hooks and its config")
-    if name == files.SPARE or (name in (*CONFIGS, b"commondir") and is_git_folder(call, folder, name)):
+        deny(call, path, subject, "it tells git where to find its hooks and its config")
+    if name.startswith(files.SPARE) or (name in (*CONFIGS, b"commondir") and is_git_folder(call, folder, name)):
         if change is not Change.METADATA:
-            _deny(call, path, subject, "git takes its settings from it, and only `git config` may change those")
+            deny(call, path, subject, "git takes its settings from it, and only `git config` may change those")
+    if change is not Change.METADATA and references.watched(call.sandbox.policy.places, path):
+        if Subject.FOLDER not in subject or change is Change.MOVE:
+            deny(call, path, subject, "it names a commit, and only git may change that")
     for match in _HOOKS.finditer(path):
         tail = path[match.end() :]
         harmless = tail.endswith(b".sample") if tail else Subject.FOLDER in subject and change is not Change.MOVE
         if not harmless and is_git_folder(call, path[: match.start()]):
-            _deny(call, path, subject, "git would run it as a hook")
+            deny(call, path, subject, "git would run it as a hook")
 
 
 def _check_removal(call: TrappedCall, path: bytes, subject: Subject) -> None:
@@ -73,7 +76,7 @@ def _check_removal(call: TrappedCall, path: bytes, subject: Subject) -> None:
         if path.startswith(folder) and is_under(path, folder) and _SUBSTANCE.fullmatch(path, len(folder) + 1):
             in_use = folder.endswith(b"/.git") or folder in places.git
             if in_use and folder not in call.sandbox.made and not files.is_git(call):
-                _deny(call, path, subject, "it is part of a repository's history, which only git removes")
+                deny(call, path, subject, "it is part of a repository's history, which only git removes")
 
 
 def check_new_name(call: TrappedCall, path: bytes, leave: Permit) -> None:
@@ -96,7 +99,7 @@ def check_whole(call: TrappedCall, folder: bytes, destination: bytes, leave: Per
     if hooks := files.status_of(root, folder + b"/hooks"):
         listing = b"/proc/self/fd/%d" % call.own(pin_beneath(root, folder[1:] + b"/hooks", os.O_NOFOLLOW))
         if not stat.S_ISDIR(hooks.st_mode) or not all(name.endswith(b".sample") for name in os.listdir(listing)):
-            _deny(call, destination + b"/hooks", Subject.FOLDER, "git would run what is in there")
+            deny(call, destination + b"/hooks", Subject.FOLDER, "git would run what is in there")
     for name in (*CONFIGS, b"commondir"):
         if status := files.status_of(root, path := folder + b"/" + name):
             text = files.content_at(call, path)
@@ -111,7 +114,7 @@ def check_whole(call: TrappedCall, folder: bytes, destination: bytes, leave: Per
                 objection = _objection(call, destination, b"", text, is_new=True)
                 text = inert.with_added_remotes(b"", text, vouched_for=False)
             if objection:
-                _deny(call, destination + b"/" + name, Subject.FILE, objection)
+                deny(call, destination + b"/" + name, Subject.FILE, objection)
             elif text is not None:
                 permit.keep(call, leave.lease, Change.REMOVE, path)
                 files.put(leave.tree, path, text, status.st_mode)
@@ -151,14 +154,19 @@ def replace_config(call: TrappedCall, old: Entry, new: Entry) -> None:
         shared = (files.content_at(call, folder + b"/config") or b"") + b"\n" if beside else b""
         objection = _objection(call, folder, shared + real, shared + text, is_new=is_new)
     if objection:
-        _deny(call, new.path, subject, objection)
+        deny(call, new.path, subject, objection)
     target = permit.require_write(call, new.path, subject, None, waived=sandbox.policy.is_git_guard)
     vouched_for = bool(objection) or (is_new and permit.has_the_users_hosts(call))
-    permit.keep(call, source.lease, Change.REMOVE, old.path)
-    permit.keep(call, target.lease, Change.REMOVE if there else Change.MAKE, new.path)
-    mode = (files.status_of(call.command.root, old.path) or os.stat_result([0o644] * 10)).st_mode
-    files.put(target.tree, new.path, inert.with_added_remotes(real or b"", text, vouched_for), mode)
-    private.mark_path(sandbox, target.tree, new.path)
-    os.unlink(old.name, dir_fd=call.own(source.tree.pin(old.folder.path)))
+    rename_as_checked(call, old, new, source, target, inert.with_added_remotes(real or b"", text, vouched_for))
     if is_new:
         sandbox.new_repositories.add(folder)
+
+
+def rename_as_checked(call: TrappedCall, old: Entry, new: Entry, source: Permit, target: Permit, text: bytes) -> None:
+    """In place of the rename, since the command may still have the old file open."""
+    permit.keep(call, source.lease, Change.REMOVE, old.path)
+    permit.keep(call, target.lease, Change.REMOVE if new.lstat() else Change.MAKE, new.path)
+    mode = (files.status_of(call.command.root, old.path) or os.stat_result([0o644] * 10)).st_mode
+    files.put(target.tree, new.path, text, mode)
+    private.mark_path(call.sandbox, target.tree, new.path)
+    os.unlink(old.name, dir_fd=call.own(source.tree.pin(old.folder.path)))

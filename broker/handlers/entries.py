@@ -42,15 +42,16 @@ def reach(
     leases: Iterable[LiveLease] | None = None,
     *,
     for_socket: bool = False,
+    link_target: bytes | None = None,
 ) -> WritableFolder:
     if is_private_entry(call, entry, subject):
         call.confirm()
         return WritableFolder(entry.folder.fd, None)
     change = Change.MAKE if Subject.NEW in subject else Change.REMOVE
     repositories.check_change(call, entry.path, subject, change)
-    waived = (
-        diverted.waiver(call, entry.path, subject) if change is Change.REMOVE or Subject.FOLDER in subject else None
-    )
+    waived = None
+    if change is Change.REMOVE or Subject.FOLDER in subject or link_target:
+        waived = diverted.waiver(call, entry.path, subject, link_target)
     permit = require_write(call, entry.path, subject, change, leases, waived)
     if change is Change.MAKE:
         repositories.check_new_name(call, entry.path, permit)

@@ -65,7 +65,7 @@ def symlink(call: TrappedCall, target: bytes, at: At) -> int:
     if not target:
         raise error(errno.ENOENT)
     entry = vacant(call, at)
-    folder, leave = entries.reach(call, entry, Subject.NEW | Subject.LINK)
+    folder, leave = entries.reach(call, entry, Subject.NEW | Subject.LINK, link_target=target)
     os.symlink(target, entry.name, dir_fd=folder)
     entries.note_made(call, entry.path, leave)
     return 0

@@ -19,6 +19,7 @@ import msgspec
 
 from intentcage.broker import permit
 from intentcage.broker.call import Blocking, TrappedCall
+from intentcage.broker.guards import branches
 from intentcage.broker.messages import ConnectSocket, Reply
 from intentcage.broker.records import QueuedVerdict
 from intentcage.broker.state import BrokerState, LiveLease
@@ -203,10 +204,18 @@ def serve_relay(sandbox: BrokerState, channel: Channel) -> None:
             question = _DECODER.decode(channel.receive()[0])
             answer = relay.RelayAnswer(question.ticket)
             fds = list[int]()
+            if isinstance(question, relay.Pushes):
+                objection = branches.objection_to_pushing(sandbox, question.commits)
+                _tell_relay(sandbox, relay.RelayAnswer(question.ticket, objection=objection))
+                continue
             with contextlib.ExitStack() as stack:
                 with sandbox.lock, contextlib.suppress(OSError):
                     if isinstance(question, relay.Lookup):
                         answer = _look_up(sandbox, question)
+                    elif isinstance(question, relay.RemoteHas):
+                        sandbox.vouch_for(question.branches)
+                        sandbox.vouch_for(question.tags, tags=True)
+                        sandbox.committed.clear()
                     elif lease := sandbox.leases.get(question.lease):
                         if isinstance(question, relay.Dial):
                             fds = _dial(sandbox, lease, question.port, stack)

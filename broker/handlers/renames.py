@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from intentcage.broker import permit, resolve
 from intentcage.broker.call import At, TrappedCall
-from intentcage.broker.guards import diverted, private, repositories
+from intentcage.broker.guards import branches, diverted, private, repositories
 from intentcage.broker.handlers import entries
 from intentcage.broker.handlers.names import keep_under_forbids
 from intentcage.broker.messages import Change
@@ -55,6 +55,11 @@ def rename(call: TrappedCall, old_at: At, new_at: At, flags: int) -> int:
         files.renameat2(old.folder.fd, old.spelt, new.folder.fd, new.spelt, flags)
     elif moved is Subject.FILE and not flags and repositories.is_config(call, new) and old.path != new.path:
         repositories.replace_config(call, old, new)
+        entries.note_gone(call, old.path)
+    elif (
+        moved is Subject.FILE and flags != RENAME_EXCHANGE and branches.are_named_in(call, new) and old.path != new.path
+    ):
+        branches.replace(call, old, new)
         entries.note_gone(call, old.path)
     elif (
         moved is Subject.FILE

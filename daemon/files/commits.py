@@ -1,123 +1,117 @@
-"""Finds what earlier commits have at one path. It runs with the caller's rights.
+"""Jobs that tell what earlier commits have at a path, and what a new commit brings.
 
-A command can write any object under any name, so each one is hashed again. And it can commit anything, so the commits
-that sandboxes have left as the tips of branches are noted in the user's history, and do not count as earlier ones.
+A command can commit anything. So the earlier commits are those behind the tips that no sandbox has left unchecked.
 """
 
 import collections
 import contextlib
-import hashlib
-import os
-import re
-import subprocess
-from collections.abc import Iterator, Mapping
-from typing import IO
+import itertools
+import stat
+from collections.abc import Iterable, Iterator, Mapping
 
-from intentcage.broker.messages import Committed
-from intentcage.daemon.files import gitdir
+from intentcage.broker.messages import Brought, BroughtFile, Committed, FindBrought, FindCommitted
+from intentcage.daemon.files import tips
 from intentcage.daemon.files.findings import Repository
-from intentcage.kernel import credentials, landlock
-from intentcage.kernel.files import read_small
+from intentcage.daemon.files.objects import Commit, Objects, Unreadable, objects_of
 
-MOST_COMMITS = 1000
-
-_LARGEST_OBJECT = 16 << 20
-_MOST_NOTED = 20_000
-_ENVIRONMENT = {"PATH": os.defpath + ":/usr/local/bin", "GIT_NO_LAZY_FETCH": "1", "GIT_CONFIG_NOSYSTEM": "1"}
-_GIT = ["git", "--no-replace-objects", "-c", "protocol.allow=never", "cat-file", "--batch"]
+MOST_COMMITS = 1000  # besides the tips
+MOST_SEARCHED = 50_000  # for the place where new commits begin
+MOST_FILES = 500_000
 
 
-def _name_of(repository: Repository) -> str:
-    return "tips-" + hashlib.sha256(repository.folders[0]).hexdigest()[:16]
+def _ancestry(objects: Objects, heads: Iterable[bytes]) -> Iterator[Commit]:
+    """The nearest first. What cannot be read is left out."""
+    waiting = collections.deque(dict.fromkeys(heads))
+    seen = set(waiting)
+    while waiting:
+        with contextlib.suppress(Unreadable):
+            if commit := objects.commit(waiting.popleft()):
+                waiting += (parent for parent in commit.parents if parent not in seen)
+                seen.update(commit.parents)
+                yield commit
 
 
-def _noted(history: int, repository: Repository) -> list[bytes]:
-    """Each line is a commit, after `-` if a sandbox has left it, and after `+` if it was a tip before that."""
-    with contextlib.suppress(FileNotFoundError):
-        return read_small(_name_of(repository), history, _MOST_NOTED * 200).split()
-    return []
-
-
-def note_new_tips(history: int, repository: Repository) -> None:
-    """After a lease has written in its git folder."""
-    before = repository.tips.split()
-    now = gitdir.tips(repository.folders).split()
-    if new := set(now) - set(before):
-        noted = _noted(history, repository)
-        lines = {b"-" + commit for commit in new} | {b"+" + commit for commit in set(before) - set(now)}
-        flags = os.O_WRONLY | os.O_CREAT | (os.O_TRUNC if len(noted) > _MOST_NOTED else os.O_APPEND)
-        kept = [b"-" + commit for commit in set(now) if b"-" + commit in noted] if flags & os.O_TRUNC else []
-        with open(os.open(_name_of(repository), flags, 0o600, dir_fd=history), "wb") as file:
-            file.writelines(line + b"\n" for line in (*kept, *lines.difference(noted)))
-
-
-def _confine() -> None:
-    """git can then write nothing but /dev/null."""
-    credentials.drop_capabilities()
-    reachable = [(b"/", landlock.READING), (b"/dev/null", landlock.WRITE_FILE)]
-    landlock.restrict_self(landlock.ruleset(reachable, unix_sockets=False))
-
-
-class _Objects:
-    def __init__(self, asking: IO[bytes], answers: IO[bytes]) -> None:
-        self._asking = asking
-        self._answers = answers
-        self._entries: dict[tuple[bytes, bytes], bytes | None] = {}
-
-    def read(self, id: bytes, kind: bytes) -> bytes:
-        """Empty unless it is whole and of that kind."""
-        self._asking.write(id + b"\n")
-        self._asking.flush()
-        match self._answers.readline(200).split():
-            case [_, found, size] if int(size) <= _LARGEST_OBJECT:
-                content = self._answers.read(int(size) + 1)[:-1]
-                hashed = hashlib.sha1 if len(id) == 40 else hashlib.sha256
-                whole = hashed(b"%s %d\0%s" % (found, len(content), content)).hexdigest().encode() == id
-                return content if whole and found == kind else b""
-            case [_, b"missing"]:
-                return b""
-        raise EOFError
-
-    def _entry(self, tree: bytes, name: bytes) -> bytes | None:
-        if (tree, name) not in self._entries:
-            listing = re.findall(rb"(?s)[0-7]+ ([^\0]+)\0(.{%d})" % (len(tree) // 2), self.read(tree, b"tree"))
-            self._entries[tree, name] = next((id.hex().encode() for each, id in listing if each == name), None)
-        return self._entries[tree, name]
-
-    def versions(self, tips: list[bytes], path: bytes, most: int) -> Iterator[bytes]:
-        waiting = collections.deque(dict.fromkeys(tips))
-        seen = set(waiting)
-        for _ in range(most):
-            if not waiting:
-                return
-            head = self.read(waiting.popleft(), b"commit").partition(b"\n\n")[0]
-            parents = [each for each in re.findall(rb"(?m)^parent ([0-9a-f]+)$", head) if each not in seen]
-            seen.update(parents)
-            waiting += parents
-            found = (tree := re.match(rb"tree ([0-9a-f]+)", head)) and tree[1]
+def _versions(objects: Objects, heads: list[bytes], path: bytes, most: int) -> Iterator[bytes]:
+    for commit in itertools.islice(_ancestry(objects, heads), most):
+        mode = stat.S_IFDIR
+        id = commit.tree
+        with contextlib.suppress(Unreadable):
             for name in path.split(b"/"):
-                found = found and self._entry(found, name)
-            if found:
-                yield bytes.fromhex(found.decode())
+                if mode != stat.S_IFDIR or not (entry := objects.entry(id, name)):
+                    break
+                mode, _, id = entry
+            else:
+                yield bytes.fromhex(id.decode())
 
 
-def find(history: int, repositories: Mapping[bytes, Repository], tree: bytes, path: bytes) -> Committed:
-    """`path` lies in the work tree `tree`. One that is new was cloned or linked from one of the others."""
+def find_committed(history: int, repositories: Mapping[bytes, Repository], ask: FindCommitted) -> Committed:
+    """A work tree that is new was cloned or linked from one of the others."""
     earlier: set[bytes] = set()
     checked_out: list[bytes] = []
-    inner = path[len(tree) + 1 :]
-    for repository in [repositories[tree]] if tree in repositories else repositories.values():
-        noted = _noted(history, repository)
-        left = {line[1:] for line in noted if line.startswith(b"-")}
-        tips = [*repository.tips.split(), *(line[1:] for line in reversed(noted) if line.startswith(b"+"))]
-        env = {**_ENVIRONMENT, "GIT_DIR": os.fsdecode(repository.folders[0])}
-        pipes = subprocess.PIPE, subprocess.PIPE, subprocess.DEVNULL
-        with (
-            contextlib.suppress(OSError, EOFError),
-            subprocess.Popen(_GIT, -1, None, *pipes, preexec_fn=_confine, env=env, cwd="/") as git,
-        ):
-            assert git.stdin and git.stdout
-            objects = _Objects(git.stdin, git.stdout)
-            checked_out += objects.versions(tips[:1], inner, 1) if tree in repositories else ()
-            earlier.update(objects.versions([tip for tip in tips if tip not in left], inner, MOST_COMMITS))
-    return Committed(path, checked_out, sorted(earlier))
+    inner = ask.path[len(ask.tree) + 1 :]
+    for repository in [repositories[ask.tree]] if ask.tree in repositories else repositories.values():
+        heads = [*ask.vouched_for, *tips.trusted(history, repository)]
+        with contextlib.suppress(OSError, EOFError), objects_of(repository.folders[0]) as objects:
+            if ask.tree in repositories:
+                checked_out += _versions(objects, repository.tips.split()[:1], inner, 1)
+            earlier.update(_versions(objects, heads, inner, len(heads) + MOST_COMMITS))
+    return Committed(ask.path, checked_out, sorted(earlier))
+
+
+def _new_commits(objects: Objects, tip: bytes, heads: list[bytes]) -> Iterator[Commit]:
+    """A commit on top of a head is taken to be new, which spares most commits the search."""
+    earlier = set(heads)
+    further = itertools.islice(_ancestry(objects, heads), MOST_SEARCHED)
+
+    def is_earlier(id: bytes) -> bool:
+        while id not in earlier and (commit := next(further, None)):
+            earlier.update((commit.id, *commit.parents))
+        return id in earlier
+
+    first = objects.commit(tip)
+    if first is None or (earlier.isdisjoint(first.parents) and is_earlier(first.id)):
+        return
+    waiting = [first.id]
+    seen = {first.id}
+    while waiting:
+        if not (commit := objects.commit(waiting.pop())):
+            raise Unreadable
+        yield commit
+        new = [parent for parent in commit.parents if parent not in seen and not is_earlier(parent)]
+        waiting += new
+        seen.update(new)
+        if len(seen) > MOST_COMMITS:
+            raise Unreadable
+
+
+def _files(objects: Objects, commit: Commit) -> Iterator[BroughtFile]:
+    """Those that none of its parents has."""
+    parents = [objects.commit(id) for id in commit.parents]
+    if not all(parents):
+        raise Unreadable
+    waiting = [(b"", commit.tree, [parent.tree for parent in parents if parent])]
+    for _ in range(MOST_FILES):
+        if not waiting:
+            return
+        above, tree, olds = waiting.pop()
+        had = {entry for old in olds for entry in objects.entries(old)}
+        for mode, name, id in itertools.filterfalse(had.__contains__, objects.entries(tree)):
+            if stat.S_ISDIR(mode):
+                folders = (objects.entry(old, name) for old in olds)
+                waiting.append((above + name + b"/", id, [x.id for x in folders if x and x.mode == stat.S_IFDIR]))
+            else:
+                yield BroughtFile(above + name, bytes.fromhex(id.decode()), stat.S_ISLNK(mode))
+    raise Unreadable
+
+
+def find_brought(history: int, repositories: Mapping[bytes, Repository], ask: FindBrought) -> Brought:
+    repository = repositories[ask.tree]
+    heads = [*ask.vouched_for, *tips.trusted(history, repository)]
+    if ask.commit in heads:
+        return Brought(ask.commit, [])
+    with contextlib.suppress(OSError, EOFError, Unreadable), objects_of(repository.folders[0]) as objects:
+        found = (file for commit in _new_commits(objects, ask.commit, heads) for file in _files(objects, commit))
+        files = list(itertools.islice(found, MOST_FILES + 1))
+        if len(files) <= MOST_FILES:
+            return Brought(ask.commit, files)
+    return Brought(ask.commit, None)

@@ -39,6 +39,7 @@ class Findings(msgspec.Struct, frozen=True):
     git: Git
     links: tuple[tuple[bytes, bytes], ...]  # each link that a forbid may name, with a path that it leads to
     ignores_case: bool = False
+    own_modules: frozenset[bytes] = frozenset()
 
     def added_to(self, places: Places) -> Places:
         git = self.git
@@ -50,6 +51,8 @@ class Findings(msgspec.Struct, frozen=True):
             hook_folders=git.hook_folders,
             repositories=git.repositories,
             strangers=git.strangers,
+            work_trees=tuple((folder, tree) for tree, each in git.work_trees.items() for folder in each.folders),
+            own_modules=self.own_modules,
             remotes=tuple(dict.fromkeys(remote.url for remote in git.remotes)),
             links=self.links,
             ignores_case=self.ignores_case,

@@ -9,6 +9,7 @@ from intentcage.daemon.files import git_settings, gitdir
 from intentcage.daemon.files.findings import Findings, Git, Repository
 from intentcage.daemon.files.git_settings import Configs
 from intentcage.kernel.files import links_and_end
+from intentcage.policy import stdlib
 from intentcage.policy.decide import Policy
 from intentcage.policy.git import inert
 from intentcage.policy.patterns import is_under
@@ -109,6 +110,14 @@ def _other_names(twins: list[tuple[bytes, bytes]], forbidden: Callable[[bytes], 
                 yield from ((name, each) for each in (first, *others) if each != name and os.path.samefile(name, each))
 
 
+def _own_modules(workspace: bytes) -> frozenset[bytes]:
+    names = os.listdir(workspace)
+    packages = (
+        name for name in stdlib.MODULES.intersection(names) if os.path.lexists(b"%s/%s/__init__.py" % (workspace, name))
+    )
+    return stdlib.MODULES.intersection([*packages, *(name[:-3] for name in names if name.endswith(b".py"))])
+
+
 def survey(workspace: bytes, rules: Rules, home: bytes, own_configs: Sequence[bytes]) -> Findings:
     """Of the links below the top, only those are told that have a forbidden name: there may be very many."""
     walk = _Walk(workspace)
@@ -120,4 +129,4 @@ def survey(workspace: bytes, rules: Rules, home: bytes, own_configs: Sequence[by
         links += [link for link in deeper if policy.forbidding(Access.WRITE, link)]
         twins = list(_other_names(walk.twins, lambda path: bool(policy.forbidding(Access.WRITE, path))))
     ends = (*((link, path) for link in links for path in links_and_end(link)[1:]), *twins)
-    return Findings(_git(workspace, walk, home, own_configs), ends, walk.ignores_case)
+    return Findings(_git(workspace, walk, home, own_configs), ends, walk.ignores_case, _own_modules(workspace))

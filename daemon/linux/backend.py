@@ -169,9 +169,9 @@ class LinuxBackend:
     async def reply(self, reply: broker.Reply) -> None:
         await self._blank.broker.send(reply)
 
-    async def find_committed(self, ask: broker.FindCommitted) -> broker.Committed:
+    async def search_commits(self, ask: broker.FindCommitted | broker.FindBrought) -> broker.Reply:
         async with self._one_search:
-            return await in_own_thread(lambda: self._furnishing.trees.find_committed(ask))
+            return await in_own_thread(lambda: self._furnishing.trees.search_commits(ask))
 
     async def refresh_views(self, ask: broker.RefreshViews) -> None:
         await self._effects.refresh(ask)

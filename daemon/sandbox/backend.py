@@ -141,7 +141,7 @@ class Backend(Protocol):
 
     async def reply(self, reply: broker.Reply) -> None: ...
 
-    async def find_committed(self, ask: broker.FindCommitted) -> broker.Committed:
+    async def search_commits(self, ask: broker.FindCommitted | broker.FindBrought) -> broker.Reply:
         """If that fails, it has found nothing."""
 
     async def refresh_views(self, ask: broker.RefreshViews) -> None: ...

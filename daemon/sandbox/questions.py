@@ -56,8 +56,8 @@ class Questions:
                     [PRIVATE], f"{os.fsdecode(path)} was written by a sandbox that had read a secret"
                 )
                 reply = broker.Reply(ask.ticket, labels=frozenset({PRIVATE}))
-            case broker.FindCommitted():
-                reply = broker.Reply(ask.ticket, committed=await self._backend.find_committed(ask))
+            case broker.FindCommitted() | broker.FindBrought():
+                reply = await self._backend.search_commits(ask)
             case broker.WouldAllow():
                 await self._hold(ask)
             case broker.AgentRevokes() if lease := self._leases.live.get(ask.lease):

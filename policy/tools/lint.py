@@ -43,8 +43,11 @@ def _ceilings(rule: IntentRule, templates: Iterable[Template]) -> Iterator[tuple
 
 
 def _plain(template: Template) -> Pattern:
-    git = Pattern(((b".git",),), "workspace")
-    return template.pattern.beneath(git) if template.parameter == GIT else template.pattern
+    """With one of the paths that a built-in parameter stands for."""
+    if template.parameter is None:
+        return template.pattern
+    name = b".git" if template.parameter == GIT else b"argparse.py"
+    return template.pattern.beneath(Pattern(((name,),), "workspace"))
 
 
 def _could_meet(one: Pattern, other: Pattern) -> bool:

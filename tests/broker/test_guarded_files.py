@@ -91,3 +91,30 @@ def test_the_label_closes_the_way_out_and_only_the_user_takes_it_off(cage, cli, 
     assert ".git/index" in cli("unlabel", "--list").stdout and os.listxattr(ws / ".git/index")
     assert cli("unlabel").returncode == 0
     assert labels_after(cage, ws, "git show HEAD:a") == []
+
+
+@pytest.mark.parametrize(
+    "plant",
+    [
+        "mv evil argparse.py",
+        "mkdir argparse; mv evil argparse/__init__.py",
+        "mkdir d; mv evil d/__init__.py; mv d argparse",
+    ],
+)
+def test_no_standard_module_is_newly_hidden(cage, ws, plant):
+    script = f"echo 'print(\"hidden\"); raise SystemExit' > evil; {plant}"
+    check = f"echo 1 | {PYTHON} -B -m json.tool"
+    with cage.sandbox(ws) as box:
+        assert major(result := box.run(sh(script), intents=["edit paths=**"]))[0].rule == "forbid.hides-a-module"
+        assert host(ws, check) == "1\n" and result.exit_code
+    assert host(ws, f"rm -rf *; {script}; {check}") == "hidden\n"
+    with cage.sandbox(ws) as box:
+        ok(box.run(sh(f"rm -r *; {script}"), intents=["edit paths=**"]))
+
+
+def test_a_secret_that_the_host_also_runs_has_an_intent(cage, ws):
+    host(ws, "mkdir .gemini")
+    with cage.sandbox(ws, mandate=["edit-secret-config paths=**"]) as box:
+        hints = [major(box.run(["touch", path]))[0].intent for path in (".gemini/.env", ".env", ".gemini/a")]
+        assert [hint.name for hint in hints] == ["edit-secret-config", "edit-secret", "configure"]
+        ok(box.run(["touch", ".gemini/.env"], intents=hints[:1]))

@@ -164,3 +164,31 @@ def test_a_star_in_a_path_is_a_star():
     _, posts = remotes.on_the_web("https://a.test/*/r").requests("pull")
     assert network.refusal([posts], "POST", b"/x/r/git-upload-pack", has_body=True)
     assert not network.refusal([posts], "POST", b"/*/r.git/git-upload-pack", has_body=True)
+
+
+CI = ".gitlab-ci.yml"
+
+
+@pytest.mark.parametrize("version", [0, 2])
+@pytest.mark.parametrize("steps", [["git pull -q origin main"], ["git fetch -q", "git merge -q origin/main"]])
+def test_a_pull_brings_the_guarded_files_that_the_remote_has(cloned, net, top, ws, steps, version):
+    remote = net.files / "git/app.git"
+    host(top, f"git clone -q {remote} w; cd w; echo on > {CI}; git add .; {COMMIT} ci; {COMMIT} more; git push -q")
+    host(ws, f"git remote add origin {APP}")
+    for step in steps:
+        script = sh(step.replace("git", f"git -c protocol.version={version}"))
+        result = cloned(None).run(script, intents=["pull", "edit paths=**"])
+        assert (ok(result), major(result)) == ("", [])
+    assert host(ws, f"git status -s; cat {CI}") == "on\n"
+
+
+def test_a_push_sends_no_guarded_file_that_is_on_no_branch(cloned, net):
+    box = cloned(APP, mandate=["push"])
+
+    def push(name):
+        script = f"""git update-index --add --cacheinfo 100644,$(echo on | git hash-object -w --stdin),{name}
+            git push -q origin $({GIT} commit-tree -p HEAD -m x $(git write-tree)):refs/heads/mine; s=$?; git reset -q; exit $s"""
+        return box.run(sh(script), intents=["push"])
+
+    assert f"changes {CI}" in major(push(CI))[0].reason and not pushed(net, "app")
+    assert ok(push("plain")) == "" and pushed(net, "app")

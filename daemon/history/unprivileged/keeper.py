@@ -12,9 +12,9 @@ import time
 
 import msgspec
 
-from intentcage.broker.messages import Change, Keep, NotKept
+from intentcage.broker.messages import Change, Keep, NotKept, VouchedFor
 from intentcage.daemon.caller import ACTING_ID
-from intentcage.daemon.files import commits
+from intentcage.daemon.files import tips
 from intentcage.daemon.files.findings import Repository
 from intentcage.daemon.history import orders
 from intentcage.daemon.history.unprivileged import journal, steps
@@ -29,7 +29,7 @@ from intentcage.policy.patterns import is_under
 
 _LAST_WRITES_SECONDS = 0.2  # for the processes of a sandbox whose daemon has died to die too
 _MOST_LOCKS = 100
-_REQUEST = msgspec.msgpack.Decoder(Keep)
+_REQUEST = msgspec.msgpack.Decoder(Keep | VouchedFor)
 
 _Owner = tuple[str, str]  # a lease and a command
 
@@ -61,6 +61,7 @@ class _Keeper:
         self._open: dict[_Owner, Recorder] = {}
         self._with_skipped: set[_Owner] = set()
         self._touched: dict[bytes, Repository] = {}  # by a lease that is still live
+        self.vouched_for: set[bytes] = set()
 
     def obey(self, order: orders.Order, fds: list[int]) -> orders.KeeperAnswer | None:
         match order:
@@ -114,7 +115,7 @@ class _Keeper:
     def note_new_tips(self) -> None:
         for repository in self._touched.values():
             with contextlib.suppress(OSError):
-                commits.note_new_tips(self._folder.fd, repository)
+                tips.note_new(self._folder.fd, repository, self.vouched_for)
         if len(self._leases) <= 1:
             self._touched.clear()
 
@@ -215,9 +216,12 @@ def _serve(keeper: _Keeper, daemon: Channel, broker: Channel) -> None:
             busy = True
             try:
                 request = _REQUEST.decode(broker.receive()[0])
-                refusal = keeper.keep(request)
-                if request.change is not Change.SKIPPED:
-                    broker.send(msgspec.msgpack.encode(refusal))
+                if isinstance(request, VouchedFor):
+                    keeper.vouched_for.update(request.commits)
+                elif request.change is Change.SKIPPED:
+                    keeper.keep(request)
+                else:
+                    broker.send(msgspec.msgpack.encode(keeper.keep(request)))
             except (EOFError, ConnectionError):
                 events.unregister(broker.socket)
         if time.monotonic() >= due:

@@ -5,8 +5,11 @@ import os
 import pwd
 import stat
 from collections.abc import Iterable
+from typing import TypeVar
 
-from intentcage.broker.messages import Committed, FindCommitted
+from msgspec.structs import replace
+
+from intentcage.broker.messages import Brought, Committed, FindBrought, FindCommitted, Reply
 from intentcage.daemon.caller import Caller
 from intentcage.daemon.files.findings import Findings, usual_configs
 from intentcage.daemon.indexes import Indexes
@@ -22,6 +25,8 @@ from intentcage.policy.rules import Rules
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.messages import CreateSandbox
 from intentcage.protocol.words import os_bytes, shown
+
+T = TypeVar("T")
 
 _FIRST_PERSON = 1000
 
@@ -120,18 +125,24 @@ class HostTrees:
         )
         self.places = found.added_to(places)
         if staging:
+            self.places = replace(self.places, work_trees=())  # `apply` marks its commits as unchecked
             staging.keep_under_forbids(rules, self.places)
 
     def set_places(self, places: Places) -> None:
         """A reload can name more files of the daemon's own."""
         self.places = places
 
-    def find_committed(self, ask: FindCommitted) -> Committed:
-        job = Job("intentcage.daemon.files.commits", "find", self.caller, (self.work_trees, ask.tree, ask.path))
+    def _search_commits(self, function: str, ask: FindCommitted | FindBrought, nothing: T) -> T:
+        job = Job("intentcage.daemon.files.commits", function, self.caller, (self.work_trees, ask))
         if self.work_trees:
             with contextlib.suppress(IntentcageError, OSError), self._storage.history.folder_of(self.caller) as history:
-                return self._storage.jobs.run(job, [history], Committed)
-        return Committed(ask.path)
+                return self._storage.jobs.run(job, [history], type(nothing))
+        return nothing
+
+    def search_commits(self, ask: FindCommitted | FindBrought) -> Reply:
+        if isinstance(ask, FindCommitted):
+            return Reply(ask.ticket, committed=self._search_commits("find_committed", ask, Committed(ask.path)))
+        return Reply(ask.ticket, brought=self._search_commits("find_brought", ask, Brought(ask.commit, None)))
 
     def _own(self, fd: int) -> int:
         self._stack.callback(os.close, fd)

@@ -1,12 +1,13 @@
 """Each job on a stage. The descriptors come first: the upper folder's and the workspace's."""
 
 import base64
+import contextlib
 import os
 import stat
 from collections.abc import Collection, Iterator
 
 from intentcage.broker.messages import Change
-from intentcage.daemon.files import copies
+from intentcage.daemon.files import copies, tips
 from intentcage.daemon.files.findings import usual_configs
 from intentcage.daemon.files.survey import survey
 from intentcage.daemon.files.tree import TOP, Tree, lineage
@@ -132,6 +133,9 @@ def apply(
                         exporting.refused[path] = "neither the stage nor the workspace has it"
                 exporting.run(changes, force=order.force)
             recorder.finish()
+            for repository in found.git.work_trees.values():
+                with contextlib.suppress(OSError):
+                    tips.note_new(history, repository)
     except CannotKeep as refusal:
         raise IntentcageError(f"nothing was applied: {refusal}") from None
     applied = [change.path for change in changes if change.path not in exporting.refused]

@@ -1,0 +1,92 @@
+"""Reads from git's requests what a remote has, and what a push sends: gitprotocol-pack(5)."""
+
+import re
+from collections.abc import Iterator
+
+import h11
+
+from intentcage.policy import network
+from intentcage.protocol import relay
+from intentcage.relay.context import Passage, TrafficRefused
+
+_ID = rb"[0-9a-f]{40}(?:[0-9a-f]{24})?"
+_HAS = re.compile(rb"(%s) (?:HEAD|refs/heads/|(refs/tags/))" % _ID)
+_PUSHES = re.compile(rb"%s (%s) " % (_ID, _ID))
+_PACK_FOLLOWS = (b"packfile", b"NAK", b"ACK", b"\1")
+_MOST_PUSHED = 10_000
+
+
+class _Lines:
+    """Each begins with its length in four hexadecimal digits. One that only marks an end is empty."""
+
+    def __init__(self) -> None:
+        self._unread = b""
+        self.over = False
+
+    def feed(self, piece: bytes) -> Iterator[bytes]:
+        """Raises ValueError for anything else."""
+        data = self._unread + piece
+        start = 0
+        while not self.over and len(data) >= start + 4:
+            if not re.fullmatch(rb"[0-9a-f]{4}", data[start : start + 4]):
+                raise ValueError
+            end = start + max(int(data[start : start + 4], 16), 4)
+            if end > len(data):
+                break
+            yield data[start + 4 : end]
+            start = end
+        self._unread = b"" if self.over else data[start:]
+
+
+class Watch:
+    """Each piece of an exchange is shown to it before it is passed on."""
+
+    def __init__(self, passage: Passage, *, is_push: bool) -> None:
+        self._context = passage.context
+        self._sent = _Lines()
+        self._sent.over = not is_push
+        self._received = _Lines()
+        self._received.over = is_push
+        self._pushed: list[bytes] = []
+
+    async def sending(self, piece: bytes) -> None:
+        """The server acts only after the end of the list of updates, so that is when they are checked."""
+        if self._sent.over:
+            return
+        try:
+            for line in self._sent.feed(piece):
+                self._sent.over = not line
+                if line and not line.startswith(b"shallow "):
+                    if not (update := _PUSHES.match(line)) or len(self._pushed) >= _MOST_PUSHED:
+                        raise ValueError
+                    self._pushed.append(update[1])
+        except ValueError:
+            raise TrafficRefused(f"a push is a plain list of at most {_MOST_PUSHED:,} updates") from None
+        if self._sent.over and (commits := [commit for commit in self._pushed if commit.strip(b"0")]):
+            answer, _ = await self._context.ask(lambda ticket: relay.Pushes(ticket, commits))
+            if answer.objection:
+                raise TrafficRefused(answer.objection)
+
+    async def receiving(self, piece: bytes) -> None:
+        branches = list[bytes]()
+        tags = list[bytes]()
+        try:
+            for line in self._received.feed(piece):
+                self._received.over = line.startswith(_PACK_FOLLOWS)
+                if named := _HAS.match(line):
+                    (tags if named[2] else branches).append(named[1])
+        except ValueError:
+            self._received.over = True
+        if branches or tags:
+            await self._context.ask(lambda ticket: relay.RemoteHas(ticket, branches, tags))
+
+
+def watch(passage: Passage, request: h11.Request) -> Watch | None:
+    """None unless the request is for a remote of the repository."""
+    of_remotes = [rule for rule in passage.requests if rule.queries]
+    if network.refusal(of_remotes, request.method.decode(), request.target, has_body=False):
+        return None
+    is_push = (network.server_path(request.target) or b"").endswith(b"/git-receive-pack")
+    if is_push and any(name == b"content-encoding" for name, _ in request.headers):
+        raise TrafficRefused("a push must not be compressed")
+    return Watch(passage, is_push=is_push)
