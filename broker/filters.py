@@ -7,7 +7,6 @@ the table. The kernel takes the stricter answer. A call of another ABI (i386, x3
 import errno
 import fcntl
 import functools
-import os
 import socket
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -17,7 +16,7 @@ import pyseccomp
 from intentcage.broker import allowed, traps
 from intentcage.broker.traps import Bits
 from intentcage.kernel import arch
-from intentcage.kernel.files import INODE_IOCTLS
+from intentcage.kernel.files import INODE_IOCTLS, memfd_create
 from intentcage.kernel.namespaces import CLONE_THREAD
 from intentcage.kernel.sockets import SOCKET_TYPE_MASK
 from intentcage.kernel.terminals import INPUT_IOCTLS
@@ -72,7 +71,7 @@ class _Rules:
         self._rules.add_rule(action, found, *arguments)
 
     def export(self) -> bytes:
-        with open(os.memfd_create("filter"), "w+b") as file:
+        with open(memfd_create(b"filter"), "w+b") as file:
             self._rules.export_bpf(file)
             file.seek(0)
             return file.read()

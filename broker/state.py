@@ -17,7 +17,7 @@ from intentcage.broker.records import QueuedVerdict, Recorder
 from intentcage.broker.tracer.link import TracerLink
 from intentcage.kernel import clock
 from intentcage.kernel.channel import Channel, close_each
-from intentcage.kernel.files import XATTR_SIZE_MAX, opens_only_regular, pin_beneath
+from intentcage.kernel.files import XATTR_SIZE_MAX, memfd_create, opens_only_regular, pin_beneath
 from intentcage.kernel.processes import DescriptorCopier, MemoryReader
 from intentcage.kernel.seccomp import Listener
 from intentcage.policy import hints
@@ -128,7 +128,7 @@ class BrokerState:
         self.names, self.numbers = [HOST], {HOST: HOST_NUMBER}  # what the stand-in addresses stand for
         self.askers: dict[int, Origin] = {}  # by the port of a socket that was connected to the resolver
         self.join_agent: Callable[[TrappedCommand], None] | None = None
-        anonymous = os.memfd_create("probe")
+        anonymous = memfd_create(b"probe")
         self.private_devices = {setup.scratch_device, os.fstat(anonymous).st_dev}
         os.close(anonymous)
 

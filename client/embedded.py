@@ -45,7 +45,8 @@ def _bind(listening: socket.socket, held: contextlib.ExitStack) -> str:
 class Embedded:
     def __init__(self, rules: StrPath | None, log: StrPath | None) -> None:
         self._lifeline, theirs = socket.socketpair()
-        with theirs, socket.socket(socket.AF_UNIX) as listening:
+        self._alive, alive = socket.socketpair()  # it hangs up when the daemon exits
+        with theirs, alive, socket.socket(socket.AF_UNIX) as listening:
             self._held = contextlib.ExitStack()
             self.address = _bind(listening, self._held)
             listening.listen(socket.SOMAXCONN)
@@ -58,7 +59,7 @@ class Embedded:
                 [sys.executable, "-P", "-X", "utf8", "-m", "intentcage.daemon.main"],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
-                pass_fds=[listening.fileno()],
+                pass_fds=[listening.fileno(), alive.fileno()],
                 env=_environment(),
                 start_new_session=True,
             )
@@ -81,10 +82,7 @@ class Embedded:
     def stop(self) -> Steps[None]:
         with self._held, self._lifeline, contextlib.suppress(OSError):
             self._lifeline.shutdown(socket.SHUT_RDWR)  # a forked child of the caller may hold a copy
-        if self._process.poll() is None:
-            handle = os.pidfd_open(self._process.pid)
-            try:
-                yield Ready(handle)
-            finally:
-                os.close(handle)
+        with self._alive:
+            if self._process.poll() is None:
+                yield Ready(self._alive.fileno())
         self._process.wait()

@@ -49,14 +49,18 @@ _OLDER_CALLS = {  # x86_64, aarch64
     "kcmp": (312, 272),
     "renameat2": (316, 276),
     "seccomp": (317, 277),
+    "memfd_create": (319, 279),
     "statx": (332, 291),
 }
 _NEWER_CALLS = {  # since Linux 5.1 a new call has one number everywhere
+    "pidfd_send_signal": 424,
     "open_tree": 428,
     "move_mount": 429,
     "fsopen": 430,
     "fsconfig": 431,
     "fsmount": 432,
+    "pidfd_open": 434,
+    "close_range": 436,
     "openat2": 437,
     "pidfd_getfd": 438,
     "faccessat2": 439,

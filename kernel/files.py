@@ -1,4 +1,4 @@
-"""File calls that the os module lacks, or whose flags it hides."""
+"""File calls that the os module lacks, or whose flags it hides. conda's Pythons, built for an old libc, lack more."""
 
 import ctypes
 import errno
@@ -8,6 +8,8 @@ import struct
 
 from intentcage.kernel.arch import NUMBERS
 from intentcage.kernel.libc import AT_EMPTY_PATH, AT_FDCWD, AT_SYMLINK_NOFOLLOW, checked, error, libc, syscall
+
+_MFD_CLOEXEC = 1
 
 PATH_MAX = 4096
 MAX_SYMLINKS = 40
@@ -171,10 +173,14 @@ def links_and_end(path: bytes) -> list[bytes]:
     return [*found, here]
 
 
+def memfd_create(name: bytes) -> int:
+    return syscall("memfd_create", name, _MFD_CLOEXEC)
+
+
 def close_all_but(keep: set[int]) -> None:
     start = 0
     for fd in sorted(keep):
         if start < fd:
-            os.closerange(start, fd)
+            syscall("close_range", start, fd - 1, 0)
         start = fd + 1
-    os.closerange(start, 2**31 - 1)
+    syscall("close_range", start, 2**31 - 1, 0)

@@ -67,13 +67,18 @@ def stat_fields(thread: int) -> list[bytes]:
     return read_small(b"/proc/%d/stat" % thread).rpartition(b") ")[2].split()
 
 
+def pidfd_open(pid: int, flags: int = 0) -> int:
+    """conda's Pythons, built for an old libc, have neither this nor pidfd_send_signal."""
+    return syscall("pidfd_open", pid, flags)
+
+
 def copy_descriptor(thread: int, fd: int) -> int:
     try:
-        handle = os.pidfd_open(thread, _PIDFD_THREAD)
+        handle = pidfd_open(thread, _PIDFD_THREAD)
     except OSError as problem:
         if problem.errno != errno.EINVAL:
             raise
-        handle = os.pidfd_open(int(status_field(status(thread), b"Tgid")[0]))  # before Linux 6.9
+        handle = pidfd_open(int(status_field(status(thread), b"Tgid")[0]))  # before Linux 6.9
     try:
         return checked(libc.syscall(_PIDFD_GETFD, handle, fd, 0))  # all three are ints to the kernel too
     finally:
@@ -95,7 +100,7 @@ class DescriptorCopier:
             return int(copied)
         self.close()
         try:
-            self._thread, self._handle = thread, os.pidfd_open(thread, _PIDFD_THREAD)
+            self._thread, self._handle = thread, pidfd_open(thread, _PIDFD_THREAD)
         except OSError:  # before Linux 6.9 there is one only for the whole process, which may outlive the thread
             return copy_descriptor(thread, fd)
         return checked(libc.syscall(_PIDFD_GETFD, self._handle, fd, 0))
@@ -130,7 +135,7 @@ def borrows_parents_memory(pid: int) -> bool:
 def send_signal(handle: int, number: int = signal.SIGKILL) -> None:
     """Signal the process behind a pidfd, unless it has gone."""
     with contextlib.suppress(ProcessLookupError):
-        signal.pidfd_send_signal(handle, number)
+        syscall("pidfd_send_signal", handle, int(number), None, 0)
 
 
 def signals(status: bytes, field: bytes) -> int:

@@ -2,9 +2,9 @@
 
 import contextlib
 import functools
-import os
 import ssl
 
+from intentcage.kernel.files import memfd_create
 from intentcage.relay import authority
 from intentcage.relay.orders import RelaySetup
 
@@ -49,7 +49,7 @@ class Contexts:
     def _serving(self, host: str) -> ssl.SSLContext:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.set_alpn_protocols(["http/1.1"])
-        with open(os.memfd_create("certificate"), "w+b", buffering=0) as file:
+        with open(memfd_create(b"certificate"), "w+b", buffering=0) as file:
             file.write(authority.issue(self._setup.authority, host))
             context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
         return context

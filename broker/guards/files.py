@@ -6,6 +6,7 @@ import stat
 from intentcage.broker.call import TrappedCall
 from intentcage.broker.state import LeaseTree
 from intentcage.kernel import files
+from intentcage.kernel.files import memfd_create
 
 LARGEST = 8 << 20  # of a file whose content is looked at
 SPARE = b".intentcage-checked-"
@@ -57,7 +58,7 @@ def blob_at(call: TrappedCall, path: bytes) -> bytes | None:
 
 
 def stand_in(content: bytes = b"") -> int:
-    fd = os.memfd_create("stand-in")
+    fd = memfd_create(b"stand-in")
     with open(fd, "wb", closefd=False) as file:
         file.write(content)
     return fd

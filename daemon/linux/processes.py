@@ -22,6 +22,8 @@ from intentcage.daemon.linux.process.start import Launch
 from intentcage.daemon.linux.tracer_link import TracerProcess
 from intentcage.daemon.threads import in_own_thread
 from intentcage.kernel import files, processes
+from intentcage.kernel.files import memfd_create
+from intentcage.kernel.processes import pidfd_open
 from intentcage.policy.rules import Access
 from intentcage.protocol import messages
 from intentcage.protocol.errors import IntentcageError
@@ -104,7 +106,7 @@ class LinuxProcesses:
             leased = self._leased_descriptors()
             numbered = made.inner | leased
             terminal = None if made.terminal in leased else made.terminal
-            file = inner.enter_context(open(os.memfd_create("launch"), "w+b"))
+            file = inner.enter_context(open(memfd_create(b"launch"), "w+b"))
             pickle.dump(launch.with_streams(list(numbered), terminal), file)
             file.seek(0)
             fds = [file.fileno(), status.fileno(), *numbered.values(), *self._group.doors(inner)]
@@ -171,7 +173,7 @@ class LinuxProcesses:
             handles = {}
             for pid in self._group.processes():
                 with contextlib.suppress(OSError):  # it has gone, or no descriptor is free. A kill follows in any case
-                    handles[pid] = os.pidfd_open(pid)
+                    handles[pid] = pidfd_open(pid)
                     stack.callback(os.close, handles[pid])
             with contextlib.suppress(OSError):
                 for pid in handles.keys() & self._group.processes():

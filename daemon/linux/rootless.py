@@ -19,6 +19,7 @@ from intentcage.daemon.linux.cgroups.interface import DaemonGroup
 from intentcage.daemon.linux.cgroups.no_cgroups import NoDaemonGroup
 from intentcage.kernel import credentials, mounts, namespaces
 from intentcage.kernel.privilege import PRIVILEGE
+from intentcage.kernel.processes import pidfd_open
 from intentcage.protocol.errors import IntentcageError
 
 _PASSED_ON = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
@@ -48,7 +49,7 @@ def enter_namespaces() -> None:
 def become_first_process() -> None:
     """Of that PID namespace. It is a new process that returns."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*_PASSED_ON, signal.SIGCHLD})
-    parent = os.pidfd_open(os.getpid())
+    parent = pidfd_open(os.getpid())
     if child := os.fork():
         _stand_for(child)
     credentials.die_with_parent(parent)

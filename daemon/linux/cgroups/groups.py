@@ -19,6 +19,7 @@ from intentcage.daemon.linux.cgroups.hierarchies import (
     sweep,
 )
 from intentcage.kernel import processes
+from intentcage.kernel.processes import pidfd_open
 from intentcage.policy.rules import Limits, Rules
 from intentcage.protocol.errors import IntentcageError
 
@@ -262,7 +263,7 @@ class CommandCgroup:
                 handles = {}
                 for pid in pids:
                     with contextlib.suppress(ProcessLookupError):
-                        handles[pid] = os.pidfd_open(pid)
+                        handles[pid] = pidfd_open(pid)
                         stack.callback(os.close, handles[pid])
                 for pid in (ours := handles.keys() & self.processes()):
                     processes.send_signal(handles[pid])

@@ -14,6 +14,7 @@ import time
 from collections.abc import Iterator
 
 from intentcage.kernel import credentials, files, processes
+from intentcage.kernel.processes import pidfd_open
 from intentcage.policy.rules import Limits, Rules
 from intentcage.protocol.errors import IntentcageError
 
@@ -216,7 +217,7 @@ class NoCommandGroup:
     def signal_one(self, pid: int, number: int) -> None:
         """The pid is pinned, and then seen to be this command's still."""
         with contextlib.suppress(ProcessLookupError), contextlib.ExitStack() as stack:
-            stack.callback(os.close, handle := os.pidfd_open(pid))
+            stack.callback(os.close, handle := pidfd_open(pid))
             if _namespace_of(pid) == self._mark:
                 processes.send_signal(handle, number)
 

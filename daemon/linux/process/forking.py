@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from intentcage.kernel import files
 from intentcage.kernel.channel import Channel
+from intentcage.kernel.processes import pidfd_open
 
 
 def live(role: Callable[[Channel], None], fd: int) -> NoReturn:
@@ -37,7 +38,7 @@ def serve(fd: int, fork: Callable[[bytes, int], int]) -> NoReturn:
             role, (given,) = channel.receive()
             try:
                 pid = fork(role, given)
-                handle = os.pidfd_open(pid)
+                handle = pidfd_open(pid)
             except OSError as problem:
                 channel.send(str(problem.strerror).encode())
             else:

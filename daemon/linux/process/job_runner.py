@@ -13,6 +13,7 @@ from intentcage.daemon.jobs import Job
 from intentcage.daemon.linux.process import warm
 from intentcage.daemon.linux.process.children import Launcher
 from intentcage.daemon.linux.process.job import Finished
+from intentcage.kernel.files import memfd_create
 from intentcage.protocol.errors import IntentcageError
 
 T = TypeVar("T")
@@ -28,7 +29,7 @@ class JobRunner:
         self._token = trio.lowlevel.current_trio_token()
 
     def run(self, job: Job, fds: Sequence[int], result: type[T], lock: int | None = None) -> T:
-        with open(os.memfd_create("job"), "w+b") as exchange, contextlib.ExitStack() as stack:
+        with open(memfd_create(b"job"), "w+b") as exchange, contextlib.ExitStack() as stack:
             pickle.dump(job, exchange)
             exchange.seek(0)
             given = [exchange.fileno(), exchange.fileno() if lock is None else lock, *fds]
