@@ -1,19 +1,26 @@
 """The operator's settings for the network: proxies, trusted authorities, and the secrets that rules name."""
 
+import base64
 import contextlib
+import ipaddress
 import re
+import urllib.parse
 from collections.abc import Mapping
 
+from intentcage.policy import hosts
 from intentcage.policy.files.values import proxy_url
+from intentcage.policy.hosts import HostPattern
 from intentcage.policy.network import Credential, Level
 from intentcage.policy.rules import Rules
 from intentcage.protocol.errors import IntentcageError
-from intentcage.relay.orders import Secret
+from intentcage.relay.orders import Proxies, Proxy, Secret, UnusableProxy
 
 LARGEST_SECRET = 16384
 
 _SYSTEM_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/cert.pem")
 _LARGEST_BUNDLE = 4 * 2**20
+_MOST_DIRECT = 4096
+_ALL_PORTS = hosts.parse("*:*").ports
 
 
 def certificates(text: str) -> str:
@@ -29,10 +36,58 @@ def _read(path: str, limit: int) -> str:
         return file.read(limit + 1)
 
 
+def _variable(environ: Mapping[str, str], *names: str) -> tuple[str, str]:
+    """The name and the value of the first that is set, in lower case or else in upper case."""
+    found = ((each, environ.get(each, "").strip()) for name in names for each in (name, name.upper()))
+    return next((pair for pair in found if pair[1]), ("", ""))
+
+
+def _proxy(source: str, url: str) -> Proxy | UnusableProxy | None:
+    if not url:
+        return None
+    try:
+        parts = urllib.parse.urlsplit(proxy_url(url))
+    except ValueError as problem:
+        return UnusableProxy(f"{source} in the daemon's environment {problem}")
+    tls = parts.scheme == "https"
+    login = b"" if parts.username is None else urllib.parse.unquote_to_bytes(f"{parts.username}:{parts.password or ''}")
+    return Proxy(
+        (parts.hostname or "").removesuffix("."), parts.port or (443 if tls else 80), tls, base64.b64encode(login)
+    )
+
+
+def _direct(entry: str) -> list[HostPattern]:
+    """What one entry of no_proxy names. Other programs have forms of their own, which name nothing here."""
+    with contextlib.suppress(ValueError):
+        return [HostPattern("", ipaddress.ip_network(entry, strict=False), _ALL_PORTS)]
+    try:
+        pattern = hosts.parse(entry.removeprefix("."))
+    except ValueError:
+        return []
+    ports = _ALL_PORTS if pattern.ports == hosts.WEB_PORTS else pattern.ports
+    if pattern.network or pattern.name.startswith("*"):
+        return [HostPattern(pattern.name, pattern.network, ports)]
+    return [HostPattern(name, None, ports) for name in (pattern.name, f"*.{pattern.name}")]
+
+
+def proxies(named: str | None, environ: Mapping[str, str]) -> Proxies:
+    """`named` is the rules' own. A bad variable stops only what would use it, so that other work goes on."""
+    http, https = (
+        _proxy("proxy", named) if named else _proxy(*_variable(environ, name, "all_proxy"))
+        for name in ("http_proxy", "https_proxy")
+    )
+    source, text = _variable(environ, "no_proxy")
+    entries = text.replace(",", " ").split()
+    if len(entries) > _MOST_DIRECT:
+        unusable = UnusableProxy(f"{source} in the daemon's environment has more than {_MOST_DIRECT} entries")
+        return Proxies(http and unusable, https and unusable, ())
+    return Proxies(http, https, tuple(pattern for entry in entries for pattern in _direct(entry)))
+
+
 class NetworkSettings:
     def __init__(self, rules: Rules, environ: Mapping[str, str]) -> None:
         network = rules.network
-        self.proxies = self._proxies(network.proxy, environ)
+        self.proxies = proxies(network.proxy, environ)
         self.extra_authorities = "".join(map(self._authority, network.authorities))
         self.authorities = self.extra_authorities
         for path in (environ.get("SSL_CERT_FILE", ""), *_SYSTEM_BUNDLES):
@@ -49,17 +104,6 @@ class NetworkSettings:
             for rule in rules.intents.values()
         )
         self.opens_tls = network.level is not Level.NONE and any(opening)
-
-    @staticmethod
-    def _proxies(named: str | None, environ: Mapping[str, str]) -> dict[str, str]:
-        def setting(name: str) -> str:
-            return environ.get(f"{name}_proxy") or environ.get(f"{name.upper()}_PROXY", "")
-
-        proxies = {"no": setting("no")}
-        for scheme in ("http", "https"):
-            with contextlib.suppress(ValueError):  # a SOCKS proxy in the environment is not for us
-                proxies[scheme] = named or proxy_url(setting(scheme))
-        return proxies
 
     @staticmethod
     def _authority(path: str) -> str:

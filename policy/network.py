@@ -32,7 +32,7 @@ class NetworkRules(msgspec.Struct, frozen=True):
         tuple[HostPattern, ...], Key(Kind.ADDRESSES, "Private addresses at which leased names may lie.")
     ] = ()
     dns: Annotated[tuple[tuple[str, int], ...], Key(Kind.SERVERS, "The addresses of name servers.")] = ()
-    proxy: Annotated[str | None, Key(Kind.PROXY, "The URL of an HTTP proxy.")] = None
+    proxy: Annotated[str | None, Key(Kind.PROXY, "The URL of an HTTP or HTTPS proxy.")] = None
     authorities: Annotated[tuple[str, ...], Key(Kind.FILES, "Files of further certificate authorities.")] = ()
 
     def admits(self, pattern: HostPattern) -> bool:

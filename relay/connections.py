@@ -2,24 +2,28 @@
 
 import contextlib
 import ipaddress
+import math
 import re
 import socket
 import ssl
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 
 import trio
 
 from intentcage.policy import hosts
 from intentcage.protocol import relay
-from intentcage.relay import http, pipes, tls, upstream
+from intentcage.relay import http, pipes, proxy, tls, upstream
 from intentcage.relay.context import Context, Passage, RelayedLease, TrafficRefused
+from intentcage.relay.orders import Proxy, UnusableProxy
 from intentcage.relay.pipes import Plain
 from intentcage.relay.stub import NOT_PUBLIC
 from intentcage.relay.upstream import LookupFailed
 
 _MEET_SECONDS = 3
+_SILENT_SECONDS = 10  # then a command is taken to wait for a greeting, which only a tunnel could bring
 _REQUEST_LINE = re.compile(rb"[^\n]* HTTP/1\.[01]\r?\n")
 _ANY_REQUEST_LINE = re.compile(rb"\sHTTP/[\d.]+\s*$", re.IGNORECASE)
+_UPGRADE = re.compile(rb"\nupgrade:(?![ \t]*h2c)", re.IGNORECASE)  # an offer of h2c can be dropped
 _FAULTS = (OSError, trio.BrokenResourceError, trio.ClosedResourceError, trio.TooSlowError, LookupFailed)
 
 
@@ -47,24 +51,18 @@ def _hold(sockets: list[socket.socket], connection: socket.socket) -> socket.soc
     return connection
 
 
-async def _reach(passage: Passage) -> socket.socket:
-    world = passage.context.upstream
-    host = passage.host
-    port = passage.port
-    proxy = world.proxy_for(host, port)
+async def _addresses(passage: Passage, *, proxied: bool) -> list[hosts.Address]:
+    """Those that may be connected to. A proxy chooses for itself, so then all must pass, and none need be known."""
     found = list[hosts.Address]()
     try:
-        found = await world.resolve(host)
+        found = await passage.context.upstream.resolve(passage.host)
     except LookupFailed:
-        if not proxy:
+        if not proxied:
             raise
-    allowed = [address for address in found if passage.lease.reach.may_reach(host, address, port)]
-    if len(allowed) < len(found) and (proxy or not allowed):
+    allowed = [address for address in found if passage.lease.reach.may_reach(passage.host, address, passage.port)]
+    if len(allowed) < len(found) and (proxied or not allowed):
         raise TrafficRefused(NOT_PUBLIC.format(next(address for address in found if address not in allowed)))
-    if not proxy:
-        return await upstream.connect(allowed, port)
-    with trio.fail_after(upstream.CONNECT_SECONDS):
-        return await world.tunnel(proxy, host, port)
+    return allowed
 
 
 async def join(
@@ -73,22 +71,58 @@ async def join(
     target = hosts.join(order.host, order.port)
     passage = Passage(context, lease, order.origin, order.host, order.port, target)
     sockets: list[socket.socket] = []
+
+    async def meet(addresses: list[hosts.Address]) -> list[Passage]:
+        """Lets the command's `connect` succeed. Returns a passage for each lease that reaches those addresses."""
+        await upstream.finish_connect(far, order.client, _MEET_SECONDS)
+        gate.close()
+        others = [context.leases[id] for id in order.others if id in context.leases]
+        return [passage] + [
+            Passage(context, other, order.origin, order.host, order.port, target)
+            for other in others
+            if other.reach.covers(order.host, order.port)
+            and all(other.reach.may_reach(order.host, address, order.port) for address in addresses)
+        ]
+
     with gate:
         async with _ending(passage, sockets):
-            _hold(sockets, far)
+            inside = Plain(_hold(sockets, far))
             if not lease.reach.covers(order.host, order.port):
                 raise TrafficRefused("no lease covers it")
-            outside = Plain(_hold(sockets, await _reach(passage)))
-            await upstream.finish_connect(far, order.client, _MEET_SECONDS)
-            gate.close()
-            address = ipaddress.ip_address(outside.socket.getpeername()[0])
-            passages = [passage]
-            for other in [context.leases[id] for id in order.others if id in context.leases]:
-                if other.reach.covers(order.host, order.port) and other.reach.may_reach(
-                    order.host, address, order.port
-                ):
-                    passages.append(Passage(context, other, order.origin, order.host, order.port, target))
-            await _converse(passages, Plain(far), outside)
+            via = context.upstream.proxies.choose(order.host, order.port)
+            if isinstance(via, UnusableProxy):
+                raise TrafficRefused(via.reason)
+            addresses = await _addresses(passage, proxied=via is not None)
+            if via:
+                await _through(via, passage, inside, lambda: meet(addresses))
+            else:
+                outside = Plain(_hold(sockets, await upstream.connect(addresses, order.port)))
+                await _converse(await meet([ipaddress.ip_address(outside.socket.getpeername()[0])]), inside, outside)
+
+
+async def _through(via: Proxy, passage: Passage, inside: Plain, meet: Callable[[], Awaitable[list[Passage]]]) -> None:
+    """Most proxies give tunnels only to port 443. For plain HTTP they want to see the requests."""
+    refused: BaseException | None = None
+    if passage.port != 80:
+        try:
+            async with proxy.tunnel(passage, via) as outside:
+                await _converse(await meet(), inside, outside)
+        except* proxy.NoTunnel as refusals:
+            refused = http.first(refusals)
+        if refused is None:
+            return
+        if passage.port == 443:
+            raise refused
+    passages = await meet()
+    with trio.move_on_after(_SILENT_SECONDS if refused else math.inf):
+        inside.unread = await inside.receive_some()
+    if _REQUEST_LINE.match(inside.unread) and not _UPGRADE.search(inside.unread.partition(b"\r\n\r\n")[0]):
+        await http.serve(passages, inside, via)
+    elif refused:
+        raise refused
+    elif inside.unread:
+        async with proxy.tunnel(passage, via) as outside:
+            await _converse(passages, inside, outside)
 
 
 async def splice(

@@ -4,14 +4,15 @@ import http
 import re
 import urllib.parse
 from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, nullcontext
 
 import h11
 import trio
 
 from intentcage.policy import hosts, network
-from intentcage.relay import git, pipes
+from intentcage.relay import git, pipes, proxy
 from intentcage.relay.context import Passage, TrafficRefused
-from intentcage.relay.orders import Secret
+from intentcage.relay.orders import Proxy, Secret
 from intentcage.relay.pipes import CHUNK, Plain
 
 LARGEST_HEAD = 1 << 17
@@ -29,12 +30,16 @@ _OVERRIDES = {
     b"x-forwarded-host",
 }
 
+# These are about one connection, and the command's connection is not the proxy's.
+_OF_THE_CONNECTION = {b"connection", b"keep-alive", b"proxy-authorization", b"proxy-connection", b"upgrade"}
+
 
 class _Side:
     """A stream with its parser. Each exchange has a new parser, so that a body can be passed on without it."""
 
-    def __init__(self, stream: trio.abc.Stream, role: type[h11.CLIENT] | type[h11.SERVER], unread: bytes) -> None:
-        self.stream = stream
+    stream: trio.abc.Stream
+
+    def __init__(self, role: type[h11.CLIENT] | type[h11.SERVER], unread: bytes) -> None:
         self.parser = h11.Connection(role, max_incomplete_event_size=LARGEST_HEAD)
         self._events = 0
         if unread:
@@ -158,6 +163,24 @@ def _outgoing(passage: Passage, request: h11.Request, secrets: list[Secret], *, 
     return h11.Request(method=request.method, target=request.target, headers=kept + added)
 
 
+def _for_proxy(passage: Passage, via: Proxy, request: h11.Request) -> h11.Request:
+    """The proxy is told to read nothing after it, so that no body can pass for a request to another host."""
+    origin = hosts.join(passage.host, passage.port).removesuffix(":80").encode()
+    target = b"http://" + origin + (b"" if request.target == b"*" else request.target)
+    dropped = {b"host", *_OF_THE_CONNECTION}
+    kept = [(name, value) for name, value in request.headers.raw_items() if name.lower() not in dropped]
+    headers = [(b"Host", origin), *kept, (b"Connection", b"close"), *proxy.login_headers(via)]
+    return h11.Request(method=request.method, target=target, headers=headers)
+
+
+def _quoted_login(via: Proxy | None, method: bytes, status: int) -> tuple[bytes, ...]:
+    """A proxy may quote the request in an error page, and in its answer to TRACE."""
+    if not via or not via.login or (status < http.HTTPStatus.BAD_REQUEST and method.upper() != b"TRACE"):
+        return ()
+    login = via.login.rstrip(b"=")
+    return login, *(urllib.parse.quote(login, safe).encode() for safe in ("", "/", "+"))
+
+
 async def _pass_body(passage: Passage, inside: _Side, outside: _Side, watch: git.Watch | None) -> None:
     while isinstance(event := await inside.next(), h11.Data):
         if watch:
@@ -173,14 +196,22 @@ async def _pass_body(passage: Passage, inside: _Side, outside: _Side, watch: git
 
 
 async def _pass_response(
-    inside: _Side, outside: _Side, hider: _Hider | None, watch: git.Watch | None
+    inside: _Side,
+    outside: _Side,
+    hidden: Callable[[int], tuple[bytes, ...]],
+    watch: git.Watch | None,
+    via: Proxy | None,
 ) -> tuple[bool, bool]:
-    """Returns whether the connection goes on, and whether it is no longer HTTP."""
+    """Returns whether the connection goes on, and whether it is no longer HTTP. `hidden` is given the status."""
     while True:
         head = await outside.next()
         if not isinstance(head, h11.Response | h11.InformationalResponse):
             raise ConnectionResetError
+        hider = _Hider(secrets) if (secrets := hidden(head.status_code)) else None
         headers = [(hider.blank(k), hider.blank(v)) if hider else (k, v) for k, v in head.headers.raw_items()]
+        if via:
+            proxy.check_login(via, head.status_code)
+            headers = [(name, value) for name, value in headers if name.lower() not in _OF_THE_CONNECTION]
         await inside.send(
             type(head)(
                 status_code=head.status_code, headers=headers, reason=hider.blank(head.reason) if hider else head.reason
@@ -198,7 +229,8 @@ async def _pass_response(
         if size - len(taken) > CHUNK and not isinstance(event, h11.EndOfMessage):
             await inside.stream.send_all(taken)
             await pipes.splice(outside.stream, inside.stream, size - len(taken))
-            return head.http_version == b"1.1" and b"close" not in fields.get(b"connection", b"").lower(), False
+            stays = head.http_version == b"1.1" and b"close" not in fields.get(b"connection", b"").lower()
+            return stays or via is not None, False
     event = await outside.next() if event is h11.NEED_DATA else event  # type: ignore[assignment]
     while isinstance(event, h11.Data):
         if watch and head.status_code == http.HTTPStatus.OK:
@@ -209,7 +241,7 @@ async def _pass_response(
     if hider and hider.held:
         await inside.send(h11.Data(hider.held))
     await inside.send(h11.EndOfMessage())
-    return inside.parser.our_state is h11.DONE and outside.parser.their_state is h11.DONE, False
+    return inside.parser.our_state is h11.DONE and (via is not None or outside.parser.their_state is h11.DONE), False
 
 
 async def _next_request(inside: _Side, outside: trio.abc.Stream) -> object:
@@ -230,7 +262,7 @@ async def _next_request(inside: _Side, outside: trio.abc.Stream) -> object:
 
 
 async def _exchange(
-    passage: Passage, request: h11.Request, detail: bytes, inside: _Side, outside: _Side
+    passage: Passage, request: h11.Request, detail: bytes, inside: _Side, outside: _Side, via: Proxy | None
 ) -> tuple[bool, bool]:
     secrets = _secrets_for(passage, request.target, secure=not isinstance(inside.stream, Plain))
     if passage.requests or secrets:
@@ -239,32 +271,48 @@ async def _exchange(
     ours = sum(len(secret.value) for secret in secrets)
     watch = git.watch(passage, request)
     outgoing = _outgoing(passage, request, secrets, read=bool(secrets or watch))
+    if via:
+        outgoing = _for_proxy(passage, via, outgoing)
+        ours += len(via.login)
     await outside.send(outgoing, lambda size: passage.lease.spend(size - ours))
-    hider = _Hider(tuple(hidden for secret in secrets for hidden in secret.hidden)) if secrets else None
+
+    def hidden(status: int) -> tuple[bytes, ...]:
+        return *(each for secret in secrets for each in secret.hidden), *_quoted_login(via, request.method, status)
+
     async with trio.open_nursery() as nursery:
         nursery.start_soon(_pass_body, passage, inside, outside, watch)
-        outcome = await _pass_response(inside, outside, hider, watch)
+        outcome = await _pass_response(inside, outside, hidden, watch, via)
         nursery.cancel_scope.cancel()  # a server may answer before the upload is over
     return outcome
 
 
-async def serve(passages: list[Passage], client: trio.abc.Stream, server: trio.abc.Stream) -> None:
-    """`passages` has one for each lease that covers the host, beginning with the connection's own."""
+def _connection(passage: Passage, server: trio.abc.Stream | Proxy) -> AbstractAsyncContextManager[trio.abc.Stream]:
+    return proxy.connected(passage, server) if isinstance(server, Proxy) else nullcontext(server)
+
+
+async def serve(passages: list[Passage], client: trio.abc.Stream, server: trio.abc.Stream | Proxy) -> None:
+    """`passages` has one for each lease that covers the host, beginning with the connection's own.
+
+    A proxy gets each request on a new connection.
+    """
+    via = server if isinstance(server, Proxy) else None
     unread = b""
     going = True
     while going:
-        inside = _Side(client, h11.SERVER, unread)
-        outside = _Side(server, h11.CLIENT, b"")
+        inside = _Side(h11.SERVER, unread)
+        inside.stream = client
+        outside = _Side(h11.CLIENT, b"")
         detail = b""
         passage = passages[0]
         try:
-            request = await _next_request(inside, server)
+            request = await (inside.next() if isinstance(server, Proxy) else _next_request(inside, server))
             if not isinstance(request, h11.Request):
                 return
             detail = b" %s %s" % (request.method, request.target.partition(b"?")[0])
             passage = _choose(passages, request)
             with passage.lease.lasting():
-                going, upgraded = await _exchange(passage, request, detail, inside, outside)
+                async with _connection(passage, server) as outside.stream:
+                    going, upgraded = await _exchange(passage, request, detail, inside, outside, via)
         except* TrafficRefused as refusals:
             refused = first(refusals)
             assert isinstance(refused, TrafficRefused)
@@ -284,8 +332,8 @@ async def serve(passages: list[Passage], client: trio.abc.Stream, server: trio.a
                 with passage.lease.lasting():
                     await client.send_all(outside.parser.trailing_data[0])
                     passage.lease.spend(len(unread))
-                    await server.send_all(unread)
-                    await pipes.join(client, server, passage.lease.spend)
+                    await outside.stream.send_all(unread)
+                    await pipes.join(client, outside.stream, passage.lease.spend)
 
 
 def first(group: BaseException) -> BaseException:

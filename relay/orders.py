@@ -2,6 +2,7 @@
 
 import msgspec
 
+from intentcage.policy import hosts
 from intentcage.policy.hosts import HostPattern
 from intentcage.policy.network import Reach
 
@@ -19,13 +20,52 @@ class Secret(msgspec.Struct, frozen=True):
         return f"Secret(for {self.host})"
 
 
+class Proxy(msgspec.Struct, frozen=True):
+    host: str
+    port: int
+    tls: bool
+    login: bytes  # in base64, or empty
+
+    def __repr__(self) -> str:
+        return hosts.join(self.host, self.port)
+
+
+class UnusableProxy(msgspec.Struct, frozen=True):
+    """What would go through it is refused, and never sent directly."""
+
+    reason: str
+
+
+class Proxies(msgspec.Struct, frozen=True):
+    http: Proxy | UnusableProxy | None  # for port 80
+    https: Proxy | UnusableProxy | None  # for every other port
+    direct: tuple[HostPattern, ...]  # from no_proxy
+
+    def _is_direct(self, host: str, port: int) -> bool:
+        address = hosts.as_address(host)
+        return host in (hosts.HOST, hosts.LOCALHOST) or any(
+            # Unlike in a lease, `*` and a range of all addresses take in the private ones.
+            each.name == "*" or (address in each.network if address and each.network else each.covers(host))
+            for each in self.direct
+            if each.has_port(port)
+        )
+
+    def choose(self, host: str, port: int) -> Proxy | UnusableProxy | None:
+        proxy = self.http if port == 80 else self.https
+        return None if proxy is None or self._is_direct(host, port) else proxy
+
+    def may_serve(self, host: str) -> bool:
+        """For a look-up, which names no port. The last one here stands for those that no_proxy does not single out."""
+        return any(self.choose(host, port) for port in (80, 443, 1))
+
+
 class RelaySetup(msgspec.Struct, frozen=True):
     """With the channel to the broker, and the resolver's socket."""
 
     uid: int
     own_filter: bytes
     dns: tuple[tuple[str, int], ...]
-    proxies: dict[str, str]  # as urllib has them: http, https, no
+    proxies: Proxies
     trusted: str
     trusted_for_indexes: str
     authority: bytes  # the sandbox's own, with its key

@@ -32,7 +32,7 @@ async def _number(context: Context, name: str, port: int) -> int | None:
     ]
     if not leases or answer.origin is None:
         return None
-    if context.upstream.proxy_for(name, None):  # which may be the only one that can resolve it
+    if context.upstream.proxies.may_serve(name):  # a proxy may be the only one that can resolve it
         return answer.number
     addresses = await context.upstream.resolve(name)
     if any(lease.reach.may_reach(name, address, None) for lease in leases for address in addresses):

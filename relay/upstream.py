@@ -1,18 +1,14 @@
-"""Resolves real names, and connects to the very addresses that were checked, or through the operator's proxy."""
+"""Resolves real names, and connects to the very addresses that were checked."""
 
-import base64
 import contextlib
 import ipaddress
 import socket
-import urllib.parse
-import urllib.request
 from collections.abc import Sequence
 
 import dns.asyncresolver
 import dns.exception
 import dns.nameserver
 import dns.resolver
-import h11
 import trio
 
 from intentcage.policy import hosts
@@ -49,7 +45,7 @@ class Upstream:
 
     def __init__(self, setup: RelaySetup) -> None:
         self._listed = _listed()
-        self._proxies = setup.proxies
+        self.proxies = setup.proxies
         self._resolver = dns.asyncresolver.Resolver(configure=False)
         if setup.dns:
             self._resolver.nameservers = [dns.nameserver.Do53Nameserver(*server) for server in setup.dns]
@@ -88,36 +84,6 @@ class Upstream:
             self._remembered.clear()
         self._remembered[host] = trio.current_time() + _REMEMBERED_SECONDS, addresses
         return addresses
-
-    def proxy_for(self, host: str, port: int | None) -> urllib.parse.SplitResult | None:
-        url = self._proxies.get("http" if port == 80 else "https")
-        if not url or host in (hosts.HOST, hosts.LOCALHOST):
-            return None
-        bypass = urllib.request.proxy_bypass_environment(hosts.join(host, port or 443), self._proxies)  # type: ignore[attr-defined]
-        return None if bypass else urllib.parse.urlsplit(url)
-
-    async def tunnel(self, proxy: urllib.parse.SplitResult, host: str, port: int) -> socket.socket:
-        connection = await connect(await self.resolve(proxy.hostname or ""), proxy.port or 80)
-        with contextlib.ExitStack() as undo:
-            undo.enter_context(connection)
-            target = hosts.join(host, port)
-            parser = h11.Connection(h11.CLIENT)
-            headers = [("Host", target)]
-            if proxy.username is not None:
-                login = urllib.parse.unquote_to_bytes(f"{proxy.username}:{proxy.password or ''}")
-                headers.append(("Proxy-Authorization", "Basic " + base64.b64encode(login).decode()))
-            connection.sendall(parser.send(h11.Request(method="CONNECT", target=target, headers=headers)))
-            try:
-                while (event := parser.next_event()) is h11.NEED_DATA:
-                    await trio.lowlevel.wait_readable(connection)
-                    # Take no byte past the head: what follows is the host's.
-                    parser.receive_data(connection.recv(connection.recv(4096, socket.MSG_PEEK).find(b"\n") + 1 or 4096))
-            except h11.ProtocolError:
-                raise ConnectionRefusedError from None
-            if not isinstance(event, h11.Response) or event.status_code // 100 != 2:
-                raise ConnectionRefusedError
-            undo.pop_all()
-        return connection
 
 
 async def finish_connect(connection: socket.socket, address: tuple[str, int], seconds: float = CONNECT_SECONDS) -> None:

@@ -29,10 +29,19 @@ def server(text: str) -> tuple[str, int]:
 
 
 def proxy_url(value: object) -> str:
-    text = string(value)
-    parts = urllib.parse.urlsplit(text if "://" in text else f"http://{text}")
-    if parts.scheme != "http" or not parts.hostname or parts.port == 0:
-        raise ValueError("must be the URL of an HTTP proxy, such as http://proxy.example.com:3128")
+    """No message quotes the URL, which may hold a password."""
+    text = string(value).strip()
+    try:
+        parts = urllib.parse.urlsplit(text if "://" in text else f"http://{text}")
+        host = (parts.hostname or "").removesuffix(".")
+        # With an @ after the host, a password holds a character that should have been percent-encoded.
+        whole = parts.port != 0 and "@" not in parts.path + parts.query + parts.fragment
+        sound = whole and parts.scheme in ("http", "https") and bool(hosts.as_address(host) or hosts.is_name(host))
+    except ValueError:
+        sound = False
+    if len(text) > 8192 or not text.isprintable() or not sound:
+        socks = ", since SOCKS is not supported" if text.lower().startswith("socks") else ""
+        raise ValueError(f"must be the URL of an HTTP or HTTPS proxy, such as http://proxy.example.com:3128{socks}")
     return parts.geturl()
 
 

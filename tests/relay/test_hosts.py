@@ -219,10 +219,8 @@ def test_the_operators_proxy_is_honoured(online, net):
         ok(curl(box, "https://web.test/", "http://only-the-proxy-knows.test/", intents=["fetch hosts=*.test"]))
         == "hello\n" * 2
     )
-    tunnels = [
-        (path, headers["Proxy-Authorization"]) for method, path, headers, _ in net.requests if method == "CONNECT"
-    ]
-    assert tunnels == [("web.test:443", "Basic bWU6cHc="), ("only-the-proxy-knows.test:80", "Basic bWU6cHc=")]
+    asked = [path for _, path, headers, _ in net.requests if headers["Proxy-Authorization"] == "Basic bWU6cHc="]
+    assert asked == ["web.test:443", "http://only-the-proxy-knows.test/"]
     assert major(curl(box, "http://inner.test/", intents=["fetch hosts=*.test"]))
 
 
