@@ -2,12 +2,14 @@
 
 import contextlib
 import contextvars
+import functools
 import os
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import ParamSpec, Self, TypedDict, TypeVar, Unpack
 
 from intentcage.adapters import output, wording
+from intentcage.adapters.infer import optional
 from intentcage.adapters.intents import BadRequest, Chooser, Intents, parsed
 from intentcage.adapters.wording import FinishedCommand
 from intentcage.client import Client, Command, Intent, IntentcageError, IntentRefused, Result, Sandbox
@@ -170,17 +172,19 @@ class Runner:
         workspace = self.box.workspace
         out, err = (output.Output(self.limit if limit is None else limit, self.secrets) for _ in range(2))
         try:
-            result = self.perform(
+            perform = functools.partial(
+                self.perform,
                 _argv(command),
                 input,
                 max_output,
-                intents=self.chooser.for_command(command, workspace, cwd, declared, why),
                 cwd=cwd,
                 env={**self.env, **(env or {})},
                 timeout=timeout or self.timeout,
                 merge_output=merge_output,
                 taps=(out.feed, err.feed),
             )
+            intents = self.chooser.for_command(command, workspace, cwd, declared, why)
+            result = optional.start(lambda kept: perform(intents=kept), intents)
         except (IntentRefused, BadRequest) as problem:
             return wording.not_run(problem, self.secrets)
         if on_result := self._setup.get("on_result"):

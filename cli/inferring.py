@@ -2,9 +2,10 @@
 
 import argparse
 import os
+from collections.abc import Callable
 
 from intentcage.cli.say import say
-from intentcage.client import Client, Intent, IntentcageError
+from intentcage.client import Client, Command, Intent, IntentcageError
 
 _KEY = "INTENTCAGE_PROPOSER_KEY"
 
@@ -28,6 +29,14 @@ def _reasoning(arguments: argparse.Namespace, longest: int) -> str | None:
             return file.read(longest + 1)
     except OSError as problem:
         raise IntentcageError(f"cannot read the reasoning in {arguments.reasoning_file}: {problem.strerror}") from None
+
+
+def start(arguments: argparse.Namespace, spawn: Callable[[list[Intent]], Command], intents: list[Intent]) -> Command:
+    if not arguments.infer:
+        return spawn(intents)
+    from intentcage.adapters.infer import optional
+
+    return optional.start(spawn, intents)
 
 
 def intents(

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import os
 import signal
 
@@ -164,9 +165,9 @@ def run(arguments: argparse.Namespace) -> int:
             box.label(*arguments.label, why=arguments.why)
         cwd = _start_folder(box, arguments)
         intents += inferring.intents(arguments, argv, cage, box.workspace, cwd, env)
-        command = box.spawn(
+        spawn = functools.partial(
+            box.spawn,
             argv,
-            intents=intents,
             cwd=cwd,
             env=env,
             timeout=timeout,
@@ -174,6 +175,7 @@ def run(arguments: argparse.Namespace) -> int:
             piped=() if merged else (2,),
             merge_output=merged,
         )
+        command = inferring.start(arguments, lambda kept: spawn(intents=kept), intents)
         _pass_signals_on(command)
         if terminal:
             stack.enter_context(streams.raw_terminal(command))

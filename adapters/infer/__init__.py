@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 from intentcage.adapters.infer import marks
 from intentcage.adapters.infer import reasoning as reading
 from intentcage.adapters.infer.apart import Task, read_apart
-from intentcage.adapters.infer.choose import offered, secret_intents
+from intentcage.adapters.infer.choose import is_offline, offered, secret_intents, unreadable
+from intentcage.adapters.infer.optional import OptionalIntent
 from intentcage.adapters.infer.proposer import Proposer, Question, ask, warn
 from intentcage.client import Intent, IntentcageError
 from intentcage.protocol.messages import MOST_INTENTS
@@ -43,7 +44,7 @@ def infer(
     cwd = os.path.realpath(os.path.join(workspace, marks.unmarked(cwd or ".")))
     intents = reading.block(prose)
     if intents is None:
-        intents = read_apart(Task(command, prose, workspace, cwd, dict(env or {}), offered(rules)))
+        intents = read_apart(Task(command, prose, workspace, cwd, dict(env or {}), offered(rules), unreadable(rules)))
         if proposer:
             line = command if isinstance(command, str) else shlex.join(command)
             intents = ask(proposer, Question(line, prose or None, workspace, cwd, offered(rules), intents))
@@ -54,6 +55,8 @@ def infer(
         if intent.name in secret or "fd" in intent.params:
             warn("left out an intent that only the controller may declare", intent)
         else:
+            if isinstance(intent, OptionalIntent) and is_offline(rules):
+                continue
             intent.why = intent.why or reading.why(prose)
             kept.append(intent.as_inferred())
     return kept

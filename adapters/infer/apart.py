@@ -16,7 +16,9 @@ import msgspec
 from intentcage.adapters.infer import reasoning
 from intentcage.adapters.infer.call import unknown
 from intentcage.adapters.infer.choose import IntentChoice
+from intentcage.adapters.infer.contents import Unreadable
 from intentcage.adapters.infer.needs import MOST_SECONDS, Needs, Spent, WorkAllowance
+from intentcage.adapters.infer.optional import OptionalIntent, is_free
 from intentcage.adapters.infer.proposer import warn
 from intentcage.adapters.infer.tree import WorkspaceView
 from intentcage.client import Intent
@@ -35,17 +37,21 @@ class Task(msgspec.Struct, frozen=True):
     cwd: str
     env: dict[str, str]
     rules: list[IntentRule]
+    unreadable: list[Unreadable] = []
 
 
 class Reading(msgspec.Struct, frozen=True):
     intents: list[messages.Intent]
+    optional: list[messages.Intent]
     whole: bool
+    taken_ports: list[int]
+    """Those that would be published, if the host did not use them."""
 
 
 def read(task: Task) -> Reading:
     from intentcage.adapters.infer.shell import Shell  # only the child loads the parser
 
-    tree = WorkspaceView(task.workspace, Needs(), WorkAllowance())
+    tree = WorkspaceView(task.workspace, Needs(), WorkAllowance(), task.unreadable)
     whole = False
     shell = Shell(tree, task.cwd, task.env)
     # To stop early can only leave the command with fewer rights. A link may vanish while it is read.
@@ -57,7 +63,12 @@ def read(task: Task) -> Reading:
         if tree.needs.opaque:
             reasoning.read_prose(task.prose, tree, task.cwd)
         whole = True
-    return Reading(IntentChoice(task.rules, task.workspace).intents(tree.needs), whole)
+    choice = IntentChoice(task.rules, task.workspace)
+    needed, optional = choice.intents(tree.needs)
+    serving = {port: intent for port in tree.needs.ports if (intent := choice.serving(port))}
+    taken = [port for port in serving if not is_free(port)]
+    optional += [intent for port, intent in serving.items() if port not in taken and intent not in optional]
+    return Reading(needed, optional, whole, taken)
 
 
 def main() -> None:
@@ -82,7 +93,12 @@ def read_apart(task: Task) -> list[Intent]:
         said = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         warn("inferred nothing, since the parser failed on this command line", said or f"status {done.returncode}")
         return []
-    reading = msgspec.convert(json.loads(done.stdout), Reading)
+    return intents_of(msgspec.convert(json.loads(done.stdout), Reading))
+
+
+def intents_of(reading: Reading) -> list[Intent]:
     if not reading.whole:
         warn("intents may be missing", "the command line is too involved to be read to its end")
-    return list(map(Intent.of, reading.intents))
+    for port in reading.taken_ports:
+        warn("the server's port is not published, since it is taken on the host", port)
+    return [*map(Intent.of, reading.intents), *map(OptionalIntent.of, reading.optional)]

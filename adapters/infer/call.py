@@ -1,16 +1,24 @@
 """One program with its arguments, as the entries of the tables of tools see it."""
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Protocol
 
 import msgspec
 
 from intentcage.adapters.infer import marks
-from intentcage.adapters.infer.needs import Chore
-from intentcage.adapters.infer.tree import WorkspaceView
+from intentcage.adapters.infer.needs import MOST_PORTS, Chore
+from intentcage.adapters.infer.settings import Settings
+from intentcage.adapters.infer.tree import TooMany, WorkspaceView
 
 Lines = list[str]
 """What a program reads or prints, as far as it is known. A line with marks stands for any number like it."""
+
+_REWRITING = re.compile(r"(?:^|[:_-])(?:format|fmt|fix|gen|generate|codegen)(?:$|[:_-])")
+_CHECKING = re.compile("check|verify")
+_INTERPRETER = re.compile(r"#! ?(?:\S*/env +(?:-S +)?)?(\S+)")
+_LONGEST_SCRIPT = 32 << 10
 
 
 class ParsedOptions(msgspec.Struct, frozen=True):
@@ -60,6 +68,13 @@ class ScriptReader(Protocol):
     def script(self, text: str, arguments: Sequence[str], cwd: str, stdin: Lines) -> Lines: ...
 
 
+class Following(msgspec.Struct):
+    first: bool
+    """Each text is read once in a folder, which also ends a circle of scripts."""
+    met_unknown: bool = False
+    """Afterwards: it starts a program that no table has."""
+
+
 class ProgramCall(msgspec.Struct, frozen=True):
     name: str
     args: list[str]
@@ -67,6 +82,45 @@ class ProgramCall(msgspec.Struct, frozen=True):
     stdin: Lines
     tree: WorkspaceView
     reader: ScriptReader
+    variables: dict[str, list[str]]
+
+    def variable(self, name: str) -> str:
+        return " ".join(self.variables.get(name, ()))
+
+    def exists(self, word: str) -> bool:
+        return self.tree.status(self.path(word)) is not None
+
+    def upwards(self) -> Iterator[str]:
+        """The current folder and those above it, as far as the workspace."""
+        folder = self.cwd
+        while self.tree.holds(folder) and folder != "/":
+            yield folder
+            folder = marks.dirname(folder)
+
+    def nearest(self, *names: str) -> str | None:
+        """The first of those folders that has one of the names. One that the command line makes is a new project."""
+        for folder in self.upwards():
+            paths = [f"{folder}/{name}" for name in names]
+            if any(self.tree.status(path) or path in self.tree.needs.writes for path in paths):
+                return folder
+            if folder in self.tree.needs.writes and not self.tree.status(folder):
+                return folder
+        return None
+
+    def read(self, word: str, *, any_name: bool = False) -> str:
+        """A link is followed only to a file of the same name, so that no other file is taken for a manifest."""
+        path = self.path(word)
+        return self.tree.contents.text(path) if any_name or marks.basename(path) == marks.basename(word) else ""
+
+    def settings(self, word: str) -> Settings:
+        return Settings.parse(word, self.read(word))
+
+    def glob(self, pattern: str) -> list[str]:
+        """The files that are there now."""
+        try:
+            return list(filter(self.exists, self.tree.glob(self.cwd, pattern)))
+        except TooMany:
+            return marks.from_deep_glob(pattern)
 
     def path(self, word: str, *, follow: bool = True) -> str:
         return self.tree.resolve(self.cwd, word, follow=follow)
@@ -88,6 +142,59 @@ class ProgramCall(msgspec.Struct, frozen=True):
 
     def does(self, job: Chore) -> None:
         self.tree.needs.jobs[job] = None
+
+    def builds(self, *outputs: str) -> None:
+        """It runs the project's own code, which may write more than the usual outputs."""
+        self.does(Chore.BUILD)
+        self.is_opaque()
+        self.write(*outputs)
+
+    def may_download(self) -> None:
+        self.tree.needs.may_download = True
+
+    def serves(self, port: str) -> None:
+        if re.fullmatch("[0-9]{4,5}", port) and 1024 <= int(port) <= 65535 and len(self.tree.needs.ports) < MOST_PORTS:
+            self.tree.needs.ports[int(port)] = None
+
+    @contextlib.contextmanager
+    def following(self, text: str) -> Iterator[Following]:
+        """Around the reading of commands that stand in a project's file, and not on the command line."""
+        needs = self.tree.needs
+        following = Following((self.cwd, text) not in needs.followed)
+        needs.followed.add((self.cwd, text))
+        before = needs.unknown_programs
+        needs.indirect += 1
+        yield following
+        needs.indirect -= 1
+        following.met_unknown = needs.unknown_programs > before
+
+    def did_unknown(self, name: str) -> None:
+        """A script or a target has started a program that no table has, so only its name says what it is for."""
+        self.builds()
+        if _REWRITING.search(name) and not _CHECKING.search(name) and "." not in name:
+            self.write(".")
+
+    def source(self, word: str) -> str:
+        """The text of a program that a project's script, recipe or hook starts. The command line's own are not read."""
+        text = self.read(word, any_name=True) if self.tree.needs.indirect else ""
+        return text if len(text) <= _LONGEST_SCRIPT else ""
+
+    def run_file(self, word: str, arguments: Sequence[str], *, by_a_shell: bool = False) -> None:
+        text = self.source(word)
+        match = _INTERPRETER.match(text)
+        interpreter = marks.basename(match[1]) if match and not by_a_shell else "sh"
+        if not text or "\ufffd" in text:  # as in a compiled program
+            self.is_unknown()
+        elif interpreter not in ("sh", "bash", "dash", "zsh", "ksh"):
+            self.run([interpreter, word, *arguments])
+        else:
+            with self.following(f"file {word} {arguments}") as following:
+                if following.first:
+                    self.script(text, [word, *arguments])
+
+    def is_unknown(self) -> None:
+        self.is_opaque()
+        self.tree.needs.unknown_programs += 1
 
     def is_opaque(self) -> None:
         self.tree.needs.opaque = True

@@ -5,23 +5,41 @@ import ipaddress
 import re
 import tomllib
 from collections.abc import Callable, Iterable
+from typing import Any
 
 from intentcage.adapters.infer import marks, web
+from intentcage.adapters.infer.contents import Unreadable
 from intentcage.adapters.infer.needs import Chore, Needs, outermost
 from intentcage.protocol import messages
 from intentcage.protocol.oversight import IntentRule, ParameterKind, RulesInForce
 
 _USUAL_OUTPUTS = ("build/a", "dist/a", "target/a", "out/a", "a.o", "a/__pycache__/a", ".pytest_cache/a", ".coverage")
+_IGNORED = "{ignored}"
 _HOST_PATTERN = re.compile(r"(?:\[(.+)\]|([^:]+))(?::(\*|\d+)(?:-(\d+))?)?")
 
 
 @functools.lru_cache(4)
+def _document(text: str) -> dict[str, Any]:
+    return tomllib.loads(text)
+
+
+def _forbids_on_reading(text: str) -> list[dict[str, Any]]:
+    named = [each if isinstance(each, list) else [each] for each in _document(text).get("forbid", {}).values()]
+    return [forbid for several in named for forbid in several if forbid.get("read")]
+
+
+def unreadable(rules: RulesInForce) -> list[Unreadable]:
+    return [Unreadable(forbid["read"], forbid.get("except", [])) for forbid in _forbids_on_reading(rules.text)]
+
+
+def is_offline(rules: RulesInForce) -> bool:
+    return bool(_document(rules.text).get("network", {}).get("level") == "none")
+
+
 def _holding_secrets(text: str) -> frozenset[str]:
     """Only the text of the rules tells which intents use a credential, or lift a forbid on reading with no label."""
-    document = tomllib.loads(text)
-    named = [each if isinstance(each, list) else [each] for each in document.get("forbid", {}).values()]
-    forbids = [forbid for several in named for forbid in several if forbid.get("read")]
-    lifting = [name for forbid in forbids for name in forbid.get("unless", ())]
+    document = _document(text)
+    lifting = [name for forbid in _forbids_on_reading(text) for name in forbid.get("unless", ())]
     return frozenset(lifting + [name for name, rule in document.get("intent", {}).items() if rule.get("credentials")])
 
 
@@ -38,6 +56,8 @@ def _parameter(rule: IntentRule, pattern: str) -> str | None:
 
 def _weight(right: str, pattern: str) -> float:
     """A rough size: each name that a path or a host spells out makes it smaller."""
+    if pattern.startswith(_IGNORED):
+        return 1 / 2  # it can be anywhere, but is hardly everything
     spelt = re.split("[.:]" if right == "connect" else "/", pattern)
     return 1 / (1 << 4 * min(16, sum(name not in ("", ".", "*", "**") for name in spelt)))
 
@@ -78,6 +98,14 @@ def host_is_within(ceiling: str, host: str, port: int) -> bool:
         return False
 
 
+def _port_is_within(ceiling: str, port: int) -> bool:
+    return host_is_within(f"any:{ceiling}", "any", port)
+
+
+def _is_unasked(rule: IntentRule) -> bool:
+    return not rule.approval and not rule.mandate
+
+
 class IntentChoice:
     def __init__(self, rules: list[IntentRule], workspace: str) -> None:
         self._rules = rules
@@ -87,14 +115,21 @@ class IntentChoice:
         ]
         self._chosen: dict[str, dict[str, list[str]]] = {}
 
-    def intents(self, needs: Needs) -> list[messages.Intent]:
-        """What no rule offers is left out, so that the command meets a denial that says so."""
+    def intents(self, needs: Needs) -> tuple[list[messages.Intent], list[messages.Intent]]:
+        """Those that it needs, and those that it may do without.
+
+        What no rule offers is left out, so that the command meets a denial that says so.
+        """
+        optional = []
         for job in needs.jobs:
             if rule := self._for_job(job):
                 self._chosen[rule.name] = {}
         for direction, urls in needs.remotes.items():
             if rule := next((r for r in self._rules if r.rights.get("remotes") == [direction] and not r.params), None):
-                self._chosen[rule.name] = {}
+                if urls or not _is_unasked(rule):
+                    self._chosen[rule.name] = {}
+                else:  # the repository's config is out of sight, so it may have no remote that the intent reaches
+                    optional.append(messages.Intent(rule.name, {}))
             else:
                 for url in urls:
                     web.reach(needs, url)
@@ -104,9 +139,27 @@ class IntentChoice:
             self._for_path(path, "read")
         for host, port in needs.hosts:
             self._for_host(host, port)
-        return [messages.Intent(name, params) for name, params in self._chosen.items()]
+        # This comes last, so that no write counts on an intent that may be refused.
+        installs = self._for_job(Chore.INSTALL) if needs.may_download else None
+        if installs and _is_unasked(installs) and installs.name not in self._chosen:
+            optional.append(messages.Intent(installs.name, {}))
+        return [messages.Intent(name, params) for name, params in self._chosen.items()], optional
+
+    def serving(self, port: int) -> messages.Intent | None:
+        """An intent that publishes the port under its own number, and reaches nothing else."""
+        for rule in filter(_is_unasked, self._rules):
+            published = rule.rights.get("publish", [])
+            if not published or any(map(rule.rights.get, ("read", "write", "connect", "remotes"))):
+                continue
+            if not rule.params and {str(port), f"{port}:{port}"} & set(published):
+                return messages.Intent(rule.name, {})
+            for key, parameter in rule.params.items() if len(rule.params) == 1 else ():
+                if f"{{{key}}}" in published and any(_port_is_within(each, port) for each in parameter.within):
+                    return messages.Intent(rule.name, {key: [str(port)]})
+        return None
 
     def _reaches(self, patterns: Iterable[str], path: str) -> bool:
+        """Only the daemon knows what a pattern such as `{ignored}` stands for, so here it reaches nothing."""
         spelt = (pattern.replace("{git}", ".git") for pattern in patterns)
         return any(marks.covers(marks.from_pattern(each, self._workspace), path) for each in spelt if each[:1] != "{")
 
@@ -122,8 +175,11 @@ class IntentChoice:
         plain = [rule for rule in plain if rule in self._offline]
         if job is Chore.COMMIT:
             return next((rule for rule in plain if writes(rule, ".git/index")), None)
-        builds = [rule for rule in plain if rule.name == "build" or writes(rule, *_USUAL_OUTPUTS)]
-        return max(builds, key=lambda rule: (rule.name == "build", writes(rule, *_USUAL_OUTPUTS)), default=None)
+
+        def fitness(rule: IntentRule) -> tuple[bool, bool, int]:
+            return rule.name == "build", _IGNORED in rule.rights.get("write", ()), writes(rule, *_USUAL_OUTPUTS)
+
+        return max((rule for rule in plain if any(fitness(rule))), key=fitness, default=None)
 
     def _for_path(self, path: str, right: str) -> None:
         # To write a file is no reason for a way out, and to read one is no reason to write.

@@ -7,6 +7,7 @@ from intentcage.adapters.infer.call import Lines, ParsedOptions, ProgramCall, To
 from intentcage.adapters.infer.marks import STAR
 
 _PATCHED = re.compile(r"(?:\+\+\+|---) ([^\t]+)")
+_MOVED = re.compile(r"(?:rename from|rename to|copy to|diff --git a/\S+ b(?=/))[ /](.+)")
 _APPLIED = re.compile(r"\*\*\* (?:(?:Add|Update|Delete) File|Move to): (.+)")
 
 
@@ -185,10 +186,11 @@ def _rename(call: ProgramCall) -> None:
         call.write(*(marks.dirname(word) for word in found.operands[1:] or call.stdin))
 
 
-def patched(call: ProgramCall, strip: int) -> list[str]:
-    """The files that a diff on the standard input names, or the whole folder if there is none to read."""
-    named = [match[1] for line in call.stdin if (match := _PATCHED.match(line)) and match[1] != "/dev/null"]
-    return ["/".join(name.split("/")[strip:]) for name in named] or ["."]
+def patched(diff: Lines, strip: int) -> list[str]:
+    """The files that a diff names, or the whole folder if there is none to read."""
+    named = [match[1] for line in diff if (match := _PATCHED.match(line)) and match[1] != "/dev/null"]
+    moved = [match[1] for line in diff if (match := _MOVED.match(line))]
+    return ["/".join(name.split("/")[strip:]) for name in named] + moved or ["."]
 
 
 def _patch(call: ProgramCall) -> None:
@@ -196,7 +198,7 @@ def _patch(call: ProgramCall) -> None:
     if not found.has("--dry-run"):
         strip = found.value("-p --strip")
         files = found.values("-o --output") or found.operands[:1]
-        files = files or patched(call, int(strip) if re.fullmatch("[0-9]{1,3}", strip) else -1)
+        files = files or patched(call.stdin, int(strip) if re.fullmatch("[0-9]{1,3}", strip) else -1)
         ends = ("", ".orig", ".rej")
         call.within(*found.values("-d --directory")).write(
             *(f + end for f in files for end in ends if f != "." or not end)

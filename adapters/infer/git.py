@@ -1,18 +1,22 @@
 """What git's subcommands change, and the remotes that they reach."""
 
-import os
 import re
-import stat
+import shlex
 
-from intentcage.adapters.infer import files, marks, web
+from intentcage.adapters.infer import files, hooks, marks, web
 from intentcage.adapters.infer.call import Lines, ParsedOptions, ProgramCall, options, table
 from intentcage.adapters.infer.needs import Chore
 
-_RECORDS = ("add", "commit", "fetch", "push", "gc", "notes", "repack", "prune", "update-index", "update-ref")
-_CHECKS_OUT = ("merge", "rebase", "pull", "cherry-pick", "revert", "am", "bisect", "submodule", "sparse-checkout")
+_READS = """annotate apply archive blame cat-file check-attr check-ignore cherry count-objects describe diff diff-files
+    diff-index diff-tree for-each-ref format-patch fsck grep help log ls-files ls-remote ls-tree merge-base name-rev
+    range-diff reflog rev-list rev-parse shortlog show show-branch show-ref status var verify-commit verify-tag version
+    whatchanged clean"""
+_CHECKS_OUT = ("merge", "rebase", "pull", "cherry-pick", "revert", "am", "bisect", "sparse-checkout", "mergetool")
+# The caller's own aliases are in files outside the workspace. These are what nearly everybody means by such names.
+_USUAL_ALIASES = {"ci": "commit", "co": "checkout", "sw": "switch", "br": "branch", "st": "status", "lg": "log"}
 _REMOTE = ("fetch", "pull", "push", "ls-remote")
 _VALUED = "-m -F -b -B -c -o -s --message --branch --depth --origin --source --output --output-directory --filter"
-_LONGEST_CONFIG = 1 << 16
+_PATCH = re.compile(r"\.(patch|diff)$")
 _RELAYED = re.compile(r"https?://|ssh://[^/:]+(?::22)?(?:/|$)")
 
 
@@ -27,18 +31,27 @@ def _top(call: ProgramCall) -> str:
 
 
 def _remotes(call: ProgramCall) -> dict[str, str]:
-    """The one file that inference reads. Only a host's name ever leaves it."""
-    path = call.tree.resolve(_top(call), ".git/config")
-    status = call.tree.status(path)
-    if not status or not stat.S_ISREG(status.st_mode) or not path.endswith("/.git/config"):
-        return {}
-    try:
-        with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
-            text = (file.read(_LONGEST_CONFIG) or b"").decode(errors="replace")
-    except OSError:
-        return {}
-    call.tree.budget.spend(len(text) // 50)
-    return dict(re.findall(r'\[remote "([^"\n]{1,200})"\][^[]{0,2000}?\burl ?= ?(\S+)', text))
+    """Of a URL, only the host's name ever gets into an intent."""
+    return {name: keys["url"] for name, keys in _sections(call, ".git/config", "remote").items() if "url" in keys}
+
+
+def _sections(call: ProgramCall, file: str, kind: str) -> dict[str, dict[str, str]]:
+    """The keys of each section of that kind in a config file, by the section's name."""
+    sections: dict[str, dict[str, str]] = {}
+    keys: dict[str, str] = {}
+    for line in map(str.strip, call.read(f"{_top(call)}/{file}").split("\n")):
+        if header := re.match(r'\[(\w+)(?: "([^"]*)")?\]', line):
+            keys = sections.setdefault(header[2] or "", {}) if header[1].lower() == kind else {}
+        elif "=" in line:
+            key, _, value = map(str.strip, line.partition("="))
+            keys.setdefault(key.lower(), value[1:-1].replace('\\"', '"') if value[:1] == value[-1:] == '"' else value)
+    return sections
+
+
+def _default_remote(call: ProgramCall, remotes: dict[str, str]) -> str:
+    branch = call.read(f"{_top(call)}/.git/HEAD").strip().removeprefix("ref: refs/heads/")
+    upstream = _sections(call, ".git/config", "branch").get(branch, {}).get("remote", "origin")
+    return upstream if upstream in remotes else next(iter(remotes), "origin")
 
 
 def _as_url(url: str) -> str:
@@ -53,18 +66,91 @@ def _reach(call: ProgramCall, url: str) -> None:
 def _use_remote(call: ProgramCall, verb: str, found: ParsedOptions) -> None:
     """Only the named remotes of the workspace's own repository are what `pull` and `push` reach."""
     remotes = _remotes(call)
-    name = [*found.operands, "origin" if "origin" in remotes else next(iter(remotes), "origin")][0]
+    name = [*found.operands, _default_remote(call, remotes)][0]
+    if verb == "push" and call.tree.needs.indirect:
+        return  # it takes the user's mandate, which no script of the project may call on
     direction = "push" if verb == "push" else "pull"
     own = _top(call) == call.tree.workspace
     for each in remotes if found.has("--all") and verb != "push" else [name]:
         url = _as_url(remotes.get(each, each))
         if own and each in remotes and _RELAYED.match(url):
             call.tree.needs.remotes.setdefault(direction, []).append(url)
+        elif verb == "push" and call.is_folder(local := url.removeprefix("file://")):
+            call.write(local if call.exists(local + "/HEAD") else local + "/.git")
         else:
             _reach(call, url)
-    link = call.tree.status(call.tree.workspace + "/.git")
-    if own and link and stat.S_ISREG(link.st_mode) and re.fullmatch(r"\w[\w.-]*", name):  # its config is elsewhere
+    # In a linked worktree, or a subfolder of a repository, the config is outside the workspace.
+    folder = call.tree.workspace + "/.git"
+    if own and not call.is_folder(folder) and folder not in call.tree.needs.writes and re.fullmatch(r"\w[\w.-]*", name):
         call.tree.needs.remotes.setdefault(direction, [])
+
+
+def _submodule(call: ProgramCall, args: list[str]) -> None:
+    verb, *rest = options(args, in_order=True).operands or ["status"]
+    found = options(rest, "-b --branch --name --depth -j --jobs", in_order=verb == "foreach")
+    if verb in ("status", "summary"):
+        return
+    call.does(Chore.COMMIT)
+    top = call.within(_top(call))
+    if verb == "add" and found.operands:
+        _reach(call, found.operands[0])
+        call.write([*found.operands[1:], marks.basename(found.operands[0]).removesuffix(".git")][0])
+    if verb in ("add", "set-url", "set-branch"):
+        top.write(".gitmodules")
+        return
+    modules = _sections(call, ".gitmodules", "submodule")
+    if not modules and verb == "update":  # an earlier part of the command line brings them
+        call.write(*found.operands or ["."])
+    for name, keys in modules.items():
+        path = top.path(keys.get("path", name))
+        if verb == "foreach":
+            call.within(path).script(" ".join(found.operands))
+        elif verb in ("update", "deinit", "absorbgitdirs"):
+            if not found.operands or any(marks.covers(call.path(word), path) for word in found.operands):
+                call.write(path)
+                cloned = top.exists(f".git/modules/{name}") or call.exists(path + "/.git")
+                if verb == "update" and (found.has("--remote") or (found.has("--init") and not cloned)):
+                    url = keys.get("url", "")
+                    _reach(call, _remotes(call).get("origin", "") if url.startswith(".") else url)
+
+
+def _lfs(call: ProgramCall, args: list[str]) -> None:
+    """Its requests are not among those that `pull` and `push` let through, so it needs the remote's host."""
+    verb, *operands = options(args, "-I --include -X --exclude").operands or [""]
+    if verb in ("", "ls-files", "status", "env", "version", "pointer") or (verb == "track" and not operands):
+        return
+    call.does(Chore.COMMIT)
+    top = call.within(_top(call))
+    if verb in ("track", "untrack"):
+        call.write(".gitattributes")
+    if verb == "track":  # it touches the files that now match, so that git looks at them again
+        _write_attributed(call, operands)
+    elif verb == "migrate":
+        top.write(".")
+    elif verb in ("pull", "checkout"):
+        lines = [line.split() for line in top.read(".gitattributes").split("\n") if " filter=lfs" in line]
+        _write_attributed(top, [words[0] for words in lines] or ["*"])
+    if verb in ("pull", "fetch", "push"):
+        remotes = _remotes(call)
+        url = _as_url(remotes.get([*operands, _default_remote(call, remotes)][0], ""))
+        _reach(call, re.sub(r"^ssh://([^/:]+).*", r"https://\1", url))
+
+
+def _write_attributed(call: ProgramCall, patterns: list[str]) -> None:
+    """A pattern with no slash matches at any depth."""
+    for pattern in patterns:
+        call.write(*marks.from_deep_glob(pattern.lstrip("/") if "/" in pattern else "**/" + pattern))
+
+
+def _expand_alias(call: ProgramCall, verb: str, args: list[str]) -> bool:
+    alias = _sections(call, ".git/config", "alias").get("", {}).get(verb)
+    if not alias:
+        return False
+    line = " ".join([alias[1:] if alias.startswith("!") else "git " + alias, *map(shlex.quote, args)])
+    with call.following(f"alias {verb} {args}") as following:
+        if following.first:
+            (call.within(_top(call)) if alias.startswith("!") else call).script(line)
+    return following.first
 
 
 def _work_tree(call: ProgramCall, verb: str, found: ParsedOptions) -> list[str] | None:
@@ -75,15 +161,20 @@ def _work_tree(call: ProgramCall, verb: str, found: ParsedOptions) -> list[str] 
     match verb:
         case "branch" | "tag":
             lists = found.has("-l --list --contains --merged --no-merged --points-at")
-            return [] if (operands or found.has("-m")) and not lists else None
+            return [] if (operands or found.has("-m --set-upstream-to --unset-upstream")) and not lists else None
         case "remote" | "config":
-            return [] if len(operands) > 1 and operands[0] not in ("show", "get-url", "get") else None
+            changes = len(operands) > 1 or found.has("--unset --unset-all --remove-section") or operands == ["update"]
+            reads = operands[:1] in (["show"], ["get-url"], ["get"]) or found.has("--get --get-all --get-regexp")
+            return found.values("--file") if changes and not reads else None
         case "stash":
-            return None if operands[:1] in (["list"], ["show"]) else [] if operands[:1] == ["drop"] else everything
+            action = "push" if call.args[-len(operands) - 1 :][:1] == ["--"] else [*operands, "push"][0]
+            if action == "push":
+                return paths[operands[:1] == ["push"] :] or everything
+            return None if action in ("list", "show") else [] if action in ("drop", "clear", "create") else everything
         case "reset":
             return everything if found.has("--hard --merge --keep") else []
         case "checkout" | "switch":
-            if "--" in call.args:
+            if "--" in call.args[:-1]:
                 return paths[len(paths) - len(call.args) + call.args.index("--") + 1 :]
             if found.has("-b -B -c --create") and len(operands) <= found.has("--create"):
                 return []
@@ -96,8 +187,11 @@ def _work_tree(call: ProgramCall, verb: str, found: ParsedOptions) -> list[str] 
             call.run(["mv", *operands])
             return []
         case "worktree":
-            return None if operands[:1] == ["list"] else operands[1:2]
-    return everything if verb in _CHECKS_OUT else [] if verb in _RECORDS else None
+            return None if operands[:1] == ["list"] else operands[1 : 3 if operands[:1] == ["move"] else 2]
+        case "reflog" if operands[:1] in (["expire"], ["delete"]):
+            return []
+    # What is left changes only the git folder, or is an alias of the caller's.
+    return everything if verb in _CHECKS_OUT else None if verb in _READS.split() or not verb else []
 
 
 def _pathspec(word: str) -> str:
@@ -109,12 +203,23 @@ def _git(call: ProgramCall) -> Lines | None:
     leading = options(call.args, "-C -c --git-dir --work-tree", in_order=True)
     call = call.within(*leading.values("-C"))
     verb, *args = leading.operands or [""]
+    if _expand_alias(call, verb, args):
+        return None
+    verb = _USUAL_ALIASES.get(verb, verb)
     found = options(args, _VALUED)
     operands = found.operands
     call.write(*found.values("--output"))
     if verb in _REMOTE:
         _use_remote(call, verb, found)
-    if verb == "clone" and operands:
+    elif verb == "remote" and operands[:1] in (["update"], ["prune"]):
+        _use_remote(call, "fetch", options(operands[1:] or ["--all"]))
+    if verb == "submodule":
+        _submodule(call, args)
+    elif verb == "lfs":
+        _lfs(call, args)
+    elif verb == "bundle":
+        call.write(*(operands[1:2] if operands[:1] == ["create"] else []))
+    elif verb == "clone" and operands:
         _reach(call, operands[0])
         name = marks.basename(operands[0].replace(":", "/")).removesuffix(".git")
         call.write([*operands[1:], name + (".git" if found.has("--bare --mirror") else "")][0])
@@ -123,7 +228,11 @@ def _git(call: ProgramCall) -> Lines | None:
     elif verb == "clean" and not found.has("-n --dry-run"):
         call.write(*operands or ["."])
     elif verb == "apply" and not found.has("--check --stat"):
-        call.write(*files.patched(call, 1))
+        patches = [line for word in operands if _PATCH.search(word) for line in call.read(word).split("\n")]
+        if not found.has("--cached"):
+            call.write(*files.patched(patches or call.stdin, 1))
+        if found.has("--cached --index -3 --3way"):
+            call.does(Chore.COMMIT)
     elif verb == "archive":
         call.write(*found.values("-o"))
     elif verb == "format-patch" and not found.has("--stdout"):
@@ -135,6 +244,8 @@ def _git(call: ProgramCall) -> Lines | None:
     elif (changed := _work_tree(call, verb, found)) is not None:
         call.does(Chore.COMMIT)
         call.write(*changed, follow=False)
+        skips = found.has("--no-verify") or (verb == "commit" and found.has("-n"))
+        hooks.run(call.within(_top(call)), verb, verifies=not skips)
     return None
 
 

@@ -16,6 +16,7 @@ _ON_THE_FIRST = re.compile(
 )
 _FETCHES = re.compile(r"\b(urlopen|urlretrieve|requests|httpx|aiohttp|fetch)\b")
 _NODE_WRITES = re.compile(r"""\b(?:writeFile|appendFile|mkdir|unlink|rm)(?:Sync)?\(\s*['"]([^'"\n]{1,4096})['"]""")
+_NODE_TOOL = re.compile(r"node_modules/(?:\.bin|[\w.-]+/bin)/([\w-]+)(?:\.[cm]?js)?$")
 
 
 def _spelt(node: ast.expr, names: dict[str, str]) -> str:
@@ -90,15 +91,20 @@ def _python(call: ProgramCall) -> Lines | None:
     found = options(call.args[:start], "-c -W -X", in_order=True)
     module = call.args[start + 1 :]
     if module and not found.operands:
-        if module[0] not in ("build", "unittest", "compileall", "py_compile"):
-            return call.run(module)
-        call.does(Chore.BUILD)
-    elif found.has("-c"):
+        if module[0] not in ("unittest", "compileall", "py_compile"):
+            return call.run(["pyproject-build", *module[1:]] if module[0] == "build" else module)
+        call.builds()
+        return None
+    if found.has("-c"):
         _python_source(call, found.value("-c"))
     elif found.operands[:1] in ([], ["-"]):
         _python_source(call, "\n".join(call.stdin))
     elif found.operands[0] == "setup.py":
         call.does(Chore.BUILD)
+    elif marks.basename(found.operands[0]) == "manage.py" and "runserver" in found.operands:
+        call.serves(["8000", *options(found.operands[2:]).operands][-1].rpartition(":")[2])
+    else:
+        _python_source(call, call.source(found.operands[0]))
     web.any_program(call)
     return None
 
@@ -112,7 +118,18 @@ def _perl_or_ruby(call: ProgramCall) -> None:
 
 
 def _node(call: ProgramCall) -> None:
-    source = options(call.args, "-e --eval -p", in_order=True).value("-e --eval -p", "\n".join(call.stdin))
+    found = options(call.args, "-e --eval -p -r --require --import --run", in_order=True)
+    if found.has("--run"):
+        call.run(["npm", "run", found.value("--run")])
+        return
+    if found.has("--test"):
+        call.builds()
+        return
+    file = "".join(found.operands[:1])
+    if tool := _NODE_TOOL.search(file):
+        call.run([tool[1], *found.operands[1:]])
+        return
+    source = found.value("-e --eval -p", (call.source(file) if file else "") or "\n".join(call.stdin))
     call.write(*_NODE_WRITES.findall(source[:_LONGEST_PROGRAM]))
     _urls(call, source[:_LONGEST_PROGRAM])
     web.any_program(call)

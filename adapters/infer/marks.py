@@ -43,6 +43,15 @@ def from_glob(glob: str) -> str:
     return re.sub(r"\\(.)|(?:[*?]|\[[^]]{1,64}\])+", lambda match: match[1] or STAR, glob)
 
 
+def from_deep_glob(glob: str) -> list[str]:
+    """The same for the globs that tools expand themselves, with `**` and braces."""
+    globs = [glob]
+    if match := re.search(r"\{([^{}]{1,512})\}", glob):
+        globs = [glob[: match.start()] + choice + glob[match.end() :] for choice in match[1].split(",")[:64]]
+    plain = (re.sub(r"\{[^{}]{0,512}\}|[@+!?]\([^()]{0,512}\)", "*", each) for each in globs)
+    return ["/".join(DEEP if name == "**" else from_glob(name) for name in each.split("/")) for each in plain]
+
+
 def widened(path: str) -> str:
     """The same without UNKNOWN: `log-$x/a` is within `log-*`, and `$x.bak` within `**/*.bak`."""
     before, found, _ = path.partition(UNKNOWN)

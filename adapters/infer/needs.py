@@ -9,6 +9,7 @@ MOST_STEPS = 200_000
 MOST_SECONDS = 3  # of CPU time, so that a busy machine infers the same
 MOST_WORDS = 1000
 MOST_HOSTS = 64
+MOST_PORTS = 8
 LONGEST_PATH = 4096
 
 
@@ -45,6 +46,12 @@ class Needs:
         self.hosts: dict[tuple[str, int], None] = {}
         self.remotes: dict[str, list[str]] = {}  # under "pull" and "push", the URLs of the workspace's own remotes
         self.jobs: dict[Chore, None] = {}
+        self.may_download = False  # a build may have to, so `install` is of use but no condition
+        self.ports: dict[int, None] = {}  # that its servers listen on
+        self.prefixes: dict[str, str] = {}  # for each folder that it has CMake configure, where that installs to
+        self.followed: set[tuple[str, str]] = set()  # the scripts, recipes and hooks that were read, with their folders
+        self.indirect = 0  # how many of those the reading is inside now
+        self.unknown_programs = 0
         self.opaque = False  # it runs a program of which the command line says nothing
 
 

@@ -7,13 +7,14 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from tree_sitter import Node
 
-from intentcage.adapters.infer import files, find, git, inline, marks, projects, syntax, text, web, wrappers
+from intentcage.adapters.infer import files, find, git, hooks, inline, marks, projects, syntax, text, web, wrappers
 from intentcage.adapters.infer.call import Lines, ProgramCall, options, unknown
 from intentcage.adapters.infer.needs import LONGEST_PATH, Spent
 from intentcage.adapters.infer.tree import HOME, WorkspaceView
 from intentcage.adapters.infer.words import ShellState
 
 TOOLS = text.TOOLS | files.TOOLS | wrappers.TOOLS | find.TOOLS | git.TOOLS | projects.TOOLS | web.TOOLS | inline.TOOLS
+TOOLS |= hooks.TOOLS
 
 _DEEPEST = 60
 _REDIRECTS = ("file_redirect", "heredoc_redirect", "herestring_redirect")
@@ -34,15 +35,28 @@ class Shell:
         if not argv:
             return []
         name = marks.basename(argv[0])
-        call = ProgramCall(name, list(argv[1:]), cwd, stdin, self.tree, self)
         with self._deeper(len(argv) + len(stdin) // 10 + sum(map(len, argv)) // 500), self._apart():
             self.words.variables |= {key: [value] for key, value in (env or {}).items()}
+            call = ProgramCall(name, list(argv[1:]), cwd, stdin, self.tree, self, self.words.variables)
+            self._enter_virtualenv(cwd, argv[0])
             for word in call.args:
                 if word.startswith(("/", "../")) and len(word) <= LONGEST_PATH:
                     self.tree.read(call.path(word))
-            tool = TOOLS.get(name) or TOOLS.get(name.rstrip("0123456789.")) or web.any_program
-            printed = tool(call)
+            tool = TOOLS.get(name) or TOOLS.get(name.rstrip("0123456789."))
+            if not tool and "/" in argv[0] and call.source(argv[0]):
+                call.run_file(argv[0], call.args)
+                return unknown()
+            printed = (tool or web.any_program)(call)
         return unknown() if printed is None else printed
+
+    def _enter_virtualenv(self, cwd: str, program: str) -> bool:
+        """A program in a virtualenv's `bin` installs into that virtualenv."""
+        folder, found, _ = program.rpartition("/bin/")
+        path = self.tree.resolve(cwd, folder) if found else ""
+        if not path or not (self.tree.status(path + "/pyvenv.cfg") or path in self.tree.needs.writes):
+            return False
+        self.words.variables["VIRTUAL_ENV"] = [path]
+        return True
 
     def script(self, text: str, arguments: Sequence[str], cwd: str, stdin: Lines) -> Lines:
         """`arguments` begin with `$0`."""
@@ -67,7 +81,8 @@ class Shell:
     def _apart(self) -> Iterator[None]:
         self.tree.budget.spend(len(self.words.variables) // 200)
         cwd = self.words.cwd
-        variables = dict(self.words.variables)
+        variables = self.words.variables
+        self.words.variables = dict(variables)
         yield
         self.words.cwd = cwd
         self.words.variables = variables
@@ -223,6 +238,8 @@ class Shell:
                 words.variables |= {name: stdin[:1] if len(names) == 1 else unknown() for name in names}
             case ["let", *rest]:
                 self._count(" ".join(rest))
+            case ["source" | ".", file] if file.endswith("/activate") and self._enter_virtualenv(words.cwd, file):
+                pass
             case ["source" | "." | "mapfile" | "readarray" | "getopts", *_]:
                 words.unset = marks.UNKNOWN
             case ["eval", *rest]:

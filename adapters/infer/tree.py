@@ -1,12 +1,13 @@
-"""Looks at names in the workspace, as the command will find them. It looks at nothing outside, and opens no file."""
+"""Looks at names in the workspace, as the command will find them. It looks at nothing outside."""
 
 import fnmatch
 import itertools
 import os
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from intentcage.adapters.infer import marks
+from intentcage.adapters.infer.contents import Contents, Unreadable
 from intentcage.adapters.infer.needs import LONGEST_PATH, MOST_WORDS, Needs, WorkAllowance
 
 HOME = "/dev/home"  # stands for the sandbox's own home, which needs no lease
@@ -20,10 +21,11 @@ class TooMany(Exception):
 
 
 class WorkspaceView:
-    def __init__(self, workspace: str, needs: Needs, budget: WorkAllowance) -> None:
+    def __init__(self, workspace: str, needs: Needs, budget: WorkAllowance, forbids: Sequence[Unreadable]) -> None:
         self.workspace = workspace
         self.needs = needs
         self.budget = budget
+        self.contents = Contents(workspace, list(forbids), budget)
 
     def holds(self, path: str) -> bool:
         return (path + "/").startswith(self.workspace + "/")

@@ -21,7 +21,9 @@ _WGET_VALUED = """-O --output-document -o --output-file -a -P --directory-prefix
 
 
 def reach(needs: Needs, url: str) -> None:
-    """A host that is only partly known is not asked for."""
+    """A host that is only partly known is not asked for. Nor is one that only a project's script names."""
+    if needs.indirect:
+        return
     try:
         parts = urllib.parse.urlsplit(url[:2048].removeprefix("git+"))
         host = (parts.hostname or "").removesuffix(".")
@@ -41,7 +43,7 @@ def reach_urls(call: ProgramCall) -> None:
 
 def any_program(call: ProgramCall) -> None:
     """Of a program that no table has, only its URLs and an option that is plainly an output are believed."""
-    call.is_opaque()
+    call.is_unknown()
     reach_urls(call)
     outputs = "--output --out --outfile --output-file --output-dir --out-dir --outdir"
     call.write(*options(call.args, outputs).values(outputs))

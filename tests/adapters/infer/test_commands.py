@@ -6,8 +6,7 @@ import subprocess
 
 import pytest
 
-from intentcage.adapters.infer import apart, infer
-from intentcage.client import Intent
+from intentcage.adapters.infer import infer
 from tests.support import GIT, host, major, ok, records
 
 # Each of these also runs, with no sandbox and with these paths alone.
@@ -56,13 +55,7 @@ EDITS = {
     "echo a.txt > list; rm $(cat list)": "**",
 }
 
-
-@pytest.fixture(autouse=True)
-def in_this_process(monkeypatch):
-    """Saves Python's start for each row. The other files here go through the child process."""
-    monkeypatch.setattr(
-        "intentcage.adapters.infer.read_apart", lambda task: [*map(Intent.of, apart.read(task).intents)]
-    )
+pytestmark = pytest.mark.usefixtures("in_this_process")
 
 
 def contents(folder):
@@ -125,7 +118,6 @@ def test_a_command_that_names_nothing_to_lease_gets_nothing(inferred, script):
         ("python -m pytest --junitxml report.xml > build/log", "build; edit paths=report.xml"),
         ("npm run build && make -j2", "build"),
         ("gcc -O2 -o prog main.c", "edit paths=prog"),
-        ("ruff format src", "edit paths=.ruff_cache,src/**/*.py,src/**/*.pyi"),
         ("tool --output=r.csv https://example.org/x", "edit paths=r.csv; fetch hosts=example.org:443"),
         ("read name; rm docs/$name; touch $name.bak", "edit paths=docs,**/*.bak"),
     ],

@@ -1,0 +1,38 @@
+"""Inferred intents that a command may well do without, so that their refusal must not stop it."""
+
+import socket
+from collections.abc import Callable
+from typing import TypeVar
+
+from intentcage.adapters.infer.proposer import warn
+from intentcage.client import Intent, IntentRefused
+
+T = TypeVar("T")
+
+
+class OptionalIntent(Intent):
+    """Such as `serve` for a server, or `install` for a build that may have all its dependencies already."""
+
+
+def is_free(port: int) -> bool:
+    """Whether the daemon could listen there now."""
+    try:
+        with socket.socket() as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind(("127.0.0.1", port))
+    except OSError:
+        return False
+    return True
+
+
+def start(attempt: Callable[[list[Intent]], T], intents: list[Intent]) -> T:
+    """Calls `attempt` with the intents, and again without each optional one that is refused."""
+    while True:
+        try:
+            return attempt(intents)
+        except IntentRefused as refused:
+            kept = [each for each in intents if not isinstance(each, OptionalIntent) or each.name != refused.intent]
+            if len(kept) == len(intents):
+                raise
+            warn(f"going on without the inferred intent {refused.intent}", refused)
+            intents = kept
