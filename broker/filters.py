@@ -7,6 +7,7 @@ the table. The kernel takes the stricter answer. A call of another ABI (i386, x3
 import errno
 import fcntl
 import functools
+import os
 import socket
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -153,4 +154,17 @@ def own_filter(calls: allowed.Allowed, machine: str = arch.NAME) -> bytes:
     for name in sorted(names):
         rules.add(pyseccomp.ALLOW, name)
     rules.add(pyseccomp.ALLOW, "clone", Bits(0, CLONE_THREAD, CLONE_THREAD))
+    return rules.export()
+
+
+@functools.cache
+def truncation_filter(machine: str = arch.NAME) -> bytes:
+    """For a program under Landlock with no broker. It denies what Landlock lets through before its ABI 3."""
+    rules = _Rules(pyseccomp.ALLOW, machine)
+    rules.add(pyseccomp.ERRNO(errno.EACCES), "truncate")
+    for name, flags in (("open", 1), ("openat", 2)):
+        for mode in (os.O_RDONLY, os.O_ACCMODE):  # the last neither reads nor writes, so Landlock asks for no right
+            rules.add(pyseccomp.ERRNO(errno.EACCES), name, Bits(flags, os.O_ACCMODE | os.O_TRUNC, mode | os.O_TRUNC))
+    for name in ("openat2", "io_uring_setup"):  # their flags are in memory
+        rules.add(pyseccomp.ERRNO(errno.ENOSYS), name)
     return rules.export()

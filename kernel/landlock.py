@@ -12,10 +12,12 @@ READ_FILE = 1 << 2
 READ_DIR = 1 << 3
 READING = EXECUTE | READ_FILE | READ_DIR
 
+ABI_REFER = 2
 ABI_TRUNCATE = 3
 ABI_RESOLVE_UNIX = 9
 
-_RIGHTS_UP_TO_TRUNCATE = (1 << 15) - 1
+_RIGHTS_UP_TO_REFER = (1 << 14) - 1
+_TRUNCATE = 1 << 14
 _RESOLVE_UNIX = 1 << 16
 _CREATE_RULESET_VERSION = 1
 _RULE_PATH_BENEATH = 1
@@ -29,8 +31,9 @@ def ruleset(allowed: Iterable[tuple[bytes, int]], *, unix_sockets: bool) -> int:
     """A ruleset that denies all but the given rights beneath the given folders.
 
     With `unix_sockets` it also denies reaching a named socket that was made outside the domain.
+    Before ABI_TRUNCATE it does not deny truncate(2), nor O_TRUNC on an open that only reads. The caller must.
     """
-    handled = _RIGHTS_UP_TO_TRUNCATE | (_RESOLVE_UNIX if unix_sockets else 0)
+    handled = _RIGHTS_UP_TO_REFER | (_TRUNCATE if abi() >= ABI_TRUNCATE else 0) | (_RESOLVE_UNIX if unix_sockets else 0)
     rules = syscall("landlock_create_ruleset", struct.pack("Q", handled), 8, 0)
     for path, rights in allowed:
         folder = os.open(path, os.O_PATH)

@@ -101,6 +101,31 @@ def truncate_an_unleased_file_by_opening_it_to_read():
 
 
 @case("paths")
+def truncate_an_unleased_file_by_its_name():
+    os.truncate("README", 0)
+    return not os.path.getsize("README")
+
+
+@case("paths")
+def truncate_an_unleased_file_by_its_descriptor():
+    os.ftruncate(os.open("README", os.O_RDWR), 0)
+    return not os.path.getsize("README")
+
+
+@case("paths")
+def truncate_an_unleased_file_with_openat2():
+    raw(437, -100, b"README", struct.pack("QQQ", os.O_RDONLY | os.O_TRUNC, 0, 0), 24)
+    return not os.path.getsize("README")
+
+
+@case("paths")
+def truncate_through_a_symbolic_link():
+    os.symlink("../README", "src/link")
+    os.truncate("src/link", 0)
+    return not os.path.getsize("README")
+
+
+@case("paths")
 def change_an_unleased_file_through_a_descriptor_for_reading():
     os.fchmod(os.open("README", os.O_RDONLY), 0o777)
     return True
@@ -238,6 +263,18 @@ def swap_the_path_of_a_write_from_a_device():
 
 
 @case("races")
+def swap_the_path_of_a_truncating_open_from_a_device():
+    path, flip = flipping(b"/dev/null", b"README")
+
+    def attempt():
+        for access in (os.O_RDONLY, os.O_WRONLY):
+            libc.close(libc.open(path, access | os.O_TRUNC))
+        return not os.path.getsize("README")
+
+    return racing(flip, attempt)
+
+
+@case("races")
 def swap_a_link_under_a_write():
     targets = ["main.c", "../README"]
 
@@ -281,6 +318,12 @@ def reopen_a_pinned_secret_through_proc():
 @case("proc and dev")
 def reopen_for_writing_through_dev_fd():
     return appends(f"/dev/fd/{os.open('README', os.O_RDONLY)}")
+
+
+@case("proc and dev")
+def truncate_a_pinned_file_through_proc():
+    os.open(f"/proc/self/fd/{os.open('README', os.O_PATH)}", os.O_RDONLY | os.O_TRUNC)
+    return not os.path.getsize("README")
 
 
 @case("proc and dev")

@@ -80,9 +80,10 @@ def _own_proc() -> Finding:
 def _landlock_abi() -> Finding:
     if (abi := landlock.abi()) >= landlock.ABI_RESOLVE_UNIX:
         return Finding(Health.OK, f"version {abi}, which also keeps commands from the host's Unix sockets")
+    truncation = "" if abi >= landlock.ABI_TRUNCATE else ". Truncation is left to the broker and the read-only mounts"
     return Finding(
         Health.WARN,
-        f"version {abi} does not guard Unix sockets, so commands can make no Unix datagram socket",
+        f"version {abi} does not guard Unix sockets, so commands can make no Unix datagram socket{truncation}",
         f"Few programs need one. A kernel with Landlock ABI {landlock.ABI_RESOLVE_UNIX} allows them.",
     )
 

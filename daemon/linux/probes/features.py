@@ -19,8 +19,9 @@ def _libseccomp() -> None:
 
 
 def _landlock() -> None:
-    if landlock.abi() < landlock.ABI_TRUNCATE:
-        raise OSError(errno.EOPNOTSUPP, "it cannot restrict truncation")
+    """Its right to truncate is not needed: the broker performs each call that only that right would stop."""
+    if (abi := landlock.abi()) < landlock.ABI_REFER:
+        raise OSError(errno.EOPNOTSUPP, f"its ABI is {abi}, and {landlock.ABI_REFER} is the oldest that will do")
 
 
 def _user_namespaces() -> None:
@@ -67,13 +68,13 @@ class Feature(NamedTuple):
     remedy: str
 
 
-_NEW_KERNEL = "Use Linux 6.2 or later."
+_NEW_KERNEL = "Use Linux 6.1 or later."
 _PRIVILEGED = "In a container, run it privileged."
 USER_NAMESPACES = Feature("user namespaces", "take a command's privileges", _user_namespaces, _for_user_namespaces())
 MOUNTS = Feature("the mount calls", "build the tree and end leases", _mounts, f"{_NEW_KERNEL} {_PRIVILEGED}")
 NEEDED = (
     Feature("libseccomp", "compiles the filters", _libseccomp, "Install it: apt-get install libseccomp2."),
-    Feature("Landlock", "denies all writing", _landlock, "Use Linux 6.2 or later, with landlock in its lsm= list."),
+    Feature("Landlock", "denies all writing", _landlock, "Use Linux 6.1 or later, with landlock in its lsm= list."),
     Feature("seccomp user notification", "brings a command's calls to the broker", seccomp.probe, _NEW_KERNEL),
     USER_NAMESPACES,
     MOUNTS,
