@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from intentcage.broker import filters
+from intentcage.daemon.files import truncation
 from intentcage.kernel import credentials, landlock, seccomp
 from tests.programs.truncate import WAYS
 from tests.support import major, ok, program, py, records, sh
@@ -51,19 +52,20 @@ def test_the_mounts_alone_refuse_truncation_even_under_a_lease(emptied, box, ws,
     assert os.path.getsize(f"{root}/tmp/control") == 0
 
 
-def test_a_filter_denies_the_truncation_that_an_old_landlock_lets_through(emptied, ws):
-    """For the git that reads a repository on the host. Opens for writing are Landlock's to deny on every kernel."""
-    compiled = filters.truncation_filter()
-
-    def confine(*, with_landlock):
+def test_what_confines_git_on_the_host_lets_it_truncate_nothing(emptied, ws):
+    def confine():
         credentials.drop_capabilities()
-        seccomp.load(compiled)
-        if with_landlock:
-            landlock.restrict_self(landlock.ruleset([(b"/", landlock.READING)], unix_sockets=False))
+        landlock.restrict_self(landlock.ruleset([(b"/", landlock.READING)], unix_sockets=False))
+        truncation.deny()
 
-    subprocess.run(program("truncate", ws), check=True, preexec_fn=lambda: confine(with_landlock=True))
+    truncation.prepare()
+    subprocess.run(program("truncate", ws), check=True, preexec_fn=confine)
     assert emptied() == set()
-    subprocess.run(program("truncate", ws), check=True, preexec_fn=lambda: confine(with_landlock=False))
-    assert emptied() == {"ftruncate", "creat", "open-to-write"}
     subprocess.run(program("truncate", ws), check=True)
     assert emptied() == set(WAYS)
+
+
+def test_the_filter_for_an_old_landlock_leaves_it_only_the_opens_for_writing(emptied, ws):
+    compiled = filters.truncation_filter()
+    subprocess.run(program("truncate", ws), check=True, preexec_fn=lambda: seccomp.load(compiled))
+    assert emptied() == {"ftruncate", "creat", "open-to-write"}

@@ -8,6 +8,7 @@ import threading
 import msgspec
 
 from intentcage.daemon.caller import ACTING_ID
+from intentcage.daemon.files import truncation
 from intentcage.daemon.jobs import Job
 from intentcage.kernel import credentials, namespaces
 from intentcage.kernel.channel import Channel
@@ -36,6 +37,7 @@ def main(channel: Channel) -> None:
     with open(exchange, "r+b") as file:
         job: Job = pickle.load(file)
         function = getattr(importlib.import_module(job.module), job.function)
+        truncation.prepare()
         if job.in_our_mounts:
             namespaces.setns(fds.pop(), namespaces.CLONE_NEWNS)
         become = PRIVILEGE.become_owner if job.as_owner else credentials.become_user
