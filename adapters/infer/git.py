@@ -15,7 +15,9 @@ _CHECKS_OUT = ("merge", "rebase", "pull", "cherry-pick", "revert", "am", "bisect
 # The caller's own aliases are in files outside the workspace. These are what nearly everybody means by such names.
 _USUAL_ALIASES = {"ci": "commit", "co": "checkout", "sw": "switch", "br": "branch", "st": "status", "lg": "log"}
 _REMOTE = ("fetch", "pull", "push", "ls-remote")
-_VALUED = "-m -F -b -B -c -o -s --message --branch --depth --origin --source --output --output-directory --filter"
+_VALUED = (
+    "-m -F -b -B -c -o -s --message --branch --depth --origin --source --output --output-directory --filter --file"
+)
 _PATCH = re.compile(r"\.(patch|diff)$")
 _RELAYED = re.compile(r"https?://|ssh://[^/:]+(?::22)?(?:/|$)")
 
@@ -165,7 +167,7 @@ def _work_tree(call: ProgramCall, verb: str, found: ParsedOptions) -> list[str] 
         case "remote" | "config":
             changes = len(operands) > 1 or found.has("--unset --unset-all --remove-section") or operands == ["update"]
             reads = operands[:1] in (["show"], ["get-url"], ["get"]) or found.has("--get --get-all --get-regexp")
-            return found.values("--file") if changes and not reads else None
+            return found.values("--file") if changes and not reads and not found.has("--global") else None
         case "stash":
             action = "push" if call.args[-len(operands) - 1 :][:1] == ["--"] else [*operands, "push"][0]
             if action == "push":
@@ -188,6 +190,10 @@ def _work_tree(call: ProgramCall, verb: str, found: ParsedOptions) -> list[str] 
             return []
         case "worktree":
             return None if operands[:1] == ["list"] else operands[1 : 3 if operands[:1] == ["move"] else 2]
+        case "status" | "diff" if " filter=lfs" in call.read(f"{_top(call)}/.gitattributes"):
+            return []  # the filter stores what it reads in the git folder
+        case "checkout-index" | "read-tree" | "filter-branch":
+            return everything
         case "reflog" if operands[:1] in (["expire"], ["delete"]):
             return []
     # What is left changes only the git folder, or is an alias of the caller's.

@@ -32,6 +32,7 @@ class _Run:
             elif target not in seen and len(seen) < _MOST_TARGETS:
                 seen.add(target)
                 rule = self._rule_for(target)
+                self._write_target(rule)  # now, since a large build may use up the allowance before its last recipe
                 waiting += [rule, *rule.prerequisites[::-1]]
 
     def _rule_for(self, target: str) -> Rule:
@@ -82,10 +83,12 @@ class _Run:
                     call.script(script)
         if following.met_unknown:
             call.did_unknown(rule.target)
+
+    def _write_target(self, rule: Rule) -> None:
         # Many Makefiles leave `.PHONY` out, and then a target such as `test` is no file to write.
         is_file = re.search(r"[./]", rule.target) or any("$@" in line for line in rule.recipe)
-        if is_file and rule.target not in self._phony and not call.is_folder(rule.target):
-            call.write(rule.target)
+        if is_file and rule.recipe and rule.target not in self._phony and not self._call.is_folder(rule.target):
+            self._call.write(rule.target)
 
 
 def _make(call: ProgramCall) -> None:

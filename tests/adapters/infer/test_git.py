@@ -33,6 +33,8 @@ FORMATS = "#!/bin/sh\nfiles=$(git diff --cached --name-only | grep '[.]go$')\ngo
         ("git stash push -m why a.txt; git stash -- a.txt; git restore a.txt", "COMMIT a.txt"),
         ("git switch -c b; git branch --unset-upstream; git config --unset a.b; git stash drop", "COMMIT"),
         ("git config --get a.b c; git last; git submodule status; git lfs ls-files; git worktree list; git", ""),
+        ("git status", "COMMIT"),
+        ("git config --global user.name me", ""),
         ("git save", "COMMIT saved"),
         ("git apply fix.patch", "a.txt"),
         ("git push near", "COMMIT mirror.git"),
