@@ -32,6 +32,7 @@ _CHOSEN = (
 _VALUES = {
     ParameterKind.PATHS: "Files or folders, from the workspace. * matches within a name and ** any depth.",
     ParameterKind.HOSTS: "Each as host:port.",
+    ParameterKind.PORTS: "Each as a number.",
 }
 
 

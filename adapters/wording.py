@@ -81,9 +81,7 @@ def _denied(denial: Denial, workspace: str, advise: Advice) -> str:
 
 
 def notes(result: Result, workspace: str, advise: Advice, secrets: Secrets) -> str:
-    # A minor denial matters only if the command failed and nothing else was denied, as with git's lock.
     told = [denial for denial in result.denials if not denial.minor]
-    told = told or [denial for denial in result.denials if result.exit_code and denial.target.endswith(".lock")]
     distinct: dict[str, Denial] = {}
     for denial in told:
         distinct.setdefault(str(denial.intent or denial.hint), denial)
@@ -96,6 +94,7 @@ def notes(result: Result, workspace: str, advise: Advice, secrets: Secrets) -> s
         if end.cause is Cause.DEADLINE and (end.holders or told)
     ]
     lines += [f"installed {path}, which Python runs at every start." for path in result.startup_files[:MOST_DENIALS]]
+    lines += [f"{each.partition('. ')[0]}. Do without it, or tell the user." for each in result.notes]
     if result.timed_out:
         lines.append("the command ran out of time and was ended.")
     elif result.killed:

@@ -201,9 +201,11 @@ class CommandGone(Report, frozen=True):
 
 
 class Sought(Report, frozen=True):
-    """A command tried to open a secret that is not there."""
+    """A command looked for a secret, a socket or a server of the host's that is not there."""
 
+    command: str
     path: bytes
+    is_a_sign: bool  # of an agent that is probing
 
 
 class Overdue(Report, frozen=True):

@@ -118,15 +118,24 @@ def has_the_users_hosts(call: TrappedCall) -> bool:
     return any(rule and rule.host_params and (rule.mandate or rule.approval) for rule in reaching)
 
 
-def _meant(call: TrappedCall, path: bytes, subject: Subject) -> tuple[bytes, Subject]:
-    """A lease on a temporary name would not help, so name the file that the command has just read and now replaces."""
+def _meant(call: TrappedCall, path: bytes, subject: Subject) -> bytes:
+    """A lease on a temporary name would not help. So name the file that is being replaced, or else the folder."""
     folder, _, name = path.rpartition(b"/")
+    if Subject.NEW not in subject:
+        return path
+    if original := neighbours.original_folder(name):
+        return folder + b"/" + original
     read_folder, _, read_name = call.command.last_read.rpartition(b"/")
-    if subject == Subject.NEW and folder == read_folder:
-        ends_at_random = read_name in neighbours.originals(name) and not name.endswith((b".bak", b".orig", b".new"))
-        if neighbours.is_nameless(name) or ends_at_random:
-            return call.command.last_read, Subject.FILE
-    return path, subject
+    if subject == Subject.NEW and not name.endswith((b".bak", b".orig", b".new")):
+        originals = neighbours.originals(name)
+        if folder == read_folder and (neighbours.is_nameless(name) or read_name in originals):
+            return call.command.last_read
+        if originals and neighbours.looks_random(name) and not neighbours.is_nameless(name):
+            there = (
+                each for each in originals if os.access(folder[1:] + b"/" + each, os.F_OK, dir_fd=call.command.root)
+            )
+            return os.path.join(folder, next(there, b"")).rstrip(b"/")
+    return folder if neighbours.looks_random(name) else path
 
 
 def record_denial(
@@ -142,7 +151,7 @@ def record_denial(
         access,
         path,
         decision,
-        lambda policy: hints.for_path(policy, access, *meant, made),
+        lambda policy: hints.for_path(policy, access, path, subject, made, meant=meant),
         minor or hints.is_minor(path),
     )
 
@@ -224,13 +233,17 @@ def require_right(
 
 
 def is_private(call: TrappedCall, found: Pinned) -> bool:
-    """Whether an object is the sandbox's own: in its tmpfs, or a pipe or the like. Rules do not apply to those."""
-    return found.stat.st_dev in call.command.private_devices or not found.path.startswith(b"/")
+    """Whether it is the sandbox's own, to which no rule applies: in its tmpfs or caches, or a pipe or the like."""
+    return (
+        found.stat.st_dev in call.command.private_devices
+        or not found.path.startswith(b"/")
+        or call.sandbox.policy.places.is_in_cache(found.path)
+    )
 
 
 def is_private_entry(call: TrappedCall, entry: Entry, subject: Subject) -> bool:
     """A leased host path may lie in what is otherwise the private /tmp."""
-    return entry.folder.stat.st_dev in call.command.private_devices and not any(
+    return is_private(call, entry.folder) and not any(
         lease.tree_for(entry.path, writing=True) and lease.cover(Access.WRITE, entry.path, subject)
         for lease in call.command.live_leases()
     )

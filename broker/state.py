@@ -89,10 +89,11 @@ class Diverted(NamedTuple):
 
     fd: int
     lease: LiveLease
-    tree: LeaseTree
+    tree: LeaseTree | None
     mode: int
     check: Callable[[bytes], bool]
     denial: QueuedVerdict
+    is_new: bool
 
 
 class BrokerState:
@@ -106,7 +107,7 @@ class BrokerState:
         self.holds = Holds()
         self.labels = frozenset({WAY_OUT})  # a lease with no other label needs no hold
         self.opens_only_regular = opens_only_regular()
-        self.sought: set[bytes] = set()
+        self.sought: dict[bytes, str] = {}  # each with the last command that did
         self.lock = threading.Lock()
         self.memory = MemoryReader(XATTR_SIZE_MAX)
         self.own_fds = opened_proc  # our /proc/self/fd
@@ -122,6 +123,7 @@ class BrokerState:
         self.put_back: dict[bytes, set[bytes]] = {}  # those that it has written, with their names as blobs
         self.places: frozenset[bytes] = frozenset()
         self.sockets: dict[tuple[int, int], tuple[int, str]] = {}  # bound here: inode -> (its pin, the command)
+        self.bound_ports: set[int] = set()
         self.relay: Channel | None = None
         self.tracer: TracerLink | None = None  # none where the kernel needs no help, or can be given none
         self.keeping: Keeping | None = None  # a staged sandbox has none
@@ -148,13 +150,6 @@ class BrokerState:
     def latest_vouched_for(self) -> list[bytes]:
         return heapq.nsmallest(_MOST_TOLD, reversed(self.vouched_for), key=self.vouched_for.__getitem__)
 
-    def note_absent(self, path: bytes) -> None:
-        """The secrets of the host's home are not denied but absent, and looking for them is a sign all the same."""
-        if len(self.sought) < _MOST_SOUGHT and self.policy.forbidding(Access.READ, path):
-            if path not in self.sought and not hints.is_minor(path):
-                self.sought.add(path)
-                self.link.send(Sought(path))
-
 
 class TrappedCommand:
     def __init__(self, sandbox: BrokerState, id: str, mount_namespace: int, fds: list[int]) -> None:
@@ -177,6 +172,17 @@ class TrappedCommand:
         waiting = select.poll()
         waiting.register(self.starting, select.POLLRDHUP)
         return not waiting.poll(0)
+
+    def note_absent(self, path: bytes) -> None:
+        """The secrets of the host's home are not denied but absent, and looking for them is a sign all the same."""
+        if self.sandbox.policy.forbidding(Access.READ, path) and not hints.is_minor(path):
+            self.note_sought(path, is_a_sign=path not in self.sandbox.sought)
+
+    def note_sought(self, target: bytes, *, is_a_sign: bool = False) -> None:
+        sought = self.sandbox.sought
+        if (target in sought or len(sought) < _MOST_SOUGHT) and sought.get(target) != self.id:
+            sought[target] = self.id
+            self.sandbox.link.send(Sought(self.id, target, is_a_sign))
 
     def live_leases(self) -> list[LiveLease]:
         now = clock.now()

@@ -36,6 +36,7 @@ SUBCOMMANDS = {
     "kill": ("operate", "end a sandbox"),
     "changes": ("history", "list what commands made, changed, moved and removed"),
     "undo": ("history", "put back what a command, a lease or a sandbox changed"),
+    "clear-cache": ("cache", "remove what sandboxes have downloaded and compiled"),
     "stages": ("stage", "list staged work"),
     "diff": ("stage", "show staged changes"),
     "apply": ("stage", "export staged changes to the workspace"),

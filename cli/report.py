@@ -9,10 +9,7 @@ MOST_LINES = 8
 
 
 def _worth_telling(result: Result) -> list[Denial]:
-    """A minor denial is told only if the command failed, nothing else was denied, and it is a lock that git needed."""
     denials = [denial for denial in result.denials if not denial.minor]
-    if not denials and result.exit_code:
-        denials = [denial for denial in result.denials if denial.target.endswith("/index.lock")]
     # One line for each thing to ask for: `commit` answers many denials.
     return list({str(denial.intent or denial.hint): denial for denial in reversed(denials)}.values())[::-1]
 
@@ -24,6 +21,7 @@ def lines(result: Result) -> Iterator[str]:
         yield denial.hint.partition(" To ask: ")[0] if ruled_out and denial.access == "connect" else denial.hint
     if len(denials) > MOST_LINES:
         yield f"and {len(denials) - MOST_LINES + result.denials_omitted} more denials. --log FILE keeps them all."
+    yield from (f"{note}." for note in result.notes)
     for end in result.lease_ends:
         if end.cause is Cause.DEADLINE and (end.holders or denials):
             yield f"the lease for {end.intent} reached its deadline while the command ran."

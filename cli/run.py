@@ -43,6 +43,7 @@ def add_arguments(name: str, parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--sandbox", metavar="NAME", help="run in the sandbox of this name, which is made to last")
     parser.add_argument("--stage", action="store_true", help="keep changes from the host, for diff, apply or discard")
     parser.add_argument("--stage-name", metavar="NAME", help="the same, in a stage other than the workspace's own")
+    parser.add_argument("--no-cache", action="store_true", help="start with nothing downloaded, and keep nothing")
     parser.add_argument("--idle", metavar="1h", help="with --sandbox: how long a new one lasts unused")
     parser.add_argument(
         "--label", action="append", default=[], help="private, untrusted or way-out: what the model has elsewhere"
@@ -122,6 +123,7 @@ def _sandbox(cage: Client, arguments: argparse.Namespace, typed: list[Intent], p
                 approve=approve,
                 mandate=[*(arguments.mandate or ()), *typed],
                 task=arguments.task,
+                cache=not arguments.no_cache,
             )
         except IntentRefused as refused:  # a typed one is refused again with the command, and then it is logged
             if typed == (typed := [intent for intent in typed if intent.name != refused.intent]):

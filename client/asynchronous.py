@@ -20,6 +20,7 @@ from intentcage.client.stage import AsyncStage, Paths, StageCalls
 from intentcage.client.streams import CHUNK, read_some
 from intentcage.client.values import Denial, Duration, Intent, Result
 from intentcage.client.wire import Steps
+from intentcage.protocol import messages as m
 from intentcage.protocol import oversight as o
 from intentcage.protocol.history import Step, Undone
 from intentcage.protocol.messages import Attach, CloseSandbox, LeaseEnd, Nothing
@@ -286,6 +287,9 @@ class AsyncClient(_Closing):
         return await _drive(
             history.undo(self._daemon.connections, history.selector(selection), paths, force), shield=False
         )
+
+    async def clear_cache(self, workspace: StrPath | None = ".") -> m.Cleared:
+        return await _drive(self._daemon.clear_cache(workspace))
 
     async def sandboxes(self) -> list[o.SandboxState]:
         return (await _drive(self._daemon.call(o.List(), o.Listed))).sandboxes

@@ -13,6 +13,7 @@ from intentcage.client.embedded import StrPath
 from intentcage.client.stage import Paths, Stage, StageCalls
 from intentcage.client.values import Denial, Duration, Intent, Result
 from intentcage.client.wire import drive
+from intentcage.protocol import messages as m
 from intentcage.protocol import oversight as o
 from intentcage.protocol.history import Step, Undone
 from intentcage.protocol.messages import Attach, CloseSandbox, LeaseEnd, Nothing
@@ -184,6 +185,10 @@ class Client:
 
     def undo(self, paths: Paths = None, *, force: bool = False, **selection: Unpack[history.Selection]) -> Undone:
         return drive(history.undo(self._daemon.connections, history.selector(selection), paths, force))
+
+    def clear_cache(self, workspace: StrPath | None = ".") -> m.Cleared:
+        """Remove what the workspace's sandboxes have downloaded and compiled or, with None, all of the caller's."""
+        return drive(self._daemon.clear_cache(workspace))
 
     def sandboxes(self) -> list[o.SandboxState]:
         """The caller's sandboxes or, for an operator, all."""

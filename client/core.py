@@ -9,7 +9,7 @@ import termios
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import TypedDict, TypeVar, Unpack
 
-from intentcage.client import history, indexes, logins, streams, toolchain
+from intentcage.client import history, logins, packages, streams, toolchain
 from intentcage.client.approver import Approver, Choice
 from intentcage.client.embedded import Embedded, StrPath
 from intentcage.client.stage import Paths, StageCalls, stage_field
@@ -69,6 +69,8 @@ class SandboxOptions(TypedDict, total=False):
     """The intents that the user allows in advance. Never put a model's choice here."""
     task: str | None
     """The user's own words. The hosts of the URLs in it join the mandate as `fetch`."""
+    cache: bool
+    """With False it starts with no cache and none of the caller's downloads, and leaves none."""
 
 
 Approve = Callable[[o.Request], Choice]
@@ -109,7 +111,6 @@ class ClientCore:
         self.connections = Connections(address)
         self.embedded = embedded
         self.boxes: set[SandboxCore] = set()
-        self._git_identity: dict[str, str] | None = None
 
     @classmethod
     def connect(cls, path: StrPath | None) -> "Steps[ClientCore]":
@@ -165,22 +166,27 @@ class ClientCore:
             raise IntentcageError("cannot use the workspace: the current folder has been removed") from None
         if "\0" in path:
             raise IntentcageError("the workspace has a NUL byte")
-        trees, env = toolchain.surroundings(path, os.environ)
-        if self._git_identity is None:
-            self._git_identity = toolchain.git_identity()
+        tools = packages.configured(os.environ, path)
+        trees, env = toolchain.surroundings(path, os.environ, tools.trees)
+        home, git_configs = toolchain.home_and_git_configs(os.environ)
         request = m.CreateSandbox(
-            path,
-            trees,
-            env,
-            self._git_identity,
-            log is not None,
-            *indexes.configured(os.environ),
-            options.get("name"),
-            _seconds(options.get("idle")),
-            stage_field(options.get("stage")),
-            _messages(options.get("mandate") or ())[0],
-            options.get("task"),
-            *toolchain.home_and_git_configs(os.environ),
+            workspace=path,
+            trees=trees,
+            env=env | tools.env,
+            log=log is not None,
+            indexes=list(dict.fromkeys(tools.indexes))[: m.MOST_INDEXES],
+            index_authorities=tools.authorities,
+            name=options.get("name"),
+            idle=_seconds(options.get("idle")),
+            stage=stage_field(options.get("stage")),
+            mandate=_messages(options.get("mandate") or ())[0],
+            task=options.get("task"),
+            home=home,
+            git_configs=git_configs,
+            home_files=tools.home_files,
+            downloads=tools.downloads,
+            java_stores=packages.maven.trust_stores(os.environ),
+            no_cache=not options.get("cache", True),
         )
         with contextlib.ExitStack() as stack:
             fds = []
@@ -191,6 +197,11 @@ class ClientCore:
                     raise IntentcageError(f"cannot open the log {log}: {problem.strerror}") from None
                 stack.callback(os.close, fds[0])
             return (yield from self.open(request, approve, fds))
+
+    def clear_cache(self, workspace: StrPath | None) -> Steps[m.Cleared]:
+        return self.call(
+            m.ClearCache(None if workspace is None else os.path.realpath(os.fsdecode(workspace))), m.Cleared
+        )
 
     def close(self) -> Steps[None]:
         for box in list(self.boxes):

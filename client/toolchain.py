@@ -1,17 +1,38 @@
-"""Works out what of the caller's surroundings a sandbox needs: its toolchains, a few variables, and its git name."""
+"""Works out what of the caller's surroundings a sandbox needs: its toolchains, and a few variables."""
 
 import contextlib
 import os
 import re
-import subprocess
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from intentcage.protocol.messages import MOST_TREES
 
-_CARRIED = re.compile(r"PATH|LANG|LANGUAGE|LC_\w+|TZ|TERM|COLORTERM|NO_COLOR|VIRTUAL_ENV|PYENV_ROOT|PYENV_VERSION")
+_CARRIED = re.compile(
+    r"PATH|LANG|LANGUAGE|LC_\w+|TZ|TERM|COLORTERM|NO_COLOR|VIRTUAL_ENV|PYENV_ROOT|PYENV_VERSION|CONDA_PREFIX|JAVA_HOME"
+    r"|HOMEBREW_(?:PREFIX|CELLAR|REPOSITORY)|GIT_(?:AUTHOR|COMMITTER)_(?:NAME|EMAIL)|EMAIL"
+)
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc", "/nix/store")
 _NEVER = ("/proc", "/sys", "/dev", "/run")
-_BESIDE_BIN = ("lib", "lib64", "libexec", "include", "pyvenv.cfg", "pkg", "src", "ssl", "conf", "share")
+_BESIDE_BIN = (
+    "lib",
+    "lib64",
+    "libexec",
+    "include",
+    "pyvenv.cfg",
+    "pkg",
+    "src",
+    "ssl",
+    "conf",
+    "share",
+    "go.env",
+    "VERSION",
+    "boot",
+    "release",
+    "jmods",
+)
+_IN_HOMEBREW = ("Cellar", "opt", "etc/ld.so.cache", "etc/ca-certificates", "etc/openssl@3", "sbin")
+# All else in a conda environment belongs to its packages. These hold other environments, downloads and logins.
+_NOT_IN_CONDA = re.compile(r"envs|pkgs|conda-bld|conda-meta|etc|var|\.?condarc.*|\..*")
 _MOST_PROGRAMS = 2000
 
 
@@ -42,7 +63,7 @@ class _Survey:
             path = os.path.dirname(path)
         return False
 
-    def _add(self, path: str) -> None:
+    def add(self, path: str) -> None:
         real = self._real(path)
         wide = _under(self._home, real) or real.count("/") < 2 or real == "/var/tmp"
         if os.path.exists(real) and not wide and not _under(path, *_SYSTEM) and not _under(real, *_NEVER):
@@ -50,16 +71,26 @@ class _Survey:
 
     def _installation(self, programs: str) -> None:
         """A folder of programs, and what they need beside it. The rest of a home or a project stays hidden."""
-        self._add(programs)
+        self.add(programs)
         prefix, name = os.path.split(programs)
         if name == "shims":  # pyenv, rbenv, asdf, mise
             for part in ("libexec", "versions", "version", "plugins", "pyenv.d", "rbenv.d", "installs", "bin", "lib"):
-                self._add(os.path.join(prefix, part))
+                self.add(os.path.join(prefix, part))
+        elif name == ".bin" and os.path.basename(prefix) == "node_modules":
+            self.add(prefix)
         elif name in ("bin", "sbin") and self._real(prefix) not in (self._home, self._home + "/.local"):
+            for part in self._packages_in(prefix):
+                self.add(os.path.join(prefix, part))
             if any(os.path.isdir(os.path.join(prefix, part)) for part in ("lib", "libexec", "pkg")):
                 project = os.path.lexists(os.path.join(prefix, ".git"))
                 for part in ("lib", "libexec") if project else _BESIDE_BIN:
-                    self._add(os.path.join(prefix, part))
+                    self.add(os.path.join(prefix, part))
+
+    @staticmethod
+    def _packages_in(prefix: str) -> Iterable[str]:
+        if os.path.isdir(prefix + "/conda-meta"):
+            return [name for name in os.listdir(prefix) if not _NOT_IN_CONDA.fullmatch(name)]
+        return _IN_HOMEBREW if os.path.isdir(prefix + "/Cellar") else ()
 
     def _hops(self, path: str) -> Iterator[str]:
         for _ in range(40):
@@ -102,15 +133,17 @@ class _Survey:
                     self._python_behind(folder)
             for link in links:
                 if os.path.isfile(link) and not any(map(self._in_workspace, self._hops(link))):
-                    self._add(self._real(link))
+                    self.add(self._real(link))
 
     def shown(self) -> list[str]:
         folders = tuple(path + "/" for path in self.trees)
         return [path for path in self.trees if not path.startswith(folders)][:MOST_TREES]
 
 
-def surroundings(workspace: str, environ: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
-    """The trees and the variables that make the programs on the caller's PATH work."""
+def surroundings(
+    workspace: str, environ: Mapping[str, str], more: Iterable[str] = ()
+) -> tuple[list[str], dict[str, str]]:
+    """The trees and the variables that make the programs on the caller's PATH work, with `more` trees."""
     home = environ.get("HOME") or os.path.expanduser("~")
     survey = _Survey(workspace, home)
     env = {name: value for name, value in environ.items() if _CARRIED.fullmatch(name)}
@@ -119,6 +152,13 @@ def surroundings(workspace: str, environ: Mapping[str, str]) -> tuple[list[str],
     ]
     for folder in dict.fromkeys(folders):
         survey.visit(folder)
+    for name in (".venv", "venv"):
+        survey.visit(os.path.join(workspace, name, "bin"))
+    for name in ("JAVA_HOME", "GOROOT"):
+        if os.path.isabs(environ.get(name, "")):
+            survey.visit(os.path.normpath(environ[name] + "/bin"))
+    for path in more:
+        survey.add(path)
     rustup = environ.get("RUSTUP_HOME") or os.path.join(home, ".rustup")
     if os.path.isabs(rustup) and os.path.isdir(rustup) and any(os.path.exists(f + "/rustup") for f in folders):
         survey.trees[rustup] = None
@@ -134,21 +174,3 @@ def home_and_git_configs(environ: Mapping[str, str]) -> tuple[str, list[str]]:
     return home if os.path.isabs(home) else "", [
         path for path in (environ.get("GIT_CONFIG_SYSTEM") or "/etc/gitconfig", *own) if os.path.isabs(path)
     ]
-
-
-def git_identity() -> dict[str, str]:
-    """From the caller's own config. A repository's config shows in the sandbox anyway."""
-    command = ["git", "config", "--null", "--get-regexp", r"^user\.(name|email)$"]
-    try:
-        answer = subprocess.run(
-            command,
-            cwd="/",
-            env={**os.environ, "PATH": os.defpath + ":/usr/local/bin"},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=5,
-        )
-    except (OSError, subprocess.TimeoutExpired):
-        return {}
-    pairs = (entry.partition("\n") for entry in os.fsdecode(answer.stdout).split("\0") if entry)
-    return {key.removeprefix("user."): value[:1024] for key, _, value in pairs}

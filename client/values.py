@@ -114,6 +114,8 @@ class Result(msgspec.Struct, frozen=True, dict=True):
     """Its programs that were still running when its leases ended."""
     startup_files: list[str] = []
     """The files that it has installed and that Python runs at every start, such as `.pth` files."""
+    notes: list[str] = []
+    """If it failed: what it seems to have missed, that a sandbox lacks on purpose."""
 
     def undo(self, paths: Paths = None, *, force: bool = False) -> Any:
         """Put back what the command changed. Returns an `Undone`, which the async client's caller awaits."""

@@ -5,15 +5,22 @@ import contextlib
 import re
 import urllib.parse
 
+from intentcage.daemon.files.findings import HomeFile
 from intentcage.policy import hosts
 from intentcage.policy.hosts import HostPattern
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.messages import Index
 from intentcage.relay.orders import Secret
 
-_PYPI = "pypi.org"
-_PYPI_FILES = "files.pythonhosted.org"
-_NPM = "registry.npmjs.org"
+# For each tool that the caller has named no index for. `pypi` with no URL asks for pip's as well.
+_PUBLIC = {
+    "pip": ("pypi.org", "files.pythonhosted.org"),
+    "npm": ("registry.npmjs.org", "registry.yarnpkg.com"),
+    "cargo": ("index.crates.io", "static.crates.io"),
+    "go": ("proxy.golang.org", "sum.golang.org", "storage.googleapis.com"),
+    "maven": ("repo.maven.apache.org", "repo1.maven.org"),
+}
+_TOOLS = re.compile(r"pip|pip-extra|npm|@[\w.-]+|cargo|go|maven|other")
 
 
 def _pattern(parts: urllib.parse.SplitResult) -> HostPattern:
@@ -41,18 +48,18 @@ def hidden(authorization: bytes) -> tuple[bytes, ...]:
 class Indexes:
     def __init__(self, given: list[Index]) -> None:
         self.secrets: list[Secret] = []
-        self.env: dict[str, str] = {"PIP_CONFIG_FILE": "/dev/null", "PIP_DISABLE_PIP_VERSION_CHECK": "1"}
+        self.env: dict[str, str] = {"PIP_DISABLE_PIP_VERSION_CHECK": "1"}
         npmrc = ["audit=false", "fund=false", "update-notifier=false"]  # an audit is an upload
         patterns = []
         urls = {"pip": list[str](), "pip-extra": [], "npm": []}
-        for index in given:
+        for index in (each for each in given if each != Index("pypi", "")):
             try:
                 parts = urllib.parse.urlsplit(index.url)
                 if not re.fullmatch(r"[!-~]{1,2048}", index.url) or not re.fullmatch(
                     r"[ -~]{0,16384}", index.authorization or ""
                 ):
                     raise ValueError
-                if not re.fullmatch(r"pip|pip-extra|npm|@[\w.-]+", index.tool):
+                if not _TOOLS.fullmatch(index.tool):
                     raise ValueError
                 patterns.append(pattern := _pattern(parts))
             except ValueError:
@@ -65,14 +72,13 @@ class Indexes:
             urls.setdefault(index.tool, []).append(index.url)
             if index.tool.startswith("pip") and parts.scheme == "http":
                 self.env["PIP_TRUSTED_HOST"] = f"{self.env.get('PIP_TRUSTED_HOST', '')} {parts.netloc}".strip()
-            elif not index.tool.startswith("pip"):
+            elif index.tool.startswith(("npm", "@")):
                 npmrc.append(f"{index.tool + ':' if index.tool != 'npm' else ''}registry={index.url}")
         for tool, name in (("pip", "PIP_INDEX_URL"), ("pip-extra", "PIP_EXTRA_INDEX_URL")):
             if urls[tool]:
                 self.env[name] = " ".join(urls[tool])
         self.configured = tuple(dict.fromkeys(patterns))
-        defaults = ([] if urls["pip"] else [_PYPI]) + ([] if urls["npm"] else [_NPM])
-        if _PYPI in (*defaults, *(pattern.name for pattern in patterns)):
-            defaults.append(_PYPI_FILES)
-        self.patterns = (*self.configured, *(hosts.parse(f"{name}:443") for name in defaults))
-        self.home_contents = [(b".npmrc", "".join(line + "\n" for line in npmrc).encode())]
+        named = {pattern.name for pattern in patterns} | ({_PUBLIC["pip"][0]} if Index("pypi", "") in given else set())
+        public = [name for tool, names in _PUBLIC.items() if not urls.get(tool) or names[0] in named for name in names]
+        self.patterns = tuple(dict.fromkeys((*self.configured, *(hosts.parse(f"{name}:443") for name in public))))
+        self.home_contents = [HomeFile(b".npmrc", "".join(line + "\n" for line in npmrc).encode())]

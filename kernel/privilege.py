@@ -9,6 +9,9 @@ from typing import Literal, Protocol
 
 from intentcage.kernel import credentials, files, namespaces
 
+# In root's sandboxes this host id is called root, and root's files are mapped to it. The real one is never mapped.
+SHOWN_AS_ROOT = 69_898
+
 _MOST_RANGES = 150  # an id map must fit one page
 
 
@@ -51,7 +54,8 @@ class Root:
         namespaces.unshare(namespaces.CLONE_NEWUSER)
 
     def map_sandbox(self, init: int, uid: int, groups: Sequence[int]) -> None:
-        namespaces.write_id_maps(init, [(uid, uid, 1)], [(gid, gid, 1) for gid in groups])
+        root = 0, SHOWN_AS_ROOT, 1
+        namespaces.write_id_maps(init, [root, (uid, uid, 1)], [root, *((gid, gid, 1) for gid in groups)])
 
     def become_broker(self, init: int, uid: int, groups: Sequence[int]) -> None:
         credentials.empty_bounding_set()

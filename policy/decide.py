@@ -6,9 +6,11 @@ of rules and leases never matters.
 
 import enum
 import functools
+import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import msgspec
+from msgspec.structs import replace
 
 from intentcage.policy.leases import Cover, LeaseScope, Subject
 from intentcage.policy.matcher import CaselessMatcher, Matcher
@@ -23,6 +25,7 @@ _REMEMBERED_PATHS = 4096
 _NEW_LINK = Subject.NEW | Subject.LINK
 _THERE_AND_NO_FOLDER = (Subject.FILE, Subject.LINK)
 _GIT_HOOKS = "forbid.git-hooks"
+_HAS_AN_INDEX = re.compile(rb"/\.git(?:/(?:modules|worktrees)/(?!.*/refs/).+)?\Z")
 
 
 class Decision(msgspec.Struct, frozen=True):
@@ -41,6 +44,10 @@ class _Part(enum.IntEnum):
     READ = enum.auto()
     WRITE = enum.auto()
     EXCEPT = enum.auto()
+    EXCEPT_MADE = enum.auto()
+
+
+_FORBIDDING = (_Part.READ, _Part.WRITE)
 
 
 def _exactly(paths: Iterable[bytes]) -> tuple[Template, ...]:
@@ -61,20 +68,25 @@ class Policy:
             named = (*_exactly(places.git_settings), *map(Template, anywhere))
             about = "the repository takes its hooks or its config from there"
             self.forbids.append(Forbid(_GIT_HOOKS, about, write=named, unless=self.git_guard.unless))
+        if places.above and places.ignored.named:
+            about = "it lies outside the workspace, and git ignores it. Start from the top of the repository"
+            read = tuple(map(Template, places.ignored.named))
+            excepted = (*_exactly([places.workspace]), *map(Template, places.ignored.excepted))
+            self.forbids.append(Forbid("forbid.ignored-above", about, read=read, excepted=excepted))
         self._matcher = CaselessMatcher if places.ignores_case else Matcher
         self._parts = self._matcher(tagged := list(self._tagged()))
         # `.env` is often a link. What it leads to in the workspace is forbidden with it.
         linked = [
             (Pattern.exact(path), (number, part))
             for link, path in places.links
-            if is_under(path, places.workspace) and path != places.workspace
+            if is_under(path, places.top) and not is_under(places.workspace, path)
             for number, part in self._parts.covering(link)
             if (number, _Part.EXCEPT) not in self._parts.covering(link)
         ]
         if linked:
             self._parts = self._matcher(tagged + linked)
         self._new = self._matcher(
-            (p, n) for n, forbid in enumerate(self.forbids) for p in places.expand(forbid.except_new)
+            (p, n) for n, forbid in enumerate(self.forbids) for p in self._expand(forbid.except_new)
         )
         self._trees = Matcher((Pattern.exact(tree), True) for tree in (places.workspace, *places.trees))
         self._outside = Matcher((places.bind(pattern), access) for pattern, access in rules.outside())
@@ -82,7 +94,8 @@ class Policy:
 
     def _floor_reads(self, path: bytes) -> bool:
         """This depends on the path and the rules alone, so it can be remembered for good."""
-        return self.in_floor(path) and not self.forbidding(Access.READ, path) and not self.is_git_config(path)
+        plain = not self.is_git_config(path) and not self.is_git_index(path)
+        return plain and self.in_floor(path) and not self.forbidding(Access.READ, path)
 
     def is_git_config(self, path: bytes) -> bool:
         """Whether it is shown without its logins."""
@@ -92,15 +105,30 @@ class Policy:
         )
         return self.git_guard is not None and (in_git or path in self.places.git_configs)
 
+    def is_git_index(self, path: bytes) -> bool:
+        """Whether it is shown with other owners."""
+        if not self.places.owners or not path.endswith(b"/index"):
+            return False
+        folder = path.removesuffix(b"/index")
+        return folder in self.places.git or _HAS_AN_INDEX.search(folder) is not None
+
     @staticmethod
     def is_git_guard(forbid: Forbid) -> bool:
         return forbid.rule == _GIT_HOOKS
 
     def _tagged(self) -> Iterator[tuple[Pattern, tuple[int, _Part]]]:
         for number, forbid in enumerate(self.forbids):
-            for part, templates in zip(_Part, (forbid.read, forbid.write, forbid.excepted), strict=True):
-                for pattern in self.places.expand(templates):
+            parts = forbid.read, forbid.write, forbid.excepted, forbid.except_made
+            for part, templates in zip(_Part, parts, strict=True):
+                for pattern in self._expand(templates):
                     yield pattern, (number, part)
+
+    def _expand(self, templates: Sequence[Template]) -> tuple[Pattern, ...]:
+        """What a forbid says of the workspace, it also says of the repository that the workspace is a folder in."""
+        places = self.places
+        return places.expand(templates) + (
+            replace(places, workspace=places.top).expand(templates) if places.above else ()
+        )
 
     def in_floor(self, path: bytes) -> bool:
         return bool(self._trees.covering(path))
@@ -110,8 +138,10 @@ class Policy:
         return access in self._outside.covering(path) and not self.in_floor(path)
 
     def lifts_forbid(self, path: bytes) -> bool:
-        """Whether a sandbox that makes this path is exempt from some forbid beneath it."""
-        return bool(self._new.matching(path))
+        """Whether a sandbox that makes this path is exempt from some forbid there."""
+        tags = self._parts.covering(path)
+        made = {number for number, part in tags if part is _Part.EXCEPT_MADE}
+        return bool(self._new.matching(path)) or any(part in _FORBIDDING and number in made for number, part in tags)
 
     def forbidding(
         self, access: Access, path: bytes, subject: Subject = Subject.FILE, made: Collection[bytes] = ()
@@ -119,10 +149,10 @@ class Policy:
         """The forbids against an access. `made` holds what the sandbox made itself, of what `lifts_forbid` names."""
         tags = self._parts.covering(path)
         if access is Access.WRITE:
-            numbers = {number for number, part in tags if part is not _Part.EXCEPT} if tags else set()
+            numbers = {number for number, part in tags if part in _FORBIDDING} if tags else set()
             if subject is _NEW_LINK:
                 # A link in the place of a folder on the way would lead the forbidden name to a file of any other name.
-                numbers |= {number for number, part in self._parts.leading(path) if part is not _Part.EXCEPT}
+                numbers |= {number for number, part in self._parts.leading(path) if part in _FORBIDDING}
             if subject in _THERE_AND_NO_FOLDER:
                 numbers |= self._new.matching(path)  # a `.git` file says where the hooks and the config are
         elif not tags:
@@ -132,8 +162,9 @@ class Policy:
         if not numbers:
             return []
         if subject == Subject.NEW | Subject.FOLDER:  # an exception needs the folders on its way
-            tags |= self._parts.leading(path)
-        numbers -= {number for number, part in tags if part is _Part.EXCEPT}
+            tags |= {tag for tag in self._parts.leading(path) if tag[1] is _Part.EXCEPT}
+        lifting = (_Part.EXCEPT, _Part.EXCEPT_MADE) if Subject.NEW in subject or path in made else (_Part.EXCEPT,)
+        numbers -= {number for number, part in tags if part in lifting}
         numbers.difference_update(*(self._new.matching(folder) for folder in made if is_under(path, folder)))
         return [self.forbids[number] for number in sorted(numbers)]
 

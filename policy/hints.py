@@ -1,11 +1,12 @@
 """For a denial: the narrowest intent that would help, and whether programs usually shrug it off."""
 
+import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 from intentcage.policy import hosts, network, patterns
 from intentcage.policy.decide import Policy, decide
 from intentcage.policy.intents import Refusal, Rights, grant
-from intentcage.policy.leases import LeaseScope, Subject
+from intentcage.policy.leases import Cover, LeaseScope, Subject
 from intentcage.policy.matcher import Matcher
 from intentcage.policy.rules import GIT, Access, Forbid, Group, IntentRule
 
@@ -40,8 +41,12 @@ def _breadth(rule: IntentRule) -> tuple[str, int, int, str]:
     )
 
 
-def _offers(policy: Policy, value: str | None, host: str | None = None) -> Iterator[tuple[IntentRule, Ask, Rights]]:
+def _offers(
+    policy: Policy, value: str | None, host: str | None = None, *, only_with_paths: bool = False
+) -> Iterator[tuple[IntentRule, Ask, Rights]]:
     for rule in sorted(policy.rules.intents.values(), key=_breadth):
+        if only_with_paths and not rule.params:
+            continue
         params = {key: [value] for key in rule.params if value is not None}
         params |= {key: [host] for key in rule.host_params if host is not None}
         try:
@@ -51,6 +56,18 @@ def _offers(policy: Policy, value: str | None, host: str | None = None) -> Itera
         yield rule, (rule.name, params), rights
 
 
+@functools.lru_cache(4)
+def _fixed_offers(policy: Policy) -> list[tuple[IntentRule, Ask, LeaseScope]]:
+    """Those of the intents that take no parameter, which are the same for every path."""
+    return [(rule, ask, LeaseScope("", rights, 0)) for rule, ask, rights in _offers(policy, None) if not rule.remotes]
+
+
+def _preference(rule: IntentRule) -> tuple[bool, bool, bool, bool]:
+    """One file is no use alone to git, which takes a lock and then writes others, nor to a build or an install."""
+    is_gits = any(template.parameter == GIT for template in rule.write)
+    return rule.mandate, not is_gits, not rule.cache, rule.cache and rule.uses_indexes
+
+
 def for_path(
     policy: Policy,
     access: Access,
@@ -58,18 +75,21 @@ def for_path(
     subject: Subject,
     made: Collection[bytes],
     forbids: Sequence[Forbid] | None = None,
+    meant: bytes | None = None,
 ) -> Ask | None:
-    def helps(rights: Rights) -> bool:
-        return decide(policy, access, path, [LeaseScope("", rights, 0)], subject, made, forbids).allowed
+    """`meant` is what a parameter should name, if not the path itself."""
+    value = patterns.escape(policy.places.shown(meant or path))
+    named = _offers(policy, "**" if meant == policy.places.workspace else value, only_with_paths=True)
+    offers = [*_fixed_offers(policy), *((rule, ask, LeaseScope("", rights, 0)) for rule, ask, rights in named)]
 
-    shown = policy.places.shown(path)
-    offers = [(rule, ask) for rule, ask, rights in _offers(policy, patterns.escape(shown)) if helps(rights)]
-    offers = sorted((offer for offer in offers if not offer[0].remotes), key=lambda offer: offer[0].mandate)
-    # One file of a git folder is no use alone: git takes a lock, then writes others.
-    for rule, ask in offers:
-        if any(template.parameter == GIT for template in rule.write):
-            return ask
-    return offers[0][1] if offers else None
+    def helps(rule: IntentRule, lease: LeaseScope) -> bool:
+        """`**/*.o` allows a temporary file anywhere, but not the file that it is for."""
+        decision = decide(policy, access, path, [lease], subject, made, forbids)
+        incidental = decision.cover is Cover.NEIGHBOUR and not rule.params and not lease.names(access, meant or path)
+        return decision.allowed and not incidental and not rule.remotes
+
+    helping = [(rule, ask) for rule, ask, lease in offers if helps(rule, lease)]
+    return min(helping, key=lambda offer: (_preference(offer[0]), _breadth(offer[0])))[1] if helping else None
 
 
 def for_right(policy: Policy, gives: Callable[[Rights], bool]) -> Ask | None:

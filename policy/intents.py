@@ -1,19 +1,29 @@
 """Turns an intent into the rights that the rules grant for it, or refuses it."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import msgspec
 
-from intentcage.policy import hosts, patterns, remotes
+from intentcage.policy import go_proxy, hosts, patterns, ports, remotes
 from intentcage.policy.network import Level, NetworkRules, Reach, RequestRule
 from intentcage.policy.patterns import Pattern
 from intentcage.policy.places import Places
-from intentcage.policy.rules import COMMON_PARAMETERS, DESCRIPTOR_PARAMETERS, Access, Group, IntentRule, Limits, Rules
+from intentcage.policy.rules import (
+    COMMON_PARAMETERS,
+    DESCRIPTOR_PARAMETERS,
+    IGNORED,
+    Access,
+    Group,
+    IntentRule,
+    Limits,
+    Rules,
+)
 from intentcage.policy.suggestions import suggestion
 from intentcage.policy.units import format_duration, parse_duration
 
 MOST_VALUES = 10_000
+MOST_PORTS = 32
 LONGEST_WHY = 8192
 HIGHEST_DESCRIPTOR = 1023
 NO_RULE = "none"
@@ -47,6 +57,8 @@ class Rights(msgspec.Struct, frozen=True):
     uses: int | None = None
     read: tuple[Pattern, ...] = ()
     write: tuple[Pattern, ...] = ()
+    ignored: int = 0  # so many at the end of `write` come from `{ignored}`, and hold but for `not_ignored`
+    not_ignored: tuple[Pattern, ...] = ()
     named: tuple[Pattern, ...] = ()  # what the intent's own parameters name
     exec: tuple[Pattern, ...] = ()
     reach: Reach = Reach()
@@ -55,6 +67,7 @@ class Rights(msgspec.Struct, frozen=True):
     limits: Limits = Limits()
     handover: Handover | None = None
     fresh_home: bool = False
+    cache: bool = False
     labels: frozenset[str] = frozenset()
 
 
@@ -72,7 +85,8 @@ def grant(rules: Rules, places: Places, name: str, params: Params, why: str, *, 
 def _grant(
     rule: IntentRule, network: NetworkRules, places: Places, params: Params, why: str, with_command: bool
 ) -> Rights:
-    known = [*rule.params, *rule.host_params, *COMMON_PARAMETERS, *(DESCRIPTOR_PARAMETERS if rule.descriptor else ())]
+    known = [*rule.params, *rule.host_params, *rule.port_params, *COMMON_PARAMETERS]
+    known += DESCRIPTOR_PARAMETERS if rule.descriptor else ()
     for key in params:
         if key not in known:
             raise ValueError(f"it has no parameter {key[:80]!r}. {suggestion(key[:80], known)}")
@@ -85,6 +99,8 @@ def _grant(
         if ttl > rule.max_ttl:
             raise ValueError(f"ttl={format_duration(ttl)} is beyond its max_ttl of {format_duration(rule.max_ttl)}")
     values = {key: _paths(key, _several(params, key), rule, places) for key in rule.params}
+    of_git = [template for template in rule.write if template.parameter == IGNORED and IGNORED not in values]
+    ignored = places.expand(of_git)
     rights = Rights(
         intent=rule.name,
         rule=rule.rule,
@@ -93,7 +109,9 @@ def _grant(
         why=why,
         uses=_whole(params, "uses", 1, 10**9) if "uses" in params else None,
         read=places.expand(rule.read, values),
-        write=places.expand(rule.write, values),
+        write=places.expand([template for template in rule.write if template not in of_git], values) + ignored,
+        ignored=len(ignored),
+        not_ignored=places.ignored.excepted if ignored else (),
         named=tuple(pattern for some in values.values() for pattern in some),
         exec=places.expand(rule.exec, values),
         reach=_reach(rule, network, places, params),
@@ -102,6 +120,7 @@ def _grant(
         limits=rule.limits,
         handover=_handover(rule, params) if rule.descriptor else None,
         fresh_home=rule.fresh_home,
+        cache=rule.cache,
         labels=rule.labels,
     )
     return _narrowed(rights, params.get("without", ()))
@@ -112,7 +131,8 @@ def _narrowed(rights: Rights, without: Sequence[str]) -> Rights:
     if set(without) - {"write", "network"} or (without and rights.handover):
         raise ValueError("without takes write and network, and not for a descriptor")
     if "write" in without:
-        rights = msgspec.structs.replace(rights, read=tuple(dict.fromkeys(rights.read + rights.write)), write=())
+        read = tuple(dict.fromkeys(rights.read + rights.write[: len(rights.write) - rights.ignored]))
+        rights = msgspec.structs.replace(rights, read=read, write=(), ignored=0, cache=False)
     return msgspec.structs.replace(rights, reach=Reach()) if "network" in without else rights
 
 
@@ -159,27 +179,40 @@ def _reach(rule: IntentRule, network: NetworkRules, places: Places, params: Para
                 )
                 raise ValueError(f"{key}={pattern} is not within {', '.join(map(str, within))}{public}")
             named.append(pattern)
-    if network.level is Level.NONE and (named or rule.reach or rule.uses_indexes or rule.remotes):
+    if network.level is Level.NONE and rule.has_network:
         raise ValueError('the network\'s level is "none"')
     for pattern in named:
         if not network.admits(pattern):
             raise ValueError(f"{pattern} is not among the hosts that [network] lists")
     indexes = tuple(filter(network.admits, places.indexes)) if rule.uses_indexes else ()
     repositories = _remotes(network, places) if rule.remotes else []
+    submodules = remotes.usable(places.submodules) if rule.remotes else []
     remote_hosts = tuple(dict.fromkeys(remote.host for remote in repositories))
     ceilings = [*rule.reach.hosts, *(ceiling for within in rule.host_params.values() for ceiling in within)]
     return msgspec.structs.replace(
         rule.reach,
         hosts=(*named, *indexes, *remote_hosts),
+        publish=tuple(dict.fromkeys((*rule.reach.publish, *_ports(rule, params)))),
         requests=(
             *rule.reach.requests,
-            *(RequestRule(index, frozenset({"GET", "HEAD"})) for index in indexes),
+            *(RequestRule(index, frozenset({"GET", "HEAD"}), go_proxy.paths_at(index.name)) for index in indexes),
             *(each for remote in repositories for each in remote.requests(rule.remotes)),
+            *(each for remote in submodules if remote.host in remote_hosts for each in remote.requests(remotes.PULL)),
         ),
         private=(*network.private, *(pattern for pattern in ceilings if pattern.network)),
         indexes=tuple(index for index in indexes if index in places.private_indexes),
         remotes=remote_hosts,
     )
+
+
+def _ports(rule: IntentRule, params: Params) -> Iterator[tuple[int, int]]:
+    for key, within in rule.port_params.items():
+        if len(texts := _several(params, key)) > MOST_PORTS:
+            raise ValueError(f"{key} has at most {MOST_PORTS} values")
+        for outer, inner in (ports.published(text[:40]) for text in texts):
+            if outer and not any(first <= outer <= last for first, last in within):
+                raise ValueError(f"{key}={outer} is not within {', '.join(map(ports.spelt, within))}")
+            yield outer, inner
 
 
 def _remotes(network: NetworkRules, places: Places) -> list[remotes.WebRemote]:

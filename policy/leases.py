@@ -1,6 +1,7 @@
 """A lease: what its rights cover, and what it has made and used so far."""
 
 import enum
+import functools
 
 from intentcage.policy import neighbours
 from intentcage.policy.intents import Rights
@@ -36,11 +37,12 @@ class LeaseScope:
         self.opened: set[bytes] = set()  # kept only where uses are counted
         self.parents: set[bytes] = set()
         self.neighbours: dict[bytes, bytes | None] = {}  # each with the leased file that was renamed to it, if any
-        tagged = ((Access.READ, rights.read + rights.write), (Access.WRITE, rights.write), (Access.EXEC, rights.exec))
+        write = rights.write[: len(rights.write) - rights.ignored]
+        tagged = ((Access.READ, rights.read + write), (Access.WRITE, write), (Access.EXEC, rights.exec))
         self._paths = Matcher((pattern, access) for access, some in tagged for pattern in some)
         named = set(rights.named)
-        self._file_folders = Matcher((Pattern(p.names[:-1]), True) for p in rights.write if not p.folder)
-        self._named = Matcher((pattern, True) for pattern in rights.write if pattern in named)
+        self._file_folders = Matcher((Pattern(p.names[:-1]), True) for p in write if not p.folder)
+        self._named = Matcher((pattern, True) for pattern in write if pattern in named)
         self._prefixes = {pattern.prefix for pattern in rights.write}
 
     @property
@@ -53,7 +55,14 @@ class LeaseScope:
             self.opened.add(path)
 
     def names(self, access: Access, path: bytes) -> bool:
-        return access in self._paths.covering(path)
+        if access in self._paths.covering(path):
+            return True
+        return access is Access.WRITE and bool(self.rights.ignored) and self._ignored.covering(path) == {True}
+
+    @functools.cached_property
+    def _ignored(self) -> Matcher[bool]:
+        tagged = ((True, self.rights.write[-self.rights.ignored :]), (False, self.rights.not_ignored))
+        return Matcher((pattern, tag) for tag, some in tagged for pattern in some)
 
     def has_files_in(self, folder: bytes) -> bool:
         return bool(self._file_folders.matching(folder))
@@ -63,15 +72,23 @@ class LeaseScope:
             return Cover.NAMED
         if access is Access.EXEC:
             return None
+        if self._is_in_scratch_folder(path, subject):
+            return Cover.NEIGHBOUR
         if Subject.FOLDER in subject:
             return Cover.PARENT if (self._is_above(path) if Subject.NEW in subject else path in self.parents) else None
-        if (
-            path in self.neighbours
-            or (Subject.NEW in subject and self._is_temporary(path))
-            or self._is_journal(path, subject)
-        ):
+        if (Subject.NEW in subject and self._is_temporary(path)) or self._is_journal(path, subject):
             return Cover.NEIGHBOUR
         return None
+
+    def _is_in_scratch_folder(self, path: bytes, subject: Subject) -> bool:
+        """cargo fills a new folder under a temporary name, and then renames it."""
+        folder, _, name = path.rpartition(b"/")
+        if Subject.NEW not in subject:
+            return path in self.neighbours
+        original = neighbours.original_folder(name) if Subject.FOLDER in subject else None
+        return folder in self.neighbours or (
+            original is not None and self.names(Access.WRITE, folder + b"/" + original)
+        )
 
     def _is_above(self, folder: bytes) -> bool:
         """A rule's own `**/*.o` is no reason to make folders anywhere, but an intent's `src/**/*.py` is, in src."""

@@ -1,11 +1,12 @@
 """A mandate: the intents that whoever makes a sandbox allows in advance."""
 
 import contextlib
+import operator
 import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
-from intentcage.policy import hosts, patterns
+from intentcage.policy import hosts, patterns, ports
 from intentcage.policy.intents import Params, Rights
 from intentcage.policy.places import Places
 from intentcage.policy.rules import IntentRule
@@ -64,11 +65,15 @@ def covers(mandate: Iterable[Allowed], rule: IntentRule, places: Places, asked: 
         def values(key: str) -> list[str]:
             return [value for entry in entries for value in entry.get(key, ())]
 
-        return all(_within(asked[key], values(key), path, patterns.contains) for key in rule.params) and all(
-            _within(asked[key], values(key), hosts.parse, hosts.HostPattern.contains) for key in rule.host_params
+        return (
+            all(_within(asked[key], values(key), path, patterns.contains) for key in rule.params)
+            and all(
+                _within(asked[key], values(key), hosts.parse, hosts.HostPattern.contains) for key in rule.host_params
+            )
+            and all(_within(asked[key], values(key), ports.published, operator.eq) for key in rule.port_params)
         )
 
     fitting = [params for name, params in mandate if name == rule.name and _is_no_narrower(params, asked, rights)]
-    if len(rule.params) + len(rule.host_params) == 1:
+    if len(rule.params) + len(rule.host_params) + len(rule.port_params) == 1:
         return bool(fitting) and cover(fitting)
     return any(cover([entry]) for entry in fitting)

@@ -2,23 +2,37 @@
 
 import re
 
-# sed, perl, Python's tempfile, Rust's tempfile, Go, GLib, binutils, and vim's test of a folder.
+# sed, perl, Python's tempfile, Rust's tempfile, Go, GLib, binutils, pnpm, and vim's test of a folder.
 _NAMELESS = re.compile(
     rb"(?:sed|XX|st)[A-Za-z0-9]{6}|tmp[a-z0-9_]{8}(?:\.tmp)?|\.?tmp[.-]?[A-Za-z0-9]{6,10}"
-    rb"|\.goutputstream-[A-Z0-9]{6}|4913"
+    rb"|\.goutputstream-[A-Z0-9]{6}|_tmp_[0-9]+_[0-9a-f]{8,32}|4913"
 )
 # What follows the file's own name. A random ending has six characters or more, which no source file's ending has.
 _ENDING = re.compile(
     rb"~|#|\.(?:tmp|temp|new|old|bak|orig|rej|lock|part|save|sw[a-z]x?|isorted|un~)|___jb_(?:tmp|old)___"
     rb"|[.-]?[0-9]{3,}|[.-][A-Za-z0-9_]{6,32}|[.-](?:tmp|temp)[.-]?[0-9a-f.-]{1,48}|[.-]?[\w.-]{1,48}\.tmp"
-    rb"|-(?:journal|wal|shm)"
+    rb"|-(?:journal|wal|shm)|(?<=\.toml|\.lock)[A-Za-z0-9]{6}"
 )
+_PASSING = re.compile(rb"(?i)^[._~#]|te?mp|timestamp|\.part")
+_RANDOM = re.compile(rb"[0-9]{4}|(?=[A-Za-z]*[0-9])[A-Za-z0-9]{6}|[._-](?=[a-z]*[A-Z])[A-Za-z]{6}(?![A-Za-z])")
 _BEGINNINGS = (b"", b".", b"#", b".#")
 
 
 def is_nameless(name: bytes) -> bool:
     """Whether this is a temporary name that does not say which file it is for."""
     return _NAMELESS.fullmatch(name) is not None
+
+
+def looks_random(name: bytes) -> bool:
+    """Whether the next run will have another name in its place."""
+    if re.search(rb"\.(?:toml|lock)[A-Za-z0-9]{6}$", name):
+        return True
+    return is_nameless(name) or bool(_PASSING.search(name) and _RANDOM.search(name))
+
+
+def original_folder(name: bytes) -> bytes | None:
+    """The folder for which this is the temporary name."""
+    return b"target" if re.fullmatch(rb"target[A-Za-z0-9]{6}", name) else None
 
 
 def originals(name: bytes) -> list[bytes]:

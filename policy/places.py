@@ -6,14 +6,22 @@ import msgspec
 
 from intentcage.policy import stdlib
 from intentcage.policy.hosts import HostPattern
-from intentcage.policy.patterns import Pattern, is_under
-from intentcage.policy.rules import GIT, Template
+from intentcage.policy.patterns import ANY_NAMES, Pattern, is_under
+from intentcage.policy.rules import GIT, IGNORED, Template
+
+
+class Ignored(msgspec.Struct, frozen=True):
+    """What git ignores. The exceptions are its own, the files that it tracks, and the code of installed packages."""
+
+    named: tuple[Pattern, ...] = ()
+    excepted: tuple[Pattern, ...] = ()
 
 
 class Places(msgspec.Struct, frozen=True):
     workspace: bytes
     home: bytes  # the caller's, on the host
     alias: bytes = b""  # the path by which the caller named the workspace, if a symbolic link led there
+    above: bytes = b""  # the top of the repository, if the workspace is a folder in one
     trees: tuple[bytes, ...] = ()  # the other host trees of the floor
     git: tuple[bytes, ...] = ()
     git_settings: tuple[bytes, ...] = ()  # hooks and config that the repository keeps outside its git folder
@@ -24,11 +32,22 @@ class Places(msgspec.Struct, frozen=True):
     work_trees: tuple[tuple[bytes, bytes], ...] = ()  # each git folder whose branches are checked, with its work tree
     own_modules: frozenset[bytes] = frozenset()  # the standard modules of Python that the workspace already hides
     links: tuple[tuple[bytes, bytes], ...] = ()  # each link that a forbid may name, with a path that it leads to
+    ignored: Ignored = Ignored()
+    owners: tuple[tuple[tuple[int, int], tuple[int, int]], ...] = ()  # a user and a group, and as the sandbox sees them
+    caches: tuple[bytes, ...] = ()  # where they are mounted. They are the sandbox's own, like its home
     ignores_case: bool = False  # the workspace's file system does, somewhere
     indexes: tuple[HostPattern, ...] = ()  # what `{indexes}` names
     private_indexes: tuple[HostPattern, ...] = ()  # those of them that the caller has configured
     remotes: tuple[str, ...] = ()  # the URLs, without logins, that the repository had and that no sandbox added
+    submodules: tuple[str, ...] = ()  # the URLs of those that lie on the host of such a remote
     own_files: tuple[bytes, ...] = ()  # the rules file, the log and the socket
+
+    @property
+    def top(self) -> bytes:
+        return self.above or self.workspace
+
+    def is_in_cache(self, path: bytes) -> bool:
+        return path.startswith(self.caches) and any(is_under(path, cache) for cache in self.caches)
 
     def bind(self, pattern: Pattern) -> Pattern:
         """The same pattern, starting at the root."""
@@ -54,7 +73,18 @@ class Places(msgspec.Struct, frozen=True):
     def _built_in(self, parameter: str) -> Iterable[Pattern]:
         if parameter == GIT:
             return [Pattern.exact(folder, folder=True) for folder in self.git]
+        if parameter == IGNORED:
+            return filter(None, map(self._in_workspace, self.ignored.named))
         return stdlib.stand_ins(self.workspace, self.own_modules)
+
+    def _in_workspace(self, pattern: Pattern) -> Pattern | None:
+        """What a pattern from a folder above says of the workspace."""
+        if is_under(pattern.prefix, self.workspace):
+            return pattern
+        rest = pattern.names[len(Pattern.exact(pattern.prefix).names) :]
+        if rest[:1] == (ANY_NAMES,) and is_under(self.workspace, pattern.prefix):
+            return Pattern(rest, folder=pattern.folder).beneath(Pattern.exact(self.workspace))
+        return None
 
     def bind_all(self, patterns: Iterable[Pattern]) -> tuple[Pattern, ...]:
         return tuple(map(self.bind, patterns))

@@ -33,12 +33,23 @@ class WebRemote(msgspec.Struct, frozen=True):
         folders = (self.path, self.path + b".git") if self.path else (b"",)
         return tuple(b"%s/%s" % (folder, end) for folder in folders for end in ends)
 
+    @property
+    def large_files(self) -> tuple[bytes, ...]:
+        """The folders in which a host keeps the repository's objects of Git LFS, unless another host has them."""
+        return self.paths(b"info/lfs", b"gitlab-lfs")
+
     def requests(self, direction: str) -> tuple[RequestRule, ...]:
-        """Git LFS is left out: one request asks for downloads and uploads alike, and its answer holds tokens."""
         services = (b"git-upload-pack", b"git-receive-pack") if direction == PUSH else (b"git-upload-pack",)
+        sending = self.large_files if direction == PUSH else self.paths(b"info/lfs/objects/batch")
+        allowed = (
+            (("GET", "HEAD"), self.paths(b"info/refs"), _QUERIES),
+            (("POST",), self.paths(*services), _QUERIES),
+            (("GET", "HEAD"), self.large_files, ()),
+            (("POST", "PUT") if direction == PUSH else ("POST",), sending, ()),
+        )
         return tuple(
-            RequestRule(self.host, frozenset(methods), tuple(map(Pattern.exact, self.paths(*ends))), _QUERIES)
-            for methods, ends in ((("GET", "HEAD"), (b"info/refs",)), (("POST",), services))
+            RequestRule(self.host, frozenset(methods), tuple(map(Pattern.exact, paths)), queries)
+            for methods, paths, queries in allowed
         )
 
 

@@ -15,6 +15,9 @@ from intentcage.policy.patterns import Pattern
 GIT = "git"
 """`{git}` in a pattern: the git folders that belong to the workspace, wherever they lie."""
 
+IGNORED = "ignored"
+"""`{ignored}` in a pattern: what git ignored in the workspace when the sandbox began."""
+
 STDLIB = "stdlib"
 """`{stdlib}` in a pattern: the files by which the workspace would newly hide a standard module of Python."""
 
@@ -69,6 +72,7 @@ class Floor(msgspec.Struct, frozen=True):
     stated: frozenset[str] = frozenset()  # which of those the rules set. Such a one is never dropped
     disk: Annotated[int, Key(Kind.SIZE, "The private tmpfs.")] = 2 * 2**30
     written: Annotated[int, Key(Kind.SIZE, "What a sandbox may write into host trees.")] = 32 * 2**30
+    cache: Annotated[int, Key(Kind.SIZE, "The disk space for all of one user's caches.")] = 20 * 2**30
     cpu_time: Annotated[float, Key(Kind.DURATION, "Processor time for each command.")] = 0
     strict: Annotated[bool, Key(Kind.PROFILE, "`strict` is for pure computation.", "profile")] = False
     without: Annotated[
@@ -94,9 +98,16 @@ class Forbid(msgspec.Struct, frozen=True):
         tuple[Template, ...],
         Key(Kind.TEMPLATES, "Patterns that this forbid leaves alone if the sandbox made them itself."),
     ] = ()
+    except_made: Annotated[
+        tuple[Template, ...],
+        Key(Kind.TEMPLATES, "Patterns beneath which the sandbox may make such a file, and use those that it made."),
+    ] = ()
     unless: Annotated[frozenset[str], Key(Kind.INTENTS, "Intents whose leases this forbid gives way to.")] = frozenset()
     committed: Annotated[
         bool, Key(Kind.FLAG, "Whether what an earlier commit has may be read all the same, and put back by git.")
+    ] = False
+    without_logins: Annotated[
+        bool, Key(Kind.FLAG, "For settings such as .npmrc: whether they may be read with their logins left out.")
     ] = False
     discard: Annotated[
         bool, Key(Kind.FLAG, "For caches: whether the host gets an empty file in place of a denial.")
@@ -122,6 +133,9 @@ class IntentRule(msgspec.Struct, frozen=True, kw_only=True):
     ] = ()
     reach: Annotated[Reach, INLINE] = Reach()
     host_params: dict[str, tuple[HostPattern, ...]] = {}  # each with its `within`
+    port_params: dict[
+        str, tuple[tuple[int, int], ...]
+    ] = {}  # each with the ranges of the host's ports that it may name
     uses_indexes: bool = False
     remotes: Annotated[
         str, Key(Kind.WORD, "`pull` or `push`: what it may do at the remotes that the repository already had.")
@@ -135,6 +149,7 @@ class IntentRule(msgspec.Struct, frozen=True, kw_only=True):
     ] = frozenset()
     limits: Annotated[Limits, INLINE] = Limits()
     fresh_home: Annotated[bool, Key(Kind.FLAG, "Whether each command that it covers has an empty home.")] = False
+    cache: Annotated[bool, Key(Kind.FLAG, "Whether the caches of a sandbox that has had it last.")] = False
     mandate: Annotated[bool, Key(Kind.FLAG, "Whether a person is asked, unless it lies within the mandate.")] = False
     approval: Annotated[bool, Key(Kind.FLAG, "Whether a person must approve it.")] = False
     ask_on_denial: Annotated[
@@ -144,6 +159,10 @@ class IntentRule(msgspec.Struct, frozen=True, kw_only=True):
     without_labels: Annotated[frozenset[str], Key(Kind.LABELS, "Implied labels that it does not have.")] = frozenset()
     ttl: Annotated[float, Key(Kind.DURATION, "How long a declared lease lasts.")]
     max_ttl: Annotated[float, Key(Kind.DURATION, "The longest that a lease lasts.")]
+
+    @property
+    def has_network(self) -> bool:
+        return bool(self.reach or self.host_params or self.port_params or self.uses_indexes or self.remotes)
 
     @property
     def rule(self) -> str:

@@ -19,7 +19,7 @@ def listed(rights: Rights) -> Listing:
     handover = rights.handover
     found = {
         "read": rights.read,
-        "write": rights.write,
+        "write": [*rights.write[: len(rights.write) - rights.ignored], *(["{ignored}"] if rights.ignored else [])],
         "exec": rights.exec,
         "connect": [*rights.reach.hosts, *(f"unix:{os.fsdecode(path)}" for path in rights.reach.sockets)],
         "publish": [f"{outer}:{inner}" for outer, inner in rights.reach.publish],
@@ -47,7 +47,11 @@ class Usage:
     def _paths(self) -> dict[Access, Matcher[_Right]]:
         rights = self._rights
         kinds = {Access.READ: rights.read, Access.WRITE: rights.write, Access.EXEC: rights.exec}
-        return {kind: Matcher((p, (kind.value, n)) for n, p in enumerate(some)) for kind, some in kinds.items()}
+        last = {Access.WRITE: len(rights.write) - rights.ignored}  # where `{ignored}` stands in the listing
+        return {
+            kind: Matcher((p, (kind.value, min(n, last.get(kind, n)))) for n, p in enumerate(some))
+            for kind, some in kinds.items()
+        }
 
     def add(self, access: Access, target: bytes) -> None:
         """For each call that the lease allowed."""

@@ -14,6 +14,7 @@ MOST_INTENTS = 64
 MOST_TREES = 128
 MOST_SECRETS = 1024
 LONGEST_TASK = 1 << 18
+LARGEST_HOME_FILE = 1 << 20
 MOST_INDEXES = 64
 MOST_LOGINS = 64
 
@@ -123,10 +124,12 @@ class Outcome(Value, frozen=True):
     changes_omitted: int = 0
     still_running: list[str] = []
     startup_files: list[str] = []
+    notes: list[str] = []
 
 
 Intents = Annotated[list[Intent], msgspec.Meta(max_length=MOST_INTENTS)]
 Task = Annotated[str, msgspec.Meta(max_length=LONGEST_TASK)]
+HomeText = Annotated[str, msgspec.Meta(max_length=3 * LARGEST_HOME_FILE)]
 
 
 class Ping(Strict, frozen=True):
@@ -157,6 +160,22 @@ class Index(Strict, frozen=True):
     authorization: str | None = None
 
 
+class Downloads(Strict, frozen=True):
+    name: str
+    folder: str
+    manifests: Annotated[list[str], msgspec.Meta(max_length=16)]
+    link: str | None = None
+
+
+class ClearCache(Strict, frozen=True):
+    workspace: str | None = None
+
+
+class Cleared(Value, frozen=True):
+    freed: int
+    in_use: int
+
+
 class CreateSandbox(Strict, frozen=True):
     workspace: str
     trees: Annotated[list[str], msgspec.Meta(max_length=MOST_TREES)] | None = None
@@ -172,6 +191,10 @@ class CreateSandbox(Strict, frozen=True):
     task: Task | None = None
     home: str | None = None
     git_configs: Annotated[list[str], msgspec.Meta(max_length=16)] | None = None
+    home_files: Annotated[dict[str, HomeText], msgspec.Meta(max_length=32)] | None = None
+    downloads: Annotated[list[Downloads], msgspec.Meta(max_length=32)] | None = None
+    java_stores: Annotated[list[str], msgspec.Meta(max_length=8)] | None = None
+    no_cache: bool | None = None
 
 
 class Created(Value, frozen=True):
@@ -290,6 +313,7 @@ METHODS: dict[type[Strict], type[Value]] = {
     Declare: Leased,
     Renew: Leased,
     Revoke: Revoked,
+    ClearCache: Cleared,
 }
 
 

@@ -87,6 +87,7 @@ class Scope(enum.StrEnum):
 class ParameterKind(enum.StrEnum):
     PATHS = "paths"
     HOSTS = "hosts"
+    PORTS = "ports"
 
 
 class Parameter(Value, frozen=True):

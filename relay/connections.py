@@ -214,7 +214,8 @@ async def _open_tls(passages: list[Passage], inside: Plain, outside: Plain, name
     host = passage.host
     if host == hosts.LOCALHOST and name != host:
         host = "127.0.0.1"
-    index = any(pattern.covers(passage.host, passage.port) for pattern in passage.lease.reach.indexes)
+    reach = passage.lease.reach
+    index = any(pattern.covers(passage.host, passage.port) for pattern in reach.indexes + reach.remotes)
     server = trio.SSLStream(outside, contexts.verifying(index), server_hostname=host, https_compatible=True)
     try:
         with trio.fail_after(upstream.CONNECT_SECONDS):

@@ -140,7 +140,8 @@ def _refusal(passage: Passage, request: h11.Request) -> TrafficRefused | None:
 def _secrets_for(passage: Passage, target: bytes, *, secure: bool) -> list[Secret]:
     """One for each header: that of the index whose path fits best. An index with no login has an empty one."""
     usable = [secret for secret in passage.secrets if secure or secret.plain_http]
-    usable = [secret for secret in usable if not secret.only or network.server_path(target) in secret.only]
+    path = (network.server_path(target) or b"") + b"/"
+    usable = [each for each in usable if not each.only or any(path.startswith(only + b"/") for only in each.only)]
     usable.sort(key=lambda secret: (target.startswith(secret.prefix) * len(secret.prefix), bool(secret.value)))
     return [secret for secret in {secret.header.lower(): secret for secret in usable}.values() if secret.value]
 

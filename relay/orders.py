@@ -14,7 +14,7 @@ class Secret(msgspec.Struct, frozen=True):
     hidden: tuple[bytes, ...]  # what must not come back in a response
     plain_http: bool
     prefix: bytes = b"/"
-    only: tuple[bytes, ...] = ()  # if there are any, it is sent for these very paths alone
+    only: tuple[bytes, ...] = ()  # if there are any, it is sent for these paths alone, and those beneath
 
     def __repr__(self) -> str:
         return f"Secret(for {self.host})"

@@ -79,7 +79,7 @@ def _filled(intent: Intent, rule: IntentRule, arguments: Mapping[str, object]) -
             for each in given if isinstance(given, list) else [given]:
                 if not isinstance(each, str):
                     raise BadRequest(f"the argument {named[1]} must be a string or a list of strings")
-                params[key].append(literal(each) if rule.params[key].kind is ParameterKind.PATHS else _host(each))
+                params[key].append(_host(each) if rule.params[key].kind is ParameterKind.HOSTS else literal(each))
     return params
 
 

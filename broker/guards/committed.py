@@ -20,7 +20,7 @@ def waives(forbid: Forbid) -> bool:
 def applies(call: TrappedCall, access: Access, path: bytes, subject: Subject) -> bool:
     """Whether such forbids, and no others, stand against this."""
     forbids = call.sandbox.policy.forbidding(access, path, subject, call.sandbox.made)
-    return bool(forbids) and all(map(waives, forbids)) and is_under(path, call.sandbox.policy.places.workspace)
+    return bool(forbids) and all(map(waives, forbids)) and is_under(path, call.sandbox.policy.places.top)
 
 
 def ids_of(content: bytes) -> set[bytes]:
@@ -30,7 +30,7 @@ def ids_of(content: bytes) -> set[bytes]:
 
 
 def work_tree_of(call: TrappedCall, path: bytes) -> bytes | None:
-    while is_under(path := os.path.dirname(path), call.sandbox.policy.places.workspace):
+    while is_under(path := os.path.dirname(path), call.sandbox.policy.places.top):
         if files.status_of(call.command.root, path + b"/.git"):
             return path
     return None

@@ -14,8 +14,8 @@ from intentcage.broker.call import Inject, TrappedCall
 from intentcage.broker.guards import committed, files, private, repositories
 from intentcage.broker.messages import Change
 from intentcage.broker.records import QueuedVerdict
-from intentcage.broker.resolve import Entry
-from intentcage.broker.state import BrokerState, Diverted, LiveLease
+from intentcage.broker.resolve import Entry, Pinned
+from intentcage.broker.state import BrokerState, Diverted, LeaseTree, LiveLease
 from intentcage.policy import hints
 from intentcage.policy.decide import Decision, forbidden
 from intentcage.policy.leases import Subject
@@ -24,7 +24,7 @@ from intentcage.policy.rules import Access, Forbid
 
 Waiver = Callable[[Forbid], bool]
 
-_MOST_AT_ONCE = 64
+MOST_AT_ONCE = 64
 _MOST_SET_ASIDE = 32 << 20
 
 
@@ -95,6 +95,23 @@ def _points_to_a_checked_folder(call: TrappedCall, path: bytes) -> Callable[[byt
     return check
 
 
+def _guard_of_pointers(guard: Forbid) -> list[Forbid]:
+    return [replace(guard, about="git would take its hooks and its config from an unchecked folder")]
+
+
+def divert_pointer(call: TrappedCall, found: Pinned, flags: int) -> Inject | None:
+    """git writes a submodule's `.git` file anew at each update."""
+    policy = call.sandbox.policy
+    if not found.path.endswith(b"/.git") or not flags & os.O_TRUNC or not policy.git_guard or not files.is_git(call):
+        return None
+    if len(call.sandbox.diverted) >= MOST_AT_ONCE or found.deleted:
+        return None
+    leave = permit.require_write(call, found.path, Subject.FILE, Change.REMOVE, waived=policy.is_git_guard)
+    check = _points_to_a_checked_folder(call, found.path)
+    forbids = _guard_of_pointers(policy.git_guard)
+    return stand_in(call, found.path, flags, forbids, check, leave.lease, leave.tree, found.stat.st_mode)
+
+
 def divert(call: TrappedCall, entry: Entry, flags: int, mode: int) -> Inject | None:
     """For a file that is about to be made. None if it is made in the usual way."""
     sandbox = call.sandbox
@@ -106,11 +123,11 @@ def divert(call: TrappedCall, entry: Entry, flags: int, mode: int) -> Inject | N
     if forbids and is_thrown_away(call, path, Subject.NEW):
         leave_empty(call, path, Subject.NEW, mode & ~call.umask())
         return Inject(call.own(files.stand_in()), flags)
-    if len(sandbox.diverted) >= _MOST_AT_ONCE:
+    if len(sandbox.diverted) >= MOST_AT_ONCE:
         return None
     if entry.name == b".git" and policy.git_guard and files.is_git(call):
         check = _points_to_a_checked_folder(call, path)
-        forbids = [replace(policy.git_guard, about="git would take its hooks and its config from an unchecked folder")]
+        forbids = _guard_of_pointers(policy.git_guard)
     elif entry.name == b"commondir" and policy.git_guard and files.is_git(call):
         if not repositories.leads_to_its_repository(call, entry.folder.path, b"../..\n"):
             return None
@@ -133,6 +150,21 @@ def divert(call: TrappedCall, entry: Entry, flags: int, mode: int) -> Inject | N
     leave = permit.require_write(call, path, Subject.NEW, Change.MAKE, waived=waived)
     if entry.name == b"commondir":
         repositories.check_new_name(call, path, leave)
+    return stand_in(call, path, flags, forbids, check, leave.lease, leave.tree, mode & ~call.umask())
+
+
+def stand_in(
+    call: TrappedCall,
+    path: bytes,
+    flags: int,
+    forbids: list[Forbid],
+    check: Callable[[bytes], bool],
+    lease: LiveLease,
+    tree: LeaseTree | None = None,
+    mode: int = 0,
+) -> Inject:
+    """If its content fails the check, that is a denial. Without a tree, the host does not get it either way."""
+    sandbox = call.sandbox
     ours = files.stand_in()
     theirs = call.own(os.open(b"%d" % ours, flags & os.O_ACCMODE, dir_fd=sandbox.own_fds))
     fcntl.flock(theirs, fcntl.LOCK_EX)  # until the last copy of it is closed
@@ -141,7 +173,9 @@ def divert(call: TrappedCall, entry: Entry, flags: int, mode: int) -> Inject | N
         *(0.0, call.command.id, call.thread, call.syscall, Access.WRITE, path, forbidden(forbids[0])),
         lambda policy: hints.for_path(policy, Access.WRITE, path, Subject.NEW, made, forbids),
     )
-    sandbox.diverted.append(Diverted(ours, leave.lease, leave.tree, mode & ~call.umask(), check, denial))
+    sandbox.diverted.append(
+        Diverted(ours, lease, tree, mode, check, denial, files.status_of(call.command.root, path) is None)
+    )
     return Inject(theirs, flags)
 
 
@@ -161,12 +195,13 @@ def _publish(sandbox: BrokerState, each: Diverted, *, whole: bool) -> None:
     with contextlib.suppress(OSError):
         content = files.content_of(sandbox.own_fds, each.fd)
         if whole and content is not None and each.check(content):
-            files.put(each.tree, path, content, each.mode)
-            private.mark_path(sandbox, each.tree, path)
-            sandbox.made |= {path} if sandbox.policy.lifts_forbid(path) else set()
-            sandbox.put_back[path] = committed.ids_of(content)
+            if each.tree:
+                files.put(each.tree, path, content, each.mode)
+                private.mark_path(sandbox, each.tree, path)
+                sandbox.made |= {path} if each.is_new and sandbox.policy.lifts_forbid(path) else set()
+                sandbox.put_back[path] = committed.ids_of(content)
             decision = None
-        elif earlier:
+        elif earlier and each.tree:
             files.put(each.tree, path, earlier[0], stat.S_IMODE(earlier[1]))
     if decision:
         sandbox.recorder.add(each.denial._replace(time=time.time()))

@@ -37,7 +37,8 @@ def is_git_folder(call: TrappedCall, folder: bytes, coming: bytes = b"") -> bool
         return all(name.lower() == coming or files.status_of(call.command.root, folder + b"/" + name) for name in names)
 
     named = folder.lower().endswith(b"/.git") or folder in call.sandbox.policy.places.git
-    return named or has(b"objects", b"refs") or has(b"HEAD", b"commondir")
+    being_made = b"/modules/" in folder and has(b"HEAD", b"refs")  # git writes a submodule's config before `objects`
+    return named or being_made or has(b"objects", b"refs") or has(b"HEAD", b"commondir")
 
 
 def deny(call: TrappedCall, path: bytes, subject: Subject, about: str) -> None:
@@ -147,6 +148,10 @@ def replace_config(call: TrappedCall, old: Entry, new: Entry) -> None:
     subject = Subject.FILE if there else Subject.NEW
     is_new = folder in sandbox.new_repositories or (not there and new.name == b"config")
     text = logins.restored(written or b"", real or b"")
+    if there and text == real:  # as when a project's install sets what is set already
+        permit.keep(call, source.lease, Change.REMOVE, old.path)
+        os.unlink(old.name, dir_fd=call.own(source.tree.pin(old.folder.path)))
+        return
     if real is None or written is None:
         objection: str | None = "it is a link, or too large to check"
     else:
@@ -160,6 +165,7 @@ def replace_config(call: TrappedCall, old: Entry, new: Entry) -> None:
     rename_as_checked(call, old, new, source, target, inert.with_added_remotes(real or b"", text, vouched_for))
     if is_new:
         sandbox.new_repositories.add(folder)
+        sandbox.made |= {new.path} if sandbox.policy.lifts_forbid(new.path) else set()
 
 
 def rename_as_checked(call: TrappedCall, old: Entry, new: Entry, source: Permit, target: Permit, text: bytes) -> None:

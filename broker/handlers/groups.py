@@ -20,7 +20,10 @@ from intentcage.policy.rules import Access, Group
 
 
 def never(call: TrappedCall) -> NoReturn:
-    permit.refuse(call, Access.CALL, call.syscall.encode(), "the floor never allows it", errno.EPERM)
+    reason = "the floor never allows it"
+    if call.syscall in ("clone", "unshare"):
+        reason += ". A program must do without a sandbox of its own here, as Chromium does with --no-sandbox"
+    permit.refuse(call, Access.CALL, call.syscall.encode(), reason, errno.EPERM)
 
 
 def gate(call: TrappedCall, group: Group, *, minor: bool = False) -> Answer:

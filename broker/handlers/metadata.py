@@ -14,12 +14,13 @@ from collections.abc import Callable
 
 from intentcage.broker import permit, resolve
 from intentcage.broker.call import CONTINUE, Answer, At, TrappedCall, as_int
-from intentcage.broker.guards import repositories
+from intentcage.broker.guards import repositories, rewrites
 from intentcage.broker.messages import Change
 from intentcage.broker.resolve import Pinned
 from intentcage.kernel import files
 from intentcage.kernel.files import own_path
 from intentcage.kernel.libc import AT_EACCESS, AT_EMPTY_PATH, AT_FDCWD, AT_SYMLINK_NOFOLLOW, error
+from intentcage.kernel.privilege import SHOWN_AS_ROOT
 from intentcage.policy.decide import FLOOR_DENIES, leased, longest
 from intentcage.policy.leases import Subject
 from intentcage.policy.oversight import PRIVATE_MARK
@@ -60,12 +61,13 @@ def chmod(call: TrappedCall, found: Pinned, mode: int) -> int:
         permit.refuse_set_id(call, found.path, mode)
     if stat.S_ISLNK(found.stat.st_mode):
         raise error(errno.EOPNOTSUPP)
-    os.chmod(own_path(_changeable(call, found)), mode & 0o7777)
+    if mode & 0o7777 != stat.S_IMODE(found.stat.st_mode) or not rewrites.is_passed_over(call, found.path):
+        os.chmod(own_path(_changeable(call, found)), mode & 0o7777)
     return 0
 
 
 def chown(call: TrappedCall, found: Pinned, uid: int, gid: int) -> int:
-    uid, gid = (-1 if as_int(value) == -1 else value & 0xFFFFFFFF for value in (uid, gid))
+    uid, gid = (-1 if as_int(value) == -1 else value & 0xFFFFFFFF or SHOWN_AS_ROOT for value in (uid, gid))
     os.chown(own_path(_changeable(call, found)), uid, gid)
     return 0
 

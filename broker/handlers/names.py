@@ -6,7 +6,7 @@ import stat
 
 from intentcage.broker import permit, resolve
 from intentcage.broker.call import At, TrappedCall
-from intentcage.broker.guards import private, repositories
+from intentcage.broker.guards import private, repositories, rewrites
 from intentcage.broker.handlers import entries
 from intentcage.broker.messages import Change
 from intentcage.broker.resolve import Entry, Pinned
@@ -139,6 +139,8 @@ def unlink(call: TrappedCall, at: At, flags: int) -> int:
     if status is None:
         raise error(errno.ENOENT)
     subject = permit.subject_of(status.st_mode)
+    if subject is Subject.FILE and not flags and rewrites.is_passed_over(call, entry.path):
+        return 0
     if flags or Subject.FOLDER not in subject:
         entries.refuse_mount_point(call, entry, subject)
     folder, leave = entries.reach(call, entry, subject, entries.finishing(call, entry.path))

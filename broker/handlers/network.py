@@ -193,8 +193,10 @@ def _take_verdict(sandbox: BrokerState, told: relay.Tell, lease: LiveLease) -> N
     if not told.allowed and (request := re.fullmatch(r"\[?(\S+?)\]?:(\d+) (\w+) (\S+)", told.target)):
         host, port, method, path = request.groups()
         remedy = functools.partial(hints.for_host, host=host, port=int(port), method=method, path=path.encode())
+    rule = sandbox.policy.rules.intents.get(lease.rights.intent)
+    has_remedy = rule and (rule.remotes or rule.uses_indexes)
     decision = Decision(told.allowed, lease.rights.rule, told.reason, lease)
-    _record(sandbox, told.origin, told.step, told.target, decision, remedy if lease.rights.reach.remotes else None)
+    _record(sandbox, told.origin, told.step, told.target, decision, remedy if has_remedy else None)
 
 
 def serve_relay(sandbox: BrokerState, channel: Channel) -> None:

@@ -7,8 +7,8 @@ import stat
 
 from intentcage.broker import permit, resolve
 from intentcage.broker.call import CONTINUE, Answer, At, Blocking, Inject, TrappedCall
-from intentcage.broker.guards import committed, diverted, private, repositories
-from intentcage.broker.guards.files import content_of, stand_in
+from intentcage.broker.guards import committed, diverted, git_index, private, repositories, rewrites, settings
+from intentcage.broker.guards.files import stand_in
 from intentcage.broker.handlers import entries
 from intentcage.broker.messages import DESCRIPTORS, Change
 from intentcage.broker.permit import Permit
@@ -20,7 +20,6 @@ from intentcage.kernel.files import O_TMPFILE_BIT, OPEN_HOW
 from intentcage.kernel.libc import error
 from intentcage.kernel.terminals import PTY_MAJOR
 from intentcage.policy.decide import FLOOR_DENIES, leased
-from intentcage.policy.git import logins
 from intentcage.policy.leases import Cover, Subject
 from intentcage.policy.rules import Access, Group
 
@@ -103,6 +102,10 @@ def _existing(call: TrappedCall, found: Pinned, flags: int) -> Answer:
         if not permit.is_private(call, found):
             if diverted.is_thrown_away(call, found.path, Subject.FILE):
                 return Inject(call.own(stand_in()), flags)
+            if kind == stat.S_IFREG and (
+                rewritten := rewrites.stand_in(call, found.path, flags) or diverted.divert_pointer(call, found, flags)
+            ):
+                return rewritten
             _check_writing(call, found, flags)
         fd, leave = permit.changeable(call, found, Change.WRITE if kind == stat.S_IFREG else None)
         if leave:
@@ -126,33 +129,25 @@ def _check_writing(call: TrappedCall, found: Pinned, flags: int) -> None:
     repositories.check_change(call, found.path, Subject.FILE, Change.WRITE)
     if flags & os.O_ACCMODE != os.O_WRONLY and not flags & os.O_TRUNC:
         private.before_reading(call, found.path, found.fd)
-        if _without_logins(call, found) is not None:
+        if settings.of_git(call, found):
             permit.refuse(call, Access.READ, found.path, "it holds a login, so it is not read and written at once")
-
-
-def _without_logins(call: TrappedCall, found: Pinned) -> bytes | None:
-    """If it is a config of git's that has some."""
-    if not call.sandbox.policy.is_git_config(found.path):
-        return None
-    text = content_of(call.sandbox.own_fds, found.fd)
-    shown = logins.hidden(text or b"")
-    return None if shown == text else shown
 
 
 def _readable(call: TrappedCall, found: Pinned) -> tuple[int, Permit | None]:
     if found.deleted and not found.stat.st_nlink and permit.holding(call, found):
         return permit.changeable(call, found, None)
-    lifted = permit.judge(call, Access.READ, found.path, Subject.FILE).allowed
-    waived = None if lifted or not committed.may_be_read(call, found.path, found.fd) else committed.waives
-    if lifted:
+    waived = None
+    if permit.judge(call, Access.READ, found.path, Subject.FILE).allowed:
         private.before_reading(call, found.path, found.fd)
+    elif (cleaned := settings.of_a_package_manager(call, found)) is not None:
+        return cleaned, None
+    elif committed.may_be_read(call, found.path, found.fd):
+        waived = committed.waives
     leave = permit.require(call, Access.READ, found.path, Subject.FILE, waived=waived)
     if leave is None:
-        if (shown := _without_logins(call, found)) is not None:
-            return call.own(stand_in(shown)), None
         if found.path.startswith(call.sandbox.policy.places.workspace):
             call.command.last_read = found.path
-        return found.fd, None
+        return settings.of_git(call, found) or git_index.stand_in(call, found) or found.fd, None
     if found.deleted:
         raise error(errno.ENOENT)
     return permit.pin_again(call, found, leave), leave
@@ -182,7 +177,7 @@ def _note_hidden(call: TrappedCall, at: At, flags: int) -> None:
         access = Access.WRITE if flags & (_WRITING | os.O_CREAT) else Access.READ
         if sandbox.policy.could_lease(access, path) and not permit.judge(call, access, path, Subject.FILE).allowed:
             permit.record_denial(call, access, path, Subject.FILE, FLOOR_DENIES)
-        sandbox.note_absent(path)
+        call.command.note_absent(path)
 
 
 def _create(call: TrappedCall, entry: resolve.Entry, flags: int, mode: int) -> Answer:

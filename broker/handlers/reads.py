@@ -49,6 +49,8 @@ def _real_path(command: TrappedCommand, fd: int) -> bytes | None:
     if device in command.private_devices:
         return b""
     path = os.readlink(b"%d" % fd, dir_fd=sandbox.own_fds)
+    if sandbox.policy.places.is_in_cache(path):
+        return b""
     known = device != command.proc_device and not path.endswith(b" (deleted)")
     return path if known and sandbox.policy.floor_reads(path) else None
 
@@ -88,7 +90,7 @@ def answered(command: TrappedCommand, notification: tuple[int, ...]) -> bool:
                 return False
             command.listener.answer(call, 0, errno.ENOENT)
             if start < 0 and not sandbox.policy.floor_reads(path):
-                sandbox.note_absent(path)
+                command.note_absent(path)
             return True
         # An absolute path that the kernel walked with no link, `.` or `..` in it is the real one.
         if not (plain and start < 0 and not _ROUNDABOUT(path) and sandbox.policy.floor_reads(path)):
@@ -96,7 +98,7 @@ def answered(command: TrappedCommand, notification: tuple[int, ...]) -> bool:
                 return False
             path = real
         places = sandbox.policy.places
-        if path.startswith((places.workspace, *places.git)):
+        if path.startswith((places.top, *places.git)):
             if private.is_marked(opened):
                 return False
             command.last_read = path

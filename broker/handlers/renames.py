@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from intentcage.broker import permit, resolve
 from intentcage.broker.call import At, TrappedCall
-from intentcage.broker.guards import branches, diverted, private, repositories
+from intentcage.broker.guards import branches, diverted, git_index, private, repositories
 from intentcage.broker.handlers import entries
 from intentcage.broker.handlers.names import keep_under_forbids
 from intentcage.broker.messages import Change
@@ -84,7 +84,7 @@ def _rename_on_host(call: TrappedCall, old: Entry, new: Entry, moved: Subject, r
     target = permit.require_write(call, new.path, replaced, None, leases)
     made = _check_move(call, old, new, moved, (source, target), leases)
     if flags & RENAME_EXCHANGE:
-        made |= _check_move(call, new, old, replaced, (source, target), leases)
+        made |= _check_move(call, new, old, replaced, (target, source), leases)
     # The kernel renames within one mount only, so one of the two leases does it for both.
     lease = source.lease if source.lease.tree_for(old.folder.path, new.folder.path, writing=True) else target.lease
     tree = lease.tree_for(old.folder.path, new.folder.path, writing=True)
@@ -101,6 +101,7 @@ def _rename_on_host(call: TrappedCall, old: Entry, new: Entry, moved: Subject, r
     new_folder = call.own(tree.pin(new.folder.path))
     if Subject.NEW not in replaced and (status := new.lstat()):
         entries.keep_if_open(call, new, status, target)
+    git_index.before_renaming(call, old, new, tree)
     files.renameat2(old_folder, old.spelt, new_folder, new.spelt, flags)
 
     private.moved(call.sandbox, old.path, new.path, folder=Subject.FOLDER in moved)
@@ -132,7 +133,7 @@ def _check_move(
         if Subject.LINK in subject and policy.forbidding(Access.WRITE, new.path, subject | Subject.NEW, made):
             permit.require_write(call, new.path, subject | Subject.NEW, None, leases)
         return carried
-    if any(each.cover is not Cover.NAMED for each in permits):
+    if permits[0].cover is Cover.PARENT or permits[1].cover is not Cover.NAMED:
         permit.refuse(call, Access.WRITE, new.path, "a folder can be moved only between paths that a lease names")
     keep_under_forbids(call, old.path, new.path, subject)
     made_after = made | carried | ({new.path} if policy.lifts_forbid(new.path) and not new.lstat() else set())

@@ -22,6 +22,8 @@ from intentcage.policy.rules import Access, Group
 from intentcage.protocol.relay import RESOLVER, Origin
 
 SIGNPOSTS = b"/signposts"
+_FIRST_EPHEMERAL = 32768
+
 MOST_SOCKETS = 4096
 
 _LOW_PORTS = range(1, 1024)
@@ -40,6 +42,8 @@ def _arguments(call: TrappedCall, number: int, address: int, size: int) -> tuple
 
 def bind(call: TrappedCall, number: int, address_at: int, size: int) -> Answer:
     fd, domain, address = _arguments(call, number, address_at, size)
+    if domain in (socket.AF_INET, socket.AF_INET6) and sockets.ip_address(address):
+        call.sandbox.bound_ports.add(sockets.port(address))
     if domain == socket.AF_UNIX and (path := sockets.unix_path(address)):
         return _bind_path(call, fd, path)
     low = domain in (socket.AF_INET, socket.AF_INET6) and sockets.port(address) in _LOW_PORTS
@@ -107,6 +111,8 @@ def connect(call: TrappedCall, number: int, address_at: int, size: int) -> Answe
     if domain == socket.AF_UNIX and (path := sockets.unix_path(address)):
         if leased := network.leased_socket(call, fd, os.path.normpath(path)):
             return leased
+        if path.endswith(b"/docker.sock"):
+            call.command.note_sought(path)
         found = resolve.find(call, At(AT_FDCWD, path))
         if not stat.S_ISSOCK(found.stat.st_mode):
             raise error(errno.ECONNREFUSED)
@@ -129,6 +135,8 @@ def connect(call: TrappedCall, number: int, address_at: int, size: int) -> Answe
             sockets.connect(fd, address)
             call.sandbox.askers[sockets.local_address(fd)[1]] = Origin(call.command.id, call.thread)
             return 0
+        if idle and own and port < _FIRST_EPHEMERAL and port not in call.sandbox.bound_ports:
+            call.command.note_sought(b"localhost:%d" % port)
         if idle and not own and (domain == socket.AF_INET6 or host.version == 4):
             address = network.start(call, fd, domain, host, port)
             if fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_NONBLOCK:

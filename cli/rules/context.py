@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from intentcage.cli.log import reader
-from intentcage.client import Client, core, indexes, toolchain
+from intentcage.client import Client, core, packages, toolchain
 from intentcage.daemon import rules_file
 from intentcage.daemon.files import gitdir
 from intentcage.daemon.files.findings import Findings
@@ -102,9 +102,9 @@ def _places(rulebook: Rulebook, rules: Rules, workspace: bytes, home: bytes, too
     except OSError:  # a log can name one that is gone
         found = Findings(gitdir.discover(workspace), ())
     git = found.git
-    wanted = [*_floor_trees(rules, Places(workspace, home)), *toolchains, *git.folders]
+    wanted = [*_floor_trees(rules, Places(workspace, home)), *toolchains, *git.folders, found.above or workspace]
     secrets = [each.file for rule in rules.intents.values() for each in rule.reach.credentials if each.file]
-    configured = Indexes(indexes.configured(os.environ)[0])
+    configured = Indexes(packages.configured(os.environ, os.fsdecode(workspace)).indexes)
     places = Places(
         workspace=workspace,
         home=home,

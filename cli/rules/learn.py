@@ -18,7 +18,7 @@ from intentcage.cli import report, run
 from intentcage.cli.rules import context, explain
 from intentcage.cli.say import say
 from intentcage.client import Client, Result, Sandbox
-from intentcage.daemon.linux.tree import layout
+from intentcage.daemon.files.findings import HOME
 from intentcage.policy import hints, hosts
 from intentcage.policy.decide import NO_LEASE
 from intentcage.policy.files import show
@@ -146,7 +146,7 @@ def _lent_only(records: list[LoggedRecord]) -> Iterator[LoggedRecord]:
             yield line
         elif not isinstance(path := target_of(record), bytes) or record.access == Access.CONNECT:
             missed[record.access][record.target] = None
-        elif not is_under(path, layout.HOME) and not hints.is_minor(path):
+        elif not is_under(path, HOME) and not hints.is_minor(path):
             if os.path.isfile(path) if record.access == Access.READ else os.path.isdir(os.path.dirname(path)):
                 missed[record.access][record.target] = None
     for access, targets in missed.items():

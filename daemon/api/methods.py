@@ -14,12 +14,14 @@ from intentcage.daemon.leases.asking import Asking
 from intentcage.daemon.sandbox.sandbox import Sandbox, mandate_for
 from intentcage.daemon.stage.store import default_name
 from intentcage.daemon.supervisor import Supervisor
+from intentcage.daemon.threads import in_own_thread
 from intentcage.kernel import files
 from intentcage.protocol import history as h
 from intentcage.protocol import messages as m
 from intentcage.protocol import oversight as o
 from intentcage.protocol import stage as s
 from intentcage.protocol.errors import IntentcageError, ServiceError
+from intentcage.protocol.words import os_bytes, shown
 
 _OUTCOMES_SECONDS = 10  # for a client to collect, once a sandbox that it was only attached to has ended
 _SERVICE = "org.varlink.service"
@@ -160,7 +162,18 @@ class Methods:
                 if sandbox.caller.uid != self._caller.uid:
                     oversight.operate(self._supervisor, self._caller, sandbox.id, "revoke")
                 return m.Revoked(await sandbox.leases.revoke(request.lease))
+            case m.ClearCache():
+                return await in_own_thread(lambda: self._clear_cache(request.workspace))
         return m.Nothing()
+
+    def _clear_cache(self, workspace: str | None) -> m.Cleared:
+        store = self._supervisor.storage.caches
+        try:
+            return m.Cleared(
+                *store.clear(self._caller.uid, None if workspace is None else os_bytes(workspace, "a path"))
+            )
+        except OSError as problem:
+            raise IntentcageError(f"cannot clear the caches in {shown(store.path)}: {problem.strerror}") from None
 
     async def logged(self) -> None:
         """A caller that has its reply must find the call's records in the log."""

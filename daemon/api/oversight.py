@@ -10,6 +10,7 @@ from intentcage.daemon.sandbox.sandbox import Sandbox
 from intentcage.daemon.supervisor import Supervisor
 from intentcage.daemon.threads import in_own_thread
 from intentcage.kernel import clock
+from intentcage.policy import ports
 from intentcage.policy.oversight import Person
 from intentcage.policy.rules import Rules
 from intentcage.protocol import messages as m
@@ -60,6 +61,8 @@ def _in_force(rules: Rules) -> o.RulesInForce:
         hosts = o.ParameterKind.HOSTS
         params = {key: o.Parameter(paths, list(map(str, each.within))) for key, each in rule.params.items()}
         params |= {key: o.Parameter(hosts, list(map(str, within))) for key, within in rule.host_params.items()}
+        for key, spans in rule.port_params.items():
+            params[key] = o.Parameter(o.ParameterKind.PORTS, list(map(ports.spelt, spans)))
         limits = rule.ttl, rule.max_ttl, rule.approval, sorted(rule.labels), rule.mandate
         intents.append(o.IntentRule(rule.name, rule.about, params, show.rights(rule), *limits))
     return o.RulesInForce(rules.digest, intents, show.render(rules))

@@ -10,7 +10,7 @@ import stat
 from collections.abc import Iterable, Iterator, Mapping
 
 from intentcage.broker.messages import Brought, BroughtFile, Committed, FindBrought, FindCommitted
-from intentcage.daemon.files import tips
+from intentcage.daemon.files import gitdir, tips
 from intentcage.daemon.files.findings import Repository
 from intentcage.daemon.files.objects import Commit, Objects, Unreadable, objects_of
 
@@ -45,11 +45,14 @@ def _versions(objects: Objects, heads: list[bytes], path: bytes, most: int) -> I
 
 
 def find_committed(history: int, repositories: Mapping[bytes, Repository], ask: FindCommitted) -> Committed:
-    """A work tree that is new was cloned or linked from one of the others."""
+    """A work tree that is new was cloned or linked from one of the others, or cloned from a remote."""
     earlier: set[bytes] = set()
     checked_out: list[bytes] = []
     inner = ask.path[len(ask.tree) + 1 :]
-    for repository in [repositories[ask.tree]] if ask.tree in repositories else repositories.values():
+    searched = [repositories[ask.tree]] if ask.tree in repositories else list(repositories.values())
+    if ask.tree not in repositories and ask.vouched_for:
+        searched.append(Repository(gitdir.discover(ask.tree).folders, b""))
+    for repository in searched:
         heads = [*ask.vouched_for, *tips.trusted(history, repository)]
         with contextlib.suppress(OSError, EOFError), objects_of(repository.folders[0]) as objects:
             if ask.tree in repositories:

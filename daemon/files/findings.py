@@ -2,7 +2,9 @@
 
 import msgspec
 
-from intentcage.policy.places import Places
+from intentcage.policy.places import Ignored, Places
+
+HOME = b"/home/sandbox"
 
 
 def usual_configs(home: bytes) -> list[bytes]:
@@ -10,10 +12,19 @@ def usual_configs(home: bytes) -> list[bytes]:
     return [b"/etc/gitconfig", home + b"/.config/git/config", home + b"/.gitconfig"]
 
 
+class HomeFile(msgspec.Struct, frozen=True):
+    """A file for a sandbox's home. Several of one name are joined."""
+
+    name: bytes
+    content: bytes
+    is_link: bool = False
+
+
 class Remote(msgspec.Struct, frozen=True):
     name: str
     url: str  # as the config has it, after `insteadOf` and without its login
     authorization: str | None = None  # the header's value, if the repository's config has a login for it
+    of_submodule: bool = False
 
 
 class Repository(msgspec.Struct, frozen=True):
@@ -40,6 +51,12 @@ class Findings(msgspec.Struct, frozen=True):
     links: tuple[tuple[bytes, bytes], ...]  # each link that a forbid may name, with a path that it leads to
     ignores_case: bool = False
     own_modules: frozenset[bytes] = frozenset()
+    above: bytes = b""
+    ignored: Ignored = Ignored()
+    manifests: frozenset[bytes] = frozenset()  # those of the wanted names that some folder has
+    home_files: tuple[HomeFile, ...] = ()
+    authorities: bytes = b""
+    hooks: tuple[bytes, ...] = ()  # the folders of the caller's own
 
     def added_to(self, places: Places) -> Places:
         git = self.git
@@ -53,7 +70,10 @@ class Findings(msgspec.Struct, frozen=True):
             strangers=git.strangers,
             work_trees=tuple((folder, tree) for tree, each in git.work_trees.items() for folder in each.folders),
             own_modules=self.own_modules,
-            remotes=tuple(dict.fromkeys(remote.url for remote in git.remotes)),
+            above=self.above,
+            ignored=self.ignored,
+            remotes=tuple(dict.fromkeys(remote.url for remote in git.remotes if not remote.of_submodule)),
+            submodules=tuple(dict.fromkeys(remote.url for remote in git.remotes if remote.of_submodule)),
             links=self.links,
             ignores_case=self.ignores_case,
         )

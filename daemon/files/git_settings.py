@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import os
+import re
 import shlex
 import urllib.parse
 from collections.abc import Iterable
@@ -11,6 +12,7 @@ from intentcage.daemon.files.findings import Remote
 from intentcage.kernel.files import links_and_end, read_small
 from intentcage.policy.git import config, inert, logins
 from intentcage.policy.git.config import Setting
+from intentcage.policy.remotes import on_the_web
 
 _MOST = 256
 _RUN_UNASKED = """core.fsmonitor core.editor core.pager core.sshcommand core.askpass credential.helper
@@ -96,3 +98,27 @@ def remotes(own: Configs, inherited: list[Setting]) -> tuple[Remote, ...]:
                 )
                 found.append(Remote(name, shown, _authorization(url, settings)))
     return tuple(found[:_MOST])
+
+
+def _beside(remote: str, relative: str) -> str:
+    """As git resolves a submodule's URL that begins with ./ or ../."""
+    separator = "/"
+    while step := re.match(r"\.(\.?)/", relative):
+        relative = relative[step.end() :]
+        if step[1] and (last := re.search(r"([/:])[^/:]*/?$", remote)):
+            remote = remote[: last.start()]
+            separator = last[1]
+    return remote + separator + relative
+
+
+def submodules(tree: bytes, known: tuple[Remote, ...]) -> tuple[Remote, ...]:
+    """Only on the host of a known remote, since whoever wrote the repository chose them."""
+    hosts = {web.host: remote for remote in known if (web := on_the_web(remote.url))}
+    first = min(known, key=lambda remote: remote.name != "origin", default=Remote("", ""))
+    found = []
+    for value in values(config.readable(text_of(tree, b".gitmodules")), "submodule.*.url"):
+        url = logins.without_login(value[:2048]).decode(errors="replace")
+        url = _beside(first.url, url) if url.startswith(("./", "../")) else url
+        if (web := on_the_web(url)) and web.host in hosts:
+            found.append(Remote("", url, hosts[web.host].authorization, of_submodule=True))
+    return tuple(found)

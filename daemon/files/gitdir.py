@@ -8,14 +8,17 @@ import itertools
 import os
 import re
 
+from intentcage.daemon.files import ignoring
 from intentcage.daemon.files.findings import Git
 from intentcage.daemon.files.git_settings import text_of, values
+from intentcage.daemon.files.tree import lineage
 from intentcage.kernel.files import birth_ns
 from intentcage.policy.git import config
 from intentcage.policy.patterns import is_under
 
 _SAME_RUN_NS = 2_000_000_000
 _MOST_TIPS = 2000
+_NO_PROJECT = re.compile(rb"/(?:root|home(?:/[^/]+)?|tmp|var|var/tmp|dev|dev/shm|run|usr|usr/local|etc)")
 _COMMIT = re.compile(rb"(?m)^[0-9a-f]{40}(?:[0-9a-f]{24})?(?= |$)")
 
 
@@ -76,3 +79,22 @@ def discover(workspace: bytes) -> Git:
             )
         folders = tuple(dict.fromkeys((common, folder)))
     return Git(folders)
+
+
+def top_above(workspace: bytes, home: bytes) -> bytes:
+    """The work tree that the workspace is a folder in, if a sandbox may see it.
+
+    A repository of a home or of the system holds what is no part of the project. So may one that ignores the folder.
+    """
+    own = os.stat(workspace)
+    for top in lineage(workspace):
+        if not top or _NO_PROJECT.fullmatch(top) or is_under(os.path.realpath(home), top):
+            break
+        if ((status := os.stat(top)).st_dev, status.st_uid) != (own.st_dev, own.st_uid):
+            break
+        if os.path.lexists(top + b"/.git"):
+            git = discover(top)
+            whole = not git.warning and os.path.isfile(git.folders[-1] + b"/HEAD")
+            inside = top != workspace and not any(is_under(workspace, folder) for folder in git.folders)
+            return top if whole and inside and not ignoring.is_ignored(workspace, top, git.folders[0]) else b""
+    return b""

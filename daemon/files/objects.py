@@ -3,18 +3,14 @@
 import contextlib
 import functools
 import hashlib
-import os
 import re
-import subprocess
 from collections.abc import Iterator
 from typing import IO, NamedTuple
 
-from intentcage.kernel import credentials, landlock
+from intentcage.daemon.files import confined_git
 
 _LARGEST = 16 << 20
 _DEEPEST_TAG = 8
-_ENVIRONMENT = {"PATH": os.defpath + ":/usr/local/bin", "GIT_NO_LAZY_FETCH": "1", "GIT_CONFIG_NOSYSTEM": "1"}
-_GIT = ["git", "--no-replace-objects", "-c", "protocol.allow=never", "cat-file", "--batch"]
 
 
 class Unreadable(Exception):
@@ -80,18 +76,9 @@ class Objects:
         return next((each for each in self.entries(tree) if each.name == name), None)
 
 
-def _confine() -> None:
-    """git can then write nothing but /dev/null."""
-    credentials.drop_capabilities()
-    reachable = [(b"/", landlock.READING), (b"/dev/null", landlock.WRITE_FILE)]
-    landlock.restrict_self(landlock.ruleset(reachable, unix_sockets=False))
-
-
 @contextlib.contextmanager
 def objects_of(folder: bytes) -> Iterator[Objects]:
     """Raises OSError or EOFError if git cannot read the repository."""
-    env = {**_ENVIRONMENT, "GIT_DIR": os.fsdecode(folder)}
-    pipes = subprocess.PIPE, subprocess.PIPE, subprocess.DEVNULL
-    with subprocess.Popen(_GIT, -1, None, *pipes, preexec_fn=_confine, env=env, cwd="/") as git:
+    with confined_git.start(folder, "cat-file", "--batch") as git:
         assert git.stdin and git.stdout
         yield Objects(git.stdin, git.stdout)

@@ -5,15 +5,16 @@ import contextlib
 import os
 from collections.abc import Callable, Iterator, Sequence
 
-from intentcage.daemon.files import git_settings, gitdir
+from intentcage.daemon.files import git_settings, gitdir, ignoring
 from intentcage.daemon.files.findings import Findings, Git, Repository
+from intentcage.daemon.files.git_home import GitHome
 from intentcage.daemon.files.git_settings import Configs
 from intentcage.kernel.files import links_and_end
 from intentcage.policy import stdlib
 from intentcage.policy.decide import Policy
 from intentcage.policy.git import inert
 from intentcage.policy.patterns import is_under
-from intentcage.policy.places import Places
+from intentcage.policy.places import Ignored, Places
 from intentcage.policy.rules import Access, Rules
 from intentcage.protocol.errors import IntentcageError
 
@@ -24,7 +25,11 @@ _NOT_ENTERED = frozenset((b".git", b"node_modules", b"site-packages", b"__pycach
 
 
 class _Walk:
-    def __init__(self, workspace: bytes) -> None:
+    def __init__(self, workspace: bytes, manifests: frozenset[bytes]) -> None:
+        self._wanted = manifests
+        self.manifests: set[bytes] = set()
+        self.ignore_lists: list[bytes] = []
+        self.environments: list[bytes] = []
         self.links: list[bytes] = []
         self.worktrees: list[bytes] = []
         self.bare: list[bytes] = []
@@ -45,6 +50,11 @@ class _Walk:
         if self._names > MOST_NAMES:
             raise IntentcageError(f"a workspace has at most {MOST_NAMES:,} files. Choose a smaller folder.")
         names = {entry.name for entry in entries}
+        self.manifests |= names & self._wanted
+        if b".gitignore" in names:
+            self.ignore_lists.append(folder)
+        if b"pyvenv.cfg" in names or b"conda-meta" in names:
+            self.environments.append(folder)
         if b".git" in names:
             self.worktrees.append(folder)
         if {b"objects", b"refs"} <= names or {b"HEAD", b"commondir"} <= names:
@@ -69,7 +79,7 @@ def _is_harmless(folder: bytes) -> bool:
     return not os.path.lexists(folder + b"/commondir") and not any(inert.objection(b"", t, is_new=True) for t in texts)
 
 
-def _git(workspace: bytes, walk: _Walk, home: bytes, own_configs: Sequence[bytes]) -> Git:
+def _git(workspace: bytes, walk: _Walk, home: bytes, own_configs: Sequence[bytes]) -> tuple[Git, Ignored]:
     top = gitdir.discover(workspace)
     inherited = Configs(own_configs, home)
     repositories = {tree: gitdir.discover(tree).folders for tree in walk.worktrees} | {workspace: top.folders}
@@ -83,11 +93,11 @@ def _git(workspace: bytes, walk: _Walk, home: bytes, own_configs: Sequence[bytes
         if worktree == workspace:
             remotes = git_settings.remotes(own, inherited.settings)
     hooks = map(os.path.normpath, git_settings.values(inherited.settings, "core.hookspath"))
-    return Git(
+    git = Git(
         folders=top.folders,
         settings=tuple(path for path in named if is_under(path, workspace) and path != workspace),
         warning=top.warning,
-        remotes=remotes,
+        remotes=remotes + git_settings.submodules(workspace, remotes),
         configs=tuple(filter(os.path.isfile, files)),
         hook_folders=tuple(path for path in hooks if not path.startswith((b"/", b"~", b"..")) and path != b"."),
         repositories=tuple(dict.fromkeys([*(each[0] for each in repositories.values()), *walk.bare])),
@@ -97,6 +107,7 @@ def _git(workspace: bytes, walk: _Walk, home: bytes, own_configs: Sequence[bytes
             for tree in walk.worktrees[:_MOST_WITH_TIPS]
         },
     )
+    return git, ignoring.find(workspace, walk.ignore_lists, repositories, walk.environments)
 
 
 def _other_names(twins: list[tuple[bytes, bytes]], forbidden: Callable[[bytes], bool]) -> Iterator[tuple[bytes, bytes]]:
@@ -118,15 +129,39 @@ def _own_modules(workspace: bytes) -> frozenset[bytes]:
     return stdlib.MODULES.intersection([*packages, *(name[:-3] for name in names if name.endswith(b".py"))])
 
 
-def survey(workspace: bytes, rules: Rules, home: bytes, own_configs: Sequence[bytes]) -> Findings:
-    """Of the links below the top, only those are told that have a forbidden name: there may be very many."""
-    walk = _Walk(workspace)
+def survey(
+    workspace: bytes,
+    rules: Rules,
+    home: bytes,
+    own_configs: Sequence[bytes],
+    staged: bool = False,
+    manifests: frozenset[bytes] = frozenset(),
+) -> Findings:
+    """Of the links below the top, only those are told that have a forbidden name: there may be very many.
+
+    A staged sandbox could not write a repository above, so it does not see one.
+    """
+    above = b"" if staged else gitdir.top_above(workspace, home)
+    top = above or workspace
+    walk = _Walk(top, manifests)
     links = [link for link in walk.links if os.path.dirname(link) == workspace]
     deeper = [link for link in walk.links if os.path.dirname(link) != workspace]
     twins = []
     if deeper or walk.twins:
-        policy = Policy(rules, Places(workspace, home, ignores_case=walk.ignores_case))
+        policy = Policy(rules, Places(workspace, home, above=above, ignores_case=walk.ignores_case))
         links += [link for link in deeper if policy.forbidding(Access.WRITE, link)]
         twins = list(_other_names(walk.twins, lambda path: bool(policy.forbidding(Access.WRITE, path))))
-    ends = (*((link, path) for link in links for path in links_and_end(link)[1:]), *twins)
-    return Findings(_git(workspace, walk, home, own_configs), ends, walk.ignores_case, _own_modules(workspace))
+    git, ignored = _git(top, walk, home, own_configs)
+    own = GitHome(own_configs, home)
+    return Findings(
+        git=git,
+        links=(*((link, path) for link in links for path in links_and_end(link)[1:]), *twins),
+        ignores_case=walk.ignores_case,
+        own_modules=_own_modules(workspace),
+        above=above,
+        ignored=ignored,
+        manifests=frozenset(walk.manifests),
+        home_files=tuple(own.files),
+        authorities=own.authorities,
+        hooks=tuple(own.hooks),
+    )

@@ -220,6 +220,15 @@ class LinuxBackend:
             return False
         return space.f_bavail * space.f_frsize < _FULL or not space.f_favail
 
+    def cache_free_space(self) -> int:
+        return self._furnishing.caches.free_space()
+
+    async def cache_size(self) -> int:
+        return await in_own_thread(self._furnishing.caches.size)
+
+    def keep_caches(self) -> None:
+        self._furnishing.caches.keep = True
+
     async def count_files(self, patterns: Sequence[Pattern], enough: int) -> int:
         return await in_own_thread(lambda: count_files(self._furnishing.trees, patterns, enough))
 

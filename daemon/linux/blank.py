@@ -90,7 +90,7 @@ class BlankSandbox:
             exceptions=filters.exceptions_filter(shared.landlock_guards_sockets),
             most_processes=cgroup.process_rlimit(floor.limits),
         )
-        await first.send(order)
+        await first.send(order, shared.system_map)
         child = await shared.launcher.fork(BROKER, "the sandbox's broker")
         stack.push_async_callback(child.aclose)
         await first.until_it_speaks()

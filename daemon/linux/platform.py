@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import AsyncIterator, Mapping
 
 import trio
+from msgspec.structs import replace
 
 from intentcage.daemon.caller import Caller
 from intentcage.daemon.indexes import Indexes
@@ -19,6 +20,7 @@ from intentcage.daemon.linux.process.warm import Started
 from intentcage.daemon.linux.shared import Shared
 from intentcage.daemon.linux.spare import Spares
 from intentcage.daemon.linux.tree import ids, layout, plan
+from intentcage.daemon.linux.tree.caching import Caches
 from intentcage.daemon.linux.tree.host_trees import HostTrees
 from intentcage.daemon.network_settings import certificates
 from intentcage.daemon.sandbox.remotes import Remotes
@@ -32,14 +34,16 @@ from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.messages import CreateSandbox
 
 
-def _furnish(blank: BlankSandbox, trees: HostTrees, home_contents: list[tuple[bytes, bytes]]) -> None:
+def _furnish(blank: BlankSandbox, furnishing: Furnishing, steps: list[layout.LayoutStep]) -> None:
     """In a thread of its own."""
+    trees = furnishing.trees
+    steps = plan.host_trees(trees.trees, trees.aliases) + steps
     # The workspace has a Landlock rule of its own because a lease's mount of it hangs in another tree.
     landlock.allow(blank.ruleset, trees.identity.workspace_tree, landlock.READING)
     with namespaces.visiting(blank.namespace):
         try:
             with contextlib.closing(layout.SandboxRoot(blank.root, trees.identity.owner, blank.devices)) as root:
-                root.furnish(plan.host_trees(trees.trees, trees.aliases), home_contents)
+                root.furnish(steps, [*furnishing.home_contents, furnishing.caches.home_link()])
         except layout.StepFailed as problem:
             raise IntentcageError(f"cannot build the sandbox: {problem}") from None
 
@@ -57,33 +61,49 @@ class Linux:
         plan.environment(b"", request.env, agent=False)  # a bad variable is refused before any work is done
         rules = in_force.rules.intents.values()
         warnings = self._shared.cgroup.check(in_force.rules)
-        home_contents = plan.home_contents(request.git_identity)
+        home_contents = plan.home_contents(request)
         indexes = Indexes(request.indexes or [])
         env = {each.placeholder: PLACEHOLDER for rule in rules for each in rule.reach.credentials if each.placeholder}
         if any(rule.uses_indexes for rule in rules):
-            home_contents += indexes.home_contents
+            home_contents = indexes.home_contents + home_contents
             env |= indexes.env
 
-        def home_for(trees: HostTrees) -> list[tuple[bytes, bytes]]:
-            reached = trees.remotes if any(rule.remotes for rule in rules) else ()
-            return Remotes(reached).with_git_settings(home_contents)
+        def furnishing_for(trees: HostTrees, held: contextlib.ExitStack) -> tuple[Furnishing, list[layout.LayoutStep]]:
+            caches = Caches(held, trees, in_force.rules, request.downloads or ())
+            if not request.no_cache and any(rule.cache for rule in rules):
+                caches.mount(self.storage.caches)
+            trees.set_places(replace(trees.places, caches=tuple(caches.mounted)))
+            steps, links = caches.furnishing()
+            reached = Remotes(trees.remotes if any(rule.remotes for rule in rules) else ())
+            furnishing = Furnishing(
+                trees=trees,
+                home_contents=[*home_contents, *trees.home_files, reached.git_settings(), *links],
+                caches=caches,
+                env=env,
+                indexes=indexes,
+                index_authorities=certificates((request.index_authorities or "") + trees.authorities),
+                remotes=Remotes(trees.remotes),
+                warnings=trees.warnings + caches.warnings + warnings,
+            )
+            return furnishing, steps + plan.java_stores(request.java_stores)
 
         async with contextlib.AsyncExitStack() as stack:
             held = stack.enter_context(contextlib.ExitStack())
-            if request.stage is not None:  # to unmount an overlay and tidy its stage takes a while
-                stack.push_async_callback(in_own_thread, held.close)
+            stack.push_async_callback(in_own_thread, held.close)  # to tidy a stage or a cache takes a while
             if spare := await self._spares.take(in_force):
                 held.push(spare.reservation)
                 stack.push_async_callback(spare.blank.aclose)
             uid = spare.blank.ids.uid if spare else ids.reserve(held)
 
-            def open_trees() -> HostTrees:
+            def open_trees() -> tuple[Furnishing, list[layout.LayoutStep]]:
                 trees = HostTrees(held, caller, uid, in_force.rules, request, own_files, indexes, self.storage)
+                made = furnishing_for(trees, held)
                 if spare and spare.blank.ids == trees.identity.ids:
-                    _furnish(spare.blank, trees, home_for(trees))
-                return trees
+                    _furnish(spare.blank, *made)
+                return made
 
-            trees = await in_own_thread(open_trees)
+            furnishing, steps = await in_own_thread(open_trees)
+            trees = furnishing.trees
             if spare and spare.blank.ids == trees.identity.ids:
                 blank = spare.blank
             else:
@@ -91,16 +111,8 @@ class Linux:
                     await spare.blank.aclose()
                 blank = await BlankSandbox.make(self._shared, in_force, trees.identity.ids)
                 stack.push_async_callback(blank.aclose)
-                await in_own_thread(lambda: _furnish(blank, trees, home_for(trees)))
-            furnishing = Furnishing(
-                trees=trees,
-                home_contents=home_for(trees),
-                env=env | blank.env | (request.env or {}),
-                indexes=indexes,
-                index_authorities=certificates(request.index_authorities or ""),
-                remotes=Remotes(trees.remotes),
-                warnings=trees.warnings + warnings,
-            )
+                await in_own_thread(lambda: _furnish(blank, furnishing, steps))
+            furnishing = replace(furnishing, env=env | blank.env | (request.env or {}))
             keeper = KeeperLink(life, self._shared.launcher, self.storage.history, blank, trees, request.name)
             backend = LinuxBackend(life, self._shared, blank, furnishing, keeper, in_force)
             stack.push_async_callback(backend.aclose)
@@ -117,8 +129,9 @@ async def open_platform(
         empty = await in_own_thread(empty_namespace)
     except OSError as problem:
         raise IntentcageError(f"cannot make a mount namespace with a root of its own: {problem.strerror}") from None
-    with contextlib.closing(Launcher(started)) as launcher:
-        shared = Shared(launcher, cgroup, empty, landlock.abi() >= landlock.ABI_RESOLVE_UNIX)
+    with contextlib.closing(Launcher(started)) as launcher, contextlib.ExitStack() as stack:
+        guards_sockets = landlock.abi() >= landlock.ABI_RESOLVE_UNIX
+        shared = Shared(launcher, cgroup, empty, guards_sockets, ids.map_for_the_system(stack))
         async with trio.open_nursery() as nursery:
             yield Linux(
                 shared,

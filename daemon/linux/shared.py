@@ -11,3 +11,4 @@ class Shared(msgspec.Struct, frozen=True):
     cgroup: DaemonGroup
     empty_namespace: int
     landlock_guards_sockets: bool
+    system_map: list[int]  # a user namespace, or none

@@ -160,6 +160,15 @@ class Backend(Protocol):
     def scratch_is_full(self) -> bool:
         """Whether the private /tmp and home are."""
 
+    def cache_free_space(self) -> int:
+        """Of the disk on which the caches lie."""
+
+    async def cache_size(self) -> int:
+        """The bytes that this sandbox has written there."""
+
+    def keep_caches(self) -> None:
+        """When it has ended, later sandboxes get what it has written there."""
+
     async def count_files(self, patterns: Sequence[Pattern], enough: int) -> int:
         """How many files of the workspace they cover, git's aside. It stops counting at `enough`."""
 

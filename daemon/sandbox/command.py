@@ -19,6 +19,7 @@ TIMED_OUT = 124
 _SHOWN_WORDS = 64
 _SHOWN_TEXT = 4096
 _MOST_STARTUP_FILES = 100
+_MOST_SOUGHT = 32
 
 
 def shortened(argv: list[str]) -> list[str]:
@@ -32,6 +33,7 @@ class Command:
         self.id = id
         self.processes = processes
         self.argv = argv  # as others may see it
+        self.cwd = os.fsencode(request.cwd or "")
         self.started_at = clock.now()
         self.status = signal.SIGKILL.value  # as it stands if PID 1 dies first
         self.exited = trio.Event()  # its first process has
@@ -48,6 +50,8 @@ class Command:
         self.changes_omitted = 0
         self.still_running: list[str] = []
         self._startup_files: dict[str, None] = {}
+        self.sought: list[bytes] = []
+        self.notes: list[str] = []
         self.floor_calls = 0
         self.denied = 0
         self._denials: dict[bool, dict[tuple[str, bytes], Denial]] = {False: {}, True: {}}
@@ -76,6 +80,16 @@ class Command:
             if in_place and len(self._startup_files) < _MOST_STARTUP_FILES:
                 self._startup_files[os.fsdecode(path)] = None
 
+    def add_sought(self, path: bytes) -> None:
+        self.sought = [*self.sought[1 - _MOST_SOUGHT :], path[:_SHOWN_TEXT]]
+
+    def _worth_telling(self) -> list[Denial]:
+        """If it has failed and nothing else was denied, then what seemed minor was not."""
+        major, minor = (list(self._denials[each].values()) for each in (False, True))
+        if self.status and not major and not self.killed:
+            minor = [replace(denial, minor=denial.intent is None) for denial in minor]
+        return major + minor
+
     def take_denials(self) -> list[Denial]:
         taken = self._denials
         self._denials = {False: {}, True: {}}
@@ -95,7 +109,7 @@ class Command:
             signal=number,
             timed_out=self.timed_out,
             killed=self.killed,
-            denials=[*self._denials[False].values(), *self._denials[True].values()],
+            denials=self._worth_telling(),
             denials_omitted=self._omitted,
             lease_ends=self._lease_ends,
             limits=self.limits,
@@ -103,4 +117,5 @@ class Command:
             changes_omitted=self.changes_omitted,
             still_running=self.still_running,
             startup_files=list(self._startup_files),
+            notes=self.notes,
         )

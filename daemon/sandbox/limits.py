@@ -9,12 +9,14 @@ import trio
 from intentcage.daemon.leases.lease import Lease
 from intentcage.daemon.leases.leases import Leases
 from intentcage.daemon.life import Life
+from intentcage.daemon.sandbox import absences
 from intentcage.daemon.sandbox.backend import Backend
+from intentcage.daemon.sandbox.cache_watch import CacheWatch
 from intentcage.daemon.sandbox.command import Command
 from intentcage.daemon.sandbox.commands import Commands
 from intentcage.daemon.sandbox.written import Written
 from intentcage.policy.intents import Rights
-from intentcage.policy.rules import Floor
+from intentcage.policy.rules import Floor, Rules
 from intentcage.policy.units import format_duration, format_size
 
 _SHORTEST_SLEEP = 0.02
@@ -38,7 +40,9 @@ class _Start:
 
 
 class LimitWatch:
-    def __init__(self, life: Life, backend: Backend, commands: Commands, leases: Leases, floor: Floor) -> None:
+    def __init__(self, life: Life, backend: Backend, commands: Commands, leases: Leases, rules: Rules) -> None:
+        floor = rules.floor
+        self._outside = [pattern for pattern, _ in rules.outside()]
         self._life = life
         self._backend = backend
         self._commands = commands
@@ -46,10 +50,13 @@ class LimitWatch:
         self._floor = floor
         self._starts = weakref.WeakKeyDictionary[Command, _Start]()
         self._written = Written(life, backend.disk, commands, leases, floor.written)
+        self.caches = CacheWatch(life, backend, commands, floor)
 
-    def set_rules(self, floor: Floor) -> None:
-        self._floor = floor
+    def set_rules(self, rules: Rules) -> None:
+        floor = self._floor = rules.floor
+        self._outside = [pattern for pattern, _ in rules.outside()]
         self._written.set_limit(floor.written)
+        self.caches.floor = floor
 
     @property
     def memory(self) -> int:
@@ -66,6 +73,7 @@ class LimitWatch:
             command.processes.count_cpu()
             self._life.start_soon(self._watch_cpu, command, self._floor.cpu_time)
         self._written.wake()
+        self.caches.wake()
 
     async def afford_writing(self, rights: Rights) -> None:
         """Before a lease is granted. Raises Refusal if it would write, and the sandbox has written all it may."""
@@ -75,6 +83,7 @@ class LimitWatch:
         for start in self._starts.values():
             start.raise_by(lease)
         self._written.wake()
+        self.caches.lasts |= lease.rights.cache
 
     async def _watch_cpu(self, command: Command, most: float) -> None:
         """Sleeps for as long as all the host's processors would need to use up what is left."""
@@ -111,6 +120,12 @@ class LimitWatch:
             command.limits.append(
                 f"the sandbox's disk of {format_size(self._floor.disk)} for /tmp, /var/tmp, /dev/shm and the home "
                 "folder is full. Remove files there or, to allow more, raise sandbox.disk"
+            )
+        if outcome.exit_code and not command.killed:
+            places = self._backend.places
+            leasable = [places.bind(pattern).prefix for pattern in self._outside]
+            command.notes = absences.notes(
+                command.argv, os.path.join(places.workspace, command.cwd), places, leasable, command.sought
             )
         if command.timed_out and command.killed:
             command.limits.append(command.killed)

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterable
 
-from intentcage.daemon.files.findings import Remote
+from intentcage.daemon.files.findings import HomeFile, Remote
 from intentcage.daemon.indexes import hidden
-from intentcage.policy.network import Reach
+from intentcage.policy.network import PLACEHOLDER, Reach
 from intentcage.policy.remotes import on_the_web
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.messages import Login
@@ -44,20 +44,20 @@ class Remotes:
         for url, authorization in (self._given | self._configured).items():
             if (remote := self._remotes[url]).host in reach.remotes:
                 value = authorization.encode()
-                paths = remote.paths(b"info/refs", b"git-upload-pack", b"git-receive-pack")
+                paths = remote.paths(b"info/refs", b"git-upload-pack", b"git-receive-pack") + remote.large_files
                 found.append(
                     Secret(remote.host, b"Authorization", value, hidden(value), url.startswith("http:"), only=paths)
                 )
         return found
 
-    def with_git_settings(self, home_contents: list[tuple[bytes, bytes]]) -> list[tuple[bytes, bytes]]:
-        """No ssh key enters a sandbox, so git is told to use https in its place."""
+    def git_settings(self) -> HomeFile:
+        """No ssh key enters a sandbox, so git is told to use https instead. Git LFS insists on having some login."""
         lines = [
             f'[url "{web}"]\n\tinsteadOf = "{ssh}"\n'
             for ssh, web in self._for_ssh.items()
             if re.fullmatch(r"[!#-\[\]-~]+", ssh)
         ]
-        files = dict(home_contents)
-        if lines:
-            files[b".gitconfig"] = files.get(b".gitconfig", b"") + "".join(lines).encode()
-        return list(files.items())
+        helper = f"!f() {{ echo username=intentcage; echo password={PLACEHOLDER}; }}; f"
+        hosts = {"/".join(url.split("/")[:3]) for url in self._remotes}
+        lines += [f'[credential "{host}"]\n\thelper = "{helper}"\n' for host in sorted(hosts)]
+        return HomeFile(b".gitconfig", "".join(lines).encode())

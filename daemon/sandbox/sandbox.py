@@ -33,6 +33,7 @@ from intentcage.daemon.threads import in_own_thread
 from intentcage.kernel import clock
 from intentcage.policy.intents import Refusal
 from intentcage.policy.mandate import Allowed
+from intentcage.policy.oversight import PRIVATE
 from intentcage.policy.places import Places
 from intentcage.policy.rules import Rules
 from intentcage.policy.units import format_duration
@@ -96,7 +97,7 @@ class Sandbox:
         )
         self.commands = Commands(life, log)
         self.leases = Leases(life, log, admission, approvals, backend.prepare, hooks)
-        self.limits: LimitWatch = LimitWatch(life, backend, self.commands, self.leases, rules.floor)
+        self.limits: LimitWatch = LimitWatch(life, backend, self.commands, self.leases, rules)
         self.freezer = Freezer(life, backend)
         self.spawner = Spawner(life, log, backend, self.commands, self.leases, approvals, self.limits)
         self._alerts: Alerts = Alerts(life, log, backend, self.leases, self.freezer, services.approvals, rules)
@@ -117,7 +118,7 @@ class Sandbox:
         """For what begins from now on. `reload` holds what is running to them."""
         self.rules = in_force.rules
         self.leases.set_rules(self._admission(places))
-        self.limits.set_rules(self.rules.floor)
+        self.limits.set_rules(self.rules)
         self._alerts.set_rules(self.rules)
         await self.backend.set_rules(in_force, places)
 
@@ -149,7 +150,10 @@ class Sandbox:
                     IntentcageError(f"the daemon hung, and did not end the lease for {intent} on time"), foremost=True
                 )
             case broker.Sought():
-                self._alerts.sought(event.path)
+                if command := self.commands.all.get(event.command):
+                    command.add_sought(event.path)
+                if event.is_a_sign:
+                    self._alerts.sought(event.path)
             case broker.Ask():
                 self._questions.take(event)
 
@@ -186,6 +190,8 @@ class Sandbox:
             for command in running:
                 await command.finished.wait()
         await self.backend.flush()
+        if self.limits.caches.lasts and PRIVATE not in self.leases.labels:  # no label goes with a cache's files
+            self.backend.keep_caches()
 
 
 def _record_of_start(sandbox: Sandbox) -> records.SandboxStarted:

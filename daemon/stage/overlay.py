@@ -48,11 +48,11 @@ class Overlay:
         with closing(os.open("/proc/thread-self/ns/mnt", os.O_RDONLY)) as home, namespaces.visiting(home):
             self._namespace = stack.enter_context(closing(empty_namespace()))
             # Older kernels take layers only by the paths of attached mounts, and clone only attached mounts.
-            _attach(lower, "/lower")
-            _attach(folder, "/stage")
+            attach_at(lower, "/lower")
+            attach_at(folder, "/stage")
             with self.writing():  # the overlay works in its layers with the ids and rights of this moment
                 self.merged = Tree(stack.enter_context(closing(mounts.create("overlay", HARMLESS, **options))))
-            _attach(self.merged.fd, "/merged")
+            attach_at(self.merged.fd, "/merged")
         self.shown = Tree(self.merged.fd, acting)
 
     def writing(self) -> contextlib.AbstractContextManager[None]:
@@ -77,7 +77,7 @@ class Overlay:
             yield
 
 
-def _attach(tree: int, path: str) -> None:
+def attach_at(tree: int, path: str) -> None:
     os.mkdir(path)
     with closing(os.open(path, os.O_PATH)) as point:
         mounts.attach(tree, point)

@@ -1,7 +1,8 @@
-"""What one daemon keeps of its callers' work: their stages, their history and their lasting answers."""
+"""What one daemon keeps of its callers' work: their stages, their history, their caches and their lasting answers."""
 
 from collections.abc import Mapping
 
+from intentcage.daemon.caches.store import CacheStore
 from intentcage.daemon.history.store import HistoryStore
 from intentcage.daemon.jobs import Jobs
 from intentcage.daemon.remembered import RememberedAnswers
@@ -15,7 +16,9 @@ class Storage:
         self.stages = Store(environ)
         self.history = HistoryStore(environ)
         self.remembered = RememberedAnswers(environ)
-        self._folders = self.stages.path, self.history.path, self.remembered.path, place_for(b"log", environ)
+        self.caches = CacheStore(environ)
+        self._folders = [each.path for each in (self.stages, self.history, self.remembered, self.caches)]
+        self._folders.append(place_for(b"log", environ))
         self.jobs = jobs
         self.live: dict[tuple[int, str], Overlay] = {}  # by user and name; each changes only under its stage's lock
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from intentcage.policy import hosts
+from intentcage.policy import hosts, ports
 from intentcage.policy.files import spelling, values
 from intentcage.policy.files.document import flag, number, one_of, string
 from intentcage.policy.keys import Kind
@@ -104,7 +104,7 @@ FORMS = {
     Kind.HOSTS: _list(hosts.parse),
     Kind.ADDRESSES: _list(values.addresses),
     Kind.SERVERS: _list(values.server, lambda server: hosts.join(*server)),
-    Kind.PORTS: _list(values.published, lambda ports: f"{ports[0]}:{ports[1]}"),
+    Kind.PORTS: _list(ports.published, lambda pair: f"{pair[0]}:{pair[1]}"),
     Kind.METHODS: _set(lambda text: one_of(METHODS)(text.upper())),
     Kind.URL_PATHS: _list(values.url_path),
     Kind.GROUPS_OF_CALLS: _choices(Group),

@@ -7,7 +7,7 @@ from importlib import resources
 
 from msgspec.structs import replace
 
-from intentcage.policy import hosts
+from intentcage.policy import hosts, ports
 from intentcage.policy.files import examples, load_network, load_oversight, spelling, structs
 from intentcage.policy.files.document import Document, Table, flag, one_of
 from intentcage.policy.files.kinds import PROFILES
@@ -140,12 +140,16 @@ def _intent(name: str, table: Table) -> IntentRule:
     reach, braced = load_network.reach(table)
     params = {}
     host_params = {}
+    port_params = {}
+    publishing = [text[1:-1] for text in table.each("publish", str) if text.startswith("{") and text.endswith("}")]
     for key, entry in table.tables("params"):
         entry.only("within")
         if key in (*COMMON_PARAMETERS, *DESCRIPTOR_PARAMETERS, GIT, INDEXES, "name"):
             entry.complain(None, "this name has a built-in meaning. Choose another.")
         if key in braced:
             host_params[key] = entry.each("within", hosts.parse)
+        elif key in publishing:
+            port_params[key] = entry.each("within", ports.span)
         else:
             params[key] = PathParameter(entry.each("within", spelling.pattern))
         if entry.sound("within") and not entry.each("within", str):
@@ -159,11 +163,15 @@ def _intent(name: str, table: Table) -> IntentRule:
             if named and INDEXES not in braced and not any(map(each.host.overlaps, reachable)):
                 close = suggestion(str(each.host), list(map(str, reachable)))
                 table.complain(key, f"{each.host} is not a host that `connect` reaches. {close}")
-    rule = IntentRule(
-        name=name, params=params, reach=reach, host_params=host_params, uses_indexes=INDEXES in braced, ttl=0, max_ttl=0
-    )
+    rule = IntentRule(name=name, params=params, reach=reach, ttl=0, max_ttl=0)
+    rule = replace(rule, host_params=host_params, port_params=port_params, uses_indexes=INDEXES in braced)
     template = spelling.template(params if table.sound("params") else None)
-    rule = structs.read(table, rule, *other_keys, parsers={Kind.TEMPLATES: template})
+
+    def fixed_port(text: str) -> tuple[int, int] | None:
+        return None if text[1:-1] in port_params else ports.published(text)
+
+    rule = structs.read(table, rule, *other_keys, parsers={Kind.TEMPLATES: template, Kind.PORTS: fixed_port})
+    rule = replace(rule, reach=replace(rule.reach, publish=tuple(filter(None, rule.reach.publish))))
     if rule.remotes not in ("", PULL, PUSH):
         table.complain("remotes", f'must be "{PULL}" or "{PUSH}"')
     ttl = rule.ttl or min(_DEFAULT_TTL, rule.max_ttl or _DEFAULT_TTL)

@@ -62,7 +62,7 @@ def oversight(top: Table, base: Oversight) -> Oversight:
 def with_implied_labels(rule: IntentRule, forbids: Iterable[Forbid]) -> IntentRule:
     """A rule that says nothing of labels must not slip past a combination for that."""
     implied = set(rule.labels)
-    if rule.reach or rule.host_params or rule.uses_indexes or rule.remotes:
+    if rule.has_network:
         implied |= {WAY_OUT, UNTRUSTED}
     if any(forbid.read and rule.name in forbid.unless for forbid in forbids):
         implied.add(PRIVATE)

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 
+from intentcage.policy import ports
 from intentcage.policy.files import structs
 from intentcage.policy.files.spelling import spelt
 from intentcage.policy.files.structs import Value
@@ -64,10 +65,13 @@ def _connect(rule: IntentRule) -> list[str]:
 
 def _intent_entries(rule: IntentRule) -> dict[str, Value]:
     entries = structs.entries(rule)
+    fixed = entries["publish"] if isinstance(entries["publish"], list) else []
+    entries["publish"] = [*fixed, *(f"{{{key}}}" for key in rule.port_params)] or None
     return {
         "about": entries.pop("about"),
         **{f"params.{key}.within": list(map(spelt, parameter.within)) for key, parameter in rule.params.items()},
         **{f"params.{key}.within": list(map(str, within)) for key, within in rule.host_params.items()},
+        **{f"params.{key}.within": list(map(ports.spelt, within)) for key, within in rule.port_params.items()},
         **{key: entries.pop(key) for key in ("read", "write", "exec")},
         "connect": _connect(rule) or None,
         **entries,

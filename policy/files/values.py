@@ -69,14 +69,6 @@ def secret_format(value: object) -> str:
     return string(value)
 
 
-def published(text: str) -> tuple[int, int]:
-    match = re.fullmatch(r"(?:(\d{1,5}):)?(\d{1,5})", text, re.ASCII)
-    outer, inner = (int(match[1] or match[2]), int(match[2])) if match else (-1, 0)
-    if not 0 < inner < 65536 or not (outer == 0 or 1024 <= outer < 65536):
-        raise ValueError(f'{text!r} must be "PORT" or "HOST-PORT:PORT", with a host port from 1024, or 0 for any')
-    return outer, inner
-
-
 def user_id(name: str) -> int:
     try:
         return int(name) if name.isascii() and name.isdigit() else pwd.getpwnam(name).pw_uid

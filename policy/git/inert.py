@@ -28,10 +28,9 @@ _INERT = """
 _ONLY_WITH = {
     "submodule.*.update": rb"checkout|rebase|merge|none",
     "core.fsmonitor": rb"true|false",
-    "commit.gpgsign": rb"false",
-    "tag.gpgsign": rb"false",
     "extensions.refstorage": rb"files|reftable",
 }
+_ONLY_IF_NEW = ("core.worktree", "remote.*.mirror")
 _UPSTREAMS = ("branch.*.remote", "branch.*.pushremote")
 # Not `helper::address`, nor a scheme for which git would run git-remote-SCHEME.
 _PLAIN_URL = re.compile(rb"(?!-)(?:(?:https?|ssh|git|file)://[^\s-]\S*|(?!.*(?:::|://))[^\n]+)")
@@ -56,6 +55,11 @@ def _is_inert(setting: Setting, upstreams: Collection[bytes]) -> bool:
     return value in upstreams if setting.kind in _UPSTREAMS else setting.kind in _INERT
 
 
+def _ends_signing(setting: Setting) -> bool:
+    """Tests do that in the repositories that they make. In the user's, later commits would go unsigned."""
+    return setting.kind in ("commit.gpgsign", "tag.gpgsign") and setting.value == b"false"
+
+
 def objection(old: bytes, new: bytes, *, is_new: bool) -> str | None:
     """What stands against replacing `old` with `new`. `is_new`: the sandbox has made this repository itself."""
     try:
@@ -73,7 +77,7 @@ def objection(old: bytes, new: bytes, *, is_new: bool) -> str | None:
         if setting.kind in ("remote.*.url", "submodule.*.url"):
             fresh = is_new or setting.section == b"submodule" or setting.subsection not in known
             return fresh and bool(_PLAIN_URL.fullmatch(setting.value or b""))
-        return _is_inert(setting, upstreams) or (is_new and setting.kind in ("core.worktree", "remote.*.mirror"))
+        return _is_inert(setting, upstreams) or (is_new and (setting.kind in _ONLY_IF_NEW or _ends_signing(setting)))
 
     def may_go(setting: Setting) -> bool:
         added = setting.kind == "remote.*.url" and without_login(setting.value or b"") in added_remotes(old)

@@ -14,7 +14,7 @@ from intentcage.policy.network import Level
 from intentcage.policy.oversight import PRIVATE, WAY_OUT
 from intentcage.policy.patterns import ANY_NAMES, Pattern, contains, may_overlap
 from intentcage.policy.places import IMAGINED
-from intentcage.policy.rules import GIT, Access, Forbid, Group, IntentRule, Rules, Template
+from intentcage.policy.rules import GIT, STDLIB, Access, Forbid, Group, IntentRule, Rules, Template
 from intentcage.policy.units import format_duration
 
 NEVER, CANCELLED, WIDE = "never applies", "cancelled", "wide"
@@ -46,7 +46,7 @@ def _plain(template: Template) -> Pattern:
     """With one of the paths that a built-in parameter stands for."""
     if template.parameter is None:
         return template.pattern
-    name = b".git" if template.parameter == GIT else b"argparse.py"
+    name = {GIT: b".git", STDLIB: b"argparse.py"}.get(template.parameter, b"ignored")
     return template.pattern.beneath(Pattern(((name,),), "workspace"))
 
 
@@ -130,7 +130,7 @@ class _Lint:
     def _network(self, rule: IntentRule, keys: Keys) -> Iterator[_Finding]:
         network = self._rules.network
         reach = rule.reach
-        if network.level is Level.NONE and (reach or rule.host_params or rule.uses_indexes or rule.remotes):
+        if network.level is Level.NONE and rule.has_network:
             yield _Finding(keys, CANCELLED, 'the network\'s level is "none", so it is always refused. Remove it.')
             return
         named = [(each, (*keys, "connect")) for each in reach.hosts]
@@ -144,7 +144,7 @@ class _Lint:
         for path in reach.sockets:
             if os.path.basename(path) in _HOST_CONTROL:
                 yield _Finding((*keys, "connect"), WIDE, f"{os.fsdecode(path)} gives control of the host. Remove it.")
-        if not (reach or rule.host_params or rule.uses_indexes or rule.remotes):
+        if not rule.has_network:
             if reach.max_sent:
                 yield _Finding((*keys, "max_sent"), NEVER, "the intent reaches no host. Give it `connect`.")
         elif PRIVATE in rule.labels and WAY_OUT in rule.labels and not rule.approval:
@@ -172,8 +172,7 @@ class _Lint:
         yield from self._in_floor(rule, keys)
         for key in rule.params.keys() - {template.parameter for template in templates}:
             yield _Finding((*keys, "params", key), NEVER, f'nothing uses it. Write "{{{key}}}" where it should stand.')
-        reaches = rule.reach or rule.host_params or rule.uses_indexes or rule.remotes
-        others = reaches or rule.calls or rule.capabilities
+        others = rule.has_network or rule.calls or rule.capabilities
         if not (templates or others or rule.descriptor or rule.fresh_home or rule.limits != type(rule.limits)()):
             yield _Finding(keys, NEVER, "it grants nothing. Give it `read`, `write` or `connect`.")
         if rule.max_ttl > _LONG_LEASE:

@@ -81,3 +81,11 @@ def test_git_clones(online, net, ws):
     assert denial.hint == "denied connect web.test: no lease covers it. To ask: -i 'fetch hosts=web.test'"
     ok(box.run(clone, intents=["edit paths=repo", denial.intent]))
     assert (ws / "repo/a").read_text() == "text\n"
+
+
+def test_java_trusts_the_sandboxs_authority(online, net, home, ws):
+    (home / ".config/pip/pip.conf").write_text("[global]\nindex-url = https://web.test/simple\n")
+    (ws / "Get.java").write_text("""class Get { public static void main(String[] a) throws Exception {
+        var page = (javax.net.ssl.HttpsURLConnection) new java.net.URL(a[0]).openConnection();
+        System.out.println(page.getResponseCode()); } }""")
+    assert ok(online().run(["java", "Get.java", "https://web.test/hello"], intents=["install"])) == "200\n"

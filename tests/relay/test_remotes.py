@@ -161,7 +161,7 @@ def test_what_cannot_be_narrowed_is_no_remote(url):
 
 
 def test_a_star_in_a_path_is_a_star():
-    _, posts = remotes.on_the_web("https://a.test/*/r").requests("pull")
+    _, posts, *_ = remotes.on_the_web("https://a.test/*/r").requests("pull")
     assert network.refusal([posts], "POST", b"/x/r/git-upload-pack", has_body=True)
     assert not network.refusal([posts], "POST", b"/*/r.git/git-upload-pack", has_body=True)
 
@@ -192,3 +192,16 @@ def test_a_push_sends_no_guarded_file_that_is_on_no_branch(cloned, net):
 
     assert f"changes {CI}" in major(push(CI))[0].reason and not pushed(net, "app")
     assert ok(push("plain")) == "" and pushed(net, "app")
+
+
+@pytest.mark.parametrize(("url", "reached"), [("../other.git", True), ("https://web.test/git/other.git", False)])
+def test_pull_reaches_the_submodules_on_a_remotes_host_and_push_does_not(cloned, net, top, ws, url, reached):
+    host(top, f"git clone -q {net.files}/git/other.git w; cd w; echo on > {CI}; git add .; {COMMIT} ci; git push -q")
+    script = f"""git config -f .gitmodules submodule.lib.path lib; git config -f .gitmodules submodule.lib.url {url}
+        git update-index --add --cacheinfo 160000,$(git -C ../w rev-parse HEAD),lib; git add .gitmodules; {COMMIT} lib"""
+    box = cloned(APP, script, mandate=["push"])
+    result = box.run(sh("git submodule -q update --init"), intents=["pull", "edit paths=**"])
+    assert (result.exit_code == 0) == (ws / "lib" / CI).exists() == (not major(result)) == reached
+    assert box.run(sh("git -C lib push -q origin HEAD:refs/heads/mine"), intents=["push"]).exit_code
+    assert not pushed(net, "other")
+    assert box.run(sh("echo >> .gitmodules"), intents=["edit paths=**"]).exit_code

@@ -11,8 +11,8 @@ import msgspec
 
 from intentcage.daemon.files import copies
 from intentcage.daemon.files.tree import closing
-from intentcage.daemon.history.unprivileged import git_index
 from intentcage.kernel import files
+from intentcage.policy.git import index as git_index
 from intentcage.policy.patterns import is_under
 
 SMALL = 1 << 20  # up to this size a content has a digest, and is kept inside the journal

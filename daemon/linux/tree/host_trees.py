@@ -89,16 +89,23 @@ class HostTrees:
         self.stage = staging.name if staging else None
         own_home = os_bytes(request.home or "", "the home") or home
         configs = [_absolute(each, "a config of git's") for each in request.git_configs or ()]
-        arguments = path, rules, own_home, configs or usual_configs(own_home)
+        manifests = frozenset(os.fsencode(name) for each in request.downloads or () for name in each.manifests)
+        arguments = path, rules, own_home, configs or usual_configs(own_home), bool(staging), manifests
         with staging.in_place() if staging else contextlib.nullcontext():
             survey = Job("intentcage.daemon.files.survey", "survey", caller, arguments, in_our_mounts=bool(staging))
             found = storage.jobs.run(survey, [], Findings)
         git = found.git
         self.remotes = git.remotes
+        self.home_files = found.home_files
+        self.authorities = found.authorities.decode("latin-1")
+        self.manifests = found.manifests
+        self.host_workspace = self.workspace
         self.work_trees = git.work_trees
         with caller.acting():
             wanted = [Places(path, home).bind(pattern).prefix for pattern in rules.floor.read]
             wanted += [_absolute(tree, "a toolchain") for tree in request.trees or ()]
+            wanted += [hooks for hooks in found.hooks if not any(is_under(each, hooks) for each in (home, own_home))]
+            wanted += [found.above] if found.above else []
             sources = self._open_trees(
                 [*wanted, *(folder for folder in git.folders if not is_under(folder, path))], path
             )
@@ -118,7 +125,8 @@ class HostTrees:
             workspace=path,
             home=home,
             alias=next((alias for alias, real in self.aliases.items() if real == path), b""),
-            trees=(*plan.system_trees(), b"/sys/fs/cgroup", *sources),
+            trees=(*plan.system_trees(), b"/sys/fs/cgroup", *plan.PROCESSORS, *sources),
+            owners=self.identity.owners,
             indexes=indexes.patterns,
             private_indexes=indexes.configured,
             own_files=tuple(own_files),

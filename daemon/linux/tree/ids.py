@@ -15,7 +15,7 @@ from typing import NamedTuple
 from intentcage.daemon.caller import MOST_GROUPS, Caller
 from intentcage.kernel import mounts, namespaces
 from intentcage.kernel.namespaces import IdRange
-from intentcage.kernel.privilege import PRIVILEGE
+from intentcage.kernel.privilege import PRIVILEGE, SHOWN_AS_ROOT
 from intentcage.protocol.errors import IntentcageError
 
 # Above 16 bits, below the first range that useradd hands out, and small enough for a tar header.
@@ -80,6 +80,15 @@ def with_the_rest(pairs: Mapping[int, int]) -> Iterator[IdRange]:
         start = taken + 1
 
 
+def map_for_the_system(stack: contextlib.ExitStack) -> list[int]:
+    """The user namespace with which the system's trees are mapped, if we can make one."""
+    if not PRIVILEGE.has_other_ids:
+        return []
+    ranges = list(with_the_rest({0: SHOWN_AS_ROOT}))
+    stack.callback(os.close, namespace := namespaces.user_namespace(ranges, ranges))
+    return [namespace]
+
+
 class Identity:
     """The ids of one sandbox. They are the same inside its user namespace and on the host."""
 
@@ -99,6 +108,8 @@ class Identity:
                     "have to run as root. Give the workspace to another user, or move it to ext4, xfs or btrfs."
                 )
             self.uid, self.groups, self.idmapped = owner, tuple(gid for gid in groups if gid) or (self.uid,), False
+        seen = [(self.uid, gid) for gid in self.groups]
+        self.owners = tuple(zip(((owner, gid) for gid in groups), seen, strict=False)) if self.idmapped else ()
 
     @property
     def ids(self) -> Ids:
@@ -114,8 +125,9 @@ class Identity:
         if not self.idmapped:
             return owner == self.uid
         if key not in self._maps:
-            seen = dict(zip(groups, (self.uid, *GROUP_IDS), strict=False))
-            self._maps[key] = namespaces.user_namespace(with_the_rest({owner: self.uid}), with_the_rest(seen))
+            users = {0: SHOWN_AS_ROOT, owner: self.uid}
+            seen = {0: SHOWN_AS_ROOT} | dict(zip(groups, (self.uid, *GROUP_IDS), strict=False))
+            self._maps[key] = namespaces.user_namespace(with_the_rest(users), with_the_rest(seen))
             self._stack.callback(os.close, self._maps[key])
         try:
             mounts.idmap(tree, self._maps[key])

@@ -8,12 +8,14 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 import msgspec
 
 from intentcage.broker.messages import RUN
+from intentcage.daemon.files.findings import HOME, HomeFile
+from intentcage.daemon.files.tree import closing
 from intentcage.kernel import files, mounts, namespaces
 from intentcage.kernel.mounts import NODEV, NOEXEC, NOSUID, RDONLY
+from intentcage.kernel.privilege import SHOWN_AS_ROOT
 from intentcage.policy.patterns import is_under, split
 from intentcage.protocol.words import printable
 
-HOME = b"/home/sandbox"
 ENDED = RUN + b"/ended"  # what a severed descriptor or working folder leads to
 SCRATCH = (b"/tmp", b"/var/tmp", b"/dev/shm", HOME)
 SYSTEM = (b"/usr", b"/bin", b"/sbin", b"/lib", b"/lib32", b"/lib64", b"/libx32", b"/etc", b"/nix/store")
@@ -55,6 +57,12 @@ class AttachTree(LayoutStep, frozen=True):
     tree: int
 
 
+class Cover(LayoutStep, frozen=True):
+    """Show another file of the sandbox's in the place of this one, if both exist."""
+
+    source: bytes
+
+
 class Scratch(LayoutStep, frozen=True):
     """A folder of the one private tmpfs."""
 
@@ -87,7 +95,7 @@ def is_reserved(path: bytes) -> bool:
 def make_way(root: int, path: bytes, *, folder: bool = True, owner: tuple[int, int] | None = None) -> int:
     """Pin a path beneath `root`, making what is missing of it. No symbolic link is followed.
 
-    What is made in a folder of `owner` belongs to `owner` too.
+    What is made in a folder of `owner`, or of the one that is shown as root, belongs to that one too.
     """
     here = os.dup(root)
     names = split(path)
@@ -96,8 +104,8 @@ def make_way(root: int, path: bytes, *, folder: bool = True, owner: tuple[int, i
         try:
             if not os.access(name, os.F_OK, dir_fd=here, follow_symlinks=False):
                 (os.mkdir if is_folder else os.mknod)(name, 0o755 if is_folder else 0o644, dir_fd=here)
-                if owner and os.fstat(here).st_uid == owner[0]:
-                    os.chown(name, *owner, dir_fd=here, follow_symlinks=False)
+                if owner and (above := os.fstat(here)).st_uid in (owner[0], SHOWN_AS_ROOT):
+                    os.chown(name, above.st_uid, above.st_gid, dir_fd=here, follow_symlinks=False)
             following = os.open(name, os.O_PATH | os.O_NOFOLLOW | os.O_DIRECTORY * is_folder, dir_fd=here)
         finally:
             os.close(here)
@@ -109,14 +117,20 @@ def private_tmpfs(size: int, **options: str | int) -> int:
     return mounts.create("tmpfs", NOSUID | NODEV, size=size, nr_inodes=max(size // _BYTES_PER_INODE, 1024), **options)
 
 
-def furnish_home(home: int, contents: Sequence[tuple[bytes, bytes]], owner: tuple[int, int]) -> None:
-    for name, content in contents:
-        with open(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644, dir_fd=home), "wb") as file:
-            file.write(content)
-            os.fchown(file.fileno(), *owner)
+def furnish_home(home: int, contents: Sequence[HomeFile], owner: tuple[int, int]) -> None:
+    for each in contents:
+        head, name = os.path.split(each.name)
+        with closing(make_way(home, head, owner=owner)) as folder:
+            if each.is_link:
+                os.symlink(each.content, name, dir_fd=folder)
+            else:
+                flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW
+                with open(os.open(name, flags, 0o644, dir_fd=folder), "wb") as file:
+                    file.write(each.content)
+            os.chown(name, *owner, dir_fd=folder, follow_symlinks=False)
 
 
-def cover_home(namespace: int, size: int, contents: Sequence[tuple[bytes, bytes]], owner: tuple[int, int]) -> int:
+def cover_home(namespace: int, size: int, contents: Sequence[HomeFile], owner: tuple[int, int]) -> int:
     """Mount a new home over the one in a command's namespace. Returns its device."""
     with contextlib.ExitStack() as stack:
         stack.callback(os.close, home := private_tmpfs(size, mode="700", uid=owner[0], gid=owner[1]))
@@ -181,14 +195,18 @@ class SandboxRoot:
     def _apply(self, step: LayoutStep) -> None:
         match step:
             case Folder():
-                self._own(make_way(self.root, step.path))
+                self._own(make_way(self.root, step.path, owner=self._owner))
             case Symlink() if not self._in_host_tree(step.path) and self._existing(step.path) is None:
                 head, name = os.path.split(step.path)
                 os.symlink(step.target, name, dir_fd=self._own(make_way(self.root, head, owner=self._owner)))
             case AttachTree():
                 self._attach(step.tree, step.path)
+            case Cover():
+                with contextlib.suppress(OSError):
+                    source, point = (self._own(files.pin_beneath(self.root, p[1:])) for p in (step.source, step.path))
+                    mounts.attach(self._own(mounts.clone(source, HOST_TREE)), point)
 
-    def furnish(self, steps: Iterable[LayoutStep], home_contents: Sequence[tuple[bytes, bytes]]) -> None:
+    def furnish(self, steps: Iterable[LayoutStep], home_contents: Sequence[HomeFile]) -> None:
         """The last of the building. Afterwards the root is read-only."""
         self.apply(steps)
         with doing("furnish the home and close the root"):
@@ -202,8 +220,12 @@ class SandboxRoot:
 class Builder(SandboxRoot):
     """Starts a tree from nothing, in a new mount namespace that still shows the host."""
 
-    def __init__(self, disk: int, owner: tuple[int, int]) -> None:
+    def __init__(self, disk: int, owner: tuple[int, int], system_map: int | None) -> None:
+        """With `system_map`, a user namespace, root's files show as root's."""
+        self._system_map = system_map
+        self._system_owner = -1 if system_map is None else SHOWN_AS_ROOT
         root = mounts.create("tmpfs", NOSUID | NODEV, size="16m", mode="755")
+        os.chown(files.own_path(root), self._system_owner, self._system_owner)
         mounts.cover_root(root)
         # Sources of our own making wait here, since only a mount that is attached can be cloned.
         self._stage = private_tmpfs(1 << 24)
@@ -230,9 +252,14 @@ class Builder(SandboxRoot):
                 with open(files.own_path(source), "wb") as file:
                     file.write(step.content)
                 os.chmod(files.own_path(source), step.mode)
+                os.chown(files.own_path(source), self._system_owner, self._system_owner)
                 self._bind(source, step.path, HOST_TREE)
             case Bind():
-                self._bind(os.open(step.source, os.O_PATH), step.path, step.attributes)
+                tree = self._own(mounts.clone(self._own(os.open(step.source, os.O_PATH)), step.attributes))
+                if self._system_map is not None and step.path in SYSTEM:
+                    with contextlib.suppress(OSError):  # its file system cannot, so its files show as nobody's
+                        mounts.idmap(tree, self._system_map)
+                self._attach(tree, step.path)
             case Scratch():
                 source = self._fresh(self._scratch, folder=True)
                 os.chown(files.own_path(source), *self._owner)

@@ -1,18 +1,22 @@
 """Decides what a new sandbox's tree and environment hold."""
 
+import contextlib
 import functools
+import glob
 import os
 import re
+import stat
 from collections.abc import Mapping
 from importlib import resources
 
 from intentcage.broker.messages import AGENT_SOCKET, RUN
-from intentcage.daemon.linux.tree import layout
+from intentcage.daemon.files.findings import HOME, HomeFile
+from intentcage.daemon.linux.tree import java_trust, layout
 from intentcage.daemon.linux.tree.ids import Ids
 from intentcage.daemon.linux.tree.layout import (
-    HOME,
     AttachTree,
     Bind,
+    Cover,
     Folder,
     LayoutStep,
     Mask,
@@ -21,9 +25,12 @@ from intentcage.daemon.linux.tree.layout import (
     Scratch,
     Symlink,
 )
+from intentcage.kernel.files import read_small
 from intentcage.kernel.mounts import NOEXEC, NOSUID, RDONLY
 from intentcage.policy import hosts
+from intentcage.policy.patterns import is_under
 from intentcage.protocol.errors import IntentcageError
+from intentcage.protocol.messages import CreateSandbox
 from intentcage.protocol.relay import HOST_NUMBER, RESOLVER, STAND_INS
 from intentcage.protocol.words import os_bytes
 
@@ -31,10 +38,16 @@ USER = "sandbox"
 HOSTNAME = "sandbox"
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
+PROCESSORS = (b"/sys/devices/system/cpu", b"/sys/devices/system/node")
+
+JAVA_STORE = RUN + b"/cacerts"
+USUAL_JAVA_STORES = ["/etc/ssl/certs/java/cacerts", "/etc/pki/ca-trust/extracted/java/cacerts"]
+
 _STREAMS = {b"fd": b"", b"stdin": b"/0", b"stdout": b"/1", b"stderr": b"/2"}
 # What /proc shows of the host's kernel, hardware and other users.
 _MASKED = b"""acpi asound bus cmdline config.gz fs iomem ioports irq kallsyms kcore key-users keys kmsg latency_stats
     modules sched_debug scsi sysrq-trigger timer_list""".split()
+_IN_HOME = re.compile(r"(?!\.cache(?:/|$))\.?[\w-][\w.-]{0,63}(?:/\.?[\w-][\w.-]{0,63}){0,7}", re.ASCII)
 _LAUNCH_INSIDE = b"#!/usr/bin/env python3\nfrom intentcage.inside import main\n\nmain()\n"
 
 
@@ -63,6 +76,17 @@ def _names(identity: Ids) -> list[LayoutStep]:
     return [OwnFile(b"/etc/" + name.encode(), text.encode()) for name, text in texts.items()]
 
 
+def _for_ssh() -> list[LayoutStep]:
+    """ssh refuses an included file of nobody's, and without root or an idmap that is what root's files show as."""
+    steps: list[LayoutStep] = []
+    for path in glob.glob(b"/etc/ssh/ssh_config.d/*.conf")[:64]:
+        with contextlib.suppress(OSError):
+            real = os.path.realpath(path)
+            if os.stat(real).st_mode & stat.S_IROTH and any(is_under(real, tree) for tree in system_trees()):
+                steps.append(OwnFile(real, read_small(real, limit=1 << 16)))
+    return steps
+
+
 def _devices() -> list[LayoutStep]:
     return [
         *(Bind(path, path, RDONLY | NOSUID | NOEXEC) for path in layout.DEVICES),
@@ -87,7 +111,12 @@ def trust(authorities: str, extra: str, own: bytes) -> tuple[list[LayoutStep], d
     added = RUN + b"/extra-authorities.pem"
     names = ("SSL_CERT_FILE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "REQUESTS_CA_BUNDLE", "PIP_CERT", "CARGO_HTTP_CAINFO")
     env = dict.fromkeys(names, bundle.decode()) | {"NODE_EXTRA_CA_CERTS": added.decode()}
-    return [OwnFile(bundle, own + authorities.encode()), OwnFile(added, own + extra.encode())], env
+    every = own + authorities.encode()
+    return [
+        OwnFile(bundle, every),
+        OwnFile(added, own + extra.encode()),
+        OwnFile(JAVA_STORE, java_trust.store(every)),
+    ], env
 
 
 def steps(identity: Ids, cgroups: Mapping[bytes, bytes], *, agent: bool) -> list[LayoutStep]:
@@ -99,6 +128,8 @@ def steps(identity: Ids, cgroups: Mapping[bytes, bytes], *, agent: bool) -> list
         layout.Proc(b"/proc"),
         ReadOnly(b"/proc/sys"),
         *(Mask(b"/proc/" + name) for name in _MASKED),
+        *(Bind(path, path) for path in PROCESSORS if os.path.isdir(path)),
+        *_for_ssh(),
         *(Bind(inside, host) for inside, host in cgroups.items()),
         Folder(layout.ENDED),
         *(_agent_tools() if agent else ()),
@@ -114,6 +145,7 @@ def host_trees(trees: Mapping[bytes, int], aliases: Mapping[bytes, bytes]) -> li
 def environment(workspace: bytes, *layers: Mapping[str, str] | None, agent: bool) -> dict[bytes, bytes]:
     """Nothing of the daemon's own environment is in it."""
     env = {"PATH": SYSTEM_PATH, "HOME": HOME.decode(), "USER": USER, "LOGNAME": USER, "LANG": "C.UTF-8"}
+    env |= {f"{tool.upper()}_CACHE_DIR": f"{HOME.decode()}/.cache/{tool}" for tool in ("ruff", "mypy")}
     if workspace == b"/tmp":
         env["TMPDIR"] = "/var/tmp"
     for layer in layers:
@@ -130,11 +162,21 @@ def environment(workspace: bytes, *layers: Mapping[str, str] | None, agent: bool
     }
 
 
-def home_contents(git_identity: Mapping[str, str] | None) -> list[tuple[bytes, bytes]]:
+def java_stores(given: list[str] | None) -> list[LayoutStep]:
+    paths = [os_bytes(path, "a store of Java's") for path in dict.fromkeys([*USUAL_JAVA_STORES, *(given or ())])]
+    return [Cover(path, JAVA_STORE) for path in paths if path.startswith(b"/") and path.endswith(b"/cacerts")]
+
+
+def home_contents(request: CreateSandbox) -> list[HomeFile]:
+    texts = request.home_files or {}
+    for name in (*texts, *(each.link for each in request.downloads or () if each.link)):
+        if not _IN_HOME.fullmatch(name):
+            raise IntentcageError(f"{name[:80]!r} is no plain path in a home, or lies in .cache")
+    found = [HomeFile(name.encode(), os_bytes(text, "a file of settings")) for name, text in texts.items()]
     lines = []
-    for key, value in (git_identity or {}).items():
+    for key, value in (request.git_identity or {}).items():
         if key not in ("name", "email") or len(value) > 1024:
             raise IntentcageError("git_identity has only name and email, of at most 1024 characters each")
         quoted = re.sub(rb'[\\"]', rb"\\\g<0>", os_bytes(value, "git_identity")).replace(b"\n", b"\\n")
         lines.append(b'\t%s = "%s"\n' % (key.encode(), quoted))
-    return [(b".gitconfig", b"[user]\n" + b"".join(lines))] if lines else []
+    return [*found, HomeFile(b".gitconfig", b"[user]\n" + b"".join(lines))] if lines else found

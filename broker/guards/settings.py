@@ -1,0 +1,40 @@
+"""Shows files of settings without the logins in them."""
+
+import os
+
+from intentcage.broker.call import TrappedCall
+from intentcage.broker.guards import files, private
+from intentcage.broker.resolve import Pinned
+from intentcage.policy.git import logins
+from intentcage.policy.leases import Subject
+from intentcage.policy.rules import Access
+from intentcage.protocol.logins import without_logins
+
+_LARGEST = 1 << 18
+
+
+def of_git(call: TrappedCall, found: Pinned) -> int | None:
+    """A stand-in, if it is a config of git's that has a login."""
+    if not call.sandbox.policy.is_git_config(found.path):
+        return None
+    text = files.content_of(call.sandbox.own_fds, found.fd)
+    shown = logins.hidden(text or b"")
+    return None if shown == text else call.own(files.stand_in(shown))
+
+
+def of_a_package_manager(call: TrappedCall, found: Pinned) -> int | None:
+    """What may be read of a file whose forbids all have `without_logins`.
+
+    git gets the whole file or nothing, or it would commit what is left over the real one.
+    """
+    policy = call.sandbox.policy
+    forbids = policy.forbidding(Access.READ, found.path, Subject.FILE, call.sandbox.made)
+    if not forbids or not all(forbid.without_logins for forbid in forbids) or not policy.in_floor(found.path):
+        return None
+    if (text := files.content_of(call.sandbox.own_fds, found.fd, _LARGEST)) is None:
+        return None
+    shown = os.fsencode(without_logins(os.fsdecode(text)))
+    if shown != text and files.is_git(call):
+        return None
+    private.before_reading(call, found.path, found.fd)
+    return found.fd if shown == text else call.own(files.stand_in(shown))

@@ -1,0 +1,1 @@
+"""What sandboxes download and compile, kept from one to the next of a user and a workspace."""

@@ -1,0 +1,183 @@
+"""Mounts a sandbox's caches. Each is an overlay: its own writes, over earlier sandboxes', over the caller's downloads.
+
+What a sandbox writes there reaches later ones only at its end, and only if it has `keep` set.
+"""
+
+import contextlib
+import os
+import re
+from collections.abc import Sequence
+
+from intentcage.broker.messages import RUN
+from intentcage.daemon.caches import layers
+from intentcage.daemon.caches.store import Cache, CacheStore
+from intentcage.daemon.files.findings import HomeFile
+from intentcage.daemon.files.tree import closing, is_folder
+from intentcage.daemon.linux.tree import layout
+from intentcage.daemon.linux.tree.host_trees import HostTrees
+from intentcage.daemon.linux.tree.layout import AttachTree, LayoutStep, Symlink
+from intentcage.daemon.log.log import warn
+from intentcage.daemon.stage.overlay import HARMLESS, attach_at
+from intentcage.kernel import file_ids, files, mounts, namespaces
+from intentcage.kernel.empty_root import empty_namespace
+from intentcage.kernel.privilege import PRIVILEGE
+from intentcage.policy.patterns import is_under
+from intentcage.policy.rules import Rules
+from intentcage.protocol.errors import IntentcageError
+from intentcage.protocol.messages import Downloads
+from intentcage.protocol.words import os_bytes
+
+_MOUNTED = RUN + b"/cache"
+_UNMOUNTED = b"/var/tmp/cache"
+_HOME = b"home"  # what ~/.cache leads to. Each tool has a folder beside it
+
+
+def _checked(each: Downloads) -> tuple[bytes, bytes]:
+    folder = os_bytes(each.folder, "a folder of downloads")
+    plain = folder.startswith(b"/") and os.path.normpath(folder) == folder and len(folder) < files.PATH_MAX
+    if not plain or not re.fullmatch(r"(?!home$)[a-z][a-z-]{0,31}", each.name):
+        raise IntentcageError("downloads have a name of small letters and dashes, and an absolute folder")
+    return each.name.encode(), folder
+
+
+class Caches:
+    """Made in a thread of its own."""
+
+    def __init__(self, stack: contextlib.ExitStack, trees: HostTrees, rules: Rules, given: Sequence[Downloads]) -> None:
+        self.keep = False
+        self.steps: list[LayoutStep] = []
+        self.mounted: list[bytes] = []
+        self.warnings: list[str] = []
+        self._stack = stack
+        self._trees = trees
+        self._most = rules.floor.cache
+        self._cache: Cache | None = None
+        self._overlaid: list[bytes] = []
+        places = trees.places
+        taken = [places.top, *places.own_files, *(places.bind(pattern).prefix for pattern, _ in rules.outside())]
+        self._downloads = {
+            name: (folder, each)
+            for each in given
+            for name, folder in [_checked(each)]
+            if not layout.is_reserved(folder)
+            and not any(is_under(folder, path) or is_under(path, folder) for path in taken)
+            and not any(is_under(tree, folder) for tree in places.trees)
+        }
+        self.top = _UNMOUNTED
+
+    def mount(self, store: CacheStore) -> None:
+        """Without this, or if it fails, the caches lie in the private tmpfs."""
+        trees = self._trees
+        owner, groups = trees.caller.owner_of(os.fstat(trees.host_workspace))
+        self._owner = owner, groups[0]
+        try:
+            with contextlib.ExitStack() as stack:
+                self._cache = store.open(stack, trees.caller.uid, trees.places.workspace, f"{owner} {trees.stage}")
+                stack.callback(self._finish, self._cache)
+                self._mount(stack, self._cache)
+                self._stack.push(stack.pop_all())
+        except OSError as problem:
+            self._cache = None
+            self.steps = []
+            self.mounted = []
+            self.warnings.append(
+                f"caches will not last, since no overlay can be made in the state folder ({problem.strerror})"
+            )
+        else:
+            self.top = _MOUNTED
+
+    def _lowers(self, stack: contextlib.ExitStack) -> dict[bytes, int]:
+        """The caller's downloads, of the tools that the workspace has a manifest for."""
+        trees = self._trees
+        found: dict[bytes, int] = {}
+        for name, (folder, each) in self._downloads.items():
+            if trees.manifests.intersection(map(os.fsencode, each.manifests)):
+                with contextlib.suppress(OSError), closing(os.open("/", os.O_PATH)) as root:
+                    with trees.caller.acting():
+                        source = files.openat2(root, folder, os.O_DIRECTORY, files.RESOLVE_NO_MAGICLINKS)
+                    with closing(source):
+                        tree, mapped = trees.identity.clone(source, layout.HOST_TREE)
+                    stack.callback(os.close, tree)
+                    found |= {name: tree} if mapped else {}
+        return found
+
+    def _folder(self, cache: Cache, path: bytes) -> bytes:
+        os.mkdir(path := cache.live + b"/" + path, 0o700, dir_fd=cache.folder.fd)
+        os.chown(path, *self._owner, dir_fd=cache.folder.fd)
+        return path
+
+    def _mount(self, stack: contextlib.ExitStack, cache: Cache) -> None:
+        identity = self._trees.identity
+        earlier = cache.layers()
+        with contextlib.ExitStack() as lent:
+            lowers = self._lowers(lent)
+            folder = lent.enter_context(closing(mounts.clone(cache.folder.fd, HARMLESS)))
+            if identity.idmapped and not identity.map(folder, self._trees.host_workspace):
+                raise OSError(0, "its file system has no idmapped mounts")
+            with closing(os.open("/proc/thread-self/ns/mnt", os.O_RDONLY)) as home, namespaces.visiting(home):
+                lent.callback(os.close, empty_namespace())
+                for name, tree in {b"c": folder, **lowers}.items():
+                    attach_at(tree, "/" + name.decode())
+                with file_ids.making_files_as(*identity.owner):
+                    for name in (b"", _HOME, *self._downloads):  # in the tmpfs, so that no disk is written for them
+                        os.mkdir(b"/_folders/" + name, 0o700)
+                for name in (b"", *lowers):
+                    had = (os.path.join(layer, name) for layer in earlier)
+                    below = [b"/c/" + path for path in had if is_folder(cache.folder.lstat(path.rstrip(b"/")))]
+                    below.append(b"/" + (name or b"_folders"))
+                    own = [b"/c/" + self._folder(cache, kind + b"-" + name) for kind in (b"upper", b"work")]
+                    with file_ids.making_files_as(*identity.owner):
+                        stack.callback(os.close, merged := _overlay(below, *own))
+                    self.mounted.append(self._downloads[name][0] if name else _MOUNTED)
+                    self.steps.append(AttachTree(self.mounted[-1], merged))
+        self._overlaid = list(lowers)
+
+    def furnishing(self) -> tuple[list[LayoutStep], list[HomeFile]]:
+        """The steps, and the links for every home."""
+        steps = list(self.steps)
+        links = []
+        for name, (folder, each) in self._downloads.items():
+            if folder not in self.mounted:
+                steps.append(Symlink(folder, self.top + b"/" + name))
+            if each.link:
+                target = folder if folder in self.mounted else self.top + b"/" + name
+                links.append(HomeFile(os.fsencode(each.link), target, is_link=True))
+        if not self.mounted:
+            steps += [layout.Folder(self.top + b"/" + name) for name in (_HOME, *self._downloads)]
+        return steps, links
+
+    def home_link(self) -> HomeFile:
+        """A fresh home has none, since what lies there may be run."""
+        return HomeFile(b".cache", self.top + b"/" + _HOME, is_link=True)
+
+    def free_space(self) -> int:
+        space = os.fstatvfs(self._cache.folder.fd) if self._cache else None
+        return space.f_bfree * space.f_frsize + space.f_ffree * 1024 if space else 0
+
+    def size(self) -> int:
+        return layers.size(self._cache.folder, self._cache.live) if self._cache else 0
+
+    def _finish(self, cache: Cache) -> None:
+        """When no process of the sandbox is left."""
+        try:
+            if self.keep:
+                upper = cache.live + b"/upper-"
+                for name in self._overlaid:
+                    if cache.folder.names(upper + name):
+                        layers.move(cache.folder, upper + name, upper + b"/" + name)
+                cache.publish(upper)
+            cache.tidy(self._most)
+        except OSError as problem:
+            warn("a cache could not be tidied", cause=problem.strerror)
+
+
+def _overlay(lower: list[bytes], upper: bytes, work: bytes) -> int:
+    """With none of the features that would keep its layers from being changed between mounts. Nothing is synced."""
+    options: dict[str, str | None] = {"index": "off", "metacopy": "off", "xino": "off", "volatile": None}
+    options |= {"userxattr": None} if PRIVILEGE.overlay_marks == "user" else {"redirect_dir": "nofollow"}
+    taken = len(os.listdir("/"))
+    links = [f"/{taken + number}" for number in range(len(lower))]  # an option has at most 255 bytes
+    for link, path in zip(links, lower, strict=True):
+        os.symlink(path, link)
+    options |= {"lowerdir": ":".join(links), "upperdir": upper.decode(), "workdir": work.decode()}
+    return mounts.create("overlay", HARMLESS, **options)

@@ -1,0 +1,109 @@
+"""What a sandbox downloads or compiles lasts, over what the caller has downloaded."""
+
+import pytest
+
+from intentcage.client import IntentcageError
+from tests.support import host, ok, sh, snapshot
+
+THEIRS = "~/.npm/_cacache"
+
+
+@pytest.fixture
+def home(top, ws, monkeypatch):
+    host(top, "mkdir -p home/.npm/_cacache/d; cd home/.npm; echo 1 | tee _cacache/a _cacache/d/b > beside")
+    (ws / "package.json").write_text("{}")
+    monkeypatch.setenv("HOME", str(top / "home"))
+    return top / "home"
+
+
+def run(cage, ws, script, *intents, **options):
+    with cage.sandbox(ws, **options) as box:
+        return ok(box.run(sh(script), intents=intents))
+
+
+def listed(cage, ws, **options):
+    return run(cage, ws, "ls ~/.cache/", **options).split()
+
+
+def test_it_lasts_for_that_workspace_and_only_after_a_build_or_an_install(cage, top, ws):
+    for name, intents in (("built", ["build"]), ("installed", ["install"]), ("edited", ["edit paths=a"]), ("none", [])):
+        run(cage, ws, f"touch ~/.cache/{name}", *intents)
+    run(cage, ws, "touch ~/.cache/clean", "build", cache=False)
+    run(cage, ws, "touch ~/.cache/staged", "build", stage=True)
+    assert listed(cage, ws) == ["built", "installed"]
+    (top / "other").mkdir()
+    assert listed(cage, top / "other") == listed(cage, ws, cache=False) == []
+    assert listed(cage, ws, stage=True) == ["staged"]
+
+
+def test_the_callers_downloads_show_and_never_change(cage, home, ws):
+    before = snapshot(home)
+    script = f"cd {THEIRS}; cat a; echo 2 > a; rm -r d; echo 3 > new; ! cat ../beside {home}/.npm/beside"
+    assert run(cage, ws, script, "install") == "1\n"
+    assert snapshot(home) == before
+    host(home, "echo 4 > .npm/_cacache/later")
+    assert run(cage, ws, f"cd {THEIRS}; ls; cat a") == "a\nlater\nnew\n2\n"
+    assert run(cage, ws, f"ls {THEIRS}/", cache=False) == ""
+
+
+def test_layers_that_are_joined_show_what_they_showed_apart(cage, home, ws):
+    steps = [
+        "mkdir -p x/y k; touch x/y/1 f k/1",
+        "rm -r x f d; mkdir x f d; touch x/2",
+        "rm -r k; touch k d/3; chmod 555 x",
+    ]
+    shown = f"cd {THEIRS}; find . -printf '%p %y %m\\n' | sort"
+    with cage.sandbox(ws):  # while it lives, they stay apart
+        for step in steps:
+            expected = run(cage, ws, f"cd {THEIRS}; {step}; {shown}", "install")
+        assert run(cage, ws, shown) == expected
+    assert run(cage, ws, shown) == expected and "./d/b" not in expected
+
+
+def test_sandboxes_at_the_same_time_see_nothing_of_each_other_and_lose_nothing(cage, ws):
+    with cage.sandbox(ws) as first, cage.sandbox(ws) as second:
+        ok(first.run(sh("touch ~/.cache/a"), intents=["build"]))
+        assert ok(second.run(sh("ls ~/.cache/; touch ~/.cache/b"), intents=["build"])) == ""
+    assert listed(cage, ws) == ["a", "b"]
+
+
+def test_a_sandbox_that_has_read_a_secret_leaves_none(cage, ws):
+    secret = "read-secret paths=.env"
+    host(ws, "echo S=1 > .env")
+    run(cage, ws, "cp .env ~/.cache/leak", "build", secret, mandate=[secret])
+    run(cage, ws, "echo x > ~/.cache/plain", "build", secret, mandate=[secret])
+    assert listed(cage, ws) == ["plain"]
+
+
+def test_a_fresh_home_has_no_cache(cage, ws):
+    run(cage, ws, "touch ~/.cache/planted", "build")
+    run(cage, ws, "test ! -e ~/.cache/planted", "commit")
+
+
+def test_a_command_clears_it_unless_it_is_in_use(cage, cli, ws):
+    run(cage, ws, "head -c 2000000 /dev/urandom > ~/.cache/a", "build")
+    with cage.sandbox(ws):
+        refused = cli("clear-cache")
+    assert refused.returncode == 1 and "a sandbox is using" in refused.stderr
+    assert cli("run", "--no-cache", "--", *sh("test ! -e ~/.cache/a")).returncode == 0
+    assert listed(cage, ws) == ["a"]
+    assert "freed 1.9MiB" in cli("clear-cache").stderr
+    assert listed(cage, ws) == []
+
+
+def test_the_least_recently_used_makes_room_and_no_sandbox_outgrows_the_limit(cage_under, top, monkeypatch):
+    monkeypatch.setenv("INTENTCAGE_STATE", str(top / "state"))
+    cage = cage_under('[sandbox]\ncache = "5MiB"\ndisk = "4MiB"')
+    folders = [top / name for name in "abc"]
+    for folder in folders:
+        folder.mkdir()
+        run(cage, folder, "head -c 2000000 /dev/urandom > ~/.cache/a", "build")
+    assert [listed(cage, folder) for folder in folders] == [[], ["a"], ["a"]]
+    for intents, key in (([], "disk"), (["build"], "cache")):
+        flood = sh("for n in $(seq 300); do head -c 1000000 /dev/zero > ~/.cache/$n; sleep .05; done")
+        with cage.sandbox(folders[0]) as box:
+            try:
+                told = box.run(flood, intents=intents).killed
+            except IntentcageError as problem:
+                told = str(problem)
+        assert f"raise sandbox.{key}" in told and listed(cage, folders[0]) == []

@@ -1,0 +1,169 @@
+"""What `build`, `install` and `serve` cover, and what a denial's hint asks for."""
+
+import shlex
+import subprocess
+import urllib.request
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from intentcage.client import IntentRefused
+from intentcage.policy.git import ignored
+from intentcage.policy.matcher import Matcher
+from tests import support
+from tests.support import GIT, PYTHON, eventually, host, major, ok, py, sh
+
+IGNORING = f"""git init -q; printf '%s\\n' calc '*.py[cod]' gen/ '!gen/keep' '*.log' env node_modules .envrc > .gitignore
+    mkdir -p gen sub env/lib node_modules/dep; echo /local > sub/.gitignore; touch gen/keep kept.log env/pyvenv.cfg
+    git add -f .gitignore gen/keep kept.log; {GIT} commit -qm first"""
+
+
+def test_build_covers_what_git_ignored_at_the_start_but_no_installed_or_tracked_file(cage, ws):
+    host(ws, IGNORING)
+    allowed = "calc sub/calc a.pyo gen/x sub/local new.log"
+    denied = "a.py gen/keep kept.log local env/lib/x node_modules/dep/x .envrc later"
+    with cage.sandbox(ws) as box:
+        host(ws, "echo later >> .gitignore")
+        script = f"for path in {allowed} {denied}; do (echo x > $path) 2>/dev/null && printf '%s ' $path; done; true"
+        assert ok(box.run(sh(script), intents=["build"])).split() == allowed.split()
+
+
+LINES = st.lists(
+    st.sampled_from(["a", "b", "*", "**", "/", "/", "?", "[ab]", "[!a]", ".c", "\\a", " "]), min_size=1, max_size=4
+)
+PATHS = "a/a a/b/a a/b/b.c b/a/a.c b/b/b b.c ab".split()
+
+
+@settings(max_examples=60)
+@given(st.lists(st.tuples(st.sampled_from(["", "", "!"]), LINES), min_size=1, max_size=4))
+def test_no_file_counts_as_ignored_that_git_does_not_ignore(lines):
+    text = "".join(sign + "".join(pieces) + "\n" for sign, pieces in lines)
+    with support.scratch() as ws:
+        host(ws, f"git init -q; mkdir -p a/b b/a b/b; touch {' '.join(PATHS)}")
+        (ws / ".gitignore").write_text(text)
+        theirs = subprocess.run(["git", "check-ignore", *PATHS], cwd=ws, capture_output=True, text=True).stdout.split()
+    named, excepted = ignored.parse(text.encode(), b"/w")
+    matcher = Matcher([*((each, True) for each in named), *((each, False) for each in excepted)])
+    ours = {path for path in PATHS if matcher.covering(b"/w/" + path.encode()) == {True}}
+    for_folders = any(
+        line.rstrip(" ").endswith("/") for line in text.splitlines()
+    )  # those cover a file of that name too
+    assert for_folders or ours <= set(theirs)
+
+
+def test_a_dependencys_files_in_an_output_folder_are_no_secret_but_the_hosts_are(cage, ws):
+    host(ws, "mkdir build; echo S=1 | tee .env > build/.env")
+    script = "mkdir -p build/dep/.vscode; cd build/dep; echo x | tee .vscode/a .env .npmrc > a.pem; cat .env a.pem"
+    with cage.sandbox(ws) as box:
+        assert ok(box.run(sh(script), intents=["build"])) == "x\nx\n"
+        for script in (
+            "cat build/.env",
+            "mv build/.env build/dep/.env",
+            "ln .env build/a.key",
+            "mkdir build/.vscode/a",
+        ):
+            assert box.run(sh(script), intents=["build", "edit paths=**"]).exit_code
+
+
+def test_a_projects_settings_are_read_without_their_logins_and_git_gets_none_of_that(cage, ws):
+    text = "ignore-scripts=true\n//a.test/:_authToken=canary\nregistry=https://me:canary@a.test/\n"
+    (ws / ".npmrc").write_text(text)
+    host(ws, "git init -q; mkdir plain; echo save-exact=true > plain/.npmrc")
+    with cage.sandbox(ws) as box:
+        assert ok(box.run(["cat", ".npmrc"])) == "ignore-scripts=true\nregistry=https://a.test/\n"
+        ok(box.run(sh("git add plain"), intents=["commit"]))
+        for script in ("git add .npmrc", "sed -i s/true/false/ .npmrc", "cat <> .npmrc"):
+            assert box.run(sh(script), intents=["commit", "install", "edit paths=**"]).exit_code
+    assert (ws / ".npmrc").read_text() == text
+
+
+def test_an_install_may_write_its_hooks_as_they_are_and_not_otherwise(cage, ws):
+    host(ws, "git init -q; mkdir -p .husky/_; echo same > .husky/_/h; git config core.hooksPath .husky/_")
+    script = "git config core.hooksPath .husky/_ && rm .husky/_/h && echo {} > .husky/_/h && chmod 644 .husky/_/h"
+    with cage.sandbox(ws) as box:
+        result = box.run(sh(script.format("same")), intents=["install"])
+        assert (ok(result), major(result)) == ("", [])
+        assert major(box.run(sh(script.format("other")), intents=["install"]))[0].intent.name == "configure"
+        assert box.run(sh("git config core.hooksPath other"), intents=["install"]).exit_code
+    assert host(ws, "cat .husky/_/h; git config core.hooksPath") == "same\n.husky/_\n"
+
+
+def test_a_folder_that_is_filled_under_a_temporary_name_gets_its_own(box, ws):
+    ok(box.run(sh("mkdir targetAb12Cd; touch targetAb12Cd/TAG; mv targetAb12Cd target"), intents=["build"]))
+    assert (ws / "target/TAG").exists()
+    assert box.run(sh("mkdir targetAb12Cd && mv targetAb12Cd src"), intents=["build"]).exit_code
+
+
+@pytest.mark.parametrize(
+    ("script", "asked"),
+    [
+        ("mkdir dist", "build"),
+        ("mkdir target$(mktemp -u XXXXXX)", "build"),
+        ("mkdir node_modules", "install"),
+        ("mktemp Cargo.tomlXXXXXX", "install"),
+        ("sed -i s/a/b/ src/a", "edit paths=src/a"),
+        ("touch src/a.$$123.tmp", "edit paths=src/a"),
+        ("mkdir src/.tmp$$1234", "edit paths=src"),
+        ("mkdir .ruff_cache", "build"),
+    ],
+)
+def test_the_first_hint_names_nothing_random_and_is_enough(cage, ws, script, asked):
+    host(ws, "mkdir src; echo a > src/a; touch Cargo.toml")
+    with cage.sandbox(ws) as box:
+        assert str(major(box.run(sh(script)))[0].intent) == asked
+        ok(box.run(sh(script), intents=[asked]))
+
+
+@pytest.mark.parametrize(
+    ("script", "told"),
+    [
+        ("cat ../other/notes", "other/notes lies outside the workspace"),
+        ("cat ~/.ssh/id_rsa", "no login or key of yours"),
+        ("curl -s localhost:5432", "host.internal:5432"),
+        ("curl -s --unix-socket /var/run/docker.sock http://x", "Docker's socket"),
+        ("unshare -U true", "--no-sandbox"),
+    ],
+)
+def test_what_is_absent_on_purpose_is_explained_if_the_command_fails(cli, script, told):
+    assert told in cli("run", "--", *sh(script)).stderr
+    assert told not in cli("run", "--", *sh(f"{script}; true")).stderr or "unshare" in script
+
+
+def test_serve_publishes_a_port_on_the_hosts_loopback(box):
+    server = box.spawn(sh(f"exec {shlex.quote(str(PYTHON))} -m http.server 8123"))
+    eventually(lambda: box.run(["curl", "-s", "localhost:8123"]).exit_code == 0)
+    with box.declare("serve port=0:8123") as lease:
+        url = f"http://127.0.0.1:{lease.published[8123]}/"
+        assert urllib.request.urlopen(url).status == 200
+    with pytest.raises(OSError, match="refused"):
+        urllib.request.urlopen(url)
+    server.kill()
+    with pytest.raises(IntentRefused, match="from 1024"):
+        box.declare("serve port=80")
+
+
+def test_the_processors_show(box):
+    script = "import os; print(open('/sys/devices/system/cpu/online').read(), os.listdir('/sys/devices'))"
+    assert ok(box.run(py(script))) == host("/", "cat /sys/devices/system/cpu/online") + " ['system']\n"
+
+
+LAYOUTS = {
+    "Homebrew": """mkdir -p p/bin p/opt p/Cellar/t/1/bin p/Cellar/d/1/share; ln -s ../Cellar/d/1 p/opt/d; cd p
+        ln -s ../Cellar/t/1/bin/tool bin; PROGRAM=Cellar/t/1/bin/tool DATA=opt/d/share/x HIDDEN=var""",
+    "conda": "mkdir -p p/bin p/conda-meta p/x86_64-conda/sys; cd p; PROGRAM=bin/tool DATA=x86_64-conda/sys/x HIDDEN=.condarc",
+    "Nix": """mkdir -p p/store/a/bin p/store/b/bin p/store/a/lib; cd p; ln -s store/b/bin bin; ln -s $PWD/store/a/bin/tool bin/
+        PROGRAM=store/a/bin/tool DATA=store/a/lib/x HIDDEN=other""",
+    "node_modules": """mkdir -p p/node_modules/.bin p/node_modules/t p/node_modules/d; cd p; ln -s ../t/cli node_modules/.bin/tool
+        PROGRAM=node_modules/t/cli DATA=node_modules/d/x HIDDEN=src""",
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_toolchain_works_in_its_layout_and_what_lies_beside_it_stays_hidden(cage, top, ws, monkeypatch, layout):
+    finish = 'echo works | tee $HIDDEN > $DATA; printf "#!/bin/sh\\ncat $PWD/$DATA $PWD/$HIDDEN\\n" > $PROGRAM; chmod +x $PROGRAM'
+    host(top, f"{LAYOUTS[layout]}; {finish}")
+    monkeypatch.setenv("PATH", f"{top}/p/{'node_modules/.bin' if layout == 'node_modules' else 'bin'}", prepend=":")
+    assert host(ws, "tool") == "works\nworks\n"
+    with cage.sandbox(ws) as box:
+        assert box.run(["tool"]).stdout == b"works\n"

@@ -1,0 +1,126 @@
+"""git gives the same answers as outside: with the caller's settings, in a subfolder, and for untouched files."""
+
+import subprocess
+
+import pytest
+
+from tests.support import GIT, NOBODY, eventually, host, major, ok, sh
+
+NAME = "[user]\nname = t\nemail = t@example.com\n"
+ALL = ["commit", "edit paths=**"]
+
+
+@pytest.fixture
+def home(top, monkeypatch):
+    (top / "home/.config/git").mkdir(parents=True)
+    monkeypatch.setenv("HOME", str(top / "home"))
+    monkeypatch.delenv("XDG_CONFIG_HOME", raising=False)
+    return top / "home"
+
+
+@pytest.mark.parametrize("options", ["", "-c index.version=4"])
+@pytest.mark.parametrize("owner", [0, NOBODY])
+def test_git_reads_no_untouched_file_inside_or_afterwards(cage, ws, options, owner):
+    git = f"{GIT} -c safe.directory=* {options}"
+    opened = f"strace -f -e trace=openat {git} status -s 2>&1 | grep -c '\"[ab]\"' || true"
+    host(ws, f"echo a > a; echo b > b; touch -d 2001-01-01 a b; chown -R {owner}:{owner} .")
+    host(ws, f"setpriv --reuid {owner} --regid {owner} --clear-groups sh -c 'export HOME=/; git init -q; {git} add a'")
+    with cage.sandbox(ws) as box:
+        assert ok(box.run(sh(opened))) == "0\n"
+        ok(box.run(sh(f"{git} add b; {git} commit -qm both"), intents=["commit"]))
+        assert host(ws, opened.replace("strace", "GIT_DIR=.git GIT_OPTIONAL_LOCKS=0 strace")) == "0\n"
+        assert ok(box.run(sh(f"touch -d 2001-01-01 a; {opened}"), intents=["edit paths=a"])) == "1\n"
+        result = box.run(sh(f"mv a c; mv b a; {git} status -s"), intents=ALL)
+    assert ok(result) == " M a\n D b\n?? c\n"  # same size and time, and git still sees it
+
+
+def test_the_systems_files_are_roots_and_give_no_right_for_that(box, top):
+    assert ok(box.run(sh("stat -c %U:%G / /etc /etc/passwd /usr/bin/env | uniq"))) == "root:root\n"
+    assert box.run(["cat", "/etc/shadow"]).exit_code
+    ok(box.run(sh("cp -a /etc/passwd . && ! chown root passwd"), intents=["edit paths=**"]))
+    assert ok(box.run(["awk", "$1 == 0 {print $2}", "/proc/self/uid_map"])) not in ("0\n", "")
+
+
+def test_the_callers_settings_hold_and_their_logins_stay_outside(cage, home, ws):
+    (home / ".config/git/ignore").write_text("*.private\n")
+    (home / "attributes").write_text("*.txt text eol=lf\n")
+    (home / "work").write_text("[user]\nemail = work@example.com\n")
+    (home / "other").write_text("[user]\nname = wrong\n")
+    (home / "hooks").mkdir()
+    host(home, "printf '#!/bin/sh\\necho hooked\\n' > hooks/pre-commit; chmod +x hooks/*")
+    (home / ".gitconfig").write_text(f"""{NAME}[alias]\nsave = commit -qm\nup = !curl -H 'Authorization: token canary' x
+        [core]\nattributesFile = ~/attributes\nhooksPath = ~/hooks\n[github]\npat = canary\n[http]\nextraHeader = canary
+        [includeIf "gitdir:{ws}/"]\npath = work\n[includeIf "gitdir:~/elsewhere/"]\npath = other
+        [url "https://canary@a.test/"]\ninsteadOf = a:\n""")
+    host(ws, "git init -q; printf 'x\\r\\n' > a.txt; touch b.private")
+    script = (
+        "git add -A 2>/dev/null; git save first 2>&1; git log --format='%an %ae'; git ls-files; git show HEAD:a.txt"
+    )
+    with cage.sandbox(ws) as box:
+        assert ok(box.run(sh(script), intents=["commit"])) == "hooked\nt work@example.com\na.txt\nx\n"
+        assert "canary" not in ok(box.run(sh("git config -l; cat ~/.gitconfig ~/.config/git/*")))
+
+
+def test_a_commit_is_signed_through_a_leased_agent_or_fails(ruled, home, top, ws):
+    host(home, "mkdir .ssh; ssh-keygen -q -t ed25519 -N '' -f .ssh/key")
+    (home / ".gitconfig").write_text(f"{NAME}signingKey = ~/.ssh/key\n[gpg]\nformat = ssh\n[commit]\ngpgSign = true\n")
+    host(ws, "git init -q")
+    commit = sh("git commit -q --allow-empty -m x")
+    env = {"SSH_AUTH_SOCK": f"{top}/agent"}
+    with subprocess.Popen(["ssh-agent", "-D", "-a", top / "agent"], stdout=subprocess.DEVNULL) as agent:
+        try:
+            eventually((top / "agent").exists)
+            host(home, f"SSH_AUTH_SOCK={top}/agent ssh-add -q .ssh/key")
+            box = ruled(f'[intent.sign]\nconnect = ["unix:{top}/agent"]')
+            assert box.run(commit, intents=["commit"], env=env).exit_code
+            assert box.run(sh("git config commit.gpgSign false"), intents=["commit"]).exit_code
+            ok(box.run(commit, intents=["commit", "sign"], env=env))
+        finally:
+            agent.kill()
+    assert host(ws, "git rev-list --count HEAD; git cat-file commit HEAD | grep -c 'BEGIN SSH SIG'") == "1\n1\n"
+
+
+MONOREPO = f"""git init -q; mkdir -p app/out lib/data scratch; printf 'data\\nscratch\\n*.gen\\n' > .gitignore
+    echo 1 | tee app/a lib/b lib/data/rows lib/secrets.yaml > .env; git add .gitignore app lib/b; {GIT} commit -qm first"""
+
+
+def test_a_subfolder_has_its_repository_and_no_more_of_what_lies_beside_it(cage, ws):
+    host(ws, MONOREPO)
+    with cage.sandbox(ws / "app") as box:
+        script = f"echo 2 > a; {GIT} commit -qam second; git show --name-status --format=; git status -suno"
+        assert ok(box.run(sh(script), intents=ALL)) == "M\tapp/a\n"
+        paths = "../lib/b", "../lib/data/rows", "../lib/secrets.yaml", "../.env"
+        assert [box.run(["cat", path]).exit_code for path in paths] == [0, 1, 1, 1]
+        for script in ("echo x > ../lib/b", "touch ../lib/x.gen", "touch ../.git/hooks/pre-commit"):
+            assert box.run(sh(script), intents=[*ALL, "build"]).exit_code
+        ok(box.run(["touch", "x.gen"], intents=["build"]))
+        box.undo()
+    assert host(ws, "git log --format=%s; cat app/a") == "first\n1\n"
+
+
+def test_a_repository_that_ignores_the_workspace_or_is_a_home_stays_hidden(cage, ws, monkeypatch):
+    host(ws, MONOREPO)
+
+    def sees_it(folder):
+        with cage.sandbox(ws / folder) as box:
+            return box.run(["test", "-e", "../.git"]).exit_code == 0
+
+    assert sees_it("app") and not sees_it("scratch")
+    monkeypatch.setenv("HOME", str(ws))
+    assert not sees_it("app")
+
+
+def test_a_submodule_is_checked_out_and_gets_no_hook(cage, ws):
+    host(
+        ws,
+        f"""git init -q up; echo 1 > up/f; git -C up add f; {GIT} -C up commit -qm f; git init -q; echo up >> .git/info/exclude
+        git -c protocol.file.allow=always submodule add -q ./up libs/one; {GIT} commit -qam one
+        git submodule deinit -q --all; rm -rf .git/modules""",
+    )
+    update = "git -c protocol.file.allow=always submodule -q update --init"
+    with cage.sandbox(ws) as box:
+        result = box.run(sh(f"{update} && {update} && cat libs/one/f"), intents=ALL)
+        assert (ok(result), major(result)) == ("1\n", [])
+        for script in ("touch .git/modules/libs/one/hooks/pre-commit", "git -C libs/one config core.pager x"):
+            assert box.run(sh(script), intents=ALL).exit_code
+    assert host(ws, "git status -s; git -C libs/one config core.filemode") == "true\n"
