@@ -146,10 +146,10 @@ class IntentChoice:
         return [messages.Intent(name, params) for name, params in self._chosen.items()], optional
 
     def serving(self, port: int) -> messages.Intent | None:
-        """An intent that publishes the port under its own number, and reaches nothing else."""
+        """An intent that publishes the port under its own number. It may write caches, but no sources."""
         for rule in filter(_is_unasked, self._rules):
             published = rule.rights.get("publish", [])
-            if not published or any(map(rule.rights.get, ("read", "write", "connect", "remotes"))):
+            if not published or any(map(rule.rights.get, ("read", "connect", "remotes"))) or self._edits(rule):
                 continue
             if not rule.params and {str(port), f"{port}:{port}"} & set(published):
                 return messages.Intent(rule.name, {})
@@ -163,12 +163,16 @@ class IntentChoice:
         spelt = (pattern.replace("{git}", ".git") for pattern in patterns)
         return any(marks.covers(marks.from_pattern(each, self._workspace), path) for each in spelt if each[:1] != "{")
 
+    def _edits(self, rule: IntentRule) -> bool:
+        """A rule that writes sources too is more than a server or any of the chores needs."""
+        written = rule.rights.get("write", ())
+        return any(self._reaches(written, f"{self._workspace}/{path}") for path in ("any-file", "src/any-file"))
+
     def _for_job(self, job: Chore) -> IntentRule | None:
         def writes(rule: IntentRule, *paths: str) -> int:
             return sum(self._reaches(rule.rights.get("write", ()), f"{self._workspace}/{path}") for path in paths)
 
-        # A rule that writes sources too is more than any of these jobs needs.
-        plain = [rule for rule in self._rules if not rule.params and not writes(rule, "any-file", "src/any-file")]
+        plain = [rule for rule in self._rules if not rule.params and not self._edits(rule)]
         if job is Chore.INSTALL:
             installs = [rule for rule in plain if "{indexes}" in rule.rights.get("connect", ())]
             return next(iter(installs or [rule for rule in plain if rule.name == "install"]), None)

@@ -112,8 +112,16 @@ def _submodule(call: ProgramCall, args: list[str]) -> None:
                 call.write(path)
                 cloned = top.exists(f".git/modules/{name}") or call.exists(path + "/.git")
                 if verb == "update" and (found.has("--remote") or (found.has("--init") and not cloned)):
-                    url = keys.get("url", "")
-                    _reach(call, _remotes(call).get("origin", "") if url.startswith(".") else url)
+                    _reach_submodule(call, keys.get("url", ""))
+
+
+def _reach_submodule(call: ProgramCall, url: str) -> None:
+    """One that lies beside the repository's own remote is no reason to call on the mandate."""
+    origin = _as_url(_remotes(call).get("origin", ""))
+    if _RELAYED.match(origin) and (url.startswith(".") or _as_url(url).split("/")[:3] == origin.split("/")[:3]):
+        call.tree.needs.remotes.setdefault("pull", []).append(origin)
+    else:
+        _reach(call, url)
 
 
 def _lfs(call: ProgramCall, args: list[str]) -> None:
