@@ -66,7 +66,9 @@ def main():
         return
     if os.geteuid() != 0 or not (TOOLS / "installed").exists():
         sys.exit("This needs root, and the tools that `sudo scripts/setup test` installs.")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the scratch folder is removed
+    # Both remove the scratch folder. A background job starts with SIGINT ignored, which its servers would inherit.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
     modes = arguments.mode or [Mode.INTENT, Mode.INFER]
     results, broken = defaultdict(list), []
     started = last = time.monotonic()
