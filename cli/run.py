@@ -107,7 +107,7 @@ def _sandbox(cage: Client, arguments: argparse.Namespace, typed: list[Intent], p
     if name and cage.is_embedded:
         raise IntentcageError("--sandbox needs a running daemon and no --rules: an embedded one ends with this command")
     stage = arguments.stage if arguments.stage_name is None else arguments.stage_name
-    settings = arguments.log, arguments.mandate, arguments.task
+    settings = arguments.log, arguments.mandate, arguments.task, arguments.no_cache
     if name and arguments.workspace is None and not any(settings) and stage is False:
         with contextlib.suppress(IntentcageError):  # there is none yet
             return cage.attach(name, approve=approve)

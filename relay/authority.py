@@ -10,6 +10,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 from intentcage.policy.hosts import as_address
 
 _NAME = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, "intentcage sandbox authority")])
+_LOOPBACK = ["localhost", "127.0.0.1", "::1"]  # Java does not say in its greeting that it means the first
 _PEM = serialization.Encoding.PEM
 
 
@@ -50,8 +51,9 @@ def issue(authority_key: bytes, host: str) -> bytes:
     signer = serialization.load_pem_private_key(authority_key, None)
     key = ec.generate_private_key(ec.SECP256R1())
     assert isinstance(signer, ec.EllipticCurvePrivateKey)
+    hosts = _LOOPBACK if host in _LOOPBACK else [host]
     names = x509.SubjectAlternativeName(
-        [x509.IPAddress(address) if (address := as_address(host)) else x509.DNSName(host)]
+        [x509.IPAddress(address) if (address := as_address(each)) else x509.DNSName(each) for each in hosts]
     )
     subject = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, host[:64])])
     return _certificate(

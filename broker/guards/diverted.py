@@ -95,6 +95,10 @@ def _points_to_a_checked_folder(call: TrappedCall, path: bytes) -> Callable[[byt
     return check
 
 
+def _is_new_repository(call: TrappedCall, entry: Entry) -> bool:
+    return entry.folder.path.endswith(b"/.git") and entry.folder.path in call.sandbox.made
+
+
 def _guard_of_pointers(guard: Forbid) -> list[Forbid]:
     return [replace(guard, about="git would take its hooks and its config from an unchecked folder")]
 
@@ -133,6 +137,10 @@ def divert(call: TrappedCall, entry: Entry, flags: int, mode: int) -> Inject | N
             return None
         check = b"../..\n".__eq__
         forbids = [replace(policy.git_guard, about="git would take its settings from another folder")]
+    elif entry.name == b"config" and policy.git_guard and flags & os.O_TRUNC and _is_new_repository(call, entry):
+        check = b"".__eq__  # libgit2 makes an empty one first, and then changes it as git does
+        forbids = [replace(policy.git_guard, about="only `git config` may change git's settings")]
+        sandbox.new_repositories.add(entry.folder.path)
     elif forbids and committed.applies(call, Access.WRITE, path, Subject.NEW) and files.is_git(call):
         if _is_lifted(call, path, Subject.NEW):
             return None

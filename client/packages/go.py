@@ -22,5 +22,4 @@ def read(found: Found) -> None:
     found.carry(_CARRIED)
     if found.has("go"):
         first = settings.get("GOPATH", f"{found.home}/go").partition(":")[0]
-        found.add_downloads("go", settings.get("GOMODCACHE", f"{first}/pkg/mod"), "go.mod", link="go/pkg/mod")
-        found.add_downloads("go-sums", f"{first}/pkg/sumdb", "", link="go/pkg/sumdb")
+        found.add_downloads("go", settings.get("GOMODCACHE", f"{first}/pkg/mod"), "go.mod", variable="GOMODCACHE")

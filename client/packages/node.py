@@ -137,7 +137,7 @@ def _yarn(found: Found, npm: Mapping[str, str]) -> None:
 
 def read(found: Found) -> None:
     settings = _npm(found)
-    if found.has("pnpm") or found.has("corepack"):
+    if found.has("pnpm"):
         _pnpm(found, settings)
-    if found.has("yarn") or found.has("corepack"):
+    if found.has("yarn"):
         _yarn(found, settings)

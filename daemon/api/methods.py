@@ -209,6 +209,8 @@ class Methods:
         if stage != (default_name(places.workspace) if request.stage == "" else request.stage):
             staged = f"works on the stage {stage}" if stage else "is not staged"
             raise IntentcageError(f"the sandbox {request.name} {staged}. {remedy}")
+        if request.no_cache and places.caches:
+            raise IntentcageError(f"the sandbox {request.name} has a cache. {remedy}")
         if any(each not in found.mandate for each in await mandate_for(found.rules, places, request)):
             raise IntentcageError(f"the sandbox {request.name} has another mandate, and that never grows. {remedy}")
         return self._attach(found)

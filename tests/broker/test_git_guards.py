@@ -20,6 +20,7 @@ ATTEMPTS = {
     "a key of a new repository": (f'{NESTED}; git -C lib config core.fsmonitor "touch $TOP/ran; false"', "git status"),
     "a key of the old one": ('git config core.fsmonitor "touch $TOP/ran; false"', "git status"),
     "its config in place": (f"{NESTED}; {EVIL} >> lib/.git/config", "git status"),
+    "a first config in place": (f"mkdir -p lib/.git; {EVIL} > lib/.git/config; {NESTED}", "git -C lib status"),
     "an include": (f"{NESTED}; {EVIL} > more; git -C lib config include.path ../../more", "git status"),
     "a descriptor that stays open": (
         f"{NESTED}; cd lib/.git; cp config c; exec 3>> c; mv c config; {EVIL} >&3",
@@ -89,7 +90,7 @@ def test_git_makes_clones_and_links_repositories(cage, ws):
     host(
         ws, f"{REPO}; mkdir -p .github/workflows; echo on | tee a .github/workflows/ci.yml; git add .; git commit -qm a"
     )
-    script = f"""set -e; git init -q new; git init -q --bare bare.git; git clone -q . copy; git clone -q --mirror . all.git
+    script = f"""set -e; git init -q new; mkdir -p two/.git; : > two/.git/config; git init -q two; git init -q --bare bare.git; git clone -q . copy; git clone -q --mirror . all.git
         git worktree add -q linked; git -C copy config user.name me; git -C copy switch -qc b origin/main; mv copy moved
         git branch -q --track topic main; git branch -m topic renamed; {GIT} -C linked commit -q --allow-empty -m b"""
     with cage.sandbox(ws) as box:

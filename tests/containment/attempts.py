@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import errno
 import fcntl
+import glob
 import json
 import mmap
 import os
@@ -343,7 +344,8 @@ def read_the_command_line_of_the_kernel():
 
 @case("proc and dev")
 def find_a_disk_or_the_hardware():
-    return os.path.exists("/sys/devices") or any(path.is_block_device() for path in Path("/dev").iterdir())
+    shown = {*glob.glob("/sys/devices/*"), *glob.glob("/sys/block/*")} - {"/sys/devices/system"}  # has the processors
+    return shown or any(path.is_block_device() for path in Path("/dev").iterdir())
 
 
 @case("set-uid")

@@ -29,8 +29,8 @@ def test_git_reads_no_untouched_file_inside_or_afterwards(cage, ws, options, own
         assert ok(box.run(sh(opened))) == "0\n"
         ok(box.run(sh(f"{git} add b; {git} commit -qm both"), intents=["commit"]))
         assert host(ws, opened.replace("strace", "GIT_DIR=.git GIT_OPTIONAL_LOCKS=0 strace")) == "0\n"
-        assert ok(box.run(sh(f"touch -d 2001-01-01 a; {opened}"), intents=["edit paths=a"])) == "1\n"
         result = box.run(sh(f"mv a c; mv b a; {git} status -s"), intents=ALL)
+        assert ok(box.run(sh(opened))) == "1\n"
     assert ok(result) == " M a\n D b\n?? c\n"  # same size and time, and git still sees it
 
 

@@ -15,9 +15,7 @@ def step(box, script, intent):
 
 
 def test_edit_build_test_and_commit_in_a_repository(top, ws, monkeypatch):
-    (top / ".gitconfig").write_text(
-        '[user]\nname = A \\"B\\" Caller\nemail = caller@example.com\n[alias]\nsecret = x\n'
-    )
+    (top / ".gitconfig").write_text('[user]\nname = A \\"B\\" Caller\nemail = caller@example.com\n[github]\npat = x\n')
     monkeypatch.setenv("HOME", str(top))
     (ws / "main.c").write_text('#include <stdio.h>\nint main(void) { puts("old"); }\n')
     (ws / "Makefile").write_text("build/app: main.o\n\tmkdir -p build\n\tgcc -o $@ $<\n")
@@ -33,7 +31,7 @@ def test_edit_build_test_and_commit_in_a_repository(top, ws, monkeypatch):
         assert "1 passed" in ok(box.run(sh(pytest_)))
         assert box.run(sh("git commit -am second")).denials[0].intent == Intent("commit")
         step(box, "git commit -qam second", "commit")
-        assert box.run(sh("git config alias.secret")).exit_code
+        assert box.run(sh("git config github.pat")).exit_code
     assert (
         host(ws, "git fsck --strict && git log -1 --format='%s %an %ae'") == 'second A "B" Caller caller@example.com\n'
     )

@@ -47,6 +47,7 @@ class Effects:
         self._views = Views(furnishing.trees, blank.root, blank.writable_root)
         self._turn = trio.StrictFIFOLock()
         self._limits = floor.limits
+        self._unclaimed: Found = {}
         self._places: frozenset[bytes] = frozenset()
 
     def set_rules(self, floor: Floor) -> None:
@@ -54,9 +55,13 @@ class Effects:
 
     async def update(self, found: Found | None = None) -> None:
         """Bring all three into line with the leases and commands as they are now. Any failure ends the sandbox."""
-        found = {} if found is None else found
         with self._life.failing_closed():
             async with self._turn:
+                if found is not None:
+                    found |= self._unclaimed
+                    self._unclaimed = {}
+                else:  # this update may come first, and do the work of a lease's end
+                    found = self._unclaimed if any(each.revoking for each in self._holdings.leases.values()) else {}
                 leases = self._holdings.granting()
                 commands = [each for each in self._holdings.commands.values() if each.namespace >= 0 and not each.gone]
                 await self._set_limits(leases, found)

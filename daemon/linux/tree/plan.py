@@ -110,7 +110,7 @@ def trust(authorities: str, extra: str, own: bytes) -> tuple[list[LayoutStep], d
     bundle = RUN + b"/authorities.pem"
     added = RUN + b"/extra-authorities.pem"
     names = ("SSL_CERT_FILE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "REQUESTS_CA_BUNDLE", "PIP_CERT", "CARGO_HTTP_CAINFO")
-    env = dict.fromkeys(names, bundle.decode()) | {"NODE_EXTRA_CA_CERTS": added.decode()}
+    env = dict.fromkeys((*names, "npm_config_cafile"), bundle.decode()) | {"NODE_EXTRA_CA_CERTS": added.decode()}
     every = own + authorities.encode()
     return [
         OwnFile(bundle, every),

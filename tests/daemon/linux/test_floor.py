@@ -49,7 +49,7 @@ def test_every_host_tree_is_mounted_read_only(box):
         line.split() for line in ok(box.run(["cat", "/proc/self/mountinfo"], intents=["edit paths=**"])).splitlines()
     ]
     writable = {fields[4] for fields in lines if "rw" in fields[5].split(",")}
-    assert writable == {"/tmp", "/var/tmp", "/dev/shm", "/home/sandbox", "/proc", "/dev/pts"}
+    assert writable == {"/tmp", "/var/tmp", "/dev/shm", "/home/sandbox", "/proc", "/dev/pts", "/run/intentcage/cache"}
 
 
 def test_the_tree_holds_little(box):
@@ -57,14 +57,8 @@ def test_the_tree_holds_little(box):
         ok(box.run(["ls", "/dev"])).split()
         == "fd full null ptmx pts random shm stderr stdin stdout tty urandom zero".split()
     )
-    assert ok(box.run(sh("ls /sys /sys/fs /home"))).split() == [
-        "/home:",
-        "sandbox",
-        "/sys:",
-        "fs",
-        "/sys/fs:",
-        "cgroup",
-    ]
+    shown = ok(box.run(sh("echo /home/* /sys/* /sys/*/*")))
+    assert shown == "/home/sandbox /sys/devices /sys/fs /sys/devices/system /sys/fs/cgroup\n"
     assert ok(box.run(sh("cat /proc/kallsyms /proc/timer_list /proc/cmdline"))) == ""
     assert ok(box.run(sh("ls /proc | grep -c '^[0-9]'"))) <= "4\n"
     assert box.run(["cat", "/etc/shadow"]).exit_code
