@@ -1,5 +1,6 @@
 """Where one sandbox's workspace, home and host trees lie, and so what the patterns of the rules mean in it."""
 
+import functools
 from collections.abc import Iterable, Mapping
 
 import msgspec
@@ -8,6 +9,8 @@ from intentcage.policy import stdlib
 from intentcage.policy.hosts import HostPattern
 from intentcage.policy.patterns import ANY_NAMES, Pattern, is_under
 from intentcage.policy.rules import GIT, IGNORED, Template
+
+_start = functools.lru_cache(8)(Pattern.exact)
 
 
 class Ignored(msgspec.Struct, frozen=True):
@@ -52,7 +55,7 @@ class Places(msgspec.Struct, frozen=True):
     def bind(self, pattern: Pattern) -> Pattern:
         """The same pattern, starting at the root."""
         if pattern.start != "root":
-            return pattern.beneath(Pattern.exact(self.workspace if pattern.start == "workspace" else self.home))
+            return pattern.beneath(_start(self.workspace if pattern.start == "workspace" else self.home))
         if self.alias and is_under(pattern.prefix, self.alias):
             rest = pattern.names[len(Pattern.exact(self.alias).names) :]
             return Pattern(rest, folder=pattern.folder).beneath(Pattern.exact(self.workspace))

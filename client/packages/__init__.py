@@ -6,7 +6,7 @@ No index is taken from a project's files, since an agent may have written them.
 from collections.abc import Mapping
 
 from intentcage.client.packages import cargo, go, maven, node, python
-from intentcage.client.packages.found import Found, text_of
+from intentcage.client.packages.found import Found
 
 
 def configured(environ: Mapping[str, str], workspace: str) -> Found:
@@ -15,5 +15,5 @@ def configured(environ: Mapping[str, str], workspace: str) -> Found:
     for tool in (node, cargo, go, maven):
         tool.read(found)
     for name in ("GIT_SSL_CAINFO", "CARGO_HTTP_CAINFO", "NODE_EXTRA_CA_CERTS", "REQUESTS_CA_BUNDLE"):
-        found.authorities += text_of(environ.get(name, ""))
+        found.trust(environ.get(name, ""))
     return found

@@ -30,7 +30,7 @@ def read(found: Found) -> None:
             found.add_index(tool, url.removeprefix("sparse+"), token if isinstance(token, str) else None)
             if token:  # cargo does not ask a closed registry without one
                 found.env[variable] = _PLACEHOLDER
-    found.authorities += text_of(str(tables(settings).get("http", {}).get("cainfo", "")))
+    found.trust(str(tables(settings).get("http", {}).get("cainfo", "")))
     found.add_file(".cargo/config.toml", for_inside(text))
     if found.has("cargo"):
         for name in ("registry", "git"):

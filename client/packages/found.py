@@ -13,6 +13,7 @@ from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.logins import without_logins
 from intentcage.protocol.messages import LARGEST_HOME_FILE, Downloads, Index
 
+_SYSTEM_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt")
 # Settings that name a place on the host, or a way to the network, mean nothing in a sandbox.
 _OF_THE_HOST = r"""
     (?:[\w.-]*(?:cache|store|state|data|tmp|logs|tool|install|bin)|global)[_-]?(?:dir|folder) | cache | tmp | home
@@ -72,11 +73,21 @@ class Found:
         self.cache_home = environ.get("XDG_CACHE_HOME") or f"{self.home}/.cache"
         self.data_home = environ.get("XDG_DATA_HOME") or f"{self.home}/.local/share"
         self.indexes: list[Index] = []
-        self.authorities = ""
+        self._authorities: dict[str, str] = {}  # by file
         self.home_files: dict[str, str] = {}
         self.env: dict[str, str] = {}
         self.trees: list[str] = []
         self.downloads: list[Downloads] = []
+
+    @property
+    def authorities(self) -> str:
+        return "\n".join(dict.fromkeys(self._authorities.values()))
+
+    def trust(self, path: str) -> None:
+        """The system's are long, and the relay has them."""
+        real = os.path.realpath(path) if path else ""
+        if real and real not in self._authorities and real not in map(os.path.realpath, _SYSTEM_BUNDLES):
+            self._authorities[real] = text_of(path)
 
     def has(self, program: str) -> bool:
         return any(os.path.exists(f"{folder}/{program}") for folder in self.environ.get("PATH", "").split(":"))

@@ -69,7 +69,7 @@ def _npm(found: Found) -> dict[str, str]:
         if not any(place.rstrip("/") in url for url in (*registries.values(), _PUBLIC)):
             if login := _login(settings, place):
                 found.add_index("other", f"https:{place}", login)
-    found.authorities += text_of(settings.get("cafile", "")) if registries else ""
+    found.trust(settings.get("cafile", ""))
     found.add_file(".npmrc", _plain(own))
     found.carry(r"(?i)npm_config_\w+")
     # npm names what it has cached by its URL, with any login in that.
@@ -116,7 +116,8 @@ def _yarn(found: Found, npm: Mapping[str, str]) -> None:
     first = text_of(f"{found.home}/.yarnrc")
     for url in re.findall(r"""(?m)^"?(?:@[\w.-]+:)?registry"?\s+"?([^\s"]+)""", first):
         found.add_index("other", url, _login(npm, url))
-    found.authorities += "".join(map(text_of, re.findall(r"""(?m)^"?cafile"?\s+"?([^\r\n"]+)""", first)))
+    for path in re.findall(r"""(?m)^"?cafile"?\s+"?([^\r\n"]+)""", first):
+        found.trust(path)
     later = text_of(f"{found.home}/.yarnrc.yml")
     for way, table in _yaml_tables(later, found.environ).items():
         url = re.sub("^//", "https://", way[1]) if way[:1] == ("npmRegistries",) and way[1:] else None

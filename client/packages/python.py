@@ -55,7 +55,7 @@ def _pip(found: Found) -> None:
             found.env["PIP_" + key.upper().replace("-", "_")] = without_url_logins(" ".join(urls))
     for place in (*settings.get("find-links", "").split(), *settings.get("constraint", "").split()):
         found.add_index_with_netrc("other", place)
-    found.authorities += text_of(settings.get("cert", "")) if found.indexes else ""
+    found.trust(settings.get("cert", ""))
     if os.path.isdir(cache := settings.get("cache-dir") or f"{found.cache_home}/pip"):
         found.add_downloads("pip", cache, _MANIFESTS, variable="PIP_CACHE_DIR")
 
@@ -132,7 +132,7 @@ def _poetry(found: Found) -> None:
         ]
         found.add_index_with_netrc("other", url, basic(*login) if any(login) else None)
     for each in tables(auth.get("certificates")).values():
-        found.authorities += text_of(str(each.get("cert", "")))
+        found.trust(str(each.get("cert", "")))
     found.indexes.append(Index("pypi", ""))  # it never reads pip's settings
     found.add_file(".config/pypoetry/config.toml", for_inside(text))
     found.carry(r"POETRY_(?!PYPI|HTTP_BASIC|CERTIFICATES|CONFIG)\w+")

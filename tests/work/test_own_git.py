@@ -4,6 +4,7 @@ import subprocess
 
 import pytest
 
+from intentcage.daemon.files import confined_git
 from tests.support import GIT, NOBODY, eventually, host, major, ok, sh
 
 NAME = "[user]\nname = t\nemail = t@example.com\n"
@@ -124,3 +125,10 @@ def test_a_submodule_is_checked_out_and_gets_no_hook(cage, ws):
         for script in ("touch .git/modules/libs/one/hooks/pre-commit", "git -C libs/one config core.pager x"):
             assert box.run(sh(script), intents=ALL).exit_code
     assert host(ws, "git status -s; git -C libs/one config core.filemode") == "true\n"
+
+
+def test_the_git_that_looks_at_a_workspace_on_the_host_can_write_nothing(ws):
+    host(ws, "git init -q")
+    with confined_git.start(bytes(ws / ".git"), "config", "--local", "a.b", "c") as git:
+        git.communicate()
+    assert git.returncode and host(ws, "git config a.b || git config --local a.b d && git config a.b") == "d\n"
