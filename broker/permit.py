@@ -123,7 +123,7 @@ def _meant(call: TrappedCall, path: bytes, subject: Subject) -> bytes:
     folder, _, name = path.rpartition(b"/")
     if Subject.NEW not in subject:
         return path
-    if original := neighbours.original_folder(name):
+    if original := neighbours.sure_original(name):
         return folder + b"/" + original
     read_folder, _, read_name = call.command.last_read.rpartition(b"/")
     if subject == Subject.NEW and not name.endswith((b".bak", b".orig", b".new")):

@@ -9,7 +9,7 @@ import termios
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import TypedDict, TypeVar, Unpack
 
-from intentcage.client import history, logins, packages, streams, toolchain
+from intentcage.client import formatters, history, logins, packages, streams, toolchain
 from intentcage.client.approver import Approver, Choice
 from intentcage.client.embedded import Embedded, StrPath
 from intentcage.client.stage import Paths, StageCalls, stage_field
@@ -167,6 +167,7 @@ class ClientCore:
         if "\0" in path:
             raise IntentcageError("the workspace has a NUL byte")
         tools = packages.configured(os.environ, path)
+        formatters.read(tools, path)
         trees, env = toolchain.surroundings(path, os.environ, tools.trees)
         home, git_configs = toolchain.home_and_git_configs(os.environ)
         request = m.CreateSandbox(

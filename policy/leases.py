@@ -85,7 +85,7 @@ class LeaseScope:
         folder, _, name = path.rpartition(b"/")
         if Subject.NEW not in subject:
             return path in self.neighbours
-        original = neighbours.original_folder(name) if Subject.FOLDER in subject else None
+        original = neighbours.sure_original(name) if Subject.FOLDER in subject else None
         return folder in self.neighbours or (
             original is not None and self.names(Access.WRITE, folder + b"/" + original)
         )

@@ -11,7 +11,7 @@ _NAMELESS = re.compile(
 _ENDING = re.compile(
     rb"~|#|\.(?:tmp|temp|new|old|bak|orig|rej|lock|part|save|sw[a-z]x?|isorted|un~)|___jb_(?:tmp|old)___"
     rb"|[.-]?[0-9]{3,}|[.-][A-Za-z0-9_]{6,32}|[.-](?:tmp|temp)[.-]?[0-9a-f.-]{1,48}|[.-]?[\w.-]{1,48}\.tmp"
-    rb"|-(?:journal|wal|shm)|(?<=\.toml|\.lock)[A-Za-z0-9]{6}"
+    rb"|-(?:journal|wal|shm|go-tmp-umask)|(?<=\.toml|\.lock)[A-Za-z0-9]{6}"
 )
 _PASSING = re.compile(rb"(?i)^[._~#]|te?mp|timestamp|\.part")
 _RANDOM = re.compile(rb"[0-9]{4}|(?=[A-Za-z]*[0-9])[A-Za-z0-9]{6}|[._-](?=[a-z]*[A-Z])[A-Za-z]{6}(?![A-Za-z])")
@@ -30,9 +30,10 @@ def looks_random(name: bytes) -> bool:
     return is_nameless(name) or bool(_PASSING.search(name) and _RANDOM.search(name))
 
 
-def original_folder(name: bytes) -> bytes | None:
-    """The folder for which this is the temporary name."""
-    return b"target" if re.fullmatch(rb"target[A-Za-z0-9]{6}", name) else None
+def sure_original(name: bytes) -> bytes | None:
+    """What a temporary name is for, where the name alone tells: cargo's folder, and Go's test of a file's mode."""
+    match = re.fullmatch(rb"(target)[A-Za-z0-9]{6}|(.+)-go-tmp-umask", name)
+    return match and (match[1] or match[2])
 
 
 def originals(name: bytes) -> list[bytes]:

@@ -9,10 +9,10 @@ from intentcage.protocol.redaction import redacted
 _SECRET_KEY = re.compile(
     r"""(?i)(?:_auth|authident|token|passw(?:or)?d|passphrase|secret|[_-]key|\bkey|\botp|:username|:email"""
     r"""|(?:\b|_|https?)proxy)"""
-    r"""(?:\[\])?["']?(?:\s*[:=]|\s+["'])"""
+    r"""(?:\[\])?["']?(?:\s*[:=]|\s+["']|\s+\S+\s*$)"""
 )
 _IN_URL = re.compile(r"(?<=://)[^/\s]*@")
-_SETTING = re.compile(r"""\s*(?:\[.*\]|[\]}],?|- .*|["'].*|\S*[:=].*|[^\s=:]+\s+[=:"'].*|--[\w.-]+ \S+|)\s*""")
+_SETTING = re.compile(r"""\s*(?:\[.*\]|[\]}],?|- .*|["'].*|\S*[:=].*|[^\s=:]+\s+[=:"'].*|[\w@./-]+ +\S+|)\s*""")
 _COMMENT = re.compile(r"\s*[#;]")
 _LIKE_A_TOKEN = re.compile(r"(?=[\w+/=-]*\d)[\w+/=-]{20}")
 
@@ -40,5 +40,5 @@ def _lines(text: str) -> Iterator[str]:
 
 
 def without_logins(text: str) -> str:
-    """A line that is no setting is left out too, since nothing tells what it is."""
-    return "".join(_lines(text))
+    """A line that is no setting is left out too, since nothing tells what it is. So is all of a file in UTF-16."""
+    return "" if "\0" in text else "".join(_lines(text))

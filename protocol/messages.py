@@ -165,6 +165,7 @@ class Downloads(Strict, frozen=True):
     folder: str
     manifests: Annotated[list[str], msgspec.Meta(max_length=16)]
     link: str | None = None
+    variable: str | None = None
 
 
 class ClearCache(Strict, frozen=True):
@@ -191,7 +192,7 @@ class CreateSandbox(Strict, frozen=True):
     task: Task | None = None
     home: str | None = None
     git_configs: Annotated[list[str], msgspec.Meta(max_length=16)] | None = None
-    home_files: Annotated[dict[str, HomeText], msgspec.Meta(max_length=32)] | None = None
+    home_files: Annotated[dict[str, HomeText], msgspec.Meta(max_length=64)] | None = None
     downloads: Annotated[list[Downloads], msgspec.Meta(max_length=32)] | None = None
     java_stores: Annotated[list[str], msgspec.Meta(max_length=8)] | None = None
     no_cache: bool | None = None

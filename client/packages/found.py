@@ -60,7 +60,7 @@ def for_inside(text: str, *more: str) -> str:
         return ""
     keys = "|".join([_OF_THE_HOST, *more])
     left_out = re.compile(
-        rf"""(?ix)\s*["']?(?:p?npm_config_|pip_|uv_|poetry_|yarn_)?(?:{keys})(?:\[\])?["']?(?:\s*[:=]|\s+["'])"""
+        rf"""(?ix)\s*["']?(?:p?npm_config_|pip_|uv_|poetry_|yarn_)?(?:{keys})(?:\[\])?["']?(?:\s*[:=]|\s+\S)"""
     )
     return "".join(line for line in without_logins(text).splitlines(keepends=True) if not left_out.match(line))
 
@@ -141,7 +141,7 @@ class Found:
         """The tool finds the folder by a `link` in the sandbox's home, or by a `variable`. Returns whether it can."""
         if not os.path.isabs(folder):
             return False
-        self.downloads.append(Downloads(name, os.path.normpath(folder), manifests.split(), link or None))
-        if variable:
-            self.env[variable] = os.path.normpath(folder)
+        self.downloads.append(
+            Downloads(name, os.path.normpath(folder), manifests.split(), link or None, variable or None)
+        )
         return True

@@ -11,6 +11,7 @@ from intentcage.client.packages.found import Found, basic, for_inside, text_of
 
 _SYSTEM = ("/etc/npmrc", "/usr/etc/npmrc", "/usr/local/etc/npmrc")
 _PUBLIC = "https://registry.npmjs.org/"
+_YARN_CACHE_OF_ROOT = "/usr/local/share/.cache/yarn"
 _YARN_LINE = re.compile(r"""(?m)^( *)["']?([^\s"'#]+?)["']?:[ \t]*["']?([^\s"'#]*)["']?[ \t]*(?:#.*)?\r?$""")
 
 
@@ -129,8 +130,10 @@ def _yarn(found: Found, npm: Mapping[str, str]) -> None:
     found.add_file(".yarnrc", _plain(first))
     found.add_file(".yarnrc.yml", re.sub(r"(?m)^ *npmAlwaysAuth:.*\n?", "", _plain(later)))
     found.carry(r"YARN_\w+")
-    if os.path.isdir(cache := f"{found.cache_home}/yarn") and found.add_downloads("yarn", cache, "yarn.lock"):
-        found.add_file(".yarnrc", f"cache-folder {json.dumps(cache, ensure_ascii=False)}")
+    usual = _YARN_CACHE_OF_ROOT if os.geteuid() == 0 else f"{found.cache_home}/yarn"
+    cache = next(iter(re.findall(r"""(?m)^"?cache-folder"?\s+"?([^\r\n"]+)""", first)), usual)
+    if os.path.isdir(cache) and found.add_downloads("yarn", cache, "yarn.lock", link=".yarn-cache"):
+        found.add_file(".yarnrc", 'cache-folder "./.yarn-cache"')
     # A project's .pnp.cjs names the files in there.
     if found.add_downloads("yarn-berry", berry := f"{found.home}/.yarn/berry", "yarn.lock"):
         found.add_file(".yarnrc.yml", f"globalFolder: {json.dumps(berry, ensure_ascii=False)}")

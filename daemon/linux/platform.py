@@ -73,13 +73,13 @@ class Linux:
             if not request.no_cache and any(rule.cache for rule in rules):
                 caches.mount(self.storage.caches)
             trees.set_places(replace(trees.places, caches=tuple(caches.mounted)))
-            steps, links = caches.furnishing()
+            steps, links, variables = caches.furnishing()
             reached = Remotes(trees.remotes if any(rule.remotes for rule in rules) else ())
             furnishing = Furnishing(
                 trees=trees,
                 home_contents=[*home_contents, *trees.home_files, reached.git_settings(), *links],
                 caches=caches,
-                env=env,
+                env=env | variables,
                 indexes=indexes,
                 index_authorities=certificates((request.index_authorities or "") + trees.authorities),
                 remotes=Remotes(trees.remotes),
@@ -112,7 +112,7 @@ class Linux:
                 blank = await BlankSandbox.make(self._shared, in_force, trees.identity.ids)
                 stack.push_async_callback(blank.aclose)
                 await in_own_thread(lambda: _furnish(blank, furnishing, steps))
-            furnishing = replace(furnishing, env=env | blank.env | (request.env or {}))
+            furnishing = replace(furnishing, env=furnishing.env | blank.env | (request.env or {}))
             keeper = KeeperLink(life, self._shared.launcher, self.storage.history, blank, trees, request.name)
             backend = LinuxBackend(life, self._shared, blank, furnishing, keeper, in_force)
             stack.push_async_callback(backend.aclose)

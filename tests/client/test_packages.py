@@ -35,6 +35,7 @@ SETTINGS = {
     ".config/pypoetry/config.toml": '[virtualenvs]\nin-project = true\n[repositories.ours]\nurl = "https://poetry.test/s"\n',
     ".config/pypoetry/auth.toml": f'[http-basic.ours]\nusername = "u"\npassword = "{SECRET}"\n',
     ".npmrc": f"save-exact=true\nsave-prefix=~\ncache=/x\n# was {SECRET}\n//npm.test/:_authToken={SECRET}\nmessage=${{T}}\n",
+    ".yarnrc": f"ignore-scripts true\n_authToken {SECRET}\ncafile /x\n",
     ".yarnrc.yml": f"enableScripts: false\nnpmScopes:\n  ours:\n    npmAuthToken: {SECRET}\n    npmRegistryServer: https://yarn.test\n",
     ".cargo/config.toml": '[source.crates-io]\nreplace-with = "ours"\n[registries.ours]\nindex = "sparse+https://cargo.test/"\n[build]\ntarget = "wasm32"\n',
     ".cargo/credentials.toml": f'[registries.ours]\ntoken = "{SECRET}"\n',
@@ -61,9 +62,7 @@ def test_each_tool_has_its_own_index_and_its_settings_and_no_login_goes_inside(t
     assert with_logins == {f"{tool}.test" for tool in ("pip", "uv", "poetry", "npm", "yarn", "cargo", "go", "maven")}
     inside = repr((found.home_files, found.env))
     assert SECRET not in inside and "p.test" not in inside.replace("pip.test", "") and "cache=/x" not in inside
-    kept = (
-        "only-binary require-hashes in-project save-exact save-prefix enableScripts wasm32 -mod=mod <offline> yarn.test"
-    )
+    kept = "only-binary require-hashes in-project ignore-scripts save-exact save-prefix enableScripts wasm32 -mod=mod <offline> yarn.test"
     assert [word for word in kept.split() if word not in inside] == []
     reached = {pattern.name for pattern in Indexes(found.indexes).patterns}
     assert reached.isdisjoint({"index.crates.io", "proxy.golang.org", "repo.maven.apache.org"})

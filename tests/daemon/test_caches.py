@@ -46,6 +46,12 @@ def test_the_callers_downloads_show_and_never_change(cage, home, ws):
     assert run(cage, ws, f"ls {THEIRS}/", cache=False) == ""
 
 
+def test_a_folder_of_downloads_that_the_rules_lease_stays_theirs(cage_under, home, ws):
+    cage = cage_under(f'[intent.npm]\nwrite = ["{home}/.npm/**"]')
+    assert run(cage, ws, f"touch {THEIRS}/own {home}/.npm/_cacache/real; ls {THEIRS}/", "npm") == "own\n"
+    assert (home / ".npm/_cacache/real").exists()
+
+
 def test_layers_that_are_joined_show_what_they_showed_apart(cage, home, ws):
     steps = [
         "mkdir -p x/y k; touch x/y/1 f k/1",

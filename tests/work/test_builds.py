@@ -106,6 +106,7 @@ def test_a_folder_that_is_filled_under_a_temporary_name_gets_its_own(box, ws):
         ("touch src/a.$$123.tmp", "edit paths=src/a"),
         ("mkdir src/.tmp$$1234", "edit paths=src"),
         ("mkdir .ruff_cache", "build"),
+        ("touch app-go-tmp-umask; touch app", "edit paths=app"),
     ],
 )
 def test_the_first_hint_names_nothing_random_and_is_enough(cage, ws, script, asked):
@@ -128,6 +129,18 @@ def test_the_first_hint_names_nothing_random_and_is_enough(cage, ws, script, ask
 def test_what_is_absent_on_purpose_is_explained_if_the_command_fails(cli, script, told):
     assert told in cli("run", "--", *sh(script)).stderr
     assert told not in cli("run", "--", *sh(f"{script}; true")).stderr or "unshare" in script
+
+
+@pytest.mark.parametrize("place", ["home/.config/ruff/ruff.toml", "ruff.toml"])
+def test_a_formatter_has_the_callers_settings(cage, top, ws, monkeypatch, place):
+    host(
+        top, f"mkdir -p home/.config/ruff; echo 'format.quote-style = \"single\"' > {place}; echo 'a = \"b\"' > ws/a.py"
+    )
+    monkeypatch.setenv("HOME", str(top / "home"))
+    monkeypatch.delenv("XDG_CONFIG_HOME", raising=False)
+    with cage.sandbox(ws) as box:
+        ok(box.run(["ruff", "format", "."], intents=["edit paths=a.py"]))
+    assert (ws / "a.py").read_text() == "a = 'b'\n"
 
 
 def test_serve_publishes_a_port_on_the_hosts_loopback(box):

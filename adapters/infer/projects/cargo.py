@@ -8,6 +8,7 @@ from intentcage.adapters.infer.needs import Chore
 _VALUED = """-C -p --package --manifest-path --target-dir --target -F --features --config -Z -j --jobs --color --name
     --vcs --edition --registry --root --path --profile --example --test"""
 _BUILDS = "build b test t run r check c clippy fix bench doc d rustc nextest package install"
+_OTHERS = "new init clean tree metadata fmt help version search info locate-project pkgid login logout owner yank"
 _RESOLVES = "add remove rm update fetch generate-lockfile vendor search info install"
 _DEPENDENCIES = ("dependencies", "dev-dependencies", "build-dependencies", "target", "workspace")
 
@@ -25,6 +26,8 @@ def _cargo(call: ProgramCall) -> None:
     found = options([word for word in args if not word.startswith("+")], _VALUED)
     call = call.within(*found.values("-C"))
     verb, *operands = found.operands or [""]
+    if verb and verb not in f"{_BUILDS} {_RESOLVES} {_OTHERS}".split():  # an alias or a plugin, and most of those build
+        verb = "build"
     manifest = found.value("--manifest-path")
     package = call.path(dirname(manifest)) if manifest else call.nearest("Cargo.toml") or call.cwd
     root = _root(call, package)

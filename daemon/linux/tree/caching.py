@@ -55,10 +55,11 @@ class Caches:
         self._overlaid: list[bytes] = []
         places = trees.places
         taken = [places.top, *places.own_files, *(places.bind(pattern).prefix for pattern, _ in rules.outside())]
-        self._downloads = {
-            name: (folder, each)
-            for each in given
-            for name, folder in [_checked(each)]
+        self._downloads = {name: (folder, each) for each in given for name, folder in [_checked(each)]}
+        # The others cannot be at the caller's path, which something else of the sandbox's has or may get.
+        self._in_place = {
+            name
+            for name, (folder, _) in self._downloads.items()
             if not layout.is_reserved(folder)
             and not any(is_under(folder, path) or is_under(path, folder) for path in taken)
             and not any(is_under(tree, folder) for tree in places.trees)
@@ -91,7 +92,7 @@ class Caches:
         trees = self._trees
         found: dict[bytes, int] = {}
         for name, (folder, each) in self._downloads.items():
-            if trees.manifests.intersection(map(os.fsencode, each.manifests)):
+            if name in self._in_place and trees.manifests.intersection(map(os.fsencode, each.manifests)):
                 with contextlib.suppress(OSError), closing(os.open("/", os.O_PATH)) as root:
                     with trees.caller.acting():
                         source = files.openat2(root, folder, os.O_DIRECTORY, files.RESOLVE_NO_MAGICLINKS)
@@ -132,19 +133,23 @@ class Caches:
                     self.steps.append(AttachTree(self.mounted[-1], merged))
         self._overlaid = list(lowers)
 
-    def furnishing(self) -> tuple[list[LayoutStep], list[HomeFile]]:
-        """The steps, and the links for every home."""
+    def furnishing(self) -> tuple[list[LayoutStep], list[HomeFile], dict[str, str]]:
+        """The steps, the links for every home, and the variables."""
         steps = list(self.steps)
         links = []
+        env = {}
         for name, (folder, each) in self._downloads.items():
-            if folder not in self.mounted:
-                steps.append(Symlink(folder, self.top + b"/" + name))
+            target = folder if folder in self.mounted else self.top + b"/" + name
+            if target != folder and name in self._in_place and not self._trees.places.tree_of(folder):
+                steps.append(Symlink(folder, target))
+                target = folder
             if each.link:
-                target = folder if folder in self.mounted else self.top + b"/" + name
                 links.append(HomeFile(os.fsencode(each.link), target, is_link=True))
+            if each.variable:
+                env[each.variable] = os.fsdecode(target)
         if not self.mounted:
             steps += [layout.Folder(self.top + b"/" + name) for name in (_HOME, *self._downloads)]
-        return steps, links
+        return steps, links, env
 
     def home_link(self) -> HomeFile:
         """A fresh home has none, since what lies there may be run."""
