@@ -22,6 +22,7 @@ from intentcage.policy.decide import FLOOR, FLOOR_ALLOWS, FLOOR_DENIES, Decision
 from intentcage.policy.hints import Remedy
 from intentcage.policy.intents import Rights
 from intentcage.policy.leases import Cover, Subject
+from intentcage.policy.patterns import is_under
 from intentcage.policy.rules import Access, Forbid
 
 SET_ID = stat.S_ISUID | stat.S_ISGID
@@ -144,6 +145,13 @@ def record_denial(
     sandbox = call.sandbox
     if decision is FLOOR_DENIES and any(lease.cover(access, path, subject) for lease in call.command.live_leases()):
         decision = Decision(False, FLOOR, "the lease that covers it has no uses left")
+    minor = minor or hints.is_minor(path)
+    if access is Access.WRITE and not minor and Subject.FOLDER not in subject and b"/.git/" not in path:
+        call.command.stumbled.append(call.thread)
+    places = sandbox.policy.places
+    if decision is FLOOR_DENIES and is_under(path, places.top) and not is_under(path, places.workspace):
+        if not any(is_under(path, folder) for folder in places.git):
+            decision = Decision(False, FLOOR, "it lies outside the workspace. Start from the top of the repository")
     meant = _meant(call, path, subject)
     made = sandbox.made
     record(
@@ -152,7 +160,7 @@ def record_denial(
         path,
         decision,
         lambda policy: hints.for_path(policy, access, path, subject, made, meant=meant),
-        minor or hints.is_minor(path),
+        minor,
     )
 
 

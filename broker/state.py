@@ -1,5 +1,6 @@
 """What a broker knows: its sandbox, the commands in it and the live leases."""
 
+import collections
 import heapq
 import os
 import select
@@ -166,6 +167,7 @@ class TrappedCommand:
         self.descriptors = DescriptorCopier()
         self.floor_calls = 0
         self.last_read = b""
+        self.stumbled = collections.deque[int](maxlen=64)  # the threads that were denied a file outside git's folders
 
     def is_starting(self) -> bool:
         """Whether it is still our own code, about to run the command's first program."""

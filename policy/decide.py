@@ -68,10 +68,10 @@ class Policy:
             named = (*_exactly(places.git_settings), *map(Template, anywhere))
             about = "the repository takes its hooks or its config from there"
             self.forbids.append(Forbid(_GIT_HOOKS, about, write=named, unless=self.git_guard.unless))
-        if places.above and places.ignored.named:
+        if places.hidden_above.named:
             about = "it lies outside the workspace, and git ignores it. Start from the top of the repository"
-            read = tuple(map(Template, places.ignored.named))
-            excepted = (*_exactly([places.workspace]), *map(Template, places.ignored.excepted))
+            read = tuple(map(Template, places.hidden_above.named))
+            excepted = (*_exactly([places.workspace]), *map(Template, places.hidden_above.excepted))
             self.forbids.append(Forbid("forbid.ignored-above", about, read=read, excepted=excepted))
         self._matcher = CaselessMatcher if places.ignores_case else Matcher
         self._parts = self._matcher(tagged := list(self._tagged()))

@@ -85,7 +85,9 @@ def for_path(
     def helps(rule: IntentRule, lease: LeaseScope) -> bool:
         """`**/*.o` allows a temporary file anywhere, but not the file that it is for."""
         decision = decide(policy, access, path, [lease], subject, made, forbids)
-        incidental = decision.cover is Cover.NEIGHBOUR and not rule.params and not lease.names(access, meant or path)
+        incidental = (
+            decision.cover is Cover.NEIGHBOUR and not rule.params and not lease.names(access, meant or path, subject)
+        )
         return decision.allowed and not incidental and not rule.remotes
 
     helping = [(rule, ask) for rule, ask, lease in offers if helps(rule, lease)]

@@ -9,6 +9,8 @@ from intentcage.policy.matcher import Matcher
 from intentcage.policy.patterns import Pattern, is_under
 from intentcage.policy.rules import Access
 
+_ANY, _FOLDERS, _EXCEPTED = range(3)  # how git's lists name a path
+
 
 class Subject(enum.Flag):
     """What lies at a path, or is about to. With no flag it is a file that exists."""
@@ -54,21 +56,25 @@ class LeaseScope:
         if self.rights.uses is not None:
             self.opened.add(path)
 
-    def names(self, access: Access, path: bytes) -> bool:
+    def names(self, access: Access, path: bytes, subject: Subject = Subject.FILE) -> bool:
         if access in self._paths.covering(path):
             return True
-        return access is Access.WRITE and bool(self.rights.ignored) and self._ignored.covering(path) == {True}
+        if access is not Access.WRITE or not self.rights.ignored or _EXCEPTED in (tags := self._ignored.covering(path)):
+            return False
+        # A line that ends with a slash is for folders alone.
+        folder = path if Subject.FOLDER in subject else path.rpartition(b"/")[0]
+        return _ANY in tags or _FOLDERS in self._ignored.covering(folder)
 
     @functools.cached_property
-    def _ignored(self) -> Matcher[bool]:
-        tagged = ((True, self.rights.write[-self.rights.ignored :]), (False, self.rights.not_ignored))
-        return Matcher((pattern, tag) for tag, some in tagged for pattern in some)
+    def _ignored(self) -> Matcher[int]:
+        named = [(each, _FOLDERS if each.folder else _ANY) for each in self.rights.write[-self.rights.ignored :]]
+        return Matcher([*named, *((each, _EXCEPTED) for each in self.rights.not_ignored)])
 
     def has_files_in(self, folder: bytes) -> bool:
         return bool(self._file_folders.matching(folder))
 
     def cover(self, access: Access, path: bytes, subject: Subject = Subject.FILE) -> Cover | None:
-        if self.names(access, path):
+        if self.names(access, path, subject):
             return Cover.NAMED
         if access is Access.EXEC:
             return None
@@ -87,7 +93,7 @@ class LeaseScope:
             return path in self.neighbours
         original = neighbours.sure_original(name) if Subject.FOLDER in subject else None
         return folder in self.neighbours or (
-            original is not None and self.names(Access.WRITE, folder + b"/" + original)
+            original is not None and self.names(Access.WRITE, folder + b"/" + original, subject)
         )
 
     def _is_above(self, folder: bytes) -> bool:

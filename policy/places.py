@@ -36,6 +36,7 @@ class Places(msgspec.Struct, frozen=True):
     own_modules: frozenset[bytes] = frozenset()  # the standard modules of Python that the workspace already hides
     links: tuple[tuple[bytes, bytes], ...] = ()  # each link that a forbid may name, with a path that it leads to
     ignored: Ignored = Ignored()
+    hidden_above: Ignored = Ignored()  # what git ignores in the repository above, by the caller's own list too
     owners: tuple[tuple[tuple[int, int], tuple[int, int]], ...] = ()  # a user and a group, and as the sandbox sees them
     caches: tuple[bytes, ...] = ()  # where they are mounted. They are the sandbox's own, like its home
     ignores_case: bool = False  # the workspace's file system does, somewhere

@@ -21,6 +21,11 @@ def without_url_logins(text: str) -> str:
     return _IN_URL.sub("", text)
 
 
+def _has_secret_key(line: str) -> bool:
+    """A host may be called go-proxy:3000."""
+    return _SECRET_KEY.search(re.sub(r"//[\w.-]+:[0-9]+", "//", line)) is not None
+
+
 def _indent(line: str) -> int:
     return len(line) - len(line.lstrip(" \t"))
 
@@ -28,12 +33,12 @@ def _indent(line: str) -> int:
 def _lines(text: str) -> Iterator[str]:
     dropped: int | None = None  # how deep the line stood whose value may go on
     for line in text.splitlines(keepends=True):
-        if dropped is not None and _indent(line) > dropped and not _SECRET_KEY.search(line):
+        if dropped is not None and _indent(line) > dropped and not _has_secret_key(line):
             continue
         dropped = None
         shown = without_url_logins(line)
         bare = shown.lstrip("\ufeff")
-        if _SECRET_KEY.search(shown) or redacted(shown) != shown:
+        if _has_secret_key(shown) or redacted(shown) != shown:
             dropped = _indent(line)
         elif not _LIKE_A_TOKEN.search(bare) if _COMMENT.match(bare) else _indent(bare) or _SETTING.fullmatch(bare):
             yield shown

@@ -4,6 +4,7 @@ git can commit content that was never in the work tree. The host would run it af
 """
 
 import contextlib
+import errno
 import functools
 import os
 from collections.abc import Iterator
@@ -14,7 +15,8 @@ from intentcage.broker.guards import committed, files, repositories
 from intentcage.broker.messages import Brought, BroughtFile, Change, FindBrought
 from intentcage.broker.resolve import Entry
 from intentcage.broker.state import BrokerState
-from intentcage.policy.decide import Policy
+from intentcage.kernel.libc import error
+from intentcage.policy.decide import FLOOR, Decision, Policy
 from intentcage.policy.git import references
 from intentcage.policy.leases import Subject
 from intentcage.policy.rules import Access, Forbid
@@ -27,6 +29,19 @@ _UNREADABLE = "git cannot read all that this commit brings, so it cannot be chec
 def are_named_in(call: TrappedCall, entry: Entry) -> bool:
     policy = call.sandbox.policy
     return bool(policy.git_guard and references.watched(policy.places, entry.path))
+
+
+def check_checkout(call: TrappedCall, new: Entry) -> None:
+    """git passes over a file that it could not write, and reports success. A later commit would then revert that file,
+    and `stash pop` would drop it. So its new index is refused, and git fails."""
+    if (
+        new.name == b"index"
+        and call.thread in call.command.stumbled
+        and repositories.is_git_folder(call, new.folder.path)
+    ):
+        denial = Decision(False, FLOOR, "git could not write all files, so it must not go on as if it had")
+        permit.record(call, Access.WRITE, new.path, denial, minor=True)
+        raise error(errno.EACCES)
 
 
 def _text(call: TrappedCall, path: bytes) -> bytes:

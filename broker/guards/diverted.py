@@ -212,6 +212,8 @@ def _publish(sandbox: BrokerState, each: Diverted, *, whole: bool) -> None:
         elif earlier and each.tree:
             files.put(each.tree, path, earlier[0], stat.S_IMODE(earlier[1]))
     if decision:
+        if command := sandbox.commands.get(each.denial.command):
+            command.stumbled.append(each.denial.pid)
         sandbox.recorder.add(each.denial._replace(time=time.time()))
 
 

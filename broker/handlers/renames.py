@@ -78,6 +78,7 @@ def rename(call: TrappedCall, old_at: At, new_at: At, flags: int) -> int:
 
 def _rename_on_host(call: TrappedCall, old: Entry, new: Entry, moved: Subject, replaced: Subject, flags: int) -> None:
     leases = entries.finishing(call, old.path)
+    branches.check_checkout(call, new)
     repositories.check_change(call, old.path, moved, Change.MOVE if flags & RENAME_EXCHANGE else Change.REMOVE)
     repositories.check_change(call, new.path, moved | (replaced & Subject.NEW), Change.MOVE)
     source = permit.require_write(call, old.path, moved, None, leases)

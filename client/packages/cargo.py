@@ -1,8 +1,9 @@
 """cargo. Only sparse registries count, since one that is a git repository takes more than GET."""
 
+import os
 import re
 
-from intentcage.client.packages.found import Found, for_inside, tables, text_of, toml_of
+from intentcage.client.packages.found import Found, tables, text_of, toml_for_inside, toml_of
 
 _PLACEHOLDER = "intentcage-placeholder"
 
@@ -20,7 +21,9 @@ def read(found: Found) -> None:
     for key, value in environ.items():
         if match := re.fullmatch(r"CARGO_REGISTRIES_(\w+)_INDEX", key):
             urls[match[1].lower().replace("_", "-")] = value
-    found.carry(r"CARGO_(?:BUILD|PROFILE|REGISTRIES|NET|TERM)_\w+|CARGO_INCREMENTAL|RUSTFLAGS|RUSTUP_TOOLCHAIN")
+    found.carry(
+        r"CARGO_(?!BUILD_TARGET_DIR)(?:BUILD|PROFILE|REGISTRIES|NET|TERM)_\w+|CARGO_INCREMENTAL|RUSTFLAGS|RUSTUP_TOOLCHAIN"
+    )
     for name, url in urls.items():
         variable = f"CARGO_REGISTRIES_{name.upper().replace('-', '_')}_TOKEN"
         stored = tables(logins.get("registries")).get(name) or registries.get(name, {})
@@ -30,8 +33,9 @@ def read(found: Found) -> None:
             found.add_index(tool, url.removeprefix("sparse+"), token if isinstance(token, str) else None)
             if token:  # cargo does not ask a closed registry without one
                 found.env[variable] = _PLACEHOLDER
+    elsewhere = ["target-dir"] if os.path.isabs(str(tables(settings).get("build", {}).get("target-dir", ""))) else []
     found.trust(str(tables(settings).get("http", {}).get("cainfo", "")))
-    found.add_file(".cargo/config.toml", for_inside(text))
+    found.add_file(".cargo/config.toml", toml_for_inside(text, *elsewhere))
     if found.has("cargo"):
         for name in ("registry", "git"):
             found.add_downloads(f"cargo-{name}", f"{home}/{name}", "Cargo.toml", link=f".cargo/{name}")

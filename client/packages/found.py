@@ -3,14 +3,15 @@
 import base64
 import contextlib
 import functools
+import json
 import os
 import re
 import urllib.parse
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from intentcage.protocol.errors import IntentcageError
-from intentcage.protocol.logins import without_logins
+from intentcage.protocol.logins import without_logins, without_url_logins
 from intentcage.protocol.messages import LARGEST_HOME_FILE, Downloads, Index
 
 _SYSTEM_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt")
@@ -63,6 +64,31 @@ def for_inside(text: str, *more: str) -> str:
         rf"""(?ix)\s*["']?(?:p?npm_config_|pip_|uv_|poetry_|yarn_)?(?:{keys})(?:\[\])?["']?(?:\s*[:=]|\s+\S)"""
     )
     return "".join(line for line in without_logins(text).splitlines(keepends=True) if not left_out.match(line))
+
+
+def _toml_value(value: object, left_out: tuple[str, ...]) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(_toml_pairs(value, left_out)) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(_toml_value(each, left_out) for each in value) + "]"
+    return json.dumps(without_url_logins(value) if isinstance(value, str) else value, ensure_ascii=False, default=str)
+
+
+def _toml_pairs(table: Mapping[str, object], left_out: tuple[str, ...], above: str = "") -> Iterator[str]:
+    for key, value in table.items():
+        name = above + json.dumps(key, ensure_ascii=False)
+        if isinstance(value, dict):
+            is_secret = "value" in value and not for_inside(f"{key}=x")  # cargo's long form of a variable
+            yield from () if is_secret else _toml_pairs(value, left_out, name + ".")
+        elif for_inside(f"{key}={(text := _toml_value(value, left_out))}", *left_out):
+            yield f"{name} = {text}"
+
+
+def toml_for_inside(text: str, *left_out: str) -> str:
+    """A value may span lines, and a line hold several. What cannot be read stays so, and stops its tool inside too."""
+    if not (settings := toml_of(text)) and re.search(r"(?m)^\s*[^\s#]", text):
+        return "intentcage could not read these settings as TOML"
+    return "\n".join(_toml_pairs(settings, left_out))
 
 
 class Found:
@@ -142,6 +168,8 @@ class Found:
         if not os.path.isabs(folder):
             return False
         self.downloads.append(
-            Downloads(name, os.path.normpath(folder), manifests.split(), link or None, variable or None)
+            Downloads(
+                name, os.path.normpath("/" + folder.lstrip("/")), manifests.split(), link or None, variable or None
+            )
         )
         return True

@@ -6,7 +6,7 @@ import json
 import os
 import re
 
-from intentcage.client.packages.found import Found, basic, for_inside, tables, text_of, toml_of
+from intentcage.client.packages.found import Found, basic, for_inside, tables, text_of, toml_for_inside, toml_of
 from intentcage.protocol.logins import without_url_logins
 from intentcage.protocol.messages import Index
 
@@ -52,7 +52,9 @@ def _pip(found: Found) -> None:
     for tool, key in (("pip", "index-url"), ("pip-extra", "extra-index-url")):
         for url in (urls := settings.get(key, "").split()):
             found.add_index_with_netrc(tool, url)
-            found.env["PIP_" + key.upper().replace("-", "_")] = without_url_logins(" ".join(urls))
+            found.env["PIP_" + key.upper().replace("-", "_")] = without_url_logins(
+                " ".join(each.partition("?")[0] for each in urls)
+            )
     for place in (*settings.get("find-links", "").split(), *settings.get("constraint", "").split()):
         found.add_index_with_netrc("other", place)
     found.trust(settings.get("cert", ""))
@@ -98,7 +100,7 @@ def _uv(found: Found, workspace: str) -> None:
             found.indexes.append(Index("pypi", ""))
         elif pips := [index.url for index in found.indexes if index.tool == "pip"]:
             found.add_file(".config/uv/uv.toml", f"index-url = {json.dumps(pips[0])}")
-    found.add_file(".config/uv/uv.toml", for_inside(own))
+    found.add_file(".config/uv/uv.toml", toml_for_inside(own))
     found.carry(r"UV_(?!PUBLISH|RUN_)\w+")
     found.env["UV_LINK_MODE"] = "copy"  # its cache lies on another mount than the workspace
     cache = found.environ.get("UV_CACHE_DIR") or f"{found.cache_home}/uv"
@@ -134,7 +136,7 @@ def _poetry(found: Found) -> None:
     for each in tables(auth.get("certificates")).values():
         found.trust(str(each.get("cert", "")))
     found.indexes.append(Index("pypi", ""))  # it never reads pip's settings
-    found.add_file(".config/pypoetry/config.toml", for_inside(text))
+    found.add_file(".config/pypoetry/config.toml", toml_for_inside(text))
     found.carry(r"POETRY_(?!PYPI|HTTP_BASIC|CERTIFICATES|CONFIG)\w+")
     cache = environ.get("POETRY_CACHE_DIR") or str(settings.get("cache-dir", f"{found.cache_home}/pypoetry"))
     found.add_downloads("poetry", cache, "pyproject.toml", variable="POETRY_CACHE_DIR")

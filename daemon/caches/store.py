@@ -85,11 +85,14 @@ class Cache:
         """The newest first."""
         return [LAYERS + b"/" + name for name in sorted(self.folder.names(LAYERS), reverse=True)]
 
+    def _note_size(self, size: int, flags: int) -> None:
+        with open(os.open(_SIZE, os.O_WRONLY | os.O_CREAT | flags, 0o600, dir_fd=self.folder.fd), "w") as file:
+            file.write(f"{size}\n")
+
     def publish(self, upper: bytes) -> None:
         if len(self.layers()) < MOST_LAYERS and (size := layers.size(self.folder, upper)):
             here = self.folder.fd
-            with open(os.open(_SIZE, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600, dir_fd=here), "w") as file:
-                file.write(f"{size}\n")
+            self._note_size(size, os.O_APPEND)
             self._has_grown = True
             os.rename(upper, b"%s/%x" % (LAYERS, time.time_ns()), src_dir_fd=here, dst_dir_fd=here)
 
@@ -104,6 +107,8 @@ class Cache:
             return
         for layer in reversed(found[:-1]):
             layers.merge(self.folder, layer, found[-1])
+        if self._has_grown and sum(_size(self._user.fd, key) for key in self._user.names(TOP)) > most:
+            self._note_size(layers.size(self.folder, found[-1]), os.O_TRUNC)  # files that were replaced counted twice
         fcntl.flock(self.folder.fd, fcntl.LOCK_UN)
         if self._has_grown or len(found) > 1:
             self._make_room(most)

@@ -34,10 +34,12 @@ class GitHome:
         self.files: list[HomeFile] = []
         self.hooks: list[bytes] = []  # the folders of the caller's own hooks, which a sandbox must see
         self.authorities = b""  # those that the caller's git trusts besides
+        self.ignore_lists: list[bytes] = []
         self._names: dict[bytes, bytes] = {}
         own = [path for path in configs if path != _SYSTEM]
         self.files.append(HomeFile(b".gitconfig", b"".join(line for path in own for line in self._lines(path))))
         usual = next((os.path.dirname(path) for path in own if path.endswith(b"/git/config")), home + b"/.config/git")
+        self.ignore_lists.append(usual + b"/ignore")
         for name in (b"ignore", b"attributes"):
             if text := text_of(usual, name):
                 self.files.append(HomeFile(b".config/git/" + name, text))
@@ -67,11 +69,12 @@ class GitHome:
             return self._copy(os.path.join(folder, path), is_config=True)
         if path.startswith(b"/"):
             if setting.kind in _FILES:
+                self.ignore_lists += [path] if setting.kind == "core.excludesfile" else []
                 return self._copy(path)
             if setting.kind == "user.signingkey":  # with the public key, ssh-keygen asks the agent
                 return self._copy(path.removesuffix(b".pub") + b".pub")
             if setting.kind == "core.hookspath":
-                self.hooks.append(path)
+                self.hooks += [path] if os.path.isdir(path) else []
                 return path
         return value
 

@@ -18,6 +18,8 @@ from intentcage.policy.patterns import is_under
 
 _SAME_RUN_NS = 2_000_000_000
 _MOST_TIPS = 2000
+_LOG_END = 1 << 14  # about a hundred entries
+_IN_LOG = re.compile(rb"(?m)^[0-9a-f]+ ([0-9a-f]{40}(?:[0-9a-f]{24})?) ")
 _NO_PROJECT = re.compile(rb"/(?:root|home(?:/[^/]+)?|tmp|var|var/tmp|dev|dev/shm|run|usr|usr/local|etc)")
 _COMMIT = re.compile(rb"(?m)^[0-9a-f]{40}(?:[0-9a-f]{24})?(?= |$)")
 
@@ -59,7 +61,11 @@ def tips(folders: tuple[bytes, ...]) -> bytes:
     packed = re.findall(rb"(?m)^(\w+) %s$" % re.escape(branch), text_of(folders[0], b"packed-refs"))
     current = _COMMIT.findall(branch) or _COMMIT.findall(text_of(folders[0], branch)) or packed or [b"0" * 40]
     paths = [*itertools.islice(loose, _MOST_TIPS), folders[0] + b"/packed-refs"]
-    found = dict.fromkeys([current[0], *(commit for path in paths for commit in _COMMIT.findall(text_of(path)))])
+    logs = text_of(folders[0], b"logs/refs/stash"), text_of(folders[-1], b"logs/HEAD")
+    former = [commit for log in logs for commit in _IN_LOG.findall(log[-_LOG_END:])]
+    found = dict.fromkeys(
+        [current[0], *former, *(commit for path in paths for commit in _COMMIT.findall(text_of(path)))]
+    )
     return b"".join(commit + b"\n" for commit in itertools.islice(found, _MOST_TIPS))
 
 

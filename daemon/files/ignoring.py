@@ -1,9 +1,8 @@
 """Finds what git ignores in a workspace, for `{ignored}`. It runs with the caller's rights."""
 
-import collections
 import os
 import subprocess
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from intentcage.daemon.files import confined_git
 from intentcage.daemon.files.git_settings import text_of
@@ -23,53 +22,72 @@ _INSTALLED = """node_modules bower_components jspm_packages .pnp.* .pnpm-store .
     venv .eggs .pixi .conda vendor .git""".split()  # noqa: SIM905
 
 
-def _listed(lists: Iterable[tuple[bytes, bytes]]) -> tuple[list[Pattern], list[Pattern]]:
+def _listed(lists: Iterable[tuple[bytes, bytes]], *, to_hide: bool = False) -> tuple[list[Pattern], list[Pattern]]:
     """Each list comes with the folder that it is for."""
-    parsed = [ignored.parse(text_of(path), folder) for path, folder in lists]
+    parsed = [ignored.parse(text_of(path), folder, to_hide=to_hide) for path, folder in lists]
     return [p for some, _ in parsed for p in some], [p for _, some in parsed for p in some]
+
+
+def _covering(named: Iterable[Pattern]) -> Callable[[bytes], object]:
+    return Matcher((pattern, True) for pattern in named).covering
 
 
 def is_ignored(folder: bytes, top: bytes, git: bytes) -> bool:
     lists = [(above + b"/.gitignore", above) for above in lineage(os.path.dirname(folder)) if is_under(above, top)]
     named, excepted = _listed([(git + b"/info/exclude", top), *lists])
-    return bool(Matcher((p, True) for p in named).covering(folder)) and not Matcher(
-        (p, True) for p in excepted
-    ).matching(folder)
+    return bool(_covering(named)(folder)) and not Matcher((pattern, True) for pattern in excepted).matching(folder)
 
 
-def _tracked(tree: bytes, git: bytes) -> list[Pattern] | None:
+def _tracked(tree: bytes, git: bytes, *options: str) -> list[bytes] | None:
     """A file that git tracks is not ignored, whatever the lists say. None if git cannot tell."""
-    words = "ls-files", "-z", "--cached", "--ignored", "--exclude-standard"
+    if not os.path.exists(git + b"/index"):
+        return []
     try:
-        with confined_git.start(git, *words, work_tree=tree) as process:
+        with confined_git.start(git, "ls-files", "-z", "--cached", *options, work_tree=tree) as process:
             try:
                 names = process.communicate(timeout=_SECONDS)[0].split(b"\0")[:-1]
             finally:
                 process.kill()
     except (OSError, subprocess.TimeoutExpired):
         return None
-    return None if process.returncode else [Pattern.exact(tree + b"/" + name) for name in names]
+    return None if process.returncode else [tree + b"/" + name for name in names]
 
 
-def find(
-    top: bytes, lists: Iterable[bytes], repositories: Mapping[bytes, tuple[bytes, ...]], installed: Iterable[bytes]
-) -> Ignored:
-    """`lists` are the folders with a .gitignore, and `installed` those that hold an environment's packages."""
-    by_tree = collections.defaultdict[bytes, list[tuple[bytes, bytes]]](list)
-    by_tree[top] = []
-    for folder in lists:
-        tree = next((above for above in lineage(folder) if above in repositories), top)
-        by_tree[tree].append((folder + b"/.gitignore", folder))
-    named = list[Pattern]()
-    excepted = list[Pattern]()
-    for tree, own in list(by_tree.items())[:_MOST_REPOSITORIES]:
-        folders = repositories[tree]
-        more, exceptions = _listed([(folders[0] + b"/info/exclude", tree), *own])
-        tracked = _tracked(tree, folders[-1]) if more and os.path.exists(folders[-1] + b"/index") else []
-        if tracked is not None:
-            named += more
-            excepted += exceptions + tracked
-    if not named or len(excepted) > MOST_PATTERNS:
-        return Ignored()
-    excepted += [patterns.parse(f"**/{name}").beneath(Pattern.exact(top)) for name in _INSTALLED]
-    return Ignored(tuple(dict.fromkeys(named))[:MOST_PATTERNS], (*excepted, *map(Pattern.exact, installed)))
+class Lists:
+    """Those of a work tree `top`, and of the repositories in it."""
+
+    def __init__(
+        self,
+        top: bytes,
+        folders: Iterable[bytes],
+        repositories: Mapping[bytes, tuple[bytes, ...]],
+        own: Iterable[bytes],
+    ) -> None:
+        """`folders` have a .gitignore, and `own` hold an environment's packages."""
+        self._top = top
+        self._git = {tree: repositories[tree][-1] for tree in (top, *repositories)}
+        self._lists = [(each[0] + b"/info/exclude", tree) for tree, each in repositories.items()]
+        self._lists += [(folder + b"/.gitignore", folder) for folder in folders]
+        self._installed = [patterns.parse(f"**/{name}").beneath(Pattern.exact(top)) for name in _INSTALLED]
+        self._installed += map(Pattern.exact, own)
+
+    def to_write(self) -> Ignored:
+        """The git of `top` knows which of its files the lists name. That of a repository inside does not."""
+        named, excepted = _listed(self._lists)
+        if not named:
+            return Ignored()
+        covers = _covering(named)
+        for number, (tree, git) in enumerate(self._git.items()):
+            options = ["--ignored", "--exclude-standard"] if tree == self._top else []
+            tracked = _tracked(tree, git, *options) if number < _MOST_REPOSITORIES else None
+            excepted += map(Pattern.exact, [tree] if tracked is None else filter(covers, tracked))
+        if len(excepted) > MOST_PATTERNS:
+            return Ignored()
+        return Ignored(tuple(dict.fromkeys(named))[:MOST_PATTERNS], (*excepted, *self._installed))
+
+    def to_hide(self, callers: Iterable[bytes]) -> Ignored:
+        """With the caller's own lists. Where there are too many patterns, all is hidden."""
+        named, excepted = _listed([*self._lists, *((path, self._top) for path in callers)], to_hide=True)
+        named = named if len(named) <= MOST_PATTERNS else [Pattern.exact(self._top)]
+        tracked = filter(_covering(named), _tracked(self._top, self._git[self._top]) or ()) if named else ()
+        return Ignored(tuple(named), (*self._installed, *map(Pattern.exact, tracked), *excepted)[:MOST_PATTERNS])

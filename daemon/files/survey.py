@@ -79,7 +79,7 @@ def _is_harmless(folder: bytes) -> bool:
     return not os.path.lexists(folder + b"/commondir") and not any(inert.objection(b"", t, is_new=True) for t in texts)
 
 
-def _git(workspace: bytes, walk: _Walk, home: bytes, own_configs: Sequence[bytes]) -> tuple[Git, Ignored]:
+def _git(workspace: bytes, walk: _Walk, home: bytes, own_configs: Sequence[bytes]) -> tuple[Git, ignoring.Lists]:
     top = gitdir.discover(workspace)
     inherited = Configs(own_configs, home)
     repositories = {tree: gitdir.discover(tree).folders for tree in walk.worktrees} | {workspace: top.folders}
@@ -107,7 +107,7 @@ def _git(workspace: bytes, walk: _Walk, home: bytes, own_configs: Sequence[bytes
             for tree in walk.worktrees[:_MOST_WITH_TIPS]
         },
     )
-    return git, ignoring.find(workspace, walk.ignore_lists, repositories, walk.environments)
+    return git, ignoring.Lists(workspace, walk.ignore_lists, repositories, walk.environments)
 
 
 def _other_names(twins: list[tuple[bytes, bytes]], forbidden: Callable[[bytes], bool]) -> Iterator[tuple[bytes, bytes]]:
@@ -151,7 +151,7 @@ def survey(
         policy = Policy(rules, Places(workspace, home, above=above, ignores_case=walk.ignores_case))
         links += [link for link in deeper if policy.forbidding(Access.WRITE, link)]
         twins = list(_other_names(walk.twins, lambda path: bool(policy.forbidding(Access.WRITE, path))))
-    git, ignored = _git(top, walk, home, own_configs)
+    git, lists = _git(top, walk, home, own_configs)
     own = GitHome(own_configs, home)
     return Findings(
         git=git,
@@ -159,7 +159,8 @@ def survey(
         ignores_case=walk.ignores_case,
         own_modules=_own_modules(workspace),
         above=above,
-        ignored=ignored,
+        ignored=lists.to_write(),
+        hidden_above=lists.to_hide(own.ignore_lists) if above else Ignored(),
         manifests=frozenset(walk.manifests),
         home_files=tuple(own.files),
         authorities=own.authorities,

@@ -1,4 +1,4 @@
-"""Turns git's lists of ignored files into patterns: gitignore(5). Where the two differ, less counts as ignored."""
+"""Turns git's lists of ignored files into patterns: gitignore(5)."""
 
 import itertools
 import math
@@ -46,15 +46,18 @@ def _patterns(line: bytes, folder: bytes, *, wider: bool) -> Iterator[Pattern]:
             yield Pattern((*base, *names), folder=line.endswith(b"/"))
 
 
-def parse(text: bytes, folder: bytes) -> tuple[list[Pattern], list[Pattern]]:
-    """What a list in this folder ignores, and its exceptions. We let an exception win wherever it stands."""
+def parse(text: bytes, folder: bytes, *, to_hide: bool = False) -> tuple[list[Pattern], list[Pattern]]:
+    """What a list in this folder ignores, and its exceptions. We let an exception win wherever it stands.
+
+    In doubt less counts as ignored, or with `to_hide` more.
+    """
     ignored = list[Pattern]()
     excepted = list[Pattern]()
     for raw in text.removeprefix(b"\xef\xbb\xbf").split(b"\n"):
         line = raw.removesuffix(b"\r")
         line = line.rstrip(b" ") + (b" " if line.rstrip(b" ").endswith(b"\\") else b"")
         if line.startswith(b"!"):
-            excepted += _patterns(line[1:], folder, wider=True)
+            excepted += _patterns(line[1:], folder, wider=not to_hide)
         elif line and not line.startswith(b"#") and _STAR not in line:
-            ignored += _patterns(line, folder, wider=False)
+            ignored += _patterns(line, folder, wider=to_hide)
     return ignored, excepted

@@ -37,7 +37,8 @@ SETTINGS = {
     ".npmrc": f"save-exact=true\nsave-prefix=~\ncache=/x\n# was {SECRET}\n//npm.test/:_authToken={SECRET}\nmessage=${{T}}\n",
     ".yarnrc": f"ignore-scripts true\n_authToken {SECRET}\ncafile /x\n",
     ".yarnrc.yml": f"enableScripts: false\nnpmScopes:\n  ours:\n    npmAuthToken: {SECRET}\n    npmRegistryServer: https://yarn.test\n",
-    ".cargo/config.toml": '[source.crates-io]\nreplace-with = "ours"\n[registries.ours]\nindex = "sparse+https://cargo.test/"\n[build]\ntarget = "wasm32"\n',
+    ".cargo/config.toml": '[source.crates-io]\nreplace-with = "ours"\n[registries.ours]\nindex = "sparse+https://cargo.test/"\n[build]\ntarget = "wasm32"\n'
+    f'[env]\nAPI_KEY = """\na={SECRET}\n"""\n[registries]\nmore = {{ index = "sparse+https://a-proxy:80/", token = "{SECRET}" }}\n',
     ".cargo/credentials.toml": f'[registries.ours]\ntoken = "{SECRET}"\n',
     ".config/go/env": f"GOPROXY=https://u:{SECRET}@go.test,direct\nGOFLAGS=-mod=mod\n",
     ".m2/settings.xml": f"""<settings xmlns="http://maven.apache.org/SETTINGS/1.0.0"><offline>true</offline>
@@ -59,10 +60,12 @@ def home_with(top, settings, saved=str.encode):
 def test_each_tool_has_its_own_index_and_its_settings_and_no_login_goes_inside(top, saved):
     found = home_with(top, SETTINGS, saved)
     with_logins = {index.url.split("/")[2] for index in found.indexes if index.authorization}
-    assert with_logins == {f"{tool}.test" for tool in ("pip", "uv", "poetry", "npm", "yarn", "cargo", "go", "maven")}
+    assert with_logins == {
+        f"{tool}.test" for tool in ("pip", "uv", "poetry", "npm", "yarn", "cargo", "go", "maven")
+    } | {"a-proxy:80"}
     inside = repr((found.home_files, found.env))
     assert SECRET not in inside and "p.test" not in inside.replace("pip.test", "") and "cache=/x" not in inside
-    kept = "only-binary require-hashes in-project ignore-scripts save-exact save-prefix enableScripts wasm32 -mod=mod <offline> yarn.test"
+    kept = "only-binary require-hashes in-project ignore-scripts save-exact save-prefix enableScripts wasm32 a-proxy:80 -mod=mod <offline> yarn.test"
     assert [word for word in kept.split() if word not in inside] == []
     reached = {pattern.name for pattern in Indexes(found.indexes).patterns}
     assert reached.isdisjoint({"index.crates.io", "proxy.golang.org", "repo.maven.apache.org"})

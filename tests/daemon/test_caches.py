@@ -2,8 +2,9 @@
 
 import pytest
 
-from intentcage.client import IntentcageError
-from tests.support import host, ok, sh, snapshot
+from intentcage.client import Client, IntentcageError
+from intentcage.kernel.credentials import acting_as
+from tests.support import NOBODY, give_to_nobody, host, ok, sh, snapshot
 
 THEIRS = "~/.npm/_cacache"
 
@@ -113,3 +114,23 @@ def test_the_least_recently_used_makes_room_and_no_sandbox_outgrows_the_limit(ca
             except IntentcageError as problem:
                 told = str(problem)
         assert f"raise sandbox.{key}" in told and listed(cage, folders[0]) == []
+
+
+def test_a_link_that_a_command_has_made_is_no_folder_of_downloads(cage, top, monkeypatch):
+    host(top, "mkdir -p real/p/cache private; ln -s real via; touch real/p/setup.py private/key")
+    monkeypatch.setenv("PIP_CACHE_DIR", str(top / "private"))
+    assert run(cage, top / "via/p", "ls $PIP_CACHE_DIR/") == "key\n"
+    monkeypatch.setenv("PIP_CACHE_DIR", str(top / "via/p/cache"))
+    host(top, f"rmdir real/p/cache; ln -s {top}/private real/p/cache")
+    assert run(cage, top / "via/p", "ls $PIP_CACHE_DIR/ || true") == ""
+
+
+@pytest.mark.parametrize(("owner", "seen"), [(NOBODY, "x\n"), (0, "")])
+def test_a_caller_gets_no_folder_of_downloads_that_is_closed_to_it(served, top, ws, monkeypatch, owner, seen):
+    host(top, f"mkdir -m 744 closed; echo x > closed/f; chown {owner} closed; touch ws/setup.py")
+    give_to_nobody(ws)
+    monkeypatch.setenv("PIP_CACHE_DIR", str(top / "closed"))
+    with Client.connect(served) as roots, roots.sandbox(ws) as box:
+        assert ok(box.run(["ls", f"{top}/closed"])) == "f\n"
+    with acting_as(NOBODY, NOBODY, []), Client.connect(served) as user, user.sandbox(ws) as box:
+        assert box.run(["cat", str(top / "closed/f")]).stdout.decode() == seen

@@ -10,19 +10,21 @@ from hypothesis import strategies as st
 
 from intentcage.client import IntentRefused
 from intentcage.policy.git import ignored
-from intentcage.policy.matcher import Matcher
+from intentcage.policy.intents import Rights
+from intentcage.policy.leases import LeaseScope
+from intentcage.policy.rules import Access
 from tests import support
 from tests.support import GIT, PYTHON, eventually, host, major, ok, py, sh
 
 IGNORING = f"""git init -q; printf '%s\\n' calc '*.py[cod]' gen/ '!gen/keep' '*.log' env node_modules .envrc > .gitignore
     mkdir -p gen sub env/lib node_modules/dep; echo /local > sub/.gitignore; touch gen/keep kept.log env/pyvenv.cfg
-    git add -f .gitignore gen/keep kept.log; {GIT} commit -qm first"""
+    git init -q inner; touch inner/its.log sub/gen; git -C inner add its.log; git add -f .gitignore gen/keep kept.log sub/gen; {GIT} commit -qm first"""
 
 
 def test_build_covers_what_git_ignored_at_the_start_but_no_installed_or_tracked_file(cage, ws):
     host(ws, IGNORING)
     allowed = "calc sub/calc a.pyo gen/x sub/local new.log"
-    denied = "a.py gen/keep kept.log local env/lib/x node_modules/dep/x .envrc later"
+    denied = "sub/gen inner/its.log a.py gen/keep kept.log local env/lib/x node_modules/dep/x .envrc later"
     with cage.sandbox(ws) as box:
         host(ws, "echo later >> .gitignore")
         script = f"for path in {allowed} {denied}; do (echo x > $path) 2>/dev/null && printf '%s ' $path; done; true"
@@ -44,12 +46,10 @@ def test_no_file_counts_as_ignored_that_git_does_not_ignore(lines):
         (ws / ".gitignore").write_text(text)
         theirs = subprocess.run(["git", "check-ignore", *PATHS], cwd=ws, capture_output=True, text=True).stdout.split()
     named, excepted = ignored.parse(text.encode(), b"/w")
-    matcher = Matcher([*((each, True) for each in named), *((each, False) for each in excepted)])
-    ours = {path for path in PATHS if matcher.covering(b"/w/" + path.encode()) == {True}}
-    for_folders = any(
-        line.rstrip(" ").endswith("/") for line in text.splitlines()
-    )  # those cover a file of that name too
-    assert for_folders or ours <= set(theirs)
+    rights = Rights("", "", 0, 0, write=tuple(named), ignored=len(named), not_ignored=tuple(excepted))
+    assert {path for path in PATHS if LeaseScope("", rights, 0).names(Access.WRITE, b"/w/" + path.encode())} <= set(
+        theirs
+    )
 
 
 def test_a_dependencys_files_in_an_output_folder_are_no_secret_but_the_hosts_are(cage, ws):

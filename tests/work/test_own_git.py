@@ -85,13 +85,14 @@ MONOREPO = f"""git init -q; mkdir -p app/out lib/data scratch; printf 'data\\nsc
     echo 1 | tee app/a lib/b lib/data/rows lib/secrets.yaml > .env; git add .gitignore app lib/b; {GIT} commit -qm first"""
 
 
-def test_a_subfolder_has_its_repository_and_no_more_of_what_lies_beside_it(cage, ws):
+def test_a_subfolder_has_its_repository_and_no_more_of_what_lies_beside_it(cage, home, ws):
     host(ws, MONOREPO)
+    host(ws, "echo 'token?' >> .git/info/exclude; touch lib/token1 lib/mine; echo mine > ../home/.config/git/ignore")
     with cage.sandbox(ws / "app") as box:
         script = f"echo 2 > a; {GIT} commit -qam second; git show --name-status --format=; git status -suno"
         assert ok(box.run(sh(script), intents=ALL)) == "M\tapp/a\n"
-        paths = "../lib/b", "../lib/data/rows", "../lib/secrets.yaml", "../.env"
-        assert [box.run(["cat", path]).exit_code for path in paths] == [0, 1, 1, 1]
+        paths = "../lib/b", "../lib/data/rows", "../lib/secrets.yaml", "../.env", "../lib/token1", "../lib/mine"
+        assert [box.run(["cat", path]).exit_code for path in paths] == [0, 1, 1, 1, 1, 1]
         for script in ("echo x > ../lib/b", "touch ../lib/x.gen", "touch ../.git/hooks/pre-commit"):
             assert box.run(sh(script), intents=[*ALL, "build"]).exit_code
         ok(box.run(["touch", "x.gen"], intents=["build"]))
@@ -132,3 +133,43 @@ def test_the_git_that_looks_at_a_workspace_on_the_host_can_write_nothing(ws):
     with confined_git.start(bytes(ws / ".git"), "config", "--local", "a.b", "c") as git:
         git.communicate()
     assert git.returncode and host(ws, "git config a.b || git config --local a.b d && git config a.b") == "d\n"
+
+
+CI = ".gitlab-ci.yml"
+TWO_BRANCHES = f"""git init -qb main; mkdir a b; seq 20 | tee a/f b/g > {CI}; git add .; {GIT} commit -qm first
+    git switch -qc other; echo x | tee a/f > b/g; {GIT} commit -qam other; git switch -q main"""
+
+
+@pytest.mark.parametrize(("folder", "intents"), [("", ["commit"]), ("", ["commit", "edit paths=a"]), ("a", ALL)])
+def test_a_checkout_that_is_denied_a_file_fails_and_stays_on_its_branch(cage, ws, folder, intents):
+    host(ws, TWO_BRANCHES)
+    with cage.sandbox(ws / folder) as box:
+        result = box.run(["git", "checkout", "other"], intents=intents)
+        assert result.exit_code and major(result) and host(ws, "git branch --show-current") == "main\n"
+        if result.changes:
+            result.undo()
+    assert host(ws, "git status -s") == ""
+    with cage.sandbox(ws) as box:
+        ok(box.run(["git", "checkout", "other"], intents=ALL))
+
+
+def test_a_stash_with_a_guarded_file_is_popped_or_kept(cage, ws):
+    host(ws, f"{TWO_BRANCHES}; for n in 5 6; do sed -i ${{n}}s/.*/mine/ {CI}; {GIT} stash -q; done")
+    with cage.sandbox(ws) as box:
+        assert "mine" in ok(box.run(sh(f"git stash pop -q stash@{{1}} && cat {CI}"), intents=ALL))
+    host(ws, f"git checkout -q .; sed -i 15s/.*/later/ {CI}; {GIT} commit -qam later")
+    with cage.sandbox(ws) as box:
+        assert box.run(sh("git stash pop"), intents=ALL).exit_code
+    assert host(ws, f"git stash pop -q >/dev/null; grep -c 'mine\\|later' {CI}") == "2\n"
+
+
+@pytest.mark.parametrize(
+    "env",
+    [{"HOME": "/"}, {"PIP_CACHE_DIR": "{top}", "UV_CACHE_DIR": "{top}/uv"}, {"GIT_CONFIG_GLOBAL": "{top}/config"}],
+)
+def test_odd_settings_stop_no_sandbox(cage, top, ws, monkeypatch, env):
+    host(top, "mkdir -p own/uv; git config -f own/config core.hooksPath /dev/null")
+    for name, value in env.items():
+        monkeypatch.setenv(name, value.format(top=top / "own"))
+    with cage.sandbox(ws) as box:
+        ok(box.run(["true"]))

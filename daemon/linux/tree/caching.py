@@ -34,7 +34,7 @@ _HOME = b"home"  # what ~/.cache leads to. Each tool has a folder beside it
 
 def _checked(each: Downloads) -> tuple[bytes, bytes]:
     folder = os_bytes(each.folder, "a folder of downloads")
-    plain = folder.startswith(b"/") and os.path.normpath(folder) == folder and len(folder) < files.PATH_MAX
+    plain = b"/" + os.path.normpath(folder).lstrip(b"/") == folder and len(folder) < files.PATH_MAX
     if not plain or not re.fullmatch(r"(?!home$)[a-z][a-z-]{0,31}", each.name):
         raise IntentcageError("downloads have a name of small letters and dashes, and an absolute folder")
     return each.name.encode(), folder
@@ -54,7 +54,12 @@ class Caches:
         self._cache: Cache | None = None
         self._overlaid: list[bytes] = []
         places = trees.places
-        taken = [places.top, *places.own_files, *(places.bind(pattern).prefix for pattern, _ in rules.outside())]
+        self._taken = taken = [
+            places.top,
+            *places.own_files,
+            *trees.aliases,
+            *(places.bind(pattern).prefix for pattern, _ in rules.outside()),
+        ]
         self._downloads = {name: (folder, each) for each in given for name, folder in [_checked(each)]}
         # The others cannot be at the caller's path, which something else of the sandbox's has or may get.
         self._in_place = {
@@ -63,6 +68,7 @@ class Caches:
             if not layout.is_reserved(folder)
             and not any(is_under(folder, path) or is_under(path, folder) for path in taken)
             and not any(is_under(tree, folder) for tree in places.trees)
+            and not any(other != name and is_under(folder, each[0]) for other, each in self._downloads.items())
         }
         self.top = _UNMOUNTED
 
@@ -87,16 +93,28 @@ class Caches:
         else:
             self.top = _MOUNTED
 
+    def _open(self, folder: bytes) -> int:
+        """It must be the caller's own, since an overlay does not show the mode of a layer's top. And no link on its way
+        may be one that a command could have made, since no forbid holds in a cache."""
+        caller = self._trees.caller
+        with closing(os.open("/", os.O_PATH)) as root, caller.acting():
+            way = files.links_and_end(folder)
+            if any(is_under(step, path) or is_under(path, way[-1]) for step in way for path in self._taken):
+                raise PermissionError
+            source = files.openat2(root, way[-1] + b"/.", os.O_DIRECTORY, files.RESOLVE_NO_SYMLINKS)
+        if caller.uid not in (0, os.fstat(source).st_uid):
+            os.close(source)
+            raise PermissionError
+        return source
+
     def _lowers(self, stack: contextlib.ExitStack) -> dict[bytes, int]:
         """The caller's downloads, of the tools that the workspace has a manifest for."""
         trees = self._trees
         found: dict[bytes, int] = {}
         for name, (folder, each) in self._downloads.items():
             if name in self._in_place and trees.manifests.intersection(map(os.fsencode, each.manifests)):
-                with contextlib.suppress(OSError), closing(os.open("/", os.O_PATH)) as root:
-                    with trees.caller.acting():
-                        source = files.openat2(root, folder, os.O_DIRECTORY, files.RESOLVE_NO_MAGICLINKS)
-                    with closing(source):
+                with contextlib.suppress(OSError):
+                    with closing(self._open(folder)) as source:
                         tree, mapped = trees.identity.clone(source, layout.HOST_TREE)
                     stack.callback(os.close, tree)
                     found |= {name: tree} if mapped else {}

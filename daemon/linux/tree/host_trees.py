@@ -104,7 +104,8 @@ class HostTrees:
         with caller.acting():
             wanted = [Places(path, home).bind(pattern).prefix for pattern in rules.floor.read]
             wanted += [_absolute(tree, "a toolchain") for tree in request.trees or ()]
-            wanted += [hooks for hooks in found.hooks if not any(is_under(each, hooks) for each in (home, own_home))]
+            hooks = [each for each in found.hooks if not layout.is_reserved(os.path.realpath(each))]
+            wanted += [each for each in hooks if not is_under(home, each) and not is_under(own_home, each)]
             wanted += [found.above] if found.above else []
             sources = self._open_trees(
                 [*wanted, *(folder for folder in git.folders if not is_under(folder, path))], path
