@@ -57,7 +57,8 @@ def _file_facts(folder, prefix, by_name=False):
         if CACHES.search(name):
             continue
         if entry.is_symlink():
-            yield name, f"link to {os.readlink(entry)}"
+            # Which of a package's two versions pnpm links here differs between runs with no sandbox.
+            yield name, "a link" if "/.pnpm/node_modules/" in name else f"link to {os.readlink(entry)}"
         elif entry.is_dir() and entry.name.endswith(".git"):
             yield from _git_facts(Path(entry), name)
         elif entry.is_dir():
