@@ -64,7 +64,14 @@ class Tracee:
         self.stopped = False
         self._instruction = 0
         self._swallowed_stop = False
-        self._request(_SEIZE, 0, _O_TRACESYSGOOD)
+        try:
+            self._request(_SEIZE, 0, _O_TRACESYSGOOD)
+        except PermissionError:
+            # It is ours already if we seized its parent in the middle of a fork that began under another tracer.
+            with contextlib.suppress(ProcessLookupError):
+                self._request(_INTERRUPT)
+                return
+            raise
         self._request(_INTERRUPT)
 
     def _request(self, request: int, address: object = 0, data: object = 0) -> None:

@@ -179,8 +179,15 @@ class Severing:
             stopper.release([thread for child in children for thread in child.threads])
             stopper.wait(late, _VFORK)
         self._stop(chosen, _AT_ONCE)
-        stopper.wait(late, _PATIENCE)
-        stuck = {process.pid for process in self._sever_stopped(self._stop(chosen, _AT_ONCE), grip)}
+        deadline = time.monotonic() + _PATIENCE
+        while True:  # a child that was made meanwhile gets its time to stop too
+            stopper.wait(late, deadline - time.monotonic())
+            late = self._sever_stopped(self._stop(chosen, _AT_ONCE), grip)
+            stopping = {t for p in late for t in p.threads if t in stopper.tracees and not stopper.has_stopped(t)}
+            if not stopping or time.monotonic() >= deadline:
+                break
+            self._tracing.interrupt(frozenset(stopping))
+        stuck = {process.pid for process in late}
         if grip.mount_ids:  # a pipe of ours dies with its outer end
             self._kill(lambda process: process.pid in stuck, "it held a leased file and could not be stopped")
 
