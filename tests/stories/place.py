@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import os
 import subprocess
+import time
 from unittest import mock
 
 import msgspec
@@ -64,6 +65,7 @@ class Place:
         (top / "resolv.conf").write_text(f"nameserver {V4}\n")
         (index := net.files / "files/simple/tiny").mkdir(parents=True)
         write_wheel(index)
+        time.sleep(1)  # Python's bytecode hides an edit that keeps a file's size and the second of its last change
 
     def received(self):
         requests = [f"{verb} {path} {head} {body}" for verb, path, head, body in self._net.requests]
