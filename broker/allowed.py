@@ -78,11 +78,11 @@ STRICT = Allowed(
 
 BROKER = Allowed(
     "What Python's threads and the handlers need. The broker starts no process, and enters or makes no namespace.",
-    """read write close dup fcntl ioctl poll ppoll lseek fstat newfstatat statx stat lstat getdents64 getcwd
-    open openat openat2 readlink readlinkat access faccessat faccessat2 chdir fchdir umask
+    """read pread64 write writev close dup fcntl ioctl poll ppoll lseek fstat newfstatat statx stat lstat getdents64
+    getcwd open openat openat2 readlink readlinkat access faccessat faccessat2 chdir fchdir umask
     mkdir mkdirat mknodat symlink symlinkat linkat unlink unlinkat rmdir renameat2
     chmod fchmodat chown fchownat truncate utimensat setxattr removexattr memfd_create inotify_add_watch
-    listxattr flistxattr flock
+    listxattr flistxattr flock sched_setaffinity sched_setscheduler
     socket listen bind connect accept4 getsockopt getsockname setsockopt shutdown sendto sendmsg recvfrom recvmsg
     pidfd_send_signal process_vm_readv pidfd_open pidfd_getfd
     brk mmap munmap mremap mprotect madvise

@@ -95,6 +95,8 @@ class TrappedCall:
     def really_waits(self) -> None:
         """The bare kernel's call would wait here too, so a signal may interrupt it."""
         if self.sandbox.tracer:
+            if self.sandbox.native:
+                self.sandbox.native.watch(self.thread, True)
             self.sandbox.tracer.really_waits(self.thread, self.syscall)
 
     def read(self, address: int, size: int) -> bytes:

@@ -2,8 +2,8 @@
 
 import collections
 import select
-import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 import msgspec
 
@@ -24,8 +24,15 @@ class Keeping:
     """All methods are called with the sandbox's lock."""
 
     def __init__(
-        self, channel: Channel, lock: threading.Lock, holds: Holds, start: Callable[[Callable[[], None]], object]
+        self,
+        channel: Channel,
+        lock: AbstractContextManager[object],
+        holds: Holds,
+        start: Callable[[Callable[[], None]], object],
+        forget_natively: Callable[..., None],
     ) -> None:
+        """The native loop remembers what was kept too. Whichever of us changes a path has the other forget it."""
+        self._forget_natively = forget_natively
         self._channel = channel
         self._lock = lock
         self._holds = holds
@@ -43,6 +50,8 @@ class Keeping:
             if not request.other or skipping.top_of(request.other):
                 self._note_skipped(Keep(request.lease, request.command, Change.SKIPPED, top))
                 return None
+        self._forget_natively(request.path)
+        self._forget_natively(request.other)
         if self._is_kept(request):
             return None
         if request not in answers:
@@ -75,8 +84,13 @@ class Keeping:
         """When another file has come to lie at a path or, without one, at any number of them."""
         if path is None:
             self._kept.clear()
+            self._forget_natively()
         else:
-            self._kept.pop(path, None)
+            self.has_changed(path)
+            self._forget_natively(path)
+
+    def has_changed(self, path: bytes) -> None:
+        self._kept.pop(path, None)
 
     def _note_skipped(self, request: Keep) -> None:
         """Nothing waits for it."""

@@ -1,8 +1,8 @@
-"""The notify loop: one plain thread for each command."""
+"""The notify loop: a thread for each command. `native/` takes the plain calls off it, where that is built."""
 
 import errno
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from intentcage.broker import answers, permit
 from intentcage.broker.call import Blocking, Continue, TrappedCall
@@ -22,35 +22,51 @@ from intentcage.policy.rules import Access
 _OTHER_COMMAND = Decision(False, FLOOR, "it belongs to a process of another command")
 
 
-def serve(command: TrappedCommand, pid: int, handlers: dict[int, tuple[str, Handler]], workers: Workers) -> None:
+Notification = tuple[int, ...]
+Receiver = Callable[[TrappedCommand, Callable[[Notification], bool], Callable[[Notification], None]], None]
+
+
+def receive_all(
+    command: TrappedCommand, announce: Callable[[Notification], bool], handle: Callable[[Notification], None]
+) -> None:
+    while (notification := command.listener.receive()) is not None:
+        announce(notification)
+        handle(notification)
+
+
+def serve(
+    command: TrappedCommand, pid: int, handlers: dict[int, tuple[str, Handler]], workers: Workers, receiver: Receiver
+) -> None:
     sandbox = command.sandbox
-    receive = command.listener.receive
     lock = sandbox.lock
-    keep_pace = sandbox.recorder.keep_pace
-    tracer = sandbox.tracer
-    followed = False
-    while (notification := receive()) is not None:
-        if tracer:
-            tracer.received(notification[1])
-            if not followed and not command.is_starting():
-                followed = True
-                tracer.tell(Follow(pid))
+    started = False
+
+    def announce(notification: Notification) -> bool:
+        """Tells the tracer what it must know. Returns whether the command has run its program."""
+        nonlocal started
+        if sandbox.tracer:
+            sandbox.tracer.received(notification[1])
+        if not started and not command.is_starting():
+            started = True
+            if sandbox.tracer:
+                sandbox.tracer.tell(Follow(pid))
+        return started
+
+    def handle(notification: Notification) -> None:
         name, handler = handlers[notification[2]]
-        if sandbox.diverted:
-            with lock:
-                diverted.settle(sandbox)
-        if name == "openat":
-            with lock:
-                if reads.answered(command, notification):
-                    command.floor_calls += 1
-                    continue
-        call = TrappedCall(command, notification[0], notification[1], name)
         with lock:
+            if sandbox.diverted:
+                diverted.settle(sandbox)
+            if name == "openat" and reads.answered(command, notification):
+                command.handled_by_floor += 1
+                return
+            call = TrappedCall(command, notification[0], notification[1], name)
             if _handle(call, handler, notification[3:], workers):
                 call.release()
-            command.floor_calls += not call.recorded
-        if call.recorded:
-            keep_pace()
+            command.handled_by_floor += not call.recorded
+        sandbox.recorder.keep_pace()
+
+    receiver(command, announce, handle)
     with lock:
         diverted.settle(sandbox, gone=command.id)
         del sandbox.commands[command.id]

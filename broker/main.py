@@ -7,7 +7,7 @@ import threading
 
 import msgspec
 
-from intentcage.broker import loop, messages
+from intentcage.broker import loop, messages, native
 from intentcage.broker.agent import AgentSocket
 from intentcage.broker.guards import diverted
 from intentcage.broker.handlers import entries, network
@@ -23,6 +23,9 @@ from intentcage.broker.workers import WAKE, Workers, start_thread
 from intentcage.kernel import credentials, mounts, namespaces, seccomp
 from intentcage.kernel.channel import Channel
 from intentcage.kernel.privilege import PRIVILEGE
+
+if native.is_built():
+    from intentcage.broker.native import gate, serving
 
 _MOST_MEMORY = 1 << 30
 _STACK_BYTES = 1 << 19
@@ -41,10 +44,11 @@ def _confine(setup: BrokerSetup, init: int) -> int:
 
 
 class _Broker:
-    def __init__(self, sandbox: BrokerState, init: int) -> None:
+    def __init__(self, sandbox: BrokerState, init: int, receiver: loop.Receiver) -> None:
         self._overdue = OverdueWatch(sandbox, init, start_thread)
         self._sandbox = sandbox
         self._workers = Workers(sandbox)
+        self._receiver = receiver
         self._handlers: dict[int, tuple[str, Handler]] = {}
 
     def obey(self, ticket: int, order: messages.Order, fds: list[int]) -> Done:
@@ -54,13 +58,14 @@ class _Broker:
                 command = sandbox.commands[order.command] = TrappedCommand(
                     sandbox, order.command, order.mount_namespace, fds
                 )
-                start_thread(lambda: loop.serve(command, order.pid, self._handlers, self._workers))
+                start_thread(lambda: loop.serve(command, order.pid, self._handlers, self._workers, self._receiver))
             case messages.SetRules():
                 sandbox.set_rules(order.rules, order.places)
                 self._handlers.update({number: (name, HANDLERS[name]) for number, name in order.trapped.items()})
+                if sandbox.native:
+                    sandbox.native.set_rules(order.trapped)
             case messages.SetHome() if order.command in sandbox.commands:
-                home = set() if order.device is None else {order.device}
-                sandbox.commands[order.command].private_devices = sandbox.private_devices | home
+                sandbox.commands[order.command].set_home(order.device)
             case messages.AddLease():
                 sandbox.leases[order.lease] = LiveLease(order, fds)
                 self._overdue.add(sandbox.leases[order.lease])
@@ -87,7 +92,9 @@ class _Broker:
             case messages.SetTracer():
                 sandbox.tracer = TracerLink(Channel(fds[0]))
             case messages.SetKeeper():
-                sandbox.keeping = Keeping(Channel(fds[0]), sandbox.lock, sandbox.holds, start_thread)
+                forget = sandbox.native.forget if sandbox.native else lambda *_: None
+                sandbox.keeping = Keeping(Channel(fds[0]), sandbox.lock, sandbox.holds, start_thread, forget)
+                (sandbox.native.set_keeper if sandbox.native else os.close)(fds[1])
             case messages.SetRelay():
                 channel = sandbox.relay = Channel(fds[0])
                 start_thread(lambda: network.serve_relay(sandbox, channel))
@@ -107,9 +114,14 @@ def main(channel: Channel) -> None:
     assert isinstance(setup, BrokerSetup)
     init, *agent = fds
     sandbox = BrokerState(setup, link, _confine(setup, init))
+    receiver: loop.Receiver = loop.receive_all
+    if setup.processors:
+        sandbox.lock = sandbox.native = native_gate = gate.Gate(sandbox)
+        sandbox.recorder.collect = native_gate.collect
+        receiver = serving.serve
     if agent:
         sandbox.join_agent = AgentSocket(sandbox, agent[0]).join
-    broker = _Broker(sandbox, init)
+    broker = _Broker(sandbox, init, receiver)
     start_thread(sandbox.recorder.run)
     link.send(Done(ticket))
     while True:

@@ -32,6 +32,7 @@ class BrokerSetup(Order, frozen=True):
     own_devices: frozenset[int]
     landlock_guards_sockets: bool
     own_filter: bytes
+    processors: tuple[int, ...]  # for the native loop. With none, the handlers answer every call
 
 
 class SetRules(Order, frozen=True):
@@ -151,7 +152,10 @@ class SetTracer(Order, frozen=True):
 
 
 class SetKeeper(Order, frozen=True):
-    """With the channel to the sandbox's keeper. From now on it hears of each change to a host tree beforehand."""
+    """With two channels to the sandbox's keeper: the handlers' and the native loop's.
+
+    From now on it hears of each change to a host tree beforehand.
+    """
 
 
 class Report(msgspec.Struct, frozen=True, tag=True, array_like=True):

@@ -38,13 +38,22 @@ class Recorder:
     def __init__(self, link: DaemonLink, policy: Callable[[], Policy]) -> None:
         self._link = link
         self._policy = policy
-        self._records: collections.deque[QueuedVerdict] = collections.deque()
+        self._records: collections.deque[QueuedVerdict | Verdict] = collections.deque()
         self._owed = queue.SimpleQueue[Done | None]()  # None: there are records
         self._told = False
         self._flushing = threading.Lock()
+        self.collect: Callable[[], None] = lambda: None  # those of the native loop. It takes the sandbox's lock
 
     def add(self, record: QueuedVerdict) -> None:
         self._records.append(record)
+        self.expect()
+
+    def add_allowed(self, verdicts: list[Verdict]) -> None:
+        if verdicts:
+            self._records += verdicts
+            self.expect()
+
+    def expect(self) -> None:
         if not self._told:
             self._told = True
             self._owed.put(None)
@@ -69,6 +78,7 @@ class Recorder:
                 with contextlib.suppress(queue.Empty):
                     done = self._owed.get(timeout=_GATHER_SECONDS)
             self._told = False
+            self.collect()
             self.flush()
             if done:
                 self._link.send(done)
@@ -82,7 +92,9 @@ class Recorder:
                 self._link.send(Verdicts([self._verdict(self._records.popleft(), hints) for _ in range(size)]))
                 left -= size
 
-    def _verdict(self, record: QueuedVerdict, hints: dict[tuple[Access, bytes, str, bool], Hint]) -> Verdict:
+    def _verdict(self, record: QueuedVerdict | Verdict, hints: dict[tuple[Access, bytes, str, bool], Hint]) -> Verdict:
+        if isinstance(record, Verdict):
+            return record
         decision = record.decision
         hint = None
         if not decision.allowed:

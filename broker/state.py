@@ -6,7 +6,8 @@ import os
 import select
 import threading
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from contextlib import AbstractContextManager
+from typing import NamedTuple, Protocol
 
 from msgspec.structs import replace
 
@@ -66,13 +67,13 @@ class LiveLease(LeaseScope):
         self._fds = fds
         given = iter(fds)
         self.trees = [LeaseTree(tree, given) for tree in order.trees]
-        self._deepest_first = sorted(self.trees, key=lambda tree: -len(tree.root))
+        self.deepest_first = sorted(self.trees, key=lambda tree: -len(tree.root))
         self.descriptor = next(given, None)
         self.removed: dict[tuple[int, int], tuple[int, LeaseTree]] = {}  # by inode: pins of files that are still open
         self.written: dict[bytes, None] = {}  # the files that it has opened for writing, until they are marked
 
     def tree_for(self, *paths: bytes, writing: bool) -> LeaseTree | None:
-        for tree in self._deepest_first:
+        for tree in self.deepest_first:
             if tree.writable or not writing:
                 for path in paths:
                     if not is_under(path, tree.root):
@@ -97,6 +98,23 @@ class Diverted(NamedTuple):
     is_new: bool
 
 
+class NativeCommand(Protocol):
+    def set_private_devices(self, devices: set[int]) -> None: ...
+    def floor_calls(self) -> int: ...
+    def take_last_read(self) -> bytes: ...
+
+
+class NativeLoop(Protocol):
+    """What the native loop must hear of at once. `native/gate.py` sees to the rest."""
+
+    def set_rules(self, trapped: dict[int, str]) -> None: ...
+    def set_keeper(self, fd: int) -> None: ...
+    def add_command(self, command: "TrappedCommand") -> NativeCommand: ...
+    def forget(self, *path: bytes) -> None: ...
+    def pause(self) -> None: ...
+    def watch(self, thread: int, watched: bool) -> None: ...
+
+
 class BrokerState:
     """Every handler runs with `lock`, so no name in the sandbox moves between a decision and its act."""
 
@@ -109,7 +127,8 @@ class BrokerState:
         self.labels = frozenset({WAY_OUT})  # a lease with no other label needs no hold
         self.opens_only_regular = opens_only_regular()
         self.sought: dict[bytes, str] = {}  # each with the last command that did
-        self.lock = threading.Lock()
+        self.lock: AbstractContextManager[object] = threading.Lock()
+        self.native: NativeLoop | None = None
         self.memory = MemoryReader(XATTR_SIZE_MAX)
         self.own_fds = opened_proc  # our /proc/self/fd
         self.commands: dict[str, TrappedCommand] = {}
@@ -165,9 +184,31 @@ class TrappedCommand:
         # The root is read-only, so these links stay. A path with no link in it resolves faster.
         self.linked_to_usr = tuple(b"/%s/" % name for name in _MERGED if _says(self.root, name) == b"usr/" + name)
         self.descriptors = DescriptorCopier()
-        self.floor_calls = 0
-        self.last_read = b""
+        self.handled_by_floor = 0
+        self._last_read = b""
         self.stumbled = collections.deque[int](maxlen=64)  # the threads that were denied a file outside git's folders
+        self.native = sandbox.native.add_command(self) if sandbox.native else None
+
+    @property
+    def floor_calls(self) -> int:
+        return self.handled_by_floor + (self.native.floor_calls() if self.native else 0)
+
+    @property
+    def last_read(self) -> bytes:
+        if self.native:
+            self._last_read = self.native.take_last_read() or self._last_read
+        return self._last_read
+
+    @last_read.setter
+    def last_read(self, path: bytes) -> None:
+        if self.native:
+            self.native.take_last_read()
+        self._last_read = path
+
+    def set_home(self, device: int | None) -> None:
+        self.private_devices = self.sandbox.private_devices | (set() if device is None else {device})
+        if self.native:
+            self.native.set_private_devices(self.private_devices)
 
     def is_starting(self) -> bool:
         """Whether it is still our own code, about to run the command's first program."""

@@ -45,6 +45,9 @@ INODE_IOCTLS = {
     "FS_IOC_SET_ENCRYPTION_POLICY": 0x800C6613,
 }
 
+_BILLION = 1_000_000_000
+_STATUS = struct.Struct("=I12xIIIH2xQQ32xqI4xqI4xqI4x8xII")
+_STATX_BASIC = 0x7FF
 _STATX_BTIME = 0x800
 _STATX_MNT_ID = 0x1000
 _STATX_ATTR_MOUNT_ROOT = 0x2000
@@ -139,6 +142,29 @@ def birth_ns(path: bytes, folder: int = AT_FDCWD) -> int | None:
         return None
     seconds, nanoseconds = struct.unpack_from("qI", raw, 80)
     return int(seconds * 1_000_000_000 + nanoseconds)
+
+
+Status = tuple[int, tuple[int, int], int, int, int, int, tuple[int, int, int]]
+"""Mode, owner and group, size, the times of modification and of change, links, and device, inode and time of birth."""
+
+
+def status_if_there(folder: int, name: bytes) -> Status | None:
+    """Times are in nanoseconds. That of birth is 0 where it is not recorded."""
+    buffer = _Statx()
+    if libc.syscall(_STATX, folder, name, AT_EMPTY_PATH | AT_SYMLINK_NOFOLLOW, _STATX_BASIC | _STATX_BTIME, buffer):
+        if ctypes.get_errno() == errno.ENOENT:
+            return None
+        raise error(ctypes.get_errno())
+    known, links, uid, gid, mode, inode, size, b, b_ns, c, c_ns, m, m_ns, major, minor = _STATUS.unpack_from(buffer)
+    born = b * _BILLION + b_ns if known & _STATX_BTIME else 0
+    identity = os.makedev(major, minor), inode, born
+    return mode, (uid, gid), size, m * _BILLION + m_ns, c * _BILLION + c_ns, links, identity
+
+
+def status_of(fd: int) -> Status:
+    if (status := status_if_there(fd, b"")) is None:
+        raise error(errno.ENOENT)
+    return status
 
 
 def read_small(path: str | bytes, folder: int | None = None, limit: int = 1 << 16) -> bytes:

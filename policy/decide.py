@@ -8,6 +8,7 @@ import enum
 import functools
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -17,6 +18,8 @@ from intentcage.policy.matcher import CaselessMatcher, Matcher
 from intentcage.policy.patterns import ANY_NAMES, Pattern, is_under
 from intentcage.policy.places import Places
 from intentcage.policy.rules import Access, Forbid, Rules, Template
+
+Lease = TypeVar("Lease", bound=LeaseScope)
 
 FLOOR = "floor"
 NO_LEASE = "no lease covers it"
@@ -74,23 +77,49 @@ class Policy:
             excepted = (*_exactly([places.workspace]), *map(Template, places.hidden_above.excepted))
             self.forbids.append(Forbid("forbid.ignored-above", about, read=read, excepted=excepted))
         self._matcher = CaselessMatcher if places.ignores_case else Matcher
-        self._parts = self._matcher(tagged := list(self._tagged()))
-        # `.env` is often a link. What it leads to in the workspace is forbidden with it.
-        linked = [
-            (Pattern.exact(path), (number, part))
-            for link, path in places.links
-            if is_under(path, places.top) and not is_under(places.workspace, path)
-            for number, part in self._parts.covering(link)
-            if (number, _Part.EXCEPT) not in self._parts.covering(link)
-        ]
-        if linked:
-            self._parts = self._matcher(tagged + linked)
-        self._new = self._matcher(
-            (p, n) for n, forbid in enumerate(self.forbids) for p in self._expand(forbid.except_new)
-        )
-        self._trees = Matcher((Pattern.exact(tree), True) for tree in (places.workspace, *places.trees))
-        self._outside = Matcher((places.bind(pattern), access) for pattern, access in rules.outside())
+        self.new = [(each, n) for n, forbid in enumerate(self.forbids) for each in self._expand(forbid.except_new)]
         self.floor_reads = functools.lru_cache(_REMEMBERED_PATHS)(self._floor_reads)
+
+    # The matchers are made when they are first asked. The native loop may need none.
+
+    @functools.cached_property
+    def _linked(self) -> list[tuple[Pattern, tuple[int, _Part]]]:
+        """`.env` is often a link. What it leads to in the workspace is forbidden with it."""
+        places = self.places
+        inside = [each for each in places.links if is_under(each[1], places.top)]
+        return [
+            (Pattern.exact(path), (number, part))
+            for link, path in inside
+            if not is_under(places.workspace, path)
+            for number, part in self._unlinked.covering(link)
+            if (number, _Part.EXCEPT) not in self._unlinked.covering(link)
+        ]
+
+    @functools.cached_property
+    def _unlinked(self) -> Matcher[tuple[int, _Part]]:
+        return self._matcher(self._tagged())
+
+    @functools.cached_property
+    def _parts(self) -> Matcher[tuple[int, _Part]]:
+        return self._matcher([*self._tagged(), *self._linked]) if self._linked else self._unlinked
+
+    @functools.cached_property
+    def _new(self) -> Matcher[int]:
+        return self._matcher(self.new)
+
+    @functools.cached_property
+    def _trees(self) -> Matcher[bool]:
+        return Matcher((Pattern.exact(tree), True) for tree in (self.places.workspace, *self.places.trees))
+
+    @functools.cached_property
+    def _outside(self) -> Matcher[Access]:
+        return Matcher((self.places.bind(pattern), access) for pattern, access in self.rules.outside())
+
+    def named(self, access: Access) -> list[Pattern]:
+        """What the forbids have under `read`, or under `write`, whatever their exceptions."""
+        reads = access is Access.READ
+        found = [each for forbid in self.forbids for each in self._expand(forbid.read if reads else forbid.write)]
+        return found + [each for each, (_, part) in self._linked if part is (_Part.READ if reads else _Part.WRITE)]
 
     def _floor_reads(self, path: bytes) -> bool:
         """This depends on the path and the rules alone, so it can be remembered for good."""
@@ -185,6 +214,11 @@ def forbidden(forbid: Forbid) -> Decision:
 def _rank(lease: LeaseScope, cover: Cover = Cover.NAMED) -> tuple[bool, float, bool, str]:
     """Naming comes first: a file that one lease names must not be taken for the temporary neighbour of another."""
     return cover is Cover.NAMED, lease.deadline, lease.rights.uses is None, lease.id
+
+
+def by_preference(leases: Iterable[Lease]) -> list[Lease]:
+    """Of those that name a path, `decide` chooses the first."""
+    return sorted(leases, key=_rank, reverse=True)
 
 
 def longest(leases: Iterable[LeaseScope]) -> LeaseScope | None:

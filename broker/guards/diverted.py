@@ -176,6 +176,8 @@ def stand_in(
     ours = files.stand_in()
     theirs = call.own(os.open(b"%d" % ours, flags & os.O_ACCMODE, dir_fd=sandbox.own_fds))
     fcntl.flock(theirs, fcntl.LOCK_EX)  # until the last copy of it is closed
+    if sandbox.native:
+        sandbox.native.pause()  # each call must now wait for `settle`
     made = sandbox.made
     denial = QueuedVerdict(
         *(0.0, call.command.id, call.thread, call.syscall, Access.WRITE, path, forbidden(forbids[0])),

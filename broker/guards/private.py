@@ -45,11 +45,15 @@ def _mark(pinned: int) -> None:
             os.chmod(path, stat.S_IMODE(mode))
 
 
+def note_written(lease: LiveLease, path: bytes) -> None:
+    lease.written[path] = None
+    if len(lease.written) > _MOST_REMEMBERED:
+        del lease.written[next(iter(lease.written))]
+
+
 def before_writing(call: TrappedCall, lease: LiveLease, path: bytes, pinned: int) -> None:
     if PRIVATE not in call.sandbox.labels:
-        lease.written[path] = None
-        if len(lease.written) > _MOST_REMEMBERED:
-            del lease.written[next(iter(lease.written))]
+        note_written(lease, path)
         return
     try:
         _mark(pinned)

@@ -12,7 +12,7 @@ from intentcage.broker.guards import diverted, repositories
 from intentcage.broker.messages import Change
 from intentcage.broker.permit import Permit, is_private_entry, require_write
 from intentcage.broker.resolve import Entry
-from intentcage.broker.state import LiveLease
+from intentcage.broker.state import BrokerState, LiveLease
 from intentcage.kernel import files
 from intentcage.kernel.libc import error
 from intentcage.policy.leases import Cover, Subject
@@ -113,12 +113,12 @@ def note_made(call: TrappedCall, path: bytes, permit: Permit | None, renamed_fro
         call.sandbox.made |= {path}
 
 
-def note_gone(call: TrappedCall, path: bytes) -> None:
-    for lease in call.sandbox.leases.values():
+def note_gone(sandbox: BrokerState, path: bytes) -> None:
+    for lease in sandbox.leases.values():
         lease.neighbours.pop(path, None)
         lease.parents.discard(path)
-    if path in call.sandbox.made:
-        call.sandbox.made -= {path}
+    if path in sandbox.made:
+        sandbox.made -= {path}
 
 
 def left_behind(lease: LiveLease) -> list[bytes]:

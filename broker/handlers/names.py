@@ -146,5 +146,5 @@ def unlink(call: TrappedCall, at: At, flags: int) -> int:
     folder, leave = entries.reach(call, entry, subject, entries.finishing(call, entry.path))
     entries.keep_if_open(call, entry, status, leave)
     (os.rmdir if flags else os.unlink)(entry.spelt, dir_fd=folder)
-    entries.note_gone(call, entry.path)
+    entries.note_gone(call.sandbox, entry.path)
     return 0

@@ -55,12 +55,12 @@ def rename(call: TrappedCall, old_at: At, new_at: At, flags: int) -> int:
         files.renameat2(old.folder.fd, old.spelt, new.folder.fd, new.spelt, flags)
     elif moved is Subject.FILE and not flags and repositories.is_config(call, new) and old.path != new.path:
         repositories.replace_config(call, old, new)
-        entries.note_gone(call, old.path)
+        entries.note_gone(call.sandbox, old.path)
     elif (
         moved is Subject.FILE and flags != RENAME_EXCHANGE and branches.are_named_in(call, new) and old.path != new.path
     ):
         branches.replace(call, old, new)
-        entries.note_gone(call, old.path)
+        entries.note_gone(call.sandbox, old.path)
     elif (
         moved is Subject.FILE
         and flags != RENAME_EXCHANGE
@@ -70,7 +70,7 @@ def rename(call: TrappedCall, old_at: At, new_at: At, flags: int) -> int:
         folder = entries.reach(call, old, moved).folder
         diverted.leave_empty(call, new.path, replaced, old_status.st_mode)
         os.unlink(old.name, dir_fd=folder)
-        entries.note_gone(call, old.path)
+        entries.note_gone(call.sandbox, old.path)
     else:
         _rename_on_host(call, old, new, moved, replaced, flags)
     return 0
@@ -111,7 +111,7 @@ def _rename_on_host(call: TrappedCall, old: Entry, new: Entry, moved: Subject, r
     else:
         if _exists(old_folder, old.name):
             return  # they were two names of one file, and the kernel left both
-        entries.note_gone(call, old.path)
+        entries.note_gone(call.sandbox, old.path)
     elsewhere = {path for path in call.sandbox.made if not is_under(path, old.path) and not is_under(path, new.path)}
     call.sandbox.made = made.union(elsewhere, call.sandbox.made & {new.path})
     if Subject.NEW in replaced or target.cover is Cover.NEIGHBOUR:

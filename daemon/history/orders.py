@@ -12,7 +12,7 @@ MOST_IN_OUTCOME = 10_000
 
 
 class KeeperSetup(msgspec.Struct, frozen=True):
-    """With the channel to the broker and, unless it is `unusable`, the user's folder of the history."""
+    """With the two channels to the broker and, unless it is `unusable`, the user's folder of the history."""
 
     caller: Caller
     workspace: bytes

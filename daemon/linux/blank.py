@@ -91,7 +91,8 @@ class BlankSandbox:
             most_processes=cgroup.process_rlimit(floor.limits),
         )
         await first.send(order, shared.system_map)
-        child = await shared.launcher.fork(BROKER, "the sandbox's broker")
+        with contextlib.ExitStack() as lent:
+            child = await shared.launcher.fork(BROKER, "the sandbox's broker", cgroup.helpers_door(lent))
         stack.push_async_callback(child.aclose)
         await first.until_it_speaks()
         built, fds = await first.receive(FROM_INIT, descriptors=True)
@@ -111,9 +112,8 @@ class BlankSandbox:
         self.devices = built.own_devices | {built.scratch_device}
         self._handles = first.handle, child.handle
         own_filter = filters.own_filter(allowed.BROKER)
-        setup = BrokerSetup(
-            groups, uid, built.scratch_device, built.own_devices, shared.landlock_guards_sockets, own_filter
-        )
+        devices = built.scratch_device, built.own_devices
+        setup = BrokerSetup(groups, uid, *devices, shared.landlock_guards_sockets, own_filter, shared.processors)
         await self.broker.send(setup, [first.handle, *agent_socket])
 
     def serves(self, in_force: InForce) -> bool:

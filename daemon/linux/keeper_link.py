@@ -90,7 +90,8 @@ class KeeperLink:
         caller = self._trees.caller
         with contextlib.ExitStack() as stack:
             one, other = map(stack.enter_context, socket.socketpair())
-            fds = [one.fileno()]
+            native, natives = map(stack.enter_context, socket.socketpair(type=socket.SOCK_SEQPACKET))
+            fds = [one.fileno(), native.fileno()]
             unusable = None
             try:
                 fds.append(stack.enter_context(self._store.folder_of(caller)))
@@ -106,7 +107,7 @@ class KeeperLink:
             )
             await child.send(setup, fds)
             await self.set_rules(self._rules)
-            await self._blank.broker.send(SetKeeper(), [other.fileno()])
+            await self._blank.broker.send(SetKeeper(), [other.fileno(), natives.fileno()])
 
     async def set_rules(self, rules: HistoryRules) -> None:
         self._rules = rules

@@ -1,11 +1,13 @@
 """Builds each sandbox: takes or makes a blank one, and furnishes it with the caller's trees, home and rules."""
 
 import contextlib
+import os
 from collections.abc import AsyncIterator, Mapping
 
 import trio
 from msgspec.structs import replace
 
+from intentcage.broker import native
 from intentcage.daemon.caller import Caller
 from intentcage.daemon.indexes import Indexes
 from intentcage.daemon.life import Life
@@ -32,6 +34,7 @@ from intentcage.kernel.empty_root import empty_namespace
 from intentcage.policy.network import PLACEHOLDER
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.messages import CreateSandbox
+
 
 
 def _furnish(blank: BlankSandbox, furnishing: Furnishing, steps: list[layout.LayoutStep]) -> None:
@@ -131,7 +134,8 @@ async def open_platform(
         raise IntentcageError(f"cannot make a mount namespace with a root of its own: {problem.strerror}") from None
     with contextlib.closing(Launcher(started)) as launcher, contextlib.ExitStack() as stack:
         guards_sockets = landlock.abi() >= landlock.ABI_RESOLVE_UNIX
-        shared = Shared(launcher, cgroup, empty, guards_sockets, ids.map_for_the_system(stack))
+        processors = tuple(sorted(os.sched_getaffinity(0))) if native.is_wanted(environ) else ()
+        shared = Shared(launcher, cgroup, empty, guards_sockets, ids.map_for_the_system(stack), processors)
         async with trio.open_nursery() as nursery:
             yield Linux(
                 shared,

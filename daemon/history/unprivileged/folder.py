@@ -2,6 +2,7 @@
 
 TIME-WORKSPACE-SANDBOX     a step's journal. TIME is in nanoseconds, and WORKSPACE is a hash of its path
 TIME-WORKSPACE-SANDBOX.N   a large content of that step's
+TIME-WORKSPACE-SANDBOX.new its slate, until it is finished
 SANDBOX.live               locked for as long as that sandbox, apply or undo lives
 used                       the bytes that are taken or promised. It may say too much, until the next count
 undoing                    locked by an undo. Meanwhile nothing else drops a step

@@ -12,7 +12,7 @@ import msgspec
 from intentcage.daemon.history.unprivileged.states import FileState, Identity
 from intentcage.protocol.errors import IntentcageError
 
-FORMAT = 1
+FORMAT = 2  # the first had no slates
 
 _LENGTHS = struct.Struct("<II")
 
@@ -81,7 +81,14 @@ class Finished(_Record, frozen=True, tag=6):
     whole: bool
 
 
-Record = Was | Became | Content | Reborn | Skipped | Finished
+class Slate(_Record, frozen=True, tag=7):
+    """The step has a slate, whose names from `offset` on are not in the journal yet. They lie in these folders."""
+
+    roots: list[bytes]
+    offset: int
+
+
+Record = Was | Became | Content | Reborn | Skipped | Finished | Slate
 
 _RECORD = msgspec.msgpack.Decoder(Record)
 

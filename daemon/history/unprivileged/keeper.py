@@ -8,6 +8,8 @@ import os
 import pickle
 import resource
 import select
+import socket
+import struct
 import time
 
 import msgspec
@@ -22,13 +24,18 @@ from intentcage.daemon.history.unprivileged.folder import CannotKeep, HistoryFol
 from intentcage.daemon.history.unprivileged.recorder import LIFE_SECONDS, Recorder, keeping
 from intentcage.daemon.history.unprivileged.states import Roots
 from intentcage.kernel import credentials
-from intentcage.kernel.channel import Channel, close_each
+from intentcage.kernel.channel import Channel, close_each, control_for
+from intentcage.kernel.files import PATH_MAX
 from intentcage.kernel.privilege import PRIVILEGE
 from intentcage.policy.history import HistoryRules, Skipping
 from intentcage.policy.patterns import is_under
 
 _LAST_WRITES_SECONDS = 0.2  # for the processes of a sandbox whose daemon has died to die too
 _MOST_LOCKS = 100
+_SLATE_MS = 50  # so often the names on slates go to the journal, so that little is left for the end
+_NAMES_BEFORE_SLATE = 8
+_LONGEST_NATIVE_REQUEST = 3 * PATH_MAX
+_NATIVE_REPLY = struct.Struct("=II")
 _REQUEST = msgspec.msgpack.Decoder(Keep | VouchedFor)
 
 _Owner = tuple[str, str]  # a lease and a command
@@ -62,6 +69,7 @@ class _Keeper:
         self._with_skipped: set[_Owner] = set()
         self._touched: dict[bytes, Repository] = {}  # by a lease that is still live
         self.vouched_for: set[bytes] = set()
+        self.has_slates = False
 
     def obey(self, order: orders.Order, fds: list[int]) -> orders.KeeperAnswer | None:
         match order:
@@ -156,6 +164,31 @@ class _Keeper:
                 other.hand_over(path)
         recorder.note(path, change)
 
+    def read_slates(self) -> None:
+        """Before anything else is noted, since the broker wrote those names first."""
+        found = {recorder: names for recorder in self._open.values() if (names := recorder.new_on_slate())}
+        self.has_slates = any(recorder.has_slate for recorder in self._open.values())
+        if len(self._open) > 1:
+            named = [(name, recorder) for recorder, names in found.items() for name in names]
+            for name, recorder in sorted(named, key=lambda each: each[0]):
+                for other in self._open.values():
+                    if other is not recorder and name[1] in other.open_paths:
+                        other.hand_over(name[1], gone=True)
+                recorder.note_new([name])
+        for recorder, names in found.items():
+            recorder.note_new(names if len(self._open) == 1 else [])
+            recorder.show_slate_read()
+
+    def slate_for(self, request: Keep) -> tuple[list[int], int]:
+        """If the step has use for one, and the history has room: its descriptor, and the room on it."""
+        recorder = self._open.get((request.lease, request.command))
+        if recorder and request.change in (Change.MAKE, Change.MOVE) and len(recorder.open_paths) > _NAMES_BEFORE_SLATE:
+            with contextlib.suppress(CannotKeep, OSError):
+                fd, room = recorder.slate()
+                self.has_slates = True
+                return [fd], room
+        return [], 0
+
     def _note_move(self, recorder: Recorder, old: bytes, new: bytes, *, replacing: bool) -> None:
         """What moves into a skipped place can be lost there, so its content is kept now."""
         for tail in recorder.beneath(old, self._skipping, new):
@@ -199,31 +232,53 @@ class _Keeper:
         return None
 
 
-def _serve(keeper: _Keeper, daemon: Channel, broker: Channel) -> None:
-    """The daemon comes first: it has told us of a lease before the broker can ask under it."""
+def _answer_handlers(keeper: _Keeper, broker: Channel) -> None:
+    request = _REQUEST.decode(broker.receive()[0])
+    if isinstance(request, VouchedFor):
+        keeper.vouched_for.update(request.commits)
+    elif request.change is Change.SKIPPED:
+        keeper.keep(request)
+    else:
+        broker.send(msgspec.msgpack.encode(keeper.keep(request)))
+
+
+def _answer_native_loop(keeper: _Keeper, loop: socket.socket) -> None:
+    """As broker/native/history.c asks. If something cannot be kept, the handlers ask again, and are told why."""
+    if not (message := loop.recv(_LONGEST_NATIVE_REQUEST)):
+        raise EOFError
+    lease, command, path, other = message[2:].split(b"\0")
+    request = Keep(lease.decode(), command.decode(), Change(message[0]), path, other)
+    kept = keeper.keep(request) is None
+    fds, room = keeper.slate_for(request) if kept and message[1] else ([], 0)
+    loop.sendmsg([_NATIVE_REPLY.pack(kept, room)], control_for(fds))
+
+
+def _serve(keeper: _Keeper, daemon: Channel, broker: Channel, loop: socket.socket) -> None:
+    """The daemon comes first: it has told us of a lease before the broker can ask under it. Then the native loop:
+    what that has waited too long for, the handlers ask again."""
     events = select.poll()
-    events.register(daemon.socket, select.POLLIN)
-    events.register(broker.socket, select.POLLIN)
+    for each in (daemon.socket, broker.socket, loop):
+        events.register(each, select.POLLIN)
     due = 0.0
     busy = False
     while True:
-        ready = dict(events.poll(LIFE_SECONDS * 1000 if busy else None))
+        ready = dict(events.poll(_SLATE_MS if keeper.has_slates else LIFE_SECONDS * 1000 if busy else None))
+        if keeper.has_slates:
+            keeper.read_slates()
         if daemon.socket.fileno() in ready:
             payload, fds = daemon.receive()
             if (answer := keeper.obey(pickle.loads(payload), fds)) is not None:
                 daemon.send(msgspec.msgpack.encode(answer))
         elif ready:
             busy = True
+            is_native = loop.fileno() in ready
             try:
-                request = _REQUEST.decode(broker.receive()[0])
-                if isinstance(request, VouchedFor):
-                    keeper.vouched_for.update(request.commits)
-                elif request.change is Change.SKIPPED:
-                    keeper.keep(request)
+                if is_native:
+                    _answer_native_loop(keeper, loop)
                 else:
-                    broker.send(msgspec.msgpack.encode(keeper.keep(request)))
+                    _answer_handlers(keeper, broker)
             except (EOFError, ConnectionError):
-                events.unregister(broker.socket)
+                events.unregister(loop if is_native else broker.socket)
         if time.monotonic() >= due:
             due = time.monotonic() + LIFE_SECONDS
             busy = keeper.show_life()
@@ -233,16 +288,17 @@ def main(daemon: Channel) -> None:
     credentials.set_name(b"intentcage-keep")
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    payload, (broker, *folder) = daemon.receive()
+    payload, (broker, loop, *folder) = daemon.receive()
     setup: orders.KeeperSetup = pickle.loads(payload)
     PRIVILEGE.become_owner(setup.caller.uid, setup.caller.gid, setup.caller.groups, real=ACTING_ID)
     os.umask(0o077)
     with contextlib.ExitStack() as stack:
         keeper = _Keeper(setup, folder[0] if folder else -1, stack)
         try:
-            _serve(keeper, daemon, Channel(broker))
+            _serve(keeper, daemon, Channel(broker), socket.socket(fileno=loop))
         finally:
             if keeper.show_life():
                 time.sleep(_LAST_WRITES_SECONDS)
+            keeper.read_slates()
             keeper.finish()
             keeper.note_new_tips()

@@ -13,18 +13,19 @@ from msgspec.structs import replace
 from intentcage.broker.messages import Change
 from intentcage.daemon.files import copies
 from intentcage.daemon.files.tree import closing
-from intentcage.daemon.history.unprivileged import journal, states
+from intentcage.daemon.history.unprivileged import journal, slates, states
 from intentcage.daemon.history.unprivileged.folder import CannotKeep, HistoryFolder, disk_is_full, hashed
 from intentcage.daemon.history.unprivileged.journal import Header
-from intentcage.daemon.history.unprivileged.states import SET_ID, SMALL, FileState, Identity, Roots
+from intentcage.daemon.history.unprivileged.states import SET_ID, SMALL, FileState, Identity, Roots, Survey
 from intentcage.daemon.history.unprivileged.steps import KeptContent
-from intentcage.kernel.files import own_path
+from intentcage.kernel.files import PATH_MAX, own_path
 from intentcage.policy.history import Skipping
 from intentcage.policy.units import format_size
 
 LIFE_SECONDS = 1.0
 
 _BLOCK = 4096  # what even the shortest journal takes
+_SLATE_COST = 8 * slates.ROOM  # in the journal, a short name takes several times what it does on a slate
 
 
 @contextlib.contextmanager
@@ -56,6 +57,10 @@ class Recorder:
         self._needed = False  # to undo other steps, even if this one has changed no path
         self._files = 0
         self._size = 0
+        self._slate = -1
+        self._slate_read = 0
+        self._slate_end = 0
+        self._unwritten: list[bytes] = []  # entries that are never refused, and so can wait
         self._taken = _BLOCK
         folder.take(_BLOCK)
         self._fd = folder.open(self.name, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
@@ -75,18 +80,55 @@ class Recorder:
         entry = journal.entry(record, content)
         if counted:
             self._take(len(entry))
+        self._write(entry)
+
+    def _write(self, entry: bytes) -> None:
+        entries = b"".join([*self._unwritten, entry])
         try:
-            copies.write_at(self._fd, entry, self._size)
+            copies.write_at(self._fd, entries, self._size)
         except OSError:
             os.ftruncate(self._fd, self._size)
             raise
-        self._size += len(entry)
+        self._size += len(entries)
+        self._unwritten.clear()
+
+    def slate(self) -> tuple[int, int]:
+        """Its descriptor, and the room on it. All that is on it must have been noted. Raises CannotKeep or OSError."""
+        if self._slate_end - self._slate_read < 2 * PATH_MAX:
+            self._take(_SLATE_COST)
+            self._slate_end = self._slate_read + slates.ROOM
+        if self._slate < 0:
+            self.append(journal.Slate(self._roots.paths, 0))
+            self._slate = self._folder.open(self.name + slates.ENDING, os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_APPEND)
+        os.ftruncate(self._slate, self._slate_read)  # a full disk may have torn its last entry
+        return self._slate, self._slate_end - self._slate_read
+
+    @property
+    def has_slate(self) -> bool:
+        return self._slate >= 0
+
+    def new_on_slate(self) -> list[slates.NewName]:
+        if self._slate < 0:
+            return []
+        found, self._slate_read = slates.read(self._slate, self._slate_read, self._roots.paths)
+        return found
+
+    def note_new(self, names: list[slates.NewName]) -> None:
+        """What the slate has is never refused. If the journal cannot take it, the slate stays."""
+        for moment, path in names:
+            if path not in self.open_paths:
+                self.open_paths[path] = None
+                self._unwritten.append(journal.entry(journal.Was(path, moment, None)))
+
+    def show_slate_read(self) -> None:
+        with contextlib.suppress(OSError):
+            self._write(journal.entry(journal.Slate(self._roots.paths, self._slate_read)))
 
     def _open_path(self, path: bytes, state: FileState | None) -> None:
         if path not in self.open_paths:
-            record = journal.Was(path, time.time_ns(), state)
-            self._take(len(journal.entry(record)))  # for what it becomes, which must not be refused
-            self.append(record)
+            entry = journal.entry(journal.Was(path, time.time_ns(), state))
+            self._take(2 * len(entry))  # also for what it becomes, which must not be refused
+            self._write(entry)
             self.open_paths[path] = state
             if state:
                 self._earlier.setdefault(state.identity, state)
@@ -126,7 +168,7 @@ class Recorder:
         now = time.time_ns()
         if (earlier := self._earlier[state.identity]).size == state.size:  # it may have been given another time since
             state = replace(state, modified=earlier.modified)
-        if state.size <= SMALL and len(content := states.read_small(pinned)) <= SMALL:
+        if state.size <= SMALL and len(content := states.read_small(pinned, state.size)) <= SMALL:
             record = journal.Content(state.identity, state.size, state.modified, states.digest_of(content), now, 0)
             self.append(record, content)
             self.on_content(KeptContent(record, self.name, self._size - len(content), len(content)))
@@ -168,15 +210,9 @@ class Recorder:
         if (content := self._kept.pop(identity, None)) and content.file:
             self._folder.remove(f"{self.name}.{content.file}")
 
-    def _present(self, path: bytes) -> FileState | None:
+    def _survey(self) -> "contextlib.closing[Survey]":
         """A file that was only moved is not read."""
-        with self._roots.pinned(path) as fd:
-            if fd is None:
-                return None
-            state = states.state_at(path, fd)
-            if not state.is_regular or (state.identity in self._earlier and state.identity not in self._kept):
-                return state
-            return states.state_at(path, fd, digest=True)
+        return contextlib.closing(Survey(self._roots, lambda file: file not in self._earlier or file in self._kept))
 
     def _is_same(self, before: FileState | None, after: FileState | None) -> bool:
         content = self._kept.get(before.identity) if before else None
@@ -186,18 +222,19 @@ class Recorder:
                 return False  # it may have been written, and given its old time again
         return not states.is_change(before, after)
 
-    def _close(self, path: bytes) -> FileState | None:
+    def _close(self, path: bytes, present: Callable[[bytes], FileState | None]) -> FileState | None:
+        """It leaves its record in `_unwritten`."""
         before = self.open_paths.pop(path)
         try:
-            after = self._present(path)
+            after = present(path)
             same = self._is_same(before, after)
             if after and after.identity in self._linked:  # the file itself still has it
                 self._drop_content(after.identity)
-                after = self._present(path)  # losing its second name has changed its state
-            self.append(journal.Became(path, after, same), counted=False)
+                after = present(path)  # losing its second name has changed its state
         except OSError:  # then it is as if we had died
             self.changed = True
             return None
+        self._unwritten.append(journal.entry(journal.Became(path, after, same)))
         self.changed |= not same
         if before and after and after.is_regular and (before.changed, before.links) != (after.changed, after.links):
             self._needed |= after.links > 1 or after.size > SMALL
@@ -206,11 +243,15 @@ class Recorder:
                 self._drop_content(after.identity)  # it was never written
         return after
 
-    def hand_over(self, path: bytes) -> None:
-        """Another step is about to change this path."""
-        if after := self._close(path):
+    def hand_over(self, path: bytes, *, gone: bool = False) -> None:
+        """Another step is about to change this path, or has found that it was `gone`, and made it again."""
+        with self._survey() as survey:
+            after = self._close(path, (lambda _: None) if gone else survey.state)
+        if after:
             self._earlier.pop(after.identity, None)
             self._kept.pop(after.identity, None)
+        with contextlib.suppress(OSError):
+            self._write(b"")
 
     def show_life(self) -> None:
         """If we die, the journal's time says until when changes can have been this step's."""
@@ -236,7 +277,10 @@ class Recorder:
 
     def finish(self, *, whole: bool = True, worth_keeping: bool = False) -> list[bytes]:
         """Returns the paths that are new. A step that has changed nothing is dropped."""
-        new = [path for path, before in list(self.open_paths.items()) if self._close(path) and before is None]
+        with self._survey() as survey:
+            new = [path for path, was in list(self.open_paths.items()) if self._close(path, survey.state) and not was]
+        if self._slate >= 0:
+            os.close(self._slate)
         with closing(self._fd), contextlib.suppress(OSError):
             if self.changed or self._needed or worth_keeping:
                 self.append(journal.Finished(whole), counted=False)
@@ -244,6 +288,8 @@ class Recorder:
                 for name in (self.name, *(f"{self.name}.{number + 1}" for number in range(self._files))):
                     self._folder.remove(name)
                 self._folder.give_back(self._taken)
+            if self._slate >= 0:
+                self._folder.remove(self.name + slates.ENDING)
         return new
 
 

@@ -5,7 +5,7 @@ import errno
 import hashlib
 import os
 import stat
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import msgspec
 
@@ -17,6 +17,8 @@ from intentcage.policy.patterns import is_under
 
 SMALL = 1 << 20  # up to this size a content has a digest, and is kept inside the journal
 SET_ID = stat.S_ISUID | stat.S_ISGID
+
+_OPEN_FOLDERS = 300  # git spreads its objects over 256
 
 Identity = tuple[int, int, int]
 """A file's device, inode and time of birth. The last tells it from a later one that got the same number."""
@@ -50,33 +52,33 @@ def digest_of(content: bytes) -> bytes:
     return hashlib.sha256(content).digest()[:16]
 
 
-def read_small(pinned: int) -> bytes:
+def _read_small(fd: int, size: int) -> bytes:
+    content = os.pread(fd, size + 1, 0)  # a buffer for the largest would cost more than most reads
+    return content if len(content) <= size else os.pread(fd, SMALL + 1, 0)
+
+
+def read_small(pinned: int, size: int) -> bytes:
     with copies.reading(pinned) as fd:
-        return os.pread(fd, SMALL + 1, 0)
+        return _read_small(fd, size)
+
+
+def _state(status: files.Status, target: bytes, attributes: dict[bytes, bytes], digest: bytes) -> FileState:
+    mode, owner, size, modified, changed, links, identity = status
+    return FileState(mode, owner, size, modified, changed, links, identity, target, attributes, digest)
 
 
 def state_of(pinned: int, *, digest: bool = False) -> FileState:
-    status = os.fstat(pinned)
-    is_link = stat.S_ISLNK(status.st_mode)
+    status = files.status_of(pinned)
+    mode, _, size, *_ = status
+    if stat.S_ISLNK(mode):
+        return _state(status, os.readlink(b"", dir_fd=pinned), {}, b"")
     attributes = {}
-    content = None
+    found = b""
     with contextlib.suppress(PermissionError):  # it is another user's
-        if not is_link:
-            attributes = {os.fsencode(name): value for name, value in copies.attributes_of(pinned).items()}
-        if digest and stat.S_ISREG(status.st_mode) and status.st_size <= SMALL:
-            content = read_small(pinned)
-    return FileState(
-        mode=status.st_mode,
-        owner=(status.st_uid, status.st_gid),
-        size=status.st_size,
-        modified=status.st_mtime_ns,
-        changed=status.st_ctime_ns,
-        links=status.st_nlink,
-        identity=(status.st_dev, status.st_ino, files.birth_ns(b"", pinned) or 0),
-        target=os.readlink(b"", dir_fd=pinned) if is_link else b"",
-        attributes=attributes,
-        digest=b"" if content is None else digest_of(content),
-    )
+        attributes = {os.fsencode(name): value for name, value in copies.attributes_of(pinned).items()}
+        if digest and stat.S_ISREG(mode) and size <= SMALL:
+            found = digest_of(read_small(pinned, size))
+    return _state(status, b"", attributes, found)
 
 
 def _with_staged(state: FileState, pinned: int) -> FileState:
@@ -135,6 +137,7 @@ class Roots:
     """Reaches absolute paths from the folders that it was given, through no symbolic link."""
 
     def __init__(self, folders: Mapping[bytes, int]) -> None:
+        self.paths = list(folders)
         self._deepest_first = sorted(folders.items(), reverse=True)
 
     def open(self, path: bytes, flags: int = os.O_PATH) -> contextlib.AbstractContextManager[int]:
@@ -174,3 +177,53 @@ class Roots:
                 (os.path.join(folder, os.fsencode(each.name)), each.inode(), each.is_dir(follow_symlinks=False))
                 for each in entries
             ]
+
+
+class Survey:
+    """The states of many paths, in a third of the time that `Roots.state` takes. It keeps their folders open."""
+
+    def __init__(self, roots: Roots, wants_digest: Callable[[Identity], bool]) -> None:
+        self._roots = roots
+        self._wants_digest = wants_digest
+        self._folders: dict[bytes, int] = {}
+
+    def _folder(self, path: bytes) -> int:
+        if len(self._folders) >= _OPEN_FOLDERS:
+            self.close()
+        with self._roots.open(path, os.O_PATH | os.O_DIRECTORY) as fd:
+            self._folders[path] = os.dup(fd)
+        return self._folders[path]
+
+    def _plain(self, path: bytes) -> FileState | None:
+        """Raises OSError for all but a missing name, and a small file with no attributes."""
+        head, _, name = path.rpartition(b"/")
+        folder = self._folders.get(head) or self._folder(head)
+        if (status := files.status_if_there(folder, name)) is None:
+            return None
+        mode, _, size, _, _, _, identity = status
+        if not stat.S_ISREG(mode) or size > SMALL or name == b"index" or not self._wants_digest(identity):
+            raise OSError
+        fd = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY, dir_fd=folder)
+        try:
+            if os.listxattr(fd) and copies.attribute_names(fd):
+                raise OSError
+            return _state(status, b"", {}, digest_of(_read_small(fd, size)))
+        finally:
+            os.close(fd)
+
+    def state(self, path: bytes) -> FileState | None:
+        try:
+            return self._plain(path)
+        except OSError:
+            return self._any(path)
+
+    def _any(self, path: bytes) -> FileState | None:
+        with self._roots.pinned(path) as fd:
+            if fd is None:
+                return None
+            state = state_at(path, fd)
+            return state_at(path, fd, digest=True) if state.is_regular and self._wants_digest(state.identity) else state
+
+    def close(self) -> None:
+        while self._folders:
+            os.close(self._folders.popitem()[1])

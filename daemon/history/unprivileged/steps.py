@@ -1,6 +1,7 @@
 """Steps as they are read back, and what several of them come to together."""
 
 import collections
+import contextlib
 import os
 from collections.abc import Container, Iterable, Iterator
 
@@ -8,7 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from intentcage.daemon.files.tree import closing
-from intentcage.daemon.history.unprivileged import journal, states
+from intentcage.daemon.history.unprivileged import journal, slates, states
 from intentcage.daemon.history.unprivileged.folder import HistoryFolder
 from intentcage.daemon.history.unprivileged.states import FileState, Identity, Roots
 from intentcage.protocol.messages import Effect
@@ -46,13 +47,24 @@ class StoredStep:
         self.finished = False
         self.whole = False
         live = folder.is_live(header.sandbox)
-        with closing(folder.open(name)) as fd:
-            self._read(fd)
+        with contextlib.ExitStack() as stack:
+            slate = None
+            with contextlib.suppress(FileNotFoundError):  # first, since it goes when the journal is finished
+                slate = stack.enter_context(closing(folder.open(name + slates.ENDING)))
+            fd = stack.enter_context(closing(folder.open(name)))
+            self._read(fd, slate)
             self.last_life = os.fstat(fd).st_mtime_ns + (0 if self.finished else _LAST_BREATH_NS)
         self.running = live and not self.finished
 
-    def _read(self, fd: int) -> None:
+    def _read_slate(self, fd: int, place: journal.Slate, latest: dict[bytes, Span]) -> None:
+        for time, path in slates.read(fd, place.offset, place.roots)[0]:
+            if path not in latest or (latest[path].closed and latest[path].time < time):
+                latest[path] = Span(path, time, None)
+                self.spans.append(latest[path])
+
+    def _read(self, fd: int, slate: int | None) -> None:
         latest: dict[bytes, Span] = {}
+        place = None
         for record, offset, length in journal.read_records(fd, self.name):
             match record:
                 case journal.Was():
@@ -72,6 +84,10 @@ class StoredStep:
                 case journal.Finished():
                     self.finished = True
                     self.whole = record.whole
+                case journal.Slate():
+                    place = record
+        if place and slate is not None and not self.finished:
+            self._read_slate(slate, place, latest)
         digests = collections.defaultdict[tuple[Identity, int, int], list[journal.Content]](list)
         for each in self.contents:
             digests[each.record.identity, each.record.size, each.record.modified].append(each.record)

@@ -1,6 +1,9 @@
 """Limits on memory, CPU and processes, on cgroup v1 and v2. Only cgroups that intentcage made are touched.
 
 A daemon has a cgroup, each sandbox one inside it, and each command one inside that, which lists its processes.
+
+Where processor time is limited, a sandbox's cgroup has two parts: `work` for its commands, and `helpers` for its broker
+and its relay. So their time counts against the limit, and yet no number of busy commands can keep them from their turn.
 """
 
 import contextlib
@@ -28,6 +31,14 @@ CONTROLLERS = ("memory", "cpu", "pids")
 _PERIOD = 100_000
 _ON_DEMAND = ("freezer", "cpuacct")  # what every v2 cgroup can do takes these hierarchies on v1
 _FREEZING_SECONDS = 1
+_WORK, _HELPERS = "work", "helpers"
+
+
+def _door(place: Place, stack: contextlib.ExitStack) -> int:
+    """On v1, `tasks` spares the kernel a global lock."""
+    fd = os.open(f"{place.path}/{'cgroup.procs' if place.v2 else 'tasks'}", os.O_WRONLY)
+    stack.callback(os.close, fd)
+    return fd
 
 
 class Cgroup:
@@ -84,13 +95,26 @@ class DaemonCgroup(Cgroup):
 
 class SandboxCgroup(Cgroup):
     def __init__(self, daemon: DaemonCgroup, name: str) -> None:
-        super().__init__({controller: daemon.places[controller].inside(name) for controller in CONTROLLERS})
+        self._whole = whole = daemon.places["cpu"].inside(name)
+        os.mkdir(whole.path, 0o755)
+        places = {controller: self._for_work(daemon.places[controller].inside(name)) for controller in CONTROLLERS}
+        if whole.v2:
+            whole.write(ENABLE, " ".join("+" + each for each, place in places.items() if place.v2))
+        os.mkdir(whole.inside(_HELPERS).path, 0o755)
+        super().__init__(places)
         self._daemon = daemon
         self._name = name
         self._memory = 2**63
+        self._quota = 0
         self._freezer: FreezerV1 | None = None
         self._accounts: Place | None = None
         self.frozen = False
+
+    def _for_work(self, place: Place) -> Place:
+        return place.inside(_WORK) if place == self._whole else place
+
+    def helpers_door(self, stack: contextlib.ExitStack) -> list[int]:
+        return [_door(self._whole.inside(_HELPERS), stack)]
 
     def for_command(self, name: str) -> "CommandCgroup":
         return CommandCgroup(self, name)
@@ -107,9 +131,11 @@ class SandboxCgroup(Cgroup):
         if self._accounts and self._accounts not in self.places.values():  # cpuacct is often mounted with cpu
             remove_tree(self._accounts.path)
         super().remove()
+        remove_tree(self._whole.inside(_HELPERS).path)
+        remove_tree(self._whole.path)
 
     def _accounts_on_v1(self) -> Place:
-        self._accounts = self._accounts or self._daemon.on_v1("cpuacct").inside(self._name)
+        self._accounts = self._accounts or self._for_work(self._daemon.on_v1("cpuacct").inside(self._name))
         return self._accounts
 
     def freeze(self) -> None:
@@ -153,10 +179,13 @@ class SandboxCgroup(Cgroup):
         memory, cpu, pids = (self.places[name] for name in CONTROLLERS)
         quota = int(limits.cpus * _PERIOD)
         pids.write("pids.max", limits.processes)
-        if cpu.v2:
-            cpu.write("cpu.max", f"{quota} {_PERIOD}")
-        else:
-            self._limit_cpu_on_v1(cpu, quota)
+        # Commands see the limit of `work`. On v1 that may never be the higher one.
+        for place in (cpu, self._whole) if quota < self._quota else (self._whole, cpu):
+            if cpu.v2:
+                place.write("cpu.max", f"{quota} {_PERIOD}")
+            else:
+                self._limit_cpu_on_v1(place, quota)
+        self._quota = quota
         if memory.v2:
             memory.write("memory.swap.max", 0, optional=True)
             # Lowering memory.max below the use would have the kernel kill until it sees room, often more than it must.
@@ -226,12 +255,7 @@ class CommandCgroup:
         return self._refused
 
     def doors(self, stack: contextlib.ExitStack) -> list[int]:
-        """On v1, `tasks` spares the kernel a global lock."""
-        fds = []
-        for place in (self._place, *self._others):
-            fds.append(os.open(f"{place.path}/{'cgroup.procs' if place.v2 else 'tasks'}", os.O_WRONLY))
-            stack.callback(os.close, fds[-1])
-        return fds
+        return [_door(place, stack) for place in (self._place, *self._others)]
 
     def _listed(self, name: str) -> list[int]:
         return [int(word) for word in self._place.members(name)]

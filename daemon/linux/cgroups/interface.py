@@ -36,6 +36,9 @@ class SandboxGroup(Protocol):
 
     def for_command(self, name: str) -> CommandGroup: ...
 
+    def helpers_door(self, stack: contextlib.ExitStack) -> list[int]:
+        """As `doors`, for a broker or a relay, whose processor time then counts as the sandbox's."""
+
     def belongs_to(self, init: int) -> None:
         """A pidfd of the sandbox's PID 1."""
 

@@ -65,6 +65,9 @@ class NoSandboxGroup:
     def for_command(self, name: str) -> "NoCommandGroup":
         return NoCommandGroup(self)
 
+    def helpers_door(self, stack: contextlib.ExitStack) -> list[int]:
+        return []
+
     def belongs_to(self, init: int) -> None:
         self.init = os.dup(init)
 

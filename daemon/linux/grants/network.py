@@ -73,8 +73,10 @@ class Network:
         blank = self._blank
         with trio.CancelScope(shield=True, deadline=trio.current_time() + START_SECONDS) as patience, blank.resolver:
             try:
-                self._relay = await self._launcher.fork(warm.RELAY, "the sandbox's relay")
-            except IntentcageError as problem:
+                with contextlib.ExitStack() as lent:
+                    door = blank.cgroup.helpers_door(lent)
+                    self._relay = await self._launcher.fork(warm.RELAY, "the sandbox's relay", door)
+            except (IntentcageError, OSError) as problem:
                 warn("a relay did not start, so its network is closed", sandbox=self._blank.id, cause=str(problem))
                 return
             setup = orders.RelaySetup(

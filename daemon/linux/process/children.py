@@ -122,17 +122,17 @@ class _Process:
         self._turn = trio.Lock()
         self._running = (started[0], AsyncChannel(started[1])) if started else None
 
-    async def fork(self, role: bytes, name: str) -> Child:
+    async def fork(self, role: bytes, name: str, doors: Sequence[int]) -> Child:
         with trio.CancelScope(shield=True):
             async with self._turn:
                 if self._running:
                     with contextlib.suppress(EOFError):
-                        return await _fork(*self._running, role, name)
+                        return await _fork(*self._running, role, name, doors)
                 self.close()
                 process, connection = warm.start(self._module)
                 self._running = process, AsyncChannel(connection)
                 try:
-                    return await _fork(*self._running, role, name)
+                    return await _fork(*self._running, role, name, doors)
                 except EOFError:
                     raise Gone(f"could not start {name}: its launcher has died, or does not answer") from None
         raise AssertionError("a shielded scope is never cancelled")
@@ -146,10 +146,10 @@ class _Process:
             process.wait()
 
 
-async def _fork(launcher: "subprocess.Popen[bytes]", link: AsyncChannel, role: bytes, name: str) -> Child:
+async def _fork(launcher: "subprocess.Popen[bytes]", link: AsyncChannel, role: bytes, name: str, doors: Sequence[int]) -> Child:
     ours, theirs = socket.socketpair()
     with ours, theirs:
-        await link.send(role, [theirs.fileno()])
+        await link.send(role, [theirs.fileno(), *doors])
         if await _lateness(link.wait_readable, launcher.pid, PATIENCE_SECONDS):
             raise EOFError
         answer, fds = await link.receive(descriptors=True)
@@ -164,8 +164,9 @@ class Launcher:
         self._of_sandboxes = _Process(warm.LAUNCHER, started)
         self._of_relays = _Process(warm.RELAY_LAUNCHER)
 
-    async def fork(self, role: bytes, name: str) -> Child:
-        return await (self._of_relays if role == warm.RELAY else self._of_sandboxes).fork(role, name)
+    async def fork(self, role: bytes, name: str, doors: Sequence[int] = ()) -> Child:
+        """The child joins the cgroups of `doors`."""
+        return await (self._of_relays if role == warm.RELAY else self._of_sandboxes).fork(role, name, doors)
 
     def close(self) -> None:
         self._of_sandboxes.close()

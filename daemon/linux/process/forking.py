@@ -7,15 +7,18 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from intentcage.kernel import files
-from intentcage.kernel.channel import Channel
+from intentcage.kernel.channel import Channel, close_each
 from intentcage.kernel.processes import pidfd_open
 
 
-def live(role: Callable[[Channel], None], fd: int) -> NoReturn:
-    """The whole life of a child."""
+def live(role: Callable[[Channel], None], fds: list[int]) -> NoReturn:
+    """The whole life of a child, with its socket and the doors of its cgroups."""
+    fd, *doors = fds
     status = 1
     try:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        for door in doors:
+            os.write(door, b"0")
         files.close_all_but({0, 1, 2, fd})
         role(Channel(fd))
         status = 0
@@ -27,15 +30,15 @@ def live(role: Callable[[Channel], None], fd: int) -> NoReturn:
         os._exit(status)
 
 
-def serve(fd: int, fork: Callable[[bytes, int], int]) -> NoReturn:
-    """Until the daemon hangs up. `fork` takes a role and the child's socket, and returns its pid."""
+def serve(fd: int, fork: Callable[[bytes, list[int]], int]) -> NoReturn:
+    """Until the daemon hangs up. `fork` takes a role and the child's descriptors, and returns its pid."""
     channel = Channel(fd)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps; the daemon watches pidfds
     gc.freeze()
     try:
         while True:
-            role, (given,) = channel.receive()
+            role, given = channel.receive()
             try:
                 pid = fork(role, given)
                 handle = pidfd_open(pid)
@@ -44,6 +47,6 @@ def serve(fd: int, fork: Callable[[bytes, int], int]) -> NoReturn:
             else:
                 channel.send(b"%d" % pid, [handle])
                 os.close(handle)
-            os.close(given)
+            close_each(given)
     except (EOFError, ConnectionError):
         os._exit(0)

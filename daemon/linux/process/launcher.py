@@ -25,12 +25,12 @@ def _broker(channel: Channel) -> None:
     broker.main(channel)
 
 
-def _fork(own_pid_namespace: int, role: bytes, fd: int) -> int:
+def _fork(own_pid_namespace: int, role: bytes, fds: list[int]) -> int:
     if life := {BROKER: _broker, JOB: job.main, KEEPER: keeper.main, TRACER: tracer.main}.get(role):
-        return os.fork() or forking.live(life, fd)
+        return os.fork() or forking.live(life, fds)
     namespaces.unshare(namespaces.CLONE_NEWPID)
     try:
-        return os.fork() or forking.live(init.main, fd)
+        return os.fork() or forking.live(init.main, fds)
     finally:
         namespaces.setns(own_pid_namespace, namespaces.CLONE_NEWPID)
 

@@ -8,4 +8,4 @@ from intentcage.relay import main as relay
 
 if __name__ == "__main__":
     relay.load_what_is_lazy()
-    forking.serve(int(sys.argv[1]), lambda _, fd: os.fork() or forking.live(relay.main, fd))
+    forking.serve(int(sys.argv[1]), lambda _, fds: os.fork() or forking.live(relay.main, fds))

@@ -1,0 +1,57 @@
+from typing import NewType, TypeAlias
+
+from intentcage.policy.patterns import Name
+
+Matcher = NewType("Matcher", object)
+Rules = NewType("Rules", object)
+Leases = NewType("Leases", object)
+Sandbox = NewType("Sandbox", object)
+Command = NewType("Command", object)
+Server = NewType("Server", object)
+
+Lease: TypeAlias = tuple[
+    bytes, bytes, int, float, bool, bool, Matcher, tuple[tuple[bytes, int], ...]
+]  # as in verdict.h
+Record: TypeAlias = tuple[float, str, int, int, int, int, bytes, bytes]  # as in loop.h
+
+def matcher(patterns: list[tuple[tuple[Name, ...], int, bool]], /) -> Matcher:
+    """Each with its tags, and whether it is exact."""
+
+def rules(places: Matcher, guards: Matcher, skipped: Matcher, rows: bytes, /) -> Rules: ...
+def leases(*each: Lease) -> Leases: ...
+def judge(
+    rules: Rules, leases: Leases, command: bytes, now: float, path: bytes, is_folder: bool, /
+) -> tuple[bytes, bool, bytes | None, int, bytes | None] | None:
+    """What the loop makes of a path: its plain form, whether the floor lets it be read, the lease that lets it be
+    changed, its places, and the skipped path that it lies in. None if it has no plain form."""
+
+def sandbox(own_fds: int, opens_only_regular: bool, /) -> Sandbox: ...
+def lock(sandbox: Sandbox, settled: bool, /) -> list[Record]:
+    """Until `unlock`, the loop changes no file. Returns the changes that it has made since the last time.
+
+    With `settled`, it also has no leased file open.
+    """
+
+def unlock(sandbox: Sandbox, /) -> None: ...
+
+# These four need the lock. The caller must keep the rules and the leases alive until it has set others.
+def set_rules(sandbox: Sandbox, rules: Rules, /) -> None: ...
+def set_leases(sandbox: Sandbox, leases: Leases, holds_places: bool, /) -> None: ...
+def set_keeper(sandbox: Sandbox, fd: int, /) -> None: ...
+def forget(sandbox: Sandbox, path: bytes = ..., /) -> None:
+    """That the history has this path, or any."""
+
+def pause(sandbox: Sandbox, paused: bool, /) -> None: ...
+def watch(sandbox: Sandbox, thread: int, watched: bool, /) -> None: ...
+def command(
+    sandbox: Sandbox, id: bytes, serial: int, listener: int, root: int, proc_device: int, merged: bytes, /
+) -> Command: ...
+def set_private_devices(command: Command, /, *devices: int) -> None: ...
+def has_started(command: Command, /) -> None:
+    """Until then every call is WATCHED."""
+
+def floor_calls(command: Command, /) -> int: ...
+def take_last_read(command: Command, /) -> bytes: ...
+def server(command: Command, /) -> Server: ...
+def serve(server: Server, resume: bool, /) -> tuple[int, tuple[int, ...]]:
+    """Answers calls, without the GIL, until it has an event for Python. With the last call that it received."""

@@ -1,0 +1,354 @@
+/* The plain changes: in the sandbox's own folders, or where a lease names the path and no forbid or guard does.
+
+   Each decides on a string, and then reaches that through no symbolic link. So the string is the real path, whatever
+   the command does meanwhile. If the kernel refuses the act, Python tries it again, and gives the error. */
+#include "loop.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <linux/openat2.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/sysmacros.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "flags.h"
+
+enum { SET_ID = S_ISUID | S_ISGID, ANY_RUNS = 0111, PINNED_BLOCKS = 2048 };
+
+struct entry {
+    struct path path;
+    unsigned places;
+    bool exists;
+    struct statx status;
+    const struct lease *lease; /* none: it is the sandbox's own */
+    const struct tree *tree;
+    int folder; /* through which it can be changed */
+    int pin;
+};
+
+static bool look(int folder, const char *name, struct statx *status)
+{
+    return !statx(folder, name, AT_EMPTY_PATH | AT_SYMLINK_NOFOLLOW, STATX_TYPE | STATX_MODE | STATX_INO | STATX_BLOCKS,
+                  status);
+}
+
+static dev_t device_of(const struct statx *status)
+{
+    return makedev(status->stx_dev_major, status->stx_dev_minor);
+}
+
+static bool is_same(const struct statx *one, const struct statx *other)
+{
+    return device_of(one) == device_of(other) && one->stx_ino == other->stx_ino && one->stx_mode == other->stx_mode;
+}
+
+static bool is_at(int fd, const struct statx *wanted)
+{
+    struct statx status;
+    return fd >= 0 && look(fd, "", &status) && is_same(&status, wanted);
+}
+
+static bool spell(struct server *server, unsigned folder, unsigned address, struct path *path)
+{
+    char spelt[PATH_ROOM];
+    if (!read_string(server, argument(server, address), spelt, sizeof spelt))
+        return false;
+    if (spelt[0] == '/')
+        return path_set(path, spelt);
+    return path_of_start(server, folder_argument(server, folder), path) && path_extend(path, spelt);
+}
+
+static int pin_folder(int top, size_t top_length, struct path *path)
+{
+    path->text[path->folder] = 0;
+    const char *rest = path->folder > top_length ? path->text + top_length + 1 : ".";
+    int fd = open_scoped(top, rest, O_PATH | O_DIRECTORY, RESOLVE_BENEATH | RESOLVE_NO_SYMLINKS);
+    path->text[path->folder] = '/';
+    return fd;
+}
+
+/* A leased host path may lie in what is otherwise the private /tmp. */
+static bool is_own(const struct command *command, const struct entry *entry, const struct statx *folder)
+{
+    const struct leases *leases = &command->sandbox->leases;
+    if (!is_private_device(command, device_of(folder)) && !(entry->places & IN_CACHE))
+        return false;
+    for (size_t n = 0; n < leases->count; n++)
+        if (tree_for(&leases->each[n], &entry->path))
+            return false;
+    return true;
+}
+
+/* Looks at the entry's path as the command sees it, and finds the same folder where it can be changed. */
+static bool reach(struct server *server, struct entry *entry)
+{
+    const struct command *command = server->command;
+    const struct sandbox *sandbox = command->sandbox;
+    struct statx folder;
+    entry->places = places_of(&sandbox->rules, &entry->path);
+    entry->folder = pin_folder(command->root, 0, &entry->path);
+    if (entry->folder < 0 || !look(entry->folder, "", &folder))
+        return false;
+    entry->exists = look(entry->folder, path_name(&entry->path), &entry->status);
+    if (entry->exists ? entry->status.stx_attributes & IS_MOUNT_ROOT : errno != ENOENT)
+        return false;
+    if (is_own(command, entry, &folder))
+        return !sandbox->holds_places;
+
+    bool is_folder = entry->exists ? S_ISDIR(entry->status.stx_mode) : server->row.operation == MKDIR;
+    double now = seconds(CLOCK_BOOTTIME);
+    entry->lease = lease_for(&sandbox->leases, command->id, now, &entry->path, entry->places, is_folder);
+    entry->tree = entry->lease ? tree_for(entry->lease, &entry->path) : NULL;
+    if (!entry->tree || entry->tree->root.length == entry->path.length)
+        return false;
+    close(entry->folder);
+    entry->folder = pin_folder(entry->tree->fd, entry->tree->root.length, &entry->path);
+    return is_at(entry->folder, &folder);
+}
+
+static bool reach_first(struct server *server, struct entry *entry)
+{
+    return spell(server, server->row.folder, server->row.path, &entry->path) && reach(server, entry);
+}
+
+static bool is_plain_file(const struct entry *entry)
+{
+    return entry->exists && S_ISREG(entry->status.stx_mode) && !(entry->status.stx_mode & SET_ID);
+}
+
+/* The very file that was looked at. */
+static bool pin(struct entry *entry)
+{
+    entry->pin = openat(entry->folder, path_name(&entry->path), O_PATH | O_NOFOLLOW | O_CLOEXEC);
+    return is_at(entry->pin, &entry->status);
+}
+
+static bool is_live(const struct entry *entry)
+{
+    return !entry->lease || seconds(CLOCK_BOOTTIME) < entry->lease->deadline;
+}
+
+/* The last step before an act. The keeper may have taken a while. */
+static bool may_act(struct server *server, const struct entry *entry, enum change change)
+{
+    return still_waits(server) && (!entry->lease || keep(server, entry->lease, change, &entry->path)) && is_live(entry);
+}
+
+/* Python keeps a way to a small file that loses its name while the caller has it open. */
+static bool may_lose_name(struct server *server, const struct entry *entry)
+{
+    return !entry->lease || entry->status.stx_blocks > PINNED_BLOCKS || !may_have_open(server, &entry->status);
+}
+
+/* A change that cannot be logged must not go on unseen. The daemon ends a sandbox whose broker has died. */
+static void record(struct server *server, enum effect effect, const struct entry *entry, const struct entry *other)
+{
+    struct sandbox *sandbox = server->command->sandbox;
+    if (!entry->lease)
+        return;
+    size_t id = server->command->id.length + 1, first = entry->path.length + 1;
+    size_t second = other ? other->path.length + 1 : 1;
+    char *texts = malloc(id + first + second);
+    if (!texts)
+        _exit(1);
+    sandbox->records[sandbox->record_count++] = (struct record){
+        .time = seconds(CLOCK_REALTIME),
+        .thread = (int)server->call.pid,
+        .number = server->call.data.nr,
+        .effect = effect,
+        .lease = (size_t)(entry->lease - sandbox->leases.each),
+        .command = memcpy(texts, server->command->id.bytes, id),
+        .path = memcpy(texts + id, entry->path.text, first),
+        .other = memcpy(texts + id + first, other ? other->path.text : "", second),
+    };
+}
+
+static bool finish(struct server *server, enum effect effect, const struct entry *entry, const struct entry *other)
+{
+    record(server, effect, entry, other);
+    return answer(server, 0, 0);
+}
+
+static int open_existing(struct server *server, struct entry *entry, int flags)
+{
+    if (!is_plain_file(entry) || !pin(entry))
+        return -1;
+    if (entry->lease && (flags & O_ACCMODE) == O_RDWR && !(flags & O_TRUNC)) {
+        int readable = reopen(server->command->sandbox, entry->pin, O_RDONLY | O_NONBLOCK);
+        bool marked = readable < 0 || may_be_marked(readable);
+        if (readable >= 0)
+            close(readable);
+        if (marked)
+            return -1;
+    }
+    return may_act(server, entry, KEEP_WRITE) ? reopen(server->command->sandbox, entry->pin, flags) : -1;
+}
+
+static int create(struct server *server, struct entry *entry, int flags, mode_t mode)
+{
+    if (mode & SET_ID || !adopt_umask(server) || !may_act(server, entry, KEEP_MAKE))
+        return -1;
+    int fd = openat(entry->folder, path_name(&entry->path), flags | O_CREAT | O_EXCL | O_CLOEXEC, mode);
+    if (fd >= 0 && entry->lease)
+        note_made(server, entry->lease, &entry->path);
+    return fd;
+}
+
+static bool open_to_write(struct server *server, struct entry *entry)
+{
+    int flags = (int)argument(server, server->row.flags), kept = flags & (O_ACCMODE | O_TRUNC | O_APPEND | O_NONBLOCK);
+    mode_t mode = argument(server, server->row.value) & 07777;
+    if (flags & ~(kept | O_CREAT | O_EXCL | PLAIN_OPEN_FLAGS) || (flags & O_ACCMODE) == O_ACCMODE
+        || !spell(server, server->row.folder, server->row.path, &entry->path))
+        return false;
+    /* The flags are in a register, and Landlock lets the command open nothing but a few devices for writing. */
+    if (!strcmp(entry->path.text, "/dev/null"))
+        return let_continue(server);
+    if (!reach(server, entry) || (entry->lease && !entry->lease->has_opened))
+        return false;
+    if (entry->exists && flags & O_CREAT && flags & O_EXCL)
+        return answer(server, 0, EEXIST);
+    int fd = entry->exists ? open_existing(server, entry, kept) : flags & O_CREAT ? create(server, entry, kept, mode) : -1;
+    if (fd < 0)
+        return false;
+    record(server, OPENED, entry, NULL);
+    server->opened.fd = fd;
+    server->opened.flags = flags;
+    server->opened.may_be_run = (entry->exists ? entry->status.stx_mode : mode) & ANY_RUNS;
+    return true;
+}
+
+static bool make_folder(struct server *server, struct entry *entry)
+{
+    if (!reach_first(server, entry))
+        return entry->exists && answer(server, 0, EEXIST);
+    if (entry->exists)
+        return answer(server, 0, EEXIST);
+    return adopt_umask(server) && may_act(server, entry, KEEP_MAKE)
+        && !mkdirat(entry->folder, path_name(&entry->path), argument(server, server->row.value) & 07777)
+        && finish(server, CHANGED, entry, NULL);
+}
+
+static bool remove_name(struct server *server, struct entry *entry)
+{
+    int flags = server->row.operation == RMDIR ? AT_REMOVEDIR : (int)argument(server, server->row.flags);
+    if (flags & ~AT_REMOVEDIR || !reach_first(server, entry))
+        return false;
+    if (!entry->exists)
+        return answer(server, 0, ENOENT);
+    return !flags == !S_ISDIR(entry->status.stx_mode) && !(entry->lease && entry->places & NOT_REMOVED)
+        && may_lose_name(server, entry) && may_act(server, entry, KEEP_REMOVE)
+        && !unlinkat(entry->folder, path_name(&entry->path), flags) && finish(server, REMOVED, entry, NULL);
+}
+
+/* A file and its new name, on one mount. */
+static bool reach_both(struct server *server, struct entry *old, struct entry *new)
+{
+    return reach_first(server, old) && is_plain_file(old)
+        && spell(server, server->row.new_folder, server->row.new_path, &new->path) && reach(server, new)
+        && old->tree == new->tree;
+}
+
+static bool rename_file(struct server *server, struct entry *old, struct entry *new)
+{
+    unsigned flags = (unsigned)argument(server, server->row.flags);
+    if (flags & ~(unsigned)RENAME_NOREPLACE || !reach_both(server, old, new) || (old->lease && old->places & NOT_REMOVED))
+        return false;
+    if (new->exists && (flags || !is_plain_file(new) || is_same(&old->status, &new->status) || !may_lose_name(server, new)))
+        return false;
+    return still_waits(server) && (!old->lease || keep_move(server, old->lease, &old->path, &new->path, new->exists))
+        && is_live(old) && !renameat2(old->folder, path_name(&old->path), new->folder, path_name(&new->path), flags)
+        && finish(server, RENAMED, old, new);
+}
+
+static bool link_file(struct server *server, struct entry *old, struct entry *new)
+{
+    char link[16];
+    struct sandbox *sandbox = server->command->sandbox;
+    if ((int)argument(server, server->row.flags) & ~AT_SYMLINK_FOLLOW || !reach_both(server, old, new) || new->exists
+        || !pin(old) || !may_act(server, old, KEEP_METADATA) || !may_act(server, new, KEEP_MAKE))
+        return false;
+    forget(&sandbox->history, new->path.text); /* a new name of an old file has content to lose */
+    snprintf(link, sizeof link, "%d", old->pin);
+    return !linkat(sandbox->own_fds, link, new->folder, path_name(&new->path), AT_SYMLINK_FOLLOW)
+        && finish(server, LINKED, old, new);
+}
+
+static bool reach_descriptor(struct server *server, struct entry *entry)
+{
+    int fd = copy_descriptor(server, (int)argument(server, server->row.folder));
+    if (fd < 0)
+        return false;
+    bool found = !(fcntl(fd, F_GETFL) & O_PATH) && path_of_own(server->command->sandbox, fd, &entry->path)
+        && reach(server, entry) && entry->exists && is_at(fd, &entry->status);
+    close(fd);
+    return found;
+}
+
+/* A file or a folder, by its path or, where the call has none, by a descriptor. */
+static bool reach_object(struct server *server, struct entry *entry, bool has_path)
+{
+    int flags = (int)argument(server, server->row.flags);
+    if (flags & ~(has_path ? AT_SYMLINK_NOFOLLOW : 0) || !(has_path ? reach_first : reach_descriptor)(server, entry))
+        return false;
+    return (is_plain_file(entry) || (entry->exists && S_ISDIR(entry->status.stx_mode))) && pin(entry);
+}
+
+static bool change_mode(struct server *server, struct entry *entry)
+{
+    char link[16];
+    mode_t mode = argument(server, server->row.value) & 07777;
+    if (mode & SET_ID || !reach_object(server, entry, has_argument(server->row.path)) || !may_act(server, entry, KEEP_METADATA))
+        return false;
+    if (mode & ANY_RUNS && !(entry->status.stx_mode & ANY_RUNS))
+        await_handovers(server->command->sandbox);
+    snprintf(link, sizeof link, "%d", entry->pin);
+    return !fchmodat(server->command->sandbox->own_fds, link, mode, 0) && finish(server, CHANGED, entry, NULL);
+}
+
+static bool change_times(struct server *server, struct entry *entry)
+{
+    struct timespec times[2] = {{.tv_nsec = UTIME_NOW}, {.tv_nsec = UTIME_NOW}};
+    uint64_t address = argument(server, server->row.value);
+    if (address && !read_memory(server, address, times, sizeof times))
+        return false;
+    return (times[0].tv_nsec != UTIME_OMIT || times[1].tv_nsec != UTIME_OMIT)
+        && reach_object(server, entry, argument(server, server->row.path)) && may_act(server, entry, KEEP_METADATA)
+        && !utimensat(entry->pin, "", times, AT_EMPTY_PATH) && finish(server, CHANGED, entry, NULL);
+}
+
+static bool dispatch(struct server *server, struct entry *first, struct entry *second)
+{
+    switch (server->row.operation) {
+    case OPEN: return open_to_write(server, first);
+    case MKDIR: return make_folder(server, first);
+    case UNLINK:
+    case RMDIR: return remove_name(server, first);
+    case RENAME: return rename_file(server, first, second);
+    case LINK: return link_file(server, first, second);
+    case CHMOD: return change_mode(server, first);
+    case TIMES: return change_times(server, first);
+    default: return false;
+    }
+}
+
+/* All but `opened` is closed before `changing` is given up, or a lease's mount could not be taken away. */
+bool serve_change(struct server *server)
+{
+    struct entry entries[2];
+    for (struct entry *each = entries; each < entries + 2; each++) {
+        each->exists = false;
+        each->lease = NULL;
+        each->tree = NULL;
+        each->folder = each->pin = -1;
+    }
+    bool served = dispatch(server, &entries[0], &entries[1]);
+    for (struct entry *each = entries; each < entries + 2; each++) {
+        drop(&each->folder);
+        drop(&each->pin);
+    }
+    return served;
+}

@@ -1,0 +1,219 @@
+/* Has the keeper save a path's state before a change, as keeping.py does. daemon/history/unprivileged/slates.py is the
+   other end.
+
+   A new name has no state to save. So a step that makes many gets a slate from the keeper: a file to which we add each
+   such name before we make it, with no wait. */
+#include "loop.h"
+
+#include <errno.h>
+#include <poll.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <sys/uio.h>
+#include <time.h>
+
+enum { AT_ONCE_MS = 15 }; /* after that Python holds the call, so that the ends of leases need not wait */
+
+struct reply {
+    uint32_t kept, room; /* with a slate, if there is room on it */
+};
+
+static struct step step_of(const struct server *server, const struct lease *lease)
+{
+    return (struct step){lease->serial, server->command->serial};
+}
+
+static bool is_step(struct step one, struct step other)
+{
+    return one.lease == other.lease && one.command == other.command;
+}
+
+static struct known *slot_of(struct history *history, const char *path)
+{
+    uint32_t hash = 2166136261u;
+    for (; *path; path++)
+        hash = (hash ^ (unsigned char)*path) * 16777619u;
+    return &history->known[hash % KNOWN_PATHS];
+}
+
+/* What this step has last had kept of the path, or 0. To forget that costs only a question. */
+static enum change known(struct history *history, struct step step, const char *path)
+{
+    const struct known *slot = slot_of(history, path);
+    return slot->path && is_step(slot->step, step) && !strcmp(slot->path, path) ? slot->kept : 0;
+}
+
+static void remember(struct history *history, struct step step, const char *path, enum change kept)
+{
+    struct known *slot = slot_of(history, path);
+    free(slot->path);
+    *slot = (struct known){step, kept, strdup(path)};
+}
+
+void forget(struct history *history, const char *path)
+{
+    struct known *slot = slot_of(history, path);
+    free(slot->path);
+    slot->path = NULL;
+}
+
+void forget_all(struct history *history)
+{
+    for (struct known *slot = history->known; slot < history->known + KNOWN_PATHS; slot++)
+        if (slot->path)
+            forget(history, slot->path);
+}
+
+static void close_slate(struct slate *slate)
+{
+    if (slate->room)
+        drop(&slate->fd);
+    slate->room = 0;
+}
+
+void close_slates(struct history *history)
+{
+    for (size_t n = 0; n < SLATES; n++)
+        close_slate(&history->slates[n]);
+}
+
+static struct slate *slate_of(struct history *history, struct step step)
+{
+    for (struct slate *slate = history->slates; slate < history->slates + SLATES; slate++)
+        if (slate->room && is_step(slate->step, step))
+            return slate;
+    return NULL;
+}
+
+static bool write_on_slate(struct history *history, struct step step, const struct path *path)
+{
+    struct slate *slate = slate_of(history, step);
+    if (!slate)
+        return false;
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    int64_t time = (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
+    uint16_t length = (uint16_t)path->length;
+    struct iovec parts[] = {{&time, sizeof time}, {&length, sizeof length}, {(char *)path->text, length}};
+    size_t size = sizeof time + sizeof length + length;
+    if (size >= slate->room || writev(slate->fd, parts, 3) != (ssize_t)size) {
+        close_slate(slate);
+        return false;
+    }
+    slate->room -= size;
+    return true;
+}
+
+/* Returns the slate that came with it, if any. */
+static int receive_reply(struct history *history, int milliseconds, struct reply *reply)
+{
+    _Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof(int))];
+    struct pollfd keeper = {.fd = history->keeper, .events = POLLIN};
+    struct iovec part = {reply, sizeof *reply};
+    struct msghdr message = {.msg_iov = &part, .msg_iovlen = 1, .msg_control = control, .msg_controllen = sizeof control};
+    int fd = -1;
+    history->owes_answer = poll(&keeper, 1, milliseconds) != 1
+        || recvmsg(history->keeper, &message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC) != sizeof *reply;
+    if (history->owes_answer)
+        *reply = (struct reply){0};
+    else if (CMSG_FIRSTHDR(&message))
+        memcpy(&fd, CMSG_DATA(CMSG_FIRSTHDR(&message)), sizeof fd);
+    return fd;
+}
+
+static bool ask(struct server *server, const struct lease *lease, enum change change, const char *path, const char *other)
+{
+    struct history *history = &server->command->sandbox->history;
+    struct step step = step_of(server, lease);
+    struct reply reply;
+    if (history->owes_answer) { /* to a question that Python has asked again since */
+        int unwanted = receive_reply(history, 0, &reply);
+        drop(&unwanted);
+        if (history->owes_answer)
+            return false;
+    }
+    char head[] = {(char)change, !slate_of(history, step)};
+    struct iovec parts[] = {
+        {head, sizeof head},
+        {(char *)lease->id.bytes, lease->id.length + 1},
+        {(char *)server->command->id.bytes, server->command->id.length + 1},
+        {(char *)path, strlen(path) + 1},
+        {(char *)other, strlen(other)},
+    };
+    if (sendmsg(history->keeper, &(struct msghdr){.msg_iov = parts, .msg_iovlen = 5}, MSG_DONTWAIT | MSG_NOSIGNAL) < 0)
+        return false;
+    int fd = receive_reply(history, AT_ONCE_MS, &reply);
+    if (fd >= 0 && reply.room) {
+        struct slate *slate = &history->slates[history->next_slate++ % SLATES];
+        close_slate(slate);
+        *slate = (struct slate){step, fd, reply.room};
+    } else {
+        drop(&fd);
+    }
+    return reply.kept;
+}
+
+static bool is_skipped(const struct server *server, const struct path *path, size_t *top)
+{
+    return matcher_tags(server->command->sandbox->rules.skipped, path->text, path->length, top);
+}
+
+/* The history says once in which skipped folder something was changed. */
+static bool note_skipped(struct server *server, const struct lease *lease, const struct path *path, size_t length)
+{
+    struct history *history = &server->command->sandbox->history;
+    char top[PATH_ROOM];
+    memcpy(top, path->text, length);
+    top[length] = 0;
+    if (known(history, step_of(server, lease), top) == KEEP_SKIPPED)
+        return true;
+    if (!length || !ask(server, lease, KEEP_SKIPPED, top, ""))
+        return false;
+    remember(history, step_of(server, lease), top, KEEP_SKIPPED);
+    return true;
+}
+
+bool keep(struct server *server, const struct lease *lease, enum change change, const struct path *path)
+{
+    struct history *history = &server->command->sandbox->history;
+    struct step step = step_of(server, lease);
+    size_t top;
+    if (history->keeper < 0)
+        return true;
+    if (is_skipped(server, path, &top))
+        return note_skipped(server, lease, path, top);
+    enum change kept = known(history, step, path->text);
+    if (kept == KEEP_WRITE || (kept && (change == KEEP_MAKE || change == KEEP_METADATA)))
+        return true;
+    if (!(change == KEEP_MAKE && write_on_slate(history, step, path)) && !ask(server, lease, change, path->text, ""))
+        return false;
+    remember(history, step, path->text, change);
+    return true;
+}
+
+bool keep_move(struct server *server, const struct lease *lease, const struct path *old, const struct path *new,
+               bool replacing)
+{
+    struct history *history = &server->command->sandbox->history;
+    struct step step = step_of(server, lease);
+    size_t top;
+    if (history->keeper < 0)
+        return true;
+    bool new_is_skipped = is_skipped(server, new, NULL);
+    if (is_skipped(server, old, &top) && new_is_skipped)
+        return note_skipped(server, lease, old, top);
+    bool only_names = !replacing && !new_is_skipped && known(history, step, old->text) == KEEP_WRITE;
+    forget(history, old->text);
+    forget(history, new->text);
+    return (only_names && write_on_slate(history, step, new)) || ask(server, lease, KEEP_MOVE, old->text, new->text);
+}
+
+/* A new file has no earlier content to lose. */
+void note_made(struct server *server, const struct lease *lease, const struct path *path)
+{
+    struct history *history = &server->command->sandbox->history;
+    enum change kept = known(history, step_of(server, lease), path->text);
+    if (kept && kept != KEEP_SKIPPED)
+        slot_of(history, path->text)->kept = KEEP_WRITE;
+}

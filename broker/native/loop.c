@@ -1,0 +1,131 @@
+/* Receives a command's calls, and leads each to its handler. Any number of threads may do so at once. */
+#include "loop.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <poll.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <time.h>
+
+enum { CROWDINGS = 16 }; /* a few calls that had to wait are not worth more threads */
+
+double seconds(clockid_t clock)
+{
+    struct timespec now;
+    clock_gettime(clock, &now);
+    return (double)now.tv_sec + (double)now.tv_nsec / 1e9;
+}
+
+static bool has_call(const struct command *command, int milliseconds)
+{
+    struct pollfd listener = {.fd = command->listener, .events = POLLIN};
+    while (poll(&listener, 1, milliseconds) < 0 && errno == EINTR)
+        continue;
+    return listener.revents & POLLIN;
+}
+
+static bool take_call(struct server *server)
+{
+    memset(&server->call, 0, sizeof server->call);
+    return !ioctl(server->command->listener, SECCOMP_IOCTL_NOTIF_RECV, &server->call);
+}
+
+/* Before Linux 6.11, RECV would sleep for ever after the last process. The flag for regular files came later. */
+static bool next_call(struct server *server)
+{
+    struct command *command = server->command;
+    if (command->sandbox->opens_only_regular && take_call(server))
+        return true;
+    bool taken = false;
+    while (!taken && has_call(command, -1)) {
+        pthread_mutex_lock(&command->turn);
+        taken = (!command->is_crowded || has_call(command, 0)) && take_call(server);
+        pthread_mutex_unlock(&command->turn);
+    }
+    return taken;
+}
+
+/* Until the command is crowded, it has only this thread. */
+static void look_for_crowd(struct server *server)
+{
+    if (server->command->is_crowded || server->last_caller == server->call.pid)
+        return;
+    server->last_caller = server->call.pid;
+    server->crowdings += has_call(server->command, 0);
+}
+
+static bool is_change(const struct server *server)
+{
+    enum operation operation = server->row.operation;
+    if (operation == OPEN)
+        return argument(server, server->row.flags) & O_ACCMODE;
+    return operation != EXECUTE && operation != ACCESS;
+}
+
+void await_handovers(struct sandbox *sandbox)
+{
+    pthread_rwlock_wrlock(&sandbox->handing);
+    pthread_rwlock_unlock(&sandbox->handing);
+}
+
+static bool find_row(struct server *server)
+{
+    const struct rules *rules = &server->command->sandbox->rules;
+    unsigned number = (unsigned)server->call.data.nr;
+    server->row = number < rules->row_count ? rules->rows[number] : (struct row){0};
+    return server->row.operation != OTHER;
+}
+
+/* It never has both locks: Python replaces the rules while it holds `changing`. */
+static bool handle(struct server *server)
+{
+    struct sandbox *sandbox = server->command->sandbox;
+    pthread_rwlock_rdlock(&sandbox->reading);
+    bool served = find_row(server), changes = served && is_change(server);
+    if (served && !changes)
+        served = !sandbox->paused && (server->row.operation == OPEN ? serve_read(server) : serve_look(server));
+    pthread_rwlock_unlock(&sandbox->reading);
+    if (!changes) {
+        server->command->floor_calls += served;
+        return served;
+    }
+    pthread_mutex_lock(&sandbox->changing);
+    size_t records = sandbox->record_count;
+    served = !sandbox->paused && find_row(server) && records < MOST_RECORDS && serve_change(server);
+    server->has_news = !records && sandbox->record_count;
+    server->command->floor_calls += served && records == sandbox->record_count;
+    if (server->opened.fd >= 0)
+        pthread_rwlock_rdlock(&sandbox->handing);
+    pthread_mutex_unlock(&sandbox->changing);
+    if (server->opened.fd >= 0) { /* the caller may run for a while before we do again, and others need not wait */
+        hand_over(server, server->opened.fd, server->opened.flags, server->opened.may_be_run);
+        server->opened.fd = -1;
+        pthread_rwlock_unlock(&sandbox->handing);
+    }
+    return served;
+}
+
+/* With `resume`, it begins with the call that it last returned as WATCHED. */
+enum event serve(struct server *server, bool resume)
+{
+    struct command *command = server->command;
+    for (;; resume = false) {
+        if (!resume && server->has_news) {
+            server->has_news = false;
+            return RECORDS;
+        }
+        if (!resume && server->crowdings == CROWDINGS && !command->is_crowded) {
+            command->is_crowded = true;
+            return CROWDED;
+        }
+        if (!resume && !next_call(server))
+            return GONE;
+        if (!resume)
+            look_for_crowd(server);
+        if (!resume && (command->starting || command->sandbox->watched[server->call.pid % THREAD_SLOTS]))
+            return WATCHED;
+        if (!handle(server))
+            return UNUSUAL;
+    }
+}

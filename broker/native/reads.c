@@ -1,0 +1,155 @@
+/* The calls that change nothing, where the floor allows them. They decide by the real path, as handlers/opens.py does. */
+#include "loop.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <linux/openat2.h>
+#include <string.h>
+#include <sys/sysmacros.h>
+#include <unistd.h>
+
+#include "flags.h"
+
+enum { MEMORY_DEVICES = 1 };
+
+static const char USR[] = "/usr";
+
+struct found {
+    int fd, error;
+    bool is_absolute, has_links;
+    bool is_spelt; /* `path` is what the command spelt, and so the real one */
+    struct path path;
+    unsigned places;
+};
+
+static int open_regular(const struct sandbox *sandbox, int start, const char *path, int flags, uint64_t resolve)
+{
+    if (sandbox->opens_only_regular || flags & O_PATH)
+        return open_scoped(start, path, (unsigned)flags | (flags & O_PATH ? 0 : OPEN_ONLY_REGULAR), resolve);
+    struct stat status;
+    int pin = open_scoped(start, path, O_PATH | (flags & O_NOFOLLOW), resolve);
+    if (pin < 0)
+        return pin;
+    int fd = !fstat(pin, &status) && S_ISREG(status.st_mode) ? reopen(sandbox, pin, flags & O_NONBLOCK) : -1;
+    close(pin);
+    errno = EINVAL;
+    return fd;
+}
+
+static bool is_merged(const struct command *command, const char *path)
+{
+    const char *end = command->merged.bytes + command->merged.length;
+    for (const char *folder = command->merged.bytes; folder < end; folder += strlen(folder) + 1)
+        if (!strncmp(path, folder, strlen(folder)))
+            return true;
+    return false;
+}
+
+static void find(struct server *server, int flags, struct found *found)
+{
+    const struct command *command = server->command;
+    char buffer[sizeof USR - 1 + PATH_ROOM], *spelt = buffer + sizeof USR - 1;
+    found->fd = -1;
+    found->error = EFAULT;
+    found->places = 0;
+    found->is_absolute = found->has_links = found->is_spelt = false;
+    if (!read_string(server, argument(server, server->row.path), spelt, PATH_ROOM))
+        return;
+    if (is_merged(command, spelt))
+        spelt = memcpy(buffer, USR, sizeof USR - 1);
+    found->is_absolute = spelt[0] == '/';
+    int start = found->is_absolute ? command->root : open_start(server, folder_argument(server, server->row.folder));
+    if (start < 0)
+        return;
+    uint64_t scope = found->is_absolute ? RESOLVE_IN_ROOT : RESOLVE_BENEATH;
+    found->fd = open_regular(command->sandbox, start, spelt, flags, scope | RESOLVE_NO_SYMLINKS);
+    found->has_links = found->fd < 0 && errno == ELOOP;
+    if (found->has_links)
+        found->fd = open_regular(command->sandbox, start, spelt, flags, scope | RESOLVE_NO_MAGICLINKS);
+    found->error = errno;
+    if (!found->is_absolute)
+        close(start);
+    found->is_spelt = !found->has_links && path_set(&found->path, spelt);
+    found->places = found->is_spelt ? places_of(&command->sandbox->rules, &found->path) : 0;
+    if (found->fd < 0 && found->is_absolute && !found->is_spelt)
+        found->places = path_fold(&found->path, spelt) ? places_of(&command->sandbox->rules, &found->path) : NOT_READ;
+}
+
+/* A link may lead through /proc/self, which does not exist for us. */
+static bool is_plainly_missing(const struct found *found)
+{
+    return found->error == ENOENT && !found->has_links && !(found->places & NOT_READ)
+        && (found->places & IN_FLOOR || !(found->places & ELSEWHERE));
+}
+
+/* Afterwards `places` has IN_PROJECT only for a file to which the rules apply. */
+static bool may_be_read(const struct command *command, struct found *found)
+{
+    struct stat status;
+    if (found->is_spelt && floor_reads(found->places))
+        return true;
+    found->places = 0;
+    if (fstat(found->fd, &status) || status.st_dev == command->proc_device)
+        return false;
+    if (is_private_device(command, status.st_dev))
+        return true;
+    if (!path_of_own(command->sandbox, found->fd, &found->path))
+        return false;
+    found->places = places_of(&command->sandbox->rules, &found->path);
+    if (found->places & IN_CACHE)
+        found->places = IN_FLOOR;
+    return floor_reads(found->places);
+}
+
+/* A folder, or a device such as /dev/urandom, to which no rule applies. Every mount but /dev is nodev. */
+static bool serve_other_than_file(struct server *server, struct found *found, int flags)
+{
+    struct stat status;
+    find(server, O_PATH | (flags & O_NOFOLLOW), found);
+    bool is_free = found->fd >= 0 && !fstat(found->fd, &status)
+        && (S_ISDIR(status.st_mode) || (S_ISCHR(status.st_mode) && major(status.st_rdev) == MEMORY_DEVICES));
+    int fd = is_free ? reopen(server->command->sandbox, found->fd, flags & O_NONBLOCK) : -1;
+    drop(&found->fd);
+    return fd >= 0 && hand_over(server, fd, flags, false);
+}
+
+bool serve_read(struct server *server)
+{
+    struct command *command = server->command;
+    struct found found;
+    int flags = (int)argument(server, server->row.flags);
+    if (flags & ~PLAIN_OPEN_FLAGS)
+        return false;
+    find(server, flags & (O_NONBLOCK | O_NOFOLLOW), &found);
+    if (found.fd < 0 && found.error != ENOENT)
+        return serve_other_than_file(server, &found, flags);
+    if (found.fd < 0)
+        return is_plainly_missing(&found) && answer(server, 0, ENOENT);
+    if (!may_be_read(command, &found) || (found.places & IN_PROJECT && may_be_marked(found.fd))) {
+        close(found.fd);
+        return false;
+    }
+    if (found.places & IN_PROJECT) {
+        pthread_mutex_lock(&command->noting);
+        memcpy(command->last_read, found.path.text, found.path.length + 1);
+        pthread_mutex_unlock(&command->noting);
+    }
+    return hand_over(server, found.fd, flags, false); /* it fails if the thread's number was no longer the caller's */
+}
+
+/* `execve` of what may be read, and `access` of what is the sandbox's own. Python lets both continue too. */
+bool serve_look(struct server *server)
+{
+    struct found found;
+    struct stat status;
+    if (argument(server, server->row.flags) & ~(uint64_t)AT_EACCESS)
+        return false;
+    find(server, O_PATH, &found);
+    if (found.fd < 0)
+        return server->row.operation == EXECUTE && is_plainly_missing(&found) && answer(server, 0, ENOENT);
+    bool allowed = server->row.operation == EXECUTE
+        ? may_be_read(server->command, &found)
+        : !fstat(found.fd, &status) && is_private_device(server->command, status.st_dev);
+    close(found.fd);
+    return allowed && let_continue(server);
+}

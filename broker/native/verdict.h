@@ -1,0 +1,71 @@
+/* What the loop may allow by itself. It is pure, and only ever says yes or "ask Python". snapshot.py makes its data. */
+#pragma once
+
+#include "matcher.h"
+#include "path.h"
+
+enum place {
+    NOT_READ = 1,      /* a forbid or a guard has something to say about reading it */
+    NOT_CHANGED = 2,   /* or about changing it */
+    NOT_REMOVED = 4,   /* or about removing it */
+    IN_FLOOR = 8,      /* the floor shows it */
+    IN_PROJECT = 16,   /* it may carry the label `private` */
+    IN_WORKSPACE = 32,
+    IN_CACHE = 64,
+    ELSEWHERE = 128,   /* Python has something to say if it is missing */
+};
+
+enum naming { NAMED = 1, IGNORED = 2, IGNORED_IF_FOLDER = 4, NOT_IGNORED = 8 };
+
+struct text {
+    const char *bytes;
+    size_t length;
+};
+
+/* A row of calls.py: which register has what. A call that lacks one has a number past the last there. */
+struct row {
+    unsigned char operation, folder, path, new_folder, new_path, flags, value;
+};
+
+struct rules {
+    const struct row *rows; /* by the calls' numbers */
+    size_t row_count;
+    const struct matcher *places;
+    const struct matcher *guards; /* of the path in lower case */
+    const struct matcher *skipped;
+};
+
+struct tree {
+    struct text root;
+    int fd;
+};
+
+struct lease {
+    struct text id, command; /* no command: it is for all */
+    long serial;
+    double deadline;
+    bool is_plain; /* Python need not count its uses, nor ask before the first */
+    bool has_opened;
+    const struct matcher *paths;
+    struct tree *trees; /* the writable ones, deepest first */
+    size_t tree_count;
+};
+
+/* In the order in which decide() prefers them. */
+struct leases {
+    struct lease *each;
+    size_t count;
+};
+
+unsigned places_of(const struct rules *rules, const struct path *path);
+
+static inline bool floor_reads(unsigned places)
+{
+    return places & IN_FLOOR && !(places & NOT_READ);
+}
+
+/* The lease that decide() would choose for a change of this path, or NULL. */
+const struct lease *lease_for(const struct leases *leases, struct text command, double now, const struct path *path,
+                              unsigned places, bool is_folder);
+
+const struct tree *tree_for(const struct lease *lease, const struct path *path);
