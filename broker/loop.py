@@ -55,6 +55,7 @@ def serve(
     def handle(notification: Notification) -> None:
         name, handler = handlers[notification[2]]
         with lock:
+            command.slow_calls += 1
             if sandbox.diverted:
                 diverted.settle(sandbox)
             if name == "openat" and reads.answered(command, notification):
@@ -72,7 +73,7 @@ def serve(
         del sandbox.commands[command.id]
         command.close()
     sandbox.recorder.flush()
-    sandbox.link.send(CommandGone(command.id, command.floor_calls))
+    sandbox.link.send(CommandGone(command.id, command.floor_calls, command.slow_calls))
 
 
 def _resume(

@@ -20,14 +20,14 @@ from intentcage.broker.overdue import OverdueWatch
 from intentcage.broker.state import BrokerState, LiveLease, TrappedCommand
 from intentcage.broker.tracer.link import TracerLink
 from intentcage.broker.workers import WAKE, Workers, start_thread
-from intentcage.kernel import credentials, mounts, namespaces, seccomp
+from intentcage.kernel import credentials, files, mounts, namespaces, processes, seccomp
 from intentcage.kernel.channel import Channel
 from intentcage.kernel.privilege import PRIVILEGE
 
 if native.is_built():
     from intentcage.broker.native import gate, serving
 
-_MOST_MEMORY = 1 << 30
+_MOST_MEMORY = 1 << 30  # beyond what we start with
 _STACK_BYTES = 1 << 19
 
 
@@ -35,7 +35,8 @@ def _confine(setup: BrokerSetup, init: int) -> int:
     """Take the sandbox's host id, and nothing more. Returns our /proc/self/fd."""
     # What /proc/sys shows depends on the opener's namespaces. We stay outside the user and PID namespaces.
     namespaces.setns(init, namespaces.CLONE_NEWNET | namespaces.CLONE_NEWIPC | namespaces.CLONE_NEWUTS)
-    resource.setrlimit(resource.RLIMIT_DATA, (_MOST_MEMORY, _MOST_MEMORY))  # we are not in the sandbox's cgroup
+    most = _MOST_MEMORY + 1024 * int(processes.status_field(files.read_small("/proc/self/status"), b"VmData")[0])
+    resource.setrlimit(resource.RLIMIT_DATA, (most, most))  # the sandbox's limit does not count our memory
     PRIVILEGE.become_broker(init, setup.uid, setup.groups)
     credentials.drop_capabilities()
     own_fds = os.open("/proc/self/fd", os.O_PATH)
@@ -60,7 +61,7 @@ class _Broker:
                 )
                 start_thread(lambda: loop.serve(command, order.pid, self._handlers, self._workers, self._receiver))
             case messages.SetRules():
-                sandbox.set_rules(order.rules, order.places)
+                sandbox.set_rules(order.rules(), order.places)
                 self._handlers.update({number: (name, HANDLERS[name]) for number, name in order.trapped.items()})
                 if sandbox.native:
                     sandbox.native.set_rules(order.trapped)
@@ -86,7 +87,8 @@ class _Broker:
                 self._workers.interrupt(order.threads)
                 sandbox.holds.interrupt(order.threads)
             case messages.Flush() if order.command in sandbox.commands:
-                return Done(ticket, sandbox.commands[order.command].floor_calls)
+                command = sandbox.commands[order.command]
+                return Done(ticket, command.floor_calls, slow_calls=command.slow_calls)
             case messages.Reply() if not sandbox.holds.deliver(order):
                 sandbox.link.deliver(msgspec.structs.replace(order, fds=fds))
             case messages.SetTracer():

@@ -5,7 +5,7 @@ the whole of it.
 """
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import msgspec
 
@@ -38,7 +38,7 @@ class BrokerSetup(Order, frozen=True):
 class SetRules(Order, frozen=True):
     """Before the first command, and after each reload. `trapped` is for the commands that start from now on."""
 
-    rules: Rules
+    rules: Callable[[], Rules]
     places: Places
     trapped: dict[int, str]
 
@@ -195,6 +195,7 @@ class Done(Report, frozen=True):
     count: int = 0
     left_behind: list[bytes] = []
     records_pending: bool = False
+    slow_calls: int = 0
 
 
 class CommandGone(Report, frozen=True):
@@ -202,6 +203,7 @@ class CommandGone(Report, frozen=True):
 
     command: str
     floor_calls: int
+    slow_calls: int
 
 
 class Sought(Report, frozen=True):

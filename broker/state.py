@@ -184,6 +184,7 @@ class TrappedCommand:
         # The root is read-only, so these links stay. A path with no link in it resolves faster.
         self.linked_to_usr = tuple(b"/%s/" % name for name in _MERGED if _says(self.root, name) == b"usr/" + name)
         self.descriptors = DescriptorCopier()
+        self.slow_calls = 0  # those that came to a handler
         self.handled_by_floor = 0
         self._last_read = b""
         self.stumbled = collections.deque[int](maxlen=64)  # the threads that were denied a file outside git's folders

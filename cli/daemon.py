@@ -6,10 +6,17 @@ import os
 from intentcage.cli.say import say
 from intentcage.protocol.framing import DEFAULT_SOCKET
 
+_MOST_SPARES = 64
 _EXAMPLES = {
     "daemon": "  intentcage daemon --rules /etc/intentcage/rules.toml --group intentcage --operators adm",
     "reload": "  intentcage rules check /etc/intentcage/rules.toml && intentcage reload",
 }
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or len(text) > 3 or int(text) > _MOST_SPARES:
+        raise argparse.ArgumentTypeError(f"it is a number from 0 to {_MOST_SPARES}")
+    return int(text)
 
 
 def add_arguments(name: str, parser: argparse.ArgumentParser) -> None:
@@ -20,6 +27,13 @@ def add_arguments(name: str, parser: argparse.ArgumentParser) -> None:
         parser.add_argument("--log", metavar="FILE", help="default: /var/log/intentcage/decisions.jsonl")
         parser.add_argument("--group", help="let this group's members connect, besides root")
         parser.add_argument("--operators", metavar="GROUP", help="let this group's members oversee every sandbox")
+        parser.add_argument(
+            "--spares",
+            type=_count,
+            default=1,
+            metavar="N",
+            help="how many sandboxes to prepare in advance (default: 1)",
+        )
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -35,5 +49,5 @@ def run(arguments: argparse.Namespace) -> int:
 
     from intentcage.daemon.main import run_daemon
 
-    run_daemon(arguments.rules, path, arguments.log, arguments.group, arguments.operators)
+    run_daemon(arguments.rules, path, arguments.log, arguments.group, arguments.operators, arguments.spares)
     return 0

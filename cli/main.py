@@ -5,6 +5,7 @@ module of the chosen subcommand is loaded.
 """
 
 import argparse
+import gc
 import importlib
 import os
 import sys
@@ -90,7 +91,10 @@ def main() -> NoReturn:
             from intentcage import inside
 
             inside.main()
+        gc.disable()  # imports make many objects, and no garbage
         arguments = parser([word for word in words[:1] if word in SUBCOMMANDS]).parse_args(words)
+        gc.freeze()
+        gc.enable()
         status = arguments.perform(arguments)
         sys.stdout.flush()
     except IntentcageError as problem:

@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import socket
-import subprocess
 import sys
 
 from intentcage.client.wire import Ready, Steps
@@ -44,6 +43,8 @@ def _bind(listening: socket.socket, held: contextlib.ExitStack) -> str:
 
 class Embedded:
     def __init__(self, rules: StrPath | None, log: StrPath | None) -> None:
+        import subprocess  # a client of a running daemon starts faster without it
+
         self._lifeline, theirs = socket.socketpair()
         self._alive, alive = socket.socketpair()  # it hangs up when the daemon exits
         with theirs, alive, socket.socket(socket.AF_UNIX) as listening:

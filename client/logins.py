@@ -4,7 +4,6 @@ import base64
 import contextlib
 import os
 import signal
-import subprocess
 import time
 from collections.abc import Iterable, Mapping
 
@@ -32,6 +31,8 @@ def _environment(environ: Mapping[str, str], workspace: str) -> dict[str, str]:
 
 
 def _fill(url: str, env: Mapping[str, str], deadline: float) -> Steps[bytes]:
+    import subprocess  # few commands need it
+
     answer = b""
     pipe = subprocess.PIPE
     with subprocess.Popen(

@@ -67,7 +67,7 @@ def run(
     async def live() -> None:
         async with (
             log.waiting_aside(),
-            open_platform(started, cgroup, settings.environ, embedded=settings.socket is None) as platform,
+            open_platform(started, cgroup, settings) as platform,
         ):
             supervisor = Supervisor(settings, loaded, log, platform, platform.storage)
             async with trio.open_nursery() as nursery:

@@ -10,6 +10,7 @@ import subprocess
 import sys
 from collections.abc import Callable
 
+from intentcage.broker import native
 from intentcage.daemon import activation
 from intentcage.daemon.linux.probes.prepare import prepare
 from intentcage.daemon.linux.process import warm
@@ -67,6 +68,7 @@ def _run(
     settings: Settings, listen: Callable[[contextlib.ExitStack], socket.socket], ready: Callable[[], object]
 ) -> None:
     loaded = settings.load()
+    native.is_wanted(settings.environ)  # a bad choice is refused before anything starts
     with contextlib.ExitStack() as stack:
         cgroup = prepare(stack)
         os.umask(0o022)
@@ -84,7 +86,9 @@ def _run(
         lifetime.run(settings, loaded, log, launcher, cgroup, listen(stack), ready)
 
 
-def run_daemon(rules: str | None, path: str, log: str | None, group: str | None, operators: str | None = None) -> None:
+def run_daemon(
+    rules: str | None, path: str, log: str | None, group: str | None, operators: str | None, spares: int
+) -> None:
     def ready() -> None:
         print(f"intentcage: listening on {path}, logging to {log or DEFAULT_LOG}", file=sys.stderr, flush=True)
 
@@ -93,7 +97,7 @@ def run_daemon(rules: str | None, path: str, log: str | None, group: str | None,
     if log is None:
         with contextlib.suppress(OSError):  # opening the log says what is wrong
             os.makedirs(os.path.dirname(DEFAULT_LOG), 0o750, exist_ok=True)
-    settings = Settings(rules, log or DEFAULT_LOG, path, os.environ, _group_id(operators))
+    settings = Settings(rules, log or DEFAULT_LOG, path, os.environ, _group_id(operators), spares)
     gid = _group_id(group or operators)
     _run(settings, lambda stack: inherited or _listen(stack, path, gid), ready)
 

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import errno
 import os
+import select
 import signal
 
 from intentcage.kernel.arch import NUMBERS
@@ -136,6 +137,12 @@ def send_signal(handle: int, number: int = signal.SIGKILL) -> None:
     """Signal the process behind a pidfd, unless it has gone."""
     with contextlib.suppress(ProcessLookupError):
         syscall("pidfd_send_signal", handle, int(number), None, 0)
+
+
+def has_died(handle: int) -> bool:
+    death = select.poll()
+    death.register(handle, select.POLLIN)
+    return bool(death.poll(0))
 
 
 def signals(status: bytes, field: bytes) -> int:

@@ -13,7 +13,7 @@ from intentcage.policy import hosts, network
 from intentcage.relay import git, pipes, proxy
 from intentcage.relay.context import Passage, TrafficRefused
 from intentcage.relay.orders import Proxy, Secret
-from intentcage.relay.pipes import CHUNK, Plain
+from intentcage.relay.pipes import CHUNK, LARGE_CHUNK, Plain
 
 LARGEST_HEAD = 1 << 17
 
@@ -50,7 +50,8 @@ class _Side:
         if self._events % _EVENTS_IN_A_TURN == 0:  # a buffer full of tiny chunks must not keep others waiting
             await trio.lowlevel.checkpoint()
         while (event := self.parser.next_event()) is h11.NEED_DATA:
-            self.parser.receive_data(bytes(await self.stream.receive_some(CHUNK)))
+            is_download = self.parser.our_role is h11.CLIENT and self.parser.their_state is h11.SEND_BODY
+            self.parser.receive_data(bytes(await self.stream.receive_some(LARGE_CHUNK if is_download else CHUNK)))
         return event
 
     async def send(self, event: h11.Event, spend: Callable[[int], None] | None = None) -> None:
@@ -196,6 +197,23 @@ async def _pass_body(passage: Passage, inside: _Side, outside: _Side, watch: git
         await outside.stream.send_eof()
 
 
+async def _pass_download(
+    inside: trio.abc.Stream, outside: trio.abc.Stream, taken: bytes, size: int, hider: _Hider | None
+) -> None:
+    """A long body of a known size needs no parser."""
+    left = size - len(taken)
+    await inside.send_all(hider.feed(taken) if hider else taken)
+    if isinstance(inside, Plain) and isinstance(outside, Plain) and not hider:
+        await pipes.splice(outside, inside, left)
+        return
+    while left:
+        if not (data := bytes(await outside.receive_some(min(left, LARGE_CHUNK)))):
+            raise ConnectionResetError
+        left -= len(data)
+        await inside.send_all(hider.feed(data) if hider else data)
+    await inside.send_all(hider.held if hider else b"")
+
+
 async def _pass_response(
     inside: _Side,
     outside: _Side,
@@ -226,12 +244,10 @@ async def _pass_response(
     event = outside.parser.next_event()
     size = int(fields.get(b"content-length", 0)) if b"transfer-encoding" not in fields else 0
     taken = event.data if isinstance(event, h11.Data) else b""
-    if isinstance(inside.stream, Plain) and isinstance(outside.stream, Plain) and not hider and not watch:
-        if size - len(taken) > CHUNK and not isinstance(event, h11.EndOfMessage):
-            await inside.stream.send_all(taken)
-            await pipes.splice(outside.stream, inside.stream, size - len(taken))
-            stays = head.http_version == b"1.1" and b"close" not in fields.get(b"connection", b"").lower()
-            return stays or via is not None, False
+    if size - len(taken) > CHUNK and not isinstance(event, h11.EndOfMessage) and not watch:
+        await _pass_download(inside.stream, outside.stream, bytes(taken), size, hider)
+        stays = head.http_version == b"1.1" and b"close" not in fields.get(b"connection", b"").lower()
+        return stays or via is not None, False
     event = await outside.next() if event is h11.NEED_DATA else event  # type: ignore[assignment]
     while isinstance(event, h11.Data):
         if watch and head.status_code == http.HTTPStatus.OK:

@@ -10,6 +10,7 @@ from collections.abc import Callable
 import trio
 
 CHUNK = 1 << 16
+LARGE_CHUNK = 3 << 17
 
 _SPLICED = 1 << 20
 _SPLICE = os.SPLICE_F_MOVE | os.SPLICE_F_NONBLOCK
@@ -31,7 +32,7 @@ class Plain(trio.abc.HalfCloseableStream):
         while True:
             await trio.lowlevel.wait_readable(self.socket)
             with contextlib.suppress(BlockingIOError):
-                return self.socket.recv(max_bytes or CHUNK)
+                return self.socket.recv(max_bytes or LARGE_CHUNK)
 
     async def send_all(self, data: bytes | bytearray | memoryview) -> None:
         rest = memoryview(data)

@@ -11,6 +11,8 @@ from intentcage.relay.orders import RelaySetup
 HANDSHAKE = b"\x16\x03"
 LARGEST_GREETING = 1 << 16
 
+_LARGEST_RECORD = 1 << 14
+
 
 class NameReader:
     """OpenSSL parses the greeting, and is stopped as soon as it has the name."""
@@ -40,6 +42,24 @@ class NameReader:
         raise ValueError("its TLS greeting cannot be read")
 
 
+class _ManyRecords(ssl.SSLObject):
+    """A plain read gives one record, and a turn of the relay's loop for each would cost more than the record."""
+
+    def read(self, size: int = 1024, buffer: object = None) -> bytes:
+        records = [record := super().read(min(size, _LARGEST_RECORD))]
+        with contextlib.suppress(ssl.SSLWantReadError, ssl.SSLZeroReturnError):
+            while record and (size := size - len(record)):
+                records.append(record := super().read(min(size, _LARGEST_RECORD)))
+        return b"".join(records)
+
+
+def _context(protocol: int) -> ssl.SSLContext:
+    context = ssl.SSLContext(protocol)
+    context.sslobject_class = _ManyRecords
+    context.set_alpn_protocols(["http/1.1"])
+    return context
+
+
 class Contexts:
     def __init__(self, setup: RelaySetup) -> None:
         self._setup = setup
@@ -47,16 +67,14 @@ class Contexts:
         self.verifying = functools.cache(self._verifying)
 
     def _serving(self, host: str) -> ssl.SSLContext:
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        context.set_alpn_protocols(["http/1.1"])
+        context = _context(ssl.PROTOCOL_TLS_SERVER)
         with open(memfd_create(b"certificate"), "w+b", buffering=0) as file:
             file.write(authority.issue(self._setup.authority, host))
             context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
         return context
 
     def _verifying(self, index: bool) -> ssl.SSLContext:
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # it checks the chain and the name
-        context.set_alpn_protocols(["http/1.1"])
+        context = _context(ssl.PROTOCOL_TLS_CLIENT)  # it checks the chain and the name
         for trusted in (self._setup.trusted, self._setup.trusted_for_indexes * index):
             with contextlib.suppress(ssl.SSLError, ValueError):  # there are none, and then fewer servers are trusted
                 context.load_verify_locations(cadata=trusted)

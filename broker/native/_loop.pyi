@@ -10,7 +10,7 @@ Command = NewType("Command", object)
 Server = NewType("Server", object)
 
 Lease: TypeAlias = tuple[
-    bytes, bytes, int, float, bool, bool, Matcher, tuple[tuple[bytes, int], ...]
+    bytes, bytes, int, float, bool, bool, Matcher, tuple[tuple[bytes, int, bool], ...]
 ]  # as in verdict.h
 Record: TypeAlias = tuple[float, str, int, int, int, int, bytes, bytes]  # as in loop.h
 

@@ -10,6 +10,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/syscall.h>
 #include <sys/sysmacros.h>
 #include <time.h>
 #include <unistd.h>
@@ -21,7 +22,7 @@ enum { SET_ID = S_ISUID | S_ISGID, ANY_RUNS = 0111, PINNED_BLOCKS = 2048 };
 struct entry {
     struct path path;
     unsigned places;
-    bool exists;
+    bool exists, lacks_folder, borrows_folder;
     struct statx status;
     const struct lease *lease; /* none: it is the sandbox's own */
     const struct tree *tree;
@@ -82,36 +83,55 @@ static bool is_own(const struct command *command, const struct entry *entry, con
     return true;
 }
 
-/* Looks at the entry's path as the command sees it, and finds the same folder where it can be changed. */
-static bool reach(struct server *server, struct entry *entry)
+static bool probe(struct entry *entry)
+{
+    entry->exists = look(entry->folder, path_name(&entry->path), &entry->status);
+    return entry->exists ? !(entry->status.stx_attributes & IS_MOUNT_ROOT) : errno == ENOENT;
+}
+
+static bool reach_own(const struct command *command, struct entry *entry)
+{
+    struct statx folder;
+    entry->folder = pin_folder(command->root, 0, &entry->path);
+    return entry->folder >= 0 && look(entry->folder, "", &folder) && probe(entry) && is_own(command, entry, &folder)
+        && !command->sandbox->holds_places;
+}
+
+static const struct lease *choose(const struct command *command, const struct entry *entry, bool is_folder)
+{
+    return lease_for(&command->sandbox->leases, command->id, seconds(CLOCK_BOOTTIME), &entry->path, entry->places,
+                     is_folder);
+}
+
+/* Finds the entry's folder where it can be changed, and looks at the name. `beside` may have the same folder.
+
+   A lease's mount of the workspace shows what the command's does, so there is no need to look at both. */
+static bool reach(struct server *server, struct entry *entry, const struct entry *beside)
 {
     const struct command *command = server->command;
-    const struct sandbox *sandbox = command->sandbox;
-    struct statx folder;
-    entry->places = places_of(&sandbox->rules, &entry->path);
-    entry->folder = pin_folder(command->root, 0, &entry->path);
-    if (entry->folder < 0 || !look(entry->folder, "", &folder))
+    struct path *path = &entry->path;
+    entry->places = places_of(&command->sandbox->rules, path);
+    bool as_folder = server->row.operation == MKDIR;
+    const struct lease *lease = choose(command, entry, as_folder);
+    if (!lease)
+        return reach_own(command, entry);
+    const struct tree *tree = tree_for(lease, path);
+    if (!tree || !tree->is_workspace || tree->root.length == path->length)
         return false;
-    entry->exists = look(entry->folder, path_name(&entry->path), &entry->status);
-    if (entry->exists ? entry->status.stx_attributes & IS_MOUNT_ROOT : errno != ENOENT)
+    entry->lease = lease;
+    entry->tree = tree;
+    entry->borrows_folder = beside && beside->tree == tree && beside->path.folder == path->folder
+        && !memcmp(beside->path.text, path->text, path->folder);
+    entry->folder = entry->borrows_folder ? beside->folder : pin_folder(tree->fd, tree->root.length, path);
+    entry->lacks_folder = entry->folder < 0 && errno == ENOENT;
+    if (entry->folder < 0 || !probe(entry))
         return false;
-    if (is_own(command, entry, &folder))
-        return !sandbox->holds_places;
-
-    bool is_folder = entry->exists ? S_ISDIR(entry->status.stx_mode) : server->row.operation == MKDIR;
-    double now = seconds(CLOCK_BOOTTIME);
-    entry->lease = lease_for(&sandbox->leases, command->id, now, &entry->path, entry->places, is_folder);
-    entry->tree = entry->lease ? tree_for(entry->lease, &entry->path) : NULL;
-    if (!entry->tree || entry->tree->root.length == entry->path.length)
-        return false;
-    close(entry->folder);
-    entry->folder = pin_folder(entry->tree->fd, entry->tree->root.length, &entry->path);
-    return is_at(entry->folder, &folder);
+    return !entry->exists || !S_ISDIR(entry->status.stx_mode) == !as_folder || choose(command, entry, !as_folder) == lease;
 }
 
 static bool reach_first(struct server *server, struct entry *entry)
 {
-    return spell(server, server->row.folder, server->row.path, &entry->path) && reach(server, entry);
+    return spell(server, server->row.folder, server->row.path, &entry->path) && reach(server, entry, NULL);
 }
 
 static bool is_plain_file(const struct entry *entry)
@@ -207,7 +227,9 @@ static bool open_to_write(struct server *server, struct entry *entry)
     /* The flags are in a register, and Landlock lets the command open nothing but a few devices for writing. */
     if (!strcmp(entry->path.text, "/dev/null"))
         return let_continue(server);
-    if (!reach(server, entry) || (entry->lease && !entry->lease->has_opened))
+    if (!reach(server, entry, NULL))
+        return entry->lacks_folder && answer(server, 0, ENOENT);
+    if (entry->lease && !entry->lease->has_opened)
         return false;
     if (entry->exists && flags & O_CREAT && flags & O_EXCL)
         return answer(server, 0, EEXIST);
@@ -223,11 +245,10 @@ static bool open_to_write(struct server *server, struct entry *entry)
 
 static bool make_folder(struct server *server, struct entry *entry)
 {
-    if (!reach_first(server, entry))
-        return entry->exists && answer(server, 0, EEXIST);
-    if (entry->exists)
-        return answer(server, 0, EEXIST);
-    return adopt_umask(server) && may_act(server, entry, KEEP_MAKE)
+    bool reached = reach_first(server, entry);
+    if (entry->exists || entry->lacks_folder)
+        return answer(server, 0, entry->exists ? EEXIST : ENOENT);
+    return reached && adopt_umask(server) && may_act(server, entry, KEEP_MAKE)
         && !mkdirat(entry->folder, path_name(&entry->path), argument(server, server->row.value) & 07777)
         && finish(server, CHANGED, entry, NULL);
 }
@@ -248,7 +269,7 @@ static bool remove_name(struct server *server, struct entry *entry)
 static bool reach_both(struct server *server, struct entry *old, struct entry *new)
 {
     return reach_first(server, old) && is_plain_file(old)
-        && spell(server, server->row.new_folder, server->row.new_path, &new->path) && reach(server, new)
+        && spell(server, server->row.new_folder, server->row.new_path, &new->path) && reach(server, new, old)
         && old->tree == new->tree;
 }
 
@@ -260,20 +281,19 @@ static bool rename_file(struct server *server, struct entry *old, struct entry *
     if (new->exists && (flags || !is_plain_file(new) || is_same(&old->status, &new->status) || !may_lose_name(server, new)))
         return false;
     return still_waits(server) && (!old->lease || keep_move(server, old->lease, &old->path, &new->path, new->exists))
-        && is_live(old) && !renameat2(old->folder, path_name(&old->path), new->folder, path_name(&new->path), flags)
+        && is_live(old)
+        && !syscall(SYS_renameat2, old->folder, path_name(&old->path), new->folder, path_name(&new->path), flags)
         && finish(server, RENAMED, old, new);
 }
 
 static bool link_file(struct server *server, struct entry *old, struct entry *new)
 {
-    char link[16];
     struct sandbox *sandbox = server->command->sandbox;
     if ((int)argument(server, server->row.flags) & ~AT_SYMLINK_FOLLOW || !reach_both(server, old, new) || new->exists
-        || !pin(old) || !may_act(server, old, KEEP_METADATA) || !may_act(server, new, KEEP_MAKE))
+        || (old->lease && !keep(server, old->lease, KEEP_METADATA, &old->path)) || !may_act(server, new, KEEP_MAKE))
         return false;
     forget(&sandbox->history, new->path.text); /* a new name of an old file has content to lose */
-    snprintf(link, sizeof link, "%d", old->pin);
-    return !linkat(sandbox->own_fds, link, new->folder, path_name(&new->path), AT_SYMLINK_FOLLOW)
+    return !linkat(old->folder, path_name(&old->path), new->folder, path_name(&new->path), 0)
         && finish(server, LINKED, old, new);
 }
 
@@ -283,7 +303,7 @@ static bool reach_descriptor(struct server *server, struct entry *entry)
     if (fd < 0)
         return false;
     bool found = !(fcntl(fd, F_GETFL) & O_PATH) && path_of_own(server->command->sandbox, fd, &entry->path)
-        && reach(server, entry) && entry->exists && is_at(fd, &entry->status);
+        && reach(server, entry, NULL) && entry->exists && is_at(fd, &entry->status);
     close(fd);
     return found;
 }
@@ -294,14 +314,15 @@ static bool reach_object(struct server *server, struct entry *entry, bool has_pa
     int flags = (int)argument(server, server->row.flags);
     if (flags & ~(has_path ? AT_SYMLINK_NOFOLLOW : 0) || !(has_path ? reach_first : reach_descriptor)(server, entry))
         return false;
-    return (is_plain_file(entry) || (entry->exists && S_ISDIR(entry->status.stx_mode))) && pin(entry);
+    return is_plain_file(entry) || (entry->exists && S_ISDIR(entry->status.stx_mode));
 }
 
 static bool change_mode(struct server *server, struct entry *entry)
 {
     char link[16];
     mode_t mode = argument(server, server->row.value) & 07777;
-    if (mode & SET_ID || !reach_object(server, entry, has_argument(server->row.path)) || !may_act(server, entry, KEEP_METADATA))
+    if (mode & SET_ID || !reach_object(server, entry, has_argument(server->row.path)) || !pin(entry)
+        || !may_act(server, entry, KEEP_METADATA))
         return false;
     if (mode & ANY_RUNS && !(entry->status.stx_mode & ANY_RUNS))
         await_handovers(server->command->sandbox);
@@ -317,7 +338,8 @@ static bool change_times(struct server *server, struct entry *entry)
         return false;
     return (times[0].tv_nsec != UTIME_OMIT || times[1].tv_nsec != UTIME_OMIT)
         && reach_object(server, entry, argument(server, server->row.path)) && may_act(server, entry, KEEP_METADATA)
-        && !utimensat(entry->pin, "", times, AT_EMPTY_PATH) && finish(server, CHANGED, entry, NULL);
+        && !utimensat(entry->folder, path_name(&entry->path), times, AT_SYMLINK_NOFOLLOW)
+        && finish(server, CHANGED, entry, NULL);
 }
 
 static bool dispatch(struct server *server, struct entry *first, struct entry *second)
@@ -340,14 +362,15 @@ bool serve_change(struct server *server)
 {
     struct entry entries[2];
     for (struct entry *each = entries; each < entries + 2; each++) {
-        each->exists = false;
+        each->exists = each->lacks_folder = each->borrows_folder = false;
         each->lease = NULL;
         each->tree = NULL;
         each->folder = each->pin = -1;
     }
     bool served = dispatch(server, &entries[0], &entries[1]);
     for (struct entry *each = entries; each < entries + 2; each++) {
-        drop(&each->folder);
+        if (!each->borrows_folder)
+            drop(&each->folder);
         drop(&each->pin);
     }
     return served;

@@ -120,7 +120,8 @@ class Gate:
         """Python opens a lease's first file, so that `overdue` knows of it whatever becomes of the records."""
         labels = self._sandbox.labels
         is_plain = lease.rights.uses is None and lease.rights.labels <= labels and PRIVATE not in labels
-        trees = tuple((tree.root.rstrip(b"/"), tree.fd) for tree in lease.deepest_first if tree.writable)
+        workspace = self._sandbox.policy.places.workspace
+        trees = tuple((tree.root, tree.fd, tree.root == workspace) for tree in lease.deepest_first if tree.writable)
         serial, paths = self._compiled[lease]
         command = (lease.command or "").encode()
         return lease.id.encode(), command, serial, lease.deadline, is_plain, lease.used > 0, paths, trees

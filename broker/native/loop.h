@@ -55,6 +55,7 @@ struct sandbox {
     int own_fds;
     bool opens_only_regular;
     atomic_bool paused;
+    atomic_uint pythons_turns; /* counts each taking and each giving up of `changing` by a handler */
     atomic_bool watched[THREAD_SLOTS]; /* Python must hear of the next call of a thread with such a number */
 
     pthread_rwlock_t reading; /* held for each call, so that none is answered under rules that were replaced */

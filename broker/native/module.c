@@ -133,8 +133,8 @@ static bool read_lease(PyObject *row, struct lease *lease)
     if (!(lease->trees = calloc(lease->tree_count + 1, sizeof *lease->trees)))
         return PyErr_NoMemory();
     for (size_t n = 0; n < lease->tree_count; n++)
-        if (!PyArg_ParseTuple(PyTuple_GetItem(trees, (Py_ssize_t)n), "O&i", as_text, &lease->trees[n].root,
-                              &lease->trees[n].fd))
+        if (!PyArg_ParseTuple(PyTuple_GetItem(trees, (Py_ssize_t)n), "O&ip", as_text, &lease->trees[n].root,
+                              &lease->trees[n].fd, &lease->trees[n].is_workspace))
             return false;
     return true;
 }
@@ -204,8 +204,10 @@ FUNCTION(lock)
     WITH(sandbox, "p", &settled);
     Py_BEGIN_ALLOW_THREADS
     pthread_mutex_lock(&sandbox->changing);
-    if (settled)
+    if (settled) {
         await_handovers(sandbox);
+        sandbox->pythons_turns++;
+    }
     Py_END_ALLOW_THREADS
     PyObject *list = PyList_New((Py_ssize_t)sandbox->record_count);
     for (size_t n = 0; n < sandbox->record_count; n++) {
@@ -223,6 +225,7 @@ FUNCTION(lock)
 FUNCTION(unlock)
 {
     WITH(sandbox, "");
+    sandbox->pythons_turns += sandbox->pythons_turns % 2;
     pthread_mutex_unlock(&sandbox->changing);
     Py_RETURN_NONE;
 }

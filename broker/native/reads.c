@@ -10,13 +10,13 @@
 
 #include "flags.h"
 
-enum { MEMORY_DEVICES = 1 };
-
 static const char USR[] = "/usr";
+
+enum { MEMORY_DEVICES = 1, SPELT_ROOM = sizeof USR - 1 + PATH_ROOM };
 
 struct found {
     int fd, error;
-    bool is_absolute, has_links;
+    bool has_links;
     bool is_spelt; /* `path` is what the command spelt, and so the real one */
     struct path path;
     unsigned places;
@@ -45,34 +45,59 @@ static bool is_merged(const struct command *command, const char *path)
     return false;
 }
 
-static void find(struct server *server, int flags, struct found *found)
+static bool open_from(const struct sandbox *sandbox, int start, const char *path, int flags, struct found *found)
 {
-    const struct command *command = server->command;
-    char buffer[sizeof USR - 1 + PATH_ROOM], *spelt = buffer + sizeof USR - 1;
-    found->fd = -1;
-    found->error = EFAULT;
-    found->places = 0;
-    found->is_absolute = found->has_links = found->is_spelt = false;
-    if (!read_string(server, argument(server, server->row.path), spelt, PATH_ROOM))
-        return;
-    if (is_merged(command, spelt))
-        spelt = memcpy(buffer, USR, sizeof USR - 1);
-    found->is_absolute = spelt[0] == '/';
-    int start = found->is_absolute ? command->root : open_start(server, folder_argument(server, server->row.folder));
-    if (start < 0)
-        return;
-    uint64_t scope = found->is_absolute ? RESOLVE_IN_ROOT : RESOLVE_BENEATH;
-    found->fd = open_regular(command->sandbox, start, spelt, flags, scope | RESOLVE_NO_SYMLINKS);
+    uint64_t scope = path[0] == '/' ? RESOLVE_IN_ROOT : RESOLVE_BENEATH;
+    found->fd = open_regular(sandbox, start, path, flags, scope | RESOLVE_NO_SYMLINKS);
     found->has_links = found->fd < 0 && errno == ELOOP;
     if (found->has_links)
-        found->fd = open_regular(command->sandbox, start, spelt, flags, scope | RESOLVE_NO_MAGICLINKS);
-    found->error = errno;
-    if (!found->is_absolute)
-        close(start);
-    found->is_spelt = !found->has_links && path_set(&found->path, spelt);
-    found->places = found->is_spelt ? places_of(&command->sandbox->rules, &found->path) : 0;
-    if (found->fd < 0 && found->is_absolute && !found->is_spelt)
-        found->places = path_fold(&found->path, spelt) ? places_of(&command->sandbox->rules, &found->path) : NOT_READ;
+        found->fd = open_regular(sandbox, start, path, flags, scope | RESOLVE_NO_MAGICLINKS);
+    found->error = found->fd < 0 ? errno : 0;
+    return !found->has_links && (!found->error || found->error == ENOENT);
+}
+
+/* The shorter way for a relative path in the floor. Only Python moves folders, so none has moved if it has not run. */
+static bool find_by_string(struct server *server, const char *spelt, int flags, struct found *found)
+{
+    const struct command *command = server->command;
+    unsigned turns = command->sandbox->pythons_turns;
+    if (turns % 2 || !path_of_start(server, folder_argument(server, server->row.folder), &found->path)
+        || !path_extend(&found->path, spelt))
+        return false;
+    found->places = places_of(&command->sandbox->rules, &found->path);
+    found->is_spelt = found->places & IN_FLOOR && open_from(command->sandbox, command->root, found->path.text, flags, found)
+        && turns == command->sandbox->pythons_turns;
+    if (!found->is_spelt)
+        drop(&found->fd);
+    return found->is_spelt;
+}
+
+static void find(struct server *server, const char *spelt, int flags, struct found *found)
+{
+    const struct command *command = server->command;
+    found->fd = -1;
+    if (spelt[0] == '/') {
+        open_from(command->sandbox, command->root, spelt, flags, found);
+        found->is_spelt = !found->has_links && path_set(&found->path, spelt);
+        found->places = found->is_spelt || (found->fd < 0 && path_fold(&found->path, spelt))
+            ? places_of(&command->sandbox->rules, &found->path)
+            : NOT_READ;
+    } else if (!find_by_string(server, spelt, flags, found)) {
+        int start = open_start(server, folder_argument(server, server->row.folder));
+        open_from(command->sandbox, start, spelt, flags, found);
+        drop(&start);
+        found->is_spelt = false;
+        found->places = 0;
+    }
+}
+
+/* The call's path, in `buffer`, or NULL. The root is read-only, so its links into /usr stay, and can be left out. */
+static const char *read_path(const struct server *server, char buffer[static SPELT_ROOM])
+{
+    char *spelt = buffer + sizeof USR - 1;
+    if (!read_string(server, argument(server, server->row.path), spelt, PATH_ROOM) || !spelt[0])
+        return NULL;
+    return is_merged(server->command, spelt) ? memcpy(buffer, USR, sizeof USR - 1) : spelt;
 }
 
 /* A link may lead through /proc/self, which does not exist for us. */
@@ -102,10 +127,10 @@ static bool may_be_read(const struct command *command, struct found *found)
 }
 
 /* A folder, or a device such as /dev/urandom, to which no rule applies. Every mount but /dev is nodev. */
-static bool serve_other_than_file(struct server *server, struct found *found, int flags)
+static bool serve_other_than_file(struct server *server, const char *spelt, int flags, struct found *found)
 {
     struct stat status;
-    find(server, O_PATH | (flags & O_NOFOLLOW), found);
+    find(server, spelt, O_PATH | (flags & O_NOFOLLOW), found);
     bool is_free = found->fd >= 0 && !fstat(found->fd, &status)
         && (S_ISDIR(status.st_mode) || (S_ISCHR(status.st_mode) && major(status.st_rdev) == MEMORY_DEVICES));
     int fd = is_free ? reopen(server->command->sandbox, found->fd, flags & O_NONBLOCK) : -1;
@@ -118,11 +143,17 @@ bool serve_read(struct server *server)
     struct command *command = server->command;
     struct found found;
     int flags = (int)argument(server, server->row.flags);
-    if (flags & ~PLAIN_OPEN_FLAGS)
+    char buffer[SPELT_ROOM];
+    const char *spelt = flags & ~PLAIN_OPEN_FLAGS ? NULL : read_path(server, buffer);
+    if (!spelt)
         return false;
-    find(server, flags & (O_NONBLOCK | O_NOFOLLOW), &found);
+    if (!strcmp(spelt, "/dev/urandom")) { /* git opens it for each object */
+        found.fd = openat(command->root, spelt + 1, (flags & O_NONBLOCK) | O_CLOEXEC);
+        return found.fd >= 0 && hand_over(server, found.fd, flags, false);
+    }
+    find(server, spelt, flags & (O_NONBLOCK | O_NOFOLLOW), &found);
     if (found.fd < 0 && found.error != ENOENT)
-        return serve_other_than_file(server, &found, flags);
+        return serve_other_than_file(server, spelt, flags, &found);
     if (found.fd < 0)
         return is_plainly_missing(&found) && answer(server, 0, ENOENT);
     if (!may_be_read(command, &found) || (found.places & IN_PROJECT && may_be_marked(found.fd))) {
@@ -142,9 +173,11 @@ bool serve_look(struct server *server)
 {
     struct found found;
     struct stat status;
-    if (argument(server, server->row.flags) & ~(uint64_t)AT_EACCESS)
+    char buffer[SPELT_ROOM];
+    const char *spelt = argument(server, server->row.flags) & ~(uint64_t)AT_EACCESS ? NULL : read_path(server, buffer);
+    if (!spelt)
         return false;
-    find(server, O_PATH, &found);
+    find(server, spelt, O_PATH, &found);
     if (found.fd < 0)
         return server->row.operation == EXECUTE && is_plainly_missing(&found) && answer(server, 0, ENOENT);
     bool allowed = server->row.operation == EXECUTE

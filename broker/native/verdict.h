@@ -37,7 +37,7 @@ struct rules {
 
 struct tree {
     struct text root;
-    int fd;
+    int fd, is_workspace;
 };
 
 struct lease {

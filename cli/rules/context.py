@@ -98,7 +98,7 @@ def _places(rulebook: Rulebook, rules: Rules, workspace: bytes, home: bytes, too
     """As daemon/linux/tree/host_trees.py finds them, but with nothing opened or mounted."""
     own_configs = list(map(os.fsencode, toolchain.home_and_git_configs(os.environ)[1]))
     try:
-        found = survey(workspace, rules, home, own_configs)
+        found = survey(workspace, lambda: rules, home, own_configs)
     except OSError:  # a log can name one that is gone
         found = Findings(gitdir.discover(workspace), ())
     git = found.git

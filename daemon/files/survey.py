@@ -131,7 +131,7 @@ def _own_modules(workspace: bytes) -> frozenset[bytes]:
 
 def survey(
     workspace: bytes,
-    rules: Rules,
+    rules: Callable[[], Rules],
     home: bytes,
     own_configs: Sequence[bytes],
     staged: bool = False,
@@ -148,7 +148,7 @@ def survey(
     deeper = [link for link in walk.links if os.path.dirname(link) != workspace]
     twins = []
     if deeper or walk.twins:
-        policy = Policy(rules, Places(workspace, home, above=above, ignores_case=walk.ignores_case))
+        policy = Policy(rules(), Places(workspace, home, above=above, ignores_case=walk.ignores_case))
         links += [link for link in deeper if policy.forbidding(Access.WRITE, link)]
         twins = list(_other_names(walk.twins, lambda path: bool(policy.forbidding(Access.WRITE, path))))
     git, lists = _git(top, walk, home, own_configs)

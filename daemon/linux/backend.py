@@ -65,6 +65,7 @@ class LinuxBackend:
         self._furnishing = furnishing
         self._keeper = keeper
         self._rules = in_force.rules
+        self._packed = in_force.packed
         self._holdings = Holdings()
         self._one_search = trio.Lock()
         self._tracer = TracerProcess(life, shared.launcher, blank)
@@ -114,7 +115,7 @@ class LinuxBackend:
         await self._keeper.set_rules(self._rules.history)
         compiled = self._filter()
         await self._tracer.set_filter(compiled)
-        return await self._blank.broker.send(broker.SetRules(self._rules, self.places, compiled.trapped))
+        return await self._blank.broker.send(broker.SetRules(self._packed, self.places, compiled.trapped))
 
     async def set_rules(self, in_force: InForce, places: Places) -> None:
         self._network.set_rules(in_force)
@@ -122,6 +123,7 @@ class LinuxBackend:
             return
         self._shared.cgroup.check(in_force.rules)
         self._rules = in_force.rules
+        self._packed = in_force.packed
         self._furnishing.trees.set_places(places)
         self._effects.set_rules(in_force.rules.floor)
         await self._blank.broker.wait(await self.send_rules())
@@ -163,8 +165,8 @@ class LinuxBackend:
     async def apply_leases(self) -> None:
         await self._effects.update()
 
-    async def flush(self, command: str = "") -> int:
-        return (await self._blank.broker.order(broker.Flush(command))).count
+    async def flush(self, command: str = "") -> broker.Done:
+        return await self._blank.broker.order(broker.Flush(command))
 
     async def reply(self, reply: broker.Reply) -> None:
         await self._blank.broker.send(reply)
@@ -235,7 +237,8 @@ class LinuxBackend:
     async def aclose(self) -> None:
         try:
             await self._network.aclose()
-            await self._tracer.aclose()
+            self._tracer.kill()  # it dies while the keeper finishes
             await self._keeper.aclose()
+            await self._tracer.aclose()
         finally:
             self._holdings.close()

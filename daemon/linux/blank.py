@@ -4,7 +4,6 @@ system's tree, and its broker. It is most of the work, so a daemon keeps one spa
 import contextlib
 import os
 import secrets
-import select
 import socket
 
 import msgspec
@@ -19,17 +18,11 @@ from intentcage.daemon.linux.tree import plan
 from intentcage.daemon.linux.tree.ids import Ids
 from intentcage.daemon.linux.tree.layout import LayoutStep
 from intentcage.daemon.settings import InForce
-from intentcage.kernel import files
+from intentcage.kernel import files, processes
 from intentcage.kernel.privilege import PRIVILEGE
 from intentcage.protocol.errors import IntentcageError
 
 FROM_INIT = msgspec.msgpack.Decoder(init.FromInit)
-
-
-def _has_died(handle: int) -> bool:
-    death = select.poll()
-    death.register(handle, select.POLLIN)
-    return bool(death.poll(0))
 
 
 class BlankSandbox:
@@ -103,7 +96,7 @@ class BlankSandbox:
         PRIVILEGE.map_sandbox(first.pid, uid, groups)
         self.root = self._own(os.open(f"/proc/{first.pid}/root", os.O_PATH))
         self.namespace = self._own(os.open(f"/proc/{first.pid}/ns/mnt", os.O_RDONLY))
-        if _has_died(first.handle):  # then its pid may be another's, and so may those two
+        if processes.has_died(first.handle):  # then its pid may be another's, and so may those two
             raise IntentcageError("cannot build the sandbox: its PID 1 has died")
         self.devpts = self._own(files.pin_beneath(self.root, b"dev/pts"))
         self.cgroup = cgroup
@@ -118,7 +111,7 @@ class BlankSandbox:
 
     def serves(self, in_force: InForce) -> bool:
         """Whether it was made under these very rules, and both of its processes live."""
-        return in_force.network is self._in_force.network and not any(map(_has_died, self._handles))
+        return in_force.network is self._in_force.network and not any(map(processes.has_died, self._handles))
 
     async def aclose(self) -> None:
         await self._stack.aclose()

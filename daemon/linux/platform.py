@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 
 import trio
 from msgspec.structs import replace
@@ -26,7 +26,7 @@ from intentcage.daemon.linux.tree.caching import Caches
 from intentcage.daemon.linux.tree.host_trees import HostTrees
 from intentcage.daemon.network_settings import certificates
 from intentcage.daemon.sandbox.remotes import Remotes
-from intentcage.daemon.settings import InForce
+from intentcage.daemon.settings import InForce, Settings
 from intentcage.daemon.stage.storage import Storage
 from intentcage.daemon.threads import in_own_thread
 from intentcage.kernel import landlock, namespaces
@@ -34,7 +34,6 @@ from intentcage.kernel.empty_root import empty_namespace
 from intentcage.policy.network import PLACEHOLDER
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.messages import CreateSandbox
-
 
 
 def _furnish(blank: BlankSandbox, furnishing: Furnishing, steps: list[layout.LayoutStep]) -> None:
@@ -99,7 +98,7 @@ class Linux:
             uid = spare.blank.ids.uid if spare else ids.reserve(held)
 
             def open_trees() -> tuple[Furnishing, list[layout.LayoutStep]]:
-                trees = HostTrees(held, caller, uid, in_force.rules, request, own_files, indexes, self.storage)
+                trees = HostTrees(held, caller, uid, in_force, request, own_files, indexes, self.storage)
                 made = furnishing_for(trees, held)
                 if spare and spare.blank.ids == trees.identity.ids:
                     _furnish(spare.blank, *made)
@@ -125,9 +124,9 @@ class Linux:
 
 
 @contextlib.asynccontextmanager
-async def open_platform(
-    started: Started, cgroup: DaemonGroup, environ: Mapping[str, str], *, embedded: bool
-) -> AsyncIterator[Linux]:
+async def open_platform(started: Started, cgroup: DaemonGroup, settings: Settings) -> AsyncIterator[Linux]:
+    environ = settings.environ
+    embedded = settings.socket is None
     try:
         empty = await in_own_thread(empty_namespace)
     except OSError as problem:
@@ -136,10 +135,12 @@ async def open_platform(
         guards_sockets = landlock.abi() >= landlock.ABI_RESOLVE_UNIX
         processors = tuple(sorted(os.sched_getaffinity(0))) if native.is_wanted(environ) else ()
         shared = Shared(launcher, cgroup, empty, guards_sockets, ids.map_for_the_system(stack), processors)
+        if not embedded:
+            launcher.expect_relays()
         async with trio.open_nursery() as nursery:
             yield Linux(
                 shared,
-                Spares(nursery, shared, unspared=1 if embedded else 0),
+                Spares(nursery, shared, settings.spares, unspared=1 if embedded else 0),
                 Storage(environ, JobRunner(launcher)),
             )
             nursery.cancel_scope.cancel()

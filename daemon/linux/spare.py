@@ -1,4 +1,4 @@
-"""Keeps one blank sandbox ready for the next sandbox, for a while after each."""
+"""Keeps blank sandboxes ready for the next ones, for a while after each."""
 
 import contextlib
 from typing import NamedTuple
@@ -22,45 +22,53 @@ class Spare(NamedTuple):
 
 
 class Spares:
-    def __init__(self, nursery: trio.Nursery, shared: Shared, *, unspared: int) -> None:
+    def __init__(self, nursery: trio.Nursery, shared: Shared, wanted: int, *, unspared: int) -> None:
         """The first `unspared` sandboxes leave none behind: many an embedded daemon makes only one."""
         self._nursery = nursery
         self._shared = shared
+        self._wanted = wanted
         self._unspared = unspared
-        self._spare: Spare | None = None
+        self._ready: dict[Spare, trio.CancelScope] = {}  # each with what keeps it
         self._turn = trio.StrictFIFOLock()
-        self._keeping = trio.CancelScope()
+        self._filling = trio.CancelScope()
 
     async def take(self, in_force: InForce) -> Spare | None:
-        """It waits for one that is being made, since that one is further on than a new one would be."""
-        async with self._turn:
-            self._keeping.cancel()
-            if self._spare and self._spare.blank.serves(in_force):
-                spare = self._spare
-                self._spare = None
-                return spare
+        """With none ready it waits for one that is being made, since that one is further on than a new one would be."""
+        async with contextlib.nullcontext() if self._ready else self._turn:
+            self._filling.cancel()
+            for spare, keeping in list(self._ready.items()):
+                keeping.cancel()
+                if spare.blank.serves(in_force):
+                    del self._ready[spare]
+                    return spare
         return None
 
     def renew(self, in_force: InForce, groups: int) -> None:
         """The next sandbox will likely have the same rules, and as many groups."""
         self._unspared -= 1
         if self._unspared < 0:
-            self._keeping.cancel()
-            self._keeping = trio.CancelScope()
-            self._nursery.start_soon(self._keep, self._keeping, in_force, groups)
+            self._filling.cancel()
+            self._filling = trio.CancelScope()
+            self._nursery.start_soon(self._fill, self._filling, in_force, groups)
 
-    async def _keep(self, keeping: trio.CancelScope, in_force: InForce, groups: int) -> None:
-        spare = None
-        try:
-            with keeping:
-                await trio.sleep(_AFTER_SECONDS)
+    async def _fill(self, filling: trio.CancelScope, in_force: InForce, groups: int) -> None:
+        with filling:
+            await trio.sleep(_AFTER_SECONDS)
+            while True:
                 async with self._turn:
-                    if spare := await _make(self._shared, in_force, groups):
-                        self._spare = spare
+                    if len(self._ready) >= self._wanted or not (spare := await _make(self._shared, in_force, groups)):
+                        break
+                    self._ready[spare] = trio.CancelScope()
+                    self._nursery.start_soon(self._keep, spare)
+            if self._ready:
+                await self._shared.launcher.fork_ahead()
+
+    async def _keep(self, spare: Spare) -> None:
+        try:
+            with self._ready.get(spare) or trio.CancelScope(deadline=0):
                 await trio.sleep(KEPT_SECONDS)
         finally:
-            if spare and spare is self._spare:
-                self._spare = None
+            if self._ready.pop(spare, None):
                 with trio.CancelScope(shield=True), contextlib.suppress(OSError), spare.reservation:
                     await spare.blank.aclose()
 

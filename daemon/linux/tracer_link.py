@@ -85,6 +85,10 @@ class TracerProcess:
             with contextlib.suppress(OSError):
                 self._tell(b"")
 
+    def kill(self) -> None:
+        if self._child:
+            self._child.kill()
+
     async def aclose(self) -> None:
         if self._child:
             await self._child.aclose()

@@ -136,8 +136,8 @@ class Backend(Protocol):
     async def apply_leases(self) -> None:
         """Bring the limits, the views and the homes into line with the leases and the commands as they are now."""
 
-    async def flush(self, command: str = "") -> int:
-        """Returns when every verdict so far has been an event, with the number of that command's floor calls."""
+    async def flush(self, command: str = "") -> broker.Done:
+        """Returns when every verdict so far has been an event, with the counts of that command's calls."""
 
     async def reply(self, reply: broker.Reply) -> None: ...
 

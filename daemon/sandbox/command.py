@@ -53,6 +53,7 @@ class Command:
         self.sought: list[bytes] = []
         self.notes: list[str] = []
         self.floor_calls = 0
+        self.slow_calls = 0
         self.denied = 0
         self._denials: dict[bool, dict[tuple[str, bytes], Denial]] = {False: {}, True: {}}
         self._omitted = 0
@@ -72,6 +73,10 @@ class Command:
             known[key] = Denial(key[0], target, verdict.rule, verdict.reason, hint.text, intent, hint.minor, 1, outside)
         else:
             self._omitted += 1
+
+    def count_calls(self, floor: int, slow: int) -> None:
+        self.floor_calls = max(floor, self.floor_calls)
+        self.slow_calls = max(slow, self.slow_calls)
 
     def add_write(self, path: bytes) -> None:
         """The history skips a virtualenv, so nothing else would tell of these."""

@@ -142,7 +142,7 @@ class Sandbox:
             case CommandExited():
                 self.commands.on_exit(event)
             case broker.CommandGone() if command := self.commands.all.get(event.command):
-                command.floor_calls = event.floor_calls
+                command.count_calls(event.floor_calls, event.slow_calls)
                 self.life.start_soon(self.commands.let_go, command)
             case broker.Overdue():
                 intent = printable(event.intent[:80])

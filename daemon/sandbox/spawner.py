@@ -165,8 +165,8 @@ class Spawner:
         await self._leases.end_all(Cause.COMMAND_ENDED, command.id)
         await self._leases.settle()
         if not command.gone:
-            floor_calls = await self._backend.flush(command.id)
-            command.floor_calls = max(floor_calls, command.floor_calls)
+            counted = await self._backend.flush(command.id)
+            command.count_calls(counted.count, counted.slow_calls)
         command.changes, command.changes_omitted = await command.processes.changes()
         await self._limits.explain(command)
         self._log.write(
@@ -178,6 +178,7 @@ class Spawner:
                 denials=command.denied,
                 floor_calls=command.floor_calls,
                 limits=command.limits,
+                slow_calls=command.slow_calls,
             )
         )
         command.finished.set()

@@ -49,6 +49,7 @@ class CommandEnded(Record, frozen=True, tag="command.ended"):
     denials: int
     floor_calls: int
     limits: list[str] = []
+    slow_calls: int = 0
 
 
 class CommandKilled(Record, frozen=True, tag="command.killed"):

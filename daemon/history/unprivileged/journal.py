@@ -103,8 +103,10 @@ def _entries(fd: int) -> Iterator[tuple[bytes, int, int]]:
     size = os.fstat(fd).st_size
     offset = 0
     with open(fd, "rb", closefd=False) as file:
+        length = -1
         while offset + _LENGTHS.size <= size:
-            file.seek(offset)
+            if length:
+                file.seek(offset)
             record_length, length = _LENGTHS.unpack(file.read(_LENGTHS.size).ljust(_LENGTHS.size, b"\0"))
             offset += _LENGTHS.size + record_length + length
             if offset > size or not record_length:  # zeros are what a power cut can leave

@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from intentcage.broker import native
 from intentcage.daemon.linux import rootless
 from intentcage.daemon.linux.grants.lease_trees import mount_inside
 from intentcage.daemon.linux.probes import features, prepare
@@ -189,6 +190,15 @@ def _cgroups() -> Finding:
         return Finding(Health.OK, f"{kind}: limits memory, CPU and processes")
 
 
+def _native_loop() -> Finding:
+    if native.is_wanted(os.environ):
+        return Finding(Health.OK, "answers the plain calls")
+    cost = "so Python answers every trapped call, and work on many files takes up to four times as long"
+    if native.is_built():
+        return Finding(Health.WARN, f"turned off, {cost}", f"Unset {native.VARIABLE}.")
+    return Finding(Health.WARN, f"not built, {cost}", "Install gcc and Python's headers, and then intentcage again.")
+
+
 class _Check(NamedTuple):
     name: str
     attempt: Callable[[], Finding]
@@ -226,6 +236,7 @@ def _checks() -> Iterator[_Check]:
     yield _Check("overlayfs", _overlay, lacking, inside)
     fix = "Mount cgroup v2, or v1 with memory, cpu and pids. A service needs Delegate=yes."
     yield _Check("cgroups", _cgroups, fails(fix if PRIVILEGE.has_other_ids else _FOR_A_SCOPE))
+    yield _Check("native loop", _native_loop, fails(""))
 
 
 def findings() -> Iterator[tuple[str, Finding]]:

@@ -46,7 +46,7 @@ class Child:
         self.pid = pid
         self.handle = handle
         self._link = link
-        self._name = name
+        self.name = name
         self._fate = "has died"
 
     @contextlib.contextmanager
@@ -54,9 +54,9 @@ class Child:
         try:
             yield
         except EOFError:
-            raise Gone(f"{self._name} {self._fate}") from None
+            raise Gone(f"{self.name} {self._fate}") from None
         except (msgspec.DecodeError, UnicodeError) as problem:
-            raise Gone(f"{self._name} sent a malformed report: {problem}") from None
+            raise Gone(f"{self.name} sent a malformed report: {problem}") from None
 
     async def send(self, order: object, fds: Sequence[int] = ()) -> None:
         with self._alive():
@@ -122,6 +122,12 @@ class _Process:
         self._turn = trio.Lock()
         self._running = (started[0], AsyncChannel(started[1])) if started else None
 
+    def start(self) -> tuple["subprocess.Popen[bytes]", AsyncChannel]:
+        if self._running is None:
+            process, connection = warm.start(self._module)
+            self._running = process, AsyncChannel(connection)
+        return self._running
+
     async def fork(self, role: bytes, name: str, doors: Sequence[int]) -> Child:
         with trio.CancelScope(shield=True):
             async with self._turn:
@@ -129,10 +135,8 @@ class _Process:
                     with contextlib.suppress(EOFError):
                         return await _fork(*self._running, role, name, doors)
                 self.close()
-                process, connection = warm.start(self._module)
-                self._running = process, AsyncChannel(connection)
                 try:
-                    return await _fork(*self._running, role, name, doors)
+                    return await _fork(*self.start(), role, name, doors)
                 except EOFError:
                     raise Gone(f"could not start {name}: its launcher has died, or does not answer") from None
         raise AssertionError("a shielded scope is never cancelled")
@@ -146,7 +150,9 @@ class _Process:
             process.wait()
 
 
-async def _fork(launcher: "subprocess.Popen[bytes]", link: AsyncChannel, role: bytes, name: str, doors: Sequence[int]) -> Child:
+async def _fork(
+    launcher: "subprocess.Popen[bytes]", link: AsyncChannel, role: bytes, name: str, doors: Sequence[int]
+) -> Child:
     ours, theirs = socket.socketpair()
     with ours, theirs:
         await link.send(role, [theirs.fileno(), *doors])
@@ -163,11 +169,33 @@ class Launcher:
     def __init__(self, started: warm.Started) -> None:
         self._of_sandboxes = _Process(warm.LAUNCHER, started)
         self._of_relays = _Process(warm.RELAY_LAUNCHER)
+        self._ahead: dict[bytes, Child] = {}
 
     async def fork(self, role: bytes, name: str, doors: Sequence[int] = ()) -> Child:
         """The child joins the cgroups of `doors`."""
+        if child := self._ahead.pop(role, None):
+            if not processes.has_died(child.handle):
+                child.name = name
+                return child
+            child.let_go()
         return await (self._of_relays if role == warm.RELAY else self._of_sandboxes).fork(role, name, doors)
 
+    async def fork_ahead(self) -> None:
+        """The processes that the next sandbox will need. They know nothing until they are told their work."""
+        with contextlib.suppress(IntentcageError, OSError):
+            for role in (warm.JOB, warm.TRACER, warm.KEEPER):
+                await trio.lowlevel.checkpoint()
+                if role not in self._ahead:
+                    child = await self._of_sandboxes.fork(role, "", ())
+                    if self._ahead.setdefault(role, child) is not child:
+                        child.let_go()
+
+    def expect_relays(self) -> None:
+        """Their launcher takes half a second to load, which the first network lease would wait for."""
+        self._of_relays.start()
+
     def close(self) -> None:
+        while self._ahead:
+            self._ahead.popitem()[1].let_go()
         self._of_sandboxes.close()
         self._of_relays.close()

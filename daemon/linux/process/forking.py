@@ -2,6 +2,7 @@
 
 import gc
 import os
+import select
 import signal
 from collections.abc import Callable
 from typing import NoReturn
@@ -20,6 +21,9 @@ def live(role: Callable[[Channel], None], fds: list[int]) -> NoReturn:
         for door in doors:
             os.write(door, b"0")
         files.close_all_but({0, 1, 2, fd})
+        first_order = select.poll()
+        first_order.register(fd, select.POLLIN)
+        first_order.poll()  # until then it has not taken its role, nor that role's name
         role(Channel(fd))
         status = 0
     except (EOFError, ConnectionError):

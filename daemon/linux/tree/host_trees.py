@@ -17,11 +17,11 @@ from intentcage.daemon.jobs import Job
 from intentcage.daemon.linux.tree import layout, plan
 from intentcage.daemon.linux.tree.ids import Identity
 from intentcage.daemon.linux.tree.staging import StagedIdentity, Staging
+from intentcage.daemon.settings import InForce
 from intentcage.daemon.stage.storage import Storage
 from intentcage.kernel import files
 from intentcage.policy.patterns import is_under
 from intentcage.policy.places import Places
-from intentcage.policy.rules import Rules
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.messages import CreateSandbox
 from intentcage.protocol.words import os_bytes, shown
@@ -70,12 +70,13 @@ class HostTrees:
         stack: contextlib.ExitStack,
         caller: Caller,
         uid: int,
-        rules: Rules,
+        in_force: InForce,
         request: CreateSandbox,
         own_files: list[bytes],
         indexes: Indexes,
         storage: Storage,
     ) -> None:
+        rules = in_force.rules
         self._stack = stack
         self._storage = storage
         self.caller = caller
@@ -90,7 +91,7 @@ class HostTrees:
         own_home = os_bytes(request.home or "", "the home") or home
         configs = [_absolute(each, "a config of git's") for each in request.git_configs or ()]
         manifests = frozenset(os.fsencode(name) for each in request.downloads or () for name in each.manifests)
-        arguments = path, rules, own_home, configs or usual_configs(own_home), bool(staging), manifests
+        arguments = path, in_force.packed, own_home, configs or usual_configs(own_home), bool(staging), manifests
         with staging.in_place() if staging else contextlib.nullcontext():
             survey = Job("intentcage.daemon.files.survey", "survey", caller, arguments, in_our_mounts=bool(staging))
             found = storage.jobs.run(survey, [], Findings)

@@ -1,8 +1,8 @@
 """Certificates in the file format JKS, which Java reads its authorities from. It ignores every variable for that."""
 
 import base64
+import functools
 import hashlib
-import re
 import struct
 
 _MAGIC = 0xFEEDFEED
@@ -14,12 +14,18 @@ def _text(text: bytes) -> bytes:
     return struct.pack(">H", len(text)) + text
 
 
+@functools.lru_cache(1024)
+def _entry(text: bytes) -> bytes:
+    """The system's are the same for every sandbox."""
+    certificate = base64.b64decode(text + b"==")
+    name = _text(hashlib.sha256(certificate).hexdigest().encode())
+    head = struct.pack(">I", _TRUSTED_CERTIFICATE) + name + bytes(8) + _text(b"X.509")
+    return head + struct.pack(">I", len(certificate)) + certificate
+
+
 def store(bundle: bytes) -> bytes:
     """`bundle` has certificates in PEM."""
-    entries = []
-    for number, text in enumerate(re.findall(rb"-----BEGIN CERTIFICATE-----([^-]+)-----END", bundle)):
-        certificate = base64.b64decode(text + b"==")
-        head = struct.pack(">I", _TRUSTED_CERTIFICATE) + _text(b"%d" % number) + bytes(8) + _text(b"X.509")
-        entries.append(head + struct.pack(">I", len(certificate)) + certificate)
+    texts = (part.partition(b"-")[0] for part in bundle.split(b"-----BEGIN CERTIFICATE-----")[1:])
+    entries = dict.fromkeys(map(_entry, texts))
     body = struct.pack(">III", _MAGIC, 2, len(entries)) + b"".join(entries)
     return body + hashlib.sha1(_SALTED_PASSWORD + body).digest()
