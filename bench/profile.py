@@ -51,22 +51,25 @@ def spent(pids, work):
     ]
 
 
-def broker_of(daemon, box):
-    named = census.names(census.owned_by(daemon, census.host_id(daemon, box)))
-    return next(pid for pid, name in named.items() if name == "intentcage-brok")
+def helpers_of(daemon):
+    """Of its one sandbox that is in use: the broker, and the keeper if there is one."""
+    named = census.names(census.family(daemon))
+    brokers = [pid for pid, name in named.items() if name == "intentcage-brok"]
+    return [max(brokers, key=lambda pid: sum(processor_time(pid))), *(pid for pid, name in named.items() if name == "intentcage-keep")]
 
 
 def task_line(task, top, daemon, cage):
     task.make(folder := workspace(top, task.key))
     host(folder, f"{task.reset}\nsync")
     with cage.sandbox(folder, log=(log := top / f"{task.key}.jsonl")) as box:
-        pids = [broker_of(daemon, box), daemon]
-        _, (broker, served) = spent(pids, lambda: ok(box.run(sh(task.script), intents=task.intents)))
+        wall, (served,) = spent([daemon], lambda: ok(box.run(sh(task.script), intents=task.intents)))
+        broker, *keeper = map(processor_time, helpers_of(daemon))
     records = [json.loads(line) for line in log.read_text().splitlines()]
-    floor = [each["floor_calls"] for each in records if each["event"] == "command.ended"][-1]
+    (ended,) = [each for each in records if each["event"] == "command.ended"]
     logged = sum(each.get("count", 1) for each in records if each["event"] == "call")
-    figures = [*broker, sum(served), (sum(broker) + sum(served)) / (floor + logged)]
-    return [task.title, f"{floor:,}", f"{logged:,}", *map(show, figures)]
+    counts = ended["floor_calls"], logged, ended["slow_calls"]
+    figures = wall, *broker, sum(map(sum, keeper)), sum(served)
+    return [task.title, *(f"{each:,}" for each in counts), *map(show, figures)]
 
 
 def least_open():
@@ -137,7 +140,8 @@ def main():
     print(f"An open takes {show(bare)}, and {show(trapped)} ({times(trapped / bare)}x) if a broker decides nothing.\n")
     with support.scratch() as top, support.daemon(top / "socket", "--log", top / "log") as daemon:
         with Client.connect(top / "socket") as cage:
-            head = ["floor calls", "logged calls", "broker: user", "broker: kernel", "daemon", "a call"]
+            head = ["floor calls", "records", "left to Python", "wall time", "broker: user", "broker: kernel"]
+            head += ["keeper", "daemon"]
             table(["task", *head], [task_line(task, top, daemon.pid, cage) for task in REAL + OTHER])
             head = ["wall time", "client", "daemon: user", "daemon: kernel", "the rest"]
             table(["start", *head], list(start_lines(folder := workspace(top, "small"), daemon.pid, cage)))

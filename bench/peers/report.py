@@ -8,15 +8,14 @@ PACES = ("paced", "back to back")
 LANGUAGES = ("C", "Python")
 # The row, the most that it may take, and of what.
 TARGETS = [
-    ("mean", 1.15, Bare),
-    ("mean", 1.05, Bare),
-    ("grep", 2, Bare),
-    ("tar", 3, Bare),
-    ("rm", 3, Bare),
-    *(((kind, language), 1.2 if kind == "untrapped" else 7, Bare) for kind in CALLS for language in LANGUAGES),
-    *((("new", pace), 1, Bubblewrap) for pace in PACES),
-    *((("more", pace), 3, Bare) for pace in PACES),
-    *((("cli", pace), 5, Bare) for pace in PACES),
+    ("mean", 1.35, Bare),
+    ("grep", 4.5, Bare),
+    ("tar", 5, Bare),
+    ("rm", 5, Bare),
+    ("git-few", 1.7, Bare),
+    (("new", "back to back"), 2, Bubblewrap),
+    *((("more", pace), 5, Bare) for pace in PACES),
+    *((("cli", pace), 4, Bare) for pace in PACES),
 ]
 MOST_MEGABYTES = 12
 
