@@ -55,7 +55,10 @@ def helpers_of(daemon):
     """Of its one sandbox that is in use: the broker, and the keeper if there is one."""
     named = census.names(census.family(daemon))
     brokers = [pid for pid, name in named.items() if name == "intentcage-brok"]
-    return [max(brokers, key=lambda pid: sum(processor_time(pid))), *(pid for pid, name in named.items() if name == "intentcage-keep")]
+    return [
+        max(brokers, key=lambda pid: sum(processor_time(pid))),
+        *(pid for pid, name in named.items() if name == "intentcage-keep"),
+    ]
 
 
 def task_line(task, top, daemon, cage):

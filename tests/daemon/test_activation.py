@@ -47,11 +47,13 @@ def test_the_daemon_serves_the_socket_that_it_is_handed_and_reports_each_state(t
                 assert ok(box.run(["echo", "hello"])) == "hello\n"
             assert hears() == "WATCHDOG=1"
 
-            (launcher,) = support.children(daemon.pid)
             assert address.encode() in Path(f"/proc/{daemon.pid}/environ").read_bytes()
-            assert address.encode() not in Path(f"/proc/{launcher}/environ").read_bytes()
-            held = {os.readlink(fd) for fd in Path(f"/proc/{launcher}/fd").iterdir()}
-            assert os.readlink(f"/proc/{daemon.pid}/fd/3") not in held
+            launchers = support.children(daemon.pid)
+            assert len(launchers) == 2
+            for launcher in launchers:
+                assert address.encode() not in Path(f"/proc/{launcher}/environ").read_bytes()
+                held = {os.readlink(fd) for fd in Path(f"/proc/{launcher}/fd").iterdir()}
+                assert os.readlink(f"/proc/{daemon.pid}/fd/3") not in held
 
             daemon.send_signal(signal.SIGHUP)
             assert hears("WATCHDOG=1").startswith("RELOADING=1\nMONOTONIC_USEC=")

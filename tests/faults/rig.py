@@ -19,6 +19,7 @@ from tests.disks import tmpfs
 
 IN_UNMOUNT = 0x2000
 PATIENCE = 20
+FORKED_AHEAD = 3  # a job, a tracer and a keeper
 
 
 def settles(find, seconds=PATIENCE):
@@ -72,7 +73,7 @@ class Rig:
         support.eventually(lambda: said.read_bytes().count(b"listening on") == len(self._pids), 60)
         self.serves()
         if len(self._pids) == 1:
-            support.eventually(lambda: self.having("broker"), PATIENCE)  # the spare hull's
+            support.eventually(lambda: self.having("broker") and len(self.having("idle")) == FORKED_AHEAD, PATIENCE)
             settles(lambda: (self._descriptors(), time.sleep(0.1))[0] != self._descriptors())
 
     def serves(self):
@@ -110,6 +111,7 @@ class Rig:
                 "intentcage-keep": "keeper",
                 "intentcage-trac": "tracer",
                 "intentcage-job": "job",
+                "intentcage-idle": "idle",
             }
             return named.get(status.partition("\n")[0].partition("\t")[2], "launcher")
         if "intentcage.daemon.linux.process.relay_launcher" in words:
@@ -147,6 +149,7 @@ class Rig:
         hulls = {found[1] for path in cgroups if (found := re.search(r"/([0-9a-f]{12})$", path))}
         spares = [each for each in hulls if each not in logged][:1]
         expected = collections.Counter(["daemon", "launcher", "relay-launcher", *["init", "broker"] * len(spares)])
+        expected["idle"] = FORKED_AHEAD
         return [
             *(f"a process is left: {role}" for role in collections.Counter(self.processes().values()) - expected),
             *(f"a cgroup is left: {path}" for path in cgroups if not any(each in path for each in spares)),

@@ -31,6 +31,7 @@ CONTROLLERS = ("memory", "cpu", "pids")
 _PERIOD = 100_000
 _ON_DEMAND = ("freezer", "cpuacct")  # what every v2 cgroup can do takes these hierarchies on v1
 _FREEZING_SECONDS = 1
+_LEAVING_SECONDS = 1
 _WORK, _HELPERS = "work", "helpers"
 
 
@@ -99,7 +100,11 @@ class SandboxCgroup(Cgroup):
         os.mkdir(whole.path, 0o755)
         places = {controller: self._for_work(daemon.places[controller].inside(name)) for controller in CONTROLLERS}
         if whole.v2:
-            whole.write(ENABLE, " ".join("+" + each for each, place in places.items() if place.v2))
+            try:
+                whole.write(ENABLE, " ".join("+" + each for each, place in places.items() if place.v2))
+            except OSError:
+                os.rmdir(whole.path)
+                raise
         os.mkdir(whole.inside(_HELPERS).path, 0o755)
         super().__init__(places)
         self._daemon = daemon
@@ -131,7 +136,13 @@ class SandboxCgroup(Cgroup):
         if self._accounts and self._accounts not in self.places.values():  # cpuacct is often mounted with cpu
             remove_tree(self._accounts.path)
         super().remove()
-        remove_tree(self._whole.inside(_HELPERS).path)
+        helpers = self._whole.inside(_HELPERS).path
+        deadline = time.monotonic() + _LEAVING_SECONDS
+        while os.path.exists(helpers) and time.monotonic() < deadline:
+            try:
+                os.rmdir(helpers)
+            except OSError:  # one that we failed to get a handle on ends by itself
+                time.sleep(0.002)
         remove_tree(self._whole.path)
 
     def _accounts_on_v1(self) -> Place:

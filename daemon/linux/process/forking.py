@@ -7,7 +7,7 @@ import signal
 from collections.abc import Callable
 from typing import NoReturn
 
-from intentcage.kernel import files
+from intentcage.kernel import credentials, files
 from intentcage.kernel.channel import Channel, close_each
 from intentcage.kernel.processes import pidfd_open
 
@@ -23,7 +23,9 @@ def live(role: Callable[[Channel], None], fds: list[int]) -> NoReturn:
         files.close_all_but({0, 1, 2, fd})
         first_order = select.poll()
         first_order.register(fd, select.POLLIN)
-        first_order.poll()  # until then it has not taken its role, nor that role's name
+        if not first_order.poll(0):
+            credentials.set_name(b"intentcage-idle")
+            first_order.poll()
         role(Channel(fd))
         status = 0
     except (EOFError, ConnectionError):

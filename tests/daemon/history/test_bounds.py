@@ -176,8 +176,8 @@ def test_a_step_of_format_1_opens_and_a_later_format_is_named(kept, ws):
     kept.mkdir(0o700, parents=True)
     file = kept / f"{time.time_ns()}-{hashlib.sha256(bytes(ws)).hexdigest()[:16]}-{'0' * 12}"
     with Client.embedded() as cage:
-        file.write_bytes(journal(2))
-        with pytest.raises(IntentcageError, match="has format 2, and this release reads up to 1"):
+        file.write_bytes(journal(3))
+        with pytest.raises(IntentcageError, match="has format 3, and this release reads up to 2"):
             cage.undo(workspace=ws)
         file.write_bytes(journal(1) + b"\x40\0\0\0\0\0\0\0torn")
         assert cage.undo(workspace=ws).restored == ["a"]

@@ -10,7 +10,7 @@ import pytest
 
 from intentcage.client import Client, IntentcageError
 from intentcage.kernel.credentials import acting_as
-from tests import support
+from tests import census, support
 from tests.support import alive, eventually, host, ok, py, records, sh
 
 
@@ -183,6 +183,11 @@ def test_commands_die_with_the_daemon_and_the_next_one_clears_up(top, ws, log):
     assert not cgroups(second.pid) and not (top / "socket").exists()
 
 
+def forked(daemon, name):
+    launcher = support.children(daemon.pid)[0]
+    return [pid for pid, each in census.names(support.children(launcher)).items() if each == name]
+
+
 def test_a_daemon_keeps_nothing_of_a_sandbox_that_has_ended(top, ws, log):
     def use(cage):
         with cage.sandbox(ws) as box, open(os.devnull, "w") as null:
@@ -199,9 +204,9 @@ def test_a_daemon_keeps_nothing_of_a_sandbox_that_has_ended(top, ws, log):
 
     with support.daemon(top / "socket", "--log", log) as daemon, Client.connect(top / "socket") as cage:
         cage.sandbox(ws).close()
-        eventually(lambda: "/dev/pts" in held(daemon.pid)[0])  # the spare hull is ready
-        before = held(daemon.pid)
-        assert before[1] == 2
+        eventually(lambda: len(forked(daemon, "intentcage-idle")) == 3)  # they come after the spare hull
+        before = eventually(lambda: (found := held(daemon.pid))[0].count("anon_inode:[pidfd]") >= 5 and found)
+        assert before[1] == 5 and "/dev/pts" in before[0]
         for _ in range(3):
             use(cage)
         eventually(lambda: held(daemon.pid) == before)
@@ -210,7 +215,9 @@ def test_a_daemon_keeps_nothing_of_a_sandbox_that_has_ended(top, ws, log):
 def test_a_spare_hull_serves_the_next_sandbox_unless_it_has_died_or_has_other_ids(top, ws, log):
     def spare():
         eventually(lambda: "/dev/pts" in host("/", f"ls -l /proc/{daemon.pid}/fd || true"))
-        return support.children(support.children(daemon.pid)[0])
+        return eventually(lambda: forked(daemon, "intentcage-init")) + eventually(
+            lambda: forked(daemon, "intentcage-brok")
+        )
 
     def serves(pids):
         with cage.sandbox(ws) as box:
