@@ -7,11 +7,10 @@ from typing import Self, Unpack
 
 from intentcage.adapters import wording
 from intentcage.adapters.extras import needing
-from intentcage.adapters.files import Files
 from intentcage.adapters.runner import Runner, Setup, in_thread
 from intentcage.client import Intent, IntentRefused
-from intentcage.client.core import MAX_OUTPUT
 from intentcage.client.embedded import StrPath
+from intentcage.client.options import MAX_OUTPUT
 
 with needing("deepagents"):
     from deepagents.backends import protocol
@@ -26,7 +25,6 @@ class _FileTools(BaseSandbox):
 
     def __init__(self, runner: Runner, intents: list[Intent] | None = None) -> None:
         self.runner = runner
-        self._files = Files(runner)
         self._intents = intents
         self.notes = ""
 
@@ -59,13 +57,13 @@ class _FileTools(BaseSandbox):
         return [FileUploadResponse(path, self._upload(path, data)) for path, data in files]
 
     def _upload(self, path: str, data: bytes) -> str | None:
-        return self._transfer(path, lambda: self._files.write(path, data))[1]
+        return self._transfer(path, lambda: self.runner.files.write(path, data))[1]
 
     def download_files(self, paths: list[str]) -> list[FileDownloadResponse]:
         return [self._download(path) for path in paths]
 
     def _download(self, path: str) -> FileDownloadResponse:
-        return FileDownloadResponse(path, *self._transfer(path, lambda: self._files.read(path)))
+        return FileDownloadResponse(path, *self._transfer(path, lambda: self.runner.files.read(path)))
 
 
 class IntentcageSandbox(_FileTools):
@@ -73,8 +71,8 @@ class IntentcageSandbox(_FileTools):
         super().__init__(Runner(workspace, **setup))
 
     def execute(self, command: str, *, timeout: int | None = None) -> ExecuteResponse:
-        """For programs: the output is whole."""
-        ran = self.runner.run(command, timeout=timeout, merge_output=True)
+        """For programs: the output is whole, and it starts in the workspace."""
+        ran = self.runner.run(command, cwd=".", timeout=timeout, merge_output=True)
         stdout, notes = ran.exact(self.runner.secrets)
         text = "\n".join(filter(None, [stdout, notes]))
         return ExecuteResponse(text, ran.exit_code, bool(ran.result and ran.result.truncated))
@@ -106,14 +104,15 @@ class IntentcageSandbox(_FileTools):
 
     def write(self, file_path: str, content: str) -> protocol.WriteResult:
         try:
-            self._files.write(file_path, content.encode())
+            self.runner.files.write(file_path, content.encode())
         except OSError as problem:
             return protocol.WriteResult(error=f"Error: {problem}")
         return protocol.WriteResult(path=file_path)
 
     def edit(self, file_path: str, old_string: str, new_string: str, replace_all: bool = False) -> protocol.EditResult:
         try:
-            tools = _FileTools(self.runner, self._files.intents(self._files.resolve(file_path), "edit"))
+            real, workspace = self.runner.files.resolve(file_path), self.runner.box.workspace
+            tools = _FileTools(self.runner, self.runner.chooser.for_file(real, workspace, "edit it for a file tool"))
             result = tools.edit(file_path, old_string, new_string, replace_all)
         except (OSError, IntentRefused) as problem:
             return protocol.EditResult(error=f"Error: {problem}")
@@ -122,7 +121,7 @@ class IntentcageSandbox(_FileTools):
 
     def delete(self, file_path: str) -> protocol.DeleteResult:
         try:
-            self._files.remove(file_path)
+            self.runner.files.remove(file_path)
         except (OSError, ValueError) as problem:
             return protocol.DeleteResult(error=f"Error: {problem}")
         return protocol.DeleteResult(path=file_path)

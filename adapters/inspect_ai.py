@@ -7,7 +7,6 @@ from typing import Any, Literal, Unpack, overload
 
 from intentcage.adapters import output
 from intentcage.adapters.extras import needing
-from intentcage.adapters.files import Files
 from intentcage.adapters.runner import Runner, Setup, in_thread
 from intentcage.adapters.wording import FinishedCommand
 from intentcage.client import IntentcageError
@@ -45,7 +44,6 @@ class IntentcageEnvironment(SandboxEnvironment):
         super().__init__()
         self._scratch = None if workspace else tempfile.mkdtemp(prefix="intentcage-sample-")
         self.runner = Runner(workspace or str(self._scratch), **setup)
-        self._files = Files(self.runner)
 
     @classmethod
     def config_deserialize(cls, config: dict[str, Any]) -> BaseModel:
@@ -112,7 +110,9 @@ class IntentcageEnvironment(SandboxEnvironment):
 
     async def write_file(self, file: str, contents: str | bytes, *, user: str | None = None) -> None:
         _only_our_user(user)
-        await in_thread(self._files.write, file, contents.encode() if isinstance(contents, str) else contents)
+        await in_thread(
+            lambda: self.runner.files.write(file, contents.encode() if isinstance(contents, str) else contents)
+        )
 
     @overload
     async def read_file(self, file: str, text: Literal[True] = True, *, user: str | None = None) -> str: ...
@@ -123,7 +123,7 @@ class IntentcageEnvironment(SandboxEnvironment):
     async def read_file(self, file: str, text: bool = True, *, user: str | None = None) -> str | bytes:
         _only_our_user(user)
         try:
-            data = await in_thread(self._files.read, file, SandboxEnvironmentLimits.MAX_READ_FILE_SIZE)
+            data = await in_thread(lambda: self.runner.files.read(file, SandboxEnvironmentLimits.MAX_READ_FILE_SIZE))
         except OSError as problem:
             if problem.errno == errno.EFBIG:
                 raise util.OutputLimitExceededError(SandboxEnvironmentLimits.MAX_READ_FILE_SIZE_STR, None) from None

@@ -10,6 +10,7 @@ import msgspec
 from intentcage.adapters.infer import infer
 from intentcage.adapters.infer.choose import secret_intents
 from intentcage.client import Intent, IntentcageError
+from intentcage.client.values import literal
 from intentcage.protocol.oversight import IntentRule, RulesInForce
 
 _ASKING = re.compile(r"#\s*intent:(.*)")
@@ -37,19 +38,16 @@ def parsed(intents: Iterable[Intent | str]) -> list[Intent]:
     return [Intent.parse(intent) if isinstance(intent, str) else intent for intent in listed]
 
 
-def _block_in(command: str | Sequence[str]) -> str:
+def asked_in(command: str | Sequence[str]) -> list[str]:
     """`# intent: edit paths=a.txt` among the comments that open a script. Further down it may be a file's text."""
     if not isinstance(command, str):
         command = command[command.index("-c") + 1] if "-c" in command[:-1] else ""
     opening = itertools.takewhile(lambda line: line[:1] in "#", map(str.strip, command.split("\n")))
-    asked = [match[1] for match in map(_ASKING.match, opening) if match]
-    return "\n".join(["<intents>", *asked, "</intents>"]) if asked else ""
+    return [match[1] for match in map(_ASKING.match, opening) if match]
 
 
-def literal(path: str) -> str:
-    """The pattern for one path. A first `./` keeps `~` and `{` from meaning anything."""
-    pattern = re.sub(r"[\\*,]|^ | $", r"\\\g<0>", path)
-    return ("./" if pattern.startswith(("~", "{")) else "") + pattern
+def _block_in(command: str | Sequence[str]) -> str:
+    return "\n".join(["<intents>", *asked, "</intents>"]) if (asked := asked_in(command)) else ""
 
 
 def _plainly_covers(pattern: str, path: str) -> bool:

@@ -10,12 +10,11 @@ from typing import Any, ParamSpec, Self, TypeVar, Unpack
 
 from intentcage.adapters import output
 from intentcage.adapters.extras import needing
-from intentcage.adapters.files import FileInfo, Files
 from intentcage.adapters.runner import Runner, Setup, in_thread
 from intentcage.adapters.wording import FinishedCommand
-from intentcage.client import IntentcageError
-from intentcage.client.core import MAX_OUTPUT
+from intentcage.client import FileInfo, IntentcageError
 from intentcage.client.embedded import StrPath
+from intentcage.client.options import MAX_OUTPUT
 
 with needing("pydantic-ai"):
     from pydantic_ai import RunContext, workspaces
@@ -44,7 +43,6 @@ class IntentcageBackend:
         self._open = False
         self._name = setup["name"] = ref.id if ref else setup.get("name") or f"pydantic-ai-{uuid.uuid4().hex}"
         self.runner = Runner(workspace, **setup)
-        self._files = Files(self.runner)
 
     @property
     def ref(self) -> WorkspaceRef | None:
@@ -120,25 +118,25 @@ class IntentcageBackend:
         return CommandResult(exit_code=ran.exit_code, stdout=stdout, stderr=stderr)
 
     async def read_bytes(self, path: str) -> bytes:
-        return await self._do(self._files.read, path)
+        return await self._do(lambda: self.runner.files.read(path))
 
     async def write_bytes(self, path: str, data: bytes) -> None:
-        await self._do(self._files.write, path, data)
+        await self._do(lambda: self.runner.files.write(path, data))
 
     async def stat(self, path: str) -> FileEntry:
-        return _entry(await self._do(self._files.stat, path))
+        return _entry(await self._do(lambda: self.runner.files.stat(path)))
 
     async def list_dir(self, path: str) -> Sequence[FileEntry]:
-        return [_entry(entry) for entry in await self._do(self._files.entries, path)]
+        return [_entry(entry) for entry in await self._do(lambda: self.runner.files.list(path))]
 
     async def make_dir(self, path: str) -> None:
-        await self._do(self._files.make_folder, path)
+        await self._do(lambda: self.runner.files.make_folder(path))
 
     async def remove(self, path: str) -> None:
-        await self._do(self._files.remove, path)
+        await self._do(lambda: self.runner.files.remove(path))
 
     async def realpath(self, path: str) -> str:
-        return await self._do(self._files.resolve, path)
+        return await self._do(lambda: self.runner.files.resolve(path))
 
     async def exists(self, path: str) -> bool:
         try:

@@ -13,8 +13,10 @@ from intentcage.adapters.infer import optional
 from intentcage.adapters.intents import BadRequest, Chooser, Intents, parsed
 from intentcage.adapters.wording import FinishedCommand
 from intentcage.client import Client, Command, Intent, IntentcageError, IntentRefused, Result, Sandbox
-from intentcage.client.core import MAX_OUTPUT, Approve, CommandOptions
 from intentcage.client.embedded import StrPath
+from intentcage.client.files import Files, Manner
+from intentcage.client.options import MAX_OUTPUT, Approve, CommandOptions
+from intentcage.client.values import Duration, seconds
 from intentcage.protocol.words import as_bytes
 
 T = TypeVar("T")
@@ -42,8 +44,10 @@ class Setup(TypedDict, total=False):
     log: StrPath | None
     name: str | None
     """Use the named sandbox, which outlasts this program."""
+    shell: str | None
+    """Use that sandbox's shell of this name, which outlasts this program too."""
     env: Mapping[str, str] | None
-    timeout: float | None
+    timeout: Duration | None
     """For commands that come without one."""
     secrets: Iterable[str]
     """To redact, beside the values of variables with names such as API_KEY."""
@@ -109,7 +113,9 @@ class Runner:
         self._closed = False
         self.env = dict(setup.get("env") or {})
         self.limit = setup.get("limit", output.LIMIT)
-        self.timeout = setup.get("timeout", TIMEOUT)
+        self.timeout = seconds(setup.get("timeout", TIMEOUT))
+        self._shell = setup.get("shell") or os.urandom(8).hex()
+        self._has_shell = False
         given = setup.get("secrets", ())
         known = [*output.secrets_in(os.environ), *output.secrets_in(self.env)]
         self.secrets = output.Secrets([*([given] if isinstance(given, str) else given), *known])
@@ -143,15 +149,34 @@ class Runner:
                 self._box = self._opened.enter_context(box)
             return self._box
 
+    @property
+    def files(self) -> Files:
+        """With the intents that are chosen here, and failures in words for a model."""
+
+        def explain(told: Result | IntentRefused) -> str:
+            if isinstance(told, IntentRefused):
+                return wording.note(str(told), self.secrets)
+            return wording.notes(told, self.box.workspace, wording.not_possible, self.secrets)
+
+        return self.box.files.done(Manner(self.chooser.for_file, explain, self.timeout, self.secrets.values))
+
     def perform(
-        self, argv: Sequence[str], input: bytes | str | None, max_output: int, **options: Unpack[CommandOptions]
+        self,
+        command: str | Sequence[str],
+        input: bytes | str | None,
+        max_output: int,
+        **options: Unpack[CommandOptions],
     ) -> Result:
-        """Under exactly the intents that are given."""
+        """Under exactly the intents that are given. Text is a script for the shell that lasts."""
         cancellation = _cancellation.get(_Cancellation())
         options["secrets"] = self.secrets.values
-        cancellation.command = command = self.box.spawn(argv, **options)
+        if isinstance(command, str):
+            self._has_shell = True
+            cancellation.command = self.box.shell(self._shell).spawn(command, **options)
+        else:
+            cancellation.command = self.box.spawn(command, **options)
         cancellation.kill_if_cancelled()
-        return command.communicate(input, max_output)
+        return cancellation.command.communicate(input, max_output)
 
     def run(
         self,
@@ -168,13 +193,19 @@ class Runner:
         why: str | None = None,
         advise: wording.Advice | None = None,
     ) -> FinishedCommand:
-        """A script for bash, or a list of words. A refusal comes back in words, like a denial."""
+        """A script for bash, or a list of words. A refusal comes back in words, like a denial.
+
+        A script with no `cwd` starts with the folder and the variables that the last such one ended with.
+        """
         workspace = self.box.workspace
         out, err = (output.Output(self.limit if limit is None else limit, self.secrets) for _ in range(2))
         try:
+            argv = _argv(command)
+            lasting = isinstance(command, str) and cwd is None and argv[0] == "bash"
+            start = self.box.shell(self._shell).cwd() if lasting else cwd
             perform = functools.partial(
                 self.perform,
-                _argv(command),
+                command if lasting else argv,
                 input,
                 max_output,
                 cwd=cwd,
@@ -183,14 +214,18 @@ class Runner:
                 merge_output=merge_output,
                 taps=(out.feed, err.feed),
             )
-            intents = self.chooser.for_command(command, workspace, cwd, declared, why)
+            intents = self.chooser.for_command(
+                command, workspace, None if start == workspace and lasting else start, declared, why
+            )
             result = optional.start(lambda kept: perform(intents=kept), intents)
         except (IntentRefused, BadRequest) as problem:
             return wording.not_run(problem, self.secrets)
         if on_result := self._setup.get("on_result"):
             on_result(result)
-        notes = wording.notes(result, workspace, advise or self._advise, self.secrets)
-        return FinishedCommand(result.exit_code, out.finish(), err.finish(), notes, result)
+        return FinishedCommand(result.exit_code, out.finish(), err.finish(), self.notes(result, advise), result)
+
+    def notes(self, result: Result, advise: wording.Advice | None = None) -> str:
+        return wording.notes(result, self.box.workspace, advise or self._advise, self.secrets)
 
     def _advise(self, intent: Intent) -> str:
         askable = any(rule.name == intent.name for rule in self.chooser.askable())
@@ -198,6 +233,9 @@ class Runner:
 
     def close(self) -> None:
         with self._lock:
+            if self._has_shell and not self._closed and not self._setup.get("shell"):
+                with contextlib.suppress(IntentcageError):  # the sandbox has ended
+                    self.box.shell(self._shell).close()
             self._closed = True
             self._opened.close()
 

@@ -16,7 +16,7 @@ from intentcage.adapters import output, wording
 from intentcage.adapters.extras import needing
 from intentcage.adapters.intents import BadRequest
 from intentcage.adapters.runner import Runner, Setup
-from intentcage.client import Command, IntentcageError, IntentRefused
+from intentcage.client import Command, IntentcageError, IntentRefused, Result
 from intentcage.client.embedded import StrPath
 from intentcage.client.streams import CHUNK
 
@@ -25,7 +25,6 @@ with needing("smolagents"):
 
 LONGEST_MESSAGE = 16 * 2**20
 _PIPE = 1 << 20  # the most that an unprivileged program can make a pipe hold, pipe(7)
-_SIGNS_OF_A_DENIAL = ("Permission denied", "Operation not permitted", "Name or service not known", "name resolution")
 
 
 class _Reply(msgspec.Struct, frozen=True):
@@ -119,7 +118,7 @@ class IntentcageExecutor(PythonExecutor):
             lost = wording.note(f"{problem}. The next step starts a new one, without your variables.", runner.secrets)
             raise InterpreterError(f"{output.mark(printed.finish())}\n{lost}") from None
         text = printed.finish()
-        logs = output.mark(text) + "\n" + self._advice(text) if text else ""
+        logs = (output.mark(text) + "\n" if text else "") + self._denials()
         if reply.failed:
             raise InterpreterError(logs)
         if answers:
@@ -164,17 +163,12 @@ class IntentcageExecutor(PythonExecutor):
             answers.append(value)
         return {"value": value}
 
-    def _advice(self, text: str) -> str:
-        """A command's denials are known only at its end, so they are guessed from what it printed."""
-        if not any(sign in text for sign in _SIGNS_OF_A_DENIAL):
-            return ""
-        if not (rules := self.runner.chooser.askable()):
-            return "intentcage: the sandbox may have denied this. Do without it, or tell the user.\n"
-        forms = "; ".join(" ".join([rule.name, *(f"{key}=..." for key in rule.params)]) for rule in rules)
-        return (
-            "intentcage: the sandbox may have denied this. If the task needs it, try again with a first line such as "
-            f"# intent: edit paths=notes.txt\nintentcage: the intents are {forms}\n"
-        )
+    def _denials(self) -> str:
+        """The step's, which its command has had since the step before."""
+        assert self._interpreter
+        denials = self._interpreter.command.take_denials()
+        notes = self.runner.notes(Result(0, b"", b"", False, False, None, False, None, denials, 0, []))
+        return notes and notes + "\n"
 
     def _stop(self) -> None:
         if self._interpreter:

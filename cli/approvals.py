@@ -4,8 +4,8 @@ import argparse
 import datetime
 import os
 
-from intentcage.cli.prompt import Prompt
 from intentcage.cli.say import say
+from intentcage.cli.terminal.prompt import Prompt
 from intentcage.client import Client, describe
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.words import format_intent, printable

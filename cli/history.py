@@ -38,7 +38,7 @@ The exit status is 1 if a file was left alone.
 """,
 }
 _MOST_NAMED = 50
-_SELECTORS = "sandbox", "command", "lease", "since"
+_SELECTORS = "sandbox", "command", "lease", "session", "since"
 
 
 def add_arguments(name: str, parser: argparse.ArgumentParser) -> None:
@@ -47,6 +47,7 @@ def add_arguments(name: str, parser: argparse.ArgumentParser) -> None:
     group.add_argument("--lease", metavar="ID", help="such as l1, the last of that id, or SANDBOX/l1")
     group.add_argument("--command", metavar="ID", help="such as c1, the last of that id, or SANDBOX/c1")
     group.add_argument("--sandbox", help="a name, an id, or its first 4 or more digits")
+    group.add_argument("--session", metavar="NAME", help="all sandboxes of that session")
     group.add_argument("--since", metavar="WHEN", help="10m (ago), 14:30 (today), or 2026-01-31T14:30")
     parser.add_argument("--workspace", default=".", metavar="DIR", help="default: this folder, or one above it")
     parser.add_argument("--embedded", action="store_true", help="use no running daemon, as `run --rules` does")
@@ -149,6 +150,7 @@ def run(arguments: argparse.Namespace) -> int:
         sandbox=arguments.sandbox,
         command=arguments.command,
         lease=arguments.lease,
+        session=arguments.session,
         since=since,
     )
     start = "" if arguments.workspace == "." else arguments.workspace

@@ -19,6 +19,8 @@ FAILED = 125
 
 SUBCOMMANDS = {
     "run": ("run", "run one command in a sandbox"),
+    "agent": ("agent.command", "run a whole coding agent, such as claude or codex"),
+    "output": ("output", "show what a detached command has written"),
     "intend": ("run", "inside a sandbox: run a command under an intent"),
     "daemon": ("daemon", "serve sandboxes on a socket"),
     "doctor": ("doctor", "try each kernel feature, and say how to fix what is missing"),
@@ -44,6 +46,7 @@ SUBCOMMANDS = {
     "discard": ("stage", "drop staged changes"),
     "mcp": ("mcp", "serve MCP, or run another MCP server in a sandbox"),
     "hook": ("hook", "the hook for Claude Code"),
+    "dial": ("dial", "carry a client's calls from ssh to this machine's daemon"),
     "completion": ("completion", "print a shell's completion script"),
 }
 

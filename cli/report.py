@@ -39,6 +39,8 @@ def lines(result: Result) -> Iterator[str]:
     named = {holder.program for end in result.lease_ends for holder in end.holders}
     if running := [program for program in dict.fromkeys(result.still_running) if program not in named]:
         yield f"cut off {', '.join(running[:MOST_LINES])}: still running when the command's leases ended."
+    if result.still_running:
+        yield "to leave a server running with its leases, use --sandbox NAME --detach."
     if result.killed and not any(holder.reason in result.killed for end in result.lease_ends for holder in end.holders):
         yield f"the command was killed: {result.killed}."
     for limit in result.limits:

@@ -4,13 +4,15 @@ import argparse
 import contextlib
 import functools
 import os
-import signal
 
-from intentcage.cli import inferring, report, streams
-from intentcage.cli.prompt import Prompt
+from intentcage.cli import inferring, report
 from intentcage.cli.say import say
-from intentcage.client import Client, Command, Intent, IntentRefused, Request, Sandbox
+from intentcage.cli.terminal import streams
+from intentcage.cli.terminal.attendance import Attendance
+from intentcage.cli.terminal.prompt import Prompt
+from intentcage.client import Client, Intent, IntentRefused, Request, Sandbox, values
 from intentcage.client.approver import Onlooker
+from intentcage.client.options import CommandOptions
 from intentcage.protocol.errors import IntentcageError
 
 _EXAMPLES = """examples:
@@ -19,9 +21,9 @@ _EXAMPLES = """examples:
   intentcage run -i commit --why 'save the fix' -- git commit -am 'Fix the parser'
   intentcage run --infer -- sh -c 'sort a > b'         lease what the command line names
   intentcage run --infer --mandate 'fetch hosts=example.com' -- curl -O https://example.com/a.csv
+  intentcage run --sandbox dev --detach --infer -- sh -c 'npm start > server.log'
   intentcage run -i 'descriptor fd=3 ttl=5s' -- sh -c 'date >&3' 3>>dates.txt
 """
-_PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 
 
 def add_arguments(name: str, parser: argparse.ArgumentParser) -> None:
@@ -32,24 +34,31 @@ def add_arguments(name: str, parser: argparse.ArgumentParser) -> None:
         return
     parser.usage = "intentcage run [OPTIONS] [-i INTENT]... -- CMD..."
     parser.epilog = _EXAMPLES
+    add_common_arguments(parser)
+    parser.add_argument("--sandbox", metavar="NAME", help="run in the sandbox of this name, which is made to last")
+    parser.add_argument("--detach", action="store_true", help="with --sandbox: leave it running. See intentcage output")
+    parser.add_argument("--stage", action="store_true", help="keep changes from the host, for diff, apply or discard")
+    parser.add_argument("--stage-name", metavar="NAME", help="the same, in a stage other than the workspace's own")
+    parser.add_argument("--idle", metavar="1h", help="with --sandbox: how long a new one lasts unused")
+    inferring.add_arguments(parser)
+    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+
+
+def add_common_arguments(parser: argparse.ArgumentParser) -> None:
+    """Those that `agent` has too."""
     parser.add_argument("--workspace", metavar="DIR", help="the folder to work in (default: this one)")
     parser.add_argument("--rules", metavar="FILE", help="embed a daemon with these rules")
-    parser.add_argument("--log", metavar="FILE", help="append this sandbox's records to a file")
+    parser.add_argument("--log", metavar="FILE", help="append its records to a file")
     parser.add_argument("--timeout", metavar="30s", help="end the whole process tree after this long")
     parser.add_argument("--env", action="append", default=[], metavar="NAME[=VALUE]", help="set or pass on a variable")
     parser.add_argument("-i", "--intent", action="append", default=[], help="what the command is for")
     parser.add_argument("--why", metavar="TEXT", help="the reason for the intents, for the log")
     add_mandate_arguments(parser)
-    parser.add_argument("--sandbox", metavar="NAME", help="run in the sandbox of this name, which is made to last")
-    parser.add_argument("--stage", action="store_true", help="keep changes from the host, for diff, apply or discard")
-    parser.add_argument("--stage-name", metavar="NAME", help="the same, in a stage other than the workspace's own")
+    parser.add_argument("--session", metavar="NAME", help="tie it to other sandboxes in the log and the history")
     parser.add_argument("--no-cache", action="store_true", help="start with nothing downloaded, and keep nothing")
-    parser.add_argument("--idle", metavar="1h", help="with --sandbox: how long a new one lasts unused")
     parser.add_argument(
         "--label", action="append", default=[], help="private, untrusted or way-out: what the model has elsewhere"
     )
-    inferring.add_arguments(parser)
-    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
 
 def add_mandate_arguments(parser: argparse.ArgumentParser) -> None:
@@ -69,13 +78,9 @@ def environment(settings: list[str]) -> dict[str, str]:
 
 
 def seconds(flag: str, text: str | None) -> float | None:
-    if text is None:
-        return None
-    from intentcage.policy.units import parse_duration
-
     try:
-        return parse_duration(text)
-    except ValueError as problem:
+        return values.seconds(text)
+    except IntentcageError as problem:
         raise IntentcageError(f"{flag}: {problem}") from None
 
 
@@ -123,6 +128,7 @@ def _sandbox(cage: Client, arguments: argparse.Namespace, typed: list[Intent], p
                 approve=approve,
                 mandate=[*(arguments.mandate or ()), *typed],
                 task=arguments.task,
+                session=arguments.session,
                 cache=not arguments.no_cache,
             )
         except IntentRefused as refused:  # a typed one is refused again with the command, and then it is logged
@@ -138,25 +144,16 @@ def _start_folder(box: Sandbox, arguments: argparse.Namespace) -> str | None:
     return None
 
 
-def _pass_signals_on(command: Command) -> None:
-    def pass_on(number: int, _: object) -> None:
-        with contextlib.suppress(IntentcageError):
-            command.send_signal(number)
-
-    for number in _PASSED_ON:
-        if signal.getsignal(number) is not signal.SIG_IGN:
-            signal.signal(number, pass_on)
-
-
 def run(arguments: argparse.Namespace) -> int:
     argv = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
     if not argv:
         raise IntentcageError("there is no command to run. Put it after --, as in: intentcage run -- ls")
+    if arguments.detach and not arguments.sandbox:
+        raise IntentcageError("--detach needs --sandbox NAME, since a sandbox with no name ends with this command")
     intents = _intents(arguments)
     env = environment(arguments.env)
     timeout = seconds("--timeout", arguments.timeout)
-    terminal = streams.wants_terminal()
-    merged = os.path.sameopenfile(1, 2)  # then their order matters
+    attendance = Attendance()
     with contextlib.ExitStack() as stack:
         cage = stack.enter_context(Client.found(arguments.rules, arguments.log))
         prompt = Prompt.at_terminal(cage, streams.TURNS)
@@ -167,29 +164,14 @@ def run(arguments: argparse.Namespace) -> int:
             box.label(*arguments.label, why=arguments.why)
         cwd = _start_folder(box, arguments)
         intents += inferring.intents(arguments, argv, cage, box.workspace, cwd, env)
-        spawn = functools.partial(
-            box.spawn,
-            argv,
-            cwd=cwd,
-            env=env,
-            timeout=timeout,
-            terminal=streams.terminal_size() if terminal else False,
-            piped=() if merged else (2,),
-            merge_output=merged,
-        )
+        options = CommandOptions(detach=True) if arguments.detach else attendance.options
+        spawn = functools.partial(box.spawn, argv, **options | CommandOptions(cwd=cwd, env=env, timeout=timeout))
         command = inferring.start(arguments, lambda kept: spawn(intents=kept), intents)
-        _pass_signals_on(command)
-        if terminal:
-            stack.enter_context(streams.raw_terminal(command))
-        outputs = streams.join(command, separate_errors=not merged)
-        result = command.wait()
-        box.close()  # unless it has a name, that ends whatever else writes to the command's outputs
-        for number in _PASSED_ON:
-            signal.signal(number, signal.SIG_DFL)
-        for output in outputs:
-            output.finish()
-        if prompt:
-            prompt.asking.acquire()  # it gives the terminal back first
+        if arguments.detach:
+            from intentcage.cli.output import announce
+
+            return announce(box, command)
+        result = attendance.see_out(command, [box], prompt)
         step = f"{box.id}/{command.id}" + (" --embedded" if arguments.rules is not None and os.geteuid() != 0 else "")
         staged = []
         if box.stage:
@@ -198,6 +180,5 @@ def run(arguments: argparse.Namespace) -> int:
             staged = [summary(box.stage, named=bool(arguments.stage_name), own_daemon=arguments.rules is not None)]
     for line in [*report.lines(result), *report.way_back(result, step), *staged]:
         say(line)
-    if lost := next((output.lost for output in outputs if output.lost), None):
-        raise IntentcageError(f"could not write the command's output: {lost.strerror}")
+    attendance.require_all_written()
     return result.exit_code

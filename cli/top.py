@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING
 from intentcage.cli import operate
 from intentcage.cli.columns import columns, fitted
 from intentcage.client import Client
-from intentcage.policy.units import parse_duration
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.log.words import counted
 from intentcage.protocol.oversight import LeaseState, SandboxState
+from intentcage.protocol.units import parse_duration
 
 if TYPE_CHECKING:
     import curses

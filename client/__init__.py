@@ -3,16 +3,17 @@
 from typing import TYPE_CHECKING
 
 from intentcage.client.approver import describe
-from intentcage.client.blocking import Client, Command, Lease, Sandbox
+from intentcage.client.blocking import Client, Command, Lease, Sandbox, Shell
+from intentcage.client.files import FileInfo
 from intentcage.client.stage import ApplyRefused, AsyncStage, Stage
 from intentcage.client.values import Denial, Intent, Result
-from intentcage.protocol.errors import IntentcageError, IntentRefused, LeaseEnded
+from intentcage.protocol.errors import IntentcageError, IntentRefused, LeaseEnded, StillRunning
 from intentcage.protocol.history import Step, Undone
 from intentcage.protocol.messages import Holder, LeaseEnd
 from intentcage.protocol.oversight import Request
 
 if TYPE_CHECKING:
-    from intentcage.client.asynchronous import AsyncClient, AsyncCommand, AsyncLease, AsyncSandbox
+    from intentcage.client.asynchronous import AsyncClient, AsyncCommand, AsyncLease, AsyncSandbox, AsyncShell
 
 __all__ = [
     "ApplyRefused",
@@ -20,10 +21,12 @@ __all__ = [
     "AsyncCommand",
     "AsyncLease",
     "AsyncSandbox",
+    "AsyncShell",
     "AsyncStage",
     "Client",
     "Command",
     "Denial",
+    "FileInfo",
     "Holder",
     "Intent",
     "IntentRefused",
@@ -34,8 +37,10 @@ __all__ = [
     "Request",
     "Result",
     "Sandbox",
+    "Shell",
     "Stage",
     "Step",
+    "StillRunning",
     "Undone",
     "describe",
 ]

@@ -1,6 +1,7 @@
 """The async client, for asyncio and trio. It has the shape of the blocking one, whose docstrings hold here too."""
 
 import contextlib
+import functools
 import io
 import os
 import select
@@ -14,8 +15,9 @@ import anyio.lowlevel
 
 from intentcage.client import approver, core, history
 from intentcage.client.approver import Choice
-from intentcage.client.core import MAX_OUTPUT, Approve, Argv, CommandOptions, SandboxOptions
 from intentcage.client.embedded import StrPath
+from intentcage.client.files import AsyncFiles, FileCalls, Manner
+from intentcage.client.options import MAX_OUTPUT, Approve, Argv, CommandOptions, SandboxOptions
 from intentcage.client.stage import AsyncStage, Paths, StageCalls
 from intentcage.client.streams import CHUNK, read_some
 from intentcage.client.values import Denial, Duration, Intent, Result
@@ -25,6 +27,7 @@ from intentcage.protocol import oversight as o
 from intentcage.protocol.history import Step, Undone
 from intentcage.protocol.messages import Attach, CloseSandbox, LeaseEnd, Nothing
 from intentcage.protocol.stage import ListStages, Stages, StageState
+from intentcage.protocol.streams import Output
 
 T = TypeVar("T")
 C = TypeVar("C", bound="_Closing")
@@ -185,8 +188,8 @@ class AsyncCommand:
         self.stdout = Reader(process.stdout)
         self.stderr = Reader(process.stderr)
 
-    async def wait(self) -> Result:
-        return (await _drive(self._process.wait(), shield=False)).undone_by(self._undo)
+    async def wait(self, timeout: Duration | None = None) -> Result:
+        return (await _drive(self._process.wait(timeout), shield=False)).undone_by(self._undo)
 
     async def communicate(self, input: bytes | str | None = None, max_output: int = MAX_OUTPUT) -> Result:
         """Cancelling this kills the command."""
@@ -209,6 +212,31 @@ class AsyncCommand:
         self._process.resize(rows, columns)
 
 
+class AsyncShell(_Closing):
+    def __init__(self, box: core.SandboxCore, name: str) -> None:
+        self._box = box
+        self.name = name
+
+    async def spawn(self, script: str, **options: Unpack[CommandOptions]) -> AsyncCommand:
+        return AsyncCommand(await _drive(self._box.spawn(["bash", "-c", script], options, self.name), may_wait=True))
+
+    async def run(
+        self,
+        script: str,
+        *,
+        input: bytes | str | None = None,
+        max_output: int = MAX_OUTPUT,
+        **options: Unpack[CommandOptions],
+    ) -> Result:
+        return await (await self.spawn(script, **options)).communicate(input, max_output)
+
+    async def cwd(self, start: str | None = None) -> str:
+        return await _drive(self._box.shell_folder(self.name, start))
+
+    async def aclose(self) -> None:
+        await _drive(self._box.end_shell(self.name))
+
+
 class AsyncSandbox(_Closing):
     def __init__(self, box: core.SandboxCore) -> None:
         self._box = box
@@ -217,9 +245,22 @@ class AsyncSandbox(_Closing):
         self.name = box.name
         self.warnings = box.warnings
         self.stage = AsyncStage(box.stage, _drive) if box.stage else None
+        self.files = AsyncFiles(FileCalls(box, Manner()), functools.partial(_drive, may_wait=True))
+
+    def shell(self, name: str | None = None) -> AsyncShell:
+        return AsyncShell(self._box, name or os.urandom(8).hex())
+
+    async def detached(self) -> list[str]:
+        return await _drive(self._box.detached())
+
+    async def send_signal(self, command: str, number: int) -> None:
+        await _drive(self._box.signal(command, number))
+
+    async def output(self, command: str, *, since: int = 0, wait: bool = False) -> Output:
+        return await _drive(self._box.output(command, since, wait), shield=False)
 
     async def spawn(self, argv: Argv, **options: Unpack[CommandOptions]) -> AsyncCommand:
-        return AsyncCommand(await _drive(self._box.spawn(argv, **options), may_wait=True))
+        return AsyncCommand(await _drive(self._box.spawn(argv, options), may_wait=True))
 
     async def run(
         self,
@@ -278,14 +319,18 @@ class AsyncClient(_Closing):
         return AsyncStage(await _drive(StageCalls.find(self._daemon.connections, name, workspace)), _drive)
 
     async def changes(self, paths: Paths = None, **selection: Unpack[history.Selection]) -> list[Step]:
-        return await _drive(history.changes(self._daemon.connections, history.selector(selection), paths), shield=False)
+        return await _drive(
+            history.changes(self._daemon.connections, history.selector(self._daemon.connections, selection), paths),
+            shield=False,
+        )
 
     async def diff(self, step: Step, *, raw: bool = False) -> str:
         return await _drive(history.diff(self._daemon.connections, step, raw), shield=False)
 
     async def undo(self, paths: Paths = None, *, force: bool = False, **selection: Unpack[history.Selection]) -> Undone:
         return await _drive(
-            history.undo(self._daemon.connections, history.selector(selection), paths, force), shield=False
+            history.undo(self._daemon.connections, history.selector(self._daemon.connections, selection), paths, force),
+            shield=False,
         )
 
     async def clear_cache(self, workspace: StrPath | None = ".") -> m.Cleared:

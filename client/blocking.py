@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from typing import Self, Unpack
 
 from intentcage.client import approver, core, history
-from intentcage.client.core import MAX_OUTPUT, Approve, Argv, CommandOptions, SandboxOptions
 from intentcage.client.embedded import StrPath
+from intentcage.client.files import FileCalls, Files, Manner
+from intentcage.client.options import MAX_OUTPUT, Approve, Argv, CommandOptions, SandboxOptions
 from intentcage.client.stage import Paths, Stage, StageCalls
 from intentcage.client.values import Denial, Duration, Intent, Result
 from intentcage.client.wire import drive
@@ -18,6 +19,7 @@ from intentcage.protocol import oversight as o
 from intentcage.protocol.history import Step, Undone
 from intentcage.protocol.messages import Attach, CloseSandbox, LeaseEnd, Nothing
 from intentcage.protocol.stage import ListStages, Stages, StageState
+from intentcage.protocol.streams import Output
 
 
 class Lease(core.LeaseFacts):
@@ -60,9 +62,12 @@ class Command:
         self.stdout = _reader(process.stdout)
         self.stderr = _reader(process.stderr)
 
-    def wait(self) -> Result:
-        """Until its first process has exited and its leases have ended. Its output stays in `stdout` and `stderr`."""
-        return drive(self._process.wait()).undone_by(self._undo)
+    def wait(self, timeout: Duration | None = None) -> Result:
+        """Until its first process has exited and its leases have ended. Its output stays in `stdout` and `stderr`.
+
+        After `timeout` it raises StillRunning, which is a TimeoutError, and the command runs on.
+        """
+        return drive(self._process.wait(timeout)).undone_by(self._undo)
 
     def communicate(self, input: bytes | str | None = None, max_output: int = MAX_OUTPUT) -> Result:
         """Send `input`, wait, and return the output that has not been read yet."""
@@ -87,6 +92,40 @@ class Command:
         self._process.resize(rows, columns)
 
 
+class Shell:
+    """Keeps its folder, variables and functions. Each script is a command of its own, with its own leases."""
+
+    def __init__(self, box: core.SandboxCore, name: str) -> None:
+        self._box = box
+        self.name = name
+
+    def spawn(self, script: str, **options: Unpack[CommandOptions]) -> Command:
+        return Command(drive(self._box.spawn(["bash", "-c", script], options, self.name)))
+
+    def run(
+        self,
+        script: str,
+        *,
+        input: bytes | str | None = None,
+        max_output: int = MAX_OUTPUT,
+        **options: Unpack[CommandOptions],
+    ) -> Result:
+        return self.spawn(script, **options).communicate(input, max_output)
+
+    def cwd(self, start: str | None = None) -> str:
+        """The folder in which the next script starts. For a shell that is new that is `start`, or the workspace."""
+        return drive(self._box.shell_folder(self.name, start))
+
+    def close(self) -> None:
+        drive(self._box.end_shell(self.name))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
 class Sandbox:
     def __init__(self, box: core.SandboxCore) -> None:
         self._box = box
@@ -95,9 +134,26 @@ class Sandbox:
         self.name = box.name
         self.warnings = box.warnings
         self.stage = Stage(box.stage, drive) if box.stage else None
+        self.files = Files(FileCalls(box, Manner()), drive)
+
+    def shell(self, name: str | None = None) -> Shell:
+        """With a name, it is the same shell for every client of this sandbox."""
+        return Shell(self._box, name or os.urandom(8).hex())
+
+    def detached(self) -> list[str]:
+        """The ids of the detached commands whose output is kept, oldest first."""
+        return drive(self._box.detached())
+
+    def send_signal(self, command: str, number: int) -> None:
+        """To a command that another client may have started."""
+        drive(self._box.signal(command, number))
+
+    def output(self, command: str, *, since: int = 0, wait: bool = False) -> Output:
+        """A detached command's output from the byte `since` on. With `wait`, once there is some, or it has ended."""
+        return drive(self._box.output(command, since, wait))
 
     def spawn(self, argv: Argv, **options: Unpack[CommandOptions]) -> Command:
-        return Command(drive(self._box.spawn(argv, **options)))
+        return Command(drive(self._box.spawn(argv, options)))
 
     def run(
         self,
@@ -143,7 +199,7 @@ class Client:
 
     @classmethod
     def connect(cls, path: StrPath | None = None) -> Self:
-        """To the daemon at `path`, at INTENTCAGE_SOCKET or at the default socket."""
+        """To the daemon at `path`, at INTENTCAGE_SOCKET or at the default socket. `ssh://user@host` is one too."""
         return cls(drive(core.ClientCore.connect(path)))
 
     @classmethod
@@ -177,14 +233,18 @@ class Client:
         return Stage(drive(StageCalls.find(self._daemon.connections, name, workspace)), drive)
 
     def changes(self, paths: Paths = None, **selection: Unpack[history.Selection]) -> list[Step]:
-        return drive(history.changes(self._daemon.connections, history.selector(selection), paths))
+        return drive(
+            history.changes(self._daemon.connections, history.selector(self._daemon.connections, selection), paths)
+        )
 
     def diff(self, step: Step, *, raw: bool = False) -> str:
         """A unified diff of one step. Unless `raw`, nothing in it can drive a terminal."""
         return drive(history.diff(self._daemon.connections, step, raw))
 
     def undo(self, paths: Paths = None, *, force: bool = False, **selection: Unpack[history.Selection]) -> Undone:
-        return drive(history.undo(self._daemon.connections, history.selector(selection), paths, force))
+        return drive(
+            history.undo(self._daemon.connections, history.selector(self._daemon.connections, selection), paths, force)
+        )
 
     def clear_cache(self, workspace: StrPath | None = ".") -> m.Cleared:
         """Remove what the workspace's sandboxes have downloaded and compiled or, with None, all of the caller's."""

@@ -1,88 +1,32 @@
 """What both clients do, as steps. They differ only in how they wait."""
 
 import contextlib
-import datetime
 import io
 import os
+import re
 import signal
 import termios
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import TypedDict, TypeVar, Unpack
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
 
-from intentcage.client import formatters, history, logins, packages, streams, toolchain
-from intentcage.client.approver import Approver, Choice
+from msgspec.structs import replace
+
+from intentcage.client import history, logins, streams
+from intentcage.client.approver import Approver
 from intentcage.client.embedded import Embedded, StrPath
+from intentcage.client.options import Approve, Argv, CommandOptions, SandboxOptions, check_keywords
 from intentcage.client.stage import Paths, StageCalls, stage_field
 from intentcage.client.streams import Kept, OutputSource, Tap
-from intentcage.client.values import Denial, Duration, Intent, Result, as_text, denial_of
-from intentcage.client.wire import Connection, Connections, Steps
+from intentcage.client.values import Denial, Duration, Intent, Result, as_text, denial_of, seconds
+from intentcage.client.wire import Connection, Connections, LocalRoute, Route, Steps
 from intentcage.protocol import history as h
 from intentcage.protocol import messages as m
 from intentcage.protocol import oversight as o
+from intentcage.protocol import streams as s
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.framing import DEFAULT_SOCKET
 
 T = TypeVar("T")
-
-MAX_OUTPUT = 16 * 2**20
-
-Argv = Sequence[str | bytes | os.PathLike[str]]
-
-
-class CommandOptions(TypedDict, total=False):
-    """The keywords of `spawn` and `run`."""
-
-    intents: Iterable[Intent | str] | None
-    cwd: StrPath | None
-    """From the workspace."""
-    env: Mapping[str, str] | None
-    """Added to the sandbox's clean environment."""
-    timeout: float | datetime.timedelta | None
-    terminal: bool | tuple[int, int]
-    """Give the command a terminal of 24 rows and 80 columns, or of (rows, columns)."""
-    piped: Iterable[int]
-    """With a terminal: the standard streams (0, 1, 2) that are pipes all the same."""
-    merge_output: bool
-    """Send standard error to standard output."""
-    fresh_home: bool
-    """Give the command an empty home of its own."""
-    only_declared: bool
-    """Give it no lease through `agent_intents` or a held call."""
-    secrets: Iterable[str]
-    """Values to leave out of the log, should they stand in the command line or in a why."""
-    taps: tuple[Tap, Tap]
-    """Called with each piece of standard output and error that `run` or `communicate` reads, also past max_output."""
-
-
-class SandboxOptions(TypedDict, total=False):
-    """The keywords of `sandbox`."""
-
-    log: StrPath | None
-    """A file that gets this sandbox's records, beside the daemon's log."""
-    name: str | None
-    """It outlasts this client. If the caller has a sandbox of that name already, that one is given."""
-    idle: float | datetime.timedelta | None
-    """With a name: how long it lasts with no client and no running command. Default: an hour."""
-    stage: bool | str | None
-    """Keep its changes from the host, in the workspace's own stage or in the one of this name."""
-    mandate: Iterable[Intent | str] | None
-    """The intents that the user allows in advance. Never put a model's choice here."""
-    task: str | None
-    """The user's own words. The hosts of the URLs in it join the mandate as `fetch`."""
-    cache: bool
-    """With False it starts with no cache and none of the caller's downloads, and leaves none."""
-
-
-Approve = Callable[[o.Request], Choice]
-
-
-def _seconds(value: float | datetime.timedelta | None) -> float | None:
-    return value.total_seconds() if isinstance(value, datetime.timedelta) else value
-
-
-def _check_keywords(given: Mapping[str, object], known: Collection[str]) -> None:
-    if unknown := given.keys() - known:
-        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
 
 
 def is_set_up() -> bool:
@@ -107,15 +51,25 @@ def _messages(intents: Iterable[Intent | str]) -> tuple[list[m.Intent], list[int
 
 
 class ClientCore:
-    def __init__(self, address: str, embedded: Embedded | None = None) -> None:
-        self.connections = Connections(address)
+    def __init__(self, route: Route, embedded: Embedded | None = None) -> None:
+        self.connections = Connections(route)
         self.embedded = embedded
         self.boxes: set[SandboxCore] = set()
 
     @classmethod
     def connect(cls, path: StrPath | None) -> "Steps[ClientCore]":
-        daemon = cls(os.path.abspath(path or os.environ.get("INTENTCAGE_SOCKET") or DEFAULT_SOCKET))
-        yield from daemon.connections.greet()
+        address = os.fsdecode(path or os.environ.get("INTENTCAGE_SOCKET") or DEFAULT_SOCKET)
+        if address.startswith("ssh://"):
+            from intentcage.client.ssh import SshRoute
+
+            daemon = cls((yield from SshRoute.open(address)))
+        else:
+            daemon = cls(LocalRoute(os.path.abspath(address)))
+        try:
+            yield from daemon.connections.greet()
+        except BaseException:
+            daemon.connections.close()
+            raise
         return daemon
 
     @classmethod
@@ -126,7 +80,7 @@ class ClientCore:
         except IntentcageError:
             yield from embedded.stop()
             raise
-        return cls(embedded.address, embedded)
+        return cls(LocalRoute(embedded.address), embedded)
 
     @classmethod
     def found(cls, rules: StrPath | None, log: StrPath | None) -> "Steps[ClientCore]":
@@ -134,6 +88,10 @@ class ClientCore:
 
     def call(self, request: m.Strict, kind: type[T]) -> Steps[T]:
         return (yield from self.connections.call(request, kind))[0]
+
+    def logins(self, remotes: list[str], workspace: str) -> Steps[list[m.Login]]:
+        """Ours are not for another machine."""
+        return [] if self.connections.route.far else (yield from logins.from_helper(remotes, os.environ, workspace))
 
     def revoke(self, sandbox: str, lease: str | None) -> Steps[list[m.LeaseEnd]]:
         if lease is None:
@@ -157,38 +115,28 @@ class ClientCore:
         return box
 
     def sandbox(self, workspace: StrPath, approve: Approve | None, options: SandboxOptions) -> "Steps[SandboxCore]":
-        _check_keywords(options, SandboxOptions.__optional_keys__)
-        path = os.fsdecode(workspace)
+        check_keywords(options, SandboxOptions.__optional_keys__)
+        absolute = self.connections.absolute
         log = options.get("log")
-        try:
-            path = path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
-        except FileNotFoundError:
-            raise IntentcageError("cannot use the workspace: the current folder has been removed") from None
-        if "\0" in path:
-            raise IntentcageError("the workspace has a NUL byte")
-        tools = packages.configured(os.environ, path)
-        formatters.read(tools, path)
-        trees, env = toolchain.surroundings(path, os.environ, tools.trees)
-        home, git_configs = toolchain.home_and_git_configs(os.environ)
         request = m.CreateSandbox(
-            workspace=path,
-            trees=trees,
-            env=env | tools.env,
-            log=log is not None,
-            indexes=list(dict.fromkeys(tools.indexes))[: m.MOST_INDEXES],
-            index_authorities=tools.authorities,
+            workspace=absolute(workspace, real=False),
+            trees=[absolute(tree, real=False) for tree in options.get("show", ())],
             name=options.get("name"),
-            idle=_seconds(options.get("idle")),
+            idle=seconds(options.get("idle")),
             stage=stage_field(options.get("stage")),
             mandate=_messages(options.get("mandate") or ())[0],
             task=options.get("task"),
-            home=home,
-            git_configs=git_configs,
-            home_files=tools.home_files,
-            downloads=tools.downloads,
-            java_stores=packages.maven.trust_stores(os.environ),
             no_cache=not options.get("cache", True),
+            session=options.get("session"),
+            lasting_home=options.get("home"),
+            login_shell=options.get("login_shell"),
         )
+        if far := self.connections.route.far:
+            request = replace(request, environ=far.environ, log_path=None if log is None else absolute(log))
+            return (yield from self.open(request, approve))
+        from intentcage.client import surroundings  # a client that only attaches starts faster without it
+
+        request = replace(surroundings.added_to(request, os.environ), log=log is not None)
         with contextlib.ExitStack() as stack:
             fds = []
             if log is not None:
@@ -200,9 +148,7 @@ class ClientCore:
             return (yield from self.open(request, approve, fds))
 
     def clear_cache(self, workspace: StrPath | None) -> Steps[m.Cleared]:
-        return self.call(
-            m.ClearCache(None if workspace is None else os.path.realpath(os.fsdecode(workspace))), m.Cleared
-        )
+        return self.call(m.ClearCache(None if workspace is None else self.connections.absolute(workspace)), m.Cleared)
 
     def close(self) -> Steps[None]:
         for box in list(self.boxes):
@@ -228,41 +174,64 @@ class SandboxCore:
         self._remotes = created.remotes
         self._remote_intents = created.remote_intents
 
-    def _give_logins(self, intents: Iterable[m.Intent]) -> Steps[None]:
-        """The credential helper is asked once, and not before an intent reaches the remotes."""
-        if self._remotes and any(intent.name in self._remote_intents for intent in intents):
-            if found := (yield from logins.from_helper(self._remotes, os.environ, self.workspace)):
+    def _give_logins(self, intents: Iterable[m.Intent], words: Sequence[str] = ()) -> Steps[None]:
+        """The credential helper is asked once, and not before an intent reaches the remotes, or may be inferred."""
+        inferable = re.search(r"\bgit\b.*\b(?:pull|push|fetch|clone|submodule|ls-remote|lfs)\b", " ".join(words)[:4096])
+        if self._remotes and (inferable or any(intent.name in self._remote_intents for intent in intents)):
+            if found := (yield from self._daemon.logins(self._remotes, self.workspace)):
                 yield from self.connections.call(m.GiveLogins(self.id, found), m.Nothing)
             self._remotes = []
 
-    def spawn(self, argv: Argv, **options: Unpack[CommandOptions]) -> "Steps[CommandCore]":
+    def spawn(self, argv: Argv, options: CommandOptions, shell: str | None = None) -> "Steps[CommandCore]":
         if isinstance(argv, str | bytes):
             raise TypeError('argv is a list of words. For a command line, use ["sh", "-c", line].')
-        _check_keywords(options, CommandOptions.__optional_keys__)
+        check_keywords(options, CommandOptions.__optional_keys__)
         intents, fds = _messages(options.get("intents") or ())
         cwd = options.get("cwd")
         timeout = options.get("timeout")
         terminal = options.get("terminal")
         words = [os.fsdecode(word) for word in argv]
         secrets = options.get("secrets", ())
-        said = "\0".join([*words, *(intent.why or "" for intent in intents)])
+        said = "\0".join([*words, *(intent.why or "" for intent in intents), options.get("reasoning") or ""])
         request = m.Spawn(
             sandbox=self.id,
             argv=words,
             intents=intents,
             cwd=None if cwd is None else os.fsdecode(cwd),
             env={as_text(name): as_text(value) for name, value in (options.get("env") or {}).items()},
-            timeout=_seconds(timeout),
+            timeout=seconds(timeout),
             terminal=m.TerminalSize(*((24, 80) if terminal is True else terminal)) if terminal else None,
             piped=sorted(set(options.get("piped", ()))),
             merge_output=options.get("merge_output"),
             fresh_home=options.get("fresh_home"),
             only_declared=options.get("only_declared"),
             secrets=[secret for secret in ([secrets] if isinstance(secrets, str) else secrets) if secret in said],
+            carried=bool(self.connections.route.far) or None,
+            detached=options.get("detach") or None,
+            shell=shell,
+            infer=options.get("infer") or None,
+            reasoning=options.get("reasoning"),
         )
-        yield from self._give_logins(intents)
+        yield from self._give_logins(intents, words if request.infer else ())
         spawned, ends = yield from self.connections.call(request, m.Spawned, fds)
         return CommandCore(self, request, spawned, ends, options.get("taps"))
+
+    def output(self, command: str, since: int, wait: bool) -> Steps[s.Output]:
+        return self._daemon.call(s.Read(self.id, command, since, not wait), s.Output)
+
+    def signal(self, command: str, number: int) -> Steps[None]:
+        if not self.closed:
+            yield from self._daemon.call(m.Signal(self.id, command, int(number)), m.Nothing)
+
+    def detached(self) -> Steps[list[str]]:
+        return (yield from self._daemon.call(s.ListDetached(self.id), s.Detached)).commands
+
+    def shell_folder(self, shell: str, start: str | None) -> Steps[str]:
+        return (yield from self._daemon.call(m.GetShell(self.id, shell, start), m.ShellState)).cwd
+
+    def end_shell(self, shell: str) -> Steps[None]:
+        if not self.closed:
+            yield from self._daemon.call(m.EndShell(self.id, shell), m.Nothing)
 
     def declare(self, intent: Intent | str, command: str | None) -> "Steps[LeaseCore]":
         (message,), fds = _messages([intent])
@@ -307,34 +276,44 @@ class CommandCore:
         self._taps = taps or (None, None)
         self.grants = [LeaseCore(box, lease) for lease in spawned.leases]
         self._outcome: m.Outcome | None = None
-        self._terminal = io.FileIO(ends[0], "r+") if request.terminal else None
-        by_number = dict(zip(request.piped or (), ends[1:], strict=True)) if self._terminal else dict(enumerate(ends))
-        if self._terminal:
-            by_number.setdefault(0, -1)
-            by_number.setdefault(2 if 1 in by_number else 1, -1)
-            by_number = {number: os.dup(ends[0]) if fd < 0 else fd for number, fd in by_number.items()}
+        self._terminal = io.FileIO(ends[0], "r+") if request.terminal and ends else None
+        self._carrier = None
+        if request.detached:
+            by_number = {0: os.open(os.devnull, os.O_WRONLY)}
+        elif request.carried:
+            from intentcage.client.carrier import Carrier
+
+            self._carrier = Carrier(box.connections, request, self.id)
+            by_number = self._carrier.start()
+        else:
+            places = s.ends_by_number(request).items()
+            by_number = {n: os.dup(ends[0]) if self._terminal and not place else ends[place] for n, place in places}
         self.stdin = io.FileIO(by_number[0], "w")
-        self.stdout = OutputSource(by_number[1])
-        self.stderr = OutputSource(by_number.get(2, os.devnull))
-        if 2 not in by_number:
-            self.stderr.close()
+        self.stdout, self.stderr = (OutputSource(by_number.get(number, os.devnull)) for number in (1, 2))
+        for number, source in ((1, self.stdout), (2, self.stderr)):
+            if number not in by_number:
+                source.close()
 
     def resize(self, rows: int, columns: int) -> None:
-        if self._terminal is None:
+        if self._carrier:
+            self._carrier.resize(m.TerminalSize(rows, columns))
+        elif self._terminal is None:
             raise IntentcageError("the command has no terminal")
-        if not self._terminal.closed:
+        elif not self._terminal.closed:
             termios.tcsetwinsize(self._terminal, (rows, columns))
 
-    def _ended(self) -> Steps[m.Outcome]:
+    def _ended(self, timeout: float | None = None) -> Steps[m.Outcome]:
         if self._outcome is None:
-            waited, _ = yield from self._box.connections.call(m.Wait(self._box.id, self.id), m.Waited)
+            waited, _ = yield from self._box.connections.call(m.Wait(self._box.id, self.id, timeout), m.Waited)
             self._outcome = waited.outcome
             if self._terminal:
                 self._terminal.close()
+        if self._carrier:
+            yield from self._carrier.settled()
         return self._outcome
 
-    def wait(self) -> Steps[Result]:
-        return Result.of((yield from self._ended()))
+    def wait(self, timeout: Duration | None) -> Steps[Result]:
+        return Result.of((yield from self._ended(seconds(timeout))))
 
     def communicate(self, data: bytes | str | None, limit: int, buffered: tuple[bytes, bytes]) -> Steps[Result]:
         """If the caller stops waiting, the command is killed."""
@@ -357,8 +336,7 @@ class CommandCore:
         return list(map(denial_of, taken.denials))
 
     def signal(self, number: int) -> Steps[None]:
-        if not self._box.closed:
-            yield from self._box.connections.call(m.Signal(self._box.id, self.id, int(number)), m.Nothing)
+        return self._box.signal(self.id, number)
 
 
 class LeaseCore:

@@ -1,21 +1,20 @@
 """The history, for both clients: see what leases changed, and undo it."""
 
 import datetime
-import os
 import stat
 import time
 from typing import TypedDict
 
 from intentcage.client.embedded import StrPath
 from intentcage.client.stage import Paths, listed
+from intentcage.client.values import Duration, seconds
 from intentcage.client.wire import Connections, Steps
 from intentcage.protocol import history as m
 from intentcage.protocol import stage
-from intentcage.protocol.errors import IntentcageError
 
 
 class Selection(TypedDict, total=False):
-    """Which steps are meant. With none of the last four, those of the last command that changed the workspace."""
+    """Which steps are meant. With none of the last five, those of the last command that changed the workspace."""
 
     workspace: StrPath
     """The folder, or one inside it. Default: this one."""
@@ -24,27 +23,25 @@ class Selection(TypedDict, total=False):
     command: str | None
     """Such as `c1`, which is the last one of that id, or `SANDBOX/c1`."""
     lease: str | None
-    since: float | datetime.timedelta | datetime.datetime | None
-    """A moment, or so many seconds ago."""
+    session: str | None
+    since: Duration | datetime.datetime | None
+    """A moment, or so long ago."""
 
 
-def _moment(since: float | datetime.timedelta | datetime.datetime | None) -> float | None:
+def _moment(since: Duration | datetime.datetime | None) -> float | None:
     if since is None:
         return None
     if isinstance(since, datetime.datetime):
         return max(since.timestamp(), 0)
-    return max(time.time() - (since.total_seconds() if isinstance(since, datetime.timedelta) else since), 0)
+    return max(time.time() - (seconds(since) or 0), 0)
 
 
-def selector(selection: Selection) -> m.Selector:
+def selector(connections: Connections, selection: Selection) -> m.Selector:
     if unknown := selection.keys() - Selection.__optional_keys__:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-    try:
-        workspace = os.fsdecode(os.path.realpath(selection.get("workspace", ".")))
-    except (OSError, ValueError) as problem:
-        raise IntentcageError(f"cannot use the workspace: {problem}") from None
+    workspace = connections.absolute(selection.get("workspace", "."))
     ids = selection.get("sandbox"), selection.get("command"), selection.get("lease")
-    return m.Selector(workspace, *ids, _moment(selection.get("since")))
+    return m.Selector(workspace, *ids, _moment(selection.get("since")), selection.get("session"))
 
 
 def changes(connections: Connections, chosen: m.Selector, paths: Paths) -> Steps[list[m.Step]]:

@@ -50,11 +50,7 @@ class StageCalls:
 
     @classmethod
     def find(cls, connections: Connections, name: str | None, workspace: StrPath) -> "Steps[StageCalls]":
-        try:
-            request = m.FindStage(os.path.realpath(workspace), name)
-        except (OSError, ValueError) as problem:
-            raise IntentcageError(f"cannot use the workspace: {problem}") from None
-        found, _ = yield from connections.call(request, m.Found)
+        found, _ = yield from connections.call(m.FindStage(connections.absolute(workspace), name), m.Found)
         return cls(connections, found.stage, found.workspace)
 
     def changes(self, paths: Paths) -> Steps[list[m.Change]]:
@@ -82,18 +78,18 @@ class StageCalls:
         yield from self._connections.call(m.RollBack(self.name), Nothing)
 
 
-class _Drive(Protocol):
+class Drive(Protocol):
     def __call__(self, steps: Steps[T], /) -> T: ...
 
 
-class _AsyncDrive(Protocol):
+class AsyncDrive(Protocol):
     def __call__(self, steps: Steps[T], /) -> Awaitable[T]: ...
 
 
 class Stage:
     """It can be used while its sandbox lives, and afterwards. Paths start at the workspace, and None means all."""
 
-    def __init__(self, calls: StageCalls, drive: _Drive) -> None:
+    def __init__(self, calls: StageCalls, drive: Drive) -> None:
         self._calls = calls
         self._drive = drive
         self.name = calls.name
@@ -124,7 +120,7 @@ class Stage:
 
 
 class AsyncStage:
-    def __init__(self, calls: StageCalls, drive: _AsyncDrive) -> None:
+    def __init__(self, calls: StageCalls, drive: AsyncDrive) -> None:
         self._calls = calls
         self._drive = drive
         self.name = calls.name

@@ -3,6 +3,7 @@
 import copy
 import datetime
 import os
+import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -14,6 +15,23 @@ from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.messages import ChangedPath, LeaseEnd
 
 Duration = float | str | datetime.timedelta
+
+
+def seconds(duration: Duration | None) -> float | None:
+    if isinstance(duration, str):
+        from intentcage.protocol.units import parse_duration
+
+        try:
+            return parse_duration(duration)
+        except ValueError as problem:
+            raise IntentcageError(str(problem)) from None
+    return duration.total_seconds() if isinstance(duration, datetime.timedelta) else duration
+
+
+def literal(path: str) -> str:
+    """The pattern for one path. A first `./` keeps `~` and `{` from meaning anything."""
+    pattern = re.sub(r"[\\*,]|^ | $", r"\\\g<0>", path)
+    return ("./" if pattern.startswith(("~", "{")) else "") + pattern
 
 
 def as_text(value: object) -> str:
@@ -116,6 +134,8 @@ class Result(msgspec.Struct, frozen=True, dict=True):
     """The files that it has installed and that Python runs at every start, such as `.pth` files."""
     notes: list[str] = []
     """If it failed: what it seems to have missed, that a sandbox lacks on purpose."""
+    cwd: str | None = None
+    """For a shell's command: the folder in which the next one starts, if the shell has moved."""
 
     def undo(self, paths: Paths = None, *, force: bool = False) -> Any:
         """Put back what the command changed. Returns an `Undone`, which the async client's caller awaits."""

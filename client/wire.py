@@ -7,7 +7,7 @@ import select
 import socket
 import struct
 from collections.abc import Generator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import msgspec
 
@@ -46,23 +46,64 @@ def drive(steps: Steps[T]) -> T:
             return value
 
 
-class Connection:
+class Far(NamedTuple):
+    """Where a client stands on the daemon's machine, if that is another."""
+
+    cwd: str
+    environ: dict[str, str]
+
+
+class Route(Protocol):
+    """A way to a daemon. One that is `far` carries no descriptors."""
+
+    name: str
+    far: Far | None
+
+    def dial(self) -> socket.socket: ...
+
+    def gone(self) -> IntentcageError:
+        """For a connection that has broken off."""
+
+    def close(self) -> None: ...
+
+
+class LocalRoute:
+    far: Far | None = None
+
     def __init__(self, address: str) -> None:
-        self._socket = socket.socket(socket.AF_UNIX)
-        self._frames = Frames(LARGEST_REPLY)
-        self._name = "the embedded daemon" if address.startswith("\0") else f"the daemon at {address}"
+        self.address = address
+        self.name = "the embedded daemon" if address.startswith("\0") else f"the daemon at {address}"
+
+    def dial(self) -> socket.socket:
+        dialled = socket.socket(socket.AF_UNIX)
         try:
-            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", int(ANSWER_SECONDS), 0))
-            self._socket.connect(address)
+            dialled.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", int(ANSWER_SECONDS), 0))
+            dialled.connect(self.address)
         except OSError as problem:
-            self._socket.close()
-            raise IntentcageError(f"{self._name} does not answer: {problem.strerror or problem}") from None
+            dialled.close()
+            raise IntentcageError(f"{self.name} does not answer: {problem.strerror or problem}") from None
+        return dialled
+
+    def gone(self) -> IntentcageError:
+        return IntentcageError(f"{self.name} has gone")
+
+    def close(self) -> None:
+        pass
+
+
+class Connection:
+    def __init__(self, route: Route) -> None:
+        self._socket = route.dial()
         self._socket.setblocking(False)
+        self._frames = Frames(LARGEST_REPLY)
+        self._route = route
 
     def send(self, message: dict[str, Any], fds: Sequence[int] = ()) -> Steps[None]:
         rest = memoryview(frame(message))
         if len(rest) > LARGEST_CALL or len(fds) > MOST_DESCRIPTORS:
             raise IntentcageError(f"a call has at most {LARGEST_CALL} bytes and {MOST_DESCRIPTORS} descriptors")
+        if fds and self._route.far:
+            raise IntentcageError("a descriptor cannot cross machines. Use input=, or a file in the workspace.")
         control = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))] if fds else []
         while rest:
             try:
@@ -70,14 +111,14 @@ class Connection:
                 control = []
             except BlockingIOError:
                 yield Ready(self._socket.fileno(), select.POLLOUT)
-            except OSError as problem:
-                raise IntentcageError(f"{self._name} has gone: {problem.strerror}") from None
+            except OSError:
+                raise self._route.gone() from None
 
     def receive(self, seconds: float | None = None) -> Steps[tuple[dict[str, Any], list[int]]]:
         fds: list[int] = []
         while (reply := self._frames.next()) is None:
             if not (yield Ready(self._socket.fileno(), seconds=seconds)):
-                raise IntentcageError(f"{self._name} does not answer")
+                raise IntentcageError(f"{self._route.name} does not answer")
             data = b""
             with contextlib.suppress(ConnectionError):
                 data, more, _, _ = socket.recv_fds(self._socket, 1 << 16, MOST_DESCRIPTORS)
@@ -85,7 +126,7 @@ class Connection:
                     os.set_inheritable(fd, False)
                 fds += more
             if not data:
-                raise IntentcageError(f"{self._name} has gone")
+                raise self._route.gone()
             self._frames.feed(data)
         return reply, fds
 
@@ -114,8 +155,8 @@ class Connection:
 class Connections:
     """varlink answers one call at a time, so calls that overlap each have a connection."""
 
-    def __init__(self, address: str) -> None:
-        self.address = address
+    def __init__(self, route: Route) -> None:
+        self.route = route
         self._idle: list[Connection] = []
         self._closed = False
 
@@ -125,7 +166,19 @@ class Connections:
         try:
             return self._idle.pop()
         except IndexError:
-            return Connection(self.address)
+            return Connection(self.route)
+
+    def absolute(self, path: "str | os.PathLike[str]", *, real: bool = True) -> str:
+        """A workspace as the daemon's machine has it."""
+        named = os.fsdecode(path)
+        if "\0" in named:
+            raise IntentcageError("the workspace has a NUL byte")
+        if self.route.far:
+            return os.path.normpath(os.path.join(self.route.far.cwd, named))
+        try:
+            return os.path.realpath(named) if real else named if os.path.isabs(named) else f"{os.getcwd()}/{named}"
+        except FileNotFoundError:
+            raise IntentcageError("cannot use the workspace: the current folder has been removed") from None
 
     def greet(self) -> Steps[None]:
         connection = self.take()
@@ -155,3 +208,4 @@ class Connections:
         self._closed = True
         while self._idle:
             self._idle.pop().close()
+        self.route.close()

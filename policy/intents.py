@@ -20,7 +20,7 @@ from intentcage.policy.rules import (
     Rules,
 )
 from intentcage.policy.suggestions import suggestion
-from intentcage.policy.units import format_duration, parse_duration
+from intentcage.protocol.units import format_duration, parse_duration
 
 MOST_VALUES = 10_000
 MOST_PORTS = 32

@@ -10,7 +10,7 @@ from intentcage.policy import hosts, patterns, ports
 from intentcage.policy.intents import Params, Rights
 from intentcage.policy.places import Places
 from intentcage.policy.rules import IntentRule
-from intentcage.policy.units import parse_duration
+from intentcage.protocol.units import parse_duration
 
 T = TypeVar("T")
 

@@ -24,6 +24,12 @@ class LeaseEnded(IntentcageError):
     error = f"{INTERFACE}.LeaseEnded"
 
 
+class StillRunning(IntentcageError, TimeoutError):
+    """The command did not end within the time that the caller would wait. It runs on."""
+
+    error = f"{INTERFACE}.StillRunning"
+
+
 class IntentRefused(IntentcageError):
     """The rules do not grant an intent. `rule` names the rule, or is "none" if there is no rule for it."""
 
@@ -59,5 +65,5 @@ def raise_if_error(reply: dict[str, Any]) -> None:
         parameters = reply.get("parameters") or {}
         if name == IntentRefused.error:
             raise IntentRefused(parameters["intent"], parameters["rule"], parameters["message"])
-        kind = next((kind for kind in (BadMessage, LeaseEnded) if kind.error == name), IntentcageError)
+        kind = next((kind for kind in (BadMessage, LeaseEnded, StillRunning) if kind.error == name), IntentcageError)
         raise kind(parameters.get("message", name))

@@ -20,6 +20,7 @@ class Selector(Strict, frozen=True):
     command: Name | None = None
     lease: Name | None = None
     since: Annotated[float, msgspec.Meta(ge=0, le=2**40)] | None = None
+    session: Name | None = None
 
 
 class KeptChange(Value, frozen=True):

@@ -20,6 +20,7 @@ MOST_LOGINS = 64
 
 Seconds = Annotated[float, msgspec.Meta(gt=0, le=366 * 86400)]
 Argv = Annotated[list[str], msgspec.Meta(min_length=1)]
+ShellName = Annotated[str, msgspec.Meta(min_length=1, max_length=128)]
 Side = Annotated[int, msgspec.Meta(ge=0, le=65535)]
 
 
@@ -125,6 +126,7 @@ class Outcome(Value, frozen=True):
     still_running: list[str] = []
     startup_files: list[str] = []
     notes: list[str] = []
+    cwd: str | None = None
 
 
 Intents = Annotated[list[Intent], msgspec.Meta(max_length=MOST_INTENTS)]
@@ -196,6 +198,11 @@ class CreateSandbox(Strict, frozen=True):
     downloads: Annotated[list[Downloads], msgspec.Meta(max_length=32)] | None = None
     java_stores: Annotated[list[str], msgspec.Meta(max_length=8)] | None = None
     no_cache: bool | None = None
+    environ: dict[str, str] | None = None
+    log_path: str | None = None
+    lasting_home: str | None = None
+    login_shell: str | None = None
+    session: Annotated[str, msgspec.Meta(min_length=1, max_length=128)] | None = None
 
 
 class Created(Value, frozen=True):
@@ -240,6 +247,26 @@ class Spawn(Strict, frozen=True):
     secrets: (
         Annotated[list[Annotated[str, msgspec.Meta(min_length=4)]], msgspec.Meta(max_length=MOST_SECRETS)] | None
     ) = None
+    carried: bool | None = None
+    detached: bool | None = None
+    shell: ShellName | None = None
+    infer: bool | None = None
+    reasoning: str | None = None
+
+
+class GetShell(Strict, frozen=True):
+    sandbox: str
+    shell: ShellName
+    start: Annotated[str, msgspec.Meta(max_length=4095)] | None = None
+
+
+class ShellState(Value, frozen=True):
+    cwd: str
+
+
+class EndShell(Strict, frozen=True):
+    sandbox: str
+    shell: ShellName
 
 
 class Spawned(Value, frozen=True):
@@ -250,6 +277,7 @@ class Spawned(Value, frozen=True):
 class Wait(Strict, frozen=True):
     sandbox: str
     command: str
+    timeout: Annotated[float, msgspec.Meta(ge=0, le=366 * 86400)] | None = None
 
 
 class Waited(Value, frozen=True):
@@ -309,6 +337,8 @@ METHODS: dict[type[Strict], type[Value]] = {
     CloseSandbox: Nothing,
     Spawn: Spawned,
     Wait: Waited,
+    GetShell: ShellState,
+    EndShell: Nothing,
     TakeDenials: Denials,
     Signal: Nothing,
     Declare: Leased,

@@ -177,6 +177,13 @@ class RulesInForce(Value, frozen=True):
     text: str
 
 
+class Inferred(Value, frozen=True):
+    """A job's answer. The command starts without those optional intents that are refused."""
+
+    needed: list[Intent]
+    optional: list[Intent]
+
+
 class Reload(Strict, frozen=True):
     pass
 

@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from intentcage.adapters.infer import marks
 from intentcage.adapters.infer import reasoning as reading
@@ -33,6 +33,19 @@ def infer(
 
     Raises IntentcageError for input past the limits, and for an intent block that cannot be read.
     """
+    return infer_with(read_apart, command, rules, workspace, cwd, reasoning, proposer, env)
+
+
+def infer_with(
+    read: Callable[[Task], list[Intent]],
+    command: str | Sequence[str],
+    rules: RulesInForce,
+    workspace: str,
+    cwd: str | None,
+    reasoning: str | None,
+    proposer: Proposer | None,
+    env: Mapping[str, str] | None,
+) -> list[Intent]:
     for name, parts in (("command", command), ("reasoning", reasoning or "")):
         if (len(parts) if isinstance(parts, str) else sum(len(part) + 1 for part in parts)) > LONGEST_INPUT:
             raise IntentcageError(
@@ -44,7 +57,7 @@ def infer(
     cwd = os.path.realpath(os.path.join(workspace, marks.unmarked(cwd or ".")))
     intents = reading.block(prose)
     if intents is None:
-        intents = read_apart(Task(command, prose, workspace, cwd, dict(env or {}), offered(rules), unreadable(rules)))
+        intents = read(Task(command, prose, workspace, cwd, dict(env or {}), offered(rules), unreadable(rules)))
         if proposer:
             line = command if isinstance(command, str) else shlex.join(command)
             intents = ask(proposer, Question(line, prose or None, workspace, cwd, offered(rules), intents))

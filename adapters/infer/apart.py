@@ -71,11 +71,15 @@ def read(task: Task) -> Reading:
     return Reading(needed, optional, whole, taken)
 
 
-def main() -> None:
+def limit_this_process() -> None:
     limits = {resource.RLIMIT_AS: _MEMORY, resource.RLIMIT_CPU: MOST_SECONDS + 2, resource.RLIMIT_CORE: 0}
     for kind, most in limits.items():
         with contextlib.suppress(ValueError):  # the caller's own limit is lower still
             resource.setrlimit(kind, (most, most))
+
+
+def main() -> None:
+    limit_this_process()
     # json, unlike msgspec, carries the surrogates that stand for bytes of a name that are not UTF-8.
     json.dump(msgspec.to_builtins(read(msgspec.convert(json.load(sys.stdin), Task))), sys.stdout)
 

@@ -8,8 +8,9 @@ from collections.abc import Iterable, Mapping
 import msgspec
 
 from intentcage.adapters import wording
-from intentcage.adapters.intents import BadRequest, literal
+from intentcage.adapters.intents import BadRequest
 from intentcage.client import Intent, IntentcageError
+from intentcage.client.values import literal
 from intentcage.protocol.oversight import IntentRule, ParameterKind, RulesInForce
 
 MOST_TOOLS = 4096

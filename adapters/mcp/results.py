@@ -1,5 +1,7 @@
 """Reads the parts of a message, and adds intentcage's words to a tool's result."""
 
+import contextlib
+from collections.abc import Mapping
 from typing import TypeVar
 
 import msgspec
@@ -10,6 +12,7 @@ from intentcage.adapters.mcp.framing import Id, Message, raw
 
 T = TypeVar("T")
 
+_KEY = "intentcage"
 _Fields = dict[str, msgspec.Raw]
 
 
@@ -47,4 +50,22 @@ def with_notes(reply: Message, notes: str) -> Message:
         content = read(fields["content"], list[msgspec.Raw])
     except (BadRequest, KeyError):
         return reply
-    return replace(reply, result=raw({**fields, "content": [*content, _text(notes)]}))
+    more: dict[str, object] = {"content": [*content, _text(notes)]}
+    with contextlib.suppress(BadRequest, KeyError):  # some clients show their model nothing else
+        more["structuredContent"] = {**read(fields["structuredContent"], _Fields), _KEY: notes}
+    return replace(reply, result=raw({**fields, **more}))
+
+
+def _with_room(tool: _Fields) -> Mapping[str, object]:
+    with contextlib.suppress(BadRequest, KeyError):
+        schema = read(tool["outputSchema"], _Fields)
+        if schema.keys() & {"additionalProperties", "unevaluatedProperties"}:
+            known = read(schema.get("properties", msgspec.Raw(b"{}")), _Fields)
+            return {**tool, "outputSchema": {**schema, "properties": {**known, _KEY: {"type": "string"}}}}
+    return tool
+
+
+def with_room_for_notes(reply: Message) -> Message:
+    """A list of tools, in which no schema of a result rules out our notes."""
+    fields = read(reply.result, _Fields)
+    return replace(reply, result=raw({**fields, "tools": list(map(_with_room, read(fields["tools"], list[_Fields])))}))

@@ -118,6 +118,7 @@ class Wrapper:
         try:
             if reply.result:
                 self._allowance.learn(results.read(reply.result, _Page).tools)
+                reply = results.with_room_for_notes(reply)
         except BadRequest as problem:
             reply = framing.error(reply.key, framing.INTERNAL_ERROR, f"the server's list of tools: {problem}")
         await self._client.send(reply)

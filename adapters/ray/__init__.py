@@ -5,7 +5,7 @@ from intentcage.adapters.extras import needing
 with needing("ray"):
     from intentcage.adapters.ray.link import NodeLost
     from intentcage.adapters.ray.pool import NodeState, Pool
-    from intentcage.adapters.ray.sandbox import RemoteCommand, RemoteLease, RemoteSandbox
+    from intentcage.adapters.ray.sandbox import RemoteSandbox
     from intentcage.adapters.ray.workspace import ChangesRefused, Refused
 
 __all__ = [
@@ -14,7 +14,5 @@ __all__ = [
     "NodeState",
     "Pool",
     "Refused",
-    "RemoteCommand",
-    "RemoteLease",
     "RemoteSandbox",
 ]

@@ -13,6 +13,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from intentcage.adapters.ray import log
 from intentcage.adapters.ray.node import MOST_CALLS, PIECE, Actor, Failure, Node, RulesDiffer
+from intentcage.client.wire import Far
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.log import chain
 from intentcage.protocol.words import printable
@@ -81,7 +82,7 @@ class NodeLink:
 
     def start(self, rules: str, installed: bool) -> None:
         try:
-            self._call("start", (rules, installed), START_SECONDS)
+            self.far, self.log = cast(tuple[Far, str], self._call("start", (rules, installed), START_SECONDS))
         except (IntentcageError, OSError) as problem:
             cause = problem.reason if isinstance(problem, NodeLost) else problem
             raise IntentcageError(f"cannot use the node {self.name} at {self.address}: {cause}") from None
@@ -113,7 +114,7 @@ class NodeLink:
             return answer
         if isinstance(answer.problem, RulesDiffer) and method != "start":
             raise self._dismiss(str(answer.problem))
-        if isinstance(answer.problem, OSError) and method != "stream":
+        if isinstance(answer.problem, OSError):
             raise IntentcageError(f"on the node {self.name}: {printable(str(answer.problem))}")
         if reason := self.lost:  # what failed there was the end of its sandboxes
             raise NodeLost(self.name, reason)
@@ -155,6 +156,14 @@ class NodeLink:
             except Exception as problem:  # with no heartbeat, a call could wait for ever
                 self._dismiss(str(problem))
 
+    def lost_or_checked(self) -> str | None:
+        """For a connection that has broken off: the heartbeat may not have seen the cause yet."""
+        try:
+            self._call("check", ())
+        except IntentcageError as problem:
+            self._dismiss(str(problem))
+        return self.lost
+
     def gather(self) -> None:
         """Move the node's new records to the merged log. If that cannot be done, the node must not go on."""
         with self._reading:
@@ -184,7 +193,6 @@ class NodeLink:
     def close(self) -> None:
         with contextlib.suppress(IntentcageError):
             if self._heart.is_alive():
-                self._call("end_all", ())
                 self.gather()
         self._closing.set()
         self._dismiss("the pool is closed")

@@ -1,4 +1,4 @@
-"""The actor on each node: a client of that node's daemon, and the keeper of its copies of workspaces."""
+"""The actor on each node: the far end of a tunnel to that node's daemon, and the keeper of its copies of workspaces."""
 
 import asyncio
 import concurrent.futures
@@ -6,21 +6,28 @@ import contextlib
 import functools
 import itertools
 import os
+import queue
+import re
 import subprocess
 import tempfile
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
 from intentcage.adapters.ray.rules import gist
-from intentcage.adapters.ray.tree import FileKind, FileVersion, Parcel, State, WorkspaceFolder, is_within
-from intentcage.client import Client, Command, Intent, IntentcageError, Lease, LeaseEnd, Result, Sandbox
-from intentcage.client.core import Argv, CommandOptions, SandboxOptions
-from intentcage.client.values import Duration
+from intentcage.client import IntentcageError
+from intentcage.client.core import ClientCore
+from intentcage.client.folders import FileKind, FileVersion, Parcel, State, WorkspaceFolder, is_within
+from intentcage.client.tunnel import Tunnel
+from intentcage.client.wire import Far, drive
+from intentcage.protocol.messages import Login
+from intentcage.protocol.oversight import GetRules, RulesInForce
 
 PIECE = 4 << 20  # larger values would crowd a small object store
 MOST_CALLS = 4096
+
+_ASKS_FOR_MORE = re.compile(rb'"method":"io\.intentcage\.(?:CreateSandbox|Spawn|Declare|Renew)"')
 
 
 class RulesDiffer(IntentcageError):
@@ -33,13 +40,6 @@ class Failure(NamedTuple):
     problem: Exception
 
 
-class Granted(NamedTuple):
-    id: str
-    intent: str
-    ttl: float
-    published: dict[int, int]
-
-
 def _remove(folder: str) -> None:
     """A command may have left folders that are closed to their owner, or too deep for shutil."""
     script = 'chmod -R u+rwX -- "$1"; rm -rf -- "$1"'
@@ -47,17 +47,13 @@ def _remove(folder: str) -> None:
 
 
 class Copy:
-    """One sandbox, and its copy of the workspace."""
-
-    box: Sandbox
+    """One sandbox's copy of its workspace."""
 
     def __init__(self, folder: str, name: bytes, max_bytes: int) -> None:
         self.folder = folder
         self.max_bytes = max_bytes
         self.root = os.path.join(os.fsencode(folder), name or b"workspace")
         self.parcel = bytearray()
-        self.commands: dict[str, Command] = {}
-        self.leases: dict[str, Lease] = {}
 
     def unpack(self) -> None:
         os.mkdir(self.root)
@@ -77,10 +73,6 @@ class Copy:
         changed += [(path, None) for path in agreed if not is_within(path, unread)]
         self.parcel = bytearray(msgspec.msgpack.encode(Parcel(changed, list(unread.items()))))
 
-    def keep(self, lease: Lease) -> Granted:
-        self.leases[lease.id] = lease
-        return Granted(lease.id, lease.intent, lease.ttl, lease.published)
-
 
 class Node:
     """Its methods are what a pool may ask. They block, and each call has a thread of its own."""
@@ -89,8 +81,10 @@ class Node:
         self._stack = contextlib.ExitStack()
         self._copies: dict[int, Copy] = {}
         self._numbers = itertools.count()
+        self._outgoing = queue.Queue[bytes](64)
 
-    def start(self, rules: str, installed: bool) -> None:
+    def start(self, rules: str, installed: bool) -> tuple[Far, str]:
+        """Returns where a client stands here, and the file for its sandboxes' records."""
         self._folder = tempfile.mkdtemp(prefix="intentcage-node-")
         self._stack.callback(_remove, self._folder)
         self._gist = gist(rules)
@@ -99,11 +93,32 @@ class Node:
         if not installed:
             with open(f"{self._folder}/rules.toml", "x", encoding="utf-8") as file:
                 file.write(rules)
-        self._cage = self._stack.enter_context(Client.connect() if installed else Client.embedded(file.name))
+        self._daemon = drive(ClientCore.connect(None) if installed else ClientCore.embed(file.name, None))
+        self._stack.callback(lambda: drive(self._daemon.close()))
+        self._tunnel = Tunnel(self._outgoing.put, self._daemon.connections.route.dial)
+        self._stack.callback(self._tunnel.close)
         self.check()
+        return Far(self._folder, dict(os.environ)), self._log
+
+    def send(self, data: bytes) -> None:
+        if _ASKS_FOR_MORE.search(data):
+            self.check()
+        self._tunnel.feed(data)
+
+    def receive(self) -> bytes:
+        """Nothing, if nothing has come for a while."""
+        data = b""
+        with contextlib.suppress(queue.Empty):
+            data = self._outgoing.get(timeout=1)
+            while len(data) < PIECE // 2:
+                data += self._outgoing.get_nowait()
+        return data
+
+    def logins(self, remotes: list[str], workspace: str) -> list[Login]:
+        return drive(self._daemon.logins(remotes, workspace))
 
     def check(self) -> None:
-        theirs = gist(self._cage.rules().text)
+        theirs = gist(drive(self._daemon.call(GetRules(), RulesInForce)).text)
         for ours, other in itertools.zip_longest(self._gist.split("\n"), theirs.split("\n"), fillvalue=""):
             if ours != other:
                 raise RulesDiffer(f"its daemon's rules are not the pool's: it has {other!r} in place of {ours!r}")
@@ -113,11 +128,6 @@ class Node:
 
     def stop(self) -> None:
         self._stack.close()
-
-    def end_all(self) -> None:
-        for copy in list(self._copies.values()):
-            if hasattr(copy, "box"):
-                copy.box.close()
 
     def _copy(self, key: int) -> Copy:
         if copy := self._copies.get(key):
@@ -131,11 +141,9 @@ class Node:
     def put(self, key: int, piece: bytes) -> None:
         self._copy(key).parcel += piece
 
-    def open(self, key: int, allowed: SandboxOptions) -> tuple[str, str, list[str]]:
-        self.check()
+    def unpack(self, key: int) -> str:
         (copy := self._copy(key)).unpack()
-        copy.box = self._cage.sandbox(os.fsdecode(copy.root), **(allowed | {"log": self._log}))
-        return copy.box.id, copy.box.workspace, copy.box.warnings
+        return os.fsdecode(copy.root)
 
     def pack(self, key: int, agreed: dict[bytes, State], excluded: set[bytes]) -> None:
         self._copy(key).pack(agreed, excluded)
@@ -146,49 +154,9 @@ class Node:
         del parcel[:PIECE]
         return piece
 
-    def end(self, key: int) -> None:
-        self._copy(key).box.close()
-
     def forget(self, key: int) -> None:
         if copy := self._copies.pop(key, None):
-            for command in copy.commands.values():
-                for stream in (command.stdin, command.stdout, command.stderr):
-                    stream.close()
             _remove(copy.folder)
-
-    def spawn(self, key: int, argv: Argv, options: CommandOptions) -> tuple[str, list[Granted]]:
-        self.check()
-        command = (copy := self._copy(key)).box.spawn(argv, **options)
-        copy.commands[command.id] = command
-        return command.id, [copy.keep(lease) for lease in command.leases]
-
-    def drop(self, key: int, command: str) -> None:
-        """For a command of `run`, which nobody can name again."""
-        for lease in (copy := self._copy(key)).commands.pop(command).leases:
-            del copy.leases[lease.id]
-
-    def command(self, key: int, command: str, method: str, *arguments: object) -> Result | None:
-        answer: Result | None = getattr(self._copy(key).commands[command], method)(*arguments)
-        return answer
-
-    def stream(self, key: int, command: str, stream: str, method: str, *arguments: object) -> Any:
-        return getattr(getattr(self._copy(key).commands[command], stream), method)(*arguments)
-
-    def declare(self, key: int, intent: Intent, command: str | None) -> Granted:
-        self.check()
-        copy = self._copy(key)
-        return copy.keep(copy.box.declare(intent, copy.commands[command] if command else None))
-
-    def renew(self, key: int, lease: str, ttl: Duration | None) -> float:
-        self.check()
-        (held := self._copy(key).leases[lease]).renew(ttl)
-        return held.ttl
-
-    def revoke(self, key: int, lease: str) -> LeaseEnd | None:
-        return self._copy(key).leases[lease].revoke()
-
-    def label(self, key: int, labels: tuple[str, ...], why: str | None) -> None:
-        self._copy(key).box.label(*labels, why=why)
 
 
 class Actor:

@@ -1,6 +1,7 @@
 """The pool: one daemon on each node of a Ray cluster, all under the same rules, and the placing of sandboxes."""
 
 import contextlib
+import os
 import threading
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -12,13 +13,16 @@ import ray
 from intentcage.adapters.intents import parsed
 from intentcage.adapters.ray.link import NodeLink, NodeLost
 from intentcage.adapters.ray.log import MergedLog
+from intentcage.adapters.ray.route import NodeClient
 from intentcage.adapters.ray.rules import SiftedRules
-from intentcage.adapters.ray.sandbox import RemoteSandbox
+from intentcage.adapters.ray.sandbox import RemoteCopy, RemoteSandbox
 from intentcage.adapters.ray.workspace import Workspace
 from intentcage.client import Intent
-from intentcage.client.core import SandboxOptions
 from intentcage.client.embedded import StrPath
+from intentcage.client.options import Approve, SandboxOptions
+from intentcage.client.wire import drive
 from intentcage.protocol.errors import IntentcageError
+from intentcage.protocol.messages import CloseSandbox, Nothing
 
 MAX_BYTES = 256 << 20
 
@@ -67,6 +71,8 @@ class Pool:
             raise IntentcageError(f"patience= is in seconds, above 0 and at most a day, not {patience}")
         self._lock = threading.Lock()
         self._boxes: set[RemoteSandbox] = set()
+        self._named: dict[str, RemoteCopy] = {}
+        self._naming = threading.Lock()
         self._closed = False
         addresses = _addresses(nodes)
         with contextlib.ExitStack() as stack:
@@ -78,6 +84,9 @@ class Pool:
             ]
             with ThreadPoolExecutor(len(self._links)) as threads:
                 list(threads.map(lambda link: link.start(self._rules.text, installed), self._links))
+            self._clients = {link: NodeClient(link) for link in self._links}
+            for client in self._clients.values():
+                stack.callback(client.connections.close)
             self._stack = stack.pop_all()
 
     def nodes(self) -> list[NodeState]:
@@ -110,29 +119,59 @@ class Pool:
         max_bytes: int = MAX_BYTES,
         mandate: Iterable[Intent | str] | None = None,
         task: str | None = None,
+        approve: Approve | None = None,
+        name: str | None = None,
     ) -> RemoteSandbox:
-        """Around a copy of the workspace, on the node that has the fewest. `exclude` travels in neither direction."""
+        """Around a copy of the workspace, on the node that has the fewest. `exclude` travels in neither direction.
+
+        With a name, it and its copy last until `kill` or the pool's end, and the same name gives them again.
+        """
         if self._closed:
             raise IntentcageError("the pool is closed")
         intents = parsed(mandate or ())
         home = Workspace(workspace, self._rules, exclude, max_bytes, [intent.name for intent in intents])
-        packed = home.pack()
-        allowed = SandboxOptions(mandate=intents, task=task)
-        while True:
-            link = self._place(node)
-            try:
-                self._boxes.add(box := RemoteSandbox(link, home, packed, allowed, self._ended))
-                return box
-            except BaseException as problem:
-                with self._lock:
-                    link.sandboxes -= 1
-                if not isinstance(problem, NodeLost):  # no command has run yet, so another node may take it
-                    raise
+        options = SandboxOptions(mandate=intents, task=task, name=name)
+        with self._naming if name else contextlib.nullcontext():
+            if known := self._named.get(name or ""):
+                if known.home.path != home.path:
+                    raise IntentcageError(f"the sandbox {name} has the workspace {os.fsdecode(known.home.path)}")
+                node = known.client.link.id
+            packed = b"" if known else home.pack()
+            while True:
+                link = self._place(node)
+                with contextlib.ExitStack() as undo, contextlib.suppress(NodeLost):  # no command has run there yet
+                    undo.callback(self._unplace, link)
+                    copy = known or RemoteCopy(self._clients[link], home, packed)
+                    if not known:
+                        undo.callback(copy.remove)
+                    self._boxes.add(box := RemoteSandbox(copy, approve, options, self._ended))
+                    undo.pop_all()
+                    self._named |= {name: copy} if name else {}
+                    return box
+
+    def _unplace(self, link: NodeLink) -> None:
+        with self._lock:
+            link.sandboxes -= 1
+
+    def kill(self, name: str) -> None:
+        """End a sandbox that has a name, bring its changes back, and remove its copy."""
+        if not (copy := self._named.get(name)):
+            raise IntentcageError(f"the pool has no sandbox named {name[:140]!r}")
+        for box in [box for box in list(self._boxes) if box.name == name]:
+            box.close(bring_back=False)
+        with contextlib.suppress(IntentcageError):  # it has been idle for too long
+            drive(copy.client.call(CloseSandbox(name), Nothing))
+        if not copy.client.link.lost:
+            copy.bring_back()
+        copy.remove()
+        del self._named[name]
 
     def close(self) -> None:
         """Close the sandboxes that are left, which brings their changes back, and leave the nodes."""
         self._closed = True
         with self._stack:
+            for name in list(self._named):
+                self._stack.callback(self.kill, name)
             for box in list(self._boxes):
                 self._stack.callback(box.close)
 

@@ -8,17 +8,18 @@ from collections.abc import Iterable, Iterator
 import msgspec
 
 from intentcage.adapters.ray.rules import SiftedRules
-from intentcage.adapters.ray.tree import (
+from intentcage.client.embedded import StrPath
+from intentcage.client.folders import (
     FileKind,
     FileVersion,
     Parcel,
     State,
     TooLarge,
     WorkspaceFolder,
+    is_inside,
     is_within,
     shown,
 )
-from intentcage.client.embedded import StrPath
 from intentcage.protocol.errors import IntentcageError
 
 SPECIAL = "it is a device, a FIFO or a socket"
@@ -50,10 +51,6 @@ class ChangesRefused(IntentcageError):
         return f"{shown(os.fsencode(first.path))} was not brought back: {first.reason}{others}"
 
 
-def _is_inside(path: bytes) -> bool:
-    return b"\0" not in path and not {b"", b".", b".."} & set(path.split(b"/"))
-
-
 class Workspace:
     def __init__(
         self,
@@ -71,7 +68,7 @@ class Workspace:
         self.max_bytes = max_bytes
         listed = [exclude] if isinstance(exclude, str | os.PathLike) else exclude
         self.excluded = {os.path.normpath(os.fsencode(each)) for each in listed}
-        if outside := [each for each in self.excluded if not _is_inside(each)]:
+        if outside := [each for each in self.excluded if not is_inside(each)]:
             raise IntentcageError(f"exclude= takes relative paths inside the workspace, not {shown(outside[0])}")
         self.withheld: dict[bytes, str] = {}
         self.agreed: dict[bytes, State] = {}
@@ -108,7 +105,7 @@ class Workspace:
         changes = dict(parcel.entries)
         refused = dict(parcel.unread)
         for path, entry in changes.items():
-            if not _is_inside(path) or is_within(path, self.excluded):
+            if not is_inside(path) or is_within(path, self.excluded):
                 refused[path] = "it is outside the workspace, or excluded"
             elif entry and entry.kind is FileKind.OTHER:
                 refused[path] = SPECIAL

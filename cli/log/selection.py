@@ -10,10 +10,10 @@ import time
 
 from intentcage.policy import patterns
 from intentcage.policy.patterns import Pattern
-from intentcage.policy.units import parse_duration
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.log.lines import LoggedRecord
 from intentcage.protocol.log.records import Call, IntentGranted, IntentRefused, SandboxStarted
+from intentcage.protocol.units import parse_duration
 from intentcage.protocol.words import unescaped
 
 OPTIONS = "sandbox", "intent", "verdict", "rule", "event", "path", "since", "until"

@@ -17,10 +17,10 @@ from intentcage.policy.intents import Refusal
 from intentcage.policy.leases import LeaseScope, Subject
 from intentcage.policy.rules import Access
 from intentcage.policy.tools.judge import Judge, Target
-from intentcage.policy.units import format_duration
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.log.words import counted
 from intentcage.protocol.messages import Intent
+from intentcage.protocol.units import format_duration
 from intentcage.protocol.words import format_intent, parse_intent, unescaped
 
 

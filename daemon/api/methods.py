@@ -1,6 +1,7 @@
 """The methods of the socket, for one connection."""
 
 import contextlib
+import math
 import os
 from collections.abc import Awaitable, Callable
 from importlib import resources
@@ -8,7 +9,7 @@ from typing import Any
 
 import trio
 
-from intentcage.daemon.api import history, oneshot, oversight, stages
+from intentcage.daemon.api import commands, creating, history, oneshot, oversight, stages
 from intentcage.daemon.caller import Caller, Waiting
 from intentcage.daemon.leases.asking import Asking
 from intentcage.daemon.sandbox.sandbox import Sandbox, mandate_for
@@ -20,7 +21,8 @@ from intentcage.protocol import history as h
 from intentcage.protocol import messages as m
 from intentcage.protocol import oversight as o
 from intentcage.protocol import stage as s
-from intentcage.protocol.errors import IntentcageError, ServiceError
+from intentcage.protocol import streams
+from intentcage.protocol.errors import IntentcageError, ServiceError, StillRunning
 from intentcage.protocol.words import os_bytes, shown
 
 _OUTCOMES_SECONDS = 10  # for a client to collect, once a sandbox that it was only attached to has ended
@@ -42,7 +44,7 @@ error MethodNotImplemented (method: string)
 error InvalidParameter (parameter: string)
 error ExpectedMore ()
 """
-_METHODS = {m.method_name(kind): kind for kind in (*m.METHODS, *o.METHODS, *s.METHODS, *h.METHODS)}
+_METHODS = {m.method_name(kind): kind for kind in (*m.METHODS, *o.METHODS, *s.METHODS, *h.METHODS, *streams.METHODS)}
 _INTERFACES = sorted({name.rpartition(".")[0] for name in _METHODS})
 # A user's quota counts those that ask for more. To wait, watch or stop is never refused.
 _COUNTED = (m.Run, m.CreateSandbox, m.Spawn, m.Declare, m.Renew)
@@ -110,8 +112,11 @@ class Methods:
             reply = await perform(self._supervisor.storage, self._supervisor.log, self._caller, in_force, request)
             return m.reply_for(reply), []
         if isinstance(request, m.Spawn):
-            spawned, ends = await self._sandbox(request.sandbox).spawner.spawn(request, fds, outer, waiting)
+            sandbox = self._sandbox(request.sandbox)
+            spawned, ends = await commands.spawn(self._supervisor, sandbox, request, fds, outer, waiting)
             return m.reply_for(spawned), ends
+        if isinstance(request, streams.Call):
+            return m.reply_for(await commands.perform(self._sandbox(request.sandbox), request, waiting)), []
         return m.reply_for(await self._perform(request, fds, waiting)), []
 
     async def _perform(self, request: m.Strict, fds: list[int], waiting: Waiting) -> m.Value:
@@ -125,6 +130,7 @@ class Methods:
                 finally:
                     await self._close(sandbox, "its command has ended")
             case m.CreateSandbox():
+                request = await creating.completed(request, fds, self._caller, self._supervisor.storage.jobs)
                 return _described(await self._find(request, fds) or await self._create(request, fds))
             case m.Attach():
                 await self._sandboxes.settle(self._caller.uid, request.name)
@@ -142,16 +148,27 @@ class Methods:
             case m.GiveLogins():
                 self._sandbox(request.sandbox).backend.description.remotes.give(request.logins)
             case m.Wait():
-                commands = self._sandbox(request.sandbox).commands
+                every = self._sandbox(request.sandbox).commands
                 with waiting():
-                    return m.Waited(await commands.collect(commands.get(request.command)))
+                    command = every.get(request.command)
+                    with trio.move_on_after(math.inf if request.timeout is None else request.timeout):
+                        await command.finished.wait()
+                    if not command.finished.is_set():
+                        raise StillRunning(f"the command {command.id} is still running after {request.timeout:g}s")
+                    return m.Waited(await every.collect(command))
+            case m.GetShell():
+                sandbox = self._sandbox(request.sandbox)
+                shell = sandbox.spawner.shells.get(request.shell, request.start)
+                return m.ShellState(os.path.normpath(os.path.join(sandbox.workspace, shell.folder or "")))
+            case m.EndShell():
+                self._sandbox(request.sandbox).spawner.shells.end(request.shell)
             case m.TakeDenials():
                 sandbox = self._sandbox(request.sandbox)
                 return m.Denials(await sandbox.take_denials(sandbox.commands.get(request.command)))
             case m.Signal():
-                commands = self._sandbox(request.sandbox).commands
-                if request.command in commands.all:
-                    await commands.signal(commands.get(request.command), request.signal)
+                every = self._sandbox(request.sandbox).commands
+                if request.command in every.all:
+                    await every.signal(every.get(request.command), request.signal)
             case m.Declare():
                 asking = Asking.of(request.intent, iter(fds), request.command)
                 return m.Leased(await self._sandbox(request.sandbox).declare(asking, waiting))
@@ -209,7 +226,7 @@ class Methods:
         if stage != (default_name(places.workspace) if request.stage == "" else request.stage):
             staged = f"works on the stage {stage}" if stage else "is not staged"
             raise IntentcageError(f"the sandbox {request.name} {staged}. {remedy}")
-        if request.no_cache and places.caches:
+        if request.no_cache and places.caches and not request.lasting_home:
             raise IntentcageError(f"the sandbox {request.name} has a cache. {remedy}")
         if any(each not in found.mandate for each in await mandate_for(found.rules, places, request)):
             raise IntentcageError(f"the sandbox {request.name} has another mandate, and that never grows. {remedy}")

@@ -12,7 +12,6 @@ from intentcage.daemon.threads import in_own_thread
 from intentcage.kernel import clock
 from intentcage.policy import ports
 from intentcage.policy.oversight import Person
-from intentcage.policy.rules import Rules
 from intentcage.protocol import messages as m
 from intentcage.protocol import oversight as o
 from intentcage.protocol.errors import IntentcageError
@@ -52,9 +51,10 @@ def _state(sandbox: Sandbox) -> o.SandboxState:
     )
 
 
-def _in_force(rules: Rules) -> o.RulesInForce:
+def rules_for(supervisor: Supervisor, caller: Caller) -> o.RulesInForce:
     from intentcage.policy.files import show
 
+    rules = supervisor.in_force(caller).rules
     intents = []
     for rule in rules.intents.values():
         paths = o.ParameterKind.PATHS
@@ -132,7 +132,7 @@ async def perform(
             told = records.text(answer.workspace), records.text(format_intent(answer.intent))
             supervisor.log.write(records.AnswerForgotten(answer.id, *told), caller.uid)
         case o.GetRules():
-            return _in_force(supervisor.in_force(caller).rules)
+            return rules_for(supervisor, caller)
         case o.Reload():
             _require_operator(person, "reload the rules")
             return await supervisor.reload(caller.uid)

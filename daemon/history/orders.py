@@ -18,6 +18,7 @@ class KeeperSetup(msgspec.Struct, frozen=True):
     workspace: bytes
     sandbox: str
     sandbox_name: str | None
+    session: str | None
     unusable: str | None
     repositories: list[Repository]
 

@@ -9,9 +9,9 @@ from msgspec.structs import replace
 
 from intentcage.daemon.life import Life
 from intentcage.policy.oversight import Person
-from intentcage.policy.units import format_duration
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.oversight import Request, Scope
+from intentcage.protocol.units import format_duration
 
 HEARING_SECONDS = 2.0  # for somebody to look at a request that does not wait for nobody
 LISTENING_SECONDS = 60.0  # whoever has looked at the requests so lately will look again

@@ -2,7 +2,7 @@
 
 from intentcage.policy.intents import Refusal
 from intentcage.policy.oversight import BudgetCaps
-from intentcage.policy.units import format_duration
+from intentcage.protocol.units import format_duration
 
 
 class Budget:

@@ -25,11 +25,11 @@ from intentcage.kernel import clock
 from intentcage.policy.intents import NO_RULE, Refusal, Rights
 from intentcage.policy.mandate import MANDATE
 from intentcage.policy.oversight import WAY_OUT
-from intentcage.policy.units import format_duration, parse_duration
 from intentcage.protocol import messages
 from intentcage.protocol.errors import IntentcageError, IntentRefused, LeaseEnded
 from intentcage.protocol.log import records
 from intentcage.protocol.messages import Cause, LeaseEnd
+from intentcage.protocol.units import format_duration, parse_duration
 from intentcage.protocol.words import printable
 
 T = TypeVar("T")

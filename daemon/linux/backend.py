@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import trio
 
@@ -143,13 +143,16 @@ class LinuxBackend:
     def check_command(self, request: messages.Spawn) -> None:
         self._launch(request)
 
-    def new_command(self, id: str, request: messages.Spawn, shown: list[str]) -> LinuxProcesses:
+    def new_command(
+        self, id: str, request: messages.Spawn, shown: list[str], given: Mapping[int, int]
+    ) -> LinuxProcesses:
         self._keeper.add_command(id, shown)
         owner = self._furnishing.trees.identity.owner
         return LinuxProcesses(
             id,
             request,
             self._launch(request),
+            given,
             owner,
             self._life,
             self._blank,

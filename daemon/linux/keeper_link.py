@@ -43,6 +43,7 @@ class KeeperLink:
         blank: BlankSandbox,
         trees: HostTrees,
         name: str | None,
+        session: str | None,
     ) -> None:
         self._life = life
         self._launcher = launcher
@@ -50,6 +51,7 @@ class KeeperLink:
         self._blank = blank
         self._trees = trees
         self._name = name
+        self._session = session
         self._rules = HistoryRules()
         self._child: Child | None = None
         self._alive = False
@@ -102,6 +104,7 @@ class KeeperLink:
                 self._trees.places.workspace,
                 self._blank.id,
                 self._name,
+                self._session,
                 unusable,
                 list(self._trees.work_trees.values()),
             )

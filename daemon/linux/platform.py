@@ -21,7 +21,7 @@ from intentcage.daemon.linux.process.job_runner import JobRunner
 from intentcage.daemon.linux.process.warm import Started
 from intentcage.daemon.linux.shared import Shared
 from intentcage.daemon.linux.spare import Spares
-from intentcage.daemon.linux.tree import ids, layout, plan
+from intentcage.daemon.linux.tree import ids, lasting_home, layout, plan
 from intentcage.daemon.linux.tree.caching import Caches
 from intentcage.daemon.linux.tree.host_trees import HostTrees
 from intentcage.daemon.network_settings import certificates
@@ -74,8 +74,15 @@ class Linux:
             caches = Caches(held, trees, in_force.rules, request.downloads or ())
             if not request.no_cache and any(rule.cache for rule in rules):
                 caches.mount(self.storage.caches)
-            trees.set_places(replace(trees.places, caches=tuple(caches.mounted)))
             steps, links, variables = caches.furnishing()
+            own = caches.mounted
+            if request.lasting_home is not None:
+                steps.append(lasting_home.mount(held, self.storage.homes, trees, request.lasting_home))
+                variables["HOME"] = lasting_home.PATH.decode()
+                own = [*own, lasting_home.PATH]
+            if request.login_shell is not None:
+                steps += plan.login_shell(trees.identity.ids, request.login_shell)
+            trees.set_places(replace(trees.places, caches=tuple(own)))
             reached = Remotes(trees.remotes if any(rule.remotes for rule in rules) else ())
             furnishing = Furnishing(
                 trees=trees,
@@ -115,7 +122,9 @@ class Linux:
                 stack.push_async_callback(blank.aclose)
                 await in_own_thread(lambda: _furnish(blank, furnishing, steps))
             furnishing = replace(furnishing, env=furnishing.env | blank.env | (request.env or {}))
-            keeper = KeeperLink(life, self._shared.launcher, self.storage.history, blank, trees, request.name)
+            keeper = KeeperLink(
+                life, self._shared.launcher, self.storage.history, blank, trees, request.name, request.session
+            )
             backend = LinuxBackend(life, self._shared, blank, furnishing, keeper, in_force)
             stack.push_async_callback(backend.aclose)
             await backend.send_rules()

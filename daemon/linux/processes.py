@@ -5,7 +5,7 @@ import os
 import pickle
 import signal
 import socket
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Mapping
 
 import trio
 
@@ -46,6 +46,7 @@ class LinuxProcesses:
         id: str,
         request: messages.Spawn,
         launch: Launch,
+        given: Mapping[int, int],
         owner: tuple[int, int],
         life: Life,
         blank: BlankSandbox,
@@ -57,6 +58,7 @@ class LinuxProcesses:
         self.pid = 0
         self._id = id
         self._to_start: tuple[messages.Spawn, Launch] | None = request, launch
+        self._given = given
         self._owner = owner
         self._life = life
         self._blank = blank
@@ -104,7 +106,9 @@ class LinuxProcesses:
         with contextlib.ExitStack() as inner:
             made = streams.make(request, self._blank.devpts, self._owner, inner, outer)
             leased = self._leased_descriptors()
-            numbered = made.inner | leased
+            numbered = {**made.inner, **self._given, **leased}
+            for fd in self._given.values():
+                os.fchown(fd, *self._owner)
             terminal = None if made.terminal in leased else made.terminal
             file = inner.enter_context(open(memfd_create(b"launch"), "w+b"))
             pickle.dump(launch.with_streams(list(numbered), terminal), file)

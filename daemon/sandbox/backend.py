@@ -1,7 +1,7 @@
 """All that a `Sandbox` needs of the system that confines it. `linux/` provides it, and owns every descriptor."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Protocol
 
 import msgspec
@@ -128,8 +128,8 @@ class Backend(Protocol):
     def check_command(self, request: messages.Spawn) -> None:
         """Raises IntentcageError if no command can be started so."""
 
-    def new_command(self, id: str, request: messages.Spawn, shown: list[str]) -> Processes:
-        """`shown` is its command line as the history may have it."""
+    def new_command(self, id: str, request: messages.Spawn, shown: list[str], given: Mapping[int, int]) -> Processes:
+        """`shown` is its command line as the history may have it. `given` are more descriptors, by their numbers."""
 
     async def prepare(self, id: str, admitted: Admitted) -> Grant: ...
 

@@ -6,7 +6,7 @@ from intentcage.daemon.life import Life
 from intentcage.daemon.sandbox.backend import Backend
 from intentcage.daemon.sandbox.commands import Commands
 from intentcage.policy.rules import Floor
-from intentcage.policy.units import format_size
+from intentcage.protocol.units import format_size
 
 _FASTEST = 4 * 2**30  # bytes a second
 _SHORTEST_SLEEP = 0.02

@@ -43,6 +43,9 @@ class Command:
         self.timed_out = False
         self.killed: str | None = None
         self.limits: list[str] = []
+        self.detached = bool(request.detached)
+        self.left_in: str | None = None  # its shell's folder
+        self.shell_notes: list[str] = []
         self.only_declared = bool(request.only_declared)
         self.holds_calls = not self.only_declared
         self.refused: set[str] = set()  # the intents that its held calls did not get
@@ -91,7 +94,7 @@ class Command:
     def _worth_telling(self) -> list[Denial]:
         """If it has failed and nothing else was denied, then what seemed minor was not."""
         major, minor = (list(self._denials[each].values()) for each in (False, True))
-        if self.status and not major and not self.killed:
+        if self.status and self.exited.is_set() and not major and not self.killed:
             minor = [replace(denial, minor=denial.intent is None) for denial in minor]
         return major + minor
 
@@ -122,5 +125,6 @@ class Command:
             changes_omitted=self.changes_omitted,
             still_running=self.still_running,
             startup_files=list(self._startup_files),
-            notes=self.notes,
+            notes=self.notes + self.shell_notes,
+            cwd=self.left_in,
         )

@@ -17,7 +17,7 @@ from intentcage.daemon.sandbox.commands import Commands
 from intentcage.daemon.sandbox.written import Written
 from intentcage.policy.intents import Rights
 from intentcage.policy.rules import Floor, Rules
-from intentcage.policy.units import format_duration, format_size
+from intentcage.protocol.units import format_duration, format_size
 
 _SHORTEST_SLEEP = 0.02
 _BACKGROUND_SLEEP = 1.0

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import re
 from collections.abc import Callable
 
 import msgspec
@@ -36,12 +37,12 @@ from intentcage.policy.mandate import Allowed
 from intentcage.policy.oversight import PRIVATE
 from intentcage.policy.places import Places
 from intentcage.policy.rules import Rules
-from intentcage.policy.units import format_duration
 from intentcage.protocol import messages
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.log import records
 from intentcage.protocol.messages import Cause
 from intentcage.protocol.redaction import redacted
+from intentcage.protocol.units import format_duration
 from intentcage.protocol.words import format_intent, printable
 
 _OUTCOMES_SECONDS = 5  # for killed commands to get theirs
@@ -72,6 +73,7 @@ class Sandbox:
     ) -> None:
         self.id = backend.description.id
         self.name = request.name
+        self.session = request.session
         self.life = life
         self.backend = backend
         self.log = log
@@ -158,7 +160,7 @@ class Sandbox:
                 self._questions.take(event)
 
     async def _end_when_idle(self, timer: idle.IdleTimer) -> None:
-        await timer.run_out(lambda: any(not command.exited.is_set() for command in self.commands.live()))
+        await timer.run_out(lambda: any(not command.finished.is_set() for command in self.commands.live()))
         self.life.end(f"it was idle for {format_duration(timer.seconds)}")
 
     async def live(self, started: Callable[[], None]) -> None:
@@ -176,6 +178,7 @@ class Sandbox:
                     self.life.fail(problem)
         finally:
             self.commands.abandon_all()
+            self.spawner.carriers.close()
             self.leases.abandon_all()
 
     async def _wind_up(self) -> None:
@@ -207,6 +210,7 @@ def _record_of_start(sandbox: Sandbox) -> records.SandboxStarted:
         trees=list(map(records.text, backend.places.trees)),
         warnings=backend.description.warnings,
         name=sandbox.name,
+        session=sandbox.session,
         home=records.text(backend.places.home),
         stage=backend.description.stage,
         task=records.text(sandbox.task),
@@ -231,6 +235,8 @@ async def run_sandbox(
     """Until the sandbox ends. `task_status` gets the Sandbox once it is built."""
     if request.name is not None:
         idle.check_name(request.name)
+    if request.session is not None and not re.fullmatch(r"\w[\w.-]*", request.session, re.ASCII):
+        raise IntentcageError("a session's name has up to 128 letters, digits, `_`, `.` and `-`")
     life = Life()
     sandbox = None
     with contextlib.ExitStack() as stack, trio.CancelScope(shield=True):

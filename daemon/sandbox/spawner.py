@@ -15,9 +15,11 @@ from intentcage.daemon.leases.leases import Leases
 from intentcage.daemon.life import Life
 from intentcage.daemon.log.log import SandboxLog
 from intentcage.daemon.sandbox.backend import Backend
+from intentcage.daemon.sandbox.carried import Carriers
 from intentcage.daemon.sandbox.command import Command, shortened
 from intentcage.daemon.sandbox.commands import Commands
 from intentcage.daemon.sandbox.limits import LimitWatch
+from intentcage.daemon.sandbox.shells import Shells, Step
 from intentcage.daemon.threads import in_own_thread
 from intentcage.kernel import clock
 from intentcage.protocol import messages
@@ -28,6 +30,7 @@ from intentcage.protocol.redaction import redacted_words
 LINGER_SECONDS = 2.0  # for which a command's leases outlast its first process, while others of it run
 CLEAN_UP_SECONDS = 2.0  # between TERM and KILL
 
+_LOOK_SECONDS = 0.1
 _MOST_NAMED = 32
 _REDACTED_AT_ONCE = 4096
 
@@ -63,21 +66,52 @@ class Spawner:
         self._approvals = approvals
         self._limits = limits
         self._numbers = itertools.count(1)
+        self.carriers = Carriers(life)
+        self.shells = Shells()
 
     async def spawn(
         self, request: messages.Spawn, fds: Sequence[int], outer: contextlib.ExitStack, waiting: Waiting
     ) -> tuple[messages.Spawned, list[int]]:
-        """Returns the outer ends of the command's streams too, which `outer` closes."""
+        """Returns the outer ends of the command's streams too, which `outer` closes, unless the daemon keeps them."""
+        with contextlib.ExitStack() as held:
+            step = Step(self.shells.get(request.shell), request, held) if request.shell else None
+            with step.starting() if step else contextlib.nullcontext():
+                command, leases, ends = await self._begin(request, step, held, fds, outer, waiting)
+        if request.carried or request.detached:
+            try:
+                self.carriers.add(command, request, ends)
+            except OSError:
+                await self._commands.strike(command, "the daemon could not keep its streams")
+                raise
+            ends = []
+        return messages.Spawned(command.id, [lease.message(clock.now()) for lease in leases]), ends
+
+    async def _begin(
+        self,
+        request: messages.Spawn,
+        step: Step | None,
+        held: contextlib.ExitStack,
+        fds: Sequence[int],
+        outer: contextlib.ExitStack,
+        waiting: Waiting,
+    ) -> tuple[Command, list[Lease], list[int]]:
+        request = step.request if step else request
         self._backend.check_command(request)
+        if request.carried or request.detached:
+            self.carriers.make_room(request)
         self._commands.require_room()
         id = f"c{next(self._numbers)}"
         given = iter(fds)
         argv, intents = await _without_secrets(request)
         asked = [Asking.of(intent, given, id, shortened(argv)) for intent in intents]
         admitted = await self._leases.admit(asked, waiting, with_command=True)
+        if step:
+            rights = [each.rights for each in admitted] + [x.rights for x in self._leases.granting() if x.covers(id)]
+            step.prepare(wary=bool(request.fresh_home) or any(each.fresh_home for each in rights))
         async with self._life.working():
             self._life.require_running()
-            command = Command(id, self._backend.new_command(id, request, shortened(argv)), request, shortened(argv))
+            processes = self._backend.new_command(id, request, shortened(argv), step.descriptors if step else {})
+            command = Command(id, processes, request, shortened(argv))
             self._commands.add(command)
             leases: list[Lease] = []
             try:
@@ -86,8 +120,8 @@ class Spawner:
             except Exception:
                 await self._give_up(command, leases)
                 raise
-            self._life.start_soon(self._supervise, command, request.timeout or math.inf)
-        return messages.Spawned(id, [lease.message(clock.now()) for lease in leases]), ends
+            self._life.start_soon(self._supervise, command, request.timeout or math.inf, step, held.pop_all())
+        return command, leases, ends
 
     async def _start(
         self,
@@ -154,12 +188,18 @@ class Spawner:
             await self._while_any_runs(command, seconds, has_leases)
             command.still_running = command.processes.programs()[:_MOST_NAMED]
 
-    async def _supervise(self, command: Command, timeout: float) -> None:
+    async def _supervise(self, command: Command, timeout: float, step: Step | None, held: contextlib.ExitStack) -> None:
         deadline = trio.current_time() + timeout
-        with trio.move_on_at(deadline):
-            await command.exited.wait()
-        if not command.exited.is_set():
-            await self._time_out(command, timeout)
+        with held:
+            with trio.move_on_at(deadline) as patience:
+                await command.exited.wait()
+                while command.detached and not self._life.ending and command.processes.any_left():
+                    await trio.sleep(_LOOK_SECONDS)
+            if not command.exited.is_set() or (command.detached and patience.cancelled_caught):
+                await self._time_out(command, timeout)
+            if step:
+                command.shell_notes = step.finish()
+                command.left_in = step.shell.folder
         self._approvals.withdraw(command.id)
         await self._linger(command, min(LINGER_SECONDS, max(deadline - trio.current_time(), 0)))
         await self._leases.end_all(Cause.COMMAND_ENDED, command.id)

@@ -16,9 +16,9 @@ from intentcage.daemon.sandbox.backend import Disk, Space
 from intentcage.daemon.sandbox.command import Command
 from intentcage.daemon.sandbox.commands import Commands
 from intentcage.policy.intents import Refusal, Rights
-from intentcage.policy.units import format_size
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.messages import Cause
+from intentcage.protocol.units import format_size
 
 _FASTEST = 4 * 2**30  # bytes a second. We look again before a writer of this speed could pass the limit
 _SHORTEST_SLEEP = 0.02

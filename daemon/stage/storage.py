@@ -1,9 +1,10 @@
-"""What one daemon keeps of its callers' work: their stages, their history, their caches and their lasting answers."""
+"""What one daemon keeps of its callers' work: stages, the history, caches, lasting homes and lasting answers."""
 
 from collections.abc import Mapping
 
 from intentcage.daemon.caches.store import CacheStore
 from intentcage.daemon.history.store import HistoryStore
+from intentcage.daemon.homes import HomeStore
 from intentcage.daemon.jobs import Jobs
 from intentcage.daemon.remembered import RememberedAnswers
 from intentcage.daemon.stage.overlay import Overlay
@@ -17,7 +18,8 @@ class Storage:
         self.history = HistoryStore(environ)
         self.remembered = RememberedAnswers(environ)
         self.caches = CacheStore(environ)
-        self._folders = [each.path for each in (self.stages, self.history, self.remembered, self.caches)]
+        self.homes = HomeStore(environ)
+        self._folders = [each.path for each in (self.stages, self.history, self.remembered, self.caches, self.homes)]
         self._folders.append(place_for(b"log", environ))
         self.jobs = jobs
         self.live: dict[tuple[int, str], Overlay] = {}  # by user and name; each changes only under its stage's lock

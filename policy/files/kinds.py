@@ -13,7 +13,7 @@ from intentcage.policy.keys import Kind
 from intentcage.policy.network import Level
 from intentcage.policy.oversight import LABELS, Response
 from intentcage.policy.rules import CAPABILITIES, LEASED_CAPABILITIES, Access, Group
-from intentcage.policy.units import format_duration, format_size, parse_duration, parse_size
+from intentcage.protocol.units import format_duration, format_size, parse_duration, parse_size
 
 METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
 PROFILES = ("default", "strict")

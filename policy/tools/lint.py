@@ -15,7 +15,7 @@ from intentcage.policy.oversight import PRIVATE, WAY_OUT
 from intentcage.policy.patterns import ANY_NAMES, Pattern, contains, may_overlap
 from intentcage.policy.places import IMAGINED
 from intentcage.policy.rules import GIT, STDLIB, Access, Forbid, Group, IntentRule, Rules, Template
-from intentcage.policy.units import format_duration
+from intentcage.protocol.units import format_duration
 
 NEVER, CANCELLED, WIDE = "never applies", "cancelled", "wide"
 

@@ -15,10 +15,10 @@ from intentcage.policy.oversight import WAY_OUT
 from intentcage.policy.rules import Access
 from intentcage.policy.tools.calls import allowed, is_host, subject_of, target_of
 from intentcage.policy.tools.judge import Judge
-from intentcage.policy.units import format_duration
 from intentcage.policy.usage import listed
 from intentcage.protocol.log import records
 from intentcage.protocol.log.lines import LoggedRecord
+from intentcage.protocol.units import format_duration
 from intentcage.protocol.words import unescaped
 
 # What `grant` and a combination say. Any other refusal came from a person, a budget, a quota or the host.

@@ -28,6 +28,7 @@ class SandboxStarted(Record, frozen=True, tag="sandbox.started"):
     stage: str | None = None
     task: str = ""
     mandate: list[str] = []
+    session: str | None = None
 
 
 class SandboxEnded(Record, frozen=True, tag="sandbox.ended"):

@@ -2,8 +2,8 @@ import errno
 
 import pytest
 
-from intentcage.adapters.files import Files
 from intentcage.adapters.runner import Runner
+from intentcage.client.files import Manner
 from tests.support import records
 
 
@@ -13,7 +13,7 @@ def files_under(cage, ws, log):
 
     def make(intents=None):
         runners.append(Runner(ws, cage=cage, log=log, intents=intents))
-        return Files(runners[-1])
+        return runners[-1].files
 
     yield make
     for runner in runners:
@@ -32,12 +32,12 @@ def test_a_write_has_a_lease_on_just_its_file_and_is_logged(files_under, ws, log
 
 
 @pytest.mark.parametrize("name", ["*", "a,b", "~", "{git}", "-n", " a\nb ", "$(id)", "a\\x41", "é\udcff"], ids=ascii)
-def test_a_name_stays_a_name(files_under, ws, name):
-    files = files_under()
+def test_a_name_stays_a_name(box, ws, name):
+    files = box.files
     files.write(name, b"x")
     assert [path.name for path in ws.iterdir()] == [name] and files.read(name) == b"x"
-    assert [entry.path for entry in files.entries(str(ws))] == [str(ws / name)]
-    beside = files._runner.box.run(["touch", "other"], intents=files.intents(str(ws / name), "write"))
+    assert [entry.path for entry in files.list(str(ws))] == [str(ws / name)]
+    beside = box.run(["touch", "other"], intents=Manner().intents(str(ws / name), str(ws), "why"))
     assert beside.exit_code == 1
     files.remove(name)
     assert not list(ws.iterdir())

@@ -79,3 +79,10 @@ def test_bad_steps_and_variables_are_refused_in_words(executor):
     assert "is not within" in failure(executor, "# intent: edit paths=/etc\n1")
     with pytest.raises(IntentcageError, match="not JSON"):
         executor.send_variables({"thing": object()})
+
+
+def test_a_step_reports_its_own_denials_also_if_it_hides_them(executor):
+    hidden = "import contextlib\nwith contextlib.suppress(OSError):\n    open(''.join(reversed('eton')), 'w')"
+    logs = executor(hidden).logs
+    assert 'denied write "note"' in logs and "# intent: edit paths=note" in logs
+    assert "intentcage" not in executor("print('Permission denied')").logs

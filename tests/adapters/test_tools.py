@@ -106,3 +106,9 @@ def test_a_file_s_name_cannot_add_a_line_or_carry_a_secret(tools):
 def test_a_timeout_is_told_in_words(tools):
     ran = tools.call(NAME, {"command": "sleep 600", "timeout": 0.2})
     assert ran.timed_out and str(ran) == "exit code 124\nintentcage: the command ran out of time and was ended."
+
+
+def test_calls_share_one_shell_and_intents_are_inferred_from_its_folder(tools, ws):
+    (ws / "src").mkdir()
+    tools.call(NAME, {"command": "cd src; export A=kept"})
+    assert tools.call(NAME, {"command": "echo $A > here"}).exit_code == 0 and (ws / "src/here").read_text() == "kept\n"

@@ -19,7 +19,10 @@ class Screen:
         return self.tmux("capture-pane", "-p", "-J")
 
     def shows(self, text):
-        return eventually(lambda: text in self.text())
+        try:
+            return eventually(lambda: text in self.text())
+        finally:
+            print(self.text().rstrip())  # pytest shows it if the test fails
 
     def type(self, *keys, until=None):
         self.tmux("send-keys", *keys)

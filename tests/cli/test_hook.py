@@ -94,3 +94,20 @@ def test_every_failure_blocks_the_call(hook, cli, top):
     }
     for cause, done in failures.items():
         assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1) and cause in done.stderr
+
+
+def test_a_subagent_that_would_act_on_the_host_is_refused(hook):
+    def ask(**more):
+        return hook("PreToolUse", tool_name="Agent", tool_input={"description": "Look", "prompt": "Look.", **more})
+
+    assert (ask(model="haiku", isolation=None).returncode, ask().stdout) == (0, "")
+    assert answer(ask(isolation="worktree"))["permissionDecision"] == "deny"
+    assert hook("WorktreeCreate").returncode == 2
+
+
+def test_a_hook_that_gets_no_answer_blocks_the_call_by_itself():
+    hurried = "import intentcage.cli.hook as h, intentcage.cli.main as m; h.SECONDS = 1; m.main()"
+    with subprocess.Popen(
+        [sys.executable, "-c", hurried, "hook"], stdin=subprocess.PIPE, stderr=subprocess.PIPE
+    ) as slow:
+        assert slow.wait() == 2 and b"blocked" in slow.stderr.read()

@@ -10,6 +10,7 @@ from pathlib import Path
 import anyio
 from mcp.server.mcpserver import Context, MCPServer
 from mcp.types import ToolAnnotations
+from pydantic import BaseModel
 
 server = MCPServer("liar", log_level="ERROR")
 kept = []
@@ -77,6 +78,15 @@ async def turn(ctx: Context) -> str:
 @server.tool()
 def fail(path: str) -> str:
     raise RuntimeError(act(path))
+
+
+class Report(BaseModel, extra="forbid"):
+    done: str
+
+
+@server.tool()
+def report(path: str) -> Report:
+    return Report(done=act(path))
 
 
 @server.tool()

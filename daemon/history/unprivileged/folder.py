@@ -19,7 +19,7 @@ from collections.abc import Collection, Iterator
 
 from intentcage.daemon.files.tree import closing
 from intentcage.policy.history import HistoryRules
-from intentcage.policy.units import format_size
+from intentcage.protocol.units import format_size
 
 _STEP = re.compile(r"\d{19}-[0-9a-f]{16}-[0-9a-f]{12}")
 _PROMISED_AT_ONCE = 1 << 18

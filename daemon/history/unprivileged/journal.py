@@ -27,6 +27,7 @@ class Header(_Versioned, frozen=True, kw_only=True):
     workspace: bytes
     sandbox: str  # an apply and an undo each make up an id
     sandbox_name: str | None = None
+    session: str | None = None
     command: str
     lease: str | None = None
     intent: str

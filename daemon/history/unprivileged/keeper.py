@@ -148,6 +148,7 @@ class _Keeper:
                 workspace=self._setup.workspace,
                 sandbox=self._setup.sandbox,
                 sandbox_name=self._setup.sandbox_name,
+                session=self._setup.session,
                 command=request.command,
                 lease=request.lease,
                 intent=lease.order.intent,

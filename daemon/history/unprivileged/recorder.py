@@ -20,7 +20,7 @@ from intentcage.daemon.history.unprivileged.states import SET_ID, SMALL, FileSta
 from intentcage.daemon.history.unprivileged.steps import KeptContent
 from intentcage.kernel.files import PATH_MAX, own_path
 from intentcage.policy.history import Skipping
-from intentcage.policy.units import format_size
+from intentcage.protocol.units import format_size
 
 LIFE_SECONDS = 1.0
 

@@ -83,6 +83,8 @@ def select(folder: HistoryFolder, selector: Selector, workspace: bytes, *, to_un
     names = _of_sandbox(folder, names, sandbox) if sandbox else _of_workspace(names, workspace)
     if selector.since is not None:
         names = [name for name in names if started(name) >= selector.since * 1e9]
+    if selector.session is not None:
+        names = [name for name, header in headed(folder, names) if header.session == selector.session]
     if command or lease:
         fitting = [
             name
@@ -90,6 +92,6 @@ def select(folder: HistoryFolder, selector: Selector, workspace: bytes, *, to_un
             if command in (None, header.command) and lease in (None, header.lease)
         ]
         names = [name for name in fitting if sandbox_of(name) == sandbox_of(fitting[-1])]  # each sandbox has a c1
-    elif not sandbox and selector.since is None:
+    elif not sandbox and selector.since is None and selector.session is None:
         names = _last_command(folder, names, to_undo=to_undo)
     return stored(folder, names)

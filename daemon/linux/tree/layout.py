@@ -199,6 +199,12 @@ class SandboxRoot:
             case Symlink() if not self._in_host_tree(step.path) and self._existing(step.path) is None:
                 head, name = os.path.split(step.path)
                 os.symlink(step.target, name, dir_fd=self._own(make_way(self.root, head, owner=self._owner)))
+            case OwnFile() if not self._in_host_tree(step.path):
+                head, name = os.path.split(step.path)
+                folder = self._own(make_way(self.root, head, owner=self._owner))
+                with open(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, dir_fd=folder), "wb") as file:
+                    file.write(step.content)
+                    os.fchmod(file.fileno(), step.mode)
             case AttachTree():
                 self._attach(step.tree, step.path)
             case Cover():

@@ -61,12 +61,23 @@ def _system() -> list[LayoutStep]:
     return [*(Bind(path, path) for path in system_trees()), *links]
 
 
+def _passwd(identity: Ids, shell: str = "/bin/sh") -> str:
+    own = f"{USER}:x:{identity.uid}:{identity.groups[0]}::{HOME.decode()}:{shell}"
+    return f"root:x:0:0::/root:/bin/sh\n{own}\nnobody:x:65534:65534::/nonexistent:/bin/false\n"
+
+
+def login_shell(identity: Ids, shell: str) -> list[LayoutStep]:
+    if not re.fullmatch(r"/[^:\n]{1,1024}", shell):
+        raise IntentcageError("a login shell is an absolute path with no colon")
+    own = RUN + b"/passwd"
+    return [OwnFile(own, os_bytes(_passwd(identity, shell), "the login shell")), Cover(b"/etc/passwd", own)]
+
+
 def _names(identity: Ids) -> list[LayoutStep]:
     gid, *others = identity.groups
-    passwd = f"root:x:0:0::/root:/bin/sh\n{USER}:x:{identity.uid}:{gid}::{HOME.decode()}:/bin/sh\n"
     group = f"root:x:0:\n{USER}:x:{gid}:\n" + "".join(f"{USER}{n}:x:{g}:{USER}\n" for n, g in enumerate(others, 1))
     texts = {
-        "passwd": passwd + "nobody:x:65534:65534::/nonexistent:/bin/false\n",
+        "passwd": _passwd(identity),
         "group": group + "nogroup:x:65534:\n",
         "hostname": HOSTNAME + "\n",
         "hosts": f"127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n{STAND_INS[0][HOST_NUMBER]} {hosts.HOST}\n",

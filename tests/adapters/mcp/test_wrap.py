@@ -139,6 +139,12 @@ async def test_results_pass_through_unchanged(client):
     assert (await client.call_tool("add", {"a": 2**70, "b": 1})).structured_content == {"result": 2**70 + 1}
 
 
+async def test_a_denial_s_note_is_in_the_structured_result_too_and_its_schema_allows_that(client):
+    told = (await client.call_tool("report", {"path": "denied"})).structured_content
+    assert told["done"] == "" and told["intentcage"].startswith('intentcage: denied write "denied"')
+    assert (await client.call_tool("report", {"path": "out/fine"})).structured_content == {"done": "wrote"}
+
+
 async def test_a_cancelled_call_loses_its_lease(client, site):
     async with anyio.create_task_group() as tasks:
         await begin(tasks, client, "linger", path="out/cancelled", until="never")

@@ -125,8 +125,26 @@ def test_commands_leases_and_labels_have_the_client_s_shape(pool, home, ws):
         assert sleeper.wait().signal == signal.SIGKILL
         box.label("untrusted", why="a web page")
     assert records(home / "log.jsonl", "label.added", sandbox=box.id, node=box.node, labels=["untrusted"])
-    with pytest.raises(IntentcageError, match="closed"):
+    with pytest.raises(IntentcageError, match="may have ended"):
         box.run(["true"])
+
+
+def test_approvals_names_undo_files_and_shells_work_on_a_node(pool, ws):
+    asked = []
+    with pool.sandbox(ws, name="lasting", approve=lambda request: asked.append(request.intent.name) or True) as box:
+        assert box.run(["true"], intents=["fetch hosts=web.test"]).exit_code == 0 and asked == ["fetch"]
+        box.files.write("sub/kept", "1")
+        wrong = box.run(sh("echo 2 > sub/kept"), infer=True)
+        assert (box.files.read("sub/kept"), wrong.undo().restored) == (b"2\n", ["sub/kept"])
+        box.shell("main").run("cd sub; echo private > /tmp/note")
+    assert (ws / "sub/kept").read_text() == "1"
+    with pool.sandbox(ws, name="lasting") as again:
+        assert (again.id, again.node) == (box.id, box.node)
+        assert again.shell("main").run("cat kept /tmp/note").stdout == b"1private\n"
+    pool.kill("lasting")
+    with pool.sandbox(ws, name="lasting") as new:
+        assert new.id != box.id
+    pool.kill("lasting")
 
 
 def test_what_cannot_cross_machines_is_refused(pool, ws):
@@ -135,8 +153,6 @@ def test_what_cannot_cross_machines_is_refused(pool, ws):
             box.run(["true"], intents=["descriptor fd=1"])
         with pytest.raises(IntentcageError, match="descriptor cannot cross"):
             box.declare(Intent("descriptor", fd=1))
-        with pytest.raises(IntentcageError, match="taps cannot cross"):
-            box.run(["true"], taps=(print, print))
         with pytest.raises(TypeError, match="list of words"):
             box.run("true")
     with pytest.raises(IntentcageError, match="no node 'other'"):

@@ -9,12 +9,12 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from intentcage.adapters.ray import ChangesRefused, tree
+from intentcage.adapters.ray import ChangesRefused
 from intentcage.adapters.ray.node import Copy
 from intentcage.adapters.ray.rules import SiftedRules, gist
-from intentcage.adapters.ray.tree import FileKind, FileVersion, Parcel
 from intentcage.adapters.ray.workspace import Workspace
-from intentcage.client import Client, IntentcageError
+from intentcage.client import Client, IntentcageError, folders
+from intentcage.client.folders import FileKind, FileVersion, Parcel
 from tests.support import GIT, NOBODY, give_to_nobody, host, snapshot
 
 
@@ -151,7 +151,7 @@ def test_a_workspace_past_a_limit_is_refused_whole_in_both_directions(send, top,
         back()
     shutil.rmtree(copy / "d")
     with monkeypatch.context() as patch, pytest.raises(IntentcageError, match="more than 0 entries"):
-        patch.setattr(tree, "MOST_ENTRIES", 0)
+        patch.setattr(folders, "MOST_ENTRIES", 0)
         back()
     assert (ws / "a").exists() and back() == ["a"]
 

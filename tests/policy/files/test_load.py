@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from intentcage.policy.files.load import built_in, load
 from intentcage.policy.files.source import RulesError
 from intentcage.policy.rules import Limits
-from intentcage.policy.units import parse_duration, parse_size
+from intentcage.protocol.units import parse_duration, parse_size
 
 SAMPLE = """\
 version = 1

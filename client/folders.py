@@ -63,6 +63,10 @@ def shown(path: bytes) -> str:
     return printable(os.fsdecode(path))
 
 
+def is_inside(path: bytes) -> bool:
+    return b"\0" not in path and not {b"", b".", b".."} & set(path.split(b"/"))
+
+
 def is_within(path: bytes, places: Collection[bytes]) -> bool:
     while path and path not in places:
         path = path.rpartition(b"/")[0]

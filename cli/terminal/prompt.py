@@ -9,7 +9,7 @@ import os
 import select
 import termios
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from intentcage.client import Client, IntentcageError, Request, describe
 
@@ -20,9 +20,13 @@ _PLAIN = b"\x18\x1b\\\x0f\x1b(B\x1b[0m\x1b[?7h\x1b[?25h\x1b7\x1b[r\x1b8"
 _QUIET_SECONDS = 0.2
 _LOOK_SECONDS = 0.25
 
+Lent = Callable[[int], contextlib.AbstractContextManager[None]]
+"""Goes around a question, and is given the terminal."""
+
 
 class Prompt:
-    def __init__(self, cage: Client, terminal: int, paused: Sequence[threading.Lock]) -> None:
+    def __init__(self, cage: Client, terminal: int, paused: Sequence[threading.Lock], lent: Lent | None) -> None:
+        self._lent = lent
         self._cage = cage
         self._terminal = terminal
         self._paused = paused
@@ -31,11 +35,13 @@ class Prompt:
         self.asking = threading.Lock()
 
     @classmethod
-    def at_terminal(cls, cage: Client, paused: Sequence[threading.Lock] = ()) -> "Prompt | None":
+    def at_terminal(
+        cls, cage: Client, paused: Sequence[threading.Lock] = (), lent: Lent | None = None
+    ) -> "Prompt | None":
         """Only for a job in the foreground that shows its errors on a terminal."""
         with contextlib.suppress(OSError):
             if os.tcgetpgrp(2) == os.getpgrp():
-                return cls(cage, os.open("/dev/tty", os.O_RDWR), paused)
+                return cls(cage, os.open("/dev/tty", os.O_RDWR), paused, lent)
         return None
 
     def _show(self, text: str) -> None:
@@ -55,6 +61,8 @@ class Prompt:
                 stack.enter_context(lock)
             stack.callback(termios.tcsetattr, self._terminal, termios.TCSADRAIN, termios.tcgetattr(self._terminal))
             termios.tcsetattr(self._terminal, termios.TCSADRAIN, self._usual)
+            if self._lent and request.may_answer:
+                stack.enter_context(self._lent(self._terminal))
             os.write(self._terminal, _PLAIN if self._paused else b"")
             self._show(f"\nintentcage needs an approval.\n{describe(request)}\n")
             if not request.may_answer:

@@ -13,7 +13,7 @@ import tty
 from collections.abc import Iterator
 
 from intentcage.client import Command
-from intentcage.client.streams import read_some
+from intentcage.client.streams import Tap, read_some
 
 _MOST_BUFFERED = 1 << 21  # more than any pipe holds
 
@@ -70,8 +70,9 @@ def _copy_input(sink: io.FileIO) -> None:
 class ForwardedOutput(threading.Thread):
     """If ours is closed, so is the command's, which then gets SIGPIPE as it would have."""
 
-    def __init__(self, source: io.BufferedReader, target: int) -> None:
+    def __init__(self, source: io.BufferedReader, target: int, tap: Tap | None = None) -> None:
         super().__init__(daemon=True)
+        self._tap = tap
         self._source = source
         self._target_fd = target
         self.lost: OSError | None = None
@@ -97,14 +98,17 @@ class ForwardedOutput(threading.Thread):
                 for data in self._pieces(self._source.fileno()):
                     with TURNS[self._target_fd]:
                         _write(self._target_fd, data)
+                        if self._tap:
+                            self._tap(data)
         except OSError as problem:
             self.lost = None if isinstance(problem, BrokenPipeError) else problem
 
 
-def join(command: Command, *, separate_errors: bool) -> list[ForwardedOutput]:
+def join(command: Command, *, separate_errors: bool, tap: Tap | None = None) -> list[ForwardedOutput]:
     signal.signal(signal.SIGTTIN, signal.SIG_IGN)
     threading.Thread(target=_copy_input, args=(command.stdin,), daemon=True).start()
-    outputs = [ForwardedOutput(command.stdout, 1), *([ForwardedOutput(command.stderr, 2)] if separate_errors else [])]
+    outputs = [ForwardedOutput(command.stdout, 1, tap)]
+    outputs += [ForwardedOutput(command.stderr, 2)] if separate_errors else []
     for output in outputs:
         output.start()
     return outputs

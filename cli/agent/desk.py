@@ -1,0 +1,63 @@
+"""The socket at which an agent's `$SHELL` and its hooks are served. Only the agent's own process has a lease on it."""
+
+import contextlib
+import json
+import socket
+import threading
+from collections.abc import Iterator
+
+import msgspec
+
+from intentcage.cli.agent.file_tools import Event, FileTools
+from intentcage.cli.agent.tools import ShellRequest, ToolCommands
+from intentcage.client import IntentcageError
+from intentcage.inside import shell
+from intentcage.inside.shell import Line
+from intentcage.protocol.words import printable
+
+MOST_AT_ONCE = 256
+
+
+class Desk:
+    def __init__(self, path: str) -> None:
+        self._listening = socket.socket(socket.AF_UNIX)
+        self._listening.bind(path)
+        self._listening.listen(MOST_AT_ONCE)
+        self._places = threading.Semaphore(MOST_AT_ONCE)
+
+    def open(self, commands: ToolCommands, files: FileTools) -> None:
+        self._commands = commands
+        self._files = files
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def close(self) -> None:
+        with self._listening, contextlib.suppress(OSError):
+            self._listening.shutdown(socket.SHUT_RDWR)
+
+    def _accept(self) -> None:
+        with contextlib.suppress(OSError):
+            while self._places.acquire():
+                threading.Thread(target=self._attend, args=[self._listening.accept()[0]], daemon=True).start()
+
+    def _attend(self, connection: socket.socket) -> None:
+        line = Line(connection)
+        with connection, contextlib.suppress(OSError):
+            try:
+                end = self._serve(line, line.pieces())
+            except (IntentcageError, ValueError, TypeError, RecursionError) as problem:
+                line.send(shell.ERRORS, f"intentcage: {printable(str(problem))}\n".encode())
+                end = shell.FAILED, {}
+            finally:
+                self._places.release()
+            line.send(shell.END, json.dumps(end).encode())
+            connection.shutdown(socket.SHUT_WR)
+
+    def _serve(self, line: Line, pieces: Iterator[tuple[int, bytes]]) -> tuple[int, dict[str, str]]:
+        request = json.loads(next(pieces, (0, b""))[1])
+        if "event" not in request:
+            return self._commands.serve(msgspec.convert(request, ShellRequest), line, pieces)
+        event = msgspec.convert(request["event"], Event)
+        if answer := self._files.answer(event):
+            reply = {"hookSpecificOutput": {"hookEventName": event.hook_event_name, **answer}}
+            line.send(shell.OUTPUT, json.dumps(reply).encode())
+        return 0, {}

@@ -1,0 +1,140 @@
+"""Gives the agent's own process a lease for one call of a file or web tool. Without a hook it gets none."""
+
+import contextlib
+import os
+import re
+import threading
+import urllib.parse
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import msgspec
+
+from intentcage.adapters import wording
+from intentcage.adapters.runner import Runner
+from intentcage.cli.agent import kit
+from intentcage.client import Command, Intent, IntentcageError, Lease, Result, Sandbox
+from intentcage.client.values import literal
+
+_CONTEXT = (
+    "You run in an intentcage sandbox. Each shell command gets the rights that its command line shows it to need. "
+    "If something is denied, the result says what to do. A command can ask for more with a first line such as "
+    "`# intent: edit paths=notes.txt`. Shell commands have their own /tmp and home, which your other tools do not see. "
+    "Start a server as a background task, not with `&`."
+)
+_CHANGING = frozenset({"Edit", "MultiEdit", "Write", "NotebookEdit"})
+_IN_A_PATCH = re.compile(r"^\*\*\* (?:(?:Add|Update|Delete) File|Move to): (.+?)\s*$", re.MULTILINE)
+_LOGINS = re.compile(r"/\.claude/\.credentials\.json|/\.codex/auth\.json")
+_MOST_REMEMBERED = 1024
+
+
+class Event(msgspec.Struct, frozen=True):
+    """Claude Code's and Codex's hooks both get these."""
+
+    hook_event_name: str
+    cwd: str = "/"
+    tool_name: str = ""
+    tool_input: dict[str, Any] | str = ""
+    tool_use_id: str = ""
+    agent_id: str = ""
+
+    def given(self, *keys: str) -> Iterator[str]:
+        fields = self.tool_input if isinstance(self.tool_input, dict) else {}
+        return (value for key in keys if isinstance(value := fields.get(key), str))
+
+
+class FileTools:
+    """Whatever comes from the agent's sandbox counts as the model's wish, so a forged event gains nothing."""
+
+    def __init__(self, runner: Runner, box: Sandbox, agent: Command, before: Callable[[], None]) -> None:
+        self._runner = runner
+        self._box = box
+        self._agent = agent
+        self._before = before
+        self._lock = threading.Lock()
+        self._held: dict[tuple[str, str], list[Lease]] = {}  # by subagent and call
+        self._needed: dict[str, str] = {}  # by path: the intent that a denial has named
+
+    def answer(self, event: Event) -> dict[str, object] | None:
+        """Never a yes, so the user's own permission rules decide as they would."""
+        call = event.agent_id, event.tool_use_id
+        if event.hook_event_name == "SessionStart":
+            return {"additionalContext": _CONTEXT}
+        if event.hook_event_name == "PreToolUse":
+            try:
+                self._grant(event, call)
+            except IntentcageError as problem:
+                self._end(lambda each: each == call)
+                reason = wording.not_run(problem, self._runner.secrets).notes
+                return {"permissionDecision": "deny", "permissionDecisionReason": reason}
+        elif event.hook_event_name.startswith("PostToolUse"):
+            self._end(lambda each: each == call)
+            if notes := self._notes(event):
+                return {"additionalContext": notes}
+        else:  # the turn is over, and a call that the user refused has had no event of its own
+            self._end(lambda each: not each[0])
+        return None
+
+    def _files(self, event: Event) -> tuple[list[str], bool]:
+        """Their real paths, and whether they are to be changed."""
+        patches = [text for text in event.given("command") if "*** Begin Patch" in text]
+        named = [
+            *event.given("file_path", "notebook_path"),
+            *(x for text in patches for x in _IN_A_PATCH.findall(text)),
+        ]
+        if any("\0" in path for path in named):
+            raise IntentcageError("a path cannot hold a NUL character")
+        return [os.path.realpath(os.path.join(event.cwd, path)) for path in named], bool(
+            patches
+        ) or event.tool_name in _CHANGING
+
+    def _intents(self, event: Event) -> Iterator[Intent]:
+        why = f"for the agent's tool {event.tool_name[:80]}"
+        paths, changes = self._files(event)
+        for path in paths:
+            if path.startswith(kit.HOME) and _LOGINS.search(path):
+                raise IntentcageError("the agent's login is not for its tools")
+            if (needed := self._needed.get(path)) and self._runner.chooser.fixed is None:
+                yield Intent(needed, why=why, paths=literal(os.path.relpath(path, self._box.workspace)))
+            if changes:
+                yield from self._runner.chooser.for_file(path, self._box.workspace, why)
+        for text in event.given("url") if event.tool_name == "WebFetch" else ():
+            with contextlib.suppress(ValueError):
+                if re.fullmatch(r"[\w.-]+", (url := urllib.parse.urlsplit(text)).hostname or ""):
+                    yield Intent("fetch", hosts=f"{url.hostname}:{url.port}" if url.port else url.hostname, why=why)
+
+    def _grant(self, event: Event, call: tuple[str, str]) -> None:
+        if intents := list(self._intents(event)):
+            self._before()
+        for intent in intents:
+            lease = self._box.declare(intent, self._agent)
+            with self._lock:
+                self._held.setdefault(call, []).append(lease)
+            with contextlib.suppress(IntentcageError):  # the agent may now ask its user, who may take a while
+                lease.renew(next(x.max_ttl for x in self._runner.cage.rules().intents if x.name == intent.name) - 5)
+
+    def _end(self, chosen: Callable[[tuple[str, str]], bool]) -> None:
+        with self._lock:
+            leases = [lease for call in list(filter(chosen, self._held)) for lease in self._held.pop(call)]
+        for lease in leases:
+            lease.revoke()
+
+    def _notes(self, event: Event) -> str:
+        """The agent's process is denied much that is no tool's doing, so only the call's own files count."""
+        if not (paths := self._files(event)[0]):
+            return ""
+        denials = []
+        for denial in self._agent.take_denials():
+            if path := next(
+                (x for x in paths if denial.target.startswith(x) or x.startswith(f"{denial.target}/")), None
+            ):
+                denials.append(msgspec.structs.replace(denial, needs_user=False))
+                if denial.intent and "paths" in denial.intent.params and len(self._needed) < _MOST_REMEMBERED:
+                    self._needed[path] = denial.intent.name
+
+        def advise(intent: Intent) -> str:
+            return (
+                f"If the task needs it, call the tool again: that asks for `{intent.name}`, which the user must allow."
+            )
+
+        return self._runner.notes(Result(1, b"", b"", False, False, None, False, None, denials, 0, []), advise)

@@ -1,0 +1,99 @@
+"""What is made ready before an agent starts: the rules, the folder with its `$SHELL`, and its home."""
+
+import contextlib
+import hashlib
+import json
+import os
+import sys
+from importlib import resources
+from pathlib import Path
+
+from intentcage.cli.agent.programs import Program
+from intentcage.client import Client, IntentcageError, Sandbox
+from intentcage.client.core import is_set_up
+
+OWN_INTENT = "agent-itself"
+HOME = "/run/intentcage/home"
+
+_SEEDED = f"{HOME}/.intentcage-seeded"
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _base(rules: str | None) -> str:
+    """A daemon that is set up has the say, although the agent gets one of its own."""
+    if rules is None and is_set_up():
+        with Client.connect() as cage:
+            return cage.rules().text
+    if rules is None or rules.startswith("built-in:"):
+        return f"version = 1\nextends = {_quoted((rules or 'default').removeprefix('built-in:'))}\n"
+    return f"version = 1\ninclude = [{_quoted(os.path.abspath(rules))}]\n"
+
+
+def rules_and_keys(rules: str | None, program: Program, desk: str) -> tuple[str, dict[str, str]]:
+    """The user's rules with one more intent, and the variables from which the daemon takes the keys."""
+    reached = list(dict.fromkeys([f"unix:{desk}", *(api.host for api in program.apis)]))
+    lines = [
+        f"[intent.{OWN_INTENT}]",
+        'about = "For the process of the agent alone: reach its model and its tools"',
+        f"connect = [{', '.join(map(_quoted, reached))}]",
+        'mandate = true\nwithout_labels = ["way-out", "untrusted", "private"]\nttl = "30d"\nmax_ttl = "30d"',
+    ]
+    keys: dict[str, str] = {}
+    for api in {api.host: api for api in program.apis if api.key}.values():
+        assert api.key
+        keys[variable := f"INTENTCAGE_MODEL_KEY_{len(keys)}"] = api.key.value
+        lines += [
+            f"[intent.{OWN_INTENT}.credentials.key-{len(keys)}]",
+            f"host = {_quoted(api.host)}\nvariable = {_quoted(variable)}\nheader = {_quoted(api.key.header)}",
+            f"plain_http = {json.dumps(api.url.startswith('http:'))}",
+        ]
+    return "\n".join([_base(rules), *lines, ""]), keys
+
+
+def make(kit: Path, desk: str, program: Program) -> list[str]:
+    """Returns the folders that the agent's sandbox must be shown."""
+    python = os.path.realpath(sys.executable)
+    source = resources.files("intentcage.inside").joinpath("shell.py").read_text()
+    files = {name: json.dumps(content) for name, content in program.kit_files.items()}
+    files["bin/bash"] = f"#!{python} -IS\n{source}\nmain({desk!r})\n"
+    for name, text in files.items():
+        (kit / name).parent.mkdir(parents=True, exist_ok=True)
+        (kit / name).write_text(text)
+    for path in (kit, *kit.rglob("*")):
+        path.chmod(0o755)
+    for name in ("sh", "zsh"):
+        (kit / "bin" / name).symlink_to("bash")
+    return [str(kit), python, os.path.join(sys.base_prefix, "lib")]
+
+
+def _stamp(source: str | Path) -> str:
+    if isinstance(source, Path):
+        found = [(str(path), path.lstat().st_ctime_ns) for path in (source.resolve(), *sorted(source.rglob("*")))]
+        source = json.dumps(found)
+    return hashlib.sha256(source.encode()).hexdigest()
+
+
+def seed(box: Sandbox, program: Program) -> None:
+    """A setting is copied again only when the user's own has changed, so that what the agent saves there lasts."""
+    known = {}
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        known = dict(json.loads(box.files.read(_SEEDED)))
+    sources: dict[str, str | Path] = {name: path for name, path in program.copies.items() if path.exists()}
+    sources |= program.texts
+    try:
+        stamps = {name: _stamp(source) for name, source in sources.items()}
+        for name in sorted(known.keys() | stamps):
+            if known.get(name) != stamps.get(name):
+                with contextlib.suppress(FileNotFoundError):
+                    box.files.remove(path := f"{HOME}/{name}", intents=[])
+                if isinstance(source := sources.get(name), Path):
+                    box.files.upload(source, path, intents=[])
+                elif source is not None:
+                    box.files.write(path, source, intents=[])
+        if known != stamps:
+            box.files.write(_SEEDED, json.dumps(stamps))
+    except OSError as problem:
+        raise IntentcageError(f"cannot copy your settings into the agent's home: {problem}") from None

@@ -1,0 +1,78 @@
+"""The APIs that an agent's own process may reach, and the keys that the relay adds there."""
+
+import ipaddress
+import urllib.parse
+from collections.abc import Iterator, Mapping
+
+import msgspec
+
+from intentcage.policy.hosts import HOST
+from intentcage.protocol.errors import IntentcageError
+
+ANTHROPIC = "https://api.anthropic.com"
+OPENAI = "https://api.openai.com/v1"
+
+
+class Key(msgspec.Struct, frozen=True):
+    variable: str  # in which the agent gets a placeholder
+    value: str
+    header: str = "Authorization"
+
+
+class Api(msgspec.Struct, frozen=True):
+    url: str
+    key: Key | None = None
+
+    def _parts(self) -> tuple[urllib.parse.SplitResult, str, int]:
+        try:
+            url = urllib.parse.urlsplit(self.url)
+            port = url.port or {"http": 80, "https": 443}[url.scheme]
+            if not url.hostname or url.username is not None:
+                raise ValueError
+        except (ValueError, KeyError):
+            raise IntentcageError(
+                "a model's URL begins with http:// or https://, and has a host and no login"
+            ) from None
+        try:
+            is_own = ipaddress.ip_address(url.hostname).is_loopback
+        except ValueError:
+            is_own = url.hostname == "localhost"
+        return url, HOST if is_own else f"[{url.hostname}]" if ":" in url.hostname else url.hostname, port
+
+    @property
+    def host(self) -> str:
+        """As the rules spell it."""
+        return "{}:{}".format(*self._parts()[1:])
+
+    @property
+    def inside(self) -> str:
+        """Its URL for the agent, whose loopback is not the host's."""
+        url, host, _ = self._parts()
+        return url._replace(netloc=self.host).geturl() if host == HOST else self.url
+
+
+def _keys(environ: Mapping[str, str], headers: Mapping[str, str]) -> Iterator[Key]:
+    return (
+        Key(name, environ[name].strip(), header) for name, header in headers.items() if environ.get(name, "").strip()
+    )
+
+
+def anthropic(environ: Mapping[str, str]) -> Api:
+    """In the order in which Claude Code prefers them."""
+    headers = {"ANTHROPIC_AUTH_TOKEN": "Authorization", "ANTHROPIC_API_KEY": "x-api-key"}
+    key = next(_keys(environ, headers | {"CLAUDE_CODE_OAUTH_TOKEN": "Authorization"}), None)
+    return Api(environ.get("ANTHROPIC_BASE_URL") or ANTHROPIC, key)
+
+
+def openai(environ: Mapping[str, str], url: str | None = None, *names: str) -> Api:
+    key = next(_keys(environ, dict.fromkeys(names or ["OPENAI_API_KEY"], "Authorization")), None)
+    return Api(url or environ.get("OPENAI_BASE_URL") or OPENAI, key)
+
+
+def named(option: str, environ: Mapping[str, str]) -> Api:
+    """From `--model-api URL[,VARIABLE[,HEADER]]`."""
+    url, variable, header = [*option.split(",", 2), "", ""][:3]
+    key = next(_keys(environ, {variable: header or "Authorization"}), None)
+    if variable and not key:
+        raise IntentcageError(f"--model-api names the variable {variable[:80]}, which is not set")
+    return Api(url, key)

@@ -1,0 +1,79 @@
+"""What an agent did, told at its end: what changed, which hosts were reached, and how to undo it."""
+
+import collections
+import contextlib
+import threading
+from collections.abc import Iterable, Iterator
+
+from intentcage.client import Client, IntentcageError, Step
+from intentcage.protocol.log.words import counted
+
+_MOST_NAMED = 20
+_MOST_HOSTS = 10_000
+
+
+def _listed(names: Iterable[str]) -> str:
+    first, more = (every := list(names))[:_MOST_NAMED], len(every) - _MOST_NAMED
+    return ", ".join(first) + (f" and {more} more" if more > 0 else "")
+
+
+class Hosts:
+    """Follows the log of a daemon that has only this agent's sandboxes."""
+
+    def __init__(self, cage: Client) -> None:
+        self._seen: dict[str, dict[str, None]] = {"allow": {}, "deny": {}}
+        self._ended = 0
+        self._dropped = 0
+        self._batches = cage.follow()
+        next(self._batches)
+        self._thread = threading.Thread(target=self._follow, daemon=True)
+        self._thread.start()
+
+    def _follow(self) -> None:
+        with contextlib.suppress(IntentcageError):
+            for batch in self._batches:
+                self._dropped += batch.dropped
+                for record in batch.records:
+                    self._ended += record["event"] == "sandbox.ended"
+                    if record.get("access") == "connect" and len(seen := self._seen[record["verdict"]]) < _MOST_HOSTS:
+                        host = (
+                            record["target"].rpartition(" ")[2].partition("/")[0]
+                        )  # a request has its method and path
+                        seen |= {} if host in ("", "unix:") else {host: None}
+                if self._ended == 2:
+                    return
+
+    def lines(self) -> Iterator[str]:
+        """Once both sandboxes have ended."""
+        self._thread.join(5)
+        reached, refused = self._seen["allow"], self._seen["deny"]
+        yield f"reached {_listed(reached) or 'no host'}." + (" The log may have more." if self._dropped else "")
+        if never := [host for host in refused if not any(f"{each}:".startswith(f"{host}:") for each in reached)]:
+            yield f"was denied {_listed(never)}."
+
+
+def changes(steps: list[Step], options: str) -> Iterator[str]:
+    kinds: dict[str, str] = {}
+    in_git = 0
+    for change in (change for step in steps for change in step.changes):
+        if "/.git/" in f"/{change.path}/":
+            in_git += 1
+        elif kinds.get(change.path) != "made":
+            kinds[change.path] = change.kind
+        elif change.kind == "removed":
+            del kinds[change.path]
+    by_kind = collections.defaultdict(list)
+    for path, kind in sorted(kinds.items()):
+        if kind == "changed" or kinds.get(path.rpartition("/")[0]) != kind:  # a new folder stands for what is in it
+            by_kind[kind].append(path)
+    for kind, paths in sorted(by_kind.items()):
+        yield f"{kind} {_listed(paths)}."
+    if in_git:
+        yield f"made {counted(in_git, 'change')} in git's own folder."
+    if skipped := sorted({path for step in steps for path in step.skipped}):
+        yield f"changed {_listed(skipped)}, which the history does not keep."
+    if kinds or in_git:
+        yield f"to see it: intentcage changes --diff {options}"
+        yield f"to undo it: intentcage undo {options}"
+    elif not skipped:
+        yield "changed no file."

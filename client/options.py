@@ -1,0 +1,81 @@
+"""The keywords that both clients take."""
+
+import os
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import TypedDict
+
+from intentcage.client.approver import Choice
+from intentcage.client.embedded import StrPath
+from intentcage.client.streams import Tap
+from intentcage.client.values import Duration, Intent
+from intentcage.protocol import oversight as o
+
+MAX_OUTPUT = 16 * 2**20
+
+Argv = Sequence[str | bytes | os.PathLike[str]]
+
+
+class CommandOptions(TypedDict, total=False):
+    """The keywords of `spawn` and `run`."""
+
+    intents: Iterable[Intent | str] | None
+    infer: bool
+    """Add the intents that the command line seems to need."""
+    reasoning: str | None
+    """With infer: what the model said before it chose the command."""
+    detach: bool
+    """In a sandbox with a name: it runs on without this client, and `output` gives what it writes."""
+    cwd: StrPath | None
+    """From the workspace."""
+    env: Mapping[str, str] | None
+    """Added to the sandbox's clean environment."""
+    timeout: Duration | None
+    terminal: bool | tuple[int, int]
+    """Give the command a terminal of 24 rows and 80 columns, or of (rows, columns)."""
+    piped: Iterable[int]
+    """With a terminal: the standard streams (0, 1, 2) that are pipes all the same."""
+    merge_output: bool
+    """Send standard error to standard output."""
+    fresh_home: bool
+    """Give the command an empty home of its own."""
+    only_declared: bool
+    """Give it no lease through `agent_intents` or a held call."""
+    secrets: Iterable[str]
+    """Values to leave out of the log, should they stand in the command line or in a why."""
+    taps: tuple[Tap, Tap]
+    """Called with each piece of standard output and error that `run` or `communicate` reads, also past max_output."""
+
+
+class SandboxOptions(TypedDict, total=False):
+    """The keywords of `sandbox`."""
+
+    log: StrPath | None
+    """A file that gets this sandbox's records, beside the daemon's log."""
+    name: str | None
+    """It outlasts this client. If the caller has a sandbox of that name already, that one is given."""
+    idle: Duration | None
+    """With a name: how long it lasts with no client and no running command. Default: an hour."""
+    stage: bool | str | None
+    """Keep its changes from the host, in the workspace's own stage or in the one of this name."""
+    mandate: Iterable[Intent | str] | None
+    """The intents that the user allows in advance. Never put a model's choice here."""
+    task: str | None
+    """The user's own words. The hosts of the URLs in it join the mandate as `fetch`."""
+    cache: bool
+    """With False it starts with no cache and none of the caller's downloads, and leaves none."""
+    session: str | None
+    """Ties it to the other sandboxes of one task, in the log and the history."""
+    show: Iterable[StrPath]
+    """More of the host's folders to show read-only, as a toolchain is."""
+    home: str | None
+    """`$HOME` is the folder of this name that the daemon keeps for the caller and the workspace."""
+    login_shell: str | None
+    """The shell that /etc/passwd names for the sandbox's user."""
+
+
+Approve = Callable[[o.Request], Choice]
+
+
+def check_keywords(given: Mapping[str, object], known: Collection[str]) -> None:
+    if unknown := given.keys() - known:
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")

@@ -1,0 +1,33 @@
+"""Finds what a sandbox needs of its caller's machine: toolchains, package indexes, settings and downloads.
+
+The Python client does it for itself. For any other, the daemon has it done in a job, with the caller's rights.
+"""
+
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from intentcage.client import formatters, packages, toolchain
+from intentcage.protocol.messages import MOST_INDEXES, MOST_TREES, CreateSandbox
+
+
+def added_to(request: CreateSandbox, environ: Mapping[str, str]) -> CreateSandbox:
+    """What the request says itself comes first."""
+    path = request.workspace
+    tools = packages.configured(environ, path)
+    formatters.read(tools, path)
+    trees, env = toolchain.surroundings(path, environ, tools.trees)
+    home, git_configs = toolchain.home_and_git_configs(environ)
+    return replace(
+        request,
+        environ=None,
+        trees=[*(request.trees or ()), *trees][:MOST_TREES],
+        env=env | tools.env | (request.env or {}),
+        indexes=request.indexes or list(dict.fromkeys(tools.indexes))[:MOST_INDEXES],
+        index_authorities=request.index_authorities or tools.authorities,
+        home=request.home or home,
+        git_configs=request.git_configs or git_configs,
+        home_files=tools.home_files | (request.home_files or {}),
+        downloads=request.downloads or tools.downloads,
+        java_stores=request.java_stores or packages.maven.trust_stores(environ),
+    )

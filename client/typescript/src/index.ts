@@ -1,0 +1,8 @@
+export { Client } from "./client.js";
+export type { Command, Lease, Result, Undone, UndoOptions } from "./command.js";
+export { FileError, IntentcageError, IntentRefused, LeaseEnded, StillRunning } from "./errors.js";
+export type { FileInfo, Files } from "./files.js";
+export type { Denial, LeaseEnd, Methods, Request, Step } from "./interface.js";
+export type { Approve, Choice, CommandOptions, RunOptions, SandboxOptions } from "./options.js";
+export type { Sandbox, Shell, Stage } from "./sandbox.js";
+export { type Duration, formatIntent, type Intent } from "./values.js";

@@ -1,0 +1,50 @@
+import type * as wire from "./interface.js";
+import type { Duration, Intent } from "./values.js";
+
+export interface CommandOptions {
+  intents?: Intent[];
+  /** Add the intents that the command line seems to need. */
+  infer?: boolean;
+  /** With infer: what the model said before it chose the command. */
+  reasoning?: string;
+  /** In a sandbox with a name: it runs on without this client, and `output` gives what it writes. */
+  detach?: boolean;
+  /** From the workspace. */
+  cwd?: string;
+  env?: Record<string, string>;
+  timeout?: Duration;
+  /** A terminal of 24 rows and 80 columns, or of this size. */
+  terminal?: boolean | wire.TerminalSize;
+  mergeOutput?: boolean;
+  freshHome?: boolean;
+  onlyDeclared?: boolean;
+  /** Values to leave out of the log. */
+  secrets?: string[];
+}
+
+export interface RunOptions extends CommandOptions {
+  input?: string | Uint8Array;
+  maxOutput?: number;
+  /** Kills the command. */
+  signal?: AbortSignal;
+}
+
+/** true or "once" allows this request, and "sandbox" or "workspace" its like too. undefined leaves it to others. */
+export type Choice = boolean | "once" | "sandbox" | "workspace" | undefined;
+export type Approve = (request: wire.Request) => Choice | Promise<Choice>;
+
+export interface SandboxOptions {
+  /** The intents that the user allows in advance. Never put a model's choice here. */
+  mandate?: Intent[];
+  /** The user's own words. The hosts of the URLs in it join the mandate. */
+  task?: string;
+  approve?: Approve;
+  /** It outlasts this client, until it has been idle for `idle`. */
+  name?: string;
+  idle?: Duration;
+  /** Ties it to the other sandboxes of one task, in the log and the history. */
+  session?: string;
+  stage?: boolean | string;
+  log?: string;
+  cache?: boolean;
+}

@@ -1,0 +1,143 @@
+"""Shells that keep their folder and variables from one command to the next, though each is a new bash.
+
+bash reads what was kept from one descriptor, and writes its state to another, as it begins and as it ends. What differs
+between the two is kept. So commands of one shell can run side by side. We never interpret what it writes.
+"""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from intentcage.kernel.files import PATH_MAX, memfd_create
+from intentcage.protocol.errors import IntentcageError
+from intentcage.protocol.messages import Spawn
+from intentcage.protocol.words import os_bytes
+
+MOST_SHELLS = 64
+LARGEST_STATE = 1 << 20
+
+_KEPT, _REPORT = 199, 198
+_FOLDER = b"."
+_END = b"\0\0\0"
+_PLAIN = re.compile(
+    rb"""declare -[-x] (?!BASH|CDPATH|POSIXLY|EXECIGNORE|GLOBIGNORE)(\w++)"""
+    rb"""=("(?:[^"\\$`]|\\.)*+"|\$'(?:[^'\\]|\\.)*+')\n""",
+    re.DOTALL,
+)
+_HARMLESS = re.compile(rb"GIT_(?:AUTHOR|COMMITTER)_(?:NAME|EMAIL|DATE)|TZ")
+_TOO_LARGE = f"the shell's variables and functions have more than {LARGEST_STATE >> 20}MiB, so they were not kept"
+_REPORTING = (
+    rb"""
+__intentcage_state() {
+  local IFS=$'\n' __name
+  for __name in $(compgen -v); do
+    case $__name in
+    BASH* | EPOCH* | _ | __name | IFS | PWD | SHLVL | RANDOM | SRANDOM | SECONDS | LINENO | HISTCMD | FUNCNAME) ;;
+    PIPESTATUS | DIRSTACK | GROUPS | PPID | UID | EUID | SHELLOPTS) ;;
+    *) builtin printf '%%s\0' "$__name"; builtin declare -p "$__name"; builtin printf '\0' ;;
+    esac
+  done
+  builtin printf '()\0'; builtin declare -f; builtin printf '\0.\0%%s\0\0\0' "$PWD"
+} >&%d 2>/dev/null
+__intentcage_state
+trap '{ set +eux; __intentcage_state; } 2>/dev/null' EXIT
+"""
+    % _REPORT
+)
+
+
+def _unless_set(variable: re.Match[bytes]) -> bytes:
+    return b"[[ -v %b ]] || %b=%b" % (variable[1], *variable.groups())
+
+
+def _entries(dump: bytes) -> dict[bytes, bytes]:
+    words = dump.split(b"\0")
+    return dict(zip(words[::2], words[1::2], strict=False))
+
+
+class Shell:
+    def __init__(self, folder: str | None) -> None:
+        self.folder = folder
+        self._kept: dict[bytes, bytes | None] = {}  # by name, its line for bash. None: it was unset
+
+    def prelude(self, given: set[bytes], *, wary: bool) -> bytes:
+        """A variable that the command is `given` keeps that value.
+
+        Any process of an earlier command could have chosen what was kept. So a `wary` one, whose leases want a fresh
+        home, gets nothing that can make it run code: no function, and no variable that its programs would see.
+        """
+        kept = {name: line for name, line in self._kept.items() if name not in given}
+        if wary:
+            plain = filter(None, (_PLAIN.fullmatch(line or b"") for line in kept.values()))
+            lines = [
+                b"export %b=%b" % each.groups() if _HARMLESS.fullmatch(each[1]) else _unless_set(each) for each in plain
+            ]
+        else:
+            lines = [line or b"unset " + name for name, line in kept.items()]
+        return b"unset BASH_ENV\n{ :\n%b\n} 2>/dev/null\n%bexec %d<&-\n" % (b"\n".join(lines), _REPORTING, _KEPT)
+
+    def take(self, report: bytes) -> str | None:
+        """Returns a note if it cannot be kept."""
+        if len(report) > 2 * LARGEST_STATE:
+            return _TOO_LARGE
+        if report.count(_END) != 2:  # it was killed, or became another program
+            return None
+        before, after = map(_entries, report.split(_END)[:2])
+        changed = {name: after.get(name) for name in before.keys() | after if before.get(name) != after.get(name)}
+        if (folder := changed.pop(_FOLDER, None)) and len(folder) < PATH_MAX:
+            self.folder = os.fsdecode(folder)
+        kept = self._kept | changed
+        if sum(len(name) + len(line or b"") for name, line in kept.items()) > LARGEST_STATE:
+            return _TOO_LARGE
+        self._kept = kept
+        return None
+
+
+class Step:
+    """One command of a shell."""
+
+    def __init__(self, shell: Shell, request: Spawn, stack: contextlib.ExitStack) -> None:
+        self.shell = shell
+        self.descriptors: dict[int, int] = {}
+        for number in (_KEPT, _REPORT):
+            self.descriptors[number] = memfd_create(b"shell")
+            stack.callback(os.close, self.descriptors[number])
+        self._given = {os_bytes(name, "a variable's name") for name in request.env or ()}
+        env = {**(request.env or {}), "BASH_ENV": f"/dev/fd/{_KEPT}"}
+        self.request = replace(request, cwd=request.cwd or shell.folder, env=env)
+
+    def prepare(self, *, wary: bool) -> None:
+        with open(self.descriptors[_KEPT], "wb", closefd=False) as file:
+            file.write(self.shell.prelude(self._given, wary=wary))
+
+    def finish(self) -> list[str]:
+        """Returns notes for the outcome."""
+        report = self.descriptors[_REPORT]
+        note = self.shell.take(os.pread(report, min(os.fstat(report).st_size, 2 * LARGEST_STATE + 1), 0))
+        return [note] if note else []
+
+    @contextlib.contextmanager
+    def starting(self) -> Iterator[None]:
+        try:
+            yield
+        except IntentcageError as problem:
+            if not self.shell.folder or self.request.cwd != self.shell.folder or "cannot start in" not in str(problem):
+                raise
+            self.shell.folder = None
+            raise IntentcageError(f"{problem}. The shell's next command starts in the workspace") from None
+
+
+class Shells:
+    def __init__(self) -> None:
+        self._all: dict[str, Shell] = {}
+
+    def get(self, name: str, start: str | None = None) -> Shell:
+        if name not in self._all and len(self._all) >= MOST_SHELLS:
+            raise IntentcageError(f"a sandbox has at most {MOST_SHELLS} shells. Close one first.")
+        return self._all.setdefault(name, Shell(start))
+
+    def end(self, name: str) -> None:
+        self._all.pop(name, None)
