@@ -68,7 +68,7 @@ class SandboxOptions(TypedDict, total=False):
     show: Iterable[StrPath]
     """More of the host's folders to show read-only, as a toolchain is."""
     home: str | None
-    """`$HOME` is the folder of this name that the daemon keeps for the caller and the workspace."""
+    """`$HOME` is the folder of this name that an embedded daemon keeps for the workspace."""
     login_shell: str | None
     """The shell that /etc/passwd names for the sandbox's user."""
 

@@ -129,6 +129,8 @@ class Methods:
                     return await oneshot.run(sandbox, request, fds, waiting)
                 finally:
                     await self._close(sandbox, "its command has ended")
+            case m.CreateSandbox(lasting_home=str()) if self._supervisor.settings.socket is not None:
+                raise IntentcageError("only an embedded daemon keeps a lasting home, since nothing limits its size")
             case m.CreateSandbox():
                 request = await creating.completed(request, fds, self._caller, self._supervisor.storage.jobs)
                 return _described(await self._find(request, fds) or await self._create(request, fds))

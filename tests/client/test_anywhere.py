@@ -171,13 +171,16 @@ def test_a_detached_command_keeps_its_leases_and_its_output(cage, address, ws):
         box.spawn(["true"], detach=True)
 
 
-def test_a_home_lasts_for_its_workspace_and_name(cage, ws):
-    for home, seen in (("a", ""), ("a", "kept\n"), ("b", ""), (None, "")):
-        with cage.sandbox(ws, home=home, login_shell="/bin/bash") as box:
-            script = "cat ~/.env 2>/dev/null; echo kept > ~/.env; getent passwd sandbox | cut -d: -f7"
-            assert ok(box.run(sh(script))) == seen + "/bin/bash\n"
-    with pytest.raises(IntentcageError, match="lasting home's name"):
-        cage.sandbox(ws, home="../other")
+def test_a_home_lasts_for_its_workspace_and_name_but_not_in_a_shared_daemon(served, ws):
+    with Client.embedded() as cage:
+        for home, seen in (("a", ""), ("a", "kept\n"), ("b", ""), (None, "")):
+            with cage.sandbox(ws, home=home, login_shell="/bin/bash") as box:
+                script = "cat ~/.env 2>/dev/null; echo kept > ~/.env; getent passwd sandbox | cut -d: -f7"
+                assert ok(box.run(sh(script))) == seen + "/bin/bash\n"
+        with pytest.raises(IntentcageError, match="lasting home's name"):
+            cage.sandbox(ws, home="../other")
+    with Client.connect(served) as cage, pytest.raises(IntentcageError, match="only an embedded daemon"):
+        cage.sandbox(ws, home="a")
 
 
 @pytest.mark.anyio
