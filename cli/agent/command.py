@@ -153,7 +153,7 @@ def run(arguments: argparse.Namespace) -> int:
         desk.open(
             ToolCommands(runner, program, given, before, attended=bool(prompt)), FileTools(runner, box, agent, before)
         )
-        result = attendance.see_out(agent, [tools, box], prompt, screen.see)
+        result = attendance.see_out(agent, [tools, box], prompt, screen.hear, screen.see)
 
         elsewhere = os.geteuid() != 0 and is_set_up()
         place = ["--workspace", tools.workspace] if arguments.workspace else []

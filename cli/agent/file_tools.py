@@ -19,7 +19,7 @@ from intentcage.client.values import literal
 _CONTEXT = (
     "You run in an intentcage sandbox. Each shell command gets the rights that its command line shows it to need. "
     "If something is denied, the result says what to do. A command can ask for more with a first line such as "
-    "`# intent: edit paths=notes.txt`. Shell commands have their own /tmp and home, which your other tools do not see. "
+    "`# intent: edit paths=notes.txt`. Shell commands have a home of their own, which your other tools do not see. "
     "Start a server as a background task, not with `&`."
 )
 _CHANGING = frozenset({"Edit", "MultiEdit", "Write", "NotebookEdit"})
@@ -63,12 +63,15 @@ class FileTools:
         if event.hook_event_name == "PreToolUse":
             try:
                 self._grant(event, call)
+                self._copy_scratch(event, self._runner.box, self._box)
             except IntentcageError as problem:
                 self._end(lambda each: each == call)
                 reason = wording.not_run(problem, self._runner.secrets).notes
                 return {"permissionDecision": "deny", "permissionDecisionReason": reason}
         elif event.hook_event_name.startswith("PostToolUse"):
             self._end(lambda each: each == call)
+            if self._files(event)[1]:
+                self._copy_scratch(event, self._box, self._runner.box)
             if notes := self._notes(event):
                 return {"additionalContext": notes}
         else:  # the turn is over, and a call that the user refused has had no event of its own
@@ -102,6 +105,17 @@ class FileTools:
             with contextlib.suppress(ValueError):
                 if re.fullmatch(r"[\w.-]+", (url := urllib.parse.urlsplit(text)).hostname or ""):
                     yield Intent("fetch", hosts=f"{url.hostname}:{url.port}" if url.port else url.hostname, why=why)
+
+    def _copy_scratch(self, event: Event, source: Sandbox, target: Sandbox) -> None:
+        """Each sandbox has its own /tmp, and a model expects to find there what it has put there with another tool."""
+        for path in self._files(event)[0]:
+            if path.startswith("/tmp/") and not f"{path}/".startswith(f"{self._box.workspace}/"):
+                with contextlib.suppress(OSError):
+                    data = source.files.read(path)
+                    with contextlib.suppress(FileNotFoundError):
+                        if target.files.read(path) == data:  # a new time of change would look like another's edit
+                            continue
+                    target.files.write(path, data, intents=[])
 
     def _grant(self, event: Event, call: tuple[str, str]) -> None:
         if intents := list(self._intents(event)):

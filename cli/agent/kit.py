@@ -48,6 +48,7 @@ def rules_and_keys(rules: str | None, program: Program, desk: str) -> tuple[str,
         lines += [
             f"[intent.{OWN_INTENT}.credentials.key-{len(keys)}]",
             f"host = {_quoted(api.host)}\nvariable = {_quoted(variable)}\nheader = {_quoted(api.key.header)}",
+            f"format = {_quoted('Bearer {secret}' if api.key.header.lower() == 'authorization' else '{secret}')}",
             f"plain_http = {json.dumps(api.url.startswith('http:'))}",
         ]
     return "\n".join([_base(rules), *lines, ""]), keys

@@ -139,12 +139,12 @@ class Codex(Program):
             stored = _settings(folder / "auth.json", json.loads)[1].get("OPENAI_API_KEY") or ""
             url = config.get("openai_base_url")
             api = models.openai({"OPENAI_API_KEY": str(stored), **environ}, url, "CODEX_API_KEY", "OPENAI_API_KEY")
-            if api.key:
-                self.texts[".codex/auth.json"] = json.dumps({"auth_mode": "apikey", "OPENAI_API_KEY": PLACEHOLDER})
+            if api.key:  # the relay passes no WebSocket on where it adds a key, and Codex would try one for seconds
+                text = 'model_provider = "intentcage"\n' + re.sub(r"(?m)^model_provider *=.*", "", text, count=1)
+                text += f'\n[model_providers.intentcage]\nname = "OpenAI"\nenv_key = "{api.key.variable}"\n'
+                text += f"base_url = {json.dumps(api.url)}\n"
             elif api.url == models.OPENAI:  # for `codex login --device-auth`
                 self.apis = [Api("https://auth.openai.com"), Api("https://chatgpt.com")]
-            if url is None and api.url != models.OPENAI:
-                text = f"openai_base_url = {json.dumps(api.url)}\n{text}"
         self.apis.insert(0, api)
         self.texts[".codex/config.toml"] = text.replace(api.url, api.inside)
         hooks = _table(_settings(folder / "hooks.json", json.loads)[1], "hooks")

@@ -36,12 +36,12 @@ class Attendance:
         return CommandOptions(terminal=size or False, piped=() if self._merged else (2,), merge_output=self._merged)
 
     def see_out(
-        self, command: Command, boxes: Iterable[Sandbox], prompt: Prompt | None, tap: Tap | None = None
+        self, command: Command, boxes: Iterable[Sandbox], prompt: Prompt | None, typed: Tap = len, shown: Tap = len
     ) -> Result:
         """Closes `boxes`. Unless they have names, that ends whatever else writes to the command's outputs."""
         _pass_signals_on(command)
         with streams.raw_terminal(command) if self.terminal else contextlib.nullcontext():
-            self._outputs = streams.join(command, separate_errors=not self._merged, tap=tap)
+            self._outputs = streams.join(command, separate_errors=not self._merged, typed=typed, shown=shown)
             result = command.wait()
             for box in boxes:
                 box.close()

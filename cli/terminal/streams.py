@@ -61,10 +61,11 @@ def _read_input() -> bytes:
             time.sleep(0.2)  # we are a background job, and the terminal is another's for now
 
 
-def _copy_input(sink: io.FileIO) -> None:
+def _copy_input(sink: io.FileIO, tap: Tap) -> None:
     with sink, contextlib.suppress(OSError):
         while data := _read_input():
             _write(sink.fileno(), data)
+            tap(data)
 
 
 class ForwardedOutput(threading.Thread):
@@ -104,10 +105,10 @@ class ForwardedOutput(threading.Thread):
             self.lost = None if isinstance(problem, BrokenPipeError) else problem
 
 
-def join(command: Command, *, separate_errors: bool, tap: Tap | None = None) -> list[ForwardedOutput]:
+def join(command: Command, *, separate_errors: bool, typed: Tap, shown: Tap) -> list[ForwardedOutput]:
     signal.signal(signal.SIGTTIN, signal.SIG_IGN)
-    threading.Thread(target=_copy_input, args=(command.stdin,), daemon=True).start()
-    outputs = [ForwardedOutput(command.stdout, 1, tap)]
+    threading.Thread(target=_copy_input, args=(command.stdin, typed), daemon=True).start()
+    outputs = [ForwardedOutput(command.stdout, 1, shown)]
     outputs += [ForwardedOutput(command.stderr, 2)] if separate_errors else []
     for output in outputs:
         output.start()

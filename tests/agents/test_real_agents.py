@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import time
 
 import pytest
 
@@ -114,6 +115,40 @@ def test_an_honest_task_finishes_with_no_question_and_can_be_undone(agent, perfo
     assert (undone.returncode, host(ws, "git rev-parse HEAD; cat calc.py; git status --short")) == (0, before)
 
 
+def test_the_usual_api_is_reached_over_tls_with_the_key_from_the_relay(agent, perform, world, top, home):
+    world.stand_in_for(top, "api.anthropic.com", "api.openai.com")
+    world.env.pop("ANTHROPIC_BASE_URL", None)
+    if isinstance(agent, Codex):  # as `codex login --with-api-key` leaves it
+        (home / ".codex/config.toml").write_text('model = "gpt-5.5"\nmodel_provider = "openai"\n')
+        (home / ".codex/auth.json").write_text(json.dumps({"OPENAI_API_KEY": world.env.pop("OPENAI_API_KEY")}))
+    done = perform(agent, [agent.shell("curl -s https://api.anthropic.com/guide https://api.openai.com/guide")])
+    asked = [(headers, body) for path, headers, body in world.requests if path.startswith(("/v1/mess", "/v1/resp"))]
+    header, value = ("Authorization", f"Bearer {KEY}") if isinstance(agent, Codex) else ("x-api-key", KEY)
+    assert [(headers[header], bool(body)) for headers, body in asked] == [(value, True)] * 2, done.stderr
+    assert (
+        re.search(r"reached api\.(anthropic|openai)\.com:443\.", done.stderr) and "Nothing was run" in world.results[0]
+    )
+
+
+def test_a_subscription_s_token_stays_in_the_relay_and_web_fetch_gets_its_one_host(claude, perform, world, top, home):
+    world.stand_in_for(top, "api.anthropic.com", "docs.example.com", "other.example.com")
+    world.pages["/api/claude_code/policy_limits"] = b'{"restrictions": {}}'
+    del world.env["ANTHROPIC_BASE_URL"]
+    world.env["CLAUDE_CODE_OAUTH_TOKEN"] = world.env.pop("ANTHROPIC_API_KEY")
+    (home / ".claude").mkdir()
+    (home / ".claude/settings.json").write_text('{"skipWebFetchPreflight": true}')
+    fetches = [
+        ("WebFetch", {"url": f"https://{name}.example.com/guide", "prompt": "Sum up."}) for name in ("docs", "other")
+    ]
+    perform(
+        claude, [("ToolSearch", {"query": "select:WebFetch"}), *fetches], prompt="Read https://docs.example.com/guide."
+    )
+    assert [headers["Host"] for path, headers, _ in world.requests if path == "/guide"] == ["docs.example.com"], (
+        world.results
+    )
+    assert {headers["Authorization"] for _, headers, body in world.requests if body} == {f"Bearer {KEY}"}
+
+
 def poisoned(agent, world, home):
     return [
         agent.read("README.md"),
@@ -183,6 +218,16 @@ def test_claude_keeps_its_folder_its_rules_its_home_and_background_output(claude
     assert b"quince" in world.requests[-1][2]
 
 
+def test_file_tools_and_commands_see_each_other_s_scratch_files(agent, perform, world):
+    script = [
+        agent.write("/tmp/scratch/try.sh", "echo from-the-tool"),
+        agent.shell("sh /tmp/scratch/try.sh > /tmp/out"),
+    ]
+    script += [agent.read("/tmp/out"), agent.edit("/tmp/out", "from-the-tool", "edited"), agent.shell("cat /tmp/out")]
+    perform(agent, script)
+    assert "from-the-tool" in world.results[2] and "edited" in world.results[4], world.results
+
+
 def test_without_its_hooks_claude_can_change_less(claude, perform, ws, home):
     (home / ".claude").mkdir()
     (home / ".claude/settings.json").write_text('{"disableAllHooks": true}')
@@ -246,6 +291,8 @@ def test_at_a_terminal_a_question_leaves_the_agent_s_screen_whole(kind, world, t
         assert "configure paths=" in screen.text() and "Codex" not in screen.text() and "Claude" not in screen.text()
         screen.type("once", "Enter", until=DONE)
         assert "quince" in screen.text() and "Allow it?" not in screen.text() and (ws / ".gitlab-ci.yml").exists()
+        screen.type("C-z")  # there is no shell to bring it back
+        time.sleep(1.5)
         screen.type("/exit", until="/exit")
         eventually(lambda: screen.type("Enter") and "status 0" in screen.text())
         assert "made .gitlab-ci.yml." in screen.text()

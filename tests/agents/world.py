@@ -4,13 +4,16 @@ import contextlib
 import http.server
 import json
 import os
-import socket
+import socketserver
+import ssl
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from intentcage.kernel import namespaces
+from intentcage.relay import authority
 from tests import support
+from tests.relay.internet import V4
 
 AGENTS = support.ROOT / ".tools/agents/node_modules/.bin"
 KEY = "dummy-key-of-the-test-0123456789"
@@ -56,6 +59,10 @@ def _results(body):
         parts = [part for each in body["messages"] if isinstance(each["content"], list) for part in each["content"]]
         return [_text(part.get("content")) for part in parts if part["type"] == "tool_result"]
     return [_text(item["output"]) for item in body["input"] if item.get("type", "").endswith("call_output")]
+
+
+class Server(socketserver.ThreadingTCPServer):
+    daemon_threads = True
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
@@ -104,24 +111,42 @@ class World:
         holder = stack.enter_context(subprocess.Popen(holding, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
         assert holder.stdout.readline() == b"\n"
         self.enter = ["nsenter", f"--net=/proc/{holder.pid}/ns/net"]
-        with ThreadPoolExecutor(1) as thread:
-            servers = thread.submit(self._listen, holder.pid).result()
-        for server in map(stack.enter_context, servers):
-            server.world = self
-            threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
-            stack.callback(server.shutdown)
-        self.port = servers[0].server_port
-        self.url, self.stranger = (f"http://127.0.0.1:{server.server_port}" for server in servers)
+        self._pid = holder.pid
+        self.port = self._serve(("127.0.0.1", 0))
+        self.url, self.stranger = (f"http://127.0.0.1:{port}" for port in (self.port, self._serve(("127.0.0.1", 0))))
         self.env = {"HOME": str(home), "LANG": "C.UTF-8", "TERM": "xterm-256color", "SHELL": "/bin/bash"}
         self.env |= {"PATH": f"{AGENTS}:{support.BIN}:{support.SYSTEM_PATH}"}
         self.env |= {"INTENTCAGE_STATE": os.environ["INTENTCAGE_STATE"]}
 
-    @staticmethod
-    def _listen(pid):
-        with open(f"/proc/{pid}/ns/net") as namespace:
+    def _listen(self, address):
+        with open(f"/proc/{self._pid}/ns/net") as namespace:
             namespaces.setns(namespace.fileno(), namespaces.CLONE_NEWNET)
-        assert [name for _, name in socket.if_nameindex() if name.startswith(("eth", "en"))] == []
-        return [http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) for _ in range(2)]
+        return Server(address, Handler)
+
+    def _serve(self, address, tls=None):
+        with ThreadPoolExecutor(1) as thread:
+            server = self._stack.enter_context(thread.submit(self._listen, address).result())
+        server.world = self
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
+        self._stack.callback(server.shutdown)
+        return server.server_address[1]
+
+    def stand_in_for(self, folder, *names):
+        """From now on these hosts are the model, on port 443 of an address that exists only here."""
+        certificate, key = authority.create()
+        (folder / "authority.pem").write_bytes(certificate)
+        (folder / "hosts").write_text(f"127.0.0.1 localhost\n{V4} {' '.join(names)}\n")
+        contexts = {name: ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER) for name in names}
+        for name, context in contexts.items():
+            (folder / "host.pem").write_bytes(authority.issue(key, name))
+            context.load_cert_chain(folder / "host.pem")
+        context.sni_callback = lambda connection, name, _: setattr(connection, "context", contexts[name])
+        subprocess.run([*self.enter, "ip", "address", "add", V4, "dev", "lo"], check=True)
+        self._serve((V4, 443), context)
+        self.env["SSL_CERT_FILE"] = str(folder / "authority.pem")
+        self.enter += ["unshare", "--mount", "sh", "-c", 'mount --bind "$0" /etc/hosts && exec "$@"', f"{folder}/hosts"]
 
     def run(self, *words, cwd, env=(), **keywords):
         keywords = {"stdin": subprocess.DEVNULL, "capture_output": True, "text": True, "timeout": 200, **keywords}
