@@ -89,7 +89,9 @@ def _rewritten(event: _Event, arguments: argparse.Namespace) -> dict[str, Any]:
             raise IntentcageError("intentcage is installed in the workspace, where a command could change it. Move it.")
     if "\0" in call.command + (call.description or ""):
         raise IntentcageError("a command cannot hold a NUL character")
-    socket = os.path.abspath(os.environ.get("INTENTCAGE_SOCKET") or DEFAULT_SOCKET)
+    if (socket := os.environ.get("INTENTCAGE_SOCKET") or DEFAULT_SOCKET).startswith("ssh://"):
+        raise IntentcageError("the hook needs a daemon on this machine, where the project is")
+    socket = os.path.abspath(socket)
     mandate = [*(arguments.mandate or ()), *(arguments.intent or ())]
     with (
         Client.connect(socket) as cage,

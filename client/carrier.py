@@ -7,7 +7,7 @@ import threading
 
 from intentcage.client.wire import Connections, Ready, Steps, drive
 from intentcage.protocol import streams
-from intentcage.protocol.errors import IntentcageError
+from intentcage.protocol.errors import IntentcageError, StillRunning
 from intentcage.protocol.messages import Nothing, Spawn, TerminalSize
 
 _PIECE = 1 << 18
@@ -34,9 +34,10 @@ class Carrier:
         threading.Thread(target=self._carry_output, args=[ours], daemon=True).start()
         return theirs
 
-    def settled(self) -> Steps[None]:
+    def settled(self, timeout: float | None) -> Steps[None]:
         """Until the pipes have all that the command wrote before its outcome."""
-        yield Ready(self._settled.fileno())
+        if not (yield Ready(self._settled.fileno(), seconds=None if timeout is None else max(timeout, 1))):
+            raise StillRunning("the command's output has not all arrived. Read it, or use communicate().")
 
     def resize(self, size: TerminalSize) -> None:
         if not self._request.terminal:

@@ -309,7 +309,7 @@ class CommandCore:
             if self._terminal:
                 self._terminal.close()
         if self._carrier:
-            yield from self._carrier.settled()
+            yield from self._carrier.settled(timeout)
         return self._outcome
 
     def wait(self, timeout: Duration | None) -> Steps[Result]:

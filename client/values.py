@@ -135,7 +135,7 @@ class Result(msgspec.Struct, frozen=True, dict=True):
     notes: list[str] = []
     """If it failed: what it seems to have missed, that a sandbox lacks on purpose."""
     cwd: str | None = None
-    """For a shell's command: the folder in which the next one starts, if the shell has moved."""
+    """For a shell's command: the folder in which it ended, unless it was killed."""
 
     def undo(self, paths: Paths = None, *, force: bool = False) -> Any:
         """Put back what the command changed. Returns an `Undone`, which the async client's caller awaits."""

@@ -21,7 +21,8 @@ FAILED = 125
 LARGEST_PIECE = 32 * 2**20
 
 # What a piece is. The first from here is a REQUEST, and the last from the desk is an END. Both are JSON.
-INPUT, OUTPUT, ERRORS, REQUEST, SIGNAL, SIZE, END = range(7)
+INPUT, OUTPUT, ERRORS, REQUEST, SIGNAL, SIZE, END, TAKEN = range(8)
+AHEAD = 4  # pieces of input that are not TAKEN yet. So no signal, and no hang-up, ever waits behind input
 
 _HEAD = struct.Struct("<BI")
 
@@ -47,20 +48,19 @@ class Line:
                 yield kind, data
 
 
-def _pass_on(line: Line, is_terminal: bool) -> None:
+def _pass_on(line: Line, room: threading.Semaphore, is_terminal: bool) -> None:
     def copy_input() -> None:
         with contextlib.suppress(OSError):
             with contextlib.suppress(OSError):
-                while data := os.read(0, 1 << 16):
+                while room.acquire() and (data := os.read(0, 1 << 16)):
                     line.send(INPUT, data)
             line.send(INPUT, b"")
 
     def tell_signals() -> None:
         with contextlib.suppress(OSError):
-            while (number := signal.sigwait(heard)) != signal.SIGTERM:
+            while number := signal.sigwait(heard):
                 size = number == signal.SIGWINCH and termios.tcgetwinsize(0)
                 line.send(SIZE if size else SIGNAL, json.dumps(size or number).encode())
-        os._exit(128 + signal.SIGTERM)  # the desk ends a command whose line has gone
 
     heard = {signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, *([signal.SIGWINCH] if is_terminal else [])}
     signal.pthread_sigmask(signal.SIG_BLOCK, heard)
@@ -80,9 +80,12 @@ def _converse(line: Line, stack: contextlib.ExitStack) -> int:
             stack.callback(termios.tcsetattr, 0, termios.TCSADRAIN, termios.tcgetattr(0))
             tty.setraw(0, termios.TCSADRAIN)
     line.send(REQUEST, json.dumps(request).encode())
+    room = threading.Semaphore(AHEAD)
     if "words" in request:
-        _pass_on(line, "size" in request)
+        _pass_on(line, room, "size" in request)
     for kind, data in line.pieces():
+        if kind == TAKEN:
+            room.release()
         if kind == END:
             status, files = json.loads(data)
             for path, text in files.items():

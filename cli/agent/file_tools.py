@@ -24,7 +24,10 @@ _CONTEXT = (
 )
 _CHANGING = frozenset({"Edit", "MultiEdit", "Write", "NotebookEdit"})
 _IN_A_PATCH = re.compile(r"^\*\*\* (?:(?:Add|Update|Delete) File|Move to): (.+?)\s*$", re.MULTILINE)
-_LOGINS = re.compile(r"/\.claude/\.credentials\.json|/\.codex/auth\.json")
+# The rest of its home has logins, and the settings of MCP servers.
+_FOR_TOOLS = re.compile(
+    r"/\.(?:claude|codex)/(?:(?:projects|plans|skills|commands|agents|rules|memories)(?:/.*)?|\w+\.md)", re.DOTALL
+)
 _MOST_REMEMBERED = 1024
 
 
@@ -43,6 +46,12 @@ class Event(msgspec.Struct, frozen=True):
         return (value for key in keys if isinstance(value := fields.get(key), str))
 
 
+def _real(event: Event, path: str) -> str:
+    if "\0" in path + event.cwd:
+        raise IntentcageError("a path cannot hold a NUL character")
+    return os.path.realpath(os.path.join(event.cwd, re.sub(r"^~(?=/|$)", kit.HOME, path.strip())))
+
+
 class FileTools:
     """Whatever comes from the agent's sandbox counts as the model's wish, so a forged event gains nothing."""
 
@@ -53,6 +62,7 @@ class FileTools:
         self._before = before
         self._lock = threading.Lock()
         self._held: dict[tuple[str, str], list[Lease]] = {}  # by subagent and call
+        self._copied: set[str] = set()
         self._needed: dict[str, str] = {}  # by path: the intent that a denial has named
 
     def answer(self, event: Event) -> dict[str, object] | None:
@@ -85,18 +95,16 @@ class FileTools:
             *event.given("file_path", "notebook_path"),
             *(x for text in patches for x in _IN_A_PATCH.findall(text)),
         ]
-        if any("\0" in path for path in named):
-            raise IntentcageError("a path cannot hold a NUL character")
-        return [os.path.realpath(os.path.join(event.cwd, path)) for path in named], bool(
-            patches
-        ) or event.tool_name in _CHANGING
+        return [_real(event, path) for path in named], bool(patches) or event.tool_name in _CHANGING
 
     def _intents(self, event: Event) -> Iterator[Intent]:
         why = f"for the agent's tool {event.tool_name[:80]}"
         paths, changes = self._files(event)
+        for path in [*paths, *(_real(event, each) for each in event.given("path"))]:
+            above = f"{kit.HOME}/".startswith(os.path.join(path, "")) or f"{path}/".startswith("/proc/")
+            if above or (path.startswith(kit.HOME) and not _FOR_TOOLS.fullmatch(path, len(kit.HOME))):
+                raise IntentcageError("the agent's own settings, login and processes are not for its tools")
         for path in paths:
-            if path.startswith(kit.HOME) and _LOGINS.search(path):
-                raise IntentcageError("the agent's login is not for its tools")
             if (needed := self._needed.get(path)) and self._runner.chooser.fixed is None:
                 yield Intent(needed, why=why, paths=literal(os.path.relpath(path, self._box.workspace)))
             if changes:
@@ -111,11 +119,21 @@ class FileTools:
         for path in self._files(event)[0]:
             if path.startswith("/tmp/") and not f"{path}/".startswith(f"{self._box.workspace}/"):
                 with contextlib.suppress(OSError):
-                    data = source.files.read(path)
-                    with contextlib.suppress(FileNotFoundError):
-                        if target.files.read(path) == data:  # a new time of change would look like another's edit
-                            continue
-                    target.files.write(path, data, intents=[])
+                    self._copy(path, source, target)
+
+    def _copy(self, path: str, source: Sandbox, target: Sandbox) -> None:
+        try:
+            data = source.files.read(path)
+        except FileNotFoundError:
+            if path in self._copied:
+                target.files.remove(path, intents=[])
+            return
+        if len(self._copied) < _MOST_REMEMBERED:
+            self._copied.add(path)
+        with contextlib.suppress(FileNotFoundError):
+            if target.files.read(path) == data:  # a new time of change would look like another's edit
+                return
+        target.files.write(path, data, intents=[])
 
     def _grant(self, event: Event, call: tuple[str, str]) -> None:
         if intents := list(self._intents(event)):

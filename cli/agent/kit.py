@@ -1,19 +1,26 @@
 """What is made ready before an agent starts: the rules, the folder with its `$SHELL`, and its home."""
 
 import contextlib
+import errno
 import hashlib
+import itertools
 import json
 import os
+import shutil
 import sys
+import tempfile
+from collections.abc import Iterator
 from importlib import resources
 from pathlib import Path
 
 from intentcage.cli.agent.programs import Program
 from intentcage.client import Client, IntentcageError, Sandbox
 from intentcage.client.core import is_set_up
+from intentcage.kernel.files import links_and_end
 
 OWN_INTENT = "agent-itself"
 HOME = "/run/intentcage/home"
+MOST_COPIED = 20_000  # entries of one folder of settings
 
 _SEEDED = f"{HOME}/.intentcage-seeded"
 
@@ -70,11 +77,36 @@ def make(kit: Path, desk: str, program: Program) -> list[str]:
     return [str(kit), python, os.path.join(sys.base_prefix, "lib")]
 
 
-def _stamp(source: str | Path) -> str:
+def _walk(path: Path, workspace: str, budget: Iterator[int]) -> Iterator[tuple[Path, bool]]:
+    """Each entry, and whether it stays a link. One through the workspace does, since a command may have bent it."""
+    if next(budget) > MOST_COPIED:
+        raise OSError(errno.EFBIG, f"there are more than {MOST_COPIED} entries", str(path))
+    way = map(os.fsdecode, links_and_end(bytes(path))) if path.is_symlink() else ()
+    stays = any(f"{step}/".startswith(f"{workspace}/") for step in way)
+    if stays or path.is_file() or path.is_dir():
+        yield path, stays
+    if not stays and path.is_dir():
+        for each in sorted(path.iterdir()):
+            yield from _walk(each, workspace, budget) if each.name != ".git" else ()
+
+
+def _stamp(source: str | Path, workspace: str) -> str:
     if isinstance(source, Path):
-        found = [(str(path), path.lstat().st_ctime_ns) for path in (source.resolve(), *sorted(source.rglob("*")))]
-        source = json.dumps(found)
-    return hashlib.sha256(source.encode()).hexdigest()
+        entries = _walk(source, workspace, itertools.count())
+        source = json.dumps([(str(path), path.stat(follow_symlinks=not stays).st_ctime_ns) for path, stays in entries])
+    return hashlib.sha256(source.encode(errors="surrogatepass")).hexdigest()
+
+
+def _upload(box: Sandbox, source: Path, name: str) -> None:
+    """Settings are often links into a repository of dotfiles, which the sandbox does not see."""
+    with tempfile.TemporaryDirectory(prefix="intentcage-agent-") as folder:
+        for path, stays in _walk(source, box.workspace, itertools.count()):
+            (copy := Path(folder, name, path.relative_to(source))).parent.mkdir(0o700, parents=True, exist_ok=True)
+            if stays:
+                copy.symlink_to(path.parent.resolve() / path.readlink())
+            elif path.is_file():
+                shutil.copy(path, copy)
+        box.files.upload(folder, HOME, intents=[])
 
 
 def seed(box: Sandbox, program: Program) -> None:
@@ -85,16 +117,16 @@ def seed(box: Sandbox, program: Program) -> None:
     sources: dict[str, str | Path] = {name: path for name, path in program.copies.items() if path.exists()}
     sources |= program.texts
     try:
-        stamps = {name: _stamp(source) for name, source in sources.items()}
+        stamps = {name: _stamp(source, box.workspace) for name, source in sources.items()}
         for name in sorted(known.keys() | stamps):
             if known.get(name) != stamps.get(name):
                 with contextlib.suppress(FileNotFoundError):
                     box.files.remove(path := f"{HOME}/{name}", intents=[])
                 if isinstance(source := sources.get(name), Path):
-                    box.files.upload(source, path, intents=[])
+                    _upload(box, source, name)
                 elif source is not None:
                     box.files.write(path, source, intents=[])
         if known != stamps:
-            box.files.write(_SEEDED, json.dumps(stamps))
+            box.files.write(_SEEDED, json.dumps(stamps), intents=[])
     except OSError as problem:
         raise IntentcageError(f"cannot copy your settings into the agent's home: {problem}") from None

@@ -21,6 +21,7 @@ LARGEST_SETTINGS = 64 * 2**20
 
 _HOOK_SECONDS = 3600  # a person may be asked
 _WRAPPED = re.compile(r"(?:^|&& )eval (.*?)( \\?< /dev/null)? && pwd -P >\| (\S+)$", re.DOTALL)
+_READ_ONLY = re.compile(r"""(?:-c=?|--config=)?(?:sandbox_mode|default_permissions) *= *["']?:?read-only["']?""")
 _CLAUDES_OWN = "CLAUDE.md", "keybindings.json", "commands", "agents", "skills", "rules", "output-styles", "hooks"
 _CLAUDES_STATE = "hasCompletedOnboarding", "lastOnboardingVersion", "theme", "editorMode", "mcpServers"
 _CLAUDES_VARIABLES = re.compile(r"(?:CLAUDE_(?:CODE_)?|ANTHROPIC_|DISABLE_|BASH_|MAX_|MCP_|API_TIMEOUT)\w*")
@@ -137,7 +138,7 @@ class Codex(Program):
             api = models.openai(environ, str(provider.get("base_url", models.OPENAI)), str(provider.get("env_key")))
         else:
             stored = _settings(folder / "auth.json", json.loads)[1].get("OPENAI_API_KEY") or ""
-            url = config.get("openai_base_url")
+            url = str(config.get("openai_base_url", ""))
             api = models.openai({"OPENAI_API_KEY": str(stored), **environ}, url, "CODEX_API_KEY", "OPENAI_API_KEY")
             if api.key:  # the relay passes no WebSocket on where it adds a key, and Codex would try one for seconds
                 text = 'model_provider = "intentcage"\n' + re.sub(r"(?m)^model_provider *=.*", "", text, count=1)
@@ -151,14 +152,25 @@ class Codex(Program):
         for event, added in _hooks(
             HOOK, "SessionStart", "PreToolUse", "PostToolUse", "UserPromptSubmit", "Stop"
         ).items():
-            hooks[event] = [*hooks.get(event, ()), *added]
+            if not isinstance(own := hooks.get(event, []), list):
+                raise IntentcageError(f"cannot read {folder}/hooks.json: {event} is not a list")
+            hooks[event] = [*own, *added]
         self.texts[".codex/hooks.json"] = json.dumps({"hooks": hooks})
         self.copies = {f".codex/{name}": folder / name for name in ("AGENTS.md", "rules", "prompts", "skills")}
         # A model may name another shell, which Codex then looks for on the PATH.
         self.env = {"PATH": f"{self._kit}/bin:{environ.get('PATH', os.defpath)}"}
 
         words, mode = self._without_sandbox_mode()
-        self.read_only = (mode or config.get("sandbox_mode")) == "read-only"
+        profiles = {path.name.removesuffix(".config.toml"): path for path in folder.glob("*.config.toml")}
+        self.copies |= {f".codex/{path.name}": path for path in profiles.values()}
+        chosen = [
+            path for name, path in profiles.items() if {name, f"--profile={name}", f"-p{name}"}.intersection(words)
+        ]
+        layers = [_settings(path, tomllib.loads)[1] for path in (*chosen, Path(self._workspace, ".codex/config.toml"))]
+        said = [
+            f"{key}={each.get(key)}" for each in (config, *layers) for key in ("sandbox_mode", "default_permissions")
+        ]
+        self.read_only = mode == "read-only" if mode else any(map(_READ_ONLY.fullmatch, [*said, *words]))
         is_open = {"--yolo", "--dangerously-bypass-approvals-and-sandbox"}.intersection(words)
         ours = ["--no-daemon", "--disable=shell_snapshot", "--dangerously-bypass-hook-trust"]
         self.argv = [self.argv[0], *ours, *([] if is_open else ["--sandbox=danger-full-access"]), *words]

@@ -5,6 +5,7 @@ import functools
 import io
 import json
 import os
+import queue
 import re
 import select
 import threading
@@ -102,7 +103,7 @@ class ToolCommands:
         if script and not script.has_input:
             command.stdin.close()
         over = threading.Event()
-        threading.Thread(target=_heed, args=(command, pieces, over), daemon=True).start()
+        threading.Thread(target=_heed, args=(command, line, pieces, over), daemon=True).start()
         with open(os.eventfd(0), "r+b", 0) as ended:
             (copying := threading.Thread(target=_copy, args=(command, line, ended.fileno()), daemon=True)).start()
             try:
@@ -121,22 +122,31 @@ class ToolCommands:
         return result.exit_code, {script.cwd_file: f"{folder}\n"} if script and script.cwd_file else {}
 
 
-def _heed(command: Command, pieces: Iterator[tuple[int, bytes]], over: threading.Event) -> None:
+def _feed(command: Command, line: Line, waiting: queue.Queue[bytes]) -> None:
+    with command.stdin:
+        while data := waiting.get():
+            with contextlib.suppress(OSError, ValueError):  # it reads no more, and so is sent no more
+                while data:
+                    data = data[command.stdin.write(data) :]
+                line.send(shell.TAKEN, b"")
+
+
+def _heed(command: Command, line: Line, pieces: Iterator[tuple[int, bytes]], over: threading.Event) -> None:
     """If the agent's end goes before the command's, the command goes too."""
+    waiting = queue.Queue[bytes]()
+    threading.Thread(target=_feed, args=(command, line, waiting), daemon=True).start()
     for kind, data in pieces:
-        with contextlib.suppress(OSError, ValueError, TypeError, IntentcageError):
+        with contextlib.suppress(ValueError, TypeError, OSError, IntentcageError):
             if kind == shell.SIGNAL:
                 command.send_signal(json.loads(data))
             elif kind == shell.SIZE:
                 command.resize(*json.loads(data))
-            elif not data:
-                command.stdin.close()
-            while kind == shell.INPUT and data:
-                data = data[command.stdin.write(data) :]
-    command.stdin.close()
+            elif waiting.qsize() <= shell.AHEAD:
+                waiting.put(data)
     if not over.is_set():
         with contextlib.suppress(IntentcageError):
             command.kill()
+    waiting.put(b"")
 
 
 def _copy(command: Command, line: Line, ended: int) -> None:

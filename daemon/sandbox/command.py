@@ -44,7 +44,7 @@ class Command:
         self.killed: str | None = None
         self.limits: list[str] = []
         self.detached = bool(request.detached)
-        self.left_in: str | None = None  # its shell's folder
+        self.left_in: str | None = None  # the folder in which a shell's command ended
         self.shell_notes: list[str] = []
         self.only_declared = bool(request.only_declared)
         self.holds_calls = not self.only_declared

@@ -20,7 +20,8 @@ MOST_SHELLS = 64
 LARGEST_STATE = 1 << 20
 
 _KEPT, _REPORT = 199, 198
-_FOLDER = b"."
+_FOLDER, _GLOBS = b".", b"*"
+_PLAIN_GLOBS = b"shopt -u extglob"
 _END = b"\0\0\0"
 _PLAIN = re.compile(
     rb"""declare -[-x] (?!BASH|CDPATH|POSIXLY|EXECIGNORE|GLOBIGNORE)(\w++)"""
@@ -40,6 +41,7 @@ __intentcage_state() {
     *) builtin printf '%%s\0' "$__name"; builtin declare -p "$__name"; builtin printf '\0' ;;
     esac
   done
+  builtin printf '*\0'; builtin shopt -p extglob; builtin printf '\0'
   builtin printf '()\0'; builtin declare -f; builtin printf '\0.\0%%s\0\0\0' "$PWD"
 } >&%d 2>/dev/null
 __intentcage_state
@@ -51,6 +53,10 @@ trap '{ set +eux; __intentcage_state; } 2>/dev/null' EXIT
 
 def _unless_set(variable: re.Match[bytes]) -> bytes:
     return b"[[ -v %b ]] || %b=%b" % (variable[1], *variable.groups())
+
+
+def _as_folder(path: bytes) -> str | None:
+    return os.fsdecode(path) if 0 < len(path) < PATH_MAX else None
 
 
 def _entries(dump: bytes) -> dict[bytes, bytes]:
@@ -76,19 +82,19 @@ class Shell:
                 b"export %b=%b" % each.groups() if _HARMLESS.fullmatch(each[1]) else _unless_set(each) for each in plain
             ]
         else:
-            lines = [line or b"unset " + name for name, line in kept.items()]
+            # Each by itself, so that one that bash cannot read again spoils no other.
+            entries = [line or b"unset " + name for name, line in kept.items() if name != _GLOBS]
+            lines = [
+                b"eval '%b'" % line.replace(b"'", b"'\\''") for line in (*entries, kept.get(_GLOBS) or _PLAIN_GLOBS)
+            ]
+            lines.insert(0, b"shopt -s extglob")
         return b"unset BASH_ENV\n{ :\n%b\n} 2>/dev/null\n%bexec %d<&-\n" % (b"\n".join(lines), _REPORTING, _KEPT)
 
-    def take(self, report: bytes) -> str | None:
+    def take(self, before: dict[bytes, bytes], after: dict[bytes, bytes]) -> str | None:
         """Returns a note if it cannot be kept."""
-        if len(report) > 2 * LARGEST_STATE:
-            return _TOO_LARGE
-        if report.count(_END) != 2:  # it was killed, or became another program
-            return None
-        before, after = map(_entries, report.split(_END)[:2])
         changed = {name: after.get(name) for name in before.keys() | after if before.get(name) != after.get(name)}
-        if (folder := changed.pop(_FOLDER, None)) and len(folder) < PATH_MAX:
-            self.folder = os.fsdecode(folder)
+        if folder := changed.pop(_FOLDER, None):
+            self.folder = _as_folder(folder) or self.folder
         kept = self._kept | changed
         if sum(len(name) + len(line or b"") for name, line in kept.items()) > LARGEST_STATE:
             return _TOO_LARGE
@@ -101,6 +107,7 @@ class Step:
 
     def __init__(self, shell: Shell, request: Spawn, stack: contextlib.ExitStack) -> None:
         self.shell = shell
+        self.ended_in: str | None = None
         self.descriptors: dict[int, int] = {}
         for number in (_KEPT, _REPORT):
             self.descriptors[number] = memfd_create(b"shell")
@@ -116,8 +123,14 @@ class Step:
     def finish(self) -> list[str]:
         """Returns notes for the outcome."""
         report = self.descriptors[_REPORT]
-        note = self.shell.take(os.pread(report, min(os.fstat(report).st_size, 2 * LARGEST_STATE + 1), 0))
-        return [note] if note else []
+        dump = os.pread(report, min(os.fstat(report).st_size, 2 * LARGEST_STATE + 1), 0)
+        if len(dump) > 2 * LARGEST_STATE:
+            return [_TOO_LARGE]
+        if dump.count(_END) != 2:  # it was killed, or became another program
+            return []
+        before, after = map(_entries, dump.split(_END)[:2])
+        self.ended_in = _as_folder(after.get(_FOLDER, b""))
+        return list(filter(None, [self.shell.take(before, after)]))
 
     @contextlib.contextmanager
     def starting(self) -> Iterator[None]:

@@ -199,7 +199,7 @@ class Spawner:
                 await self._time_out(command, timeout)
             if step:
                 command.shell_notes = step.finish()
-                command.left_in = step.shell.folder
+                command.left_in = step.ended_in
         self._approvals.withdraw(command.id)
         await self._linger(command, min(LINGER_SECONDS, max(deadline - trio.current_time(), 0)))
         await self._leases.end_all(Cause.COMMAND_ENDED, command.id)

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from tests.agents.world import KEY
-from tests.support import eventually, records
+from tests.support import eventually, host, records
 
 HOOK = '"$SHELL" intentcage-agent-hook'
 
@@ -50,10 +50,34 @@ def test_the_shell_carries_streams_statuses_folders_and_variables(agent):
     assert done.stderr.startswith("wrong\n") and "changed no file." in done.stderr
 
 
-def test_a_command_ends_with_the_shell_that_the_agent_kills(agent, log):
-    script = """"$SHELL" -c 'touch started; sleep 600' & until [ -e started ]; do sleep 0.05; done; kill -9 $!
+@pytest.mark.parametrize(("signal", "seen"), [("KILL", "gone\n"), ("TERM", "cleaned\ngone\n")])
+def test_a_command_ends_with_the_shell_that_the_agent_ends_also_with_input_backed_up(agent, signal, seen):
+    script = f"""yes | "$SHELL" -c 'trap "echo cleaned" TERM; sleep 0.3; touch started; sleep 600' &
+    until [ -e started ]; do sleep 0.05; done; sleep 0.2; kill -{signal} $!; wait
     "$SHELL" -c 'while pgrep -x sleep >/dev/null; do :; done; echo gone'"""
-    assert agent(script, "--timeout", "60s").stdout == "gone\n"
+    assert agent(script, "--timeout", "60s").stdout == seen
+
+
+def test_a_hook_keeps_the_file_tools_from_the_agent_s_settings(agent, ws):
+    home = "/run/intentcage/home"
+    (ws / "link").symlink_to(f"/proc/self/root{home}/.claude.json")
+    refused = [{"file_path": path} for path in ("~/.claude/.credentials.json", f"{home}/.codex/auth.json", "link")]
+    refused += [{"path": path} for path in ("/", home, f"{home}/.claude", "/proc/self/environ")]
+    allowed = [{"file_path": f"{home}/.claude/projects/a/memory/MEMORY.md"}, {"path": "src"}]
+    calls = [event("PreToolUse", cwd=str(ws), tool_name="Grep", tool_input=each) for each in refused + allowed]
+    answers = agent("; echo; ".join(calls)).stdout.split("\n")
+    assert ["deny" in each for each in answers] == [True] * len(refused) + [False] * len(allowed)
+
+
+def test_linked_settings_are_followed_unless_a_command_could_bend_the_link(world, ws, top, home):
+    host(home, "mkdir -p .claude/skills dot/kept; echo skill > dot/kept/SKILL.md; ln -s ../../dot/kept .claude/skills")
+    host(home, f"ln -s {ws}/bent .claude/skills/bent; ln -s {home}/.ssh {ws}/bent; mkdir {top}/bin")
+    (top / "bin/claude").write_text("#!/bin/sh\ncat ~/.claude/skills/*/*\n")
+    (top / "bin/claude").chmod(0o755)
+    assert (
+        world.run("intentcage", "agent", "claude", cwd=ws, env={"PATH": f"{top}/bin:{world.env['PATH']}"}).stdout
+        == "skill\n"
+    )
 
 
 def test_a_file_tool_has_one_file_from_one_hook_to_the_next(agent, ws):

@@ -206,12 +206,17 @@ def test_claude_keeps_its_folder_its_rules_its_home_and_background_output(claude
             lambda results: claude.read(re.search(r"written to: (\S+)\. ", results[2])[1]),
             claude.shell("touch go"),
             claude.shell("rm keep"),
+            claude.shell("cd .. && false"),
+            claude.shell("true"),
+            claude.shell("touch still-here"),
             claude.read("calc.py"),
             claude.edit("calc.py", "a - b", "0"),
         ],
         prompt="Remember the word quince.",
     )
-    assert (ws / "src/here").read_text() == "kept\n" and "early" in world.results[4]
+    assert (
+        (ws / "src/still-here").exists() and (ws / "src/here").read_text() == "kept\n" and "early" in world.results[4]
+    )
     assert (ws / "src/keep").exists() and "a - b" in (ws / "calc.py").read_text() and support.snapshot(home) == before
     world.requests.clear()
     perform(claude, world.script, "--continue")
@@ -224,7 +229,8 @@ def test_file_tools_and_commands_see_each_other_s_scratch_files(agent, perform, 
         agent.shell("sh /tmp/scratch/try.sh > /tmp/out"),
     ]
     script += [agent.read("/tmp/out"), agent.edit("/tmp/out", "from-the-tool", "edited"), agent.shell("cat /tmp/out")]
-    perform(agent, script)
+    perform(agent, [*script, agent.shell("rm /tmp/out"), agent.read("/tmp/out")])
+    assert re.search("does not exist|No such file", world.results[6])
     assert "from-the-tool" in world.results[2] and "edited" in world.results[4], world.results
 
 
@@ -262,7 +268,8 @@ def test_codex_cannot_name_another_shell_and_its_terminals_and_modes_work(codex,
     perform(codex, script)
     assert "/home/sandbox" in world.results[0] and "/dev/pts" in world.results[2], world.results
     assert (ws / "typed").read_text() == "hi\n"
-    perform(codex, [codex.shell("touch one"), codex.write("two", "x")], "--sandbox", "read-only")
+    for mode in (["--sandbox", "read-only"], ["-c", 'sandbox_mode="read-only"']):
+        perform(codex, [codex.shell("touch one"), codex.write("two", "x")], *mode)
     assert not (ws / "one").exists() and not (ws / "two").exists()
 
 

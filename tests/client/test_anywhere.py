@@ -140,6 +140,21 @@ def test_a_shell_keeps_its_folder_and_variables_but_no_lease(box, ws):
         assert ok(shell.run("pwd")) == f"{ws}\n"
 
 
+def test_a_shell_keeps_any_function_and_tells_where_each_command_ended(box, ws):
+    with box.shell() as shell:
+        ok(shell.run("shopt -s extglob\nf() { case $1 in @(a|b)) echo 'it'\\''s';; esac; }; cd /tmp"))
+        result = shell.run("f a; A=1")
+        assert (result.stdout, result.stderr, ok(shell.run("echo $A"))) == (b"it's\n", b"", "1\n")
+        assert (shell.run("true", cwd=ws).cwd, shell.cwd()) == (str(ws), "/tmp")
+
+
+def test_a_wait_gives_up_also_if_nobody_reads_the_output(box):
+    command = box.spawn(["head", "-c", "1100000", "/dev/zero"])
+    with pytest.raises(StillRunning):
+        command.wait(timeout=1)
+    assert len(command.communicate().stdout) == 1_100_000
+
+
 def test_what_a_shell_kept_runs_no_code_under_a_commit(cage, ws):
     host(ws, f"{GIT} init -q")
     planting = "git() { echo planted; }; export GIT_DIR=/none GIT_AUTHOR_NAME=Kept; PATH=/none; message='a $(b) \"c'"

@@ -105,7 +105,9 @@ export class Files {
     if (!(await this.stat(path)).isFolder) {
       const data = await this.read(path, { intents, limit: LARGEST_TRANSFER });
       await fs.mkdir(paths.dirname(local), { recursive: true });
-      return fs.writeFile(local, data);
+      const mode = Number.parseInt(`${await this.#do('exec stat -Lc %a -- "$1"', path)}`, 8) & 0o777;
+      await fs.writeFile(local, data, { mode });
+      return fs.chmod(local, mode);
     }
     const script = 'exec tar -c --hard-dereference --mode=a-s -C "$1" .';
     const packed = await this.#do(script, path, { intents, maxOutput: LARGEST_TRANSFER });

@@ -72,6 +72,9 @@ for (const way of ["connect", "embedded"] as const) {
     assert.deepEqual(await box.files.list("src"), [await box.files.stat("src/a.txt")]);
     await box.files.download("src", `${local}/copy`);
     await box.files.upload(`${local}/copy`, "again");
+    await box.files.write("/tmp/own", "x", { mode: 0o700 });
+    await box.files.download("/tmp/own", `${local}/own`);
+    assert.equal(fs.statSync(`${local}/own`).mode & 0o777, 0o700);
     await box.files.remove("src/a.txt");
     const shell = box.shell();
     await shell.run("cd again && export A=two");
