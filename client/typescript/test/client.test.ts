@@ -123,6 +123,15 @@ test("the AI SDK's loop gets a denial's note, and then does the work", async (t)
   assert.deepEqual(fs.readdirSync(ws), ["made"]);
 });
 
+test("an ssh address runs `intentcage dial` through the ssh command", async (t) => {
+  const ws = scratch(t);
+  fs.writeFileSync(`${ws}/ssh`, `echo "$*" > ${ws}/asked; echo banner; shift $(($# - 1)); cd ${ws}; exec sh -c "$1"`);
+  process.env.INTENTCAGE_SSH_COMMAND = `sh ${ws}/ssh`;
+  await using cage = await Client.connect(`ssh://user@far.test:2222${process.env.INTENTCAGE_SOCKET}`);
+  await using box = await cage.sandbox(".");
+  assert.match(`${await box.files.read("asked")}`, /-l user -p 2222 .*-- far\.test intentcage dial '\//);
+});
+
 test("a daemon that cannot be reached is named", async () => {
   await assert.rejects(Client.connect("/nonexistent/socket"), /\/nonexistent\/socket does not answer: ENOENT/);
   await assert.rejects(Client.connect("ssh://-oProxyCommand=id"), /has the form/);
