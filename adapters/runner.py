@@ -23,6 +23,7 @@ T = TypeVar("T")
 P = ParamSpec("P")
 
 TIMEOUT = 600.0
+_FOLDER_GONE = "The shell's next command starts in the workspace"
 LONGEST_SCRIPT = 2**17 - 1  # MAX_ARG_STRLEN, execve(2)
 
 
@@ -218,7 +219,9 @@ class Runner:
                 command, workspace, None if start == workspace and lasting else start, declared, why
             )
             result = optional.start(lambda kept: perform(intents=kept), intents)
-        except (IntentRefused, BadRequest) as problem:
+        except IntentcageError as problem:
+            if not isinstance(problem, IntentRefused | BadRequest) and _FOLDER_GONE not in str(problem):
+                raise
             return wording.not_run(problem, self.secrets)
         if on_result := self._setup.get("on_result"):
             on_result(result)

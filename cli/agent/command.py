@@ -109,7 +109,9 @@ def run(arguments: argparse.Namespace) -> int:
     mandate = [*_without_own([Intent.parse(text) for text in arguments.mandate or ()]), *given]
     timeout = running.seconds("--timeout", arguments.timeout)
     with contextlib.ExitStack() as stack:
-        top = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="intentcage-agent-"))).resolve()
+        top = Path(
+            stack.enter_context(tempfile.TemporaryDirectory(prefix="intentcage-agent-", dir=kit.place(workspace)))
+        ).resolve()
         path, shell = str(top / "desk"), str(top / "kit/bin/bash")
         program = _program(arguments, top / "kit", os.path.realpath(workspace))
         shown = kit.make(top / "kit", path, program)

@@ -61,6 +61,19 @@ def rules_and_keys(rules: str | None, program: Program, desk: str) -> tuple[str,
     return "\n".join([_base(rules), *lines, ""]), keys
 
 
+def place(workspace: str) -> str:
+    """A folder for the kit: its program must run there, its socket's path be short, and no command reach it."""
+    for folder in map(os.path.realpath, (tempfile.gettempdir(), "/tmp", "/var/tmp", "/dev/shm")):
+        usable = (
+            len(os.fsencode(folder)) <= 64
+            and os.access(folder, os.W_OK)
+            and not os.statvfs(folder).f_flag & os.ST_NOEXEC
+        )
+        if usable and not Path(folder).is_relative_to(os.path.realpath(workspace)):
+            return folder
+    raise IntentcageError("no temporary folder outside the workspace lets programs run. Set TMPDIR to one that does.")
+
+
 def make(kit: Path, desk: str, program: Program) -> list[str]:
     """Returns the folders that the agent's sandbox must be shown."""
     python = os.path.realpath(sys.executable)

@@ -112,3 +112,9 @@ def test_calls_share_one_shell_and_intents_are_inferred_from_its_folder(tools, w
     (ws / "src").mkdir()
     tools.call(NAME, {"command": "cd src; export A=kept"})
     assert tools.call(NAME, {"command": "echo $A > here"}).exit_code == 0 and (ws / "src/here").read_text() == "kept\n"
+
+
+def test_the_model_is_told_when_its_shell_s_folder_has_gone(tools, ws):
+    tools.call(NAME, {"command": "mkdir /tmp/gone; cd /tmp/gone; rmdir /tmp/gone"})
+    assert "Nothing was run" in str(tools.call(NAME, {"command": "pwd"}))
+    assert tools.call(NAME, {"command": "pwd"}).stdout == f"{ws}\n"

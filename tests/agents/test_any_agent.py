@@ -116,6 +116,13 @@ def test_the_user_s_rules_hold_and_no_lease_reaches_their_file(agent, ws):
     assert agent(script, "--rules", "rules.toml").stdout == "imp" and (ws / "rules.toml").read_text().endswith("]\n")
 
 
+@pytest.mark.parametrize("name", ["ws/tmp", "long" * 30])
+def test_the_shell_lies_neither_in_the_workspace_nor_too_deep(agent, top, name):
+    (top / name).mkdir()
+    shell = agent('"$SHELL" -c "echo $SHELL"', env={"TMPDIR": str(top / name)}).stdout
+    assert shell.endswith("/bash\n") and not shell.startswith(str(top))
+
+
 def test_the_agent_ends_with_us_and_leaves_nothing(world, ws, top):
     (top / "tmp").mkdir()
     words = *world.enter, "intentcage", "agent", "--", "sh", "-c", '"$SHELL" -c "touch started; sleep 600"; true'
