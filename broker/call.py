@@ -58,6 +58,8 @@ class TrappedCall:
         "command",
         "id",
         "kept",
+        "logged",
+        "logged_before",
         "recorded",
         "sandbox",
         "starts",
@@ -74,6 +76,8 @@ class TrappedCall:
         self.syscall = syscall
         self.starts: dict[int, int] = {}  # our pins of the folders that its relative paths start from
         self.recorded = False
+        self.logged: tuple[tuple[object, ...], ...] = ()
+        self.logged_before = self.logged  # when it was last held. It is then handled again from its start
         self.asked: tuple[Ask, ...] = ()  # the intents for which it was held
         self.kept: Answers = {}
         self.views_changed = False

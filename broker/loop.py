@@ -107,6 +107,7 @@ def _handle(call: TrappedCall, handler: Handler, arguments: Sequence[int], worke
                 return False
             answers.give(call, answer)
         except Hold as hold:
+            call.logged_before = call.logged
             resume = functools.partial(_resume, call, handler, arguments, workers)
             ticket = hold.question if isinstance(hold.question, int) else call.sandbox.link.post(hold.question)
             call.sandbox.holds.add(ticket, call.thread, resume)

@@ -63,6 +63,9 @@ def record(
     call.confirm()
     call.recorded = True
     _hold(call, access, target, decision, None if minor else remedy)
+    if (said := (access, target, decision.allowed, decision.rule)) in call.logged_before:
+        return
+    call.logged += (said,)
     entry = QueuedVerdict(
         time.time(), call.command.id, call.thread, call.syscall, access, target, decision, remedy, minor
     )

@@ -95,3 +95,21 @@ def test_an_undo_that_is_killed_can_be_run_again(cage, top, ws):
                 killer.join()
         assert doomed.undo(workspace=ws, command="c1").left_alone == []
     assert cut_short and exactly(ws) == before
+
+
+def test_a_call_that_waits_for_a_slow_keeper_is_logged_once(top, ws, log):
+    host(ws, "echo old > a")
+    with support.daemon(top / "socket", "--log", log) as daemon, Client.connect(top / "socket") as cage:
+        script = "import os; open('first', 'w'); print(flush=True); input(); os.rename('a', 'b')"
+        command = cage.sandbox(ws).spawn(py(script), intents=["edit paths=**"])
+        command.stdout.readline()
+        (keeper,) = named(daemon, "intentcage-keep")
+        os.kill(keeper, signal.SIGSTOP)
+        try:
+            command.stdin.write(b"\n")
+            eventually(lambda: support.records(log, "call", target=str(ws / "b")))
+            assert (ws / "a").exists()
+        finally:
+            os.kill(keeper, signal.SIGCONT)
+        ok(command.communicate())
+    assert [each["target"] for each in support.records(log, "call", syscall="rename")] == [f"{ws}/a", f"{ws}/b"]
