@@ -77,7 +77,7 @@ class TrappedCall:
         self.starts: dict[int, int] = {}  # our pins of the folders that its relative paths start from
         self.recorded = False
         self.logged: tuple[tuple[object, ...], ...] = ()
-        self.logged_before = self.logged  # when it was last held. It is then handled again from its start
+        self.logged_before: tuple[tuple[object, ...], ...] = ()  # when it was held. It is then handled from its start
         self.asked: tuple[Ask, ...] = ()  # the intents for which it was held
         self.kept: Answers = {}
         self.views_changed = False
