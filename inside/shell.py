@@ -18,6 +18,7 @@ from typing import BinaryIO
 
 HOOK = "intentcage-agent-hook"
 FAILED = 125
+BLOCKED = 2  # after a hook with any other status, the agent goes ahead with its call
 LARGEST_PIECE = 32 * 2**20
 
 # What a piece is. The first from here is a REQUEST, and the last from the desk is an END. Both are JSON.
@@ -68,10 +69,10 @@ def _pass_on(line: Line, room: threading.Semaphore, is_terminal: bool) -> None:
         threading.Thread(target=task, daemon=True).start()
 
 
-def _converse(line: Line, stack: contextlib.ExitStack) -> int:
+def _converse(line: Line, stack: contextlib.ExitStack, event: object) -> int:
     words = sys.argv[1:]
-    if words[-1:] == [HOOK]:
-        request: dict[str, object] = {"event": json.load(sys.stdin.buffer)}
+    if event is not None:
+        request: dict[str, object] = {"event": event}
     else:
         is_terminal = os.isatty(0) and os.isatty(1)
         request = {"words": words, "cwd": os.getcwd(), "env": dict(os.environ), "merged": os.path.sameopenfile(1, 2)}
@@ -98,12 +99,16 @@ def _converse(line: Line, stack: contextlib.ExitStack) -> int:
 
 
 def main(desk: str) -> None:
+    event = None
     try:
+        if sys.argv[-1] == HOOK:
+            event = json.load(sys.stdin.buffer) or {}
         with contextlib.ExitStack() as stack:
             connection = socket.socket(socket.AF_UNIX)
             connection.connect(desk)
-            status = _converse(Line(connection), stack)
+            status = _converse(Line(connection), stack, event)
     except (OSError, ValueError) as problem:
         os.write(2, f"intentcage: the tools' sandbox cannot be reached: {problem}\n".encode())
         status = FAILED
-    os._exit(status)
+    before_a_call = isinstance(event, dict) and event.get("hook_event_name") == "PreToolUse"
+    os._exit(BLOCKED if status and before_a_call else status)

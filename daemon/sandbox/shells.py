@@ -1,7 +1,7 @@
 """Shells that keep their folder and variables from one command to the next, though each is a new bash.
 
 bash reads what was kept from one descriptor, and writes its state to another, as it begins and as it ends. What differs
-between the two is kept. So commands of one shell can run side by side. We never interpret what it writes.
+between the two is kept. So commands of one shell can run side by side. We never run what it writes.
 """
 
 import contextlib

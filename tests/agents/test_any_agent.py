@@ -69,6 +69,11 @@ def test_a_hook_keeps_the_file_tools_from_the_agent_s_settings(agent, ws):
     assert ["deny" in each for each in answers] == [True] * len(refused) + [False] * len(allowed)
 
 
+def test_a_hook_that_fails_blocks_a_call_but_does_not_keep_a_turn_going(agent):
+    events = event("PreToolUse"), event("PreToolUse", tool_input=5), event("Stop", tool_input=5)
+    assert agent("".join(f"{each}; echo $?; " for each in events)).stdout == "0\n2\n125\n"
+
+
 def test_linked_settings_are_followed_unless_a_command_could_bend_the_link(world, ws, top, home):
     host(home, "mkdir -p .claude/skills dot/kept; echo skill > dot/kept/SKILL.md; ln -s ../../dot/kept .claude/skills")
     host(home, f"ln -s {ws}/bent .claude/skills/bent; ln -s {home}/.ssh {ws}/bent; mkdir {top}/bin")
