@@ -6,7 +6,7 @@ import os
 from intentcage.daemon.caller import Caller, umask_of
 from intentcage.daemon.linux import rootless
 from intentcage.daemon.linux.cgroups.interface import DaemonGroup
-from intentcage.daemon.linux.probes import features
+from intentcage.daemon.linux.probes import container, features
 from intentcage.kernel.privilege import PRIVILEGE
 
 
@@ -20,11 +20,12 @@ def enter_own_namespaces() -> None:
 
 def prepare(stack: contextlib.ExitStack) -> DaemonGroup:
     """Without root, it is a new process that returns."""
-    if PRIVILEGE.has_other_ids:
+    with container.explaining():
+        if PRIVILEGE.has_other_ids:
+            features.require()
+            return rootless.find_cgroup(stack)
+        Caller.usual_umask = umask_of(os.getpid())  # from inside we see no caller's process
+        cgroup = rootless.find_cgroup(stack)
+        enter_own_namespaces()
         features.require()
-        return rootless.find_cgroup(stack)
-    Caller.usual_umask = umask_of(os.getpid())  # from inside we see no caller's process
-    cgroup = rootless.find_cgroup(stack)
-    enter_own_namespaces()
-    features.require()
-    return cgroup
+        return cgroup
