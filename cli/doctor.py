@@ -64,6 +64,13 @@ def _deny_lease_and_end(box: Sandbox, path: str) -> None:
         _expect(file.read() == "leased\n", "a write got through after the end of its lease")
 
 
+def _for_any_user(private: str) -> str:
+    """A folder for whoever stands in for root, which a running daemon does not tell. Nobody can guess its name."""
+    os.chmod(private, 0o711)
+    os.chmod(folder := tempfile.mkdtemp(dir=private), 0o777)
+    return folder
+
+
 def _socket_set_up() -> str | None:
     if path := os.environ.get("INTENTCAGE_SOCKET"):
         return path
@@ -76,6 +83,7 @@ def _socket_set_up() -> str | None:
 
 def _trial(socket: str | None) -> Iterator[tuple[str, "Finding"]]:
     """Through the daemon that `intentcage run` would use."""
+    from intentcage.daemon.linux import stand_in
     from intentcage.daemon.linux.probes.checkup import Finding, Health
 
     with contextlib.ExitStack() as stack:
@@ -89,6 +97,8 @@ def _trial(socket: str | None) -> Iterator[tuple[str, "Finding"]]:
         yield "the daemon", Finding(Health.OK, says)
         try:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="intentcage-doctor-"))
+            if stand_in.is_needed():
+                folder = _for_any_user(folder)
             _deny_lease_and_end(stack.enter_context(cage.sandbox(folder)), f"{folder}/note")
         except IntentRefused as problem:
             found = Finding(Health.WARN, f"denied a write, but no lease could be tried under these rules: {problem}")

@@ -12,6 +12,7 @@ from intentcage.protocol.errors import IntentcageError
 StrPath = str | os.PathLike[str]
 
 _PASSED_ON = ("PYTHONHOME", "PYTHONUSERBASE", "LD_LIBRARY_PATH", "HOME", "XDG_RUNTIME_DIR")
+_CAP_SYS_ADMIN = 21
 
 
 def _environment() -> dict[str, str]:
@@ -22,8 +23,16 @@ def _environment() -> dict[str, str]:
     return env
 
 
+def _daemon_stays_root() -> bool:
+    """Without CAP_SYS_ADMIN it becomes a plain user. A program that root runs gets the bounding set, or less."""
+    with contextlib.suppress(OSError), open("/proc/self/status", "rb") as status:
+        sets = [int(line.split()[1], 16) for line in status if line.startswith((b"CapEff:", b"CapBnd:"))]
+        return os.geteuid() == 0 and all(each >> _CAP_SYS_ADMIN & 1 for each in sets)
+    return False
+
+
 def _bind(listening: socket.socket, held: contextlib.ExitStack) -> str:
-    if os.geteuid() == 0:
+    if _daemon_stays_root():
         # The kernel picks an abstract name. No sandbox can reach one, and the daemon serves only its own user.
         listening.bind("")
         return str(listening.getsockname().decode())

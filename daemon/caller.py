@@ -1,6 +1,7 @@
 """Who is at the other end of a connection, and acting with exactly that user's rights."""
 
 import contextlib
+import errno
 import os
 import pwd
 from collections.abc import Callable
@@ -18,6 +19,13 @@ Waiting = Callable[[], contextlib.AbstractContextManager[object]]
 """Goes around the part of a call that a caller who hangs up cuts short."""
 
 
+def explained(message: str) -> str:
+    """Root does not expect to be denied anything, so it is told whose rights were used."""
+    if Caller.standing_in and os.strerror(errno.EACCES) in message and Caller.standing_in not in message:
+        return f"{message.rstrip('.')}. Note that {Caller.standing_in}. Give that user access, or set INTENTCAGE_USER."
+    return message
+
+
 def umask_of(pid: int) -> int:
     return int(processes.status_field(processes.status(pid), b"Umask")[0], 8)
 
@@ -29,10 +37,14 @@ class Caller(msgspec.Struct, frozen=True):
     umask: int
 
     usual_umask: ClassVar[int] = 0o022
+    # If the daemon's user stands in for root, the words that say so. Root is then the only one who can connect.
+    standing_in: ClassVar[str] = ""
 
     @classmethod
     def of(cls, connection: int) -> "Caller":
         pid, uid, gid, groups = credentials.peer(connection)
+        if cls.standing_in:
+            uid, gid, groups = os.geteuid(), os.getegid(), ()
         umask = cls.usual_umask
         with contextlib.suppress(OSError):  # it is in another PID namespace, or has gone
             umask = umask_of(pid)

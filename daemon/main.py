@@ -1,6 +1,7 @@
 """Starts and stops a daemon: on its own socket, or embedded as a private child of one caller."""
 
 import contextlib
+import functools
 import json
 import os
 import resource
@@ -8,19 +9,23 @@ import socket
 import stat
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from intentcage.broker import native
 from intentcage.daemon import activation
+from intentcage.daemon.caller import Caller, explained
+from intentcage.daemon.linux import rootless, stand_in
 from intentcage.daemon.linux.probes.prepare import prepare
 from intentcage.daemon.linux.process import warm
-from intentcage.daemon.settings import Settings
-from intentcage.daemon.state import embedded_log
+from intentcage.daemon.settings import Configuration, Settings
+from intentcage.daemon.state import embedded_log, open_private
+from intentcage.kernel import credentials
 from intentcage.policy.files.values import group_id
 from intentcage.protocol.errors import IntentcageError
 
 DEFAULT_LOG = "/var/log/intentcage/decisions.jsonl"
 
+_ONLY_ROOT = "root lacks CAP_SYS_ADMIN here, so the daemon becomes a plain user and serves only root"
 _DEEPEST_CALLS = 4000  # a stage's deepest folders are walked and pickled by recursion
 
 
@@ -65,9 +70,11 @@ def _stop(launcher: "subprocess.Popen[bytes]") -> None:
 
 
 def _run(
-    settings: Settings, listen: Callable[[contextlib.ExitStack], socket.socket], ready: Callable[[], object]
+    settings: Settings,
+    loaded: Configuration,
+    listen: Callable[[contextlib.ExitStack], socket.socket],
+    ready: Callable[[], object],
 ) -> None:
-    loaded = settings.load()
     native.is_wanted(settings.environ)  # a bad choice is refused before anything starts
     with contextlib.ExitStack() as stack:
         cgroup = prepare(stack)
@@ -86,20 +93,54 @@ def _run(
         lifetime.run(settings, loaded, log, launcher, cgroup, listen(stack), ready)
 
 
+def _listen_for_root(path: str, inherited: socket.socket | None) -> tuple[socket.socket, Mapping[str, str]]:
+    """And become the user who stands in for root. That user cannot remove the socket, so a parent stays root."""
+    if inherited and ((status := os.stat(path)).st_uid or status.st_mode & 0o077):
+        raise IntentcageError(f"{_ONLY_ROOT}, but others can reach {path}. Set SocketUser=root and SocketMode=0600.")
+    if not credentials.has(credentials.CAP_KILL):
+        raise IntentcageError("root lacks CAP_KILL here, so it could not stop the daemon. Add it, or use --user.")
+    with contextlib.ExitStack() as stack:
+        listening = inherited or _listen(stack, path, None)
+        removal = stack.pop_all()
+    with rootless.in_a_child(afterwards=removal.close):
+        return listening, stand_in.take_over(os.environ)
+
+
+def _run_for_root(settings: Settings, path: str, inherited: socket.socket | None) -> None:
+    loaded = settings.load()
+    listening, environ = _listen_for_root(path, inherited)
+    log = settings.log or embedded_log(environ)
+    if not settings.log:
+        with contextlib.suppress(OSError):  # opening the log says what is wrong
+            os.close(open_private(os.fsencode(os.path.dirname(log))))
+    try:
+        _run(settings._replace(log=log, environ=environ), loaded, lambda _: listening, lambda: _announce(path, log))
+    except IntentcageError as problem:
+        raise IntentcageError(explained(str(problem))) from None
+
+
+def _announce(path: str, log: str) -> None:
+    user = f". Note that {Caller.standing_in}" if Caller.standing_in else ""
+    print(f"intentcage: listening on {path}, logging to {log}{user}", file=sys.stderr, flush=True)
+
+
 def run_daemon(
     rules: str | None, path: str, log: str | None, group: str | None, operators: str | None, spares: int
 ) -> None:
-    def ready() -> None:
-        print(f"intentcage: listening on {path}, logging to {log or DEFAULT_LOG}", file=sys.stderr, flush=True)
-
     if inherited := activation.inherited_socket():
         path = inherited.getsockname()
+    if stand_in.is_needed():
+        if group or operators:
+            raise IntentcageError(f"{_ONLY_ROOT}. Leave out --group and --operators.")
+        _run_for_root(Settings(rules, log, path, os.environ, None, spares), path, inherited)
+        return
     if log is None:
         with contextlib.suppress(OSError):  # opening the log says what is wrong
             os.makedirs(os.path.dirname(DEFAULT_LOG), 0o750, exist_ok=True)
     settings = Settings(rules, log or DEFAULT_LOG, path, os.environ, _group_id(operators), spares)
     gid = _group_id(group or operators)
-    _run(settings, lambda stack: inherited or _listen(stack, path, gid), ready)
+    ready = functools.partial(_announce, path, log or DEFAULT_LOG)
+    _run(settings, settings.load(), lambda stack: inherited or _listen(stack, path, gid), ready)
 
 
 def _run_embedded() -> None:
@@ -110,9 +151,14 @@ def _run_embedded() -> None:
         listening = socket.socket(fileno=settings["socket"])
         try:
             embedded = Settings(settings["rules"], settings["log"], None, settings["environ"])
-            _run(embedded, lambda _: listening, lambda: caller.sendall(b"null\n"))
+            loaded = embedded.load()
+            if stand_in.is_needed():
+                if not isinstance(listening.getsockname(), str):  # anyone can reach an abstract name
+                    raise IntentcageError("the caller has CAP_SYS_ADMIN, and the daemon that it started has lost it")
+                embedded = embedded._replace(environ=stand_in.take_over(embedded.environ))
+            _run(embedded, loaded, lambda _: listening, lambda: caller.sendall(b"null\n"))
         except IntentcageError as problem:
-            caller.sendall(json.dumps(str(problem)).encode() + b"\n")
+            caller.sendall(json.dumps(explained(str(problem))).encode() + b"\n")
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ def state_folder(environ: Mapping[str, str]) -> bytes:
     return os.fsencode(os.path.abspath(environ.get("INTENTCAGE_STATE") or usual))
 
 
-def _can_be_made(path: bytes) -> bool:
+def can_be_made(path: bytes) -> bool:
     while not os.path.lexists(path):
         path = os.path.dirname(path)
     return os.path.isdir(path) and os.access(path, os.W_OK | os.X_OK, effective_ids=True)
@@ -30,7 +30,7 @@ def _can_be_made(path: bytes) -> bool:
 def place_for(kind: bytes, environ: Mapping[str, str]) -> bytes:
     """For what every sandbox needs, so that a user with no home has it too."""
     path = os.path.join(state_folder(environ), kind)
-    if PRIVILEGE.has_other_ids or environ.get("INTENTCAGE_STATE") or _can_be_made(path):
+    if PRIVILEGE.has_other_ids or environ.get("INTENTCAGE_STATE") or can_be_made(path):
         return path
     return b"/var/tmp/intentcage-%s-%d" % (kind, os.geteuid())
 

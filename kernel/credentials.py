@@ -24,6 +24,7 @@ _PR_CAP_AMBIENT, _PR_CAP_AMBIENT_RAISE = 47, 2
 _SECBIT_NO_SETUID_FIXUP = 1 << 2
 _CAPABILITY_VERSION_3 = 0x20080522
 _CAP_DAC_OVERRIDE = 1
+CAP_KILL, CAP_SYS_ADMIN = 5, 21
 _SO_PEERGROUPS = 59
 _MOST_GROUPS = 65536
 
@@ -95,12 +96,22 @@ def keep_only_dac_override() -> None:
     _prctl(_PR_SET_NO_NEW_PRIVS, 1)
 
 
+def _own_sets() -> "ctypes.Array[ctypes.c_uint32]":
+    """Each half has: effective, permitted, inheritable."""
+    sets = (ctypes.c_uint32 * 6)()
+    checked(libc.capget(ctypes.create_string_buffer(struct.pack("Ii", _CAPABILITY_VERSION_3, 0)), sets))
+    return sets
+
+
+def has(capability: int) -> bool:
+    return bool(_own_sets()[capability // 32 * 3] >> capability % 32 & 1)
+
+
 def pass_capabilities_on() -> None:
     """Let programs that we run keep all our capabilities, as they would if our id were 0."""
     header = ctypes.create_string_buffer(struct.pack("Ii", _CAPABILITY_VERSION_3, 0))
-    sets = (ctypes.c_uint32 * 6)()
-    checked(libc.capget(header, sets))
-    sets[2], sets[5] = sets[1], sets[4]  # each half has: effective, permitted, inheritable
+    sets = _own_sets()
+    sets[2], sets[5] = sets[1], sets[4]
     syscall("capset", header, sets)
     for number in range((sets[4] << 32 | sets[1]).bit_length()):
         _prctl(_PR_CAP_AMBIENT, _PR_CAP_AMBIENT_RAISE, number)

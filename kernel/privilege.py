@@ -126,5 +126,5 @@ class PlainUser:
         return found
 
 
-PRIVILEGE: Privilege = Root() if os.geteuid() == 0 else PlainUser()
-"""Chosen once, since a thread of root's may be acting as a user."""
+PRIVILEGE: Privilege = Root() if os.geteuid() == 0 and credentials.has(credentials.CAP_SYS_ADMIN) else PlainUser()
+"""Chosen once, since a thread of root's may be acting as a user. Root without that capability must become a user."""

@@ -14,7 +14,7 @@ import trio
 from intentcage.daemon.api import large_calls
 from intentcage.daemon.api.methods import Methods
 from intentcage.daemon.api.reserve import Reserve
-from intentcage.daemon.caller import Caller
+from intentcage.daemon.caller import Caller, explained
 from intentcage.daemon.log.log import warn
 from intentcage.daemon.supervisor import Supervisor
 from intentcage.kernel import channel
@@ -124,9 +124,11 @@ class _Connection:
                 await self._service.logged()
             return reply, ends
         except IntentcageError as problem:
-            return problem.reply(), []
+            reply = problem.reply()
+            reply["parameters"]["message"] = explained(str(problem))
+            return reply, []
         except OSError as problem:
-            return IntentcageError(f"{call.method} failed: {problem}").reply(), []
+            return IntentcageError(explained(f"{call.method} failed: {problem}")).reply(), []
         except Exception as problem:
             warn("a call failed", method=call.method, exc_info=problem)
             return IntentcageError(f"{call.method} failed in the daemon: {problem!r}").reply(), []

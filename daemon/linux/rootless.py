@@ -11,6 +11,7 @@ import contextlib
 import errno
 import os
 import signal
+from collections.abc import Callable, Iterator
 from typing import NoReturn
 
 from intentcage.daemon.linux.cgroups import scope
@@ -46,15 +47,23 @@ def enter_namespaces() -> None:
     credentials.pass_capabilities_on()
 
 
-def become_first_process() -> None:
-    """Of that PID namespace. It is a new process that returns."""
+@contextlib.contextmanager
+def in_a_child(afterwards: Callable[[], object] = lambda: None) -> Iterator[None]:
+    """From here on we are a child that dies with its parent, also if the block changes our ids."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*_PASSED_ON, signal.SIGCHLD})
     parent = pidfd_open(os.getpid())
     if child := os.fork():
-        _stand_for(child)
+        _stand_for(child, afterwards)
+    yield
     credentials.die_with_parent(parent)
     os.close(parent)
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def become_first_process() -> None:
+    """Of that PID namespace. It is a new process that returns."""
+    with in_a_child():
+        pass
     try:
         with contextlib.ExitStack() as stack:
             stack.callback(os.close, proc := mounts.create("proc", mounts.NOSUID | mounts.NODEV | mounts.NOEXEC))
@@ -67,10 +76,11 @@ def become_first_process() -> None:
         raise IntentcageError(message) from None
 
 
-def _stand_for(child: int) -> NoReturn:
+def _stand_for(child: int, afterwards: Callable[[], object]) -> NoReturn:
     """To whoever started us we are the daemon: it gets our signals, and we end as it does."""
     while not (ended := os.waitpid(child, os.WNOHANG))[0]:
         if (number := signal.sigwait({*_PASSED_ON, signal.SIGCHLD})) != signal.SIGCHLD:
             os.kill(child, number)
+    afterwards()
     code = os.waitstatus_to_exitcode(ended[1])
     os._exit(code if code >= 0 else 128 - code)

@@ -13,13 +13,15 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from intentcage.broker import native
-from intentcage.daemon.linux import rootless
+from intentcage.daemon import state
+from intentcage.daemon.linux import rootless, stand_in
 from intentcage.daemon.linux.grants.lease_trees import mount_inside
-from intentcage.daemon.linux.probes import features, prepare
+from intentcage.daemon.linux.probes import container, features, prepare
 from intentcage.daemon.linux.tree.ids import SANDBOX_IDS, with_the_rest
 from intentcage.kernel import credentials, landlock, mounts, namespaces, processes, seccomp
 from intentcage.kernel.privilege import PRIVILEGE
 from intentcage.kernel.ptrace import Tracee
+from intentcage.policy.patterns import is_under
 from intentcage.policy.rules import Floor
 from intentcage.protocol.errors import IntentcageError
 
@@ -46,6 +48,8 @@ def _apart(attempt: Callable[[], Finding], failure: Finding, *, as_daemon: bool)
         try:
             try:
                 signal.alarm(_SECONDS)
+                if stand_in.is_needed() and attempt is not _stand_in:
+                    os.environ.update(stand_in.take_over(os.environ))
                 if as_daemon and not PRIVILEGE.has_other_ids:
                     prepare.enter_own_namespaces()
                 found = attempt()
@@ -72,6 +76,15 @@ def _user_namespaces() -> Finding:
         namespaces.enter_own_user_namespace()
         namespaces.unshare(namespaces.CLONE_NEWNS)  # AppArmor's restriction shows only when a capability is used
     return _feature(features.USER_NAMESPACES)
+
+
+def _stand_in() -> Finding:
+    user = stand_in.choose(os.environ)
+    folder = os.getcwdb()
+    stand_in.take_over(os.environ)
+    if not os.access(folder, os.R_OK | os.W_OK | os.X_OK):
+        return Finding(Health.WARN, f"{user.says}, who cannot write this folder", f"In a project: {user.chown(folder)}")
+    return Finding(Health.OK, user.says)
 
 
 def _own_proc() -> Finding:
@@ -135,7 +148,7 @@ def _idmap() -> Finding:
         return Finding(
             Health.WARN,
             "they need root, so commands run under your own host id, with your groups",
-            "For an id of its own for each sandbox, have root run systemd/install.",
+            "" if container.is_inside() else "For an id of its own for each sandbox, have root run systemd/install.",
         )
     owner = os.stat(".")
     maps = (with_the_rest({id: SANDBOX_IDS[0]}) for id in (owner.st_uid, owner.st_gid))
@@ -164,6 +177,16 @@ def _overlay() -> Finding:
     return Finding(Health.OK, "holds staged work")
 
 
+def _state_folder() -> Finding:
+    with open("/proc/self/mountinfo", "rb") as file:
+        mounted = mounts.parse_mountinfo(file.read())
+    folder = os.path.realpath(os.path.dirname(state.place_for(b"history", os.environ)))
+    above = [mount for mount in reversed(mounted) if is_under(folder, mount.point)]
+    if max(above, key=lambda mount: len(mount.point)).kind == b"overlay":
+        raise IntentcageError(f"{os.fsdecode(folder)} is on the container's own overlay")
+    return Finding(Health.OK, f"{os.fsdecode(folder)} is on no overlay, so it can hold staged work and caches")
+
+
 _FOR_A_SCOPE = (
     "Use root's daemon, or log in through systemd on a host with cgroup v2 and the package dbus-user-session. Before "
     "systemd 252, user@.service also needs Delegate=cpu memory pids."
@@ -175,6 +198,9 @@ def _cgroups() -> Finding:
         daemon = rootless.find_cgroup(stack)
         if daemon.lacking:
             lacks = "Memory and CPU are not limited, rules that set such a limit are refused, and freeze is by SIGSTOP"
+            if container.is_inside():
+                fix = "Limit the container as a whole, with --memory and --cpus."
+                return Finding(Health.WARN, f"the container delegates none. {lacks}", fix)
             return Finding(Health.WARN, f"{daemon.lacking}. {lacks}", _FOR_A_SCOPE)
         sandbox = daemon.for_sandbox("doctor")
         sandbox.limit(Floor().limits)
@@ -217,7 +243,7 @@ def _checks() -> Iterator[_Check]:
     inside = () if PRIVILEGE.has_other_ids else (_OWN,)
     yield _Check(_USERS, _user_namespaces, fails(features.USER_NAMESPACES.remedy))
     if not PRIVILEGE.has_other_ids:
-        yield _Check(_OWN, _own_proc, fails("In a container, run it privileged."), (_USERS,))
+        yield _Check(_OWN, _own_proc, fails(features.CONTAINED), (_USERS,))
     for feature in features.NEEDED:
         if feature is not features.USER_NAMESPACES:
             needs = inside if feature is features.MOUNTS else ()
@@ -234,19 +260,36 @@ def _checks() -> Iterator[_Check]:
         yield _Check("this folder", _inner_mounts, lacking)
     lacking = Finding(Health.WARN, "cannot be mounted, so --stage will not work", "Have root run: modprobe overlay")
     yield _Check("overlayfs", _overlay, lacking, inside)
+    if container.is_inside():
+        fix = "Start the container with -v /var/tmp -e INTENTCAGE_STATE=/var/tmp/intentcage."
+        yield _Check("the state folder", _state_folder, Finding(Health.WARN, "no --stage, and no cache lasts", fix))
     fix = "Mount cgroup v2, or v1 with memory, cpu and pids. A service needs Delegate=yes."
     yield _Check("cgroups", _cgroups, fails(fix if PRIVILEGE.has_other_ids else _FOR_A_SCOPE))
     yield _Check("native loop", _native_loop, fails(""))
 
 
+def _of_container(obstacles: list[container.Obstacle]) -> Iterator[tuple[str, Finding]]:
+    if container.is_inside() and not obstacles:
+        yield "container", Finding(Health.OK, "nothing in its seccomp profile, /proc or security label is in the way")
+    for each in obstacles:
+        yield each.name, Finding(Health.FAIL if each.certain else Health.WARN, each.says, container.remedy([each]))
+
+
 def findings() -> Iterator[tuple[str, Finding]]:
     """For a process with one thread."""
+    yield from _of_container(obstacles := container.obstacles())
+    if stand_in.is_needed():
+        yield "the user", (found := _apart(_stand_in, Finding(Health.FAIL, "none can be had"), as_daemon=False))
+        if found.state is Health.FAIL:
+            return
     failed: set[str] = set()
     for check in _checks():
         if lacking := failed.intersection(check.after):
             found = Finding(Health.SKIP, f"not tried, for lack of {min(lacking)}")
         else:
             found = _apart(check.attempt, check.failure, as_daemon=_OWN in (check.name, *check.after))
+        if found.state is Health.FAIL and features.CONTAINED in found.fix and obstacles:
+            found = found._replace(fix="First mend what is said of the container above.")
         if found.state in (Health.FAIL, Health.SKIP):
             failed.add(check.name)
         yield check.name, found

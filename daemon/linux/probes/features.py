@@ -58,7 +58,7 @@ def _for_user_namespaces() -> str:
         )
     if not PRIVILEGE.has_other_ids and sysctl("kernel.unprivileged_userns_clone") == "0":
         return "Have root run: sysctl kernel.unprivileged_userns_clone=1"
-    return f"Check the sysctl user.max_user_namespaces. {_PRIVILEGED}"
+    return f"Check the sysctl user.max_user_namespaces. {CONTAINED}"
 
 
 class Feature(NamedTuple):
@@ -69,16 +69,16 @@ class Feature(NamedTuple):
 
 
 _NEW_KERNEL = "Use Linux 6.1 or later."
-_PRIVILEGED = "In a container, run it privileged."
+CONTAINED = "A container needs the flags in docs/containers.md."
 USER_NAMESPACES = Feature("user namespaces", "take a command's privileges", _user_namespaces, _for_user_namespaces())
-MOUNTS = Feature("the mount calls", "build the tree and end leases", _mounts, f"{_NEW_KERNEL} {_PRIVILEGED}")
+MOUNTS = Feature("the mount calls", "build the tree and end leases", _mounts, f"{_NEW_KERNEL} {CONTAINED}")
 NEEDED = (
     Feature("libseccomp", "compiles the filters", _libseccomp, "Install it: apt-get install libseccomp2."),
     Feature("Landlock", "denies all writing", _landlock, "Use Linux 6.1 or later, with landlock in its lsm= list."),
     Feature("seccomp user notification", "brings a command's calls to the broker", seccomp.probe, _NEW_KERNEL),
     USER_NAMESPACES,
     MOUNTS,
-    Feature("pidfd_getfd", "lets the broker use a command's descriptors", _descriptors, f"{_NEW_KERNEL} {_PRIVILEGED}"),
+    Feature("pidfd_getfd", "lets the broker use a command's descriptors", _descriptors, f"{_NEW_KERNEL} {CONTAINED}"),
 )
 
 
