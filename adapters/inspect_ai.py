@@ -31,6 +31,8 @@ class IntentcageConfig(BaseModel, frozen=True, extra="forbid"):
     log: str | None = None
     intents: tuple[str, ...] | None = None
     limit: int = output.LIMIT
+    image: str | None = None
+    isolation: str | None = None
 
 
 def _only_our_user(user: str | None) -> None:
@@ -61,7 +63,7 @@ class IntentcageEnvironment(SandboxEnvironment):
             config = IntentcageConfig(**config.model_dump())
         else:
             config = IntentcageConfig(rules=config)
-        made = cls(config.workspace, rules=config.rules, log=config.log, intents=config.intents, limit=config.limit)
+        made = cls(**config.model_dump())
         try:
             await in_thread(lambda: made.runner.box)
         except BaseException:

@@ -45,6 +45,10 @@ class Setup(TypedDict, total=False):
     log: StrPath | None
     name: str | None
     """Use the named sandbox, which outlasts this program."""
+    image: str | None
+    """The system that the sandbox has in place of the host's."""
+    isolation: str | None
+    """`namespace` or `vm`."""
     shell: str | None
     """Use that sandbox's shell of this name, which outlasts this program too."""
     env: Mapping[str, str] | None
@@ -146,6 +150,8 @@ class Runner:
                     approve=setup.get("approve"),
                     mandate=self._mandate,
                     task=setup.get("task"),
+                    image=setup.get("image"),
+                    isolation=setup.get("isolation"),
                 )
                 self._box = self._opened.enter_context(box)
             return self._box

@@ -76,6 +76,13 @@ STRICT = Allowed(
     arch_prctl set_tid_address prlimit64 sched_getaffinity sched_yield uname getrandom""",
 )
 
+WASM = Allowed(
+    "What wasmtime needs beside STRICT: its memory and threads, and the file calls of WASI.",
+    """sigaltstack memfd_create membarrier rseq set_robust_list epoll_create1 epoll_ctl epoll_wait epoll_pwait eventfd2
+    clock_getres lstat fdatasync fadvise64 preadv pwritev readlinkat faccessat2 openat2 mkdirat unlinkat renameat linkat
+    symlinkat utimensat""",
+)
+
 BROKER = Allowed(
     "What Python's threads and the handlers need. The broker starts no process, and enters or makes no namespace.",
     """read pread64 write writev close dup fcntl ioctl poll ppoll lseek fstat newfstatat statx stat lstat getdents64

@@ -79,12 +79,14 @@ class _Rules:
 
 
 @functools.cache
-def command_filter(reads: bool, without: frozenset[Group], strict: bool, machine: str = arch.NAME) -> Filter:
+def command_filter(
+    reads: bool, without: frozenset[Group], strict: bool, machine: str = arch.NAME, *, wasm: bool = False
+) -> Filter:
     rules = _Rules(pyseccomp.ERRNO(errno.ENOSYS), machine)
     table = traps.table(reads, without)
     plain = {name for group in allowed.FLOOR.values() for name in _calls(group, machine)}
     if strict:
-        few = _calls(allowed.STRICT, machine)
+        few = _calls(allowed.STRICT, machine) | (_calls(allowed.WASM, machine) if wasm else set())
         plain &= few
         # What cannot succeed stays trapped, so that the log shows the attempt.
         table = [trap for trap in table if trap.name in (*few, *traps.NEVER, "execve", "execveat") or trap.group]

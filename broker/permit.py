@@ -170,7 +170,7 @@ def record_denial(
 def keep(call: TrappedCall, lease: LiveLease, change: Change, path: bytes, other: bytes = b"") -> None:
     """Raise EACCES unless the history has what this change would destroy."""
     sandbox = call.sandbox
-    if sandbox.keeping:
+    if sandbox.keeping and not sandbox.policy.places.layer.holds(path):
         call.confirm()
         request = Keep(lease.id, call.command.id, change, path, other)
         if refusal := sandbox.keeping.keep(request, sandbox.skipping, call.kept):

@@ -22,7 +22,7 @@ from intentcage.kernel.channel import Channel, close_each
 from intentcage.kernel.files import XATTR_SIZE_MAX, memfd_create, opens_only_regular, pin_beneath
 from intentcage.kernel.processes import DescriptorCopier, MemoryReader
 from intentcage.kernel.seccomp import Listener
-from intentcage.policy import hints
+from intentcage.policy import hints, isolation
 from intentcage.policy.decide import Policy
 from intentcage.policy.history import Skipping
 from intentcage.policy.hosts import HOST
@@ -155,7 +155,9 @@ class BrokerState:
         os.close(anonymous)
 
     def set_rules(self, rules: Rules, places: Places) -> None:
-        self.policy, self.floor, self.may_lease_outside = Policy(rules, places), rules.floor, bool(rules.outside())
+        self.policy = Policy(rules, places)
+        self.floor = isolation.floor_under(rules.floor, places.isolation)
+        self.may_lease_outside = bool(rules.outside())
         self.skipping = Skipping(places.bind_all(rules.history.skip))
         asking = {name: rule for name, rule in rules.intents.items() if rule.ask_on_denial}
         self.asking = Policy(replace(rules, intents=asking), places) if asking else None

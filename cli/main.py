@@ -40,6 +40,7 @@ SUBCOMMANDS = {
     "changes": ("history", "list what commands made, changed, moved and removed"),
     "undo": ("history", "put back what a command, a lease or a sandbox changed"),
     "clear-cache": ("cache", "remove what sandboxes have downloaded and compiled"),
+    "images": ("systems.images", "list, fetch and remove images"),
     "stages": ("stage", "list staged work"),
     "diff": ("stage", "show staged changes"),
     "apply": ("stage", "export staged changes to the workspace"),

@@ -7,6 +7,7 @@ import os
 
 from intentcage.cli import inferring, report
 from intentcage.cli.say import say
+from intentcage.cli.systems.progress import prepare
 from intentcage.cli.terminal import streams
 from intentcage.cli.terminal.attendance import Attendance
 from intentcage.cli.terminal.prompt import Prompt
@@ -14,6 +15,7 @@ from intentcage.client import Client, Intent, IntentRefused, Request, Sandbox, v
 from intentcage.client.approver import Onlooker
 from intentcage.client.options import CommandOptions
 from intentcage.protocol.errors import IntentcageError
+from intentcage.protocol.messages import Isolation
 
 _EXAMPLES = """examples:
   intentcage run -- pytest                             read the workspace, change nothing
@@ -55,6 +57,12 @@ def add_common_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--why", metavar="TEXT", help="the reason for the intents, for the log")
     add_mandate_arguments(parser)
     parser.add_argument("--session", metavar="NAME", help="tie it to other sandboxes in the log and the history")
+    parser.add_argument(
+        "--image", metavar="REF", help="in place of the host's system: NAME:TAG, oci:DIR:TAG or FILE.tar"
+    )
+    parser.add_argument(
+        "--isolation", choices=list(map(str, Isolation)), help="default: what the rules require, or namespace"
+    )
     parser.add_argument("--no-cache", action="store_true", help="start with nothing downloaded, and keep nothing")
     parser.add_argument(
         "--label", action="append", default=[], help="private, untrusted or way-out: what the model has elsewhere"
@@ -112,10 +120,18 @@ def _sandbox(cage: Client, arguments: argparse.Namespace, typed: list[Intent], p
     if name and cage.is_embedded:
         raise IntentcageError("--sandbox needs a running daemon and no --rules: an embedded one ends with this command")
     stage = arguments.stage if arguments.stage_name is None else arguments.stage_name
-    settings = arguments.log, arguments.mandate, arguments.task, arguments.no_cache
+    settings = (
+        arguments.log,
+        arguments.mandate,
+        arguments.task,
+        arguments.no_cache,
+        arguments.image,
+        arguments.isolation,
+    )
     if name and arguments.workspace is None and not any(settings) and stage is False:
         with contextlib.suppress(IntentcageError):  # there is none yet
             return cage.attach(name, approve=approve)
+    prepare(cage, arguments.image, arguments.isolation)
     typed = _for_the_mandate(cage, name, typed)
     while True:
         try:
@@ -130,6 +146,8 @@ def _sandbox(cage: Client, arguments: argparse.Namespace, typed: list[Intent], p
                 task=arguments.task,
                 session=arguments.session,
                 cache=not arguments.no_cache,
+                image=arguments.image,
+                isolation=arguments.isolation,
             )
         except IntentRefused as refused:  # a typed one is refused again with the command, and then it is logged
             if typed == (typed := [intent for intent in typed if intent.name != refused.intent]):

@@ -6,14 +6,14 @@ import io
 import os
 import select
 import signal
-from collections.abc import AsyncIterator, Awaitable, Callable, Generator
+from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterable
 from typing import Any, Generic, Self, TypeVar, Unpack
 
 import anyio
 import anyio.from_thread
 import anyio.lowlevel
 
-from intentcage.client import approver, core, history
+from intentcage.client import approver, core, history, systems
 from intentcage.client.approver import Choice
 from intentcage.client.embedded import StrPath
 from intentcage.client.files import AsyncFiles, FileCalls, Manner
@@ -28,6 +28,7 @@ from intentcage.protocol.history import Step, Undone
 from intentcage.protocol.messages import Attach, CloseSandbox, LeaseEnd, Nothing
 from intentcage.protocol.stage import ListStages, Stages, StageState
 from intentcage.protocol.streams import Output
+from intentcage.protocol.systems import Image, Images, ListImages, Prepared, Pruned
 
 T = TypeVar("T")
 C = TypeVar("C", bound="_Closing")
@@ -244,6 +245,9 @@ class AsyncSandbox(_Closing):
         self.workspace = box.workspace
         self.name = box.name
         self.warnings = box.warnings
+        self.isolation = box.isolation
+        self.image = box.image
+        """The digest of its image, if it has one."""
         self.stage = AsyncStage(box.stage, _drive) if box.stage else None
         self.files = AsyncFiles(FileCalls(box, Manner()), functools.partial(_drive, may_wait=True))
 
@@ -335,6 +339,24 @@ class AsyncClient(_Closing):
 
     async def clear_cache(self, workspace: StrPath | None = ".") -> m.Cleared:
         return await _drive(self._daemon.clear_cache(workspace))
+
+    async def prepare(
+        self,
+        *,
+        image: str | None = None,
+        isolation: str | None = None,
+        refresh: bool = False,
+        progress: systems.OnProgress | None = None,
+    ) -> Prepared:
+        """Fetch and build now what `sandbox` otherwise would. With `refresh` a registry is asked what a tag names."""
+        return await _drive(systems.prepare(self._daemon.connections, image, isolation, refresh, progress))
+
+    async def images(self) -> list[Image]:
+        return (await _drive(self._daemon.call(ListImages(), Images))).images
+
+    async def prune_images(self, names: Iterable[str] | None = None) -> Pruned:
+        """Remove those of these references or digests or, with None, all. One that a sandbox uses stays."""
+        return await _drive(systems.prune(self._daemon.connections, names))
 
     async def sandboxes(self) -> list[o.SandboxState]:
         return (await _drive(self._daemon.call(o.List(), o.Listed))).sandboxes

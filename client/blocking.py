@@ -4,10 +4,10 @@ import contextlib
 import io
 import os
 import signal
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Self, Unpack
 
-from intentcage.client import approver, core, history
+from intentcage.client import approver, core, history, systems
 from intentcage.client.embedded import StrPath
 from intentcage.client.files import FileCalls, Files, Manner
 from intentcage.client.options import MAX_OUTPUT, Approve, Argv, CommandOptions, SandboxOptions
@@ -20,6 +20,7 @@ from intentcage.protocol.history import Step, Undone
 from intentcage.protocol.messages import Attach, CloseSandbox, LeaseEnd, Nothing
 from intentcage.protocol.stage import ListStages, Stages, StageState
 from intentcage.protocol.streams import Output
+from intentcage.protocol.systems import Image, Images, ListImages, Prepared, Pruned
 
 
 class Lease(core.LeaseFacts):
@@ -133,6 +134,9 @@ class Sandbox:
         self.workspace = box.workspace
         self.name = box.name
         self.warnings = box.warnings
+        self.isolation = box.isolation
+        self.image = box.image
+        """The digest of its image, if it has one."""
         self.stage = Stage(box.stage, drive) if box.stage else None
         self.files = Files(FileCalls(box, Manner()), drive)
 
@@ -249,6 +253,24 @@ class Client:
     def clear_cache(self, workspace: StrPath | None = ".") -> m.Cleared:
         """Remove what the workspace's sandboxes have downloaded and compiled or, with None, all of the caller's."""
         return drive(self._daemon.clear_cache(workspace))
+
+    def prepare(
+        self,
+        *,
+        image: str | None = None,
+        isolation: str | None = None,
+        refresh: bool = False,
+        progress: systems.OnProgress | None = None,
+    ) -> Prepared:
+        """Fetch and build now what `sandbox` otherwise would. With `refresh` a registry is asked what a tag names."""
+        return drive(systems.prepare(self._daemon.connections, image, isolation, refresh, progress))
+
+    def images(self) -> list[Image]:
+        return (drive(self._daemon.call(ListImages(), Images))).images
+
+    def prune_images(self, names: Iterable[str] | None = None) -> Pruned:
+        """Remove those of these references or digests or, with None, all. One that a sandbox uses stays."""
+        return drive(systems.prune(self._daemon.connections, names))
 
     def sandboxes(self) -> list[o.SandboxState]:
         """The caller's sandboxes or, for an operator, all."""

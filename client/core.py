@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from intentcage.client import history, logins, streams
+from intentcage.client import history, logins, streams, systems
 from intentcage.client.approver import Approver
 from intentcage.client.embedded import Embedded, StrPath
 from intentcage.client.options import Approve, Argv, CommandOptions, SandboxOptions, check_keywords
@@ -130,12 +130,16 @@ class ClientCore:
             session=options.get("session"),
             lasting_home=options.get("home"),
             login_shell=options.get("login_shell"),
+            image=None if (image := options.get("image")) is None else systems.reference(self.connections, image),
+            isolation=systems.kind(options.get("isolation")),
         )
         if far := self.connections.route.far:
             request = replace(request, environ=far.environ, log_path=None if log is None else absolute(log))
             return (yield from self.open(request, approve))
         from intentcage.client import surroundings  # a client that only attaches starts faster without it
 
+        if request.image is not None or request.isolation is m.Isolation.VM:  # here, with our proxies and logins
+            yield from systems.prepare(self.connections, request.image, request.isolation, False, None)
         request = replace(surroundings.added_to(request, os.environ), log=log is not None)
         with contextlib.ExitStack() as stack:
             fds = []
@@ -169,6 +173,8 @@ class SandboxCore:
         self.workspace = created.workspace
         self.name = name
         self.warnings = created.warnings
+        self.isolation = created.isolation
+        self.image = created.image
         self.stage = StageCalls(self.connections, created.stage, self.workspace) if created.stage else None
         self.approver: Approver | None = None
         self._remotes = created.remotes

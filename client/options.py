@@ -69,6 +69,10 @@ class SandboxOptions(TypedDict, total=False):
     """More of the host's folders to show read-only, as a toolchain is."""
     home: str | None
     """`$HOME` is the folder of this name that an embedded daemon keeps for the workspace."""
+    image: str | None
+    """The system that it has in place of the host's: `python:3.12`, `oci:DIR:TAG` or `saved.tar`."""
+    isolation: str | None
+    """`namespace`, `vm` or `wasm`. By default what the rules require, or the first."""
     login_shell: str | None
     """The shell that /etc/passwd names for the sandbox's user."""
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from intentcage.client import formatters, packages, toolchain
-from intentcage.protocol.messages import MOST_INDEXES, MOST_TREES, CreateSandbox
+from intentcage.protocol.messages import MOST_INDEXES, MOST_TREES, CreateSandbox, Isolation
 
 
 def added_to(request: CreateSandbox, environ: Mapping[str, str]) -> CreateSandbox:
@@ -16,7 +16,10 @@ def added_to(request: CreateSandbox, environ: Mapping[str, str]) -> CreateSandbo
     path = request.workspace
     tools = packages.configured(environ, path)
     formatters.read(tools, path)
-    trees, env = toolchain.surroundings(path, environ, tools.trees)
+    if request.image is None and request.isolation is not Isolation.WASM:
+        trees, env = toolchain.surroundings(path, environ, tools.trees)
+    else:
+        trees, env = toolchain.without_toolchains(path, environ, tools.trees)
     home, git_configs = toolchain.home_and_git_configs(environ)
     return replace(
         request,

@@ -7,9 +7,10 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from intentcage.protocol.messages import MOST_TREES
 
+_PERSONAL = re.compile(r"TZ|TERM|COLORTERM|NO_COLOR|GIT_(?:AUTHOR|COMMITTER)_(?:NAME|EMAIL)|EMAIL")
 _CARRIED = re.compile(
-    r"PATH|LANG|LANGUAGE|LC_\w+|TZ|TERM|COLORTERM|NO_COLOR|VIRTUAL_ENV|PYENV_ROOT|PYENV_VERSION|CONDA_PREFIX|JAVA_HOME"
-    r"|HOMEBREW_(?:PREFIX|CELLAR|REPOSITORY)|GIT_(?:AUTHOR|COMMITTER)_(?:NAME|EMAIL)|EMAIL"
+    r"PATH|LANG|LANGUAGE|LC_\w+|VIRTUAL_ENV|PYENV_ROOT|PYENV_VERSION|CONDA_PREFIX|JAVA_HOME"
+    rf"|HOMEBREW_(?:PREFIX|CELLAR|REPOSITORY)|{_PERSONAL.pattern}"
 )
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc", "/nix/store")
 _NEVER = ("/proc", "/sys", "/dev", "/run")
@@ -164,6 +165,16 @@ def surroundings(
         survey.trees[rustup] = None
         env["RUSTUP_HOME"] = rustup
     return survey.shown(), env
+
+
+def without_toolchains(
+    workspace: str, environ: Mapping[str, str], more: Iterable[str]
+) -> tuple[list[str], dict[str, str]]:
+    """For a sandbox with a system of its own, which has neither the caller's programs nor their locale."""
+    survey = _Survey(workspace, environ.get("HOME") or os.path.expanduser("~"))
+    for path in more:
+        survey.add(path)
+    return survey.shown(), {name: value for name, value in environ.items() if _PERSONAL.fullmatch(name)}
 
 
 def home_and_git_configs(environ: Mapping[str, str]) -> tuple[str, list[str]]:

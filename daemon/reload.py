@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from intentcage.daemon.leases.lease import Lease
 from intentcage.daemon.sandbox.sandbox import Sandbox
 from intentcage.daemon.settings import InForce
+from intentcage.daemon.systems.preparing import objection
 from intentcage.policy.decide import Policy, decides_reads
 from intentcage.policy.patterns import contains, is_under
 from intentcage.policy.rules import Access
@@ -28,6 +29,9 @@ async def apply(sandbox: Sandbox, in_force: InForce) -> int:
         old = Policy(rules, places)
         new = Policy(in_force.rules, replace(places, own_files=own_files))
         sandbox.log.write(records.RulesChanged(new.rules.digest))
+        if reason := objection(new.rules.floor, sandbox.backend.description.system):
+            sandbox.life.end(f"{_CHANGED}, and {reason}")
+            return 0
         for tree in old.rules.floor.read:
             if not any(contains(kept, tree) for kept in new.rules.floor.read):
                 sandbox.life.end(f"{_CHANGED}, and {tree} cannot be taken out of a floor that is already built")

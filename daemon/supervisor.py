@@ -1,6 +1,7 @@
 """What one daemon has: its sandboxes, its requests for approval, and the rules in force."""
 
 import os
+from collections.abc import Awaitable, Callable
 
 import trio
 
@@ -13,8 +14,10 @@ from intentcage.daemon.sandbox.registry import Registry
 from intentcage.daemon.sandbox.sandbox import Sandbox, Services, run_sandbox
 from intentcage.daemon.settings import Configuration, InForce, Settings
 from intentcage.daemon.stage.storage import Storage
+from intentcage.daemon.systems.system import System
 from intentcage.daemon.threads import in_own_thread
 from intentcage.policy.oversight import Person
+from intentcage.policy.rules import Floor
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.log import records
 from intentcage.protocol.messages import CreateSandbox
@@ -42,16 +45,24 @@ class Supervisor:
         return self._loaded.for_caller(self.person(caller))
 
     async def create(
-        self, nursery: trio.Nursery, caller: Caller, request: CreateSandbox, log_fd: int | None
+        self,
+        nursery: trio.Nursery,
+        caller: Caller,
+        request: CreateSandbox,
+        log_fd: int | None,
+        prepare: Callable[[Floor], Awaitable[System]],
     ) -> Sandbox:
         """The rules may change while it is built, so `bring_up_to_date` must follow."""
         in_force = self.in_force(caller)
-        return await self.sandboxes.add(
-            caller.uid,
-            request.name,
-            in_force.rules,
-            lambda: nursery.start(run_sandbox, self._services, in_force, caller, request, log_fd),
-        )
+
+        async def build() -> Sandbox:
+            system = await prepare(in_force.rules.floor)
+            sandbox: Sandbox = await nursery.start(
+                run_sandbox, self._services, in_force, caller, request, system, log_fd
+            )
+            return sandbox
+
+        return await self.sandboxes.add(caller.uid, request.name, in_force.rules, build)
 
     async def bring_up_to_date(self, sandbox: Sandbox) -> int:
         """Returns how many leases ended. A sandbox that cannot be held to the rules in force ends."""

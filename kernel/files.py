@@ -210,3 +210,7 @@ def close_all_but(keep: set[int]) -> None:
             syscall("close_range", start, fd - 1, 0)
         start = fd + 1
     syscall("close_range", start, 2**31 - 1, 0)
+
+
+def sync_file_system(fd: int) -> None:
+    checked(libc.syncfs(fd))

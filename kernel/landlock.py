@@ -19,12 +19,18 @@ ABI_RESOLVE_UNIX = 9
 _RIGHTS_UP_TO_REFER = (1 << 14) - 1
 _TRUNCATE = 1 << 14
 _RESOLVE_UNIX = 1 << 16
+_MAKE_DEVICES = 1 << 6 | 1 << 11
 _CREATE_RULESET_VERSION = 1
 _RULE_PATH_BENEATH = 1
 
 
 def abi() -> int:
     return syscall("landlock_create_ruleset", None, 0, _CREATE_RULESET_VERSION)
+
+
+def all_but_devices() -> int:
+    """Every right in a folder, but for making device nodes."""
+    return _RIGHTS_UP_TO_REFER & ~_MAKE_DEVICES | (_TRUNCATE if abi() >= ABI_TRUNCATE else 0)
 
 
 def ruleset(allowed: Iterable[tuple[bytes, int]], *, unix_sockets: bool) -> int:

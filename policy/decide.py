@@ -18,6 +18,7 @@ from intentcage.policy.matcher import CaselessMatcher, Matcher
 from intentcage.policy.patterns import ANY_NAMES, Pattern, is_under
 from intentcage.policy.places import Places
 from intentcage.policy.rules import Access, Forbid, Rules, Template
+from intentcage.protocol.messages import Isolation
 
 Lease = TypeVar("Lease", bound=LeaseScope)
 
@@ -204,6 +205,7 @@ def decides_reads(rules: Rules, places: Places) -> bool:
         any(forbid.read for forbid in rules.forbids)
         or any(map(places.tree_of, places.own_files))
         or bool(rules.outside())
+        or places.isolation is not Isolation.NAMESPACE  # no guest may read its runner's memory in /proc
     )
 
 

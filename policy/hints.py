@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
 
-from intentcage.policy import hosts, network, patterns
+from intentcage.policy import hosts, isolation, network, patterns
 from intentcage.policy.decide import Policy, decide
 from intentcage.policy.intents import Refusal, Rights, grant
 from intentcage.policy.leases import Cover, LeaseScope, Subject
@@ -51,6 +51,7 @@ def _offers(
         params |= {key: [host] for key in rule.host_params if host is not None}
         try:
             rights = grant(policy.rules, policy.places, rule.name, params, "", with_command=False)
+            isolation.check(rights, policy.places)
         except Refusal:
             continue
         yield rule, (rule.name, params), rights

@@ -8,11 +8,12 @@ import msgspec
 from intentcage.policy import go_proxy, hosts, patterns, ports, remotes
 from intentcage.policy.network import Level, NetworkRules, Reach, RequestRule
 from intentcage.policy.patterns import Pattern
-from intentcage.policy.places import Places
+from intentcage.policy.places import Layer, Places
 from intentcage.policy.rules import (
     COMMON_PARAMETERS,
     DESCRIPTOR_PARAMETERS,
     IGNORED,
+    IMAGE,
     Access,
     Group,
     IntentRule,
@@ -60,6 +61,8 @@ class Rights(msgspec.Struct, frozen=True):
     ignored: int = 0  # so many at the end of `write` come from `{ignored}`, and hold but for `not_ignored`
     not_ignored: tuple[Pattern, ...] = ()
     named: tuple[Pattern, ...] = ()  # what the intent's own parameters name
+    in_image: tuple[Pattern, ...] = ()  # what may be written, as far as `layer` holds it
+    layer: Layer = Layer()
     exec: tuple[Pattern, ...] = ()
     reach: Reach = Reach()
     calls: frozenset[Group] = frozenset()
@@ -101,6 +104,7 @@ def _grant(
     values = {key: _paths(key, _several(params, key), rule, places) for key in rule.params}
     of_git = [template for template in rule.write if template.parameter == IGNORED and IGNORED not in values]
     ignored = places.expand(of_git)
+    of_image = [each for each in rule.read + rule.write if each.parameter == IMAGE and IMAGE not in values]
     rights = Rights(
         intent=rule.name,
         rule=rule.rule,
@@ -108,8 +112,11 @@ def _grant(
         max_ttl=rule.max_ttl,
         why=why,
         uses=_whole(params, "uses", 1, 10**9) if "uses" in params else None,
-        read=places.expand(rule.read, values),
-        write=places.expand([template for template in rule.write if template not in of_git], values) + ignored,
+        read=places.expand([template for template in rule.read if template not in of_image], values),
+        write=places.expand([template for template in rule.write if template not in of_git + of_image], values)
+        + ignored,
+        in_image=places.expand(template for template in rule.write if template in of_image),
+        layer=places.layer,
         ignored=len(ignored),
         not_ignored=places.ignored.excepted if ignored else (),
         named=tuple(pattern for some in values.values() for pattern in some),
@@ -132,7 +139,7 @@ def _narrowed(rights: Rights, without: Sequence[str]) -> Rights:
         raise ValueError("without takes write and network, and not for a descriptor")
     if "write" in without:
         read = tuple(dict.fromkeys(rights.read + rights.write[: len(rights.write) - rights.ignored]))
-        rights = msgspec.structs.replace(rights, read=read, write=(), ignored=0, cache=False)
+        rights = msgspec.structs.replace(rights, read=read, write=(), in_image=(), ignored=0, cache=False)
     return msgspec.structs.replace(rights, reach=Reach()) if "network" in without else rights
 
 
@@ -140,7 +147,7 @@ def gives_all(new: Rights, old: Rights) -> bool:
     """Whether `new` has every right of `old`, for however long. Where that is hard to tell, the answer is no."""
     lists = ((new.read, old.read), (new.write, old.write), (new.exec, old.exec), (new.reach.hosts, old.reach.hosts))
     return (
-        all(set(more) >= set(fewer) for more, fewer in lists)
+        all(set(more) >= set(fewer) for more, fewer in (*lists, (new.in_image, old.in_image)))
         and msgspec.structs.replace(new.reach, hosts=old.reach.hosts) == old.reach
         and new.calls >= old.calls
         and new.capabilities >= old.capabilities

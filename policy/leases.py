@@ -59,11 +59,17 @@ class LeaseScope:
     def names(self, access: Access, path: bytes, subject: Subject = Subject.FILE) -> bool:
         if access in self._paths.covering(path):
             return True
+        if access is Access.WRITE and self.rights.layer.holds(path):
+            return bool(self._in_image.covering(path))
         if access is not Access.WRITE or not self.rights.ignored or _EXCEPTED in (tags := self._ignored.covering(path)):
             return False
         # A line that ends with a slash is for folders alone.
         folder = path if Subject.FOLDER in subject else path.rpartition(b"/")[0]
         return _ANY in tags or _FOLDERS in self._ignored.covering(folder)
+
+    @functools.cached_property
+    def _in_image(self) -> Matcher[bool]:
+        return Matcher((pattern, True) for pattern in self.rights.in_image)
 
     @functools.cached_property
     def _ignored(self) -> Matcher[int]:

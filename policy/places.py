@@ -8,7 +8,8 @@ import msgspec
 from intentcage.policy import stdlib
 from intentcage.policy.hosts import HostPattern
 from intentcage.policy.patterns import ANY_NAMES, Pattern, is_under
-from intentcage.policy.rules import GIT, IGNORED, Template
+from intentcage.policy.rules import GIT, IGNORED, IMAGE, Template
+from intentcage.protocol.messages import Isolation
 
 _start = functools.lru_cache(8)(Pattern.exact)
 
@@ -18,6 +19,19 @@ class Ignored(msgspec.Struct, frozen=True):
 
     named: tuple[Pattern, ...] = ()
     excepted: tuple[Pattern, ...] = ()
+
+
+class Layer(msgspec.Struct, frozen=True):
+    """Where a sandbox has its image. Changes there go to a layer that ends with it."""
+
+    root: bytes = b""
+    trees: tuple[bytes, ...] = ()  # they come last in the floor's
+    beneath: tuple[bytes, ...] = ()  # what else is mounted in those
+
+    def holds(self, path: bytes) -> bool:
+        """Not a folder above a mount: with a new name, that would take the host's files out from under the forbids."""
+        inside = path.startswith(self.trees) and any(is_under(path, tree) for tree in self.trees)
+        return inside and not any(is_under(path, place) or is_under(place, path) for place in self.beneath)
 
 
 class Places(msgspec.Struct, frozen=True):
@@ -45,6 +59,8 @@ class Places(msgspec.Struct, frozen=True):
     remotes: tuple[str, ...] = ()  # the URLs, without logins, that the repository had and that no sandbox added
     submodules: tuple[str, ...] = ()  # the URLs of those that lie on the host of such a remote
     own_files: tuple[bytes, ...] = ()  # the rules file, the log and the socket
+    isolation: Isolation = Isolation.NAMESPACE
+    layer: Layer = Layer()
 
     @property
     def top(self) -> bytes:
@@ -77,6 +93,8 @@ class Places(msgspec.Struct, frozen=True):
     def _built_in(self, parameter: str) -> Iterable[Pattern]:
         if parameter == GIT:
             return [Pattern.exact(folder, folder=True) for folder in self.git]
+        if parameter == IMAGE:
+            return [Pattern.exact(self.layer.root, folder=True)] if self.layer.root else []
         if parameter == IGNORED:
             return filter(None, map(self._in_workspace, self.ignored.named))
         return stdlib.stand_ins(self.workspace, self.own_modules)

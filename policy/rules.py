@@ -18,6 +18,9 @@ GIT = "git"
 IGNORED = "ignored"
 """`{ignored}` in a pattern: what git ignored in the workspace when the sandbox began."""
 
+IMAGE = "image"
+"""`{image}` in a pattern: the folders of the sandbox's image, whose changes go to a throwaway layer."""
+
 STDLIB = "stdlib"
 """`{stdlib}` in a pattern: the files by which the workspace would newly hide a standard module of Python."""
 
@@ -84,6 +87,13 @@ class Floor(msgspec.Struct, frozen=True):
     agent_intents: Annotated[
         frozenset[str], Key(Kind.INTENTS, "The intents that an agent may declare for itself.", adds=True)
     ] = frozenset()
+    isolation: Annotated[str, Key(Kind.ISOLATION, "The kind of isolation that every sandbox must have.")] = ""
+    images: Annotated[
+        tuple[str, ...],
+        Key(Kind.IMAGES, "The images that may be used: names with stars, or digests.", empty_counts=True),
+    ] = ("*",)
+    image_size: Annotated[int, Key(Kind.SIZE, "The most that one image may unpack to.")] = 32 * 2**30
+    fuel: Annotated[int, Key(Kind.FUEL, "WebAssembly instructions for each command, roughly.")] = 10**12
 
 
 class Forbid(msgspec.Struct, frozen=True):

@@ -20,6 +20,7 @@ def listed(rights: Rights) -> Listing:
     found = {
         "read": rights.read,
         "write": [*rights.write[: len(rights.write) - rights.ignored], *(["{ignored}"] if rights.ignored else [])],
+        "image": rights.in_image,
         "exec": rights.exec,
         "connect": [*rights.reach.hosts, *(f"unix:{os.fsdecode(path)}" for path in rights.reach.sockets)],
         "publish": [f"{outer}:{inner}" for outer, inner in rights.reach.publish],

@@ -179,6 +179,12 @@ class Cleared(Value, frozen=True):
     in_use: int
 
 
+class Isolation(enum.StrEnum):
+    NAMESPACE = "namespace"
+    VM = "vm"
+    WASM = "wasm"
+
+
 class CreateSandbox(Strict, frozen=True):
     workspace: str
     trees: Annotated[list[str], msgspec.Meta(max_length=MOST_TREES)] | None = None
@@ -203,6 +209,8 @@ class CreateSandbox(Strict, frozen=True):
     lasting_home: str | None = None
     login_shell: str | None = None
     session: Annotated[str, msgspec.Meta(min_length=1, max_length=128)] | None = None
+    image: str | None = None
+    isolation: Isolation | None = None
 
 
 class Created(Value, frozen=True):
@@ -212,6 +220,8 @@ class Created(Value, frozen=True):
     stage: str | None = None
     remotes: list[str] = []  # those that have no login in the repository's config
     remote_intents: list[str] = []
+    isolation: Isolation = Isolation.NAMESPACE
+    image: str | None = None  # its digest
 
 
 class Login(Strict, frozen=True):

@@ -19,9 +19,10 @@ from intentcage.kernel.arch import O_LARGEFILE
 from intentcage.kernel.files import O_TMPFILE_BIT, OPEN_HOW
 from intentcage.kernel.libc import error
 from intentcage.kernel.terminals import PTY_MAJOR
-from intentcage.policy.decide import FLOOR_DENIES, leased
+from intentcage.policy.decide import FLOOR, FLOOR_DENIES, Decision, leased
 from intentcage.policy.leases import Cover, Subject
 from intentcage.policy.rules import Access, Group
+from intentcage.protocol.messages import Isolation
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_TRUNC
 _KEPT = os.O_ACCMODE | os.O_TRUNC | os.O_APPEND | os.O_NONBLOCK | os.O_SYNC | os.O_DIRECT | os.O_NOATIME | os.O_ASYNC
@@ -245,6 +246,10 @@ def _process_file(call: TrappedCall, found: Pinned, flags: int) -> Answer:
     """The kernel would check our rights over the process, not the command's, so we check the command's."""
     process = resolve.PROCESS_FILE.fullmatch(found.path)
     writing = flags & _WRITING
+    if process and call.sandbox.policy.places.isolation is not Isolation.NAMESPACE:
+        # qemu and wasmtime open what a guest names, and their own memory is there.
+        permit.record(call, Access.READ, found.path, Decision(False, FLOOR, "it lies outside the guest"), minor=True)
+        raise error(errno.EACCES)
     if writing and not (process and process[2] in _WRITABLE_PROCESS_FILES):
         permit.refuse(call, Access.WRITE, found.path, "/proc is read-only")
     if process and (writing or process[2] not in _PUBLIC_PROCESS_FILES):

@@ -18,6 +18,7 @@ from intentcage.cli.agent.file_tools import FileTools
 from intentcage.cli.agent.screen import Screen
 from intentcage.cli.agent.tools import ToolCommands
 from intentcage.cli.say import say
+from intentcage.cli.systems.progress import prepare
 from intentcage.cli.terminal import streams
 from intentcage.cli.terminal.attendance import Attendance
 from intentcage.cli.terminal.prompt import Prompt
@@ -126,7 +127,9 @@ def run(arguments: argparse.Namespace) -> int:
         task = "\n".join([arguments.task or "", *arguments.command[1:]]).strip()[:LONGEST_TASK]
         approve = _asking(prompt)
         narrow = SandboxOptions(task=task, session=session, mandate=mandate, cache=not arguments.no_cache)
-        tools = cage.sandbox(workspace, approve=approve, **narrow)
+        prepare(cage, arguments.image, arguments.isolation)
+        system = SandboxOptions(image=arguments.image, isolation=arguments.isolation)  # for its commands alone
+        tools = cage.sandbox(workspace, approve=approve, **narrow | system)
         own = SandboxOptions(mandate=[*mandate, kit.OWN_INTENT], cache=False, show=shown, home=program.name)
         box = cage.sandbox(workspace, approve=approve, **narrow | own | SandboxOptions(login_shell=shell))
         for warning in tools.warnings:

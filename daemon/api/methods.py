@@ -9,12 +9,13 @@ from typing import Any
 
 import trio
 
-from intentcage.daemon.api import commands, creating, history, oneshot, oversight, stages
+from intentcage.daemon.api import commands, creating, history, oneshot, oversight, stages, systems
 from intentcage.daemon.caller import Caller, Waiting
 from intentcage.daemon.leases.asking import Asking
 from intentcage.daemon.sandbox.sandbox import Sandbox, mandate_for
 from intentcage.daemon.stage.store import default_name
 from intentcage.daemon.supervisor import Supervisor
+from intentcage.daemon.systems.preparing import reference_of
 from intentcage.daemon.threads import in_own_thread
 from intentcage.kernel import files
 from intentcage.protocol import history as h
@@ -22,6 +23,7 @@ from intentcage.protocol import messages as m
 from intentcage.protocol import oversight as o
 from intentcage.protocol import stage as s
 from intentcage.protocol import streams
+from intentcage.protocol import systems as y
 from intentcage.protocol.errors import IntentcageError, ServiceError, StillRunning
 from intentcage.protocol.words import os_bytes, shown
 
@@ -44,7 +46,7 @@ error MethodNotImplemented (method: string)
 error InvalidParameter (parameter: string)
 error ExpectedMore ()
 """
-_METHODS = {m.method_name(kind): kind for kind in (*m.METHODS, *o.METHODS, *s.METHODS, *h.METHODS, *streams.METHODS)}
+_METHODS = {m.method_name(kind): kind for module in (m, o, s, h, streams, y) for kind in module.METHODS}
 _INTERFACES = sorted({name.rpartition(".")[0] for name in _METHODS})
 # A user's quota counts those that ask for more. To wait, watch or stop is never refused.
 _COUNTED = (m.Run, m.CreateSandbox, m.Spawn, m.Declare, m.Renew)
@@ -77,7 +79,11 @@ def _described(sandbox: Sandbox) -> m.Created:
     description = sandbox.backend.description
     remotes = description.remotes.without_login[: m.MOST_LOGINS]
     reaching = [name for name, rule in sandbox.rules.intents.items() if rule.remotes]
-    return m.Created(sandbox.id, sandbox.workspace, description.warnings, description.stage, remotes, reaching)
+    system = description.system
+    runs_on = system.isolation, system.digest
+    return m.Created(
+        sandbox.id, sandbox.workspace, description.warnings, description.stage, remotes, reaching, *runs_on
+    )
 
 
 class Methods:
@@ -106,6 +112,9 @@ class Methods:
             self._sandboxes.count_request(self._caller.uid, self._supervisor.in_force(self._caller).rules)
         if type(request) in o.METHODS:
             return m.reply_for(await oversight.perform(self._supervisor, self._caller, request, waiting, send)), []
+        if type(request) in y.METHODS:
+            more = send if call.more else None
+            return m.reply_for(await systems.perform(self._supervisor, self._caller, request, waiting, more)), []
         if type(request) in s.METHODS or type(request) in h.METHODS:
             perform = stages.perform if type(request) in s.METHODS else history.perform
             in_force = self._supervisor.in_force(self._caller)
@@ -123,7 +132,7 @@ class Methods:
         match request:
             case m.Run():
                 sandbox = await self._create(
-                    m.CreateSandbox(request.workspace, mandate=request.mandate, task=request.task), []
+                    m.CreateSandbox(request.workspace, mandate=request.mandate, task=request.task), [], waiting
                 )
                 try:
                     return await oneshot.run(sandbox, request, fds, waiting)
@@ -132,8 +141,10 @@ class Methods:
             case m.CreateSandbox(lasting_home=str()) if self._supervisor.settings.socket is not None:
                 raise IntentcageError("only an embedded daemon keeps a lasting home, since nothing limits its size")
             case m.CreateSandbox():
-                request = await creating.completed(request, fds, self._caller, self._supervisor.storage.jobs)
-                return _described(await self._find(request, fds) or await self._create(request, fds))
+                whole = await creating.completed(request, fds, self._caller, self._supervisor.storage.jobs)
+                return _described(
+                    await self._find(whole, fds) or await self._create(whole, fds, waiting, request.environ)
+                )
             case m.Attach():
                 await self._sandboxes.settle(self._caller.uid, request.name)
                 if not (found := self._sandboxes.named(self._caller.uid, request.name)):
@@ -228,14 +239,26 @@ class Methods:
         if stage != (default_name(places.workspace) if request.stage == "" else request.stage):
             staged = f"works on the stage {stage}" if stage else "is not staged"
             raise IntentcageError(f"the sandbox {request.name} {staged}. {remedy}")
+        system = found.backend.description.system
+        image = None if request.image is None else reference_of(request.image)
+        if (image, request.isolation or system.isolation) != (system.reference, system.isolation):
+            runs_on = f"the isolation {system.isolation}, and {system.reference or 'no image'}"
+            raise IntentcageError(f"the sandbox {request.name} has {runs_on}. {remedy}")
         if request.no_cache and places.caches and not request.lasting_home:
             raise IntentcageError(f"the sandbox {request.name} has a cache. {remedy}")
         if any(each not in found.mandate for each in await mandate_for(found.rules, places, request)):
             raise IntentcageError(f"the sandbox {request.name} has another mandate, and that never grows. {remedy}")
         return self._attach(found)
 
-    async def _create(self, request: m.CreateSandbox, fds: list[int]) -> Sandbox:
-        sandbox = await self._supervisor.create(self._nursery, self._caller, request, fds[0] if request.log else None)
+    async def _create(
+        self, request: m.CreateSandbox, fds: list[int], waiting: Waiting, environ: dict[str, str] | None = None
+    ) -> Sandbox:
+        preparer = systems.preparer(self._supervisor, self._caller, waiting)
+        wanted = y.Prepare(request.image, request.isolation, environ=environ)
+        log = fds[0] if request.log else None
+        sandbox = await self._supervisor.create(
+            self._nursery, self._caller, request, log, lambda floor: preparer.system(floor, wanted)
+        )
         if sandbox.idle:
             self._nursery.start_soon(self._forget_when_ended, sandbox)
         self._attach(sandbox)

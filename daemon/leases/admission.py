@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 import msgspec
 
 from intentcage.daemon.leases.asking import Admitted, Asking, By
-from intentcage.policy import intents, mandate
+from intentcage.policy import intents, isolation, mandate
 from intentcage.policy.intents import Refusal, Rights
 from intentcage.policy.mandate import MANDATE, Allowed
 from intentcage.policy.oversight import WAY_OUT, Combination
@@ -70,6 +70,7 @@ class Admission(msgspec.Struct, frozen=True):
         rights = intents.grant(
             self.rules, self.places, intent.name, intent.params or {}, intent.why or "", with_command=with_command
         )
+        isolation.check(rights, self.places)
         if self.staged:
             _keep_host_untouched(rights, self.places)
         if asking.by is By.DENIAL and not self.rules.intents[intent.name].ask_on_denial:

@@ -33,6 +33,7 @@ from intentcage.daemon.settings import InForce
 from intentcage.daemon.threads import in_own_thread
 from intentcage.kernel import processes
 from intentcage.policy.decide import decides_reads
+from intentcage.policy.isolation import floor_under
 from intentcage.policy.patterns import Pattern
 from intentcage.policy.places import Places
 from intentcage.protocol import messages
@@ -57,7 +58,13 @@ class LinuxBackend:
     ) -> None:
         trees = furnishing.trees
         self.description = Description(
-            blank.id, trees.identity.uid, trees.identity.idmapped, trees.stage, furnishing.warnings, furnishing.remotes
+            blank.id,
+            trees.identity.uid,
+            trees.identity.idmapped,
+            trees.stage,
+            furnishing.warnings,
+            furnishing.remotes,
+            furnishing.guests.system,
         )
         self._life = life
         self._shared = shared
@@ -108,8 +115,10 @@ class LinuxBackend:
         self._blank.init.kill()
 
     def _filter(self) -> filters.Filter:
-        floor = self._rules.floor
-        return filters.command_filter(decides_reads(self._rules, self.places), floor.without, floor.strict)
+        kind = self.places.isolation
+        floor = floor_under(self._rules.floor, kind)
+        reads = decides_reads(self._rules, self.places)
+        return filters.command_filter(reads, floor.without, floor.strict, wasm=kind is messages.Isolation.WASM)
 
     async def send_rules(self) -> Ticket:
         await self._keeper.set_rules(self._rules.history)
@@ -138,7 +147,8 @@ class LinuxBackend:
         if sum(map(len, [*argv, *env, *env.values()])) > LARGEST_ARGUMENTS:
             raise IntentcageError(f"a command's arguments and environment have at most {LARGEST_ARGUMENTS} bytes")
         umask = self._furnishing.trees.caller.umask
-        return Launch(argv, env, cwd, umask, [], None, self._filter().program, floor.capabilities)
+        launch = Launch(argv, env, cwd, umask, [], None, self._filter().program, floor.capabilities)
+        return self._furnishing.guests.wrap(launch, self._rules, detached=bool(request.detached))
 
     def check_command(self, request: messages.Spawn) -> None:
         self._launch(request)

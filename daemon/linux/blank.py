@@ -37,11 +37,12 @@ class BlankSandbox:
         self._stack = contextlib.AsyncExitStack()
 
     @classmethod
-    async def make(cls, shared: Shared, in_force: InForce, ids: Ids) -> "BlankSandbox":
+    async def make(cls, shared: Shared, in_force: InForce, ids: Ids, *, for_image: bool = False) -> "BlankSandbox":
+        """`for_image`: it has none of the host's system."""
         blank = cls(in_force, ids)
         async with contextlib.AsyncExitStack() as undo:
             undo.push_async_callback(blank.aclose)
-            await blank._make(shared)
+            await blank._make(shared, for_image)
             undo.pop_all()
         return blank
 
@@ -61,7 +62,7 @@ class BlankSandbox:
         steps, self.env = plan.trust(network.authorities, network.extra_authorities, certificate)
         return steps
 
-    async def _make(self, shared: Shared) -> None:
+    async def _make(self, shared: Shared, for_image: bool) -> None:
         stack = self._stack
         uid, groups = self.ids
         floor = self._in_force.rules.floor
@@ -73,7 +74,7 @@ class BlankSandbox:
         cgroup.belongs_to(first.handle)
         agent = bool(floor.agent_intents)
         order = init.Build(
-            steps=self._trust() + plan.steps(self.ids, cgroup.shown, agent=agent),
+            steps=self._trust() + plan.steps(self.ids, cgroup.shown, agent=agent, for_image=for_image),
             disk=floor.disk,
             uid=uid,
             groups=groups,
@@ -90,7 +91,7 @@ class BlankSandbox:
         await first.until_it_speaks()
         built, fds = await first.receive(FROM_INIT, descriptors=True)
         if not isinstance(built, init.Built):
-            raise IntentcageError(f"cannot build the sandbox: {built.message}")
+            raise IntentcageError(built.message)
         self.resolver = stack.enter_context(socket.socket(fileno=fds[0]))
         self.ruleset, self.writable_root, *agent_socket = map(self._own, fds[1:])
         PRIVILEGE.map_sandbox(first.pid, uid, groups)

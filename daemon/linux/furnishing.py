@@ -4,6 +4,7 @@ import msgspec
 
 from intentcage.daemon.files.findings import HomeFile
 from intentcage.daemon.indexes import Indexes
+from intentcage.daemon.linux.guests import Guests
 from intentcage.daemon.linux.tree.caching import Caches
 from intentcage.daemon.linux.tree.host_trees import HostTrees
 from intentcage.daemon.sandbox.remotes import Remotes
@@ -17,4 +18,5 @@ class Furnishing(msgspec.Struct, frozen=True):
     indexes: Indexes
     index_authorities: str
     remotes: Remotes
+    guests: Guests
     warnings: list[str]

@@ -11,12 +11,12 @@ import trio
 
 from intentcage.broker.messages import SetKeeper
 from intentcage.daemon.history import orders
-from intentcage.daemon.history.store import HistoryStore
 from intentcage.daemon.life import Life
 from intentcage.daemon.linux.blank import BlankSandbox
 from intentcage.daemon.linux.process import warm
 from intentcage.daemon.linux.process.children import Child, Gone, Launcher
 from intentcage.daemon.linux.tree.host_trees import HostTrees
+from intentcage.daemon.user_folders import UserFolders
 from intentcage.policy.history import HistoryRules
 from intentcage.policy.intents import Rights
 from intentcage.protocol.errors import IntentcageError
@@ -39,7 +39,7 @@ class KeeperLink:
         self,
         life: Life,
         launcher: Launcher,
-        store: HistoryStore,
+        store: UserFolders,
         blank: BlankSandbox,
         trees: HostTrees,
         name: str | None,

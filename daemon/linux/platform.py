@@ -15,6 +15,7 @@ from intentcage.daemon.linux.backend import LinuxBackend
 from intentcage.daemon.linux.blank import BlankSandbox
 from intentcage.daemon.linux.cgroups.interface import DaemonGroup
 from intentcage.daemon.linux.furnishing import Furnishing
+from intentcage.daemon.linux.guests import Guests, hides_host
 from intentcage.daemon.linux.keeper_link import KeeperLink
 from intentcage.daemon.linux.process.children import Launcher
 from intentcage.daemon.linux.process.job_runner import JobRunner
@@ -28,6 +29,7 @@ from intentcage.daemon.network_settings import certificates
 from intentcage.daemon.sandbox.remotes import Remotes
 from intentcage.daemon.settings import InForce, Settings
 from intentcage.daemon.stage.storage import Storage
+from intentcage.daemon.systems.system import System
 from intentcage.daemon.threads import in_own_thread
 from intentcage.kernel import landlock, namespaces
 from intentcage.kernel.empty_root import empty_namespace
@@ -39,15 +41,15 @@ from intentcage.protocol.messages import CreateSandbox
 def _furnish(blank: BlankSandbox, furnishing: Furnishing, steps: list[layout.LayoutStep]) -> None:
     """In a thread of its own."""
     trees = furnishing.trees
-    steps = plan.host_trees(trees.trees, trees.aliases) + steps
+    guests = furnishing.guests
+    steps = [*guests.before, *plan.host_trees(trees.trees, trees.aliases), *steps, *guests.after]
+    if guests.kvm is not None:
+        landlock.allow(blank.ruleset, guests.kvm, landlock.WRITE_FILE)
     # The workspace has a Landlock rule of its own because a lease's mount of it hangs in another tree.
     landlock.allow(blank.ruleset, trees.identity.workspace_tree, landlock.READING)
-    with namespaces.visiting(blank.namespace):
-        try:
-            with contextlib.closing(layout.SandboxRoot(blank.root, trees.identity.owner, blank.devices)) as root:
-                root.furnish(steps, [*furnishing.home_contents, furnishing.caches.home_link()])
-        except layout.StepFailed as problem:
-            raise IntentcageError(f"cannot build the sandbox: {problem}") from None
+    root = layout.SandboxRoot(blank.root, trees.identity.owner, blank.devices)
+    with namespaces.visiting(blank.namespace), contextlib.closing(root):
+        root.furnish(steps, [*furnishing.home_contents, furnishing.caches.home_link()])
 
 
 class Linux:
@@ -58,7 +60,13 @@ class Linux:
 
     @contextlib.asynccontextmanager
     async def build(
-        self, life: Life, in_force: InForce, caller: Caller, request: CreateSandbox, own_files: list[bytes]
+        self,
+        life: Life,
+        in_force: InForce,
+        caller: Caller,
+        request: CreateSandbox,
+        system: System,
+        own_files: list[bytes],
     ) -> AsyncIterator[LinuxBackend]:
         plan.environment(b"", request.env, agent=False)  # a bad variable is refused before any work is done
         rules = in_force.rules.intents.values()
@@ -66,6 +74,8 @@ class Linux:
         home_contents = plan.home_contents(request)
         indexes = Indexes(request.indexes or [])
         env = {each.placeholder: PLACEHOLDER for rule in rules for each in rule.reach.credentials if each.placeholder}
+        if system.image:
+            env = system.image.env | env
         if any(rule.uses_indexes for rule in rules):
             home_contents = indexes.home_contents + home_contents
             env |= indexes.env
@@ -73,7 +83,7 @@ class Linux:
         def furnishing_for(trees: HostTrees, held: contextlib.ExitStack) -> tuple[Furnishing, list[layout.LayoutStep]]:
             caches = Caches(held, trees, in_force.rules, request.downloads or ())
             if not request.no_cache and any(rule.cache for rule in rules):
-                caches.mount(self.storage.caches)
+                caches.mount(self.storage.caches, system.digest or "")
             steps, links, variables = caches.furnishing()
             own = caches.mounted
             if request.lasting_home is not None:
@@ -83,6 +93,7 @@ class Linux:
             if request.login_shell is not None:
                 steps += plan.login_shell(trees.identity.ids, request.login_shell)
             trees.set_places(replace(trees.places, caches=tuple(own)))
+            guests = Guests(held, self.storage.systems, trees, in_force.rules, system)
             reached = Remotes(trees.remotes if any(rule.remotes for rule in rules) else ())
             furnishing = Furnishing(
                 trees=trees,
@@ -92,20 +103,23 @@ class Linux:
                 indexes=indexes,
                 index_authorities=certificates((request.index_authorities or "") + trees.authorities),
                 remotes=Remotes(trees.remotes),
-                warnings=trees.warnings + caches.warnings + warnings,
+                guests=guests,
+                warnings=trees.warnings + caches.warnings + guests.warnings + warnings,
             )
             return furnishing, steps + plan.java_stores(request.java_stores)
 
         async with contextlib.AsyncExitStack() as stack:
             held = stack.enter_context(contextlib.ExitStack())
             stack.push_async_callback(in_own_thread, held.close)  # to tidy a stage or a cache takes a while
-            if spare := await self._spares.take(in_force):
+            for_image = hides_host(system)
+            if spare := None if for_image else await self._spares.take(in_force):
                 held.push(spare.reservation)
                 stack.push_async_callback(spare.blank.aclose)
             uid = spare.blank.ids.uid if spare else ids.reserve(held)
 
             def open_trees() -> tuple[Furnishing, list[layout.LayoutStep]]:
-                trees = HostTrees(held, caller, uid, in_force, request, own_files, indexes, self.storage)
+                shown = () if for_image else plan.system_trees()
+                trees = HostTrees(held, caller, uid, in_force, request, own_files, indexes, self.storage, shown)
                 made = furnishing_for(trees, held)
                 if spare and spare.blank.ids == trees.identity.ids:
                     _furnish(spare.blank, *made)
@@ -118,7 +132,7 @@ class Linux:
             else:
                 if spare:
                     await spare.blank.aclose()
-                blank = await BlankSandbox.make(self._shared, in_force, trees.identity.ids)
+                blank = await BlankSandbox.make(self._shared, in_force, trees.identity.ids, for_image=for_image)
                 stack.push_async_callback(blank.aclose)
                 await in_own_thread(lambda: _furnish(blank, furnishing, steps))
             furnishing = replace(furnishing, env=furnishing.env | blank.env | (request.env or {}))

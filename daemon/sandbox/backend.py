@@ -14,6 +14,7 @@ from intentcage.daemon.leases.grant import Grant
 from intentcage.daemon.life import Life
 from intentcage.daemon.sandbox.remotes import Remotes
 from intentcage.daemon.settings import InForce
+from intentcage.daemon.systems.system import System
 from intentcage.policy.patterns import Pattern
 from intentcage.policy.places import Places
 from intentcage.policy.rules import Access
@@ -37,6 +38,7 @@ class Description(msgspec.Struct, frozen=True):
     stage: str | None
     warnings: list[str]
     remotes: Remotes = msgspec.field(default_factory=Remotes)
+    system: System = System()
 
 
 class Space(msgspec.Struct, frozen=True):
@@ -177,6 +179,12 @@ class Platform(Protocol):
     """One for the daemon."""
 
     def build(
-        self, life: Life, in_force: InForce, caller: Caller, request: messages.CreateSandbox, own_files: list[bytes]
+        self,
+        life: Life,
+        in_force: InForce,
+        caller: Caller,
+        request: messages.CreateSandbox,
+        system: System,
+        own_files: list[bytes],
     ) -> contextlib.AbstractAsyncContextManager[Backend]:
         """`own_files` are out of every lease's reach."""

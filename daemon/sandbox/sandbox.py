@@ -30,6 +30,7 @@ from intentcage.daemon.sandbox.limits import LimitWatch
 from intentcage.daemon.sandbox.questions import Questions
 from intentcage.daemon.sandbox.spawner import Spawner
 from intentcage.daemon.settings import InForce
+from intentcage.daemon.systems.system import System
 from intentcage.daemon.threads import in_own_thread
 from intentcage.kernel import clock
 from intentcage.policy.intents import Refusal
@@ -202,6 +203,7 @@ def _record_of_start(sandbox: Sandbox) -> records.SandboxStarted:
     mandate = [
         messages.Intent(name, {key: list(some) for key, some in params.items()}) for name, params in sandbox.mandate
     ]
+    system = backend.description.system
     return records.SandboxStarted(
         workspace=records.text(backend.places.workspace),
         rules=sandbox.rules.digest,
@@ -215,6 +217,10 @@ def _record_of_start(sandbox: Sandbox) -> records.SandboxStarted:
         stage=backend.description.stage,
         task=records.text(sandbox.task),
         mandate=[records.text(format_intent(intent)) for intent in mandate],
+        isolation=system.isolation,
+        accelerator=system.kit.accelerator if system.kit else None,
+        image=system.reference,
+        image_digest=system.digest,
     )
 
 
@@ -229,6 +235,7 @@ async def run_sandbox(
     in_force: InForce,
     caller: Caller,
     request: messages.CreateSandbox,
+    system: System,
     log_fd: int | None,
     task_status: trio.TaskStatus[Sandbox],
 ) -> None:
@@ -243,7 +250,7 @@ async def run_sandbox(
         own_log = None if log_fd is None else stack.enter_context(contextlib.closing(LogFile.given(log_fd, caller)))
         own_files = [*in_force.own_files, own_log.path] if own_log else in_force.own_files
         try:
-            async with services.platform.build(life, in_force, caller, request, own_files) as backend:
+            async with services.platform.build(life, in_force, caller, request, system, own_files) as backend:
                 mandate = await mandate_for(in_force.rules, backend.places, request)
                 log = SandboxLog(services.log, backend.description.id, caller.uid, own_log)
                 sandbox = Sandbox(services, life, backend, log, in_force.rules, caller, request, mandate)

@@ -1,26 +1,27 @@
-"""What one daemon keeps of its callers' work: stages, the history, caches, lasting homes and lasting answers."""
+"""What one daemon keeps of its callers' work: stages, the history, images, caches, lasting homes and answers."""
 
 from collections.abc import Mapping
 
 from intentcage.daemon.caches.store import CacheStore
-from intentcage.daemon.history.store import HistoryStore
 from intentcage.daemon.homes import HomeStore
 from intentcage.daemon.jobs import Jobs
 from intentcage.daemon.remembered import RememberedAnswers
 from intentcage.daemon.stage.overlay import Overlay
 from intentcage.daemon.stage.store import Store
 from intentcage.daemon.state import out_of_reach, place_for
+from intentcage.daemon.user_folders import UserFolders
 
 
 class Storage:
     def __init__(self, environ: Mapping[str, str], jobs: Jobs) -> None:
         self.stages = Store(environ)
-        self.history = HistoryStore(environ)
+        self.history = UserFolders(b"history", "the history", environ)
+        self.systems = UserFolders(b"systems", "images and guests", environ)
         self.remembered = RememberedAnswers(environ)
         self.caches = CacheStore(environ)
         self.homes = HomeStore(environ)
-        self._folders = [each.path for each in (self.stages, self.history, self.remembered, self.caches, self.homes)]
-        self._folders.append(place_for(b"log", environ))
+        stores = self.stages, self.history, self.systems, self.remembered, self.caches, self.homes
+        self._folders = [*(each.path for each in stores), place_for(b"log", environ)]
         self.jobs = jobs
         self.live: dict[tuple[int, str], Overlay] = {}  # by user and name; each changes only under its stage's lock
 

@@ -6,13 +6,14 @@ from typing import Any
 
 import msgspec
 
-from intentcage.policy import hosts, ports
+from intentcage.policy import hosts, isolation, ports
 from intentcage.policy.files import spelling, values
 from intentcage.policy.files.document import flag, number, one_of, string
 from intentcage.policy.keys import Kind
 from intentcage.policy.network import Level
 from intentcage.policy.oversight import LABELS, Response
 from intentcage.policy.rules import CAPABILITIES, LEASED_CAPABILITIES, Access, Group
+from intentcage.protocol.messages import Isolation
 from intentcage.protocol.units import format_duration, format_size, parse_duration, parse_size
 
 METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
@@ -88,6 +89,9 @@ FORMS = {
     Kind.THRESHOLD: _whole(2, 10_000),
     Kind.CPUS: Form(number(0.01, 4096, int, float), {"type": "number", "minimum": 0.01, "maximum": 4096}),
     Kind.PROCESSES: _whole(1, 4_000_000),
+    Kind.FUEL: _whole(1, 10**18),
+    Kind.ISOLATION: _choice(Isolation),
+    Kind.IMAGES: _list(isolation.image_pattern),
     Kind.PROFILE: _either(*PROFILES),
     Kind.LEVEL: _choice(Level),
     Kind.RESPONSE: _choice(Response),

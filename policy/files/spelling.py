@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection
 from intentcage.policy import patterns
 from intentcage.policy.files.document import one_of
 from intentcage.policy.patterns import Pattern
-from intentcage.policy.rules import GIT, IGNORED, STDLIB, Template
+from intentcage.policy.rules import GIT, IGNORED, IMAGE, STDLIB, Template
 
 _LITERAL = "or put a backslash before the character if it is part of the name"
 _FOREIGN = (
@@ -44,7 +44,7 @@ def template(parameters: Collection[str] | None) -> Callable[[str], Template]:
     def parse(text: str) -> Template:
         match = re.fullmatch(r"\{([\w-]+)\}(/.*)?", text, re.DOTALL)
         rest = "." + (match[2] or "") if match else text
-        known = [*(parameters or ()), GIT, IGNORED, STDLIB]
+        known = [*(parameters or ()), GIT, IGNORED, IMAGE, STDLIB]
         for name in known:
             if re.search(rf"(?<!\\)\{{{re.escape(name)}\}}", rest):
                 raise ValueError(f"in {text[:200]!r}, {{{name}}} must stand alone or come first, before a slash")

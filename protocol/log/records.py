@@ -29,6 +29,10 @@ class SandboxStarted(Record, frozen=True, tag="sandbox.started"):
     task: str = ""
     mandate: list[str] = []
     session: str | None = None
+    isolation: str = "namespace"
+    accelerator: str | None = None
+    image: str | None = None
+    image_digest: str | None = None
 
 
 class SandboxEnded(Record, frozen=True, tag="sandbox.ended"):

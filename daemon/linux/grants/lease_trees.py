@@ -7,6 +7,7 @@ import stat
 
 from intentcage.broker.messages import LeasedMount
 from intentcage.daemon.caller import Caller
+from intentcage.daemon.linux import stand_in
 from intentcage.daemon.linux.grants.attached import Attached
 from intentcage.daemon.linux.tree import layout
 from intentcage.daemon.linux.tree.host_trees import HostTrees
@@ -78,7 +79,12 @@ class LeaseTrees:
         self.trees: list[LeasedMount] = []
         self.fds: list[int] = []
         self.writable: dict[bytes, int] = {}  # the host's own folders, until `lent` closes
-        workspace = host_trees.places.workspace
+        self._stack = stack
+        self._empty = empty
+        places = host_trees.places
+        workspace = places.workspace
+        if cause := stand_in.unwritable((pattern.prefix for pattern in rights.write), workspace):
+            raise Refusal(rights.rule, cause)
         roots: dict[bytes, tuple[int, bool, bool]] = {}
         for writable, patterns in ((False, rights.read), (True, rights.write)):
             for prefix in {workspace if is_under(p.prefix, workspace) else p.prefix for p in patterns}:
@@ -99,16 +105,28 @@ class LeaseTrees:
             lent.callback(os.close, tree)
             if writable and not mapped:
                 raise Refusal(rights.rule, f"{shown(root)} cannot be written: its file system has no idmapped mounts")
-            self.attached.append(Attached.alone(tree, root, empty))
-            stack.callback(os.close, self.attached[-1].namespace)
-            self.trees.append(LeasedMount(root, frozenset(self.attached[-1].mount_ids), writable))
-            self.fds.append(tree)
+            self._add(
+                root, tree, host_trees.identity.clone(source, attributes, recursive=whole)[0] if writable else None
+            )
             if writable:
                 self.writable[root] = source
-                for_sockets = host_trees.identity.clone(source, attributes, recursive=whole)[0]
-                stack.callback(os.close, for_sockets)
-                stack.callback(_make_read_only, for_sockets)
-                self.fds.append(for_sockets)
+        if layer := host_trees.layer:
+            for root in places.layer.trees:
+                if layer.is_folder(root) and any(
+                    is_under(p.prefix, root) or is_under(root, p.prefix) for p in rights.in_image
+                ):
+                    lent.callback(os.close, tree := layer.clone(root, mounts.NOSUID | mounts.NODEV))
+                    self._add(root, tree, layer.clone(root, mounts.NOSUID | mounts.NODEV))
+
+    def _add(self, root: bytes, tree: int, for_sockets: int | None) -> None:
+        """A tree that can be written has a second mount."""
+        if for_sockets is not None:
+            self._stack.callback(os.close, for_sockets)
+            self._stack.callback(_make_read_only, for_sockets)
+        self.attached.append(Attached.alone(tree, root, self._empty))
+        self._stack.callback(os.close, self.attached[-1].namespace)
+        self.trees.append(LeasedMount(root, frozenset(self.attached[-1].mount_ids), for_sockets is not None))
+        self.fds += [tree] if for_sockets is None else [tree, for_sockets]
 
 
 def _make_read_only(tree: int) -> None:

@@ -72,14 +72,16 @@ class Caches:
         }
         self.top = _UNMOUNTED
 
-    def mount(self, store: CacheStore) -> None:
-        """Without this, or if it fails, the caches lie in the private tmpfs."""
+    def mount(self, store: CacheStore, image: str) -> None:
+        """Without this, or if it fails, the caches lie in the private tmpfs. Each image has its own."""
         trees = self._trees
         owner, groups = trees.caller.owner_of(os.fstat(trees.host_workspace))
         self._owner = owner, groups[0]
         try:
             with contextlib.ExitStack() as stack:
-                self._cache = store.open(stack, trees.caller.uid, trees.places.workspace, f"{owner} {trees.stage}")
+                self._cache = store.open(
+                    stack, trees.caller.uid, trees.places.workspace, f"{owner} {trees.stage}{image}"
+                )
                 stack.callback(self._finish, self._cache)
                 self._mount(stack, self._cache)
                 self._stack.push(stack.pop_all())

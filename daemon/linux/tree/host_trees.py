@@ -14,8 +14,10 @@ from intentcage.daemon.caller import Caller
 from intentcage.daemon.files.findings import Findings, usual_configs
 from intentcage.daemon.indexes import Indexes
 from intentcage.daemon.jobs import Job
+from intentcage.daemon.linux import stand_in
 from intentcage.daemon.linux.tree import layout, plan
 from intentcage.daemon.linux.tree.ids import Identity
+from intentcage.daemon.linux.tree.image_layer import ImageLayer
 from intentcage.daemon.linux.tree.staging import StagedIdentity, Staging
 from intentcage.daemon.settings import InForce
 from intentcage.daemon.stage.storage import Storage
@@ -75,10 +77,13 @@ class HostTrees:
         own_files: list[bytes],
         indexes: Indexes,
         storage: Storage,
+        system_trees: tuple[bytes, ...],
     ) -> None:
         rules = in_force.rules
         self._stack = stack
         self._storage = storage
+        self._system_trees = system_trees
+        self.layer: ImageLayer | None = None
         self.caller = caller
         self.aliases: dict[bytes, bytes] = {}
         named = _absolute(request.workspace, "the workspace")
@@ -112,6 +117,7 @@ class HostTrees:
                 [*wanted, *(folder for folder in git.folders if not is_under(folder, path))], path
             )
         self.warnings = [git.warning] if git.warning else []
+        self.warnings += stand_in.warnings(path, request.trees or ())
         self.identity: Identity
         own_files = own_files + storage.own_files(home)
         if staging:
@@ -127,7 +133,7 @@ class HostTrees:
             workspace=path,
             home=home,
             alias=next((alias for alias, real in self.aliases.items() if real == path), b""),
-            trees=(*plan.system_trees(), b"/sys/fs/cgroup", *plan.PROCESSORS, *sources),
+            trees=(*system_trees, b"/sys/fs/cgroup", *plan.PROCESSORS, *sources),
             owners=self.identity.owners,
             indexes=indexes.patterns,
             private_indexes=indexes.configured,
@@ -191,5 +197,5 @@ class HostTrees:
                 raise IntentcageError(f"cannot show {shown(path)}: the sandbox needs that place itself")
             if stat.S_IFMT(os.fstat(fd).st_mode) in (stat.S_IFDIR, stat.S_IFREG):
                 sources[path] = fd
-        showing = (workspace, *plan.system_trees())
+        showing = (workspace, *self._system_trees)
         return {path: sources[path] for path in outermost(sources) if not any(is_under(path, tree) for tree in showing)}

@@ -14,6 +14,7 @@ from intentcage.kernel import files, mounts, namespaces
 from intentcage.kernel.mounts import NODEV, NOEXEC, NOSUID, RDONLY
 from intentcage.kernel.privilege import SHOWN_AS_ROOT
 from intentcage.policy.patterns import is_under, split
+from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.words import printable
 
 ENDED = RUN + b"/ended"  # what a severed descriptor or working folder leads to
@@ -31,6 +32,10 @@ class LayoutStep(msgspec.Struct, frozen=True):
 
 class Folder(LayoutStep, frozen=True):
     pass
+
+
+class Point(LayoutStep, frozen=True):
+    """An empty file, for a guest to mount another on."""
 
 
 class Symlink(LayoutStep, frozen=True):
@@ -55,6 +60,13 @@ class AttachTree(LayoutStep, frozen=True):
     """A tree that the daemon has cloned with the caller's rights."""
 
     tree: int
+
+
+class AttachImage(LayoutStep, frozen=True):
+    """A part of an image. Later steps can make mount points in it, and it is read-only in the end."""
+
+    tree: int
+    kept: tuple[bytes, ...]  # the sandbox's own mounts that it would cover
 
 
 class Cover(LayoutStep, frozen=True):
@@ -146,7 +158,7 @@ def uncover_home(namespace: int) -> None:
         mounts.unmount(HOME, lazy=True)
 
 
-class StepFailed(Exception):
+class StepFailed(IntentcageError):
     pass
 
 
@@ -155,7 +167,7 @@ def doing(name: str) -> Iterator[None]:
     try:
         yield
     except OSError as problem:
-        raise StepFailed(f"could not {name}: {problem.strerror}") from None
+        raise StepFailed(f"cannot build the sandbox: could not {name}: {problem.strerror}") from None
 
 
 class SandboxRoot:
@@ -165,7 +177,8 @@ class SandboxRoot:
         """`devices` are those of the sandbox's own file systems."""
         self.root = root
         self._owner = owner
-        self._devices = devices
+        self._devices = set(devices)
+        self._images: list[int] = []
         self._fds = contextlib.ExitStack()
 
     def _own(self, fd: int) -> int:
@@ -194,8 +207,8 @@ class SandboxRoot:
 
     def _apply(self, step: LayoutStep) -> None:
         match step:
-            case Folder():
-                self._own(make_way(self.root, step.path, owner=self._owner))
+            case Folder() | Point():
+                self._own(make_way(self.root, step.path, folder=isinstance(step, Folder), owner=self._owner))
             case Symlink() if not self._in_host_tree(step.path) and self._existing(step.path) is None:
                 head, name = os.path.split(step.path)
                 os.symlink(step.target, name, dir_fd=self._own(make_way(self.root, head, owner=self._owner)))
@@ -207,6 +220,13 @@ class SandboxRoot:
                     os.fchmod(file.fileno(), step.mode)
             case AttachTree():
                 self._attach(step.tree, step.path)
+            case AttachImage():
+                kept = {path: self._own(files.pin_beneath(self.root, path[1:])) for path in step.kept}
+                kept = {path: self._own(mounts.clone(source, 0)) for path, source in kept.items()}
+                for path, tree in {step.path: step.tree, **kept}.items():
+                    self._attach(tree, path)
+                self._devices.add(os.fstat(step.tree).st_dev)
+                self._images.append(step.tree)
             case Cover():
                 with contextlib.suppress(OSError):
                     source, point = (self._own(files.pin_beneath(self.root, p[1:])) for p in (step.source, step.path))
@@ -217,7 +237,8 @@ class SandboxRoot:
         self.apply(steps)
         with doing("furnish the home and close the root"):
             furnish_home(self._own(files.pin_beneath(self.root, HOME[1:])), home_contents, self._owner)
-            mounts.restrict(self.root, RDONLY, recursive=False)
+            for tree in (self.root, *self._images):
+                mounts.restrict(tree, RDONLY, recursive=False)
 
     def close(self) -> None:
         self._fds.close()

@@ -73,7 +73,7 @@ def login_shell(identity: Ids, shell: str) -> list[LayoutStep]:
     return [OwnFile(own, os_bytes(_passwd(identity, shell), "the login shell")), Cover(b"/etc/passwd", own)]
 
 
-def _names(identity: Ids) -> list[LayoutStep]:
+def names(identity: Ids) -> list[OwnFile]:
     gid, *others = identity.groups
     group = f"root:x:0:\n{USER}:x:{gid}:\n" + "".join(f"{USER}{n}:x:{g}:{USER}\n" for n, g in enumerate(others, 1))
     texts = {
@@ -120,8 +120,8 @@ def trust(authorities: str, extra: str, own: bytes) -> tuple[list[LayoutStep], d
     """Files and variables by which the usual tools trust the operator's authorities and the sandbox's own."""
     bundle = RUN + b"/authorities.pem"
     added = RUN + b"/extra-authorities.pem"
-    names = ("SSL_CERT_FILE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "REQUESTS_CA_BUNDLE", "PIP_CERT", "CARGO_HTTP_CAINFO")
-    env = dict.fromkeys((*names, "npm_config_cafile"), bundle.decode()) | {"NODE_EXTRA_CA_CERTS": added.decode()}
+    known = ("SSL_CERT_FILE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "REQUESTS_CA_BUNDLE", "PIP_CERT", "CARGO_HTTP_CAINFO")
+    env = dict.fromkeys((*known, "npm_config_cafile"), bundle.decode()) | {"NODE_EXTRA_CA_CERTS": added.decode()}
     every = own + authorities.encode()
     return [
         OwnFile(bundle, every),
@@ -130,17 +130,15 @@ def trust(authorities: str, extra: str, own: bytes) -> tuple[list[LayoutStep], d
     ], env
 
 
-def steps(identity: Ids, cgroups: Mapping[bytes, bytes], *, agent: bool) -> list[LayoutStep]:
+def steps(identity: Ids, cgroups: Mapping[bytes, bytes], *, agent: bool, for_image: bool) -> list[LayoutStep]:
     return [
-        *_system(),
-        *_names(identity),
+        *(() if for_image else (*_system(), *names(identity), *_for_ssh())),
         *_devices(),
         *(Scratch(path, 0o700 if path == HOME else 0o1777) for path in layout.SCRATCH),
         layout.Proc(b"/proc"),
         ReadOnly(b"/proc/sys"),
         *(Mask(b"/proc/" + name) for name in _MASKED),
         *(Bind(path, path) for path in PROCESSORS if os.path.isdir(path)),
-        *_for_ssh(),
         *(Bind(inside, host) for inside, host in cgroups.items()),
         Folder(layout.ENDED),
         *(_agent_tools() if agent else ()),

@@ -1,4 +1,4 @@
-"""Where each user's history lies: `history/UID` in the daemon's state folder. It belongs to that user alone."""
+"""A folder for each user, `KIND/UID` in the daemon's state folder. Only that user's jobs are given it."""
 
 import contextlib
 import os
@@ -11,13 +11,14 @@ from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.words import shown
 
 
-class HistoryStore:
-    def __init__(self, environ: Mapping[str, str]) -> None:
-        self.path = place_for(b"history", environ)
+class UserFolders:
+    def __init__(self, kind: bytes, what: str, environ: Mapping[str, str]) -> None:
+        self.path = place_for(kind, environ)
+        self._what = what
 
     def _unusable(self, cause: str | None) -> IntentcageError:
         return IntentcageError(
-            f"the history cannot be kept in {shown(self.path)}: {cause}. "
+            f"{self._what} cannot be kept in {shown(self.path)}: {cause}. "
             "INTENTCAGE_STATE, in the daemon's environment, names another folder"
         )
 

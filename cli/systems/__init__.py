@@ -1,0 +1,1 @@
+"""Images, and the kinds of isolation, on the command line."""

@@ -1,0 +1,153 @@
+"""Gives a sandbox its image and its kit, and wraps each command in the runner of a microVM or of WebAssembly."""
+
+import contextlib
+import json
+import os
+import stat
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from intentcage.broker.messages import RUN
+from intentcage.daemon.files.tree import closing
+from intentcage.daemon.linux.process.start import Launch
+from intentcage.daemon.linux.tree import layout, plan
+from intentcage.daemon.linux.tree.host_trees import HostTrees, outermost
+from intentcage.daemon.linux.tree.image_layer import FOR_A_GUEST, OURS, ImageLayer
+from intentcage.daemon.linux.tree.layout import AttachImage, AttachTree, Folder, LayoutStep, Symlink
+from intentcage.daemon.stage.overlay import attach_at
+from intentcage.daemon.systems.system import KVM, System, guest_memory, hold
+from intentcage.daemon.user_folders import UserFolders
+from intentcage.kernel import mounts, namespaces
+from intentcage.kernel.empty_root import empty_namespace
+from intentcage.kernel.privilege import PRIVILEGE
+from intentcage.policy import hosts
+from intentcage.policy.patterns import is_under
+from intentcage.policy.places import Layer, Places
+from intentcage.policy.rules import Access, Rules
+from intentcage.protocol.errors import IntentcageError
+from intentcage.protocol.messages import Isolation
+
+KIT = RUN + b"/kit"
+KVM_DEVICE = b"/dev/kvm"
+
+
+def hides_host(system: System) -> bool:
+    """qemu needs the host's system, also where its guest has an image."""
+    return system.image is not None and system.isolation is Isolation.NAMESPACE
+
+
+class Guests:
+    """Made in a thread of its own. `before` and `after` are the steps around those for the host's trees."""
+
+    def __init__(
+        self, stack: contextlib.ExitStack, folders: UserFolders, trees: HostTrees, rules: Rules, system: System
+    ) -> None:
+        self.system = system
+        self.before: list[LayoutStep] = []
+        self.after: list[LayoutStep] = []
+        self.warnings: list[str] = []
+        self.kvm: int | None = None
+        self._stack = stack
+        self._trees = trees
+        self._shared: list[bytes] = []
+        self._changing = outermost([trees.places.workspace, *layout.SCRATCH, *trees.places.git, *trees.places.caches])
+        kit = (KIT,) if system.kit else ()
+        trees.set_places(replace(trees.places, isolation=system.isolation, trees=(*trees.places.trees, *kit)))
+        if system.image or system.kit:
+            with folders.folder_of(trees.caller) as users:
+                if system.image:
+                    with layout.doing("mount the image"):
+                        self._add_image(hold(stack, users, system.image.folder), rules)
+                if system.kit:
+                    self._attach(KIT, trees.identity.clone(hold(stack, users, system.kit.folder), layout.HOST_TREE)[0])
+        if system.kit and system.kit.accelerator == KVM:
+            self.kvm = self._attach(KVM_DEVICE, _kvm_device(trees.identity.owner))
+
+    def _attach(self, path: bytes, tree: int) -> int:
+        self.after.append(AttachTree(path, self._stack.enter_context(closing(tree))))
+        return tree
+
+    def _add_image(self, image: int, rules: Rules) -> None:
+        trees = self._trees
+        places = trees.places
+        top = b"" if hides_host(self.system) else FOR_A_GUEST
+        layer = trees.layer = ImageLayer(self._stack, trees.identity, image, rules.floor.disk, top)
+        if not layer.is_writable:
+            self.warnings.append("the image cannot be changed, since a file system here has no idmapped mounts")
+        layer.replace(plan.names(trees.identity.ids))
+        self.before = layer.steps([places.bind(pattern).prefix for pattern, _ in rules.outside()])
+        tops = tuple(step.path for step in self.before if isinstance(step, AttachImage))
+        self._shared = outermost([*trees.trees, *layout.SCRATCH, *places.caches, RUN])
+        beneath = tuple(place for place in self._shared if any(is_under(place, each) for each in tops))
+        trees.set_places(replace(places, trees=(*places.trees, *tops), layer=Layer(top or b"/", tops, beneath)))
+        if top:
+            self.after += [Folder(top + path) for path in OURS]
+            for path in self._shared:
+                is_file = path in trees.trees and stat.S_ISREG(os.fstat(trees.trees[path]).st_mode)
+                self.after.append(layout.Point(top + path) if is_file else Folder(top + path))
+            self.after += [Symlink(top + alias, path) for alias, path in trees.aliases.items()]
+
+    def _mounts(self, places: Places, rules: Rules) -> list[tuple[bytes, bytes, bool]]:
+        """What the guest binds, in order: from where, to where, and whether it may cache what it sees there."""
+        if self.system.image:
+            root, cached, live = FOR_A_GUEST, [], self._shared
+        else:
+            root, live = b"/", self._changing
+            cached = [tree for tree in places.trees if not any(is_under(tree, each) for each in (b"/sys", KIT, *live))]
+            leasable = [places.bind(pattern).prefix for pattern, access in rules.outside() if access is Access.WRITE]
+            cached = [tree for tree in cached if not any(is_under(p, tree) or is_under(tree, p) for p in leasable)]
+        binds = [*((tree, tree, True) for tree in cached), *((place, place, False) for place in live)]
+        return [(root, b"/", root != b"/"), *(each for each in sorted(binds) if not is_under(each[0], b"/dev"))]
+
+    def wrap(self, launch: Launch, rules: Rules, *, detached: bool) -> Launch:
+        """The command's variables go along under other names, so that none bears on the runner."""
+        if self.system.kit is None:
+            return launch
+        places = self._trees.places
+        settings = {
+            "memory": guest_memory(rules.floor.limits.memory),
+            "processes": rules.floor.limits.processes,
+            "fuel": rules.floor.fuel,
+            "detached": detached,
+            "mounts": [(os.fsdecode(a), os.fsdecode(b), cached) for a, b, cached in self._mounts(places, rules)],
+            "ports": _loopback_ports(places.indexes),
+        }
+        start = f"from intentcage.inside.{self.system.isolation}.runner import main; main()".encode()
+        argv = [
+            KIT + b"/python/bin/python",
+            b"-I",
+            b"-S",
+            b"-B",
+            b"-Xutf8",
+            b"-c",
+            start,
+            json.dumps(settings).encode(),
+        ]
+        env = {b"GUEST_" + name: value for name, value in launch.env.items()}
+        return replace(launch, argv=argv + launch.argv, env={**env, b"LD_LIBRARY_PATH": KIT + b"/python/lib"})
+
+
+def _loopback_ports(indexes: Iterable[hosts.HostPattern]) -> list[int]:
+    """A guest has a loopback of its own, so it passes on those of the caller's indexes."""
+    return sorted({port for index in indexes if index.name == hosts.LOCALHOST for port, _ in index.ports})
+
+
+def _kvm_device(owner: tuple[int, int]) -> int:
+    """The caller has booted a guest on it. A sandbox of root's daemon has another id, and so gets a node of its own."""
+    attributes = mounts.RDONLY | mounts.NOSUID | mounts.NOEXEC
+    try:
+        with closing(os.open(KVM_DEVICE, os.O_PATH)) as device:
+            if not PRIVILEGE.has_other_ids:
+                return mounts.clone(device, attributes)
+            number = os.fstat(device).st_rdev
+        with closing(os.open("/proc/thread-self/ns/mnt", os.O_RDONLY)) as home, namespaces.visiting(home):
+            os.close(empty_namespace())
+            with closing(mounts.create("tmpfs", mounts.NOSUID | mounts.NOEXEC)) as folder:
+                attach_at(folder, "/dev")
+            os.mknod(KVM_DEVICE, stat.S_IFCHR | 0o600, number)
+            os.chown(KVM_DEVICE, *owner)
+            with closing(os.open(KVM_DEVICE, os.O_PATH)) as device:
+                return mounts.clone(device, attributes)
+    except OSError as problem:
+        raise IntentcageError(f"cannot give the sandbox /dev/kvm: {problem.strerror}") from None

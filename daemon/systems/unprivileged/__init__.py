@@ -1,0 +1,1 @@
+"""The jobs that fetch images and build kits, with the caller's rights."""

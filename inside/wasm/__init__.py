@@ -1,0 +1,1 @@
+"""What runs a command as WebAssembly. It is copied into a kit, with wasmtime."""

@@ -1,0 +1,66 @@
+"""The types and methods of io.intentcage.systems: images, and what a kind of isolation needs built."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated
+
+import msgspec
+
+from intentcage.protocol.messages import Isolation, Strict, Value
+
+_FOR_FETCHING = re.compile(
+    r"HOME|XDG_(?:CONFIG_HOME|RUNTIME_DIR)|DBUS_SESSION_BUS_ADDRESS|DOCKER_CONFIG|REGISTRY_AUTH_FILE|SSL_CERT_(?:FILE|DIR)"
+    r"|CONTAINERS_REGISTRIES_CONF|(?i:(?:https?|no)_proxy)"
+)
+
+
+def for_fetching(environ: Mapping[str, str]) -> dict[str, str]:
+    """What of a caller's environment skopeo and apt-get need. Never PATH, where a command may have left a program."""
+    return {name: value for name, value in environ.items() if _FOR_FETCHING.fullmatch(name) and "\0" not in value}
+
+
+class Progress(Value, frozen=True):
+    step: str
+    done: int
+    total: int  # in bytes, or 0 where it is not known
+
+
+class Image(Value, frozen=True):
+    digest: str
+    references: list[str]
+    size: int
+    used_at: float
+    in_use: bool
+
+
+class Prepare(Strict, frozen=True):
+    image: str | None = None
+    isolation: Isolation | None = None
+    refresh: bool | None = None
+    environ: dict[str, str] | None = None
+
+
+class Prepared(Value, frozen=True):
+    progress: Progress | None = None
+    digest: str | None = None
+    notes: list[str] = msgspec.field(default_factory=list)
+
+
+class ListImages(Strict, frozen=True):
+    pass
+
+
+class Images(Value, frozen=True):
+    images: list[Image]
+
+
+class PruneImages(Strict, frozen=True):
+    names: Annotated[list[str], msgspec.Meta(max_length=1024)] | None = None
+
+
+class Pruned(Value, frozen=True):
+    removed: list[Image]
+    in_use: list[Image]
+
+
+METHODS: dict[type[Strict], type[Value]] = {Prepare: Prepared, ListImages: Images, PruneImages: Pruned}
