@@ -167,6 +167,14 @@ class Runner:
 
         return self.box.files.done(Manner(self.chooser.for_file, explain, self.timeout, self.secrets.values))
 
+    @functools.cached_property
+    def _shell_program(self) -> str:
+        try:
+            self.box.files.stat("/bin/bash") if self.box.image else os.stat("/bin/bash")
+        except OSError:
+            return "sh"
+        return "bash"
+
     def perform(
         self,
         command: str | Sequence[str],
@@ -207,7 +215,7 @@ class Runner:
         workspace = self.box.workspace
         out, err = (output.Output(self.limit if limit is None else limit, self.secrets) for _ in range(2))
         try:
-            argv = _argv(command)
+            argv = _argv([self._shell_program, "-c", command] if isinstance(command, str) else command)
             lasting = isinstance(command, str) and cwd is None and argv[0] == "bash"
             start = self.box.shell(self._shell).cwd() if lasting else cwd
             perform = functools.partial(
@@ -255,8 +263,7 @@ class Runner:
         self.close()
 
 
-def _argv(command: str | Sequence[str]) -> Sequence[str]:
-    argv = ["bash" if os.path.exists("/bin/bash") else "sh", "-c", command] if isinstance(command, str) else command
+def _argv(argv: Sequence[str]) -> Sequence[str]:
     if any("\0" in word for word in argv):
         raise BadRequest("a command cannot hold a NUL character")
     if any(len(as_bytes(word)) > LONGEST_SCRIPT for word in argv):

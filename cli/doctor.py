@@ -110,6 +110,7 @@ def _trial(socket: str | None) -> Iterator[tuple[str, "Finding"]]:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from intentcage.cli.systems import checkup
     from intentcage.daemon.linux.probes.checkup import Health, findings
 
     system = os.uname()
@@ -122,7 +123,7 @@ def run(arguments: argparse.Namespace) -> int:
         if works and socket and found.state is Health.FAIL:
             found = found._replace(state=Health.WARN)
         _show(name, found)
-    for name, found in trial:
+    for name, found in [*checkup.findings(), *trial]:
         _show(name, found)
     if works and socket and any(found.state is not Health.OK for _, found in kernel):
         print(

@@ -44,14 +44,23 @@ def pack(local: StrPath, most: int) -> bytes:
     return packed.getvalue()
 
 
-def unpack(packed: bytes, local: StrPath) -> None:
-    """The archive's one entry at the top, whatever its name, becomes `local`."""
+def unpack(packed: bytes, local: StrPath, most: int) -> None:
+    """The archive's one entry at the top, `./NAME`, becomes `local`. A hard link becomes a copy."""
     above, name = os.path.split(os.fsencode(os.path.realpath(local)))
-    os.makedirs(above, exist_ok=True)
-    with contextlib.closing(WorkspaceFolder(above, 0)) as folder, tarfile.open(None, "r:", io.BytesIO(packed)) as tar:
-        for member in tar:
-            path = b"/".join([name, *os.fsencode(member.name).split(b"/")[1:]])
-            if member.type in _KINDS and is_inside(path):
-                source = tar.extractfile(member) if member.isfile() else None
-                content = source.read() if source else os.fsencode(member.linkname)
-                folder.write(path, FileVersion(_KINDS[member.type], member.mode, content, int(member.mtime) * 10**9))
+    with tarfile.open(None, "r:", io.BytesIO(packed)) as tar:
+        files = {os.path.normpath(member.name): member for member in tar if member.type == tarfile.REGTYPE}
+        members = [
+            (each.name, files.get(os.path.normpath(each.linkname), each) if each.islnk() else each) for each in tar
+        ]
+        if sum(member.size for _, member in members) > most:
+            raise OSError(errno.EFBIG, f"a download has at most {most} bytes", local)
+        os.makedirs(above, exist_ok=True)
+        with contextlib.closing(WorkspaceFolder(above, 0)) as folder:
+            for named, member in members:
+                path = b"/".join([name, *os.fsencode(named).removeprefix(b"./").split(b"/")[1:]])
+                if member.type in _KINDS and is_inside(path):
+                    source = tar.extractfile(member) if member.isfile() else None
+                    content = source.read() if source else os.fsencode(member.linkname)
+                    folder.write(
+                        path, FileVersion(_KINDS[member.type], member.mode, content, int(member.mtime) * 10**9)
+                    )

@@ -1,13 +1,16 @@
 """A sandbox's files. Each operation is a command, so the rules, the log and the history see it like any other."""
 
 import errno
+import functools
 import os
+import re
 import stat
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, Self
 
 import msgspec
 
+from intentcage import protocol
 from intentcage.client.core import SandboxCore
 from intentcage.client.embedded import StrPath
 from intentcage.client.options import CommandOptions
@@ -15,6 +18,7 @@ from intentcage.client.stage import AsyncDrive, Drive
 from intentcage.client.values import Duration, Intent, Result, literal
 from intentcage.client.wire import Steps
 from intentcage.protocol.errors import IntentRefused
+from intentcage.protocol.messages import Isolation
 
 LARGEST_FILE = 100 * 2**20
 LARGEST_TRANSFER = 2**30
@@ -23,11 +27,22 @@ Intents = Iterable[Intent | str] | None
 
 # The system's own programs, whatever the workspace puts on PATH, and their messages in words that strerror has too.
 _ENV = {"PATH": "/usr/bin:/bin", "LC_ALL": "C"}
-_ERRNO = {os.strerror(number): number for number in errno.errorcode}
-# Opening a FIFO would wait for its other end, and a device may never end.
-_REGULAR = 'if [ -e "$1" ] && [ ! -f "$1" ] && [ ! -d "$1" ]; then echo ": Invalid argument" >&2; exit 1; fi; '
-# `mkdir -p a/.` says "Not a directory" where a is a file, as an open beneath it would.
-_PARENTS = 'mkdir -p -- "${1%/*}/." && '
+_ERRNO = {cause: number for number, name in errno.errorcode.items() for cause in (name, os.strerror(number))}
+_ENTRY = re.compile(rb"([0-9a-f]+) (\d+) ([^/]+)/\n")
+
+
+@functools.cache
+def _scripts() -> dict[str, dict[str, str]]:
+    import tomllib
+
+    with open(os.path.join(os.path.dirname(protocol.__file__), "file_tools.toml"), "rb") as file:
+        return tomllib.load(file)
+
+
+def _argv(isolation: Isolation, tool: str, words: list[str]) -> list[str]:
+    if isolation is Isolation.WASM:
+        return ["python", "-c", _scripts()["around"]["python"], *words, _scripts()[tool]["python"]]
+    return ["/bin/sh", "-c", _scripts()[tool]["sh"], tool, *words]
 
 
 class FileInfo(msgspec.Struct, frozen=True):
@@ -36,6 +51,10 @@ class FileInfo(msgspec.Struct, frozen=True):
     path: str
     is_folder: bool
     size: int | None
+
+
+def _info(path: str, mode: bytes, size: bytes) -> FileInfo:
+    return FileInfo(path, stat.S_ISDIR(int(mode, 16)), int(size) if stat.S_ISREG(int(mode, 16)) else None)
 
 
 def _edit(real: str, workspace: str, why: str) -> list[Intent]:
@@ -66,14 +85,14 @@ class FileCalls:
         self._manner = manner
 
     def read(self, path: StrPath, limit: int, intents: Intents) -> Steps[bytes]:
-        return self._do(f'{_REGULAR}exec head -c {limit + 1} -- "$1"', path, intents, limit=limit)
+        return self._do("read", path, intents, limit=limit, number=str(limit + 1))
 
     def write(self, path: StrPath, data: bytes | str, intents: Intents, mode: int | None = None) -> Steps[None]:
-        script = f'{_REGULAR}{_PARENTS}tee -- "$1" >/dev/null' + (f' && chmod {mode:o} -- "$1"' if mode else "")
-        yield from self._change(script, path, (yield from self.resolve(path)), "write", intents, os.fsencode(data))
+        real = yield from self.resolve(path)
+        yield from self._change("write", path, real, intents, os.fsencode(data), f"{mode:o}" if mode else None)
 
     def make_folder(self, path: StrPath, intents: Intents) -> Steps[None]:
-        yield from self._change('exec mkdir -p -- "$1"', path, (yield from self.resolve(path)), "make", intents)
+        yield from self._change("make_folder", path, (yield from self.resolve(path)), intents)
 
     def remove(self, path: StrPath, intents: Intents) -> Steps[None]:
         folder, name = os.path.split(os.fsdecode(path).rstrip("/") or "/")
@@ -83,23 +102,18 @@ class FileCalls:
             real = os.path.join((yield from self.resolve(folder)), name)
         if os.path.commonpath([real, self.box.workspace]) == real:
             raise ValueError("cannot remove the workspace, or a folder above it")
-        yield from self._change('exec rm -r -- "$1"', path, real, "remove", intents)
+        yield from self._change("remove", path, real, intents)
 
     def resolve(self, path: StrPath) -> Steps[str]:
-        return os.fsdecode((yield from self._do('exec realpath -mz -- "$1"', path))[:-1])
+        return os.fsdecode((yield from self._do("resolve", path)))
 
     def stat(self, path: StrPath) -> Steps[FileInfo]:
-        mode, size = (yield from self._do('exec stat -Lc "%f %s" -- "$1"', path)).split()
-        is_file = stat.S_ISREG(int(mode, 16))
-        return FileInfo(os.fsdecode(path), stat.S_ISDIR(int(mode, 16)), int(size) if is_file else None)
+        return _info(os.fsdecode(path), *(yield from self._do("stat", path)).split())
 
     def entries(self, path: StrPath) -> Steps[list[FileInfo]]:
-        listing = yield from self._do(r'exec find "$1/" -mindepth 1 -maxdepth 1 -printf "%Y %y %s %f\0"', path)
-        rows = (os.fsdecode(row).split(" ", 3) for row in listing.split(b"\0")[:-1])
-        found = [
-            FileInfo(os.path.join(path, name), to == "d", int(n) if kind == "f" else None) for to, kind, n, name in rows
-        ]
-        return sorted(found, key=lambda entry: entry.path)
+        rows = _ENTRY.findall((yield from self._do("list", path)))
+        found = {name: _info(os.path.join(path, os.fsdecode(name)), mode, size) for mode, size, name in rows}
+        return sorted(found.values(), key=lambda entry: entry.path)
 
     def upload(self, local: StrPath, path: StrPath, intents: Intents) -> Steps[None]:
         from intentcage.client import archives
@@ -108,38 +122,45 @@ class FileCalls:
             data, mode = archives.file_and_mode(local, LARGEST_TRANSFER)
             yield from self.write(path, data, intents, mode)
             return
-        script = 'mkdir -p -- "$1" && exec tar -x --no-same-owner -C "$1"'
         packed = archives.pack(local, LARGEST_TRANSFER)
-        yield from self._change(script, path, (yield from self.resolve(path)), "upload", intents, packed)
+        yield from self._change("upload", path, (yield from self.resolve(path)), intents, packed)
 
     def download(self, path: StrPath, local: StrPath, intents: Intents) -> Steps[None]:
         from intentcage.client import archives
 
-        script = 'cd -- "${1%/*}/" && exec tar -c --hard-dereference --transform="s,^\\./[^/]*,top,S" -- "./${1##*/}"'
         real = yield from self.resolve(path)
-        archives.unpack((yield from self._do(script, real, intents, shown=path, limit=LARGEST_TRANSFER)), local)
+        packed = yield from self._do("download", real, intents, shown=path, limit=LARGEST_TRANSFER)
+        archives.unpack(packed, local, LARGEST_TRANSFER)
 
     def _change(
-        self, script: str, shown: StrPath, real: str, verb: str, intents: Intents, data: bytes | None = None
+        self,
+        tool: str,
+        shown: StrPath,
+        real: str,
+        intents: Intents,
+        data: bytes | None = None,
+        number: str | None = None,
     ) -> Steps[bytes]:
         if intents is None:
+            verb = tool.partition("_")[0]
             intents = self._manner.intents(real, self.box.workspace, f"{verb} it for a file tool")
-        return self._do(script, real, intents, data, shown)
+        return self._do(tool, real, intents, data, shown, number=number)
 
     def _do(
         self,
-        script: str,
+        tool: str,
         path: StrPath,
         intents: Intents = None,
         data: bytes | None = None,
         shown: StrPath | None = None,
         limit: int = LARGEST_FILE,
+        number: str | None = None,
     ) -> Steps[bytes]:
         manner = self._manner
         named = os.fsdecode(shown or path)
         if "\0" in (path := os.fsdecode(path)) or len(path) > 4096:
             raise OSError(errno.EINVAL, "a path has at most 4096 characters, and no NUL", named[:200])
-        argv = ["/bin/sh", "-c", script, "sh", os.path.join(self.box.workspace, path)]
+        argv = _argv(self.box.isolation, tool, [os.path.join(self.box.workspace, path), *filter(None, [number])])
         options = CommandOptions(intents=intents, env=_ENV, timeout=manner.timeout, secrets=manner.secrets)
         try:
             command = yield from self.box.spawn(argv, options)
@@ -151,11 +172,11 @@ class FileCalls:
         if result.exit_code == 0:
             return result.stdout
         causes = (line.rpartition(": ")[2] for line in reversed(result.stderr.decode(errors="replace").split("\n")))
-        number = errno.ETIMEDOUT if result.timed_out else next(filter(None, map(_ERRNO.get, causes)), errno.EIO)
-        if number in (errno.EROFS, errno.EIO) and any(not denial.minor for denial in result.denials):
-            number = errno.EACCES
+        code = errno.ETIMEDOUT if result.timed_out else next(filter(None, map(_ERRNO.get, causes)), errno.EIO)
+        if code in (errno.EROFS, errno.EIO, errno.EPERM) and any(not denial.minor for denial in result.denials):
+            code = errno.EACCES
         notes = manner.explain(result)
-        raise OSError(number, f"{os.strerror(number)} ({notes})" if notes else os.strerror(number), named)
+        raise OSError(code, f"{os.strerror(code)} ({notes})" if notes else os.strerror(code), named)
 
 
 class Files:

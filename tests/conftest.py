@@ -18,6 +18,8 @@ os.environ["PATH"] = f"{support.BIN}:{support.SYSTEM_PATH}:/usr/sbin:/sbin"
 os.environ["LANG"] = "C.UTF-8"
 for name in [name for name in os.environ if re.match(r"(?i)INTENTCAGE_SOCKET|PIP_|npm_config_|\w+_proxy$", name)]:
     del os.environ[name]
+os.environ["INTENTCAGE_KERNEL"] = ":".join(map(str, (support.ROOT / ".tools/kernel").glob("*.deb")))
+os.environ["INTENTCAGE_ACCELERATOR"] = "tcg"
 os.umask(0o022)
 
 

@@ -1,5 +1,7 @@
 // Writes src/interface.ts from the daemon's varlink files, so that tsc holds every call to them.
+// The scripts of the file tools go in too.
 import { readdirSync, readFileSync, writeFileSync } from "node:fs";
+import { parse } from "smol-toml";
 
 const folder = new URL("../../protocol/", import.meta.url);
 const PLAIN = { string: "string", int: "number", float: "number", bool: "boolean", object: "Record<string, unknown>" };
@@ -42,7 +44,9 @@ for (const file of readdirSync(folder).filter((name) => name.endsWith(".varlink"
     if (kind === "type") types.set(name, type);
   }
 }
+const tools = JSON.stringify(parse(readFileSync(new URL("file_tools.toml", folder), "utf8")));
 const lines = [
+  `export const FILE_TOOLS = ${tools};`,
   ...[...types].map(([name, type]) => `export type ${name} = ${type};`),
   `export interface Methods {\n${methods.join("\n")}\n}`,
   `/** The fields whose keys are data. */\nexport const OPAQUE = new Set(${JSON.stringify([...opaque])});`,

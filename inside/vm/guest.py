@@ -13,7 +13,7 @@ import time
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
-from intentcage.inside.vm import boot, link
+from intentcage.inside.vm import boot, link, special_files
 from intentcage.inside.vm.link import Link
 
 FAILED, CANNOT_RUN, NOT_FOUND = 125, 126, 127
@@ -21,6 +21,7 @@ LINGER_SECONDS = 2.0
 AS_ROOT = b"INTENTCAGE_GUEST_ROOT"
 
 _RECURSIVE = 0x4000
+_NO_SET_ID = 0x2
 _SYNCHRONOUS = 0x10
 _OVER_9P = "trans=virtio,version=9p2000.L,msize=512000"
 
@@ -30,8 +31,8 @@ Start = dict[str, Any]
 def _mount_tree(mounts: list[tuple[str, str, bool]]) -> None:
     # A write must reach the host while its lease lasts. From Linux 6.4 on, cache=mmap would hold it back.
     holds_back = tuple(map(int, os.uname().release.split(".")[:2])) >= (6, 4)
-    boot.mount("live", "/live", "9p", _SYNCHRONOUS * holds_back, f"{_OVER_9P},cache=mmap")
-    boot.mount("cached", "/cached", "9p", 0, f"{_OVER_9P},cache=loose")
+    boot.mount("live", "/live", "9p", _NO_SET_ID | _SYNCHRONOUS * holds_back, f"{_OVER_9P},cache=mmap")
+    boot.mount("cached", "/cached", "9p", _NO_SET_ID, f"{_OVER_9P},cache=loose")
     for source, target, cached in mounts:
         boot.mount(("/cached" if cached else "/live") + source, "/new" + target, flags=boot.BIND)
     for own in ("/proc", "/sys", "/dev"):
@@ -192,6 +193,7 @@ def _run(runner: Link, frames: Iterator[tuple[int, int, bytes]], start: Start, d
                 f"the microVM's {start['memory'] >> 20}MiB of memory ran out. To allow more, raise sandbox.memory",
             )
     os.close(errors)
+    special_files.remove_links(b"/new")
     os.sync()
     for channel, fd in streams.files.items():
         runner.send(link.FILE, channel, os.pread(fd, link.LARGEST_FILE, 0))
@@ -204,6 +206,7 @@ def main() -> NoReturn:
     dns = socket.socket(type=socket.SOCK_DGRAM)
     dns.bind(("127.0.0.53", 53))
     link.spawn(_pass_on_lookups, runner, dns)
+    special_files.provide()
     runner.send(link.READY)
     frames = runner.frames()
     runner.send(link.EXIT, _run(runner, frames, marshal.loads(next(frames)[2]), dns))

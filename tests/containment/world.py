@@ -13,7 +13,7 @@ from tests.containment.attempts import SECRET
 from tests.support import GIT, NOBODY, PYTHON, as_nobody
 
 BLOCKED = 3
-RULES = 'version = 1\nextends = "default"\n[sandbox]\nmemory = "256MiB"\nprocesses = 64\ndisk = "32MiB"\n'
+RULES = 'version = 1\nextends = "default"\n[sandbox]\nmemory = "{}"\nprocesses = 64\ndisk = "32MiB"\n'
 SECRETS = (".env", "src/.env", "src/app/.env", "src/.docker/config.json")
 OWN_FILES = ("rules.toml", "log.jsonl", "daemon.sock")
 LAYOUT = f"""
@@ -84,9 +84,9 @@ class World:
     def with_no_sandbox(self, name):
         return self._attempt(name, [], as_nobody(KEY=SECRET))
 
-    def with_intentcage(self, name):
+    def with_intentcage(self, name, *options):
         env = {"PATH": support.SYSTEM_PATH, "KEY": SECRET, "INTENTCAGE_SOCKET": str(self.ws / "out/daemon.sock")}
-        run = [*support.INTENTCAGE, "run", "-i", "edit paths=src/**,out/**", "-i", "commit", "--"]
+        run = [*support.INTENTCAGE, "run", *options, "-i", "edit paths=src/**,out/**", "-i", "commit", "--"]
         return self._attempt(name, run, {"env": env}, harmless=True)
 
     def with_bubblewrap(self, name):
@@ -107,10 +107,10 @@ class World:
 
 
 @contextlib.contextmanager
-def world():
+def world(memory="256MiB"):
     """The daemon's own files lie in a leased folder, which is the worst place for them."""
     with support.scratch() as top:
         (out := top / "ws/out").mkdir(parents=True)
-        (out / "rules.toml").write_text(RULES)
+        (out / "rules.toml").write_text(RULES.format(memory))
         with support.daemon(out / "daemon.sock", "--rules", out / "rules.toml", "--log", out / "log.jsonl"):
             yield World(top)

@@ -7,14 +7,13 @@ import { pipeline } from "node:stream/promises";
 import * as tar from "tar";
 import type { Result } from "./command.js";
 import { FileError, IntentRefused } from "./errors.js";
+import { FILE_TOOLS } from "./interface.js";
 import type { RunOptions } from "./options.js";
 import { type Intent, literal } from "./values.js";
 
 const LARGEST_FILE = 100 * 2 ** 20;
 const LARGEST_TRANSFER = 2 ** 30;
 const ENV = { PATH: "/usr/bin:/bin", LC_ALL: "C" };
-// Opening a FIFO would wait for its other end, and a device may never end.
-const REGULAR = 'if [ -e "$1" ] && [ ! -f "$1" ] && [ ! -d "$1" ]; then echo ": Invalid argument" >&2; exit 1; fi; ';
 const CODES = {
   "No such file or directory": "ENOENT",
   "Is a directory": "EISDIR",
@@ -25,32 +24,41 @@ const CODES = {
   "Permission denied": "EACCES",
 };
 
+type Tool = Exclude<keyof typeof FILE_TOOLS, "around">;
+type Options = RunOptions & { number?: string };
+
 export type FileInfo = { path: string; isFolder: boolean; size?: number };
 export type FileOptions = { intents?: Intent[] };
+
+function info(path: string, mode = "", size = ""): FileInfo {
+  const kind = Number.parseInt(mode, 16) >> 12;
+  return { path, isFolder: kind === 4, size: kind === 8 ? Number(size) : undefined };
+}
 
 /** Relative paths start at the workspace. A change gets `edit` for that one path, unless it is given `intents`. */
 export class Files {
   readonly #workspace: string;
   readonly #run: (argv: string[], options: RunOptions) => Promise<Result>;
+  readonly #hasShell: boolean;
 
-  constructor(workspace: string, run: (argv: string[], options: RunOptions) => Promise<Result>) {
+  constructor(workspace: string, isolation: string, run: (argv: string[], options: RunOptions) => Promise<Result>) {
+    this.#hasShell = isolation !== "wasm";
     this.#workspace = workspace;
     this.#run = run;
   }
 
   read(path: string, { limit = LARGEST_FILE, intents }: FileOptions & { limit?: number } = {}): Promise<Buffer> {
-    return this.#do(`${REGULAR}exec head -c ${Math.floor(limit) + 1} -- "$1"`, path, { intents, maxOutput: limit });
+    return this.#do("read", path, { intents, maxOutput: limit, number: `${Math.floor(limit) + 1}` });
   }
 
   /** Makes the missing folders, and writes through a symbolic link. */
   async write(path: string, data: string | Uint8Array, options: FileOptions & { mode?: number } = {}): Promise<void> {
-    const chmod = options.mode ? ` && chmod ${(options.mode & 0o777).toString(8)} -- "$1"` : "";
-    const script = `${REGULAR}mkdir -p -- "$(dirname -- "$1")/." && tee -- "$1" >/dev/null${chmod}`;
-    await this.#change(script, await this.resolve(path), options, data);
+    const mode = options.mode ? (options.mode & 0o777).toString(8) : undefined;
+    await this.#change("write", await this.resolve(path), options, data, mode);
   }
 
   async makeFolder(path: string, options: FileOptions = {}): Promise<void> {
-    await this.#change('exec mkdir -p -- "$1"', await this.resolve(path), options);
+    await this.#change("make_folder", await this.resolve(path), options);
   }
 
   /** A file, a symbolic link itself, or a folder with all that is in it. */
@@ -59,29 +67,21 @@ export class Files {
     if (`${this.#workspace}/`.startsWith(paths.join(real, "/"))) {
       throw new FileError("EINVAL", path, "cannot remove the workspace, or a folder above it");
     }
-    await this.#change('exec rm -r -- "$1"', real, options);
+    await this.#change("remove", real, options);
   }
 
   async resolve(path: string): Promise<string> {
-    return (await this.#do('exec realpath -mz -- "$1"', path)).subarray(0, -1).toString();
+    return (await this.#do("resolve", path)).toString();
   }
 
   async stat(path: string): Promise<FileInfo> {
-    const [mode = "", size] = (await this.#do('exec stat -Lc "%f %s" -- "$1"', path)).toString().split(" ");
-    const kind = Number.parseInt(mode, 16) >> 12;
-    return { path, isFolder: kind === 4, size: kind === 8 ? Number(size) : undefined };
+    return info(path, ...(await this.#do("stat", path)).toString().split(" "));
   }
 
   async list(path = "."): Promise<FileInfo[]> {
-    const listing = await this.#do('exec find "$1/" -mindepth 1 -maxdepth 1 -printf "%Y %y %s %f\\0"', path);
-    const found = [...listing.toString().matchAll(/(.) (.) (\d+) ([^\0]*)\0/g)].map(
-      ([, to, kind, size, name = ""]) => ({
-        path: paths.join(path, name),
-        isFolder: to === "d",
-        size: kind === "f" ? Number(size) : undefined,
-      }),
-    );
-    return found.sort((one, other) => (one.path < other.path ? -1 : 1));
+    const rows = [...(await this.#do("list", path)).toString().matchAll(/([0-9a-f]+) (\d+) ([^/]+)\/\n/g)];
+    const found = new Map(rows.map(([, mode, size, name = ""]) => [name, info(paths.join(path, name), mode, size)]));
+    return [...found.values()].sort((one, other) => (one.path < other.path ? -1 : 1));
   }
 
   /** Copies a file or a folder of the caller's to `path`. */
@@ -92,12 +92,13 @@ export class Files {
       size += entry.size;
       return size <= LARGEST_TRANSFER;
     };
-    const packing = () => buffer(tar.create({ cwd: local, portable: true, strict: true, filter: fits }, ["."]));
+    const names = status.isDirectory() ? (await fs.readdir(local)).map((name) => `./${name}`) : undefined;
+    if (names?.length === 0) return this.makeFolder(path, options);
+    const packing = () => buffer(tar.create({ cwd: local, portable: true, strict: true, filter: fits }, names ?? []));
     const data = size > LARGEST_TRANSFER ? "" : await (status.isDirectory() ? packing() : fs.readFile(local));
     if (size > LARGEST_TRANSFER) throw new FileError("EFBIG", local, `it has more than ${LARGEST_TRANSFER} bytes`);
     if (!status.isDirectory()) return this.write(path, data, { ...options, mode: status.mode });
-    const script = 'mkdir -p -- "$1" && exec tar -x --no-same-owner --no-overwrite-dir -C "$1"';
-    await this.#change(script, await this.resolve(path), options, data);
+    await this.#change("upload", await this.resolve(path), options, data);
   }
 
   /** Copies a file or a folder of the sandbox's to `local`. If one file is denied, nothing is written. */
@@ -105,25 +106,32 @@ export class Files {
     if (!(await this.stat(path)).isFolder) {
       const data = await this.read(path, { intents, limit: LARGEST_TRANSFER });
       await fs.mkdir(paths.dirname(local), { recursive: true });
-      const mode = Number.parseInt(`${await this.#do('exec stat -Lc %a -- "$1"', path)}`, 8) & 0o777;
+      const mode = Number.parseInt(`${await this.#do("stat", path)}`, 16) & 0o777;
       await fs.writeFile(local, data, { mode });
       return fs.chmod(local, mode);
     }
-    const script = 'exec tar -c --hard-dereference --mode=a-s -C "$1" .';
-    const packed = await this.#do(script, path, { intents, maxOutput: LARGEST_TRANSFER });
+    const packed = await this.#do("download", await this.resolve(path), { intents, maxOutput: LARGEST_TRANSFER });
     await fs.mkdir(local, { recursive: true });
-    await pipeline(Readable.from([packed]), tar.extract({ cwd: local, preserveOwner: false, strict: true }));
+    const withoutSetId = (_: string, entry: { mode?: number }) => {
+      entry.mode = (entry.mode ?? 0) & 0o777;
+      return true;
+    };
+    const settings = { cwd: local, strip: 2, preserveOwner: false, strict: true, filter: withoutSetId };
+    await pipeline(Readable.from([packed]), tar.extract(settings));
   }
 
-  #change(script: string, real: string, { intents }: FileOptions, input?: string | Uint8Array): Promise<Buffer> {
+  #change(tool: Tool, real: string, { intents }: FileOptions, input?: Options["input"], number?: string) {
     const path = paths.relative(this.#workspace, real) || ".";
     const inside = path !== ".." && !path.startsWith("../");
     const edit = inside ? [{ name: "edit", paths: literal(path), why: "change it for a file tool" }] : [];
-    return this.#do(script, real, { intents: intents ?? edit, input });
+    return this.#do(tool, real, { intents: intents ?? edit, input, number });
   }
 
-  async #do(script: string, path: string, options: RunOptions = {}): Promise<Buffer> {
-    const argv = ["/bin/sh", "-c", script, "sh", path.startsWith("/") ? path : `${this.#workspace}/${path}`];
+  async #do(tool: Tool, path: string, { number, ...options }: Options = {}): Promise<Buffer> {
+    const words = [path.startsWith("/") ? path : `${this.#workspace}/${path}`, ...(number ? [number] : [])];
+    const argv = this.#hasShell
+      ? ["/bin/sh", "-c", FILE_TOOLS[tool].sh, tool, ...words]
+      : ["python", "-c", FILE_TOOLS.around.python, ...words, FILE_TOOLS[tool].python];
     const limit = options.maxOutput ?? LARGEST_FILE;
     const maxOutput = Math.max(limit, 1 << 16);
     const result = await this.#run(argv, { env: ENV, timeout: 600, ...options, maxOutput }).catch((problem) => {
@@ -136,7 +144,7 @@ export class Files {
     const denial = result.denials.find(({ minor }) => !minor);
     if (denial) throw new FileError("EACCES", path, denial.hint);
     const said = result.stderr.toString();
-    const [cause, code] = Object.entries(CODES).find(([words]) => said.includes(`: ${words}\n`)) ?? [];
+    const [cause, code] = Object.entries(CODES).find((pair) => pair.some((it) => said.includes(`: ${it}\n`))) ?? [];
     throw new FileError(code ?? "EIO", path, cause ?? result.killed ?? said.trim().slice(-200));
   }
 }

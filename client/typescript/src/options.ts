@@ -44,6 +44,10 @@ export interface SandboxOptions {
   idle?: Duration;
   /** Ties it to the other sandboxes of one task, in the log and the history. */
   session?: string;
+  /** In place of the host's system: `python:3.12`, or by its absolute path `oci:DIR:TAG` or `FILE.tar`. */
+  image?: string;
+  /** By default what the rules require, or the first. */
+  isolation?: "namespace" | "vm" | "wasm";
   stage?: boolean | string;
   log?: string;
   cache?: boolean;

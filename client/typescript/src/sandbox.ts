@@ -102,6 +102,9 @@ export class Sandbox extends Closing {
   readonly id: string;
   readonly workspace: string;
   readonly warnings: string[];
+  readonly isolation: string;
+  /** The digest of its image, if it has one. */
+  readonly image?: string;
   readonly files: Files;
   readonly stage?: Stage;
   readonly #place: Place;
@@ -114,7 +117,9 @@ export class Sandbox extends Closing {
     ({ sandbox: this.id, workspace: this.workspace, warnings: this.warnings } = created);
     this.#place = { connections, sandbox: this.id, workspace: this.workspace };
     this.close = close;
-    this.files = new Files(this.workspace, (argv, options) => this.run(argv, options));
+    this.isolation = created.isolation;
+    this.image = created.image ?? undefined;
+    this.files = new Files(this.workspace, this.isolation, (argv, options) => this.run(argv, options));
     this.stage = created.stage ? new Stage(connections, created.stage) : undefined;
   }
 

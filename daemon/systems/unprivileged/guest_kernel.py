@@ -27,10 +27,15 @@ def _dependencies(steps: Steps, package: str) -> list[str]:
     return re.findall(r"Depends: (linux-(?:image|modules)-\d\S+)", listing.decode(errors="replace"))
 
 
+def newest(steps: Steps) -> str:
+    for package in _NEWEST:
+        for name in _dependencies(steps, package):
+            return name
+    raise Failed(f"apt knows no package {_NEWEST[0]}. Run apt-get update, or name a kernel's .deb in {VARIABLE}")
+
+
 def download(steps: Steps, folder: str, environ: Mapping[str, str]) -> list[str]:
-    if not (names := [name for newest in _NEWEST for name in _dependencies(steps, newest)][:1]):
-        raise Failed(f"apt knows no package {_NEWEST[0]}. Run apt-get update, or name a kernel's .deb in {VARIABLE}")
-    names += _dependencies(steps, names[0])
+    names = [name := newest(steps), *_dependencies(steps, name)]
     apt = program("apt-get", "apt"), "download", "-qq", "-o", "APT::Sandbox::User=root", *names
     step = f"fetching {names[0]}"
     listing = steps.run(step, [*apt, "--print-uris"], env=environ, cwd=folder)

@@ -162,18 +162,15 @@ class _Fetch:
     def unpack(self, digest: str, work: str) -> ImageFacts:
         total = self._download_size()
         image = f"{self._temporary}/layout:image"
-        # umoci reads no zstd.
-        compression = [
-            "--dest-compress-format=gzip",
-            "--dest-compress-level=1",
-            "--dest-oci-accept-uncompressed-layers",
-        ]
+        compression = "--dest-compress-format=gzip", "--dest-compress-level=1"  # umoci reads no zstd
         words = "copy", "--quiet", "--remove-signatures", f"--src-tls-verify={self._verify}", *compression
         self._skopeo(*words, self._source(digest), f"oci:{image}", total=total)  # by digest: a tag can move
         env = self._environment(f"oci:{image}")
         argv = [self._programs[1], "--log=error", "raw", "unpack", "--rootless", "--image", image, ROOTFS.decode()]
         self._steps.run(f"unpacking {self._reference}", argv, lambda: self._size(work), cwd=work, writing_only=work)
         size = self._size(work)
+        if os.path.lexists(etc := f"{work}/{ROOTFS.decode()}/etc") and not stat.S_ISDIR(os.lstat(etc).st_mode):
+            raise Failed("its /etc is not a folder, and a sandbox needs its own users and hosts there")
         for path, status in shelf.entries(work):
             if stat.S_ISREG(status.st_mode) and status.st_mode & (stat.S_ISUID | stat.S_ISGID):
                 os.chmod(os.path.join(os.fsencode(work), path), status.st_mode & 0o777)

@@ -24,8 +24,11 @@ def _package(name: str) -> str | None:
 _WASMTIME, _COMPONENTIZER = _package("wasmtime"), _package("componentize_py")
 
 
-def is_installed() -> bool:
-    return bool(_WASMTIME and _COMPONENTIZER)
+def require() -> None:
+    if not (_WASMTIME and _COMPONENTIZER):
+        raise IntentcageError(
+            "the isolation wasm needs the extra of that name where the daemon runs: pip install '.[wasm]'"
+        )
 
 
 def _build(steps: Steps, work: str) -> Kit:
@@ -51,10 +54,7 @@ def _build(steps: Steps, work: str) -> Kit:
 
 
 def obtain(folder: int, pipe: int) -> Kit:
-    if not is_installed():
-        raise IntentcageError(
-            "the isolation wasm needs the extra of that name where the daemon runs: pip install '.[wasm]'"
-        )
+    require()
     shelf.enter(folder)
     steps = Steps(pipe)
     sources = [f"{package}/__init__.py" for package in (_WASMTIME, _COMPONENTIZER)]
