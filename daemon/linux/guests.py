@@ -113,7 +113,8 @@ class Guests:
             "mounts": [(os.fsdecode(a), os.fsdecode(b), cached) for a, b, cached in self._mounts(places, rules)],
             "ports": _loopback_ports(places.indexes),
         }
-        start = f"from intentcage.inside.{self.system.isolation}.runner import main; main()".encode()
+        runner = f"intentcage.inside.{self.system.isolation}.runner"
+        start = f"import gc; gc.disable(); from {runner} import main; gc.freeze(); gc.enable(); main()".encode()
         argv = [
             KIT + b"/python/bin/python",
             b"-I",

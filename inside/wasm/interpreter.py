@@ -131,7 +131,7 @@ class WitWorld:
 def _flush_all() -> bool:
     """Python itself does not end here, so no file that was left open would get its last bytes."""
     worked = True
-    for each in gc.get_objects():
+    for each in (*gc.get_objects(), sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
         if isinstance(each, _BUFFERED):
             try:
                 each.flush()
@@ -146,3 +146,4 @@ def _flush_all() -> bool:
 if sys.platform == "wasi":
     sys.meta_path.append(_Library())
     sys.dont_write_bytecode = True
+    gc.freeze()  # or each run would touch, and so copy, all of this memory

@@ -195,6 +195,17 @@ def test_the_rules_admit_images_by_name_or_digest_and_a_reload_ends_the_others(s
         served.root.sandbox(ws, image=three)
 
 
+@pytest.mark.trio
+async def test_inspect_runs_a_sample_on_an_image(top):
+    from intentcage.adapters.inspect_ai import IntentcageConfig, IntentcageEnvironment
+
+    made = await IntentcageEnvironment.sample_init("task", IntentcageConfig(image=marked(top, "sample")), {})
+    try:
+        assert (await made["default"].exec(["cat", "/etc/mark"])).stdout == "sample"
+    finally:
+        await IntentcageEnvironment.sample_cleanup("task", None, made, False)
+
+
 def test_the_command_line_runs_lists_and_prunes(cli, top):
     marked(top, "typed")
     assert cli("run", "--image", "oci:../typed:one", "--", "cat", "/etc/mark").stdout == "typed"
