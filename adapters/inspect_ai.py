@@ -31,6 +31,7 @@ class IntentcageConfig(BaseModel, frozen=True, extra="forbid"):
     log: str | None = None
     intents: tuple[str, ...] | None = None
     limit: int = output.LIMIT
+    session: str | None = None
     image: str | None = None
     isolation: str | None = None
 

@@ -16,7 +16,7 @@ from intentcage.client import Client, Command, Intent, IntentcageError, IntentRe
 from intentcage.client.embedded import StrPath
 from intentcage.client.files import Files, Manner
 from intentcage.client.options import MAX_OUTPUT, Approve, CommandOptions
-from intentcage.client.values import Duration, seconds
+from intentcage.client.values import Duration, new_session, seconds
 from intentcage.protocol.words import as_bytes
 
 T = TypeVar("T")
@@ -45,6 +45,8 @@ class Setup(TypedDict, total=False):
     log: StrPath | None
     name: str | None
     """Use the named sandbox, which outlasts this program."""
+    session: str | None
+    """Its name in the log and the history. By default the sandbox's `name`, or a new one."""
     image: str | None
     """The system that the sandbox has in place of the host's."""
     isolation: str | None
@@ -110,6 +112,7 @@ class Runner:
         if isinstance(workspace, Sandbox) and any(setup.get(key) for key in ("mandate", "task", "approve")):
             raise IntentcageError("a Sandbox has its mandate already. Give mandate=, task= and approve= to sandbox().")
         self._setup = setup
+        self.session = setup.get("session") or setup.get("name") or new_session("agent")
         self._cage = setup.get("cage")
         self._box = workspace if isinstance(workspace, Sandbox) else None
         self.folder = workspace.workspace if isinstance(workspace, Sandbox) else os.path.realpath(workspace)
@@ -150,6 +153,7 @@ class Runner:
                     approve=setup.get("approve"),
                     mandate=self._mandate,
                     task=setup.get("task"),
+                    session=self.session,
                     image=setup.get("image"),
                     isolation=setup.get("isolation"),
                 )

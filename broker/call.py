@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from intentcage.broker.keeping import Answers
+from intentcage.broker.records import QueuedVerdict
 from intentcage.broker.state import LiveLease, TrappedCommand
 from intentcage.kernel import processes
 from intentcage.kernel.files import PATH_MAX
@@ -54,17 +55,20 @@ def as_int(register: int) -> int:
 class TrappedCall:
     __slots__ = (
         "_owned",
+        "acts",
         "asked",
         "command",
         "id",
         "kept",
         "logged",
         "logged_before",
+        "moving",
         "recorded",
         "sandbox",
         "starts",
         "syscall",
         "thread",
+        "truncates",
         "views_changed",
     )
 
@@ -76,6 +80,9 @@ class TrappedCall:
         self.syscall = syscall
         self.starts: dict[int, int] = {}  # our pins of the folders that its relative paths start from
         self.recorded = False
+        self.acts: list[QueuedVerdict] = []  # its allowed writes, until it is known whether they took place
+        self.moving: dict[bytes, bytes] = {}  # for a rename: from where each new name gets its file
+        self.truncates = False
         self.logged: tuple[tuple[object, ...], ...] = ()
         self.logged_before: tuple[tuple[object, ...], ...] = ()  # when it was held. It is then handled from its start
         self.asked: tuple[Ask, ...] = ()  # the intents for which it was held

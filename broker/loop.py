@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Sequence
 
 from intentcage.broker import answers, permit
-from intentcage.broker.call import Blocking, Continue, TrappedCall
+from intentcage.broker.call import Answer, Blocking, Continue, TrappedCall
 from intentcage.broker.guards import diverted, private
 from intentcage.broker.handlers import reads
 from intentcage.broker.handlers.dispatch import Handler
@@ -94,11 +94,24 @@ def _resume(
         call.release()
 
 
+def _answer(call: TrappedCall, handler: Handler, arguments: Sequence[int]) -> Answer:
+    try:
+        answer = handler(call, arguments)
+    except Hold:
+        call.acts.clear()  # it is handled again from its start
+        raise
+    except Exception:
+        permit.record_acts(call, done=False)
+        raise
+    permit.record_acts(call, done=True)
+    return answer
+
+
 def _handle(call: TrappedCall, handler: Handler, arguments: Sequence[int], workers: Workers) -> bool:
     """Returns whether what the call opened can be closed. Whatever goes wrong in here, the call fails."""
     try:
         try:
-            answer = handler(call, arguments)
+            answer = _answer(call, handler, arguments)
             if isinstance(answer, Blocking):
                 workers.submit(call, answer)
                 return False

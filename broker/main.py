@@ -19,6 +19,7 @@ from intentcage.broker.messages import BrokerSetup, Done
 from intentcage.broker.overdue import OverdueWatch
 from intentcage.broker.state import BrokerState, LiveLease, TrappedCommand
 from intentcage.broker.tracer.link import TracerLink
+from intentcage.broker.trial import Trial
 from intentcage.broker.workers import WAKE, Workers, start_thread
 from intentcage.kernel import credentials, files, mounts, namespaces, processes, seccomp
 from intentcage.kernel.channel import Channel
@@ -61,6 +62,8 @@ class _Broker:
                 )
                 start_thread(lambda: loop.serve(command, order.pid, self._handlers, self._workers, self._receiver))
             case messages.SetRules():
+                if order.trial and not sandbox.trial:
+                    sandbox.trial = Trial(order.trial(), sandbox.recorder.add)
                 sandbox.set_rules(order.rules(), order.places)
                 self._handlers.update({number: (name, HANDLERS[name]) for number, name in order.trapped.items()})
                 if sandbox.native:
@@ -70,10 +73,16 @@ class _Broker:
             case messages.AddLease():
                 sandbox.leases[order.lease] = LiveLease(order, fds)
                 self._overdue.add(sandbox.leases[order.lease])
+                if sandbox.trial:
+                    sandbox.trial.add_lease(sandbox.leases[order.lease], order.tried)
             case messages.ForgetLease():
                 self._overdue.forget(order.lease)
+                if sandbox.trial:
+                    sandbox.trial.end_lease(order.lease)
             case messages.RenewLease() if order.lease in sandbox.leases:
                 sandbox.leases[order.lease].deadline = order.deadline
+                if sandbox.trial:
+                    sandbox.trial.renew_lease(order.lease)
             case messages.StopLease() if order.lease in sandbox.leases:
                 lease = sandbox.leases.pop(order.lease)
                 self._workers.stop_lease(lease)

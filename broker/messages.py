@@ -12,6 +12,7 @@ import msgspec
 from intentcage.policy.intents import Rights
 from intentcage.policy.places import Places
 from intentcage.policy.rules import Access, Rules
+from intentcage.protocol.log.records import Act
 from intentcage.protocol.messages import Lease
 
 RUN = b"/run/intentcage"
@@ -41,6 +42,7 @@ class SetRules(Order, frozen=True):
     rules: Callable[[], Rules]
     places: Places
     trapped: dict[int, str]
+    trial: Callable[[], Rules] | None = None
 
 
 class AddCommand(Order, frozen=True):
@@ -72,6 +74,7 @@ class AddLease(Order, frozen=True):
     deadline: float
     command: str | None
     trees: tuple[LeasedMount, ...]
+    tried: Rights | None = None  # what the rules on trial would have given
 
 
 class RenewLease(Order, frozen=True):
@@ -180,12 +183,43 @@ class Verdict(msgspec.Struct, frozen=True, array_like=True):
     reason: str
     lease: str | None
     denial: Hint | None
+    effect: Act | None = None
+    moved_from: bytes | None = None
+    rule_at: str | None = None
+    pattern: str | None = None
 
 
 class Verdicts(Report, frozen=True):
     """Put these in the log."""
 
     verdicts: list[Verdict]
+
+
+class Carried(Report, frozen=True):
+    """A connection has ended."""
+
+    time: float
+    command: str
+    pid: int
+    target: str
+    lease: str
+    sent: int
+    received: int
+    seconds: float
+
+
+class Differs(Report, frozen=True):
+    """The rules on trial would have given the other verdict."""
+
+    time: float
+    command: str
+    access: Access
+    target: bytes
+    would_allow: bool
+    rule: str
+    reason: str
+    rule_at: str | None
+    pattern: str | None
 
 
 class Done(Report, frozen=True):
@@ -290,6 +324,8 @@ class WouldAllow(Ask, frozen=True):
 
 FromBroker = (
     Verdicts
+    | Carried
+    | Differs
     | Done
     | CommandGone
     | Sought

@@ -24,8 +24,11 @@ from intentcage.policy.intents import Rights
 from intentcage.policy.leases import Cover, Subject
 from intentcage.policy.patterns import is_under
 from intentcage.policy.rules import Access, Forbid
+from intentcage.protocol.log.records import Act
 
 SET_ID = stat.S_ISUID | stat.S_ISGID
+
+_ACTS = {Change.MAKE: Act.MADE, Change.METADATA: Act.METADATA, Change.REMOVE: Act.REMOVED, Change.WRITE: Act.OPENED}
 
 
 class Permit(NamedTuple):
@@ -58,6 +61,9 @@ def record(
     decision: Decision,
     remedy: Remedy | None = None,
     minor: bool = False,
+    *,
+    effect: Act | None = None,
+    subject: Subject = Subject.FILE,
 ) -> None:
     """Raises Hold where the daemon must have its say first."""
     call.confirm()
@@ -65,11 +71,36 @@ def record(
     _hold(call, access, target, decision, None if minor else remedy)
     if (said := (access, target, decision.allowed, decision.rule)) in call.logged_before:
         return
-    call.logged += (said,)
     entry = QueuedVerdict(
-        time.time(), call.command.id, call.thread, call.syscall, access, target, decision, remedy, minor
+        time.time(), call.command.id, call.thread, call.syscall, access, target, decision, remedy, minor, effect
     )
-    call.sandbox.recorder.add(entry)
+    if decision.allowed and access is Access.WRITE:
+        call.acts.append(entry)
+    else:
+        if not decision.allowed and not minor:
+            record_acts(call, done=False)
+        call.logged += (said,)
+        call.sandbox.recorder.add(entry)
+    if not minor:
+        _try_too(call, access, target, decision, subject)
+
+
+def _try_too(call: TrappedCall, access: Access, target: bytes, decision: Decision, subject: Subject) -> None:
+    if trial := call.sandbox.trial:
+        leases = call.command.live_leases() if decision.allowed else call.command.granting()
+        trial.compare(call.command.id, call.syscall, access, target, decision.allowed, leases, subject)
+
+
+def record_acts(call: TrappedCall, *, done: bool) -> None:
+    """Once the handler has made its changes, or has failed."""
+    moves = {new: old for new, old in call.moving.items() if any(act.target == new for act in call.acts)}
+    for act in call.acts:
+        effect = Act.CHANGED if act.effect is Act.OPENED and call.truncates else act.effect
+        effect = Act.LINKED if effect is Act.METADATA and call.syscall.startswith("link") else effect
+        effect = Act.MOVED if act.target in moves else Act.MOVED_AWAY if act.target in moves.values() else effect
+        told = act._replace(effect=effect, moved_from=moves.get(act.target))
+        call.sandbox.recorder.add(told if done else act._replace(effect=Act.NOTHING))
+    call.acts.clear()
 
 
 def refuse(call: TrappedCall, access: Access, target: bytes, reason: str, code: int = errno.EACCES) -> NoReturn:
@@ -164,6 +195,7 @@ def record_denial(
         decision,
         lambda policy: hints.for_path(policy, access, path, subject, made, meant=meant),
         minor,
+        subject=subject,
     )
 
 
@@ -192,6 +224,7 @@ def require(
         waived = discards
     decision = judge(call, access, path, subject, leases, waived)
     if decision is FLOOR_ALLOWS:
+        _try_too(call, access, path, decision, subject)
         return None
     lease = decision.lease
     if not isinstance(lease, LiveLease) or decision.cover is None:
@@ -202,7 +235,7 @@ def require(
         refuse(call, access, path, "it lies above the folder that was there when the lease began")
     if change:
         keep(call, lease, change, path)
-    record(call, access, path, decision)
+    record(call, access, path, decision, effect=_ACTS.get(change) if change else None, subject=subject)
     return Permit(lease, tree, decision.cover)
 
 

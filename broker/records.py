@@ -10,10 +10,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from intentcage.broker.link import DaemonLink
-from intentcage.broker.messages import Done, Hint, Verdict, Verdicts
+from intentcage.broker.messages import Carried, Differs, Done, Hint, Verdict, Verdicts
 from intentcage.policy.decide import Decision, Policy
 from intentcage.policy.hints import Remedy
 from intentcage.policy.rules import Access
+from intentcage.policy.tools.cite import Citation, cite
+from intentcage.protocol.log.records import Act
 from intentcage.protocol.messages import Intent
 from intentcage.protocol.words import format_intent, printable
 
@@ -32,19 +34,24 @@ class QueuedVerdict(NamedTuple):
     decision: Decision
     remedy: Remedy | None = None
     minor: bool = False
+    effect: Act | None = None
+    moved_from: bytes | None = None
+
+
+_Worded = dict[tuple[Access, bytes, str, bool], tuple[Hint, Citation]]
 
 
 class Recorder:
     def __init__(self, link: DaemonLink, policy: Callable[[], Policy]) -> None:
         self._link = link
         self._policy = policy
-        self._records: collections.deque[QueuedVerdict | Verdict] = collections.deque()
+        self._records: collections.deque[QueuedVerdict | Verdict | Carried | Differs] = collections.deque()
         self._owed = queue.SimpleQueue[Done | None]()  # None: there are records
         self._told = False
         self._flushing = threading.Lock()
         self.collect: Callable[[], None] = lambda: None  # those of the native loop. It takes the sandbox's lock
 
-    def add(self, record: QueuedVerdict) -> None:
+    def add(self, record: QueuedVerdict | Carried | Differs) -> None:
         self._records.append(record)
         self.expect()
 
@@ -87,28 +94,42 @@ class Recorder:
         with self._flushing:
             left = len(self._records)
             while left:
-                size = min(left, _BATCH)
-                hints: dict[tuple[Access, bytes, str, bool], Hint] = {}
-                self._link.send(Verdicts([self._verdict(self._records.popleft(), hints) for _ in range(size)]))
-                left -= size
+                batch = [self._records.popleft() for _ in range(min(left, _BATCH))]
+                left -= len(batch)
+                hints: _Worded = {}
+                verdicts: list[Verdict] = []
+                for record in batch:
+                    if isinstance(record, Carried | Differs):
+                        self._send(verdicts)
+                        self._link.send(record)
+                    else:
+                        verdicts.append(self._verdict(record, hints))
+                self._send(verdicts)
 
-    def _verdict(self, record: QueuedVerdict | Verdict, hints: dict[tuple[Access, bytes, str, bool], Hint]) -> Verdict:
+    def _send(self, verdicts: list[Verdict]) -> None:
+        if verdicts:
+            self._link.send(Verdicts(verdicts))
+            verdicts.clear()
+
+    def _verdict(self, record: QueuedVerdict | Verdict, hints: _Worded) -> Verdict:
         if isinstance(record, Verdict):
             return record
         decision = record.decision
-        hint = None
-        if not decision.allowed:
-            key = record.access, record.target, decision.reason, record.minor
-            hint = hints[key] = hints.get(key) or self._hint(record)
         lease = decision.lease.id if decision.lease else None
-        return Verdict(*record[:6], decision.rule, decision.reason, lease, hint)
+        if decision.allowed:
+            return Verdict(*record[:6], decision.rule, decision.reason, lease, None, record.effect, record.moved_from)
+        key = record.access, record.target, decision.reason, record.minor
+        hint, citation = hints[key] = hints.get(key) or self._word(record)
+        return Verdict(*record[:6], decision.rule, decision.reason, lease, hint, None, None, *citation)
 
-    def _hint(self, record: QueuedVerdict) -> Hint:
+    def _word(self, record: QueuedVerdict) -> tuple[Hint, Citation]:
         policy = self._policy()
         shown = printable(os.fsdecode(policy.places.shown(record.target)))
-        text = f"denied {record.access} {shown}: {printable(record.decision.reason)}."
+        at, pattern = citation = cite(policy, record.decision, record.access, record.target)
+        where = "" if at is None else f" It matches {pattern}, at {at}." if pattern else f" The rule is at {at}."
+        text = printable(f"denied {record.access} {shown}: {record.decision.reason}.{where}")
         ask = record.remedy(policy) if record.remedy else None
         if ask is None:
             has_remedy = record.decision.rule.startswith("history")
-            return Hint(None, {}, text if has_remedy else f"{text} No intent allows it.", record.minor)
-        return Hint(*ask, f"{text} To ask: -i {shlex.quote(format_intent(Intent(*ask)))}", record.minor)
+            return Hint(None, {}, text if has_remedy else f"{text} No intent allows it.", record.minor), citation
+        return Hint(*ask, f"{text} To ask: -i {shlex.quote(format_intent(Intent(*ask)))}", record.minor), citation

@@ -17,6 +17,7 @@ from intentcage.broker.link import DaemonLink
 from intentcage.broker.messages import RUN, AddLease, BrokerSetup, Brought, Committed, LeasedMount, Sought
 from intentcage.broker.records import QueuedVerdict, Recorder
 from intentcage.broker.tracer.link import TracerLink
+from intentcage.broker.trial import Trial
 from intentcage.kernel import clock
 from intentcage.kernel.channel import Channel, close_each
 from intentcage.kernel.files import XATTR_SIZE_MAX, memfd_create, opens_only_regular, pin_beneath
@@ -121,6 +122,7 @@ class BrokerState:
     def __init__(self, setup: BrokerSetup, link: DaemonLink, opened_proc: int) -> None:
         self.setup = setup
         self.link = link
+        self.trial: Trial | None = None
         self.set_rules(Rules(), Places(RUN, RUN))  # no command comes before the real ones
         self.recorder = Recorder(link, lambda: self.policy)
         self.holds = Holds()
@@ -155,7 +157,7 @@ class BrokerState:
         os.close(anonymous)
 
     def set_rules(self, rules: Rules, places: Places) -> None:
-        self.policy = Policy(rules, places)
+        self.policy = Policy(rules, places, self.trial.stand_beside(rules, places) if self.trial else ())
         self.floor = isolation.floor_under(rules.floor, places.isolation)
         self.may_lease_outside = bool(rules.outside())
         self.skipping = Skipping(places.bind_all(rules.history.skip))

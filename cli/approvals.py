@@ -2,12 +2,15 @@
 
 import argparse
 import datetime
-import os
+import json
+
+import msgspec
 
 from intentcage.cli.say import say
 from intentcage.cli.terminal.prompt import Prompt
 from intentcage.client import Client, describe
 from intentcage.protocol.errors import IntentcageError
+from intentcage.protocol.people import user_name
 from intentcage.protocol.words import format_intent, printable
 
 _EXAMPLES = """examples:
@@ -30,6 +33,7 @@ def add_arguments(name: str, parser: argparse.ArgumentParser) -> None:
     parser.add_argument("request", nargs="?", metavar="REQUEST", help="the id of the request to allow, deny or forget")
     parser.add_argument("--always", action="store_true", help="answer so for the sandbox's life")
     parser.add_argument("--always-here", action="store_true", help="add it to every mandate in that workspace")
+    parser.add_argument("--json", action="store_true", help="print the requests, or the answers, as a JSON list")
     parser.add_argument("--embedded", action="store_true", help="for remembered and forget: use no running daemon")
 
 
@@ -49,15 +53,19 @@ def _watch(cage: Client) -> None:
 def _lasting(cage: Client, arguments: argparse.Namespace) -> None:
     if arguments.action == "forget":
         cage.forget(arguments.request)
+    elif arguments.json:
+        print(json.dumps(msgspec.to_builtins(cage.remembered())))
     elif not (answers := cage.remembered()):
         say("no answer is remembered.")
     else:
         for each in answers:
             day = datetime.date.fromtimestamp(each.time)
-            print(printable(f"{each.id}  {day}  user {each.uid}  {each.workspace}  {format_intent(each.intent)}"))
+            print(printable(f"{each.id}  {day}  {user_name(each.uid)}  {each.workspace}  {format_intent(each.intent)}"))
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.json and arguments.action not in ("list", "remembered"):
+        raise IntentcageError(f"--json is for the lists, and not for {arguments.action}")
     if arguments.action in ("remembered", "forget"):
         if (arguments.action == "forget") != bool(arguments.request):
             raise IntentcageError("forget takes the id of one answer. `intentcage approvals remembered` lists them.")
@@ -73,12 +81,16 @@ def run(arguments: argparse.Namespace) -> int:
             cage.answer(arguments.request, allow, for_sandbox=arguments.always, for_workspace=arguments.always_here)
         elif arguments.action == "watch":
             _watch(cage)
+        elif arguments.json:
+            print(json.dumps(msgspec.to_builtins(cage.requests())))
         elif not (waiting := cage.requests()):
             say("no request is waiting.")
         else:
             for request in waiting:
                 lasting = "--always|--always-here" if request.outside_mandate else "--always"
                 how = f"intentcage approvals allow|deny {request.id} [{lasting}]"
-                how = how if request.may_answer else f"the rules do not let the user {os.geteuid()} answer it"
+                how = (
+                    how if request.may_answer else printable(f"the rules do not let you. Who may: {request.approvers}")
+                )
                 print(f"{describe(request)}\nanswer:    {how}, within {request.seconds:.0f}s\n")
     return 0

@@ -24,6 +24,7 @@ def add_arguments(name: str, parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--socket", metavar="PATH", help=f"default: INTENTCAGE_SOCKET, or {DEFAULT_SOCKET}")
     if name == "daemon":
         parser.add_argument("--rules", metavar="FILE", help="default: the built-in rules")
+        parser.add_argument("--trial-rules", metavar="FILE", help="judge these too, and log where they differ")
         parser.add_argument("--log", metavar="FILE", help="default: /var/log/intentcage/decisions.jsonl")
         parser.add_argument("--group", help="let this group's members connect, besides root")
         parser.add_argument("--operators", metavar="GROUP", help="let this group's members oversee every sandbox")
@@ -49,5 +50,6 @@ def run(arguments: argparse.Namespace) -> int:
 
     from intentcage.daemon.main import run_daemon
 
-    run_daemon(arguments.rules, path, arguments.log, arguments.group, arguments.operators, arguments.spares)
+    people = arguments.group, arguments.operators
+    run_daemon(arguments.rules, path, arguments.log, *people, arguments.spares, arguments.trial_rules)
     return 0

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 import msgspec
 
-from intentcage.cli.log.selection import moment
+from intentcage.cli.log.moments import moment
 from intentcage.cli.say import say
 from intentcage.cli.stage import write_diff
 from intentcage.client import Client
@@ -48,7 +48,7 @@ def add_arguments(name: str, parser: argparse.ArgumentParser) -> None:
     group.add_argument("--command", metavar="ID", help="such as c1, the last of that id, or SANDBOX/c1")
     group.add_argument("--sandbox", help="a name, an id, or its first 4 or more digits")
     group.add_argument("--session", metavar="NAME", help="all sandboxes of that session")
-    group.add_argument("--since", metavar="WHEN", help="10m (ago), 14:30 (today), or 2026-01-31T14:30")
+    group.add_argument("--since", metavar="WHEN", help="10m (ago), yesterday, 14:30 (today), or 2026-01-31T14:30")
     parser.add_argument("--workspace", default=".", metavar="DIR", help="default: this folder, or one above it")
     parser.add_argument("--embedded", action="store_true", help="use no running daemon, as `run --rules` does")
     parser.add_argument("--rules", metavar="FILE", help="embed a daemon with these rules, for their [history]")

@@ -95,7 +95,7 @@ def _rewritten(event: _Event, arguments: argparse.Namespace) -> dict[str, Any]:
     mandate = [*(arguments.mandate or ()), *(arguments.intent or ())]
     with (
         Client.connect(socket) as cage,
-        cage.sandbox(workspace, name=name, mandate=mandate, task=arguments.task) as box,
+        cage.sandbox(workspace, name=name, session=name, mandate=mandate, task=arguments.task) as box,
     ):
         settings = {"socket": socket, "sandbox": name, "workspace": box.workspace, "cwd": event.cwd}
     settings |= {"why": (call.description or "")[:500], "script": call.command}

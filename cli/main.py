@@ -24,7 +24,7 @@ SUBCOMMANDS = {
     "intend": ("run", "inside a sandbox: run a command under an intent"),
     "daemon": ("daemon", "serve sandboxes on a socket"),
     "doctor": ("doctor", "try each kernel feature, and say how to fix what is missing"),
-    "rules": ("rules.command", "check, explain, show, test, replay and learn rules"),
+    "rules": ("rules.command", "check, explain, show, compare, test, replay and learn rules"),
     "reload": ("daemon", "have the daemon read its rules again"),
     "approvals": ("approvals", "answer requests for approval"),
     "unlabel": ("unlabel", "take the label private off files"),

@@ -8,6 +8,7 @@ from intentcage.cli.report import lines
 from intentcage.cli.run import add_mandate_arguments, environment, seconds
 from intentcage.cli.say import say
 from intentcage.client import Intent, IntentcageError, Result
+from intentcage.client.values import new_session
 
 T = TypeVar("T")
 
@@ -34,13 +35,14 @@ def _add_shared(parser: argparse.ArgumentParser, each: str) -> None:
     parser.add_argument("--env", action="append", metavar="NAME[=VALUE]", help="set or pass on a variable")
     parser.add_argument("-i", "--intent", action="append", help=f"an intent for every {each}")
     add_mandate_arguments(parser)
+    parser.add_argument("--session", metavar="NAME", help="its name in the log and the history (default: a new one)")
 
 
 def add_arguments(name: str, parser: argparse.ArgumentParser) -> None:
     parser.usage = _USAGE
     _add_shared(parser, "command")
     parser.set_defaults(workspace=".", rules=None, log=None, timeout="10m", env=[], intent=[], mode=None)
-    parser.set_defaults(mandate=None, task=None)
+    parser.set_defaults(mandate=None, task=None, session=None)
     modes = parser.add_subparsers(dest="mode", metavar="MODE", prog="intentcage mcp")
     about = "run someone else's MCP server in a sandbox, with leases for each tool call"
     wrap = modes.add_parser("wrap", help=about, description=f"R{about[1:]}.", usage=_USAGE.split("\n")[1].strip())
@@ -90,6 +92,7 @@ def _serve(arguments: argparse.Namespace, intents: list[Intent], timeout: float 
         timeout=timeout,
         mandate=arguments.mandate,
         task=arguments.task,
+        session=arguments.session or new_session("mcp"),
     )
     with tools:
         for warning in tools.box.warnings:  # opened now, so that a bad workspace is not the model's to find
@@ -116,7 +119,10 @@ def _wrap(arguments: argparse.Namespace, intents: list[Intent], timeout: float) 
     async def wrap() -> Result | None:
         async with AsyncClient.found(arguments.rules) as cage:
             allowance.check(await cage.rules())
-            made = cage.sandbox(arguments.workspace, log=arguments.log, mandate=mandate, task=arguments.task)
+            session = arguments.session or new_session("mcp")
+            made = cage.sandbox(
+                arguments.workspace, log=arguments.log, mandate=mandate, task=arguments.task, session=session
+            )
             async with made as box:
                 for warning in box.warnings:
                     say(warning)

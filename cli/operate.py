@@ -1,9 +1,7 @@
 """intentcage ps, leases, revoke, freeze, thaw and kill: what an operator sees of live sandboxes, and does to them."""
 
 import argparse
-import functools
 import json
-import pwd
 
 import msgspec
 
@@ -13,6 +11,7 @@ from intentcage.client import Client
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.log.words import intent_words, listed, quoted, rights_words, safe, span
 from intentcage.protocol.oversight import LeaseState, SandboxState
+from intentcage.protocol.people import user_name
 
 _SANDBOX = "a name, an id, or its first 4 or more digits"
 _SHORTEST_ID = 4
@@ -33,6 +32,7 @@ def add_arguments(name: str, parser: argparse.ArgumentParser) -> None:
         parser.add_argument("leases", nargs="*", default=[], metavar="LEASE", help="such as l2 (default: all)")
     elif name in ("ps", "leases"):
         parser.add_argument("sandboxes", nargs="*", metavar="SANDBOX", help=f"{_SANDBOX} (default: all)")
+        parser.add_argument("--session", metavar="NAME", help="only those of this session")
         form = parser.add_mutually_exclusive_group()
         form.add_argument("--json", action="store_true", help="print a JSON list")
         if name == "ps":
@@ -56,14 +56,6 @@ def find(sandboxes: list[SandboxState], word: str) -> SandboxState:
     return found[0]
 
 
-@functools.cache
-def _user(uid: int) -> str:
-    try:
-        return pwd.getpwuid(uid).pw_name
-    except KeyError:
-        return str(uid)
-
-
 def _age(seconds: float) -> str:
     return span(int(seconds))
 
@@ -71,13 +63,23 @@ def _age(seconds: float) -> str:
 def _sandbox_row(box: SandboxState) -> tuple[object, ...]:
     state = "frozen" if box.frozen else "running" if box.commands else "idle"
     use = _age(box.age), f"{box.memory / 2**20:.1f}MiB", len(box.leases)
-    return box.id, box.name or "-", _user(box.uid), state, *use, listed(box.labels) or "-", quoted(box.workspace)
+    user = user_name(box.uid).removeprefix("user ")
+    return (
+        box.id,
+        box.name or "-",
+        user,
+        state,
+        *use,
+        listed(box.labels) or "-",
+        box.session or "-",
+        quoted(box.workspace),
+    )
 
 
 def sandbox_lines(sandboxes: list[SandboxState]) -> list[str]:
     """Each sandbox's commands stand under it."""
     rows = list(map(_sandbox_row, sandboxes))
-    header, *table = columns("SANDBOX NAME USER STATE AGE MEMORY LEASES LABELS WORKSPACE", rows)
+    header, *table = columns("SANDBOX NAME USER STATE AGE MEMORY LEASES LABELS SESSION WORKSPACE", rows)
     lines = [header]
     for box, line in zip(sandboxes, table, strict=True):
         lines.append(line)
@@ -129,7 +131,8 @@ def run(arguments: argparse.Namespace) -> int:
     with Client.connect() as cage:
         live = cage.sandboxes()
         if name in ("ps", "leases"):
-            for line in _list([find(live, word) for word in arguments.sandboxes] or live, arguments):
+            named = [find(live, word) for word in arguments.sandboxes] or live
+            for line in _list([box for box in named if arguments.session in (None, box.session)], arguments):
                 print(line)
             return 0
         if name == "revoke":

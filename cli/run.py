@@ -15,7 +15,7 @@ from intentcage.client import Client, Intent, IntentRefused, Request, Sandbox, v
 from intentcage.client.approver import Onlooker
 from intentcage.client.options import CommandOptions
 from intentcage.protocol.errors import IntentcageError
-from intentcage.protocol.messages import Isolation
+from intentcage.protocol.messages import Isolation, TrialRules
 
 _EXAMPLES = """examples:
   intentcage run -- pytest                             read the workspace, change nothing
@@ -42,6 +42,7 @@ def add_arguments(name: str, parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--stage", action="store_true", help="keep changes from the host, for diff, apply or discard")
     parser.add_argument("--stage-name", metavar="NAME", help="the same, in a stage other than the workspace's own")
     parser.add_argument("--idle", metavar="1h", help="with --sandbox: how long a new one lasts unused")
+    parser.add_argument("--trial-rules", metavar="FILE", help="judge these rules too, and say what they would change")
     inferring.add_arguments(parser)
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
@@ -102,8 +103,8 @@ def _intents(arguments: argparse.Namespace) -> list[Intent]:
 
 
 def _tell_of(request: Request) -> None:
-    how = f"intentcage approvals allow {request.id}"
-    say(f"{request.intent.name} waits up to {request.seconds:.0f}s for approval: {request.reason}. To allow: {how}")
+    how = ("" if request.may_answer else f"Who may: {request.approvers}. ") + "To allow: intentcage approvals allow"
+    say(f"{request.intent.name} waits up to {request.seconds:.0f}s for approval: {request.reason}. {how} {request.id}")
 
 
 def _for_the_mandate(cage: Client, name: str | None, typed: list[Intent]) -> list[Intent]:
@@ -113,7 +114,9 @@ def _for_the_mandate(cage: Client, name: str | None, typed: list[Intent]) -> lis
     return [intent for intent in typed if "fd" not in intent.params]
 
 
-def _sandbox(cage: Client, arguments: argparse.Namespace, typed: list[Intent], prompt: Prompt | None) -> Sandbox:
+def _sandbox(
+    cage: Client, arguments: argparse.Namespace, typed: list[Intent], prompt: Prompt | None, trial: TrialRules | None
+) -> Sandbox:
     approve = prompt.ask if prompt else None if cage.is_embedded else Onlooker(_tell_of)
     name = arguments.sandbox
     idle = seconds("--idle", arguments.idle)
@@ -127,6 +130,8 @@ def _sandbox(cage: Client, arguments: argparse.Namespace, typed: list[Intent], p
         arguments.no_cache,
         arguments.image,
         arguments.isolation,
+        arguments.session,
+        trial,
     )
     if name and arguments.workspace is None and not any(settings) and stage is False:
         with contextlib.suppress(IntentcageError):  # there is none yet
@@ -148,6 +153,7 @@ def _sandbox(cage: Client, arguments: argparse.Namespace, typed: list[Intent], p
                 cache=not arguments.no_cache,
                 image=arguments.image,
                 isolation=arguments.isolation,
+                trial=trial,
             )
         except IntentRefused as refused:  # a typed one is refused again with the command, and then it is logged
             if typed == (typed := [intent for intent in typed if intent.name != refused.intent]):
@@ -175,7 +181,12 @@ def run(arguments: argparse.Namespace) -> int:
     with contextlib.ExitStack() as stack:
         cage = stack.enter_context(Client.found(arguments.rules, arguments.log))
         prompt = Prompt.at_terminal(cage, streams.TURNS)
-        box = _sandbox(cage, arguments, intents, prompt)
+        trying = None
+        if arguments.trial_rules is not None:
+            from intentcage.cli.trying import Trying
+
+            trying = Trying(cage, arguments.trial_rules)
+        box = _sandbox(cage, arguments, intents, prompt, trying.rules if trying else None)
         for warning in box.warnings:
             say(warning)
         if arguments.label:
@@ -191,12 +202,13 @@ def run(arguments: argparse.Namespace) -> int:
             return announce(box, command)
         result = attendance.see_out(command, [box], prompt)
         step = f"{box.id}/{command.id}" + (" --embedded" if arguments.rules is not None and os.geteuid() != 0 else "")
+        tried = list(trying.lines(box, command.id)) if trying else []
         staged = []
         if box.stage:
             from intentcage.cli.stage import summary
 
             staged = [summary(box.stage, named=bool(arguments.stage_name), own_daemon=arguments.rules is not None)]
-    for line in [*report.lines(result), *report.way_back(result, step), *staged]:
+    for line in [*report.lines(result), *report.way_back(result, step), *staged, *tried]:
         say(line)
     attendance.require_all_written()
     return result.exit_code

@@ -10,6 +10,7 @@ from intentcage.client.wire import Connection, Steps, drive
 from intentcage.protocol import oversight as o
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.messages import Nothing
+from intentcage.protocol.people import user_name
 from intentcage.protocol.words import format_intent, printable
 
 Choice = bool | Literal["once", "sandbox", "workspace"] | None
@@ -29,12 +30,13 @@ def _cut(text: str, most: int) -> str:
 
 def describe(request: o.Request) -> str:
     """Lines for a terminal. Every right is there, and what the agent chose cannot pass for our words."""
-    who = f"sandbox {request.sandbox} of user {request.uid}" + (
+    who = f"sandbox {request.sandbox} of {user_name(request.uid)}" + (
         f", command {request.command}" if request.command else ""
     )
     lines = [
         ("request", request.id),
         ("from", f"{who}, in {request.workspace}"),
+        *([("session", request.session)] if request.session else []),
         *([("task", _cut(request.task, 400))] if request.task else []),
         *([("command", _cut(shlex.join(request.argv), 2000))] if request.argv else []),
         *([("held", f"{request.held.access} {request.held.target}")] if request.held else []),

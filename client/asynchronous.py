@@ -391,6 +391,14 @@ class AsyncClient(_Closing):
     async def rules(self) -> o.RulesInForce:
         return await _drive(self._daemon.call(o.GetRules(), o.RulesInForce))
 
+    async def stored_rules(self, digest: str) -> o.StoredRules:
+        """Those behind a digest in the log."""
+        return await _drive(self._daemon.call(o.GetStoredRules(digest), o.StoredRules))
+
+    async def log(self, *, sign: bool = False) -> o.DaemonLog:
+        """Where the daemon's log is, and its key. With `sign`, an operator gets a checkpoint of all that it has."""
+        return await _drive(self._daemon.call(o.GetLog(sign), o.DaemonLog))
+
     async def reload(self) -> o.Reloaded:
         return await _drive(self._daemon.call(o.Reload(), o.Reloaded))
 

@@ -236,14 +236,16 @@ class Client:
         """The stage of this name or, without one, the workspace's."""
         return Stage(drive(StageCalls.find(self._daemon.connections, name, workspace)), drive)
 
-    def changes(self, paths: Paths = None, **selection: Unpack[history.Selection]) -> list[Step]:
-        return drive(
-            history.changes(self._daemon.connections, history.selector(self._daemon.connections, selection), paths)
-        )
+    def changes(
+        self, paths: Paths = None, *, uid: int | None = None, **selection: Unpack[history.Selection]
+    ) -> list[Step]:
+        """With `uid`, root reads that user's history."""
+        connections = self._daemon.connections
+        return drive(history.changes(connections, history.selector(connections, selection), paths, uid))
 
-    def diff(self, step: Step, *, raw: bool = False) -> str:
+    def diff(self, step: Step, *, raw: bool = False, uid: int | None = None) -> str:
         """A unified diff of one step. Unless `raw`, nothing in it can drive a terminal."""
-        return drive(history.diff(self._daemon.connections, step, raw))
+        return drive(history.diff(self._daemon.connections, step, raw, uid))
 
     def undo(self, paths: Paths = None, *, force: bool = False, **selection: Unpack[history.Selection]) -> Undone:
         return drive(
@@ -305,6 +307,14 @@ class Client:
 
     def rules(self) -> o.RulesInForce:
         return drive(self._daemon.call(o.GetRules(), o.RulesInForce))
+
+    def stored_rules(self, digest: str) -> o.StoredRules:
+        """Those behind a digest in the log."""
+        return drive(self._daemon.call(o.GetStoredRules(digest), o.StoredRules))
+
+    def log(self, *, sign: bool = False) -> o.DaemonLog:
+        """Where the daemon's log is, and its key. With `sign`, an operator gets a checkpoint of all that it has."""
+        return drive(self._daemon.call(o.GetLog(sign), o.DaemonLog))
 
     def reload(self) -> o.Reloaded:
         return drive(self._daemon.call(o.Reload(), o.Reloaded))

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from intentcage.client import history, logins, streams, systems
 from intentcage.client.approver import Approver
 from intentcage.client.embedded import Embedded, StrPath
-from intentcage.client.options import Approve, Argv, CommandOptions, SandboxOptions, check_keywords
+from intentcage.client.options import Approve, Argv, CommandOptions, SandboxOptions, check_keywords, trace_of
 from intentcage.client.stage import Paths, StageCalls, stage_field
 from intentcage.client.streams import Kept, OutputSource, Tap
 from intentcage.client.values import Denial, Duration, Intent, Result, as_text, denial_of, seconds
@@ -132,6 +132,7 @@ class ClientCore:
             login_shell=options.get("login_shell"),
             image=None if (image := options.get("image")) is None else systems.reference(self.connections, image),
             isolation=systems.kind(options.get("isolation")),
+            trial=options.get("trial"),
         )
         if far := self.connections.route.far:
             request = replace(request, environ=far.environ, log_path=None if log is None else absolute(log))
@@ -217,6 +218,7 @@ class SandboxCore:
             shell=shell,
             infer=options.get("infer") or None,
             reasoning=options.get("reasoning"),
+            trace=trace_of(options.get("trace")),
         )
         yield from self._give_logins(intents, words if request.infer else ())
         spawned, ends = yield from self.connections.call(request, m.Spawned, fds)
@@ -242,7 +244,9 @@ class SandboxCore:
     def declare(self, intent: Intent | str, command: str | None) -> "Steps[LeaseCore]":
         (message,), fds = _messages([intent])
         yield from self._give_logins([message])
-        leased, _ = yield from self.connections.call(m.Declare(self.id, message, command), m.Leased, fds)
+        leased, _ = yield from self.connections.call(
+            m.Declare(self.id, message, command, trace_of(None)), m.Leased, fds
+        )
         return LeaseCore(self, leased.lease)
 
     def label(self, labels: Sequence[str], why: str | None) -> Steps[None]:

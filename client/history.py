@@ -44,8 +44,8 @@ def selector(connections: Connections, selection: Selection) -> m.Selector:
     return m.Selector(workspace, *ids, _moment(selection.get("since")), selection.get("session"))
 
 
-def changes(connections: Connections, chosen: m.Selector, paths: Paths) -> Steps[list[m.Step]]:
-    return (yield from connections.call(m.ListSteps(chosen, listed(paths)), m.Steps))[0].steps
+def changes(connections: Connections, chosen: m.Selector, paths: Paths, uid: int | None = None) -> Steps[list[m.Step]]:
+    return (yield from connections.call(m.ListSteps(chosen, listed(paths), uid), m.Steps))[0].steps
 
 
 def undo(connections: Connections, chosen: m.Selector, paths: Paths, force: bool) -> Steps[m.Undone]:
@@ -64,12 +64,12 @@ def _as_staged(change: m.KeptChange) -> list[stage.Change]:
     ]
 
 
-def diff(connections: Connections, step: m.Step, raw: bool) -> Steps[str]:
+def diff(connections: Connections, step: m.Step, raw: bool, uid: int | None = None) -> Steps[str]:
     from intentcage.client.stage_diff import Diff  # with difflib, which most clients never need
 
     found = Diff([each for change in step.changes for each in _as_staged(change)], raw=raw)
 
     def request(sides: list[stage.Side]) -> m.ReadVersions:
-        return m.ReadVersions(step.id, [m.Version(side.path, side.staged) for side in sides])
+        return m.ReadVersions(step.id, [m.Version(side.path, side.staged) for side in sides], uid)
 
     return found.fetch_and_render(connections, request)

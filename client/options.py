@@ -1,6 +1,8 @@
 """The keywords that both clients take."""
 
 import os
+import re
+import sys
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import TypedDict
 
@@ -9,6 +11,8 @@ from intentcage.client.embedded import StrPath
 from intentcage.client.streams import Tap
 from intentcage.client.values import Duration, Intent
 from intentcage.protocol import oversight as o
+from intentcage.protocol.errors import IntentcageError
+from intentcage.protocol.messages import TRACEPARENT, TrialRules
 
 MAX_OUTPUT = 16 * 2**20
 
@@ -42,6 +46,8 @@ class CommandOptions(TypedDict, total=False):
     """Give it no lease through `agent_intents` or a held call."""
     secrets: Iterable[str]
     """Values to leave out of the log, should they stand in the command line or in a why."""
+    trace: str | None
+    """A W3C traceparent, for the log. By default OpenTelemetry's current span, or else TRACEPARENT."""
     taps: tuple[Tap, Tap]
     """Called with each piece of standard output and error that `run` or `communicate` reads, also past max_output."""
 
@@ -73,6 +79,8 @@ class SandboxOptions(TypedDict, total=False):
     """The system that it has in place of the host's: `python:3.12`, `oci:DIR:TAG` or `saved.tar`."""
     isolation: str | None
     """`namespace`, `vm` or `wasm`. By default what the rules require, or the first."""
+    trial: TrialRules | None
+    """Rules to judge beside those in force. Only their differences are logged."""
     login_shell: str | None
     """The shell that /etc/passwd names for the sandbox's user."""
 
@@ -83,3 +91,14 @@ Approve = Callable[[o.Request], Choice]
 def check_keywords(given: Mapping[str, object], known: Collection[str]) -> None:
     if unknown := given.keys() - known:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+
+
+def trace_of(given: str | None) -> str | None:
+    """A variable that is malformed is passed over, as W3C's standard asks."""
+    if given is not None and not re.match(TRACEPARENT, given):
+        raise IntentcageError("trace is a W3C traceparent: 00-, 32 hexadecimal digits, -, 16 more, and -01")
+    if given is None and (tracing := sys.modules.get("opentelemetry.trace")):
+        if (span := tracing.get_current_span().get_span_context()).is_valid:
+            return f"00-{span.trace_id:032x}-{span.span_id:016x}-{span.trace_flags:02x}"
+    text = given or os.environ.get("TRACEPARENT", "").strip()
+    return text if re.match(TRACEPARENT, text) else None

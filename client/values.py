@@ -28,6 +28,10 @@ def seconds(duration: Duration | None) -> float | None:
     return duration.total_seconds() if isinstance(duration, datetime.timedelta) else duration
 
 
+def new_session(kind: str) -> str:
+    return f"{kind}-{datetime.date.today():%m%d}-{os.urandom(3).hex()}"
+
+
 def literal(path: str) -> str:
     """The pattern for one path. A first `./` keeps `~` and `{` from meaning anything."""
     pattern = re.sub(r"[\\*,]|^ | $", r"\\\g<0>", path)

@@ -14,6 +14,7 @@ from intentcage.kernel import credentials, processes
 MOST_GROUPS = 65  # of a tree's owner, that a sandbox has too
 # The real id of whatever acts for a caller. It is nobody's, so the caller can neither signal nor trace that.
 ACTING_ID = 69_899
+_NO_GROUP = 65_534
 
 Waiting = Callable[[], contextlib.AbstractContextManager[object]]
 """Goes around the part of a call that a caller who hangs up cuts short."""
@@ -49,6 +50,15 @@ class Caller(msgspec.Struct, frozen=True):
         with contextlib.suppress(OSError):  # it is in another PID namespace, or has gone
             umask = umask_of(pid)
         return cls(uid, gid, groups, umask)
+
+    @classmethod
+    def named(cls, uid: int) -> "Caller":
+        """A user who has not called, with the groups that this machine gives them."""
+        try:
+            user = pwd.getpwuid(uid)
+        except KeyError:
+            return cls(uid, _NO_GROUP, (), cls.usual_umask)
+        return cls(uid, user.pw_gid, tuple(os.getgrouplist(user.pw_name, user.pw_gid)), cls.usual_umask)
 
     @property
     def home(self) -> bytes:

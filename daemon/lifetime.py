@@ -70,7 +70,7 @@ def run(
             open_platform(started, cgroup, settings) as platform,
         ):
             supervisor = Supervisor(settings, loaded, log, platform, platform.storage)
-            async with trio.open_nursery() as nursery:
+            async with supervisor.running(), trio.open_nursery() as nursery:
                 await nursery.start(_obey_signals, supervisor, nursery)
                 if settings.socket is None:
                     nursery.start_soon(_cancel_on_hangup, nursery.cancel_scope)

@@ -86,11 +86,15 @@ def _run(
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
         from intentcage.daemon import lifetime  # with trio, while the launcher warms up
+        from intentcage.daemon.log.ledger import Ledger
         from intentcage.daemon.log.log import Log, LogFile
 
         file = LogFile.open(settings.log) if settings.log else LogFile.bounded(embedded_log(settings.environ))
-        log = Log(stack.enter_context(contextlib.closing(file)) if file else None)
-        lifetime.run(settings, loaded, log, launcher, cgroup, listen(stack), ready)
+        ledger = stack.enter_context(contextlib.closing(Ledger(file.identity, settings.environ))) if file else None
+        log = Log(stack.enter_context(contextlib.closing(file)) if file else None, ledger=ledger)
+        listening = listen(stack)
+        log.end_what_a_crash_left()
+        lifetime.run(settings, loaded, log, launcher, cgroup, listening, ready)
 
 
 def _listen_for_root(path: str, inherited: socket.socket | None) -> tuple[socket.socket, Mapping[str, str]]:
@@ -125,19 +129,25 @@ def _announce(path: str, log: str) -> None:
 
 
 def run_daemon(
-    rules: str | None, path: str, log: str | None, group: str | None, operators: str | None, spares: int
+    rules: str | None,
+    path: str,
+    log: str | None,
+    group: str | None,
+    operators: str | None,
+    spares: int,
+    trial: str | None,
 ) -> None:
     if inherited := activation.inherited_socket():
         path = inherited.getsockname()
     if stand_in.is_needed():
         if group or operators:
             raise IntentcageError(f"{_ONLY_ROOT}. Leave out --group and --operators.")
-        _run_for_root(Settings(rules, log, path, os.environ, None, spares), path, inherited)
+        _run_for_root(Settings(rules, log, path, os.environ, None, spares, trial), path, inherited)
         return
     if log is None:
         with contextlib.suppress(OSError):  # opening the log says what is wrong
             os.makedirs(os.path.dirname(DEFAULT_LOG), 0o750, exist_ok=True)
-    settings = Settings(rules, log or DEFAULT_LOG, path, os.environ, _group_id(operators), spares)
+    settings = Settings(rules, log or DEFAULT_LOG, path, os.environ, _group_id(operators), spares, trial)
     gid = _group_id(group or operators)
     ready = functools.partial(_announce, path, log or DEFAULT_LOG)
     _run(settings, settings.load(), lambda stack: inherited or _listen(stack, path, gid), ready)

@@ -6,13 +6,37 @@ import pickle
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from intentcage.daemon import rules_file
+from intentcage.daemon import receivers, rules_file
 from intentcage.daemon.network_settings import NetworkSettings
 from intentcage.kernel.files import links_and_end
-from intentcage.policy.oversight import Person
+from intentcage.policy.files.load import load
+from intentcage.policy.files.show import with_origins
+from intentcage.policy.files.source import RulesError
+from intentcage.policy.oversight import Person, Receiver
 from intentcage.policy.rulebook import Rulebook
 from intentcage.policy.rules import Rules
 from intentcage.protocol.errors import IntentcageError
+from intentcage.protocol.messages import TrialRules
+from intentcage.protocol.words import as_bytes
+
+
+class OnTrial(NamedTuple):
+    """Rules that are judged beside those in force."""
+
+    file: str
+    rules: Rules
+    digest: str | None  # None: they came with one sandbox
+    packed: Callable[[], Rules]
+
+    @classmethod
+    def given(cls, trial: TrialRules) -> "OnTrial":
+        """Nothing that they name is read or run."""
+        try:
+            rules = load(as_bytes(trial.text), trial.file)
+        except RulesError as problem:
+            raise IntentcageError(str(problem)) from None
+        rules = rules if trial.origins is None else with_origins(rules, trial.origins)
+        return cls(trial.file, rules, None, functools.partial(pickle.loads, pickle.dumps(rules)))
 
 
 class InForce(NamedTuple):
@@ -22,6 +46,7 @@ class InForce(NamedTuple):
     network: NetworkSettings
     own_files: list[bytes]  # the daemon's rules, log, socket and credentials. No lease reaches them
     packed: Callable[[], Rules]  # for a child. To pickle the rules anew for each would slow every start
+    trial: OnTrial | None = None
 
 
 class Configuration(NamedTuple):
@@ -29,6 +54,9 @@ class Configuration(NamedTuple):
     networks: dict[str, NetworkSettings]  # by the digest of their rules
     own_files: list[bytes]
     pickles: dict[str, bytes]  # by digest too
+    trial: Rulebook | None = None
+    trial_file: str = ""
+    signing: Mapping[Receiver, bytes] = {}  # each webhook's secret
 
     def for_caller(self, person: Person) -> InForce:
         try:
@@ -36,7 +64,22 @@ class Configuration(NamedTuple):
         except ValueError as problem:
             raise IntentcageError(f"the rules do not say which of them are yours: {problem}") from None
         packed = functools.partial(pickle.loads, self.pickles[rules.digest])
-        return InForce(rules, self.networks[rules.digest], self.own_files, packed)
+        return InForce(rules, self.networks[rules.digest], self.own_files, packed, self._trial_for(person))
+
+    def _trial_for(self, person: Person) -> OnTrial | None:
+        if self.trial is None:
+            return None
+        try:
+            rules = self.trial.for_caller(person)
+        except ValueError:  # they would refuse this caller everything
+            return OnTrial(self.trial_file, Rules(), None, Rules)
+        return OnTrial(
+            self.trial_file, rules, rules.digest, functools.partial(pickle.loads, self.pickles[rules.digest])
+        )
+
+    @property
+    def all(self) -> list[Rules]:
+        return [*self.rulebook.all, *(self.trial.all if self.trial else ())]
 
 
 class Settings(NamedTuple):
@@ -46,11 +89,16 @@ class Settings(NamedTuple):
     environ: Mapping[str, str]
     operators: int | None = None
     spares: int = 1
+    trial_rules: str | None = None
 
     def load(self) -> Configuration:
         rulebook = rules_file.read(self.rules)
         networks = {rules.digest: NetworkSettings(rules, self.environ) for rules in rulebook.all}
         named = (*rulebook.files, self.log, self.socket, *(path for each in networks.values() for path in each.files))
         own_files = {each for path in named if path for each in links_and_end(os.fsencode(path))}
-        pickles = {rules.digest: pickle.dumps(rules) for rules in rulebook.all}
-        return Configuration(rulebook, networks, sorted(own_files), pickles)
+        every = {receiver for rules in rulebook.all for receiver in rules.oversight.receivers}
+        own_files.update(path for receiver in every for path in receivers.files_of(receiver))
+        signing = {receiver: receivers.checked(receiver, self.environ) for receiver in every}
+        trial = None if self.trial_rules is None else rules_file.read(self.trial_rules)
+        pickles = {rules.digest: pickle.dumps(rules) for rules in (*(trial.all if trial else ()), *rulebook.all)}
+        return Configuration(rulebook, networks, sorted(own_files), pickles, trial, self.trial_rules or "", signing)

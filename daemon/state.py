@@ -1,5 +1,6 @@
 """The folder in which a daemon keeps what outlasts it. Each kind of thing has a folder of its own in there."""
 
+import contextlib
 import errno
 import os
 from collections.abc import Mapping
@@ -9,6 +10,7 @@ from intentcage.kernel.privilege import PRIVILEGE
 
 SYSTEM_STATE = "/var/lib/intentcage"
 USER_STATE = ".local/state/intentcage"
+AUDIT = b"audit"  # what lets a log be trusted and understood: its key, the rules that it names, its open leases
 
 
 def state_folder(environ: Mapping[str, str]) -> bytes:
@@ -44,6 +46,29 @@ def open_private(path: bytes) -> int:
         os.close(folder)
         raise OSError(errno.EPERM, "others can write that folder")
     return folder
+
+
+def audit_folder(name: bytes, environ: Mapping[str, str]) -> bytes:
+    """It is made if need be. Raises OSError."""
+    for path in (top := place_for(AUDIT, environ), os.path.join(top, name)):
+        os.close(open_private(path))
+    return path
+
+
+def write_whole(path: bytes, content: bytes, *, replacing: bool = True) -> None:
+    """No reader, and no crash, finds half of it."""
+    unfinished = b"%s/.%s" % (os.path.dirname(path), os.urandom(8).hex().encode())
+    try:
+        with open(os.open(unfinished, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            file.write(content)
+            if not replacing:
+                file.flush()
+                os.fsync(file.fileno())
+        with contextlib.suppress(FileExistsError):
+            (os.replace if replacing else os.link)(unfinished, path)
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(unfinished)
 
 
 def embedded_log(environ: Mapping[str, str]) -> str:

@@ -1,18 +1,22 @@
 """What one daemon has: its sandboxes, its requests for approval, and the rules in force."""
 
+import contextlib
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import TYPE_CHECKING
 
 import trio
 
 from intentcage.daemon import reload
 from intentcage.daemon.caller import Caller
 from intentcage.daemon.leases.approval_queue import ApprovalQueue
-from intentcage.daemon.log.log import Log
+from intentcage.daemon.log import stored_rules
+from intentcage.daemon.log.log import Log, warn
+from intentcage.daemon.notifying import Notifier
 from intentcage.daemon.sandbox.backend import Platform
 from intentcage.daemon.sandbox.registry import Registry
 from intentcage.daemon.sandbox.sandbox import Sandbox, Services, run_sandbox
-from intentcage.daemon.settings import Configuration, InForce, Settings
+from intentcage.daemon.settings import Configuration, InForce, OnTrial, Settings
 from intentcage.daemon.stage.storage import Storage
 from intentcage.daemon.systems.system import System
 from intentcage.daemon.threads import in_own_thread
@@ -23,6 +27,9 @@ from intentcage.protocol.log import records
 from intentcage.protocol.messages import CreateSandbox
 from intentcage.protocol.oversight import Reloaded
 
+if TYPE_CHECKING:
+    from intentcage.daemon.log.checkpoints import Checkpoints
+
 
 class Supervisor:
     def __init__(
@@ -32,10 +39,47 @@ class Supervisor:
         self.log = log
         self.storage = storage
         self.sandboxes = Registry()
-        self.approvals = ApprovalQueue(reachable=settings.socket is not None)
+        self.checkpoints: Checkpoints | None = None
+        self._notifier = Notifier(storage.jobs, log, settings.environ, lambda: self._loaded.signing)
+        self.approvals = ApprovalQueue(
+            reachable=settings.socket is not None, operators=settings.operators, tell=self._notifier.request
+        )
         self._loaded = loaded
         self._services = Services(platform, log, self.approvals, storage.remembered, self.sandboxes.over_memory)
         self._reloading = trio.StrictFIFOLock()
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Around all sandboxes, so that the last checkpoint covers their ends."""
+        self._store_rules()
+        is_embedded = self.settings.socket is None
+        async with self._notifier.running(lingers=not is_embedded), trio.open_nursery() as nursery:
+            self.checkpoints = checkpoints = None if is_embedded else self._checkpoints()
+            if checkpoints:
+                nursery.start_soon(checkpoints.run)
+            yield
+            nursery.cancel_scope.cancel()
+            with trio.CancelScope(shield=True):
+                await (checkpoints.sign() if checkpoints else trio.lowlevel.checkpoint())
+
+    def _checkpoints(self) -> "Checkpoints | None":
+        from intentcage.daemon.log.checkpoints import Checkpoints  # an embedded daemon starts faster without it
+
+        def tell(checkpoint: records.Checkpoint) -> None:
+            self._notifier.checkpoint(self._loaded.rulebook.default, checkpoint)
+
+        try:
+            return Checkpoints(self.log, self.log.file, self.settings.environ, tell) if self.log.file else None
+        except (OSError, ValueError) as problem:
+            warn("the log is not signed, since its key in the state folder cannot be used", cause=str(problem))
+            return None
+
+    def _store_rules(self) -> None:
+        try:
+            stored_rules.keep(self._loaded.all, self.settings.environ)
+        except OSError as problem:
+            if self.settings.socket:  # an embedded daemon's history says so, at the first change
+                warn("cannot store the rules in the state folder", cause=problem.strerror)
 
     def person(self, caller: Caller) -> Person:
         gids = frozenset((caller.gid, *caller.groups))
@@ -53,7 +97,9 @@ class Supervisor:
         prepare: Callable[[Floor], Awaitable[System]],
     ) -> Sandbox:
         """The rules may change while it is built, so `bring_up_to_date` must follow."""
+        tried = await in_own_thread(lambda: OnTrial.given(given)) if (given := request.trial) else None
         in_force = self.in_force(caller)
+        in_force = in_force._replace(trial=tried or in_force.trial)
 
         async def build() -> Sandbox:
             system = await prepare(in_force.rules.floor)
@@ -81,6 +127,7 @@ class Supervisor:
             except IntentcageError as problem:
                 self.log.write(records.RulesReloaded(self._digest, records.text(str(problem))), uid)
                 raise IntentcageError(f"the old rules stay in force: {problem}") from None
+            await in_own_thread(self._store_rules)
             self.log.write(records.RulesReloaded(self._digest, None), uid)
             running = self.sandboxes.running()
             ended: list[int] = []

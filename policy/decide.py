@@ -59,10 +59,11 @@ def _exactly(paths: Iterable[bytes]) -> tuple[Template, ...]:
 
 
 class Policy:
-    """The rules, bound to the places of one sandbox."""
+    """The rules, bound to the places of one sandbox. No read that is `watched` counts as a plain one."""
 
-    def __init__(self, rules: Rules, places: Places) -> None:
+    def __init__(self, rules: Rules, places: Places, watched: Sequence[Pattern] = ()) -> None:
         self.rules = rules
+        self.watched = watched
         self.places = places
         own = Forbid("forbid.intentcage", "it is one of intentcage's own files", read=_exactly(places.own_files))
         self.forbids = [own, *rules.forbids]
@@ -77,8 +78,8 @@ class Policy:
             read = tuple(map(Template, places.hidden_above.named))
             excepted = (*_exactly([places.workspace]), *map(Template, places.hidden_above.excepted))
             self.forbids.append(Forbid("forbid.ignored-above", about, read=read, excepted=excepted))
-        self._matcher = CaselessMatcher if places.ignores_case else Matcher
-        self.new = [(each, n) for n, forbid in enumerate(self.forbids) for each in self._expand(forbid.except_new)]
+        self.matcher = CaselessMatcher if places.ignores_case else Matcher
+        self.new = [(each, n) for n, forbid in enumerate(self.forbids) for each in self.expand(forbid.except_new)]
         self.floor_reads = functools.lru_cache(_REMEMBERED_PATHS)(self._floor_reads)
 
     # The matchers are made when they are first asked. The native loop may need none.
@@ -98,15 +99,19 @@ class Policy:
 
     @functools.cached_property
     def _unlinked(self) -> Matcher[tuple[int, _Part]]:
-        return self._matcher(self._tagged())
+        return self.matcher(self._tagged())
 
     @functools.cached_property
     def _parts(self) -> Matcher[tuple[int, _Part]]:
-        return self._matcher([*self._tagged(), *self._linked]) if self._linked else self._unlinked
+        return self.matcher([*self._tagged(), *self._linked]) if self._linked else self._unlinked
 
     @functools.cached_property
     def _new(self) -> Matcher[int]:
-        return self._matcher(self.new)
+        return self.matcher(self.new)
+
+    @functools.cached_property
+    def _watched(self) -> Matcher[bool]:
+        return self.matcher((pattern, True) for pattern in self.watched)
 
     @functools.cached_property
     def _trees(self) -> Matcher[bool]:
@@ -119,12 +124,13 @@ class Policy:
     def named(self, access: Access) -> list[Pattern]:
         """What the forbids have under `read`, or under `write`, whatever their exceptions."""
         reads = access is Access.READ
-        found = [each for forbid in self.forbids for each in self._expand(forbid.read if reads else forbid.write)]
+        found = [each for forbid in self.forbids for each in self.expand(forbid.read if reads else forbid.write)]
         return found + [each for each, (_, part) in self._linked if part is (_Part.READ if reads else _Part.WRITE)]
 
     def _floor_reads(self, path: bytes) -> bool:
         """This depends on the path and the rules alone, so it can be remembered for good."""
         plain = not self.is_git_config(path) and not self.is_git_index(path)
+        plain = plain and not (self.watched and self._watched.covering(path))
         return plain and self.in_floor(path) and not self.forbidding(Access.READ, path)
 
     def is_git_config(self, path: bytes) -> bool:
@@ -150,10 +156,10 @@ class Policy:
         for number, forbid in enumerate(self.forbids):
             parts = forbid.read, forbid.write, forbid.excepted, forbid.except_made
             for part, templates in zip(_Part, parts, strict=True):
-                for pattern in self._expand(templates):
+                for pattern in self.expand(templates):
                     yield pattern, (number, part)
 
-    def _expand(self, templates: Sequence[Template]) -> tuple[Pattern, ...]:
+    def expand(self, templates: Sequence[Template]) -> tuple[Pattern, ...]:
         """What a forbid says of the workspace, it also says of the repository that the workspace is a folder in."""
         places = self.places
         return places.expand(templates) + (

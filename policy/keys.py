@@ -3,6 +3,7 @@
 A field that is annotated with a `Key` needs nothing else: `files/` derives its reading, its printing and its schema.
 """
 
+import dataclasses
 import enum
 import functools
 import typing
@@ -52,6 +53,11 @@ class Kind(enum.Enum):
     INTENTS = enum.auto()
     LABELS = enum.auto()
     USERS = enum.auto()
+    USER = enum.auto()
+    URL = enum.auto()
+    PROGRAM = enum.auto()
+    NOTICES = enum.auto()
+    NOTICE_FORMAT = enum.auto()
     USER_GROUPS = enum.auto()
 
 
@@ -61,6 +67,16 @@ class Key(msgspec.Struct, frozen=True):
     name: str = ""  # if it is not the field's
     adds: bool = False  # a list that adds to what the rules extend, in place of replacing it
     empty_counts: bool = False  # a list that means something else when it is left out than when it is empty
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """FILE:LINE of a rule's table, and then of each pattern in its `read` and `write`. No comparison looks at it."""
+
+    places: tuple[str, ...] = dataclasses.field(default=(), compare=False)
+
+    def of(self, pattern: int = -1) -> str | None:
+        return self.places[pattern + 1] if pattern + 1 < len(self.places) else None
 
 
 INLINE = "inline"

@@ -43,6 +43,27 @@ class Approvals(msgspec.Struct, frozen=True):
         return (self.operators and person.is_operator) or person.uid in self.uids or bool(self.gids & person.gids)
 
 
+class Notice(enum.StrEnum):
+    APPROVALS = "approvals"
+    CHECKPOINTS = "checkpoints"
+
+
+CALLER = "caller"
+
+
+class Receiver(msgspec.Struct, frozen=True):
+    """A webhook or a program. It says where its secret is, and never holds it."""
+
+    rule: str
+    on: Annotated[frozenset[Notice], Key(Kind.NOTICES, "What it is told of.")] = frozenset({Notice.APPROVALS})
+    url: Annotated[str | None, Key(Kind.URL, "Where a webhook is posted.")] = None
+    slack: Annotated[bool, Key(Kind.NOTICE_FORMAT, "The shape of what is posted.", "format")] = False
+    secret_file: Annotated[str | None, Key(Kind.FILE, "The file that holds the secret to sign with.")] = None
+    secret_variable: Annotated[str | None, Key(Kind.WORD, "The daemon's variable that holds it.")] = None
+    program: Annotated[tuple[str, ...], Key(Kind.PROGRAM, "A program's absolute path, and its arguments.")] = ()
+    user: Annotated[str | None, Key(Kind.USER, "Whom it runs as: a user, or `caller`. Default: nobody.")] = None
+
+
 class Combination(msgspec.Struct, frozen=True):
     rule: str
     labels: Annotated[frozenset[str], Key(Kind.LABELS, "Two or three labels.")]
@@ -105,3 +126,4 @@ class Oversight(msgspec.Struct, frozen=True):
     alerts: dict[AlertKind, AlertRule] = msgspec.field(default_factory=ALERTS.copy)
     budget: BudgetCaps = BudgetCaps()
     quota: Quota = Quota()
+    receivers: tuple[Receiver, ...] = ()

@@ -7,7 +7,7 @@ import msgspec
 
 from intentcage.policy.history import HistoryRules
 from intentcage.policy.hosts import HostPattern
-from intentcage.policy.keys import ABOUT, INLINE, Key, Kind
+from intentcage.policy.keys import ABOUT, INLINE, Key, Kind, Origin
 from intentcage.policy.network import NetworkRules, Reach
 from intentcage.policy.oversight import Oversight
 from intentcage.policy.patterns import Pattern
@@ -122,6 +122,7 @@ class Forbid(msgspec.Struct, frozen=True):
     discard: Annotated[
         bool, Key(Kind.FLAG, "For caches: whether the host gets an empty file in place of a denial.")
     ] = False
+    origin: Origin = Origin()
 
 
 class PathParameter(msgspec.Struct, frozen=True):
@@ -169,6 +170,7 @@ class IntentRule(msgspec.Struct, frozen=True, kw_only=True):
     without_labels: Annotated[frozenset[str], Key(Kind.LABELS, "Implied labels that it does not have.")] = frozenset()
     ttl: Annotated[float, Key(Kind.DURATION, "How long a declared lease lasts.")]
     max_ttl: Annotated[float, Key(Kind.DURATION, "The longest that a lease lasts.")]
+    origin: Origin = Origin()
 
     @property
     def has_network(self) -> bool:
@@ -187,6 +189,11 @@ class Rules(msgspec.Struct, frozen=True):
     intents: dict[str, IntentRule] = {}
     oversight: Oversight = Oversight()
     history: HistoryRules = HistoryRules()
+
+    def place_of(self, rule: str) -> str | None:
+        """FILE:LINE, if the rule is an intent's."""
+        intent = self.intents.get(rule.partition("intent.")[2])
+        return intent.origin.of() if intent else None
 
     def outside(self) -> list[tuple[Pattern, Access]]:
         """The most that leases could name outside the workspace."""

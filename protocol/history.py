@@ -10,6 +10,7 @@ from intentcage.protocol.stage import MOST_READS, Contents, File, Paths, Refused
 MOST_LISTED = 200_000
 
 Name = Annotated[str, msgspec.Meta(min_length=1, max_length=200)]
+Uid = Annotated[int, msgspec.Meta(ge=0, lt=2**32 - 1)]
 
 
 class Selector(Strict, frozen=True):
@@ -57,6 +58,7 @@ class Version(Strict, frozen=True):
 class ListSteps(Strict, frozen=True):
     selector: Selector
     paths: Paths | None = None
+    uid: Uid | None = None
 
 
 class Steps(Value, frozen=True):
@@ -66,6 +68,7 @@ class Steps(Value, frozen=True):
 class ReadVersions(Strict, frozen=True):
     step: Name
     files: Annotated[list[Version], msgspec.Meta(max_length=MOST_READS)]
+    uid: Uid | None = None
 
 
 class Undo(Strict, frozen=True):

@@ -15,12 +15,15 @@ MOST_TREES = 128
 MOST_SECRETS = 1024
 LONGEST_TASK = 1 << 18
 LARGEST_HOME_FILE = 1 << 20
+LARGEST_TRIAL = 1 << 20
 MOST_INDEXES = 64
 MOST_LOGINS = 64
 
 Seconds = Annotated[float, msgspec.Meta(gt=0, le=366 * 86400)]
 Argv = Annotated[list[str], msgspec.Meta(min_length=1)]
 ShellName = Annotated[str, msgspec.Meta(min_length=1, max_length=128)]
+TRACEPARENT = r"\A00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}\Z"
+Trace = Annotated[str, msgspec.Meta(pattern=TRACEPARENT)]
 Side = Annotated[int, msgspec.Meta(ge=0, le=65535)]
 
 
@@ -185,6 +188,12 @@ class Isolation(enum.StrEnum):
     WASM = "wasm"
 
 
+class TrialRules(Strict, frozen=True):
+    file: Annotated[str, msgspec.Meta(max_length=4096)]
+    text: Annotated[str, msgspec.Meta(max_length=LARGEST_TRIAL)]
+    origins: list[list[Annotated[str, msgspec.Meta(max_length=4200)]]] | None = None
+
+
 class CreateSandbox(Strict, frozen=True):
     workspace: str
     trees: Annotated[list[str], msgspec.Meta(max_length=MOST_TREES)] | None = None
@@ -211,6 +220,7 @@ class CreateSandbox(Strict, frozen=True):
     session: Annotated[str, msgspec.Meta(min_length=1, max_length=128)] | None = None
     image: str | None = None
     isolation: Isolation | None = None
+    trial: TrialRules | None = None
 
 
 class Created(Value, frozen=True):
@@ -262,6 +272,7 @@ class Spawn(Strict, frozen=True):
     shell: ShellName | None = None
     infer: bool | None = None
     reasoning: str | None = None
+    trace: Trace | None = None
 
 
 class GetShell(Strict, frozen=True):
@@ -313,6 +324,7 @@ class Declare(Strict, frozen=True):
     sandbox: str
     intent: Intent
     command: str | None = None
+    trace: Trace | None = None
 
 
 class Leased(Value, frozen=True):

@@ -37,6 +37,7 @@ class SandboxState(Value, frozen=True):
     memory: int
     commands: list[CommandState]
     leases: list[LeaseState]
+    session: str | None = None
 
 
 class HeldCall(Value, frozen=True):
@@ -65,6 +66,8 @@ class Request(Value, frozen=True):
     argv: list[str] = msgspec.field(default_factory=list)
     task: str = ""
     outside_mandate: bool = False
+    session: str | None = None
+    approvers: str = ""
 
 
 class RememberedAnswer(Value, frozen=True):
@@ -175,6 +178,26 @@ class RulesInForce(Value, frozen=True):
     digest: str
     intents: list[IntentRule]
     text: str
+    origins: list[list[str]] = msgspec.field(default_factory=list)
+
+
+class GetStoredRules(Strict, frozen=True):
+    digest: Annotated[str, msgspec.Meta(max_length=80)]
+
+
+class StoredRules(Value, frozen=True):
+    digest: str
+    text: str
+
+
+class GetLog(Strict, frozen=True):
+    sign: bool | None = None
+
+
+class DaemonLog(Value, frozen=True):
+    path: str | None
+    key: str | None
+    checkpoint: dict[str, Any] | None
 
 
 class Inferred(Value, frozen=True):
@@ -222,6 +245,8 @@ METHODS: dict[type[Strict], type[Value]] = {
     ListRemembered: Remembered,
     Forget: Nothing,
     GetRules: RulesInForce,
+    GetStoredRules: StoredRules,
+    GetLog: DaemonLog,
     Reload: Reloaded,
     Follow: Followed,
     GetMetrics: Metrics,

@@ -68,6 +68,17 @@ class Tell(RelayQuestion, frozen=True):
     reason: str
 
 
+class Carried(RelayQuestion, frozen=True):
+    """Put a connection's end in the log. The bytes are those on the way to the host, and back."""
+
+    origin: Origin
+    lease: str
+    target: str
+    sent: int
+    received: int
+    seconds: float
+
+
 class Dial(RelayQuestion, frozen=True):
     """The answer comes with a connection to a published port, if something listens there."""
 
@@ -89,4 +100,4 @@ class Pushes(RelayQuestion, frozen=True):
 
 
 FromBroker = Join | Splice | RelayAnswer
-FromRelay = Lookup | Tell | Dial | RemoteHas | Pushes
+FromRelay = Lookup | Tell | Carried | Dial | RemoteHas | Pushes

@@ -15,7 +15,7 @@ from intentcage.protocol import relay
 from intentcage.relay import http, pipes, proxy, tls, upstream
 from intentcage.relay.context import Context, Passage, RelayedLease, TrafficRefused
 from intentcage.relay.orders import Proxy, UnusableProxy
-from intentcage.relay.pipes import Plain
+from intentcage.relay.pipes import Meter, Plain
 from intentcage.relay.stub import NOT_PUBLIC
 from intentcage.relay.upstream import LookupFailed
 
@@ -43,6 +43,7 @@ async def _ending(passage: Passage, sockets: list[socket.socket]) -> AsyncIterat
     finally:
         for each in sockets:
             each.close()
+        await passage.tell_of_end()
 
 
 def _hold(sockets: list[socket.socket], connection: socket.socket) -> socket.socket:
@@ -69,7 +70,7 @@ async def join(
     context: Context, lease: RelayedLease, order: relay.Join, gate: socket.socket, far: socket.socket
 ) -> None:
     target = hosts.join(order.host, order.port)
-    passage = Passage(context, lease, order.origin, order.host, order.port, target)
+    passage = Passage(context, lease, order.origin, order.host, order.port, target, Meter())
     sockets: list[socket.socket] = []
 
     async def meet(addresses: list[hosts.Address]) -> list[Passage]:
@@ -78,7 +79,7 @@ async def join(
         gate.close()
         others = [context.leases[id] for id in order.others if id in context.leases]
         return [passage] + [
-            Passage(context, other, order.origin, order.host, order.port, target)
+            Passage(context, other, order.origin, order.host, order.port, target, passage.meter)
             for other in others
             if other.reach.covers(order.host, order.port)
             and all(other.reach.may_reach(order.host, address, order.port) for address in addresses)
@@ -96,7 +97,7 @@ async def join(
             if via:
                 await _through(via, passage, inside, lambda: meet(addresses))
             else:
-                outside = Plain(_hold(sockets, await upstream.connect(addresses, order.port)))
+                outside = Plain(_hold(sockets, await upstream.connect(addresses, order.port)), meter=passage.meter)
                 await _converse(await meet([ipaddress.ip_address(outside.socket.getpeername()[0])]), inside, outside)
 
 
@@ -134,8 +135,9 @@ async def splice(
     outside: socket.socket,
 ) -> None:
     sockets: list[socket.socket] = []
-    async with _ending(Passage(context, lease, origin, "", 0, target), sockets):
-        await pipes.join(Plain(_hold(sockets, inside)), Plain(_hold(sockets, outside)), lease.spend)
+    meter = Meter()
+    async with _ending(Passage(context, lease, origin, "", 0, target, meter), sockets):
+        await pipes.join(Plain(_hold(sockets, inside)), Plain(_hold(sockets, outside), meter=meter), lease.spend)
 
 
 async def _first_bytes(inside: Plain, outside: Plain) -> bytes:

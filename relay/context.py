@@ -13,10 +13,12 @@ from intentcage.protocol import relay
 from intentcage.protocol.relay import Origin, RelayAnswer
 from intentcage.protocol.words import lossless
 from intentcage.relay.orders import OpenLease
+from intentcage.relay.pipes import Meter
 from intentcage.relay.tls import Contexts, NameReader
 from intentcage.relay.upstream import Upstream
 
 _LONGEST_TARGET = 2048
+_LAST_WORD_SECONDS = 2
 
 
 class TrafficRefused(Exception):
@@ -103,16 +105,25 @@ class Passage:
     """One connection of a command's, under one lease."""
 
     def __init__(
-        self, context: Context, lease: RelayedLease, origin: Origin, host: str, port: int, target: str
+        self, context: Context, lease: RelayedLease, origin: Origin, host: str, port: int, target: str, meter: Meter
     ) -> None:
         self.context = context
         self.lease = lease
         self.origin = origin
         self.host = host
         self.port = port
+        self.meter = meter
         self._target = target.encode()
+        self._began = trio.current_time()
         self.requests = lease.reach.requests_for(host, port)
         self.secrets = [secret for secret in lease.secrets if secret.host.covers(host, port)]
 
     async def tell(self, step: str, reason: str, detail: bytes = b"", *, allowed: bool = False) -> None:
         await self.context.tell(self.origin, self.lease, step, self._target + detail, reason, allowed=allowed)
+
+    async def tell_of_end(self) -> None:
+        """Also when the lease is ending, which waits for this."""
+        carried = self.meter.sent, self.meter.received, trio.current_time() - self._began
+        target = lossless(self._target[:_LONGEST_TARGET])
+        with trio.CancelScope(shield=True, deadline=trio.current_time() + _LAST_WORD_SECONDS):
+            await self.context.ask(lambda ticket: relay.Carried(ticket, self.origin, self.lease.id, target, *carried))

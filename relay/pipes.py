@@ -16,13 +16,20 @@ _SPLICED = 1 << 20
 _SPLICE = os.SPLICE_F_MOVE | os.SPLICE_F_NONBLOCK
 
 
+class Meter:
+    def __init__(self) -> None:
+        self.sent = 0
+        self.received = 0
+
+
 class Plain(trio.abc.HalfCloseableStream):
     """A socket as a stream. Its owner closes it."""
 
-    def __init__(self, connection: socket.socket, unread: bytes = b"") -> None:
+    def __init__(self, connection: socket.socket, unread: bytes = b"", meter: Meter | None = None) -> None:
         connection.setblocking(False)
         self.socket = connection
         self.unread = unread
+        self.meter = meter or Meter()
 
     async def receive_some(self, max_bytes: int | None = None) -> bytes:
         if self.unread:
@@ -32,14 +39,17 @@ class Plain(trio.abc.HalfCloseableStream):
         while True:
             await trio.lowlevel.wait_readable(self.socket)
             with contextlib.suppress(BlockingIOError):
-                return self.socket.recv(max_bytes or LARGE_CHUNK)
+                data = self.socket.recv(max_bytes or LARGE_CHUNK)
+                self.meter.received += len(data)
+                return data
 
     async def send_all(self, data: bytes | bytearray | memoryview) -> None:
         rest = memoryview(data)
         while rest:
             await trio.lowlevel.checkpoint_if_cancelled()
             try:
-                rest = rest[self.socket.send(rest, socket.MSG_NOSIGNAL) :]
+                rest = rest[(sent := self.socket.send(rest, socket.MSG_NOSIGNAL)) :]
+                self.meter.sent += sent
             except BlockingIOError:
                 await trio.lowlevel.wait_writable(self.socket)
 
@@ -78,11 +88,13 @@ async def splice(
                     raise ConnectionResetError
                 return
             size = size and size - held
+            source.meter.received += held
             if spend:
                 spend(held)
             while held:
                 try:
-                    held -= os.splice(reading, sink.socket.fileno(), held, flags=_SPLICE)
+                    held -= (sent := os.splice(reading, sink.socket.fileno(), held, flags=_SPLICE))
+                    sink.meter.sent += sent
                 except BlockingIOError:
                     await trio.lowlevel.wait_writable(sink.socket)
     finally:

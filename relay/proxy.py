@@ -76,7 +76,7 @@ async def connected(passage: Passage, proxy: Proxy) -> AsyncIterator[Plain]:
         raise TrafficRefused(f"the proxy {proxy} cannot be reached") from None
     with connection:
         pipes.reset_on_close(connection, True)
-        wire = Plain(connection)
+        wire = Plain(connection, meter=passage.meter)
         async with _decrypted(passage, proxy, wire) if proxy.tls else contextlib.nullcontext(wire) as stream:
             yield stream
         pipes.reset_on_close(connection, False)

@@ -1,6 +1,7 @@
 """A daemon that several real users call. Each is a bare id, which the kernel reports by SO_PEERCRED."""
 
 import contextlib
+import encodings.utf_8_sig  # noqa: F401 - these users cannot read Python's library, so nothing may be imported later
 import os
 from concurrent.futures import ThreadPoolExecutor
 

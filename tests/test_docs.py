@@ -40,7 +40,8 @@ def test_a_console_example_prints_what_it_shows(ws, served, text):
     for command, shown in re.findall(r"(?m)^\$ (.*)\n((?:[^$].*\n)*)", text):
         streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         printed = subprocess.run(["bash", "-c", command], cwd=ws, env=env, text=True, **streams).stdout
-        assert re.sub(r"\b[0-9a-f]{12}/", ".../", printed) == shown  # a sandbox's id
+        # A sandbox's id, and a line of the built-in rules.
+        assert re.sub(r"\b[0-9a-f]{12}(?=/)|(?<=built-in:default:)\d+", "...", printed) == shown
 
 
 def test_the_first_example_shows_a_denial_a_lease_and_its_end():

@@ -20,6 +20,7 @@ from intentcage.adapters.ray.workspace import Workspace
 from intentcage.client import Intent
 from intentcage.client.embedded import StrPath
 from intentcage.client.options import Approve, SandboxOptions
+from intentcage.client.values import new_session
 from intentcage.client.wire import drive
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.messages import CloseSandbox, Nothing
@@ -121,6 +122,7 @@ class Pool:
         task: str | None = None,
         approve: Approve | None = None,
         name: str | None = None,
+        session: str | None = None,
     ) -> RemoteSandbox:
         """Around a copy of the workspace, on the node that has the fewest. `exclude` travels in neither direction.
 
@@ -130,7 +132,7 @@ class Pool:
             raise IntentcageError("the pool is closed")
         intents = parsed(mandate or ())
         home = Workspace(workspace, self._rules, exclude, max_bytes, [intent.name for intent in intents])
-        options = SandboxOptions(mandate=intents, task=task, name=name)
+        options = SandboxOptions(mandate=intents, task=task, name=name, session=session or name or new_session("ray"))
         with self._naming if name else contextlib.nullcontext():
             if known := self._named.get(name or ""):
                 if known.home.path != home.path:

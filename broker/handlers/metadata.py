@@ -25,6 +25,7 @@ from intentcage.policy.decide import FLOOR_DENIES, leased, longest
 from intentcage.policy.leases import Subject
 from intentcage.policy.oversight import PRIVATE_MARK
 from intentcage.policy.rules import Access
+from intentcage.protocol.log.records import Act
 
 _TIMES = struct.Struct("4q")
 _HARMLESS_ATTRIBUTES = (b"user.", b"system.posix_acl_access", b"system.posix_acl_default")
@@ -80,6 +81,7 @@ def truncate(call: TrappedCall, at: At, length: int) -> int:
         raise error(errno.EISDIR if stat.S_ISDIR(found.stat.st_mode) else errno.EINVAL)
     if not permit.is_private(call, found):
         repositories.check_change(call, found.path, Subject.FILE, Change.WRITE)
+    call.truncates = True
     os.truncate(own_path(permit.changeable(call, found, Change.WRITE)[0]), length)
     return 0
 
@@ -190,6 +192,6 @@ def access(call: TrappedCall, at: At, mode: int, flags: int) -> Answer:
     if tree is None:
         permit.record_denial(call, Access.WRITE, found.path, subject, FLOOR_DENIES if lease else decision, minor=True)
         raise error(errno.EACCES)
-    permit.record(call, Access.WRITE, found.path, decision)
+    permit.record(call, Access.WRITE, found.path, decision, minor=True, effect=Act.NOTHING)
     files.check_access(call.own(tree.pin(found.path, os.O_NOFOLLOW)), as_int(mode))
     return 0

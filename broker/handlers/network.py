@@ -20,7 +20,7 @@ import msgspec
 from intentcage.broker import permit
 from intentcage.broker.call import Blocking, TrappedCall
 from intentcage.broker.guards import branches
-from intentcage.broker.messages import ConnectSocket, Reply
+from intentcage.broker.messages import Carried, ConnectSocket, Reply
 from intentcage.broker.records import QueuedVerdict
 from intentcage.broker.state import BrokerState, LiveLease
 from intentcage.kernel import sockets
@@ -154,6 +154,8 @@ def _record(
         time.time(), origin.command, origin.pid, step, Access.CONNECT, target.encode(), decision, remedy
     )
     sandbox.recorder.add(entry)
+    if sandbox.trial and (command := sandbox.commands.get(origin.command)):
+        sandbox.trial.compare(command.id, step, Access.CONNECT, entry.target, decision.allowed, command.live_leases())
 
 
 def _look_up(sandbox: BrokerState, question: relay.Lookup) -> relay.RelayAnswer:
@@ -199,6 +201,11 @@ def _take_verdict(sandbox: BrokerState, told: relay.Tell, lease: LiveLease) -> N
     _record(sandbox, told.origin, told.step, told.target, decision, remedy if has_remedy else None)
 
 
+def _take_end(sandbox: BrokerState, told: relay.Carried) -> None:
+    amounts = told.sent, told.received, told.seconds
+    sandbox.recorder.add(Carried(time.time(), told.origin.command, told.origin.pid, told.target, told.lease, *amounts))
+
+
 def serve_relay(sandbox: BrokerState, channel: Channel) -> None:
     """Until the relay dies. From then on the network is closed."""
     with contextlib.suppress(EOFError, OSError, msgspec.DecodeError):
@@ -218,6 +225,8 @@ def serve_relay(sandbox: BrokerState, channel: Channel) -> None:
                         sandbox.vouch_for(question.branches)
                         sandbox.vouch_for(question.tags, tags=True)
                         sandbox.committed.clear()
+                    elif isinstance(question, relay.Carried):  # its lease may have ended
+                        _take_end(sandbox, question)
                     elif lease := sandbox.leases.get(question.lease):
                         if isinstance(question, relay.Dial):
                             fds = _dial(sandbox, lease, question.port, stack)

@@ -108,6 +108,7 @@ def _existing(call: TrappedCall, found: Pinned, flags: int) -> Answer:
             ):
                 return rewritten
             _check_writing(call, found, flags)
+        call.truncates = bool(flags & os.O_TRUNC)
         fd, leave = permit.changeable(call, found, Change.WRITE if kind == stat.S_IFREG else None)
         if leave:
             private.before_writing(call, leave.lease, found.path, fd)
@@ -199,6 +200,7 @@ def _create(call: TrappedCall, entry: resolve.Entry, flags: int, mode: int) -> A
         pinned = call.own(files.pin_beneath(folder if call.views_changed else entry.folder.fd, entry.name))
         if not stat.S_ISREG(os.fstat(pinned).st_mode):
             raise
+        permit.record_acts(call, done=False)
         return _existing(call, resolve.describe(call, pinned), flags)
     entries.note_made(call, entry.path, leave)
     if leave:

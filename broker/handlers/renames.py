@@ -50,6 +50,7 @@ def rename(call: TrappedCall, old_at: At, new_at: At, flags: int) -> int:
         raise error(errno.EXDEV)
     entries.refuse_mount_point(call, old, moved, moving=True)
     entries.refuse_mount_point(call, new, replaced, moving=True)
+    call.moving = {new.path: old.path} | ({old.path: new.path} if flags & RENAME_EXCHANGE else {})
     if own:
         call.confirm()
         files.renameat2(old.folder.fd, old.spelt, new.folder.fd, new.spelt, flags)

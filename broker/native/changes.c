@@ -236,7 +236,7 @@ static bool open_to_write(struct server *server, struct entry *entry)
     int fd = entry->exists ? open_existing(server, entry, kept) : flags & O_CREAT ? create(server, entry, kept, mode) : -1;
     if (fd < 0)
         return false;
-    record(server, OPENED, entry, NULL);
+    record(server, !entry->exists ? CREATED : flags & O_TRUNC ? EMPTIED : OPENED, entry, NULL);
     server->opened.fd = fd;
     server->opened.flags = flags;
     server->opened.may_be_run = (entry->exists ? entry->status.stx_mode : mode) & ANY_RUNS;
@@ -250,7 +250,7 @@ static bool make_folder(struct server *server, struct entry *entry)
         return answer(server, 0, entry->exists ? EEXIST : ENOENT);
     return reached && adopt_umask(server) && may_act(server, entry, KEEP_MAKE)
         && !mkdirat(entry->folder, path_name(&entry->path), argument(server, server->row.value) & 07777)
-        && finish(server, CHANGED, entry, NULL);
+        && finish(server, MADE_FOLDER, entry, NULL);
 }
 
 static bool remove_name(struct server *server, struct entry *entry)

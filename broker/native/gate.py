@@ -14,11 +14,23 @@ from intentcage.broker.messages import Verdict
 from intentcage.broker.native import _loop, calls, snapshot
 from intentcage.broker.state import BrokerState, LiveLease, TrappedCommand
 from intentcage.policy.decide import by_preference
-from intentcage.policy.leases import Cover
+from intentcage.policy.leases import Cover, Subject
 from intentcage.policy.oversight import PRIVATE
 from intentcage.policy.rules import Access
+from intentcage.protocol.log.records import Act
 
-_OPENED, _REMOVED, _RENAMED = 1, 2, 3  # as in loop.h
+_CHANGED, _OPENED, _EMPTIED, _CREATED, _MADE_FOLDER, _REMOVED, _RENAMED, _LINKED = range(8)  # as in loop.h
+# What each did to its path, and to its other one.
+_ACTS = {
+    _CHANGED: [Act.METADATA],
+    _OPENED: [Act.OPENED],
+    _EMPTIED: [Act.CHANGED],
+    _CREATED: [Act.MADE],
+    _MADE_FOLDER: [Act.MADE],
+    _REMOVED: [Act.REMOVED],
+    _RENAMED: [Act.MOVED_AWAY, Act.MOVED],
+    _LINKED: [Act.LINKED, Act.MADE],
+}
 
 
 class Event(enum.IntEnum):
@@ -90,13 +102,17 @@ class Gate:
         verdicts = []
         for time, command, thread, number, effect, position, path, other in records:
             lease = self._offered[position]
-            for each in (path, other) if other else (path,):
+            for each, act in zip((path, other), _ACTS[effect], strict=False):
                 forget(each)
-                name = self._trapped[number]
-                verdicts.append(
-                    Verdict(time, command, thread, name, Access.WRITE, each, lease.rights.rule, reason, lease.id, None)
-                )
-            if effect == _OPENED:
+                call = time, command, thread, self._trapped[number], Access.WRITE, each
+                source = path if act is Act.MOVED else None
+                verdicts.append(Verdict(*call, lease.rights.rule, reason, lease.id, None, act, source))
+                if sandbox.trial:
+                    subject = Subject.NEW if act in (Act.MADE, Act.MOVED) else Subject.FILE
+                    subject |= Subject.FOLDER if effect == _MADE_FOLDER else Subject.FILE
+                    leases = [x for x in sandbox.leases.values() if x.command in (None, command)]
+                    sandbox.trial.compare(command, "", Access.WRITE, each, True, leases, subject)
+            if effect in (_OPENED, _EMPTIED, _CREATED):
                 lease.charge(path)
                 private.note_written(lease, path)
             elif other:

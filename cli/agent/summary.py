@@ -35,7 +35,8 @@ class Hosts:
                 self._dropped += batch.dropped
                 for record in batch.records:
                     self._ended += record["event"] == "sandbox.ended"
-                    if record.get("access") == "connect" and len(seen := self._seen[record["verdict"]]) < _MOST_HOSTS:
+                    is_connect = (record["event"], record.get("access")) == ("call", "connect")
+                    if is_connect and len(seen := self._seen[record["verdict"]]) < _MOST_HOSTS:
                         host = (
                             record["target"].rpartition(" ")[2].partition("/")[0]
                         )  # a request has its method and path

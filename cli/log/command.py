@@ -11,33 +11,41 @@ from typing import Any
 
 import msgspec
 
-from intentcage.cli.log import entries, selection, summary, tail, verify
+from intentcage.cli.log import entries, finding, selection, sessions, summary, tail, verify
 from intentcage.cli.say import say
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.log.lines import LoggedRecord
 from intentcage.protocol.log.words import Tone, inert, safe
 
-DEFAULT_LOG = "/var/log/intentcage/decisions.jsonl"
 DEFAULT_LINES = 10
 
 # Each action with the options that it takes.
+_WHOSE = "session", "sandbox", "user", "since", "until"
 ACTIONS = {
-    "show": ("follow", "lines", "json", "color", *selection.OPTIONS),
+    "show": ("follow", "lines", "json", "format", "color", *selection.OPTIONS),
+    "sessions": ("lines", "json", *_WHOSE),
     "summary": ("lines", "json", "color", *selection.OPTIONS),
-    "verify": ("has",),
-    "report": ("output", "sandbox", "since", "until"),
+    "report": ("output", *_WHOSE),
+    "verify": ("has", "key", "checkpoints"),
+    "key": (),
+    "export": ("follow", *_WHOSE),
 }
 _COLOURS = {Tone.PLAIN: "1", Tone.GOOD: "32", Tone.LEASE: "36", Tone.NOTICE: "33", Tone.BAD: "1;31"}
-_USAGE = """intentcage log [FILE]... [-f] [-n N] [--json] [FILTER]...
+_USAGE = """intentcage log [FILE]... [-f] [-n N] [--json | --format ocsf] [FILTER]...
+       intentcage log sessions [FILE]... [-n N] [--json] [FILTER]...
        intentcage log summary [FILE]... [-n N] [--json] [FILTER]...
-       intentcage log verify [FILE]... [--has HASH]
-       intentcage log report [FILE]... [--sandbox SANDBOX] [-o FILE]"""
+       intentcage log report [FILE]... [--session NAME | --sandbox SANDBOX] [-o FILE]
+       intentcage log verify [FILE]... [--key KEY] [--checkpoints FILE] [--has HASH]
+       intentcage log key
+       intentcage log export [FILE]... [-f] [FILTER]..."""
 _EXAMPLES = """examples:
   intentcage log -f --verdict deny                     denials as they happen
-  intentcage log run.jsonl --path '*.env' --since 1h
-  intentcage log summary --since 7d                    top denials, and rights that nobody used
-  intentcage log verify /var/log/intentcage/decisions.jsonl*
-  intentcage log report --sandbox review -o review.html
+  intentcage log sessions --since yesterday
+  intentcage log report --session fix-parser -o report.html
+  intentcage log --session fix-parser --access write
+  intentcage log summary --since 7d                    top denials, unused rights, and what a trial would change
+  intentcage log verify --key key.txt /var/log/intentcage/decisions.jsonl*
+  intentcage log export -f                             spans for OpenTelemetry
 """
 
 
@@ -63,14 +71,15 @@ def _take_files_after_options(parser: argparse.ArgumentParser) -> None:
 def add_arguments(name: str, parser: argparse.ArgumentParser) -> None:
     parser.usage = _USAGE
     parser.epilog = _EXAMPLES
-    parser.add_argument(
-        "log_words", nargs="*", metavar="FILE", help="plain, gzip or - (default: the log of `intentcage run`)"
-    )
+    parser.add_argument("log_words", nargs="*", metavar="FILE", help="plain, gzip or - (default: the daemon's log)")
     parser.add_argument("-f", "--follow", action="store_true", default=None, help="go on as records come")
     parser.add_argument("-n", "--lines", type=_number, metavar="N", help="the last N records, or a summary's top N")
     parser.add_argument("--json", action="store_true", default=None, help="print JSON")
+    parser.add_argument("--format", choices=["text", "json", "ocsf"], help="of each record (default: text)")
     parser.add_argument("--color", choices=["auto", "always", "never"], help="default: on a terminal, unless NO_COLOR")
     parser.add_argument("--has", action="append", metavar="HASH", help="verify: a hash that you kept from earlier")
+    parser.add_argument("--key", help="verify: what `intentcage log key` printed, or a file that has it")
+    parser.add_argument("--checkpoints", action="append", metavar="FILE", help="verify: those that were sent elsewhere")
     parser.add_argument("-o", "--output", metavar="FILE", help="report: where to write (default: standard output)")
     selection.add_arguments(parser)
     _take_files_after_options(parser)
@@ -90,7 +99,11 @@ def _line(entry: LoggedRecord, colour: bool) -> str:
 
 
 def _wording(arguments: argparse.Namespace) -> Callable[[LoggedRecord], str]:
-    if arguments.json:
+    if arguments.format == "ocsf":
+        from intentcage.cli.log import ocsf
+
+        return lambda entry: _as_json(ocsf.event(entry))
+    if arguments.json or arguments.format == "json":
         return lambda entry: _as_json(entry.fields)
     able = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
     colour = able if arguments.color in (None, "auto") else arguments.color == "always"
@@ -101,16 +114,22 @@ def _last(records: Iterable[LoggedRecord], most: int | None) -> Iterable[LoggedR
     return records if most is None else collections.deque(records, most)
 
 
-def _follow(paths: list[str], wanted: selection.Selection, arguments: argparse.Namespace) -> None:
+def _growing(
+    paths: list[str], wanted: selection.Selection, arguments: argparse.Namespace
+) -> Iterator[LoggedRecord | None]:
+    """The first None ends what was there already."""
+    if not paths:
+        if not (found := finding.find()).is_readable:
+            return tail.from_socket(wanted)
+        paths = entries.oldest_first(found.files(None if arguments.since is None else wanted.since))
+    if all(map(os.path.isfile, paths)):
+        return itertools.chain(entries.read(paths[:-1]), tail.from_file(paths[-1]))
+    # A pipe goes on by itself.
+    return itertools.chain([None], (each for entry in entries.read(paths) for each in (entry, None)))
+
+
+def _follow(source: Iterator[LoggedRecord | None], wanted: selection.Selection, arguments: argparse.Namespace) -> None:
     word = _wording(arguments)
-    paths = paths or _embedded_logs()
-    # A socket that is named may belong to another daemon than the default file does.
-    if not paths and (os.environ.get("INTENTCAGE_SOCKET") or not os.access(DEFAULT_LOG, os.R_OK)):
-        source: Iterator[LoggedRecord | None] = tail.from_socket(wanted)
-    elif all(map(os.path.isfile, paths := paths or [DEFAULT_LOG])):
-        source = itertools.chain(entries.read(paths[:-1]), tail.from_file(paths[-1]))
-    else:  # a pipe goes on by itself
-        source = itertools.chain([None], (each for entry in entries.read(paths) for each in (entry, None)))
     most = DEFAULT_LINES if arguments.lines is None and arguments.since is None else arguments.lines
     past = (entry for entry in itertools.takewhile(bool, source) if entry and wanted(entry))
     sys.stdout.writelines(f"{word(entry)}\n" for entry in _last(past, most))
@@ -122,23 +141,37 @@ def _follow(paths: list[str], wanted: selection.Selection, arguments: argparse.N
             print(word(entry))
 
 
-def _embedded_logs() -> list[str]:
-    """Where `intentcage run` would embed its daemon: that one's log, after the one that was rotated."""
-    from intentcage.client.core import is_set_up
-    from intentcage.daemon.state import embedded_log
+def _default_logs(action: str, wanted: selection.Selection, arguments: argparse.Namespace) -> list[str]:
+    """Rotated files are many and large, so they are read only for a question about the past."""
+    of_the_past = action in ("report", "verify") or any(
+        (arguments.since, arguments.until, arguments.session, arguments.sandbox)
+    )
+    return entries.oldest_first(finding.find().files(max(wanted.since, 0) if of_the_past else None))
 
-    path = embedded_log(os.environ)
-    return [] if is_set_up() else list(filter(os.path.isfile, (f"{path}.1", path)))
+
+def _verify(paths: list[str], arguments: argparse.Namespace) -> int:
+    """With no file named, the running daemon says what its log must have."""
+    found = None if paths else finding.find(sign=True)
+    daemon = found.daemon if found else None
+    paths = entries.oldest_first(found.files(0)) if found else paths
+    if arguments.key is None and not (daemon and daemon.key and daemon.checkpoint):
+        if arguments.checkpoints:
+            raise IntentcageError("--checkpoints needs --key, which `intentcage log key` prints")
+        return verify.verify(paths, arguments.has or [])
+    from intentcage.cli.log import signed
+
+    key = signed.key_text(arguments.key) if arguments.key is not None else str(daemon and daemon.key)
+    kept = [each for path in arguments.checkpoints or () for each in signed.kept_in(path)]
+    kept += [daemon.checkpoint] if daemon and daemon.checkpoint and daemon.key == key else []
+    return verify.verify(paths, arguments.has or [], signed.Signed(key, kept))
 
 
-def _default_logs() -> list[str]:
-    if embedded := _embedded_logs():
-        return embedded
-    if not os.access(DEFAULT_LOG, os.R_OK):
-        raise IntentcageError(
-            f"{DEFAULT_LOG} is missing, or not yours to read. Name a FILE, or use -f to follow the daemon's socket."
-        )
-    return [DEFAULT_LOG]
+def _key(paths: list[str]) -> str:
+    if paths:
+        raise IntentcageError("log key takes no file. It asks the running daemon.")
+    if not (daemon := finding.find().daemon) or not daemon.key:
+        raise IntentcageError("only `intentcage daemon` signs its log, and none that does is running")
+    return daemon.key
 
 
 def _action(arguments: argparse.Namespace) -> tuple[str, list[str]]:
@@ -154,17 +187,30 @@ def _action(arguments: argparse.Namespace) -> tuple[str, list[str]]:
 def run(arguments: argparse.Namespace) -> int:
     action, paths = _action(arguments)
     wanted = selection.Selection(arguments)
-    if arguments.follow:
-        _follow(paths, wanted, arguments)
-        return 0
-    paths = paths or _default_logs()
     if action == "verify":
-        return verify.verify(paths, arguments.has or [])
+        return _verify(paths, arguments)
+    if action == "key":
+        print(_key(paths))
+        return 0
+    if action == "export":
+        from intentcage.cli.log import otel
+
+        if arguments.follow:
+            return otel.export(_growing(paths, wanted, arguments), wanted, with_past=arguments.since is not None)
+        return otel.export(entries.read(paths or _default_logs(action, wanted, arguments)), wanted, with_past=True)
+    if arguments.follow:
+        _follow(_growing(paths, wanted, arguments), wanted, arguments)
+        return 0
+    paths = paths or _default_logs(action, wanted, arguments)
     chosen = filter(wanted, entries.read(paths))
     if action == "report":
-        from intentcage.cli.log import html_report
+        from intentcage.cli.log.report import page
 
-        html_report.write(chosen, arguments.output, paths)
+        page.write(entries.read(paths), wanted, arguments.output, paths)
+    elif action == "sessions":
+        every = list(sessions.Sessions(chosen).all.values())
+        every = every if arguments.lines is None else every[len(every) - min(arguments.lines, len(every)) :]
+        print(_as_json(every) if arguments.json else "\n".join(sessions.lines(every)))
     elif action == "summary":
         summed = summary.summarise(chosen)
         most = DEFAULT_LINES if arguments.lines is None else arguments.lines

@@ -1,4 +1,4 @@
-"""intentcage log summary: what was denied most, and which granted rights nobody used."""
+"""intentcage log summary: what was denied most, which rights nobody used, and what a trial would change."""
 
 import collections
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,7 +8,7 @@ import msgspec
 from intentcage.cli.columns import columns
 from intentcage.protocol.log import records as r
 from intentcage.protocol.log.lines import LoggedRecord
-from intentcage.protocol.log.words import counted, quoted, safe
+from intentcage.protocol.log.words import cited, counted, quoted, safe
 
 
 class Denied(msgspec.Struct, frozen=True):
@@ -35,6 +35,16 @@ class Unused(msgspec.Struct, frozen=True):
     target: str
 
 
+class Tried(msgspec.Struct, frozen=True):
+    """What rules on trial would have made of `count` decisions."""
+
+    count: int
+    would_be: str
+    rule: str
+    access: str
+    target: str
+
+
 class Summary(msgspec.Struct, frozen=True):
     sandboxes: int
     commands: int
@@ -45,6 +55,9 @@ class Summary(msgspec.Struct, frozen=True):
     denials: list[Denied]
     refusals: list[RefusalCount]
     unused: list[Unused]
+    trials: int  # the sandboxes that had one
+    tried: list[Tried]
+    untried: list[str]
 
 
 def summarise(entries: Iterable[LoggedRecord]) -> Summary:
@@ -53,6 +66,8 @@ def summarise(entries: Iterable[LoggedRecord]) -> Summary:
     events = collections.Counter[type]()
     sandboxes = set()
     allowed = 0
+    tried = collections.Counter[tuple[str, str, str, str]]()
+    untried = set()
     for entry in entries:
         sandboxes.add(entry.sandbox)
         events[type(entry.record)] += 1
@@ -61,6 +76,10 @@ def summarise(entries: Iterable[LoggedRecord]) -> Summary:
                 allowed += it.count
             case r.Call():
                 denied[it.rule, it.access, it.target] += it.count
+            case r.TrialStarted():
+                untried.update(it.untried)
+            case r.TrialDiffers():
+                tried[it.would_be, cited(it.rule, it.rule_at), it.access, it.target] += 1
             case r.IntentRefused():
                 refused[it.rule, it.intent, it.reason] += 1
             case r.LeaseEnded():
@@ -78,6 +97,9 @@ def summarise(entries: Iterable[LoggedRecord]) -> Summary:
         denials=[Denied(count, *key) for key, count in denied.most_common()],
         refusals=[RefusalCount(count, *key) for key, count in refused.most_common()],
         unused=[Unused(count, granted[key], *key) for key, count in unused.most_common()],
+        trials=events[r.TrialStarted],
+        tried=[Tried(count, *key) for key, count in tried.most_common()],
+        untried=sorted(untried),
     )
 
 
@@ -102,3 +124,9 @@ def lines(it: Summary, most: int) -> Iterator[str]:
         yield from _section("Refused intents", "COUNT RULE INTENT REASON", rows, most)
     rows = [(f"{u.count} of {u.leases}", u.intent, u.access, quoted(u.target)) for u in it.unused]
     yield from _section("Unused rights", "LEASES INTENT ACCESS TARGET", rows, most)
+    if it.trials or it.tried:
+        rows = [(each.count, each.would_be, each.rule, each.access, quoted(each.target)) for each in it.tried]
+        title = f"What the trial rules would have changed, in {it.trials} of the sandboxes"
+        yield from _section(title, "COUNT WOULD RULE ACCESS TARGET", rows, most)
+    if it.untried:
+        yield safe(f"They also differ in {', '.join(it.untried)}, which a trial does not judge.")

@@ -1,12 +1,16 @@
 """intentcage log verify: walks the hash chain, and says where and how it is broken."""
 
 import re
+from typing import TYPE_CHECKING
 
 from intentcage.cli.log import reader
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.log import chain
 from intentcage.protocol.log.words import counted
 from intentcage.protocol.words import printable
+
+if TYPE_CHECKING:
+    from intentcage.cli.log.signed import Signed
 
 MOST_FINDINGS = 50
 
@@ -16,7 +20,8 @@ def _records(first: int, last: int) -> str:
 
 
 class Walk:
-    def __init__(self, anchors: list[str]) -> None:
+    def __init__(self, anchors: list[str], signed: "Signed | None" = None) -> None:
+        self._signed = signed
         self.first: chain.Link | None = None
         self.head: chain.Link | None = None  # the furthest so far
         self.records = self.faults = self._findings = 0
@@ -65,6 +70,8 @@ class Walk:
         for number, line in enumerate(reader.lines(path), 1):
             if link := chain.link_of(line):
                 self.step(f"{path}:{number}", link)
+                for what, fault in self._signed.step(line, link) if self._signed else ():
+                    self.tell(f"{path}:{number}", what, fault=fault)
             elif reader.parse(line, path):
                 self.tell(f"{path}:{number}", "this record has no hash: it was added or edited")
             elif line.strip():
@@ -73,21 +80,25 @@ class Walk:
                 self.tell(f"{path}:{number}", what, fault=not torn)
 
 
-def verify(paths: list[str], anchors: list[str]) -> int:
+def verify(paths: list[str], anchors: list[str], signed: "Signed | None" = None) -> int:
     for anchor in anchors:
         if not re.fullmatch("[0-9a-f]{32}", anchor):
             raise IntentcageError(f"--has: {anchor!r} is not a record's hash, which has 32 hexadecimal digits")
-    walk = Walk(anchors)
+    walk = Walk(anchors, signed)
     for path in paths:
         walk.read(path)
     for hash in sorted(walk.anchors):
         walk.tell(paths[-1], f"no record has the hash {hash.decode()}: the log was cut short or written anew")
+    for what, fault in signed.finish() if signed else ():
+        walk.tell(paths[-1], what, fault=fault)
     if walk.faults:
         print(f"broken: {counted(walk.faults, 'fault')} in {counted(walk.records, 'record')}")
     elif walk.first and walk.head:
         earlier = "" if walk.first.prev == chain.START.hash else "; earlier ones were not given"
         print(f"intact: {counted(walk.records, 'record')}, {walk.first.seq} to {walk.head.seq}{earlier}")
         print(f"last hash: {walk.head.hash.decode()}")
+        if signed:
+            print(signed.in_words())
     else:
         print("empty: there is no record to verify")
     return 1 if walk.faults or not walk.records else 0

@@ -1,4 +1,4 @@
-"""intentcage rules: check, explain, show, test, replay and learn rules."""
+"""intentcage rules: check, explain, show, compare, test, replay and learn rules."""
 
 import argparse
 import json
@@ -21,7 +21,11 @@ _EXAMPLES = {
   intentcage rules explain --rules built-in:strict call sockets""",
     "show": """intentcage rules show                           the daemon's rules, or the built-in ones
   intentcage rules show rules.toml --user alice
+  intentcage rules show sha256:3f9a2c             those behind a digest in the log
   intentcage rules show --source built-in:reviewer > rules.toml""",
+    "diff": """intentcage rules diff old.toml new.toml
+  intentcage rules diff --fail-on-wider <(git show main:rules.toml) rules.toml
+  intentcage rules diff sha256:3f9a2c new.toml    against those behind a digest in the log""",
     "replay": "intentcage rules replay decisions.jsonl --rules new.toml",
     "learn": """intentcage rules learn --name report -- python3 report.py > report.toml
   intentcage rules learn --rules rules.toml --name sync --connect api.example.com -- ./sync.sh >> rules.toml
@@ -33,6 +37,7 @@ _SUMMARIES = {
     "test": "try the examples that stand in the rules (status 1: one fails, or there are none)",
     "explain": "give the verdict on one access, and the rule behind it (status 1: denied)",
     "show": "print the rules in force, merged into one rules file",
+    "diff": "say what gets wider and what narrower",
     "replay": "list the decisions in a log that these rules would change (status 1: some would)",
     "learn": "propose an intent from a log, or from a sandboxed run (status 1: the run failed)",
     "schema": "print a JSON Schema of rules files, for editors",
@@ -83,6 +88,9 @@ def add_arguments(name: str, parser: argparse.ArgumentParser) -> None:
     explain.add_argument("-i", "--intent", action="append", default=[], help="an intent that the command has")
     explain.add_argument("access", metavar="ACCESS", help="read, write, exec, connect, call or capability")
     explain.add_argument("target", nargs="+", metavar="TARGET", help="a path, [METHOD] HOST:PORT[/PATH], or a name")
+    for side in ("old", "new"):
+        of["diff"].add_argument(side, metavar=side.upper(), help="a rules file, built-in:NAME or sha256:DIGITS")
+    of["diff"].add_argument("--fail-on-wider", action="store_true", help="exit with 1 if anything is or may be wider")
     of["replay"].add_argument("log", metavar="LOG", help="a decision log, plain or gzip, or - for standard input")
     of["replay"].add_argument("--all", action="store_true", help="list every change, not 20 of each kind")
     _learn_arguments(of["learn"])
@@ -160,6 +168,21 @@ def _show(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _diff(arguments: argparse.Namespace) -> int:
+    from intentcage.cli.rules import context
+    from intentcage.policy.tools import diff
+
+    books = [context.read_rulebook(path) for path in (arguments.old, arguments.new)]
+    if context.is_digest(arguments.old) or context.is_digest(arguments.new):
+        books = [context.as_stored(book.default) for book in books]
+    found = diff.between(*books)
+    for heading, lines in (("Wider", found.wider), ("Narrower", found.narrower), ("Neither", found.neither)):
+        for line in [f"{heading}:", *(f"  {line}" for line in lines)] if lines else ():
+            context.show(line)
+    context.show(f"{len(found.wider)} wider, {len(found.narrower)} narrower.")
+    return int(arguments.fail_on_wider and bool(found.wider))
+
+
 def _learn(arguments: argparse.Namespace) -> int:
     from intentcage.cli.rules.learn import learn
 
@@ -196,4 +219,4 @@ def run(arguments: argparse.Namespace) -> int:
         from intentcage.cli.rules.replay import replay
 
         return replay(arguments)
-    return _show(arguments) if verb == "show" else _learn(arguments)
+    return {"show": _show, "diff": _diff, "learn": _learn}[verb](arguments)

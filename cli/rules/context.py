@@ -20,8 +20,10 @@ from intentcage.daemon.indexes import Indexes
 from intentcage.daemon.leases.admission import Admission
 from intentcage.daemon.leases.asking import Asking
 from intentcage.daemon.linux.tree import layout, plan
+from intentcage.daemon.log import stored_rules
 from intentcage.kernel.files import links_and_end
 from intentcage.policy.files.load import load
+from intentcage.policy.files.show import render, with_origins
 from intentcage.policy.files.source import RulesError
 from intentcage.policy.files.values import user_id
 from intentcage.policy.intents import Params, Rights
@@ -36,6 +38,7 @@ from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.log import lines, records
 from intentcage.protocol.log.lines import LoggedRecord
 from intentcage.protocol.messages import Intent
+from intentcage.protocol.oversight import StoredRules
 from intentcage.protocol.words import printable, unescaped
 
 
@@ -43,16 +46,40 @@ def show(line: str) -> None:
     sys.stdout.buffer.write(printable(line).encode() + b"\n")
 
 
+def _as_shown(text: str, name: str, digest: str, origins: list[list[str]]) -> Rulebook:
+    try:
+        return Rulebook(with_origins(replace(load(text.encode(), name), digest=digest), origins))
+    except RulesError as problem:
+        raise IntentcageError(str(problem)) from None
+
+
+def as_stored(rules: Rules) -> Rulebook:
+    """Without what is never stored."""
+    return _as_shown(render(rules), rules.digest, rules.digest, [])
+
+
+def is_digest(path: str) -> bool:
+    return path.startswith("sha256:")
+
+
+def stored(digest: str) -> StoredRules:
+    """With no daemon set up, those of the caller's embedded ones."""
+    if not core.is_set_up():
+        return stored_rules.find(digest, os.environ)
+    with Client.connect() as cage:
+        return cage.stored_rules(digest)
+
+
 def read_rulebook(path: str | None) -> Rulebook:
     """Without a file, the rules that `intentcage run` would meet."""
+    if path is not None and is_digest(path):
+        found = stored(path)
+        return _as_shown(found.text, found.digest, found.digest, [])
     if path is not None or not core.is_set_up():
         return rules_file.read(path)
     with Client.connect() as cage:
         in_force = cage.rules()
-    try:
-        return Rulebook(replace(load(in_force.text.encode(), "the daemon's rules"), digest=in_force.digest))
-    except RulesError as problem:
-        raise IntentcageError(str(problem)) from None
+    return _as_shown(in_force.text, "the daemon's rules", in_force.digest, in_force.origins)
 
 
 def person(uid: int) -> Person:

@@ -16,6 +16,7 @@ from intentcage.policy.files.source import Problem
 from intentcage.policy.intents import Refusal
 from intentcage.policy.leases import LeaseScope, Subject
 from intentcage.policy.rules import Access
+from intentcage.policy.tools.cite import cite
 from intentcage.policy.tools.judge import Judge, Target
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.log.words import counted
@@ -93,12 +94,17 @@ def explain(arguments: argparse.Namespace) -> int:
             + (", once the others have been used" if refusal.rule.startswith("combination.") else "")
         )
         show(f"rule    {refusal.rule}")
+        if at := judge.rules.place_of(refusal.rule):
+            show(f"at      {at}")
         show(f"reason  {refusal.reason}")
         return 1
     decision = judge.decide(access, target, list(leases), subject)
     shown = os.fsdecode(judge.places.shown(target)) if isinstance(target, bytes) else question.target
     show(f"{'allow' if decision.allowed else 'deny':8}{access} {shown}")
     show(f"rule    {decision.rule}")
+    at, pattern = cite(judge.policy, decision, access, target)
+    if at:
+        show(f"at      {at}" + (f", where {pattern} matches" if pattern else ""))
     show(f"reason  {decision.reason}")
     if decision.lease:
         for line in _remarks(judge, target, decision.lease, leases[decision.lease]):

@@ -41,6 +41,15 @@ def _chosen(request: m.ListSteps | m.Undo) -> tuple[m.Selector, bytes, list[byte
     return request.selector, os.path.normpath(b"/" + workspace.lstrip(b"/")), paths
 
 
+def reader(caller: Caller, request: Strict) -> Caller:
+    """With whose rights the history is read. It holds a user's files, so not even an operator may read another's."""
+    if not isinstance(request, m.ListSteps | m.ReadVersions) or request.uid in (None, caller.uid):
+        return caller
+    if caller.uid != 0 or request.uid is None:
+        raise IntentcageError("only root may read another user's history")
+    return Caller.named(request.uid)
+
+
 async def perform(storage: Storage, log: Log, caller: Caller, in_force: InForce, request: Strict) -> Value:
     rules = in_force.rules.history
 

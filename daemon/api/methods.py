@@ -117,8 +117,9 @@ class Methods:
             return m.reply_for(await systems.perform(self._supervisor, self._caller, request, waiting, more)), []
         if type(request) in s.METHODS or type(request) in h.METHODS:
             perform = stages.perform if type(request) in s.METHODS else history.perform
-            in_force = self._supervisor.in_force(self._caller)
-            reply = await perform(self._supervisor.storage, self._supervisor.log, self._caller, in_force, request)
+            whose = history.reader(self._caller, request)
+            in_force = self._supervisor.in_force(whose)
+            reply = await perform(self._supervisor.storage, self._supervisor.log, whose, in_force, request)
             return m.reply_for(reply), []
         if isinstance(request, m.Spawn):
             sandbox = self._sandbox(request.sandbox)
@@ -183,7 +184,7 @@ class Methods:
                 if request.command in every.all:
                     await every.signal(every.get(request.command), request.signal)
             case m.Declare():
-                asking = Asking.of(request.intent, iter(fds), request.command)
+                asking = Asking.of(request.intent, iter(fds), request.command, trace=request.trace)
                 return m.Leased(await self._sandbox(request.sandbox).declare(asking, waiting))
             case m.Renew():
                 return m.Leased(await self._sandbox(request.sandbox).leases.renew(request.lease, request.ttl))
@@ -244,6 +245,13 @@ class Methods:
         if (image, request.isolation or system.isolation) != (system.reference, system.isolation):
             runs_on = f"the isolation {system.isolation}, and {system.reference or 'no image'}"
             raise IntentcageError(f"the sandbox {request.name} has {runs_on}. {remedy}")
+        if request.session not in (None, request.name, found.session):
+            belongs = f"the session {found.session}" if found.session else "no session"
+            raise IntentcageError(f"the sandbox {request.name} belongs to {belongs}. {remedy}")
+        if request.trial:
+            raise IntentcageError(
+                f"the sandbox {request.name} is there already, and a trial begins with a sandbox. {remedy}"
+            )
         if request.no_cache and places.caches and not request.lasting_home:
             raise IntentcageError(f"the sandbox {request.name} has a cache. {remedy}")
         if any(each not in found.mandate for each in await mandate_for(found.rules, places, request)):

@@ -2,15 +2,18 @@
 
 from collections.abc import Awaitable, Callable
 
+import msgspec
 from msgspec.structs import replace
 
 from intentcage.daemon.api import metrics
 from intentcage.daemon.caller import Caller, Waiting
+from intentcage.daemon.log import stored_rules
 from intentcage.daemon.sandbox.sandbox import Sandbox
 from intentcage.daemon.supervisor import Supervisor
 from intentcage.daemon.threads import in_own_thread
 from intentcage.kernel import clock
 from intentcage.policy import ports
+from intentcage.policy.files import show
 from intentcage.policy.oversight import Person
 from intentcage.protocol import messages as m
 from intentcage.protocol import oversight as o
@@ -48,12 +51,11 @@ def _state(sandbox: Sandbox) -> o.SandboxState:
         memory=sandbox.backend.memory(),
         commands=commands,
         leases=leases,
+        session=sandbox.session,
     )
 
 
 def rules_for(supervisor: Supervisor, caller: Caller) -> o.RulesInForce:
-    from intentcage.policy.files import show
-
     rules = supervisor.in_force(caller).rules
     intents = []
     for rule in rules.intents.values():
@@ -65,7 +67,7 @@ def rules_for(supervisor: Supervisor, caller: Caller) -> o.RulesInForce:
             params[key] = o.Parameter(o.ParameterKind.PORTS, list(map(ports.spelt, spans)))
         limits = rule.ttl, rule.max_ttl, rule.approval, sorted(rule.labels), rule.mandate
         intents.append(o.IntentRule(rule.name, rule.about, params, show.rights(rule), *limits))
-    return o.RulesInForce(rules.digest, intents, show.render(rules))
+    return o.RulesInForce(rules.digest, intents, show.render(rules), show.origins(rules))
 
 
 def _require_operator(person: Person, what: str) -> None:
@@ -133,6 +135,18 @@ async def perform(
             supervisor.log.write(records.AnswerForgotten(answer.id, *told), caller.uid)
         case o.GetRules():
             return rules_for(supervisor, caller)
+        case o.GetStoredRules():
+            stored = await in_own_thread(lambda: stored_rules.find(request.digest, supervisor.settings.environ))
+            if stored.digest != supervisor.in_force(caller).rules.digest:
+                _require_operator(person, "read other rules than those that hold for them")
+            return stored
+        case o.GetLog():
+            signing = supervisor.checkpoints
+            if signing and request.sign and person.is_operator:
+                await signing.sign()
+            latest = msgspec.to_builtins(signing.latest) if signing and person.is_operator else None
+            file = supervisor.log.file
+            return o.DaemonLog(file.name if file else None, signing.key if signing else None, latest)
         case o.Reload():
             _require_operator(person, "reload the rules")
             return await supervisor.reload(caller.uid)

@@ -8,7 +8,8 @@ import trio
 from msgspec.structs import replace
 
 from intentcage.daemon.life import Life
-from intentcage.policy.oversight import Person
+from intentcage.policy.oversight import Notice, Person
+from intentcage.policy.rules import Rules
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.oversight import Request, Scope
 from intentcage.protocol.units import format_duration
@@ -59,13 +60,22 @@ class Pending:
 class ApprovalQueue:
     """One for the daemon. No command can reach it: it is served on the daemon's socket alone."""
 
-    def __init__(self, *, reachable: bool) -> None:
+    def __init__(
+        self, *, reachable: bool, operators: int | None = None, tell: Callable[[Rules, Request], None] = lambda *_: None
+    ) -> None:
+        self.reachable = reachable
+        self.operators = operators
+        self.tell = tell
         self.attended = reachable  # an embedded daemon has only its caller, who may never look
         self._pending: dict[str, Pending] = {}
         self._changed = trio.Event()
         self._looking = collections.Counter[Person]()
         self._looked: dict[Person, float] = {}
         self._watched: set[str] = set()  # the sandboxes whose own requests somebody has asked for
+
+    @staticmethod
+    def tells(rules: Rules) -> bool:
+        return any(Notice.APPROVALS in each.on for each in rules.oversight.receivers)
 
     def is_listening(self, sandbox: str, admits: Callable[[Person], bool]) -> bool:
         lately = trio.current_time() - LISTENING_SECONDS
@@ -144,7 +154,9 @@ class ApprovalQueue:
         if pending is None or pending.patience.cancel_called:
             raise IntentcageError(f"there is no request {id[:40]!r}. It may have been answered, or its time is up.")
         if not pending.admits(person):
-            raise IntentcageError(f"the rules do not let you answer the request {id}. [approvals] says who may.")
+            raise IntentcageError(
+                f"the rules do not let you answer the request {id}. Who may: {pending.request.approvers}."
+            )
         if allow:
             pending.life.require_running()  # a frozen one gets no lease, so the yes would be lost
         pending.on_answer(reply := Approval(id, allow, scope, person.uid))

@@ -24,13 +24,22 @@ from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.log import records
 from intentcage.protocol.messages import Intent
 from intentcage.protocol.oversight import Request, Scope
+from intentcage.protocol.people import group_name, user_name
 from intentcage.protocol.words import format_intent
 
 MOST_WAITING = 16
 MOST_REMEMBERED = 1024
 
 
-class Unanswered(Refusal):
+class NotApproved(Refusal):
+    """`outcome` is what became of the request."""
+
+    def __init__(self, rule: str, reason: str, outcome: str) -> None:
+        super().__init__(rule, f"{reason}, and {outcome}")
+        self.outcome = outcome
+
+
+class Unanswered(NotApproved):
     pass
 
 
@@ -40,6 +49,7 @@ class Asker(NamedTuple):
     uid: int
     workspace: str
     task: str
+    session: str | None = None
 
 
 class SandboxApprovals:
@@ -71,7 +81,17 @@ class SandboxApprovals:
 
     @property
     def somebody_listens(self) -> bool:
-        return self._queue.is_listening(self._life.id, self._admits)
+        told = self._queue.reachable and self._queue.tells(self._admission.rules)
+        return told or self._queue.is_listening(self._life.id, self._admits)
+
+    def _approvers(self) -> str:
+        rules = self._rules
+        operators = "root" + ("" if (gid := self._queue.operators) is None else f", the group {group_name(gid)}")
+        named = [user_name(self._asker.uid)] * rules.caller + [operators] * rules.operators
+        named += [user_name(uid) for uid in sorted(rules.uids - {self._asker.uid})]
+        named += [f"the group {group_name(gid)}" for gid in sorted(rules.gids)]
+        but = "" if rules.caller else f", but not {user_name(self._asker.uid)}, who made the sandbox"
+        return ", ".join(dict.fromkeys(", ".join(named).split(", "))) + but if named else "nobody"
 
     def set_rules(self, admission: Admission) -> None:
         if admission.rules.oversight.approvals != self._rules:  # whoever gave them may have no say any more
@@ -84,7 +104,7 @@ class SandboxApprovals:
 
     async def _allowed_for_workspace(self, checked: Admitted) -> str | None:
         """The request that was answered so."""
-        uid, workspace, _ = self._asker
+        uid, workspace, *_ = self._asker
 
         def find() -> str | None:
             with contextlib.suppress(IntentcageError):
@@ -131,7 +151,7 @@ class SandboxApprovals:
             if lasts and not checked.rights.handover and len(self._remembered) < MOST_REMEMBERED:
                 self._remembered[key] = reply
         if not reply.allowed:
-            raise Refusal(rule, f"{reason}, and the user {reply.uid} said no")
+            raise NotApproved(rule, reason, f"the user {reply.uid} said no")
         return reply.request
 
     async def _ask(self, checked: Admitted, questions: Mapping[str, str], reason: str) -> Approval:
@@ -159,6 +179,8 @@ class SandboxApprovals:
             argv=list(asking.argv),
             task=self._asker.task,
             outside_mandate=MANDATE in questions,
+            session=self._asker.session,
+            approvers=self._approvers(),
         )
         held = f"{asking.held.access} {records.text(asking.held.target)}" if asking.held else None
         argv = list(map(records.text, request.argv))
@@ -179,13 +201,10 @@ class SandboxApprovals:
         pending = Pending(request, self._life, self._admits, log_answer, remember)
         if list(questions) == [MANDATE] and not self.somebody_listens:
             pending.give_up_unless_seen()
+        self._queue.tell(self._admission.rules, request)
         await self._queue.wait(pending)
         if pending.reply is None:
-            raise (
-                _nobody_there(checked, questions)
-                if pending.unseen
-                else Unanswered(rule, f"{reason}, and {pending.silence}")
-            )
+            raise (_nobody_there(checked, questions) if pending.unseen else Unanswered(rule, reason, pending.silence))
         return pending.reply
 
 
@@ -201,4 +220,4 @@ def _nobody_there(checked: Admitted, questions: Mapping[str, str]) -> Unanswered
         how = f"--mandate {shlex.quote(words)}, or mandate=[{words!r}]"
         remedy = f"Only the user can allow it, where the sandbox is made: {how}."
     reason = "; ".join(questions.values())
-    return Unanswered(next(iter(questions)), f"{reason}, and nobody is there to approve it. {remedy}")
+    return Unanswered(next(iter(questions)), reason, f"nobody is there to approve it. {remedy}")

@@ -32,13 +32,21 @@ class Asking(msgspec.Struct, frozen=True):
     held: HeldCall | None = None
     only_declared: bool = False  # the command gets only what its controller declares
     argv: Sequence[str] = ()  # of the command, as others may see it
+    trace: str | None = None
 
     @classmethod
-    def of(cls, intent: messages.Intent, fds: Iterator[int], command: str | None, argv: Sequence[str] = ()) -> "Asking":
+    def of(
+        cls,
+        intent: messages.Intent,
+        fds: Iterator[int],
+        command: str | None,
+        argv: Sequence[str] = (),
+        trace: str | None = None,
+    ) -> "Asking":
         fd = None
         if "fd" in (intent.params or {}) and (fd := next(fds, None)) is None:
             raise IntentcageError("an intent has the parameter fd, but no descriptor came with the call")
-        return cls(intent, command, fd, By.INFERRED if intent.inferred else By.CONTROLLER, argv=argv)
+        return cls(intent, command, fd, By.INFERRED if intent.inferred else By.CONTROLLER, argv=argv, trace=trace)
 
     def logged(self, rule: str) -> tuple[str, dict[str, list[str]], str, str, str | None, str]:
         """The fields of `records.Asked`."""
@@ -59,6 +67,7 @@ class Admitted(msgspec.Struct, frozen=True):
     approved: frozenset[str] = frozenset()  # the rules that wanted a yes, and got it
     request: str | None = None
     in_mandate: bool = False
+    tried: Rights | None = None  # what the rules on trial would give
 
 
 def without_secrets(intent: messages.Intent, secrets: Sequence[str] = ()) -> messages.Intent:

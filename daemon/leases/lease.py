@@ -120,4 +120,5 @@ class Lease:
             labels=sorted(self.rights.labels),
             approval=self.admitted.request,
             in_mandate=self.admitted.in_mandate,
+            trace=self.asking.trace,
         )

@@ -11,7 +11,7 @@ import msgspec
 import trio
 
 from intentcage.daemon.caller import Waiting
-from intentcage.daemon.leases import labels
+from intentcage.daemon.leases import labels, trial
 from intentcage.daemon.leases.admission import Admission
 from intentcage.daemon.leases.approvals import SandboxApprovals
 from intentcage.daemon.leases.asking import Admitted, Asking, as_logged
@@ -25,6 +25,7 @@ from intentcage.kernel import clock
 from intentcage.policy.intents import NO_RULE, Refusal, Rights
 from intentcage.policy.mandate import MANDATE
 from intentcage.policy.oversight import WAY_OUT
+from intentcage.policy.rules import Rules
 from intentcage.protocol import messages
 from intentcage.protocol.errors import IntentcageError, IntentRefused, LeaseEnded
 from intentcage.protocol.log import records
@@ -63,7 +64,9 @@ class Leases:
         approvals: SandboxApprovals,
         prepare: Prepare,
         hooks: LeaseHooks,
+        on_trial: Rules | None = None,
     ) -> None:
+        self._on_trial = on_trial
         self._life = life
         self._log = log
         self._admission = admission
@@ -94,10 +97,12 @@ class Leases:
         except Refusal as refusal:
             reason = printable(refusal.reason[:1000])
             name = printable(asking.intent.name[:80])
-            self._log.write(records.IntentRefused(*asking.logged(refusal.rule), reason))
+            at = self._admission.rules.place_of(refusal.rule)
+            self._log.write(records.IntentRefused(*asking.logged(refusal.rule), reason, at and records.text(at)))
             self._hooks.refused(asking)
             by = "" if refusal.rule in (NO_RULE, MANDATE) else f" by {refusal.rule}"
-            raise IntentRefused(name, refusal.rule, f"the intent {name} was refused{by}: {reason}") from refusal
+            where = f" ({printable(at)})" if at else ""
+            raise IntentRefused(name, refusal.rule, f"the intent {name} was refused{by}: {reason}{where}") from refusal
 
     def _afford(self, *, seconds: float = 0, leases: int = 0) -> None:
         self._budget.afford(self._admission.rules.oversight.budget, clock.now(), seconds=seconds, leases=leases)
@@ -111,9 +116,10 @@ class Leases:
         """It may wait for a person, so the caller holds no lock. Nobody is asked if the rules refuse one of them."""
         checked: list[Admitted] = []
         for asking in asked:
+            tried = await self._try(asking, with_command)
             with self._refusing(asking):
                 check = functools.partial(self._admission.check, asking, self.labels, with_command=with_command)
-                checked.append(await _aside_if_large(asking, check))
+                checked.append(msgspec.structs.replace(await _aside_if_large(asking, check), tried=tried))
                 self._afford_lease(checked[-1], leases=len(checked))
         # One lease's first use could end another of the same command, so a person who is there is asked beforehand.
         coming = self._labels_to_ask_about(checked) if self._approvals.somebody_listens else frozenset()
@@ -123,6 +129,16 @@ class Leases:
                 kept = self.labels | coming if WAY_OUT in each.rights.labels else self.labels
                 admitted[number] = await self._approvals.obtain(each, kept, waiting)
         return [admitted[number] for number in sorted(admitted)]
+
+    async def _try(self, asking: Asking, with_command: bool) -> Rights | None:
+        """In a thread, since a caller may have chosen those rules."""
+        if self._on_trial is None:
+            return None
+        compare = functools.partial(trial.compare, self._admission, self._on_trial, asking, self.labels, with_command)
+        rights, difference = await in_own_thread(compare)
+        if difference:
+            self._log.write(difference)
+        return rights
 
     def _labels_to_ask_about(self, checked: list[Admitted]) -> frozenset[str]:
         """What these leases will bring, unless a combination that never asks would refuse one of them for that."""

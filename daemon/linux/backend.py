@@ -73,6 +73,7 @@ class LinuxBackend:
         self._keeper = keeper
         self._rules = in_force.rules
         self._packed = in_force.packed
+        self._trial = in_force.trial.packed if in_force.trial else None
         self._holdings = Holdings()
         self._one_search = trio.Lock()
         self._tracer = TracerProcess(life, shared.launcher, blank)
@@ -117,14 +118,14 @@ class LinuxBackend:
     def _filter(self) -> filters.Filter:
         kind = self.places.isolation
         floor = floor_under(self._rules.floor, kind)
-        reads = decides_reads(self._rules, self.places)
+        reads = decides_reads(self._rules, self.places) or self._trial is not None
         return filters.command_filter(reads, floor.without, floor.strict, wasm=kind is messages.Isolation.WASM)
 
     async def send_rules(self) -> Ticket:
         await self._keeper.set_rules(self._rules.history)
         compiled = self._filter()
         await self._tracer.set_filter(compiled)
-        return await self._blank.broker.send(broker.SetRules(self._packed, self.places, compiled.trapped))
+        return await self._blank.broker.send(broker.SetRules(self._packed, self.places, compiled.trapped, self._trial))
 
     async def set_rules(self, in_force: InForce, places: Places) -> None:
         self._network.set_rules(in_force)

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import fcntl
+import hashlib
 import os
 import stat
 import time
@@ -17,6 +18,7 @@ LOCK_SECONDS = 1.0
 LOCK_SHARE = 0.05
 LARGEST_OWN = 32 << 20  # of a log that nobody else rotates. The one before it is kept
 
+_MOST_INTERRUPTIONS = 64
 _TAILS = 1 << 12, 1 << 20  # the second is for a file that ends in a long torn line
 _APPEND = os.O_RDWR | os.O_APPEND | os.O_NOCTTY
 
@@ -60,6 +62,8 @@ class LogFile:
         self._reader: int | None = None  # also bears the lock; None for a pipe, or a file that may not be read
         self._name: str | None = None  # where rotation puts the next file
         self._head = chain.START
+        self.own_head: chain.Head | None = None  # the last record that we wrote
+        self.interrupted: list[chain.Head] = []  # ours after which the file was found with another end
         self._size = -1  # as we left it: any other means that the head must be read again
         self._torn = False
         self._bounded = False
@@ -119,6 +123,16 @@ class LogFile:
     def path(self) -> bytes:
         return os.readlink(own_path(self._fd))
 
+    @property
+    def name(self) -> str | None:
+        """None for a pipe."""
+        return self._name
+
+    @property
+    def identity(self) -> str:
+        """The same after a rotation."""
+        return hashlib.sha256(os.fsencode(self._name or "")).hexdigest()[:24]
+
     def is_same(self, other: "LogFile") -> bool:
         return os.path.sameopenfile(self._fd, other._fd)
 
@@ -153,6 +167,9 @@ class LogFile:
             self._size = size = status.st_size
             self._torn = size > 0 and os.pread(fd, 1, size - 1) != b"\n"
             if found := _head_of(fd, size):
+                ours = self.own_head
+                if ours and found.hash != ours.hash and len(self.interrupted) < _MOST_INTERRUPTIONS:
+                    self.interrupted += [ours] if ours not in self.interrupted[-1:] else []
                 self._head = chain.Head(max(found.seq, self._head.seq), found.hash)
         return status
 
@@ -221,7 +238,7 @@ class LogFile:
                     self._rotate(self._name)
             lines, head = chain.extend(self._head, bodies)
             self._write((b"\n" if self._torn else b"") + b"".join(lines))
-            self._head = head
+            self._head = self.own_head = head
             return lines, None
         except OSError as problem:
             lines = lines or chain.extend(self._head, bodies)[0]

@@ -15,6 +15,7 @@ from intentcage.daemon.log.file import LogFile
 from intentcage.daemon.log.fold import FloodFolding, Timed
 from intentcage.daemon.log.follow import Follower
 from intentcage.daemon.log.journal import Journal
+from intentcage.daemon.log.ledger import Ledger, Whose
 from intentcage.protocol.log import chain
 from intentcage.protocol.log.records import VERSION, Record
 from intentcage.protocol.log.words import inert
@@ -44,9 +45,9 @@ def warn(event: str, **fields: object) -> None:
         structlog.wrap_logger(structlog.PrintLogger(sys.stderr), processors=steps).warning(event, **fields)  # type: ignore[arg-type]
 
 
-def _bodies(sandbox: str | None, uid: int, records: list[Timed]) -> list[bytes]:
+def _bodies(of: Whose, records: list[Timed]) -> list[bytes]:
     """Each lacks its end, which differs from chain to chain."""
-    whose = _encode({"sandbox": sandbox, "uid": uid})[1:-1]
+    whose = _encode({"sandbox": of.sandbox, "uid": of.uid} | ({"session": of.session} if of.session else {}))[1:-1]
     bodies = []
     for moment, record in records:
         when = _encode(datetime.datetime.fromtimestamp(moment, datetime.UTC))
@@ -57,8 +58,9 @@ def _bodies(sandbox: str | None, uid: int, records: list[Timed]) -> list[bytes]:
 class Log:
     """Only for the thread that runs trio."""
 
-    def __init__(self, file: LogFile | None, journal: Journal | None = None) -> None:
+    def __init__(self, file: LogFile | None, journal: Journal | None = None, ledger: Ledger | None = None) -> None:
         self.file = file
+        self._ledger = ledger
         self.counts = Counts()
         self.followers: set[Follower] = set()
         self._journal = journal or (Journal() if Journal.is_ours(os.environ) else None)
@@ -138,6 +140,11 @@ class Log:
             self.followers.remove(follower)
             self._lost["follower"] += follower.missed
 
+    def end_what_a_crash_left(self) -> None:
+        for whose, records in self._ledger.left_by_the_dead() if self._ledger else ():
+            if self.deliver(whose, records, None):
+                return  # the next daemon tries again
+
     def reopen(self) -> None:
         try:
             if self.file:
@@ -152,13 +159,17 @@ class Log:
     def heard(self, sandbox: str | None, uid: int) -> bool:
         return bool(self.file or self._journal) or any(each.wanted(sandbox, uid) for each in self.followers)
 
-    def deliver(self, sandbox: str | None, uid: int, records: list[Timed], own: LogFile | None) -> OSError | None:
-        bodies = _bodies(sandbox, uid, records)
+    def deliver(self, whose: Whose, records: list[Timed], own: LogFile | None) -> OSError | None:
+        sandbox, uid, _ = whose
+        records = self._ledger.completed(whose, records) if self._ledger else records
+        bodies = _bodies(whose, records)
         failure = None
         if self.file:
             lines, failure = self.file.append(bodies)
             if failure:
                 self._lost["file"] += len(bodies)
+            elif self._ledger:
+                self._ledger.note(whose, records)
         elif self.heard(sandbox, uid):
             lines, self._head = chain.extend(self._head, bodies)
         else:
@@ -178,8 +189,11 @@ class Log:
 class SandboxLog:
     """One sandbox's records go to the daemon's log, and to the caller's if it gave one."""
 
-    def __init__(self, log: Log, sandbox: str | None, uid: int, own: LogFile | None) -> None:
+    def __init__(
+        self, log: Log, sandbox: str | None, uid: int, own: LogFile | None, session: str | None = None
+    ) -> None:
         self._log = log
+        self._whose = Whose(sandbox, uid, session)
         self._sandbox = sandbox
         self._uid = uid
         self._own = None if own and log.file and own.is_same(log.file) else own
@@ -214,7 +228,7 @@ class SandboxLog:
         return self._deliver_now(records)
 
     def _deliver_now(self, records: list[Timed]) -> OSError | None:
-        failure = self._log.deliver(self._sandbox, self._uid, records, self._own)
+        failure = self._log.deliver(self._whose, records, self._own)
         if failure and not self._failing:
             warn("cannot write the decision log", sandbox=self._sandbox, cause=failure.strerror)
         self._failing = failure is not None

@@ -11,6 +11,7 @@ from intentcage.broker.messages import Hint, Verdict
 from intentcage.daemon.sandbox.backend import Processes
 from intentcage.kernel import clock
 from intentcage.protocol.messages import ChangedPath, Denial, Fate, Holder, Intent, LeaseEnd, Outcome, Spawn
+from intentcage.protocol.words import format_intent
 
 MOST_DENIALS = 1000
 MOST_LEASE_ENDS = 1000
@@ -48,7 +49,8 @@ class Command:
         self.shell_notes: list[str] = []
         self.only_declared = bool(request.only_declared)
         self.holds_calls = not self.only_declared
-        self.refused: set[str] = set()  # the intents that its held calls did not get
+        self.refused: dict[str, str] = {}  # the intents that its held calls did not get, each with why
+        self.trace = request.trace
         self.changes: list[ChangedPath] = []
         self.changes_omitted = 0
         self.still_running: list[str] = []
@@ -73,7 +75,11 @@ class Command:
             intent = Intent(hint.intent, hint.params) if hint.intent else None
             target = os.fsdecode(verdict.target)
             outside = intent is not None and needs_user(intent)
-            known[key] = Denial(key[0], target, verdict.rule, verdict.reason, hint.text, intent, hint.minor, 1, outside)
+            reason, text = verdict.reason, hint.text
+            if intent and (outcome := self.refused.get(format_intent(intent))):
+                told = f"It waited for approval, and {outcome.partition('. ')[0]}"
+                reason, text = f"{reason}. {told}", text.replace(" To ask: ", f" {told}. To ask: ", 1)
+            known[key] = Denial(key[0], target, verdict.rule, reason, text, intent, hint.minor, 1, outside)
         else:
             self._omitted += 1
 

@@ -96,7 +96,7 @@ class Questions:
                 try:
                     await self._declare(Asking(intent, ask.command, by=By.DENIAL, held=held))
                 except IntentRefused as refused:
-                    command.refused.add(words)
+                    command.refused[words] = getattr(refused.__cause__, "outcome", "")
                     # If nobody is there, each further call would only wait as long again.
                     if isinstance(refused.__cause__, Unanswered) or len(command.refused) >= MOST_REFUSALS:
                         command.holds_calls = False

@@ -11,6 +11,7 @@ import trio
 
 from intentcage.broker import messages as broker
 from intentcage.daemon.caller import Caller, Waiting
+from intentcage.daemon.leases import trial
 from intentcage.daemon.leases.admission import Admission, mandate_of
 from intentcage.daemon.leases.approval_queue import ApprovalQueue
 from intentcage.daemon.leases.approvals import Asker, SandboxApprovals
@@ -29,7 +30,8 @@ from intentcage.daemon.sandbox.freezer import Freezer
 from intentcage.daemon.sandbox.limits import LimitWatch
 from intentcage.daemon.sandbox.questions import Questions
 from intentcage.daemon.sandbox.spawner import Spawner
-from intentcage.daemon.settings import InForce
+from intentcage.daemon.settings import InForce, OnTrial
+from intentcage.daemon.systems.preparing import objection
 from intentcage.daemon.systems.system import System
 from intentcage.daemon.threads import in_own_thread
 from intentcage.kernel import clock
@@ -71,6 +73,7 @@ class Sandbox:
         caller: Caller,
         request: messages.CreateSandbox,
         mandate: tuple[Allowed, ...],
+        on_trial: Rules | None,
     ) -> None:
         self.id = backend.description.id
         self.name = request.name
@@ -89,7 +92,7 @@ class Sandbox:
         self._over_memory_quota = services.over_memory_quota
 
         admission = self._admission(backend.places)
-        asker = Asker(caller.uid, self.workspace, self.task)
+        asker = Asker(caller.uid, self.workspace, self.task, self.session)
         approvals = SandboxApprovals(services.approvals, services.remembered, life, log, asker, admission)
         hooks = LeaseHooks(
             afford_memory=self._afford_memory,
@@ -99,7 +102,7 @@ class Sandbox:
             ended=self._on_lease_end,
         )
         self.commands = Commands(life, log)
-        self.leases = Leases(life, log, admission, approvals, backend.prepare, hooks)
+        self.leases = Leases(life, log, admission, approvals, backend.prepare, hooks, on_trial)
         self.limits: LimitWatch = LimitWatch(life, backend, self.commands, self.leases, rules)
         self.freezer = Freezer(life, backend)
         self.spawner = Spawner(life, log, backend, self.commands, self.leases, approvals, self.limits)
@@ -142,6 +145,10 @@ class Sandbox:
         match event:
             case broker.Verdicts():
                 verdicts.take(event.verdicts, self.log, self.commands, self.leases, self._alerts)
+            case broker.Carried():
+                verdicts.take_connection(event, self.log, self.leases)
+            case broker.Differs():
+                verdicts.take_difference(event, self.log)
             case CommandExited():
                 self.commands.on_exit(event)
             case broker.CommandGone() if command := self.commands.all.get(event.command):
@@ -212,7 +219,6 @@ def _record_of_start(sandbox: Sandbox) -> records.SandboxStarted:
         trees=list(map(records.text, backend.places.trees)),
         warnings=backend.description.warnings,
         name=sandbox.name,
-        session=sandbox.session,
         home=records.text(backend.places.home),
         stage=backend.description.stage,
         task=records.text(sandbox.task),
@@ -222,6 +228,13 @@ def _record_of_start(sandbox: Sandbox) -> records.SandboxStarted:
         image=system.reference,
         image_digest=system.digest,
     )
+
+
+def _begin_trial(log: SandboxLog, rules: Rules, tried: OnTrial, system: System) -> None:
+    log.write(records.TrialStarted(records.text(tried.file), tried.digest, list(trial.untried(rules, tried.rules))))
+    if reason := objection(tried.rules.floor, system):
+        target = system.reference or system.isolation
+        log.write(records.TrialDiffers(None, "sandbox", target, "grant", "refuse", "sandbox", reason))
 
 
 async def mandate_for(rules: Rules, places: Places, request: messages.CreateSandbox) -> tuple[Allowed, ...]:
@@ -252,9 +265,12 @@ async def run_sandbox(
         try:
             async with services.platform.build(life, in_force, caller, request, system, own_files) as backend:
                 mandate = await mandate_for(in_force.rules, backend.places, request)
-                log = SandboxLog(services.log, backend.description.id, caller.uid, own_log)
-                sandbox = Sandbox(services, life, backend, log, in_force.rules, caller, request, mandate)
+                log = SandboxLog(services.log, backend.description.id, caller.uid, own_log, request.session)
+                tried = in_force.trial.rules if in_force.trial else None
+                sandbox = Sandbox(services, life, backend, log, in_force.rules, caller, request, mandate, tried)
                 log.write(_record_of_start(sandbox))
+                if in_force.trial:
+                    _begin_trial(log, in_force.rules, in_force.trial, system)
                 await sandbox.live(functools.partial(task_status.started, sandbox))
         except Exception as problem:
             if sandbox is None:

@@ -31,6 +31,7 @@ LINGER_SECONDS = 2.0  # for which a command's leases outlast its first process, 
 CLEAN_UP_SECONDS = 2.0  # between TERM and KILL
 
 _LOOK_SECONDS = 0.1
+_LOGGED_CHANGES = 200
 _MOST_NAMED = 32
 _REDACTED_AT_ONCE = 4096
 
@@ -45,6 +46,11 @@ async def _without_secrets(request: messages.Spawn) -> tuple[list[str], list[mes
 
     size = sum(map(len, request.argv)) + sum(len(intent.why or "") for intent in request.intents or ())
     return await in_own_thread(work) if size > _REDACTED_AT_ONCE else work()
+
+
+def _as_logged(change: messages.ChangedPath) -> messages.ChangedPath:
+    source = change.moved_from and records.text(change.moved_from)
+    return messages.ChangedPath(records.text(change.path), change.kind, source)
 
 
 class Spawner:
@@ -103,7 +109,7 @@ class Spawner:
         id = f"c{next(self._numbers)}"
         given = iter(fds)
         argv, intents = await _without_secrets(request)
-        asked = [Asking.of(intent, given, id, shortened(argv)) for intent in intents]
+        asked = [Asking.of(intent, given, id, shortened(argv), request.trace) for intent in intents]
         admitted = await self._leases.admit(asked, waiting, with_command=True)
         if step:
             rights = [each.rights for each in admitted] + [x.rights for x in self._leases.granting() if x.covers(id)]
@@ -148,7 +154,7 @@ class Spawner:
             cwd = command.processes.cwd
             self._log.write(
                 records.CommandStarted(
-                    command.id, command.processes.pid, list(map(records.text, argv)), records.text(cwd)
+                    command.id, command.processes.pid, list(map(records.text, argv)), records.text(cwd), command.trace
                 )
             )
         return ends
@@ -219,6 +225,10 @@ class Spawner:
                 floor_calls=command.floor_calls,
                 limits=command.limits,
                 slow_calls=command.slow_calls,
+                changes=None
+                if self._backend.description.stage
+                else list(map(_as_logged, command.changes[:_LOGGED_CHANGES])),
+                changes_omitted=command.changes_omitted + len(command.changes[_LOGGED_CHANGES:]),
             )
         )
         command.finished.set()

@@ -1,6 +1,6 @@
 """Takes a broker's verdicts to the log, and to the lease, the command and the alerts that they concern."""
 
-from intentcage.broker.messages import Verdict
+from intentcage.broker.messages import Carried, Differs, Verdict
 from intentcage.daemon.leases.lease import Lease
 from intentcage.daemon.leases.leases import Leases
 from intentcage.daemon.log.log import SandboxLog
@@ -43,4 +43,22 @@ def _record(verdict: Verdict, lease: Lease | None) -> records.Call:
         lease=verdict.lease,
         intent=lease.rights.intent if lease else None,
         why=lease.why if lease else None,
+        effect=verdict.effect,
+        moved_from=records.text(verdict.moved_from) if verdict.moved_from else None,
+        rule_at=verdict.rule_at and records.text(verdict.rule_at),
+        pattern=verdict.pattern,
     )
+
+
+def take_connection(it: Carried, log: SandboxLog, leases: Leases) -> None:
+    live, ended = leases.live.get(it.lease), leases.ended.get(it.lease)
+    intent = live.rights.intent if live else ended.intent if ended else None
+    carried = it.sent, it.received, round(it.seconds, 3)
+    log.write_all([(it.time, records.ConnectionEnded(it.command, it.pid, it.target, it.lease, intent, *carried))])
+
+
+def take_difference(it: Differs, log: SandboxLog) -> None:
+    in_force, would_be = ("deny", "allow") if it.would_allow else ("allow", "deny")
+    why = it.rule, it.reason, it.rule_at, it.pattern
+    record = records.TrialDiffers(it.command, it.access, records.text(it.target), in_force, would_be, *why)
+    log.write_all([(it.time, record)])

@@ -8,7 +8,7 @@ from intentcage.daemon.jobs import Jobs
 from intentcage.daemon.remembered import RememberedAnswers
 from intentcage.daemon.stage.overlay import Overlay
 from intentcage.daemon.stage.store import Store
-from intentcage.daemon.state import out_of_reach, place_for
+from intentcage.daemon.state import AUDIT, out_of_reach, place_for
 from intentcage.daemon.user_folders import UserFolders
 
 
@@ -21,7 +21,7 @@ class Storage:
         self.caches = CacheStore(environ)
         self.homes = HomeStore(environ)
         stores = self.stages, self.history, self.systems, self.remembered, self.caches, self.homes
-        self._folders = [*(each.path for each in stores), place_for(b"log", environ)]
+        self._folders = [*(each.path for each in stores), place_for(b"log", environ), place_for(AUDIT, environ)]
         self.jobs = jobs
         self.live: dict[tuple[int, str], Overlay] = {}  # by user and name; each changes only under its stage's lock
 

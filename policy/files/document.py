@@ -1,11 +1,13 @@
 """Rules files as tables. They note every error with its file, its line and its key, and read on."""
 
 import difflib
+import os
 import re
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, TypeVar
 
 from intentcage.policy.files.source import MOST_PROBLEMS, Keys, Problem, RulesError, Source
+from intentcage.policy.keys import Origin
 from intentcage.policy.suggestions import suggestion
 
 T = TypeVar("T")
@@ -97,6 +99,15 @@ class Table:
         keys = self._keys if key is None else (*self._keys, key)
         self._document.failed.add(keys)
         self._document.note(self._document.locate(keys, message, item))
+
+    def origin(self) -> Origin:
+        """A file is named from the folder of the first one."""
+        source = self._document.origin(self._keys)
+        name = source.name.removeprefix(os.path.join(os.path.dirname(self._document.sources[0].name), ""))
+        lines = [source.line(self._keys)]
+        for keys in ((*self._keys, key) for key in ("read", "write") if self.sound(key)):
+            lines += [source.item_lines.get((keys, item)) or source.line(keys) for item in self.each(keys[-1], str)]
+        return Origin(tuple(f"{name}:{line}" for line in lines))
 
     def sound(self, *keys: str) -> bool:
         """Whether these keys were read without an error. A check that builds on one that was not only repeats it."""

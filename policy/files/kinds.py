@@ -11,7 +11,7 @@ from intentcage.policy.files import spelling, values
 from intentcage.policy.files.document import flag, number, one_of, string
 from intentcage.policy.keys import Kind
 from intentcage.policy.network import Level
-from intentcage.policy.oversight import LABELS, Response
+from intentcage.policy.oversight import LABELS, Notice, Response
 from intentcage.policy.rules import CAPABILITIES, LEASED_CAPABILITIES, Access, Group
 from intentcage.protocol.messages import Isolation
 from intentcage.protocol.units import format_duration, format_size, parse_duration, parse_size
@@ -117,6 +117,11 @@ FORMS = {
     Kind.DIRECTIONS: _choices((Access.READ, Access.WRITE)),
     Kind.INTENTS: _set(str),
     Kind.LABELS: _choices(LABELS),
+    Kind.USER: Form(values.caller_or_user, _STRING),
+    Kind.URL: Form(values.webhook_url, _STRING),
+    Kind.PROGRAM: _list(values.argument),
+    Kind.NOTICES: _choices(Notice),
+    Kind.NOTICE_FORMAT: _either("json", "slack"),
     Kind.USERS: _set(values.user_id),
     Kind.USER_GROUPS: _set(values.group_id),
 }

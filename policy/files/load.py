@@ -32,7 +32,14 @@ from intentcage.policy.suggestions import suggestion
 VERSION = 1
 BUILT_IN = (*PROFILES, "coding-agent", "data-analyst", "reviewer")
 SETTINGS = ("sandbox", "network", "history", "approvals", "alerts", "budget", "quota")
-NAMED = ("forbid", "intent", "combination", "example", "callers")  # each holds tables under names of the author's
+NAMED = (
+    "forbid",
+    "intent",
+    "combination",
+    "notify",
+    "example",
+    "callers",
+)  # each holds tables under names of the author's
 
 _DEFAULT_TTL = 60.0
 
@@ -131,7 +138,7 @@ def _forbid(name: str, table: Table, intent: Callable[[str], str]) -> Forbid:
     forbid = structs.read(table, Forbid(f"forbid.{name}"), parsers={Kind.INTENTS: intent})
     if not forbid.read and not forbid.write and table.sound("read", "write"):
         table.complain(None, "forbids nothing. Give it `read` or `write` patterns.")
-    return forbid
+    return replace(forbid, origin=table.origin())
 
 
 def _intent(name: str, table: Table) -> IntentRule:
@@ -177,4 +184,4 @@ def _intent(name: str, table: Table) -> IntentRule:
     ttl = rule.ttl or min(_DEFAULT_TTL, rule.max_ttl or _DEFAULT_TTL)
     if 0 < rule.max_ttl < ttl:
         table.complain("max_ttl", "must not be shorter than ttl. Raise it, or lower ttl.")
-    return replace(rule, ttl=ttl, max_ttl=rule.max_ttl or ttl)
+    return replace(rule, ttl=ttl, max_ttl=rule.max_ttl or ttl, origin=table.origin())

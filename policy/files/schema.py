@@ -10,7 +10,16 @@ from intentcage.policy.files.structs import describe, properties
 from intentcage.policy.history import HistoryRules
 from intentcage.policy.keys import ABOUT
 from intentcage.policy.network import Credential, NetworkRules, RequestRule
-from intentcage.policy.oversight import ALERTS, AlertKind, AlertRule, Approvals, BudgetCaps, Combination, Quota
+from intentcage.policy.oversight import (
+    ALERTS,
+    AlertKind,
+    AlertRule,
+    Approvals,
+    BudgetCaps,
+    Combination,
+    Quota,
+    Receiver,
+)
 from intentcage.policy.remotes import PULL, PUSH
 from intentcage.policy.rules import Floor, Forbid, IntentRule
 
@@ -90,6 +99,7 @@ def schema() -> Schema:
         "intent": _named(_intent()),
         "approvals": _struct("Who may approve.", Approvals, by=by),
         "combination": _named(_struct("Labels that may not come together.", Combination, "labels"), several=True),
+        "notify": _named(_struct("A webhook or a program to tell of requests for approval.", Receiver)),
         "alerts": _table("What gives a misled agent away.", {str(kind): _alert(kind) for kind in AlertKind}),
         "budget": _struct("For a sandbox's life.", BudgetCaps),
         "quota": _struct("For all sandboxes of one user.", Quota),

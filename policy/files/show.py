@@ -1,13 +1,17 @@
 """Writes rules out again, as one rules file that loads to the same rules."""
 
+import itertools
 import os
 import re
 from collections.abc import Iterator, Mapping
+
+from msgspec.structs import replace
 
 from intentcage.policy import ports
 from intentcage.policy.files import structs
 from intentcage.policy.files.spelling import spelt
 from intentcage.policy.files.structs import Value
+from intentcage.policy.keys import Origin
 from intentcage.policy.network import INDEXES, Level, NetworkRules
 from intentcage.policy.oversight import Oversight
 from intentcage.policy.patterns import Pattern
@@ -124,11 +128,13 @@ def _adding_up(rules: list[tuple[str, dict[str, Value]]]) -> Iterator[str]:
         yield table(f"[{name}]" if name in shared else name, entries)
 
 
-def _oversight(oversight: Oversight) -> Iterator[str]:
+def _oversight(oversight: Oversight, secrets: bool) -> Iterator[str]:
     yield from _adding_up([(each.rule, structs.entries(each)) for each in oversight.combinations])
     who = oversight.approvals
     by = [name for name, may in (("caller", who.caller), ("operators", who.operators)) if may]
     yield table("approvals", {"by": by, **structs.entries(who)})
+    for each in oversight.receivers:
+        yield table(each.rule, structs.entries(each)) if secrets else f"# [{each.rule}] is not shown\n"
     for kind, alert in oversight.alerts.items():
         yield table(f"alerts.{kind}", structs.entries(alert))
     for name, caps in (("budget", oversight.budget), ("quota", oversight.quota)):
@@ -137,7 +143,7 @@ def _oversight(oversight: Oversight) -> Iterator[str]:
 
 
 def render(rules: Rules, *, secrets: bool = False) -> str:
-    """Every caller may read this text, so the user and the password in a proxy's URL need `secrets`."""
+    """Every caller may read this text, so `[notify]`, and the login in a proxy's URL, need `secrets`."""
     removed = rules.floor.agent_intents.union(*(forbid.unless for forbid in rules.forbids)) - set(rules.intents)
     parts = [
         f"# {rules.digest}\nversion = 1\n",
@@ -147,6 +153,21 @@ def render(rules: Rules, *, secrets: bool = False) -> str:
         *_adding_up([(forbid.rule, structs.entries(forbid)) for forbid in rules.forbids]),
         *(part for rule in rules.intents.values() for part in intent(rule)),
         *(table(f"intent.{name}", {"about": "Not in force", "enabled": False}) for name in sorted(removed)),
-        *_oversight(rules.oversight),
+        *_oversight(rules.oversight, secrets),
     ]
     return "\n".join(parts)
+
+
+def origins(rules: Rules) -> list[list[str]]:
+    """What `render` leaves out, in its order."""
+    return [list(each.origin.places) for each in rules.forbids] + [
+        list(x.origin.places) for x in rules.intents.values()
+    ]
+
+
+def with_origins(rules: Rules, given: list[list[str]]) -> Rules:
+    """For rules that were loaded from what `render` wrote."""
+    each = itertools.chain((Origin(tuple(places)) for places in given), itertools.repeat(Origin()))
+    forbids = tuple(replace(forbid, origin=next(each)) for forbid in rules.forbids)
+    intents = {name: replace(rule, origin=next(each)) for name, rule in rules.intents.items()}
+    return replace(rules, forbids=forbids, intents=intents)

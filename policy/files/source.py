@@ -128,6 +128,18 @@ class Source:
         backwards = reversed(self._statements.items())
         return {keys[:depth]: number for number, keys in backwards for depth in range(1, len(keys) + 1)}
 
+    @functools.cached_property
+    def item_lines(self) -> dict[tuple[Keys, str], int]:
+        """The first line of each string as it is spelt, under the keys of its statement."""
+        found: dict[tuple[Keys, str], int] = {}
+        keys: Keys = ()
+        for number, line in enumerate(self._lines, 1):
+            keys = self._statements.get(number, keys)
+            for text in _STRING_OR_COMMENT.findall(line):
+                if text[0] != "#":
+                    found.setdefault((keys, text[1:-1].replace("\\\\", "\\") if text[0] == '"' else text[1:-1]), number)
+        return found
+
     def line(self, keys: Keys, item: str | None = None) -> int:
         """The first line that spells most of these keys, or the line in their list that holds `item`."""
         first = next((self._first_lines[keys[:n]] for n in range(len(keys), 0, -1) if keys[:n] in self._first_lines), 1)

@@ -11,6 +11,7 @@ from intentcage.policy import hosts, patterns
 from intentcage.policy.files import spelling
 from intentcage.policy.files.document import string
 from intentcage.policy.hosts import HostPattern
+from intentcage.policy.oversight import CALLER
 from intentcage.policy.patterns import Pattern
 from intentcage.policy.rules import CAPABILITIES
 
@@ -43,6 +44,37 @@ def proxy_url(value: object) -> str:
         socks = ", since SOCKS is not supported" if text.lower().startswith("socks") else ""
         raise ValueError(f"must be the URL of an HTTP or HTTPS proxy, such as http://proxy.example.com:3128{socks}")
     return parts.geturl()
+
+
+def webhook_url(value: object) -> str:
+    """No message quotes the URL, which is often a secret."""
+    text = string(value).strip()
+    try:
+        parts = urllib.parse.urlsplit(text)
+        host = parts.hostname or ""
+        address = hosts.as_address(host)
+        sound = parts.port != 0 and parts.scheme in ("http", "https") and bool(address or hosts.is_name(host))
+    except ValueError:
+        sound = False
+    if not sound or not re.fullmatch(r"[!-~]{1,8192}", text) or parts.username is not None:
+        raise ValueError("must be a URL in ASCII, with no space and no login, such as https://hooks.example.com/a")
+    if parts.scheme == "http" and host != "localhost" and not (address and address.is_loopback):
+        raise ValueError("must begin with https://, unless it is on this machine: a request has the user's task in it")
+    return text
+
+
+def argument(text: str) -> str:
+    if "\0" in text or len(text) > 8192:
+        raise ValueError("each word has at most 8192 characters, and no NUL")
+    if re.search(r"\{(?:title|text|markup|id)\}", text) and not re.fullmatch(r"\{\w+\}", text):
+        raise ValueError(
+            f"in {text[:200]!r}, a placeholder must be a word of its own, or the agent's text could be run"
+        )
+    return text
+
+
+def caller_or_user(value: object) -> str:
+    return CALLER if value == CALLER else str(user_id(string(value)))
 
 
 def absolute(value: object) -> str:

@@ -15,18 +15,20 @@ def allowed(call: Call) -> bool:
     return call.verdict == "allow"
 
 
+def endpoint_of(syscall: str, target: str) -> Endpoint:
+    named, method, path, *_ = *target.split(" ", 2), "", ""
+    host, _, port = named.rpartition(":")
+    if syscall == "dns" or not re.fullmatch(r"[0-9]{1,5}", port):
+        return Endpoint(target, None)
+    if syscall == "http":
+        return Endpoint(host.strip("[]"), int(port), method, path)
+    return Endpoint(host.strip("[]"), int(port))
+
+
 def target_of(call: Call) -> Target:
     if Access(call.access) in PATH_ACCESSES or call.target.startswith("/"):
         return unescaped(call.target)
-    if call.access != Access.CONNECT:
-        return call.target
-    named, method, path, *_ = *call.target.split(" ", 2), "", ""
-    host, _, port = named.rpartition(":")
-    if call.syscall == "dns" or not re.fullmatch(r"[0-9]{1,5}", port):
-        return Endpoint(call.target, None)
-    if call.syscall == "http":
-        return Endpoint(host.strip("[]"), int(port), method, path)
-    return Endpoint(host.strip("[]"), int(port))
+    return endpoint_of(call.syscall, call.target) if call.access == Access.CONNECT else call.target
 
 
 def subject_of(call: Call) -> Subject:

@@ -42,7 +42,7 @@ class LoggedRecord(NamedTuple):
     def words(self) -> words.Line:
         if self.record is not None:
             return words.words(self.record)
-        common = {"v", "prev", "hash", *Common.__struct_fields__}
+        common = {"v", "session", "prev", "hash", *Common.__struct_fields__}
         return words.plainly({name: value for name, value in self.fields.items() if name not in common})
 
 

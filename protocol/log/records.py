@@ -1,8 +1,10 @@
 """The records of the decision log, for all who write or read it. `lines` has the fields that all of them share."""
 
+import enum
+
 import msgspec
 
-from intentcage.protocol.messages import Cause, Holder
+from intentcage.protocol.messages import Cause, ChangedPath, Holder
 from intentcage.protocol.words import as_bytes, lossless
 
 VERSION = 1
@@ -28,7 +30,6 @@ class SandboxStarted(Record, frozen=True, tag="sandbox.started"):
     stage: str | None = None
     task: str = ""
     mandate: list[str] = []
-    session: str | None = None
     isolation: str = "namespace"
     accelerator: str | None = None
     image: str | None = None
@@ -44,6 +45,7 @@ class CommandStarted(Record, frozen=True, tag="command.started"):
     pid: int
     argv: list[str]
     cwd: str
+    trace: str | None = None
 
 
 class CommandEnded(Record, frozen=True, tag="command.ended"):
@@ -55,6 +57,8 @@ class CommandEnded(Record, frozen=True, tag="command.ended"):
     floor_calls: int
     limits: list[str] = []
     slow_calls: int = 0
+    changes: list[ChangedPath] | None = None  # None: it is not known, as in a staged sandbox
+    changes_omitted: int = 0
 
 
 class CommandKilled(Record, frozen=True, tag="command.killed"):
@@ -80,10 +84,12 @@ class IntentGranted(Asked, frozen=True, tag="intent.granted"):
     labels: list[str] = []
     approval: str | None = None  # the request that a person said yes to
     in_mandate: bool | None = None
+    trace: str | None = None
 
 
 class IntentRefused(Asked, frozen=True, tag="intent.refused"):
     reason: str
+    rule_at: str | None = None
 
 
 class LeaseRenewed(Record, frozen=True, tag="lease.renewed"):
@@ -106,6 +112,20 @@ class LeaseEnded(Record, frozen=True, tag="lease.ended"):
     left_behind: list[str] = []
 
 
+class Act(enum.StrEnum):
+    """What an allowed write did."""
+
+    MADE = "made"
+    CHANGED = "changed"  # its content was cut or replaced
+    OPENED = "opened"  # for writing, which no later call tells of
+    METADATA = "metadata"
+    REMOVED = "removed"
+    MOVED = "moved"
+    MOVED_AWAY = "moved_away"
+    LINKED = "linked"
+    NOTHING = "nothing"
+
+
 class Call(Record, frozen=True, tag="call"):
     command: str
     pid: int
@@ -119,6 +139,39 @@ class Call(Record, frozen=True, tag="call"):
     intent: str | None
     why: str | None
     count: int = 1  # how many equal calls it stands for
+    effect: Act | None = None
+    moved_from: str | None = None
+    rule_at: str | None = None
+    pattern: str | None = None
+
+
+class ConnectionEnded(Record, frozen=True, tag="connection.ended"):
+    command: str
+    pid: int
+    target: str
+    lease: str
+    intent: str | None
+    sent: int
+    received: int
+    seconds: float
+
+
+class TrialStarted(Record, frozen=True, tag="trial.started"):
+    file: str
+    rules: str | None  # None: they came with the sandbox, and are not stored
+    untried: list[str]
+
+
+class TrialDiffers(Record, frozen=True, tag="trial.differs"):
+    command: str | None
+    access: str  # or `intent`, or `sandbox`
+    target: str
+    in_force: str
+    would_be: str
+    rule: str
+    reason: str
+    rule_at: str | None = None
+    pattern: str | None = None
 
 
 class ApprovalAsked(Asked, frozen=True, tag="approval.asked"):
@@ -198,3 +251,21 @@ class HistoryUndone(Record, frozen=True, tag="history.undone"):
     left_alone: int
     forced: bool
     paths: list[str]  # the first few that were restored
+
+
+class Checkpoint(Record, frozen=True, tag="log.checkpoint"):
+    """It belongs to no sandbox. Each record is named as SEQ:HASH."""
+
+    head: str
+    previous: str | None  # the head of the checkpoint before
+    interrupted: list[str]  # the daemon's own records after which another program wrote to the file
+    key: str
+    signature: str
+
+
+class NotifyFailed(Record, frozen=True, tag="notify.failed"):
+    """It belongs to no sandbox."""
+
+    rule: str
+    about: str
+    reason: str

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import msgspec
 
 from intentcage.protocol.log import records as r
+from intentcage.protocol.people import user_name
 from intentcage.protocol.words import printable
 
 LONGEST_TEXT = 1000
@@ -17,6 +18,14 @@ MOST_WORDS = 64
 # JSON lets these stand, but a terminal acts on them: DEL, the C1 controls, line separators and changes of direction.
 _ACTIVE = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 _BARE = re.compile(r"[\w@%+=:./*~-]+", re.ASCII)
+
+
+_ACTS = {
+    r.Act.OPENED: "opened {} for writing",
+    r.Act.METADATA: "changed the metadata of {}",
+    r.Act.MOVED_AWAY: "moved away {}",
+    r.Act.NOTHING: "left {} as it was",
+}
 
 
 class Tone(enum.StrEnum):
@@ -91,11 +100,41 @@ def _why(why: str | None) -> str:
     return f", why: {quoted(why)}" if why else ""
 
 
+def size_words(size: int) -> str:
+    for power, unit in ((9, "GB"), (6, "MB"), (3, "kB")):
+        if size >= 10**power:
+            return f"{size / 10**power:,.1f} {unit}"
+    return f"{size} B"
+
+
+def cited(rule: str, at: str | None) -> str:
+    return f"{rule} at {at}" if at else rule
+
+
+def _because(rule: str, reason: str, at: str | None, pattern: str | None = None) -> str:
+    return f"[{rule}] {safe(reason)}" + (f"; {pattern} at {at}" if pattern else f"; at {at}" if at else "")
+
+
+def deed(call: r.Call) -> str:
+    form = f"{call.access} {{}}" if call.effect is None else _ACTS.get(call.effect, f"{call.effect} {{}}")
+    return form.replace("{}", quoted(call.target), 1) + (f" from {quoted(call.moved_from)}" if call.moved_from else "")
+
+
 def _call(call: r.Call) -> Line:
-    what = f"{call.access} {quoted(call.target)}" + (f" ({call.count} times)" if call.count != 1 else "")
+    what = deed(call) + (f" ({call.count} times)" if call.count != 1 else "")
     if call.verdict == "allow":
         return Line(Tone.GOOD, "allow", f"{what} [{call.rule}]" + (f" lease {call.lease}" if call.lease else ""))
-    return Line(Tone.BAD, call.verdict, f"{what} [{call.rule}] {safe(call.reason)}")
+    return Line(Tone.BAD, call.verdict, f"{what} {_because(call.rule, call.reason, call.rule_at, call.pattern)}")
+
+
+def _changes(end: r.CommandEnded) -> str:
+    changes = end.changes or []
+    told = [
+        f"{each.kind} {quoted(each.path)}" + (f" from {quoted(each.moved_from)}" if each.moved_from else "")
+        for each in changes[:MOST_ITEMS]
+    ]
+    more = len(changes) - len(told) + end.changes_omitted
+    return f"; {', '.join(told)}" + (f" and {more} more" if more else "") if told else ""
 
 
 def _lease_ended(end: r.LeaseEnded) -> Line:
@@ -111,13 +150,27 @@ def _command_ended(end: r.CommandEnded) -> Line:
         [f"killed: {end.killed}"] if end.killed else []
     )
     limits = "".join(f"; {limit}" for limit in end.limits if limit != end.killed)
-    return Line(Tone.NOTICE if end.timed_out or end.killed or limits else Tone.PLAIN, "exit", ", ".join(parts) + limits)
+    tone = Tone.NOTICE if end.timed_out or end.killed or limits else Tone.PLAIN
+    return Line(tone, "exit", ", ".join(parts) + limits + _changes(end))
 
 
 def _words(it: r.Record) -> Line:
     match it:
         case r.Call():
             return _call(it)
+        case r.ConnectionEnded():
+            carried = f"sent {size_words(it.sent)}, received {size_words(it.received)}"
+            return Line(Tone.GOOD, "close", f"{quoted(it.target)}: {carried}, in {span(it.seconds)}, lease {it.lease}")
+        case r.TrialStarted():
+            untried = f"; not judged: {', '.join(it.untried)}" if it.untried else ""
+            return Line(Tone.PLAIN, "trial", f"of the rules {quoted(it.file)}{untried}")
+        case r.TrialDiffers():
+            by = _because(it.rule, it.reason, it.rule_at, it.pattern)
+            return Line(Tone.NOTICE, "trial", f"would {it.would_be} {it.access} {quoted(it.target)} {by}")
+        case r.Checkpoint():
+            return Line(Tone.PLAIN, "sign", f"up to record {it.head.partition(':')[0]}")
+        case r.NotifyFailed():
+            return Line(Tone.BAD, "notify", f"[{it.rule}] was not told of {it.about}: {safe(it.reason)}")
         case r.SandboxStarted():
             name = f" {quoted(it.name)}" if it.name else ""
             warnings = "".join(f"; {warning}" for warning in it.warnings)
@@ -135,7 +188,7 @@ def _words(it: r.Record) -> Line:
             text = f"{_asked(it)} [{it.rule}] lease {it.lease} for {span(it.ttl)}{approved}{_why(it.why)}"
             return Line(Tone.LEASE, "grant", text)
         case r.IntentRefused():
-            return Line(Tone.BAD, "refuse", f"{_asked(it)} [{it.rule}] {safe(it.reason)}{_why(it.why)}")
+            return Line(Tone.BAD, "refuse", f"{_asked(it)} {_because(it.rule, it.reason, it.rule_at)}{_why(it.why)}")
         case r.LeaseRenewed():
             return Line(Tone.LEASE, "renew", f"lease {it.lease} of {it.intent} for {span(it.ttl)}")
         case r.LeaseEnded():
@@ -145,7 +198,7 @@ def _words(it: r.Record) -> Line:
             return Line(Tone.NOTICE, "ask", text)
         case r.ApprovalAnswered():
             answer = f"yes ({it.scope})" if it.allowed else "no"
-            who = "nobody answered" if it.by_uid is None else f"user {it.by_uid} said {answer}"
+            who = "nobody answered" if it.by_uid is None else f"{user_name(it.by_uid)} said {answer}"
             return Line(Tone.GOOD if it.allowed else Tone.BAD, "answer", f"request {it.request} for {it.intent}: {who}")
         case r.LabelAdded():
             source = f"lease {it.lease}" if it.lease else "the controller"
@@ -154,7 +207,7 @@ def _words(it: r.Record) -> Line:
             examples = f", such as {listed(it.examples, ', ')}" if it.examples else ""
             return Line(Tone.BAD, "alert", f"[{it.rule}] {safe(it.reason)}{examples}; response: {it.response}")
         case r.Operated():
-            return Line(Tone.NOTICE, it.action, f"by user {it.by_uid}")
+            return Line(Tone.NOTICE, it.action, f"by {user_name(it.by_uid)}")
         case r.RulesChanged():
             return Line(Tone.NOTICE, "rules", f"now {it.rules}")
         case r.RulesReloaded() if it.error:

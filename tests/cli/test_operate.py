@@ -91,7 +91,9 @@ def test_ps_and_leases_list_what_is_live_and_names_stay_text(box, ws, says):
     box.spawn(["sh", "-c", "sleep 600", "\x1b[2J\nforged"], intents=[Intent("edit", paths=["a"], why="\x9b\nforged")])
     box.declare("commit ttl=30s")
     listing, leases = says("ps"), says("leases", "--rights", box.id[:6])
-    assert re.fullmatch(rf"SANDBOX .*\n{box.id} +- +root +running .* 2 +- +{ws}\n  c1 .*\) sh -c .*forged\"\n", listing)
+    assert re.fullmatch(
+        rf"SANDBOX .*\n{box.id} +- +root +running .* 2 +- +- +{ws}\n  c1 .*\) sh -c .*forged\"\n", listing
+    )
     assert re.search(rf"\n{box.id} +l1 +c1 +controller .* edit paths=a, why: .*\n  write {ws}/a\n.* l2 +all ", leases)
     assert (listing + leases).replace("\n", "").isprintable() and says("ps", "-q") == f"{box.id}\n"
     assert [(it["sandbox"], it["id"]) for it in json.loads(says("leases", "--json"))] == [

@@ -8,6 +8,7 @@ import pytest
 from tests.rootless.plain import INTENTCAGE
 from tests.support import NOBODY, PYTHON, sh
 
+NOT_HERE = {"Landlock's ABI", "--isolation wasm"}  # the plain user's copy has no extras
 AS_NOBODY = f"/usr/bin/setpriv --reuid {NOBODY} --regid {NOBODY} --clear-groups".split()
 
 
@@ -34,13 +35,14 @@ def after(script):
 
 def test_root_lacks_nothing(doctor):
     status, found = doctor()
-    assert (status, set(found) - having(found, "ok") - {"Landlock's ABI"}) == (0, set())
+    assert (status, set(found) - having(found, "ok") - NOT_HERE) == (0, set())
+    assert "pip install" in found["--isolation wasm"]
     assert {"a sandbox", "ptrace", "overlayfs", "cgroups", "idmapped mounts"} <= set(found)
 
 
 def test_a_plain_user_is_told_what_is_missing_and_that_sandboxes_work(doctor):
     status, found = doctor(*AS_NOBODY)
-    assert (status, set(found) - having(found, "ok") - {"Landlock's ABI"}) == (0, {"cgroups", "idmapped mounts"})
+    assert (status, set(found) - having(found, "ok") - NOT_HERE) == (0, {"cgroups", "idmapped mounts"})
     assert "Memory and CPU are not limited" in found["cgroups"]
 
 

@@ -20,6 +20,8 @@ export interface CommandOptions {
   onlyDeclared?: boolean;
   /** Values to leave out of the log. */
   secrets?: string[];
+  /** A W3C traceparent, for the log. */
+  trace?: string;
 }
 
 export interface RunOptions extends CommandOptions {

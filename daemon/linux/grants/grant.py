@@ -42,8 +42,10 @@ class GrantContext(msgspec.Struct, frozen=True):
 
 
 class LinuxGrant:
-    def __init__(self, context: GrantContext, held: LeaseHolding, descriptor: int | None) -> None:
+    def __init__(self, context: GrantContext, held: LeaseHolding, admitted: Admitted) -> None:
         """In a thread of its own."""
+        descriptor = admitted.asking.descriptor
+        self._tried = admitted.tried
         self._context = context
         self._held = held
         self._lent = contextlib.ExitStack()  # what is needed only until the broker has it
@@ -67,7 +69,7 @@ class LinuxGrant:
         rights = admitted.rights
         outside = context.trees.places.outside_floor(rights.read + rights.write)
         held = LeaseHolding(id, rights, admitted.asking.command, outside)
-        return await in_own_thread(lambda: cls(context, held, admitted.asking.descriptor))
+        return await in_own_thread(lambda: cls(context, held, admitted))
 
     @property
     def descriptor_path(self) -> bytes | None:
@@ -99,7 +101,7 @@ class LinuxGrant:
             if held.outside:
                 self._context.life.start_soon(self._look_again)
             await self._context.keeper.watch(held.id, held.rights, held.command, self._trees.writable)
-            order = orders.AddLease(held.id, held.rights, deadline, held.command, tuple(self._trees.trees))
+            order = orders.AddLease(held.id, held.rights, deadline, held.command, tuple(self._trees.trees), self._tried)
             await self._context.broker.order(order, [*self._trees.fds, *([held.handed.inner] if held.handed else [])])
 
     async def show(self) -> None:
@@ -149,6 +151,7 @@ class LinuxGrant:
             await context.effects.update(ending.found)
         if self._network_is_open:
             await closed.wait()
+            flushed = await broker.send(orders.Flush(""))  # for the ends of its connections
         if flushed:
             await broker.wait(flushed)
         await broker.send(orders.ForgetLease(held.id))

@@ -12,7 +12,7 @@ import time
 import pytest
 
 from intentcage.cli import main
-from intentcage.cli.log import command as log_command
+from intentcage.cli.log import finding
 from intentcage.client import Intent, IntentcageError, IntentRefused
 from intentcage.daemon import main as daemon_main
 from intentcage.daemon.log.log import Log, LogFile, SandboxLog
@@ -108,7 +108,7 @@ def test_a_sandbox_is_found_by_its_name(log, log_says):
         ("--nonsense", "unrecognized"),
         ("verify -f", "does not take --follow"),
         ("verify --has 12", "not a record's hash"),
-        ("report", "2 sandboxes match"),
+        ("report", "2 sessions or lone sandboxes match"),
         ("report -s nobody", "nothing to report"),
         ("report -s ONE -o LOG", "the log itself"),
     ],
@@ -141,7 +141,7 @@ def test_verify_finds_any_edited_dropped_moved_or_repeated_record(story, log, lo
     assert log_says("verify", story[0]).startswith(f"intact: {len(lines)} records")
     for n in range(1, len(lines) - 1):
         before, this, (following, *after) = lines[:n], lines[n], lines[n + 1 :]
-        for changed, finding in (
+        for changed, verdict in (
             ([this.replace(b'"uid":0', b'"uid":1'), following], f":{n + 1}: record {n + 1} was edited"),
             ([following], f":{n + 1}: record {n + 1} is missing"),
             ([this[:50] + b"\n", following], f":{n + 2}: record {n + 1} is missing"),
@@ -150,7 +150,7 @@ def test_verify_finds_any_edited_dropped_moved_or_repeated_record(story, log, lo
             ([this.partition(b',"prev"')[0] + b"}\n", this, following], f":{n + 1}: this record has no hash"),
         ):
             log.write_bytes(b"".join(before + changed + after))
-            assert finding in log_says("verify", log, status=1)
+            assert verdict in log_says("verify", log, status=1)
 
 
 def test_verify_finds_a_record_that_was_hashed_again(top, log, log_says):
@@ -231,8 +231,8 @@ def test_a_report_has_alerts_and_approvals(log, log_says):
     asked = r.ApprovalAsked("fetch", {}, "", "agent", None, "intent.fetch", "r1", "it needs a person", {}, None)
     write(log, asked, r.ApprovalAnswered("r1", "fetch", True, "once", 7), r.Alert("alert.probe", "why", [], "freeze"))
     text = log_says("report", log)
-    assert re.search(r'is-approval.*?"left:0.00%;width:50.00%" class="bar".*?user 7 said yes', text)
-    assert re.search(r'"left:100.00%"[^>]*"event bad".*Alerts, approvals.*alert\.probe', text)
+    assert re.search(r'is-approval.*?"left:0.00%;width:50.00%" class="bar".*?lp said yes', text)
+    assert re.search(r'Alerts, refusals.*alert\.probe.*"left:100.00%"[^>]*"event bad"', text)
 
 
 def test_the_docs_name_every_event_and_field():
@@ -243,4 +243,4 @@ def test_the_docs_name_every_event_and_field():
 
 
 def test_the_default_log_is_the_daemons():
-    assert log_command.DEFAULT_LOG == daemon_main.DEFAULT_LOG
+    assert finding.DEFAULT_LOG == daemon_main.DEFAULT_LOG

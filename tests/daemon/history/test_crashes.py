@@ -107,9 +107,13 @@ def test_a_call_that_waits_for_a_slow_keeper_is_logged_once(top, ws, log):
         os.kill(keeper, signal.SIGSTOP)
         try:
             command.stdin.write(b"\n")
-            eventually(lambda: support.records(log, "call", target=str(ws / "b")))
+            time.sleep(0.3)  # far longer than a call waits before it is held
             assert (ws / "a").exists()
+            assert not support.records(log, "call", syscall="rename")
         finally:
             os.kill(keeper, signal.SIGCONT)
         ok(command.communicate())
-    assert [each["target"] for each in support.records(log, "call", syscall="rename")] == [f"{ws}/a", f"{ws}/b"]
+    assert [(each["effect"], each["target"]) for each in support.records(log, "call", syscall="rename")] == [
+        ("moved_away", f"{ws}/a"),
+        ("moved", f"{ws}/b"),
+    ]

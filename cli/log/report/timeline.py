@@ -1,15 +1,10 @@
 """Sorts one sandbox's records into the lanes of a timeline: one for each command, lease, refusal and request."""
 
-import collections
 import dataclasses
-from collections.abc import Iterable
 
-from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.log import records as r
 from intentcage.protocol.log.lines import LoggedRecord
 from intentcage.protocol.log.words import intent_words, listed
-
-MOST_RECORDS = 500_000
 
 
 @dataclasses.dataclass
@@ -22,24 +17,6 @@ class Lane:
     command: str | None = None
     events: list[LoggedRecord] = dataclasses.field(default_factory=list)
     calls: list[tuple[float, r.Call]] = dataclasses.field(default_factory=list)
-
-
-def of_one_sandbox(entries: Iterable[LoggedRecord]) -> list[LoggedRecord]:
-    kept: list[LoggedRecord] = []
-    seen: dict[str, None] = {}
-    for entry in entries:
-        if entry.sandbox is not None:
-            seen[entry.sandbox] = None
-            if len(seen) == 1:
-                kept.append(entry._replace(fields={"command": entry.text("command")}) if entry.record else entry)
-            if len(kept) > MOST_RECORDS:
-                raise IntentcageError(f"a report takes at most {MOST_RECORDS} records. Use --since and --until.")
-    if not seen:
-        raise IntentcageError("no sandbox's records match, so there is nothing to report")
-    if len(seen) > 1:
-        latest = ", ".join(collections.deque(seen, 5))
-        raise IntentcageError(f"{len(seen)} sandboxes match. Choose one with --sandbox; the latest are {latest}.")
-    return kept
 
 
 class Story:
@@ -87,7 +64,7 @@ class Story:
                 return self._lane("approval", it.request, entry, intent_words(it.intent, it.params))
             case r.LeaseRenewed():
                 return self._lane("lease", it.lease, entry)
-            case r.CommandKilled():
+            case r.CommandKilled() | r.ConnectionEnded() | r.TrialDiffers() if it.command:
                 return self._lane("command", it.command, entry)
             case r.IntentRefused():
                 ended = self._lane("refused", f"#{entry.seq}", entry, intent_words(it.intent, it.params))

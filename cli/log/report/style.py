@@ -10,15 +10,25 @@ STYLE = """
 body { margin: 0; background: var(--page); color: var(--ink); font: 14px/1.45 system-ui, sans-serif }
 main { max-width: 1240px; margin: auto; padding: 24px }
 h1 { font-size: 22px; margin: 0 0 10px; overflow-wrap: anywhere }
+h1 small { margin-left: 14px; font-size: 14px; font-weight: 400; color: var(--quiet) }
+h3 { font-size: 14px; margin: 18px 0 4px; overflow-wrap: anywhere }
 h2 { font-size: 16px; margin: 28px 0 8px }
 dl { display: grid; grid-template-columns: max-content 1fr; gap: 2px 16px; margin: 0 }
 dt, .quiet, th { color: var(--quiet) }
 dd { margin: 0; overflow-wrap: anywhere }
 .good { --tone: var(--good) } .bad { --tone: var(--bad) }
 .notice { --tone: var(--notice) } .lease { --tone: var(--lease) }
-b.good, b.bad, p.bad, .count.good, .count.bad, td.event, td.verdict, td.rights { color: var(--tone) }
+b.good, b.bad, p.bad, .count.good, .count.bad, p.notice, td.event, td.verdict, td.rights, td.change, td.answer,
+  pre span { color: var(--tone) }
 .figures { display: flex; flex-wrap: wrap; gap: 10px; list-style: none; margin: 16px 0 0; padding: 0 }
 .figures li { flex: 1 1 110px; padding: 8px 14px; border: 1px solid var(--line); border-radius: 6px }
+code, pre, .diff summary { font: 12.5px/1.5 var(--mono) }
+code { padding: 2px 6px; border-radius: 4px; background: var(--shade); overflow-wrap: anywhere; user-select: all }
+.diff { margin: 8px 0; border: 1px solid var(--line); border-radius: 6px }
+.diff summary { display: list-item; padding: 5px 10px; overflow-wrap: anywhere; background: var(--shade) }
+pre { margin: 0; padding: 6px 10px; overflow-x: auto } pre span { display: block; min-height: 1.5em }
+pre .file { margin-top: 8px; font-weight: 700 } pre .quiet { color: var(--quiet) }
+section { overflow-x: auto }
 .figures b { display: block; font-size: 22px }
 .axis, summary { display: grid; grid-template-columns: minmax(0, 2fr) minmax(0, 3fr) 58px 58px; gap: 0 12px;
   align-items: center; padding: 3px 6px }
@@ -51,8 +61,8 @@ table { width: 100%; margin-top: 8px; border-collapse: collapse }
 th { font-size: 12px; font-weight: 500; text-align: left }
 th, td { padding: 3px 14px 3px 0; border-bottom: 1px solid var(--line); vertical-align: baseline }
 td { width: 1%; white-space: nowrap; overflow: hidden }
-td.target, td.details, td.reason { width: auto; white-space: pre-wrap; overflow-wrap: anywhere }
-td.reason { width: 25% }
+td.target, td.details, td.reason, td.why, td.change { width: auto; white-space: pre-wrap; overflow-wrap: anywhere }
+td.reason, td.why { width: 25% } td.change { width: 40% }
 @media (max-width: 700px) { main { padding: 12px }
   .axis, summary { grid-template-columns: minmax(0, 1fr) 48px 48px }
   .label, .axis > :first-child { grid-column: 1 / -1 }

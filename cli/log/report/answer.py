@@ -1,0 +1,156 @@
+"""The top of a report: the task, and what came of it."""
+
+import collections
+import os
+import shlex
+import time
+from collections.abc import Iterator
+from xml.etree.ElementTree import Element
+
+from intentcage.cli.log.report.deeds import Deeds
+from intentcage.cli.log.report.diffs import Diffs
+from intentcage.cli.log.report.elements import Rows, add, local, table
+from intentcage.protocol.log import records as r
+from intentcage.protocol.log.words import counted, intent_words, listed, size_words, span
+from intentcage.protocol.people import user_name
+from intentcage.protocol.words import unescaped
+
+MOST_FILES = 1000
+
+_CROWD = 100  # paths in a folder at the top, from which it is one row
+_OPEN_LINES = 400  # of diffs, that show without a click
+_LINES = {"+": "good", "-": "bad", "@": "lease", "d": "file"}
+_KINDS = {"made": "good", "removed": "bad"}
+
+
+def _file_rows(workspace: str, kinds: dict[str, str]) -> Rows:
+    """git's own folder, and one with a great many changes, are one row each."""
+    inside = f"{workspace}/"
+    groups = collections.defaultdict[str, list[tuple[str, str]]](list)
+    for path, kind in sorted(kinds.items()):
+        path = path.removeprefix(inside)
+        above, git, _ = f"/{path}".partition("/.git/")
+        groups[f"{above}{git}"[1:] if git else "".join(path.partition("/")[:2])].append((path, kind))
+    rows: Rows = []
+    crowded = len(kinds) > MOST_FILES
+    for top, some in groups.items():
+        if top.endswith(".git/") or (crowded and len(some) > _CROWD):
+            counts = collections.Counter(kind.partition(" from ")[0] for _, kind in some)
+            rows.append(("", (top, ", ".join(f"{count:,} {kind}" for kind, count in counts.items()))))
+        else:
+            rows += [(_KINDS.get(kind, "notice"), (path, kind.replace(f" {inside}", " "))) for path, kind in some]
+    return rows
+
+
+def _facts(deeds: Deeds) -> Iterator[tuple[str, list[str]]]:
+    it = deeds.session
+    started = deeds.started.values()
+    yield "Task", [each.task for each in started if each.task] or ["none was given"]
+    yield "Mandate", [intent for each in started for intent in each.mandate] or ["empty"]
+    yield "User", [user_name(it.uid)]
+    zone = time.strftime("%Z", time.localtime(it.first))
+    yield "From", [f"{local(it.first)} {zone}, for {span(it.last - it.first)}"]
+    yield "Workspace", [each.workspace for each in started]
+    yield "Image", [f"{each.image} ({each.image_digest})" for each in started if each.image]
+    yield "Isolation", [each.isolation for each in started if each.isolation != "namespace"]
+    yield "Rules", [each.rules for each in started]
+
+
+def _section(parent: Element, id: str, title: str, is_empty: bool) -> Element:
+    section = add(parent, "section", id=id)
+    add(section, "h2", title)
+    if is_empty:
+        add(section, "p", "None.", "quiet")
+    return section
+
+
+def _answer_of(answer: r.ApprovalAnswered | None) -> tuple[str, str]:
+    if answer is None or answer.by_uid is None:
+        return "notice", "nobody answered"
+    said = f"yes ({answer.scope})" if answer.allowed else "no"
+    return "good" if answer.allowed else "bad", f"{user_name(answer.by_uid)} said {said}"
+
+
+class Answer:
+    def __init__(self, deeds: Deeds) -> None:
+        self._deeds = deeds
+        self.files = deeds.files()
+        self._hosts = deeds.hosts()
+        self._secrets = deeds.secrets()
+        self._questions = deeds.questions()
+
+    def _command(self, verb: str, workspace: str) -> str:
+        session = self._deeds.session
+        which = ["--session", session.session] if session.session else ["--sandbox", session.sandboxes[0]]
+        place = ["--workspace", os.fsdecode(unescaped(workspace))] if workspace else []
+        return f"intentcage {verb} {shlex.join(which + place)}"
+
+    def opening(self, parent: Element, denied: int) -> None:
+        listing = add(parent, "dl")
+        for name, values in _facts(self._deeds):
+            if values := list(dict.fromkeys(values)):
+                add(listing, "dt", name)
+                entry = add(listing, "dd")
+                for value in values[:50] + ([f"and {len(values) - 50} more"] if values[50:] else []):
+                    for line in value.splitlines():
+                        add(entry, "div", line)
+        figures = add(parent, "ul", kind="figures")
+        for number, name in (
+            (sum(map(len, self.files.values())), "paths changed"),
+            (len(self._hosts), "hosts reached"),
+            (size_words(sum(each.sent for each in self._hosts.values())), "sent"),
+            (len(self._secrets), "secrets read"),
+            (len(self._questions), "questions asked"),
+            (denied, "denied calls"),
+        ):
+            add(add(figures, "li"), "b", f"{number:,}" if isinstance(number, int) else number).tail = name
+
+    def files_and_undo(self, parent: Element) -> None:
+        section = _section(parent, "files", "Files changed", not self.files)
+        for (workspace, stage), kinds in self.files.items():
+            if stage or len(self.files) > 1:
+                add(section, "h3", f"In the stage {stage} of {workspace}, and not on the host" if stage else workspace)
+            table(section, "Target Change", _file_rows(workspace, kinds), MOST_FILES)
+            if not stage:
+                undo = add(
+                    section, "p", f"To undo the whole session, {user_name(self._deeds.session.uid)} runs ", "undo"
+                )
+                add(undo, "code", self._command("undo", workspace))
+        for entry in self._deeds.undos:
+            add(section, "p", f"Undone at {local(entry.time)}: {entry.words().text}", "notice")
+
+    def traffic(self, parent: Element) -> None:
+        rows: Rows = []
+        for target, it in self._hosts.items():
+            unended = f", {it.connections - it.ended} with no end logged" if it.connections > it.ended else ""
+            amounts = size_words(it.sent), size_words(it.received)
+            rows.append(("", (target, *amounts, f"{max(it.connections, it.ended)}{unended}", ", ".join(it.intents))))
+        table(_section(parent, "hosts", "Hosts reached", not rows), "Target Sent Received Connections Intent", rows)
+        rows = [("", (local(when), what, intent, why)) for when, what, intent, why in self._secrets]
+        table(_section(parent, "secrets", "Secrets read", not rows), "Time Target Intent Why", rows)
+        rows = []
+        for when, asked, answer in self._questions:
+            tone, said = _answer_of(answer)
+            rows.append((tone, (local(when), intent_words(asked.intent, asked.params), said, asked.reason, asked.why)))
+        table(_section(parent, "questions", "Questions asked", not rows), "Time Target Answer Reason Why", rows)
+
+    def diffs(self, parent: Element, diffs: Diffs) -> None:
+        section = _section(parent, "diffs", "Diffs", False)
+        shown = 0
+        for step, lines in diffs.shown:
+            details = add(section, "details", kind="diff", **({"open": ""} if shown < _OPEN_LINES else {}))
+            title = f"{local(step.time)}  {step.sandbox}/{step.command}  {listed(step.argv, ' ')[:300]}"
+            add(details, "summary", f"{title}  ({counted(len(lines), 'line')})")
+            block = add(details, "pre")
+            for line in lines:
+                kind = "quiet" if line.startswith(("+++ ", "--- ")) else _LINES.get(line[:1], "")
+                add(block, "span", line.expandtabs(4), kind)
+            shown += len(lines)
+        for note in diffs.notes:
+            add(section, "p", note, "quiet")
+        for workspace, stage in self.files if diffs.notes else ():
+            add(
+                add(section, "p", "For all: ", "quiet"),
+                "code",
+                "intentcage diff" if stage else self._command("changes --diff", workspace),
+            )
