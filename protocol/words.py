@@ -9,13 +9,16 @@ from intentcage.protocol.messages import Intent
 
 LONGEST_INTENT = 1 << 17
 
+# A shell would drop the backslash of the first group, which means something to a list or a pattern.
+_QUOTING = re.compile(r"""(\\[,*x])|\\.|'[^']*'?|"(?:\\.|[^\\"])*"?""", re.DOTALL)
+
 
 def parse_intent(text: str, why: str | None = None) -> Intent:
     """`edit paths=a,b ttl=30s`: words as in a shell, lists at their commas. A backslash keeps a comma in its item."""
     if len(text) > LONGEST_INTENT:
         raise IntentcageError(f"an intent has at most {LONGEST_INTENT} characters")
     try:
-        name, *words = shlex.split(text) or [""]
+        name, *words = shlex.split(_QUOTING.sub(lambda found: f"\\{found[1]}" if found[1] else found[0], text)) or [""]
     except ValueError as problem:
         raise IntentcageError(f"cannot read the intent {text!r}: {str(problem).lower()}") from None
     if not name or "=" in name:

@@ -1,7 +1,7 @@
 """A daemon that several real users call. Each is a bare id, which the kernel reports by SO_PEERCRED."""
 
 import contextlib
-import encodings.utf_8_sig  # noqa: F401 - these users cannot read Python's library, so nothing may be imported later
+import importlib
 import os
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,6 +12,16 @@ from tests import support
 CLIENTS, OPERATORS, REVIEWERS = 61000, 61001, 61002
 OWNER, STRANGER, OPERATOR, REVIEWER = 61010, 61011, 61012, 61013
 _GROUPS = {OPERATOR: [OPERATORS], REVIEWER: [REVIEWERS]}
+
+# The client imports these when it first needs them, but these users may not be able to read root's Python.
+for _name in (
+    "configparser",
+    "encodings.utf_8_sig",
+    "netrc",
+    "intentcage.client.surroundings",
+    "xml.etree.ElementTree",
+):
+    importlib.import_module(_name)
 
 
 class As:

@@ -132,5 +132,5 @@ class Signed:
     def in_words(self) -> str:
         signed = f"signed: up to record {self._signed}, by {counted(self._checkpoints, 'checkpoint')}"
         if self._kept:
-            return f"{signed}, and it has all {self._kept} from elsewhere"
+            return f"{signed}. It agrees with {counted(self._kept, 'checkpoint')} from elsewhere"
         return f"{signed}. Only a checkpoint from elsewhere shows that it was not cut just after one"

@@ -25,6 +25,7 @@ from intentcage.protocol import stage as s
 from intentcage.protocol import streams
 from intentcage.protocol import systems as y
 from intentcage.protocol.errors import IntentcageError, ServiceError, StillRunning
+from intentcage.protocol.people import user_name
 from intentcage.protocol.words import os_bytes, shown
 
 _OUTCOMES_SECONDS = 10  # for a client to collect, once a sandbox that it was only attached to has ended
@@ -157,7 +158,7 @@ class Methods:
                     await self._close(sandbox, "the controller closed it")
                 else:
                     oversight.operate(self._supervisor, self._caller, sandbox.id, "kill")
-                    sandbox.life.end(f"the user {self._caller.uid} killed it")
+                    sandbox.life.end(f"{user_name(self._caller.uid)} killed it")
                     await sandbox.ended.wait()
             case m.GiveLogins():
                 self._sandbox(request.sandbox).backend.description.remotes.give(request.logins)

@@ -19,6 +19,7 @@ from intentcage.protocol import messages as m
 from intentcage.protocol import oversight as o
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.log import records
+from intentcage.protocol.people import user_name
 from intentcage.protocol.words import format_intent
 
 
@@ -106,11 +107,11 @@ async def perform(
         case o.RevokeAll():
             leases = operate(supervisor, caller, request.sandbox, "revoke").leases
             live = list(leases.live)
-            await leases.end_all(m.Cause.REVOKED, reason=f"the user {caller.uid} revoked it")
+            await leases.end_all(m.Cause.REVOKED, reason=f"{user_name(caller.uid)} revoked it")
             return o.RevokedAll([leases.ended[id] for id in live if id in leases.ended])
         case o.Freeze():
             sandbox = operate(supervisor, caller, request.sandbox, "freeze")
-            await sandbox.freezer.freeze(f"the user {caller.uid} froze it", by_owner=caller.uid == sandbox.caller.uid)
+            await sandbox.freezer.freeze(f"{user_name(caller.uid)} froze it", by_owner=caller.uid == sandbox.caller.uid)
         case o.Thaw():
             if not sandboxes.overseen(person, request.sandbox).freezer.owner_may_thaw:
                 _require_operator(person, "thaw a sandbox that an operator or an alert has frozen")

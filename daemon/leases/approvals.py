@@ -151,7 +151,7 @@ class SandboxApprovals:
             if lasts and not checked.rights.handover and len(self._remembered) < MOST_REMEMBERED:
                 self._remembered[key] = reply
         if not reply.allowed:
-            raise NotApproved(rule, reason, f"the user {reply.uid} said no")
+            raise NotApproved(rule, reason, f"{user_name(reply.uid)} said no")
         return reply.request
 
     async def _ask(self, checked: Admitted, questions: Mapping[str, str], reason: str) -> Approval:

@@ -121,7 +121,7 @@ def test_checkpoints_are_sent_elsewhere_and_verify_takes_them_as_they_arrived(se
     key = served.root.log(sign=True).key
     (top / "kept").write_bytes(arrival()[1])
     said = cli("log", "verify", served.log, "--key", key, "--checkpoints", top / "kept")
-    assert "it has all 1 from elsewhere" in said.stdout
+    assert "It agrees with 1 checkpoint from elsewhere" in said.stdout
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ MOST_FILES = 1000
 
 _CROWD = 100  # paths in a folder at the top, from which it is one row
 _OPEN_LINES = 400  # of diffs, that show without a click
-_LINES = {"+": "good", "-": "bad", "@": "lease", "d": "file"}
+_LINES = {"+++ ": "quiet", "--- ": "quiet", "+": "good", "-": "bad", "@": "lease", "diff ": "file"}
 _KINDS = {"made": "good", "removed": "bad"}
 
 
@@ -143,7 +143,7 @@ class Answer:
             add(details, "summary", f"{title}  ({counted(len(lines), 'line')})")
             block = add(details, "pre")
             for line in lines:
-                kind = "quiet" if line.startswith(("+++ ", "--- ")) else _LINES.get(line[:1], "")
+                kind = next((kind for start, kind in _LINES.items() if line.startswith(start)), "")
                 add(block, "span", line.expandtabs(4), kind)
             shown += len(lines)
         for note in diffs.notes:

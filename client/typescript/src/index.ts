@@ -5,4 +5,4 @@ export type { FileInfo, Files } from "./files.js";
 export type { Denial, LeaseEnd, Methods, Request, Step } from "./interface.js";
 export type { Approve, Choice, CommandOptions, RunOptions, SandboxOptions } from "./options.js";
 export type { Sandbox, Shell, Stage } from "./sandbox.js";
-export { type Duration, formatIntent, type Intent } from "./values.js";
+export { type Duration, formatIntent, type Intent, intentOf } from "./values.js";

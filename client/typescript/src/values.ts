@@ -38,7 +38,7 @@ function words(text: string): string[] {
   }
   return found.map(([, word = ""]) =>
     word.replace(
-      /\\(.)|'([^']*)'|"((?:[^\\"]|\\.)*)"/gs,
+      /\\([^,*x])|'([^']*)'|"((?:[^\\"]|\\.)*)"/gs,
       (_, escaped, single, double) => escaped ?? single ?? double.replace(/\\([\\"])/g, "$1"),
     ),
   );
@@ -53,6 +53,7 @@ export function intentOf(intent: Intent): wire.Intent {
     return { name, why, params };
   }
   const [name = "", ...settings] = words(intent);
+  if (!/^[^=]+$/.test(name)) throw new IntentcageError(`the intent ${JSON.stringify(intent)} must begin with its name`);
   let why: string | undefined;
   for (const setting of settings) {
     const [, key, value = ""] = /^([^=]+)=(.*)$/s.exec(setting) ?? [];

@@ -7,7 +7,16 @@ import { join } from "node:path";
 import { type TestContext, test } from "node:test";
 import { generateText, stepCountIs } from "ai";
 import { MockLanguageModelV3 } from "ai/test";
-import { Client, formatIntent, IntentRefused, LeaseEnded, type SandboxOptions, StillRunning } from "intentcage";
+import {
+  Client,
+  formatIntent,
+  IntentcageError,
+  IntentRefused,
+  intentOf,
+  LeaseEnded,
+  type SandboxOptions,
+  StillRunning,
+} from "intentcage";
 import { commandTool } from "intentcage/ai";
 
 const sh = (script: string) => ["sh", "-c", script];
@@ -17,6 +26,14 @@ function scratch(t: TestContext): string {
   t.after(() => fs.rmSync(folder, { recursive: true }));
   return folder;
 }
+
+test("the text form means what the test vectors say", () => {
+  const vectors = JSON.parse(fs.readFileSync("intents.json", "utf8"));
+  for (const { text, intent } of vectors.texts) {
+    if (intent) assert.deepEqual(JSON.parse(JSON.stringify(intentOf(text))), { params: {}, ...intent });
+    else assert.throws(() => intentOf(text), IntentcageError);
+  }
+});
 
 for (const way of ["connect", "embedded"] as const) {
   async function open(t: TestContext, options?: SandboxOptions) {

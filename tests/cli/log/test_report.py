@@ -39,7 +39,7 @@ def test_one_report_says_what_a_session_changed_sent_read_and_asked(day, cli, to
         "node_modules/x": "made",
         "parser.py": "changed",
     }
-    assert chromium.value(ROWS.format("hosts"))[0][:2] == ["web.test:80", "50.2 kB"]
+    assert chromium.value(ROWS.format("hosts"))[0][:2] == ["web.test:80", "50.1 kB"]
     assert [row[1:3] for row in chromium.value(ROWS.format("secrets"))] == [[f"{day.ws}/.env", "read-secret"]]
     assert [[row[1], row[2], row[4]] for row in chromium.value(ROWS.format("questions"))] == [
         ["tag", "root said no", MARKUP]

@@ -27,7 +27,7 @@ def test_the_log_is_found_by_itself_and_filtered_by_session_user_and_access(day,
         "moved new from old",
         "removed gone",
         "opened same for writing",
-        "web.test:80: sent 50.2 kB",
+        "web.test:80: sent 50.1 kB",
         "root said no",
     ):
         assert words in said

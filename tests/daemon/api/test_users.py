@@ -43,7 +43,7 @@ def test_a_caller_reaches_only_its_own_sandboxes_and_an_operator_stops_any_but_r
     assert (state.uid, state.commands[0].argv, state.leases[0].intent.why) == (OWNER, ["cat"], "notes")
     for request in stopping:
         call(operator, request)
-    assert command.wait().killed == f"the user {OPERATOR} killed it"
+    assert command.wait().killed == f"user {OPERATOR} killed it"
     operated = daemon.records("sandbox.operated", by_uid=OPERATOR)
     assert [record["action"] for record in operated] == ["freeze", "thaw", "revoke", "revoke", "kill"]
 

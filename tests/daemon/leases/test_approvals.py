@@ -43,7 +43,7 @@ def test_a_yes_is_for_once_or_for_the_sandboxs_life_and_only_for_those_rights(ca
     cage, person = cage_under(APPROVED), saying("once", False, "sandbox", False, False)
     box = cage.sandbox(ws, approve=person)
     ok(box.run(["touch", "a"], intents=["edit paths=a"]))
-    with pytest.raises(IntentRefused, match="by intent.edit: its rule requires approval, and the user 0 said no"):
+    with pytest.raises(IntentRefused, match="by intent.edit: its rule requires approval, and root said no"):
         box.run(["touch", "a"], intents=["edit paths=a"])
     for _ in range(3):
         ok(box.run(["touch", "a"], intents=["edit paths=a"]))

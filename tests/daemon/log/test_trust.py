@@ -71,7 +71,7 @@ def test_a_daemon_does_not_make_a_forged_log_whole_by_signing_on(service, cli, w
     env = {"INTENTCAGE_SOCKET": str(served.socket)}
     box = served.root.sandbox(ws)
     box.run(["touch", "first"])
-    assert "it has all 1 from elsewhere" in cli("log", "verify", env=env).stdout
+    assert "It agrees with 1 checkpoint from elsewhere" in cli("log", "verify", env=env).stdout
     box.run(["touch", "second"])
     lines = served.log.read_bytes().splitlines(keepends=True)
     served.log.write_bytes(b"".join(rechained([line for line in lines if b"second" not in line])))
