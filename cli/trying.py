@@ -60,7 +60,7 @@ class Trying:
             )
             records = ours()
         found = [words(it).text.replace(f"{box.workspace}/", "") for it in records if isinstance(it, r.TrialDiffers)]
-        yield from (f"{self.rules.file} {line}." for line in found[:MOST_LINES])
+        yield from (f"{self.rules.file} {line.removesuffix('.')}." for line in found[:MOST_LINES])
         whole = "" if ended and self._is_whole else " at least"
         yield f"{self.rules.file} would have changed{whole} {counted(len(found), 'decision')}."
         for it in records:
