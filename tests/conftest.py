@@ -28,6 +28,11 @@ def pytest_sessionstart():
         pytest.exit("The tests build real sandboxes, so they need root.", 2)
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that no worker is left alone with one at the end."""
+    items.sort(key=lambda item: not item.nodeid.startswith(("tests/work/", "tests/systems/")))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def state():
     """Where every daemon of the tests keeps staged work."""
