@@ -71,9 +71,12 @@ def test_an_operator_follows_a_denial_to_its_rule_and_revokes_from_another_termi
 ):
     (ws / ".env").touch()
     shell = box.spawn(["sh"], intents=["edit paths=notes"])
-    watching = terminal("log", "-f", "--verdict", "deny", *[folder / "log"] * (source == "file"))
+    if source == "socket":  # which is followed where the file cannot be read
+        (folder / "log").rename(folder / "away")
+    watching = terminal("log", "-f", "--verdict", "deny")
     if source == "socket":
         watching.shows("following")
+        (folder / "away").rename(folder / "log")
     shell.stdin.write(b"exec 3> notes; echo before >&3; cat .env; echo done\n")
     assert shell.stdout.readline() == b"done\n"
 

@@ -65,7 +65,7 @@ def test_spawn_streams_and_takes_signals(box):
 
 def test_the_client_can_ask_for_a_terminal(box):
     assert ok(box.run(sh("stty size; test -t 2 && echo yes > /dev/tty"), terminal=True)) == "24 80\r\nyes\r\n"
-    command = box.spawn(sh("read x; stty size; sleep 60"), terminal=(10, 20))
+    command = box.spawn(sh("read x; stty size; exec sleep 60"), terminal=(10, 20))
     command.resize(11, 22)
     command.stdin.write(b"\n")
     assert [command.stdout.readline() for _ in range(2)] == [b"\r\n", b"11 22\r\n"]

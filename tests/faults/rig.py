@@ -135,7 +135,7 @@ class Rig:
         for pid, role in self.processes().items():
             for link in Path(f"/proc/{pid}/fd").iterdir() if role in ("daemon", "launcher", "relay-launcher") else ():
                 with contextlib.suppress(OSError):
-                    found[role, re.sub(r"\[\d+\]|\d+", "", os.readlink(link))] += 1
+                    found[role, re.sub(r"\[\d+\]|-[0-9a-f]{16}$|\d+", "", os.readlink(link))] += 1
         return found
 
     def _cgroups(self):

@@ -37,7 +37,7 @@ async def test_the_official_client_runs_commands_under_the_intents_of_the_rules(
         assert 'source="stdout">\nkept\n</untrusted-output' in (await run("cat /tmp/x"))[1]
 
         failed, text = await run("touch a.py", intents=[{"name": "note", "paths": ["a.py"]}])
-        assert failed and "is not within *.txt. Nothing was run" in text
+        assert failed and "is not within *.txt (rules.toml:2). Nothing was run" in text
         assert "cannot read the arguments" in (await run(7))[1]
 
         started = len(records(log, "command.started"))

@@ -17,6 +17,11 @@ from tests.relay.internet import internet
 from tests.support import eventually, records
 
 
+@pytest.fixture(autouse=True)
+def tracing(monkeypatch):
+    monkeypatch.delenv("OTEL_SDK_DISABLED", raising=False)  # the adapters' tests set it
+
+
 @functools.cache
 def validator(version, class_uid, *profiles):
     schemas = OcsfJsonSchemaEmbedded(get_ocsf_schema(version=version))
