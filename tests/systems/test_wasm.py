@@ -60,6 +60,20 @@ def test_any_wasi_module_runs_under_the_same_leases(wasm, ws):
     assert (ws / "note").read_text() == "note"
 
 
+@pytest.mark.parametrize("status", [0, 1])
+def test_a_wasi_component_runs_and_gives_its_status(wasm, ws, status):
+    component = f"""(component
+      (core module $m (func (export "run") (result i32) i32.const {status}))
+      (core instance $i (instantiate $m))
+      (func $run (result (result)) (canon lift (core func $i "run")))
+      (instance $cli (export "run" (func $run)))
+      (export "wasi:cli/run@0.2.3" (instance $cli)))"""
+    (ws / "tool").write_bytes(wasmtime.wat2wasm(component))
+    result = wasm.run(["tool"])
+    assert (result.exit_code, result.stderr) == (status, b"")
+    assert b"takes only UTF-8" in wasm.run(["tool", b"\xff"]).stderr
+
+
 @pytest.mark.parametrize(
     ("content", "status", "words"),
     [
@@ -68,8 +82,10 @@ def test_any_wasi_module_runs_under_the_same_leases(wasm, ws):
         (b"\0asm\1\0\0\0\xff\xff", 126, "WebAssembly has stopped program"),
         (wasmtime.wat2wasm("(module)"), 126, "does not export _start"),
         (wasmtime.wat2wasm('(module (func (export "_start") unreachable))'), 134, "unreachable"),
+        (wasmtime.wat2wasm('(module (memory (export "_start") 1))'), 126, "does not export _start"),
+        (wasmtime.wat2wasm("(component)"), 126, "does not export wasi:cli/run"),
     ],
-    ids=range(5),
+    ids=range(7),
 )
 def test_what_cannot_run_says_why(wasm, ws, content, status, words):
     if content:

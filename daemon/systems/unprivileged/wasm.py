@@ -1,6 +1,5 @@
 """Builds the kit for WebAssembly: wasmtime, and CPython for WASI, compiled for this machine."""
 
-import glob
 import importlib.util
 import os
 import sys
@@ -33,8 +32,7 @@ def require() -> None:
 
 def _build(steps: Steps, work: str) -> Kit:
     kits.add_python(steps, work, _RUNNER)
-    for library in glob.glob("*/*.so", root_dir=_WASMTIME):
-        kits.copy(f"{_WASMTIME}/{library}", f"{work}/{kits.LIBRARY}/wasmtime/{library}")
+    kits.copy(f"{_WASMTIME}/linux-{os.uname().machine}/_libwasmtime.so", f"{work}/wasmtime.so")
     python = [sys.executable, "-P", "-B", "-c"]
     with scratch() as folder:
         os.makedirs(f"{folder}/none/site-packages")  # or it would bring in those of the Python on PATH
@@ -48,7 +46,7 @@ def _build(steps: Steps, work: str) -> Kit:
             file.write(_WORLD)
         words = ["-d", "world.wit", "-w", "python", "componentize", "_interpreter", "-p", "app", "-o", "python.wasm"]
         steps.run("building Python for WebAssembly", [*python, _COMPONENTIZE, *words], env=env, cwd=folder)
-        argv = [*python, _COMPILE, f"{folder}/python.wasm", "python.compiled"]
+        argv = [*python, _COMPILE, f"{folder}/python.wasm"]
         steps.run("compiling it for this machine", argv, env=env, cwd=work)
     return Kit("wasm")
 
