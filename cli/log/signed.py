@@ -118,7 +118,7 @@ class Signed:
             yield f"record {gone[0]}, which a checkpoint from elsewhere names, is not there{more}: {cause}", True
         if not self._checkpoints:
             yield (
-                "no checkpoint vouches for these records: they were written anew, or by a daemon that signs none",
+                "no checkpoint vouches for these records: they were cut or written anew, or their daemon signs none",
                 True,
             )
         elif self._unsigned:

@@ -27,8 +27,9 @@ _LOGGED_PATHS = 100
 
 
 async def perform(storage: Storage, daemons_log: Log, caller: Caller, in_force: InForce, request: Strict) -> Value:
-    reply = await in_own_thread(lambda: _Call(storage, caller, in_force).answer(request))
-    log = SandboxLog(daemons_log, None, caller.uid, None)
+    call = _Call(storage, caller, in_force)
+    reply = await in_own_thread(lambda: call.answer(request))
+    log = SandboxLog(daemons_log, None, caller.uid, None, call.session)
     match request, reply:
         case m.Apply(stage, _, force), m.Applied(applied, refused) if applied or refused:
             paths = list(map(text, applied[:_LOGGED_PATHS]))
@@ -66,6 +67,7 @@ class _Call:
         self._jobs = storage.jobs
         self._live = storage.live
         self._caller = caller
+        self.session: str | None = None  # of what is applied
 
     def _layer(self, live: Overlay) -> OverlayEntry:
         with live.folder.open(UPPER) as upper:
@@ -110,6 +112,7 @@ class _Call:
         paths = _chosen(request.paths, work.header.workspace)
         if isinstance(request, m.ListChanges):
             return m.Changes([change.message() for change in work.compare(paths).changes])
+        self.session = work.stage.session()
         own_files = self._in_force.own_files + self._storage.own_files(self._caller.home)
         with self._storage.history.folder_of(self._caller) as history:
             exported = work.apply(paths, self._in_force.rules, own_files, history, force=bool(request.force))

@@ -67,6 +67,7 @@ class Leases:
         on_trial: Rules | None = None,
     ) -> None:
         self._on_trial = on_trial
+        self.tried: dict[str, trial.TriedLease] = {}  # for as long as `live` or `ended` has it
         self._life = life
         self._log = log
         self._admission = admission
@@ -191,6 +192,8 @@ class Leases:
         self._afford_lease(lease.admitted)
         if failure := self._log.write(record):
             raise Refusal(rights.rule, f"the log cannot be written ({failure.strerror}), so no lease is granted")
+        if self._on_trial and lease.admitted.tried:
+            self.tried[lease.id] = trial.TriedLease(lease.asking, rights, lease.admitted.tried, self._on_trial)
 
     def put_in_place(self, leases: Collection[Lease]) -> None:
         for lease in leases:
@@ -216,6 +219,8 @@ class Leases:
             if failure := self._log.write(records.LeaseRenewed(id, rights.intent, seconds)):
                 raise Refusal(rights.rule, f"the log cannot be written ({failure.strerror}), so no lease is renewed")
         lease.renew(now + seconds)
+        if tried := self.tried.get(id):
+            tried.renew(now - lease.granted_at)
         await lease.grant.renew(lease.deadline)
         return lease.message(clock.now())
 
@@ -318,7 +323,10 @@ class Leases:
             raise self._life.ended_error()
 
     async def _take_back(self, lease: Lease, cause: Cause, reason: str | None) -> None:
+        age = min(clock.now(), lease.deadline) - lease.granted_at
         revoked = await lease.grant.revoke()
+        if (tried := self.tried.get(lease.id)) and (difference := tried.end(age, revoked.uses)):
+            self._log.write(difference)
         used, unused = lease.usage.split(as_logged(lease.listing))
         self._log.write(
             records.LeaseEnded(
@@ -341,7 +349,8 @@ class Leases:
         end = LeaseEnd(lease.id, lease.rights.intent, cause, revoked.holders, reason, left_behind)
         self.ended[lease.id] = end
         if len(self.ended) > REMEMBERED_ENDS:
-            del self.ended[next(iter(self.ended))]
+            del self.ended[oldest := next(iter(self.ended))]
+            self.tried.pop(oldest, None)
         self._hooks.ended(lease, end)
 
     async def settle(self) -> None:

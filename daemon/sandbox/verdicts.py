@@ -55,6 +55,8 @@ def take_connection(it: Carried, log: SandboxLog, leases: Leases) -> None:
     intent = live.rights.intent if live else ended.intent if ended else None
     carried = it.sent, it.received, round(it.seconds, 3)
     log.write_all([(it.time, records.ConnectionEnded(it.command, it.pid, it.target, it.lease, intent, *carried))])
+    if (tried := leases.tried.get(it.lease)) and (difference := tried.send(it.target, it.sent)):
+        log.write(difference)
 
 
 def take_difference(it: Differs, log: SandboxLog) -> None:

@@ -41,6 +41,7 @@ class Applying(msgspec.Struct, frozen=True):
     writer: tuple[int, int, tuple[int, ...]]  # the ids to write with. They are the caller's, unless that is root
     rules: Rules
     places: Places  # with the workspace, the home and the daemon's own files. The job finds the rest
+    session: str | None
 
 
 class Exported(msgspec.Struct, frozen=True):

@@ -2,6 +2,7 @@
 
 stages/UID/NAME/stage.json   the header, written last and removed first; a folder without one is debris
                 baseline     see unprivileged/baseline.py
+                session      its name, if all work on the stage was one session's
                 upper, work  the overlay's
                 checkpoint   copies that last as long as a sandbox
                 trash        what is being removed
@@ -30,7 +31,7 @@ MOST_STAGES = 256
 UPPER, WORK, CHECKPOINT, TRASH = b"upper", b"work", b"checkpoint", b"trash"
 NO_BASELINE = msgspec.msgpack.encode({})
 
-_HEADER, _BASELINE = b"stage.json", b"baseline"
+_HEADER, _BASELINE, _SESSION = b"stage.json", b"baseline", b"session"
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
 
 
@@ -116,12 +117,21 @@ class StageFolder:
     def save(self, baseline: bytes) -> None:
         self._write(_BASELINE, baseline)
 
-    def begin(self, workspace: bytes) -> None:
+    def session(self) -> str | None:
+        return os.fsdecode(self._read(_SESSION)) if self.folder.lstat(_SESSION) else None
+
+    def go_on(self, session: str | None) -> None:
+        if session != self.session():
+            self.folder.clear(_SESSION)
+
+    def begin(self, workspace: bytes, session: str | None) -> None:
         for name in self.folder.names(TOP):
             self.folder.clear(name)
         for name in (UPPER, WORK):
             os.mkdir(name, 0o700, dir_fd=self.folder.fd)
         self.save(NO_BASELINE)
+        if session:
+            self._write(_SESSION, os.fsencode(session))
         header = Header(FORMAT, workspace, time.time(), PRIVILEGE.overlay_marks, secrets.token_hex(8))
         self._write(_HEADER, msgspec.json.encode(header))
 

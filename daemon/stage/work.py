@@ -126,7 +126,7 @@ class Work:
         exported = None
         try:
             places = Places(self.header.workspace, self._caller.home, own_files=tuple(own_files))
-            order = Applying(paths, force, self.header.spare, self._owner(), rules, places)
+            order = Applying(paths, force, self.header.spare, self._owner(), rules, places, self.stage.session())
             job = Job(JOBS, "apply", self._caller, (self.stage.name, self.stage.baseline(), self._layer(), order))
             fds = [self.upper.fd, self.workspace.fd, history]
             exported = self._jobs.run(job, fds, Exported, lock=self.stage.folder.fd)

@@ -164,7 +164,7 @@ class TrialStarted(Record, frozen=True, tag="trial.started"):
 
 class TrialDiffers(Record, frozen=True, tag="trial.differs"):
     command: str | None
-    access: str  # or `intent`, or `sandbox`
+    access: str  # or `intent`, `lease` or `sandbox`
     target: str
     in_force: str
     would_be: str

@@ -99,7 +99,28 @@ def test_hosts_approvals_shorter_leases_and_a_required_isolation_are_judged(top,
         ("ask", "intent", "site"),
         ("deny", "connect", "web.test:80"),
         ("deny", "write", f"{ws}/notes"),
+        ("end", "lease", "notes"),
     ]
+
+
+def test_a_file_that_is_held_open_and_a_large_upload_differ_and_request_rules_are_named(cli, top, ws):
+    def rules(name, site, notes):
+        (top / name).write_text(
+            f'{START}[intent.site]\nconnect = ["web.test"]\n{site}\n[intent.notes]\nwrite = ["notes"]\n{notes}\n{net.rules}'
+        )
+        return top / name
+
+    with internet(top) as net:
+        site = 'max_sent = "1KiB"\nrequests.r = { host = "web.test", methods = ["GET"] }'
+        run = "run", "--rules", rules("now", "", ""), "--trial-rules", rules("next", site, 'max_ttl = "100ms"')
+        held = cli(*run, "-i", "notes", "--", *sh("exec 3> notes; sleep 0.3; echo late >&3")).stderr
+        small, large = (
+            cli(*run, "-i", "site", "--", "curl", "-sd", "x" * size, "http://web.test/").stderr for size in (1, 2000)
+        )
+    assert "would end lease notes [intent.notes] it would last only 0.1s" in held
+    assert (ws / "notes").read_text() == "late\n"
+    assert "changed 0 decisions" in small and "differs in intent.site.requests, which" in small
+    assert "would deny connect web.test:80 [intent.site] its max_sent lets only 1KiB be sent" in large
 
 
 def test_broken_rules_on_trial_are_refused_before_anything_runs(cli, top, ws):

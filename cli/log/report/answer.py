@@ -11,6 +11,7 @@ from intentcage.cli.log.report.deeds import Deeds
 from intentcage.cli.log.report.diffs import Diffs
 from intentcage.cli.log.report.elements import Rows, add, local, table
 from intentcage.protocol.log import records as r
+from intentcage.protocol.log.lines import LoggedRecord
 from intentcage.protocol.log.words import counted, intent_words, listed, size_words, span
 from intentcage.protocol.people import user_name
 from intentcage.protocol.words import unescaped
@@ -105,17 +106,38 @@ class Answer:
         ):
             add(add(figures, "li"), "b", f"{number:,}" if isinstance(number, int) else number).tail = name
 
+    def _end_of_stage(self, parent: Element, end: LoggedRecord, workspace: str) -> None:
+        if isinstance(end.record, r.StageDiscarded):
+            add(parent, "p", f"Discarded at {local(end.time)}.", "notice")
+            return
+        add(parent, "p", f"Applied to the host at {local(end.time)}: {end.words().text}", "notice")
+        if not self._deeds.is_of_the_session(end):
+            words = "That apply is no step of one session, so it must be undone by itself. To find it: "
+            options = [
+                "--since",
+                f"@{int(self._deeds.session.first)}",
+                "--workspace",
+                os.fsdecode(unescaped(workspace)),
+            ]
+            add(add(parent, "p", words, "notice"), "code", f"intentcage changes {shlex.join(options)}")
+
     def files_and_undo(self, parent: Element) -> None:
         section = _section(parent, "files", "Files changed", not self.files)
+        undoable: dict[str, None] = {}
         for (workspace, stage), kinds in self.files.items():
-            if stage or len(self.files) > 1:
-                add(section, "h3", f"In the stage {stage} of {workspace}, and not on the host" if stage else workspace)
+            ends = self._deeds.ends_of(stage) if stage else []
+            if stage:
+                add(section, "h3", f"In the stage {stage} of {workspace}{'' if ends else ', and not on the host'}")
+            elif len(self.files) > 1:
+                add(section, "h3", workspace)
             table(section, "Target Change", _file_rows(workspace, kinds), MOST_FILES)
-            if not stage:
-                undo = add(
-                    section, "p", f"To undo the whole session, {user_name(self._deeds.session.uid)} runs ", "undo"
-                )
-                add(undo, "code", self._command("undo", workspace))
+            for end in ends:
+                self._end_of_stage(section, end, workspace)
+            if not stage or any(map(self._deeds.is_of_the_session, ends)):
+                undoable[workspace] = None
+        for workspace in undoable:
+            undo = add(section, "p", f"To undo the session, {user_name(self._deeds.session.uid)} runs ", "undo")
+            add(undo, "code", self._command("undo", workspace))
         for entry in self._deeds.undos:
             add(section, "p", f"Undone at {local(entry.time)}: {entry.words().text}", "notice")
 
@@ -148,9 +170,11 @@ class Answer:
             shown += len(lines)
         for note in diffs.notes:
             add(section, "p", note, "quiet")
-        for workspace, stage in self.files if diffs.notes else ():
-            add(
-                add(section, "p", "For all: ", "quiet"),
-                "code",
-                "intentcage diff" if stage else self._command("changes --diff", workspace),
-            )
+        commands = (
+            "intentcage diff"
+            if stage and not self._deeds.ends_of(stage)
+            else self._command("changes --diff", workspace)
+            for workspace, stage in (self.files if diffs.notes else ())
+        )
+        for command in dict.fromkeys(commands):
+            add(add(section, "p", "For all: ", "quiet"), "code", command)

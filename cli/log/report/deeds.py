@@ -5,6 +5,7 @@ import dataclasses
 import os
 from collections.abc import Iterable, Iterator
 
+from intentcage.cli.log.report.fates import MOVED_FROM, OPENED, WRITTEN, fates, fold
 from intentcage.cli.log.selection import Selection
 from intentcage.cli.log.sessions import Session, Sessions
 from intentcage.policy.oversight import PRIVATE
@@ -15,9 +16,6 @@ from intentcage.protocol.messages import Effect
 from intentcage.protocol.people import user_name
 
 MOST_RECORDS = 500_000
-
-WRITTEN, OPENED = "written", "opened for writing"
-"""Where only calls tell of a path, and not the history."""
 
 _KEPT_FIELDS = "command", "intent", "session"
 _OF_A_CALL = {
@@ -40,17 +38,6 @@ class Traffic:
     intents: dict[str, None] = dataclasses.field(default_factory=dict)
 
 
-def _fold(kinds: dict[str, str], path: str, kind: str) -> None:
-    """What a path has come to, after one more change."""
-    before = kinds.get(path)
-    if before == Effect.MADE and kind == Effect.REMOVED:
-        del kinds[path]
-    elif before == Effect.REMOVED and kind != Effect.REMOVED:
-        kinds[path] = Effect.CHANGED
-    elif before is None or kind == Effect.REMOVED or before == OPENED or (before == WRITTEN and kind != OPENED):
-        kinds[path] = kind
-
-
 class Deeds:
     def __init__(self, source: Iterable[LoggedRecord], wanted: Selection) -> None:
         self.entries: dict[str, list[LoggedRecord]] = {}  # by sandbox
@@ -58,11 +45,14 @@ class Deeds:
         self.private_since: dict[str, float] = {}
         self._grants: dict[tuple[str, str | None], r.IntentGranted] = {}
         undos = []
+        of_stages = []
         sessions = Sessions()
         count = 0
         for entry in source:
             if isinstance(entry.record, r.HistoryUndone):
                 undos.append((entry, entry.record))
+            elif isinstance(entry.record, r.StageApplied | r.StageDiscarded):
+                of_stages.append(entry)
             elif entry.sandbox and wanted.is_of_its_sandboxes(entry):
                 self._remember(entry.sandbox, entry)
                 if wanted.is_in_time(entry.time):
@@ -77,6 +67,17 @@ class Deeds:
         self.session = self._only(list(sessions.all.values()))
         self.started = {id: each for id, each in self.started.items() if id in self.entries}
         self.undos = [x for x, it in undos if any(each.partition("/")[0] in self.entries for each in it.commands)]
+        self._of_stages = [entry for entry in of_stages if entry.uid == self.session.uid]
+
+    def ends_of(self, stage: str) -> list[LoggedRecord]:
+        """The applies and discards that took this session's work. Later ones are of other work under the same name."""
+        starts = [self.entries[id][0].time for id, each in self.started.items() if each.stage == stage]
+        since = [x for x in self._of_stages if x.text("stage") == stage and x.time >= min(starts)]
+        first_after = next((x for x in since if x.time > max(starts)), None)
+        return [x for x in since if x.time <= max(starts) or x is first_after or self.is_of_the_session(x)]
+
+    def is_of_the_session(self, entry: LoggedRecord) -> bool:
+        return self.session.session is not None and entry.text("session") == self.session.session
 
     def _remember(self, sandbox: str, entry: LoggedRecord) -> None:
         """Also from before the chosen time."""
@@ -105,16 +106,21 @@ class Deeds:
     def every(self) -> list[LoggedRecord]:
         return sorted((entry for some in self.entries.values() for entry in some), key=lambda entry: entry.time)
 
-    def _changes(self, sandbox: str) -> Iterator[tuple[float, str, str]]:
+    def _changes(self, sandbox: str) -> Iterator[tuple[float, dict[str, str]]]:
         """A command's end has what the history saw. Its calls tell of the rest, such as what the history skips."""
         started = self.started.get(sandbox)
         workspace = started.workspace if started else ""
         by_calls = collections.defaultdict[str, dict[str, str]](dict)
+        stopovers = set()  # names that were first met as a move's target, as a temporary one is
         for entry in self.entries[sandbox]:
             it = entry.record
             if isinstance(it, r.Call) and (it.verdict, it.access) == ("allow", "write") and it.effect in _OF_A_CALL:
                 if not (started and started.image) or it.target.startswith(f"{workspace}/"):  # or its throwaway layer
-                    _fold(by_calls[it.command], it.target, _OF_A_CALL[it.effect])
+                    if it.effect is r.Act.MOVED and it.target not in by_calls[it.command]:
+                        stopovers.add((it.command, it.target))
+                    fold(kinds := by_calls[it.command], it.target, _OF_A_CALL[it.effect])
+                    if kinds.get(it.target) == Effect.REMOVED and (it.command, it.target) in stopovers:
+                        del kinds[it.target]
             elif isinstance(it, r.CommandEnded):
                 kinds = by_calls.pop(it.command, {})
                 if it.changes is not None and not it.changes_omitted:
@@ -122,23 +128,17 @@ class Deeds:
                 for change in it.changes or ():
                     moved = change.moved_from and os.path.join(workspace, change.moved_from)
                     kinds.pop(moved or "", None)
-                    kinds[os.path.join(workspace, change.path)] = f"moved from {moved}" if moved else change.kind
-                yield from ((entry.time, path, kind) for path, kind in kinds.items())
-        last = self.entries[sandbox][-1].time
-        yield from ((last, path, kind) for kinds in by_calls.values() for path, kind in kinds.items())
+                    kinds[os.path.join(workspace, change.path)] = MOVED_FROM + moved if moved else change.kind
+                yield entry.time, kinds
+        yield from ((self.entries[sandbox][-1].time, kinds) for kinds in by_calls.values())
 
     def files(self) -> dict[tuple[str, str | None], dict[str, str]]:
         """By workspace and stage: what each path has come to."""
-        found = collections.defaultdict[tuple[str, str | None], list[tuple[float, str, str]]](list)
+        found = collections.defaultdict[tuple[str, str | None], list[tuple[float, dict[str, str]]]](list)
         for sandbox in self.entries:
             started = self.started.get(sandbox)
             found[(started.workspace, started.stage) if started else ("", None)] += self._changes(sandbox)
-        folded: dict[tuple[str, str | None], dict[str, str]] = {}
-        for place, changes in found.items():
-            kinds = folded[place] = {}
-            for _, path, kind in sorted(changes, key=lambda change: change[0]):
-                source = kind.partition("moved from ")[2]
-                _fold(kinds, path, Effect.MADE if kinds.pop(source, None) == Effect.MADE else kind)
+        folded = {place: fates(x for _, x in sorted(some, key=lambda each: each[0])) for place, some in found.items()}
         return {place: kinds for place, kinds in folded.items() if kinds}
 
     def hosts(self) -> dict[str, Traffic]:

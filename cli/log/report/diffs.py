@@ -15,6 +15,8 @@ from intentcage.protocol.words import unescaped
 MOST_FILES = 300
 MOST_LINES = 20_000
 
+_APPLY = "apply"
+
 
 class Diffs(NamedTuple):
     shown: list[tuple[Step, list[str]]]
@@ -28,13 +30,14 @@ def _steps(cage: Client, deeds: Deeds, uid: int | None) -> list[Step]:
         found = [cage.changes(workspace=each, session=deeds.session.session, uid=uid) for each in folders]
     else:
         found = [cage.changes(workspace="/", sandbox=each, uid=uid) for each in deeds.entries]
-    return sorted(
-        {x.id: x for some in found for x in some if x.sandbox in deeds.entries}.values(), key=lambda x: x.time
-    )
+    ours = {x.id: x for some in found for x in some if x.sandbox in deeds.entries or x.command == _APPLY}
+    return sorted(ours.values(), key=lambda x: x.time)
 
 
 def _may_hold_a_secret(step: Step, deeds: Deeds) -> bool:
     """Unless its command had ended before its sandbox could read one."""
+    if step.command == _APPLY:
+        return any(each.stage and id in deeds.private_since for id, each in deeds.started.items())
     if step.sandbox not in deeds.started:
         return True
     ends = (x.time for x in deeds.entries[step.sandbox] if x.text("command") == step.command)

@@ -295,13 +295,19 @@ class Recorder:
 
 @contextlib.contextmanager
 def own_step(
-    folder: HistoryFolder, roots: Roots, workspace: bytes, argv: list[str], undoes: list[str]
+    folder: HistoryFolder,
+    roots: Roots,
+    workspace: bytes,
+    argv: list[str],
+    undoes: list[str],
+    session: str | None = None,
 ) -> Iterator[Recorder]:
     """For an apply or an undo, whose name is the second of `argv`. Raises CannotKeep."""
     header = journal.Header(
         format=journal.FORMAT,
         workspace=workspace,
         sandbox=secrets.token_hex(6),
+        session=session,
         command=argv[1],
         intent=argv[1],
         argv=argv,

@@ -91,7 +91,9 @@ class HostTrees:
         with caller.acting():
             self.workspace, path = self._open_workspace(named)
             _refuse_home(path, os.fstat(self.workspace).st_uid, home, os_bytes(request.home or "", "the home"))
-        staging = None if request.stage is None else Staging(stack, storage, caller, path, request.stage)
+        staging = (
+            None if request.stage is None else Staging(stack, storage, caller, path, request.stage, request.session)
+        )
         self.stage = staging.name if staging else None
         own_home = os_bytes(request.home or "", "the home") or home
         configs = [_absolute(each, "a config of git's") for each in request.git_configs or ()]

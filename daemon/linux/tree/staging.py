@@ -40,7 +40,13 @@ class Staging:
     """Claims the stage for one sandbox. An empty `name` stands for the workspace's own stage."""
 
     def __init__(
-        self, stack: contextlib.ExitStack, storage: Storage, caller: Caller, workspace: bytes, name: str
+        self,
+        stack: contextlib.ExitStack,
+        storage: Storage,
+        caller: Caller,
+        workspace: bytes,
+        name: str,
+        session: str | None,
     ) -> None:
         self._storage = storage
         self._store = store = storage.stages
@@ -52,7 +58,7 @@ class Staging:
             assert stage
             self._resumed = stage.exists
             if not self._resumed:
-                stage.begin(workspace)
+                stage.begin(workspace, session)
             self.header = stage.header()
             if self.header.workspace != workspace:
                 raise IntentcageError(f"the stage {self.name} belongs to the workspace {shown(self.header.workspace)}")
@@ -61,6 +67,7 @@ class Staging:
                     f"another sandbox is working on the stage {self.name}. Wait for its end, or name another stage."
                 )
             stack.callback(self._release)
+            stage.go_on(session)
             # A stage that outgrew its limits is opened as it is, so that commands can make it smaller.
             self._moved: dict[bytes, bytes] | None = None
             with contextlib.suppress(Overgrown):

@@ -124,7 +124,7 @@ def apply(
     folder = HistoryFolder(history, order.rules.history)
     try:
         with own_step(
-            folder, Roots({home: workspace}), home, ["intentcage", "apply", "--stage", stage], []
+            folder, Roots({home: workspace}), home, ["intentcage", "apply", "--stage", stage], [], order.session
         ) as recorder:
             _keep(recorder, going_ahead, policy, exporting.refused)
             with recorder.showing_life(), credentials.acting_as(*order.writer):

@@ -59,6 +59,56 @@ def test_the_reports_command_undoes_the_session_and_the_next_report_says_so(cli,
     assert "Undone at" in cli("log", "report", "--session", top.name).stdout
 
 
+@pytest.mark.parametrize(
+    ("scripts", "expected"),
+    [
+        (
+            ["mv a t; mv t b", "mv d e", "rm -r e; : >> x", "mv b c"],
+            {"c": "moved from a", "d": "removed", "d/f": "removed"},
+        ),
+        (
+            ["echo 2 >> d/f; : > d/g", "mv d e", "mv e f", "mv a b", "mv b a"],
+            {"f": "moved from d", "f/f": "changed", "f/g": "made"},
+        ),
+        (
+            [": > n", "mv n m", "mv a b", "echo 2 >> b", "rm x", "echo 2 > x"],
+            {"m": "made", "b": "moved from a, and changed", "x": "changed"},
+        ),
+    ],
+)
+def test_the_files_are_named_as_they_were_before_the_session_and_are_after_it(
+    cage, cli, ws, log, chromium, scripts, expected
+):
+    support.host(ws, "mkdir d; echo 1 | tee a x d/f")
+    with cage.sandbox(ws, log=log) as box:
+        for script in scripts:
+            support.ok(box.run(support.sh(script), intents=["edit paths=**"]))
+    cli("log", "report", log, "-o", log.with_suffix(".html"))
+    chromium.open(log.with_suffix(".html"))
+    assert dict(chromium.value(ROWS.format("files"))) == expected
+
+
+def test_an_apply_is_a_step_of_the_session_that_did_all_its_work(cli, ws, top, served):
+    def stage(session, name):
+        cli("run", "--session", session, "--stage", "-i", f"edit paths={name}", "--", *support.sh(f"echo new > {name}"))
+
+    def report(session):
+        return cli("log", "report", "--session", session).stdout
+
+    alone, mixed = f"{top.name}-1", f"{top.name}-2"
+    stage(alone, "a"), stage(alone, "b")
+    assert "not on the host" in report(alone) and "intentcage undo" not in report(alone)
+    cli("apply")
+    stage(mixed, "c"), stage("another", "d")
+    cli("apply")
+    page = report(alone)
+    assert (page.count("Applied to the host"), page.count("+new"), "not on the host" in page) == (1, 2, False)
+    cli(*shlex.split(re.search(r"<code>intentcage (undo .*?)</code>", page)[1]))
+    assert sorted(path.name for path in ws.iterdir()) == ["c", "d"]
+    (command,) = re.findall(r"undone by itself. To find it: <code>intentcage (.*?)</code>", report(mixed))
+    assert "/apply" in cli(*shlex.split(command)).stdout
+
+
 def test_with_100_000_records_the_answer_is_whole_and_the_page_stays_small(cli, top, log, chromium):
     with contextlib.closing(LogFile.open(str(log))) as file:
         for box in range(50):
