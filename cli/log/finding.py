@@ -1,6 +1,5 @@
 """Finds the log that is meant where no file is named: the running daemon's, or that of the caller's embedded ones."""
 
-import contextlib
 import glob
 import os
 import re
@@ -45,8 +44,11 @@ def find(*, sign: bool = False) -> Found:
         embedded = embedded_log(os.environ)
         return Found(embedded, is_embedded=True) if os.path.isfile(embedded) else Found(DEFAULT_LOG)
     named = os.environ.get("INTENTCAGE_SOCKET", "")
-    # A socket that is named may belong to another daemon than the default file does.
-    with contextlib.nullcontext() if named else contextlib.suppress(IntentcageError), Client.connect() as cage:
-        told = cage.log(sign=sign)
-        return Found(None if named.startswith("ssh://") else told.path, told)
-    return Found(DEFAULT_LOG)
+    try:
+        with Client.connect() as cage:
+            told = cage.log(sign=sign)
+    except IntentcageError as problem:
+        if named:  # it may belong to another daemon than the default file does
+            raise IntentcageError(f"{str(problem).rstrip('.')}. To read its log anyway, name the FILE.") from None
+        return Found(DEFAULT_LOG)
+    return Found(None if named.startswith("ssh://") else told.path, told)
