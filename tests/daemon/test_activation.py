@@ -52,8 +52,11 @@ def test_the_daemon_serves_the_socket_that_it_is_handed_and_reports_each_state(t
             assert len(launchers) == 2
             for launcher in launchers:
                 assert address.encode() not in Path(f"/proc/{launcher}/environ").read_bytes()
-                held = {os.readlink(fd) for fd in Path(f"/proc/{launcher}/fd").iterdir()}
-                assert os.readlink(f"/proc/{daemon.pid}/fd/3") not in held
+                held = set()
+                for fd in Path(f"/proc/{launcher}/fd").iterdir():
+                    with contextlib.suppress(FileNotFoundError):  # it passes on those of a spare sandbox meanwhile
+                        held.add(os.readlink(fd))
+                assert held and os.readlink(f"/proc/{daemon.pid}/fd/3") not in held
 
             daemon.send_signal(signal.SIGHUP)
             assert hears("WATCHDOG=1").startswith("RELOADING=1\nMONOTONIC_USEC=")
