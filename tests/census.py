@@ -55,12 +55,12 @@ def megabytes(pids, *kinds):
     return sum(sizes.values()) * 1024 / 1e6
 
 
-def held(pids):
-    """Mounts are counted once for each process that sees them."""
+def held(pids, counts=bool):
+    """The mounts whose line `counts` takes are counted once for each process that sees them."""
 
     def count(pid):
         listed = [len(os.listdir(f"/proc/{pid}/{folder}")) for folder in ("fd", "task")]
-        return 1, *listed, Path(f"/proc/{pid}/mountinfo").read_text().count("\n")
+        return 1, *listed, sum(map(counts, Path(f"/proc/{pid}/mountinfo").read_text().splitlines()))
 
     return Held(*map(sum, zip((0, 0, 0, 0), *_each(count, pids).values(), strict=True)))
 

@@ -5,7 +5,7 @@ from tests import census, support
 from tests.support import ok
 
 
-def test_a_daemon_and_a_live_sandbox_hold_no_more_after_many_commands_and_leases(top, ws):
+def test_a_daemon_and_a_live_sandbox_hold_no_more_after_many_commands_and_leases(top, ws, state):
     def held_after(rounds):
         for n in rounds:
             ok(box.run(["touch", str(n)], intents=[f"edit paths={n}"]))
@@ -15,8 +15,13 @@ def test_a_daemon_and_a_live_sandbox_hold_no_more_after_many_commands_and_leases
         support.eventually(lambda: list(census.names(census.family(daemon.pid)).values()).count("intentcage-brok") == 2)
         return census.at_rest(held, 0.5)
 
+    def is_no_other_tests(mount):
+        """Those that run beside this one mount disks on the host, where the daemon sees them."""
+        return "/intentcage-test-" not in mount or top.name in mount or state.name in mount
+
     def held():
-        processes, descriptors, _, mounts = census.held(census.family(daemon.pid))  # idle threads linger for a while
+        """Not threads, since idle ones linger for a while."""
+        processes, descriptors, _, mounts = census.held(census.family(daemon.pid), is_no_other_tests)
         return processes, descriptors, mounts, census.cgroups(daemon.pid)
 
     with support.daemon(top / "socket", "--log", top / "log") as daemon:
