@@ -86,12 +86,12 @@ class SandboxApprovals:
 
     def _approvers(self) -> str:
         rules = self._rules
-        operators = "root" + ("" if (gid := self._queue.operators) is None else f", the group {group_name(gid)}")
-        named = [user_name(self._asker.uid)] * rules.caller + [operators] * rules.operators
+        operators = ["root"] + ([] if (gid := self._queue.operators) is None else [f"the group {group_name(gid)}"])
+        named = [user_name(self._asker.uid)] * rules.caller + operators * rules.operators
         named += [user_name(uid) for uid in sorted(rules.uids - {self._asker.uid})]
         named += [f"the group {group_name(gid)}" for gid in sorted(rules.gids)]
         but = "" if rules.caller else f", but not {user_name(self._asker.uid)}, who made the sandbox"
-        return ", ".join(dict.fromkeys(", ".join(named).split(", "))) + but if named else "nobody"
+        return ", ".join(dict.fromkeys(named)) + but if named else "nobody"
 
     def set_rules(self, admission: Admission) -> None:
         if admission.rules.oversight.approvals != self._rules:  # whoever gave them may have no say any more

@@ -65,7 +65,7 @@ def terminal(top, monkeypatch):
         each("kill-server")
 
 
-@pytest.mark.parametrize("source", ["socket", "file"])
+@pytest.mark.parametrize("source", ["socket", "file", "the daemon's file"])
 def test_an_operator_follows_a_denial_to_its_rule_and_revokes_from_another_terminal(
     cage, box, ws, folder, terminal, source
 ):
@@ -73,7 +73,7 @@ def test_an_operator_follows_a_denial_to_its_rule_and_revokes_from_another_termi
     shell = box.spawn(["sh"], intents=["edit paths=notes"])
     if source == "socket":  # which is followed where the file cannot be read
         (folder / "log").rename(folder / "away")
-    watching = terminal("log", "-f", "--verdict", "deny")
+    watching = terminal("log", "-f", "--verdict", "deny", *[folder / "log"] * (source == "file"))
     if source == "socket":
         watching.shows("following")
         (folder / "away").rename(folder / "log")
