@@ -1,6 +1,7 @@
 """Decides which paths an undo puts back, and which it leaves alone."""
 
 import contextlib
+import re
 from collections.abc import Collection
 
 from msgspec.structs import replace
@@ -13,6 +14,8 @@ from intentcage.daemon.history.unprivileged.steps import Span, StoredStep, joine
 from intentcage.protocol.words import shown
 
 CHANGED_LATER = "it was changed later"
+
+_IN_OBJECT_STORE = re.compile(rb"(?:/lfs)?/objects(?=/)")
 
 
 def within(spans: dict[bytes, Span], paths: Collection[bytes] | None) -> dict[bytes, Span]:
@@ -36,7 +39,7 @@ class Plan:
         self._use_earliest(spans)
         for span in self.all.values():
             self._follow_file(span, roots)
-        self.all = {path: span for path, span in self.all.items() if not span.same}
+        self.all = {path: span for path, span in self.all.items() if not span.same and not self._is_new_object(span)}
         self.ended = max(step.last_life for step in steps)
         self.left_alone: dict[bytes, str] = {}
         self.present: dict[bytes, FileState | None] = {}
@@ -49,6 +52,11 @@ class Plan:
             except OSError as problem:
                 self.left_alone[path] = f"it cannot be looked at: {problem.strerror}"
         self._keep_both_ends_of_moves()
+
+    def _is_new_object(self, span: Span) -> bool:
+        """Later commits may need it, so no undo removes one."""
+        found = _IN_OBJECT_STORE.finditer(span.path) if not span.before else ()
+        return any(self._roots.state(span.path[: each.start()] + b"/HEAD") for each in found)
 
     def _use_earliest(self, spans: list[Span]) -> None:
         """A file may have been changed under one of its names before another was first noted."""
