@@ -18,6 +18,7 @@ INTENTCAGE = [sys.executable, "-P", "-m", "intentcage.cli"]
 PYTHON = "/usr/bin/python3"  # one that an unprivileged user can run too
 NOBODY = 65534
 SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin"
+NEW_GIT = ROOT / ".tools/git/bin"  # it has reftable
 GIT = "git -c user.name=t -c user.email=t@example.com -c init.defaultBranch=main -c protocol.file.allow=always"
 
 

@@ -39,6 +39,27 @@ def _entries(index: bytes, id_size: int) -> Iterator[tuple[int, int]]:
         start = following
 
 
+def entries(index: bytes) -> list[tuple[bytes, int, bytes]]:
+    """Each one's path, mode and object. Raises ValueError. In a split index, one that replaces another has no path."""
+    id_size = _id_size(index)
+    found = []
+    path = b""
+    try:
+        for start, end in _entries(index, id_size):
+            flags = start + _BEFORE_THE_ID + id_size
+            at = flags + (4 if index[flags] & _EXTENDED else 2)
+            dropped = len(path)
+            if index[7] == 4:
+                dropped = index[at] & 0x7F
+                while index[(at := at + 1) - 1] & 0x80:
+                    dropped = (dropped + 1) << 7 | index[at] & 0x7F
+            path = path[: len(path) - dropped] + index[at : end - 1]
+            found.append((path, int.from_bytes(index[start + _MODE : start + _OWNER]), index[flags - id_size : flags]))
+    except _UNREADABLE:
+        raise ValueError("it is no index of git's") from None
+    return found
+
+
 def staged(index: bytes) -> bytes | None:
     """Each entry's mode, object, flags and name. None if this is no index that we can read.
 
