@@ -18,9 +18,16 @@ def _made(above: int, name: str) -> int:
     return os.open(name, os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=above)
 
 
+def _folder(workspace: bytes, name: str) -> str:
+    return f"{name}-{hashlib.sha256(workspace).hexdigest()[:16]}"
+
+
 class HomeStore:
     def __init__(self, environ: Mapping[str, str]) -> None:
         self.path = place_for(b"homes", environ)
+
+    def path_of(self, uid: int, workspace: bytes, name: str) -> bytes:
+        return b"%s/%d/%s" % (self.path, uid, _folder(workspace, name).encode())
 
     def open(self, uid: int, workspace: bytes, name: str, owner: tuple[int, int]) -> int:
         """Commands choose all that is in it, so the daemon never looks inside."""
@@ -28,7 +35,7 @@ class HomeStore:
             raise IntentcageError("a lasting home's name has up to 64 letters, digits, dots and dashes")
         try:
             with closing(open_private(self.path)) as every, closing(_made(every, str(uid))) as users:
-                home = _made(users, f"{name}-{hashlib.sha256(workspace).hexdigest()[:16]}")
+                home = _made(users, _folder(workspace, name))
             with closing(home):
                 os.fchown(home, *owner)
                 return os.dup(home)

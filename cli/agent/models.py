@@ -11,6 +11,12 @@ from intentcage.protocol.errors import IntentcageError
 
 ANTHROPIC = "https://api.anthropic.com"
 OPENAI = "https://api.openai.com/v1"
+# Each variable with its header, in the order in which Claude Code prefers them.
+ANTHROPICS_KEYS = {
+    "ANTHROPIC_AUTH_TOKEN": "Authorization",
+    "ANTHROPIC_API_KEY": "x-api-key",
+    "CLAUDE_CODE_OAUTH_TOKEN": "Authorization",
+}
 
 
 class Key(msgspec.Struct, frozen=True):
@@ -57,16 +63,18 @@ def _keys(environ: Mapping[str, str], headers: Mapping[str, str]) -> Iterator[Ke
     )
 
 
+def bearer(variables: Mapping[str, object], *names: str) -> Key | None:
+    """The first of these that is set."""
+    texts = {name: value for name, value in variables.items() if isinstance(value, str)}
+    return next(_keys(texts, dict.fromkeys(names, "Authorization")), None)
+
+
 def anthropic(environ: Mapping[str, str]) -> Api:
-    """In the order in which Claude Code prefers them."""
-    headers = {"ANTHROPIC_AUTH_TOKEN": "Authorization", "ANTHROPIC_API_KEY": "x-api-key"}
-    key = next(_keys(environ, headers | {"CLAUDE_CODE_OAUTH_TOKEN": "Authorization"}), None)
-    return Api(environ.get("ANTHROPIC_BASE_URL") or ANTHROPIC, key)
+    return Api(environ.get("ANTHROPIC_BASE_URL") or ANTHROPIC, next(_keys(environ, ANTHROPICS_KEYS), None))
 
 
-def openai(environ: Mapping[str, str], url: str | None = None, *names: str) -> Api:
-    key = next(_keys(environ, dict.fromkeys(names or ["OPENAI_API_KEY"], "Authorization")), None)
-    return Api(url or environ.get("OPENAI_BASE_URL") or OPENAI, key)
+def openai(environ: Mapping[str, str]) -> Api:
+    return Api(environ.get("OPENAI_BASE_URL") or OPENAI, bearer(environ, "OPENAI_API_KEY"))
 
 
 def named(option: str, environ: Mapping[str, str]) -> Api:

@@ -5,19 +5,19 @@ import os
 import re
 import shlex
 import tomllib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from intentcage.cli.agent import models
+from intentcage.cli.agent import codex_provider, models
 from intentcage.cli.agent.models import Api
+from intentcage.cli.agent.settings import read, table
+from intentcage.daemon.homes import HomeStore
 from intentcage.inside.shell import HOOK
 from intentcage.policy.network import PLACEHOLDER
 from intentcage.protocol.errors import IntentcageError
-
-LARGEST_SETTINGS = 64 * 2**20
 
 _HOOK_SECONDS = 3600  # a person may be asked
 _WRAPPED = re.compile(r"(?:^|&& )eval (.*?)( \\?< /dev/null)? && pwd -P >\| (\S+)$", re.DOTALL)
@@ -32,24 +32,6 @@ class Script(msgspec.Struct, frozen=True):
     text: str | None  # None: it only asks about a shell that the commands will not have
     has_input: bool = True
     cwd_file: str | None = None  # where the agent looks for the folder in which it ended
-
-
-def _settings(path: Path, parse: Callable[[str], Any]) -> tuple[str, dict[str, Any]]:
-    try:
-        with open(path, encoding="utf-8-sig") as file:
-            if len(text := file.read(LARGEST_SETTINGS + 1)) > LARGEST_SETTINGS:
-                raise ValueError(f"it has more than {LARGEST_SETTINGS >> 20}MiB")
-        return text, msgspec.convert(parse(text) if text.strip() else {}, dict[str, Any])
-    except FileNotFoundError:
-        return "", {}
-    except (OSError, ValueError) as problem:
-        raise IntentcageError(f"cannot read {path}: {getattr(problem, 'strerror', problem)}") from None
-
-
-def _table(settings: Mapping[str, Any], *keys: str) -> dict[str, Any]:
-    for key in keys:
-        settings = found if isinstance(found := settings.get(key), dict) else {}
-    return dict(settings)
 
 
 def _hooks(command: str, *events: str) -> dict[str, list[object]]:
@@ -71,6 +53,9 @@ class Program:
         self._kit = kit
         self._workspace = workspace
         self._home = Path(environ.get("HOME") or Path.home())
+        self._home_inside = Path(
+            os.fsdecode(HomeStore(environ).path_of(os.geteuid(), os.fsencode(workspace), self.name))
+        )
         self._set_up(environ)
 
     def _set_up(self, environ: Mapping[str, str]) -> None:
@@ -90,9 +75,12 @@ class ClaudeCode(Program):
     def _set_up(self, environ: Mapping[str, str]) -> None:
         own = environ.get("CLAUDE_CONFIG_DIR")
         folder = Path(own) if own else self._home / ".claude"
-        settings = _settings(folder / "settings.json", json.loads)[1]
-        variables = {name: str(value) for name, value in _table(settings, "env").items()}
-        api = models.anthropic({**environ, **variables})
+        settings = read(folder / "settings.json", json.loads)[1]
+        variables = {name: str(value) for name, value in table(settings, "env").items()}
+        state = read((folder if own else self._home) / ".claude.json", json.loads)[1]
+        given = {**environ, **variables}
+        unused = self._unused_keys(given, folder, settings, state)
+        api = models.anthropic({name: value for name, value in given.items() if name not in unused})
         self.apis = [api]
         if not api.key and api.url == models.ANTHROPIC:  # for /login
             self.apis += [Api("https://platform.claude.com"), Api("https://claude.ai")]
@@ -104,8 +92,7 @@ class ClaudeCode(Program):
         lifted = re.compile(r"ANTHROPIC_(?:BASE_URL|API_KEY|AUTH_TOKEN)|CLAUDE_CODE_(?:OAUTH_TOKEN|SHELL)|SHELL")
         settings["env"] = {name: value for name, value in variables.items() if not lifted.fullmatch(name)}
         settings = {key: value for key, value in settings.items() if key not in ("apiKeyHelper", "sandbox")}
-        state = _settings((folder if own else self._home) / ".claude.json", json.loads)[1]
-        project = _table(state, "projects", self._workspace)
+        project = table(state, "projects", self._workspace)
         state = {key: state[key] for key in _CLAUDES_STATE if key in state}
         state["customApiKeyResponses"] = {"approved": [PLACEHOLDER[-20:]], "rejected": []}
         kept = "hasTrustDialogAccepted", "allowedTools", "mcpServers", "enabledMcpjsonServers", "disabledMcpjsonServers"
@@ -120,6 +107,27 @@ class ClaudeCode(Program):
         }
         self.argv = [self.argv[0], f"--plugin-dir={self._kit}/plugin", *self.argv[1:]]
 
+    def _unused_keys(
+        self, given: Mapping[str, str], folder: Path, settings: Mapping[str, Any], state: Mapping[str, Any]
+    ) -> set[str]:
+        """The variables with which Claude Code would not pay. The relay must not add their keys."""
+        shared = [Path(self._workspace, ".claude", name) for name in ("settings.json", "settings.local.json")]
+        projects = [read(path, json.loads)[1] for path in shared]
+        unused = {name for each in projects for name in table(each, "env") if name in models.ANTHROPICS_KEYS}
+        if any("apiKeyHelper" in each for each in (settings, *projects)):
+            unused.add("CLAUDE_CODE_OAUTH_TOKEN")
+        # Only at a terminal does it ask about a key. An unanswered question must not take a subscription's place.
+        if os.isatty(1) and not {"-p", "--print"}.intersection(self.argv):
+            answers = table(state, "customApiKeyResponses")
+            ending = given.get("ANTHROPIC_API_KEY", "").strip()[-20:]
+            approved, rejected = (
+                isinstance(keys := answers.get(answer), list) and ending in keys for answer in ("approved", "rejected")
+            )
+            stored = any((each / ".credentials.json").exists() for each in (folder, self._home_inside / ".claude"))
+            if not approved and (rejected or stored or given.get("CLAUDE_CODE_OAUTH_TOKEN")):
+                unused.add("ANTHROPIC_API_KEY")
+        return unused
+
     def unwrapped(self, script: str) -> Script:
         if found := _WRAPPED.search(script):
             try:
@@ -133,22 +141,13 @@ class ClaudeCode(Program):
 class Codex(Program):
     def _set_up(self, environ: Mapping[str, str]) -> None:
         folder = Path(environ.get("CODEX_HOME") or self._home / ".codex")
-        text, config = _settings(folder / "config.toml", tomllib.loads)
-        if provider := _table(config, "model_providers", str(config.get("model_provider"))):
-            api = models.openai(environ, str(provider.get("base_url", models.OPENAI)), str(provider.get("env_key")))
-        else:
-            stored = _settings(folder / "auth.json", json.loads)[1].get("OPENAI_API_KEY") or ""
-            url = str(config.get("openai_base_url", ""))
-            api = models.openai({"OPENAI_API_KEY": str(stored), **environ}, url, "CODEX_API_KEY", "OPENAI_API_KEY")
-            if api.key:  # the relay passes no WebSocket on where it adds a key, and Codex would try one for seconds
-                text = 'model_provider = "intentcage"\n' + re.sub(r"(?m)^model_provider *=.*", "", text, count=1)
-                text += f'\n[model_providers.intentcage]\nname = "OpenAI"\nenv_key = "{api.key.variable}"\n'
-                text += f"base_url = {json.dumps(api.url)}\n"
-            elif api.url == models.OPENAI:  # for `codex login --device-auth`
-                self.apis = [Api("https://auth.openai.com"), Api("https://chatgpt.com")]
-        self.apis.insert(0, api)
-        self.texts[".codex/config.toml"] = text.replace(api.url, api.inside)
-        hooks = _table(_settings(folder / "hooks.json", json.loads)[1], "hooks")
+        text, config = read(folder / "config.toml", tomllib.loads)
+        words, mode = self._without_sandbox_mode()
+        line = codex_provider.CommandLine(words)
+        route = codex_provider.route(folder, self._home_inside, line, environ)
+        self.apis = route.apis
+        self.texts[".codex/config.toml"] = text
+        hooks = table(read(folder / "hooks.json", json.loads)[1], "hooks")
         for event, added in _hooks(
             HOOK, "SessionStart", "PreToolUse", "PostToolUse", "UserPromptSubmit", "Stop"
         ).items():
@@ -158,22 +157,20 @@ class Codex(Program):
         self.texts[".codex/hooks.json"] = json.dumps({"hooks": hooks})
         self.copies = {f".codex/{name}": folder / name for name in ("AGENTS.md", "rules", "prompts", "skills")}
         # A model may name another shell, which Codex then looks for on the PATH.
-        self.env = {"PATH": f"{self._kit}/bin:{environ.get('PATH', os.defpath)}"}
+        self.env = route.env | {"PATH": f"{self._kit}/bin:{environ.get('PATH', os.defpath)}"}
 
-        words, mode = self._without_sandbox_mode()
         profiles = {path.name.removesuffix(".config.toml"): path for path in folder.glob("*.config.toml")}
         self.copies |= {f".codex/{path.name}": path for path in profiles.values()}
-        chosen = [
-            path for name, path in profiles.items() if {name, f"--profile={name}", f"-p{name}"}.intersection(words)
-        ]
-        layers = [_settings(path, tomllib.loads)[1] for path in (*chosen, Path(self._workspace, ".codex/config.toml"))]
+        chosen = [path for name, path in profiles.items() if name in line.values("--profile")]
+        layers = [read(path, tomllib.loads)[1] for path in (*chosen, Path(self._workspace, ".codex/config.toml"))]
         said = [
             f"{key}={each.get(key)}" for each in (config, *layers) for key in ("sandbox_mode", "default_permissions")
         ]
         self.read_only = mode == "read-only" if mode else any(map(_READ_ONLY.fullmatch, [*said, *words]))
         is_open = {"--yolo", "--dangerously-bypass-approvals-and-sandbox"}.intersection(words)
         ours = ["--no-daemon", "--disable=shell_snapshot", "--dangerously-bypass-hook-trust"]
-        self.argv = [self.argv[0], *ours, *([] if is_open else ["--sandbox=danger-full-access"]), *words]
+        ours += [] if is_open else ["--sandbox=danger-full-access"]
+        self.argv = [self.argv[0], *ours, *line.overridden(route.overrides)]
 
     def _without_sandbox_mode(self) -> tuple[list[str], str | None]:
         """Its own sandbox cannot start inside ours."""
