@@ -6,6 +6,7 @@ of rules and leases never matters.
 
 import enum
 import functools
+import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import TypeVar
@@ -13,9 +14,10 @@ from typing import TypeVar
 import msgspec
 from msgspec.structs import replace
 
+from intentcage.policy import neighbours
 from intentcage.policy.leases import Cover, LeaseScope, Subject
 from intentcage.policy.matcher import CaselessMatcher, Matcher
-from intentcage.policy.patterns import ANY_NAMES, Pattern, is_under
+from intentcage.policy.patterns import ANY_NAMES, Name, Pattern, is_under
 from intentcage.policy.places import Places
 from intentcage.policy.rules import Access, Forbid, Rules, Template
 from intentcage.protocol.messages import Isolation
@@ -67,6 +69,7 @@ class Policy:
         self.places = places
         own = Forbid("forbid.intentcage", "it is one of intentcage's own files", read=_exactly(places.own_files))
         self.forbids = [own, *rules.forbids]
+        self._cover_copies = len(self.forbids)  # the later ones come from git's lists, which mean no more than they say
         self.git_guard = next((forbid for forbid in rules.forbids if forbid.rule == _GIT_HOOKS), None)
         if self.git_guard:
             anywhere = (Pattern((ANY_NAMES, *Pattern.exact(path).names), "workspace") for path in places.hook_folders)
@@ -80,6 +83,7 @@ class Policy:
             self.forbids.append(Forbid("forbid.ignored-above", about, read=read, excepted=excepted))
         self.matcher = CaselessMatcher if places.ignores_case else Matcher
         self.new = [(each, n) for n, forbid in enumerate(self.forbids) for each in self.expand(forbid.except_new)]
+        self._copied_folder = functools.lru_cache(_REMEMBERED_PATHS)(self._original_folder)
         self.floor_reads = functools.lru_cache(_REMEMBERED_PATHS)(self._floor_reads)
 
     # The matchers are made when they are first asked. The native loop may need none.
@@ -126,6 +130,52 @@ class Policy:
         reads = access is Access.READ
         found = [each for forbid in self.forbids for each in self.expand(forbid.read if reads else forbid.write)]
         return found + [each for each, (_, part) in self._linked if part is (_Part.READ if reads else _Part.WRITE)]
+
+    def named_copies(self) -> Iterator[tuple[tuple[Name, ...], bool]]:
+        """Patterns that fit all copies of what may not be read, each with whether it means only that very path."""
+        workspace = Pattern.exact(self.places.workspace).names
+        patterns = [each for forbid in self.forbids[: self._cover_copies] for each in self.expand(forbid.read)]
+        for pattern in patterns + [each for each, (_, part) in self._linked if part is _Part.READ]:
+            names = pattern.names
+            shared = 0
+            for ours, theirs in zip(workspace, names[:-1], strict=False):
+                if ours != theirs:
+                    break
+                shared += 1
+            names = (*names[:shared], *map(neighbours.with_marks, names[shared:]))
+            yield names, False
+            if names and names[-1] and names[-1][0]:
+                yield (*names[:-1], (b"", *names[-1])), True
+
+    def _original_folder(self, folder: bytes) -> bytes:
+        """The workspace and the folders above it are never taken for copies."""
+        if is_under(self.places.workspace, folder):
+            return folder
+        shared = os.path.commonpath([self.places.workspace, folder]).rstrip(b"/")
+        return shared + b"/".join(map(neighbours.folder_copied_from, folder[len(shared) :].split(b"/")))
+
+    def originals(self, path: bytes, subject: Subject = Subject.FILE) -> list[bytes]:
+        """The paths of which this one could be a copy, by its own name or by a folder's."""
+        if Subject.FOLDER in subject:
+            return [original] if (original := self._copied_folder(path)) != path else []
+        folder, _, name = path.rpartition(b"/")
+        names = neighbours.copied_from(name)
+        found = [folder + b"/" + each for each in names]
+        if (above := self._copied_folder(folder)) != folder:
+            found += [above + b"/" + each for each in (name, *names)]
+        return found
+
+    def _covering(self, path: bytes, subject: Subject = Subject.FILE) -> frozenset[tuple[int, _Part]]:
+        """What may not be read may not be read in a copy either."""
+        tags = self._parts.covering(path)
+        for original in self.originals(path, subject):
+            theirs = self._parts.covering(original)
+            tags |= {
+                (number, part)
+                for number, part in theirs
+                if part is _Part.READ and number < self._cover_copies and (number, _Part.EXCEPT) not in theirs
+            }
+        return tags
 
     def _floor_reads(self, path: bytes) -> bool:
         """This depends on the path and the rules alone, so it can be remembered for good."""
@@ -175,7 +225,7 @@ class Policy:
 
     def lifts_forbid(self, path: bytes) -> bool:
         """Whether a sandbox that makes this path is exempt from some forbid there."""
-        tags = self._parts.covering(path)
+        tags = self._covering(path)
         made = {number for number, part in tags if part is _Part.EXCEPT_MADE}
         return bool(self._new.matching(path)) or any(part in _FORBIDDING and number in made for number, part in tags)
 
@@ -183,7 +233,7 @@ class Policy:
         self, access: Access, path: bytes, subject: Subject = Subject.FILE, made: Collection[bytes] = ()
     ) -> list[Forbid]:
         """The forbids against an access. `made` holds what the sandbox made itself, of what `lifts_forbid` names."""
-        tags = self._parts.covering(path)
+        tags = self._covering(path, subject)
         if access is Access.WRITE:
             numbers = {number for number, part in tags if part in _FORBIDDING} if tags else set()
             if subject is _NEW_LINK:

@@ -1,6 +1,9 @@
-"""Recognises the names that tools give to the temporary neighbour of a file that they are replacing."""
+"""Recognises the names that tools and people give to a file's neighbours: its temporary files, and its copies."""
 
+import functools
 import re
+
+from intentcage.policy.patterns import Name
 
 # sed, perl, Python's tempfile, Rust's tempfile, Go, GLib, binutils, pnpm, and vim's test of a folder.
 _NAMELESS = re.compile(
@@ -16,6 +19,24 @@ _ENDING = re.compile(
 _PASSING = re.compile(rb"(?i)^[._~#]|te?mp|timestamp|\.part")
 _RANDOM = re.compile(rb"[0-9]{4}|(?=[A-Za-z]*[0-9])[A-Za-z0-9]{6}|[._-](?=[a-z]*[A-Z])[A-Za-z]{6}(?![A-Za-z])")
 _BEGINNINGS = (b"", b".", b"#", b".#")
+
+# What marks a copy, at the end of its name or before its extension: `a (1).json`, `a copy.json`, `a_BASE_12.json`.
+_WORD = rb"[ ._-]{1,3}(?:bak|bk|bkp|backup|old|orig|original|prev|previous|copy|saved?|te?mp)\d*| ?\([^()]*\)"
+_MARK = _WORD + rb"|[ ._-]\d+|_(?:base|local|remote)_\d+|\.sync-conflict-[\w-]+"
+_SWAP = rb"\.(?:s[vw][a-z]x?|un~|kate-swp)(?<!\.svg)(?<!\.swf)"  # the editor also puts a dot before such a name
+_LAST_MARK = rb"[~#]|\.~\d+~|___jb_(?:tmp|old)___|\.(?:new|rej|txt|gz|bz2|xz|zst)|\.(?:bak|backup|save|\d).*|-\d{4}.*"
+_COPY = [
+    re.compile(rb"(?is)" + each)
+    for each in (
+        rb"(.+?)(?:%s|%s|%s)()" % (_MARK, _SWAP, _LAST_MARK),
+        rb"(.+?)(?:%s)(\.[^.]+)" % _MARK,
+        rb"\.(.+)%s()" % _SWAP,
+        rb"(?:#|copy (?:\(\d+\) )?of )(.+)()",
+    )
+]
+_MAY_BE_MARKED = re.compile(rb"(?is)(?=[ ._(~#-])(?:%s|%s|%s)|^copy " % (_MARK, _SWAP, _LAST_MARK))
+_COPIED_FOLDER = re.compile(rb"(?is)(.+?)(?:%s|~)(?:%s|~)?(?:[ ._-]\d[^/]*)?" % (_WORD, _WORD))
+_MOST_ORIGINALS = 24
 
 
 def is_nameless(name: bytes) -> bool:
@@ -44,3 +65,31 @@ def originals(name: bytes) -> list[bytes]:
             start = len(beginning)
             found += [name[start:end] for end in range(start + 1, len(name)) if _ENDING.fullmatch(name, end)]
     return sorted(found, key=len, reverse=True)
+
+
+@functools.lru_cache(1024)
+def copied_from(name: bytes) -> tuple[bytes, ...]:
+    """The names of the files of which this could be a copy, a backup, an editor's swap file or a rotated log."""
+    found = [name]
+    for each in filter(_MAY_BE_MARKED.search, found):  # it grows as we go
+        for form in _COPY:
+            if len(found) <= _MOST_ORIGINALS and (match := form.fullmatch(each)) and match[1] + match[2] not in found:
+                found.append(match[1] + match[2])
+    return tuple(found[1:])
+
+
+@functools.lru_cache(1024)
+def folder_copied_from(name: bytes) -> bytes:
+    """Its own name, if it is no copy. A number alone does not make it one, since that is mostly a version."""
+    match = _COPIED_FOLDER.fullmatch(name)
+    return match[1] if match else name
+
+
+@functools.lru_cache(4096)
+def with_marks(name: Name) -> Name:
+    """A pattern that also fits every copy of what `name` fits, but for a mark at its start. It fits more than those."""
+    if not name:
+        return name
+    text = b"\0".join(name)
+    stem, dot, extension = text.rpartition(b".")
+    return tuple(re.split(rb"\0+", (stem + b"\0" + dot + extension if stem else text) + b"\0"))

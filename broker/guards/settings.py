@@ -5,6 +5,7 @@ import os
 from intentcage.broker.call import TrappedCall
 from intentcage.broker.guards import files, private
 from intentcage.broker.resolve import Pinned
+from intentcage.policy import neighbours
 from intentcage.policy.git import logins
 from intentcage.policy.leases import Subject
 from intentcage.policy.rules import Access
@@ -30,6 +31,8 @@ def of_a_package_manager(call: TrappedCall, found: Pinned) -> int | None:
     policy = call.sandbox.policy
     forbids = policy.forbidding(Access.READ, found.path, Subject.FILE, call.sandbox.made)
     if not forbids or not all(forbid.without_logins for forbid in forbids) or not policy.in_floor(found.path):
+        return None
+    if neighbours.copied_from(os.path.basename(found.path)):  # a swap file has the logins in a form of its own
         return None
     if (text := files.content_of(call.sandbox.own_fds, found.fd, _LARGEST)) is None:
         return None

@@ -51,6 +51,7 @@ def _guarded(policy: Policy) -> Iterator[_Tagged]:
 def _placed(policy: Policy) -> Iterator[_Tagged]:
     places = policy.places
     yield from ((pattern.names, NOT_READ, False) for pattern in (*policy.named(Access.READ), *policy.watched))
+    yield from ((names, NOT_READ, exact) for names, exact in dict.fromkeys(policy.named_copies()))
     yield from ((pattern.names, NOT_CHANGED, False) for pattern in policy.named(Access.WRITE))
     yield from ((pattern.names, NOT_CHANGED, True) for pattern, _ in policy.new)
     yield from _at([places.workspace], _IN_FLOOR | _IN_WORKSPACE)

@@ -26,7 +26,8 @@ def _forbidden(policy: Policy) -> Matcher[tuple[int, int]]:
 
 def _of_a_forbid(policy: Policy, decision: Decision, access: Access, path: bytes) -> Citation:
     """A file that is forbidden for a link to it, or for its content, matches no pattern."""
-    for number, place in sorted(_forbidden(policy).covering(path)):
+    paths = path, *policy.originals(path)
+    for number, place in (tag for each in paths for tag in sorted(_forbidden(policy).covering(each))):
         forbid = policy.forbids[number]
         applies = forbid.rule == decision.rule and forbid.about in decision.reason
         if applies and (access is Access.WRITE or place < len(forbid.read)) and (at := forbid.origin.of(place)):

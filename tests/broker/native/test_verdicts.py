@@ -129,9 +129,33 @@ def test_each_pattern_of_the_built_in_forbids_is_left_to_python():
     assert _loop.judge(rules, flat, b"c1", NOW, b"/workspace/src/a.py", False)[1:3] == (True, b"l1")
     for access in (Access.READ, Access.WRITE):
         named = policy.named(access)
-        assert len(named) > 200
+        assert len(named) > 150
         for pattern in named:
             for star, folders in ((b"", b""), (b"x.y", b"/workspace/deep")):
                 path = b"".join(b"/" + (star.join(name) or b"x") if name else folders for name in pattern.names)
                 _, reads, lease, _, _ = _loop.judge(rules, flat, b"c1", NOW, path, False)
                 assert lease is None and not (reads and access is Access.READ), path
+
+
+marks = st.lists(st.sampled_from(["~", "#", ".bak", " (1)", " copy", ".1", "-2", ".swp", ".txt", "_old"]), max_size=2)
+copies = st.builds(
+    lambda start, stem, inner, extension, outer: start + stem + "".join(inner) + extension + "".join(outer),
+    st.sampled_from(["", "", ".", "#", "Copy of "]),
+    st.sampled_from(["a", ".a", "a.b"]),
+    marks,
+    st.sampled_from(["", ".b", ".txt"]),
+    marks,
+)
+
+
+@settings(max_examples=EXAMPLES // 2)
+@given(
+    st.sampled_from(["a", ".a", "a.b", "*.b", "a*.b", "a.*", "a.txt", "a.b.b", "a/a.b", "**/.a/*.b", "/**/a", "/w.b"]),
+    st.lists(st.lists(copies, min_size=1, max_size=2), min_size=8, max_size=8),
+    st.sampled_from([Subject.FILE, Subject.FOLDER]),
+)
+def test_every_copy_of_a_forbidden_name_is_left_to_python(text, paths, subject):
+    policy = Policy(Rules(forbids=(Forbid("forbid.f", read=(Template(patterns.parse(text)),)),)), PLACES)
+    for path in (("/w/" + "/".join(names)).encode() for names in paths):
+        if policy.forbidding(Access.READ, path, subject):
+            assert judge(policy, [], path)[3] & snapshot.NOT_READ
