@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from intentcage.protocol.errors import IntentcageError
-from intentcage.protocol.logins import without_logins, without_url_logins
+from intentcage.protocol.logins import rewritten, without_logins, without_url_logins
 from intentcage.protocol.messages import LARGEST_HOME_FILE, Downloads, Index
 
 _SYSTEM_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt")
@@ -60,10 +60,8 @@ def for_inside(text: str, *more: str) -> str:
     if not text:
         return ""
     keys = "|".join([_OF_THE_HOST, *more])
-    left_out = re.compile(
-        rf"""(?ix)\s*["']?(?:p?npm_config_|pip_|uv_|poetry_|yarn_)?(?:{keys})(?:\[\])?["']?(?:\s*[:=]|\s+\S)"""
-    )
-    return "".join(line for line in without_logins(text).splitlines(keepends=True) if not left_out.match(line))
+    left_out = re.compile(rf"(?ix)(?:p?npm_config_|pip_|uv_|poetry_|yarn_)?(?:{keys})")
+    return rewritten(without_logins(text), lambda setting, line: None if left_out.fullmatch(setting.key) else line)
 
 
 def _toml_value(value: object, left_out: tuple[str, ...]) -> str:
@@ -80,8 +78,10 @@ def _toml_pairs(table: Mapping[str, object], left_out: tuple[str, ...], above: s
         if isinstance(value, dict):
             is_secret = "value" in value and not for_inside(f"{key}=x")  # cargo's long form of a variable
             yield from () if is_secret else _toml_pairs(value, left_out, name + ".")
-        elif for_inside(f"{key}={(text := _toml_value(value, left_out))}", *left_out):
-            yield f"{name} = {text}"
+        else:
+            text = _toml_value(value, left_out)
+            if for_inside(line := f"{key}={text}", *left_out) == line:
+                yield f"{name} = {text}"
 
 
 def toml_for_inside(text: str, *left_out: str) -> str:

@@ -8,6 +8,7 @@ import re
 from collections.abc import Mapping
 
 from intentcage.client.packages.found import Found, basic, for_inside, text_of
+from intentcage.protocol.logins import Setting, rewritten
 
 _SYSTEM = ("/etc/npmrc", "/usr/etc/npmrc", "/usr/local/etc/npmrc")
 _PUBLIC = "https://registry.npmjs.org/"
@@ -16,7 +17,7 @@ _YARN_LINE = re.compile(r"""(?m)^( *)["']?([^\s"'#]+?)["']?:[ \t]*["']?([^\s"'#]
 
 
 def _expanded(value: str, environ: Mapping[str, str]) -> str:
-    return re.sub(r"\$\{(\w+)[^}]*\}", lambda match: environ.get(match[1], ""), value)
+    return re.sub(r"\$\{(\w++)(?::?-([^{}]*+)|[^{}]*+)\}", lambda match: environ.get(match[1]) or match[2] or "", value)
 
 
 def _settings(text: str, environ: Mapping[str, str]) -> dict[str, str]:
@@ -27,9 +28,19 @@ def _settings(text: str, environ: Mapping[str, str]) -> dict[str, str]:
     return settings
 
 
-def _plain(text: str) -> str:
-    """A sandbox lacks the caller's variables, and the tools stop at one that is missing."""
-    return "".join(line for line in for_inside(text).splitlines(keepends=True) if "${" not in line)
+def _plain(text: str, environ: Mapping[str, str], *left_out: str) -> str:
+    """A sandbox lacks the caller's variables, and the tools stop at one that is missing. Any may hold a secret."""
+
+    def filled_in(setting: Setting, line: str) -> str | None:
+        if "${" not in line.removesuffix(setting.comment):
+            return line
+        value = _expanded(setting.value, environ).strip().strip("\"'")
+        is_registry = setting.key in ("registry", "npmRegistryServer") and re.fullmatch(r"https?://\S+", value)
+        if is_registry or re.fullmatch(r"true|false|\d{1,6}", value):
+            return line.replace(setting.value, _expanded(setting.value, environ), 1)
+        return None
+
+    return for_inside(rewritten(text, filled_in), *left_out)
 
 
 def _places(settings: Mapping[str, str]) -> list[str]:
@@ -71,7 +82,7 @@ def _npm(found: Found) -> dict[str, str]:
             if login := _login(settings, place):
                 found.add_index("other", f"https:{place}", login)
     found.trust(settings.get("cafile", ""))
-    found.add_file(".npmrc", _plain(own))
+    found.add_file(".npmrc", _plain(own, environ))
     found.carry(r"(?i)npm_config_\w+")
     # npm names what it has cached by its URL, with any login in that.
     if not any("@" in url.partition("//")[2].partition("/")[0] for url in registries.values()):
@@ -89,8 +100,8 @@ def _pnpm(found: Found, npm: Mapping[str, str]) -> None:
     settings = {**_settings(own, found.environ), **npm}
     if "registry" in settings:
         found.add_index("other", settings["registry"], _login(settings, settings["registry"]))
-    found.add_file(".config/pnpm/rc", _plain(own))
-    found.add_file(".config/pnpm/config.yaml", _plain(text_of(f"{found.config_home}/pnpm/config.yaml")))
+    found.add_file(".config/pnpm/rc", _plain(own, found.environ))
+    found.add_file(".config/pnpm/config.yaml", _plain(text_of(f"{found.config_home}/pnpm/config.yaml"), found.environ))
     found.carry(r"(?i)pnpm_config_\w+")
     usual = {
         "store": (found.environ.get("PNPM_HOME") or f"{found.data_home}/pnpm") + "/store",
@@ -127,8 +138,8 @@ def _yarn(found: Found, npm: Mapping[str, str]) -> None:
         found.add_index("other", table.get("npmRegistryServer", url), login)
     for name in ("YARN_REGISTRY", "YARN_NPM_REGISTRY_SERVER"):
         found.add_index("other", found.environ.get(name), _login(npm, found.environ.get(name, "")))
-    found.add_file(".yarnrc", _plain(first))
-    found.add_file(".yarnrc.yml", re.sub(r"(?m)^ *npmAlwaysAuth:.*\n?", "", _plain(later)))
+    found.add_file(".yarnrc", _plain(first, found.environ))
+    found.add_file(".yarnrc.yml", _plain(later, found.environ, "npmAlwaysAuth"))
     found.carry(r"YARN_\w+")
     usual = _YARN_CACHE_OF_ROOT if os.geteuid() == 0 else f"{found.cache_home}/yarn"
     cache = next(iter(re.findall(r"""(?m)^"?cache-folder"?\s+"?([^\r\n"]+)""", first)), usual)

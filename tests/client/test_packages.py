@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import pytest
 from msgspec.structs import replace
 
@@ -8,6 +12,7 @@ from intentcage.policy.intents import grant
 from intentcage.policy.network import refusal
 from intentcage.policy.places import IMAGINED
 from intentcage.protocol.messages import Index
+from tests import support
 
 
 def test_settings_are_read_as_their_tools_read_them_and_logins_leave_the_urls(top):
@@ -98,3 +103,40 @@ def test_gos_public_servers_are_not_made_to_call_a_stranger(host, path, allowed)
     places = replace(IMAGINED, indexes=Indexes([]).patterns)
     rules = grant(built_in(), places, "install", {}, "", with_command=True).reach.requests_for(host, 443)
     assert rules and (refusal(rules, "GET", path.encode(), has_body=False) is None) == allowed
+
+
+NPMRC = f"""ignore-scripts
+//npm.test/:_authToken={SECRET}
+  save-exact=true # against token theft
+audit=false ; _authToken={SECRET}
+fund=${{NO}} # not ${{T}}
+@token:registry=https://${{WHERE}}/
+omit[]=dev
+"""
+PIP_CONF = f"[install]\nonly-binary = :all:\ncert =\n  /x\nno-binary =\n  secret\n  b\npassword: {SECRET}\n"
+YARNRC = (
+    f'"//npm.test/:_authToken" {SECRET}\nignore-scripts true # against token theft\nsave-prefix "~" # a secret one\n'
+)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "script"),
+    [
+        (".npmrc", NPMRC, "npm config get ignore-scripts save-exact audit fund @token:registry omit"),
+        (".config/pip/pip.conf", PIP_CONF, f"{sys.executable} -m pip config list | grep binary"),
+        (".yarnrc", YARNRC, "yarn config get ignore-scripts && yarn config get save-prefix"),
+    ],
+    ids=["npm", "pip", "yarn"],
+)
+def test_the_real_tool_reads_from_what_goes_inside_what_it_reads_outside(top, name, text, script):
+    path = f"{support.ROOT}/.tools/node/bin:{os.environ['PATH']}"
+
+    def read(home, content, **variables):
+        (top / home / name).parent.mkdir(parents=True)
+        (top / home / name).write_text(content)
+        env = {"HOME": str(top / home), "PATH": path, **variables}
+        return env, subprocess.check_output(["unshare", "--net", "sh", "-c", script], env=env, cwd="/", text=True)
+
+    environ, outside = read("outside", text, NO="false", WHERE="npm.test", T=SECRET)
+    shown = configured(environ, str(top)).home_files[name]
+    assert read("inside", shown)[1] == outside and SECRET not in shown

@@ -1,3 +1,5 @@
+import time
+
 import pytest
 
 from intentcage.protocol.logins import without_logins
@@ -13,7 +15,21 @@ KEPT = "save-exact=true\n"
         "_password='canary'",
         "; //a.test/:_authToken=canary",
         "# old: canary0123456789abcdef",
-        "canary",
+        "canary0123456789abcdef",
+        "Zm9vcanary==",
+        "the token is canary",
+        "fund=false # _authToken=canary",
+        "fund ; canary0123456789abcdef",
+        "password:canary",
+        "//a.test:4873/x/:username=canary",
+        "@scope:_authToken = canary # ours",
+        "_authToken=a\fcanary",
+        "node-options=--api-key=canary",
+        "registry=https://a.test/?token=canary",
+        "password =\n\n  canary",
+        '{"a": 1, "npmAuthToken": ["canary"]}',
+        '  "npmAuthToken": "canary",',
+        "- token: canary",
         "registry=https://canary@a.test/",
         "https-proxy=me:canary@a.test:3128",
         'key="-----BEGIN PRIVATE KEY-----\\ncanary"',
@@ -32,3 +48,50 @@ def test_a_login_is_left_out_and_the_next_setting_stays(text, end):
 
 def test_nothing_is_shown_of_a_file_in_utf_16():
     assert without_logins("_auth=canary\n".encode("utf-16-le").decode()) == ""
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "ignore-scripts",
+        "offline ; for the train",
+        "ignore-scripts=true # against token theft",
+        "ignore-scripts true # against token theft",
+        "enableScripts: false # no secret here",
+        "--install.ignore-scripts true",
+        '"ignore-scripts" = "true"',
+        "@token:registry=https://go-proxy:3000/",
+        "trusted-host = go-proxy:3000",
+        "no-binary =\n  secret\n  zope.interface2",
+        "init-author-url=ssh://git@a.test/me",
+        "message=the key 'a;b' # c",
+        "omit[]=dev",
+        "save-prefix=",
+        "# Keep the token elsewhere",
+        "---\n[install]\n]",
+    ],
+)
+def test_what_is_no_login_stays_as_it_is(line):
+    assert without_logins(f"{line}\n") == f"{line}\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ("ignore-scripts=true # token=canary", "ignore-scripts=true"),
+        ("_authToken=canary\n  ignore-scripts", "  ignore-scripts"),
+        ("_authToken=\n  ignore-scripts=true", "  ignore-scripts=true"),
+        ("{npmAuthToken: canary, enableScripts: false, httpProxy: 'a,b'}", "{ enableScripts: false}"),
+        ("registry=https://a.test/?token=canary", "registry=https://a.test/"),
+    ],
+)
+def test_a_login_takes_no_other_setting_with_it(text, shown):
+    assert without_logins(text) == shown
+
+
+@pytest.mark.parametrize("start", ["", "a=", "#", "a: {", "//"])
+@pytest.mark.parametrize("piece", ["a", " ", "a:", "://", "{,", '\\"', "?", "token ", "'", ",token:${"])
+def test_the_largest_file_takes_bounded_time(start, piece):
+    began = time.process_time()
+    without_logins(start + piece * ((1 << 17) // len(piece)))
+    assert time.process_time() - began < 3
