@@ -42,10 +42,49 @@ EMBEDDED = {"INTENTCAGE_SOCKET": ""}
         "tool --api-key={}",
         """curl -d '{{"password": "{}"}}'""",
         "npm config set //web.test/:_authToken={}",
+        "echo '//web.test/:_authToken = {}' >> .npmrc",
+        "cat > credentials <<E\naws_secret_access_key = {}\nE",
+        "echo 'npmAuthToken: {}'",
+        "echo _authToken {}",
+        "SECRET_KEY_BASE={} rails s",
+        "cargo login {}",
     ],
 )
 def test_a_token_is_known_by_its_place(line):
     assert redacted(line.format(TOKEN)) == line.format(REDACTED)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "npm config set //web.test/:_authToken {}",
+        "npm set '//web.test/:_auth' '{}'",
+        "yarn config set --home npmAuthToken {}",
+        "aws configure set aws_secret_access_key {} --profile a",
+        "aws configure set profile.a.aws_session_token {}",
+        "git config --global github.token {}",
+        "poetry config pypi-token.pypi {}",
+        "poetry config http-basic.ours me {}",
+        "docker login -u me -p {} web.test",
+        "/usr/bin/podman login web.test -p{}",
+        "az login --service-principal -u me -p={}",
+        "echo {} | docker login -u me --password-stdin",
+        "gh auth login --with-token <<< '{}'",
+        "gh secret set A --body {}",
+        "sshpass -p {} ssh web.test",
+        "mysql -P3306 -p{} shop",
+        "redis-cli -h db.test -a {} ping",
+        "openssl rsa -passin pass:{}",
+        "keytool -list -storepass {}",
+        "skopeo copy --dest-creds me:{}",
+        "echo machine web.test login me password {}",
+        "DB_PASS={} make",
+    ],
+)
+def test_even_a_plain_word_is_known_by_its_program(line):
+    assert redacted(line.format("quince")) == line.format(REDACTED)
+    if not {"|", "<<<"}.intersection(line.split()):
+        assert redacted_words(line.format("quince").split()) == line.format(REDACTED).split()
 
 
 @pytest.mark.parametrize(
@@ -70,6 +109,13 @@ def test_a_token_is_known_by_its_shape(token):
         "TOKEN=$(cat .env) make",
         "TOKEN=`cat .env` make",
         "token= rm -r src",
+        "env -u GH_TOKEN rm -r src",
+        "grep _authToken .npmrc; grep -r api_key src/version2/handlers",
+        "docker login web.test && mkdir -p src",
+        "mysql -p shop",
+        "git commit -m 'Fix the token: it expired'",
+        "csrf_token = sha256(request.body)",
+        "npm config set registry https://web.test/",
     ],
 )
 def test_what_is_no_token_stays(line):
@@ -89,7 +135,9 @@ def test_words_stay_words_and_known_values_go_whatever_they_look_like():
     ]
 
 
-@pytest.mark.parametrize("piece", ["://a:", "https://", "-u ", "eyJ", "sk-", "bearer ", "token", " "])
+@pytest.mark.parametrize(
+    "piece", ["://a:", "https://", "-u ", "eyJ", "sk-", "bearer ", "token", " ", "login ", "set ", "echo a|"]
+)
 def test_the_longest_command_line_is_redacted_in_bounded_time(piece):
     began = time.process_time()
     redacted(piece * ((2 << 20) // len(piece)))
@@ -112,6 +160,12 @@ def test_the_command_gets_its_token_and_nothing_else_does(top, service, cli, ws,
     kept = [path.read_text(errors="replace") for path in (top / "state").rglob("*") if path.is_file()]
     for text in (*seen.values(), *kept, cli("changes", env=env).stdout):
         assert TOKEN not in text and known not in text
+
+
+def test_a_login_in_the_words_of_a_command_stays_out_of_the_log(cage, ws, log):
+    with cage.sandbox(ws, log=log) as box:
+        assert "quince" in ok(box.run(["echo", "docker", "login", "-p", "quince"]))
+    assert records(log, "command.started")[0]["argv"] == ["echo", "docker", "login", "-p", REDACTED]
 
 
 def test_an_adapters_secrets_stay_out_of_the_log(cage, ws, log):
