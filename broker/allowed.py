@@ -22,7 +22,7 @@ FLOOR = {
     ),
     "looking": Allowed(
         "They show names and metadata of the sandbox's own tree, never a file's content.",
-        """stat lstat fstat newfstatat statx statfs fstatfs readlink readlinkat getdents getdents64 getcwd chdir fchdir
+        """stat lstat statx statfs fstatfs readlink readlinkat getdents getdents64 getcwd chdir fchdir
         umask getxattr lgetxattr fgetxattr listxattr llistxattr flistxattr
         inotify_init inotify_init1 inotify_rm_watch""",
     ),

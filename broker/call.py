@@ -34,6 +34,7 @@ CONTINUE = Continue.CONTINUE
 class Inject(NamedTuple):
     fd: int  # owned by the call
     flags: int
+    number: int = 0  # that it must have in the caller, if any
 
 
 class Blocking(NamedTuple):

@@ -192,6 +192,7 @@ class TrappedCommand:
         self.handled_by_floor = 0
         self._last_read = b""
         self.stumbled = collections.deque[int](maxlen=64)  # the threads that were denied a file outside git's folders
+        self.copied: dict[int, tuple[int, bytes]] = {}  # by thread: a copy's inode, and its original's struct stat
         self.native = sandbox.native.add_command(self) if sandbox.native else None
 
     @property

@@ -43,6 +43,9 @@ NEVER = """
     settimeofday clock_settime sethostname setdomainname iopl ioperm vhangup
 """.split()  # noqa: SIM905
 
+COPY_NUMBER = 1023
+"""The one descriptor whose `fstat` is trapped: see guards/served.py. It is the last under the usual limit."""
+
 FORKING = "fork", "vfork"
 TRACING = "process_vm_readv", "process_vm_writev", "pidfd_getfd", "kcmp"
 
@@ -67,6 +70,11 @@ def _open(name: str, flags: int, reads: bool) -> Trap:
 
 def _with_any_bit(name: str, argument: int, *bits: int) -> Trap:
     return Trap(name, tuple(Bits(argument, bit, bit) for bit in bits), (Bits(argument, sum(bits), 0),))
+
+
+def _status(name: str) -> Trap:
+    others = tuple(Bits(0, 1 << bit, 0) for bit in range(COPY_NUMBER.bit_length()))
+    return Trap(name, (Bits(0, COPY_NUMBER, COPY_NUMBER),), others)
 
 
 def _clone(processes: bool) -> Trap:
@@ -97,6 +105,8 @@ def table(reads: bool, without: frozenset[Group]) -> list[Trap]:
         _with_any_bit("access", 1, os.W_OK),
         _with_any_bit("faccessat", 2, os.W_OK),
         _with_any_bit("faccessat2", 2, os.W_OK),
+        _status("fstat"),
+        _status("newfstatat"),
         Trap("execve", group=programs),
         Trap("execveat", group=programs),
         Trap("socket", group=Group.SOCKETS),

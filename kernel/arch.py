@@ -29,6 +29,7 @@ class Machine(NamedTuple):
     numbers: Mapping[str, int]  # the calls that we make without libc, and those that libseccomp 2.5 cannot name
     successors: Mapping[str, str]  # for an old call that it lacks, the one that libc makes
     o_largefile: int  # libc defines it as 0 on a 64-bit machine
+    stat_size: int  # of the kernel's struct stat
     syscall_instruction: bytes
     instruction_alignment: int
     registers: Registers
@@ -36,6 +37,7 @@ class Machine(NamedTuple):
 
 _OLDER_CALLS = {  # x86_64, aarch64
     "close": (3, 57),
+    "fstat": (5, 80),
     "chdir": (80, 49),
     "ptrace": (101, 117),
     "setgroups": (116, 159),
@@ -84,6 +86,7 @@ MACHINES = {
         numbers={name: row[0] for name, row in _OLDER_CALLS.items()} | _NEWER_CALLS,
         successors={},
         o_largefile=0o100000,
+        stat_size=144,
         syscall_instruction=b"\x0f\x05",
         instruction_alignment=1,
         registers=Registers(
@@ -120,6 +123,7 @@ MACHINES = {
             "unlink": "unlinkat",
         },
         o_largefile=0o400000,
+        stat_size=128,
         syscall_instruction=b"\x01\x00\x00\xd4",  # svc #0
         instruction_alignment=4,
         # NT_ARM_SYSTEM_CALL needs no change: the kernel has rewound and forgotten an interrupted call before the thread

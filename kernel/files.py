@@ -2,14 +2,20 @@
 
 import ctypes
 import errno
+import fcntl
 import functools
 import os
 import struct
 
-from intentcage.kernel.arch import NUMBERS
+from intentcage.kernel.arch import NATIVE, NUMBERS
 from intentcage.kernel.libc import AT_EMPTY_PATH, AT_FDCWD, AT_SYMLINK_NOFOLLOW, checked, error, libc, syscall
 
 _MFD_CLOEXEC = 1
+_MFD_ALLOW_SEALING = 2
+_F_ADD_SEALS = 1033
+_F_SEAL_SHRINK = 0x2
+_F_SEAL_GROW = 0x4
+_F_SEAL_FUTURE_WRITE = 0x10
 
 PATH_MAX = 4096
 MAX_SYMLINKS = 40
@@ -199,8 +205,20 @@ def links_and_end(path: bytes) -> list[bytes]:
     return [*found, here]
 
 
-def memfd_create(name: bytes) -> int:
-    return syscall("memfd_create", name, _MFD_CLOEXEC)
+def memfd_create(name: bytes, *, sealable: bool = False) -> int:
+    return syscall("memfd_create", name, _MFD_CLOEXEC | (_MFD_ALLOW_SEALING if sealable else 0))
+
+
+def seal(memfd: int) -> None:
+    """From now on each write to it fails with EPERM, through any descriptor."""
+    fcntl.fcntl(memfd, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_GROW | _F_SEAL_FUTURE_WRITE)
+
+
+def raw_status(fd: int) -> bytes:
+    """The struct stat that fstat(2) writes."""
+    buffer = ctypes.create_string_buffer(NATIVE.stat_size)
+    syscall("fstat", fd, buffer)
+    return buffer.raw
 
 
 def close_all_but(keep: set[int]) -> None:

@@ -24,6 +24,7 @@ _ADDFD = 0x40182103
 _SET_FLAGS = 0x40082104
 _SYNC_WAKE_UP = 1
 _CONTINUE = 1
+_ADDFD_SETFD = 1
 _ADDFD_SEND = 2
 _NOTIFICATION = struct.Struct("QI4xi4x8x6Q")
 _RESPONSE = struct.Struct("QqiI")
@@ -96,7 +97,11 @@ class Listener:
     def let_continue(self, call: int) -> None:
         fcntl.ioctl(self.fd, _SEND, _RESPONSE.pack(call, 0, 0, _CONTINUE))
 
-    def inject(self, call: int, fd: int, flags: int, *, answer: bool) -> int:
-        """Copy a descriptor into the caller and return its number there. Of `flags` only O_CLOEXEC counts."""
-        addition = _ADDITION.pack(call, _ADDFD_SEND if answer else 0, fd, 0, flags & os.O_CLOEXEC)
+    def inject(self, call: int, fd: int, flags: int, number: int = 0, *, answer: bool) -> int:
+        """Copy a descriptor into the caller and return its number there. Of `flags` only O_CLOEXEC counts.
+
+        With no `number` it gets the lowest free one.
+        """
+        how = (_ADDFD_SEND if answer else 0) | (_ADDFD_SETFD if number else 0)
+        addition = _ADDITION.pack(call, how, fd, number, flags & os.O_CLOEXEC)
         return int(fcntl.ioctl(self.fd, _ADDFD, bytearray(addition)))

@@ -46,10 +46,10 @@ def versions(call: TrappedCall, path: bytes) -> Committed:
     return sandbox.committed[path]
 
 
-def may_be_read(call: TrappedCall, path: bytes, pinned: int) -> bool:
-    """Only what is checked out counts: a secret that was committed once and removed again is still in use."""
+def readable(call: TrappedCall, path: bytes, pinned: int) -> bytes | None:
+    """Its content, if that is checked out: a secret that was committed once and removed again is still in use."""
     if not applies(call, Access.READ, path, Subject.FILE):
-        return False
+        return None
     known = {*versions(call, path).checked_out, *call.sandbox.put_back.get(path, ())}
     content = files.content_of(call.sandbox.own_fds, pinned) if known else None
-    return content is not None and not known.isdisjoint(ids_of(content))
+    return None if content is None or known.isdisjoint(ids_of(content)) else content

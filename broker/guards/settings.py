@@ -14,16 +14,14 @@ from intentcage.protocol.logins import without_logins
 _LARGEST = 1 << 18
 
 
-def of_git(call: TrappedCall, found: Pinned) -> int | None:
-    """A stand-in, if it is a config of git's that has a login."""
+def of_git(call: TrappedCall, found: Pinned) -> bytes | None:
+    """What may be read of it, if it is a config of git's."""
     if not call.sandbox.policy.is_git_config(found.path):
         return None
-    text = files.content_of(call.sandbox.own_fds, found.fd)
-    shown = logins.hidden(text or b"")
-    return None if shown == text else call.own(files.stand_in(shown))
+    return logins.hidden(files.content_of(call.sandbox.own_fds, found.fd) or b"")
 
 
-def of_a_package_manager(call: TrappedCall, found: Pinned) -> int | None:
+def of_a_package_manager(call: TrappedCall, found: Pinned) -> bytes | None:
     """What may be read of a file whose forbids all have `without_logins`.
 
     git gets the whole file or nothing, or it would commit what is left over the real one.
@@ -40,4 +38,4 @@ def of_a_package_manager(call: TrappedCall, found: Pinned) -> int | None:
     if shown != text and files.is_git(call):
         return None
     private.before_reading(call, found.path, found.fd)
-    return found.fd if shown == text else call.own(files.stand_in(shown))
+    return shown

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 from intentcage.broker import traps
 from intentcage.broker.call import Answer, TrappedCall, as_int
+from intentcage.broker.guards import served
 from intentcage.broker.handlers import groups, metadata, names, opens, renames, sockets
 from intentcage.broker.handlers.metadata import by_descriptor, by_path
 from intentcage.kernel.libc import AT_FDCWD, AT_REMOVEDIR
@@ -55,6 +56,8 @@ HANDLERS: dict[str, Handler] = {
     "access": lambda c, a: metadata.access(c, c.cwd(a[0]), a[1], 0),
     "faccessat": lambda c, a: metadata.access(c, c.at(a[0], a[1]), a[2], 0),
     "faccessat2": lambda c, a: metadata.access(c, c.at(a[0], a[1]), a[2], a[3]),
+    "fstat": lambda c, a: served.status(c, a[0], a[1]),
+    "newfstatat": lambda c, a: served.status(c, a[0], a[2], a[1]),
     "inotify_add_watch": lambda c, a: metadata.add_watch(c, a[0], c.cwd(a[1]), a[2]),
     "bind": lambda c, a: sockets.bind(c, a[0], a[1], a[2]),
     "connect": lambda c, a: sockets.connect(c, a[0], a[1], a[2]),

@@ -7,8 +7,8 @@ import stat
 
 from intentcage.broker import permit, resolve
 from intentcage.broker.call import CONTINUE, Answer, At, Blocking, Inject, TrappedCall
-from intentcage.broker.guards import committed, diverted, git_index, private, repositories, rewrites, settings
-from intentcage.broker.guards.files import stand_in
+from intentcage.broker.guards import committed, diverted, git_index, private, repositories, rewrites, served, settings
+from intentcage.broker.guards.files import content_of, stand_in
 from intentcage.broker.handlers import entries
 from intentcage.broker.messages import DESCRIPTORS, Change
 from intentcage.broker.permit import Permit
@@ -113,7 +113,9 @@ def _existing(call: TrappedCall, found: Pinned, flags: int) -> Answer:
         if leave:
             private.before_writing(call, leave.lease, found.path, fd)
     elif not permit.is_private(call, found) and found.stat.st_dev not in call.sandbox.setup.own_devices:
-        fd, leave = _readable(call, found)
+        if isinstance(readable := _readable(call, found), bytes):
+            return served.copy(call, found, readable, flags)
+        fd, leave = readable
     if kind == stat.S_IFIFO and found.path.startswith(b"/") and not flags & (os.O_NONBLOCK | os.O_RDWR):
         if leave:
             leave.lease.charge(found.path)
@@ -131,25 +133,30 @@ def _check_writing(call: TrappedCall, found: Pinned, flags: int) -> None:
     repositories.check_change(call, found.path, Subject.FILE, Change.WRITE)
     if flags & os.O_ACCMODE != os.O_WRONLY and not flags & os.O_TRUNC:
         private.before_reading(call, found.path, found.fd)
-        if settings.of_git(call, found):
+        if (shown := settings.of_git(call, found)) is not None and shown != content_of(call.sandbox.own_fds, found.fd):
             permit.refuse(call, Access.READ, found.path, "it holds a login, so it is not read and written at once")
 
 
-def _readable(call: TrappedCall, found: Pinned) -> tuple[int, Permit | None]:
+def _readable(call: TrappedCall, found: Pinned) -> tuple[int, Permit | None] | bytes:
+    """The file, or the content that a guard has checked."""
     if found.deleted and not found.stat.st_nlink and permit.holding(call, found):
         return permit.changeable(call, found, None)
-    waived = None
+    waived = checked = None
     if permit.judge(call, Access.READ, found.path, Subject.FILE).allowed:
         private.before_reading(call, found.path, found.fd)
     elif (cleaned := settings.of_a_package_manager(call, found)) is not None:
-        return cleaned, None
-    elif committed.may_be_read(call, found.path, found.fd):
+        return cleaned
+    elif (checked := committed.readable(call, found.path, found.fd)) is not None:
         waived = committed.waives
     leave = permit.require(call, Access.READ, found.path, Subject.FILE, waived=waived)
     if leave is None:
         if found.path.startswith(call.sandbox.policy.places.workspace):
             call.command.last_read = found.path
-        return settings.of_git(call, found) or git_index.stand_in(call, found) or found.fd, None
+        checked = settings.of_git(call, found) if checked is None else checked
+    if checked is not None:
+        return checked
+    if leave is None:
+        return git_index.stand_in(call, found) or found.fd, None
     if found.deleted:
         raise error(errno.ENOENT)
     return permit.pin_again(call, found, leave), leave

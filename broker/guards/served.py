@@ -1,0 +1,52 @@
+"""A file that may be read for its content is served as a copy of that content. What the host adds later stays out."""
+
+import os
+import re
+import stat
+
+from intentcage.broker.call import CONTINUE, Answer, Inject, TrappedCall, as_int
+from intentcage.broker.guards import files
+from intentcage.broker.resolve import Pinned
+from intentcage.broker.traps import COPY_NUMBER
+from intentcage.kernel.files import own_path, raw_status, read_small
+
+# GNU's programs skip a file whose descriptor has another inode than its path. So they get the copy under the number
+# whose `fstat` is trapped. Others keep the lowest free number, which they may count on.
+_COMPARING = (b"cp\n", b"install\n", b"mv\n")
+_MOST_REMEMBERED = 256
+
+
+def _takes_the_trapped_number(call: TrappedCall) -> bool:
+    process = b"/proc/%d/" % call.thread
+    if read_small(process + b"comm") not in _COMPARING or os.path.lexists(process + b"fd/%d" % COPY_NUMBER):
+        return False
+    limit = re.search(rb"Max open files +(\d+)", read_small(process + b"limits"))
+    return limit is not None and int(limit[1]) > COPY_NUMBER
+
+
+def copy(call: TrappedCall, found: Pinned, content: bytes, flags: int) -> Inject:
+    """It has the file's mode and times."""
+    ours = call.own(files.stand_in(content))
+    theirs = call.own(os.open(b"%d" % ours, flags & os.O_NONBLOCK, dir_fd=call.sandbox.own_fds))
+    os.utime(own_path(ours), ns=(found.stat.st_atime_ns, found.stat.st_mtime_ns))
+    os.chmod(own_path(ours), found.stat.st_mode & 0o777 | stat.S_IRUSR)
+    if not _takes_the_trapped_number(call):
+        return Inject(theirs, flags)
+    copied = call.command.copied
+    copied.pop(call.thread, None)
+    copied[call.thread] = os.fstat(ours).st_ino, raw_status(found.fd)
+    if len(copied) > _MOST_REMEMBERED:
+        del copied[next(iter(copied))]
+    return Inject(theirs, flags, COPY_NUMBER)
+
+
+def status(call: TrappedCall, number: int, address: int, path: int = 0) -> Answer:
+    """fstat(2) of such a copy gives its original's status, which `stat` of the path shows anyway."""
+    inode, original = call.command.copied.get(call.thread, (None, b""))
+    if inode is None or (path and call.string(path)) or os.fstat(call.descriptor(as_int(number))).st_ino != inode:
+        return CONTINUE
+    memory = call.own(os.open(b"/proc/%d/mem" % call.thread, os.O_WRONLY))
+    call.confirm()
+    os.lseek(memory, address, os.SEEK_SET)
+    os.write(memory, original)
+    return 0
