@@ -89,7 +89,7 @@ BROKER = Allowed(
     getcwd open openat openat2 readlink readlinkat access faccessat faccessat2 chdir fchdir umask
     mkdir mkdirat mknodat symlink symlinkat linkat unlink unlinkat rmdir renameat2
     chmod fchmodat chown fchownat truncate utimensat setxattr removexattr memfd_create inotify_add_watch
-    listxattr flistxattr flock sched_setaffinity sched_setscheduler
+    ftruncate pwrite64 getxattr listxattr flistxattr flock sched_setaffinity sched_setscheduler
     socket listen bind connect accept4 getsockopt getsockname setsockopt shutdown sendto sendmsg recvfrom recvmsg
     pidfd_send_signal process_vm_readv pidfd_open pidfd_getfd
     brk mmap munmap mremap mprotect madvise

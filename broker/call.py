@@ -64,6 +64,7 @@ class TrappedCall:
         "logged",
         "logged_before",
         "moving",
+        "recognised",
         "recorded",
         "sandbox",
         "starts",
@@ -88,8 +89,13 @@ class TrappedCall:
         self.logged_before: tuple[tuple[object, ...], ...] = ()  # when it was held. It is then handled from its start
         self.asked: tuple[Ask, ...] = ()  # the intents for which it was held
         self.kept: Answers = {}
+        self.recognised: set[bytes] = set()  # the paths at which it has found what a sandbox wrote
         self.views_changed = False
         self._owned: list[int] = []
+
+    @property
+    def made(self) -> frozenset[bytes]:
+        return self.sandbox.made | self.recognised if self.recognised else self.sandbox.made
 
     def own(self, fd: int) -> int:
         self._owned.append(fd)

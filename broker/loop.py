@@ -56,7 +56,7 @@ def serve(
         name, handler = handlers[notification[2]]
         with lock:
             command.slow_calls += 1
-            if sandbox.diverted:
+            if sandbox.has_stand_ins:
                 diverted.settle(sandbox)
             if name == "openat" and reads.answered(command, notification):
                 command.handled_by_floor += 1
@@ -90,6 +90,7 @@ def _resume(
     if reply.brought:
         call.sandbox.brought[reply.brought.commit] = reply.brought
     call.views_changed = False
+    call.recognised.clear()
     if _handle(call, handler, arguments, workers):
         call.release()
 

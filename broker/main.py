@@ -96,6 +96,7 @@ class _Broker:
                 self._workers.interrupt(order.threads)
                 sandbox.holds.interrupt(order.threads)
             case messages.Flush() if order.command in sandbox.commands:
+                diverted.settle(sandbox)
                 command = sandbox.commands[order.command]
                 return Done(ticket, command.floor_calls, slow_calls=command.slow_calls)
             case messages.Reply() if not sandbox.holds.deliver(order):

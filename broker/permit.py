@@ -131,13 +131,13 @@ def judge(
     leases = call.command.granting() if leases is None else leases
     forbids = None
     if waived:
-        forbids = list(itertools.filterfalse(waived, sandbox.policy.forbidding(access, path, subject, sandbox.made)))
-    return decide(sandbox.policy, access, path, leases, subject, sandbox.made, forbids)
+        forbids = list(itertools.filterfalse(waived, sandbox.policy.forbidding(access, path, subject, call.made)))
+    return decide(sandbox.policy, access, path, leases, subject, call.made, forbids)
 
 
 def insist(call: TrappedCall, path: bytes, subject: Subject, *forbids: Forbid) -> None:
     """Raise EACCES unless a lease that these forbids give way to lets the path be written."""
-    made = call.sandbox.made
+    made = call.made
     decision = decide(call.sandbox.policy, Access.WRITE, path, call.command.granting(), subject, made, forbids)
     if not decision.allowed:
         record(
@@ -187,7 +187,7 @@ def record_denial(
         if not any(is_under(path, folder) for folder in places.git):
             decision = Decision(False, FLOOR, "it lies outside the workspace. Start from the top of the repository")
     meant = _meant(call, path, subject)
-    made = sandbox.made
+    made = call.made
     record(
         call,
         access,

@@ -2,6 +2,7 @@
 
 import collections
 import heapq
+import itertools
 import os
 import select
 import threading
@@ -9,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
+import msgspec
 from msgspec.structs import replace
 
 from intentcage.broker.holds import Holds
@@ -99,6 +101,21 @@ class Diverted(NamedTuple):
     is_new: bool
 
 
+Inode = tuple[int, int]
+
+
+class Writing(msgspec.Struct):
+    """A file with a secret's name, while commands have its stand-in open. `denial` names its path."""
+
+    stand_in: int  # open only for reading
+    real: int
+    leases: list[LiveLease]
+    denial: QueuedVerdict
+    digest: bytes  # of what the host's file got last
+    seen: os.stat_result  # the stand-in, at that time
+    mode: int  # that the stand-in has unless a command has changed it
+
+
 class NativeCommand(Protocol):
     def set_private_devices(self, devices: set[int]) -> None: ...
     def floor_calls(self) -> int: ...
@@ -123,6 +140,7 @@ class BrokerState:
         self.setup = setup
         self.link = link
         self.trial: Trial | None = None
+        self.made: frozenset[bytes] = frozenset()  # never a path that goes by its content
         self.set_rules(Rules(), Places(RUN, RUN))  # no command comes before the real ones
         self.recorder = Recorder(link, lambda: self.policy)
         self.holds = Holds()
@@ -135,7 +153,9 @@ class BrokerState:
         self.own_fds = opened_proc  # our /proc/self/fd
         self.commands: dict[str, TrappedCommand] = {}
         self.leases: dict[str, LiveLease] = {}
-        self.made: frozenset[bytes] = frozenset()
+        self.written: dict[Inode, bytes] = {}  # what it has made under a secret's name, with the digest of its content
+        self.writing: dict[Inode, Writing] = {}
+        self.watches_writing = False
         self.new_repositories: set[bytes] = set()
         self.committed: dict[bytes, Committed] = {}
         self.brought: dict[bytes, Brought] = {}  # by commit, until its check is over
@@ -158,11 +178,25 @@ class BrokerState:
 
     def set_rules(self, rules: Rules, places: Places) -> None:
         self.policy = Policy(rules, places, self.trial.stand_beside(rules, places) if self.trial else ())
+        self.made = frozenset(itertools.filterfalse(self.policy.goes_by_content, self.made))
         self.floor = isolation.floor_under(rules.floor, places.isolation)
         self.may_lease_outside = bool(rules.outside())
         self.skipping = Skipping(places.bind_all(rules.history.skip))
         asking = {name: rule for name, rule in rules.intents.items() if rule.ask_on_denial}
         self.asking = Policy(replace(rules, intents=asking), places) if asking else None
+
+    @property
+    def has_stand_ins(self) -> bool:
+        """Each call must then wait until those that were closed have reached the host."""
+        return bool(self.diverted or self.writing)
+
+    def counts_as_made(self, path: bytes) -> bool:
+        """Whether having made this path lifts a forbid for good."""
+        return self.policy.lifts_forbid(path) and not self.policy.goes_by_content(path)
+
+    def note_made(self, path: bytes) -> None:
+        if self.counts_as_made(path):
+            self.made |= {path}
 
     def vouch_for(self, commits: list[bytes], *, tags: bool = False) -> None:
         """They count as earlier commits from now on."""

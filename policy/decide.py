@@ -204,7 +204,8 @@ class Policy:
 
     def _tagged(self) -> Iterator[tuple[Pattern, tuple[int, _Part]]]:
         for number, forbid in enumerate(self.forbids):
-            parts = forbid.read, forbid.write, forbid.excepted, forbid.except_made
+            project = _exactly((self.places.top, *self.places.git)) if forbid.made else ()
+            parts = forbid.read, forbid.write, forbid.excepted, forbid.except_made + project
             for part, templates in zip(_Part, parts, strict=True):
                 for pattern in self.expand(templates):
                     yield pattern, (number, part)
@@ -225,9 +226,18 @@ class Policy:
 
     def lifts_forbid(self, path: bytes) -> bool:
         """Whether a sandbox that makes this path is exempt from some forbid there."""
+        return bool(self._new.matching(path)) or self._gives_way_to_made(path, _FORBIDDING)
+
+    def goes_by_content(self, path: bytes) -> bool:
+        """Whether it has a secret's name, but holds no secret while its content is what a sandbox wrote."""
+        return self._gives_way_to_made(path, (_Part.READ,))
+
+    def _gives_way_to_made(self, path: bytes, parts: Collection[_Part]) -> bool:
         tags = self._covering(path)
-        made = {number for number, part in tags if part is _Part.EXCEPT_MADE}
-        return bool(self._new.matching(path)) or any(part in _FORBIDDING and number in made for number, part in tags)
+        return any(
+            part in parts and (number, _Part.EXCEPT_MADE) in tags and (number, _Part.EXCEPT) not in tags
+            for number, part in tags
+        )
 
     def forbidding(
         self, access: Access, path: bytes, subject: Subject = Subject.FILE, made: Collection[bytes] = ()
@@ -249,8 +259,11 @@ class Policy:
             return []
         if subject == Subject.NEW | Subject.FOLDER:  # an exception needs the folders on its way
             tags |= {tag for tag in self._parts.leading(path) if tag[1] is _Part.EXCEPT}
-        lifting = (_Part.EXCEPT, _Part.EXCEPT_MADE) if Subject.NEW in subject or path in made else (_Part.EXCEPT,)
-        numbers -= {number for number, part in tags if part in lifting}
+        numbers -= {number for number, part in tags if part is _Part.EXCEPT}
+        if Subject.NEW in subject or path in made:
+            # Through a link with a secret's name, the host would write the secret into a file of any other name.
+            is_link = Subject.LINK in subject
+            numbers = {n for n in numbers if (n, _Part.EXCEPT_MADE) not in tags or (is_link and self.forbids[n].read)}
         numbers.difference_update(*(self._new.matching(folder) for folder in made if is_under(path, folder)))
         return [self.forbids[number] for number in sorted(numbers)]
 

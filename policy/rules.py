@@ -110,7 +110,7 @@ class Forbid(msgspec.Struct, frozen=True):
     ] = ()
     except_made: Annotated[
         tuple[Template, ...],
-        Key(Kind.TEMPLATES, "Patterns beneath which the sandbox may make such a file, and use those that it made."),
+        Key(Kind.TEMPLATES, "Patterns beneath which `made` holds. Released rules have it in the place of `made`."),
     ] = ()
     unless: Annotated[frozenset[str], Key(Kind.INTENTS, "Intents whose leases this forbid gives way to.")] = frozenset()
     committed: Annotated[
@@ -121,6 +121,9 @@ class Forbid(msgspec.Struct, frozen=True):
     ] = False
     discard: Annotated[
         bool, Key(Kind.FLAG, "For caches: whether the host gets an empty file in place of a denial.")
+    ] = False
+    made: Annotated[
+        bool, Key(Kind.FLAG, "Whether a sandbox may make such a file, and use it while it has what a sandbox wrote.")
     ] = False
     origin: Origin = Origin()
 

@@ -85,7 +85,7 @@ def _checked_text(call: TrappedCall, old: Entry, new: Entry, subject: Subject) -
 
 def _guarded(policy: Policy, tree: bytes, brought: Brought) -> Iterator[tuple[BroughtFile, Subject, list[Forbid]]]:
     for file in brought.files or ():
-        subject = Subject.NEW | Subject.LINK if file.is_link else Subject.NEW
+        subject = Subject.NEW | Subject.LINK if file.is_link else Subject.FILE  # no sandbox has made it
         if forbids := list(filter(committed.waives, policy.forbidding(Access.WRITE, tree + b"/" + file.path, subject))):
             yield file, subject, forbids
 

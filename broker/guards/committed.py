@@ -19,7 +19,7 @@ def waives(forbid: Forbid) -> bool:
 
 def applies(call: TrappedCall, access: Access, path: bytes, subject: Subject) -> bool:
     """Whether such forbids, and no others, stand against this."""
-    forbids = call.sandbox.policy.forbidding(access, path, subject, call.sandbox.made)
+    forbids = call.sandbox.policy.forbidding(access, path, subject, call.made)
     return bool(forbids) and all(map(waives, forbids)) and is_under(path, call.sandbox.policy.places.top)
 
 

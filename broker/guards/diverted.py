@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from intentcage.broker import permit
 from intentcage.broker.call import Inject, TrappedCall
-from intentcage.broker.guards import committed, files, private, repositories
+from intentcage.broker.guards import committed, files, private, repositories, written
 from intentcage.broker.messages import Change
 from intentcage.broker.records import QueuedVerdict
 from intentcage.broker.resolve import Entry, Pinned
@@ -34,7 +34,7 @@ def _is_lifted(call: TrappedCall, path: bytes, subject: Subject) -> bool:
 
 def is_thrown_away(call: TrappedCall, path: bytes, subject: Subject) -> bool:
     """Whether a lease covers this file of a cache, whose content the host is not to get. That is a minor denial."""
-    forbids = call.sandbox.policy.forbidding(Access.WRITE, path, subject, call.sandbox.made)
+    forbids = call.sandbox.policy.forbidding(Access.WRITE, path, subject, call.made)
     if not forbids or not all(map(permit.discards, forbids)) or _is_lifted(call, path, subject):
         return False
     if not permit.judge(call, Access.WRITE, path, subject, waived=permit.discards).allowed:
@@ -208,7 +208,8 @@ def _publish(sandbox: BrokerState, each: Diverted, *, whole: bool) -> None:
             if each.tree:
                 files.put(each.tree, path, content, each.mode)
                 private.mark_path(sandbox, each.tree, path)
-                sandbox.made |= {path} if each.is_new and sandbox.policy.lifts_forbid(path) else set()
+                if each.is_new:
+                    sandbox.note_made(path)
                 sandbox.put_back[path] = committed.ids_of(content)
             decision = None
         elif earlier and each.tree:
@@ -221,6 +222,7 @@ def _publish(sandbox: BrokerState, each: Diverted, *, whole: bool) -> None:
 
 def settle(sandbox: BrokerState, ending: LiveLease | None = None, gone: str | None = None) -> None:
     """Before any call is decided, and before a lease or a command is let go. It needs the sandbox's lock."""
+    written.settle(sandbox, ending)
     for each in list(sandbox.diverted):
         closed = _is_closed(each)
         if closed or each.lease is ending or each.denial.command == gone:

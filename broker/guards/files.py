@@ -2,6 +2,7 @@
 
 import os
 import stat
+from collections.abc import Callable
 
 from intentcage.broker.call import TrappedCall
 from intentcage.broker.state import LeaseTree
@@ -64,8 +65,30 @@ def stand_in(content: bytes = b"") -> int:
     return fd
 
 
-def put(tree: LeaseTree, path: bytes, content: bytes, mode: int) -> None:
-    """Into a new file, so that no descriptor or second name of the command's leads to what was checked."""
+def set_attribute(pinned: int, name: str, value: bytes) -> None:
+    path = files.own_path(pinned)
+    try:
+        os.setxattr(path, name, value)
+    except PermissionError:  # git makes its objects read-only
+        mode = stat.S_IMODE(os.fstat(pinned).st_mode)
+        os.chmod(path, mode | stat.S_IWUSR)
+        try:
+            os.setxattr(path, name, value)
+        finally:
+            os.chmod(path, mode)
+
+
+def copy_times(status: os.stat_result, fd: int) -> None:
+    os.utime(files.own_path(fd), ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+def put(
+    tree: LeaseTree, path: bytes, content: bytes, mode: int, finish: Callable[[int], None] | None = None, flags: int = 0
+) -> None:
+    """Into a new file, so that no descriptor or second name of the command's leads to what was checked.
+
+    `finish` gets that file before it has its name. `flags` are those of renameat2(2).
+    """
     head, name = os.path.split(path)
     spare = SPARE + os.urandom(8).hex().encode()  # another sandbox may be at work in the same folder
     folder = tree.pin(head)
@@ -75,7 +98,9 @@ def put(tree: LeaseTree, path: bytes, content: bytes, mode: int) -> None:
                 file.write(content)
                 file.flush()
                 os.chmod(files.own_path(file.fileno()), mode & 0o777)
-                files.renameat2(folder, spare, folder, name, 0)
+                if finish:
+                    finish(file.fileno())
+                files.renameat2(folder, spare, folder, name, flags)
             except OSError:
                 os.unlink(spare, dir_fd=folder)
                 raise

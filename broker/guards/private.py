@@ -7,6 +7,7 @@ import stat
 
 from intentcage.broker import permit
 from intentcage.broker.call import TrappedCall
+from intentcage.broker.guards import files
 from intentcage.broker.messages import ReadsPrivate
 from intentcage.broker.state import BrokerState, LeaseTree, LiveLease
 from intentcage.kernel.files import own_path
@@ -33,16 +34,9 @@ def before_reading(call: TrappedCall, path: bytes, pinned: int) -> None:
         raise sandbox.holds.asking(lambda ticket: ReadsPrivate(ticket, path))
 
 
-def _mark(pinned: int) -> None:
-    path = own_path(pinned)
-    mode = os.fstat(pinned).st_mode
-    if stat.S_ISREG(mode):
-        try:
-            os.setxattr(path, PRIVATE_MARK, b"")
-        except PermissionError:  # git makes its objects read-only
-            os.chmod(path, stat.S_IMODE(mode) | stat.S_IWUSR)
-            os.setxattr(path, PRIVATE_MARK, b"")
-            os.chmod(path, stat.S_IMODE(mode))
+def mark(pinned: int) -> None:
+    if stat.S_ISREG(os.fstat(pinned).st_mode):
+        files.set_attribute(pinned, PRIVATE_MARK, b"")
 
 
 def note_written(lease: LiveLease, path: bytes) -> None:
@@ -56,7 +50,7 @@ def before_writing(call: TrappedCall, lease: LiveLease, path: bytes, pinned: int
         note_written(lease, path)
         return
     try:
-        _mark(pinned)
+        mark(pinned)
     except OSError as problem:
         reason = f"the sandbox has read a secret, and this file cannot be marked so ({problem.strerror})"
         permit.refuse(call, Access.WRITE, path, reason)
@@ -66,7 +60,7 @@ def mark_path(sandbox: BrokerState, tree: LeaseTree, path: bytes) -> None:
     if PRIVATE in sandbox.labels:
         pinned = tree.pin(path, os.O_NOFOLLOW)
         try:
-            _mark(pinned)
+            mark(pinned)
         finally:
             os.close(pinned)
 

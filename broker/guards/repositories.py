@@ -165,7 +165,7 @@ def replace_config(call: TrappedCall, old: Entry, new: Entry) -> None:
     rename_as_checked(call, old, new, source, target, inert.with_added_remotes(real or b"", text, vouched_for))
     if is_new:
         sandbox.new_repositories.add(folder)
-        sandbox.made |= {new.path} if sandbox.policy.lifts_forbid(new.path) else set()
+        sandbox.note_made(new.path)
 
 
 def rename_as_checked(call: TrappedCall, old: Entry, new: Entry, source: Permit, target: Permit, text: bytes) -> None:

@@ -19,7 +19,7 @@ def _applies(call: TrappedCall, path: bytes) -> tuple[LiveLease, list[Forbid]] |
     policy = call.sandbox.policy
     rules = policy.rules.intents
     installs = [x for x in call.command.granting() if (rule := rules.get(x.rights.intent)) and rule.uses_indexes]
-    forbids = policy.forbidding(Access.WRITE, path, Subject.FILE, call.sandbox.made)
+    forbids = policy.forbidding(Access.WRITE, path, Subject.FILE, call.made)
     if not installs or not forbids or policy.forbidding(Access.READ, path):
         return None
     return None if permit.judge(call, Access.WRITE, path, Subject.FILE).allowed else (installs[0], forbids)

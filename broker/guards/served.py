@@ -28,7 +28,7 @@ def copy(call: TrappedCall, found: Pinned, content: bytes, flags: int) -> Inject
     """It has the file's mode and times."""
     ours = call.own(files.stand_in(content))
     theirs = call.own(os.open(b"%d" % ours, flags & os.O_NONBLOCK, dir_fd=call.sandbox.own_fds))
-    os.utime(own_path(ours), ns=(found.stat.st_atime_ns, found.stat.st_mtime_ns))
+    files.copy_times(found.stat, ours)
     os.chmod(own_path(ours), found.stat.st_mode & 0o777 | stat.S_IRUSR)
     if not _takes_the_trapped_number(call):
         return Inject(theirs, flags)

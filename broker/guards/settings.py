@@ -27,7 +27,7 @@ def of_a_package_manager(call: TrappedCall, found: Pinned) -> bytes | None:
     git gets the whole file or nothing, or it would commit what is left over the real one.
     """
     policy = call.sandbox.policy
-    forbids = policy.forbidding(Access.READ, found.path, Subject.FILE, call.sandbox.made)
+    forbids = policy.forbidding(Access.READ, found.path, Subject.FILE, call.made)
     if not forbids or not all(forbid.without_logins for forbid in forbids) or not policy.in_floor(found.path):
         return None
     if neighbours.copied_from(os.path.basename(found.path)):  # a swap file has the logins in a form of its own

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from intentcage.broker.call import TrappedCall
-from intentcage.broker.guards import diverted, repositories
+from intentcage.broker.guards import diverted, repositories, written
 from intentcage.broker.messages import Change
 from intentcage.broker.permit import Permit, is_private_entry, require_write
 from intentcage.broker.resolve import Entry
@@ -109,8 +109,8 @@ def note_made(call: TrappedCall, path: bytes, permit: Permit | None, renamed_fro
         permit.lease.neighbours[path] = renamed_from
     elif permit.cover is Cover.PARENT:
         permit.lease.parents.add(path)
-    if call.sandbox.policy.lifts_forbid(path):
-        call.sandbox.made |= {path}
+    call.sandbox.note_made(path)
+    written.note_folder(call, path, permit)
 
 
 def note_gone(sandbox: BrokerState, path: bytes) -> None:

@@ -14,14 +14,14 @@ from collections.abc import Callable
 
 from intentcage.broker import permit, resolve
 from intentcage.broker.call import CONTINUE, Answer, At, TrappedCall, as_int
-from intentcage.broker.guards import repositories, rewrites
+from intentcage.broker.guards import repositories, rewrites, written
 from intentcage.broker.messages import Change
 from intentcage.broker.resolve import Pinned
 from intentcage.kernel import files
 from intentcage.kernel.files import own_path
 from intentcage.kernel.libc import AT_EACCESS, AT_EMPTY_PATH, AT_FDCWD, AT_SYMLINK_NOFOLLOW, error
 from intentcage.kernel.privilege import SHOWN_AS_ROOT
-from intentcage.policy.decide import FLOOR_DENIES, leased, longest
+from intentcage.policy.decide import FLOOR, FLOOR_DENIES, Decision, leased, longest
 from intentcage.policy.leases import Subject
 from intentcage.policy.oversight import PRIVATE_MARK
 from intentcage.policy.rules import Access
@@ -30,6 +30,7 @@ from intentcage.protocol.log.records import Act
 _TIMES = struct.Struct("4q")
 _HARMLESS_ATTRIBUTES = (b"user.", b"system.posix_acl_access", b"system.posix_acl_default")
 _PRIVILEGED_ATTRIBUTES = (b"security.", b"trusted.")
+_OUR_ATTRIBUTE = Decision(False, FLOOR, "only intentcage notes what a sandbox wrote")
 
 
 def by_path(call: TrappedCall, at: At, flags: int = 0) -> Pinned:
@@ -54,6 +55,7 @@ def _changeable(call: TrappedCall, found: Pinned) -> int:
     leases = [lease for lease in call.command.live_leases() if not lease.spent or found.path in lease.opened]
     if not permit.is_private(call, found):
         repositories.check_change(call, found.path, permit.subject_of(found.stat.st_mode), Change.METADATA)
+        written.recognise(call, found.path, found.fd)
     return permit.changeable(call, found, Change.METADATA, leases)[0]
 
 
@@ -79,9 +81,13 @@ def truncate(call: TrappedCall, at: At, length: int) -> int:
     found = resolve.find(call, at)
     if not stat.S_ISREG(found.stat.st_mode):
         raise error(errno.EISDIR if stat.S_ISDIR(found.stat.st_mode) else errno.EINVAL)
+    call.truncates = True
     if not permit.is_private(call, found):
         repositories.check_change(call, found.path, Subject.FILE, Change.WRITE)
-    call.truncates = True
+        if (own := written.to_change(call, found)) is not None:
+            os.ftruncate(written.open_to_write(call, found, own, os.O_WRONLY).fd, length)
+            written.recognise(call, found.path, found.fd)  # which gives the host's file that length
+            return 0
     os.truncate(own_path(permit.changeable(call, found, Change.WRITE)[0]), length)
     return 0
 
@@ -109,18 +115,18 @@ def utimensat(call: TrappedCall, folder: int, path: int, address: int, flags: in
 def utimes(call: TrappedCall, folder: int, path: int, address: int) -> int:
     times = None
     if address:
-        read, read_fraction, written, written_fraction = _TIMES.unpack(call.read(address, _TIMES.size))
-        if not (0 <= read_fraction < 1_000_000 and 0 <= written_fraction < 1_000_000):
+        read, read_fraction, changed, changed_fraction = _TIMES.unpack(call.read(address, _TIMES.size))
+        if not (0 <= read_fraction < 1_000_000 and 0 <= changed_fraction < 1_000_000):
             raise error(errno.EINVAL)
-        times = _TIMES.pack(read, read_fraction * 1000, written, written_fraction * 1000)
+        times = _TIMES.pack(read, read_fraction * 1000, changed, changed_fraction * 1000)
     return _set_times(call, folder, path, times, 0)
 
 
 def utime(call: TrappedCall, path: int, address: int) -> int:
     times = None
     if address:
-        read, written = struct.unpack("2q", call.read(address, 16))
-        times = _TIMES.pack(read, 0, written, 0)
+        read, changed = struct.unpack("2q", call.read(address, 16))
+        times = _TIMES.pack(read, 0, changed, 0)
     return _set_times(call, AT_FDCWD, path, times, 0)
 
 
@@ -133,6 +139,9 @@ def _change_attribute(
     found = locate()
     if name.startswith(_PRIVILEGED_ATTRIBUTES):
         permit.refuse(call, Access.WRITE, found.path, "no security.* or trusted.* attribute is changed", errno.EPERM)
+    if name == written.MARK.encode() and not permit.is_private(call, found):
+        permit.record(call, Access.WRITE, found.path, _OUR_ATTRIBUTE, minor=True)
+        raise error(errno.EPERM)
     fd = _changeable(call, found)
     if name and not name.startswith(_HARMLESS_ATTRIBUTES):
         files.check_access(fd, os.W_OK)
@@ -182,6 +191,7 @@ def access(call: TrappedCall, at: At, mode: int, flags: int) -> Answer:
         files.check_access(permit.changeable(call, found, None)[0], as_int(mode))
         return 0
     subject = permit.subject_of(kind)
+    written.recognise(call, found.path, found.fd)
     decision = permit.judge(call, Access.WRITE, found.path, subject)
     if decision is FLOOR_DENIES and stat.S_ISDIR(kind):
         # Tools ask this of the folder before they write the one file in it that they have a lease for.

@@ -6,11 +6,11 @@ import stat
 
 from intentcage.broker import permit, resolve
 from intentcage.broker.call import At, TrappedCall
-from intentcage.broker.guards import private, repositories, rewrites
+from intentcage.broker.guards import private, repositories, rewrites, written
 from intentcage.broker.handlers import entries
 from intentcage.broker.messages import Change
 from intentcage.broker.resolve import Entry, Pinned
-from intentcage.kernel.files import check_access, mount_id, own_path
+from intentcage.kernel.files import RENAME_NOREPLACE, check_access, mount_id, own_path
 from intentcage.kernel.libc import AT_EMPTY_PATH, AT_REMOVEDIR, AT_SYMLINK_FOLLOW, error
 from intentcage.policy.decide import forbidden
 from intentcage.policy.leases import Subject
@@ -74,10 +74,12 @@ def symlink(call: TrappedCall, target: bytes, at: At) -> int:
 def keep_under_forbids(call: TrappedCall, old: bytes, new: bytes, subject: Subject) -> None:
     """No new name takes a file out from under a forbid, not even with a lease that the forbid names."""
     policy = call.sandbox.policy
-    made = call.sandbox.made
+    made = call.made
     for access in (Access.READ, Access.WRITE):
         for forbid in policy.forbidding(access, old, subject, made):
-            if forbid not in policy.forbidding(access, new, subject | Subject.NEW, made):
+            # A secret stays one under a new name, though the sandbox makes that name.
+            after = (subject, call.sandbox.made) if forbid.read else (subject | Subject.NEW, made)
+            if forbid not in policy.forbidding(access, new, *after):
                 permit.record(call, Access.WRITE, old, forbidden(forbid))
                 raise error(errno.EACCES)
 
@@ -106,12 +108,18 @@ def _link_on_host(call: TrappedCall, source: Pinned, entry: Entry, subject: Subj
     if not source.deleted and not entries.is_scaffold(call, entry) and source.stat.st_dev != entry.folder.stat.st_dev:
         raise error(errno.EXDEV)
     permit.refuse_set_id(call, source.path, source.stat.st_mode)
+    written.recognise(call, source.path, source.fd)
     keep_under_forbids(call, source.path, entry.path, subject)
     repositories.check_change(call, source.path, subject, Change.WRITE)
     # The new name can write the file, so the old one must be leased too.
     fd, held = permit.changeable(call, source, Change.METADATA)
     assert held is not None
     folder, leave = entries.reach(call, entry, subject | Subject.NEW)
+    if leave and subject is Subject.FILE and written.crosses(call, None if source.deleted else source.path, entry.path):
+        content = written.content_to_move(call, source.path, fd)
+        written.put_copy(call, fd, content, entry.path, leave, RENAME_NOREPLACE)
+        entries.note_made(call, entry.path, leave)
+        return
     if mount_id(folder) != mount_id(fd):  # two leases: a link is made within one mount
         tree = held.tree if source.deleted else held.lease.tree_for(source.path, entry.path, writing=True)
         if tree is None or not entry.path.startswith(tree.root + b"/"):
@@ -143,6 +151,7 @@ def unlink(call: TrappedCall, at: At, flags: int) -> int:
         return 0
     if flags or Subject.FOLDER not in subject:
         entries.refuse_mount_point(call, entry, subject)
+    written.recognise(call, entry.path)
     folder, leave = entries.reach(call, entry, subject, entries.finishing(call, entry.path))
     entries.keep_if_open(call, entry, status, leave)
     (os.rmdir if flags else os.unlink)(entry.spelt, dir_fd=folder)

@@ -7,7 +7,17 @@ import stat
 
 from intentcage.broker import permit, resolve
 from intentcage.broker.call import CONTINUE, Answer, At, Blocking, Inject, TrappedCall
-from intentcage.broker.guards import committed, diverted, git_index, private, repositories, rewrites, served, settings
+from intentcage.broker.guards import (
+    committed,
+    diverted,
+    git_index,
+    private,
+    repositories,
+    rewrites,
+    served,
+    settings,
+    written,
+)
 from intentcage.broker.guards.files import content_of, stand_in
 from intentcage.broker.handlers import entries
 from intentcage.broker.messages import DESCRIPTORS, Change
@@ -98,7 +108,7 @@ def _existing(call: TrappedCall, found: Pinned, flags: int) -> Answer:
         return _descriptor(call, lease, flags)
 
     fd = found.fd
-    leave = None
+    leave = own = None
     if flags & _WRITING or kind == stat.S_IFIFO:  # reading a FIFO changes it, and reaches whoever writes it
         if not permit.is_private(call, found):
             if diverted.is_thrown_away(call, found.path, Subject.FILE):
@@ -107,8 +117,11 @@ def _existing(call: TrappedCall, found: Pinned, flags: int) -> Answer:
                 rewritten := rewrites.stand_in(call, found.path, flags) or diverted.divert_pointer(call, found, flags)
             ):
                 return rewritten
+            own = written.to_change(call, found)
             _check_writing(call, found, flags)
         call.truncates = bool(flags & os.O_TRUNC)
+        if own is not None:
+            return written.open_to_write(call, found, own, flags)
         fd, leave = permit.changeable(call, found, Change.WRITE if kind == stat.S_IFREG else None)
         if leave:
             private.before_writing(call, leave.lease, found.path, fd)
@@ -141,7 +154,8 @@ def _readable(call: TrappedCall, found: Pinned) -> tuple[int, Permit | None] | b
     """The file, or the content that a guard has checked."""
     if found.deleted and not found.stat.st_nlink and permit.holding(call, found):
         return permit.changeable(call, found, None)
-    waived = checked = None
+    waived = None
+    checked = written.recognise(call, found.path, found.fd)
     if permit.judge(call, Access.READ, found.path, Subject.FILE).allowed:
         private.before_reading(call, found.path, found.fd)
     elif (cleaned := settings.of_a_package_manager(call, found)) is not None:
@@ -192,14 +206,21 @@ def _note_hidden(call: TrappedCall, at: At, flags: int) -> None:
 def _create(call: TrappedCall, entry: resolve.Entry, flags: int, mode: int) -> Answer:
     if entry.folder.stat.st_dev == call.command.proc_device:
         raise error(errno.ENOENT)
+    leases = None
+    is_own = False
     if not permit.is_private_entry(call, entry, Subject.NEW):
         permit.refuse_set_id(call, entry.path, mode)
         if answer := diverted.divert(call, entry, flags, mode):
             return answer
+        if call.sandbox.policy.goes_by_content(entry.path):
+            leases = written.leases_for_secrets(call, entry.path, Subject.NEW) or None
+            if is_own := not leases:
+                written.check_room(call, entry.path)
     call.adopt_umask()
-    folder, leave = entries.reach(call, entry, Subject.NEW)
+    folder, leave = entries.reach(call, entry, Subject.NEW, leases)
+    kept = os.O_RDWR if is_own else flags & _KEPT
     try:
-        fd = call.own(os.open(entry.name, flags & _KEPT | os.O_CREAT | os.O_EXCL, mode & 0o7777, dir_fd=folder))
+        fd = call.own(os.open(entry.name, kept | os.O_CREAT | os.O_EXCL, mode & 0o7777, dir_fd=folder))
     except FileExistsError:
         if flags & os.O_EXCL or (leave and leave.cover is not Cover.NAMED):
             raise
@@ -215,6 +236,8 @@ def _create(call: TrappedCall, entry: resolve.Entry, flags: int, mode: int) -> A
             call.sandbox.keeping.made(entry.path)
         leave.lease.charge(entry.path)
         private.before_writing(call, leave.lease, entry.path, fd)
+        if is_own:
+            return written.stand_in(call, entry.path, fd, b"", leave.lease, flags)
         if not flags & os.O_ACCMODE and mode & stat.S_IRUSR and not call.views_changed:
             # A lock file that is only read must not be cut off with the lease that made it.
             found = resolve.describe(call, call.own(files.pin_beneath(entry.folder.fd, entry.name)))

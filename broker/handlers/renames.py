@@ -1,12 +1,13 @@
 """rename(2). It needs a lease on both names, and moves nothing out from under a forbid or into one."""
 
 import errno
+import itertools
 import os
 from collections.abc import Iterator
 
 from intentcage.broker import permit, resolve
 from intentcage.broker.call import At, TrappedCall
-from intentcage.broker.guards import branches, diverted, git_index, private, repositories
+from intentcage.broker.guards import branches, diverted, git_index, private, repositories, written
 from intentcage.broker.handlers import entries
 from intentcage.broker.handlers.names import keep_under_forbids
 from intentcage.broker.messages import Change
@@ -80,6 +81,9 @@ def rename(call: TrappedCall, old_at: At, new_at: At, flags: int) -> int:
 def _rename_on_host(call: TrappedCall, old: Entry, new: Entry, moved: Subject, replaced: Subject, flags: int) -> None:
     leases = entries.finishing(call, old.path)
     branches.check_checkout(call, new)
+    if not flags & RENAME_EXCHANGE:
+        written.recognise(call, old.path)
+        written.recognise(call, new.path)
     repositories.check_change(call, old.path, moved, Change.MOVE if flags & RENAME_EXCHANGE else Change.REMOVE)
     repositories.check_change(call, new.path, moved | (replaced & Subject.NEW), Change.MOVE)
     source = permit.require_write(call, old.path, moved, None, leases)
@@ -87,6 +91,9 @@ def _rename_on_host(call: TrappedCall, old: Entry, new: Entry, moved: Subject, r
     made = _check_move(call, old, new, moved, (source, target), leases)
     if flags & RENAME_EXCHANGE:
         made |= _check_move(call, new, old, replaced, (target, source), leases)
+    if moved is Subject.FILE and written.crosses(call, old.path, new.path):
+        _move_as_a_copy(call, old, new, (source, target), replaced, flags)
+        return
     # The kernel renames within one mount only, so one of the two leases does it for both.
     lease = source.lease if source.lease.tree_for(old.folder.path, new.folder.path, writing=True) else target.lease
     tree = lease.tree_for(old.folder.path, new.folder.path, writing=True)
@@ -119,6 +126,27 @@ def _rename_on_host(call: TrappedCall, old: Entry, new: Entry, moved: Subject, r
         entries.note_made(call, new.path, target, entries.original_of(old, new, target))
 
 
+def _move_as_a_copy(
+    call: TrappedCall, old: Entry, new: Entry, permits: tuple[Permit, Permit], replaced: Subject, flags: int
+) -> None:
+    source, target = permits
+    if Subject.FOLDER in replaced:
+        raise error(errno.EISDIR)
+    pinned = call.own(source.tree.pin(old.path, os.O_NOFOLLOW))
+    content = written.content_to_move(call, old.path, pinned)
+    repositories.check_new_name(call, new.path, target)
+    permit.keep(call, source.lease, Change.REMOVE, old.path)
+    permit.keep(call, target.lease, Change.MAKE if Subject.NEW in replaced else Change.REMOVE, new.path)
+    if Subject.NEW in replaced and target.cover is Cover.NEIGHBOUR:
+        flags |= RENAME_NOREPLACE
+    call.views_changed = entries.is_scaffold(call, old) or entries.is_scaffold(call, new)
+    written.put_copy(call, pinned, content, new.path, target, flags)
+    os.unlink(old.name, dir_fd=call.own(source.tree.pin(old.folder.path)))
+    entries.note_gone(call.sandbox, old.path)
+    if Subject.NEW in replaced or target.cover is Cover.NEIGHBOUR:
+        entries.note_made(call, new.path, target, entries.original_of(old, new, target))
+
+
 def _exists(folder: int, name: bytes) -> bool:
     return os.access(name, os.F_OK, dir_fd=folder, follow_symlinks=False)
 
@@ -129,7 +157,8 @@ def _check_move(
     """Check all that a rename carries from `old` to `new`. Returns the new paths of what the sandbox made itself."""
     policy = call.sandbox.policy
     made = call.sandbox.made
-    carried = frozenset(new.path + path[len(old.path) :] for path in made if is_under(path, old.path))
+    moving = (new.path + path[len(old.path) :] for path in made if is_under(path, old.path))
+    carried = frozenset(itertools.filterfalse(policy.goes_by_content, moving))
     if Subject.FOLDER not in subject:
         keep_under_forbids(call, old.path, new.path, subject)
         if Subject.LINK in subject and policy.forbidding(Access.WRITE, new.path, subject | Subject.NEW, made):
@@ -138,7 +167,7 @@ def _check_move(
     if permits[0].cover is Cover.PARENT or permits[1].cover is not Cover.NAMED:
         permit.refuse(call, Access.WRITE, new.path, "a folder can be moved only between paths that a lease names")
     keep_under_forbids(call, old.path, new.path, subject)
-    made_after = made | carried | ({new.path} if policy.lifts_forbid(new.path) and not new.lstat() else set())
+    made_after = made | carried | ({new.path} if call.sandbox.counts_as_made(new.path) and not new.lstat() else set())
     git_folders = {b""} if new.name.lower() == b".git" else set()
     for tail, kind in _beneath(call, old):
         above, _, name = tail.rpartition(b"/")
@@ -148,6 +177,12 @@ def _check_move(
         kind |= Subject.NEW if Subject.LINK in kind else kind
         before = policy.forbidding(Access.WRITE, old.path + tail, kind, made)
         after = policy.forbidding(Access.WRITE, new.path + tail, kind, made_after)
+        if before and written.recognise(call, old.path + tail) is not None:
+            if kind is Subject.FILE and written.crosses(call, old.path + tail, new.path + tail):
+                raise error(errno.EXDEV)  # mv then copies it
+            before = policy.forbidding(Access.WRITE, old.path + tail, kind, made | {old.path + tail})
+            after = policy.forbidding(Access.WRITE, new.path + tail, kind, made_after | {new.path + tail})
+            call.recognised.discard(old.path + tail)
         for forbid in before + after:
             # What is protected for having been there must stay there, or a new one could take its place.
             if forbid.except_new or (forbid in before) != (forbid in after):

@@ -84,7 +84,7 @@ class Gate:
         if (state := (leases, sandbox.labels, bool(sandbox.places))) != self._state:
             self._state = state
             self._offer_leases()
-        _loop.pause(self._handle, bool(sandbox.diverted))
+        _loop.pause(self._handle, sandbox.has_stand_ins)
         _loop.unlock(self._handle)
         self._python.release()
 

@@ -113,7 +113,7 @@ def test_no_standard_module_is_newly_hidden(cage, ws, plant):
 
 
 def test_a_secret_that_the_host_also_runs_has_an_intent(cage, ws):
-    host(ws, "mkdir .gemini")
+    host(ws, "mkdir .gemini; touch .gemini/.env .env")
     with cage.sandbox(ws, mandate=["edit-secret-config paths=**"]) as box:
         hints = [major(box.run(["touch", path]))[0].intent for path in (".gemini/.env", ".env", ".gemini/a")]
         assert [hint.name for hint in hints] == ["edit-secret-config", "edit-secret", "configure"]

@@ -1,0 +1,275 @@
+"""A file with a secret's name holds no secret while its content is what a sandbox wrote, if its forbids have `made`.
+
+Nothing tells who has written what into a file that both the host and a command had open. So a command writes to a
+stand-in, whose content is known to be its own, and the broker copies that to the host's file and notes its digest.
+No other name and no descriptor of a command's ever leads to the host's file.
+"""
+
+import contextlib
+import errno
+import fcntl
+import functools
+import hashlib
+import os
+import stat
+import time
+
+from intentcage.broker import permit
+from intentcage.broker.call import Inject, TrappedCall
+from intentcage.broker.guards import files, private
+from intentcage.broker.messages import Change
+from intentcage.broker.permit import Permit
+from intentcage.broker.records import QueuedVerdict
+from intentcage.broker.resolve import Pinned
+from intentcage.broker.state import BrokerState, Inode, LiveLease, Writing
+from intentcage.broker.workers import start_thread
+from intentcage.kernel.files import memfd_create, own_path, pin_beneath, seal
+from intentcage.kernel.libc import error
+from intentcage.policy.decide import FLOOR, Decision, decide
+from intentcage.policy.leases import Subject
+from intentcage.policy.oversight import PRIVATE
+from intentcage.policy.rules import Access
+
+MARK = "user.intentcage.written"  # the digest, for later sandboxes
+LARGEST = 64 << 20
+
+_MOST_OPEN = 128
+_MOST_REMEMBERED = 100_000
+_FOLDER = b"folder"  # in the place of a digest
+_KEPT_FLAGS = os.O_ACCMODE | os.O_APPEND | os.O_TRUNC | os.O_NONBLOCK
+_FIRST_PAUSE = 0.001
+_LONGEST_PAUSE = 0.1
+
+
+def _inode(status: os.stat_result) -> Inode:
+    return status.st_dev, status.st_ino
+
+
+def _digest(content: bytes) -> bytes:
+    return hashlib.sha256(content).hexdigest().encode()
+
+
+def _remember(sandbox: BrokerState, fd: int, digest: bytes) -> None:
+    """Anyone can read an attribute, so it gets no digest of what may come from a secret."""
+    sandbox.written[_inode(os.fstat(fd))] = digest
+    if len(sandbox.written) > _MOST_REMEMBERED:
+        del sandbox.written[next(iter(sandbox.written))]
+    if PRIVATE not in sandbox.labels:
+        with contextlib.suppress(OSError):  # then only this sandbox knows
+            files.set_attribute(fd, MARK, digest)
+
+
+def recognise(call: TrappedCall, path: bytes, pinned: int | None = None) -> bytes | None:
+    """The content, if a sandbox wrote it. The forbids then give way for this call, which must not hand out the file."""
+    sandbox = call.sandbox
+    if not sandbox.policy.goes_by_content(path):
+        return None
+    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+        if pinned is None:
+            stack.callback(os.close, pinned := pin_beneath(call.command.root, path[1:], os.O_NOFOLLOW))
+        status = os.fstat(pinned)
+        if _inode(status) in sandbox.writing:
+            _update(sandbox, _inode(status), last=False)
+        digest = sandbox.written.get(_inode(status))
+        content = b"" if stat.S_ISDIR(status.st_mode) else None
+        if content is None and (digest or MARK in os.listxattr(own_path(pinned))):
+            content = files.content_of(sandbox.own_fds, pinned, LARGEST)
+        if content is not None:
+            found = _FOLDER if stat.S_ISDIR(status.st_mode) else _digest(content)
+            if found == digest or found == os.getxattr(own_path(pinned), MARK):
+                call.recognised.add(path)
+                return content
+    return None
+
+
+def note_folder(call: TrappedCall, path: bytes, leave: Permit) -> None:
+    """If that is what was just made under a secret's name. Each file in it is judged by itself."""
+    if call.sandbox.policy.goes_by_content(path):
+        with contextlib.suppress(OSError):
+            _remember(call.sandbox, call.own(leave.tree.pin(path, os.O_NOFOLLOW | os.O_DIRECTORY)), _FOLDER)
+
+
+def leases_for_secrets(call: TrappedCall, path: bytes, subject: Subject) -> list[LiveLease]:
+    """Those that the forbids give way to. What is written under one of them is a secret, and is written as usual."""
+    policy = call.sandbox.policy
+    forbids = policy.forbidding(Access.READ, path)
+    granting = call.command.granting()
+    return [each for each in granting if decide(policy, Access.WRITE, path, [each], subject, (), forbids).allowed]
+
+
+def to_change(call: TrappedCall, found: Pinned) -> bytes | None:
+    """As `recognise`, for a file whose content is about to change."""
+    if not call.sandbox.policy.goes_by_content(found.path) or leases_for_secrets(call, found.path, Subject.FILE):
+        return None
+    return recognise(call, found.path, found.fd)
+
+
+def check_room(call: TrappedCall, path: bytes) -> None:
+    if len(call.sandbox.writing) >= _MOST_OPEN:
+        reason = f"at most {_MOST_OPEN} files with a secret's name are open for writing at once"
+        permit.refuse(call, Access.WRITE, path, reason, errno.ENFILE)
+
+
+def stand_in(call: TrappedCall, path: bytes, real: int, content: bytes, lease: LiveLease, flags: int) -> Inject:
+    """`real` is the host's file, open for reading and writing, and has this content."""
+    sandbox = call.sandbox
+    status = os.fstat(real)
+    if writing := sandbox.writing.get(_inode(status)):
+        ours = writing.stand_in
+        os.chmod(own_path(ours), 0o600)
+    else:
+        with open(ours := call.own(memfd_create(b"stand-in", sealable=True)), "wb", closefd=False) as file:
+            file.write(content)
+        files.copy_times(status, ours)
+    before = os.fstat(ours)
+    theirs = call.own(os.open(b"%d" % ours, flags & _KEPT_FLAGS, dir_fd=sandbox.own_fds))
+    if not writing:
+        denial = QueuedVerdict(0.0, call.command.id, call.thread, call.syscall, Access.WRITE, path, _denial(""))
+        readable = os.open(b"%d" % ours, os.O_RDONLY, dir_fd=sandbox.own_fds)
+        writing = Writing(readable, os.dup(real), [], denial, _digest(content), before, 0)
+        sandbox.writing[_inode(status)] = writing
+        _remember(sandbox, real, writing.digest)
+    os.chmod(own_path(ours), status.st_mode & 0o777)
+    writing.mode = status.st_mode & 0o777
+    if lease not in writing.leases:
+        writing.leases.append(lease)
+    if sandbox.native:
+        sandbox.native.pause()
+    if not sandbox.watches_writing:
+        sandbox.watches_writing = True
+        start_thread(functools.partial(_watch, sandbox))
+    return Inject(theirs, flags)
+
+
+def open_to_write(call: TrappedCall, found: Pinned, content: bytes, flags: int) -> Inject:
+    """A file that was recognised, with this content."""
+    check_room(call, found.path)
+    pinned, leave = permit.changeable(call, found, Change.WRITE)
+    assert leave
+    if not os.path.samestat(os.fstat(pinned), found.stat):
+        raise error(errno.ESTALE)
+    private.before_writing(call, leave.lease, found.path, pinned)
+    real = call.own(os.open(b"%d" % pinned, os.O_RDWR, dir_fd=call.sandbox.own_fds))
+    answer = stand_in(call, found.path, real, content, leave.lease, flags)
+    leave.lease.charge(found.path)
+    return answer
+
+
+def _denial(reason: str) -> Decision:
+    return Decision(False, FLOOR, reason)
+
+
+def _is_closed(fd: int) -> bool:
+    """A read lease is refused while anyone has the file open for writing, or mapped: fcntl(2)."""
+    try:
+        fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+    except OSError:
+        return False
+    fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+    return True
+
+
+def _read(fd: int) -> bytes:
+    if (size := os.fstat(fd).st_size) > LARGEST:
+        raise OSError(errno.EFBIG, f"such a file has at most {LARGEST >> 20} MiB")
+    return os.pread(fd, size, 0)
+
+
+def _publish(sandbox: BrokerState, writing: Writing) -> None:
+    """Raises OSError."""
+    status = os.fstat(writing.stand_in)
+    content = _read(writing.stand_in)
+    digest = _digest(content)
+    if digest != writing.digest:
+        if _digest(_read(writing.real)) != writing.digest:
+            raise OSError(errno.ESTALE, "another program has changed it meanwhile")
+        done = 0
+        while done < len(content):
+            done += os.pwrite(writing.real, content[done:], done)
+        os.ftruncate(writing.real, len(content))
+        writing.digest = digest
+        _remember(sandbox, writing.real, digest)
+    if status.st_mtime_ns != writing.seen.st_mtime_ns:
+        files.copy_times(status, writing.real)
+    if status.st_mode & 0o777 != writing.mode:
+        writing.mode = status.st_mode & 0o777
+        os.chmod(own_path(writing.real), writing.mode)
+    writing.seen = status
+
+
+def _update(sandbox: BrokerState, inode: Inode, *, last: bool) -> None:
+    """After the last time, and after a failure, the commands' writes fail."""
+    writing = sandbox.writing[inode]
+    try:
+        _publish(sandbox, writing)
+    except OSError as problem:
+        reason = f"it has a secret's name, and what was written to it was not kept ({problem.strerror})"
+        sandbox.recorder.add(writing.denial._replace(time=time.time(), decision=_denial(reason)))
+        last = True
+    if last:
+        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:  # the host's file is safe either way
+            os.chmod(own_path(writing.stand_in), 0o600)
+            stack.callback(os.close, fd := os.open(b"%d" % writing.stand_in, os.O_WRONLY, dir_fd=sandbox.own_fds))
+            seal(fd)
+        del sandbox.writing[inode]
+        os.close(writing.stand_in)
+        os.close(writing.real)
+
+
+def settle(sandbox: BrokerState, ending: LiveLease | None = None) -> None:
+    """Gives the host what was closed, and all that a lease which is ending has written. It needs the sandbox's lock."""
+    for inode, writing in list(sandbox.writing.items()):
+        if ending in writing.leases or _is_closed(writing.stand_in):
+            _update(sandbox, inode, last=True)
+
+
+def _watch(sandbox: BrokerState) -> None:
+    """No trapped call need follow a write or a close, and the host must get the content all the same."""
+    pause = _FIRST_PAUSE
+    while True:
+        time.sleep(pause)
+        pause = min(2 * pause, _LONGEST_PAUSE)
+        with sandbox.lock:
+            settle(sandbox)
+            for inode, writing in list(sandbox.writing.items()):
+                status = os.fstat(writing.stand_in)
+                changed = (status.st_size, status.st_mtime_ns) != (writing.seen.st_size, writing.seen.st_mtime_ns)
+                if changed and pause == _LONGEST_PAUSE and not files.LARGEST < status.st_size <= LARGEST:
+                    _update(sandbox, inode, last=False)
+            if not sandbox.writing:
+                sandbox.watches_writing = False
+                return
+
+
+def crosses(call: TrappedCall, old: bytes | None, new: bytes) -> bool:
+    """Whether a file would get or lose a secret's name. With no `old` it has no name."""
+    policy = call.sandbox.policy
+    return (old is not None and policy.goes_by_content(old)) != policy.goes_by_content(new)
+
+
+def content_to_move(call: TrappedCall, path: bytes, pinned: int) -> bytes:
+    """Of a file that `crosses`. If it gives EXDEV, `mv` copies the file itself."""
+    if call.sandbox.policy.goes_by_content(path):
+        content = recognise(call, path, pinned)
+    else:
+        content = files.content_of(call.sandbox.own_fds, pinned, LARGEST)
+    if content is None:
+        raise error(errno.EXDEV)
+    return content
+
+
+def put_copy(call: TrappedCall, pinned: int, content: bytes, path: bytes, leave: Permit, flags: int) -> None:
+    """In the place of a rename or a link that `crosses`, which would leave a command a way to the same inode."""
+    sandbox = call.sandbox
+    status = os.fstat(pinned)
+    is_private = PRIVATE in sandbox.labels or private.is_marked(own_path(pinned))
+    is_own = sandbox.policy.goes_by_content(path) and not leases_for_secrets(call, path, Subject.NEW)
+
+    def finish(fd: int) -> None:
+        if is_private:
+            private.mark(fd)
+        if is_own:
+            _remember(sandbox, fd, _digest(content))
+        files.copy_times(status, fd)
+
+    files.put(leave.tree, path, content, status.st_mode, finish, flags)
