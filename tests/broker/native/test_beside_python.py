@@ -87,7 +87,9 @@ def same(cages, top, ws):
         return ended["slow_calls"], (ok(result), calls, lease["uses"], result.changes, left)
 
     def without_skipped(tree):
-        return {path: found for path, found in tree.items() if "node_modules" not in path}
+        return {
+            path: found for path, found in tree.items() if "node_modules" not in path and ".git/objects" not in path
+        }
 
     def compare(sequence, intent="edit paths=**"):
         (few, got), (many, expected) = (play(cage, sequence, intent) for cage in cages)
