@@ -8,7 +8,7 @@ import msgspec
 
 from intentcage.adapters.output import Secrets, clean, mark
 from intentcage.client import Denial, Intent, IntentcageError, IntentRefused, Result
-from intentcage.protocol.messages import Cause
+from intentcage.protocol.messages import TIMED_OUT, Cause
 from intentcage.protocol.words import printable
 
 MOST_DENIALS = 8
@@ -91,7 +91,7 @@ def notes(result: Result, workspace: str, advise: Advice, secrets: Secrets) -> s
     lines += [
         f"the lease for {end.intent} reached its deadline while the command ran."
         for end in result.lease_ends
-        if end.cause is Cause.DEADLINE and (end.holders or told)
+        if end.cause is Cause.DEADLINE and (end.holders or told or result.exit_code == TIMED_OUT)
     ]
     lines += [f"installed {path}, which Python runs at every start." for path in result.startup_files[:MOST_DENIALS]]
     lines += [f"{each.partition('. ')[0]}. Do without it, or tell the user." for each in result.notes]

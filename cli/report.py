@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from intentcage.client import Denial, Result
-from intentcage.protocol.messages import Cause, Fate
+from intentcage.protocol.messages import TIMED_OUT, Cause, Fate
 
 MOST_LINES = 8
 
@@ -23,7 +23,7 @@ def lines(result: Result) -> Iterator[str]:
         yield f"and {len(denials) - MOST_LINES + result.denials_omitted} more denials. --log FILE keeps them all."
     yield from (f"{note}." for note in result.notes)
     for end in result.lease_ends:
-        if end.cause is Cause.DEADLINE and (end.holders or denials):
+        if end.cause is Cause.DEADLINE and (end.holders or denials or result.exit_code == TIMED_OUT):
             yield f"the lease for {end.intent} reached its deadline while the command ran."
         if end.reason:
             remedy = " To be asked for approval instead, add --label private." if end.cause is Cause.LABELS else ""

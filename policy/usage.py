@@ -73,6 +73,13 @@ class Usage:
             self._used.update(("exec", n) for n in range(len(rights.exec)))
             self.add(Access.CALL, b"programs")
 
+    def names(self, access: Access, target: bytes) -> bool:
+        """Whether the lease has a path or a host for such a call."""
+        if access is Access.CONNECT:
+            return bool(self._reached(target)) or self._rights.reach.covers(target.decode(errors="replace"))
+        kinds = (Access.READ, Access.WRITE) if access is Access.READ else (access,)
+        return any(self._paths[kind].covering(target) for kind in kinds if kind in self._paths)
+
     def _reached(self, target: bytes) -> list[int]:
         reach = self._rights.reach
         if target in reach.sockets:

@@ -22,6 +22,8 @@ MOST_LOGINS = 64
 Seconds = Annotated[float, msgspec.Meta(gt=0, le=366 * 86400)]
 Argv = Annotated[list[str], msgspec.Meta(min_length=1)]
 ShellName = Annotated[str, msgspec.Meta(min_length=1, max_length=128)]
+TIMED_OUT = 124  # the status of a command that a timeout or a deadline cut off
+
 TRACEPARENT = r"\A00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}\Z"
 Trace = Annotated[str, msgspec.Meta(pattern=TRACEPARENT)]
 Side = Annotated[int, msgspec.Meta(ge=0, le=65535)]

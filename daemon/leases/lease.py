@@ -7,13 +7,16 @@ PREPARING -> STARTING -> LIVE -> ENDING -> ENDED
 
 import enum
 import functools
+import math
 import os
+import time
 
 import trio
 from msgspec.structs import replace
 
 from intentcage.daemon.leases.asking import Admitted, as_logged
 from intentcage.daemon.leases.grant import Grant
+from intentcage.kernel import clock
 from intentcage.policy.usage import Listing, Usage, listed
 from intentcage.protocol import messages
 from intentcage.protocol.log import records
@@ -46,9 +49,11 @@ class Lease:
         self.why = records.text(self.rights.why)
         self.grant = grant
         self.usage = Usage(self.rights)
+        self.disconnected: set[str] = set()  # the commands whose connections its end has reset
         self.state = State.PREPARING
         self.granted_at = 0.0
         self.deadline = 0.0
+        self.over_at = math.inf  # when it stopped granting, by the clock of a broker's reports
         self.while_granting = trio.CancelScope()
         self._changed = trio.Event()
 
@@ -79,6 +84,7 @@ class Lease:
 
     def stop(self) -> None:
         self._become(State.ENDING)
+        self.over_at = time.time() - max(clock.now() - self.deadline, 0)
 
     def finish(self) -> None:
         self._become(State.ENDED)

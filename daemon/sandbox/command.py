@@ -8,19 +8,35 @@ import trio
 from msgspec.structs import replace
 
 from intentcage.broker.messages import Hint, Verdict
+from intentcage.daemon.leases.asking import By
+from intentcage.daemon.leases.lease import Lease
 from intentcage.daemon.sandbox.backend import Processes
 from intentcage.kernel import clock
-from intentcage.protocol.messages import ChangedPath, Denial, Fate, Holder, Intent, LeaseEnd, Outcome, Spawn
+from intentcage.policy.decide import FLOOR
+from intentcage.policy.rules import Access
+from intentcage.policy.usage import Usage
+from intentcage.protocol.messages import (
+    TIMED_OUT,
+    Cause,
+    ChangedPath,
+    Denial,
+    Fate,
+    Holder,
+    Intent,
+    LeaseEnd,
+    Outcome,
+    Spawn,
+)
 from intentcage.protocol.words import format_intent
 
 MOST_DENIALS = 1000
 MOST_LEASE_ENDS = 1000
-TIMED_OUT = 124
 
 _SHOWN_WORDS = 64
 _SHOWN_TEXT = 4096
 _MOST_STARTUP_FILES = 100
 _MOST_SOUGHT = 32
+_MOST_EXPIRED = 32
 
 
 def shortened(argv: list[str]) -> list[str]:
@@ -63,10 +79,17 @@ class Command:
         self._denials: dict[bool, dict[tuple[str, bytes], Denial]] = {False: {}, True: {}}
         self._omitted = 0
         self._lease_ends: list[LeaseEnd] = []
+        self._expired: list[tuple[float, Usage]] = []
+        self._unleased: dict[tuple[Access, bytes], float] = {}  # what was denied for lack of a lease, and when last
+        self._cut_off = False  # a lease's time ran out, and that took something from it
 
     def add_denial(self, verdict: Verdict, hint: Hint, needs_user: Callable[[Intent], bool]) -> None:
         """Minor denials have a limit of their own, so that they cannot crowd out the others."""
         self.denied += 1
+        if verdict.rule == FLOOR and not hint.minor:
+            self._unleased[verdict.access, verdict.target] = verdict.time
+            if len(self._unleased) > MOST_DENIALS:
+                del self._unleased[next(iter(self._unleased))]
         known = self._denials[hint.minor]
         key = verdict.access.value, verdict.target
         if key in known:
@@ -109,8 +132,20 @@ class Command:
         self._denials = {False: {}, True: {}}
         return [*taken[False].values(), *taken[True].values()]
 
-    def add_lease_end(self, end: LeaseEnd) -> None:
+    def add_lease_end(self, lease: Lease, end: LeaseEnd) -> None:
         self._lease_ends = [*self._lease_ends[1 - MOST_LEASE_ENDS :], end]
+        if end.cause in (Cause.DEADLINE, Cause.BUDGET):
+            self._cut_off |= self.id in lease.disconnected or any(each.command == self.id for each in end.holders)
+            if lease.asking.by is not By.AGENT:  # which can ask again
+                self._expired = [*self._expired[1 - _MOST_EXPIRED :], (lease.over_at, lease.usage)]
+
+    def check_for_late_calls(self) -> None:
+        """Once all its verdicts are in: whether it was denied what a lease had given it until its time ran out."""
+        self._cut_off |= any(
+            when >= over_at and usage.names(*call)
+            for over_at, usage in self._expired
+            for call, when in self._unleased.items()
+        )
 
     def add_holder(self, holder: Holder, intent: str) -> None:
         if holder.fate is Fate.KILLED and holder.pid == self.processes.pid:
@@ -118,8 +153,9 @@ class Command:
 
     def outcome(self) -> Outcome:
         number = os.WTERMSIG(self.status) if os.WIFSIGNALED(self.status) else None
+        own = 128 + number if number else os.WEXITSTATUS(self.status)
         return Outcome(
-            exit_code=TIMED_OUT if self.timed_out else 128 + number if number else os.WEXITSTATUS(self.status),
+            exit_code=TIMED_OUT if self.timed_out or (self._cut_off and not own) else own,
             signal=number,
             timed_out=self.timed_out,
             killed=self.killed,

@@ -84,7 +84,7 @@ class Commands:
             for holder in holders:
                 command.add_holder(holder, end.intent)
             if not command.finished.is_set() and (holders or lease.covers(command.id)):
-                command.add_lease_end(end)
+                command.add_lease_end(lease, end)
 
     async def let_go(self, command: Command) -> None:
         """When not one of its processes is left."""

@@ -214,6 +214,7 @@ class Spawner:
             counted = await self._backend.flush(command.id)
             command.count_calls(counted.count, counted.slow_calls)
         command.changes, command.changes_omitted = await command.processes.changes()
+        command.check_for_late_calls()
         await self._limits.explain(command)
         self._log.write(
             records.CommandEnded(

@@ -53,6 +53,8 @@ def _record(verdict: Verdict, lease: Lease | None) -> records.Call:
 def take_connection(it: Carried, log: SandboxLog, leases: Leases) -> None:
     live, ended = leases.live.get(it.lease), leases.ended.get(it.lease)
     intent = live.rights.intent if live else ended.intent if ended else None
+    if live and it.time >= live.over_at:
+        live.disconnected.add(it.command)
     carried = it.sent, it.received, round(it.seconds, 3)
     log.write_all([(it.time, records.ConnectionEnded(it.command, it.pid, it.target, it.lease, intent, *carried))])
     if (tried := leases.tried.get(it.lease)) and (difference := tried.send(it.target, it.sent)):

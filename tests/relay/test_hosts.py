@@ -198,6 +198,14 @@ def test_a_server_learns_that_its_client_has_given_up(online):
             assert b"h2c" not in request.read().lower()
 
 
+@pytest.mark.parametrize(("page", "status"), [("drip", 124), ("hello", 0)])
+def test_a_download_that_a_deadline_cut_off_does_not_report_success(online, page, status):
+    box = online()
+    ok(curl(box, "http://web.test/", intents=["fetch hosts=web.test"]))  # the relay is running
+    result = box.run(sh(f"curl -s http://web.test/{page} | wc -c; sleep 1"), intents=["fetch hosts=web.test ttl=1s"])
+    assert (result.exit_code, [end.cause for end in result.lease_ends]) == (status, ["deadline"])
+
+
 def test_a_port_can_be_published_on_the_hosts_loopback(online, ws):
     (ws / "page").write_text("preview")
     box = online('[intent.preview]\npublish = ["0:3000"]\n[intent.taken]\npublish = ["8080:3000"]')

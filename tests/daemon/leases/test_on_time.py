@@ -147,3 +147,24 @@ def test_a_live_lease_ends_when_the_logs_disk_is_full_and_the_caller_is_told(cag
 def test_a_closed_output_gives_no_traceback(cli):
     done = cli("run", "--", "echo", "hi", stdout=None, preexec_fn=lambda: os.close(1))
     assert (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.mark.parametrize(
+    ("script", "status"),
+    [
+        ("(echo a; sleep 1.5; echo b) | tee a | cat", 124),
+        ("sleep 1.5; echo b > a; true", 124),
+        ("sleep 1.5; echo b > a; exit 3", 3),
+        ("echo b > a; sleep 1.5; touch never-leased; true", 0),
+    ],
+)
+def test_a_command_that_a_deadline_cut_off_does_not_report_success(box, script, status):
+    result = box.run(sh(script), intents=["edit paths=a ttl=1s"])
+    assert (result.exit_code, result.timed_out) == (status, False)
+
+
+def test_the_command_line_says_why_it_does_not_report_success(cli, log):
+    done = cli("run", "--log", log, "-i", "edit paths=a ttl=0.3s", "--", *sh("sleep 0.6; touch a; true"))
+    assert done.returncode == 124 and "reached its deadline" in done.stderr
+    assert records(log, "command.ended")[-1]["exit_code"] == 124
+    assert cli("run", "--timeout", "0.5", "--", *sh("trap 'exit 0' TERM; sleep 60 & wait")).returncode == 124

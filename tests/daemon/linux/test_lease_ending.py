@@ -84,7 +84,7 @@ def test_no_byte_is_written_after_the_deadline(box, ws, log, way):
     assert is_still(out)
     result = command.communicate()
     assert [end.cause for end in result.lease_ends] == ["deadline"]
-    assert result.exit_code == (137 if way in KILLED else 0)
+    assert result.exit_code == (137 if way in KILLED else 124)
     assert (KILLED[way] in result.killed) if way in KILLED else result.killed is None
 
 
