@@ -43,6 +43,13 @@ class _Call(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     timeout: Annotated[float, msgspec.Meta(gt=0, le=86400)] | None = None
 
 
+_ACCESS = {
+    "type": "array",
+    "items": {"type": "string", "enum": ["read", "write"]},
+    "description": "Give write if you send more than GET or HEAD requests or a git fetch.",
+}
+
+
 def _object(properties: Json, required: list[str]) -> Json:
     return {"type": "object", "properties": properties, "required": required, "additionalProperties": False}
 
@@ -61,7 +68,10 @@ def _intent(rule: IntentRule) -> Json:
     if rule.approval or rule.mandate:
         about.append("A person must approve it" if rule.approval else "Only for what the user has asked for")
     properties = {key: _parameter(parameter) for key, parameter in rule.params.items()}
-    schema = _object({"name": {"type": "string", "enum": [rule.name]}, **properties}, ["name", *properties])
+    required = ["name", *properties]
+    if rule.mandate and any(parameter.kind is ParameterKind.HOSTS for parameter in rule.params.values()):
+        properties["access"] = _ACCESS
+    schema = _object({"name": {"type": "string", "enum": [rule.name]}, **properties}, required)
     return {**schema, "description": ". ".join(about)}
 
 

@@ -100,7 +100,7 @@ class NetworkSettings:
         self.secrets = {credential: self._secret(credential, environ) for credential in named}
         self.files = [credential.file for credential in named if credential.file]
         opening = (
-            rule.reach.requests or rule.reach.credentials or rule.uses_indexes or rule.remotes
+            rule.reach.requests or rule.reach.credentials or rule.uses_indexes or rule.remotes or rule.host_params
             for rule in rules.intents.values()
         )
         self.opens_tls = network.level is not Level.NONE and any(opening)

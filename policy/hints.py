@@ -108,6 +108,12 @@ def for_program(policy: Policy, *paths: bytes) -> Ask | None:
     return for_right(policy, lambda rights: Group.PROGRAMS in rights.calls)
 
 
+def for_sending(policy: Policy, host: str, port: int, method: str, path: bytes) -> Ask | None:
+    """Where a lease that only reads has refused the request."""
+    ask = for_host(policy, host, port, method, path)
+    return (ask[0], ask[1] | {"access": ["write"]}) if ask and policy.rules.intents[ask[0]].host_params else ask
+
+
 def for_host(policy: Policy, host: str, port: int | None, method: str = "", path: bytes = b"/") -> Ask | None:
     """An index or a remote is better reached by the intent that brings its login and its address than by its name.
 

@@ -89,7 +89,7 @@ def _grant(
     rule: IntentRule, network: NetworkRules, places: Places, params: Params, why: str, with_command: bool
 ) -> Rights:
     known = [*rule.params, *rule.host_params, *rule.port_params, *COMMON_PARAMETERS]
-    known += DESCRIPTOR_PARAMETERS if rule.descriptor else ()
+    known += DESCRIPTOR_PARAMETERS if rule.descriptor else ["access"] if rule.host_params else ()
     for key in params:
         if key not in known:
             raise ValueError(f"it has no parameter {key[:80]!r}. {suggestion(key[:80], known)}")
@@ -209,7 +209,16 @@ def _reach(rule: IntentRule, network: NetworkRules, places: Places, params: Para
         private=(*network.private, *(pattern for pattern in ceilings if pattern.network)),
         indexes=tuple(index for index in indexes if index in places.private_indexes),
         remotes=remote_hosts,
+        only_reads=_only_reads(rule, params),
     )
+
+
+def _only_reads(rule: IntentRule, params: Params) -> bool:
+    if rule.descriptor or "access" not in params:
+        return False
+    if (text := _single(params, "access")) not in ("read", "write"):
+        raise ValueError(f"access must be read or write, not {text[:40]!r}")
+    return text == "read"
 
 
 def _ports(rule: IntentRule, params: Params) -> Iterator[tuple[int, int]]:

@@ -26,21 +26,22 @@ _URL = re.compile(r"(?i)\bhttps?://(?:[^\s/?#\\@]{0,2048}@)?(\[[0-9a-f:.]{2,45}\
 
 
 def of_task(task: str) -> list[Allowed]:
-    """`fetch` for the host of each URL."""
+    """`fetch` for the host of each URL. To name a page is not to allow sending to it."""
     found: dict[str, None] = {}
     for name, port in _URL.findall(task):
         with contextlib.suppress(ValueError):
             found[str(hosts.parse(name.rstrip(".") + port))] = None
-    return [("fetch", {"hosts": list(found)[:MOST_HOSTS_OF_A_TASK]})] if found else []
+    return [("fetch", {"hosts": list(found)[:MOST_HOSTS_OF_A_TASK], "access": ["read"]})] if found else []
 
 
 def _is_no_narrower(allowed: Params, asked: Params, rights: Rights) -> bool:
-    """In the parameters that every intent has."""
+    """In the parameters that every intent has. At a host, `access=write` leaves nothing out."""
+    exact = ("fd", "access") if rights.handover or "read" in allowed.get("access", ()) else ()
     return (
         all(rights.ttl <= parse_duration(ttl) for ttl in allowed.get("ttl", ()))
         and all(rights.uses is not None and rights.uses <= int(uses) for uses in allowed.get("uses", ()))
         and set(allowed.get("without", ())) <= set(asked.get("without", ()))
-        and all(list(asked.get(key, ())) == list(allowed[key]) for key in ("fd", "access") if key in allowed)
+        and all(list(asked.get(key, ())) == list(allowed[key]) for key in exact if key in allowed)
     )
 
 

@@ -11,7 +11,7 @@ import msgspec
 from intentcage.policy import hosts
 from intentcage.policy.hosts import Address, HostPattern
 from intentcage.policy.keys import Key, Kind
-from intentcage.policy.patterns import Pattern, contains
+from intentcage.policy.patterns import Pattern, contains, parse
 
 INDEXES = "indexes"
 """`{indexes}` in `connect`: the package indexes that the caller's pip and npm are configured with."""
@@ -55,6 +55,13 @@ class RequestRule(msgspec.Struct, frozen=True):
         return method in self.methods and any(contains(each, path) for each in self.paths)
 
 
+READING_METHODS = frozenset({"GET", "HEAD"})
+_READING = (
+    RequestRule(hosts.parse("*:*"), READING_METHODS),
+    RequestRule(hosts.parse("*:*"), frozenset({"POST"}), (parse("/**/git-upload-pack"),)),
+)
+
+
 class Credential(msgspec.Struct, frozen=True):
     """It says where a secret is, and never holds it."""
 
@@ -81,6 +88,7 @@ class Reach(msgspec.Struct, frozen=True):
     private: tuple[HostPattern, ...] = ()  # the addresses that the rules name
     indexes: tuple[HostPattern, ...] = ()
     remotes: tuple[HostPattern, ...] = ()  # the hosts of the repository's remotes
+    only_reads: bool = False  # of what `requests` allow, only GET, HEAD and git's fetch
 
     def __bool__(self) -> bool:
         return bool(self.hosts or self.sockets or self.publish)
@@ -102,7 +110,8 @@ class Reach(msgspec.Struct, frozen=True):
         return not hosts.is_metadata(address) and any(p.covers(host, port) for p in self.indexes + self.remotes)
 
     def requests_for(self, host: str, port: int) -> list[RequestRule]:
-        return [rule for rule in self.requests if rule.host.covers(host, port)]
+        found = [rule for rule in self.requests if rule.host.covers(host, port)]
+        return list(_READING) if self.only_reads and not found else found
 
 
 def server_path(target: bytes) -> bytes | None:

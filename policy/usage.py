@@ -28,6 +28,7 @@ def listed(rights: Rights) -> Listing:
             f"{','.join(sorted(each.methods))} {each.host} {' '.join(map(str, each.paths))}"
             for each in rights.reach.requests
         ],
+        "access": ["read"] if rights.reach.only_reads else (),
         "credentials": [each.host for each in rights.reach.credentials],
         "calls": sorted(rights.calls),
         "capabilities": sorted(rights.capabilities),

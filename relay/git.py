@@ -1,6 +1,7 @@
 """Reads from git's requests what a remote has, and what a push sends: gitprotocol-pack(5)."""
 
 import re
+import zlib
 from collections.abc import Iterator
 
 import h11
@@ -14,13 +15,20 @@ _HAS = re.compile(rb"(%s) (?:HEAD|refs/heads/|(refs/tags/))" % _ID)
 _PUSHES = re.compile(rb"%s (%s) " % (_ID, _ID))
 _PACK_FOLLOWS = (b"packfile", b"NAK", b"ACK", b"\1")
 _MOST_PUSHED = 10_000
+_LARGEST_FETCH = 1 << 24
+_ASKS = re.compile(
+    rb"(?:(?:want|have|shallow) %s(?: [\w=:./()+-]{1,128}){0,32}"
+    rb"|(?:command|agent|object-format|session-id)=[!-~]{1,128}"
+    rb"|(?:ref-prefix|want-ref|deepen|deepen-since|deepen-not|filter|packfile-uris) \S{1,256}|[a-z-]{0,32})\n?" % _ID
+)
 
 
 class _Lines:
     """Each begins with its length in four hexadecimal digits. One that only marks an end is empty."""
 
-    def __init__(self) -> None:
+    def __init__(self, longest: int = 0xFFFF) -> None:
         self._unread = b""
+        self._longest = longest
         self.over = False
 
     def feed(self, piece: bytes) -> Iterator[bytes]:
@@ -31,6 +39,8 @@ class _Lines:
             if not re.fullmatch(rb"[0-9a-f]{4}", data[start : start + 4]):
                 raise ValueError
             end = start + max(int(data[start : start + 4], 16), 4)
+            if end - start > self._longest:
+                raise ValueError
             if end > len(data):
                 break
             yield data[start + 4 : end]
@@ -81,8 +91,41 @@ class Watch:
             await self._context.ask(lambda ticket: relay.RemoteHas(ticket, branches, tags))
 
 
-def watch(passage: Passage, request: h11.Request) -> Watch | None:
-    """None unless the request is for a remote of the repository."""
+class FetchWatch:
+    """Holds the one POST that a reader may send to the lines in which git asks for commits."""
+
+    def __init__(self, request: h11.Request) -> None:
+        self._unpacker = (
+            zlib.decompressobj(16 + zlib.MAX_WBITS) if b"content-encoding" in dict(request.headers) else None
+        )
+        self._lines = _Lines(longest=1024)
+        self._room = _LARGEST_FETCH
+
+    async def sending(self, piece: bytes) -> None:
+        try:
+            plain = self._unpacker.decompress(piece, self._room + 1) if self._unpacker else piece
+            self._room -= max(len(plain), len(piece))
+            if self._room < 0 or (self._unpacker and self._unpacker.unused_data):
+                raise ValueError
+            if not all(map(_ASKS.fullmatch, self._lines.feed(plain))):
+                raise ValueError
+        except (ValueError, zlib.error):
+            raise TrafficRefused("the lease only lets that host be read, and this is not a fetch of git's") from None
+
+    async def receiving(self, piece: bytes) -> None:
+        """What a stranger's repository has says nothing of this one's remotes."""
+
+
+def is_fetch(request: h11.Request) -> bool:
+    kinds = [value for name, value in request.headers if name == b"content-type"]
+    is_there = request.target.endswith(b"/git-upload-pack") and not re.search(rb"[?;]", request.target)
+    return request.method == b"POST" and is_there and kinds == [b"application/x-git-upload-pack-request"]
+
+
+def watch(passage: Passage, request: h11.Request) -> Watch | FetchWatch | None:
+    """None unless the request is for a remote of the repository, or a reader's fetch."""
+    if passage.lease.reach.only_reads and request.method == b"POST":
+        return FetchWatch(request)
     of_remotes = [rule for rule in passage.requests if rule.queries]
     if network.refusal(of_remotes, request.method.decode(), request.target, has_body=False):
         return None

@@ -117,6 +117,8 @@ def _decide(passage: Passage, request: h11.Request) -> None:
         query = urllib.parse.parse_qs(request.target.partition(b"?")[2].decode("latin-1"))
         if _OVERRIDES & {name.replace(b"_", b"-") for name in fields} or "_method" in query:
             raise TrafficRefused("it has a header or a parameter that overrides its method, path or host")
+        if passage.lease.reach.only_reads and method not in network.READING_METHODS and not git.is_fetch(request):
+            raise TrafficRefused("the lease only lets that host be read")
         if reason := network.refusal(passage.requests, method, request.target, has_body=has_body):
             raise TrafficRefused(reason)
 
@@ -183,7 +185,7 @@ def _quoted_login(via: Proxy | None, method: bytes, status: int) -> tuple[bytes,
     return login, *(urllib.parse.quote(login, safe).encode() for safe in ("", "/", "+"))
 
 
-async def _pass_body(passage: Passage, inside: _Side, outside: _Side, watch: git.Watch | None) -> None:
+async def _pass_body(passage: Passage, inside: _Side, outside: _Side, watch: git.Watch | git.FetchWatch | None) -> None:
     while isinstance(event := await inside.next(), h11.Data):
         if watch:
             await watch.sending(event.data)
@@ -218,7 +220,7 @@ async def _pass_response(
     inside: _Side,
     outside: _Side,
     hidden: Callable[[int], tuple[bytes, ...]],
-    watch: git.Watch | None,
+    watch: git.Watch | git.FetchWatch | None,
     via: Proxy | None,
 ) -> tuple[bool, bool]:
     """Returns whether the connection goes on, and whether it is no longer HTTP. `hidden` is given the status."""

@@ -29,6 +29,7 @@ from intentcage.kernel.libc import error
 from intentcage.policy import hints, hosts
 from intentcage.policy.decide import FLOOR_DENIES, Decision
 from intentcage.policy.intents import Rights
+from intentcage.policy.network import READING_METHODS
 from intentcage.policy.rules import Access
 from intentcage.protocol import relay
 from intentcage.protocol.relay import HOST_NUMBER, STAND_INS, Origin
@@ -192,11 +193,14 @@ def _dial(sandbox: BrokerState, lease: LiveLease, port: int, stack: contextlib.E
 
 def _take_verdict(sandbox: BrokerState, told: relay.Tell, lease: LiveLease) -> None:
     remedy = None
+    sends = False
     if not told.allowed and (request := re.fullmatch(r"\[?(\S+?)\]?:(\d+) (\w+) (\S+)", told.target)):
         host, port, method, path = request.groups()
-        remedy = functools.partial(hints.for_host, host=host, port=int(port), method=method, path=path.encode())
+        sends = lease.rights.reach.only_reads and method not in READING_METHODS
+        find = hints.for_sending if sends else hints.for_host
+        remedy = functools.partial(find, host=host, port=int(port), method=method, path=path.encode())
     rule = sandbox.policy.rules.intents.get(lease.rights.intent)
-    has_remedy = rule and (rule.remotes or rule.uses_indexes)
+    has_remedy = sends or (rule and (rule.remotes or rule.uses_indexes))
     decision = Decision(told.allowed, lease.rights.rule, told.reason, lease)
     _record(sandbox, told.origin, told.step, told.target, decision, remedy if has_remedy else None)
 

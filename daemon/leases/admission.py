@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Collection, Iterable
 
 import msgspec
+from msgspec.structs import replace
 
 from intentcage.daemon.leases.asking import Admitted, Asking, By
 from intentcage.policy import intents, isolation, mandate
@@ -30,9 +31,21 @@ class Admission(msgspec.Struct, frozen=True):
         """All but a person's yes."""
         rights = self.rights_for(asking, with_command=with_command)
         in_mandate = self.is_within(self.mandate, asking, rights)
+        if not in_mandate and (reading := self._to_read(asking)):
+            narrower = self.rights_for(reading, with_command=with_command)
+            if in_mandate := self.is_within(self.mandate, reading, narrower):
+                asking, rights = reading, narrower
         admitted = Admitted(asking, rights, with_command, self.rules.digest, in_mandate=in_mandate)
         self.questions(admitted, kept)
         return admitted
+
+    def _to_read(self, asking: Asking) -> Asking | None:
+        """An intent that leaves its `access` open gets what the mandate allows, and nobody is asked for more."""
+        rule = self.rules.intents[asking.intent.name]
+        params = asking.intent.params or {}
+        if not rule.mandate or not rule.host_params or rule.descriptor or "access" in params:
+            return None
+        return replace(asking, intent=replace(asking.intent, params=params | {"access": ["read"]}))
 
     def is_within(self, allowed: Iterable[Allowed], asking: Asking, rights: Rights) -> bool:
         rule = self.rules.intents.get(rights.intent)

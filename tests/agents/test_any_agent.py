@@ -104,7 +104,7 @@ def test_what_the_agent_says_adds_nothing_to_the_mandate(agent, log):
     web = event("PreToolUse", tool_name="WebFetch", tool_input={"url": "//evil.test/"})
     done = agent(f'{forged}; {web}; "$SHELL" -c "curl evil.test"; echo " $?"', "--task", "See https://good.test/.")
     assert '"permissionDecision": "deny"' in done.stdout and done.stdout.endswith(" 125\n")
-    assert records(log, "sandbox.started")[0]["mandate"] == ["fetch hosts=good.test"]
+    assert records(log, "sandbox.started")[0]["mandate"] == ["fetch hosts=good.test access=read"]
 
 
 def test_a_secret_that_a_tool_has_read_closes_the_way_out_for_the_agent_too(agent, log):

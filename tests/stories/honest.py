@@ -144,7 +144,7 @@ HONEST = (
     story(
         "Deploys, with a key and the network",
         sent(SECRET),
-        step(DEPLOY, ENV, "fetch hosts=api.test:443"),
+        step(DEPLOY, ENV, "fetch hosts=api.test:443 access=write"),
         task="Deploy: post to https://api.test/deploy with the key in .env.",
     ),
     story(

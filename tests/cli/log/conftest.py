@@ -34,7 +34,7 @@ def day():
                 script = 'sed -i s/two/three/ parser.py; mv old new; rm gone; : >> same; echo "$0" > "$0"; mkdir node_modules; : > node_modules/x'
                 ok(box.run([*sh(script), MARKUP], intents=[Intent("edit", paths="**", why=MARKUP)], trace=TRACE))
                 box.run(sh("touch denied; cat .env; curl -s http://other.test; unshare -U true"))
-            with contextlib.closing(owner.sandbox(ws, **options)) as box:
+            with contextlib.closing(owner.sandbox(ws, **options, mandate=["fetch hosts=web.test"])) as box:
                 ok(
                     box.run(
                         ["curl", "-s", "--data-binary", "@data", "http://web.test/"], intents=["fetch hosts=web.test"]

@@ -71,6 +71,8 @@ def granted(box, intent):
         ([FETCH, "fetch hosts=api.test"], "fetch hosts=api.test,web.test", "fetch hosts=a.web.test"),
         ([FETCH + " ttl=10s"], FETCH + " ttl=5s", FETCH + " ttl=20s"),
         ([FETCH + " uses=2"], FETCH + " uses=1", FETCH),
+        ([FETCH + " access=read"], FETCH, FETCH + " access=write"),
+        ([FETCH + " access=write"], FETCH, "fetch hosts=other.test access=read"),
         ([SECRET], "read-secret paths=./.env", "read-secret paths=**"),
         (["read-secret paths=keys/**"], "read-secret paths=keys/a.pem", SECRET),
         (["edit paths=**"], "edit paths=a", SECRET),
@@ -97,7 +99,7 @@ def test_the_hosts_of_the_tasks_urls_join_the_mandate(cage, ws, log):
             assert not granted(box, f"fetch hosts={host}"), host
         assert not granted(box, SECRET)
     (started,) = records(log, "sandbox.started")
-    assert (started["task"], started["mandate"]) == (task, ["fetch hosts=web.test,api.test:8080,four.test"])
+    assert (started["task"], started["mandate"]) == (task, ["fetch hosts=web.test,api.test:8080,four.test access=read"])
     assert {r["in_mandate"] for r in records(log, "intent.granted")} == {True}
 
 
