@@ -34,6 +34,9 @@ class NetworkRules(msgspec.Struct, frozen=True):
     dns: Annotated[tuple[tuple[str, int], ...], Key(Kind.SERVERS, "The addresses of name servers.")] = ()
     proxy: Annotated[str | None, Key(Kind.PROXY, "The URL of an HTTP or HTTPS proxy.")] = None
     authorities: Annotated[tuple[str, ...], Key(Kind.FILES, "Files of further certificate authorities.")] = ()
+    publish_to_everyone: Annotated[
+        bool, Key(Kind.FLAG, "Whether published ports answer every user of the machine, and not only the caller.")
+    ] = False
 
     def admits(self, pattern: HostPattern) -> bool:
         return self.level is Level.PUBLIC or any(listed.contains(pattern) for listed in self.hosts)

@@ -66,25 +66,17 @@ class _Relay:
                     self._context.leases.get(message.lease), fds, connections.splice, message.origin, message.path
                 )
 
-    async def _publish(self, lease: RelayedLease, listening: socket.socket, port: int) -> None:
-        listening.setblocking(False)
-        while True:
-            await trio.lowlevel.wait_readable(listening)
-            with contextlib.suppress(OSError), listening.accept()[0] as visitor:
-                _, fds = await self._context.ask(lambda ticket: relay.Dial(ticket, lease.id, port))
-                if fds:
-                    self._start(
-                        lease, [*fds, visitor.detach()], connections.splice, relay.Origin("", 0), f"localhost:{port}"
-                    )
+    async def _dial(self, context: Context, lease: RelayedLease, port: int, visitor: socket.socket) -> None:
+        _, fds = await context.ask(lambda ticket: relay.Dial(ticket, lease.id, port))
+        if fds:
+            with socket.socket(fileno=fds[0]) as inside:
+                await connections.splice(context, lease, relay.Origin("", 0), f"localhost:{port}", inside, visitor)
 
-    async def _hold(self, order: orders.OpenLease, fds: list[int], task_status: trio.TaskStatus[None]) -> None:
-        with contextlib.ExitStack() as stack:
-            async with trio.open_nursery() as nursery:
-                lease = self._context.leases[order.lease] = RelayedLease(order, nursery)
-                for fd, (_, port) in zip(fds, order.reach.publish, strict=True):
-                    nursery.start_soon(self._publish, lease, stack.enter_context(socket.socket(fileno=fd)), port)
-                task_status.started()
-                await trio.sleep_forever()
+    async def _hold(self, order: orders.OpenLease, task_status: trio.TaskStatus[None]) -> None:
+        async with trio.open_nursery() as nursery:
+            lease = self._context.leases[order.lease] = RelayedLease(order, nursery)
+            task_status.started()
+            await trio.sleep_forever()
         lease.closed.set()
 
     async def obey(self, daemon: AsyncChannel, nursery: trio.Nursery) -> None:
@@ -93,7 +85,9 @@ class _Relay:
             payload, fds = await daemon.receive(descriptors=True)
             order = pickle.loads(payload)
             if isinstance(order, orders.OpenLease):
-                await nursery.start(self._hold, order, fds)
+                await nursery.start(self._hold, order)
+            elif isinstance(order, orders.Visit):
+                self._start(self._context.leases.get(order.lease), fds, self._dial, order.port)
             elif lease := self._context.leases.pop(order.lease, None):
                 await lease.stop()
 

@@ -72,11 +72,16 @@ class RelaySetup(msgspec.Struct, frozen=True):
 
 
 class OpenLease(msgspec.Struct, frozen=True):
-    """With a listening socket for each published port."""
-
     lease: str
     reach: Reach
     secrets: tuple[Secret, ...]
+
+
+class Visit(msgspec.Struct, frozen=True):
+    """With a connection from the host to a published port."""
+
+    lease: str
+    port: int
 
 
 class CloseLease(msgspec.Struct, frozen=True):

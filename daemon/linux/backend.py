@@ -79,7 +79,7 @@ class LinuxBackend:
         self._tracer = TracerProcess(life, shared.launcher, blank)
         self._tracing = Tracing(life, blank.cgroup, blank.broker, self._tracer, self._holdings)
         self._effects = Effects(life, blank, furnishing, self._holdings, self._tracing, in_force.rules.floor)
-        self._network = Network(shared.launcher, blank, furnishing, in_force)
+        self._network = Network(life, shared.launcher, blank, furnishing, in_force)
         self._for_grants = GrantContext(
             life=life,
             trees=trees,

@@ -49,7 +49,7 @@ def _ways(**named: str) -> dict[str, _Way]:
 
 _WAYS = _ways(
     more="""memory cpus processes disk written cache image_size fuel capabilities agent_intents calls descriptor ttl
-        max_ttl ask_on_denial remotes publish level authorities largest uids gids count""",
+        max_ttl ask_on_denial remotes publish publish_to_everyone level authorities largest uids gids count""",
     less="strict without fresh_home mandate approval labels keep size within then",
     cap="cpu_time max_sent leases time sandboxes requests",
     neither="about timeout",

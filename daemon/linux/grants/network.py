@@ -2,25 +2,30 @@
 
 import contextlib
 import errno
+import functools
 import os
 import socket
 from collections.abc import Collection
+from typing import ClassVar
 
 import trio
 
 from intentcage.broker import allowed, filters
 from intentcage.broker import messages as broker
-from intentcage.daemon.caller import ACTING_ID
+from intentcage.daemon.caller import ACTING_ID, Caller
+from intentcage.daemon.life import Life
 from intentcage.daemon.linux.blank import BlankSandbox
 from intentcage.daemon.linux.furnishing import Furnishing
 from intentcage.daemon.linux.grants.lease_trees import pin_on_host
+from intentcage.daemon.linux.grants.published import PublishedPorts
 from intentcage.daemon.linux.process import warm
 from intentcage.daemon.linux.process.children import Child, Gone, Launcher
 from intentcage.daemon.linux.tree import ids
 from intentcage.daemon.log.log import warn
 from intentcage.daemon.settings import InForce
 from intentcage.daemon.threads import in_own_thread
-from intentcage.kernel import files, namespaces
+from intentcage.kernel import files, namespaces, socket_owners
+from intentcage.kernel.privilege import PRIVILEGE
 from intentcage.policy.intents import Refusal, Rights
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.relay import STAND_INS
@@ -45,7 +50,15 @@ def _add_stand_ins(init: int) -> None:
 
 
 class Network:
-    def __init__(self, launcher: Launcher, blank: BlankSandbox, furnishing: Furnishing, in_force: InForce) -> None:
+    # By the relay's id. A caller's other sandboxes reach a published port through their relays.
+    _callers_of_relays: ClassVar[dict[int, int]] = {}
+
+    def __init__(
+        self, life: Life, launcher: Launcher, blank: BlankSandbox, furnishing: Furnishing, in_force: InForce
+    ) -> None:
+        self._life = life
+        self._published: dict[str, PublishedPorts] = {}  # by lease
+        self._has_turned_away = False
         self._launcher = launcher
         self._blank = blank
         self._furnishing = furnishing
@@ -88,6 +101,9 @@ class Network:
                 trusted_for_indexes=self._furnishing.index_authorities,
                 authority=blank.authority_key,
             )
+            if PRIVILEGE.has_other_ids:
+                self._callers_of_relays[setup.uid] = self._furnishing.trees.caller.uid
+                self._held.callback(self._callers_of_relays.pop, setup.uid)
             one, other = socket.socketpair()
             with one, other, contextlib.suppress(Gone):  # the first order will find that out
                 await self._relay.send(setup, [one.fileno(), blank.resolver.fileno()])
@@ -115,28 +131,39 @@ class Network:
     async def open(self, lease: str, rights: Rights) -> dict[str, int]:
         """Returns the host's port for each published one."""
         reach = rights.reach
-        listening: list[socket.socket] = []
-        published = {}
         secrets = [self._in_force.network.secrets[credential] for credential in reach.credentials]
         secrets += [secret for secret in self._furnishing.indexes.secrets if secret.host in reach.indexes]
         secrets += self._furnishing.remotes.secrets(reach)
-        with contextlib.ExitStack() as stack:
-            for outer, inner in reach.publish:
-                try:
-                    listening.append(stack.enter_context(socket.create_server(("127.0.0.1", outer))))
-                except OSError as problem:
-                    raise Refusal(
-                        rights.rule,
-                        f"cannot publish on the host's port {outer}: {os.strerror(problem.errno or 0)}",
-                    ) from None
-                published[str(inner)] = listening[-1].getsockname()[1]
-            if not await self._order(
-                orders.OpenLease(lease, reach, tuple(secrets)), [each.fileno() for each in listening], START_SECONDS
-            ):
-                raise Refusal(rights.rule, "the sandbox's relay has died, so its network is closed")
-        return published
+        ports = PublishedPorts(rights, must_know_visitors=not self._in_force.rules.network.publish_to_everyone)
+        self._published[lease] = ports
+        if not await self._order(orders.OpenLease(lease, reach, tuple(secrets)), [], START_SECONDS):
+            ports.close()
+            raise Refusal(rights.rule, "the sandbox's relay has died, so its network is closed")
+        ports.serve(self._life, functools.partial(self._welcome, lease))
+        return ports.outer
+
+    def _is_welcome(self, visitor: socket.socket) -> bool:
+        if self._in_force.rules.network.publish_to_everyone:
+            return True
+        try:
+            uid = socket_owners.of_peer(visitor)
+        except OSError:
+            return False
+        caller = self._furnishing.trees.caller.uid
+        if self._callers_of_relays.get(uid, uid) == caller or (Caller.standing_in and uid == 0):
+            return True
+        if not self._has_turned_away:
+            self._has_turned_away = True
+            warn("a published port turned another user away: see publish_to_everyone", sandbox=self._blank.id, uid=uid)
+        return False
+
+    async def _welcome(self, lease: str, visitor: socket.socket, port: int) -> None:
+        if self._is_welcome(visitor):
+            await self._order(orders.Visit(lease, port), [visitor.fileno()], START_SECONDS)
 
     async def close(self, lease: str) -> None:
+        if ports := self._published.pop(lease, None):
+            ports.close()
         if self._started:
             await self._order(orders.CloseLease(lease), [], STOP_SECONDS)
 
@@ -168,6 +195,8 @@ class Network:
 
     async def aclose(self) -> None:
         self._started = True
+        while self._published:
+            self._published.popitem()[1].close()
         relay = self._relay
         self._relay = None
         if relay:
