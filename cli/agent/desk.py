@@ -17,6 +17,8 @@ from intentcage.protocol.words import printable
 
 MOST_AT_ONCE = 256
 
+_PARTING_SECONDS = 5
+
 
 class Desk:
     def __init__(self, path: str) -> None:
@@ -51,6 +53,10 @@ class Desk:
                 self._places.release()
             line.send(shell.END, json.dumps(end).encode())
             connection.shutdown(socket.SHUT_WR)
+            # To close while its input still comes would reset the connection, and lose the answer on its way.
+            connection.settimeout(_PARTING_SECONDS)
+            while connection.recv(1 << 16):
+                pass
 
     def _serve(self, line: Line, pieces: Iterator[tuple[int, bytes]]) -> tuple[int, dict[str, str]]:
         request = json.loads(next(pieces, (0, b""))[1])
