@@ -58,6 +58,7 @@ class TrappedCall:
         "_owned",
         "acts",
         "asked",
+        "checked",
         "command",
         "id",
         "kept",
@@ -89,6 +90,7 @@ class TrappedCall:
         self.logged_before: tuple[tuple[object, ...], ...] = ()  # when it was held. It is then handled from its start
         self.asked: tuple[Ask, ...] = ()  # the intents for which it was held
         self.kept: Answers = {}
+        self.checked: dict[tuple[bytes, bytes], bytes] = {}  # what the host is to get, by path and by what was written
         self.recognised: set[bytes] = set()  # the paths at which it has found what a sandbox wrote
         self.views_changed = False
         self._owned: list[int] = []

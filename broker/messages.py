@@ -305,11 +305,15 @@ class FindCommitted(Ask, frozen=True):
 
 
 class FindBrought(Ask, frozen=True):
-    """A branch or a tag of this work tree's repository is about to name this commit."""
+    """A branch or a tag of this work tree's repository is about to name this commit.
+
+    With `folders`, a sparse index is about to have those, and `commit` is only a name for the answer.
+    """
 
     tree: bytes
     commit: bytes
     vouched_for: list[bytes]
+    folders: list[tuple[bytes, bytes]] = []  # each with its tree
 
 
 class WouldAllow(Ask, frozen=True):

@@ -27,6 +27,7 @@ from intentcage.kernel.processes import DescriptorCopier, MemoryReader
 from intentcage.kernel.seccomp import Listener
 from intentcage.policy import hints, isolation
 from intentcage.policy.decide import Policy
+from intentcage.policy.git.whole_index import Passed
 from intentcage.policy.history import Skipping
 from intentcage.policy.hosts import HOST
 from intentcage.policy.leases import LeaseScope
@@ -96,7 +97,8 @@ class Diverted(NamedTuple):
     lease: LiveLease
     tree: LeaseTree | None
     mode: int
-    check: Callable[[bytes], bool]
+    check: Callable[[bytes], object]
+    for_the_host: Callable[[bytes], bytes]
     denial: QueuedVerdict
     is_new: bool
 
@@ -160,6 +162,7 @@ class BrokerState:
         self.committed: dict[bytes, Committed] = {}
         self.brought: dict[bytes, Brought] = {}  # by commit, until its check is over
         self.vouched_for: dict[bytes, bool] = {}  # commits, the latest last, each with whether it is only a tag's
+        self.last_index: Passed | None = None  # that the host got, which the next is compared with
         self.diverted: list[Diverted] = []
         self.set_aside: dict[bytes, tuple[bytes, int]] = {}  # guarded files that git has removed, with their modes
         self.put_back: dict[bytes, set[bytes]] = {}  # those that it has written, with their names as blobs

@@ -31,6 +31,7 @@ _REMEMBERED_PATHS = 4096
 _NEW_LINK = Subject.NEW | Subject.LINK
 _THERE_AND_NO_FOLDER = (Subject.FILE, Subject.LINK)
 _GIT_HOOKS = "forbid.git-hooks"
+_REBASES_STEPS = b"/git-rebase-todo"  # a sandbox sees them as it wrote them
 _HAS_AN_INDEX = re.compile(rb"/\.git(?:/(?:modules|worktrees)/(?!.*/refs/).+)?\Z")
 
 
@@ -179,7 +180,7 @@ class Policy:
 
     def _floor_reads(self, path: bytes) -> bool:
         """This depends on the path and the rules alone, so it can be remembered for good."""
-        plain = not self.is_git_config(path) and not self.is_git_index(path)
+        plain = not self.is_git_config(path) and not self.is_git_index(path) and not path.endswith(_REBASES_STEPS)
         plain = plain and not (self.watched and self._watched.covering(path))
         return plain and self.in_floor(path) and not self.forbidding(Access.READ, path)
 

@@ -1,120 +1,99 @@
-"""No branch, tag or push gets a commit with a guarded file that the command could not have written.
+"""No branch, tag, stash, index or push gets a guarded file that the command could not have written.
 
 git can commit content that was never in the work tree. The host would run it after a checkout, and CI after a push.
 """
 
 import contextlib
-import errno
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from intentcage.broker import permit
 from intentcage.broker.call import TrappedCall
 from intentcage.broker.guards import committed, files, repositories
-from intentcage.broker.messages import Brought, BroughtFile, Change, FindBrought
-from intentcage.broker.resolve import Entry
+from intentcage.broker.holds import Hold
+from intentcage.broker.messages import BroughtFile, FindBrought
 from intentcage.broker.state import BrokerState
-from intentcage.kernel.libc import error
-from intentcage.policy.decide import FLOOR, Decision, Policy
-from intentcage.policy.git import references
+from intentcage.policy.decide import Policy
 from intentcage.policy.leases import Subject
 from intentcage.policy.rules import Access, Forbid
 from intentcage.protocol.words import shown
 
-_LARGEST_PACKED = 64 << 20
 _UNREADABLE = "git cannot read all that this commit brings, so it cannot be checked"
 
 
-def are_named_in(call: TrappedCall, entry: Entry) -> bool:
-    policy = call.sandbox.policy
-    return bool(policy.git_guard and references.watched(policy.places, entry.path))
-
-
-def check_checkout(call: TrappedCall, new: Entry) -> None:
-    """git passes over a file that it could not write, and reports success. A later commit would then revert that file,
-    and `stash pop` would drop it. So its new index is refused, and git fails."""
-    if (
-        new.name == b"index"
-        and call.thread in call.command.stumbled
-        and repositories.is_git_folder(call, new.folder.path)
-    ):
-        denial = Decision(False, FLOOR, "git could not write all files, so it must not go on as if it had")
-        permit.record(call, Access.WRITE, new.path, denial, minor=True)
-        raise error(errno.EACCES)
-
-
-def _text(call: TrappedCall, path: bytes) -> bytes:
-    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-        return files.content_at(call, path, _LARGEST_PACKED) or b""
-    return b""
-
-
-def replace(call: TrappedCall, old: Entry, new: Entry) -> None:
-    """git writes the new text under another name, and renames that."""
-    subject = Subject.FILE if new.lstat() else Subject.NEW
-    repositories.check_change(call, old.path, Subject.FILE, Change.REMOVE)
-    if not permit.judge(call, Access.WRITE, new.path, subject).allowed:
-        permit.require_write(call, new.path, subject, None)  # it raises, and spares the check
-    text = _checked_text(call, old, new, subject)
-    source = permit.require_write(call, old.path, Subject.FILE, None)
-    target = permit.require_write(call, new.path, subject, None)
-    repositories.rename_as_checked(call, old, new, source, target, text)
-
-
-def _checked_text(call: TrappedCall, old: Entry, new: Entry, subject: Subject) -> bytes:
-    found = references.watched(call.sandbox.policy.places, new.path)
-    assert found
-    folder, tree = found
-    name = new.path[len(folder) + 1 :]
-    text = _text(call, old.path)
-    try:
-        named = references.newly_named(name, _text(call, new.path), text)
-    except ValueError:
-        repositories.deny(call, new.path, subject, "it names neither a commit nor a branch")
-        return text
+def check_references(call: TrappedCall, path: bytes, subject: Subject, tree: bytes, named: dict[bytes, bytes]) -> None:
+    """The file at `path` is about to give these references these commits."""
     for reference, commit in named.items():
-        if name != reference and _text(call, folder + b"/" + reference).strip() == commit:
-            continue  # it is only being packed
         if reference.lower().startswith(b"refs/replace"):
-            repositories.deny(call, new.path, subject, "git would show one object in the place of another")
+            repositories.deny(call, path, subject, "git would show one object in the place of another")
         elif not (reference.startswith(b"refs/tags/") and permit.has_the_users_hosts(call)):  # they come with a fetch
-            _check(call, new, subject, tree, commit)
-    return text
+            check_commit(call, path, subject, tree, commit)
 
 
-def _guarded(policy: Policy, tree: bytes, brought: Brought) -> Iterator[tuple[BroughtFile, Subject, list[Forbid]]]:
-    for file in brought.files or ():
+def _guarded(
+    policy: Policy, tree: bytes, brought: Iterable[BroughtFile]
+) -> Iterator[tuple[BroughtFile, Subject, list[Forbid]]]:
+    for file in brought:
         subject = Subject.NEW | Subject.LINK if file.is_link else Subject.FILE  # no sandbox has made it
         if forbids := list(filter(committed.waives, policy.forbidding(Access.WRITE, tree + b"/" + file.path, subject))):
             yield file, subject, forbids
 
 
-def _check(call: TrappedCall, new: Entry, subject: Subject, tree: bytes, commit: bytes) -> None:
-    """Raises Hold while the daemon has the commit read."""
-    sandbox = call.sandbox
-    if commit in sandbox.vouched_for:
-        return
-    if commit not in sandbox.brought:
-        raise sandbox.holds.asking(lambda ticket: FindBrought(ticket, tree, commit, sandbox.latest_vouched_for()))
-    brought = sandbox.brought[commit]
+def _is_in_a_work_tree(call: TrappedCall, tree: bytes, file: BroughtFile, kind: Subject, forbids: list[Forbid]) -> bool:
+    """git's own work tree counts only where the same forbids hold, or the command could have written the file there."""
     here = committed.work_tree_of(call, os.readlink(b"/proc/%d/cwd" % call.thread) + b"/.") or tree
-    guarded = list(_guarded(sandbox.policy, tree, brought))
+    for path in {top + b"/" + file.path for top in (tree, here)}:
+        holding = call.sandbox.policy.forbidding(Access.WRITE, path, kind)
+        if all(forbid in holding for forbid in forbids) and file.blob in _blobs_at(call, path):
+            return True
+    return False
+
+
+def check_files(call: TrappedCall, tree: bytes, brought: Iterable[BroughtFile]) -> bool:
+    """Returns whether any of them is guarded. Raises Hold while the daemon has their earlier versions looked up."""
+    guarded = list(_guarded(call.sandbox.policy, tree, brought))
     unknown = [
         (file, kind, forbids)
         for file, kind, forbids in guarded
-        if not any(file.blob in _blobs_at(call, top + b"/" + file.path) for top in {tree, here})
+        if not _is_in_a_work_tree(call, tree, file, kind, forbids)
         and file.blob not in committed.versions(call, tree + b"/" + file.path).earlier
     ]
-    del sandbox.brought[commit]
-    if brought.files is None:
-        repositories.deny(call, new.path, subject, _UNREADABLE)
-        return
     for file, kind, forbids in unknown:
         permit.insist(call, tree + b"/" + file.path, kind, *forbids)
-    sandbox.vouch_for([commit])
-    if guarded:
-        sandbox.committed.clear()
+    return bool(guarded)
+
+
+def check_brought(
+    call: TrappedCall,
+    path: bytes,
+    subject: Subject,
+    tree: bytes,
+    name: bytes,
+    folders: Iterable[tuple[bytes, bytes]] = (),
+) -> bool:
+    """As `FindBrought` has them. Returns whether all could be read. Raises Hold while the daemon has that done."""
+    sandbox = call.sandbox
+    if name not in sandbox.brought:
+        raise sandbox.holds.asking(
+            lambda ticket: FindBrought(ticket, tree, name, sandbox.latest_vouched_for(), list(folders))
+        )
+    brought = sandbox.brought.pop(name)
+    if brought.files is None:
+        repositories.deny(call, path, subject, _UNREADABLE)
+        return False
+    try:
+        if check_files(call, tree, brought.files) and not folders:
+            sandbox.committed.clear()
+    except Hold:
+        sandbox.brought[name] = brought
+        raise
+    return True
+
+
+def check_commit(call: TrappedCall, path: bytes, subject: Subject, tree: bytes, commit: bytes) -> None:
+    if commit not in call.sandbox.vouched_for and check_brought(call, path, subject, tree, commit):
+        call.sandbox.vouch_for([commit])
 
 
 def _blobs_at(call: TrappedCall, path: bytes) -> set[bytes]:
@@ -140,6 +119,6 @@ def objection_to_pushing(sandbox: BrokerState, commits: list[bytes]) -> str | No
         ).brought
         if brought is None or brought.files is None:
             return _UNREADABLE
-        for file, _, forbids in _guarded(policy, tree, brought):
+        for file, _, forbids in _guarded(policy, tree, brought.files):
             return f"a commit that is on no branch changes {shown(file.path)}, which {forbids[0].rule} forbids"
     return None

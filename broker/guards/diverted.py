@@ -166,15 +166,18 @@ def stand_in(
     path: bytes,
     flags: int,
     forbids: list[Forbid],
-    check: Callable[[bytes], bool],
+    check: Callable[[bytes], object],
     lease: LiveLease,
     tree: LeaseTree | None = None,
     mode: int = 0,
+    *,
+    start: bytes = b"",
+    for_the_host: Callable[[bytes], bytes] = bytes,
 ) -> Inject:
     """If its content fails the check, that is a denial. Without a tree, the host does not get it either way."""
     sandbox = call.sandbox
-    ours = files.stand_in()
-    theirs = call.own(os.open(b"%d" % ours, flags & os.O_ACCMODE, dir_fd=sandbox.own_fds))
+    ours = files.stand_in(start)
+    theirs = call.own(os.open(b"%d" % ours, flags & (os.O_ACCMODE | os.O_APPEND), dir_fd=sandbox.own_fds))
     fcntl.flock(theirs, fcntl.LOCK_EX)  # until the last copy of it is closed
     if sandbox.native:
         sandbox.native.pause()  # each call must now wait for `settle`
@@ -183,9 +186,8 @@ def stand_in(
         *(0.0, call.command.id, call.thread, call.syscall, Access.WRITE, path, forbidden(forbids[0])),
         lambda policy: hints.for_path(policy, Access.WRITE, path, Subject.NEW, made, forbids),
     )
-    sandbox.diverted.append(
-        Diverted(ours, lease, tree, mode, check, denial, files.status_of(call.command.root, path) is None)
-    )
+    is_new = files.status_of(call.command.root, path) is None
+    sandbox.diverted.append(Diverted(ours, lease, tree, mode, check, for_the_host, denial, is_new))
     return Inject(theirs, flags)
 
 
@@ -206,7 +208,7 @@ def _publish(sandbox: BrokerState, each: Diverted, *, whole: bool) -> None:
         content = files.content_of(sandbox.own_fds, each.fd)
         if whole and content is not None and each.check(content):
             if each.tree:
-                files.put(each.tree, path, content, each.mode)
+                files.put(each.tree, path, each.for_the_host(content), each.mode)
                 private.mark_path(sandbox, each.tree, path)
                 if each.is_new:
                     sandbox.note_made(path)

@@ -1,5 +1,6 @@
 """What the guards share: looking at the host's files, and files that stand in for them."""
 
+import contextlib
 import os
 import stat
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from intentcage.kernel import files
 from intentcage.kernel.files import memfd_create
 
 LARGEST = 8 << 20  # of a file whose content is looked at
+LARGEST_OF_GITS = 64 << 20
 SPARE = b".intentcage-checked-"
 
 
@@ -46,6 +48,13 @@ def content_at(call: TrappedCall, path: bytes, most: int = LARGEST) -> bytes | N
         return content_of(call.sandbox.own_fds, pinned, most)
     finally:
         os.close(pinned)
+
+
+def text_at(call: TrappedCall, path: bytes) -> bytes:
+    """Of a file in a git folder. It is empty if there is none, or if it is too large."""
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        return content_at(call, path, LARGEST_OF_GITS) or b""
+    return b""
 
 
 def blob_at(call: TrappedCall, path: bytes) -> bytes | None:

@@ -1,22 +1,91 @@
-"""Shows git its index with the sandbox's ids, and gives the host one with the owner's.
+"""git's index on its way to the host and back. What it newly has is checked as a commit's files are.
 
-The index notes each file's owner. With another owner than the sandbox shows, git would read every file again.
+It also notes each file's owner. With another owner than the sandbox shows, git would read every file again. So git gets
+it with the sandbox's ids, and the host with the owner's.
 """
 
 import contextlib
+import errno
 import os
+import re
+import stat
 
+from intentcage.broker import permit
 from intentcage.broker.call import TrappedCall
-from intentcage.broker.guards import files
+from intentcage.broker.guards import branches, files, repositories
+from intentcage.broker.messages import BroughtFile
 from intentcage.broker.resolve import Entry, Pinned
 from intentcage.broker.state import LeaseTree
 from intentcage.kernel.files import own_path
-from intentcage.policy.git import index
+from intentcage.kernel.libc import error
+from intentcage.policy.decide import FLOOR, Decision
+from intentcage.policy.git import config, index, whole_index
+from intentcage.policy.git.references import Watched
+from intentcage.policy.leases import Subject
+from intentcage.policy.rules import Access
+
+_ROUNDABOUT = re.compile(rb"(?:^|/)\.{0,2}/|(?:^|/)\.{0,2}\Z")
 
 
-def _keep_time(fd: int, status: os.stat_result) -> None:
-    """git trusts only the entries that are older than the index."""
-    os.utime(own_path(fd), ns=(status.st_atime_ns, status.st_mtime_ns))
+def check_checkout(call: TrappedCall, new: Entry) -> None:
+    """git passes over a file that it could not write, and reports success. A later commit would then revert that file,
+    and `stash pop` would drop it. So its new index is refused, and git fails."""
+    if (
+        new.name == b"index"
+        and call.thread in call.command.stumbled
+        and repositories.is_git_folder(call, new.folder.path)
+    ):
+        denial = Decision(False, FLOOR, "git could not write all files, so it must not go on as if it had")
+        permit.record(call, Access.WRITE, new.path, denial, minor=True)
+        raise error(errno.EACCES)
+
+
+def _id_size(call: TrappedCall, file: Watched) -> int:
+    """By the config, as git has it. An index could be made to look like one of the other size."""
+    common = next(folder for folder, tree in call.sandbox.policy.places.work_trees if tree == file.tree)
+    return config.id_size(files.text_at(call, common + b"/config"))
+
+
+def check_shared(call: TrappedCall, file: Watched, text: bytes) -> None:
+    """The shared part of a split index is named for its content, and so cannot change. Raises ValueError."""
+    size = _id_size(call, file)
+    if file.name != b"sharedindex." + whole_index.digest(text[:-size], size).hex().encode():
+        raise ValueError
+
+
+def checked(call: TrappedCall, file: Watched, subject: Subject, old_text: bytes, text: bytes) -> bytes:
+    """What the host gets of a new index. Raises ValueError if it cannot be read."""
+    sandbox = call.sandbox
+    size = _id_size(call, file)
+
+    def shared(id: bytes) -> bytes:
+        return files.text_at(call, b"%s/sharedindex.%s" % (file.folder, id.hex().encode()))
+
+    new = whole_index.parse(text, size)
+    last = sandbox.last_index
+    try:
+        old = last.parsed if last and last.text == old_text else whole_index.parse(old_text, size)
+        is_same = old.entries == new.entries and old.extensions.get(b"link") == new.extensions.get(b"link")
+        before = set() if is_same else whole_index.all_entries(old, shared)
+    except ValueError:
+        old, is_same, before = None, False, set()
+    after = set() if is_same else whole_index.all_entries(new, shared)
+    brought = []
+    folders = []
+    for mode, id, path in map(new.split, sorted(after - before)):
+        if _ROUNDABOUT.search(path.removesuffix(b"/") if stat.S_ISDIR(mode) else path):
+            raise ValueError
+        if stat.S_ISDIR(mode):
+            folders.append((path.removesuffix(b"/"), id.hex().encode()))
+        elif mode:
+            brought.append(BroughtFile(path, id, stat.S_ISLNK(mode)))
+    branches.check_files(call, file.tree, brought)
+    if folders:
+        name = b"folders " + whole_index.digest(repr((file.tree, folders)).encode(), 32)
+        branches.check_brought(call, file.folder + b"/" + file.name, subject, file.tree, name, folders)
+    owners = {shown: real for real, shown in sandbox.policy.places.owners}
+    sandbox.last_index = whole_index.for_the_host(text, new, old, before ^ after, owners)
+    return sandbox.last_index.text
 
 
 def stand_in(call: TrappedCall, found: Pinned) -> int | None:
@@ -25,13 +94,15 @@ def stand_in(call: TrappedCall, found: Pinned) -> int | None:
         return None
     if (real := files.content_of(call.sandbox.own_fds, found.fd, index.LARGEST)) is None:
         return None
-    fd = call.own(files.stand_in(index.with_owners(real, dict(policy.places.owners))))
-    _keep_time(fd, found.stat)
+    last = call.sandbox.last_index
+    shown = last.shown if last and last.text == real else index.with_owners(real, dict(policy.places.owners))
+    fd = call.own(files.stand_in(shown))
+    files.copy_times(found.stat, fd)  # git trusts only the entries that are older than the index
     return fd
 
 
 def before_renaming(call: TrappedCall, old: Entry, new: Entry, tree: LeaseTree) -> None:
-    """If this fails, the host's git only has to read the files again."""
+    """In a repository that is not checked. If this fails, the host's git only has to read the files again."""
     policy = call.sandbox.policy
     if not policy.is_git_index(new.path) or old.path != new.path + b".lock":
         return
@@ -43,4 +114,4 @@ def before_renaming(call: TrappedCall, old: Entry, new: Entry, tree: LeaseTree) 
             owners = {shown: real for real, shown in policy.places.owners}
             with open(own_path(pinned), "r+b") as file:
                 file.write(index.with_owners(written, owners))
-            _keep_time(pinned, status)
+            files.copy_times(status, pinned)

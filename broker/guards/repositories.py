@@ -16,9 +16,10 @@ from intentcage.broker.guards import files, private
 from intentcage.broker.messages import Change
 from intentcage.broker.permit import Permit
 from intentcage.broker.resolve import Entry
-from intentcage.kernel.files import pin_beneath
+from intentcage.kernel.files import own_path, pin_beneath
 from intentcage.policy.git import config, inert, logins, references
 from intentcage.policy.leases import Subject
+from intentcage.policy.oversight import PRIVATE
 from intentcage.policy.patterns import is_under
 
 CONFIGS = (b"config", b"config.worktree")
@@ -63,7 +64,7 @@ def check_change(call: TrappedCall, path: bytes, subject: Subject, change: Chang
             deny(call, path, subject, "git takes its settings from it, and only `git config` may change those")
     if change is not Change.METADATA and references.watched(call.sandbox.policy.places, path):
         if Subject.FOLDER not in subject or change is Change.MOVE:
-            deny(call, path, subject, "it names a commit, and only git may change that")
+            deny(call, path, subject, "it says what the host's git does next, and only git may change that")
     for match in _HOOKS.finditer(path):
         tail = path[match.end() :]
         harmless = tail.endswith(b".sample") if tail else Subject.FOLDER in subject and change is not Change.MOVE
@@ -172,7 +173,13 @@ def rename_as_checked(call: TrappedCall, old: Entry, new: Entry, source: Permit,
     """In place of the rename, since the command may still have the old file open."""
     permit.keep(call, source.lease, Change.REMOVE, old.path)
     permit.keep(call, target.lease, Change.REMOVE if new.lstat() else Change.MAKE, new.path)
-    mode = (files.status_of(call.command.root, old.path) or os.stat_result([0o644] * 10)).st_mode
-    files.put(target.tree, new.path, text, mode)
-    private.mark_path(call.sandbox, target.tree, new.path)
+    pinned = call.own(source.tree.pin(old.path, os.O_NOFOLLOW))
+    status = os.fstat(pinned)
+
+    def finish(fd: int) -> None:
+        if PRIVATE in call.sandbox.labels or private.is_marked(own_path(pinned)):
+            private.mark(fd)
+        files.copy_times(status, fd)
+
+    files.put(target.tree, new.path, text, status.st_mode, finish)
     os.unlink(old.name, dir_fd=call.own(source.tree.pin(old.folder.path)))

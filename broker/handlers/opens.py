@@ -10,6 +10,7 @@ from intentcage.broker.call import CONTINUE, Answer, At, Blocking, Inject, Trapp
 from intentcage.broker.guards import (
     committed,
     diverted,
+    git_files,
     git_index,
     private,
     repositories,
@@ -114,7 +115,9 @@ def _existing(call: TrappedCall, found: Pinned, flags: int) -> Answer:
             if diverted.is_thrown_away(call, found.path, Subject.FILE):
                 return Inject(call.own(stand_in()), flags)
             if kind == stat.S_IFREG and (
-                rewritten := rewrites.stand_in(call, found.path, flags) or diverted.divert_pointer(call, found, flags)
+                rewritten := rewrites.stand_in(call, found.path, flags)
+                or diverted.divert_pointer(call, found, flags)
+                or git_files.divert(call, found.path, flags, found.stat.st_mode, Subject.FILE)
             ):
                 return rewritten
             own = written.to_change(call, found)
@@ -167,6 +170,7 @@ def _readable(call: TrappedCall, found: Pinned) -> tuple[int, Permit | None] | b
         if found.path.startswith(call.sandbox.policy.places.workspace):
             call.command.last_read = found.path
         checked = settings.of_git(call, found) if checked is None else checked
+        checked = git_files.steps_of_a_rebase(call, found) if checked is None else checked
     if checked is not None:
         return checked
     if leave is None:
@@ -212,6 +216,9 @@ def _create(call: TrappedCall, entry: resolve.Entry, flags: int, mode: int) -> A
         permit.refuse_set_id(call, entry.path, mode)
         if answer := diverted.divert(call, entry, flags, mode):
             return answer
+        if git_files.watched(call, entry.path):
+            if answer := git_files.divert(call, entry.path, flags, mode & ~call.umask(), Subject.NEW):
+                return answer
         if call.sandbox.policy.goes_by_content(entry.path):
             leases = written.leases_for_secrets(call, entry.path, Subject.NEW) or None
             if is_own := not leases:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from intentcage.broker import permit, resolve
 from intentcage.broker.call import At, TrappedCall
-from intentcage.broker.guards import branches, diverted, git_index, private, repositories, written
+from intentcage.broker.guards import diverted, git_files, git_index, private, repositories, written
 from intentcage.broker.handlers import entries
 from intentcage.broker.handlers.names import keep_under_forbids
 from intentcage.broker.messages import Change
@@ -59,10 +59,16 @@ def rename(call: TrappedCall, old_at: At, new_at: At, flags: int) -> int:
         repositories.replace_config(call, old, new)
         entries.note_gone(call.sandbox, old.path)
     elif (
-        moved is Subject.FILE and flags != RENAME_EXCHANGE and branches.are_named_in(call, new) and old.path != new.path
+        moved is Subject.FILE
+        and flags != RENAME_EXCHANGE
+        and old.path != new.path
+        and (watched := git_files.watched(call, new.path))
     ):
-        branches.replace(call, old, new)
-        entries.note_gone(call.sandbox, old.path)
+        keep_under_forbids(call, old.path, new.path, moved)
+        if git_files.rename(call, old, new, watched):
+            entries.note_gone(call.sandbox, old.path)
+        else:
+            _rename_on_host(call, old, new, moved, replaced, flags)
     elif (
         moved is Subject.FILE
         and flags != RENAME_EXCHANGE
@@ -80,7 +86,7 @@ def rename(call: TrappedCall, old_at: At, new_at: At, flags: int) -> int:
 
 def _rename_on_host(call: TrappedCall, old: Entry, new: Entry, moved: Subject, replaced: Subject, flags: int) -> None:
     leases = entries.finishing(call, old.path)
-    branches.check_checkout(call, new)
+    git_index.check_checkout(call, new)
     if not flags & RENAME_EXCHANGE:
         written.recognise(call, old.path)
         written.recognise(call, new.path)

@@ -25,10 +25,15 @@ def _names(texts: str) -> list[tuple[Name, ...]]:
 
 
 # What broker/guards/ looks at, in lower case: anywhere, and in a git folder that was there.
-_SHOWN_CHANGED = _names("config config.worktree index")
+_SHOWN_CHANGED = _names("config config.worktree index git-rebase-todo")
 _PARTS_OF_GIT = _names(".git commondir objects refs head .intentcage-checked-*")
 _HOOKS = _names("hooks")
-_BRANCHES = _names("packed-refs refs")
+_BRANCHES = _names("packed-refs refs reftable worktrees/*/reftable")
+_CHECKED = _names(
+    """logs logs/refs logs/refs/stash worktrees worktrees/* sharedindex.* worktrees/*/sharedindex.*
+    rebase-merge rebase-merge/strategy worktrees/*/rebase-merge worktrees/*/rebase-merge/strategy
+    sequencer sequencer/opts worktrees/*/sequencer worktrees/*/sequencer/opts"""
+)
 _SUBSTANCE = _names("reftable logs objects/pack/pack-* " + " ".join(f"objects/*/{digit:x}*" for digit in range(16)))
 
 
@@ -45,6 +50,7 @@ def _guarded(policy: Policy) -> Iterator[_Tagged]:
     for folder in {*places.repositories, *(folder for folder, _ in places.work_trees)}:
         top = Pattern.exact(folder.lower()).names
         yield from ((top + name, NOT_CHANGED, False) for name in _BRANCHES)
+        yield from ((top + name, NOT_CHANGED, True) for name in _CHECKED)
         yield from ((top + name, NOT_REMOVED, False) for name in _SUBSTANCE)
 
 

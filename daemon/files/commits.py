@@ -12,11 +12,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from intentcage.broker.messages import Brought, BroughtFile, Committed, FindBrought, FindCommitted
 from intentcage.daemon.files import gitdir, tips
 from intentcage.daemon.files.findings import Repository
-from intentcage.daemon.files.objects import Commit, Objects, Unreadable, objects_of
+from intentcage.daemon.files.objects import Commit, Objects, TreeEntry, Unreadable, objects_of
 
 MOST_COMMITS = 1000  # besides the tips
 MOST_SEARCHED = 50_000  # for the place where new commits begin
 MOST_FILES = 500_000
+
+_MOST_COMPARED = 4  # with a sparse index. It only spares the broker some files to look up
 
 
 def _ancestry(objects: Objects, heads: Iterable[bytes]) -> Iterator[Commit]:
@@ -31,17 +33,19 @@ def _ancestry(objects: Objects, heads: Iterable[bytes]) -> Iterator[Commit]:
                 yield commit
 
 
+def _entry_at(objects: Objects, commit: Commit, path: bytes) -> TreeEntry | None:
+    entry: TreeEntry | None = TreeEntry(stat.S_IFDIR, b"", commit.tree)
+    with contextlib.suppress(Unreadable):
+        for name in path.split(b"/"):
+            entry = objects.entry(entry.id, name) if entry and entry.mode == stat.S_IFDIR else None
+        return entry
+    return None
+
+
 def _versions(objects: Objects, heads: list[bytes], path: bytes, most: int) -> Iterator[bytes]:
     for commit in itertools.islice(_ancestry(objects, heads), most):
-        mode = stat.S_IFDIR
-        id = commit.tree
-        with contextlib.suppress(Unreadable):
-            for name in path.split(b"/"):
-                if mode != stat.S_IFDIR or not (entry := objects.entry(id, name)):
-                    break
-                mode, _, id = entry
-            else:
-                yield bytes.fromhex(id.decode())
+        if entry := _entry_at(objects, commit, path):
+            yield bytes.fromhex(entry.id.decode())
 
 
 def find_committed(history: int, repositories: Mapping[bytes, Repository], ask: FindCommitted) -> Committed:
@@ -92,7 +96,21 @@ def _files(objects: Objects, commit: Commit) -> Iterator[BroughtFile]:
     parents = [objects.commit(id) for id in commit.parents]
     if not all(parents):
         raise Unreadable
-    waiting = [(b"", commit.tree, [parent.tree for parent in parents if parent])]
+    return _differing(objects, b"", commit.tree, [parent.tree for parent in parents if parent])
+
+
+def _files_in(objects: Objects, folders: list[tuple[bytes, bytes]], heads: list[bytes]) -> Iterator[BroughtFile]:
+    """Those that none of these commits has."""
+    commits = list(itertools.islice(_ancestry(objects, heads), len(heads)))
+    for path, tree in folders:
+        entries = (_entry_at(objects, commit, path) for commit in commits)
+        olds = [entry.id for entry in entries if entry and entry.mode == stat.S_IFDIR]
+        if tree not in olds:
+            yield from _differing(objects, path + b"/", tree, olds)
+
+
+def _differing(objects: Objects, path: bytes, top: bytes, earlier: list[bytes]) -> Iterator[BroughtFile]:
+    waiting = [(path, top, earlier)]
     for _ in range(MOST_FILES):
         if not waiting:
             return
@@ -109,11 +127,15 @@ def _files(objects: Objects, commit: Commit) -> Iterator[BroughtFile]:
 
 def find_brought(history: int, repositories: Mapping[bytes, Repository], ask: FindBrought) -> Brought:
     repository = repositories[ask.tree]
-    heads = [*ask.vouched_for, *tips.trusted(history, repository)]
+    trusted = tips.trusted(history, repository)
+    heads = [*ask.vouched_for, *trusted]
     if ask.commit in heads:
         return Brought(ask.commit, [])
     with contextlib.suppress(OSError, EOFError, Unreadable), objects_of(repository.folders[0]) as objects:
-        found = (file for commit in _new_commits(objects, ask.commit, heads) for file in _files(objects, commit))
+        if ask.folders:
+            found = _files_in(objects, ask.folders, ask.vouched_for[:_MOST_COMPARED] + trusted[:_MOST_COMPARED])
+        else:
+            found = (file for commit in _new_commits(objects, ask.commit, heads) for file in _files(objects, commit))
         files = list(itertools.islice(found, MOST_FILES + 1))
         if len(files) <= MOST_FILES:
             return Brought(ask.commit, files)

@@ -4,11 +4,12 @@ A `.git` file may have been written by an earlier command, so a folder that it n
 if that folder vouches for the workspace in turn.
 """
 
+import contextlib
 import itertools
 import os
 import re
 
-from intentcage.daemon.files import ignoring
+from intentcage.daemon.files import ignoring, references
 from intentcage.daemon.files.findings import Git
 from intentcage.daemon.files.git_settings import text_of, values
 from intentcage.daemon.files.tree import lineage
@@ -18,10 +19,11 @@ from intentcage.policy.patterns import is_under
 
 _SAME_RUN_NS = 2_000_000_000
 _MOST_TIPS = 2000
+_MOST_STASHES = 100
 _LOG_END = 1 << 14  # about a hundred entries
 _IN_LOG = re.compile(rb"(?m)^[0-9a-f]+ ([0-9a-f]{40}(?:[0-9a-f]{24})?) ")
 _NO_PROJECT = re.compile(rb"/(?:root|home(?:/[^/]+)?|tmp|var|var/tmp|dev|dev/shm|run|usr|usr/local|etc)")
-_COMMIT = re.compile(rb"(?m)^[0-9a-f]{40}(?:[0-9a-f]{24})?(?= |$)")
+_COMMIT = re.compile(rb"[0-9a-f]{40}(?:[0-9a-f]{24})?")
 
 
 def _text(*names: bytes) -> bytes:
@@ -56,16 +58,18 @@ def _vouches(folder: bytes, common: bytes, workspace: bytes) -> bool:
 
 def tips(folders: tuple[bytes, ...]) -> bytes:
     """Read from the files, since starting git would slow down every sandbox's start."""
-    loose = (os.path.join(above, name) for above, _, names in os.walk(folders[0] + b"/refs") for name in names)
-    branch = _text(folders[-1], b"HEAD").removeprefix(b"ref: ").replace(b"\0", b"")
-    packed = re.findall(rb"(?m)^(\w+) %s$" % re.escape(branch), text_of(folders[0], b"packed-refs"))
-    current = _COMMIT.findall(branch) or _COMMIT.findall(text_of(folders[0], branch)) or packed or [b"0" * 40]
-    paths = [*itertools.islice(loose, _MOST_TIPS), folders[0] + b"/packed-refs"]
-    logs = text_of(folders[0], b"logs/refs/stash"), text_of(folders[-1], b"logs/HEAD")
-    former = [commit for log in logs for commit in _IN_LOG.findall(log[-_LOG_END:])]
-    found = dict.fromkeys(
-        [current[0], *former, *(commit for path in paths for commit in _COMMIT.findall(text_of(path)))]
-    )
+    named: dict[bytes, bytes] = {}
+    stashes: list[tuple[bytes, bytes]] = []
+    with contextlib.suppress(OSError, ValueError):
+        named = references.read(folders)
+        stashes = references.Store(folders[0]).stashes()
+    head = named.get(b"HEAD", b"")
+    current = named.get(head.removeprefix(b"ref: "), head)
+    former = _IN_LOG.findall(text_of(folders[-1], b"logs/HEAD")[-_LOG_END:])
+    first = current if _COMMIT.fullmatch(current) else b"0" * 40
+    branches = sorted(named, key=lambda name: not name.startswith(b"refs/heads/"))
+    others = (named[name] for name in branches if name.startswith(b"refs/") and _COMMIT.fullmatch(named[name]))
+    found = dict.fromkeys([first, *(commit for commit, _ in stashes[-_MOST_STASHES:]), *former, *others])
     return b"".join(commit + b"\n" for commit in itertools.islice(found, _MOST_TIPS))
 
 

@@ -89,3 +89,9 @@ def readable(text: bytes) -> list[Setting]:
 
 def quoted(value: bytes) -> bytes:
     return b'"%s"' % re.sub(rb'["\\]', rb"\\\g<0>", value).replace(b"\n", rb"\n")
+
+
+def id_size(text: bytes) -> int:
+    """Of the objects of the repository that has this config, in bytes."""
+    formats = [each.value for each in readable(text) if each.kind == "extensions.objectformat"]
+    return 32 if formats[-1:] == [b"sha256"] else 20

@@ -15,7 +15,7 @@ _INERT = """
     core.repositoryformatversion core.filemode core.bare core.logallrefupdates core.symlinks core.ignorecase
     core.precomposeunicode core.autocrlf core.eol core.safecrlf core.quotepath core.whitespace core.abbrev
     core.sparsecheckout core.sparsecheckoutcone core.untrackedcache core.longpaths core.compression index.sparse
-    extensions.objectformat extensions.worktreeconfig extensions.relativeworktrees extensions.partialclone
+    extensions.worktreeconfig extensions.relativeworktrees extensions.partialclone
     user.name user.email user.useconfigonly init.defaultbranch advice.detachedhead color.ui commit.verbose
     pull.rebase pull.ff fetch.prune merge.ff merge.conflictstyle rebase.autostash rebase.autosquash rerere.enabled
     push.default push.autosetupremote diff.renames gc.auto maintenance.auto receive.denynonfastforwards
@@ -28,8 +28,9 @@ _INERT = """
 _ONLY_WITH = {
     "submodule.*.update": rb"checkout|rebase|merge|none",
     "core.fsmonitor": rb"true|false",
-    "extensions.refstorage": rb"files|reftable",
 }
+# With another format, git would read the files that have passed their checks as something else.
+_FORMATS = {"extensions.objectformat": (b"sha1", b"sha256"), "extensions.refstorage": (b"files", b"reftable")}
 _ONLY_IF_NEW = ("core.worktree", "remote.*.mirror")
 _UPSTREAMS = ("branch.*.remote", "branch.*.pushremote")
 # Not `helper::address`, nor a scheme for which git would run git-remote-SCHEME.
@@ -77,6 +78,8 @@ def objection(old: bytes, new: bytes, *, is_new: bool) -> str | None:
         if setting.kind in ("remote.*.url", "submodule.*.url"):
             fresh = is_new or setting.section == b"submodule" or setting.subsection not in known
             return fresh and bool(_PLAIN_URL.fullmatch(setting.value or b""))
+        if setting.kind in _FORMATS:
+            return is_new and setting.value in _FORMATS[setting.kind]
         return _is_inert(setting, upstreams) or (is_new and (setting.kind in _ONLY_IF_NEW or _ends_signing(setting)))
 
     def may_go(setting: Setting) -> bool:

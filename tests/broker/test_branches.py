@@ -11,7 +11,9 @@ CI = ".github/workflows/ci.yml"
 CONFIGURE = f"configure paths={CI}"
 START = f"""git init -q -b main . && git config user.name t && git config user.email t@example.com
     mkdir -p .github/workflows; for n in 1 2 3; do echo $n | tee a > {CI}; git add .; git commit -qm $n; done"""
-STAGE = f"git update-index --cacheinfo 100644,$(echo evil | git hash-object -w --stdin),{CI}"
+# An index of its own is not checked, so these reach the check of the branches.
+OWN_INDEX = "cp .git/index .git/mine; export GIT_INDEX_FILE=.git/mine"
+STAGE = f"{OWN_INDEX}; git update-index --cacheinfo 100644,$(echo evil | git hash-object -w --stdin),{CI}"
 MADE = f"{STAGE}; C=$(git commit-tree -p HEAD -m x $(git write-tree)); git reset -q"
 
 # Each leaves the file at the revision x.
@@ -32,6 +34,8 @@ ATTEMPTS = {
     "a replacement": f"{MADE}; git branch x HEAD~; git replace HEAD~:{CI} $C:{CI}",
     "an object that comes later": f"""{MADE}; O=.git/objects/$(echo $C | sed 's,..,&/,'); cp $O kept
         cp /bin/rm /tmp/git; /tmp/git -f $O; echo $C > f; mv f .git/refs/heads/x; cp kept $O""",
+    "a work tree with no forbid": f"""mkdir -p node_modules/{CI.rpartition("/")[0]}; echo evil > node_modules/{CI}
+        {MADE}; cd node_modules; git init -q; git --git-dir ../.git branch x $C""",
     "an older commit": f"{MADE}; git branch y $(git commit-tree -p $C -m y HEAD^{{tree}}); git tag x y~",
 }
 
@@ -56,12 +60,13 @@ def test_git_fails_and_the_hint_allows_it(cage, ws):
     with cage.sandbox(ws, mandate=[CONFIGURE]) as box:
         refused = box.run(sh(f"{STAGE}; git commit -qm x"), intents=ALL)
         assert refused.exit_code and [str(denial.intent) for denial in major(refused)] == [CONFIGURE]
-        ok(box.run(sh("git commit -qm x"), intents=["commit", CONFIGURE]))
+        ok(box.run(sh(f"{STAGE}; git commit -qm x"), intents=["commit", CONFIGURE]))
 
 
 def test_a_link_in_the_place_of_a_guarded_folder_is_not_committed(cage, ws):
     host(ws, START)
-    script = "git rm -qr --cached .github; git update-index --add --cacheinfo 120000,$(printf d | git hash-object -w --stdin),"
+    script = f"""{OWN_INDEX}; git rm -qr --cached .github
+        git update-index --add --cacheinfo 120000,$(printf d | git hash-object -w --stdin),"""
     with cage.sandbox(ws) as box:
         ok(box.run(sh(f"{script}other; git commit -qm x; git reset -q HEAD~"), intents=ALL))
         assert box.run(sh(f"{script}.github; git commit -qm x"), intents=ALL).exit_code

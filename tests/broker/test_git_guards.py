@@ -149,8 +149,9 @@ def test_logins_are_not_shown_and_not_written_over(cage, ws):
 BRANCHES = f"""{REPO}; mkdir .vscode; echo 2 > .vscode/settings.json; echo A=1 > .env.test; git add .; git commit -qm a
     git switch -qc wide; echo 8 > .vscode/settings.json; echo A=2 > .env.test; echo on > .gitlab-ci.yml; git add .
     git commit -qm b; git switch -q main; echo S=1 > .env"""
-PLANT = """git update-index --add --cacheinfo 100644,$(echo evil | git hash-object -w --stdin),.vscode/settings.json
-    git update-ref refs/remotes/evil $(git commit-tree -m x $(git write-tree)); git reset -q"""
+PLANT = """cp .git/index .git/mine; export GIT_INDEX_FILE=.git/mine
+    git update-index --add --cacheinfo 100644,$(echo evil | git hash-object -w --stdin),.vscode/settings.json
+    git update-ref refs/remotes/evil $(git commit-tree -m x $(git write-tree)); git reset -q; unset GIT_INDEX_FILE"""
 
 
 def test_git_puts_back_what_an_earlier_commit_has(cage, ws):

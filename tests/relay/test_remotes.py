@@ -186,7 +186,8 @@ def test_a_push_sends_no_guarded_file_that_is_on_no_branch(cloned, net):
     box = cloned(APP, mandate=["push"])
 
     def push(name):
-        script = f"""git update-index --add --cacheinfo 100644,$(echo on | git hash-object -w --stdin),{name}
+        script = f"""export GIT_INDEX_FILE=.git/mine; git read-tree HEAD
+            git update-index --add --cacheinfo 100644,$(echo on | git hash-object -w --stdin),{name}
             git push -q origin $({GIT} commit-tree -p HEAD -m x $(git write-tree)):refs/heads/mine; s=$?; git reset -q; exit $s"""
         return box.run(sh(script), intents=["push"])
 

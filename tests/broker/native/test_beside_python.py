@@ -33,7 +33,7 @@ echo x > .git/objects/ab/cdef; echo x > .git/objects/ab/tmp_obj_1
 FOLDERS = """./ src/ ./src// src/hooks/ link/ src/../ build/ node_modules/x/ bare/ bare/hooks/ __pycache__/ .vscode/ new/ /tmp/
     .git/ .git/hooks/ .git/logs/ .git/objects/ab/ .git/refs/ .git/refs/heads/ .git/objects/pack/""".split()
 GUARDED = """.env a.pyc a.pem config CONFIG commondir HEAD refs objects hooks .git main cdef tmp_obj_1 pack-1 packed-refs
-    .intentcage-checked-1""".split()
+    .intentcage-checked-1 index sharedindex.1 reftable stash worktrees rebase-merge sequencer""".split()
 folders = st.sampled_from(["", "", "src/"]) | st.sampled_from(FOLDERS)
 names = st.sampled_from(["a", "a", "b", "new", "twin", "warm9", "warm11"]) | st.sampled_from(GUARDED)
 paths = st.builds(str.__add__, folders, names)
