@@ -114,3 +114,14 @@ def test_released_rules_with_except_made_follow_the_same_rule_in_their_folders(r
         assert ok(box.run(sh("mkdir out; echo 1 > out/a.token; cat out/a.token"), intents=EDIT)) == "1\n"
         host(ws, "echo 2 > out/a.token")
         assert len(major(box.run(sh("cat out/a.token; touch a.token"), intents=EDIT))) == 2
+
+
+def test_such_a_file_is_staged_and_applied(cage, ws):
+    with cage.sandbox(ws, stage=True) as box:
+        assert (
+            ok(box.run(sh("echo A=1 > .env; echo B=2 >> .env; cp .env /tmp/a; cat /tmp/a"), intents=EDIT))
+            == "A=1\nB=2\n"
+        )
+    cage.stage(workspace=ws).apply()
+    with cage.sandbox(ws) as box:
+        assert ok(box.run(["cat", ".env"])) == "A=1\nB=2\n"

@@ -17,6 +17,8 @@ PARTS = {
     "daemon/linux/test_descriptors.py": "not privilege",
     "daemon/linux/test_outside_trees.py": "not srv and (no_byte or severed or running_command or way_out)",
     "containment/test_neighbours.py": "borrow or pid_1",
+    "broker/test_served.py": "",
+    "broker/test_written.py": "not staged and not secret_that_the_host",
     "rootless/as_plain_user.py": "",
 }
 KINDS = ("proc and dev", "set-uid", "outside", "own files", "floods")
