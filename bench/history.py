@@ -1,4 +1,4 @@
-"""What the history costs, and how late leases end: sudo .venv/bin/python -m bench.history"""
+"""What the history costs, and how late leases end: sudo .venv/bin/python -m bench.history [day]"""
 
 import contextlib
 import fcntl
@@ -6,6 +6,8 @@ import json
 import os
 import socket
 import statistics
+import subprocess
+import sys
 import threading
 import time
 
@@ -58,6 +60,52 @@ def costs(top):
         kept, skipped, undo = (statistics.median(each) for each in took.values())
         rows.append([name, show(skipped), show(kept), times(kept / skipped), show(undo)])
     table(["task", "without the history", "with it", "ratio", "its undo"], rows)
+
+
+def diffs(top):
+    def took(count):
+        host(top, "rm -rf ws state; mkdir ws; seq 200 > ws/notes")
+        with Client.embedded() as cage, cage.sandbox(top / "ws", session="day") as box:
+            for n in range(count):
+                ok(box.run(sh(f"echo {n} >> notes; echo {n} >> file{n // 2}"), intents=ALL))
+        command = [*support.INTENTCAGE, "changes", "--diff", "--session", "day", "--embedded"]
+        return timed(lambda: subprocess.run(command, cwd=top / "ws", stdout=subprocess.DEVNULL, check=True))
+
+    few, many = took(100), took(1000)
+    table(["steps", "100", "1,000", "ratio"], [["changes --diff --session", show(few), show(many), times(many / few)]])
+
+
+def day(top):
+    """2,000 commands under the default bounds. Each tenth writes to the database, and each tenth builds."""
+    ws = top / "ws"
+    build = """rm -rf target; mkdir target; yes {0} | head -c 950M | split -b 19M - target/lib
+        yes {0} | head -c 74M | split -b 150K - target/o"""
+    insert = "sqlite3 app.db 'insert into t values ({0})'"
+    others = (
+        "echo {0} >> notes",
+        "echo {0} > file{1}",
+        "rm -f file{1}",
+        f"{support.GIT} commit -qam {{0}} --allow-empty",
+    )
+    look = """git for-each-ref; git status --short; git fsck --no-dangling
+        find . -name .git -prune -o -type f -print | sort | xargs cksum"""
+    host(ws, "sqlite3 app.db 'create table t(a); insert into t values (zeroblob(500000000))'; " + build.format("old"))
+    host(ws, f"echo 0 > notes; head -c 50M /dev/urandom > only; {support.GIT} init -q; git add notes")
+    before = host(ws, f"{support.GIT} commit -qm base; {look}")
+    denials = most = 0
+    with Client.embedded() as cage:
+        with cage.sandbox(ws, session="day") as box:
+            for n in range(2000):
+                script = "rm only" if n == 1 else {0: build, 5: insert}.get(n % 10, others[n % 4]).format(n, n // 8)
+                result = box.run(sh(script), intents=[*ALL, "commit"])
+                denials += len(result.denials) + bool(result.exit_code)
+                if not n % 5:
+                    most = max(most, int(host(top, "du -sB1 state/history").split()[0]))
+        undone = []
+        took = timed(lambda: undone.append(cage.undo(workspace=ws, session="day")))
+    is_back = not undone[0].left_alone and not undone[0].lacking and host(ws, look) == before
+    row = [str(denials), f"{most / 2**30:.1f} GiB", show(took), "yes" if is_back else "no"]
+    table(["denials", "the history at its largest", "undo --session", "back at its start"], [row])
 
 
 def revoking(cage, ws, count):
@@ -154,5 +202,5 @@ if __name__ == "__main__":
     with support.scratch() as folder:
         os.environ["INTENTCAGE_STATE"] = str(folder / "state")
         (folder / "ws").mkdir()
-        endings(folder)
-        costs(folder)
+        for part in [day] if sys.argv[1:] == ["day"] else [endings, costs, diffs]:
+            part(folder)

@@ -40,45 +40,43 @@ class Keeping:
         self._owed = collections.deque[tuple[int, Keep, Answers]]()
         self._tickets = 0
         self._listening = False
-        # Whose change of a path was last kept, and whether its content was too.
-        self._kept: dict[bytes, tuple[str, str, bool]] = {}
-        self._skipped: set[Keep] = set()
+        self._kept: dict[bytes, tuple[str, str]] = {}  # whose change of a path was last kept
+        self._skipped: dict[Keep, bool] = {}  # false for a skipped folder with files that git tracks
 
     def keep(self, request: Keep, skipping: Skipping, answers: Answers) -> NotKept | None:
         """Raises Hold if the keeper takes a while. The call's `answers` have the outcome when it is handled again."""
-        if top := skipping.top_of(request.path):
-            if not request.other or skipping.top_of(request.other):
-                self._note_skipped(Keep(request.lease, request.command, Change.SKIPPED, top))
-                return None
+        tops = [skipping.top_of(path) for path in (request.path, request.other) if path]
+        if all(tops) and all(self._is_left_out(request, top, answers) for top in tops if top):
+            return None
         self._forget_natively(request.path)
         self._forget_natively(request.other)
-        if self._is_kept(request):
+        owner = request.lease, request.command
+        if request.change is Change.METADATA and self._kept.get(request.path) == owner:
             return None
-        if request not in answers:
-            self._ask(request, answers)
-        if answers[request] is None:
-            self._remember(request)
-        return answers[request]
-
-    def _is_kept(self, request: Keep) -> bool:
-        lease, command, whole = self._kept.get(request.path, ("", "", False))
-        if (lease, command) != (request.lease, request.command) or request.other:
-            return False
-        return whole or request.change in (Change.MAKE, Change.METADATA)
-
-    def _remember(self, request: Keep) -> None:
+        if refusal := self._answer(request, answers):
+            return refusal
         if len(self._kept) >= _MOST_REMEMBERED:
             self._kept.clear()
         if request.other:
             self._kept.pop(request.path, None)
             self._kept.pop(request.other, None)
         else:
-            self._kept[request.path] = request.lease, request.command, request.change is Change.WRITE
+            self._kept[request.path] = owner
+        return None
 
-    def made(self, path: bytes) -> None:
-        """A new file has no earlier content to lose. A new name of an old one has."""
-        if known := self._kept.get(path):
-            self._kept[path] = known[0], known[1], True
+    def _answer(self, request: Keep, answers: Answers) -> NotKept | None:
+        if request not in answers:
+            self._ask(request, answers)
+        return answers[request]
+
+    def _is_left_out(self, request: Keep, top: bytes, answers: Answers) -> bool:
+        """The history says once in which skipped folder something was changed."""
+        question = Keep(request.lease, request.command, Change.SKIPPED, top)
+        if len(self._skipped) >= _MOST_REMEMBERED:
+            self._skipped.clear()
+        if question not in self._skipped:
+            self._skipped[question] = self._answer(question, answers) is None
+        return self._skipped[question]
 
     def forget(self, path: bytes | None = None) -> None:
         """When another file has come to lie at a path or, without one, at any number of them."""
@@ -91,12 +89,6 @@ class Keeping:
 
     def has_changed(self, path: bytes) -> None:
         self._kept.pop(path, None)
-
-    def _note_skipped(self, request: Keep) -> None:
-        """Nothing waits for it."""
-        if request not in self._skipped and len(self._skipped) < _MOST_REMEMBERED:
-            self._skipped.add(request)
-            self._send(request)
 
     def vouch_for(self, commits: list[bytes]) -> None:
         self._send(VouchedFor(commits))

@@ -39,6 +39,7 @@ SUBCOMMANDS = {
     "kill": ("operate", "end a sandbox"),
     "changes": ("history", "list what commands made, changed, moved and removed"),
     "undo": ("history", "put back what a command, a lease or a sandbox changed"),
+    "redo": ("history", "take the last undo back"),
     "clear-cache": ("cache", "remove what sandboxes have downloaded and compiled"),
     "images": ("systems.images", "list, fetch and remove images"),
     "stages": ("stage", "list staged work"),

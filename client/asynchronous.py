@@ -20,7 +20,7 @@ from intentcage.client.files import AsyncFiles, FileCalls, Manner
 from intentcage.client.options import MAX_OUTPUT, Approve, Argv, CommandOptions, SandboxOptions
 from intentcage.client.stage import AsyncStage, Paths, StageCalls
 from intentcage.client.streams import CHUNK, read_some
-from intentcage.client.values import Denial, Duration, Intent, Result
+from intentcage.client.values import Denial, Duration, How, Intent, Result
 from intentcage.client.wire import Steps
 from intentcage.protocol import messages as m
 from intentcage.protocol import oversight as o
@@ -173,8 +173,8 @@ class AsyncLease(core.LeaseFacts, _Closing):
     async def revoke(self) -> LeaseEnd | None:
         return await _drive(self._grant.revoke())
 
-    async def undo(self, paths: Paths = None, *, force: bool = False) -> Undone:
-        return await _drive(self._grant.undo(paths, force), shield=False)
+    async def undo(self, paths: Paths = None, *, force: bool = False, dry_run: bool = False) -> Undone:
+        return await _drive(self._grant.undo(How(paths, force, dry_run)), shield=False)
 
     async def aclose(self) -> None:
         await self.revoke()
@@ -197,8 +197,8 @@ class AsyncCommand:
         steps = self._process.communicate(input, max_output, (self.stdout.take(), self.stderr.take()))
         return (await _drive(steps, shield=False)).undone_by(self._undo)
 
-    async def _undo(self, paths: Paths, force: bool) -> Undone:
-        return await _drive(self._process.undo(paths, force), shield=False)
+    async def _undo(self, how: How) -> Undone:
+        return await _drive(self._process.undo(how), shield=False)
 
     async def kill(self) -> None:
         await self.send_signal(signal.SIGKILL)
@@ -282,8 +282,13 @@ class AsyncSandbox(_Closing):
     async def changes(self, paths: Paths = None) -> list[Step]:
         return await _drive(history.changes(self._box.connections, self._box.selector(), paths), shield=False)
 
-    async def undo(self, paths: Paths = None, *, force: bool = False) -> Undone:
-        return await _drive(self._box.undo(self._box.selector(), paths, force), shield=False)
+    async def undo(self, paths: Paths = None, *, force: bool = False, dry_run: bool = False) -> Undone:
+        return await _drive(self._box.undo(self._box.selector(), How(paths, force, dry_run)), shield=False)
+
+    async def redo(self, *, force: bool = False, dry_run: bool = False) -> Undone:
+        return await _drive(
+            history.redo(self._box.connections, self.workspace, How(None, force, dry_run)), shield=False
+        )
 
     async def label(self, *labels: str, why: str | None = None) -> None:
         await _drive(self._box.label(labels, why))
@@ -331,11 +336,20 @@ class AsyncClient(_Closing):
     async def diff(self, step: Step, *, raw: bool = False) -> str:
         return await _drive(history.diff(self._daemon.connections, step, raw), shield=False)
 
-    async def undo(self, paths: Paths = None, *, force: bool = False, **selection: Unpack[history.Selection]) -> Undone:
+    async def undo(
+        self, paths: Paths = None, *, force: bool = False, dry_run: bool = False, **selection: Unpack[history.Selection]
+    ) -> Undone:
         return await _drive(
-            history.undo(self._daemon.connections, history.selector(self._daemon.connections, selection), paths, force),
+            history.undo(
+                self._daemon.connections,
+                history.selector(self._daemon.connections, selection),
+                How(paths, force, dry_run),
+            ),
             shield=False,
         )
+
+    async def redo(self, *, workspace: StrPath = ".", force: bool = False, dry_run: bool = False) -> Undone:
+        return await _drive(history.redo(self._daemon.connections, workspace, How(None, force, dry_run)), shield=False)
 
     async def clear_cache(self, workspace: StrPath | None = ".") -> m.Cleared:
         return await _drive(self._daemon.clear_cache(workspace))

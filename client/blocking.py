@@ -12,7 +12,7 @@ from intentcage.client.embedded import StrPath
 from intentcage.client.files import FileCalls, Files, Manner
 from intentcage.client.options import MAX_OUTPUT, Approve, Argv, CommandOptions, SandboxOptions
 from intentcage.client.stage import Paths, Stage, StageCalls
-from intentcage.client.values import Denial, Duration, Intent, Result
+from intentcage.client.values import Denial, Duration, How, Intent, Result
 from intentcage.client.wire import drive
 from intentcage.protocol import messages as m
 from intentcage.protocol import oversight as o
@@ -32,9 +32,9 @@ class Lease(core.LeaseFacts):
         """Returns once the kernel has confirmed that nothing holds what the lease gave."""
         return drive(self._grant.revoke())
 
-    def undo(self, paths: Paths = None, *, force: bool = False) -> Undone:
+    def undo(self, paths: Paths = None, *, force: bool = False, dry_run: bool = False) -> Undone:
         """End it, and put back what was changed under it."""
-        return drive(self._grant.undo(paths, force))
+        return drive(self._grant.undo(How(paths, force, dry_run)))
 
     def __enter__(self) -> Self:
         return self
@@ -75,8 +75,8 @@ class Command:
         buffered = _buffered(self.stdout), _buffered(self.stderr)
         return drive(self._process.communicate(input, max_output, buffered)).undone_by(self._undo)
 
-    def _undo(self, paths: Paths, force: bool) -> Undone:
-        return drive(self._process.undo(paths, force))
+    def _undo(self, how: How) -> Undone:
+        return drive(self._process.undo(how))
 
     def kill(self) -> None:
         """End its whole process tree."""
@@ -178,9 +178,13 @@ class Sandbox:
         """What its commands have changed on the host, oldest first."""
         return drive(history.changes(self._box.connections, self._box.selector(), paths))
 
-    def undo(self, paths: Paths = None, *, force: bool = False) -> Undone:
+    def undo(self, paths: Paths = None, *, force: bool = False, dry_run: bool = False) -> Undone:
         """Put back all that its commands have changed. What was changed later is left alone, unless `force`."""
-        return drive(self._box.undo(self._box.selector(), paths, force))
+        return drive(self._box.undo(self._box.selector(), How(paths, force, dry_run)))
+
+    def redo(self, *, force: bool = False, dry_run: bool = False) -> Undone:
+        """Take the last undo in its workspace back."""
+        return drive(history.redo(self._box.connections, self.workspace, How(None, force, dry_run)))
 
     def label(self, *labels: str, why: str | None = None) -> None:
         """For what the model saw elsewhere. Returns once the leases that the labels rule out have ended."""
@@ -247,10 +251,20 @@ class Client:
         """A unified diff of one step. Unless `raw`, nothing in it can drive a terminal."""
         return drive(history.diff(self._daemon.connections, step, raw, uid))
 
-    def undo(self, paths: Paths = None, *, force: bool = False, **selection: Unpack[history.Selection]) -> Undone:
+    def undo(
+        self, paths: Paths = None, *, force: bool = False, dry_run: bool = False, **selection: Unpack[history.Selection]
+    ) -> Undone:
         return drive(
-            history.undo(self._daemon.connections, history.selector(self._daemon.connections, selection), paths, force)
+            history.undo(
+                self._daemon.connections,
+                history.selector(self._daemon.connections, selection),
+                How(paths, force, dry_run),
+            )
         )
+
+    def redo(self, *, workspace: StrPath = ".", force: bool = False, dry_run: bool = False) -> Undone:
+        """Take the workspace's last undo back."""
+        return drive(history.redo(self._daemon.connections, workspace, How(None, force, dry_run)))
 
     def clear_cache(self, workspace: StrPath | None = ".") -> m.Cleared:
         """Remove what the workspace's sandboxes have downloaded and compiled or, with None, all of the caller's."""

@@ -15,9 +15,9 @@ from intentcage.client import history, logins, streams, systems
 from intentcage.client.approver import Approver
 from intentcage.client.embedded import Embedded, StrPath
 from intentcage.client.options import Approve, Argv, CommandOptions, SandboxOptions, check_keywords, trace_of
-from intentcage.client.stage import Paths, StageCalls, stage_field
+from intentcage.client.stage import StageCalls, stage_field
 from intentcage.client.streams import Kept, OutputSource, Tap
-from intentcage.client.values import Denial, Duration, Intent, Result, as_text, denial_of, seconds
+from intentcage.client.values import Denial, Duration, How, Intent, Result, as_text, denial_of, seconds
 from intentcage.client.wire import Connection, Connections, LocalRoute, Route, Steps
 from intentcage.protocol import history as h
 from intentcage.protocol import messages as m
@@ -255,10 +255,10 @@ class SandboxCore:
     def selector(self, *, command: str | None = None, lease: str | None = None) -> h.Selector:
         return h.Selector(self.workspace, self.id, command, lease)
 
-    def undo(self, selector: h.Selector, paths: Paths, force: bool) -> Steps[h.Undone]:
+    def undo(self, selector: h.Selector, how: How) -> Steps[h.Undone]:
         if self.stage:
             raise IntentcageError("a staged sandbox has changed nothing on the host. Use its stage's rollback().")
-        return history.undo(self.connections, selector, paths, force)
+        return history.undo(self.connections, selector, how)
 
     @property
     def closed(self) -> bool:
@@ -338,8 +338,8 @@ class CommandCore:
             raise
         return Result.of(outcome, bytes(out.data), bytes(err.data), (out.truncated, err.truncated))
 
-    def undo(self, paths: Paths, force: bool) -> Steps[h.Undone]:
-        return self._box.undo(self._box.selector(command=self.id), paths, force)
+    def undo(self, how: How) -> Steps[h.Undone]:
+        return self._box.undo(self._box.selector(command=self.id), how)
 
     def take_denials(self) -> Steps[list[Denial]]:
         taken, _ = yield from self._box.connections.call(m.TakeDenials(self._box.id, self.id), m.Denials)
@@ -365,9 +365,9 @@ class LeaseCore:
             return None
         return (yield from self._box.connections.call(m.Revoke(self._box.id, self.lease.id), m.Revoked))[0].end
 
-    def undo(self, paths: Paths, force: bool) -> Steps[h.Undone]:
+    def undo(self, how: How) -> Steps[h.Undone]:
         yield from self.revoke()
-        return (yield from self._box.undo(self._box.selector(lease=self.lease.id), paths, force))
+        return (yield from self._box.undo(self._box.selector(lease=self.lease.id), how))
 
 
 class LeaseFacts:

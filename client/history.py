@@ -1,13 +1,14 @@
 """The history, for both clients: see what leases changed, and undo it."""
 
 import datetime
+import os
 import stat
 import time
 from typing import TypedDict
 
 from intentcage.client.embedded import StrPath
 from intentcage.client.stage import Paths, listed
-from intentcage.client.values import Duration, seconds
+from intentcage.client.values import Duration, How, seconds
 from intentcage.client.wire import Connections, Steps
 from intentcage.protocol import history as m
 from intentcage.protocol import stage
@@ -48,8 +49,14 @@ def changes(connections: Connections, chosen: m.Selector, paths: Paths, uid: int
     return (yield from connections.call(m.ListSteps(chosen, listed(paths), uid), m.Steps))[0].steps
 
 
-def undo(connections: Connections, chosen: m.Selector, paths: Paths, force: bool) -> Steps[m.Undone]:
-    return (yield from connections.call(m.Undo(chosen, listed(paths), force), m.Undone))[0]
+def undo(connections: Connections, chosen: m.Selector, how: How, *, redo: bool = False) -> Steps[m.Undone]:
+    search_path = None if connections.route.far else os.environ.get("PATH")
+    request = m.Undo(chosen, listed(how.paths), how.force, how.dry_run, redo, search_path)
+    return (yield from connections.call(request, m.Undone))[0]
+
+
+def redo(connections: Connections, workspace: StrPath, how: How) -> Steps[m.Undone]:
+    return undo(connections, m.Selector(connections.absolute(workspace)), how, redo=True)
 
 
 def _as_staged(change: m.KeptChange) -> list[stage.Change]:
@@ -70,6 +77,6 @@ def diff(connections: Connections, step: m.Step, raw: bool, uid: int | None = No
     found = Diff([each for change in step.changes for each in _as_staged(change)], raw=raw)
 
     def request(sides: list[stage.Side]) -> m.ReadVersions:
-        return m.ReadVersions(step.id, [m.Version(side.path, side.staged) for side in sides], uid)
+        return m.ReadVersions(step.id, [m.Version(side.path, side.staged) for side in sides], uid, step.workspace)
 
     return found.fetch_and_render(connections, request)

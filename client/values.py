@@ -48,6 +48,14 @@ def as_text(value: object) -> str:
     return str(value.fileno() if hasattr(value, "fileno") else value)
 
 
+class How(msgspec.Struct, frozen=True):
+    """The arguments that every `undo()` has."""
+
+    paths: Paths
+    force: bool
+    dry_run: bool
+
+
 class Intent:
     """What a step is for: `Intent("edit", paths=["src/**"], ttl=30, why="fix the parser")`.
 
@@ -141,13 +149,13 @@ class Result(msgspec.Struct, frozen=True, dict=True):
     cwd: str | None = None
     """For a shell's command: the folder in which it ended, unless it was killed."""
 
-    def undo(self, paths: Paths = None, *, force: bool = False) -> Any:
+    def undo(self, paths: Paths = None, *, force: bool = False, dry_run: bool = False) -> Any:
         """Put back what the command changed. Returns an `Undone`, which the async client's caller awaits."""
         if "_undo" not in self.__dict__:
             raise IntentcageError("this result is a copy, which has no client. Use the client's undo().")
-        return self.__dict__["_undo"](paths, force)
+        return self.__dict__["_undo"](How(paths, force, dry_run))
 
-    def undone_by(self, undo: Callable[[Paths, bool], object]) -> "Result":
+    def undone_by(self, undo: Callable[[How], object]) -> "Result":
         """For the clients. It is no field, so that a result can be compared, copied and encoded."""
         self.__dict__["_undo"] = undo
         return self

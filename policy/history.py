@@ -1,5 +1,6 @@
 """The part of the rules that bounds the history, and what it leaves out."""
 
+from collections.abc import Callable
 from typing import Annotated
 
 import msgspec
@@ -10,6 +11,9 @@ from intentcage.policy.matcher import Matcher
 from intentcage.policy.patterns import Pattern
 
 _CAN_BE_MADE_AGAIN = tuple(map(patterns.parse, ("**/node_modules", "**/.venv", "venv", ".tox", ".nox")))
+_OUTPUTS = """build dist target obj _build cmake-build-* .next .gradle coverage htmlcov **/target/debug
+    **/target/release **/target/classes **/__pycache__ **/.pytest_cache **/.mypy_cache **/.ruff_cache
+    **/*.o **/*.class"""
 
 
 class HistoryRules(msgspec.Struct, frozen=True):
@@ -19,6 +23,14 @@ class HistoryRules(msgspec.Struct, frozen=True):
     skip: Annotated[
         tuple[Pattern, ...], Key(Kind.PATTERNS, "What may be changed with no way back.", empty_counts=True)
     ] = _CAN_BE_MADE_AGAIN
+    outputs: Annotated[
+        tuple[Pattern, ...],
+        Key(Kind.PATTERNS, "Build output, which is kept only while there is room.", empty_counts=True),
+    ] = tuple(map(patterns.parse, _OUTPUTS.split()))
+
+    def bound(self, bind_all: Callable[[tuple[Pattern, ...]], tuple[Pattern, ...]]) -> "HistoryRules":
+        """With patterns that start at the root."""
+        return msgspec.structs.replace(self, skip=bind_all(self.skip), outputs=bind_all(self.outputs))
 
 
 class Skipping:

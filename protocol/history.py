@@ -8,6 +8,7 @@ from intentcage.protocol.messages import Effect, Strict, Value
 from intentcage.protocol.stage import MOST_READS, Contents, File, Paths, Refused
 
 MOST_LISTED = 200_000
+LONGEST_SEARCH_PATH = 1 << 17
 
 Name = Annotated[str, msgspec.Meta(min_length=1, max_length=200)]
 Uid = Annotated[int, msgspec.Meta(ge=0, lt=2**32 - 1)]
@@ -69,12 +70,16 @@ class ReadVersions(Strict, frozen=True):
     step: Name
     files: Annotated[list[Version], msgspec.Meta(max_length=MOST_READS)]
     uid: Uid | None = None
+    workspace: str | None = None
 
 
 class Undo(Strict, frozen=True):
     selector: Selector
     paths: Paths | None = None
     force: bool | None = None
+    dry_run: bool | None = None
+    redo: bool | None = None
+    search_path: Annotated[str, msgspec.Meta(max_length=LONGEST_SEARCH_PATH)] | None = None
 
 
 class Undone(Value, frozen=True):
@@ -85,6 +90,14 @@ class Undone(Value, frozen=True):
     skipped: list[str]
     undid: list[str]
     undo: str | None
+    lacking: list[str]
+    """The chosen commands that the history no longer has."""
+    merged: list[str]
+    """The restored files that keep someone's later changes in other lines."""
+    forcible: bool
+    """Whether `force` would put back more."""
+    redone: bool
+    """Whether it was an undo that was taken back."""
 
 
 METHODS: dict[type[Strict], type[Value]] = {ListSteps: Steps, ReadVersions: Contents, Undo: Undone}

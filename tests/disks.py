@@ -20,3 +20,17 @@ def fill(folder):
         while True:
             file.write(bytes(4096))
     return folder / "filler"
+
+
+@contextlib.contextmanager
+def image(path, kind):
+    """An empty ext4, xfs or btrfs."""
+    path.mkdir()
+    file = path.with_suffix(".img")
+    subprocess.run(["truncate", "-s", "400M", file], check=True)
+    subprocess.run([f"mkfs.{kind}", "-q", file], check=True, capture_output=True)
+    subprocess.run(["mount", "-o", "loop", file, path], check=True)
+    try:
+        yield path
+    finally:
+        subprocess.run(["umount", "--lazy", path], check=True)

@@ -239,8 +239,6 @@ def _create(call: TrappedCall, entry: resolve.Entry, flags: int, mode: int) -> A
         return _existing(call, resolve.describe(call, pinned), flags)
     entries.note_made(call, entry.path, leave)
     if leave:
-        if call.sandbox.keeping:
-            call.sandbox.keeping.made(entry.path)
         leave.lease.charge(entry.path)
         private.before_writing(call, leave.lease, entry.path, fd)
         if is_own:

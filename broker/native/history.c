@@ -14,6 +14,7 @@
 #include <time.h>
 
 enum { AT_ONCE_MS = 15 }; /* after that Python holds the call, so that the ends of leases need not wait */
+enum { JUST_MADE_NS = 250000000 };
 
 struct reply {
     uint32_t kept, room; /* with a slate, if there is room on it */
@@ -44,11 +45,25 @@ static enum change known(struct history *history, struct step step, const char *
     return slot->path && is_step(slot->step, step) && !strcmp(slot->path, path) ? slot->kept : 0;
 }
 
+static int64_t now_ns(clockid_t clock)
+{
+    struct timespec now;
+    clock_gettime(clock, &now);
+    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
+}
+
+/* Such a file has no content to lose. Later, someone else may have written to it. */
+static bool is_just_made(struct history *history, struct step step, const char *path)
+{
+    int64_t made = known(history, step, path) ? slot_of(history, path)->made : 0;
+    return made && now_ns(CLOCK_MONOTONIC) - made < JUST_MADE_NS;
+}
+
 static void remember(struct history *history, struct step step, const char *path, enum change kept)
 {
     struct known *slot = slot_of(history, path);
     free(slot->path);
-    *slot = (struct known){step, kept, strdup(path)};
+    *slot = (struct known){step, kept, 0, strdup(path)};
 }
 
 void forget(struct history *history, const char *path)
@@ -91,9 +106,7 @@ static bool write_on_slate(struct history *history, struct step step, const stru
     struct slate *slate = slate_of(history, step);
     if (!slate)
         return false;
-    struct timespec now;
-    clock_gettime(CLOCK_REALTIME, &now);
-    int64_t time = (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
+    int64_t time = now_ns(CLOCK_REALTIME);
     uint16_t length = (uint16_t)path->length;
     struct iovec parts[] = {{&time, sizeof time}, {&length, sizeof length}, {(char *)path->text, length}};
     size_t size = sizeof time + sizeof length + length;
@@ -159,34 +172,39 @@ static bool is_skipped(const struct server *server, const struct path *path, siz
     return matcher_tags(server->command->sandbox->rules.skipped, path->text, path->length, top);
 }
 
-/* The history says once in which skipped folder something was changed. */
-static bool note_skipped(struct server *server, const struct lease *lease, const struct path *path, size_t length)
+/* The history says once in which skipped folder something was changed. If git tracks a file in there, the keeper
+   refuses that, and is then asked about each path. */
+static bool is_left_out(struct server *server, const struct lease *lease, const struct path *path)
 {
     struct history *history = &server->command->sandbox->history;
+    struct step step = step_of(server, lease);
     char top[PATH_ROOM];
+    size_t length;
+    if (!is_skipped(server, path, &length) || !length)
+        return false;
     memcpy(top, path->text, length);
     top[length] = 0;
-    if (known(history, step_of(server, lease), top) == KEEP_SKIPPED)
-        return true;
-    if (!length || !ask(server, lease, KEEP_SKIPPED, top, ""))
-        return false;
-    remember(history, step_of(server, lease), top, KEEP_SKIPPED);
-    return true;
+    enum change kept = known(history, step, top);
+    if (!kept) {
+        kept = ask(server, lease, KEEP_SKIPPED, top, "") ? KEEP_SKIPPED : KEEP_EACH;
+        if (!history->owes_answer)
+            remember(history, step, top, kept);
+    }
+    return kept == KEEP_SKIPPED;
 }
 
 bool keep(struct server *server, const struct lease *lease, enum change change, const struct path *path)
 {
     struct history *history = &server->command->sandbox->history;
     struct step step = step_of(server, lease);
-    size_t top;
-    if (history->keeper < 0)
+    if (history->keeper < 0 || is_left_out(server, lease, path))
         return true;
-    if (is_skipped(server, path, &top))
-        return note_skipped(server, lease, path, top);
     enum change kept = known(history, step, path->text);
-    if (kept == KEEP_WRITE || (kept && (change == KEEP_MAKE || change == KEEP_METADATA)))
+    if (change == KEEP_METADATA && kept && kept != KEEP_EACH)
         return true;
-    if (!(change == KEEP_MAKE && write_on_slate(history, step, path)) && !ask(server, lease, change, path->text, ""))
+    bool needs_no_answer = change == KEEP_MAKE ? write_on_slate(history, step, path)
+                                               : change == KEEP_REMOVE && is_just_made(history, step, path->text);
+    if (!needs_no_answer && !ask(server, lease, change, path->text, ""))
         return false;
     remember(history, step, path->text, change);
     return true;
@@ -197,23 +215,20 @@ bool keep_move(struct server *server, const struct lease *lease, const struct pa
 {
     struct history *history = &server->command->sandbox->history;
     struct step step = step_of(server, lease);
-    size_t top;
     if (history->keeper < 0)
         return true;
     bool new_is_skipped = is_skipped(server, new, NULL);
-    if (is_skipped(server, old, &top) && new_is_skipped)
-        return note_skipped(server, lease, old, top);
-    bool only_names = !replacing && !new_is_skipped && known(history, step, old->text) == KEEP_WRITE;
+    if (new_is_skipped && is_left_out(server, lease, old) && is_left_out(server, lease, new))
+        return true;
+    bool only_names = !replacing && !new_is_skipped && is_just_made(history, step, old->text);
     forget(history, old->text);
     forget(history, new->text);
     return (only_names && write_on_slate(history, step, new)) || ask(server, lease, KEEP_MOVE, old->text, new->text);
 }
 
-/* A new file has no earlier content to lose. */
 void note_made(struct server *server, const struct lease *lease, const struct path *path)
 {
     struct history *history = &server->command->sandbox->history;
-    enum change kept = known(history, step_of(server, lease), path->text);
-    if (kept && kept != KEEP_SKIPPED)
-        slot_of(history, path->text)->kept = KEEP_WRITE;
+    if (known(history, step_of(server, lease), path->text) == KEEP_MAKE)
+        slot_of(history, path->text)->made = now_ns(CLOCK_MONOTONIC);
 }

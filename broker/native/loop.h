@@ -17,7 +17,7 @@ enum { MOST_DEVICES = 4, MOST_RECORDS = 2048, KNOWN_PATHS = 4096, SLATES = 8, TH
 enum operation { OTHER, OPEN, MKDIR, UNLINK, RMDIR, RENAME, LINK, CHMOD, TIMES, EXECUTE, ACCESS };
 enum event { GONE, UNUSUAL, WATCHED, RECORDS, CROWDED };
 enum effect { CHANGED, OPENED, EMPTIED, CREATED, MADE_FOLDER, REMOVED, RENAMED, LINKED };
-enum change { KEEP_MAKE = 1, KEEP_METADATA, KEEP_REMOVE, KEEP_WRITE, KEEP_MOVE, KEEP_SWAP, KEEP_SKIPPED };
+enum change { KEEP_MAKE = 1, KEEP_METADATA, KEEP_REMOVE, KEEP_WRITE, KEEP_MOVE, KEEP_SWAP, KEEP_SKIPPED, KEEP_EACH };
 
 struct record {
     double time;
@@ -33,7 +33,8 @@ struct step {
 
 struct known {
     struct step step;
-    enum change kept;
+    enum change kept; /* KEEP_EACH is ours alone: a skipped folder with files that git tracks */
+    int64_t made; /* when the step made the file, or 0 */
     char *path;
 };
 

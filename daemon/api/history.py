@@ -7,7 +7,7 @@ from typing import TypeVar
 import msgspec
 
 from intentcage.daemon.caller import Caller
-from intentcage.daemon.history.orders import JOBS
+from intentcage.daemon.history.orders import JOBS, UndoOrder
 from intentcage.daemon.jobs import Job
 from intentcage.daemon.log.log import Log
 from intentcage.daemon.settings import InForce
@@ -64,16 +64,24 @@ async def perform(storage: Storage, log: Log, caller: Caller, in_force: InForce,
     if isinstance(request, m.ListSteps):
         return await job("list_steps", m.Steps, *_chosen(request))
     if isinstance(request, m.ReadVersions):
-        return await job("read_versions", Contents, request.step, [(_path(x.path), x.after) for x in request.files])
+        versions = [(_path(each.path), each.after) for each in request.files]
+        return await job(
+            "read_versions", Contents, request.step, request.workspace and _path(request.workspace), versions
+        )
     assert isinstance(request, m.Undo)
-    undone = await job("undo", m.Undone, *_chosen(request), bool(request.force))
-    if undone.restored or undone.left_alone:
+    if request.redo and request.selector != m.Selector(request.selector.workspace):
+        raise IntentcageError("a redo takes back the last undo, so its selector has only a workspace")
+    flags = bool(request.redo), bool(request.force), bool(request.dry_run)
+    order = UndoOrder(*_chosen(request), *flags, os_bytes(request.search_path or "", "the PATH"))
+    undone = await job("undo", m.Undone, order)
+    if not order.dry_run and (undone.restored or undone.left_alone):
         record = HistoryUndone(
             commands=[text(each.partition(":")[0]) for each in undone.undid[-_LOGGED_PATHS:]],
             restored=len(undone.restored),
             left_alone=len(undone.left_alone),
             forced=bool(request.force),
             paths=list(map(text, undone.restored[:_LOGGED_PATHS])),
+            redone=undone.redone,
         )
         log.write(record, caller.uid)
     return undone

@@ -7,6 +7,7 @@ import re
 import stat
 from collections.abc import Iterator, Sequence
 
+from intentcage.daemon.files import copies
 from intentcage.kernel.files import read_small
 from intentcage.policy.git import reftable
 
@@ -35,12 +36,15 @@ def _text(path: bytes) -> bytes:
 
 
 @functools.lru_cache(2)
-def _unpacked(text: bytes) -> dict[bytes, bytes]:
-    return {name: id for id, name in _PACKED.findall(text)}
+def _unpacked(path: bytes, _version: object) -> dict[bytes, bytes]:
+    return {name: id for id, name in _PACKED.findall(_text(path))}
 
 
 class Store:
-    """The references of one git folder. A value is an id, or `ref: ` and a name. Raises OSError or ValueError."""
+    """The references of one git folder. A value is an id, or `ref: ` and a name. Raises OSError or ValueError.
+
+    It reads the tables once, so it is for one moment.
+    """
 
     def __init__(self, folder: bytes) -> None:
         self._folder = folder
@@ -53,6 +57,11 @@ class Store:
                 names = _content(self._folder + b"/reftable/tables.list").split()
                 return [_content(self._folder + b"/reftable/" + os.path.basename(name)) for name in names]
         raise ValueError("a table of references is missing")
+
+    @functools.cached_property
+    def _in_tables(self) -> dict[bytes, bytes]:
+        found = {name: value for table in self._tables() for name, value in reftable.references(table).items()}
+        return {name: value for name, value in found.items() if value}
 
     def _loose(self, name: bytes) -> bytes | None:
         found = _VALUE.fullmatch(_text(self._folder + b"/" + name))
@@ -67,17 +76,18 @@ class Store:
             yield from (above[len(self._folder) + 1 :] + b"/" + name for name in names if not name.endswith(b".lock"))
 
     def packed(self) -> dict[bytes, bytes]:
-        return _unpacked(_text(self._folder + b"/packed-refs"))
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            return _unpacked(path := self._folder + b"/packed-refs", copies.version(os.stat(path)))
+        return {}
 
     def all(self) -> dict[bytes, bytes]:
         if self._has_tables:
-            found = {name: value for table in self._tables() for name, value in reftable.references(table).items()}
-            return {name: value for name, value in found.items() if value}
+            return self._in_tables
         loose = {name: value for name in self._loose_names() if (value := self._loose(name))}
         return self.packed() | loose  # in this order, since git packs a reference before it removes its file
 
     def get(self, name: bytes) -> bytes | None:
-        return self.all().get(name) if self._has_tables else self._loose(name) or self.packed().get(name)
+        return self._in_tables.get(name) if self._has_tables else self._loose(name) or self.packed().get(name)
 
     def stashes(self) -> list[tuple[bytes, bytes]]:
         """Each one's commit and message, oldest first."""

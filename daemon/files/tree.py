@@ -75,9 +75,9 @@ class Tree:
             return
         if is_folder(status):
             with self.open(path, os.O_DIRECTORY) as top:
-                while names := os.listdir(top):
+                while names := Tree(top).names(TOP):  # opened anew, since btrfs lists no later name
                     for name in names:
-                        _dissolve(top, os.fsencode(name))
+                        _dissolve(top, name)
         self.remove(path, status)
 
 

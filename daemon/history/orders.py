@@ -5,10 +5,21 @@ import msgspec
 from intentcage.daemon.caller import Caller
 from intentcage.daemon.files.findings import Repository
 from intentcage.policy.history import HistoryRules
+from intentcage.protocol.history import Selector
 from intentcage.protocol.messages import Effect
 
 JOBS = "intentcage.daemon.history.unprivileged.jobs"
 MOST_IN_OUTCOME = 10_000
+
+
+class UndoOrder(msgspec.Struct, frozen=True):
+    selector: Selector
+    workspace: bytes
+    paths: list[bytes] | None
+    redo: bool
+    force: bool
+    dry_run: bool
+    search_path: bytes
 
 
 class KeeperSetup(msgspec.Struct, frozen=True):

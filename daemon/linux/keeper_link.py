@@ -114,7 +114,7 @@ class KeeperLink:
 
     async def set_rules(self, rules: HistoryRules) -> None:
         self._rules = rules
-        await self._send(orders.SetLimits(msgspec.structs.replace(rules, skip=self._trees.places.bind_all(rules.skip))))
+        await self._send(orders.SetLimits(rules.bound(self._trees.places.bind_all)))
 
     async def watch(self, lease: str, rights: Rights, command: str | None, roots: Mapping[bytes, int]) -> None:
         """Before the broker hears of a lease. A staged sandbox changes nothing of the host's."""

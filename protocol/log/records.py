@@ -251,6 +251,7 @@ class HistoryUndone(Record, frozen=True, tag="history.undone"):
     left_alone: int
     forced: bool
     paths: list[str]  # the first few that were restored
+    redone: bool = False  # it took an undo of those commands back
 
 
 class Checkpoint(Record, frozen=True, tag="log.checkpoint"):

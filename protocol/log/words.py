@@ -223,7 +223,7 @@ def _words(it: r.Record) -> Line:
         case r.HistoryUndone():
             forced = ", by force" if it.forced else ""
             text = f"{counted(it.restored, 'path')}{forced}, and {it.left_alone} left alone"
-            return Line(Tone.NOTICE, "undo", f"{listed(it.commands, ', ')}: {text}")
+            return Line(Tone.NOTICE, "redo" if it.redone else "undo", f"{listed(it.commands, ', ')}: {text}")
         case r.StageDiscarded():
             return Line(Tone.PLAIN, "discard", f"stage {it.stage}")
         case r.StageRolledBack():

@@ -1,6 +1,6 @@
 """A plain user's daemon stages and keeps a history too, in that user's own state folder."""
 
-from tests.daemon.history.trees import exactly
+from tests.daemon.history.trees import differences, exactly
 from tests.support import PYTHON, give_to_nobody, host, snapshot
 
 STORY = """
@@ -50,5 +50,6 @@ def test_a_plain_user_undoes_a_command(plain, cli, top, ws):
     done = cli("run", "-i", "edit paths=**", "--", "sh", "-ec", "echo new > a; rm -rf d large; touch b", env=env)
     assert done.returncode == 0 and sorted(path.name for path in ws.iterdir()) == ["a", "b"]
     assert "removed  large" in cli("changes", env=env).stdout
+    after = exactly(ws)
     assert cli("undo", env=env).returncode == 0
-    assert exactly(ws) == before
+    assert differences(ws, before, after) == {}

@@ -138,8 +138,9 @@ class Answer:
         for workspace in undoable:
             undo = add(section, "p", f"To undo the session, {user_name(self._deeds.session.uid)} runs ", "undo")
             add(undo, "code", self._command("undo", workspace))
-        for entry in self._deeds.undos:
-            add(section, "p", f"Undone at {local(entry.time)}: {entry.words().text}", "notice")
+        for entry, record in self._deeds.undos:
+            done = "Redone" if record.redone else "Undone"
+            add(section, "p", f"{done} at {local(entry.time)}: {entry.words().text}", "notice")
 
     def traffic(self, parent: Element) -> None:
         rows: Rows = []

@@ -66,7 +66,7 @@ class Deeds:
                             )
         self.session = self._only(list(sessions.all.values()))
         self.started = {id: each for id, each in self.started.items() if id in self.entries}
-        self.undos = [x for x, it in undos if any(each.partition("/")[0] in self.entries for each in it.commands)]
+        self.undos = [(x, it) for x, it in undos if any(each.partition("/")[0] in self.entries for each in it.commands)]
         self._of_stages = [entry for entry in of_stages if entry.uid == self.session.uid]
 
     def ends_of(self, stage: str) -> list[LoggedRecord]:

@@ -9,7 +9,7 @@ export const MAX_OUTPUT = 16 * 2 ** 20;
 const PIECE = 1 << 20;
 
 export type Undone = wire.Methods["history.Undo"][1];
-export type UndoOptions = { paths?: string[]; force?: boolean };
+export type UndoOptions = { paths?: string[]; force?: boolean; dryRun?: boolean };
 export type Result = wire.Outcome & {
   stdout: Buffer;
   stderr: Buffer;
@@ -24,9 +24,14 @@ export interface Place {
   workspace: string;
 }
 
-export function undo(place: Place, chosen: Partial<wire.Selector>, options?: UndoOptions): Promise<Undone> {
+export function undo(
+  place: Place,
+  chosen: Partial<wire.Selector>,
+  options?: UndoOptions & { redo?: boolean },
+): Promise<Undone> {
   const selector = { workspace: place.workspace, sandbox: place.sandbox, ...chosen };
-  return place.connections.call("history.Undo", { selector, ...options });
+  const searchPath = place.connections.route.environ()?.PATH;
+  return place.connections.call("history.Undo", { selector, searchPath, ...options });
 }
 
 export class Lease extends Closing {

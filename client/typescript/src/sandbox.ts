@@ -81,7 +81,7 @@ export class Stage {
   }
 
   /** What is refused stays staged. */
-  apply(options: UndoOptions = {}): Promise<wire.Methods["stage.Apply"][1]> {
+  apply(options: Omit<UndoOptions, "dryRun"> = {}): Promise<wire.Methods["stage.Apply"][1]> {
     return this.#connections.call("stage.Apply", { stage: this.name, ...options });
   }
 
@@ -166,6 +166,11 @@ export class Sandbox extends Closing {
     if (this.stage)
       throw new IntentcageError("a staged sandbox has changed nothing on the host. Use stage.rollback().");
     return undo(this.#place, {}, options);
+  }
+
+  /** Takes the last undo in its workspace back. */
+  redo(options?: Omit<UndoOptions, "paths">): Promise<Undone> {
+    return undo(this.#place, { sandbox: undefined }, { ...options, redo: true });
   }
 
   /** For what the model saw elsewhere. */

@@ -49,6 +49,9 @@ for (const way of ["connect", "embedded"] as const) {
     assert.ok(denial?.intent && !fs.existsSync(`${ws}/a, b`));
     const result = await box.run(["touch", "a, b"], { intents: [formatIntent(denial.intent)], timeout: "1m30s" });
     assert.deepEqual([result.exitCode, result.changes.map(({ path }) => path)], [0, ["a, b"]]);
+    assert.deepEqual([(await result.undo({ dryRun: true })).restored, fs.readdirSync(ws)], [["a, b"], ["a, b"]]);
+    await result.undo();
+    assert.deepEqual([(await box.redo()).redone, fs.readdirSync(ws)], [true, ["a, b"]]);
     assert.deepEqual([(await result.undo()).restored, fs.readdirSync(ws)], [["a, b"], []]);
     await assert.rejects(box.run(["true"], { intents: [{ name: "edit", paths: "/etc" }] }), IntentRefused);
     await assert.rejects(box.run(["true"], { timeout: "soon" }), /not a duration/);

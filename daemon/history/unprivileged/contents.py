@@ -2,42 +2,61 @@
 
 import collections
 import contextlib
+import functools
 import os
 from collections.abc import Iterable
 
+from msgspec.structs import replace
+
 from intentcage.daemon.files import copies
 from intentcage.daemon.files.tree import closing
-from intentcage.daemon.history.unprivileged import selection
-from intentcage.daemon.history.unprivileged.folder import HistoryFolder, started, workspace_of
+from intentcage.daemon.history.unprivileged.folder import HistoryFolder, started
 from intentcage.daemon.history.unprivileged.states import FileState, Identity
-from intentcage.daemon.history.unprivileged.steps import KeptContent, StoredStep
+from intentcage.daemon.history.unprivileged.steps import KeptContent, KeptOutcome, StoredStep
+from intentcage.daemon.history.unprivileged.timeline import Entry, stored
 
 _TICK_NS = 20_000_000
 
 
 class Contents:
-    def __init__(self, folder: HistoryFolder, steps: list[StoredStep]) -> None:
-        """Of these steps, and of the undos that followed them. Other later steps are read when they are needed."""
+    def __init__(self, folder: HistoryFolder, steps: list[StoredStep], workspace: Iterable[Entry] = ()) -> None:
+        """Of these steps, and of the undos that followed them in the workspace. Its other later steps are read when
+        they are needed."""
         self._folder = folder
         self._kept = collections.defaultdict[Identity, list[KeptContent]](list)
         self._reborn: dict[Identity, Identity] = {}
         self._retimed = collections.defaultdict[tuple[Identity, int], set[int]](set)
         self._unwritten = collections.defaultdict[tuple[Identity, int], list[range]](list)
-        self._own = {content for step in steps for content in step.contents}
-        workspaces = {workspace_of(step.name) for step in steps}
+        self._outcomes = {digest: outcome for step in steps for digest, outcome in step.outcomes.items()}
         chosen = {step.name for step in steps}
         first = min(started(name) for name in chosen)
-        later = [
-            name
-            for name in folder.steps()
-            if workspace_of(name) in workspaces and name not in chosen and self._lasted_until(name) >= first
-        ]
-        undos = [name for name, header in selection.headed(folder, later) if header.undoes]
-        self._unread = sorted(set(later) - set(undos))
-        self.later_undos = selection.stored(folder, undos)
-        for step in (*steps, *self.later_undos):
+        self._later = [each for each in workspace if each.name not in chosen and self._lasted_until(each.name) >= first]
+        self._unread = [each for each in self._later if not each.header.undoes]
+        self.later_undos = stored(folder, (each for each in self._later if each.header.undoes))
+        known = [*steps, *self.later_undos]
+        for step in known:
             self._reborn |= step.reborn
-        self.add([*steps, *self.later_undos])
+        self._old_times = {(self.original(x.identity), x.new): x.old for step in known for x in step.retimed}
+        self.add(known)
+        self._own = {content.record.time for step in steps for content in step.contents}
+
+    @functools.cached_property
+    def later_paths(self) -> set[bytes]:
+        return {span.path for step in stored(self._folder, self._later) for span in step.spans}
+
+    def _old_time(self, identity: Identity, time: int) -> int:
+        identity = self.original(identity)
+        for _ in self._old_times:
+            if (identity, time) not in self._old_times:
+                break
+            time = self._old_times[identity, time]
+        return time
+
+    def with_old_time(self, state: FileState | None) -> FileState | None:
+        """An undo gives a file the present time. It is still the version that had the old one."""
+        if not state or not self._old_times:
+            return state
+        return replace(state, modified=self._old_time(state.identity, state.modified))
 
     def _lasted_until(self, name: str) -> int:
         """A file's time comes from a coarser clock than a step's name."""
@@ -48,13 +67,15 @@ class Contents:
 
     def add(self, steps: Iterable[StoredStep]) -> None:
         for step in steps:
+            for span in step.spans if self._old_times else ():
+                span.before, span.after = self.with_old_time(span.before), self.with_old_time(span.after)
             for content in step.contents:
                 self.add_one(content)
             self._note_new_times(step)
 
     def _note_new_times(self, step: StoredStep) -> None:
         """A file that a step never wrote has its old content under its new time, and under any it had meanwhile."""
-        written = {content.record.identity for content in step.contents if self._is_there(content)}
+        written = {content.record.identity for content in step.contents if not self._is_void(content)}
         later = {span.after.identity: span.after.modified for span in step.spans if span.after}
         for span in step.spans:
             if (then := span.before) and then.identity not in written:
@@ -74,7 +95,12 @@ class Contents:
         return times
 
     def add_one(self, content: KeptContent) -> None:
-        self._kept[self.original(content.record.identity)].append(content)
+        record = content.record
+        if self._old_times:
+            content = replace(
+                content, record=replace(record, modified=self._old_time(record.identity, record.modified))
+            )
+        self._kept[self.original(record.identity)].append(content)
 
     def original(self, identity: Identity) -> Identity:
         """The file that this one stands in for, through any number of undos."""
@@ -84,12 +110,15 @@ class Contents:
         return identity
 
     def find(self, state: FileState, since: int, *, anywhere: bool = True) -> KeptContent | None:
-        """What the file had at the time `since`. Without `anywhere`, no step is read only because nothing fits."""
+        """What the file had at the time `since`, though the history may no longer have its bytes.
+
+        Without `anywhere`, no step is read only because nothing fits.
+        """
         found = self._nearest(state, since)
         # Size and time fit several contents, and a step that is still unread may have kept an earlier one.
-        doubtful = found and not state.digest and found not in self._own
+        doubtful = found and not state.digest and found.record.time not in self._own
         if self._unread and (doubtful or (anywhere and not found)):
-            self.add(selection.stored(self._folder, self._unread))
+            self.add(stored(self._folder, self._unread))
             self._unread = []
             return self._nearest(state, since)
         return found
@@ -103,31 +132,41 @@ class Contents:
             and each.record.modified in times
             and state.digest in (b"", each.record.digest)
         ]
-        for each in sorted(fitting, key=lambda each: (each.record.time < since, abs(each.record.time - since))):
-            if self._is_there(each):
-                return each
-        return None
+        fitting.sort(key=lambda each: (each.record.time < since, abs(each.record.time - since)))
+        nearest = next((each for each in fitting if not self._is_void(each)), None)
+        if nearest and nearest.record.digest and not self.has(nearest):
+            return next((x for x in fitting if x.record.digest == nearest.record.digest and self.has(x)), nearest)
+        return nearest
 
-    def _is_there(self, content: KeptContent) -> bool:
-        """A large one is dropped if the file was not written after all."""
+    def _is_void(self, content: KeptContent) -> bool:
+        return content.may_be_void and not self.has(content)
+
+    def has(self, content: KeptContent | KeptOutcome) -> bool:
         with contextlib.suppress(FileNotFoundError):
-            os.lstat(content.name, dir_fd=self._folder.fd)
-            return True
+            return bool(os.lstat(content.name, dir_fd=self._folder.fd))
         return False
 
-    def read(self, content: KeptContent, most: int) -> bytes:
+    def outcome(self, state: FileState) -> bytes | None:
+        """A text as one of the steps left it."""
+        with contextlib.suppress(FileNotFoundError):
+            return self.read(kept, state.size) if (kept := self._outcomes.get(state.digest)) else None
+        return None
+
+    def read(self, content: KeptContent | KeptOutcome, most: int) -> bytes:
         with closing(self._folder.open(content.name)) as fd:
-            return os.pread(fd, most, 0) if content.record.file else os.pread(fd, content.length, content.offset)
+            offset, length = content.place or (0, min(most, os.fstat(fd).st_size))
+            return os.pread(fd, length, offset)
 
     def is_in(self, content: KeptContent, pinned: int) -> bool:
         """Whether a large file of its size has it."""
-        with closing(self._folder.open(content.name, os.O_PATH)) as kept:
+        with contextlib.suppress(FileNotFoundError), closing(self._folder.open(content.name, os.O_PATH)) as kept:
             return copies.have_same_bytes(kept, pinned)
+        return False
 
     def write(self, content: KeptContent, target: int) -> None:
         """Into an empty file."""
-        with closing(self._folder.open(content.name)) as fd:
-            if content.record.file:
+        if content.place:
+            copies.write_at(target, self.read(content, 0), 0)
+        else:
+            with closing(self._folder.open(content.name)) as fd:
                 copies.copy_content(fd, target)
-            else:
-                copies.write_at(target, os.pread(fd, content.length, content.offset), 0)

@@ -1,27 +1,36 @@
 """One user's folder of the history, and the bounds on it. Any number of keepers and jobs may share it.
 
 TIME-WORKSPACE-SANDBOX     a step's journal. TIME is in nanoseconds, and WORKSPACE is a hash of its path
-TIME-WORKSPACE-SANDBOX.N   a large content of that step's
+TIME-WORKSPACE-SANDBOX.N   a large content of that step's, or many small ones. An ending after N says their worth
 TIME-WORKSPACE-SANDBOX.new its slate, until it is finished
 SANDBOX.live               locked for as long as that sandbox, apply or undo lives
 used                       the bytes that are taken or promised. It may say too much, until the next count
+dropped                    the headers of the latest steps that have gone, so that an undo can say what it lacks
+left                       which large files steps have written
 undoing                    locked by an undo. Meanwhile nothing else drops a step
 """
 
-import collections
 import contextlib
 import fcntl
+import functools
 import hashlib
+import math
 import os
 import re
 import time
 from collections.abc import Collection, Iterator
 
 from intentcage.daemon.files.tree import closing
+from intentcage.daemon.history.unprivileged import journal, room
+from intentcage.daemon.history.unprivileged.room import Stored
+from intentcage.daemon.history.unprivileged.worth import Worth
 from intentcage.policy.history import HistoryRules
+from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.units import format_size
 
 _STEP = re.compile(r"\d{19}-[0-9a-f]{16}-[0-9a-f]{12}")
+_OF_A_STEP = re.compile(rf"({_STEP.pattern})(?:\.new|\.\d+({'|'.join(each.value for each in Worth)}))?")
+_MOST_DROPPED = 1 << 20  # bytes in the file `dropped`, and as many in the one before it
 _PROMISED_AT_ONCE = 1 << 18
 _LEFT_FREE = 64 << 20  # a large copy leaves this much of the disk to the work itself
 
@@ -52,7 +61,7 @@ class HistoryFolder:
     def __init__(self, fd: int, rules: HistoryRules) -> None:
         self.fd = fd
         self.rules = rules
-        self.spared: Collection[str] = ()  # the steps that we are undoing
+        self.spared: Collection[str] = ()  # the files that our undo needs
         self._promised = 0
 
     def open(self, name: str, flags: int = os.O_RDONLY) -> int:
@@ -62,9 +71,27 @@ class HistoryFolder:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(name, dir_fd=self.fd)
 
+    def _names(self) -> list[str]:
+        """Through a new descriptor: btrfs lists only what was there when a folder was opened."""
+        with closing(os.open(".", os.O_DIRECTORY, dir_fd=self.fd)) as fd:
+            return sorted(os.listdir(fd))
+
     def steps(self) -> list[str]:
         """Oldest first."""
-        return sorted(filter(_STEP.fullmatch, os.listdir(self.fd)))
+        return list(filter(_STEP.fullmatch, self._names()))
+
+    def header_of(self, step: str) -> journal.Header | None:
+        if _STEP.fullmatch(step):
+            with contextlib.suppress(FileNotFoundError), closing(self.open(step)) as fd:  # it has just been dropped
+                return journal.read_header(fd, step)
+        return None
+
+    def dropped(self) -> dict[str, journal.Header]:
+        found: dict[str, journal.Header] = {}
+        for name in ("dropped.1", "dropped"):
+            with contextlib.suppress(FileNotFoundError), closing(self.open(name)) as fd:
+                found.update(journal.read_dropped(fd))
+        return found
 
     @contextlib.contextmanager
     def locked(self, name: str) -> Iterator[int]:
@@ -99,17 +126,29 @@ class HistoryFolder:
                     self.remove(f"{sandbox}.live")
                     self.give_back(0)
 
-    def take(self, size: int, *, on_disk: bool = True) -> None:
-        """Before so many bytes are kept. Raises CannotKeep if dropping old steps cannot make room."""
+    def take(self, size: int, worth: Worth = Worth.ORIGINAL, *, on_disk: bool = True, own: str = "") -> None:
+        """Before the step `own` keeps so many bytes. Raises CannotKeep if what is worth less cannot make room."""
         needed = size if on_disk else 0
         if size > self._promised:
             with self.locked("used") as counter:
                 used = self._read(counter) - self._promised
                 if used + size > self.rules.size or not self._disk_has(needed):
-                    used = self._make_room(size, needed)
+                    used = self._make_room(size, needed, worth, own)
                 self._promised = max(size, min(_PROMISED_AT_ONCE, (self.rules.size - used) // 8))
                 self._write(counter, used + self._promised)
         self._promised -= size
+
+    def thin(self) -> None:
+        """The versions between a session's start and its latest steps take a quarter of the history at most."""
+        with self.locked("used") as counter:
+            if self._read(counter) > self.rules.size // 4:
+                files = room.between(self._droppable(self._files()))
+                excess = sum(each.size for each in files) - self.rules.size // 4
+                for each in files:
+                    if excess > 0:
+                        self.remove(each.name)
+                        excess -= each.size
+                        self._write(counter, self._read(counter) - each.size)
 
     def give_back(self, size: int) -> None:
         """Bytes that were taken and are free again, and what was promised to us."""
@@ -119,73 +158,90 @@ class HistoryFolder:
 
     def _read(self, counter: int) -> int:
         raw = os.pread(counter, 8, 0)
-        return int.from_bytes(raw, "little") if len(raw) == 8 else sum(self._sizes().values())
+        return int.from_bytes(raw, "little") if len(raw) == 8 else sum(each.size for each in self._files())
 
     @staticmethod
     def _write(counter: int, used: int) -> None:
         os.pwrite(counter, max(used, 0).to_bytes(8, "little"), 0)
 
-    def _disk_has(self, size: int) -> bool:
+    def _free(self) -> float:
         disk = os.fstatvfs(self.fd)
-        return not disk.f_blocks or disk.f_bavail * disk.f_frsize >= size + min(size, _LEFT_FREE)
+        return disk.f_bavail * disk.f_frsize if disk.f_blocks else math.inf
 
-    def _files(self) -> dict[str, list[str]]:
-        """By step, oldest first. A journal comes before its contents."""
-        found = collections.defaultdict(list)
-        for name in sorted(os.listdir(self.fd)):
-            if _STEP.fullmatch(step := name.partition(".")[0]):
-                found[step].append(name)
+    def _disk_has(self, size: int) -> bool:
+        return self._free() >= _with_margin(size)
+
+    def _files(self, names: list[str] | None = None) -> list[Stored]:
+        """Oldest first. A journal comes before its contents."""
+        is_live = functools.cache(self.is_live)
+        found = []
+        for match in filter(None, map(_OF_A_STEP.fullmatch, self._names() if names is None else names)):
+            with contextlib.suppress(FileNotFoundError):
+                size = os.lstat(match[0], dir_fd=self.fd).st_blocks * 512
+                found.append(Stored(match[0], match[1], Worth(match[2] or ""), size, is_live(sandbox_of(match[1]))))
         return found
 
-    def _size(self, names: list[str]) -> int:
-        total = 0
-        for name in names:
-            with contextlib.suppress(FileNotFoundError):
-                total += os.lstat(name, dir_fd=self.fd).st_blocks * 512
-        return total
+    def _droppable(self, files: list[Stored]) -> list[Stored]:
+        if not self.spared and self._is_locked("undoing"):
+            return []
+        # The steps that we are undoing lose no more than a live sandbox's.
+        return [x._replace(is_live=x.is_live or x.step in self.spared) for x in files if x.name not in self.spared]
 
-    def _sizes(self) -> dict[str, int]:
-        return {step: self._size(names) for step, names in self._files().items()}
+    def _drop(self, file: Stored) -> None:
+        if file.name == file.step:
+            with contextlib.suppress(OSError, IntentcageError):
+                if header := self.header_of(file.step):
+                    self._note_dropped(journal.dropped_entry(file.step, header))
+            self.remove(f"{sandbox_of(file.step)}.live")
+        self.remove(file.name)
 
-    def _may_drop(self, step: str) -> bool:
-        if self.is_live(sandbox_of(step)) or step in self.spared:
-            return False
-        return bool(self.spared) or not self._is_locked("undoing")
+    def _note_dropped(self, entry: bytes) -> None:
+        with closing(self.open("dropped", os.O_WRONLY | os.O_CREAT | os.O_APPEND)) as fd:
+            size = os.fstat(fd).st_size
+            if os.write(fd, entry) < len(entry):
+                os.ftruncate(fd, size)
+            elif size > _MOST_DROPPED:
+                os.rename("dropped", "dropped.1", src_dir_fd=self.fd, dst_dir_fd=self.fd)
 
-    def _drop(self, step: str, names: list[str]) -> None:
-        for name in (*names, f"{sandbox_of(step)}.live"):
-            self.remove(name)
-
-    def _make_room(self, size: int, on_disk: int) -> int:
+    def _make_room(self, size: int, on_disk: int, worth: Worth, own: str) -> int:
         """Returns what is used afterwards. Nothing is dropped for a change that would not fit in any case."""
         files = self._files()
-        sizes = {step: self._size(names) for step, names in files.items()}
-        droppable = list(filter(self._may_drop, files))
-        used = sum(sizes.values())
-        spare = sum(sizes[step] for step in droppable)
+        droppable = room.to_drop(self._droppable([each for each in files if each.step != own]), worth)
+        used = sum(each.size for each in files)
+        spare = sum(each.size for each in droppable)
         if used - spare + size > self.rules.size:
             cause = f"with what running sandboxes have kept, that would take more than {format_size(self.rules.size)}"
             raise CannotKeep("history.size", cause, "raise history.size in the rules, or add it to history.skip")
         if not self._disk_has(max(on_disk - spare, 0)):
             raise disk_is_full()
-        for step in droppable:
+        free = self._free()  # btrfs counts a removed file's blocks as free only some time later
+        gone = set()
+        for each in droppable:
             # A little more than is needed, so that a full history is not counted again for every change.
-            if used + size <= self.rules.size * 0.95 and self._disk_has(on_disk):
+            wanted = self.rules.size * (0.95 if each.worth.is_own or each.name == each.step else 1)
+            if each.step not in gone and used + size <= wanted and free >= _with_margin(on_disk):
                 break
-            self._drop(step, files[step])
-            used -= sizes[step]
+            self._drop(each)
+            gone.add(each.name)
+            used -= each.size
+            free += each.size
         return used
 
     def drop_expired(self) -> None:
         oldest = time.time_ns() - int(self.rules.keep * 1e9)
-        for step, names in self._files().items():
-            if started(step) >= oldest:
-                break
+        names = [name for name in self._names() if _STEP.match(name) and started(name) < oldest]
+        recent = set()
+        for each in self._droppable(self._files(names)) if names else ():
             with contextlib.suppress(FileNotFoundError):
-                if os.lstat(names[0], dir_fd=self.fd).st_mtime_ns < oldest and self._may_drop(step):
-                    size = self._size(names)
-                    self._drop(step, names)
-                    self.give_back(size)
+                if each.name == each.step and os.lstat(each.name, dir_fd=self.fd).st_mtime_ns >= oldest:
+                    recent.add(each.step)
+                if each.step not in recent and not each.is_live:
+                    self._drop(each)
+                    self.give_back(each.size)
+
+
+def _with_margin(size: int) -> int:
+    return size + min(size, _LEFT_FREE)
 
 
 def disk_is_full() -> CannotKeep:

@@ -2,21 +2,25 @@
 
 import base64
 import contextlib
+import functools
 import os
 import shlex
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from intentcage.daemon.files import copies
 from intentcage.daemon.files.tree import closing
-from intentcage.daemon.history.unprivileged import selection, states
+from intentcage.daemon.history.orders import UndoOrder
+from intentcage.daemon.history.unprivileged import journal, selection, states
 from intentcage.daemon.history.unprivileged.contents import Contents
 from intentcage.daemon.history.unprivileged.folder import CannotKeep, HistoryFolder, started
-from intentcage.daemon.history.unprivileged.plan import Plan, within
-from intentcage.daemon.history.unprivileged.recorder import own_step
-from intentcage.daemon.history.unprivileged.restore import Restoring
+from intentcage.daemon.history.unprivileged.recorder import keeping, own_step
 from intentcage.daemon.history.unprivileged.states import FileState, Roots
-from intentcage.daemon.history.unprivileged.steps import Span, StoredStep, effects, together
+from intentcage.daemon.history.unprivileged.steps import Relocation, Span, StoredStep, effects, together
+from intentcage.daemon.history.unprivileged.timeline import Catalogue, Entry, is_of, relocation, stored
+from intentcage.daemon.history.unprivileged.undo import git_itself
+from intentcage.daemon.history.unprivileged.undo.plan import Hope, Plan, within
+from intentcage.daemon.history.unprivileged.undo.undoing import Undoing
 from intentcage.policy.history import HistoryRules
 from intentcage.policy.places import Places
 from intentcage.protocol import history as messages
@@ -28,6 +32,7 @@ from intentcage.protocol.stage import Contents as ReadContents
 from intentcage.protocol.words import shown
 
 _WORDS_SHOWN = 60
+_NO_ROOM = "the history had no room for it"
 
 
 def _as_reply(value: Value) -> bytes:
@@ -91,7 +96,7 @@ def list_steps(
 ) -> bytes:
     folder = HistoryFolder(fd, rules)
     folder.drop_expired()
-    steps = selection.select(folder, selector, workspace, to_undo=False)
+    steps = selection.to_list(folder, selector, workspace)
     found = []
     room = messages.MOST_LISTED
     with _everywhere() as roots:
@@ -101,8 +106,10 @@ def list_steps(
     return _as_reply(messages.Steps([step for step in found if step.changes or step.omitted or step.skipped]))
 
 
-def _version(span: Span, after: bool, spans: dict[bytes, Span], contents: Contents, roots: Roots) -> bytes | str:
-    """Its bytes, or why they are missing."""
+def _version(
+    span: Span, after: bool, spans: dict[bytes, Span], own: Contents, later: Callable[[], Contents], roots: Roots
+) -> bytes | str:
+    """Its bytes, or why they are missing. Reading `later` steps takes long, so that comes last."""
     state = span.after if after else span.before
     if state is None or not (state.is_regular or stat.S_ISLNK(state.mode)):
         return "it is neither a file nor a link"
@@ -110,8 +117,10 @@ def _version(span: Span, after: bool, spans: dict[bytes, Span], contents: Conten
         return state.target
     if state.size > LARGEST_READ:
         return f"it is larger than {LARGEST_READ >> 20} MiB"
-    if not after and (kept := contents.find(state, span.time, anywhere=False)):
-        return contents.read(kept, LARGEST_READ)
+    if not after and (kept := own.find(state, span.time)):
+        return own.read(kept, LARGEST_READ) if own.has(kept) else _NO_ROOM
+    if after and (text := own.outcome(state)) is not None:
+        return text
     places = (
         [span.path] if after else [x.path for x in spans.values() if x.after and x.after.identity == state.identity]
     )
@@ -120,15 +129,26 @@ def _version(span: Span, after: bool, spans: dict[bytes, Span], contents: Conten
             if pinned is not None and states.same_content(state, states.state_of(pinned, digest=True)):
                 with copies.reading(pinned) as readable:
                     return os.read(readable, LARGEST_READ)
-    kept = contents.find(state, span.time)
-    return contents.read(kept, LARGEST_READ) if kept else "it was changed later, outside any sandbox"
+    if not (kept := later().find(state, span.time)):
+        return "it was changed later, outside any sandbox"
+    return own.read(kept, LARGEST_READ) if own.has(kept) else _NO_ROOM
 
 
-def read_versions(fd: int, rules: HistoryRules, name: str, versions: list[tuple[bytes, bool]]) -> bytes:
+def read_versions(
+    fd: int, rules: HistoryRules, name: str, workspace: bytes | None, versions: list[tuple[bytes, bool]]
+) -> bytes:
     folder = HistoryFolder(fd, rules)
-    if not (steps := selection.stored(folder, [each for each in folder.steps() if each == name])):
+    header = folder.header_of(name)
+    is_there = header and workspace and is_of(header, workspace, states.identity_at(workspace))
+    moved = relocation(header.workspace, workspace) if header and workspace and is_there else Relocation()
+    if not (steps := stored(folder, [Entry(name, header, moved, False)] if header else [])):
         raise IntentcageError("the history has no such step. It may have been dropped.")
-    contents = Contents(folder, steps)
+    own = Contents(folder, steps)
+
+    @functools.cache
+    def later() -> Contents:
+        return Contents(folder, steps, Catalogue(folder).of_folder(steps[0].header.workspace))
+
     found = []
     total = 0
     with _everywhere() as roots:
@@ -136,7 +156,7 @@ def read_versions(fd: int, rules: HistoryRules, name: str, versions: list[tuple[
         for path, after in versions:
             span = spans.get(os.path.normpath(os.path.join(steps[0].header.workspace, path)))
             try:
-                version = _version(span, after, spans, contents, roots) if span else "the step did not change it"
+                version = _version(span, after, spans, own, later, roots) if span else "the step did not change it"
             except OSError as problem:
                 version = str(problem.strerror)
             found.append(
@@ -148,59 +168,86 @@ def read_versions(fd: int, rules: HistoryRules, name: str, versions: list[tuple[
     return _as_reply(ReadContents(found))
 
 
-def _commands(steps: list[StoredStep]) -> list[str]:
-    named = {f"{step.header.sandbox}/{step.header.command}": shlex.join(step.header.argv) for step in steps}
+def _commands(entries: list[Entry]) -> list[str]:
+    named = {f"{each.header.sandbox}/{each.header.command}": shlex.join(each.header.argv) for each in entries}
     return [
         f"{id}: {words if len(words) <= _WORDS_SHOWN else words[:_WORDS_SHOWN] + '...'}" for id, words in named.items()
     ]
 
 
-def _require_undoable(steps: list[StoredStep], plan_paths: set[bytes] | None, roots: Roots) -> None:
+def _require_undoable(steps: list[StoredStep], paths: set[bytes] | None, commands: list[str]) -> None:
     for step in steps:
         if step.running:
             raise IntentcageError(
                 f"{step.header.sandbox}/{step.header.command} is still changing files. Wait for its end, or end its "
                 f"leases: intentcage revoke {step.header.sandbox}"
             )
-    touched = {span.path: span for step in steps for span in step.settled(roots) if not span.same}
-    for path in plan_paths or ():
+    touched = {span.path: span for step in steps for span in step.spans if not span.same}
+    for path in paths or ():
         if not within(touched, {path}):
             raise IntentcageError(
-                f"{shown(path)} was not changed by {', '.join(_commands(steps)[-3:])}. "
+                f"{shown(path)} was not changed by {', '.join(commands[-3:])}. "
                 "`intentcage changes --since 1d PATH` says what changed it."
             )
 
 
-def undo(
-    fd: int, rules: HistoryRules, selector: messages.Selector, workspace: bytes, paths: list[bytes] | None, force: bool
-) -> bytes:
+def _carry_out(
+    folder: HistoryFolder, plan: Plan, undoing: Undoing, verb: str, paths: set[bytes] | None
+) -> tuple[list[bytes], str | None]:
+    """Returns what was put back, and the id of this undo if it has changed anything."""
+    folder.spared = plan.needed_files()
+    names = [step.name for step in plan.steps]
+    argv = ["intentcage", verb]
+    try:
+        with (
+            _everywhere() as roots,
+            own_step(folder, roots, plan.workspace, argv, undoes=names, paths=sorted(paths or ()) or None) as recorder,
+        ):
+            with recorder.showing_life():
+                restored = undoing.run(recorder, " ".join(argv).encode())
+            final = paths is None and all(each.hope is Hope.NONE for each in plan.left_alone.values())
+            with contextlib.suppress(CannotKeep), keeping():
+                recorder.append(journal.Stayed(list(plan.left_alone), final))
+            recorder.finish(whole=not plan.left_alone and paths is None, worth_keeping=True)
+    except CannotKeep as refusal:
+        raise IntentcageError(f"nothing was undone: {refusal}") from None
+    return restored, f"{recorder.name.rpartition('-')[2]}/{verb}" if recorder.changed else None
+
+
+def undo(fd: int, rules: HistoryRules, order: UndoOrder) -> bytes:
     folder = HistoryFolder(fd, rules)
     folder.drop_expired()
-    with folder.locked("undoing"), _everywhere() as roots:
-        if not (steps := selection.select(folder, selector, workspace, to_undo=True)):
-            return _as_reply(messages.Undone([], [], [], [], None))
-        chosen = _absolute(paths, steps)
-        _require_undoable(steps, chosen, roots)
+    with folder.locked("undoing"), closing(os.open("/", os.O_PATH)) as root:
+        entries, timeline, earlier_paths = selection.to_undo(
+            folder, order.selector, order.workspace, redo=order.redo, force=order.force
+        )
+        causes, depth = timeline.first_causes(entries)
+        commands = _commands(causes)
+        every = stored(folder, entries)
+        paths = _absolute(order.paths, every) if order.paths is not None else set(earlier_paths or ()) or None
+        _require_undoable(every, paths if order.paths else None, commands)
+        steps = [step for step in every if step.name not in timeline.undone]
+        lacking = [each for each in entries if each.is_dropped and each.name not in timeline.undone]
+        if not steps:
+            return _as_reply(messages.Undone([], [], [], commands, None, _commands(lacking), [], False, depth % 2 == 1))
         workspace = steps[-1].header.workspace
-        names = [step.name for step in steps]
-        folder.spared = set(names)
-        contents = Contents(folder, steps)
-        plan = Plan(steps, contents, roots, chosen, force)
-        try:
-            with own_step(folder, roots, workspace, ["intentcage", "undo"], names) as recorder:
-                with recorder.showing_life():
-                    restored = Restoring(plan, contents, roots, recorder, workspace).run()
-                whole = not plan.left_alone and chosen is None
-                recorder.finish(whole=whole)
-        except CannotKeep as refusal:
-            raise IntentcageError(f"nothing was undone: {refusal}") from None
-    skipped = [] if chosen else sorted({_short(path, workspace) for step in steps for path in step.skipped})
+        folder.rules = rules.bound(Places(workspace, b"/").bind_all)
+        plan = Plan(steps, Contents(folder, steps, timeline.entries), root, timeline.put_back)
+        undoing = Undoing(plan, paths, git_itself.programs_on(order.search_path, workspace), order.force)
+        if order.dry_run:
+            restored, id = undoing.foresee(), None
+        else:
+            restored, id = _carry_out(folder, plan, undoing, "redo" if depth % 2 else "undo", paths)
     return _as_reply(
         messages.Undone(
             restored=[_short(path, workspace) for path in restored],
-            left_alone=[Refused(_short(path, workspace), reason) for path, reason in sorted(plan.left_alone.items())],
-            skipped=skipped,
-            undid=_commands(steps),
-            undo=f"{recorder.name.rpartition('-')[2]}/undo" if recorder.changed else None,
+            left_alone=[Refused(_short(path, workspace), x.reason) for path, x in sorted(plan.left_alone.items())],
+            skipped=[] if paths else sorted({_short(path, workspace) for step in steps for path in step.skipped}),
+            undid=commands,
+            undo=id,
+            lacking=_commands(lacking),
+            merged=[_short(path, workspace) for path in sorted(plan.merged)],
+            forcible=any(each.hope is Hope.FORCE for each in plan.left_alone.values()),
+            redone=depth % 2 == 1,
         )
     )

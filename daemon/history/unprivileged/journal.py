@@ -3,6 +3,7 @@
 Each entry is two little-endian 32-bit lengths, a record in msgpack, and the bytes that go with that record.
 """
 
+import contextlib
 import os
 import struct
 from collections.abc import Iterator
@@ -10,9 +11,10 @@ from collections.abc import Iterator
 import msgspec
 
 from intentcage.daemon.history.unprivileged.states import FileState, Identity
+from intentcage.daemon.history.unprivileged.worth import Worth
 from intentcage.protocol.errors import IntentcageError
 
-FORMAT = 2  # the first had no slates
+FORMAT = 3  # the first had no slates, and the second none of the records after `Slate`
 
 _LENGTHS = struct.Struct("<II")
 
@@ -34,6 +36,8 @@ class Header(_Versioned, frozen=True, kw_only=True):
     why: str = ""
     argv: list[str] = []
     undoes: list[str] = []  # steps
+    paths: list[bytes] | None = None  # that an undo was asked for
+    identity: Identity | None = None  # the workspace's, by which it is known after a rename
 
 
 class _Record(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -55,7 +59,11 @@ class Became(_Record, frozen=True, tag=2):
 
 
 class Content(_Record, frozen=True, tag=3):
-    """A file's bytes follow the record. With a `file`, they are in the one of that number beside the journal."""
+    """A file's bytes follow the record. With a `file`, they are in the one of that number beside the journal.
+
+    There a large content stands alone, and small ones each have a `place`: an offset and a length. If that file is
+    missing, the history had no room for it.
+    """
 
     identity: Identity
     size: int
@@ -63,6 +71,8 @@ class Content(_Record, frozen=True, tag=3):
     digest: bytes
     time: int
     file: int
+    worth: Worth = Worth.ORIGINAL
+    place: tuple[int, int] | None = None
 
 
 class Reborn(_Record, frozen=True, tag=4):
@@ -89,7 +99,62 @@ class Slate(_Record, frozen=True, tag=7):
     offset: int
 
 
-Record = Was | Became | Content | Reborn | Skipped | Finished | Slate
+class Outcome(_Record, frozen=True, tag=8):
+    """A text as the step left it, which a merge starts from. It is stored as a `Content` is."""
+
+    digest: bytes
+    file: int
+    worth: Worth
+    place: tuple[int, int] | None
+
+
+class Unwritten(_Record, frozen=True, tag=9):
+    """The large content of this number was removed again, since the file itself still has it."""
+
+    file: int
+
+
+class Shared(_Record, frozen=True, tag=10):
+    """Another process had the path open for writing at the same time as the step."""
+
+    path: bytes
+
+
+class Pointed(_Record, frozen=True, tag=11):
+    """Between two times, the step moved these references of a repository, each from one value to another.
+
+    `heads` has what was checked out in each work tree afterwards.
+    """
+
+    common: bytes
+    began: int
+    ended: int
+    moves: dict[bytes, tuple[bytes | None, bytes | None]]
+    heads: dict[bytes, bytes]
+
+
+class AllPointed(_Record, frozen=True, tag=12):
+    """The `Pointed` records have all that the step did to references."""
+
+
+class Retimed(_Record, frozen=True, tag=13):
+    """An undo gave a file the present time, in place of the one that it had with this content."""
+
+    identity: Identity
+    new: int
+    old: int
+
+
+class Stayed(_Record, frozen=True, tag=14):
+    """What an undo left alone. If that is `final`, no second try can do more."""
+
+    paths: list[bytes]
+    final: bool
+
+
+Record = (Was | Became | Content | Reborn | Skipped | Finished | Slate) | (
+    Outcome | Unwritten | Shared | Pointed | AllPointed | Retimed | Stayed
+)
 
 _RECORD = msgspec.msgpack.Decoder(Record)
 
@@ -132,6 +197,18 @@ def read_header(fd: int, name: str) -> Header | None:
         except (msgspec.DecodeError, UnicodeError) as problem:
             raise _damaged(name, problem) from None
     return None
+
+
+def dropped_entry(name: str, header: Header) -> bytes:
+    """What is remembered of a step that has gone."""
+    brief = msgspec.structs.replace(header, why="", argv=[word[:80] for word in header.argv[:12]], paths=None)
+    return entry(brief, name.encode())
+
+
+def read_dropped(fd: int) -> Iterator[tuple[str, Header]]:
+    for raw, offset, length in _entries(fd):
+        with contextlib.suppress(msgspec.DecodeError, UnicodeError):
+            yield os.pread(fd, length, offset).decode(), msgspec.msgpack.decode(raw, type=Header)
 
 
 def read_records(fd: int, name: str) -> Iterator[tuple[Record, int, int]]:

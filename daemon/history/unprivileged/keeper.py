@@ -4,6 +4,7 @@ The broker cannot do that itself: it must not reach the history, nor any mount b
 """
 
 import contextlib
+import math
 import os
 import pickle
 import resource
@@ -19,15 +20,18 @@ from intentcage.daemon.caller import ACTING_ID
 from intentcage.daemon.files import tips
 from intentcage.daemon.files.findings import Repository
 from intentcage.daemon.history import orders
-from intentcage.daemon.history.unprivileged import journal, steps
+from intentcage.daemon.history.unprivileged import journal, states, steps
 from intentcage.daemon.history.unprivileged.folder import CannotKeep, HistoryFolder
 from intentcage.daemon.history.unprivileged.recorder import LIFE_SECONDS, Recorder, keeping
 from intentcage.daemon.history.unprivileged.states import Roots
+from intentcage.daemon.history.unprivileged.tracked import Kinds
+from intentcage.daemon.history.unprivileged.worth import Origins
+from intentcage.daemon.history.unprivileged.writers import Writers
 from intentcage.kernel import credentials
 from intentcage.kernel.channel import Channel, close_each, control_for
 from intentcage.kernel.files import PATH_MAX
 from intentcage.kernel.privilege import PRIVILEGE
-from intentcage.policy.history import HistoryRules, Skipping
+from intentcage.policy.history import HistoryRules
 from intentcage.policy.patterns import is_under
 
 _LAST_WRITES_SECONDS = 0.2  # for the processes of a sandbox whose daemon has died to die too
@@ -61,21 +65,25 @@ class _Keeper:
         self._setup = setup
         self._stack = stack
         self._folder = HistoryFolder(folder, HistoryRules())
-        self._skipping = Skipping(())
+        self._kinds = Kinds(HistoryRules(skip=(), outputs=()), setup.workspace)
+        self._origins = Origins(folder, setup.session or setup.sandbox)
+        self.writers = Writers()
         self._living = False
         self._leases: dict[str, _Lease] = {}
         self._commands: dict[str, _Command] = {}
         self._open: dict[_Owner, Recorder] = {}
-        self._with_skipped: set[_Owner] = set()
         self._touched: dict[bytes, Repository] = {}  # by a lease that is still live
         self.vouched_for: set[bytes] = set()
         self.has_slates = False
+        self._slates_written = 0.0
 
     def obey(self, order: orders.Order, fds: list[int]) -> orders.KeeperAnswer | None:
         match order:
             case orders.SetLimits():
                 self._folder.rules = order.rules
-                self._skipping = Skipping(order.rules.skip)
+                self._kinds = Kinds(order.rules, self._setup.workspace)
+                for recorder in self._open.values():
+                    recorder.kinds = self._kinds
             case orders.WatchLease():
                 self._leases[order.lease] = _Lease(order, fds)
             case orders.NameCommand():
@@ -107,7 +115,9 @@ class _Keeper:
         for name, header in command.steps:
             with contextlib.suppress(FileNotFoundError):  # it changed nothing
                 lease = self._leases.get(header.lease or "")
-                spans += steps.StoredStep(self._folder, name, header).settled(lease.roots if lease else Roots({}))
+                spans += steps.StoredStep(self._folder, name, header, steps.Relocation()).settled(
+                    lease.roots if lease else Roots({})
+                )
         found = [
             (span.path, kind, old.path if old else None) for span, kind, old in steps.effects(steps.together(spans))
         ]
@@ -116,9 +126,22 @@ class _Keeper:
     def finish(self, owners: list[_Owner] | None = None) -> list[bytes]:
         new = []
         for owner in list(self._open) if owners is None else owners:
-            new += self._open.pop(owner).finish(worth_keeping=owner in self._with_skipped)
-            self._with_skipped.discard(owner)
+            new += self._open.pop(owner).finish()
+        self._kinds.tracked.forget_folders()
+        if not self._open:
+            self.writers.forget_all()
         return new
+
+    def look_for_ends(self, *, busy: bool) -> float | None:
+        """Returns when to look again."""
+        self.writers.read_events()
+        while self.writers.just_closed:
+            closed = self.writers.just_closed.pop()
+            for recorder in self._open.values():
+                recorder.endings.hurry(closed)
+        for recorder in self._open.values():
+            recorder.look_for_ends(busy=busy)
+        return min(filter(None, (recorder.endings.next_look for recorder in self._open.values())), default=None)
 
     def note_new_tips(self) -> None:
         for repository in self._touched.values():
@@ -155,19 +178,27 @@ class _Keeper:
                 why=lease.order.why,
                 argv=command.argv,
             )
-            self._open[owner] = Recorder(self._folder, header, lease.roots)
+            self._open[owner] = Recorder(self._folder, header, lease.roots, self._kinds, self._origins, self.writers)
             command.steps.append((self._open[owner].name, header))
         return self._open[owner]
 
-    def _note(self, recorder: Recorder, path: bytes, change: Change) -> None:
+    def _note(self, recorder: Recorder, path: bytes, change: Change, *, may_be_lost: bool = False) -> None:
         for other in self._open.values():
             if other is not recorder and path in other.open_paths:
                 other.hand_over(path)
-        recorder.note(path, change)
+        recorder.note_unless_skipped(path, change, may_be_lost=may_be_lost)
+
+    def _before_opening(self, request: Keep, *, is_native: bool) -> None:
+        began = min(recorder.began for recorder in self._open.values())
+        with contextlib.suppress(OSError), self._leases[request.lease].roots.open(request.path) as fd:
+            if (state := states.state_of(fd)).is_regular:
+                is_new = not 0 < state.identity[2] < began
+                self.writers.before_opening(state.identity, fd, is_new=is_new, may_be_repeated=is_native)
 
     def read_slates(self) -> None:
         """Before anything else is noted, since the broker wrote those names first."""
         found = {recorder: names for recorder in self._open.values() if (names := recorder.new_on_slate())}
+        self._slates_written = time.monotonic() if found else self._slates_written
         self.has_slates = any(recorder.has_slate for recorder in self._open.values())
         if len(self._open) > 1:
             named = [(name, recorder) for recorder, names in found.items() for name in names]
@@ -179,6 +210,10 @@ class _Keeper:
         for recorder, names in found.items():
             recorder.note_new(names if len(self._open) == 1 else [])
             recorder.show_slate_read()
+
+    @property
+    def slates_were_written(self) -> bool:
+        return time.monotonic() < self._slates_written + _SLATE_MS / 1000
 
     def slate_for(self, request: Keep) -> tuple[list[int], int]:
         """If the step has use for one, and the history has room: its descriptor, and the room on it."""
@@ -192,21 +227,26 @@ class _Keeper:
 
     def _note_move(self, recorder: Recorder, old: bytes, new: bytes, *, replacing: bool) -> None:
         """What moves into a skipped place can be lost there, so its content is kept now."""
-        for tail in recorder.beneath(old, self._skipping, new):
-            old_is_skipped = self._skipping.top_of(old + tail)
-            new_is_skipped = self._skipping.top_of(new + tail)
+        for tail in recorder.beneath(old, new):
+            old_is_skipped = self._kinds.skipped_top(old + tail)
+            new_is_skipped = self._kinds.skipped_top(new + tail)
             if old_is_skipped and new_is_skipped:
-                self._note_skipped(recorder, new + tail)
+                recorder.note_skipped(new_is_skipped)
                 continue
-            self._note(recorder, old + tail, Change.WRITE if new_is_skipped else Change.METADATA)
+            self._note(recorder, old + tail, Change.MOVE, may_be_lost=bool(new_is_skipped))
             if not new_is_skipped:
-                self._note(recorder, new + tail, Change.REMOVE if replacing and not tail else Change.METADATA)
+                self._note(recorder, new + tail, Change.REMOVE if replacing and not tail else Change.SWAP)
 
-    def _note_skipped(self, recorder: Recorder, path: bytes) -> None:
-        recorder.append(journal.Skipped(path))
-        self._with_skipped.update(owner for owner, each in self._open.items() if each is recorder)
+    def keep(self, request: Keep, *, is_native: bool = False) -> NotKept | None:
+        """What is skipped may be changed even where that cannot be noted."""
+        if request.change is not Change.SKIPPED:
+            return self._keep(request, is_native=is_native)
+        if not self._kinds.skipped_top(request.path):
+            return NotKept("history.skip", "git tracks a file in there, so each path must be asked about")
+        self._keep(request, is_native=is_native)
+        return None
 
-    def keep(self, request: Keep) -> NotKept | None:
+    def _keep(self, request: Keep, *, is_native: bool) -> NotKept | None:
         if self._setup.unusable:
             return NotKept("history", self._setup.unusable)
         paths = [request.path, request.other] if request.other else [request.path]
@@ -219,15 +259,17 @@ class _Keeper:
         try:
             with keeping():
                 recorder = self._recorder(request)
-                if request.change is Change.SKIPPED:
-                    self._note_skipped(recorder, request.path)
-                elif request.change is Change.MOVE:
+                if request.change is Change.MOVE:
                     self._note_move(recorder, request.path, request.other, replacing=True)
                 elif request.change is Change.SWAP:
                     self._note_move(recorder, request.path, request.other, replacing=False)
                     self._note_move(recorder, request.other, request.path, replacing=False)
+                elif top := self._kinds.skipped_top(request.path):
+                    recorder.note_skipped(top)
                 else:
                     self._note(recorder, request.path, request.change)
+                if request.change is Change.WRITE and request.path in recorder.open_paths:
+                    self._before_opening(request, is_native=is_native)
         except CannotKeep as refusal:
             return NotKept(refusal.rule, str(refusal))
         return None
@@ -237,8 +279,6 @@ def _answer_handlers(keeper: _Keeper, broker: Channel) -> None:
     request = _REQUEST.decode(broker.receive()[0])
     if isinstance(request, VouchedFor):
         keeper.vouched_for.update(request.commits)
-    elif request.change is Change.SKIPPED:
-        keeper.keep(request)
     else:
         broker.send(msgspec.msgpack.encode(keeper.keep(request)))
 
@@ -249,7 +289,7 @@ def _answer_native_loop(keeper: _Keeper, loop: socket.socket) -> None:
         raise EOFError
     lease, command, path, other = message[2:].split(b"\0")
     request = Keep(lease.decode(), command.decode(), Change(message[0]), path, other)
-    kept = keeper.keep(request) is None
+    kept = keeper.keep(request, is_native=True) is None
     fds, room = keeper.slate_for(request) if kept and message[1] else ([], 0)
     loop.sendmsg([_NATIVE_REPLY.pack(kept, room)], control_for(fds))
 
@@ -262,15 +302,20 @@ def _serve(keeper: _Keeper, daemon: Channel, broker: Channel, loop: socket.socke
         events.register(each, select.POLLIN)
     due = 0.0
     busy = False
+    next_look = None
     while True:
-        ready = dict(events.poll(_SLATE_MS if keeper.has_slates else LIFE_SECONDS * 1000 if busy else None))
+        wait = _SLATE_MS if keeper.has_slates else LIFE_SECONDS * 1000 if busy else None
+        if next_look is not None:
+            wait = min(max((next_look - time.monotonic()) * 1000, 1), wait or math.inf)
+        ready = dict(events.poll(wait))
+        was_asked = bool(ready.keys() - {keeper.writers.fd})
         if keeper.has_slates:
             keeper.read_slates()
         if daemon.socket.fileno() in ready:
             payload, fds = daemon.receive()
             if (answer := keeper.obey(pickle.loads(payload), fds)) is not None:
                 daemon.send(msgspec.msgpack.encode(answer))
-        elif ready:
+        elif was_asked:
             busy = True
             is_native = loop.fileno() in ready
             try:
@@ -280,6 +325,9 @@ def _serve(keeper: _Keeper, daemon: Channel, broker: Channel, loop: socket.socke
                     _answer_handlers(keeper, broker)
             except (EOFError, ConnectionError):
                 events.unregister(loop if is_native else broker.socket)
+        next_look = keeper.look_for_ends(busy=was_asked or keeper.slates_were_written)
+        if keeper.writers.fd >= 0:
+            events.register(keeper.writers.fd, select.POLLIN)
         if time.monotonic() >= due:
             due = time.monotonic() + LIFE_SECONDS
             busy = keeper.show_life()

@@ -1,54 +1,62 @@
 """Finds the steps that a selector means."""
 
-import contextlib
 import os
-from collections.abc import Iterator
+from typing import NamedTuple
 
-from intentcage.daemon.files.tree import closing
-from intentcage.daemon.history.unprivileged import journal
-from intentcage.daemon.history.unprivileged.folder import HistoryFolder, hashed, sandbox_of, started, workspace_of
-from intentcage.daemon.history.unprivileged.states import is_rewrite
+from intentcage.daemon.files.tree import lineage
+from intentcage.daemon.history.unprivileged import states
+from intentcage.daemon.history.unprivileged.folder import HistoryFolder, sandbox_of, started
 from intentcage.daemon.history.unprivileged.steps import StoredStep
+from intentcage.daemon.history.unprivileged.timeline import Catalogue, Entry, Timeline, is_of, relocation, stored
+from intentcage.policy.patterns import is_under
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.history import Selector
-from intentcage.protocol.words import printable
+from intentcage.protocol.words import printable, shown
 
 _SHORTEST_ID = 4
 
-Headed = tuple[str, journal.Header]
+
+class Chosen(NamedTuple):
+    entries: list[Entry]  # oldest first
+    timeline: Timeline
+    paths: list[bytes] | None = None  # those of the undo that this one goes on with
 
 
-def headed(folder: HistoryFolder, names: list[str]) -> Iterator[Headed]:
-    for name in names:
-        with contextlib.suppress(FileNotFoundError), closing(folder.open(name)) as fd:  # it has just been dropped
-            if header := journal.read_header(fd, name):
-                yield name, header
+def _of_workspace(catalogue: Catalogue, path: bytes) -> list[Entry]:
+    """Of this folder or, if it has none, of the nearest one above. A repository is a project of its own."""
+    for folder in lineage(path):
+        if (found := catalogue.of_folder(folder or b"/")) or os.path.lexists(folder + b"/.git"):
+            return found
+    return []
 
 
-def stored(folder: HistoryFolder, names: list[str]) -> list[StoredStep]:
-    found = []
-    for name, header in headed(folder, names):
-        with contextlib.suppress(FileNotFoundError):
-            found.append(StoredStep(folder, name, header))
-    return found
+def _require_concerned(folder: HistoryFolder, entries: list[Entry], path: bytes) -> None:
+    """Outside a repository, nothing says that a folder belongs to the workspace above it, unless the steps do."""
+    top = entries[-1].moved(entries[-1].header.workspace) if entries else path
+    if top == path or any(os.path.lexists(each + b"/.git") for each in lineage(top)):
+        return
+    if not any(is_under(span.path, path) for step in stored(folder, entries) for span in step.spans):
+        raise IntentcageError(
+            f"nothing was undone: the history has no such change of this folder. The workspace {shown(top)} above it "
+            "has one. Name that with --workspace."
+        )
 
 
-def _of_workspace(names: list[str], path: bytes) -> list[str]:
-    """Of this folder or, if it has none, of the nearest one above."""
-    while not (found := [name for name in names if workspace_of(name) == hashed(path)]) and path != b"/":
-        path = os.path.dirname(path)
-    return found
-
-
-def _of_sandbox(folder: HistoryFolder, names: list[str], wanted: str) -> list[str]:
+def _of_sandbox(catalogue: Catalogue, wanted: str, path: bytes) -> list[Entry]:
     """By its id, by the start of that, or by its name. A name means the last sandbox that had it."""
+    names = catalogue.names
     ids = {sandbox_of(name) for name in names if len(wanted) >= _SHORTEST_ID and sandbox_of(name).startswith(wanted)}
     if wanted not in ids:
-        named = next((header for _, header in headed(folder, names[::-1]) if header.sandbox_name == wanted), None)
+        headers = filter(None, map(catalogue.header_of, reversed(names)))
+        named = next((header for header in headers if header.sandbox_name == wanted), None)
         ids = {named.sandbox} if named else ids
     if len(ids) > 1:
         raise IntentcageError(f"the ids of several sandboxes begin with {printable(wanted)}. Give more of it.")
-    return [name for name in names if sandbox_of(name) in ids]
+    entries = catalogue.entries(name for name in names if sandbox_of(name) in ids)
+    for folder in lineage(path) if entries else ():
+        if is_of(entries[0].header, folder, states.identity_at(folder)):
+            return [each._replace(moved=relocation(each.header.workspace, folder)) for each in entries]
+    return entries
 
 
 def _split(selector: Selector) -> tuple[str | None, str | None, str | None]:
@@ -64,34 +72,102 @@ def _split(selector: Selector) -> tuple[str | None, str | None, str | None]:
     return sandbox, ids[0], ids[1]
 
 
-def _last_command(folder: HistoryFolder, names: list[str], *, to_undo: bool) -> list[str]:
-    """After an undo that was not whole, the next one goes on with the same steps."""
-    for name in reversed(names):
-        for last in stored(folder, [name]):
-            if to_undo and last.header.undoes and not last.whole:
-                return [each for each in folder.steps() if each in last.header.undoes]
-            if last.skipped or any(not (span.same or is_rewrite(span.before, span.after)) for span in last.spans):
-                together = [each for each in names if sandbox_of(each) == last.header.sandbox]
-                return [each for each, header in headed(folder, together) if header.command == last.header.command]
-    return []
+def _is_bare(selector: Selector) -> bool:
+    return selector == Selector(selector.workspace)
 
 
-def select(folder: HistoryFolder, selector: Selector, workspace: bytes, *, to_undo: bool) -> list[StoredStep]:
-    """Oldest first."""
+def _named(catalogue: Catalogue, selector: Selector, workspace: bytes) -> list[Entry]:
     sandbox, command, lease = _split(selector)
-    names = folder.steps()
-    names = _of_sandbox(folder, names, sandbox) if sandbox else _of_workspace(names, workspace)
+    entries = _of_sandbox(catalogue, sandbox, workspace) if sandbox else _of_workspace(catalogue, workspace)
     if selector.since is not None:
-        names = [name for name in names if started(name) >= selector.since * 1e9]
+        entries = [each for each in entries if started(each.name) >= selector.since * 1e9]
     if selector.session is not None:
-        names = [name for name, header in headed(folder, names) if header.session == selector.session]
+        entries = [each for each in entries if each.header.session == selector.session]
     if command or lease:
-        fitting = [
-            name
-            for name, header in headed(folder, names)
-            if command in (None, header.command) and lease in (None, header.lease)
-        ]
-        names = [name for name in fitting if sandbox_of(name) == sandbox_of(fitting[-1])]  # each sandbox has a c1
-    elif not sandbox and selector.since is None and selector.session is None:
-        names = _last_command(folder, names, to_undo=to_undo)
-    return stored(folder, names)
+        fitting = [x for x in entries if command in (None, x.header.command) and lease in (None, x.header.lease)]
+        entries = [each for each in fitting if each.header.sandbox == fitting[-1].header.sandbox]  # each has a c1
+    return entries
+
+
+def _has_changed(folder: HistoryFolder, entry: Entry) -> bool:
+    return entry.is_dropped or any(step.has_changed for step in stored(folder, [entry]))
+
+
+def _same_command(entries: list[Entry], one: Entry) -> list[Entry]:
+    return [x for x in entries if (x.header.sandbox, x.header.command) == (one.header.sandbox, one.header.command)]
+
+
+def to_list(folder: HistoryFolder, selector: Selector, workspace: bytes) -> list[StoredStep]:
+    """Oldest first."""
+    entries = [each for each in _named(Catalogue(folder), selector, workspace) if not each.is_dropped]
+    if _is_bare(selector):
+        last = next((each for each in reversed(entries) if _has_changed(folder, each)), None)
+        entries = _same_command(entries, last) if last else []
+    return stored(folder, entries)
+
+
+def _going_on(timeline: Timeline, entry: Entry, force: bool) -> Chosen | None:
+    """After an undo that was not whole, the next one has the same steps."""
+    undo = timeline.undos.get(entry.name)
+    if not undo or undo.whole or (undo.stayed.final and not force):
+        return None
+    entries = [timeline.by_name[name] for name in entry.header.undoes if name in timeline.by_name]
+    is_open = undo.stayed.paths or not undo.finished
+    paths = list(map(entry.moved, entry.header.paths)) if entry.header.paths and is_open else None
+    return Chosen(entries, timeline, paths)
+
+
+def _require_no_open_undo(timeline: Timeline, last: Entry) -> None:
+    """Then a bare --force might mean either, and it overwrites."""
+    undo = max(timeline.undos.values(), key=lambda step: step.name, default=None)
+    if undo and undo.stayed.paths and not undo.stayed.final and undo.name < last.name:
+        earlier = timeline.by_name.get(undo.header.undoes[-1], last).header
+        if last.name not in undo.header.undoes:
+            raise IntentcageError(
+                "nothing was undone: another command has changed files since the undo that left some alone. Say which "
+                f"to force: --command {earlier.sandbox}/{earlier.command}, or --command "
+                f"{last.header.sandbox}/{last.header.command} for the later one."
+            )
+
+
+def _last(folder: HistoryFolder, timeline: Timeline, *, redo: bool, force: bool) -> Chosen:
+    """As in an editor: each undo goes further back, and a redo takes back an undo that no command has followed."""
+    is_latest = True
+    for entry in reversed(timeline.entries):
+        is_open = entry.name not in timeline.undone and entry.name not in timeline.given_up
+        if entry.header.undoes and timeline.takes_back(entry) != redo:  # one like ours
+            if is_latest and (chosen := _going_on(timeline, entry, force)):
+                return chosen
+            is_latest = False
+        elif redo and not entry.header.undoes:
+            if _has_changed(folder, entry):
+                break
+        elif is_open and _has_changed(folder, entry):
+            if force and not redo:
+                _require_no_open_undo(timeline, entry)
+            return Chosen(_same_command(timeline.entries, entry), timeline)
+    return Chosen([], timeline)
+
+
+def to_undo(folder: HistoryFolder, selector: Selector, workspace: bytes, *, redo: bool, force: bool) -> Chosen:
+    catalogue = Catalogue(folder)
+    entries = _named(catalogue, selector, workspace)
+    if _is_bare(selector):
+        chosen = _last(folder, Timeline(folder, entries), redo=redo, force=force)
+    elif entries:
+        last = entries[-1]
+        every = catalogue.of_folder(top := last.moved(last.header.workspace))
+        if last.name not in {each.name for each in every}:
+            raise IntentcageError(
+                f"nothing was undone: {shown(top)} is no longer the folder that was changed. If that was renamed, "
+                "run the undo in it."
+            )
+        names = {each.name for each in entries}
+        # An undo of steps that are chosen themselves is on the way back already.
+        own = [each for each in entries if not each.header.undoes or not names.issuperset(each.header.undoes)]
+        chosen = Chosen(own, Timeline(folder, every))
+    else:
+        chosen = Chosen([], Timeline(folder, []))
+    if not _split(selector)[0]:
+        _require_concerned(folder, chosen.entries, workspace)
+    return chosen

@@ -83,15 +83,22 @@ def state_of(pinned: int, *, digest: bool = False) -> FileState:
 
 def _with_staged(state: FileState, pinned: int) -> FileState:
     with contextlib.suppress(PermissionError), copies.reading(pinned) as fd:
-        if (entries := git_index.staged(os.pread(fd, git_index.LARGEST, 0))) is not None:
+        raw = os.pread(fd, state.size, 0) if os.pread(fd, 4, 0) == b"DIRC" else b""
+        if (entries := git_index.staged(raw)) is not None:
             return msgspec.structs.replace(state, staged=digest_of(entries))
     return state
 
 
 def state_at(path: bytes, pinned: int, *, digest: bool = False) -> FileState:
     state = state_of(pinned, digest=digest)
-    is_index = path.endswith(b"/index") and b".git/" in path and state.is_regular and state.size <= git_index.LARGEST
+    is_index = path.endswith(b"/index") and state.is_regular and state.size <= git_index.LARGEST
     return _with_staged(state, pinned) if is_index else state
+
+
+def identity_at(path: bytes) -> Identity | None:
+    with contextlib.suppress(OSError), closing(os.open(path, os.O_PATH)) as fd:
+        return files.status_of(fd)[-1]
+    return None
 
 
 def same_content(one: FileState, other: FileState) -> bool:
@@ -169,6 +176,14 @@ class Roots:
     def state(self, path: bytes, *, digest: bool = False) -> FileState | None:
         with self.pinned(path) as fd:
             return None if fd is None else state_at(path, fd, digest=digest)
+
+    def read_whole(self, path: bytes, most: int) -> bytes:
+        """Empty for what is no regular file."""
+        with self.pinned(path) as pinned:
+            if pinned is None or not stat.S_ISREG((status := os.fstat(pinned)).st_mode):
+                return b""
+            with copies.reading(pinned) as fd:
+                return os.pread(fd, min(status.st_size + 1, most), 0)
 
     def listing(self, folder: bytes) -> list[tuple[bytes, int, bool]]:
         """Each path in it, with its inode and whether it is a folder."""

@@ -12,6 +12,7 @@ from intentcage.daemon.files.tree import closing
 from intentcage.daemon.history.unprivileged import journal, slates, states
 from intentcage.daemon.history.unprivileged.folder import HistoryFolder
 from intentcage.daemon.history.unprivileged.states import FileState, Identity, Roots
+from intentcage.policy.patterns import is_under
 from intentcage.protocol.messages import Effect
 
 _LAST_BREATH_NS = 2_000_000_000  # a keeper shows life each second, and its sandbox ends with it
@@ -27,25 +28,68 @@ class Span(msgspec.Struct, gc=False):
     closed: bool = False
     same: bool = False
     foreign: bool = False  # someone else has changed it too
+    shared: bool = False  # and at the same time, so that the two changes cannot be told apart
 
 
 class KeptContent(msgspec.Struct, frozen=True):
     record: journal.Content
     name: str  # of the file that has it
-    offset: int
-    length: int
+    place: tuple[int, int] | None  # none: it is all of that file
+    may_be_void: bool = False  # if its file is missing, the content was never overwritten
+
+
+class KeptOutcome(msgspec.Struct, frozen=True):
+    name: str
+    place: tuple[int, int]
+
+
+class Relocation(msgspec.Struct, frozen=True):
+    """A folder has been renamed since a step."""
+
+    old: bytes = b""
+    new: bytes = b""
+
+    def __call__(self, path: bytes) -> bytes:
+        return self.new + path[len(self.old) :] if self.old != self.new and is_under(path, self.old) else path
+
+
+class Move(msgspec.Struct):
+    """What several records say of one reference."""
+
+    old: bytes | None
+    new: bytes | None
+    ended: int
+    foreign: bool = False  # someone else has moved it in between
+
+
+def joined_moves(records: Iterable[journal.Pointed]) -> dict[bytes, Move]:
+    """Of one repository. Two of a step's records overlap when it changes two files for one reference."""
+    found: dict[bytes, Move] = {}
+    for record in sorted(records, key=lambda each: each.began):
+        for name, (old, new) in record.moves.items():
+            move = found.setdefault(name, Move(old, old, 0))
+            move.foreign |= record.began >= move.ended and old != move.new
+            if record.ended >= move.ended:
+                move.new, move.ended = new, record.ended
+    return found
 
 
 class StoredStep:
-    def __init__(self, folder: HistoryFolder, name: str, header: journal.Header) -> None:
+    def __init__(self, folder: HistoryFolder, name: str, header: journal.Header, moved: Relocation) -> None:
         self.name = name
-        self.header = header
+        self.header = replace(header, workspace=moved(header.workspace))
         self.spans: list[Span] = []
         self.contents: list[KeptContent] = []
+        self.outcomes: dict[bytes, KeptOutcome] = {}
         self.reborn: dict[Identity, Identity] = {}
+        self.retimed: list[journal.Retimed] = []
+        self.pointed: list[journal.Pointed] = []
+        self.has_all_pointed = False
         self.skipped: list[bytes] = []
+        self.stayed = journal.Stayed([], False)
         self.finished = False
         self.whole = False
+        self._moved = moved
         live = folder.is_live(header.sandbox)
         with contextlib.ExitStack() as stack:
             slate = None
@@ -55,6 +99,19 @@ class StoredStep:
             self._read(fd, slate)
             self.last_life = os.fstat(fd).st_mtime_ns + (0 if self.finished else _LAST_BREATH_NS)
         self.running = live and not self.finished
+        for span in self.spans if moved.old != moved.new else ():
+            span.path = moved(span.path)
+
+    @property
+    def has_changed(self) -> bool:
+        """Anything worth telling of."""
+        changes = (span for span in self.spans if not span.same and not states.is_rewrite(span.before, span.after))
+        return bool(
+            self.skipped or any(x.old != x.new for x in joined_moves(self.pointed).values()) or next(changes, None)
+        )
+
+    def _file_of(self, record: journal.Content | journal.Outcome) -> str:
+        return f"{self.name}.{record.file}{record.worth.value}" if record.file else self.name
 
     def _read_slate(self, fd: int, place: journal.Slate, latest: dict[bytes, Span]) -> None:
         for time, path in slates.read(fd, place.offset, place.roots)[0]:
@@ -65,6 +122,7 @@ class StoredStep:
     def _read(self, fd: int, slate: int | None) -> None:
         latest: dict[bytes, Span] = {}
         place = None
+        unwritten = set()
         for record, offset, length in journal.read_records(fd, self.name):
             match record:
                 case journal.Was():
@@ -75,12 +133,26 @@ class StoredStep:
                     span.same = record.same
                     span.closed = True
                 case journal.Content():
-                    name = f"{self.name}.{record.file}" if record.file else self.name
-                    self.contents.append(KeptContent(record, name, offset, length))
+                    at = record.place if record.file else (offset, length)
+                    self.contents.append(KeptContent(record, self._file_of(record), at, self.header.format < 3))
+                case journal.Outcome():
+                    self.outcomes[record.digest] = KeptOutcome(self._file_of(record), record.place or (offset, length))
+                case journal.Unwritten():
+                    unwritten.add(record.file)
+                case journal.Shared() if span := latest.get(record.path):
+                    span.shared = span.foreign = True
+                case journal.Pointed():
+                    self.pointed.append(replace(record, common=self._moved(record.common)))
+                case journal.AllPointed():
+                    self.has_all_pointed = True
+                case journal.Retimed():
+                    self.retimed.append(record)
+                case journal.Stayed():
+                    self.stayed = replace(record, paths=list(map(self._moved, record.paths)))
                 case journal.Reborn():
                     self.reborn[record.new] = record.old
                 case journal.Skipped():
-                    self.skipped.append(record.path)
+                    self.skipped.append(self._moved(record.path))
                 case journal.Finished():
                     self.finished = True
                     self.whole = record.whole
@@ -88,6 +160,7 @@ class StoredStep:
                     place = record
         if place and slate is not None and not self.finished:
             self._read_slate(slate, place, latest)
+        self.contents = [each for each in self.contents if each.record.file not in unwritten]
         digests = collections.defaultdict[tuple[Identity, int, int], list[journal.Content]](list)
         for each in self.contents:
             digests[each.record.identity, each.record.size, each.record.modified].append(each.record)
@@ -107,7 +180,7 @@ class StoredStep:
                 span.closed = True
                 span.same = not states.is_change(span.before, span.after)
                 late = span.after and not span.after.is_folder and span.after.changed > self.last_life
-                span.foreign = bool(late) and not self.running
+                span.foreign = span.shared = bool(late) and not self.running
         return self.spans
 
 
@@ -169,6 +242,7 @@ def joined(spans: Iterable[Span], followed: Container[Identity] = ()) -> dict[by
             left, met = earlier.after, span.before
             known = left and met and left.identity == met.identity and met.identity in followed
             earlier.foreign |= span.foreign or not (known or states.looks_alike(left, met))
+            earlier.shared |= span.shared
             earlier.after = span.after
             earlier.same = not states.is_change(earlier.before, earlier.after)
         elif (left := earlier.after) and (met := span.before) and span.after and span.time > earlier.time:

@@ -11,7 +11,6 @@ from intentcage.daemon.files import copies, tips
 from intentcage.daemon.files.findings import usual_configs
 from intentcage.daemon.files.survey import survey
 from intentcage.daemon.files.tree import TOP, Tree, lineage
-from intentcage.daemon.history.unprivileged import journal
 from intentcage.daemon.history.unprivileged.folder import CannotKeep, HistoryFolder
 from intentcage.daemon.history.unprivileged.recorder import Recorder, keeping, own_step
 from intentcage.daemon.history.unprivileged.states import Roots
@@ -24,7 +23,6 @@ from intentcage.daemon.stage.unprivileged.changes import Comparison, StagedChang
 from intentcage.daemon.stage.unprivileged.times import times_for
 from intentcage.kernel import credentials
 from intentcage.policy.decide import Policy
-from intentcage.policy.history import Skipping
 from intentcage.policy.patterns import is_under
 from intentcage.protocol import stage as messages
 from intentcage.protocol.errors import IntentcageError
@@ -88,17 +86,14 @@ def _with_whole_repositories(paths: Collection[bytes], others: Collection[bytes]
 
 
 def _keep(recorder: Recorder, changes: list[StagedChange], policy: Policy, refused: dict[bytes, str]) -> None:
-    skipping = Skipping(policy.places.bind_all(policy.rules.history.skip))
-    skipped = set()
     for change in changes:
         path = os.path.join(policy.places.workspace, change.path).rstrip(b"/")
         try:
             with keeping():
-                if (top := skipping.top_of(path)) is None:
-                    recorder.note(path, Change.REMOVE)
-                elif top not in skipped:
-                    skipped.add(top)
-                    recorder.append(journal.Skipped(top))
+                if top := recorder.kinds.skipped_top(path):
+                    recorder.note_skipped(top)
+                else:
+                    recorder.note_unless_skipped(path, Change.REMOVE)
         except CannotKeep as refusal:
             refused[change.path] = str(refusal)
 
@@ -121,10 +116,10 @@ def apply(
     going_ahead = [
         each for each in changes if each.path not in exporting.refused and (order.force or not each.conflict)
     ]
-    folder = HistoryFolder(history, order.rules.history)
+    folder = HistoryFolder(history, order.rules.history.bound(policy.places.bind_all))
     try:
         with own_step(
-            folder, Roots({home: workspace}), home, ["intentcage", "apply", "--stage", stage], [], order.session
+            folder, Roots({home: workspace}), home, ["intentcage", "apply", "--stage", stage], session=order.session
         ) as recorder:
             _keep(recorder, going_ahead, policy, exporting.refused)
             with recorder.showing_life(), credentials.acting_as(*order.writer):

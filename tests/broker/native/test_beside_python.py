@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from intentcage.client import Client
-from tests.daemon.history.trees import exactly
+from tests.daemon.history.trees import differences, exactly
 from tests.support import GIT, host, ok, py, records
 
 PLAYER = """
@@ -72,9 +72,10 @@ def same(cages, top, ws):
         before = exactly(ws)
         with cage.sandbox(ws, log=top / "log") as box:
             result = box.run(py(PLAYER), input=json.dumps(sequence), intents=[intent])
-            left = {path: (found[0], found[-1]) for path, found in exactly(ws).items()}
+            after = exactly(ws)
+            left = {path: (found[0], found[-1]) for path, found in after.items()}
             assert box.undo().left_alone == []
-        assert without_skipped(exactly(ws)) == without_skipped(before)
+        assert without_skipped(differences(ws, before, after)) == {}
         allowed, denied = (
             [
                 tuple(map(each.get, ("syscall", "target", "rule", "lease")))

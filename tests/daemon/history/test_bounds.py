@@ -10,7 +10,7 @@ import pytest
 
 from intentcage.client import Client, IntentcageError
 from tests import disks
-from tests.daemon.history.trees import exactly
+from tests.daemon.history.trees import differences, exactly
 from tests.people import CLIENTS, OWNER, STRANGER
 from tests.support import host, major, ok, sh
 
@@ -83,7 +83,7 @@ def test_steps_expire_but_never_a_live_sandboxs(kept, cage_under, ws):
         ok(box.run(["touch", "a"], intents=ALL))
         time.sleep(0.3)
         assert len(cage.changes(workspace=ws)) == 1
-    assert cage.changes(workspace=ws) == [] and [file.name for file in kept.iterdir()] == ["used"]
+    assert cage.changes(workspace=ws) == [] and sorted(os.listdir(kept)) == ["dropped", "used"]
 
 
 def test_a_history_on_another_disk_copies_and_denies_when_that_is_full(top, ws, monkeypatch):
@@ -113,14 +113,16 @@ def test_a_large_file_whose_removal_failed_is_not_kept_by_a_name_that_can_change
     megabytes(ws / "d", big=2)
     before = exactly(ws)
     ok(box.run(sh("chmod 555 d; ! rm -f d/big && echo x > d/big"), intents=ALL))
-    assert box.undo().left_alone == [] and exactly(ws) == before and (ws / "d/big").stat().st_nlink == 1
+    after = exactly(ws)
+    assert box.undo().left_alone == [] and differences(ws, before, after) == {} and (ws / "d/big").stat().st_nlink == 1
 
 
 def test_a_set_id_file_comes_back_with_its_bit(box, ws):
     host(ws, "echo 1 > a; chmod 4755 a")
     before = exactly(ws)
     ok(box.run(sh("chmod 755 a; echo 2 > a"), intents=ALL))
-    assert box.undo().left_alone == [] and exactly(ws) == before
+    after = exactly(ws)
+    assert box.undo().left_alone == [] and differences(ws, before, after) == {}
 
 
 def test_a_user_undoes_files_that_are_closed_to_themselves_and_no_other_user_sees_them(kept, service, ws):
@@ -131,7 +133,8 @@ def test_a_user_undoes_files_that_are_closed_to_themselves_and_no_other_user_see
     assert stranger.changes(workspace=ws) == daemon.root.changes(workspace=ws) == []
     status = (kept.parent / str(OWNER)).stat()
     assert (status.st_uid, status.st_mode & 0o777) == (OWNER, 0o700)
-    assert owner.undo(workspace=ws).left_alone == [] and exactly(ws) == before
+    after = exactly(ws)
+    assert owner.undo(workspace=ws).left_alone == [] and differences(ws, before, after) == {}
 
 
 def test_an_undo_has_no_right_that_its_user_lacks(kept, service, ws):
@@ -176,8 +179,8 @@ def test_a_step_of_format_1_opens_and_a_later_format_is_named(kept, ws):
     kept.mkdir(0o700, parents=True)
     file = kept / f"{time.time_ns()}-{hashlib.sha256(bytes(ws)).hexdigest()[:16]}-{'0' * 12}"
     with Client.embedded() as cage:
-        file.write_bytes(journal(3))
-        with pytest.raises(IntentcageError, match="has format 3, and this release reads up to 2"):
+        file.write_bytes(journal(4))
+        with pytest.raises(IntentcageError, match="has format 4, and this release reads up to 3"):
             cage.undo(workspace=ws)
         file.write_bytes(journal(1) + b"\x40\0\0\0\0\0\0\0torn")
         assert cage.undo(workspace=ws).restored == ["a"]

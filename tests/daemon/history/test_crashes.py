@@ -11,7 +11,7 @@ import pytest
 
 from intentcage.client import Client, IntentcageError
 from tests import census, support
-from tests.daemon.history.trees import exactly
+from tests.daemon.history.trees import differences, exactly
 from tests.support import eventually, host, ok, py
 
 KILLS = int(os.environ.get("INTENTCAGE_KILLS", 3))
@@ -50,8 +50,9 @@ def test_no_change_is_left_without_its_earlier_state(cage, top, ws, victim):
             with contextlib.suppress(IntentcageError):
                 box.close()
         eventually(lambda family=family: not any(map(support.alive, family)))
-        assert exactly(ws) != before
-        assert cage.undo(workspace=ws).left_alone == [] and exactly(ws) == before
+        assert (after := exactly(ws)) != before
+        assert cage.undo(workspace=ws).left_alone == [] and differences(ws, before, after) == {}
+        before = exactly(ws)
 
 
 def test_after_a_keepers_death_what_the_host_changes_later_is_still_left_alone(cage, top, ws):
@@ -70,6 +71,7 @@ def test_an_undo_that_is_killed_can_be_run_again(cage, top, ws):
     host(ws, START)
     before, rng, cut_short = exactly(ws), random.Random(0), 0
     ok(cage.sandbox(ws).run(py(WORK), intents=["edit paths=**"]))
+    after = exactly(ws)
 
     def folders():
         return [os.stat(ws / name).st_mtime_ns for name in os.listdir(ws)]
@@ -94,7 +96,7 @@ def test_an_undo_that_is_killed_can_be_run_again(cage, top, ws):
                 over.set()
                 killer.join()
         assert doomed.undo(workspace=ws, command="c1").left_alone == []
-    assert cut_short and exactly(ws) == before
+    assert cut_short and differences(ws, before, after) == {}
 
 
 def test_a_call_that_waits_for_a_slow_keeper_is_logged_once(top, ws, log):

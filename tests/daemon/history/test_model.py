@@ -8,7 +8,7 @@ from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 
 from tests import support
-from tests.daemon.history.trees import exactly
+from tests.daemon.history.trees import differences, exactly
 from tests.support import host, ok, program
 
 START = """mkdir -p d/e g; echo one > a; echo two > b; echo six > d/a; seq 9 > d/e/a; head -c 1100000 /dev/zero > d/b
@@ -76,10 +76,10 @@ def test_whatever_commands_did_an_undo_brings_the_tree_back(cage, commands, leas
         if how == "one by one":
             for result, tree in zip(reversed(results), reversed(trees[:-1]), strict=True):
                 assert result.undo().left_alone == []
-                assert exactly(ws) == tree
+                assert differences(ws, tree, *trees) == {}
             return
         undone = box.undo()
-        assert undone.left_alone == [] and exactly(ws) == trees[0]
+        assert undone.left_alone == [] and differences(ws, trees[0], *trees) == {}
         for tree in (trees[-1], trees[0]) if how == "and again" and undone.undo else ():
             undone = cage.undo(workspace=ws, command=undone.undo)
-            assert undone.left_alone == [] and exactly(ws) == tree
+            assert undone.left_alone == [] and differences(ws, tree, *trees) == {}

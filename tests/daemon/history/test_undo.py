@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from intentcage.client import AsyncClient, IntentcageError
-from tests.daemon.history.trees import exactly
+from tests.daemon.history.trees import differences, exactly
 from tests.people import OWNER
 from tests.support import GIT, eventually, host, ok, py, records, sh
 
@@ -34,8 +34,9 @@ def test_a_hard_reset_and_a_clean_are_taken_back_even_after_a_look_at_the_status
     assert [words[:2] for words in listed if words[1] != ".git/"] == [
         ["changed", "a"], ["changed", "b"], ["removed", "build/"], ["removed", "build/o"], ["removed", "notes"]
     ]  # fmt: skip
+    after = exactly(ws)
     assert cli("undo").returncode == 0
-    assert {**exactly(ws), ".gitignore": 0} == {**before, ".gitignore": 0}
+    assert differences(ws, before, after).keys() == {".gitignore"}
     assert host(ws, "git status --short --ignored") == status
 
 
@@ -84,15 +85,15 @@ def test_what_was_changed_later_is_left_alone_until_force_and_even_then_not_lost
     assert done.returncode == 1 and "left a alone: it was changed later" in done.stderr and "--force" in done.stderr
     assert host(ws, "cat a b") == "own\nold\n"
     assert cli("undo", "--force").returncode == 0 and host(ws, "cat a b") == "old\nold\n"
-    assert cli("undo").returncode == 0 and host(ws, "cat a b") == "own\nold\n"
+    assert cli("redo").returncode == 0 and host(ws, "cat a b") == "own\nold\n"
 
 
-def test_what_the_host_did_between_two_commands_is_left_alone_too(box, ws):
+def test_what_the_host_did_between_two_commands_stays(box, ws):
     host(ws, "echo 1 > a")
     ok(box.run(sh("echo 2 >> a"), intents=ALL))
     host(ws, "echo own >> a")
     ok(box.run(sh("echo 3 >> a"), intents=ALL))
-    assert [each.path for each in box.undo().left_alone] == ["a"] and "own" in (ws / "a").read_text()
+    assert box.undo().merged == ["a"] and (ws / "a").read_text() == "1\nown\n"
 
 
 def test_a_moved_file_stays_where_it_is_if_its_old_place_is_taken(box, ws):
@@ -211,7 +212,8 @@ def test_an_apply_is_undone_and_the_undo_is_logged(service, ws):
     (step,) = daemon.root.changes(workspace=ws)
     assert step.intent == "apply"
     assert kinds(step.changes) == {"a": "changed", "d": "removed", "d/b": "removed", "e": "made", "e/f": "made"}
-    assert daemon.root.undo(workspace=ws).left_alone == [] and exactly(ws) == before
+    after = exactly(ws)
+    assert daemon.root.undo(workspace=ws).left_alone == [] and differences(ws, before, after) == {}
     (logged,) = records(daemon.log, "history.undone")
     assert (logged["restored"], logged["commands"]) == (5, [f"{step.sandbox}/apply"])
 

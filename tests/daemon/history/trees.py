@@ -18,3 +18,15 @@ def exactly(folder):
             facts.append(os.readlink(path))
         found[name] = *facts, first_names.setdefault(status.st_ino, name)
     return found
+
+
+def differences(folder, then, *since):
+    """From the tree `then`. A content that has changed places with another in the trees `since` may have a later time."""
+    now = exactly(folder)
+    names = [name for name, facts in then.items() if stat.S_ISREG(facts[0])]
+    trees = [then, *since]
+    contents = {x[name][4] for x in trees for y in trees for name in x if name in y and x[name][4] != y[name][4]}
+    for name in names:
+        if then[name][4] in contents and len(now.get(name, ())) == len(then[name]) and now[name][6] > then[name][6]:
+            now[name] = *now[name][:6], *then[name][6:7], now[name][7]
+    return {name: (then.get(name), now.get(name)) for name in {*then, *now} if then.get(name) != now.get(name)}

@@ -10,22 +10,22 @@ import os
 import stat
 from collections.abc import Callable, Iterable, Iterator
 
+from msgspec.structs import replace
+
 from intentcage.broker.messages import Change
 from intentcage.daemon.files import copies
 from intentcage.daemon.files.tree import Tree, closing, lineage
 from intentcage.daemon.history.unprivileged import journal, states
-from intentcage.daemon.history.unprivileged.contents import Contents
 from intentcage.daemon.history.unprivileged.folder import CannotKeep
-from intentcage.daemon.history.unprivileged.plan import CHANGED_LATER, Plan
 from intentcage.daemon.history.unprivileged.recorder import Recorder, keeping
-from intentcage.daemon.history.unprivileged.states import SET_ID, FileState, Identity, Roots
+from intentcage.daemon.history.unprivileged.states import SET_ID, FileState, Identity
 from intentcage.daemon.history.unprivileged.steps import KeptContent, Span
+from intentcage.daemon.history.unprivileged.undo.plan import CHANGED_LATER, NO_ROOM, STAYS_FULL, Hope, Plan, Refusal
 from intentcage.kernel.files import own_path
 
 _SPARE = b".intentcage-undo"
 _MOST_SEARCHED = 1_000_000
 _CAUSES = {
-    errno.ENOTEMPTY: "the folder holds files that stay",
     errno.ENOENT: "a folder above it is gone",
     errno.ENOTDIR: "a folder above it is now a file or a symbolic link",
     errno.ELOOP: "a folder above it is now a symbolic link",
@@ -33,7 +33,8 @@ _CAUSES = {
 
 
 class _LeftAlone(Exception):
-    pass
+    def __init__(self, refusal: Refusal) -> None:
+        self.refusal = refusal
 
 
 def _set_state(pinned: int, state: FileState, *, trusted: bool) -> None:
@@ -45,26 +46,46 @@ def _set_state(pinned: int, state: FileState, *, trusted: bool) -> None:
 
 
 class Restoring:
-    def __init__(self, plan: Plan, contents: Contents, roots: Roots, recorder: Recorder, workspace: bytes) -> None:
+    def __init__(self, plan: Plan, recorder: Recorder) -> None:
         self._plan = plan
-        self._contents = contents
-        self._roots = roots
+        self._contents = plan.contents
+        self._roots = plan.roots
         self._recorder = recorder
-        self._workspace = workspace
+        self._workspace = plan.workspace
+        self.done: set[bytes] = set()
         self._restored: dict[Identity, bytes] = {}  # each file of then, with a name that it has again
         self._named_anew: set[Identity] = set()  # so removing their present name loses nothing
         self._stranded: set[Identity] = set()  # they were moved, and could not get their old name
-        # The files of then that live on, each under a name that is about to be put back.
-        self._living = {
-            span.after.identity: path for path, span in plan.wanted.items() if span.after and plan.present[path]
-        }
-        recorder.on_content = contents.add_one
+        self._living: dict[Identity, bytes] = {}  # the files of then that live on, each under a name that goes back
+        recorder.on_content = plan.contents.add_one
+        for path, span in plan.wanted.items():
+            # What the steps wrote is kept for a redo only if there is room.
+            if (now := plan.present[path]) and now.is_regular and not span.foreign and self._is_theirs(span, now):
+                with contextlib.suppress(OSError), self._roots.open(path) as pinned:
+                    recorder.origins.remember(states.state_of(pinned))
 
-    def run(self) -> list[bytes]:
-        """Returns the paths that were put back. The others are added to the plan's `left_alone`."""
+    def _is_theirs(self, span: Span, now: FileState) -> bool:
+        return states.looks_alike(span.after, now) and span.path not in self._plan.merged
+
+    def keep_first(self, paths: Iterable[bytes]) -> None:
+        """Raises CannotKeep."""
+        for path in filter(self._plan.wanted.__contains__, paths):
+            self._note(path, Change.REMOVE)
+
+    def run(self, paths: Iterable[bytes]) -> None:
+        """Those that cannot be put back are added to the plan's `left_alone`."""
         present = self._plan.present
-        spans = sorted(self._plan.wanted.values(), key=lambda span: span.path.split(b"/"))
-        worth_telling = [span for span in spans if not states.is_rewrite(span.before, present[span.path])]
+        wanted = self._plan.wanted
+        chosen = [wanted[path] for path in paths if path in wanted and path not in self.done]
+        spans = sorted(chosen, key=lambda span: span.path.split(b"/"))
+        self._living = {span.after.identity: span.path for span in spans if span.after and present[span.path]}
+        outdating = {span.path for span in spans if self._needs_present_time(span)}
+
+        def put(span: Span) -> None:
+            self._put(span)
+            if span.path in outdating:
+                self._give_present_time(span)
+
         folders = [span for span in spans if span.before and span.before.is_folder]
         going = [
             span
@@ -74,25 +95,27 @@ class Restoring:
         replaced = {span.path for span in going if span.before}
         self._each(self._remove, [span for span in going if replaced.intersection(lineage(span.path))])
         self._each(self._make_folder, folders)
-        self._each(self._put, [span for span in spans if span.before and not span.before.is_folder])
+        self._each(put, [span for span in spans if span.before and not span.before.is_folder])
         for span in spans:
-            if span.before and span.path in self._plan.left_alone and span.before.identity not in self._restored:
+            if span.before and span.path not in wanted and span.before.identity not in self._restored:
                 if not span.before.is_folder and (name := self._living.get(span.before.identity)):
                     self._stranded.update(now.identity for now in [present[name]] if now)
         self._each(self._remove, [span for span in going if replaced.isdisjoint(lineage(span.path))])
         self._each(self._finish_folder, reversed(folders))
-        return [span.path for span in worth_telling if span.path not in self._plan.left_alone]
+        self.done.update(span.path for span in spans if span.path in wanted)
 
     def _each(self, step: Callable[[Span], None], spans: Iterable[Span]) -> None:
-        left_alone = self._plan.left_alone
         for span in spans:
             try:
-                if span.path not in left_alone:
+                if span.path in self._plan.wanted:
                     step(span)
-            except (_LeftAlone, CannotKeep) as reason:
-                left_alone[span.path] = str(reason)
+            except _LeftAlone as left:
+                self._plan.leave(span.path, left.refusal)
+            except CannotKeep as reason:
+                self._plan.leave(span.path, Refusal(str(reason), Hope.RETRY))
             except OSError as problem:
-                left_alone[span.path] = _CAUSES.get(problem.errno or 0, str(problem.strerror))
+                refusal = Refusal(_CAUSES.get(problem.errno or 0, str(problem.strerror)), Hope.RETRY)
+                self._plan.leave(span.path, STAYS_FULL if problem.errno == errno.ENOTEMPTY else refusal)
 
     def _note(self, path: bytes, change: Change) -> None:
         with keeping():
@@ -113,7 +136,7 @@ class Restoring:
         present = self._plan.present[span.path]
         assert present
         if present.identity in self._stranded:
-            raise _LeftAlone("it could not be moved back")
+            raise _LeftAlone(Refusal("it could not be moved back", Hope.RETRY))
         self._note_going(span.path)
         with self._folder_of(span.path) as folder:
             (os.rmdir if present.is_folder else os.unlink)(os.path.basename(span.path), dir_fd=folder)
@@ -134,6 +157,9 @@ class Restoring:
         """The file of then gets this name again if it lives on. Otherwise a new one is made."""
         then = span.before
         assert then
+        if span.path in self._plan.merged:
+            self._put_merged(span.path)
+            return
         with self._folder_of(span.path):  # if that is gone, nothing else is touched
             other = self._restored.get(then.identity) or self._revive(span, then)
         if other != span.path:
@@ -143,6 +169,50 @@ class Restoring:
                 self._note_going(span.path)
                 os.rename(_SPARE, os.path.basename(span.path), src_dir_fd=folder, dst_dir_fd=folder)
         self._restored.setdefault(then.identity, span.path)
+
+    def _put_merged(self, path: bytes) -> None:
+        text, mode = self._plan.merged[path]
+        present = self._plan.present[path]
+        assert present
+        with self._spare_beside(path) as folder:
+            with closing(os.open(_SPARE, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)) as made:
+                copies.write_at(made, text, 0)
+                _set_state(made, replace(present, mode=mode), trusted=False)
+                os.utime(made)
+            self._note_going(path)
+            if not states.looks_alike(present, self._roots.state(path, digest=True)):
+                raise _LeftAlone(CHANGED_LATER)
+            os.rename(_SPARE, os.path.basename(path), src_dir_fd=folder, dst_dir_fd=folder)
+
+    def _needs_present_time(self, span: Span) -> bool:
+        """Whether the path gets another content, or has just got one from an undo."""
+        then, now = span.before, self._plan.present[span.path]
+        if not then or not then.is_regular or span.path in self._plan.merged:
+            return False
+        if not self._plan.roots.retimed.isdisjoint((span.path, self._living.get(then.identity))):
+            return True
+        if not now or (then.digest and now.digest) or then.size != now.size or not now.is_regular:
+            return bool(now and not states.same_content(then, now))
+        if not (kept := self._contents.find(then, span.time, anywhere=False)):
+            return self._contents.original(then.identity) != self._contents.original(now.identity)
+        if kept.record.digest:
+            return kept.record.digest != now.digest
+        with contextlib.suppress(OSError), self._roots.open(span.path) as pinned:
+            return not self._contents.is_in(kept, pinned)
+        return True
+
+    def _give_present_time(self, span: Span) -> None:
+        """As a checkout does, so that what was built from the other content is out of date. Outputs stay as old as
+        they were, and so does git's index, by whose time git judges its entries."""
+        assert span.before
+        if b"/.git/" in span.path or span.before.staged or self._recorder.kinds.is_output(span.path):
+            return
+        with self._roots.open(span.path) as pinned:
+            if states.state_of(pinned).modified == span.before.modified:
+                os.utime(own_path(pinned))
+                now = states.state_of(pinned)
+                with keeping():
+                    self._recorder.append(journal.Retimed(now.identity, now.modified, span.before.modified))
 
     @contextlib.contextmanager
     def _spare_beside(self, path: bytes) -> Iterator[int]:
@@ -203,6 +273,8 @@ class Restoring:
         intact = content is None or (bool(now.digest) and now.digest == content.record.digest)
         if then.is_regular and (then.mode & SET_ID or (not intact and then.links == 1)):
             return None
+        if content and not intact and not self._contents.has(content):
+            raise _LeftAlone(NO_ROOM)
         self._note(path, Change.METADATA if intact else Change.WRITE)
         with self._roots.open(path) as pinned:
             if states.state_of(pinned).identity != now.identity:
@@ -217,12 +289,14 @@ class Restoring:
 
     def _copy_of(self, span: Span, then: FileState, other: bytes | None) -> KeptContent | bytes:
         """The content from the history, or the path of a file that still has it."""
-        if content := self._contents.find(then, span.time):
+        if (content := self._contents.find(then, span.time)) and self._contents.has(content):
             return content
+        if content:
+            raise _LeftAlone(NO_ROOM)
         for path, now in [(other, self._roots.state(other, digest=True))] if other else self._names_now(then):
             if now and states.same_content(then, now):
                 return path
-        raise _LeftAlone("it was moved, and then changed or removed outside any sandbox")
+        raise _LeftAlone(Refusal("it was moved, and then changed or removed outside any sandbox", Hope.NONE))
 
     def _make(self, span: Span, then: FileState, folder: int, other: bytes | None) -> None:
         """Under the spare name."""
@@ -245,7 +319,7 @@ class Restoring:
                 elif stat.S_ISFIFO(then.mode) or stat.S_ISSOCK(then.mode):
                     os.mknod(_SPARE, stat.S_IFMT(then.mode) | 0o600, dir_fd=folder)
                 else:
-                    raise _LeftAlone("no device is ever made")
+                    raise _LeftAlone(Refusal("no device is ever made", Hope.NONE))
                 made = stack.enter_context(Tree(folder).open(_SPARE))
                 found = os.fstat(made)  # whoever can write the folder may have put another file there
                 if stat.S_IFMT(found.st_mode) != stat.S_IFMT(then.mode) or found.st_nlink != 1:

@@ -1,0 +1,192 @@
+"""Finds the moment at which a running step is done with a path: it has changed it, and has closed it.
+
+What happens to the path afterwards is someone else's doing, until the step asks for it again. The broker tells the
+keeper of every change but those of modes and times, and the removal of a file that the step has only just made.
+"""
+
+import contextlib
+import heapq
+import time
+from collections.abc import Callable, Iterator
+
+import msgspec
+
+from intentcage.broker.messages import Change
+from intentcage.daemon.history.unprivileged import states
+from intentcage.daemon.history.unprivileged.states import SMALL, FileState, Identity, Roots
+from intentcage.daemon.history.unprivileged.writers import Writers, Wrote
+from intentcage.kernel import openers
+
+_FIRST_LOOK_SECONDS = 0.004
+_LONGEST_WAIT_SECONDS = 1.0
+_PATIENCE_SECONDS = 0.25  # a keeper that is busy puts its looks off for so long
+_LOOKS_AT_ONCE = 20
+_MOST_HELD = 32 << 20
+_JOURNALS = b"-journal", b"-wal"
+
+
+class End(msgspec.Struct, frozen=True, gc=False):
+    state: FileState | None
+    content: bytes | None = None
+    is_past: bool = False  # someone else has changed the file since
+
+
+class _Use(msgspec.Struct, gc=False):
+    asked: FileState | None  # when the step last asked for it
+    change: Change
+    made: bool = False
+    shared: bool = False
+    end: End | None = None
+    due: float = 0.0  # 0: no look is planned
+    wait: float = _FIRST_LOOK_SECONDS
+
+
+def _version(state: FileState | None) -> tuple[object, ...] | None:
+    return (state.identity, state.changed, state.modified, state.size) if state else None
+
+
+class Endings:
+    def __init__(self, roots: Roots, writers: Writers, wants_digest: Callable[[Identity], bool]) -> None:
+        self._roots = roots
+        self._writers = writers
+        self._wants_digest = wants_digest
+        self._uses: dict[bytes, _Use] = {}
+        self._paths: dict[Identity, bytes] = {}  # of the files that were opened to write, or have an end
+        self._looks: list[tuple[float, bytes]] = []
+        self._held = 0
+
+    def _plan(self, path: bytes, use: _Use, wait: float) -> None:
+        use.due = time.monotonic() + wait
+        heapq.heappush(self._looks, (use.due, path))
+
+    def _resume(self, path: bytes, use: _Use) -> None:
+        self._held -= len(use.end.content or b"") if use.end else 0
+        use.end = None
+        use.wait = _FIRST_LOOK_SECONDS
+        self._plan(path, use, use.wait)
+
+    def asked(self, path: bytes, change: Change, state: FileState | None) -> None:
+        """The step is about to change a path that is in this state."""
+        use = self._uses.setdefault(path, _Use(state, change))
+        use.asked = state
+        use.change = change
+        use.made = change is Change.MAKE or (use.made and change is Change.METADATA)
+        self._resume(path, use)
+        if state and change is Change.WRITE:
+            other = self._paths.get(state.identity, path)
+            if other != path and state.links > 1 and other in self._uses:
+                self._resume(other, self._uses[other])
+            self._paths[state.identity] = path
+
+    def hurry(self, identity: Identity) -> None:
+        """The file has just been closed."""
+        if (path := self._paths.get(identity)) and (use := self._uses.get(path)) and not use.end:
+            use.wait = _FIRST_LOOK_SECONDS / 8
+            self._plan(path, use, -_PATIENCE_SECONDS)
+
+    @property
+    def next_look(self) -> float | None:
+        return self._looks[0][0] if self._looks else None
+
+    def look(self, *, busy: bool) -> Iterator[bytes]:
+        """At a few of the paths that are due. Yields those that the step is now done with."""
+        until = time.monotonic() - (_PATIENCE_SECONDS if busy else 0)
+        for _ in range(_LOOKS_AT_ONCE):
+            if not self._looks or self._looks[0][0] > until:
+                return
+            due, path = heapq.heappop(self._looks)
+            if (use := self._uses.get(path)) and use.due == due:
+                use.due = 0.0
+                with contextlib.suppress(OSError), self._roots.pinned(path) as pinned:
+                    self._look_at(path, use, pinned)
+                if use.end:
+                    yield path
+
+    def _has_acted(self, use: _Use, state: FileState | None) -> bool:
+        """The broker acts some time after it has asked."""
+        if not state or not use.asked or state.identity != use.asked.identity:
+            return state != use.asked
+        if use.change is Change.WRITE and self._writers.has_closed(state.identity):
+            return True
+        return use.change in (Change.WRITE, Change.METADATA) and _version(state) != _version(use.asked)
+
+    def _look_at(self, path: bytes, use: _Use, pinned: int | None) -> None:
+        state = None if pinned is None else states.state_of(pinned)
+        if state and (state.is_folder or state.links > 1):  # it may be changed under another name
+            return
+        is_done = self._has_acted(use, state)
+        if is_done and (pinned is None or not state or not state.is_regular):
+            use.end = End(state)
+        elif is_done and state and pinned is not None:
+            self._end_file(path, use, state.identity, pinned)
+        if not use.end and (is_done or use.wait < _LONGEST_WAIT_SECONDS):
+            use.wait = min(2 * use.wait, _LONGEST_WAIT_SECONDS)
+            self._plan(path, use, use.wait)
+
+    def _end_file(self, path: bytes, use: _Use, identity: Identity, pinned: int) -> None:
+        if self._writers.is_expected_open(identity) or openers.is_open(pinned, to_write=True) is not False:
+            return
+        state = states.state_at(path, pinned)
+        content = None
+        if state.size <= SMALL and self._wants_digest(state.identity):
+            content = states.read_small(pinned, state.size)
+            state = msgspec.structs.replace(state, digest=states.digest_of(content))
+        if _version(states.state_of(pinned)) != _version(state):
+            return
+        self._judge_writes(path, use, state, is_open=False)
+        if use.end:
+            return
+        if content is not None and (b"\0" in content or self._held + len(content) > _MOST_HELD):
+            content = None
+        self._held += len(content or b"")
+        use.end = End(state, content)
+        self._paths[state.identity] = path
+        if state.size > SMALL:  # no digest will tell of a later write
+            self._writers.watch(state.identity, pinned)
+        else:
+            self._writers.forget(state.identity)
+
+    def _judge_writes(self, path: bytes, use: _Use, state: FileState, *, is_open: bool) -> None:
+        """A step that has only held the file open while another process wrote to it leaves it as it found it."""
+        verdict = self._writers.take_verdict(state.identity, is_open=is_open)
+        has_journal = any(path + ending in self._uses for ending in _JOURNALS)
+        if verdict is Wrote.OTHERS_LATER or (verdict is Wrote.OTHERS and not has_journal):
+            use.end = End(use.asked, is_past=True)
+        elif verdict is not Wrote.SANDBOX:
+            use.shared = True
+
+    def _is_open(self, path: bytes) -> bool:
+        with self._roots.pinned(path) as pinned:
+            return pinned is not None and bool(openers.is_open(pinned, to_write=True))
+
+    def overtaken(self, path: bytes, now: FileState | None) -> End | None:
+        """How the step left the path, if someone else has changed it since."""
+        use = self._uses.get(path)
+        if not use or not use.end or _version(left := use.end.state) == _version(now):
+            return None
+        if use.end.is_past:
+            return use.end
+        if not left or not now:
+            return None if use.made and not now else use.end
+        if (left.identity, left.size) != (now.identity, now.size):
+            return use.end
+        if left.digest:
+            now = now if now.digest else self._roots.state(path, digest=True)
+            return None if now and now.digest == left.digest else use.end
+        verdict = self._writers.take_verdict(now.identity, is_open=now.is_regular and self._is_open(path))
+        return None if verdict is Wrote.SANDBOX else use.end
+
+    def close(self, path: bytes, now: FileState | None) -> tuple[End | None, bool]:
+        """What `overtaken` says, and whether another process wrote while the step did."""
+        if not (use := self._uses.get(path)):
+            return None, False
+        if not use.end and now and now.identity in self._paths:
+            self._judge_writes(path, use, now, is_open=self._is_open(path))
+        end = self.overtaken(path, now)
+        self._held -= len(use.end.content or b"") if use.end else 0
+        del self._uses[path]
+        return end, use.shared
+
+    def finish(self) -> None:
+        for identity in self._paths:
+            self._writers.forget(identity)

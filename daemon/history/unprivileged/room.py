@@ -1,0 +1,52 @@
+"""Chooses what goes when the history needs room. It is pure."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from intentcage.daemon.history.unprivileged.worth import Worth
+
+LATEST_STEPS = 3
+
+
+class Stored(NamedTuple):
+    """One file of the history. A journal is `ORIGINAL`."""
+
+    name: str
+    step: str
+    worth: Worth
+    size: int
+    is_live: bool  # its sandbox is
+
+
+def _of(files: list[Stored], *worths: Worth, but_latest: int = 0) -> list[Stored]:
+    found = [each for each in files if each.worth in worths]
+    latest = sorted({each.step for each in found}, reverse=True)[:but_latest]
+    return [each for each in found if each.step not in latest]
+
+
+def between(files: list[Stored]) -> list[Stored]:
+    """Oldest first: the versions that lie between the state from before a session and its latest steps."""
+    found = _of(files, Worth.OWN, Worth.EARLIER, but_latest=LATEST_STEPS)
+    return [each for each in found if each.worth is Worth.OWN or not each.is_live]
+
+
+def _in_order(files: list[Stored], coming: Worth) -> Iterator[Stored]:
+    ended = [each for each in files if not each.is_live]
+    yield from _of(files, Worth.OWN_OUTPUT, but_latest=0 if coming.is_output else 1)
+    yield from _of(ended, Worth.OUTPUT)
+    if not coming.is_output:
+        yield from between(files)
+        yield from _of(files, Worth.OWN_OUTPUT)
+        if coming.is_own:
+            yield from _of(files, Worth.OWN)
+        yield from _of(files, Worth.OUTPUT)
+        yield from ended
+        yield from _of(files, Worth.OWN)
+
+
+def to_drop(files: list[Stored], coming: Worth) -> list[Stored]:
+    """Of files that are given oldest first: all that may go for a content of that worth, the least worth first.
+
+    Build output pushes out only build output. The state from before a live sandbox goes for nothing else.
+    """
+    return list(dict.fromkeys(_in_order(files, coming)))

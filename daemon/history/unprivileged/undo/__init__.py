@@ -1,0 +1,1 @@
+"""Plans an undo by units, and carries it out."""
