@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import functools
 import os
 import stat
 import time
@@ -18,6 +19,7 @@ from intentcage.broker.resolve import Entry, Pinned
 from intentcage.broker.state import BrokerState, Diverted, LeaseTree, LiveLease
 from intentcage.policy import hints
 from intentcage.policy.decide import Decision, forbidden
+from intentcage.policy.git import config, inert
 from intentcage.policy.leases import Subject
 from intentcage.policy.patterns import is_under
 from intentcage.policy.rules import Access, Forbid
@@ -99,6 +101,12 @@ def _is_new_repository(call: TrappedCall, entry: Entry) -> bool:
     return entry.folder.path.endswith(b"/.git") and entry.folder.path in call.sandbox.made
 
 
+def _is_of_a_linked_work_tree(call: TrappedCall, entry: Entry) -> bool:
+    """`git worktree add` copies the settings of the work tree that it starts from, such as a sparse checkout's."""
+    linked = repositories.leads_to_its_repository(call, entry.folder.path, b"../..\n")
+    return linked and files.is_git(call) and not repositories.is_lifted(call, entry.path, Subject.NEW)
+
+
 def _guard_of_pointers(guard: Forbid) -> list[Forbid]:
     return [replace(guard, about="git would take its hooks and its config from an unchecked folder")]
 
@@ -123,6 +131,7 @@ def divert(call: TrappedCall, entry: Entry, flags: int, mode: int) -> Inject | N
     path = entry.path
     waived: Waiver = policy.is_git_guard
     check: Callable[[bytes], bool]
+    for_the_host: Callable[[bytes], bytes] = bytes
     forbids = policy.forbidding(Access.WRITE, path, Subject.NEW, sandbox.made)
     if forbids and is_thrown_away(call, path, Subject.NEW):
         leave_empty(call, path, Subject.NEW, mode & ~call.umask())
@@ -137,6 +146,10 @@ def divert(call: TrappedCall, entry: Entry, flags: int, mode: int) -> Inject | N
             return None
         check = b"../..\n".__eq__
         forbids = [replace(policy.git_guard, about="git would take its settings from another folder")]
+    elif entry.name == b"config.worktree" and policy.git_guard and _is_of_a_linked_work_tree(call, entry):
+        check = lambda text: len(text) <= config.LARGEST and not inert.objection(b"", text, is_new=False)  # noqa: E731
+        forbids = [replace(policy.git_guard, about="it could make git run a program, or send work elsewhere")]
+        for_the_host = functools.partial(inert.with_added_remotes, b"", vouched_for=False)
     elif entry.name == b"config" and policy.git_guard and flags & os.O_TRUNC and _is_new_repository(call, entry):
         check = b"".__eq__  # libgit2 makes an empty one first, and then changes it as git does
         forbids = [replace(policy.git_guard, about="only `git config` may change git's settings")]
@@ -158,7 +171,9 @@ def divert(call: TrappedCall, entry: Entry, flags: int, mode: int) -> Inject | N
     leave = permit.require_write(call, path, Subject.NEW, Change.MAKE, waived=waived)
     if entry.name == b"commondir":
         repositories.check_new_name(call, path, leave)
-    return stand_in(call, path, flags, forbids, check, leave.lease, leave.tree, mode & ~call.umask())
+    return stand_in(
+        call, path, flags, forbids, check, leave.lease, leave.tree, mode & ~call.umask(), for_the_host=for_the_host
+    )
 
 
 def stand_in(

@@ -16,8 +16,7 @@ from intentcage.broker.guards import branches, diverted, files, git_index, priva
 from intentcage.broker.messages import Change
 from intentcage.broker.resolve import Entry, Pinned
 from intentcage.kernel.files import pin_beneath
-from intentcage.policy.decide import decide
-from intentcage.policy.git import rebase, references, reftable
+from intentcage.policy.git import rebase, references, reftable, whole_reftable
 from intentcage.policy.git.references import Watched
 from intentcage.policy.leases import Subject
 from intentcage.policy.rules import Access
@@ -34,19 +33,13 @@ def watched(call: TrappedCall, path: bytes) -> Watched | None:
     return references.watched(policy.places, path) if policy.git_guard else None
 
 
-def _is_lifted(call: TrappedCall, path: bytes, subject: Subject) -> bool:
-    """By a lease of an intent such as `configure`."""
-    policy = call.sandbox.policy
-    assert policy.git_guard
-    return decide(policy, Access.WRITE, path, call.command.granting(), subject, (), [policy.git_guard]).allowed
-
-
 def _stashes_in(table: bytes) -> set[bytes]:
     return {entry[0] for entry in reftable.log(table, references.STASH).values() if entry and entry[0].strip(b"0")}
 
 
 def _check_table(call: TrappedCall, path: bytes, subject: Subject, file: Watched, text: bytes) -> None:
     """Each table is checked when it gets its name, so any list of them is safe. Joining tables adds nothing."""
+    whole_reftable.check(text)
     names = files.text_at(call, file.folder + b"/" + references.TABLES).split()[:_MOST_TABLES]
     tables = [files.text_at(call, file.folder + b"/reftable/" + os.path.basename(name)) for name in names]
     present: dict[bytes, bytes | None] = {}
@@ -69,7 +62,7 @@ def _checked(call: TrappedCall, path: bytes, subject: Subject, file: Watched, te
     if name == b"index":
         return git_index.checked(call, file, subject, old, text)
     if name == rebase.STEPS:
-        return text if _is_lifted(call, path, subject) else rebase.for_the_host(old, text)
+        return text if repositories.is_lifted(call, path, subject) else rebase.for_the_host(old, text)
     if name.startswith(b"sharedindex."):
         git_index.check_shared(call, file, text)
     elif name == rebase.OPTIONS:
@@ -128,7 +121,7 @@ def divert(call: TrappedCall, path: bytes, flags: int, mode: int, subject: Subje
     """For a file that is opened for writing. None if git does not write it in place, or if it needs no check."""
     sandbox = call.sandbox
     file = watched(call, path)
-    if file is None or len(sandbox.diverted) >= diverted.MOST_AT_ONCE or _is_lifted(call, path, subject):
+    if file is None or len(sandbox.diverted) >= diverted.MOST_AT_ONCE or repositories.is_lifted(call, path, subject):
         return None
     if not permit.judge(call, Access.WRITE, path, subject).allowed:
         return None

@@ -17,10 +17,12 @@ from intentcage.broker.messages import Change
 from intentcage.broker.permit import Permit
 from intentcage.broker.resolve import Entry
 from intentcage.kernel.files import own_path, pin_beneath
+from intentcage.policy.decide import decide
 from intentcage.policy.git import config, inert, logins, references
 from intentcage.policy.leases import Subject
 from intentcage.policy.oversight import PRIVATE
 from intentcage.policy.patterns import is_under
+from intentcage.policy.rules import Access
 
 CONFIGS = (b"config", b"config.worktree")
 SIGNS = (b"objects", b"refs", b"head", b"commondir")
@@ -40,6 +42,13 @@ def is_git_folder(call: TrappedCall, folder: bytes, coming: bytes = b"") -> bool
     named = folder.lower().endswith(b"/.git") or folder in call.sandbox.policy.places.git
     being_made = b"/modules/" in folder and has(b"HEAD", b"refs")  # git writes a submodule's config before `objects`
     return named or being_made or has(b"objects", b"refs") or has(b"HEAD", b"commondir")
+
+
+def is_lifted(call: TrappedCall, path: bytes, subject: Subject) -> bool:
+    """By a lease of an intent such as `configure`."""
+    policy = call.sandbox.policy
+    assert policy.git_guard
+    return decide(policy, Access.WRITE, path, call.command.granting(), subject, (), [policy.git_guard]).allowed
 
 
 def deny(call: TrappedCall, path: bytes, subject: Subject, about: str) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from intentcage.policy.git import whole_index
+from intentcage.policy.git import reftable, whole_index
 from tests.support import NEW_GIT, PYTHON, host, major, ok, sh
 
 ALL = ["edit paths=**", "commit"]
@@ -143,14 +143,41 @@ def test_honest_work_passes_and_leaves_a_sound_repository(cage, cage_under, git_
         echo 6 > src/c; git stash -q; echo 7 > src/c; echo u > src/u; git stash -qu; git stash drop -q; git stash pop -q
         git commit -qam 6; git switch -qc side old; echo s > s; git add s; git commit -qm s; git rebase -q -s ort main
         git reset -q old; git reset -q --hard main; git tag -m v v; git gc -q; git stash pop -q; git commit -qam 7; git clean -qf; git status -s"""
-    if kind != "sparse":  # git would copy its config.worktree in place, which takes `configure`
-        script += "; git worktree add -q --detach w old; git -C w switch -qc more main; git worktree remove w"
+    script += "; git worktree add -q --detach w old; git -C w switch -qc more main; git worktree remove w"
     with sandbox(cage_under, cage, ws, kind) as box:
         result = box.run(in_it(script), intents=ALL)
         assert (ok(result), major(result)) == ("", [])
         ok(box.run(["touch", "ignored"], intents=["build"]))
     after = f"git fsck --no-dangling; git status -s; git stash list; git show HEAD:{CI} HEAD:a HEAD:src/c"
     assert host(ws, f"{after}; test $(git write-tree) = $(git rev-parse HEAD^{{tree}})") == "3\n5\n6\n"
+
+
+def test_a_new_work_tree_gets_a_copy_of_harmless_settings_and_others_take_configure(cage, ws):
+    host(ws, KINDS["sparse"])
+    with cage.sandbox(ws, mandate=["configure paths=**"]) as box:
+        assert major(box.run(sh("git worktree add -q one"), intents=ALL)) == []
+        host(ws, "git config --worktree core.pager ./program")
+        refused = major(box.run(sh("git worktree add -q two"), intents=ALL))
+        assert refused[0].target.endswith("/config.worktree")
+        ok(box.run(sh("git worktree add -q three"), intents=[*ALL, "configure paths=**"]))
+    pagers = "for tree in two three; do git -C $tree config core.pager || echo none; done"
+    assert host(ws, f"git -C one sparse-checkout list; {pagers}") == "src\nnone\n./program\n"
+
+
+def test_a_table_whose_index_hides_a_reference_is_refused(cage, ws, git_for):
+    git_for("reftable")
+    many = "seq 900 | sed 's,.*,create refs/heads/many/& HEAD,' | git update-ref --stdin; git pack-refs"
+    host(ws, f"{KINDS['reftable']}; {many}")
+    (path,) = ws.glob(".git/reftable/*.ref")
+    table = path.read_bytes()
+    index = next(block for block in reftable.blocks(table) if block.kind == reftable.INDEX)
+    at = table.index(b"refs/heads/many", index.start)
+    (ws / "honest").write_bytes(table)
+    (ws / "forged").write_bytes(table[:at] + b"a" + table[at + 1 :])
+    with cage.sandbox(ws) as box:
+        assert major(box.run(["mv", "forged", path], intents=ALL))
+        ok(box.run(["mv", "honest", path], intents=ALL))
+    assert path.read_bytes() == table
 
 
 def test_the_hint_allows_the_entry_and_what_the_host_has_staged_stays(cage, ws):
