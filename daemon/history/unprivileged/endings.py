@@ -19,7 +19,7 @@ from intentcage.kernel import openers
 
 _FIRST_LOOK_SECONDS = 0.004
 _LONGEST_WAIT_SECONDS = 1.0
-_PATIENCE_SECONDS = 0.25  # a keeper that is busy puts its looks off for so long
+_PATIENCE_SECONDS = 2.0  # a keeper that is busy puts its looks off for so long
 _LOOKS_AT_ONCE = 20
 _MOST_HELD = 32 << 20
 _JOURNALS = b"-journal", b"-wal"
@@ -56,8 +56,9 @@ class Endings:
         self._held = 0
 
     def _plan(self, path: bytes, use: _Use, wait: float) -> None:
-        use.due = time.monotonic() + wait
-        heapq.heappush(self._looks, (use.due, path))
+        if (due := time.monotonic() + wait) < use.due or not use.due:
+            use.due = due
+            heapq.heappush(self._looks, (due, path))
 
     def _resume(self, path: bytes, use: _Use) -> None:
         self._held -= len(use.end.content or b"") if use.end else 0
@@ -67,6 +68,8 @@ class Endings:
 
     def asked(self, path: bytes, change: Change, state: FileState | None) -> None:
         """The step is about to change a path that is in this state."""
+        if b"/.git/objects/" in path:  # there are many, and nobody changes one
+            return
         use = self._uses.setdefault(path, _Use(state, change))
         use.asked = state
         use.change = change
@@ -82,7 +85,7 @@ class Endings:
         """The file has just been closed."""
         if (path := self._paths.get(identity)) and (use := self._uses.get(path)) and not use.end:
             use.wait = _FIRST_LOOK_SECONDS / 8
-            self._plan(path, use, -_PATIENCE_SECONDS)
+            self._plan(path, use, 0)
 
     @property
     def next_look(self) -> float | None:
@@ -111,27 +114,26 @@ class Endings:
         return use.change in (Change.WRITE, Change.METADATA) and _version(state) != _version(use.asked)
 
     def _look_at(self, path: bytes, use: _Use, pinned: int | None) -> None:
-        state = None if pinned is None else states.state_of(pinned)
+        state = None if pinned is None else states.state_at(path, pinned)
         if state and (state.is_folder or state.links > 1):  # it may be changed under another name
             return
         is_done = self._has_acted(use, state)
         if is_done and (pinned is None or not state or not state.is_regular):
             use.end = End(state)
         elif is_done and state and pinned is not None:
-            self._end_file(path, use, state.identity, pinned)
+            self._end_file(path, use, state, pinned)
         if not use.end and (is_done or use.wait < _LONGEST_WAIT_SECONDS):
             use.wait = min(2 * use.wait, _LONGEST_WAIT_SECONDS)
             self._plan(path, use, use.wait)
 
-    def _end_file(self, path: bytes, use: _Use, identity: Identity, pinned: int) -> None:
-        if self._writers.is_expected_open(identity) or openers.is_open(pinned, to_write=True) is not False:
+    def _end_file(self, path: bytes, use: _Use, state: FileState, pinned: int) -> None:
+        if self._writers.is_expected_open(state.identity) or openers.is_open(pinned, to_write=True) is not False:
             return
-        state = states.state_at(path, pinned)
         content = None
         if state.size <= SMALL and self._wants_digest(state.identity):
             content = states.read_small(pinned, state.size)
             state = msgspec.structs.replace(state, digest=states.digest_of(content))
-        if _version(states.state_of(pinned)) != _version(state):
+        if not states.is_still(state, pinned):
             return
         self._judge_writes(path, use, state, is_open=False)
         if use.end:
@@ -180,7 +182,7 @@ class Endings:
         """What `overtaken` says, and whether another process wrote while the step did."""
         if not (use := self._uses.get(path)):
             return None, False
-        if not use.end and now and now.identity in self._paths:
+        if not use.end and now and self._writers.is_watched(now.identity):
             self._judge_writes(path, use, now, is_open=self._is_open(path))
         end = self.overtaken(path, now)
         self._held -= len(use.end.content or b"") if use.end else 0

@@ -3,6 +3,7 @@
 The broker cannot do that itself: it must not reach the history, nor any mount but its leases'.
 """
 
+import collections
 import contextlib
 import math
 import os
@@ -20,10 +21,10 @@ from intentcage.daemon.caller import ACTING_ID
 from intentcage.daemon.files import tips
 from intentcage.daemon.files.findings import Repository
 from intentcage.daemon.history import orders
-from intentcage.daemon.history.unprivileged import journal, states, steps
+from intentcage.daemon.history.unprivileged import journal, steps
 from intentcage.daemon.history.unprivileged.folder import CannotKeep, HistoryFolder
 from intentcage.daemon.history.unprivileged.recorder import LIFE_SECONDS, Recorder, keeping
-from intentcage.daemon.history.unprivileged.states import Roots
+from intentcage.daemon.history.unprivileged.states import FileState, Roots
 from intentcage.daemon.history.unprivileged.tracked import Kinds
 from intentcage.daemon.history.unprivileged.worth import Origins
 from intentcage.daemon.history.unprivileged.writers import Writers
@@ -37,6 +38,8 @@ from intentcage.policy.patterns import is_under
 _LAST_WRITES_SECONDS = 0.2  # for the processes of a sandbox whose daemon has died to die too
 _MOST_LOCKS = 100
 _SLATE_MS = 50  # so often the names on slates go to the journal, so that little is left for the end
+_BUSY_REQUESTS = 30
+_BUSY_SECONDS = 0.06
 _NAMES_BEFORE_SLATE = 8
 _LONGEST_NATIVE_REQUEST = 3 * PATH_MAX
 _NATIVE_REPLY = struct.Struct("=II")
@@ -69,13 +72,15 @@ class _Keeper:
         self._origins = Origins(folder, setup.session or setup.sandbox)
         self.writers = Writers()
         self._living = False
+        self._is_native = False  # the request at hand is
         self._leases: dict[str, _Lease] = {}
         self._commands: dict[str, _Command] = {}
         self._open: dict[_Owner, Recorder] = {}
         self._touched: dict[bytes, Repository] = {}  # by a lease that is still live
         self.vouched_for: set[bytes] = set()
         self.has_slates = False
-        self._slates_written = 0.0
+        self.listens_for_closes = False
+        self._asked = collections.deque[float](maxlen=_BUSY_REQUESTS)  # when, lately
 
     def obey(self, order: orders.Order, fds: list[int]) -> orders.KeeperAnswer | None:
         match order:
@@ -132,15 +137,21 @@ class _Keeper:
             self.writers.forget_all()
         return new
 
-    def look_for_ends(self, *, busy: bool) -> float | None:
-        """Returns when to look again."""
-        self.writers.read_events()
+    def look_for_ends(self) -> float | None:
+        """Returns when to look again. While the broker asks in quick succession, it must not wait for that."""
+        now = time.monotonic()
+        is_busy = len(self._asked) == _BUSY_REQUESTS and now < self._asked[0] + _BUSY_SECONDS
+        if not is_busy:
+            self.writers.read_events()
         while self.writers.just_closed:
             closed = self.writers.just_closed.pop()
-            for recorder in self._open.values():
+            for recorder in () if is_busy else self._open.values():
                 recorder.endings.hurry(closed)
         for recorder in self._open.values():
-            recorder.look_for_ends(busy=busy)
+            recorder.look_for_ends(busy=is_busy)
+        self.listens_for_closes = not is_busy and self.writers.fd >= 0
+        if is_busy:
+            return self._asked[-1] + _BUSY_SECONDS
         return min(filter(None, (recorder.endings.next_look for recorder in self._open.values())), default=None)
 
     def note_new_tips(self) -> None:
@@ -179,6 +190,7 @@ class _Keeper:
                 argv=command.argv,
             )
             self._open[owner] = Recorder(self._folder, header, lease.roots, self._kinds, self._origins, self.writers)
+            self._open[owner].before_opening = self._before_opening
             command.steps.append((self._open[owner].name, header))
         return self._open[owner]
 
@@ -188,17 +200,14 @@ class _Keeper:
                 other.hand_over(path)
         recorder.note_unless_skipped(path, change, may_be_lost=may_be_lost)
 
-    def _before_opening(self, request: Keep, *, is_native: bool) -> None:
-        began = min(recorder.began for recorder in self._open.values())
-        with contextlib.suppress(OSError), self._leases[request.lease].roots.open(request.path) as fd:
-            if (state := states.state_of(fd)).is_regular:
-                is_new = not 0 < state.identity[2] < began
-                self.writers.before_opening(state.identity, fd, is_new=is_new, may_be_repeated=is_native)
+    def _before_opening(self, state: FileState, pinned: int) -> None:
+        is_new = not 0 < state.identity[2] < min(recorder.began for recorder in self._open.values())
+        self.writers.before_opening(state.identity, pinned, is_new=is_new, may_be_repeated=self._is_native)
 
     def read_slates(self) -> None:
         """Before anything else is noted, since the broker wrote those names first."""
         found = {recorder: names for recorder in self._open.values() if (names := recorder.new_on_slate())}
-        self._slates_written = time.monotonic() if found else self._slates_written
+        self._asked.extend([time.monotonic()] * min(sum(map(len, found.values())), _BUSY_REQUESTS))
         self.has_slates = any(recorder.has_slate for recorder in self._open.values())
         if len(self._open) > 1:
             named = [(name, recorder) for recorder, names in found.items() for name in names]
@@ -210,10 +219,6 @@ class _Keeper:
         for recorder, names in found.items():
             recorder.note_new(names if len(self._open) == 1 else [])
             recorder.show_slate_read()
-
-    @property
-    def slates_were_written(self) -> bool:
-        return time.monotonic() < self._slates_written + _SLATE_MS / 1000
 
     def slate_for(self, request: Keep) -> tuple[list[int], int]:
         """If the step has use for one, and the history has room: its descriptor, and the room on it."""
@@ -239,14 +244,16 @@ class _Keeper:
 
     def keep(self, request: Keep, *, is_native: bool = False) -> NotKept | None:
         """What is skipped may be changed even where that cannot be noted."""
+        self._is_native = is_native
+        self._asked.append(time.monotonic())
         if request.change is not Change.SKIPPED:
-            return self._keep(request, is_native=is_native)
+            return self._keep(request)
         if not self._kinds.skipped_top(request.path):
             return NotKept("history.skip", "git tracks a file in there, so each path must be asked about")
-        self._keep(request, is_native=is_native)
+        self._keep(request)
         return None
 
-    def _keep(self, request: Keep, *, is_native: bool) -> NotKept | None:
+    def _keep(self, request: Keep) -> NotKept | None:
         if self._setup.unusable:
             return NotKept("history", self._setup.unusable)
         paths = [request.path, request.other] if request.other else [request.path]
@@ -268,8 +275,6 @@ class _Keeper:
                     recorder.note_skipped(top)
                 else:
                     self._note(recorder, request.path, request.change)
-                if request.change is Change.WRITE and request.path in recorder.open_paths:
-                    self._before_opening(request, is_native=is_native)
         except CannotKeep as refusal:
             return NotKept(refusal.rule, str(refusal))
         return None
@@ -325,9 +330,9 @@ def _serve(keeper: _Keeper, daemon: Channel, broker: Channel, loop: socket.socke
                     _answer_handlers(keeper, broker)
             except (EOFError, ConnectionError):
                 events.unregister(loop if is_native else broker.socket)
-        next_look = keeper.look_for_ends(busy=was_asked or keeper.slates_were_written)
+        next_look = keeper.look_for_ends()
         if keeper.writers.fd >= 0:
-            events.register(keeper.writers.fd, select.POLLIN)
+            events.register(keeper.writers.fd, select.POLLIN if keeper.listens_for_closes else 0)
         if time.monotonic() >= due:
             due = time.monotonic() + LIFE_SECONDS
             busy = keeper.show_life()

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from intentcage.broker.messages import Change
 from intentcage.daemon.history.unprivileged import journal, slates, states
-from intentcage.daemon.history.unprivileged.endings import End, Endings
+from intentcage.daemon.history.unprivileged.endings import Endings
 from intentcage.daemon.history.unprivileged.folder import CannotKeep, HistoryFolder, disk_is_full, hashed
 from intentcage.daemon.history.unprivileged.journal import Header
 from intentcage.daemon.history.unprivileged.pointers import Pointers
@@ -54,12 +54,12 @@ class Recorder:
         self.open_paths: dict[bytes, FileState | None] = {}
         self.changed = False  # as far as paths were closed
         self.on_content: Callable[[KeptContent], None] = lambda _: None
+        self.before_opening: Callable[[FileState, int], None] = lambda *_: None
         self.kinds = kinds
         self.origins = origins
         self.endings = Endings(roots, writers, self._wants_digest)
         self._folder = folder
         self._roots = roots
-        self._writers = writers
         self._pointers = Pointers()
         self._earlier: dict[Identity, FileState] = {}  # the files that were there before, as we first saw them
         self._kept: dict[Identity, journal.Content] = {}
@@ -147,6 +147,8 @@ class Recorder:
                     with contextlib.suppress(CannotKeep, OSError):
                         self._keep(path, fd, state, going=False)
             self.endings.asked(path, change, state)
+            if fd is not None and state and state.is_regular and change is Change.WRITE:
+                self.before_opening(state, fd)
 
     def note_unless_skipped(self, path: bytes, change: Change, *, may_be_lost: bool = False) -> None:
         """A tracked file in a skipped folder is kept if it can be. The rules let it be changed in any case."""
@@ -222,37 +224,37 @@ class Recorder:
                 return False  # it may have been written, and given its old time again
         return not states.is_change(before, after)
 
-    def _keep_outcome(self, path: bytes, before: FileState | None, after: FileState, end: End | None) -> None:
+    def _keep_outcome(self, path: bytes, before: FileState | None, after: FileState, content: bytes | None) -> None:
         """A changed text, for a merge. A few new ones too, so that their diff needs no later step."""
         if not after.digest or not (before or self._files.has_inline_room(after.size)):
             return
         if (b"/.git/" in path and not path.endswith(b"/config")) or self.kinds.is_output(path):
             return
         with contextlib.suppress(CannotKeep, OSError):
-            if (content := end.content if end else self._roots.read_whole(path, SMALL)) is None:
-                return
+            if content is None or states.digest_of(content) != after.digest:
+                content = self._roots.read_whole(path, SMALL)
             if b"\0" not in content and states.digest_of(content) == after.digest:
                 number, place = self._files.store_small(content, Worth.OWN)
                 record = journal.Outcome(after.digest, number, Worth.OWN, place)
-                self._files.append_with(record, b"" if number else content)
+                self._files.append_later(record) if number else self._files.append_with(record, content)
 
     def _has_new_log(self, path: bytes) -> bool:
         """SQLite may leave a transaction in its log alone. The database without it is then the earlier state."""
         log = self._roots.state(path + b"-wal") if len(os.path.basename(path)) < 250 else None
         return bool(log and log.size and log.modified >= self.began)
 
-    def _close(self, path: bytes, present: Callable[[bytes], FileState | None]) -> FileState | None:
+    def _close(self, path: bytes, survey: Survey, *, gone: bool = False) -> FileState | None:
         """Returns the state in which the step left the path. Its records may be unwritten yet."""
         before = self.open_paths.pop(path)
         self._note_pointers(path)
         try:
-            after = present(path)
+            after = None if gone else survey.state(path)
             end, shared = self.endings.close(path, after)
             after = end.state if end else after
             same = self._is_same(before, after)
             if after and after.identity in self._linked:  # the file itself still has it
                 self._drop_content(after.identity)
-                after = after if end else present(path)  # losing its second name has changed its state
+                after = after if end else survey.state(path)  # losing its second name has changed its state
             if same and after and after.links == 1 and after.size > SMALL and not self._has_new_log(path):
                 if after.changed == self._earlier.get(after.identity, after).changed:
                     self._drop_content(after.identity)  # it was never written
@@ -265,7 +267,7 @@ class Recorder:
             self._files.append_later(journal.Shared(path))
         elif after and after.is_regular and not same and self._is_written(before, after):
             self.origins.written(after)
-            self._keep_outcome(path, before, after, end)
+            self._keep_outcome(path, before, after, end.content if end else survey.last_read)
         if before and after and after.is_regular and (before.changed, before.links) != (after.changed, after.links):
             self._needed |= after.links > 1 or after.size > SMALL
         return after
@@ -288,7 +290,7 @@ class Recorder:
     def hand_over(self, path: bytes, *, gone: bool = False) -> None:
         """Someone else has changed this path, or is about to. With `gone`, another step has made it anew."""
         with self._survey() as survey:
-            after = self._close(path, (lambda _: None) if gone else survey.state)
+            after = self._close(path, survey, gone=gone)
         if after:
             self._earlier.pop(after.identity, None)
             self._kept.pop(after.identity, None)
@@ -319,7 +321,7 @@ class Recorder:
     def finish(self, *, whole: bool = True, worth_keeping: bool = False) -> list[bytes]:
         """Returns the paths that are new. A step that has changed nothing is dropped."""
         with self._survey() as survey:
-            new = [path for path, was in list(self.open_paths.items()) if self._close(path, survey.state) and not was]
+            new = [path for path, was in list(self.open_paths.items()) if self._close(path, survey) and not was]
         self.endings.finish()
         if not self._pointers.failed:
             self._files.append_later(journal.AllPointed())

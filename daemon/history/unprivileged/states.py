@@ -5,7 +5,7 @@ import errno
 import hashlib
 import os
 import stat
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 
 import msgspec
 
@@ -95,6 +95,10 @@ def state_at(path: bytes, pinned: int, *, digest: bool = False) -> FileState:
     return _with_staged(state, pinned) if is_index else state
 
 
+def is_still(state: FileState, pinned: int) -> bool:
+    return files.status_of(pinned)[2:5] == (state.size, state.modified, state.changed)
+
+
 def identity_at(path: bytes) -> Identity | None:
     with contextlib.suppress(OSError), closing(os.open(path, os.O_PATH)) as fd:
         return files.status_of(fd)[-1]
@@ -140,6 +144,14 @@ def is_change(before: FileState | None, after: FileState | None) -> bool:
     return before.identity != after.identity or (before.is_regular and before.modified != after.modified)
 
 
+def _open_beneath(folder: int, path: bytes, flags: int) -> int:
+    if len(path) < files.PATH_MAX:
+        return files.openat2(folder, path, flags | os.O_NOFOLLOW, files.RESOLVE_BENEATH | files.RESOLVE_NO_SYMLINKS)
+    cut = path.rindex(b"/", 0, files.PATH_MAX)  # the kernel takes no longer path in one step
+    with closing(files.pin_beneath(folder, path[:cut])) as inner:
+        return _open_beneath(inner, path[cut + 1 :], flags)
+
+
 class Roots:
     """Reaches absolute paths from the folders that it was given, through no symbolic link."""
 
@@ -150,28 +162,17 @@ class Roots:
     def open(self, path: bytes, flags: int = os.O_PATH) -> contextlib.AbstractContextManager[int]:
         for root, fd in self._deepest_first:
             if root == b"/" or is_under(path, root):
-                rest = path[len(root) :].lstrip(b"/") or b"."
-                scope = files.RESOLVE_BENEATH | files.RESOLVE_NO_SYMLINKS
-                with contextlib.ExitStack() as stack:
-                    while len(rest) >= files.PATH_MAX:  # the kernel takes no longer path in one step
-                        cut = rest.rindex(b"/", 0, files.PATH_MAX)
-                        fd = stack.enter_context(closing(files.pin_beneath(fd, rest[:cut])))
-                        rest = rest[cut + 1 :]
-                    return closing(files.openat2(fd, rest, flags | os.O_NOFOLLOW, scope))
+                return closing(_open_beneath(fd, path[len(root) :].lstrip(b"/") or b".", flags))
         raise PermissionError(errno.EACCES, "it lies outside the lease's folders")
 
-    @contextlib.contextmanager
-    def pinned(self, path: bytes) -> Iterator[int | None]:
+    def pinned(self, path: bytes) -> contextlib.AbstractContextManager[int | None]:
         """None if nothing is there."""
         try:
-            opened = self.open(path)
+            return self.open(path)
         except OSError as problem:
             if problem.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
                 raise
-            yield None
-        else:
-            with opened as fd:
-                yield fd
+            return contextlib.nullcontext()
 
     def state(self, path: bytes, *, digest: bool = False) -> FileState | None:
         with self.pinned(path) as fd:
@@ -201,6 +202,7 @@ class Survey:
         self._roots = roots
         self._wants_digest = wants_digest
         self._folders: dict[bytes, int] = {}
+        self.last_read = b""
 
     def _folder(self, path: bytes) -> int:
         if len(self._folders) >= _OPEN_FOLDERS:
@@ -222,7 +224,8 @@ class Survey:
         try:
             if os.listxattr(fd) and copies.attribute_names(fd):
                 raise OSError
-            return _state(status, b"", {}, digest_of(_read_small(fd, size)))
+            self.last_read = _read_small(fd, size)
+            return _state(status, b"", {}, digest_of(self.last_read))
         finally:
             os.close(fd)
 

@@ -11,9 +11,8 @@ import time
 from intentcage.daemon.history.unprivileged.states import Identity
 from intentcage.kernel import files, openers
 
-_MOST_WATCHES = 2048  # the user's editors need theirs
+_MOST_WATCHES = 512  # the user's editors need theirs
 _BELIEVED_SECONDS = 0.5
-_CLOSING_SECONDS = 1.0  # the event comes first, and the file counts as open until the close has flushed it
 _OPENS_AND_CLOSES = openers.IN_OPEN | openers.IN_CLOSE_WRITE | openers.IN_CLOSE_NOWRITE
 
 
@@ -32,7 +31,6 @@ class _Watch:
         self.may_be_repeated = False
         self.others = 0
         self.asked_at = 0.0
-        self.closed_at = 0.0
         self.by_others = False
         self.by_sandbox = False
         self.while_open = False  # another process had it open at the same time
@@ -69,27 +67,38 @@ class Writers:
             watch.own = 0
             self.forget(identity)
 
+    def _make_room(self) -> bool:
+        """The oldest watch that has nothing to tell."""
+        idle = next((identity for identity, x in self._watches.items() if not x.own and not x.by_others), None)
+        if idle:
+            self.forget(idle)
+        return idle is not None
+
     def before_opening(self, identity: Identity, pinned: int, *, is_new: bool, may_be_repeated: bool) -> None:
         """The command that made a new file may still have it open. If we are slow, the native loop leaves its call to
         the handlers, which ask again."""
         self.read_events()
         known = self._watches.get(identity)
+        if not known and len(self._watches) >= _MOST_WATCHES and not self._make_room():
+            return
         if known and known.may_be_repeated:
             known.awaited = max(known.awaited - 1, 0)
             known.own = max(known.own - 1, 0)
         awaited = known.awaited if known else 0
         is_expected = self.is_expected_open(identity)
-        is_open = openers.is_open(pinned, to_write=True)
-        self.read_events()
+        is_open = None
+        if not known or (known.own and not is_expected):  # or else the count tells
+            is_open = openers.is_open(pinned, to_write=True)
+            self.read_events()
         if not (watch := self.watch(identity, pinned)):
             return
         if is_new and not known:
             watch.by_sandbox = True
-        if is_open is False and not is_expected:
+        if is_open is False:
             watch.own = watch.others = awaited = 0
         elif is_open and is_new and not known:
             watch.own = 1
-        elif is_open and not watch.own and time.monotonic() > watch.closed_at + _CLOSING_SECONDS:
+        elif is_open and not known:
             watch.by_others = True
         watch.own += 1
         watch.awaited = awaited + 1
@@ -116,13 +125,15 @@ class Writers:
             if mask & openers.IN_CLOSE_WRITE:
                 watch.by_others |= not watch.own
                 watch.own = max(watch.own - 1, 0)
-                watch.closed_at = time.monotonic()
                 self.just_closed.append(identity)
 
     def is_expected_open(self, identity: Identity) -> bool:
         """After a while the count is not believed: an open may fail, and inotify joins two like events in a row."""
         watch = self._watches.get(identity)
         return bool(watch and watch.own and time.monotonic() < watch.asked_at + _BELIEVED_SECONDS)
+
+    def is_watched(self, identity: Identity) -> bool:
+        return identity in self._watches
 
     def has_closed(self, identity: Identity) -> bool:
         """Whether each open of the sandbox's is known to have come and gone."""

@@ -8,6 +8,7 @@ import contextlib
 import functools
 import itertools
 import os
+import random
 import re
 import shutil
 import sqlite3
@@ -15,9 +16,9 @@ import subprocess
 from typing import NamedTuple
 
 import pytest
-from hypothesis import Phase, seed, settings
+from hypothesis import Phase, note, seed, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
+from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
 from intentcage.client import Client, IntentcageError
 from tests import support
@@ -66,12 +67,7 @@ WAITING = [
     "echo {mark} >> {file}; echo; read line",
     f"(echo 'select * from t limit 0; select 1;'; read line) | {SQL}",
 ]
-FILES = st.sampled_from("aab")
-# Evenly, since Hypothesis prefers the first few of a list.
-WORK = st.randoms(use_true_random=True).map(
-    lambda dice: (dice.choice([*ADDING, *ADDING[:5], *ADDING, *REMOVING]), dice.choice("aab"), dice.randint(1, 9))
-)
-BOXES = st.sampled_from([0, 1])
+EVERYDAY = ADDING[:2] * 4 + ADDING[3:5] * 3 + ADDING[-3:-1] * 2
 
 seen = collections.Counter()
 
@@ -93,7 +89,6 @@ class Turns(RuleBasedStateMachine):
         self.commands = {}  # each one's mark, and the states before and after it
         self.given_up = set()  # the marks that someone has removed from somewhere on purpose
         self.has_pruned = False
-        self.may_undo = self.may_redo = False
         self.holder = None
         self.waiting = None
 
@@ -103,10 +98,12 @@ class Turns(RuleBasedStateMachine):
     @initialize(
         format=st.sampled_from(["files", "reftable"]),
         journal=st.sampled_from(["delete", "wal"]),
-        apart=st.booleans(),
-        work=WORK,
+        dice=st.binary(min_size=8, max_size=8).map(random.Random),
     )
-    def start(self, format, journal, apart, work):
+    def start(self, format, journal, dice):
+        """The dice choose the details. Hypothesis would choose the same ones again and again."""
+        self.dice = dice
+        apart = self.chance(0.3)
         seen["sequences"] += 1
         self.top = self.stack.enter_context(support.scratch())
         self.main = self.top / "main"
@@ -116,7 +113,6 @@ class Turns(RuleBasedStateMachine):
         places = self.main, self.top / "side" if apart else self.main
         self.boxes = [self.stack.enter_context(self.cage.sandbox(place, cache=False)) for place in places]
         self.state = self.look()
-        self.a_sandbox_works(0, work)
 
     def rows(self):
         """From a copy, since even a reader may write the log into the database."""
@@ -144,24 +140,28 @@ class Turns(RuleBasedStateMachine):
             self.given_up |= before.marks - self.state.in_files if "git" in script else set()
         return before, self.state
 
-    @rule(work=WORK, in_side=st.booleans())
-    def the_host_works(self, work, in_side):
-        script, file, line = work
-        text = script.format(mark=next(self.marks), file=file, line=line)
+    def chance(self, share):
+        return self.dice.random() < share
+
+    def pick(self, scripts, who):
+        script, mark = self.dice.choice(scripts), next(self.marks)
+        text = script.format(mark=mark, file=self.dice.choice("aaab"), line=self.dice.randint(1, 9))
+        note(f"{who}: {text}")
+        return script, mark, sh(text)
+
+    def the_host_works(self):
         side = self.top / "side"
-        subprocess.run(
-            sh(text), cwd=side if in_side and side.exists() and SQL not in text else self.main, capture_output=True
-        )
+        if self.chance(0.1) and not side.exists():
+            host(self.main, "git worktree add -q ../side")
+        if self.chance(0.5 if self.holder else 0.1):
+            self.open_or_close_the_database()
+        place = side if side.exists() and self.chance(0.4) else self.main
+        script, _, argv = self.pick([*EVERYDAY, *ADDING, *REMOVING], f"the host in {place.name}")
+        subprocess.run(argv, cwd=self.main if SQL in script else place, capture_output=True)
         self.took_turn(script)
 
-    @precondition(lambda self: not (self.top / "side").exists())
-    @rule()
-    def the_host_adds_a_work_tree(self):
-        host(self.main, "git worktree add -q ../side")
-        self.state = self.look()
-
-    @rule()
-    def the_host_opens_or_closes_the_database(self):
+    def open_or_close_the_database(self):
+        note(f"the host {'closes' if self.holder else 'opens'} the database")
         if self.holder:
             self.holder = self.holder.communicate() and None
         else:
@@ -169,43 +169,18 @@ class Turns(RuleBasedStateMachine):
             self.holder = self.stack.enter_context(subprocess.Popen(["sqlite3", "app.db"], cwd=self.main, **pipes))
             self.holder.stdin.write(b"select count(*) from t;\n")
             self.holder.stdout.readline()
-        self.state = self.look()
 
-    @rule(box=BOXES, work=WORK)
-    def a_sandbox_works(self, box, work):
-        script, file, line = work
-        box = self.boxes[0 if SQL in script else box]
-        mark = next(self.marks)
-        command = box.spawn(sh(script.format(mark=mark, file=file, line=line)), intents=LEASES)
+    def a_sandbox_works(self):
+        number = self.dice.randrange(2)
+        script, mark, argv = self.pick([*EVERYDAY, *ADDING, *REMOVING], f"sandbox {number}")
+        box = self.boxes[0 if SQL in script else number]
+        command = box.spawn(argv, intents=LEASES)
         assert support.major(command.communicate()) == []
-        self.may_undo, self.may_redo = True, False
-        is_alone = not self.waiting and not self.holder
-        self.commands[f"{box.id}/{command.id}"] = mark, *self.took_turn(script), is_alone
+        self.commands[f"{box.id}/{command.id}"] = mark, *self.took_turn(script), not (self.waiting or self.holder)
+        return box
 
-    @rule(box=BOXES, own=WORK, hosts=WORK, in_side=st.booleans(), force=st.booleans())
-    def a_sandbox_works_and_then_the_host_before_an_undo(self, box, own, hosts, in_side, force):
-        """Hypothesis leaves some rules out of each sequence, and would seldom come to this."""
-        self.a_sandbox_works(box, own)
-        self.the_host_works(hosts, in_side)
-        self.undo(box, force, foresee=False)
-
-    @rule(box=BOXES, works=st.lists(WORK, min_size=2, max_size=2), hosts=WORK, choice=st.integers(0, 9))
-    def the_sandboxes_and_the_host_work_before_an_undo_of_some(self, box, works, hosts, choice):
-        self.a_sandbox_works(box, works[0])
-        self.the_host_works(hosts, in_side=False)
-        self.a_sandbox_works(choice % 2, works[1])
-        self.undo_some(-2, whole=choice < 4, force=choice % 3 == 2, then_redo=choice > 6)
-
-    @rule(script=st.sampled_from(WAITING), file=FILES)
-    def a_long_command_starts_or_ends(self, script, file):
-        if self.waiting:
-            self.waiting = self.waiting.communicate("\n") and None
-        else:
-            mark = next(self.marks)
-            self.waiting = self.boxes[0].spawn(sh(script.format(mark=mark, file=file)), intents=LEASES)
-            self.waiting.stdout.readline()
-            self.commands[f"{self.boxes[0].id}/{self.waiting.id}"] = mark, None, None, False
-        self.state = self.look()
+    def anyone_works(self):
+        self.the_host_works() if self.chance(0.7) else self.a_sandbox_works()
 
     def go_back(self, call, force, foresee=False):
         before = self.state
@@ -214,11 +189,10 @@ class Turns(RuleBasedStateMachine):
             assert not foreseen or self.look() == before
             undone = call(force=force)
         except IntentcageError as problem:
-            assert re.search("still changing files|Say which to force", str(problem)) and self.look() == before
+            assert re.search("Say which to force", str(problem)) and self.look() == before
             return None
         self.state = after = self.look()
-        self.may_undo = bool(undone.restored or undone.left_alone)
-        self.may_redo = bool(undone.undo)
+        note(f"{call}, force={force}: {undone}")
         chosen = [self.commands[each.partition(":")[0]] for each in undone.undid]
         seen[
             ("forced " if force else "") + ("in part" if undone.left_alone else "whole" if undone.restored else "empty")
@@ -237,32 +211,53 @@ class Turns(RuleBasedStateMachine):
         else:
             self.given_up |= (before.marks - after.marks) | (before.in_files - after.in_files)
         self.given_up |= (before.in_files - after.in_files) | (before.marks - after.marks)
-        if len(chosen) == 1 and not (self.has_pruned or self.holder or self.waiting):
+        if len(chosen) == 1 and not (self.has_pruned or self.holder):
             _, earlier, later, is_alone = chosen[0]
             if is_alone and before == later and not undone.redone and (undone.restored or undone.left_alone):
                 assert (undone.left_alone, after) == ([], earlier)
                 seen["exact"] += 1
         return undone
 
-    @precondition(lambda self: self.may_undo)
-    @rule(box=BOXES, force=st.sampled_from([False, False, True]), foresee=st.sampled_from([False, False, True]))
-    def undo(self, box, force, foresee):
-        self.go_back(functools.partial(self.cage.undo, workspace=self.boxes[box].workspace), force, foresee)
-
-    @precondition(lambda self: self.may_undo)
-    @rule(which=st.integers(0, 9), whole=st.booleans(), force=st.booleans(), then_redo=st.booleans())
-    def undo_some(self, which, whole, force, then_redo):
-        command = list(self.commands)[which % len(self.commands)]
-        box = next(box for box in self.boxes if command.startswith(box.id))
+    def undo(self, call):
         before = self.state
-        undone = self.go_back(box.undo if whole else functools.partial(self.cage.undo, command=command), force)
-        if then_redo and undone and undone.undo:
-            assert self.go_back(box.redo, force=False).left_alone == [] and self.state == before
+        undone = self.go_back(call, force=self.chance(0.1), foresee=self.chance(0.2))
+        if undone and undone.left_alone and self.chance(0.6):
+            before = self.state
+            undone = self.go_back(call, force=True)
+        if undone and undone.undo and self.chance(0.3):
+            redo = functools.partial(self.cage.undo, command=undone.undo, workspace=self.main)
+            assert self.go_back(redo, force=False).left_alone == [] and self.state == before
 
-    @precondition(lambda self: self.may_redo)
-    @rule(box=BOXES)
-    def redo(self, box):
-        self.go_back(self.boxes[box].redo, force=False)
+    @rule()
+    def the_last_commands_are_undone_and_redone(self):
+        box = self.a_sandbox_works()
+        for _ in range(self.dice.choice([0, 1, 1, 2])):
+            self.anyone_works()
+        self.undo(functools.partial(self.cage.undo, workspace=box.workspace))
+        if self.chance(0.5):
+            self.the_host_works()
+            self.go_back(box.redo, force=False)
+
+    @rule()
+    def any_command_or_a_whole_sandbox_is_undone(self):
+        box = self.a_sandbox_works()
+        for _ in range(self.dice.choice([1, 2])):
+            self.anyone_works()
+        command = self.dice.choice(list(self.commands))
+        self.undo(box.undo if self.chance(0.5) else functools.partial(self.cage.undo, command=command))
+
+    @rule()
+    def others_work_during_a_command(self):
+        box = self.boxes[0]
+        _, mark, argv = self.pick(WAITING, "sandbox 0, until the undo")
+        self.waiting = box.spawn(argv, intents=LEASES)
+        self.waiting.stdout.readline()
+        self.commands[command := f"{box.id}/{self.waiting.id}"] = mark, None, None, False
+        self.state = self.look()
+        self.anyone_works()
+        self.waiting = self.waiting.communicate("\n") and None
+        self.state = self.look()
+        self.undo(functools.partial(self.cage.undo, command=command))
 
 
 @pytest.mark.timeout(0 if "INTENTCAGE_TURNS" in os.environ else 300)
@@ -273,7 +268,7 @@ def test_no_undo_corrupts_or_loses_what_was_not_chosen(top, monkeypatch):
     with Client.embedded(top / "rules.toml") as cage:
         machine = seed(int(os.environ.get("INTENTCAGE_SEED", 0)))(lambda: Turns(cage))
         run_state_machine_as_test(
-            machine, settings=settings(max_examples=SEQUENCES, stateful_step_count=4, phases=[Phase.generate])
+            machine, settings=settings(max_examples=SEQUENCES, stateful_step_count=3, phases=[Phase.generate])
         )
     print(dict(seen))
     assert seen["whole"] and seen["exact"]
