@@ -15,7 +15,7 @@ from intentcage.daemon.history.unprivileged.states import FileState, Identity
 from intentcage.daemon.history.unprivileged.steps import KeptContent, KeptOutcome, StoredStep
 from intentcage.daemon.history.unprivileged.timeline import Entry, stored
 
-_TICK_NS = 20_000_000
+TICK_NS = 20_000_000
 
 
 class Contents:
@@ -61,7 +61,7 @@ class Contents:
     def _lasted_until(self, name: str) -> int:
         """A file's time comes from a coarser clock than a step's name."""
         try:
-            return max(started(name), os.lstat(name, dir_fd=self._folder.fd).st_mtime_ns + _TICK_NS)
+            return max(started(name), os.lstat(name, dir_fd=self._folder.fd).st_mtime_ns + TICK_NS)
         except FileNotFoundError:
             return 0
 
@@ -80,7 +80,7 @@ class Contents:
         for span in step.spans:
             if (then := span.before) and then.identity not in written:
                 key = self.original(then.identity), then.modified
-                self._unwritten[key].append(range(span.time, step.last_life + _TICK_NS))
+                self._unwritten[key].append(range(span.time, step.last_life + TICK_NS))
                 if then.identity in later:
                     self._retimed[key].add(later[then.identity])
 

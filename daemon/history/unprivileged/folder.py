@@ -139,11 +139,11 @@ class HistoryFolder:
         self._promised -= size
 
     def thin(self) -> None:
-        """The versions between a session's start and its latest steps take a quarter of the history at most."""
+        """The versions between a session's start and its latest steps take no more than their share."""
         with self.locked("used") as counter:
-            if self._read(counter) > self.rules.size // 4:
+            if self._read(counter) > self.rules.size * room.OWN_SHARE:
                 files = room.between(self._droppable(self._files()))
-                excess = sum(each.size for each in files) - self.rules.size // 4
+                excess = sum(each.size for each in files) - self.rules.size * room.OWN_SHARE
                 for each in files:
                     if excess > 0:
                         self.remove(each.name)
@@ -206,7 +206,9 @@ class HistoryFolder:
     def _make_room(self, size: int, on_disk: int, worth: Worth, own: str) -> int:
         """Returns what is used afterwards. Nothing is dropped for a change that would not fit in any case."""
         files = self._files()
-        droppable = room.to_drop(self._droppable([each for each in files if each.step != own]), worth)
+        is_full = size + sum(x.size for x in files if x.worth is Worth.OWN) > self.rules.size * room.OWN_SHARE
+        others = self._droppable([each for each in files if each.step != own])
+        droppable = room.to_drop(others, worth, has_its_share=is_full)
         used = sum(each.size for each in files)
         spare = sum(each.size for each in droppable)
         if used - spare + size > self.rules.size:

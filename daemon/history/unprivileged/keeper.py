@@ -21,7 +21,7 @@ from intentcage.daemon.caller import ACTING_ID
 from intentcage.daemon.files import tips
 from intentcage.daemon.files.findings import Repository
 from intentcage.daemon.history import orders
-from intentcage.daemon.history.unprivileged import journal, steps
+from intentcage.daemon.history.unprivileged import journal, states, steps
 from intentcage.daemon.history.unprivileged.folder import CannotKeep, HistoryFolder
 from intentcage.daemon.history.unprivileged.recorder import LIFE_SECONDS, Recorder, keeping
 from intentcage.daemon.history.unprivileged.states import FileState, Roots
@@ -66,6 +66,7 @@ class _Command:
 class _Keeper:
     def __init__(self, setup: orders.KeeperSetup, folder: int, stack: contextlib.ExitStack) -> None:
         self._setup = setup
+        self._identity = states.identity_at(setup.workspace)
         self._stack = stack
         self._folder = HistoryFolder(folder, HistoryRules())
         self._kinds = Kinds(HistoryRules(skip=(), outputs=()), setup.workspace)
@@ -188,6 +189,7 @@ class _Keeper:
                 intent=lease.order.intent,
                 why=lease.order.why,
                 argv=command.argv,
+                identity=self._identity,
             )
             self._open[owner] = Recorder(self._folder, header, lease.roots, self._kinds, self._origins, self.writers)
             self._open[owner].before_opening = self._before_opening

@@ -70,7 +70,7 @@ class Recorder:
         self._slate = -1
         self._slate_read = 0
         self._slate_end = 0
-        self._files = StepFiles(folder, self.name, replace(header, identity=states.identity_at(header.workspace)))
+        self._files = StepFiles(folder, self.name, header)
 
     def append(self, record: journal.Record) -> None:
         self._files.append(record)
@@ -236,7 +236,10 @@ class Recorder:
             if b"\0" not in content and states.digest_of(content) == after.digest:
                 number, place = self._files.store_small(content, Worth.OWN)
                 record = journal.Outcome(after.digest, number, Worth.OWN, place)
-                self._files.append_later(record) if number else self._files.append_with(record, content)
+                if number:
+                    self._files.append_later(record)
+                else:
+                    self._files.append_with(record, content)
 
     def _has_new_log(self, path: bytes) -> bool:
         """SQLite may leave a transaction in its log alone. The database without it is then the earlier state."""
@@ -356,6 +359,7 @@ def own_step(
         argv=argv,
         undoes=undoes or [],
         paths=paths,
+        identity=states.identity_at(workspace),
     )
     with contextlib.ExitStack() as stack:
         with keeping():

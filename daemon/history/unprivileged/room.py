@@ -6,6 +6,7 @@ from typing import NamedTuple
 from intentcage.daemon.history.unprivileged.worth import Worth
 
 LATEST_STEPS = 3
+OWN_SHARE = 0.25
 
 
 class Stored(NamedTuple):
@@ -30,7 +31,7 @@ def between(files: list[Stored]) -> list[Stored]:
     return [each for each in found if each.worth is Worth.OWN or not each.is_live]
 
 
-def _in_order(files: list[Stored], coming: Worth) -> Iterator[Stored]:
+def _in_order(files: list[Stored], coming: Worth, has_its_share: bool) -> Iterator[Stored]:
     ended = [each for each in files if not each.is_live]
     yield from _of(files, Worth.OWN_OUTPUT, but_latest=0 if coming.is_output else 1)
     yield from _of(ended, Worth.OUTPUT)
@@ -39,14 +40,16 @@ def _in_order(files: list[Stored], coming: Worth) -> Iterator[Stored]:
         yield from _of(files, Worth.OWN_OUTPUT)
         if coming.is_own:
             yield from _of(files, Worth.OWN)
-        yield from _of(files, Worth.OUTPUT)
-        yield from ended
-        yield from _of(files, Worth.OWN)
+        if not (coming.is_own and has_its_share):
+            yield from _of(files, Worth.OUTPUT)
+            yield from ended
+            yield from _of(files, Worth.OWN)
 
 
-def to_drop(files: list[Stored], coming: Worth) -> list[Stored]:
+def to_drop(files: list[Stored], coming: Worth, *, has_its_share: bool) -> list[Stored]:
     """Of files that are given oldest first: all that may go for a content of that worth, the least worth first.
 
-    Build output pushes out only build output. The state from before a live sandbox goes for nothing else.
+    Build output pushes out only build output. Once sessions' own versions have their share of the history, they
+    push out nothing that is worth more. The state from before a live sandbox never goes, unless it is build output.
     """
-    return list(dict.fromkeys(_in_order(files, coming)))
+    return list(dict.fromkeys(_in_order(files, coming, has_its_share)))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from intentcage.daemon.history.unprivileged import journal, states
 from intentcage.daemon.history.unprivileged.folder import HistoryFolder, hashed, workspace_of
 from intentcage.daemon.history.unprivileged.states import Identity
-from intentcage.daemon.history.unprivileged.steps import Relocation, StoredStep
+from intentcage.daemon.history.unprivileged.steps import Relocation, StoredStep, joined_moves
 from intentcage.protocol.errors import IntentcageError
 
 
@@ -102,6 +102,9 @@ class Timeline:
         elif undo.finished:
             self.given_up.update(names if undo.stayed.final else ())
             paths = {span.path for span in undo.spans if not span.same}.difference(undo.stayed.paths)
+            for common in {each.common for each in undo.pointed}:
+                moves = joined_moves(each for each in undo.pointed if each.common == common)
+                paths.update(common + b"/" + name for name, move in moves.items() if move.old != move.new)
             for name in names:
                 self.put_back[name] |= paths
 

@@ -91,6 +91,40 @@ def test_a_move_goes_back_after_the_host_has_checked_the_file_out_anew(cage, rep
     assert cage.undo(workspace=repository).left_alone == [] and look(repository) == before
 
 
+def test_a_force_that_goes_on_leaves_the_references_that_went_back_to_the_user(cage, repository):
+    step(cage, repository, f"{COMMIT}; echo agent > untracked")
+    host(repository, "echo mine > untracked")
+    assert [each.path for each in cage.undo(workspace=repository).left_alone] == ["untracked"]
+    host(repository, "echo 3 > a; git commit -qam mine")
+    assert cage.undo(workspace=repository, force=True).restored == ["untracked"]
+    assert host(repository, "git log -2 --format=%s; git status --short") == "mine\nbase\n"
+
+
+def test_unsaved_work_that_a_step_committed_is_not_lost_with_a_branch_that_the_user_has_left(cage, repository):
+    host(repository, "git branch other; echo unsaved > a")
+    step(cage, repository, "git commit -qam agent")
+    host(repository, "git switch -q other")
+    assert "no longer checked out" in cage.undo(workspace=repository).left_alone[0].reason
+    host(repository, "git switch -q main")
+    assert (
+        cage.undo(workspace=repository).left_alone == []
+        and host(repository, "git status -s; cat a") == " M a\nunsaved\n"
+    )
+
+
+def test_a_later_fetch_holds_nothing_back(cage, repository):
+    step(cage, repository, f"git update-ref refs/remotes/origin/main HEAD~; {COMMIT}")
+    host(repository, "git update-ref refs/remotes/origin/main HEAD~")
+    assert cage.undo(workspace=repository).left_alone == []
+    assert host(repository, "git log -1 --format=%s origin/main; git log -1 --format=%s") == "base\nbase\n"
+
+
+def test_a_folder_that_a_step_makes_look_like_a_repository_keeps_what_it_had(cage, ws):
+    host(ws, "mkdir -p d/logs; echo 1 | tee d/logs/old > d/a; sleep 0.1")
+    step(cage, ws, "cd d; mkdir objects refs; echo 'ref: refs/heads/main' > HEAD; rm a")
+    assert cage.undo(workspace=ws).left_alone == [] and host(ws, "find d -type f | sort") == "d/a\nd/logs/old\n"
+
+
 def test_an_undo_removes_no_object_and_can_be_for_one_file(cage, repository):
     step(cage, repository, COMMIT)
     host(repository, "git branch keep")

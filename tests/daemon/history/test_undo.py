@@ -196,6 +196,11 @@ def test_a_tree_outside_the_workspace_is_kept_too(ruled, top):
     assert (top / "data/a").read_text() == "old\n"
 
 
+def test_a_very_deep_tree_is_undone(box, ws):
+    result = box.run(py("import os\nfor _ in range(1200): os.mkdir('d'); os.chdir('d')"), intents=ALL)
+    assert len(result.undo().restored) == 1200 and os.listdir(ws) == []
+
+
 def test_a_name_that_is_not_utf_8_is_listed_and_undone(box, ws):
     (ws / os.fsdecode(b"\xff")).write_text("old")
     result = box.run(py("import os; os.unlink(b'\\xff')"), intents=["edit paths=** why=\udcfe"])

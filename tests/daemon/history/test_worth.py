@@ -96,6 +96,13 @@ def test_removing_what_a_step_made_needs_no_room(small, ws):
         assert box.undo().left_alone == [] and sorted(os.listdir(ws)) == ["a", "b", "c"]
 
 
+def test_what_an_undo_keeps_for_a_redo_does_not_push_out_an_only_copy(small, ws):
+    host(ws, "head -c 6M /dev/urandom > only")
+    run(small, ws, "rm only", None)
+    run(small, ws, "head -c 30M /dev/urandom | split -b 2M", None)
+    assert [small.undo(workspace=ws).lacking for _ in range(2)] == [[], []] and os.listdir(ws) == ["only"]
+
+
 @pytest.mark.parametrize("index", ["--index-version 2", "--index-version 4", "--split-index"])
 @pytest.mark.parametrize(
     "script", ["rm -r d", "cd d/node_modules; echo x | tee a/tracked > other; mv a b; seq 20 | xargs touch"]

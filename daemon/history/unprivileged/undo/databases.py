@@ -110,6 +110,7 @@ def _judge(plan: Plan, path: bytes, force: bool) -> bool:
         plan.leave(path, refusal)
         return False
     plan.unlisted.update(member for member in members if member not in plan.all)
+    plan.together |= dict.fromkeys(members, members)
     return True
 
 

@@ -70,6 +70,12 @@ class Plan:
         self.roots = roots = _TimedRoots({b"/": root}, contents)
         self.workspace = steps[-1].header.workspace
         spans = [x for step in steps for x in step.settled(roots) if x.path not in put_back.get(step.name, ())]
+        self.pointed = [
+            replace(each, moves={x: to for x, to in each.moves.items() if each.common + b"/" + x not in done})
+            for step in steps
+            for done in [put_back.get(step.name, ())]
+            for each in step.pointed
+        ]
         self._linked = linked_files(steps)
         self._written = {each.record.identity for step in steps for each in step.contents}
         self._spans = collections.defaultdict[bytes, list[Span]](list)
@@ -88,6 +94,7 @@ class Plan:
         self.merged: dict[bytes, tuple[bytes, int]] = {}  # the text and the mode that some of those get instead
         self.optional: set[bytes] = set()  # nobody is told if they stay
         self.unlisted: set[bytes] = set()  # nor that they go back
+        self.together: dict[bytes, list[bytes]] = {}  # if one stays, the others do
         self._cut_short = self._paths_of_crashed_undos({step.name for step in steps})
 
     def short(self, path: bytes) -> str:
@@ -98,7 +105,8 @@ class Plan:
             each.pop(path, None)
 
     def leave(self, path: bytes, refusal: Refusal) -> None:
-        self.pass_over(path)
+        for each in self.together.get(path, [path]):
+            self.pass_over(each)
         if path not in self.optional:
             self.left_alone[path] = refusal
 

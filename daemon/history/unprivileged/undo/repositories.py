@@ -7,6 +7,7 @@ nobody has worked since, goes as a whole.
 import collections
 import contextlib
 import functools
+import itertools
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -15,6 +16,7 @@ from intentcage.daemon.files import gitdir
 from intentcage.daemon.files.git_settings import text_of
 from intentcage.daemon.files.tree import lineage
 from intentcage.daemon.history.unprivileged import git_folders, pointers, states, tracked
+from intentcage.daemon.history.unprivileged.contents import TICK_NS
 from intentcage.daemon.history.unprivileged.git_folders import Part, part_of
 from intentcage.daemon.history.unprivileged.pointers import HEAD, SYMBOLIC
 from intentcage.daemon.history.unprivileged.steps import Move, Span, joined_moves
@@ -78,9 +80,7 @@ class Repository:
 
     def _recorded(self, common: bytes) -> dict[bytes, Move]:
         if common not in self._joined:
-            self._joined[common] = joined_moves(
-                x for step in self._plan.steps for x in step.pointed if x.common == common
-            )
+            self._joined[common] = joined_moves(each for each in self._plan.pointed if each.common == common)
         return self._joined[common]
 
     def _has_references_as_left(self, folder: bytes) -> bool:
@@ -96,13 +96,15 @@ class Repository:
     def _others_in(self, folder: bytes) -> Iterator[Span]:
         """What lies in a new git folder, and was not made by the steps."""
         known = {span.path for span in self.spans[folder] if span.after}
+        start = min(span.time for span in self.spans[folder])
         waiting = [folder] if self._plan.roots.state(folder) else []
         while waiting:
             for path, _, is_folder in self._plan.roots.listing(waiting.pop()):
                 if path not in self.spans:
                     waiting += [path] if is_folder else []
-                    if path not in known and not ((seen := self._plan.seen.get(path)) and seen.before):
-                        yield Span(path, self._plan.ended, None, self._plan.roots.state(path, digest=True))
+                    state = None if path in known else self._plan.roots.state(path, digest=True)
+                    if state and (state.identity[2] or state.changed) > start - TICK_NS:  # or it was there before
+                        yield Span(path, self._plan.ended, None, state)
 
     def _judge_made(self, folder: bytes) -> None:
         spans = self.spans[folder]
@@ -117,7 +119,7 @@ class Repository:
                 raise _Refused(folder, _WORKED_IN)
         for span in (*spans, *others):
             try:
-                self._want(span, force=part_of(span.path, folder) in (*_DISPENSABLE, Part.OBJECT))
+                self._want(span, force=not span.before and part_of(span.path, folder) in (*_DISPENSABLE, Part.OBJECT))
             except _Refused as refused:
                 raise _Refused(folder, _WORKED_IN) if refused.refusal.hope is Hope.FORCE else refused from None
 
@@ -133,7 +135,8 @@ class Repository:
         part = part_of(span.path, folder)
         is_folder = any(state and state.is_folder for state in (span.before, span.after))
         if part is Part.OBJECT:
-            if span.before and (not span.after or not states.is_rewrite(span.before, span.after)):
+            # git touches an object that it finds already there, and that time keeps it from being pruned.
+            if span.before and not (span.after and (is_folder or not self._is_overwritten(span))):
                 self.first += [span.path] if self._want_if_unchanged(span) else []
         elif part is Part.LOCK:
             self.first += [span.path] if not span.before and self._want_if_unchanged(span) else []
@@ -145,17 +148,23 @@ class Repository:
             if folder in self._by_files or (not is_folder and self._names_nothing(folder, span)):
                 self._want_if_unchanged(span)
         elif part is Part.LOG:
+            self._plan.unlisted.add(span.path)
             # After an undo that moves a reference, its log still leads to the commit that was undone.
             has_grown = span.before and span.after and span.after.size > span.before.size
             if not (has_grown and self._recorded(git_folders.common_of(folder))):
                 self.logs += [span.path] if self._want_if_unchanged(span) else []
         elif part is Part.SCRATCH:
+            self._plan.unlisted.add(span.path)
             self._want_if_unchanged(span)
         elif part is Part.CONFIG:  # never forced: it says in which format the rest is
-            self._want(span, force=False, may_merge=True, hope=Hope.RETRY)
+            self._want(span, force=False, may_merge=True, hope=Hope.NONE)
         elif part is not Part.ABOUT_OBJECTS and not (part is Part.INDEX and states.is_rewrite(span.before, span.after)):
             is_wanted = self._want(span, force=self._force, may_merge=not self._force)
             self._naming += [(folder, span)] if is_wanted and part is Part.INDEX else []
+
+    def _is_overwritten(self, span: Span) -> bool:
+        kept = span.before and self._plan.contents.find(span.before, span.time, anywhere=False)
+        return bool(kept) and not states.is_rewrite(span.before, span.after)
 
     def _names_nothing(self, folder: bytes, span: Span) -> bool:
         """Whether the step has made a file among the references that is none."""
@@ -196,21 +205,29 @@ class Repository:
         for name, move in sorted(moves.items()):
             if move.old != move.new and now.get(name) != move.old:
                 if now.get(name) != move.new or move.foreign:
+                    if name.startswith(b"refs/remotes/"):  # a later fetch knows better
+                        continue
                     self._moved(common, name)
                 self.moves[common][name] = now.get(name), move.old
-        records = [each for step in self._plan.steps for each in step.pointed if each.common == common]
-        then = max(records, key=lambda each: each.ended).heads if records else None
-        heads = pointers.heads_of(common)
+        if records := [each for each in self._plan.pointed if each.common == common]:
+            self._judge_heads(common, max(records, key=lambda each: each.ended).heads)
+
+    def _judge_heads(self, common: bytes, then: pointers.Values) -> None:
+        """A branch and an index go back only with the work tree that had them. Or the changes that a commit took
+        from its files would be in neither."""
+        recorded = self._recorded(common)
+        now = pointers.heads_of(common)
         indexes = {folder for folder, span in self._naming if span.path.endswith(b"/index")}
-        for name, value in heads.items() if then is not None else ():
+        for name in sorted(then.keys() | now.keys()):
             folder, inner = pointers.place_of(common, name)
-            branch = value.removeprefix(SYMBOLIC)
-            if inner != HEAD or folder in self._unmovable or then is None:
+            if inner != HEAD or folder in self._unmovable:
                 continue
-            if branch in self.moves[common] and name not in recorded and then.get(name) != value:
-                self._moved(common, branch, "has been checked out since")
-            for each in (name, branch) if folder in indexes else ():
-                if each not in recorded and then.get(each) != heads.get(each):
+            old, new = (each.get(name, b"").removeprefix(SYMBOLIC) for each in (then, now))
+            for branch, how in (old, "is no longer checked out"), (new, "has been checked out since"):
+                if branch in self.moves[common] and name not in recorded and old != new:
+                    self._moved(common, branch, how)
+            for each in (name, new) if folder in indexes else ():
+                if each not in recorded and then.get(each) != now.get(each):
                     self._moved(common, each)
 
     def _require_no_lock(self, folder: bytes) -> None:
@@ -224,7 +241,10 @@ class Repository:
             head = self._plan.all.get(folder + b"/HEAD")
             if head and not (head.before and head.after):
                 self._unmovable.add(folder)
-                self._judge_removed(folder, head) if head.before else self._judge_made(folder)
+                if head.before:
+                    self._judge_removed(folder, head)
+                else:
+                    self._judge_made(folder)
             else:
                 self._unmovable.update([folder] if self._needs_files(folder) else [])
                 self._by_files.update([folder] if folder in self._unmovable or self._has_no_moves(folder) else [])
@@ -294,6 +314,7 @@ class Repository:
         self.moves.clear()
         for each in self._paths:
             plan.pass_over(each)
+        plan.optional.discard(path)
         plan.leave(path, refusal)
         if not (self._force and refusal.hope is Hope.NONE):
             trees = self._work_trees()
@@ -355,11 +376,14 @@ def find(plan: Plan, programs: Sequence[bytes], force: bool) -> list[Repository]
         span = plan.seen.get(path)
         return bool(span and (span.before or span.after)) or os.path.lexists(path)
 
-    @functools.cache
+    known: dict[bytes, tuple[bytes, ...]] = {b"": ()}
+
     def folders_above(folder: bytes) -> tuple[bytes, ...]:
         """The outermost first."""
-        own = (folder,) if folder and git_folders.is_git_folder(folder, exists) else ()
-        return (*folders_above(os.path.dirname(folder)), *own) if folder != b"/" and len(folder) < 2048 else ()
+        for each in reversed(list(itertools.takewhile(lambda each: each not in known, lineage(folder)))):
+            own = (each,) if git_folders.is_git_folder(each, exists) else ()
+            known[each] = *known[each.rpartition(b"/")[0]], *own
+        return known[folder]
 
     found: dict[bytes, Repository] = {}
 
@@ -372,7 +396,7 @@ def find(plan: Plan, programs: Sequence[bytes], force: bool) -> list[Repository]
         is_folder = any(state and state.is_folder for state in (span.before, span.after))
         if folders := folders_above(path if is_folder else os.path.dirname(path)):
             spans_of(folders).append(span)
-    for common in {each.common for step in plan.steps for each in step.pointed if each.moves}:
+    for common in {each.common for each in plan.pointed if each.moves}:
         if folders := folders_above(common):
             spans_of(folders)
     return sorted(found.values(), key=lambda each: each.top.count(b"/"), reverse=True)

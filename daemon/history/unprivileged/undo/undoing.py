@@ -91,8 +91,6 @@ class Undoing:
         self._open_repositories()
         for path, members in self._databases.items():
             if plan.wanted.keys() & members and (refusal := self._keep_database(path, members, restoring)):
-                for member in members:
-                    plan.pass_over(member)
                 plan.leave(path, refusal)
         restoring.run(list(plan.wanted))
         return [*self._references(), *(path for path in telling if path in restoring.done)]
