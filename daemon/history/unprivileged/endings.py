@@ -135,7 +135,7 @@ class Endings:
             state = msgspec.structs.replace(state, digest=states.digest_of(content))
         if not states.is_still(state, pinned):
             return
-        self._judge_writes(path, use, state, is_open=False)
+        self._judge_writes(path, use, self._writers.take_verdict(state.identity, pinned))
         if use.end:
             return
         if content is not None and (b"\0" in content or self._held + len(content) > _MOST_HELD):
@@ -148,18 +148,19 @@ class Endings:
         else:
             self._writers.forget(state.identity)
 
-    def _judge_writes(self, path: bytes, use: _Use, state: FileState, *, is_open: bool) -> None:
+    def _judge_writes(self, path: bytes, use: _Use, verdict: Wrote) -> None:
         """A step that has only held the file open while another process wrote to it leaves it as it found it."""
-        verdict = self._writers.take_verdict(state.identity, is_open=is_open)
         has_journal = any(path + ending in self._uses for ending in _JOURNALS)
         if verdict is Wrote.OTHERS_LATER or (verdict is Wrote.OTHERS and not has_journal):
             use.end = End(use.asked, is_past=True)
         elif verdict is not Wrote.SANDBOX:
             use.shared = True
 
-    def _is_open(self, path: bytes) -> bool:
-        with self._roots.pinned(path) as pinned:
-            return pinned is not None and bool(openers.is_open(pinned, to_write=True))
+    def _verdict(self, path: bytes, now: FileState) -> Wrote:
+        if not self._writers.is_watched(now.identity):
+            return Wrote.SANDBOX
+        with self._roots.open(path) as pinned:
+            return self._writers.take_verdict(now.identity, pinned)
 
     def overtaken(self, path: bytes, now: FileState | None) -> End | None:
         """How the step left the path, if someone else has changed it since."""
@@ -175,15 +176,14 @@ class Endings:
         if left.digest:
             now = now if now.digest else self._roots.state(path, digest=True)
             return None if now and now.digest == left.digest else use.end
-        verdict = self._writers.take_verdict(now.identity, is_open=now.is_regular and self._is_open(path))
-        return None if verdict is Wrote.SANDBOX else use.end
+        return None if self._verdict(path, now) is Wrote.SANDBOX else use.end
 
     def close(self, path: bytes, now: FileState | None) -> tuple[End | None, bool]:
         """What `overtaken` says, and whether another process wrote while the step did."""
         if not (use := self._uses.get(path)):
             return None, False
-        if not use.end and now and self._writers.is_watched(now.identity):
-            self._judge_writes(path, use, now, is_open=self._is_open(path))
+        if not use.end and now:
+            self._judge_writes(path, use, self._verdict(path, now))
         end = self.overtaken(path, now)
         self._held -= len(use.end.content or b"") if use.end else 0
         del self._uses[path]

@@ -5,7 +5,7 @@ import contextlib
 import glob
 import os
 
-from intentcage.daemon.files import copies, gitdir
+from intentcage.daemon.files import copies, gitdir, ignoring
 from intentcage.daemon.files.tree import lineage
 from intentcage.kernel.files import read_small
 from intentcage.policy.git import index
@@ -55,6 +55,12 @@ class Tracked:
                 return after[0] == [inner] or any(each.startswith(inner + b"/") for each in after[1])
         return False
 
+    def is_ignored(self, path: bytes) -> bool:
+        with contextlib.suppress(OSError):
+            found = self._tree_of(os.path.dirname(path))
+            return found is not None and not self.has(path) and ignoring.is_ignored(path, *found)
+        return False
+
 
 class Kinds:
     def __init__(self, rules: HistoryRules, workspace: bytes) -> None:
@@ -74,3 +80,6 @@ class Kinds:
 
     def is_output(self, path: bytes) -> bool:
         return self._outputs.top_of(path) is not None and not self.tracked.has(path)
+
+    def is_source(self, path: bytes) -> bool:
+        return not self.is_output(path) and not self.tracked.is_ignored(path)

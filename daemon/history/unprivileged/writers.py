@@ -28,13 +28,35 @@ class _Watch:
         self.number = number
         self.own = 0  # the sandbox's opens that are not closed yet
         self.awaited = 0  # those of them that have not happened yet
-        self.may_be_repeated = False
-        self.others = 0
         self.asked_at = 0.0
-        self.by_others = False
-        self.by_sandbox = False
-        self.while_open = False  # another process had it open at the same time
-        self.is_written = False  # other than through a mapping, of which inotify says nothing
+        self.may_be_repeated = False
+        self.others = 0  # any other opens that are not closed yet, also those that only read
+        self.forget_writes()
+
+    def forget_writes(self) -> None:
+        self.unexplained = 0  # other opens that no reader's close has matched
+        self.by_others = False  # another process has had it open for writing
+        self.overlapped = False  # and while the sandbox had
+        self.written_alone = False  # while no other process had it open. inotify says nothing of a mapping
+        self.written_beside = False
+
+    def note(self, mask: int) -> None:
+        if mask & openers.IN_OPEN:
+            self.others += not self.awaited
+            self.unexplained += not self.awaited
+            self.awaited = max(self.awaited - 1, 0)
+            self.may_be_repeated = False
+        elif mask & openers.IN_MODIFY:
+            self.written_alone |= not self.others
+            self.written_beside |= bool(self.others)
+        elif mask & openers.IN_CLOSE_WRITE:
+            self.overlapped |= bool(self.own and self.others)
+            self.by_others |= not self.own
+            self.own = max(self.own - 1, 0)
+            self.others = max(self.others - 1, 0)
+        else:
+            self.others = max(self.others - 1, 0)
+            self.unexplained = max(self.unexplained - 1, 0)
 
 
 class Writers:
@@ -69,7 +91,9 @@ class Writers:
 
     def _make_room(self) -> bool:
         """The oldest watch that has nothing to tell."""
-        idle = next((identity for identity, x in self._watches.items() if not x.own and not x.by_others), None)
+        idle = next(
+            (identity for identity, x in self._watches.items() if not (x.own or x.by_others or x.unexplained)), None
+        )
         if idle:
             self.forget(idle)
         return idle is not None
@@ -93,7 +117,7 @@ class Writers:
         if not (watch := self.watch(identity, pinned)):
             return
         if is_new and not known:
-            watch.by_sandbox = True
+            watch.written_alone = True
         if is_open is False:
             watch.own = watch.others = awaited = 0
         elif is_open and is_new and not known:
@@ -107,25 +131,11 @@ class Writers:
 
     def read_events(self) -> None:
         for number, mask in openers.events(self.fd) if self.fd >= 0 else ():
-            if not (identity := self._by_number.get(number)):
-                continue
-            watch = self._watches[identity]
-            if mask & openers.IN_IGNORED:
+            if (identity := self._by_number.get(number)) and mask & openers.IN_IGNORED:
                 del self._watches[identity], self._by_number[number]
-            elif mask & openers.IN_OPEN:
-                watch.others += not watch.awaited
-                watch.awaited = max(watch.awaited - 1, 0)
-                watch.may_be_repeated = False
-            elif mask & openers.IN_MODIFY:
-                watch.is_written = True
-                watch.by_sandbox |= not watch.others
-            else:
-                watch.while_open |= bool(watch.own and watch.others and mask & openers.IN_CLOSE_WRITE)
-                watch.others = max(watch.others - 1, 0)
-            if mask & openers.IN_CLOSE_WRITE:
-                watch.by_others |= not watch.own
-                watch.own = max(watch.own - 1, 0)
-                self.just_closed.append(identity)
+            elif identity:
+                self._watches[identity].note(mask)
+                self.just_closed += [identity] if mask & openers.IN_CLOSE_WRITE else []
 
     def is_expected_open(self, identity: Identity) -> bool:
         """After a while the count is not believed: an open may fail, and inotify joins two like events in a row."""
@@ -139,15 +149,20 @@ class Writers:
         """Whether each open of the sandbox's is known to have come and gone."""
         return identity in self._watches and not self._watches[identity].own
 
-    def take_verdict(self, identity: Identity, *, is_open: bool) -> Wrote:
+    def take_verdict(self, identity: Identity, pinned: int) -> Wrote:
         """Who has written since this was last asked."""
+        is_open = identity in self._watches and openers.is_open(pinned, to_write=True)
         self.read_events()
         if not (watch := self._watches.get(identity)):
             return Wrote.SANDBOX
         by_others = watch.by_others or (is_open and not watch.own)
-        is_theirs = watch.is_written and not watch.by_sandbox
-        whose = Wrote.BOTH if not is_theirs else Wrote.OTHERS if watch.while_open else Wrote.OTHERS_LATER
-        watch.by_others = watch.by_sandbox = watch.while_open = watch.is_written = False
+        if not by_others and watch.unexplained and watch.written_beside:  # two closes may have come as one event
+            by_others = not openers.is_open(pinned, to_write=False)
+            self.read_events()
+            by_others = by_others and watch.unexplained > 0
+        is_theirs = watch.written_beside and not watch.written_alone
+        whose = Wrote.BOTH if not is_theirs else Wrote.OTHERS if watch.overlapped else Wrote.OTHERS_LATER
+        watch.forget_writes()
         if not is_open:
             watch.own = watch.awaited = 0
         return whose if by_others else Wrote.SANDBOX

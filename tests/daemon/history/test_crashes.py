@@ -67,6 +67,24 @@ def test_after_a_keepers_death_what_the_host_changes_later_is_still_left_alone(c
     assert (undone.restored, [each.path for each in undone.left_alone]) == (["b"], ["a"])
 
 
+def test_a_slow_keeper_still_sees_that_the_host_wrote_at_the_same_time(top, ws):
+    """inotify then gives it the two closes as one event."""
+    host(ws, "echo 1 > log")
+    with support.daemon(top / "socket", "--log", top / "log") as daemon, Client.connect(top / "socket") as cage:
+        script = "exec 3>> log; echo agent >&3; echo; read line; exec 3>&-; echo; cat"
+        command = cage.sandbox(ws).spawn(["sh", "-c", script], intents=["edit paths=**"])
+        command.stdout.readline()
+        (keeper,) = named(daemon, "intentcage-keep")
+        os.kill(keeper, signal.SIGSTOP)
+        try:
+            host(ws, "echo mine >> log")
+            command.stdin.write(b"\n")
+            command.stdout.readline()
+        finally:
+            os.kill(keeper, signal.SIGCONT)
+        assert [each.path for each in command.communicate().undo().left_alone] == ["log"]
+
+
 def test_an_undo_that_is_killed_can_be_run_again(cage, top, ws):
     host(ws, START)
     before, rng, cut_short = exactly(ws), random.Random(0), 0

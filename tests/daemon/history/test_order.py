@@ -99,6 +99,21 @@ def test_only_a_source_file_with_other_content_gets_the_present_time(box, cage, 
     assert times.pop("edited") > start and times.pop("twice") > start and set(times.values()) == {9}
 
 
+@pytest.mark.parametrize(
+    ("setup", "script", "then"),
+    [
+        (f"{GIT} init -q; echo z > .gitignore", "echo agent > z", "echo mine >> source"),
+        ("true", "sed -i 1d source; cp source z", "echo mine >> source"),
+        ("echo unbuilt >> source", "sed -i 1d source; cp source z", "true"),
+    ],
+)
+def test_an_output_that_goes_back_does_not_pass_for_current(box, ws, setup, script, then):
+    host(ws, f"printf 'z: source\\n\\tcp source z\\n' > Makefile; seq 9 > source; make -s; sleep 0.02; {setup}")
+    result = box.run(sh(script), intents=ALL)
+    host(ws, then)
+    assert result.undo().left_alone == [] and host(ws, "make -s; cmp source z") == ""
+
+
 @pytest.mark.parametrize("inner", ["", "/sub"])
 def test_the_history_follows_a_workspace_that_is_renamed(cli, ws, top, inner):
     host(ws, f"mkdir sub; {GIT} init -q; echo 1 | tee a > sub/a; git add .; {GIT} commit -qm base")

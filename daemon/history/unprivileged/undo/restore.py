@@ -8,6 +8,7 @@ import errno
 import functools
 import os
 import stat
+import time
 from collections.abc import Callable, Iterable, Iterator
 
 from msgspec.structs import replace
@@ -79,12 +80,15 @@ class Restoring:
         chosen = [wanted[path] for path in paths if path in wanted and path not in self.done]
         spans = sorted(chosen, key=lambda span: span.path.split(b"/"))
         self._living = {span.after.identity: span.path for span in spans if span.after and present[span.path]}
-        outdating = {span.path for span in spans if self._needs_present_time(span)}
+        old_times = {x.path: x.before.modified for x in spans if x.before and self._needs_present_time(x)}
+        # In their old order, so that of two files that go back, one is out of date only if it was so then.
+        start = time.time_ns() - len(old_times)
+        new_times = {path: start + rank for rank, path in enumerate(sorted(old_times, key=old_times.__getitem__))}
 
         def put(span: Span) -> None:
             self._put(span)
-            if span.path in outdating:
-                self._give_present_time(span)
+            if span.path in new_times:
+                self._give_present_time(span, new_times[span.path])
 
         folders = [span for span in spans if span.before and span.before.is_folder]
         going = [
@@ -177,8 +181,7 @@ class Restoring:
         with self._spare_beside(path) as folder:
             with closing(os.open(_SPARE, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)) as made:
                 copies.write_at(made, text, 0)
-                _set_state(made, replace(present, mode=mode), trusted=False)
-                os.utime(made)
+                _set_state(made, replace(present, mode=mode, modified=time.time_ns()), trusted=False)
             self._note_going(path)
             if not states.looks_alike(present, self._roots.state(path, digest=True)):
                 raise _LeftAlone(CHANGED_LATER)
@@ -201,15 +204,15 @@ class Restoring:
             return not self._contents.is_in(kept, pinned)
         return True
 
-    def _give_present_time(self, span: Span) -> None:
+    def _give_present_time(self, span: Span, moment: int) -> None:
         """As a checkout does, so that what was built from the other content is out of date. Outputs stay as old as
         they were, and so does git's index, by whose time git judges its entries."""
         assert span.before
-        if b"/.git/" in span.path or span.before.staged or self._recorder.kinds.is_output(span.path):
+        if b"/.git/" in span.path or span.before.staged or not self._recorder.kinds.is_source(span.path):
             return
         with self._roots.open(span.path) as pinned:
             if states.state_of(pinned).modified == span.before.modified:
-                os.utime(own_path(pinned))
+                os.utime(own_path(pinned), ns=(moment, moment))
                 now = states.state_of(pinned)
                 with keeping():
                     self._recorder.append(journal.Retimed(now.identity, now.modified, span.before.modified))
