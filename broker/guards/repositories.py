@@ -15,7 +15,7 @@ from intentcage.broker.call import TrappedCall
 from intentcage.broker.guards import files, private
 from intentcage.broker.messages import Change
 from intentcage.broker.permit import Permit
-from intentcage.broker.resolve import Entry
+from intentcage.broker.resolve import Entry, Pinned
 from intentcage.kernel.files import own_path, pin_beneath
 from intentcage.policy.decide import decide
 from intentcage.policy.git import config, inert, logins, references
@@ -145,6 +145,13 @@ def _objection(call: TrappedCall, folder: bytes, old: bytes, new: bytes, *, is_n
 
 def is_config(call: TrappedCall, entry: Entry) -> bool:
     return entry.name in CONFIGS and bool(call.sandbox.policy.git_guard) and is_git_folder(call, entry.folder.path)
+
+
+def is_a_probe_of_modes(call: TrappedCall, found: Pinned, mode: int) -> bool:
+    """`git init` turns this bit of the config on and off. If it cannot, it sets core.filemode to false."""
+    folder, _, name = found.path.rpartition(b"/")
+    flips = stat.S_ISREG(found.stat.st_mode) and (mode ^ found.stat.st_mode) & 0o7777 == stat.S_IXUSR
+    return flips and name == b"config" and not found.deleted and files.is_git(call) and is_git_folder(call, folder)
 
 
 def replace_config(call: TrappedCall, old: Entry, new: Entry) -> None:

@@ -14,7 +14,7 @@ from collections.abc import Callable
 
 from intentcage.broker import permit, resolve
 from intentcage.broker.call import CONTINUE, Answer, At, TrappedCall, as_int
-from intentcage.broker.guards import repositories, rewrites, written
+from intentcage.broker.guards import left_out, repositories, rewrites, written
 from intentcage.broker.messages import Change
 from intentcage.broker.resolve import Pinned
 from intentcage.kernel import files
@@ -64,9 +64,17 @@ def chmod(call: TrappedCall, found: Pinned, mode: int) -> int:
         permit.refuse_set_id(call, found.path, mode)
     if stat.S_ISLNK(found.stat.st_mode):
         raise error(errno.EOPNOTSUPP)
-    if mode & 0o7777 != stat.S_IMODE(found.stat.st_mode) or not rewrites.is_passed_over(call, found.path):
+    if repositories.is_a_probe_of_modes(call, found, mode) and not permit.is_private(call, found):
+        waived = call.sandbox.policy.is_git_guard
+        leave = permit.require_write(call, found.path, Subject.FILE, Change.METADATA, waived=waived)
+        os.chmod(own_path(permit.pin_again(call, found, leave)), mode & 0o7777)
+    elif mode & 0o7777 != stat.S_IMODE(found.stat.st_mode) or not rewrites.is_passed_over(call, found.path):
         os.chmod(own_path(_changeable(call, found)), mode & 0o7777)
     return 0
+
+
+def chmod_at(call: TrappedCall, at: At, mode: int, flags: int = 0) -> int:
+    return 0 if left_out.passes(call, at) else chmod(call, by_path(call, at, flags), mode)
 
 
 def chown(call: TrappedCall, found: Pinned, uid: int, gid: int) -> int:

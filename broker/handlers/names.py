@@ -6,7 +6,7 @@ import stat
 
 from intentcage.broker import permit, resolve
 from intentcage.broker.call import At, TrappedCall
-from intentcage.broker.guards import private, repositories, rewrites, written
+from intentcage.broker.guards import left_out, private, repositories, rewrites, written
 from intentcage.broker.handlers import entries
 from intentcage.broker.messages import Change
 from intentcage.broker.resolve import Entry, Pinned
@@ -28,6 +28,8 @@ def vacant(call: TrappedCall, at: At, *, folder: bool = False) -> Entry:
 
 
 def mkdir(call: TrappedCall, at: At, mode: int) -> int:
+    if left_out.passes(call, at, Subject.NEW | Subject.FOLDER):
+        return 0
     entry = vacant(call, at, folder=True)
     call.adopt_umask()
     folder, leave = entries.reach(call, entry, Subject.NEW | Subject.FOLDER)

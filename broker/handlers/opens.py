@@ -12,6 +12,7 @@ from intentcage.broker.guards import (
     diverted,
     git_files,
     git_index,
+    left_out,
     private,
     repositories,
     rewrites,
@@ -189,6 +190,8 @@ def _absent(call: TrappedCall, at: At, flags: int, mode: int, scope: int) -> Ans
     try:
         if not flags & os.O_CREAT:
             raise error(errno.ENOENT)
+        if answer := left_out.stand_in(call, at, flags):
+            return answer
         entry = resolve.destination(call, at, scope)
     except FileNotFoundError:
         _note_hidden(call, at, flags)

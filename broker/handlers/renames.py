@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from intentcage.broker import permit, resolve
 from intentcage.broker.call import At, TrappedCall
-from intentcage.broker.guards import diverted, git_files, git_index, private, repositories, written
+from intentcage.broker.guards import diverted, git_files, git_index, left_out, private, repositories, written
 from intentcage.broker.handlers import entries
 from intentcage.broker.handlers.names import keep_under_forbids
 from intentcage.broker.messages import Change
@@ -28,6 +28,8 @@ MOST_ENTRIES = 200_000
 def rename(call: TrappedCall, old_at: At, new_at: At, flags: int) -> int:
     if flags & ~(RENAME_NOREPLACE | RENAME_WHITEOUT) and flags != RENAME_EXCHANGE:
         raise error(errno.EINVAL)
+    if left_out.passes(call, old_at) and left_out.passes(call, new_at):
+        return 0
     old = resolve.entry(call, old_at)
     new = resolve.entry(call, new_at)
     scaffold = entries.is_scaffold(call, old) or entries.is_scaffold(call, new)

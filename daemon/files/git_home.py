@@ -23,6 +23,9 @@ _SECTIONS = frozenset(
     submodule tag transfer url user versionsort worktree""".split()
 )
 _LEFT_OUT = ("init.templatedir", "core.fsmonitor", "core.askpass", "core.sshcommand", "core.gitproxy")
+# What goes on in the background is cut off with its command or its lease, and leaves a lock that stops the host's
+# maintenance too. So that is left to the host, and a repository that asks for it all the same waits for it.
+_NO_MAINTENANCE = b"[maintenance]\n\tauto = false\n\tautoDetach = false\n[gc]\n\tautoDetach = false\n"
 _FILES = """core.excludesfile core.attributesfile commit.template mailmap.file diff.orderfile blame.ignorerevsfile
     gpg.*.allowedsignersfile gpg.*.revocationfile""".split()  # noqa: SIM905
 _OVER_SSH = re.compile(rb"ssh://(?:[^@/]+@)?([\w.-]+)(?::22)?(?:/|$)|(?:[\w.-]+@)?([\w.-]+):(?!//|:)/?")
@@ -37,7 +40,8 @@ class GitHome:
         self.ignore_lists: list[bytes] = []
         self._names: dict[bytes, bytes] = {}
         own = [path for path in configs if path != _SYSTEM]
-        self.files.append(HomeFile(b".gitconfig", b"".join(line for path in own for line in self._lines(path))))
+        lines = [line for path in own for line in self._lines(path)]
+        self.files.append(HomeFile(b".gitconfig", b"".join(lines) + _NO_MAINTENANCE))
         usual = next((os.path.dirname(path) for path in own if path.endswith(b"/git/config")), home + b"/.config/git")
         self.ignore_lists.append(usual + b"/ignore")
         for name in (b"ignore", b"attributes"):
