@@ -53,7 +53,7 @@ _WAYS = _ways(
     less="strict without fresh_home mandate approval labels keep size within then",
     cap="cpu_time max_sent leases time sandboxes requests",
     neither="about timeout",
-    own="read write exec without_labels hosts private skip isolation images",
+    own="read write exec without_labels hosts private skip outputs isolation images",
 )
 _RANKS: Mapping[Any, int] = {
     choice: rank for ordered in (("", "pull", "push"), Level, Response) for rank, choice in enumerate(ordered)
@@ -249,6 +249,8 @@ class _Gains:
         self._oversight(a.oversight, b.oversight)
         self._keys("history", a.history, b.history)
         self._gives("history.skip", "has", map(spelt, _beyond(b.history.skip, a.history.skip, patterns.contains)))
+        outputs = _beyond(b.history.outputs, a.history.outputs, patterns.contains)
+        self._gives("history.outputs", "has", map(spelt, outputs))
         return self
 
 

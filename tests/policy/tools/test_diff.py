@@ -47,6 +47,7 @@ STEPS = [
     ('[quota]\nmemory = "1GiB"', "", "quota.memory goes from 1GiB to none"),
     ("", '[history]\nkeep = "1h"', "history.keep goes from 168h to 1h"),
     ("[history]\nskip = []", '[history]\nskip = ["x"]', "history.skip now has x"),
+    ("[history]\noutputs = []", '[history]\noutputs = ["x"]', "history.outputs now has x"),
 ]  # fmt: skip
 
 
