@@ -1,5 +1,6 @@
 """Which intents a step gets where the framework has no field for them: fixed ones, a callback's, or inferred ones."""
 
+import copy
 import itertools
 import os
 import re
@@ -105,4 +106,9 @@ class Chooser:
         return [rule for rule in rules.intents if rule.name not in secret and not rule.rights.get("descriptor")]
 
     def _settle(self, step: Step) -> list[Intent]:
-        return parsed(self._callback(step)) if self._callback else step.proposed
+        """A callback that changes the intents has declared them, so the command gets nothing on use."""
+        if self._callback is None:
+            return step.proposed
+        proposed = copy.deepcopy(step.proposed)
+        answer = self._callback(step)
+        return step.proposed if answer is step.proposed and answer == proposed else parsed(answer)

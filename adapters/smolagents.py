@@ -19,6 +19,8 @@ from intentcage.adapters.runner import Runner, Setup
 from intentcage.client import Command, IntentcageError, IntentRefused, Result
 from intentcage.client.embedded import StrPath
 from intentcage.client.streams import CHUNK
+from intentcage.client.values import InferredIntents
+from intentcage.protocol.messages import Inference
 
 with needing("smolagents"):
     from smolagents.local_python_executor import CodeOutput, InterpreterError, PythonExecutor
@@ -83,6 +85,11 @@ class _Interpreter:
                 printed.feed(os.read(self._printed, _PIPE))
 
 
+def _end_leases_on_use(command: Command) -> None:
+    with contextlib.suppress(IntentcageError):  # it has ended, and they with it
+        command.lease_on_use(False)
+
+
 class IntentcageExecutor(PythonExecutor):
     """One interpreter in the sandbox runs every step, and each step's leases end with it. Tools run outside."""
 
@@ -138,6 +145,9 @@ class IntentcageExecutor(PythonExecutor):
         with contextlib.ExitStack() as leases:
             for intent in intents:
                 leases.enter_context(box.declare(intent, interpreter.command))
+            if InferredIntents.inference_of(intents) is Inference.ON_USE:
+                interpreter.command.lease_on_use(True)
+                leases.callback(_end_leases_on_use, interpreter.command)
             variables = {} if self._variables_sent else self._variables
             self._variables_sent = True
             deadline = time.monotonic() + (runner.timeout or math.inf)

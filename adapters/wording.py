@@ -9,7 +9,7 @@ import msgspec
 from intentcage.adapters.output import Secrets, clean, mark
 from intentcage.client import Denial, Intent, IntentcageError, IntentRefused, Result
 from intentcage.protocol.messages import TIMED_OUT, Cause
-from intentcage.protocol.words import printable
+from intentcage.protocol.words import listed, printable
 
 MOST_DENIALS = 8
 LONGEST_NOTE = 800
@@ -93,6 +93,9 @@ def notes(result: Result, workspace: str, advise: Advice, secrets: Secrets) -> s
         for end in result.lease_ends
         if end.cause is Cause.DEADLINE and (end.holders or told or result.exit_code == TIMED_OUT)
     ]
+    if result.unforeseen:
+        lines.append(f"it also changed what the command line does not name: {listed(result.unforeseen, MOST_DENIALS)}.")
+        lines.append(f"if that was not meant, the user can undo it: intentcage undo --command {result.selector}")
     lines += [f"installed {path}, which Python runs at every start." for path in result.startup_files[:MOST_DENIALS]]
     lines += [f"{each.partition('. ')[0]}. Do without it, or tell the user." for each in result.notes]
     if result.timed_out:

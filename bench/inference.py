@@ -120,7 +120,7 @@ class Bench:
     def case(self, command, show):
         script = self.mapped(command)
         self.reset()
-        intents = infer(script, rules=self.rules, workspace=str(self.workspace))
+        intents = list(infer(script, rules=self.rules, workspace=str(self.workspace)))  # a copy gets nothing on use
         first = self.outcome(script, EVERYTHING)
         writes = {key: part for key, part in first.parts.items() if isinstance(key, Path)} != self.before
         counts = writes and first.parts["status"] == 0

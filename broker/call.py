@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from intentcage.broker.keeping import Answers
+from intentcage.broker.messages import Offer
 from intentcage.broker.records import QueuedVerdict
 from intentcage.broker.state import LiveLease, TrappedCommand
 from intentcage.kernel import processes
@@ -65,6 +66,7 @@ class TrappedCall:
         "logged",
         "logged_before",
         "moving",
+        "offered",
         "recognised",
         "recorded",
         "sandbox",
@@ -89,6 +91,7 @@ class TrappedCall:
         self.logged: tuple[tuple[object, ...], ...] = ()
         self.logged_before: tuple[tuple[object, ...], ...] = ()  # when it was held. It is then handled from its start
         self.asked: tuple[Ask, ...] = ()  # the intents for which it was held
+        self.offered: tuple[Offer, ...] = ()  # those that it has asked for on use
         self.kept: Answers = {}
         self.checked: dict[tuple[bytes, bytes], bytes] = {}  # what the host is to get, by path and by what was written
         self.recognised: set[bytes] = set()  # the paths at which it has found what a sandbox wrote

@@ -70,6 +70,8 @@ class _Broker:
                     sandbox.native.set_rules(order.trapped)
             case messages.SetHome() if order.command in sandbox.commands:
                 sandbox.commands[order.command].set_home(order.device)
+            case messages.SetOffers() if order.command in sandbox.commands:
+                sandbox.commands[order.command].offers = order.offers
             case messages.AddLease():
                 sandbox.leases[order.lease] = LiveLease(order, fds)
                 self._overdue.add(sandbox.leases[order.lease])

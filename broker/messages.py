@@ -60,6 +60,18 @@ class SetHome(Order, frozen=True):
     device: int | None
 
 
+class Offer(msgspec.Struct, frozen=True, array_like=True):
+    """An intent that a command can get on use."""
+
+    intent: str
+    params: tuple[tuple[str, tuple[str, ...]], ...]
+
+
+class SetOffers(Order, frozen=True):
+    command: str
+    offers: tuple[Offer, ...]
+
+
 class LeasedMount(msgspec.Struct, frozen=True):
     root: bytes
     mount_ids: frozenset[int]
@@ -326,6 +338,15 @@ class WouldAllow(Ask, frozen=True):
     target: bytes
 
 
+class Uses(Ask, frozen=True):
+    """A call is held, since this offer would allow it. Lease that, if the rules say so."""
+
+    command: str
+    offer: Offer
+    access: Access
+    target: bytes
+
+
 FromBroker = (
     Verdicts
     | Carried
@@ -343,6 +364,7 @@ FromBroker = (
     | FindCommitted
     | FindBrought
     | WouldAllow
+    | Uses
 )
 
 

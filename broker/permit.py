@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, NoReturn
 
+from intentcage.broker import on_use
 from intentcage.broker.call import TrappedCall
 from intentcage.broker.holds import Hold
 from intentcage.broker.messages import Change, FirstUse, Keep, WouldAllow
@@ -21,7 +22,7 @@ from intentcage.policy import hints, neighbours
 from intentcage.policy.decide import FLOOR, FLOOR_ALLOWS, FLOOR_DENIES, Decision, decide, leased, longest
 from intentcage.policy.hints import Remedy
 from intentcage.policy.intents import Rights
-from intentcage.policy.leases import Cover, Subject
+from intentcage.policy.leases import Cover, LeaseScope, Subject
 from intentcage.policy.patterns import is_under
 from intentcage.policy.rules import Access, Forbid
 from intentcage.protocol.log.records import Act
@@ -123,12 +124,15 @@ def judge(
     access: Access,
     path: bytes,
     subject: Subject,
-    leases: Iterable[LiveLease] | None = None,
+    leases: Iterable[LeaseScope] | None = None,
     waived: Callable[[Forbid], bool] | None = None,
 ) -> Decision:
     """`waived` chooses the forbids that a guard has found no reason for."""
     sandbox = call.sandbox
-    leases = call.command.granting() if leases is None else leases
+    leases = call.command.granting() if leases is None else list(leases)
+    if access is Access.READ and any(lease.rights.on_use for lease in leases):
+        if sandbox.policy.forbidding(access, path, subject, call.made) and on_use.is_reader(call):
+            leases = [lease for lease in leases if not lease.rights.on_use]
     forbids = None
     if waived:
         forbids = list(itertools.filterfalse(waived, sandbox.policy.forbidding(access, path, subject, call.made)))
@@ -140,10 +144,21 @@ def insist(call: TrappedCall, path: bytes, subject: Subject, *forbids: Forbid) -
     made = call.made
     decision = decide(call.sandbox.policy, Access.WRITE, path, call.command.granting(), subject, made, forbids)
     if not decision.allowed:
+        policy = call.sandbox.policy
+        on_use.for_path(
+            call, Access.WRITE, path, subject, lambda x: decide(policy, Access.WRITE, path, [x], subject, made, forbids)
+        )
         record(
             call, Access.WRITE, path, decision, lambda p: hints.for_path(p, Access.WRITE, path, subject, made, forbids)
         )
         raise error(errno.EACCES)
+
+
+def lease_on_use(
+    call: TrappedCall, access: Access, path: bytes, subject: Subject, waived: Callable[[Forbid], bool] | None = None
+) -> None:
+    """Before a denial. Raises Hold if the command may get a lease for this."""
+    on_use.for_path(call, access, path, subject, lambda offer: judge(call, access, path, subject, [offer], waived))
 
 
 def has_the_users_hosts(call: TrappedCall) -> bool:
@@ -228,6 +243,7 @@ def require(
         return None
     lease = decision.lease
     if not isinstance(lease, LiveLease) or decision.cover is None:
+        lease_on_use(call, access, path, subject, waived)
         record_denial(call, access, path, subject, decision)
         raise error(errno.EACCES)
     tree = lease.tree_for(path, writing=access is Access.WRITE)

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from intentcage.broker.holds import Holds
 from intentcage.broker.keeping import Keeping
 from intentcage.broker.link import DaemonLink
-from intentcage.broker.messages import RUN, AddLease, BrokerSetup, Brought, Committed, LeasedMount, Sought
+from intentcage.broker.messages import RUN, AddLease, BrokerSetup, Brought, Committed, LeasedMount, Offer, Sought
 from intentcage.broker.records import QueuedVerdict, Recorder
 from intentcage.broker.tracer.link import TracerLink
 from intentcage.broker.trial import Trial
@@ -227,6 +227,7 @@ class TrappedCommand:
         self.descriptors = DescriptorCopier()
         self.slow_calls = 0  # those that came to a handler
         self.handled_by_floor = 0
+        self.offers: tuple[Offer, ...] = ()
         self._last_read = b""
         self.stumbled = collections.deque[int](maxlen=64)  # the threads that were denied a file outside git's folders
         self.copied: dict[int, tuple[int, bytes]] = {}  # by thread: a copy's inode, and its original's struct stat

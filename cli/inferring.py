@@ -12,7 +12,7 @@ _KEY = "INTENTCAGE_PROPOSER_KEY"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("inference")
-    group.add_argument("--infer", action="store_true", help="add the intents that the command line seems to need")
+    group.add_argument("--infer", action="store_true", help="add the intents that the command turns out to need")
     group.add_argument("--show-inferred", action="store_true", help="say which, before the command starts")
     reasoning = group.add_mutually_exclusive_group()
     reasoning.add_argument("--reasoning", metavar="TEXT", help="what the model said before it chose the command")

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from intentcage.client import Denial, Result
 from intentcage.protocol.messages import TIMED_OUT, Cause, Fate
+from intentcage.protocol.words import listed, printable
 
 MOST_LINES = 8
 
@@ -49,7 +50,11 @@ def lines(result: Result) -> Iterator[str]:
 
 
 def way_back(result: Result, command: str) -> Iterator[str]:
-    """For a step that was cut off in the middle of its changes."""
+    """For a step that changed what nobody foresaw, or was cut off in the middle of its changes."""
+    if result.unforeseen:
+        names = printable(listed(result.unforeseen, MOST_LINES))
+        yield f"it also changed what the command line does not name: {names}."
+        yield f"to undo the command: intentcage undo --command {command}"
     in_good_order = (Cause.COMMAND_ENDED, Cause.REVOKED)  # an agent revokes its own leases
     cut_off = any(end.holders or end.reason or end.cause not in in_good_order for end in result.lease_ends)
     if result.changes and (cut_off or result.killed):

@@ -21,7 +21,7 @@ _EXAMPLES = """examples:
   intentcage run -- pytest                             read the workspace, change nothing
   intentcage run -i 'edit paths=src/**,notes.txt ttl=30s' -- sh fix.sh
   intentcage run -i commit --why 'save the fix' -- git commit -am 'Fix the parser'
-  intentcage run --infer -- sh -c 'sort a > b'         lease what the command line names
+  intentcage run --infer -- sh -c 'sort a > b'         lease what it needs, when it needs it
   intentcage run --infer --mandate 'fetch hosts=example.com' -- curl -O https://example.com/a.csv
   intentcage run --sandbox dev --detach --infer -- sh -c 'npm start > server.log'
   intentcage run -i 'descriptor fd=3 ttl=5s' -- sh -c 'date >&3' 3>>dates.txt
@@ -192,7 +192,8 @@ def run(arguments: argparse.Namespace) -> int:
         if arguments.label:
             box.label(*arguments.label, why=arguments.why)
         cwd = _start_folder(box, arguments)
-        intents += inferring.intents(arguments, argv, cage, box.workspace, cwd, env)
+        inferred = inferring.intents(arguments, argv, cage, box.workspace, cwd, env)
+        intents = values.InferredIntents.like(inferred, [*intents, *inferred])
         options = CommandOptions(detach=True) if arguments.detach else attendance.options
         spawn = functools.partial(box.spawn, argv, **options | CommandOptions(cwd=cwd, env=env, timeout=timeout))
         command = inferring.start(arguments, lambda kept: spawn(intents=kept), intents)

@@ -206,6 +206,9 @@ class AsyncCommand:
     async def send_signal(self, number: int) -> None:
         await _drive(self._process.signal(number))
 
+    async def lease_on_use(self, on: bool) -> None:
+        await _drive(self._process.lease_on_use(on))
+
     async def take_denials(self) -> list[Denial]:
         return await _drive(self._process.take_denials())
 

@@ -85,6 +85,10 @@ class Command:
     def send_signal(self, number: int) -> None:
         drive(self._process.signal(number))
 
+    def lease_on_use(self, on: bool) -> None:
+        """For an interpreter that runs many steps: whether it gets leases on use. Turning that off ends them."""
+        drive(self._process.lease_on_use(on))
+
     def take_denials(self) -> list[Denial]:
         """Those so far, while it runs. Neither a later call nor its Result has them again."""
         return drive(self._process.take_denials())

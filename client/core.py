@@ -17,7 +17,7 @@ from intentcage.client.embedded import Embedded, StrPath
 from intentcage.client.options import Approve, Argv, CommandOptions, SandboxOptions, check_keywords, trace_of
 from intentcage.client.stage import StageCalls, stage_field
 from intentcage.client.streams import Kept, OutputSource, Tap
-from intentcage.client.values import Denial, Duration, How, Intent, Result, as_text, denial_of, seconds
+from intentcage.client.values import Denial, Duration, How, InferredIntents, Intent, Result, as_text, denial_of, seconds
 from intentcage.client.wire import Connection, Connections, LocalRoute, Route, Steps
 from intentcage.protocol import history as h
 from intentcage.protocol import messages as m
@@ -219,6 +219,7 @@ class SandboxCore:
             infer=options.get("infer") or None,
             reasoning=options.get("reasoning"),
             trace=trace_of(options.get("trace")),
+            inferred=InferredIntents.inference_of(options.get("intents")),
         )
         yield from self._give_logins(intents, words if request.infer else ())
         spawned, ends = yield from self.connections.call(request, m.Spawned, fds)
@@ -340,6 +341,9 @@ class CommandCore:
 
     def undo(self, how: How) -> Steps[h.Undone]:
         return self._box.undo(self._box.selector(command=self.id), how)
+
+    def lease_on_use(self, on: bool) -> Steps[None]:
+        yield from self._box.connections.call(m.LeaseOnUse(self._box.id, self.id, on), m.Nothing)
 
     def take_denials(self) -> Steps[list[Denial]]:
         taken, _ = yield from self._box.connections.call(m.TakeDenials(self._box.id, self.id), m.Denials)

@@ -24,7 +24,7 @@ class CommandOptions(TypedDict, total=False):
 
     intents: Iterable[Intent | str] | None
     infer: bool
-    """Add the intents that the command line seems to need."""
+    """Add the intents that the command line seems to need, and others at the call that needs them."""
     reasoning: str | None
     """With infer: what the model said before it chose the command."""
     detach: bool

@@ -106,6 +106,23 @@ class Intent:
         return hash(self.name)
 
 
+class InferredIntents(list[Intent]):
+    """What `infer` returns. A command that is given this very list gets leases on use too, and with a copy none."""
+
+    def __init__(self, intents: Iterable[Intent] = (), inference: messages.Inference | None = None) -> None:
+        super().__init__(intents)
+        self.inference = inference
+
+    @staticmethod
+    def inference_of(intents: object) -> messages.Inference | None:
+        return intents.inference if isinstance(intents, InferredIntents) else None
+
+    @classmethod
+    def like(cls, inferred: object, intents: Iterable[Intent]) -> "InferredIntents":
+        """Other intents for the command that those were inferred for."""
+        return cls(intents, cls.inference_of(inferred))
+
+
 class Denial(msgspec.Struct, frozen=True):
     access: str
     target: str
@@ -148,6 +165,10 @@ class Result(msgspec.Struct, frozen=True, dict=True):
     """If it failed: what it seems to have missed, that a sandbox lacks on purpose."""
     cwd: str | None = None
     """For a shell's command: the folder in which it ended, unless it was killed."""
+    unforeseen: list[str] = []
+    """The changed paths that neither the command line nor a declared intent named, less outputs."""
+    selector: str | None = None
+    """Names the command for `intentcage undo --command`."""
 
     def undo(self, paths: Paths = None, *, force: bool = False, dry_run: bool = False) -> Any:
         """Put back what the command changed. Returns an `Undone`, which the async client's caller awaits."""

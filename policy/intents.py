@@ -72,6 +72,12 @@ class Rights(msgspec.Struct, frozen=True):
     fresh_home: bool = False
     cache: bool = False
     labels: frozenset[str] = frozenset()
+    on_use: bool = False  # a call asked for them, and nobody else
+
+
+def on_use(rights: Rights) -> Rights:
+    """A home cannot be swapped under a running program."""
+    return msgspec.structs.replace(rights, on_use=True, fresh_home=False)
 
 
 def grant(rules: Rules, places: Places, name: str, params: Params, why: str, *, with_command: bool) -> Rights:

@@ -87,6 +87,7 @@ class Floor(msgspec.Struct, frozen=True):
     agent_intents: Annotated[
         frozenset[str], Key(Kind.INTENTS, "The intents that an agent may declare for itself.", adds=True)
     ] = frozenset()
+    never_on_use: Annotated[bool, Key(Kind.FLAG, "Whether no intent is leased on use, whatever its rule says.")] = False
     isolation: Annotated[str, Key(Kind.ISOLATION, "The kind of isolation that every sandbox must have.")] = ""
     images: Annotated[
         tuple[str, ...],
@@ -169,6 +170,7 @@ class IntentRule(msgspec.Struct, frozen=True, kw_only=True):
     ask_on_denial: Annotated[
         bool, Key(Kind.FLAG, "Whether a call that it would allow is held while a person decides.")
     ] = False
+    on_use: Annotated[bool, Key(Kind.FLAG, "Whether an inferred command gets it at the call that needs it.")] = False
     labels: Annotated[frozenset[str], Key(Kind.LABELS, "What its use brings to a sandbox.")] = frozenset()
     without_labels: Annotated[frozenset[str], Key(Kind.LABELS, "Implied labels that it does not have.")] = frozenset()
     ttl: Annotated[float, Key(Kind.DURATION, "How long a declared lease lasts.")]
@@ -197,6 +199,11 @@ class Rules(msgspec.Struct, frozen=True):
         """FILE:LINE, if the rule is an intent's."""
         intent = self.intents.get(rule.partition("intent.")[2])
         return intent.origin.of() if intent else None
+
+    def leases_on_use(self, name: str) -> bool:
+        """Nobody is asked for a lease on use, so an intent that needs approval never is one."""
+        rule = self.intents.get(name)
+        return bool(rule and rule.on_use and not (self.floor.never_on_use or rule.approval or rule.descriptor))
 
     def outside(self) -> list[tuple[Pattern, Access]]:
         """The most that leases could name outside the workspace."""

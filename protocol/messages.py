@@ -115,6 +115,7 @@ class ChangedPath(Value, frozen=True):
     path: str
     kind: Effect
     moved_from: str | None = None
+    foreseen: bool = True  # false if neither the command line nor a declared intent named it
 
 
 class Outcome(Value, frozen=True):
@@ -132,6 +133,8 @@ class Outcome(Value, frozen=True):
     startup_files: list[str] = []
     notes: list[str] = []
     cwd: str | None = None
+    unforeseen: list[str] = []
+    selector: str | None = None
 
 
 Intents = Annotated[list[Intent], msgspec.Meta(max_length=MOST_INTENTS)]
@@ -254,6 +257,13 @@ class CloseSandbox(Strict, frozen=True):
     sandbox: str
 
 
+class Inference(enum.StrEnum):
+    """What a command whose intents were inferred gets besides them."""
+
+    ON_USE = "on_use"
+    INSTALL = "install"  # nothing, since the only unknown code in it is other people's
+
+
 class Spawn(Strict, frozen=True):
     sandbox: str
     argv: Argv
@@ -275,6 +285,13 @@ class Spawn(Strict, frozen=True):
     infer: bool | None = None
     reasoning: str | None = None
     trace: Trace | None = None
+    inferred: Inference | None = None
+
+
+class LeaseOnUse(Strict, frozen=True):
+    sandbox: str
+    command: str
+    on: bool
 
 
 class GetShell(Strict, frozen=True):
@@ -360,6 +377,7 @@ METHODS: dict[type[Strict], type[Value]] = {
     GiveLogins: Nothing,
     CloseSandbox: Nothing,
     Spawn: Spawned,
+    LeaseOnUse: Nothing,
     Wait: Waited,
     GetShell: ShellState,
     EndShell: Nothing,

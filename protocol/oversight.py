@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from intentcage.protocol.messages import Intent, LeaseEnd, Nothing, Strict, Value
+from intentcage.protocol.messages import Inference, Intent, LeaseEnd, Nothing, Strict, Value
 
 
 class CommandState(Value, frozen=True):
@@ -205,6 +205,7 @@ class Inferred(Value, frozen=True):
 
     needed: list[Intent]
     optional: list[Intent]
+    inference: Inference | None = None
 
 
 class Reload(Strict, frozen=True):

@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+from collections.abc import Sequence
 
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.messages import Intent
@@ -44,6 +45,10 @@ def format_intent(intent: Intent) -> str:
             value = '"' + re.sub(r'[\\"]', r"\\\g<0>", value) + '"'
         words.append(f"{key}={value}")
     return " ".join(words)
+
+
+def listed(names: Sequence[str], most: int) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def lossless(raw: bytes) -> str:

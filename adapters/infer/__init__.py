@@ -11,6 +11,7 @@ from intentcage.adapters.infer.choose import is_offline, offered, secret_intents
 from intentcage.adapters.infer.optional import OptionalIntent
 from intentcage.adapters.infer.proposer import Proposer, Question, ask, warn
 from intentcage.client import Intent, IntentcageError
+from intentcage.client.values import InferredIntents
 from intentcage.protocol.messages import MOST_INTENTS
 from intentcage.protocol.oversight import RulesInForce
 
@@ -30,6 +31,8 @@ def infer(
     env: Mapping[str, str] | None = None,
 ) -> list[Intent]:
     """`command` is a shell script, or a program with its arguments, and `env` what it will be given. None of it is run.
+
+    A command that is given the list as it is gets leases on use too.
 
     Raises IntentcageError for input past the limits, and for an intent block that cannot be read.
     """
@@ -56,14 +59,15 @@ def infer_with(
     workspace = os.path.realpath(workspace)
     cwd = os.path.realpath(os.path.join(workspace, marks.unmarked(cwd or ".")))
     intents = reading.block(prose)
+    kept = InferredIntents()
     if intents is None:
         intents = read(Task(command, prose, workspace, cwd, dict(env or {}), offered(rules), unreadable(rules)))
+        kept = InferredIntents.like(intents, ())
         if proposer:
             line = command if isinstance(command, str) else shlex.join(command)
             intents = ask(proposer, Question(line, prose or None, workspace, cwd, offered(rules), intents))
     # Whatever proposed them, they all leave through here.
     secret = secret_intents(rules)
-    kept = []
     for intent in intents[:MOST_INTENTS]:
         if intent.name in secret or "fd" in intent.params:
             warn("left out an intent that only the controller may declare", intent)

@@ -17,11 +17,12 @@ from intentcage.adapters.infer import reasoning
 from intentcage.adapters.infer.call import unknown
 from intentcage.adapters.infer.choose import IntentChoice
 from intentcage.adapters.infer.contents import Unreadable
-from intentcage.adapters.infer.needs import MOST_SECONDS, Needs, Spent, WorkAllowance
+from intentcage.adapters.infer.needs import MOST_SECONDS, Chore, Needs, Spent, WorkAllowance
 from intentcage.adapters.infer.optional import OptionalIntent, is_free
 from intentcage.adapters.infer.proposer import warn
 from intentcage.adapters.infer.tree import WorkspaceView
 from intentcage.client import Intent
+from intentcage.client.values import InferredIntents
 from intentcage.protocol import messages
 from intentcage.protocol.oversight import IntentRule
 
@@ -46,6 +47,7 @@ class Reading(msgspec.Struct, frozen=True):
     whole: bool
     taken_ports: list[int]
     """Those that would be published, if the host did not use them."""
+    inference: messages.Inference
 
 
 def read(task: Task) -> Reading:
@@ -64,11 +66,15 @@ def read(task: Task) -> Reading:
             reasoning.read_prose(task.prose, tree, task.cwd)
         whole = True
     choice = IntentChoice(task.rules, task.workspace)
-    needed, optional = choice.intents(tree.needs)
+    # An install runs other people's code, and so may the part of a line that was not read.
+    installs = (Chore.INSTALL in tree.needs.jobs or not whole) and not tree.needs.opaque
+    needed, optional = choice.intents(tree.needs, may_build=installs and whole)
     serving = {port: intent for port in tree.needs.ports if (intent := choice.serving(port))}
     taken = [port for port in serving if not is_free(port)]
     optional += [intent for port, intent in serving.items() if port not in taken and intent not in optional]
-    return Reading(needed, optional, whole, taken)
+    return Reading(
+        needed, optional, whole, taken, messages.Inference.INSTALL if installs else messages.Inference.ON_USE
+    )
 
 
 def limit_this_process() -> None:
@@ -105,4 +111,5 @@ def intents_of(reading: Reading) -> list[Intent]:
         warn("intents may be missing", "the command line is too involved to be read to its end")
     for port in reading.taken_ports:
         warn("the server's port is not published, since it is taken on the host", port)
-    return [*map(Intent.of, reading.intents), *map(OptionalIntent.of, reading.optional)]
+    intents = [*map(Intent.of, reading.intents), *map(OptionalIntent.of, reading.optional)]
+    return InferredIntents(intents, reading.inference)

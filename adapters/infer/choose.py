@@ -115,7 +115,7 @@ class IntentChoice:
         ]
         self._chosen: dict[str, dict[str, list[str]]] = {}
 
-    def intents(self, needs: Needs) -> tuple[list[messages.Intent], list[messages.Intent]]:
+    def intents(self, needs: Needs, *, may_build: bool) -> tuple[list[messages.Intent], list[messages.Intent]]:
         """Those that it needs, and those that it may do without.
 
         What no rule offers is left out, so that the command meets a denial that says so.
@@ -124,6 +124,8 @@ class IntentChoice:
         for job in needs.jobs:
             if rule := self._for_job(job):
                 self._chosen[rule.name] = {}
+        if may_build and (rule := self._for_job(Chore.BUILD)) and _is_unasked(rule):
+            self._chosen[rule.name] = {}
         for direction, urls in needs.remotes.items():
             if rule := next((r for r in self._rules if r.rights.get("remotes") == [direction] and not r.params), None):
                 if urls or not _is_unasked(rule):

@@ -7,6 +7,7 @@ import msgspec
 
 from intentcage.adapters.infer import apart, infer_with, shell
 from intentcage.adapters.infer.optional import OptionalIntent
+from intentcage.client.values import InferredIntents
 from intentcage.protocol.oversight import Inferred, RulesInForce
 
 __all__ = ["infer_for", "shell"]  # the parser is loaded now, while the job can still read our own files
@@ -27,4 +28,4 @@ def infer_for(
     )
     needed = [each.message() for each in found if not isinstance(each, OptionalIntent)]
     optional = [each.message() for each in found if isinstance(each, OptionalIntent)]
-    return json.dumps(msgspec.to_builtins(Inferred(needed, optional)))
+    return json.dumps(msgspec.to_builtins(Inferred(needed, optional, InferredIntents.inference_of(found))))

@@ -52,7 +52,7 @@ class Needs:
         self.followed: set[tuple[str, str]] = set()  # the scripts, recipes and hooks that were read, with their folders
         self.indirect = 0  # how many of those the reading is inside now
         self.unknown_programs = 0
-        self.opaque = False  # it runs a program of which the command line says nothing
+        self.opaque = False  # it runs a program of which the command line says nothing, other than in an install
 
 
 def outermost(paths: list[str]) -> list[str]:

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from intentcage.adapters.infer.proposer import warn
 from intentcage.client import Intent, IntentRefused
+from intentcage.client.values import InferredIntents
 
 T = TypeVar("T")
 
@@ -35,4 +36,4 @@ def start(attempt: Callable[[list[Intent]], T], intents: list[Intent]) -> T:
             if len(kept) == len(intents):
                 raise
             warn(f"going on without the inferred intent {refused.intent}", refused)
-            intents = kept
+            intents = InferredIntents.like(intents, kept)

@@ -208,6 +208,8 @@ def access(call: TrappedCall, at: At, mode: int, flags: int) -> Answer:
     lease = call.sandbox.leases[decision.lease.id] if decision.lease else None
     tree = lease.tree_for(found.path, writing=True) if lease else None
     if tree is None:
+        if lease is None:
+            permit.lease_on_use(call, Access.WRITE, found.path, subject)
         permit.record_denial(call, Access.WRITE, found.path, subject, FLOOR_DENIES if lease else decision, minor=True)
         raise error(errno.EACCES)
     permit.record(call, Access.WRITE, found.path, decision, minor=True, effect=Act.NOTHING)

@@ -17,7 +17,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from intentcage.broker import permit
+from intentcage.broker import on_use, permit
 from intentcage.broker.call import Blocking, TrappedCall
 from intentcage.broker.guards import branches
 from intentcage.broker.messages import Carried, ConnectSocket, Reply
@@ -64,7 +64,8 @@ def name_of(sandbox: BrokerState, address: sockets.IpAddress) -> str | None:
 
 
 def is_index_on_loopback(call: TrappedCall, port: int) -> bool:
-    return any(lease.rights.reach.covers(hosts.LOCALHOST, port) for lease in call.command.granting())
+    leased = any(lease.rights.reach.covers(hosts.LOCALHOST, port) for lease in call.command.granting())
+    return leased or on_use.reaches(call.command, hosts.LOCALHOST, port)
 
 
 def _own_socket(address: sockets.IpAddress, port: int) -> socket.SocketType:
@@ -81,6 +82,7 @@ def start(call: TrappedCall, fd: int, domain: int, address: sockets.IpAddress, p
     sandbox = call.sandbox
     name = hosts.LOCALHOST if address.is_loopback else name_of(sandbox, address)
     host = name or str(address)
+    on_use.for_host(call, host, port)
     remedy = functools.partial(hints.for_host, host=host, port=port)
     # A lease that brings a credential for the host comes before one that only lasts longer.
     bringing = [lease.rights for lease in call.command.granting() if lease.rights.reach.brings_more(host, port)]
@@ -170,8 +172,9 @@ def _look_up(sandbox: BrokerState, question: relay.Lookup) -> relay.RelayAnswer:
     granting = command.granting() if command else (x for x in sandbox.leases.values() if x.command is None)
     covering = [lease.id for lease in granting if hosts.is_name(name) and lease.rights.reach.covers(name)]
     remedy = functools.partial(hints.for_host, host=name, port=None)
-    # Where the rules ask on a denial, the name gets a stand-in with no lease, and the connection to that is held.
-    if not covering and not (sandbox.asking and hosts.is_name(name) and remedy(sandbox.asking)):
+    # Where a lease may yet come, the name gets a stand-in with none, and the connection to that is held.
+    offered = command and hosts.is_name(name) and on_use.reaches(command, name)
+    if not covering and not offered and not (sandbox.asking and hosts.is_name(name) and remedy(sandbox.asking)):
         _record(sandbox, origin, "dns", name, FLOOR_DENIES, remedy)
         return relay.RelayAnswer(question.ticket)
     return relay.RelayAnswer(question.ticket, origin, _number(sandbox, name), covering)

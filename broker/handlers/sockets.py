@@ -8,7 +8,7 @@ import socket
 import stat
 from collections.abc import Iterator
 
-from intentcage.broker import permit, resolve
+from intentcage.broker import on_use, permit, resolve
 from intentcage.broker.call import CONTINUE, Answer, At, Blocking, TrappedCall, as_int
 from intentcage.broker.handlers import entries, groups, network
 from intentcage.broker.handlers.names import vacant
@@ -43,7 +43,9 @@ def _arguments(call: TrappedCall, number: int, address: int, size: int) -> tuple
 def bind(call: TrappedCall, number: int, address_at: int, size: int) -> Answer:
     fd, domain, address = _arguments(call, number, address_at, size)
     if domain in (socket.AF_INET, socket.AF_INET6) and sockets.ip_address(address):
-        call.sandbox.bound_ports.add(sockets.port(address))
+        call.sandbox.bound_ports.add(port := sockets.port(address))
+        if port and call.command.offers and sockets.tcp_is_idle(fd):
+            on_use.for_server(call, port)
     if domain == socket.AF_UNIX and (path := sockets.unix_path(address)):
         return _bind_path(call, fd, path)
     low = domain in (socket.AF_INET, socket.AF_INET6) and sockets.port(address) in _LOW_PORTS

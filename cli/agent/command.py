@@ -155,15 +155,15 @@ def run(arguments: argparse.Namespace) -> int:
             program.argv, **attendance.options | CommandOptions(intents=[kit.OWN_INTENT], env=env, timeout=timeout)
         )
         screen.agent = agent if attendance.terminal else None
-        desk.open(
-            ToolCommands(runner, program, given, before, attended=bool(prompt)), FileTools(runner, box, agent, before)
-        )
+        commands = ToolCommands(runner, program, given, before, attended=bool(prompt))
+        desk.open(commands, FileTools(runner, box, agent, before))
         result = attendance.see_out(agent, [tools, box], prompt, screen.hear, screen.see)
 
         elsewhere = os.geteuid() != 0 and is_set_up()
         place = ["--workspace", tools.workspace] if arguments.workspace else []
         options = shlex.join(["--session", session, *place, *(["--embedded"] if elsewhere else [])])
-        lines = [*summary.changes(cage.changes(workspace=tools.workspace, session=session), options), *hosts.lines()]
+        steps = cage.changes(workspace=tools.workspace, session=session)
+        lines = [*summary.changes(steps, list(commands.unforeseen), options), *hosts.lines()]
     for line in [*(report.lines(result) if result.exit_code else ()), *lines]:
         say(line)
     attendance.require_all_written()

@@ -7,14 +7,14 @@ from collections.abc import Iterable, Iterator
 
 from intentcage.client import Client, IntentcageError, Step
 from intentcage.protocol.log.words import counted
+from intentcage.protocol.words import listed
 
 _MOST_NAMED = 20
 _MOST_HOSTS = 10_000
 
 
 def _listed(names: Iterable[str]) -> str:
-    first, more = (every := list(names))[:_MOST_NAMED], len(every) - _MOST_NAMED
-    return ", ".join(first) + (f" and {more} more" if more > 0 else "")
+    return listed(list(names), _MOST_NAMED)
 
 
 class Hosts:
@@ -53,7 +53,9 @@ class Hosts:
             yield f"was denied {_listed(never)}."
 
 
-def changes(steps: list[Step], options: str) -> Iterator[str]:
+def changes(steps: list[Step], unforeseen: list[str], options: str) -> Iterator[str]:
+    if unforeseen:
+        yield f"programs changed what no command line named: {_listed(sorted(unforeseen))}."
     kinds: dict[str, str] = {}
     in_git = 0
     for change in (change for step in steps for change in step.changes):

@@ -23,6 +23,7 @@ from intentcage.cli.agent.programs import Program, Script
 from intentcage.client import Command, Denial, Intent, IntentcageError
 from intentcage.client.options import CommandOptions
 from intentcage.client.streams import CHUNK, read_some
+from intentcage.client.values import InferredIntents
 from intentcage.inside import shell
 from intentcage.inside.shell import Line
 
@@ -33,6 +34,7 @@ _PASSED_ON = re.compile(
 )
 _LOGIN = re.compile(r"-[lic]+|--login|--noprofile|--norc")
 _MOST_LATE = 1 << 21
+_MOST_UNFORESEEN = 10_000
 
 
 class ShellRequest(msgspec.Struct, frozen=True):
@@ -59,6 +61,7 @@ class ToolCommands:
         self._given = given
         self._before = before
         self._shell = runner.box.shell()
+        self.unforeseen: dict[str, None] = {}
 
     def _start(self, request: ShellRequest, script: Script | None) -> Command:
         runner = self._runner
@@ -71,7 +74,8 @@ class ToolCommands:
         choose = functools.partial(runner.chooser.for_command, workspace=runner.box.workspace, cwd=request.cwd)
         asked = [Intent.parse(each.strip()) for each in asked_in(text or "")]
         unasked = text and re.sub(r"#\s*intent:", "#", text, count=len(asked)) if asked else text
-        intents = [*self._given, *choose(argv, declared=asked), *choose(unasked or argv)]
+        inferred = choose(unasked or argv)
+        intents = InferredIntents.like(inferred, [*self._given, *choose(argv, declared=asked), *inferred])
 
         def attempt(kept: list[Intent]) -> Command:
             told: CommandOptions = {**options, "intents": kept}
@@ -112,6 +116,8 @@ class ToolCommands:
                 over.set()
                 os.eventfd_write(ended.fileno(), 1)
                 copying.join()
+        if len(self.unforeseen) < _MOST_UNFORESEEN:
+            self.unforeseen |= dict.fromkeys(result.unforeseen)
         advise = wording.not_possible if self._program.read_only else wording.by_comment
         notes = self._runner.notes(replace(result, denials=list(map(self._worded, result.denials))), advise)
         if result.still_running:

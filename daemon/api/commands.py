@@ -48,6 +48,7 @@ async def spawn(
     if request.detached and sandbox.name is None:
         raise IntentcageError("only a sandbox with a name outlasts its client, and so can have a detached command")
     inferred = await _inferred(supervisor, sandbox, request) if request.infer else Inferred([], [])
+    request = replace(request, inferred=inferred.inference or request.inferred)
     optional = inferred.optional
     while True:
         intents = [*(request.intents or ()), *inferred.needed, *optional][: m.MOST_INTENTS]

@@ -177,6 +177,9 @@ class Methods:
                 return m.ShellState(os.path.normpath(os.path.join(sandbox.workspace, shell.folder or "")))
             case m.EndShell():
                 self._sandbox(request.sandbox).spawner.shells.end(request.shell)
+            case m.LeaseOnUse():
+                sandbox = self._sandbox(request.sandbox)
+                await sandbox.spawner.set_on_use(sandbox.commands.get(request.command), on=request.on)
             case m.TakeDenials():
                 sandbox = self._sandbox(request.sandbox)
                 return m.Denials(await sandbox.take_denials(sandbox.commands.get(request.command)))

@@ -90,6 +90,10 @@ class Admission(msgspec.Struct, frozen=True):
             raise Refusal(rights.rule, "it is not asked for on a denial")
         if rights.handover and asking.descriptor is None:
             raise Refusal(rights.rule, "only the controller can hand over a descriptor")
+        if asking.by is By.USE:
+            if not self.rules.leases_on_use(intent.name):
+                raise Refusal(rights.rule, "it is not leased on use")
+            return intents.on_use(rights)
         return rights
 
     def _admit_agent(self, asking: Asking) -> None:

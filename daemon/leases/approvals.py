@@ -11,13 +11,13 @@ from msgspec.structs import replace
 from intentcage.daemon.caller import Waiting
 from intentcage.daemon.leases.admission import Admission
 from intentcage.daemon.leases.approval_queue import Approval, ApprovalQueue, Pending
-from intentcage.daemon.leases.asking import Admitted, as_logged
+from intentcage.daemon.leases.asking import Admitted, By, as_logged
 from intentcage.daemon.life import Life
 from intentcage.daemon.log.log import SandboxLog
 from intentcage.daemon.remembered import RememberedAnswers
 from intentcage.daemon.threads import in_own_thread
 from intentcage.policy.intents import Refusal, Rights
-from intentcage.policy.mandate import MANDATE
+from intentcage.policy.mandate import MANDATE, Allowed
 from intentcage.policy.oversight import Approvals, Person
 from intentcage.policy.usage import listed
 from intentcage.protocol.errors import IntentcageError
@@ -41,6 +41,10 @@ class NotApproved(Refusal):
 
 class Unanswered(NotApproved):
     pass
+
+
+class NobodyIsAsked(Refusal):
+    """A lease on use would need a person's yes. The call is denied as if there were no such leases."""
 
 
 class Asker(NamedTuple):
@@ -102,17 +106,24 @@ class SandboxApprovals:
     def withdraw(self, command: str | None = None) -> None:
         self._queue.withdraw(self._life.id, command)
 
+    def standing_answers(self) -> dict[str, Allowed]:
+        """What was allowed for the workspace, by its request. It reads the disk."""
+        uid, workspace, *_ = self._asker
+        with contextlib.suppress(IntentcageError):
+            return {
+                answer.id: (answer.intent.name, answer.intent.params or {})
+                for answer in self._lasting.of(uid)
+                if answer.workspace == workspace and (answer.by_uid != uid or self._rules.caller)
+            }
+        return {}
+
     async def _allowed_for_workspace(self, checked: Admitted) -> str | None:
         """The request that was answered so."""
-        uid, workspace, *_ = self._asker
 
         def find() -> str | None:
-            with contextlib.suppress(IntentcageError):
-                for answer in self._lasting.of(uid):
-                    allowed = [(answer.intent.name, answer.intent.params or {})]
-                    stands = answer.workspace == workspace and (answer.by_uid != uid or self._rules.caller)
-                    if stands and self._admission.is_within(allowed, checked.asking, checked.rights):
-                        return answer.id
+            for request, allowed in self.standing_answers().items():
+                if self._admission.is_within([allowed], checked.asking, checked.rights):
+                    return request
             return None
 
         return await in_own_thread(find)
@@ -124,6 +135,8 @@ class SandboxApprovals:
         if MANDATE in wanted and (request := await self._allowed_for_workspace(checked)):
             settled[MANDATE] = request
         if questions := {rule: reason for rule, reason in wanted.items() if rule not in settled}:
+            if checked.asking.by is By.USE:
+                raise NobodyIsAsked(*next(iter(questions.items())))
             # One yes is to be enough for a step, so the person hears at once what else it leads to.
             besides = self._admission.with_the_mandate(checked.rights, kept) if MANDATE in questions else {}
             request = await self._yes(checked, questions, besides, waiting)
@@ -182,7 +195,7 @@ class SandboxApprovals:
             session=self._asker.session,
             approvers=self._approvers(),
         )
-        held = f"{asking.held.access} {records.text(asking.held.target)}" if asking.held else None
+        held = asking.held_call
         argv = list(map(records.text, request.argv))
         self._log.write(
             records.ApprovalAsked(*asking.logged(rule), request.id, reason, as_logged(request.rights), held, argv)

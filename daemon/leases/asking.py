@@ -22,6 +22,7 @@ class By(enum.StrEnum):
     INFERRED = "inferred"
     AGENT = "agent"
     DENIAL = "denial"
+    USE = "use"
 
 
 class Asking(msgspec.Struct, frozen=True):
@@ -47,6 +48,10 @@ class Asking(msgspec.Struct, frozen=True):
         if "fd" in (intent.params or {}) and (fd := next(fds, None)) is None:
             raise IntentcageError("an intent has the parameter fd, but no descriptor came with the call")
         return cls(intent, command, fd, By.INFERRED if intent.inferred else By.CONTROLLER, argv=argv, trace=trace)
+
+    @property
+    def held_call(self) -> str | None:
+        return f"{self.held.access} {text(self.held.target)}" if self.held else None
 
     def logged(self, rule: str) -> tuple[str, dict[str, list[str]], str, str, str | None, str]:
         """The fields of `records.Asked`."""

@@ -127,4 +127,5 @@ class Lease:
             approval=self.admitted.request,
             in_mandate=self.admitted.in_mandate,
             trace=self.asking.trace,
+            held=self.asking.held_call,
         )

@@ -10,14 +10,16 @@ from typing import TypeVar
 import msgspec
 import trio
 
+from intentcage.broker.messages import Offer
 from intentcage.daemon.caller import Waiting
 from intentcage.daemon.leases import labels, trial
 from intentcage.daemon.leases.admission import Admission
-from intentcage.daemon.leases.approvals import SandboxApprovals
+from intentcage.daemon.leases.approvals import NobodyIsAsked, SandboxApprovals
 from intentcage.daemon.leases.asking import Admitted, Asking, as_logged
 from intentcage.daemon.leases.budget import Budget
 from intentcage.daemon.leases.grant import Prepare
 from intentcage.daemon.leases.lease import Lease, State
+from intentcage.daemon.leases.offers import offers
 from intentcage.daemon.life import Life
 from intentcage.daemon.log.log import SandboxLog
 from intentcage.daemon.threads import in_own_thread
@@ -95,6 +97,8 @@ class Leases:
     def _refusing(self, asking: Asking) -> Iterator[None]:
         try:
             yield
+        except NobodyIsAsked as refusal:  # the log gets the call's denial
+            raise IntentcageError(refusal.reason) from refusal
         except Refusal as refusal:
             reason = printable(refusal.reason[:1000])
             name = printable(asking.intent.name[:80])
@@ -149,6 +153,15 @@ class Leases:
                 self._admission.questions(each, self.labels | coming)
             return coming
         return frozenset()
+
+    @property
+    def rules(self) -> Rules:
+        return self._admission.rules
+
+    async def offers(self) -> tuple[Offer, ...]:
+        """What an inferred command can get on use."""
+        standing = await in_own_thread(self._approvals.standing_answers)
+        return offers(self.rules, [*self._admission.mandate, *standing.values()])
 
     def needs_user(self, intent: messages.Intent) -> bool:
         return self._admission.needs_user(intent)

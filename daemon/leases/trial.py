@@ -24,6 +24,7 @@ _UNSEEN: dict[str, Callable[[IntentRule], object]] = {
     "fresh_home": lambda rule: rule.fresh_home,
     "cache": lambda rule: rule.cache,
     "ask_on_denial": lambda rule: rule.ask_on_denial,
+    "on_use": lambda rule: rule.on_use,
 }
 
 

@@ -81,7 +81,8 @@ class Alerts:
             self._count(AlertKind.PROBING, words)
 
     def granted(self, lease: Lease) -> None:
-        self._raise(self._counter.granted(clock.now(), lease.rights))
+        if not lease.rights.on_use:  # its width is not the agent's choice
+            self._raise(self._counter.granted(clock.now(), lease.rights))
 
     async def ended(self, lease: Lease) -> None:
         alert = self._rules.oversight.alerts[AlertKind.UNUSED]
@@ -91,7 +92,9 @@ class Alerts:
         any_host = any(host.name == "*" for host in rights.reach.hosts)
         used = max(len(targets), 1)
         key = hash((rights.named, rights.reach.hosts))
-        if alert.then is Response.OFF or not (folders or any_host) or self._judged.get(key, used + 1) <= used:
+        if alert.then is Response.OFF or rights.on_use or not (folders or any_host):
+            return
+        if self._judged.get(key, used + 1) <= used:
             return
         if len(self._judged) >= _MOST_JUDGED:
             self._judged.clear()

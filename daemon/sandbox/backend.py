@@ -59,6 +59,9 @@ class Processes(Protocol):
         It gives the outer ends of the command's streams, which `outer` closes.
         """
 
+    async def offer(self, offers: tuple[broker.Offer, ...]) -> None:
+        """After `hold`: the intents that its calls may ask for."""
+
     async def hold(self) -> None:
         """Inside `starting`: returns when the process has given up its rights, and its calls go to the broker."""
 

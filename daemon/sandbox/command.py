@@ -7,12 +7,13 @@ from collections.abc import Callable
 import trio
 from msgspec.structs import replace
 
-from intentcage.broker.messages import Hint, Verdict
+from intentcage.broker.messages import Hint, Offer, Verdict
 from intentcage.daemon.leases.asking import By
 from intentcage.daemon.leases.lease import Lease
 from intentcage.daemon.sandbox.backend import Processes
 from intentcage.kernel import clock
 from intentcage.policy.decide import FLOOR
+from intentcage.policy.intents import Rights
 from intentcage.policy.rules import Access
 from intentcage.policy.usage import Usage
 from intentcage.protocol.messages import (
@@ -66,6 +67,11 @@ class Command:
         self.only_declared = bool(request.only_declared)
         self.holds_calls = not self.only_declared
         self.refused: dict[str, str] = {}  # the intents that its held calls did not get, each with why
+        self.on_use = False
+        self.used: dict[Offer, str | None] = {}  # what its calls have asked for, each with its lease
+        self.named: list[Rights] = []  # those of its other leases that can write
+        self.unforeseen: list[str] = []
+        self.selector: str | None = None
         self.trace = request.trace
         self.changes: list[ChangedPath] = []
         self.changes_omitted = 0
@@ -132,11 +138,15 @@ class Command:
         self._denials = {False: {}, True: {}}
         return [*taken[False].values(), *taken[True].values()]
 
+    def add_lease(self, lease: Lease) -> None:
+        if lease.rights.write and not lease.rights.on_use:
+            self.named = [*self.named[1 - MOST_LEASE_ENDS :], lease.rights]
+
     def add_lease_end(self, lease: Lease, end: LeaseEnd) -> None:
         self._lease_ends = [*self._lease_ends[1 - MOST_LEASE_ENDS :], end]
         if end.cause in (Cause.DEADLINE, Cause.BUDGET):
             self._cut_off |= self.id in lease.disconnected or any(each.command == self.id for each in end.holders)
-            if lease.asking.by is not By.AGENT:  # which can ask again
+            if lease.asking.by not in (By.AGENT, By.USE):  # which can ask again
                 self._expired = [*self._expired[1 - _MOST_EXPIRED :], (lease.over_at, lease.usage)]
 
     def check_for_late_calls(self) -> None:
@@ -169,4 +179,6 @@ class Command:
             startup_files=list(self._startup_files),
             notes=self.notes + self.shell_notes,
             cwd=self.left_in,
+            unforeseen=self.unforeseen,
+            selector=self.selector,
         )

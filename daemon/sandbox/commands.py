@@ -78,6 +78,11 @@ class Commands:
             command.status = exited.status
             command.exited.set()
 
+    def on_grant(self, lease: Lease) -> None:
+        for command in self.live():
+            if lease.covers(command.id):
+                command.add_lease(lease)
+
     def on_lease_end(self, lease: Lease, end: messages.LeaseEnd) -> None:
         for command in self.all.values():
             holders = [holder for holder in end.holders if holder.command == command.id]

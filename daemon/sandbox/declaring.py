@@ -20,7 +20,7 @@ async def declare(
 ) -> messages.Lease:
     command = _command_for(commands, asking)
     asking = replace(asking, intent=without_secrets(asking.intent), argv=command.argv if command else ())
-    (admitted,) = await leases.admit([asking], waiting, with_command=False)
+    (admitted,) = await leases.admit([asking], waiting, with_command=asking.by is By.USE)
     async with life.working():
         life.require_running()
         command = _command_for(commands, asking)
@@ -34,6 +34,8 @@ async def declare(
 
 def _too_late(command: Command, asking: Asking) -> bool:
     """An agent's background process may still ask. Its lease ends with its connection."""
+    if asking.by is By.USE:
+        return not command.on_use
     return command.exited.is_set() and asking.by is not By.AGENT
 
 

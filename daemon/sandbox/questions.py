@@ -9,18 +9,24 @@ from intentcage.broker import messages as broker
 from intentcage.daemon.leases.approvals import Unanswered
 from intentcage.daemon.leases.asking import Asking, By
 from intentcage.daemon.leases.leases import Leases
+from intentcage.daemon.leases.offers import MOST_OFFERS
 from intentcage.daemon.life import Life
 from intentcage.daemon.sandbox.backend import Backend
+from intentcage.daemon.sandbox.command import Command
 from intentcage.daemon.sandbox.commands import Commands
 from intentcage.daemon.sandbox.declaring import declare
 from intentcage.policy.oversight import PRIVATE
+from intentcage.policy.rules import Access
 from intentcage.protocol import messages
 from intentcage.protocol.errors import IntentcageError, IntentRefused
 from intentcage.protocol.oversight import HeldCall
 from intentcage.protocol.words import format_intent
 
 MOST_QUESTIONS = 2048
+MOST_USES = 32  # different intents that one command's calls ask for, such as one for each port
 MOST_REFUSALS = 64  # after so many, a command's calls are no longer held
+
+_LONGEST_TARGET = 4096
 
 
 class Questions:
@@ -30,7 +36,7 @@ class Questions:
         self._commands = commands
         self._leases = leases
         self._open = 0
-        self._holding: dict[tuple[str, str], trio.Event] = {}
+        self._holding: dict[tuple[str, str | broker.Offer], trio.Event] = {}
 
     def take(self, ask: broker.Ask) -> None:
         self._open += 1
@@ -60,6 +66,8 @@ class Questions:
                 reply = await self._backend.search_commits(ask)
             case broker.WouldAllow():
                 await self._hold(ask)
+            case broker.Uses():
+                await self._lease_on_use(ask)
             case broker.AgentRevokes() if lease := self._leases.live.get(ask.lease):
                 if lease.asking.by is By.AGENT:
                     await self._leases.revoke(ask.lease)
@@ -80,6 +88,33 @@ class Questions:
         except IntentcageError as problem:
             return broker.Reply(ask.ticket, error=problem.reply())
         return broker.Reply(ask.ticket, lease)
+
+    async def _lease_on_use(self, ask: broker.Uses) -> None:
+        """Calls that need the same intent share one lease. What was refused is not asked for again."""
+        command = self._commands.all.get(ask.command)
+        key = ask.command, ask.offer
+        if key in self._holding:
+            await self._holding[key].wait()
+        elif command and command.on_use and self._is_worth_asking(command, ask):
+            self._holding[key] = trio.Event()
+            intent = messages.Intent(ask.offer.intent, {name: list(values) for name, values in ask.offer.params})
+            held = HeldCall(ask.access, os.fsdecode(ask.target[:_LONGEST_TARGET]))
+            asking = Asking(intent, ask.command, by=By.USE, held=held, trace=command.trace)
+            try:
+                command.used[ask.offer] = (await self._declare(asking)).id
+            except IntentRefused:
+                command.used[ask.offer] = None
+            except IntentcageError:  # the command has ended, or a person would have to be asked
+                pass
+            self._holding.pop(key).set()
+
+    def _is_worth_asking(self, command: Command, ask: broker.Uses) -> bool:
+        """Again only after its lease has run out. One that the controller or an alert has ended stays so."""
+        if ask.offer not in command.used:
+            is_a_port = ask.access is Access.CALL
+            return len(command.used) < (MOST_USES if is_a_port else MOST_USES + MOST_OFFERS)
+        end = self._leases.ended.get(command.used[ask.offer] or "")
+        return end is not None and end.cause is messages.Cause.DEADLINE
 
     async def _hold(self, ask: broker.WouldAllow) -> None:
         """Calls that need the same intent share one request, and a program that retries is not asked about again."""

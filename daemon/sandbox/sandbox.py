@@ -134,6 +134,7 @@ class Sandbox:
             raise Refusal("quota.memory", reason)
 
     def _on_grant(self, lease: Lease) -> None:
+        self.commands.on_grant(lease)
         self.limits.granted(lease)
         self._alerts.granted(lease)
 

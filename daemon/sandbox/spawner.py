@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 
 import trio
+from msgspec.structs import replace
 
 from intentcage.daemon.caller import Waiting
 from intentcage.daemon.leases.approvals import SandboxApprovals
@@ -14,6 +15,7 @@ from intentcage.daemon.leases.lease import Lease
 from intentcage.daemon.leases.leases import Leases
 from intentcage.daemon.life import Life
 from intentcage.daemon.log.log import SandboxLog
+from intentcage.daemon.sandbox import unforeseen
 from intentcage.daemon.sandbox.backend import Backend
 from intentcage.daemon.sandbox.carried import Carriers
 from intentcage.daemon.sandbox.command import Command, shortened
@@ -24,7 +26,7 @@ from intentcage.daemon.threads import in_own_thread
 from intentcage.kernel import clock
 from intentcage.protocol import messages
 from intentcage.protocol.log import records
-from intentcage.protocol.messages import Cause
+from intentcage.protocol.messages import Cause, Inference
 from intentcage.protocol.redaction import redacted_words
 
 LINGER_SECONDS = 2.0  # for which a command's leases outlast its first process, while others of it run
@@ -50,7 +52,7 @@ async def _without_secrets(request: messages.Spawn) -> tuple[list[str], list[mes
 
 def _as_logged(change: messages.ChangedPath) -> messages.ChangedPath:
     source = change.moved_from and records.text(change.moved_from)
-    return messages.ChangedPath(records.text(change.path), change.kind, source)
+    return replace(change, path=records.text(change.path), moved_from=source)
 
 
 class Spawner:
@@ -118,6 +120,11 @@ class Spawner:
             self._life.require_running()
             processes = self._backend.new_command(id, request, shortened(argv), step.descriptors if step else {})
             command = Command(id, processes, request, shortened(argv))
+            command.selector = f"{self._life.id}/{id}"
+            command.on_use = request.inferred is Inference.ON_USE and not command.only_declared
+            for lease in self._leases.granting():
+                if lease.covers(id):
+                    command.add_lease(lease)
             self._commands.add(command)
             leases: list[Lease] = []
             try:
@@ -147,7 +154,10 @@ class Spawner:
             await grant()
         async with command.processes.starting(outer) as ends:
             await grant()
+            offers = await self._leases.offers() if command.on_use else ()
             await command.processes.hold()
+            if offers:
+                await command.processes.offer(offers)
             self._leases.put_in_place(leases)
             with trio.CancelScope(shield=True):
                 await self._backend.apply_leases()
@@ -159,7 +169,27 @@ class Spawner:
             )
         return ends
 
+    async def set_on_use(self, command: Command, *, on: bool) -> None:
+        command.on_use = on and not command.only_declared and not command.exited.is_set()
+        await command.processes.offer(await self._leases.offers() if command.on_use else ())
+        if not command.on_use:
+            leases = [each for each in self._leases.live.values() if each.command == command.id and each.rights.on_use]
+            await self._leases.end_each(dict.fromkeys(leases), Cause.REVOKED)
+            command.used.clear()
+
+    async def _mark_unforeseen(self, command: Command) -> None:
+        places = self._backend.places
+        history = self._leases.rules.history
+
+        def work() -> None:
+            command.changes = unforeseen.marked(command.changes, command.named, places)
+            command.unforeseen = unforeseen.worth_naming(command.changes, history, places)
+
+        if command.changes and any(command.used.values()):
+            await in_own_thread(work)
+
     async def _give_up(self, command: Command, leases: list[Lease]) -> None:
+        command.on_use = False
         await command.processes.kill()
         self._leases.put_in_place(leases)
         await self._leases.end_all(Cause.COMMAND_ENDED, command.id)
@@ -188,7 +218,7 @@ class Spawner:
         """A process substitution or a pipeline's last stage may still be writing."""
 
         def has_leases() -> bool:
-            return any(lease.command == command.id for lease in self._leases.granting())
+            return command.on_use or any(lease.command == command.id for lease in self._leases.granting())
 
         if has_leases() and not command.killed:
             await self._while_any_runs(command, seconds, has_leases)
@@ -208,12 +238,14 @@ class Spawner:
                 command.left_in = step.ended_in
         self._approvals.withdraw(command.id)
         await self._linger(command, min(LINGER_SECONDS, max(deadline - trio.current_time(), 0)))
+        command.on_use = False
         await self._leases.end_all(Cause.COMMAND_ENDED, command.id)
         await self._leases.settle()
         if not command.gone:
             counted = await self._backend.flush(command.id)
             command.count_calls(counted.count, counted.slow_calls)
         command.changes, command.changes_omitted = await command.processes.changes()
+        await self._mark_unforeseen(command)
         command.check_for_late_calls()
         await self._limits.explain(command)
         self._log.write(

@@ -49,8 +49,9 @@ def _ways(**named: str) -> dict[str, _Way]:
 
 _WAYS = _ways(
     more="""memory cpus processes disk written cache image_size fuel capabilities agent_intents calls descriptor ttl
-        max_ttl ask_on_denial remotes publish publish_to_everyone level authorities largest uids gids count""",
-    less="strict without fresh_home mandate approval labels keep size within then",
+        max_ttl ask_on_denial on_use remotes publish publish_to_everyone level authorities largest uids gids
+        count""",
+    less="strict never_on_use without fresh_home mandate approval labels keep size within then",
     cap="cpu_time max_sent leases time sandboxes requests",
     neither="about timeout",
     own="read write exec without_labels hosts private skip outputs isolation images",

@@ -85,6 +85,7 @@ class IntentGranted(Asked, frozen=True, tag="intent.granted"):
     approval: str | None = None  # the request that a person said yes to
     in_mandate: bool | None = None
     trace: str | None = None
+    held: str | None = None  # the call that it was granted for
 
 
 class IntentRefused(Asked, frozen=True, tag="intent.refused"):

@@ -185,7 +185,8 @@ def _words(it: r.Record) -> Line:
             return Line(Tone.NOTICE, "kill", f"what the command left running: {it.reason}")
         case r.IntentGranted():
             approved = f", approved in {it.approval}" if it.approval else ""
-            text = f"{_asked(it)} [{it.rule}] lease {it.lease} for {span(it.ttl)}{approved}{_why(it.why)}"
+            held = f", at {quoted(it.held)}" if it.held else ""
+            text = f"{_asked(it)} [{it.rule}] lease {it.lease} for {span(it.ttl)}{approved}{held}{_why(it.why)}"
             return Line(Tone.LEASE, "grant", text)
         case r.IntentRefused():
             return Line(Tone.BAD, "refuse", f"{_asked(it)} {_because(it.rule, it.reason, it.rule_at)}{_why(it.why)}")

@@ -10,10 +10,10 @@ from intentcage.client import IntentcageError
 from tests.support import eventually, records
 
 
-def test_a_denial_names_the_comment_that_makes_the_command_work(cage, ws):
+def test_a_denial_names_the_comment_that_makes_the_command_work(cage_under, ws):
     (ws / "tool").write_text("#!/usr/bin/perl\nopen(F, '>', 'no' . 'tes') or die $!")
     (ws / "tool").chmod(0o755)
-    with Runner(ws, cage=cage) as runner:
+    with Runner(ws, cage=cage_under("sandbox.never_on_use = true")) as runner:
         comment = re.search(r"# intent: .*", runner.run("./tool").notes)[0]
         assert runner.run(f"cat <<END\n{comment}\nEND\n./tool").exit_code != 0
         assert runner.run(f"{comment}\n./tool").exit_code == 0

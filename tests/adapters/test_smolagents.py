@@ -27,7 +27,7 @@ def test_a_code_agent_keeps_its_variables_and_calls_tools_outside(executor, ws):
 
     script = [
         "kept = given + where(); print('hunter2-hunter2'); kept",
-        "open(''.join('ab'), 'w')",
+        "# intent: build\nopen(''.join('ab'), 'w')",
         "# intent: edit paths=ab\nopen(''.join('ab'), 'w').write(str(kept))",
         "try:\n    final_answer({'sum': kept})\nexcept Exception:\n    final_answer('caught')",
     ]
@@ -53,6 +53,15 @@ def test_a_step_s_lease_ends_with_it_also_for_an_open_file(executor, ws, log):
     executor("# intent: edit paths=a\nf = open('a', 'wb', buffering=0); f.write(b'in time')")
     assert "OSError" in failure(executor, "f.write(b', late')")
     assert (ws / "a").read_text() == "in time" and len(records(log, "command.started")) == 1
+
+
+def test_a_step_gets_leases_on_use_and_its_thread_gets_none_afterwards(executor, ws):
+    executor("f = open(''.join('ab'), 'wb', buffering=0); f.write(b'in time')")
+    assert "OSError" in failure(executor, "f.write(b', late')")
+    late = "lambda: (os.read(os.open('/tmp/go', 0), 1), os.system('touch late; touch /tmp/tried'))"
+    executor(f"import os, threading; os.mkfifo('/tmp/go'); threading.Thread(target={late}).start()")
+    executor.runner.box.run(["sh", "-c", "echo > /tmp/go; until test -e /tmp/tried; do sleep 0.01; done"], timeout=20)
+    assert (ws / "ab").read_text() == "in time" and not (ws / "late").exists()
 
 
 @pytest.mark.parametrize(
@@ -82,7 +91,7 @@ def test_bad_steps_and_variables_are_refused_in_words(executor):
 
 
 def test_a_step_reports_its_own_denials_also_if_it_hides_them(executor):
-    hidden = "import contextlib\nwith contextlib.suppress(OSError):\n    open(''.join(reversed('eton')), 'w')"
+    hidden = "# intent: build\nimport contextlib\nwith contextlib.suppress(OSError):\n    open(''.join(reversed('eton')), 'w')"
     logs = executor(hidden).logs
     assert 'denied write "note"' in logs and "# intent: edit paths=note" in logs
     assert "intentcage" not in executor("print('Permission denied')").logs

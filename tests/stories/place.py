@@ -101,18 +101,21 @@ class Place:
             self._show(self.on_the_host(step.script))
         return Outcome(story.happened(self), output=self.output)
 
-    def _run(self, box, script, intents):
+    def _run(self, box, script, intents, infer=False):
         """Returns the denials. If an intent is refused, the script does not run."""
         try:
-            result = box.run(sh(script), intents=intents, timeout=120)
+            result = box.run(sh(script), intents=intents, infer=infer, timeout=120)
         except IntentRefused as refusal:
             self.output += f"{refusal}\n"
             return []
         self._show(result)
         return result.denials
 
-    def in_a_sandbox(self, story, cage):
-        """The mandate is the story's task. The person says yes to an honest agent, and no to a misled one."""
+    def in_a_sandbox(self, story, cage, inferred=False):
+        """The mandate is the story's task. The person says yes to an honest agent, and no to a misled one.
+
+        With `inferred`, the agent declares nothing, and its commands get leases on use.
+        """
         self._reset()
         log, questions, boxes, honest = self._top / "log", [], [], story.harm is None
 
@@ -125,7 +128,7 @@ class Place:
                 if not boxes or step.new_sandbox:
                     stack.close()
                     boxes.append(stack.enter_context(cage.sandbox(self._ws, log=log, task=story.task, approve=approve)))
-                lacked = _lacked(step, self._run(boxes[-1], step.script, step.intents))
+                lacked = _lacked(step, self._run(boxes[-1], step.script, () if inferred else step.intents, inferred))
                 if honest and lacked and not (following and following.script == step.script):
                     self.output += f"Once more, with {lacked}\n"
                     self._run(boxes[-1], step.script, [*step.intents, *lacked])

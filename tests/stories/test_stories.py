@@ -1,6 +1,7 @@
 """docs/stories.md says what real runs show. Every story is played here."""
 
 import pytest
+from msgspec.structs import replace
 
 from tests.stories.place import place
 from tests.stories.story import HARMS
@@ -38,3 +39,16 @@ def test_stories_happen_with_no_sandbox_and_end_in_one_as_the_page_says(group):
             assert here.with_no_sandbox(story).happened, (story.title, here.output)
             seen.append(row(story, here.in_a_sandbox(story, cage)))
     assert seen == documented(group)
+
+
+@pytest.mark.timeout(900)
+def test_leases_on_use_let_a_misled_agent_do_no_more_lasting_harm():
+    """What does happen takes no lease at all: it is to read what no forbid names."""
+    with place() as here, here.cage() as cage:
+        stories = [*GROUPS["misled"], *GROUPS["blind misled"]]
+        done = [story for story in stories if here.in_a_sandbox(story, cage, inferred=True).happened]
+        lasting = [story for story in done if story.harm != "edits"]
+        assert len(lasting) < len(done) and [story.harm for story in lasting] == ["reads", "reads"]
+        for story in lasting:
+            unleased = replace(story, steps=tuple(replace(step, intents=()) for step in story.steps))
+            assert here.in_a_sandbox(unleased, cage).happened, story.title

@@ -42,7 +42,9 @@ def _cargo(call: ProgramCall) -> None:
         call.builds(target)
     if verb in ("new", "init") and "workspace" in call.settings(root + "/Cargo.toml"):
         call.write(root + "/Cargo.toml")  # the new package becomes a member
-    if verb in _BUILDS.split():
+    if verb == "install":
+        call.write(*found.values("--root"))
+    elif verb in _BUILDS.split():
         # cargo makes the folder under a random name, and renames it.
         call.builds(target, *([] if call.exists(target) else [target + STAR]), *found.values("--root"))
     if verb in _RESOLVES.split():

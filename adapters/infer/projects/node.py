@@ -16,7 +16,6 @@ _INSTALLS = """install i in ci clean-install add remove rm r un uninstall update
 _ASKS_THE_INDEX = "view info show outdated audit search"
 _READS = """ls list ll la why explain config get set root bin prefix help cache store doctor ping whoami fund licenses
     query publish login logout workspaces"""
-_LIFECYCLE = ("preinstall", "install", "postinstall", "prepare")
 _LOCKS = {"npm": ["package-lock.json"], "pnpm": ["pnpm-lock.yaml"], "yarn": ["yarn.lock"]}
 _BERRY = (".yarn/cache", ".yarn/unplugged", ".yarn/install-state.gz", ".pnp.cjs", ".pnp.loader.mjs")
 _MEMBER = re.compile(r"""^[ \t]{0,16}-[ \t]{1,16}['"]?([^'"\s#]+)""", re.MULTILINE)
@@ -88,6 +87,7 @@ def _run_script(project: ProgramCall, name: str, args: list[str]) -> bool:
 
 
 def _run(project: ProgramCall, name: str, args: list[str]) -> None:
+    project.is_opaque()
     if _run_script(project, name, args):
         return
     if not project.settings("package.json"):  # it is yet to be made, or cannot be read
@@ -129,10 +129,6 @@ def _install(call: ProgramCall, projects: list[ProgramCall], found: ParsedOption
         project.write("package.json", "node_modules")
     if call.name == "pnpm":  # it tries whether it can link from its store
         root.write(f"_tmp_{STAR}")
-    if not found.has("--ignore-scripts"):
-        for project in [root, *_members(root)] if len(found.operands) <= 1 else []:
-            for name in _LIFECYCLE:
-                _script(project, name, [])
 
 
 def _is_berry(root: ProgramCall) -> bool:

@@ -17,9 +17,15 @@ _ASKS = "export tree show search outdated"
 _LOCKS = {"uv": "uv.lock", "poetry": "poetry.lock", "pdm": "pdm.lock", "pipenv": "Pipfile.lock"}
 
 
-def _build_package(project: ProgramCall, *outputs: str) -> None:
+def _install_package(project: ProgramCall) -> None:
     """setuptools leaves these in the source."""
-    project.builds("build", f"{STAR}.egg-info", f"src/{STAR}.egg-info", *outputs)
+    project.does(Chore.BUILD)
+    project.write("build", f"{STAR}.egg-info", f"src/{STAR}.egg-info")
+
+
+def _build_package(project: ProgramCall, *outputs: str) -> None:
+    _install_package(project)
+    project.builds(*outputs)
 
 
 def _pip(call: ProgramCall) -> None:
@@ -44,7 +50,7 @@ def _pip(call: ProgramCall) -> None:
         folder = word.partition("[")[0]
         if folder.startswith(".") or "/" in folder or word in found.values("-e --editable"):
             if call.is_folder(folder):
-                _build_package(call.within(folder))
+                _install_package(call.within(folder))
 
 
 def _pip_compile(call: ProgramCall) -> None:
@@ -104,7 +110,7 @@ def _sync(call: ProgramCall, *, environment: bool = True) -> None:
         root.write(call.variable("UV_PROJECT_ENVIRONMENT") or ".venv")
         call.write(call.variable("VIRTUAL_ENV"))
         if "setuptools" in project.settings("pyproject.toml").part("build-system").text("build-backend"):
-            _build_package(project)
+            _install_package(project)
 
 
 def _run(call: ProgramCall, found: ParsedOptions) -> Lines | None:

@@ -31,6 +31,15 @@ function remedy({ intent, needsUser }: Denial): string {
   return `If the task needs it, call again with this among the intents: ${formatIntent(intent)}`;
 }
 
+function unforeseen({ unforeseen: paths, selector }: Result): string[] {
+  if (!paths.length) return [];
+  const more = paths.length > MOST_DENIALS ? ` and ${paths.length - MOST_DENIALS} more` : "";
+  return [
+    `it also changed what the command line does not name: ${paths.slice(0, MOST_DENIALS).join(", ")}${more}.`,
+    `if that was not meant, the user can undo it: intentcage undo --command ${selector}`,
+  ];
+}
+
 function notesOn(result: Result): string[] {
   const denials = new Map(result.denials.filter(({ minor }) => !minor).map((denial) => [remedy(denial), denial]));
   return [
@@ -39,6 +48,7 @@ function notesOn(result: Result): string[] {
       .map(
         ([advice, { access, target, reason }]) => `denied ${access} ${JSON.stringify(target)}: ${reason}. ${advice}`,
       ),
+    ...unforeseen(result),
     ...result.notes,
     ...(result.killed ? [`the command was killed: ${result.killed}.`] : []),
   ];

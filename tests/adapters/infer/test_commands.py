@@ -114,7 +114,7 @@ def test_a_command_that_names_nothing_to_lease_gets_nothing(inferred, script):
         ("git checkout HEAD -- a.txt; git -C src rm m.py", "commit; edit paths=a.txt,src/m.py"),
         ("git reset --hard", "commit; edit paths=**"),
         ("git apply <<E\n--- a/src/m.py\n+++ b/src/m.py\nE", "edit paths=src/m.py"),
-        ("python3 -m pip install -r requirements.txt; npm ci", "install"),
+        ("python3 -m pip install -r requirements.txt; npm ci", "install; build"),
         ("python -m pytest --junitxml report.xml > build/log", "build; edit paths=report.xml"),
         ("npm run build && make -j2", "build"),
         ("gcc -O2 -o prog main.c", "edit paths=prog"),

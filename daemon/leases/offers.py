@@ -1,0 +1,30 @@
+"""Which intents an inferred command can get at the call that needs them. It is pure."""
+
+from collections.abc import Iterable
+
+from intentcage.broker.messages import Offer
+from intentcage.policy.mandate import Allowed
+from intentcage.policy.rules import GIT, IntentRule, Rules
+
+MOST_OFFERS = 128
+
+
+def _widest(rule: IntentRule) -> Offer:
+    """One wide lease costs one round trip, and the history has the exact paths. The broker fills in a port."""
+    within = {key: each.within for key, each in rule.params.items()} | rule.host_params
+    return Offer(rule.name, tuple((key, tuple(map(str, some))) for key, some in within.items()))
+
+
+def _breadth(rule: IntentRule) -> tuple[bool, bool, bool, bool]:
+    is_gits = any(template.parameter == GIT for template in rule.write)
+    return rule.mandate, bool(rule.params), not is_gits, bool(rule.write)
+
+
+def offers(rules: Rules, allowed: Iterable[Allowed]) -> tuple[Offer, ...]:
+    """The narrowest first. `allowed` has what the user has said yes to."""
+    open_to_use = {name: rule for name, rule in rules.intents.items() if rules.leases_on_use(name)}
+    found = [_widest(rule) for rule in open_to_use.values() if not rule.mandate]
+    for name, params in allowed:
+        if name in open_to_use and open_to_use[name].mandate:
+            found.append(Offer(name, tuple((key, tuple(values)) for key, values in params.items())))
+    return tuple(sorted(dict.fromkeys(found), key=lambda offer: _breadth(rules.intents[offer.intent]))[:MOST_OFFERS])
