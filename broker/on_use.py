@@ -7,6 +7,8 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 
+from msgspec.structs import replace
+
 from intentcage.broker.call import TrappedCall
 from intentcage.broker.holds import Hold
 from intentcage.broker.messages import Offer, Uses
@@ -54,7 +56,7 @@ def _does_without(call: TrappedCall, path: bytes, subject: Subject) -> bool:
 def _scope(policy: Policy, offer: Offer) -> LeaseScope | None:
     with contextlib.suppress(intents.Refusal):
         rights = intents.grant(policy.rules, policy.places, offer.intent, dict(offer.params), "", with_command=True)
-        return LeaseScope("", intents.on_use(rights), 0)
+        return LeaseScope("", replace(rights, on_use=True), 0)
     return None
 
 

@@ -75,11 +75,6 @@ class Rights(msgspec.Struct, frozen=True):
     on_use: bool = False  # a call asked for them, and nobody else
 
 
-def on_use(rights: Rights) -> Rights:
-    """A home cannot be swapped under a running program."""
-    return msgspec.structs.replace(rights, on_use=True, fresh_home=False)
-
-
 def grant(rules: Rules, places: Places, name: str, params: Params, why: str, *, with_command: bool) -> Rights:
     """`with_command`: the lease comes with a command's start, so without a ttl it may last to max_ttl."""
     rule = rules.intents.get(name)

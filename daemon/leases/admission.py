@@ -90,10 +90,11 @@ class Admission(msgspec.Struct, frozen=True):
             raise Refusal(rights.rule, "it is not asked for on a denial")
         if rights.handover and asking.descriptor is None:
             raise Refusal(rights.rule, "only the controller can hand over a descriptor")
+        if (asking.inference or asking.by is By.USE) and self.rules.leases_on_use(intent.name):
+            # A fresh home keeps a lease from what earlier commands left behind, which can have this one on use anyway.
+            return replace(rights, fresh_home=False, on_use=asking.by is By.USE)
         if asking.by is By.USE:
-            if not self.rules.leases_on_use(intent.name):
-                raise Refusal(rights.rule, "it is not leased on use")
-            return intents.on_use(rights)
+            raise Refusal(rights.rule, "it is not leased on use")
         return rights
 
     def _admit_agent(self, asking: Asking) -> None:

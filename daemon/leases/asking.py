@@ -34,6 +34,7 @@ class Asking(msgspec.Struct, frozen=True):
     only_declared: bool = False  # the command gets only what its controller declares
     argv: Sequence[str] = ()  # of the command, as others may see it
     trace: str | None = None
+    inference: messages.Inference | None = None  # of the command that it comes with
 
     @classmethod
     def of(

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from intentcage.kernel.files import PATH_MAX, memfd_create
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.messages import Spawn
-from intentcage.protocol.words import os_bytes
+from intentcage.protocol.words import listed, os_bytes, printable
 
 MOST_SHELLS = 64
 LARGEST_STATE = 1 << 20
@@ -29,6 +29,8 @@ _PLAIN = re.compile(
     re.DOTALL,
 )
 _HARMLESS = re.compile(rb"GIT_(?:AUTHOR|COMMITTER)_(?:NAME|EMAIL|DATE)|TZ")
+_EXPORTED = re.compile(rb"declare -[a-wyzA-Z]{0,8}x")
+_MOST_NAMED = 8
 _TOO_LARGE = f"the shell's variables and functions have more than {LARGEST_STATE >> 20}MiB, so they were not kept"
 _REPORTING = (
     rb"""
@@ -90,6 +92,12 @@ class Shell:
             lines.insert(0, b"shopt -s extglob")
         return b"unset BASH_ENV\n{ :\n%b\n} 2>/dev/null\n%bexec %d<&-\n" % (b"\n".join(lines), _REPORTING, _KEPT)
 
+    def dropped_when_wary(self, given: set[bytes]) -> list[str]:
+        """The variables that a wary command's programs do not see, though another's would."""
+        exported = (name for name, line in self._kept.items() if _EXPORTED.match(line or b""))
+        names = sorted(name for name in exported if name not in given and name != b"OLDPWD")
+        return [printable(os.fsdecode(name[:80])) for name in names if not _HARMLESS.fullmatch(name)]
+
     def take(self, before: dict[bytes, bytes], after: dict[bytes, bytes]) -> str | None:
         """Returns a note if it cannot be kept."""
         changed = {name: after.get(name) for name in before.keys() | after if before.get(name) != after.get(name)}
@@ -108,6 +116,7 @@ class Step:
     def __init__(self, shell: Shell, request: Spawn, stack: contextlib.ExitStack) -> None:
         self.shell = shell
         self.ended_in: str | None = None
+        self._notes: list[str] = []
         self.descriptors: dict[int, int] = {}
         for number in (_KEPT, _REPORT):
             self.descriptors[number] = memfd_create(b"shell")
@@ -116,12 +125,19 @@ class Step:
         env = {**(request.env or {}), "BASH_ENV": f"/dev/fd/{_KEPT}"}
         self.request = replace(request, cwd=request.cwd or shell.folder, env=env)
 
-    def prepare(self, *, wary: bool) -> None:
+    def prepare(self, *, wary_for: str | None) -> None:
+        """`wary_for` names what wants a fresh home, if anything does."""
+        if wary_for and (dropped := self.shell.dropped_when_wary(self._given)):
+            names = listed(dropped, _MOST_NAMED)
+            self._notes.append(f"under {wary_for}, programs do not get what earlier commands exported: {names}")
         with open(self.descriptors[_KEPT], "wb", closefd=False) as file:
-            file.write(self.shell.prelude(self._given, wary=wary))
+            file.write(self.shell.prelude(self._given, wary=bool(wary_for)))
 
     def finish(self) -> list[str]:
         """Returns notes for the outcome."""
+        return self._notes + self._keep_state()
+
+    def _keep_state(self) -> list[str]:
         report = self.descriptors[_REPORT]
         dump = os.pread(report, min(os.fstat(report).st_size, 2 * LARGEST_STATE + 1), 0)
         if len(dump) > 2 * LARGEST_STATE:

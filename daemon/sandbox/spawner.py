@@ -112,10 +112,12 @@ class Spawner:
         given = iter(fds)
         argv, intents = await _without_secrets(request)
         asked = [Asking.of(intent, given, id, shortened(argv), request.trace) for intent in intents]
+        asked = [replace(each, inference=request.inferred) for each in asked]
         admitted = await self._leases.admit(asked, waiting, with_command=True)
         if step:
             rights = [each.rights for each in admitted] + [x.rights for x in self._leases.granting() if x.covers(id)]
-            step.prepare(wary=bool(request.fresh_home) or any(each.fresh_home for each in rights))
+            wary = [f"the intent {each.intent}" for each in rights if each.fresh_home]
+            step.prepare(wary_for="fresh_home" if request.fresh_home else next(iter(wary), None))
         async with self._life.working():
             self._life.require_running()
             processes = self._backend.new_command(id, request, shortened(argv), step.descriptors if step else {})

@@ -151,3 +151,19 @@ def test_what_nobody_foresaw_is_named_less_outputs_and_can_be_undone(cage, cli, 
     assert cli(*ran.notes.rpartition(": intentcage ")[2].split()).returncode == 0
     assert (ws / "a").read_text() == "old\n" and not (ws / "gen").exists()
     assert "does not name: .git, a, gen." in cli("run", "--infer", "--", *JOB).stderr
+
+
+def test_an_inferred_command_keeps_its_shell_and_a_declared_one_says_what_it_dropped(cage, ws):
+    host(ws, f"{GIT} init -q; git config user.name t; git config user.email t@t; echo 1 > a; git add .")
+    host(ws, "git commit -qm first; echo 2 > a; python3 -m venv --without-pip .venv")
+    script = "git stash -q; python -c 'import sys; print(sys.prefix)'; cat a ~/kept; git stash pop -q"
+    with cage.sandbox(ws) as box:
+        shell = box.shell()
+        ok(shell.run(". .venv/bin/activate; echo home > ~/kept; export TZ=UTC; plain=1; cd ."))
+        inferred = shell.run(script, infer=True)
+        assert (ok(inferred), inferred.notes) == (f"{ws}/.venv\n1\nhome\n", [])
+        assert ok(shell.run("git stash list; git tag a; false && pip install a; cat ~/kept", infer=True)) == "home\n"
+        declared = shell.run(script, intents=["commit", "edit paths=a"])
+    assert declared.stdout.endswith(b"1\n") and b".venv" not in declared.stdout
+    assert declared.notes[0].startswith("under the intent commit, programs do not get what earlier commands exported")
+    assert declared.notes[0].partition(": ")[2].startswith("PATH, VIRTUAL_ENV")
