@@ -5,6 +5,8 @@ import contextlib
 import functools
 import os
 
+from msgspec.structs import replace
+
 from intentcage.cli import inferring, report
 from intentcage.cli.say import say
 from intentcage.cli.systems.progress import prepare
@@ -204,6 +206,8 @@ def run(arguments: argparse.Namespace) -> int:
         result = attendance.see_out(command, [box], prompt)
         step = f"{box.id}/{command.id}" + (" --embedded" if arguments.rules is not None and os.geteuid() != 0 else "")
         tried = list(trying.lines(box, command.id)) if trying else []
+        if result.background and not arguments.sandbox:
+            result = replace(result, still_running=result.background)  # they end with the sandbox
         staged = []
         if box.stage:
             from intentcage.cli.stage import summary

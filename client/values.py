@@ -169,6 +169,8 @@ class Result(msgspec.Struct, frozen=True, dict=True):
     """The changed paths that neither the command line nor a declared intent named, less outputs."""
     selector: str | None = None
     """Names the command for `intentcage undo --command`."""
+    background: list[str] = []
+    """The programs that an inferred command has left running, with their leases on use."""
 
     def undo(self, paths: Paths = None, *, force: bool = False, dry_run: bool = False) -> Any:
         """Put back what the command changed. Returns an `Undone`, which the async client's caller awaits."""

@@ -135,6 +135,7 @@ class Outcome(Value, frozen=True):
     cwd: str | None = None
     unforeseen: list[str] = []
     selector: str | None = None
+    background: list[str] = []
 
 
 Intents = Annotated[list[Intent], msgspec.Meta(max_length=MOST_INTENTS)]

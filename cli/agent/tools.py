@@ -120,7 +120,7 @@ class ToolCommands:
             self.unforeseen |= dict.fromkeys(result.unforeseen)
         advise = wording.not_possible if self._program.read_only else wording.by_comment
         notes = self._runner.notes(replace(result, denials=list(map(self._worded, result.denials))), advise)
-        if result.still_running:
+        if result.still_running and not result.background:
             notes += "\nintentcage: what it left running has lost its rights. Run a server in the foreground of a task."
         if notes:
             line.send(shell.ERRORS, f"{notes.strip()}\n".replace("\n", "\r\n" if request.size else "\n").encode())

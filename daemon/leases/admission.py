@@ -7,6 +7,7 @@ import msgspec
 from msgspec.structs import replace
 
 from intentcage.daemon.leases.asking import Admitted, Asking, By
+from intentcage.daemon.leases.offers import ON_USE_SECONDS
 from intentcage.policy import intents, isolation, mandate
 from intentcage.policy.intents import Refusal, Rights
 from intentcage.policy.mandate import MANDATE, Allowed
@@ -92,7 +93,12 @@ class Admission(msgspec.Struct, frozen=True):
             raise Refusal(rights.rule, "only the controller can hand over a descriptor")
         if (asking.inference or asking.by is By.USE) and self.rules.leases_on_use(intent.name):
             # A fresh home keeps a lease from what earlier commands left behind, which can have this one on use anyway.
-            return replace(rights, fresh_home=False, on_use=asking.by is By.USE)
+            rights = replace(rights, fresh_home=False, on_use=asking.by is By.USE)
+            if self.rules.intents[intent.name].mandate or "ttl" in (intent.params or {}):
+                return rights
+            # At an earlier deadline its next call would get it again, and a server would only lose its open files.
+            seconds = max(rights.max_ttl, ON_USE_SECONDS)
+            return replace(rights, ttl=seconds, max_ttl=seconds)
         if asking.by is By.USE:
             raise Refusal(rights.rule, "it is not leased on use")
         return rights

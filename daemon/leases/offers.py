@@ -7,6 +7,7 @@ from intentcage.policy.mandate import Allowed
 from intentcage.policy.rules import GIT, IntentRule, Rules
 
 MOST_OFFERS = 128
+ON_USE_SECONDS = 86400.0
 
 
 def _widest(rule: IntentRule) -> Offer:

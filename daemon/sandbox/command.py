@@ -57,6 +57,7 @@ class Command:
         self.exited = trio.Event()  # its first process has
         self.finished = trio.Event()  # its outcome is known
         self.gone = False  # not one of its processes is left
+        self.let_go = trio.Event()  # for those who wait for that
         self.collected = False
         self.timed_out = False
         self.killed: str | None = None
@@ -76,6 +77,7 @@ class Command:
         self.changes: list[ChangedPath] = []
         self.changes_omitted = 0
         self.still_running: list[str] = []
+        self.background: list[str] = []
         self._startup_files: dict[str, None] = {}
         self.sought: list[bytes] = []
         self.notes: list[str] = []
@@ -181,4 +183,5 @@ class Command:
             cwd=self.left_in,
             unforeseen=self.unforeseen,
             selector=self.selector,
+            background=self.background,
         )

@@ -4,6 +4,7 @@ import signal
 
 import trio
 
+from intentcage.daemon.leases.asking import By
 from intentcage.daemon.leases.lease import Lease
 from intentcage.daemon.life import Life
 from intentcage.daemon.log.log import SandboxLog
@@ -14,6 +15,8 @@ from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.log import records
 
 MOST_COMMANDS = 1024
+
+_TAKEN_AWAY = (messages.Cause.REVOKED, messages.Cause.ALERT)
 
 
 class Commands:
@@ -85,6 +88,8 @@ class Commands:
 
     def on_lease_end(self, lease: Lease, end: messages.LeaseEnd) -> None:
         for command in self.all.values():
+            if lease.command == command.id and lease.asking.by is not By.AGENT and end.cause in _TAKEN_AWAY:
+                command.on_use = False  # or its next call would get back what was taken
             holders = [holder for holder in end.holders if holder.command == command.id]
             for holder in holders:
                 command.add_holder(holder, end.intent)
@@ -94,6 +99,7 @@ class Commands:
     async def let_go(self, command: Command) -> None:
         """When not one of its processes is left."""
         command.gone = True
+        command.let_go.set()
         await command.processes.release()
         self.forget(command)
 

@@ -169,7 +169,7 @@ class Sandbox:
                 self._questions.take(event)
 
     async def _end_when_idle(self, timer: idle.IdleTimer) -> None:
-        await timer.run_out(lambda: any(not command.finished.is_set() for command in self.commands.live()))
+        await timer.run_out(lambda: any(each.on_use or not each.finished.is_set() for each in self.commands.live()))
         self.life.end(f"it was idle for {format_duration(timer.seconds)}")
 
     async def live(self, started: Callable[[], None]) -> None:

@@ -13,6 +13,7 @@ from intentcage.daemon.leases.approvals import SandboxApprovals
 from intentcage.daemon.leases.asking import Admitted, Asking, without_secrets
 from intentcage.daemon.leases.lease import Lease
 from intentcage.daemon.leases.leases import Leases
+from intentcage.daemon.leases.offers import ON_USE_SECONDS
 from intentcage.daemon.life import Life
 from intentcage.daemon.log.log import SandboxLog
 from intentcage.daemon.sandbox import unforeseen
@@ -158,6 +159,7 @@ class Spawner:
             await grant()
             offers = await self._leases.offers() if command.on_use else ()
             await command.processes.hold()
+            command.on_use = bool(offers)
             if offers:
                 await command.processes.offer(offers)
             self._leases.put_in_place(leases)
@@ -226,6 +228,29 @@ class Spawner:
             await self._while_any_runs(command, seconds, has_leases)
             command.still_running = command.processes.programs()[:_MOST_NAMED]
 
+    async def _end_leases(self, command: Command) -> None:
+        """What an inferred command leaves running keeps those that it could have on use."""
+        rules = self._leases.rules
+
+        def stays(lease: Lease) -> bool:
+            name = lease.rights.intent
+            return lease.rights.on_use or (rules.leases_on_use(name) and not rules.intents[name].mandate)
+
+        command.on_use = command.on_use and bool(command.still_running)
+        own = [lease for lease in self._leases.live.values() if lease.command == command.id]
+        ending = [lease for lease in own if not (command.on_use and stays(lease))]
+        if command.on_use:
+            command.background = command.still_running
+            command.still_running = command.still_running if ending else []
+            self._life.start_soon(self._end_with_the_last_process, command)
+        await self._leases.end_each(dict.fromkeys(ending), Cause.COMMAND_ENDED)
+
+    async def _end_with_the_last_process(self, command: Command) -> None:
+        with trio.move_on_after(max(command.started_at + ON_USE_SECONDS - clock.now(), 0)):
+            await command.let_go.wait()
+        command.on_use = False
+        await self._leases.end_all(Cause.COMMAND_ENDED, command.id)
+
     async def _supervise(self, command: Command, timeout: float, step: Step | None, held: contextlib.ExitStack) -> None:
         deadline = trio.current_time() + timeout
         with held:
@@ -240,8 +265,7 @@ class Spawner:
                 command.left_in = step.ended_in
         self._approvals.withdraw(command.id)
         await self._linger(command, min(LINGER_SECONDS, max(deadline - trio.current_time(), 0)))
-        command.on_use = False
-        await self._leases.end_all(Cause.COMMAND_ENDED, command.id)
+        await self._end_leases(command)
         await self._leases.settle()
         if not command.gone:
             counted = await self._backend.flush(command.id)

@@ -41,6 +41,12 @@ def test_the_agent_writes_only_its_home_which_lasts_and_which_its_tools_do_not_s
     assert agent("cat ~/memory").stdout == (ws / "calc.py").read_text()
 
 
+def test_what_no_command_line_named_is_told_to_the_model_and_comes_first_in_the_summary(agent):
+    done = agent(""""$SHELL" -c 'echo "echo > by-script" > job.sh; sh job.sh' 2>&1""")
+    assert "does not name: by-script." in done.stdout and "intentcage undo --command" in done.stdout
+    assert done.stderr.startswith("intentcage: programs changed what no command line named: by-script.\n")
+
+
 def test_the_shell_carries_streams_statuses_folders_and_variables(agent):
     script = """seq 300000 | "$SHELL" -lc 'A=kept; wc -l; echo wrong >&2; exit 3'; echo $?
     cd src; "$SHELL" -c 'echo $A $GIVEN $OWN ${PWD##*/}'; "$SHELL" -c 'echo $0 $1' zero one; echo 'echo piped' | "$SHELL"

@@ -6,7 +6,7 @@ import urllib.request
 import pytest
 
 from tests.relay.test_remotes import APP, cloned, pushed  # noqa: F401
-from tests.support import major, ok, records, write_wheel
+from tests.support import eventually, major, ok, records, write_wheel
 
 JOB = ["sh", "job.sh"]
 CURL = "curl -fsS http://web.test/hello"
@@ -60,8 +60,8 @@ def test_a_fixed_port_is_published_but_not_port_0_and_a_taken_one_stops_nothing(
     with socket.create_server(("127.0.0.1", 3001)):
         ok(job(box, binds(3001)))
     assert records(log, "intent.granted") == []
-    (ws / "job.sh").write_text("exec python3 -um http.server -b 127.0.0.1 3000")
-    server = box.spawn(JOB, infer=True)
-    server.stdout.readline()
+    assert job(box, "python3 -m http.server -b 127.0.0.1 3000 > server.log 2>&1 &").background == ["python3"]
+    eventually(lambda: records(log, "intent.granted", intent="serve") and box.run(["curl", "127.0.0.1:3000"]).stdout)
     with urllib.request.urlopen("http://127.0.0.1:3000/job.sh", timeout=20) as page:
         assert b"http.server" in page.read()
+    assert "GET /job.sh" in (ws / "server.log").read_text()

@@ -6,7 +6,7 @@ import pytest
 
 from intentcage.adapters.infer import infer
 from intentcage.adapters.runner import Runner
-from tests.support import GIT, host, major, ok, records, sh
+from tests.support import GIT, eventually, host, major, ok, records, sh
 
 JOB = ["sh", "job.sh"]
 SECRET = "read-secret paths=.env"
@@ -164,6 +164,35 @@ def test_an_inferred_command_keeps_its_shell_and_a_declared_one_says_what_it_dro
         assert (ok(inferred), inferred.notes) == (f"{ws}/.venv\n1\nhome\n", [])
         assert ok(shell.run("git stash list; git tag a; false && pip install a; cat ~/kept", infer=True)) == "home\n"
         declared = shell.run(script, intents=["commit", "edit paths=a"])
-    assert declared.stdout.endswith(b"1\n") and b".venv" not in declared.stdout
+    assert declared.stdout.endswith(b"1\n") and bytes(ws) not in declared.stdout
     assert declared.notes[0].startswith("under the intent commit, programs do not get what earlier commands exported")
-    assert declared.notes[0].partition(": ")[2].startswith("PATH, VIRTUAL_ENV")
+    assert {"PATH", "VIRTUAL_ENV"} <= set(declared.notes[0].partition(": ")[2].split(", "))
+
+
+def test_what_an_inferred_command_leaves_running_keeps_its_leases_until_it_ends(cage, ws, log):
+    (ws / ".env").write_text("KEY=1\n")
+    script = "mkfifo /tmp/$0; (exec 3> $0; read go < /tmp/$0; echo late >&3; mkdir new-$0) > /dev/null 2>&1 &"
+    with cage.sandbox(ws, log=log, mandate=[SECRET]) as box:
+        started = [
+            box.spawn([*sh(script), "inferred"], infer=True, intents=[SECRET]),
+            box.spawn([*sh(script), "declared"], intents=["edit paths=**"]),
+        ]
+        inferred, declared = (command.wait() for command in started)
+        assert (inferred.background, declared.background) == (["sh"], [])
+        assert [end.intent for end in inferred.lease_ends] == ["read-secret"]
+        assert records(log, "intent.granted", command="c1", intent="edit")[0]["ttl"] == 86400
+        ok(box.run(sh("echo > /tmp/declared; echo > /tmp/inferred")))
+        eventually(lambda: not next(each for each in cage.sandboxes() if each.id == box.id).leases)
+        assert sorted(path.name for path in ws.glob("new-*")) == ["new-inferred"]
+        assert ((ws / "inferred").read_text(), (ws / "declared").read_text()) == ("late\n", "")
+        inferred.undo()
+        assert not (ws / "inferred").exists()
+
+
+@pytest.mark.parametrize("revoked", [False, True])
+def test_a_command_whose_lease_was_revoked_does_not_get_it_back_on_use(box, ws, revoked):
+    command = box.spawn(sh("read go; echo > a"), infer=True)
+    if revoked:
+        command.leases[0].revoke()
+    command.communicate("go\n")
+    assert (ws / "a").exists() != revoked
