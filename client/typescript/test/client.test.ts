@@ -122,7 +122,11 @@ test("the AI SDK's loop gets a denial's note, and then does the work", async (t)
   t.after(() => cage.close());
   const ws = scratch(t);
   const hidden = "printf 'touch made' | base64 | base64 -d | sh; printf '\\033[31mhunter2'";
-  const inputs = [{ command: hidden }, { command: hidden, intents: ["edit paths=made"] }];
+  const inputs = [
+    { command: hidden, intents: ["build"] },
+    { command: hidden, intents: ["edit paths=made"] },
+    { command: hidden.replace("made", "more") },
+  ];
   const usage = {
     inputTokens: { total: 1, noCache: 1, cacheRead: 0, cacheWrite: 0 },
     outputTokens: { total: 1, text: 1, reasoning: 0 },
@@ -136,11 +140,12 @@ test("the AI SDK's loop gets a denial's note, and then does the work", async (t)
     }),
   });
   const tools = { run: await commandTool(cage, await cage.sandbox(ws), { secrets: ["hunter2"] }) };
-  const { steps } = await generateText({ model, tools, prompt: "Make it.", stopWhen: stepCountIs(2) });
-  const [first, second] = steps.map(({ toolResults }) => `${toolResults[0]?.output}`);
+  const { steps } = await generateText({ model, tools, prompt: "Make it.", stopWhen: stepCountIs(3) });
+  const [first, second, third] = steps.map(({ toolResults }) => `${toolResults[0]?.output}`);
   assert.match(first ?? "", /\nintentcage: denied write .*among the intents: edit paths=made$/);
   assert.match(second ?? "", /^exit code 0\n<untrusted-output-\w+>\n\[redacted\]\n<\/untrusted-output-\w+>$/);
-  assert.deepEqual(fs.readdirSync(ws), ["made"]);
+  assert.match(third ?? "", /does not name: more\.\n.*intentcage undo --command \w+\/c3$/);
+  assert.deepEqual(fs.readdirSync(ws), ["made", "more"]);
 });
 
 test("an ssh address runs `intentcage dial` through the ssh command", async (t) => {
