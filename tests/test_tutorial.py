@@ -41,7 +41,8 @@ def test_each_step_of_the_tutorial_prints_what_it_shows(top):
     expected = list(steps())
     script = "".join(f"{command}\nprintf '\\0'\n" for command, _ in expected)
     streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    done = subprocess.run(["bash", "-c", script], cwd=ROOT, env={**os.environ, "HOME": str(top)}, text=True, **streams)
+    offline = ["unshare", "--net", "bash", "-c", "ip link set lo up\n" + script]  # `doctor` tries the clone's index
+    done = subprocess.run(offline, cwd=ROOT, env={**os.environ, "HOME": str(top)}, text=True, **streams)
     *outputs, _ = done.stdout.split("\0")
     for (command, shown), printed in zip(expected, outputs, strict=True):
         assert matches(shown, printed), f"$ {command}\n{printed}"
