@@ -50,6 +50,7 @@ class Indexes:
         self.secrets: list[Secret] = []
         self.env: dict[str, str] = {"PIP_DISABLE_PIP_VERSION_CHECK": "1"}
         npmrc = ["audit=false", "fund=false", "update-notifier=false"]  # an audit is an upload
+        npmrc += ["fetch-retry-mintimeout=500", "fetch-retry-maxtimeout=2000"]  # or a denial is retried for 70 s
         patterns = []
         urls = {"pip": list[str](), "pip-extra": [], "npm": []}
         for index in (each for each in given if each != Index("pypi", "")):
@@ -77,8 +78,7 @@ class Indexes:
         for tool, name in (("pip", "PIP_INDEX_URL"), ("pip-extra", "PIP_EXTRA_INDEX_URL")):
             if urls[tool]:
                 self.env[name] = " ".join(urls[tool])
-        self.configured = tuple(dict.fromkeys(patterns))
         named = {pattern.name for pattern in patterns} | ({_PUBLIC["pip"][0]} if Index("pypi", "") in given else set())
         public = [name for tool, names in _PUBLIC.items() if not urls.get(tool) or names[0] in named for name in names]
-        self.patterns = tuple(dict.fromkeys((*self.configured, *(hosts.parse(f"{name}:443") for name in public))))
+        self.patterns = tuple(dict.fromkeys((*patterns, *(hosts.parse(f"{name}:443") for name in public))))
         self.home_contents = [HomeFile(b".npmrc", "".join(line + "\n" for line in npmrc).encode())]

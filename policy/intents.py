@@ -208,7 +208,7 @@ def _reach(rule: IntentRule, network: NetworkRules, places: Places, params: Para
             *(each for remote in submodules if remote.host in remote_hosts for each in remote.requests(remotes.PULL)),
         ),
         private=(*network.private, *(pattern for pattern in ceilings if pattern.network)),
-        indexes=tuple(index for index in indexes if index in places.private_indexes),
+        indexes=indexes,
         remotes=remote_hosts,
         only_reads=_only_reads(rule, params),
     )

@@ -55,7 +55,6 @@ class Places(msgspec.Struct, frozen=True):
     caches: tuple[bytes, ...] = ()  # where they are mounted. They are the sandbox's own, like its home
     ignores_case: bool = False  # the workspace's file system does, somewhere
     indexes: tuple[HostPattern, ...] = ()  # what `{indexes}` names
-    private_indexes: tuple[HostPattern, ...] = ()  # those of them that the caller has configured
     remotes: tuple[str, ...] = ()  # the URLs, without logins, that the repository had and that no sandbox added
     submodules: tuple[str, ...] = ()  # the URLs of those that lie on the host of such a remote
     own_files: tuple[bytes, ...] = ()  # the rules file, the log and the socket

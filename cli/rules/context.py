@@ -137,7 +137,6 @@ def _places(rulebook: Rulebook, rules: Rules, workspace: bytes, home: bytes, too
         home=home,
         trees=(*plan.system_trees(), *(os.path.realpath(tree) for tree in wanted if not is_under(tree, workspace))),
         indexes=configured.patterns,
-        private_indexes=configured.configured,
         own_files=tuple(each for path in (*rulebook.files, *secrets) for each in links_and_end(os.fsencode(path))),
     )
     return found.added_to(places)

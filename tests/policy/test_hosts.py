@@ -6,12 +6,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from intentcage.daemon.indexes import Indexes
 from intentcage.policy import hosts
 from intentcage.policy.files.load import built_in, load
 from intentcage.policy.intents import Refusal, grant
 from intentcage.policy.places import Places
+from intentcage.protocol.messages import Index
 
-PLACES = Places(b"/w", b"/h", indexes=(index := (hosts.parse("index.example"),)), private_indexes=index)
+PLACES = Places(b"/w", b"/h", indexes=Indexes([Index("npm", "https://index.example")]).patterns)
 METADATA = [
     "169.254.169.254",
     "::ffff:169.254.169.254",
@@ -60,7 +62,9 @@ def test_an_address_that_is_not_public_is_refused_unless_a_rule_names_it(text):
     )
     assert not reach("all", rules).may_reach("a.example", address, 80)
     assert reach("one", rules).may_reach("a.example", address, 80)
-    assert reach("install").may_reach("index.example", address, 443) == (text in PRIVATE)
+    for index in ("index.example", "pypi.org"):
+        assert reach("install").may_reach(index, address, 443) == (text in PRIVATE)
+    assert not reach("fetch", hosts=["pypi.org"]).may_reach("pypi.org", address, 443)
 
 
 @pytest.mark.parametrize("text", ["93.184.216.34", "2606:2800:220:1::1", "::ffff:8.8.8.8"])

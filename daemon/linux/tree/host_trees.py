@@ -138,7 +138,6 @@ class HostTrees:
             trees=(*system_trees, b"/sys/fs/cgroup", *plan.PROCESSORS, *sources),
             owners=self.identity.owners,
             indexes=indexes.patterns,
-            private_indexes=indexes.configured,
             own_files=tuple(own_files),
         )
         self.places = found.added_to(places)
