@@ -83,6 +83,7 @@ def _socket_set_up() -> str | None:
 
 def _trial(socket: str | None) -> Iterator[tuple[str, "Finding"]]:
     """Through the daemon that `intentcage run` would use."""
+    from intentcage.cli import index_checkup
     from intentcage.daemon.linux import stand_in
     from intentcage.daemon.linux.probes.checkup import Finding, Health
 
@@ -99,13 +100,16 @@ def _trial(socket: str | None) -> Iterator[tuple[str, "Finding"]]:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="intentcage-doctor-"))
             if stand_in.is_needed():
                 folder = _for_any_user(folder)
-            _deny_lease_and_end(stack.enter_context(cage.sandbox(folder)), f"{folder}/note")
+            _deny_lease_and_end(box := stack.enter_context(cage.sandbox(folder)), f"{folder}/note")
         except IntentRefused as problem:
             found = Finding(Health.WARN, f"denied a write, but no lease could be tried under these rules: {problem}")
         except (IntentcageError, OSError) as problem:
             found = Finding(Health.FAIL, str(problem))
         else:
-            found = Finding(Health.OK, "denied a write, allowed it under a lease, and cut the open file off at its end")
+            says = "denied a write, allowed it under a lease, and cut the open file off at its end"
+            yield "a sandbox", Finding(Health.OK, says)
+            yield from index_checkup.findings(box)
+            return
     yield "a sandbox", found
 
 

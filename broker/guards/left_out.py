@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from intentcage.broker import permit, resolve
 from intentcage.broker.call import At, Inject, TrappedCall
-from intentcage.broker.guards import files, large_files
+from intentcage.broker.guards import files, large_files, rewrites
 from intentcage.policy.leases import Subject
 
 _MOST_MISSING = 5  # folders on the way, which were left out too
@@ -22,7 +22,10 @@ class Kind(NamedTuple):
     stand_in: Callable[[TrappedCall], int]
 
 
-_KINDS = (Kind(re.compile(large_files.NAMES), large_files.leaves_out, large_files.stand_in),)
+_KINDS = (
+    Kind(re.compile(large_files.NAMES), large_files.leaves_out, large_files.stand_in),
+    Kind(re.compile(rewrites.NAMES), rewrites.leaves_out, lambda _: files.stand_in()),
+)
 
 
 def _absent(call: TrappedCall, at: At) -> bytes | None:

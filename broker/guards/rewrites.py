@@ -1,46 +1,96 @@
-"""An install sets a project's hooks up each time, mostly as they are already. That passes, and changes nothing."""
+"""An install sets a project's hooks up each time. That passes and changes nothing, and each difference is a denial."""
 
 import os
+import re
+
+from msgspec.structs import replace
 
 from intentcage.broker import permit
 from intentcage.broker.call import Inject, TrappedCall
-from intentcage.broker.guards import diverted, files
+from intentcage.broker.guards import diverted, files, repositories
+from intentcage.broker.messages import Change
+from intentcage.broker.resolve import Entry
 from intentcage.broker.state import LiveLease
 from intentcage.policy.decide import forbidden
+from intentcage.policy.git import config, logins
 from intentcage.policy.leases import Subject
 from intentcage.policy.rules import Access, Forbid
 
-_HOOKS = (b"/.husky/", b"/.git/hooks/", b"/.vite-hooks/")
+NAMES = rb"husky|hook|\.git/info"
+
+_HOOKS = re.compile(rb"/(?:\.husky|\.git/hooks|\.vite-hooks)(?:/|\Z)")
+_NOTE = re.compile(rb"/\.git/info(?:/lefthook\.checksum)?\Z")  # of which hooks were set up
+_LEFT_OUT = "the host would run it, so the install goes on without setting up its hooks"
 
 
-def _applies(call: TrappedCall, path: bytes) -> tuple[LiveLease, list[Forbid]] | None:
-    if not any(folder in path for folder in _HOOKS) or files.is_git(call):
+def _install(call: TrappedCall) -> LiveLease | None:
+    rules = call.sandbox.policy.rules.intents
+    return next(
+        (x for x in call.command.granting() if (rule := rules.get(x.rights.intent)) and rule.uses_indexes), None
+    )
+
+
+def _applies(call: TrappedCall, path: bytes, subject: Subject = Subject.FILE) -> tuple[LiveLease, list[Forbid]] | None:
+    if not _HOOKS.search(path) or not (lease := _install(call)) or files.is_git(call):
         return None
     policy = call.sandbox.policy
-    rules = policy.rules.intents
-    installs = [x for x in call.command.granting() if (rule := rules.get(x.rights.intent)) and rule.uses_indexes]
-    forbids = policy.forbidding(Access.WRITE, path, Subject.FILE, call.made)
-    if not installs or not forbids or policy.forbidding(Access.READ, path):
+    forbids = policy.forbidding(Access.WRITE, path, subject, call.made)
+    if not forbids or policy.forbidding(Access.READ, path) or permit.judge(call, Access.WRITE, path, subject).allowed:
         return None
-    return None if permit.judge(call, Access.WRITE, path, Subject.FILE).allowed else (installs[0], forbids)
+    return lease, [replace(forbid, about=_LEFT_OUT) for forbid in forbids]
+
+
+def _passes_over_a_note(call: TrappedCall, path: bytes, subject: Subject) -> bool:
+    if not _NOTE.search(path) or not _install(call):
+        return False
+    decision = permit.judge(call, Access.WRITE, path, subject)
+    if not decision.allowed:
+        permit.record(call, Access.WRITE, path, decision, minor=True)
+    return not decision.allowed
+
+
+def leaves_out(call: TrappedCall, path: bytes, subject: Subject) -> bool:
+    """For what is not there. One denial stands for all in a folder that was left out."""
+    if not (found := _applies(call, path, subject)):
+        return _passes_over_a_note(call, path, subject)
+    minor = Subject.FOLDER not in subject and files.status_of(call.command.root, os.path.dirname(path)) is None
+    permit.record_denial(call, Access.WRITE, path, subject, forbidden(found[1][0]), minor=minor)
+    return True
 
 
 def is_passed_over(call: TrappedCall, path: bytes) -> bool:
     """For the removal of a hook that is then written again, or for giving it the mode that it has."""
     if found := _applies(call, path):
         permit.record(call, Access.WRITE, path, forbidden(found[1][0]), minor=True)
-    return bool(found)
+    return bool(found) or _passes_over_a_note(call, path, Subject.FILE)
 
 
 def stand_in(call: TrappedCall, path: bytes, flags: int) -> Inject | None:
     """For a file that is there. If the stand-in ends up with other content, that is a denial."""
     sandbox = call.sandbox
-    if (
-        flags & (os.O_RDWR | os.O_APPEND)
-        or len(sandbox.diverted) >= diverted.MOST_AT_ONCE
-        or not (found := _applies(call, path))
-    ):
+    if flags & (os.O_RDWR | os.O_APPEND) or len(sandbox.diverted) >= diverted.MOST_AT_ONCE:
         return None
+    if not (found := _applies(call, path)):
+        return Inject(call.own(files.stand_in()), flags) if _passes_over_a_note(call, path, Subject.FILE) else None
     lease, forbids = found
     present = files.content_at(call, path)
     return diverted.stand_in(call, path, flags, forbids, lambda content: content == present, lease)
+
+
+def _settings(call: TrappedCall, path: bytes) -> list[tuple[bytes, bytes | None]]:
+    return [(each.key, each.value) for each in config.readable(logins.hidden(files.text_at(call, path))) if each.name]
+
+
+def drops_config(call: TrappedCall, old: Entry, new: Entry) -> bool:
+    """For a new config that differs only in where the hooks are."""
+    guard = call.sandbox.policy.git_guard
+    if not guard or not _install(call) or repositories.is_lifted(call, new.path, Subject.FILE):
+        return False
+    written, present = _settings(call, old.path), _settings(call, new.path)
+    if {key for key, _ in set(written) ^ set(present)} != {b"core.hookspath"}:
+        return False
+    source = permit.require_write(call, old.path, Subject.FILE, None)
+    permit.record_denial(call, Access.WRITE, new.path, Subject.FILE, forbidden(replace(guard, about=_LEFT_OUT)))
+    permit.keep(call, source.lease, Change.REMOVE, old.path)
+    os.unlink(old.name, dir_fd=call.own(source.tree.pin(old.folder.path)))
+    return True

@@ -66,6 +66,8 @@ def mknod(call: TrappedCall, at: At, mode: int) -> int:
 def symlink(call: TrappedCall, target: bytes, at: At) -> int:
     if not target:
         raise error(errno.ENOENT)
+    if left_out.passes(call, at, Subject.NEW | Subject.LINK):
+        return 0
     entry = vacant(call, at)
     folder, leave = entries.reach(call, entry, Subject.NEW | Subject.LINK, link_target=target)
     os.symlink(target, entry.name, dir_fd=folder)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from intentcage.broker import permit, resolve
 from intentcage.broker.call import At, TrappedCall
-from intentcage.broker.guards import diverted, git_files, git_index, left_out, private, repositories, written
+from intentcage.broker.guards import diverted, git_files, git_index, left_out, private, repositories, rewrites, written
 from intentcage.broker.handlers import entries
 from intentcage.broker.handlers.names import keep_under_forbids
 from intentcage.broker.messages import Change
@@ -32,6 +32,8 @@ def rename(call: TrappedCall, old_at: At, new_at: At, flags: int) -> int:
         return 0
     old = resolve.entry(call, old_at)
     new = resolve.entry(call, new_at)
+    if left_out.passes(call, new_at) and old.lstat() and rewrites.is_passed_over(call, old.path):
+        return 0  # a hook that is set aside for a new one
     scaffold = entries.is_scaffold(call, old) or entries.is_scaffold(call, new)
     if not scaffold and old.folder.stat.st_dev != new.folder.stat.st_dev:
         raise error(errno.EXDEV)
@@ -58,7 +60,8 @@ def rename(call: TrappedCall, old_at: At, new_at: At, flags: int) -> int:
         call.confirm()
         files.renameat2(old.folder.fd, old.spelt, new.folder.fd, new.spelt, flags)
     elif moved is Subject.FILE and not flags and repositories.is_config(call, new) and old.path != new.path:
-        repositories.replace_config(call, old, new)
+        if not rewrites.drops_config(call, old, new):
+            repositories.replace_config(call, old, new)
         entries.note_gone(call.sandbox, old.path)
     elif (
         moved is Subject.FILE

@@ -10,7 +10,7 @@ from intentcage.client.packages.found import Found
 
 
 def configured(environ: Mapping[str, str], workspace: str) -> Found:
-    found = Found(environ)
+    found = Found(environ, workspace)
     python.read(found, workspace)
     for tool in (node, cargo, go, maven):
         tool.read(found)

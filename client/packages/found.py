@@ -10,6 +10,7 @@ import urllib.parse
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from intentcage.client.packages import folder_index
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.logins import rewritten, without_logins, without_url_logins
 from intentcage.protocol.messages import LARGEST_HOME_FILE, Downloads, Index
@@ -92,7 +93,8 @@ def toml_for_inside(text: str, *left_out: str) -> str:
 
 
 class Found:
-    def __init__(self, environ: Mapping[str, str]) -> None:
+    def __init__(self, environ: Mapping[str, str], workspace: str) -> None:
+        self._workspace = workspace
         self.environ = environ
         self.home = environ.get("HOME") or os.path.expanduser("~")
         self.config_home = environ.get("XDG_CONFIG_HOME") or f"{self.home}/.config"
@@ -151,7 +153,8 @@ class Found:
 
     def show(self, path: str) -> None:
         if os.path.isabs(path) and os.path.exists(path):
-            self.trees.append(os.path.normpath(path))
+            if (path := os.path.normpath(path)) not in self.trees:
+                self.trees += [path, *folder_index.linked_from(path, self._workspace)]
 
     def add_file(self, name: str, text: str) -> None:
         if text:

@@ -91,6 +91,10 @@ def _npm(found: Found) -> dict[str, str]:
     corepack = environ.get("COREPACK_HOME") or f"{found.cache_home}/node/corepack"
     if os.path.isdir(corepack):
         found.add_downloads("corepack", corepack, "package.json", variable="COREPACK_HOME")
+    found.carry(r"COREPACK_(?:NPM_REGISTRY|DEFAULT_TO_LATEST|ENABLE_\w+)")
+    if (url := environ.get("COREPACK_NPM_REGISTRY", _PUBLIC)).rstrip("/") + "/" != _PUBLIC:
+        token = environ.get("COREPACK_NPM_TOKEN")
+        found.add_index("other", url, f"Bearer {token}" if token else _login(settings, url))
     return settings
 
 
@@ -103,11 +107,10 @@ def _pnpm(found: Found, npm: Mapping[str, str]) -> None:
     found.add_file(".config/pnpm/rc", _plain(own, found.environ))
     found.add_file(".config/pnpm/config.yaml", _plain(text_of(f"{found.config_home}/pnpm/config.yaml"), found.environ))
     found.carry(r"(?i)pnpm_config_\w+")
-    usual = {
-        "store": (found.environ.get("PNPM_HOME") or f"{found.data_home}/pnpm") + "/store",
-        "cache": f"{found.cache_home}/pnpm",
-    }
-    for name, folder in usual.items():
+    home = found.environ.get("PNPM_HOME") or f"{found.data_home}/pnpm"
+    # The versions of itself that projects pin in `packageManager`.
+    found.add_downloads("pnpm-tools", f"{home}/.tools", "package.json", link=".local/share/pnpm/.tools")
+    for name, folder in {"store": f"{home}/store", "cache": f"{found.cache_home}/pnpm"}.items():
         folder = re.sub("^~(?=/)", found.home, settings.get(f"{name}-dir") or folder)
         if found.add_downloads(f"pnpm-{name}", folder, "package.json", variable=f"pnpm_config_{name}_dir"):
             found.add_file(".config/pnpm/rc", f"{name}-dir={json.dumps(folder, ensure_ascii=False)}")

@@ -30,6 +30,7 @@ NAMES = {
     "six.test": (V6,),
     "other.test": (OTHER,),
     "inner.test": ("127.0.0.1",),
+    "registry.npmjs.org": ("127.0.0.1",),  # as where a company's resolver leads to its mirror
     "mapped.test": ("::ffff:127.0.0.1",),
 }
 
@@ -113,6 +114,12 @@ class Web(http.server.SimpleHTTPRequestHandler):
             self.reply(b"hello\n")
 
     do_POST = do_PUT = do_GET
+
+    def do_HEAD(self):
+        if self.path.startswith("/private/") and self.headers["Authorization"] not in self.server.internet.logins:
+            self.reply(b"", 401)
+        else:
+            super().do_HEAD()
 
     def do_CONNECT(self):
         self.server.internet.requests.append((self.command, self.path, self.headers, b""))

@@ -2,11 +2,15 @@
 
 import base64
 import json
+import os
+import re
+import subprocess
+import time
 
 import pytest
 
 from intentcage.client import Intent
-from tests.support import GIT, host, major, ok, sh, write_wheel
+from tests.support import GIT, INTENTCAGE, ROOT, daemon, host, major, ok, sh, write_wheel
 
 TOKEN = "an-unusual-token"
 PLACES = {
@@ -69,6 +73,48 @@ def test_npm_installs_a_scoped_package_from_the_callers_private_registry(online,
     installs(box, place, "npm install --fetch-retries 0 @scope/tiny", log)
     assert ok(box.run(["node", "-p", "require('@scope/tiny').x"])) == "7\n"
     assert (ws / "package-lock.json").exists() and "/private/@scope%2ftiny" in [request[1] for request in net.requests]
+
+
+def test_a_public_index_is_reached_at_a_private_address_and_only_as_an_index(online, net, home):
+    box = online()
+    get = ["curl", "-fsS", "https://registry.npmjs.org/hello"]
+    assert ok(box.run(get, intents=["install"])) == "hello\n"
+    assert major(box.run(get, intents=["fetch hosts=registry.npmjs.org"]))
+    assert major(box.run([*get, "-d", "x"], intents=["install"]))
+    assert len(net.requests) == 1
+
+
+def test_the_doctor_tries_the_callers_indexes_and_those_of_the_project(net, home, top, ws):
+    extras = (
+        f"https://me:{TOKEN}@inner.test/private https://api.test/private https://absent.test https://untrusted.test"
+    )
+    (home / ".config/pip/pip.conf").write_text(
+        f"[global]\nindex-url = https://web.test/s\nextra-index-url = {extras}\n"
+    )
+    (ws / "package.json").write_text("{}")
+    (top / "rules.toml").write_text(f'version = 1\nextends = "default"\n{net.rules}')
+    with daemon(top / "socket", "--rules", top / "rules.toml", "--log", top / "log"):
+        env = {**os.environ, "INTENTCAGE_SOCKET": str(top / "socket")}
+        done = subprocess.run([*INTENTCAGE, "doctor"], cwd=ws, env=env, capture_output=True, text=True, check=True)
+    found = {name: state for state, name in re.findall(r"(?m)^(\w+) +index of \S+ +https://([\w.]+)", done.stdout)}
+    reached = dict.fromkeys(("web.test", "inner.test", "registry.npmjs.org"), "ok")
+    assert found == reached | dict.fromkeys(("api.test", "absent.test", "untrusted.test"), "warn")
+    assert "certificate" in done.stdout and TOKEN not in done.stdout
+
+
+def test_a_pinned_pnpm_is_the_callers_own_or_is_refused_at_once(online, net, home, ws, monkeypatch):
+    monkeypatch.setenv("PATH", f"{(ROOT / '.tools/node/bin').resolve()}:{os.environ['PATH']}")
+    for name in ("PNPM_HOME", "XDG_DATA_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    (programs := home / ".local/share/pnpm/.tools/pnpm/9.0.1/bin").mkdir(parents=True)
+    host(programs, "printf '#!/bin/sh\\necho pinned' > pnpm; chmod +x pnpm")
+    (ws / "package.json").write_text('{"packageManager": "pnpm@9.0.1"}')
+    box = online()
+    assert ok(box.run(["pnpm", "test"])) == "pinned\n"
+    (ws / "package.json").write_text('{"packageManager": "pnpm@9.0.2"}')
+    start = time.monotonic()
+    assert major(box.run(["pnpm", "test"]))[0].intent == Intent("install")
+    assert time.monotonic() - start < 45
 
 
 def test_git_clones(online, net, ws):

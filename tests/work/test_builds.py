@@ -14,7 +14,7 @@ from intentcage.policy.intents import Rights
 from intentcage.policy.leases import LeaseScope
 from intentcage.policy.rules import Access
 from tests import support
-from tests.support import GIT, PYTHON, eventually, host, major, ok, py, sh
+from tests.support import GIT, PYTHON, eventually, host, major, ok, py, sh, snapshot
 
 IGNORING = f"""git init -q; printf '%s\\n' calc '*.py[cod]' gen/ '!gen/keep' '*.log' env node_modules .envrc > .gitignore
     mkdir -p gen sub env/lib node_modules/dep; echo /local > sub/.gitignore; touch gen/keep kept.log env/pyvenv.cfg
@@ -85,8 +85,38 @@ def test_an_install_may_write_its_hooks_as_they_are_and_not_otherwise(cage, ws):
         result = box.run(sh(script.format("same")), intents=["install"])
         assert (ok(result), major(result)) == ("", [])
         assert major(box.run(sh(script.format("other")), intents=["install"]))[0].intent.name == "configure"
-        assert box.run(sh("git config core.hooksPath other"), intents=["install"]).exit_code
+        assert major(box.run(sh("git config core.hooksPath other"), intents=["install"]))[0].intent.name == "configure"
+        assert box.run(sh("git config core.pager other"), intents=["install"]).exit_code
     assert host(ws, "cat .husky/_/h; git config core.hooksPath") == "same\n.husky/_\n"
+
+
+SETTING_UP = {
+    "a folder of hooks": """const fs = require("fs"); fs.mkdirSync(".husky/_", {recursive: true})
+        fs.copyFileSync("package.json", ".husky/_/h"); fs.writeFileSync(".husky/_/pre-commit", "", {mode: 0o755})""",
+    "git's own folder": """const fs = require("fs"), hook = ".git/hooks/pre-commit"; fs.renameSync(hook, hook + ".old")
+        fs.writeFileSync(hook, "new"); fs.writeFileSync(".git/hooks/pre-push", ""); fs.chmodSync(".git/hooks/pre-push", 0o755)
+        fs.symlinkSync("pre-push", ".git/hooks/commit-msg"); fs.writeFileSync(".git/info/lefthook.checksum", "1")""",
+    "a setting": 'require("child_process").execSync("git config core.hooksPath hooks")',
+}
+
+
+@pytest.mark.parametrize("name", SETTING_UP)
+def test_an_install_goes_on_without_its_new_hooks_and_says_what_they_need(cage, ws, name):
+    host(ws, "git init -q; echo old > .git/hooks/pre-commit; echo {} > package.json")
+    command = ["node", "-e", SETTING_UP[name]]
+
+    def files():
+        return {path: state[::3] for path, state in snapshot(ws).items()}
+
+    before = files()
+    with cage.sandbox(ws, mandate=["configure paths=**"]) as box:
+        assert box.run(command, intents=["edit paths=**"]).exit_code
+        result = box.run(command, intents=["install"])
+        assert (ok(result), files()) == ("", before)
+        assert {denial.intent.name for denial in major(result)} == {"configure"}
+        assert "the install goes on without" in major(result)[0].hint
+        assert major(box.run(command, intents=["install", "configure paths=**"])) == []
+    assert files() != before
 
 
 def test_a_folder_that_is_filled_under_a_temporary_name_gets_its_own(box, ws):
