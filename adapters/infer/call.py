@@ -1,6 +1,5 @@
 """One program with its arguments, as the entries of the tables of tools see it."""
 
-import contextlib
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Protocol
@@ -14,11 +13,6 @@ from intentcage.adapters.infer.tree import TooMany, WorkspaceView
 
 Lines = list[str]
 """What a program reads or prints, as far as it is known. A line with marks stands for any number like it."""
-
-_REWRITING = re.compile(r"(?:^|[:_-])(?:format|fmt|fix|gen|generate|codegen)(?:$|[:_-])")
-_CHECKING = re.compile("check|verify")
-_INTERPRETER = re.compile(r"#! ?(?:\S*/env +(?:-S +)?)?(\S+)")
-_LONGEST_SCRIPT = 32 << 10
 
 
 class ParsedOptions(msgspec.Struct, frozen=True):
@@ -68,13 +62,6 @@ class ScriptReader(Protocol):
     def script(self, text: str, arguments: Sequence[str], cwd: str, stdin: Lines) -> Lines: ...
 
 
-class Following(msgspec.Struct):
-    first: bool
-    """Each text is read once in a folder, which also ends a circle of scripts."""
-    met_unknown: bool = False
-    """Afterwards: it starts a program that no table has."""
-
-
 class ProgramCall(msgspec.Struct, frozen=True):
     name: str
     args: list[str]
@@ -107,10 +94,10 @@ class ProgramCall(msgspec.Struct, frozen=True):
                 return folder
         return None
 
-    def read(self, word: str, *, any_name: bool = False) -> str:
+    def read(self, word: str) -> str:
         """A link is followed only to a file of the same name, so that no other file is taken for a manifest."""
         path = self.path(word)
-        return self.tree.contents.text(path) if any_name or marks.basename(path) == marks.basename(word) else ""
+        return self.tree.contents.text(path) if marks.basename(path) == marks.basename(word) else ""
 
     def settings(self, word: str) -> Settings:
         return Settings.parse(word, self.read(word))
@@ -155,46 +142,6 @@ class ProgramCall(msgspec.Struct, frozen=True):
     def serves(self, port: str) -> None:
         if re.fullmatch("[0-9]{4,5}", port) and 1024 <= int(port) <= 65535 and len(self.tree.needs.ports) < MOST_PORTS:
             self.tree.needs.ports[int(port)] = None
-
-    @contextlib.contextmanager
-    def following(self, text: str) -> Iterator[Following]:
-        """Around the reading of commands that stand in a project's file, and not on the command line."""
-        needs = self.tree.needs
-        following = Following((self.cwd, text) not in needs.followed)
-        needs.followed.add((self.cwd, text))
-        before = needs.unknown_programs
-        needs.indirect += 1
-        yield following
-        needs.indirect -= 1
-        following.met_unknown = needs.unknown_programs > before
-
-    def did_unknown(self, name: str) -> None:
-        """A script or a target has started a program that no table has, so only its name says what it is for."""
-        self.builds()
-        if _REWRITING.search(name) and not _CHECKING.search(name) and "." not in name:
-            self.write(".")
-
-    def source(self, word: str) -> str:
-        """The text of a program that a project's script, recipe or hook starts. The command line's own are not read."""
-        text = self.read(word, any_name=True) if self.tree.needs.indirect else ""
-        return text if len(text) <= _LONGEST_SCRIPT else ""
-
-    def run_file(self, word: str, arguments: Sequence[str], *, by_a_shell: bool = False) -> None:
-        text = self.source(word)
-        match = _INTERPRETER.match(text)
-        interpreter = marks.basename(match[1]) if match and not by_a_shell else "sh"
-        if not text or "\ufffd" in text:  # as in a compiled program
-            self.is_unknown()
-        elif interpreter not in ("sh", "bash", "dash", "zsh", "ksh"):
-            self.run([interpreter, word, *arguments])
-        else:
-            with self.following(f"file {word} {arguments}") as following:
-                if following.first:
-                    self.script(text, [word, *arguments])
-
-    def is_unknown(self) -> None:
-        self.is_opaque()
-        self.tree.needs.unknown_programs += 1
 
     def is_opaque(self) -> None:
         self.tree.needs.opaque = True

@@ -1,9 +1,8 @@
 """What git's subcommands change, and the remotes that they reach."""
 
 import re
-import shlex
 
-from intentcage.adapters.infer import files, hooks, marks, web
+from intentcage.adapters.infer import files, marks, web
 from intentcage.adapters.infer.call import Lines, ParsedOptions, ProgramCall, options, table
 from intentcage.adapters.infer.needs import Chore
 
@@ -12,7 +11,7 @@ _READS = """annotate apply archive blame cat-file check-attr check-ignore cherry
     range-diff reflog rev-list rev-parse shortlog show show-branch show-ref status var verify-commit verify-tag version
     whatchanged clean"""
 _CHECKS_OUT = ("merge", "rebase", "pull", "cherry-pick", "revert", "am", "bisect", "sparse-checkout", "mergetool")
-# The caller's own aliases are in files outside the workspace. These are what nearly everybody means by such names.
+# Aliases are not read. These are what nearly everybody means by such names.
 _USUAL_ALIASES = {"ci": "commit", "co": "checkout", "sw": "switch", "br": "branch", "st": "status", "lg": "log"}
 _REMOTE = ("fetch", "pull", "push", "ls-remote")
 _VALUED = (
@@ -69,8 +68,6 @@ def _use_remote(call: ProgramCall, verb: str, found: ParsedOptions) -> None:
     """Only the named remotes of the workspace's own repository are what `pull` and `push` reach."""
     remotes = _remotes(call)
     name = [*found.operands, _default_remote(call, remotes)][0]
-    if verb == "push" and call.tree.needs.indirect:
-        return  # it takes the user's mandate, which no script of the project may call on
     direction = "push" if verb == "push" else "pull"
     own = _top(call) == call.tree.workspace
     for each in remotes if found.has("--all") and verb != "push" else [name]:
@@ -152,17 +149,6 @@ def _write_attributed(call: ProgramCall, patterns: list[str]) -> None:
         call.write(*marks.from_deep_glob(pattern.lstrip("/") if "/" in pattern else "**/" + pattern))
 
 
-def _expand_alias(call: ProgramCall, verb: str, args: list[str]) -> bool:
-    alias = _sections(call, ".git/config", "alias").get("", {}).get(verb)
-    if not alias:
-        return False
-    line = " ".join([alias[1:] if alias.startswith("!") else "git " + alias, *map(shlex.quote, args)])
-    with call.following(f"alias {verb} {args}") as following:
-        if following.first:
-            (call.within(_top(call)) if alias.startswith("!") else call).script(line)
-    return following.first
-
-
 def _work_tree(call: ProgramCall, verb: str, found: ParsedOptions) -> list[str] | None:
     """What a subcommand changes besides the git folder, or None if it changes nothing at all."""
     operands = found.operands
@@ -204,7 +190,7 @@ def _work_tree(call: ProgramCall, verb: str, found: ParsedOptions) -> list[str] 
             return everything
         case "reflog" if operands[:1] in (["expire"], ["delete"]):
             return []
-    # What is left changes only the git folder, or is an alias of the caller's.
+    # What is left changes only the git folder, or is an alias.
     return everything if verb in _CHECKS_OUT else None if verb in _READS.split() or not verb else []
 
 
@@ -217,8 +203,6 @@ def _git(call: ProgramCall) -> Lines | None:
     leading = options(call.args, "-C -c --git-dir --work-tree", in_order=True)
     call = call.within(*leading.values("-C"))
     verb, *args = leading.operands or [""]
-    if _expand_alias(call, verb, args):
-        return None
     verb = _USUAL_ALIASES.get(verb, verb)
     found = options(args, _VALUED)
     operands = found.operands
@@ -258,8 +242,6 @@ def _git(call: ProgramCall) -> Lines | None:
     elif (changed := _work_tree(call, verb, found)) is not None:
         call.does(Chore.COMMIT)
         call.write(*changed, follow=False)
-        skips = found.has("--no-verify") or (verb == "commit" and found.has("-n"))
-        hooks.run(call.within(_top(call)), verb, verifies=not skips)
     return None
 
 

@@ -49,9 +49,6 @@ class Needs:
         self.may_download = False  # a build may have to, so `install` is of use but no condition
         self.ports: dict[int, None] = {}  # that its servers listen on
         self.prefixes: dict[str, str] = {}  # for each folder that it has CMake configure, where that installs to
-        self.followed: set[tuple[str, str]] = set()  # the scripts, recipes and hooks that were read, with their folders
-        self.indirect = 0  # how many of those the reading is inside now
-        self.unknown_programs = 0
         self.opaque = False  # it runs a program of which the command line says nothing, other than in an install
 
 

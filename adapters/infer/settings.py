@@ -1,14 +1,9 @@
 """A project's JSON and TOML files, in which any value may be missing or of the wrong kind."""
 
 import json
-import re
 import tomllib
 
 from intentcage.adapters.infer import marks
-
-# tsconfig.json may have comments, and a comma after the last item. Strings are matched so that they are kept.
-_COMMENT = re.compile(r'("(?:[^"\\\n]|\\.)*+"?)|//[^\n]*|/\*.*?(?:\*/|\Z)', re.DOTALL)
-_LAST_COMMA = re.compile(r'("(?:[^"\\\n]|\\.)*+"?)|,(?=\s*+[}\]])')
 
 
 class Settings(dict[str, object]):
@@ -18,7 +13,7 @@ class Settings(dict[str, object]):
         try:
             if name.endswith(".toml"):
                 return cls(tomllib.loads(text))
-            found = json.loads(_LAST_COMMA.sub(r"\1", _COMMENT.sub(r"\1", text)))
+            found = json.loads(text)
         except (ValueError, RecursionError):
             return cls()
         return cls(found if isinstance(found, dict) else {})

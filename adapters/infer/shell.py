@@ -7,14 +7,14 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from tree_sitter import Node
 
-from intentcage.adapters.infer import files, find, git, hooks, inline, marks, projects, syntax, text, web, wrappers
+from intentcage.adapters.infer import files, find, git, interpreters, marks, projects, syntax, text, web, wrappers
 from intentcage.adapters.infer.call import Lines, ProgramCall, options, unknown
 from intentcage.adapters.infer.needs import LONGEST_PATH, Spent
 from intentcage.adapters.infer.tree import HOME, WorkspaceView
 from intentcage.adapters.infer.words import ShellState
 
-TOOLS = text.TOOLS | files.TOOLS | wrappers.TOOLS | find.TOOLS | git.TOOLS | projects.TOOLS | web.TOOLS | inline.TOOLS
-TOOLS |= hooks.TOOLS
+TOOLS = text.TOOLS | files.TOOLS | wrappers.TOOLS | find.TOOLS | git.TOOLS | projects.TOOLS | web.TOOLS
+TOOLS |= interpreters.TOOLS
 
 _DEEPEST = 60
 _REDIRECTS = ("file_redirect", "heredoc_redirect", "herestring_redirect")
@@ -43,9 +43,6 @@ class Shell:
                 if word.startswith(("/", "../")) and len(word) <= LONGEST_PATH:
                     self.tree.read(call.path(word))
             tool = TOOLS.get(name) or TOOLS.get(name.rstrip("0123456789."))
-            if not tool and "/" in argv[0] and call.source(argv[0]):
-                call.run_file(argv[0], call.args)
-                return unknown()
             printed = (tool or web.any_program)(call)
         return unknown() if printed is None else printed
 

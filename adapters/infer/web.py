@@ -21,9 +21,7 @@ _WGET_VALUED = """-O --output-document -o --output-file -a -P --directory-prefix
 
 
 def reach(needs: Needs, url: str) -> None:
-    """A host that is only partly known is not asked for. Nor is one that only a project's script names."""
-    if needs.indirect:
-        return
+    """A host that is only partly known is not asked for."""
     try:
         parts = urllib.parse.urlsplit(url[:2048].removeprefix("git+"))
         host = (parts.hostname or "").removesuffix(".")
@@ -43,7 +41,7 @@ def reach_urls(call: ProgramCall) -> None:
 
 def any_program(call: ProgramCall) -> None:
     """Of a program that no table has, only its URLs and an option that is plainly an output are believed."""
-    call.is_unknown()
+    call.is_opaque()
     reach_urls(call)
     outputs = "--output --out --outfile --output-file --output-dir --out-dir --outdir"
     call.write(*options(call.args, outputs).values(outputs))

@@ -173,9 +173,6 @@ class ShellState:
         word = word.replace("\0", "")
         if not set(word) & {_ANY, _ONE, _OPEN} or len(word) > LONGEST_PATH:
             return [word.translate(_DEACTIVATE)]
-        if self.tree.needs.indirect and f"/{_ANY * 2}/" in "/" + word:
-            # What a shell does not match it hands on, and the tools of a project's scripts read `**` as any depth.
-            return marks.from_deep_glob(word.translate(_DEACTIVATE))
         if marks.is_known(word):
             try:
                 pattern = re.sub(r"[*?[]", r"[\g<0>]", word).translate(_DEACTIVATE).replace("[^", "[!")

@@ -42,7 +42,7 @@ def _shell(call: ProgramCall) -> Lines | None:
     if found.has("-c") and found.operands:
         return call.script(found.operands[0], found.operands[1:])
     if found.operands and not found.has("-s"):
-        call.run_file(found.operands[0], found.operands[1:], by_a_shell=True)
+        call.is_opaque()
         return None
     return call.reader.script("\n".join(call.stdin), ["sh", *found.operands], call.cwd, unknown())
 

@@ -1,20 +1,9 @@
-"""Package managers, builds, tests, formatters and servers, and the project's files that say what they will run."""
+"""Package managers, builds, tests and servers."""
 
-from intentcage.adapters.infer.projects import (
-    builds,
-    cargo,
-    formatters,
-    go,
-    installers,
-    make,
-    node,
-    python,
-    servers,
-    typescript,
-)
+from intentcage.adapters.infer.projects import builds, cargo, go, installers, node, python, servers
 
 TOOLS = {
     name: tool
-    for module in (builds, cargo, formatters, go, installers, make, node, python, servers, typescript)
+    for module in (builds, cargo, go, installers, node, python, servers)
     for name, tool in module.TOOLS.items()
 }

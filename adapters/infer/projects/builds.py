@@ -19,7 +19,6 @@ _CMAKE_COMMANDS = {
     "remove": ["rm"],
     "remove_directory": ["rm", "-r"],
 }
-_MAVEN_FORMATS = re.compile(r"spotless.*:apply|:format$")
 
 
 def _builds(outputs: str = "", *, downloads: bool = False) -> Tool:
@@ -92,7 +91,7 @@ def _installs(call: ProgramCall, folder: str, prefix: str = "") -> None:
     call.write(call.variable("DESTDIR") or prefix or planned or "".join(cached[:1]))
 
 
-def build_generated(call: ProgramCall, targets: list[str]) -> bool:
+def _build_generated(call: ProgramCall, targets: list[str]) -> bool:
     """Notes a build in a folder that CMake or Meson has filled, and says whether this is one."""
     if not (call.cwd in call.tree.needs.prefixes or call.exists("CMakeCache.txt") or call.exists("meson-info")):
         return False
@@ -138,14 +137,21 @@ def _ctest(call: ProgramCall) -> None:
     preset = _preset_folder(call, found.value("--preset")) if found.has("--preset") else ""
     inside = call.within(found.value("--test-dir", preset or "."))
     inside.builds("Testing", *found.values("--output-junit -O --output-log"))
-    build_generated(inside, [])
+    _build_generated(inside, [])
 
 
 def _ninja(call: ProgramCall) -> None:
     found = options(call.args, "-C -j -f -k -l -t")
     call = call.within(*found.values("-C"))
-    if not build_generated(call, found.operands):
+    if not _build_generated(call, found.operands):
         call.builds(".ninja_log", ".ninja_deps")
+
+
+def _make(call: ProgramCall) -> None:
+    found = options(call.args, "-C --directory -f --file --makefile -I -o -W", attached="-j -l -O")
+    call = call.within(*found.values("-C --directory"))
+    if not _build_generated(call, found.operands):
+        call.builds()
 
 
 def _meson(call: ProgramCall) -> None:
@@ -169,9 +175,7 @@ def _maven(call: ProgramCall) -> None:
     if not found.has("-o --offline"):
         call.may_download()
     for goal in found.operands:
-        if _MAVEN_FORMATS.search(goal[:200]):
-            project.write(f"{DEEP}/{STAR}.java")
-        elif goal.startswith("versions:") and not goal.startswith("versions:display"):
+        if goal.startswith("versions:") and not goal.startswith("versions:display"):
             project.write(f"{modules}pom.xml{STAR}")
         elif goal == "archetype:generate":
             call.write(defined.get("artifactId", ""))
@@ -181,7 +185,8 @@ def _maven(call: ProgramCall) -> None:
 
 TOOLS = table(
     {
-        "mypy mocha": _builds(),
+        "mypy mocha jest vitest vite tsc vue-tsc esbuild rollup webpack": _builds(),
+        "make gmake": _make,
         "tox nox gradle gradlew": _builds(downloads=True),
         "pytest py.test": _pytest,
         "coverage": _coverage,

@@ -60,8 +60,8 @@ def _cargo(call: ProgramCall) -> None:
         call.write(package + "/Cargo.toml", root + "/Cargo.toml", *members)
     elif verb == "vendor":
         call.write([*operands, "vendor"][0])
-    elif (verb == "fmt" and "--check" not in call.args) or verb == "fix" or found.has("--fix"):
-        call.write(f"{root if found.has('--all --workspace -p --package') else package}/{DEEP}/{STAR}.rs")
+    elif verb == "fmt":
+        call.is_opaque()
 
 
 TOOLS = table({"cargo": _cargo})

@@ -6,12 +6,11 @@ from intentcage.adapters.infer import marks
 from intentcage.adapters.infer.call import ParsedOptions, ProgramCall, options, table
 from intentcage.adapters.infer.marks import DEEP
 from intentcage.adapters.infer.needs import Chore
-from intentcage.adapters.infer.projects.formatters import rewrite
 
 _PROFILES = "--coverprofile --cpuprofile --memprofile --blockprofile --mutexprofile --trace"
 _VALUED = f"""{_PROFILES} --C --o --p --r --tags --ldflags --gcflags --mod --buildmode --run --bench --fuzz --fuzztime
     --count --timeout --covermode --coverpkg --local --html --func"""
-_LOADS = ("build", "test", "vet", "run", "generate", "install", "list", "tool", "fix", "doc")
+_LOADS = ("build", "test", "vet", "run", "generate", "install", "list", "tool", "fix", "fmt", "doc")
 _MODULE = re.compile(r'^module[ \t]+"?([^\s"]+)', re.MULTILINE)
 
 
@@ -51,7 +50,6 @@ def _go(call: ProgramCall) -> None:
     call = call.within(*found.values("--C"))
     verb, *operands = found.operands or [""]
     module = call.within(call.nearest("go.mod") or ".")
-    folders = [word.removesuffix("...") or "." for word in operands if word.startswith(".") or call.exists(word)]
     if verb in _LOADS:
         call.builds()
         requires = "require" in (module.read("go.mod") or "require") and not module.exists("vendor/modules.txt")
@@ -74,10 +72,6 @@ def _go(call: ProgramCall) -> None:
             call.write(*found.values("--o"))
         case ["clean", *packages] if not found.has("--cache --testcache --modcache"):
             call.write(*_programs(call, packages))
-        case ["generate", *_]:  # a generator starts in its package's folder, and may write anything there
-            call.write(*[marks.dirname(word) if word.endswith(".go") else word for word in folders] or ["."])
-        case ["fmt" | "fix", *_]:
-            _format(call, folders or ["."])
         case ["mod", "init" | "edit", *_]:
             (call if operands[0] == "init" else module).write("go.mod")
         case ["get", *_] | ["mod", "tidy" | "download" | "vendor" | "graph" | "why" | "verify", *_]:
@@ -87,14 +81,4 @@ def _go(call: ProgramCall) -> None:
             call.within(call.nearest("go.work") or ".").write("go.work", "go.work.sum")
 
 
-def _format(call: ProgramCall, words: list[str]) -> None:
-    rewrite(call, words, "go")
-
-
-def _gofmt(call: ProgramCall) -> None:
-    found = _flags(call)
-    if found.has("--w"):
-        _format(call, found.operands)
-
-
-TOOLS = table({"go": _go, "gofmt goimports gofumpt": _gofmt})
+TOOLS = table({"go": _go})

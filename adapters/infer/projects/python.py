@@ -172,8 +172,6 @@ def _manager(call: ProgramCall) -> Lines | None:
         call.write("poetry.toml")
     elif verb == "python" and args[:1] == ["pin"]:
         call.write(".python-version")
-    elif verb == "format" and not found.has("--check --diff"):
-        call.run(["uvx", "ruff", "format"])
     return None
 
 

@@ -50,8 +50,6 @@ EDITS = {
     "ls *.txt | head -1 | xargs -I{} sh -c 'echo > {}.done'": "a.txt.done,b.txt.done",
     "grep -rl old src --include='*.py' | xargs sed -i s/old/new/": "src/**/*.py",
     "touch new.txt; gzip -n *.txt": "new.txt,a.txt.gz,a.txt,b.txt.gz,b.txt,new.txt.gz",
-    "python3 -c \"p = 'out.json'; open(p, 'w').write(open('a.txt').read())\"": "out.json",
-    "python3 - <<E\nfrom pathlib import Path\n(Path('docs') / 'r.md').write_text('x')\nE": "docs/r.md",
     "echo a.txt > list; rm $(cat list)": "**",
 }
 
@@ -92,6 +90,7 @@ def test_a_command_gets_just_what_it_changes_and_works_with_that(rules, project,
         "curl localhost:8000 http://127.0.0.1/ http://10.0.0.1/ http://host.internal/ https://$host/",
         'rm -rf "$UNSET"/* / ../*; touch $UNSET',
         "python3 script.py; ./run.sh a.txt",
+        "python3 -c \"open('a.txt', 'w')\"",
         "",
     ],
 )

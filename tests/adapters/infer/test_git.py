@@ -1,17 +1,13 @@
-"""git's subcommands, and the hooks that they start."""
+"""git's subcommands."""
 
 import pytest
 
-from intentcage.adapters.infer import infer
 from tests.support import GIT, host, ok
 
 CONFIG = """[remote "origin"]
 \turl = git@example.com:team/r.git
 [remote "near"]
 \turl = mirror.git
-[alias]
-\tsave = "!touch saved && git commit"
-\tlast = log -1
 """
 REPOSITORY = {
     ".git/config": CONFIG,
@@ -22,7 +18,6 @@ REPOSITORY = {
     "fix.patch": "--- a/a.txt\n+++ b/a.txt\n",
     "a.txt": "",
 }
-FORMATS = "#!/bin/sh\nfiles=$(git diff --cached --name-only | grep '[.]go$')\ngofmt -w $files\ngit add $files\n"
 
 
 @pytest.mark.parametrize(
@@ -32,10 +27,9 @@ FORMATS = "#!/bin/sh\nfiles=$(git diff --cached --name-only | grep '[.]go$')\ngo
         ("git cherry-pick b", "COMMIT **"),
         ("git stash push -m why a.txt; git stash -- a.txt; git restore a.txt", "COMMIT a.txt"),
         ("git switch -c b; git branch --unset-upstream; git config --unset a.b; git stash drop", "COMMIT"),
-        ("git config --get a.b c; git last; git submodule status; git lfs ls-files; git worktree list; git", ""),
+        ("git config --get a.b c; git submodule status; git lfs ls-files; git worktree list; git", ""),
         ("git status", "COMMIT"),
         ("git config --global user.name me", ""),
-        ("git save", "COMMIT saved"),
         ("git apply fix.patch", "a.txt"),
         ("git push near", "COMMIT mirror.git"),
         ("git remote update", "COMMIT PULL"),
@@ -54,36 +48,12 @@ def test_a_subcommand_gets_what_it_changes(needs, put, command, expected):
     assert needs(command) == set(expected.split())
 
 
-@pytest.mark.parametrize(
-    ("files", "expected"),
-    [
-        ({".git/hooks/pre-commit": FORMATS}, "**/*.go"),
-        ({".git/hooks/pre-commit.sample": FORMATS, ".pre-commit-config.yaml": ""}, ""),
-        ({".git/hooks/pre-commit": "# not executable\ntouch no"}, ""),
-        ({".git/hooks/pre-commit": "#!/bin/sh\nflake8 . && git diff --check"}, ""),
-        ({".git/hooks/commit-msg": '#!/bin/sh\necho Signed >> "$1"'}, ""),
-        ({".git/hooks/pre-commit": "#!/bin/sh\nexec mystery"}, "**"),
-        ({".git/hooks/pre-commit": "#!/bin/bash\nARGS=(hook-impl --hook-type=pre-commit)"}, "BUILD **"),
-        ({".git/config": "[core]\n\thooksPath = hooks\n", "hooks/pre-commit": FORMATS}, "**/*.go"),
-        ({".git/config": "[core]\n\thooksPath = .husky/_\n", ".husky/pre-commit": "lint-staged"}, "**"),
-    ],
-)
-def test_a_commit_gets_what_its_hooks_may_change(needs, put, files, expected):
-    put({".git/HEAD": ""} | files)
-    assert needs("git commit -m x") == {"COMMIT", *expected.split()}
-    assert needs("git commit -nm x; git add .") == {"COMMIT"}
-
-
-def test_in_a_subfolder_of_a_repository_a_pull_is_optional_and_shipped_hooks_count(needs, put):
+def test_in_a_subfolder_of_a_repository_a_pull_is_optional(needs):
     assert needs("git commit -m x; git fetch") == {"COMMIT", "PULL?"}
-    put({".pre-commit-config.yaml": ""})
-    assert needs("git commit -m x") == {"COMMIT", "**"}
 
 
-def test_a_hook_formats_a_file_under_what_was_inferred(rules, ws, put, box):
+def test_a_hook_formats_a_file_under_a_lease_on_use(ws, put, box):
     host(ws, f"{GIT} init -q")
     put({"a.txt": "old\n", ".git/hooks/pre-commit": "#!/bin/sh\nsed -i s/old/new/ *.txt && git add *.txt\n"})
-    script = f"git add . && {GIT} commit -qm first && git show HEAD:a.txt"
-    intents = infer(script, rules=rules, workspace=str(ws))
-    assert list(map(str, intents)) == ["commit", "edit paths=a.txt"]
-    assert ok(box.run(["sh", "-c", script], intents=intents)) == "new\n"
+    result = box.run(["sh", "-c", f"git add . && {GIT} commit -qm first && git show HEAD:a.txt"], infer=True)
+    assert (ok(result), result.unforeseen) == ("new\n", ["a.txt"])

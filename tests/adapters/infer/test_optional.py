@@ -33,16 +33,12 @@ def under(top, ws, all_ports_free):
     [
         ("python3 -m http.server", "8000"),
         ("python3 -m http.server -d docs 8123 & sleep 1", "8123"),
-        ("vite; vite preview; npx vite --port=5200", "5173 4173 5200"),
-        ("npm run dev -- --port 5300", "5300"),
-        ("vite site", "3100"),
         ("uvicorn app:app --port 8001 & flask --app web run", "8001 5000"),
         ("vite build; flask routes; python -m http.server 80; python -m http.server 0; uvicorn a --port $(cat p)", ""),
         ("node server.js --port 3000", ""),
     ],
 )
-def test_a_plain_server_gets_its_port(rules, ws, put, all_ports_free, command, ports):
-    put({"package.json": {"scripts": {"dev": "vite"}}, "site/vite.config.js": "({ server: { port: 3100 } })"})
+def test_a_plain_server_gets_its_port(rules, ws, all_ports_free, command, ports):
     intents = infer(command, rules=rules, workspace=str(ws))
     assert [str(each) for each in intents if each.name == "serve"] == [f"serve port={port}" for port in ports.split()]
 
