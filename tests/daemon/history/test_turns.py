@@ -27,13 +27,14 @@ from tests.support import NEW_GIT, host, sh
 SEQUENCES = int(os.environ.get("INTENTCAGE_TURNS", 25))
 LEASES = ["commit", "edit paths=**"]
 SQL = "sqlite3 -cmd 'pragma synchronous=off' app.db"
-START = """git init -q -b main --ref-format={format} main; cd main; git config user.name t; git config user.email t@example.com
+START = """git init -q -b main --template= --ref-format={format} main; cd main; git config user.name t; git config user.email t@example.com
     git config core.fsync none; git config maintenance.auto false; seq 9 | tee a > b; echo 'app.db*' > .gitignore
     git add .; git commit -qm base; git branch other; {sql} 'pragma journal_mode={journal}; create table t(a)'"""
 LOOK = """git fsck --no-dangling --no-progress 2>&1 || echo corrupt; echo %%
-    git for-each-ref; git worktree list --porcelain; git stash list --format='%H %gs'; echo %%
+    git for-each-ref; git worktree list --porcelain; stashes=$(git log -g --format=%H refs/stash -- 2>/dev/null) || :
+    echo "$stashes"; echo %%
     for tree in . ../side; do [ ! -d $tree ] || git -C $tree ls-files -s; done; echo %%
-    git log --all -p -m --format=%B $(git stash list --format=%H); git grep -h --cached mark || :"""
+    git log --all -p -m --format=%B $stashes; git grep -h --cached mark || :"""
 ADDING = [
     "echo {mark} >> {file}",
     "sed -i '{line}i {mark}' {file}",
@@ -89,6 +90,7 @@ class Turns(RuleBasedStateMachine):
         self.commands = {}  # each one's mark, and the states before and after it
         self.given_up = set()  # the marks that someone has removed from somewhere on purpose
         self.has_pruned = False
+        self.asked = None, None
         self.holder = None
         self.waiting = None
 
@@ -123,8 +125,16 @@ class Turns(RuleBasedStateMachine):
                 assert database.execute("pragma integrity_check").fetchall() == [("ok",)]
                 return str(database.execute("select * from t").fetchall())
 
+    def ask_git(self):
+        """Again only if something in its folder has changed."""
+        paths = [os.path.join(top, name) for top, _, names in os.walk(self.main / ".git") for name in names]
+        versions = [(path, (status := os.lstat(path)).st_ino, status.st_ctime_ns, status.st_size) for path in paths]
+        if versions != self.asked[0]:
+            self.asked = versions, host(self.main, LOOK)
+        return self.asked[1]
+
     def look(self):
-        fsck, references, indexes, history = host(self.main, LOOK).split("%%\n")
+        fsck, references, indexes, history = self.ask_git().split("%%\n")
         assert [line for line in fsck.splitlines() if not line.startswith("notice:")] == []
         paths = [path for path in self.top.glob("*/*") if path.is_file() and not path.name.endswith("-shm")]
         files = {str(path): path.read_bytes() for path in paths if path.stat().st_size}
