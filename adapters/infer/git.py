@@ -184,8 +184,6 @@ def _work_tree(call: ProgramCall, verb: str, found: ParsedOptions) -> list[str] 
             return []
         case "worktree":
             return None if operands[:1] == ["list"] else operands[1 : 3 if operands[:1] == ["move"] else 2]
-        case "status" | "diff" if " filter=lfs" in call.read(f"{_top(call)}/.gitattributes"):
-            return []  # the filter stores what it reads in the git folder
         case "checkout-index" | "read-tree" | "filter-branch":
             return everything
         case "reflog" if operands[:1] in (["expire"], ["delete"]):
