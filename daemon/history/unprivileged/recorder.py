@@ -23,6 +23,7 @@ from intentcage.daemon.history.unprivileged.tracked import Kinds
 from intentcage.daemon.history.unprivileged.worth import Origins, Worth
 from intentcage.daemon.history.unprivileged.writers import Writers
 from intentcage.kernel.files import PATH_MAX
+from intentcage.protocol.redaction import REDACTED
 
 LIFE_SECONDS = 1.0
 
@@ -66,6 +67,8 @@ class Recorder:
         self._linked: set[Identity] = set()  # those that were kept by a second name
         self._skipped: set[bytes] = set()
         self._needed = False  # to undo other steps, even if this one has changed no path
+        # A command with a token on its line may write that to a file, and the history is to have no copy of it.
+        self._keeps_outcomes = not any(REDACTED in word for word in header.argv)
         self._room_for_moved = _MOST_MOVED
         self._slate = -1
         self._slate_read = 0
@@ -226,7 +229,7 @@ class Recorder:
 
     def _keep_outcome(self, path: bytes, before: FileState | None, after: FileState, content: bytes | None) -> None:
         """A changed text, for a merge. A few new ones too, so that their diff needs no later step."""
-        if not after.digest or not (before or self._files.has_inline_room(after.size)):
+        if not self._keeps_outcomes or not after.digest or not (before or self._files.has_inline_room(after.size)):
             return
         if (b"/.git/" in path and not path.endswith(b"/config")) or self.kinds.is_output(path):
             return
