@@ -28,7 +28,7 @@ REPOSITORY = {
         ("git stash push -m why a.txt; git stash -- a.txt; git restore a.txt", "COMMIT a.txt"),
         ("git switch -c b; git branch --unset-upstream; git config --unset a.b; git stash drop", "COMMIT"),
         ("git config --get a.b c; git submodule status; git lfs ls-files; git worktree list; git", ""),
-        ("git status", "COMMIT"),
+        ("git status", ""),
         ("git config --global user.name me", ""),
         ("git apply fix.patch", "a.txt"),
         ("git push near", "COMMIT mirror.git"),
