@@ -176,7 +176,10 @@ class Endings:
         if left.digest:
             now = now if now.digest else self._roots.state(path, digest=True)
             return None if now and now.digest == left.digest else use.end
-        return None if self._verdict(path, now) is Wrote.SANDBOX else use.end
+        if self._verdict(path, now) is Wrote.SANDBOX:
+            return None
+        use.end = msgspec.structs.replace(use.end, is_past=True)  # a verdict is given only once
+        return use.end
 
     def close(self, path: bytes, now: FileState | None) -> tuple[End | None, bool]:
         """What `overtaken` says, and whether another process wrote while the step did."""

@@ -68,6 +68,15 @@ def test_what_the_host_wrote_to_a_file_that_the_step_then_removes_comes_back(box
     assert (ws / "new").read_text() == "mine\n"
 
 
+def test_what_the_host_wrote_to_a_large_file_between_two_opens_of_the_step_stays(box, ws):
+    host(ws, "head -c 2000000 /dev/zero > big")
+    write = "printf {} | dd of=big seek={} bs=1 conv=notrunc status=none".format
+    command = paused(box, sh(f"{write('a', 0)}; sleep 0.5; echo; read line; {write('c', 2)}"))
+    host(ws, write("b", 1))
+    assert [each.path for each in command.communicate("\n").undo().left_alone] == ["big"]
+    assert (ws / "big").read_bytes()[:3] == b"abc"
+
+
 def test_a_file_that_two_write_at_once_is_left_alone(box, ws):
     host(ws, "echo 1 > log")
     command = paused(box, sh("exec 3>> log; echo agent >&3; echo; cat"))
