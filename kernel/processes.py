@@ -6,6 +6,7 @@ import errno
 import os
 import select
 import signal
+from collections.abc import Iterable
 
 from intentcage.kernel.arch import NUMBERS
 from intentcage.kernel.files import read_small
@@ -137,6 +138,20 @@ def send_signal(handle: int, number: int = signal.SIGKILL) -> None:
     """Signal the process behind a pidfd, unless it has gone."""
     with contextlib.suppress(ProcessLookupError):
         syscall("pidfd_send_signal", handle, int(number), None, 0)
+
+
+def parents_first(pids: Iterable[int]) -> list[int]:
+    """The order for signals. A shell that sees its child die goes on to its next step, or exits by itself."""
+    parents = dict.fromkeys(pids, 0)
+    children: dict[int, list[int]] = {}
+    for pid in parents:
+        with contextlib.suppress(OSError, IndexError):  # it has gone, or no descriptor is free
+            parents[pid] = int(stat_fields(pid)[1])
+        children.setdefault(parents[pid], []).append(pid)
+    order = [pid for pid, parent in parents.items() if parent not in parents]
+    for pid in order:
+        order += children.get(pid, ())
+    return list(dict.fromkeys([*order, *parents]))  # reused pids can make a circle
 
 
 def has_died(handle: int) -> bool:

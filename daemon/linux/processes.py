@@ -183,7 +183,7 @@ class LinuxProcesses:
                     handles[pid] = pidfd_open(pid)
                     stack.callback(os.close, handles[pid])
             with contextlib.suppress(OSError):
-                for pid in handles.keys() & self._group.processes():
+                for pid in processes.parents_first(handles.keys() & self._group.processes()):
                     processes.send_signal(handles[pid], signal.SIGTERM)
 
     async def open_files(self) -> set[tuple[bytes, Access]]:

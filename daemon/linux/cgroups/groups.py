@@ -28,6 +28,7 @@ from intentcage.protocol.errors import IntentcageError
 
 CONTROLLERS = ("memory", "cpu", "pids")
 
+_AT_ONCE = 256  # descriptors for processes that are being killed
 _PERIOD = 100_000
 _ON_DEMAND = ("freezer", "cpuacct")  # what every v2 cgroup can do takes these hierarchies on v1
 _FREEZING_SECONDS = 1
@@ -287,22 +288,31 @@ class CommandCgroup:
             raise
 
     def _kill(self, only: int | None) -> None:
-        """A pid is pinned, and then seen to be in this cgroup still."""
         if only is None:
             self.refused_forks()
-            self._place.write(*(("cgroup.kill", 1) if self._place.v2 else ("pids.max", 0)), optional=True)
+            if self._place.v2:
+                self._place.write("cgroup.kill", 1, optional=True)
         killed: set[int] = set()
-        while pids := [pid for pid in self.processes() if pid not in killed and only in (None, pid)][:256]:
+        while left := [pid for pid in self.processes() if pid not in killed and only in (None, pid)]:
+            pids = processes.parents_first(left)
+            for start in range(0, len(pids), _AT_ONCE):
+                self._kill_each(pids[start : start + _AT_ONCE])
             killed.update(pids)
-            with contextlib.ExitStack() as stack:
-                handles = {}
-                for pid in pids:
-                    with contextlib.suppress(ProcessLookupError):
-                        handles[pid] = pidfd_open(pid)
-                        stack.callback(os.close, handles[pid])
-                for pid in (ours := handles.keys() & self.processes()):
-                    processes.send_signal(handles[pid])
-            self._sandbox._let_die(ours)
+            if only is None and not self._place.v2:  # not before: a shell that cannot fork exits by itself
+                self._place.write("pids.max", 0, optional=True)
+
+    def _kill_each(self, pids: list[int]) -> None:
+        """A pid is pinned, and then seen to be in this cgroup still."""
+        with contextlib.ExitStack() as stack:
+            handles = {}
+            for pid in pids:
+                with contextlib.suppress(ProcessLookupError):
+                    handles[pid] = pidfd_open(pid)
+                    stack.callback(os.close, handles[pid])
+            ours = handles.keys() & self.processes()
+            for pid in filter(ours.__contains__, pids):
+                processes.send_signal(handles[pid])
+        self._sandbox._let_die(ours)
 
     def remove(self) -> None:
         self.refused_forks()

@@ -6,6 +6,7 @@ own descendants, so the search is short.
 
 import contextlib
 import errno
+import itertools
 import os
 import signal
 import socket
@@ -226,7 +227,9 @@ class NoCommandGroup:
 
     def signal(self, number: int) -> set[int]:
         found = set()
-        for pid in self._search(until_none_is_new=True):
+        listed = [int(name) for name in os.listdir("/proc") if name.isdigit()] if self._joined() else []
+        known = processes.parents_first(pid for pid in listed if _namespace_of(pid) == self._mark)
+        for pid in itertools.chain(known, self._search(until_none_is_new=True)):
             self.signal_one(pid, number)
             found.add(pid)
         return found

@@ -40,6 +40,16 @@ def test_a_timeout_lets_every_process_clean_up_and_then_kills(box, ws):
     assert (result.exit_code, result.signal, os.listdir(ws)) == (124, signal.SIGKILL, [])
 
 
+def test_a_killed_shell_never_sees_its_child_die(box):
+    """Each level would print as soon as the one beneath it has gone."""
+    script = "down() { if [ $1 = 0 ]; then echo ready; sleep 60; else (down $(($1 - 1))); fi; echo went on; }; down 40"
+    for _ in range(10):
+        command = box.spawn(sh(script))
+        assert command.stdout.readline() == b"ready\n"
+        command.kill()
+        assert (command.stdout.read(), command.wait().signal) == (b"", signal.SIGKILL)
+
+
 def test_a_lease_on_a_database_covers_the_journal_that_a_host_program_has_open(box, ws):
     with contextlib.closing(sqlite3.connect(ws / "db", isolation_level=None)) as own:
         own.executescript("pragma journal_mode=wal; create table t(x); insert into t values (1)")
