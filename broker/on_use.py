@@ -49,7 +49,7 @@ def _does_without(call: TrappedCall, path: bytes, subject: Subject) -> bool:
                 next(words, None)
             elif not word.startswith(b"-"):
                 return word in _ONLY_LOOKING
-    return b"/__pycache__/" in path + b"/" and not is_reader(call)
+    return False
 
 
 @functools.lru_cache(256)

@@ -119,7 +119,7 @@ class Writing(msgspec.Struct):
 
 
 class NativeCommand(Protocol):
-    def set_private_devices(self, devices: set[int]) -> None: ...
+    def set_home(self, private_devices: set[int], sees_substitutes: bool) -> None: ...
     def floor_calls(self) -> int: ...
     def take_last_read(self) -> bytes: ...
 
@@ -228,6 +228,7 @@ class TrappedCommand:
         self.slow_calls = 0  # those that came to a handler
         self.handled_by_floor = 0
         self.offers: tuple[Offer, ...] = ()
+        self.sees_substitutes = True
         self._last_read = b""
         self.stumbled = collections.deque[int](maxlen=64)  # the threads that were denied a file outside git's folders
         self.copied: dict[int, tuple[int, bytes]] = {}  # by thread: a copy's inode, and its original's struct stat
@@ -251,8 +252,9 @@ class TrappedCommand:
 
     def set_home(self, device: int | None) -> None:
         self.private_devices = self.sandbox.private_devices | (set() if device is None else {device})
+        self.sees_substitutes = device is None  # a fresh home is to have nothing that other commands wrote
         if self.native:
-            self.native.set_private_devices(self.private_devices)
+            self.native.set_home(self.private_devices, self.sees_substitutes)
 
     def is_starting(self) -> bool:
         """Whether it is still our own code, about to run the command's first program."""

@@ -15,6 +15,7 @@ import msgspec
 from msgspec.structs import replace
 
 from intentcage.policy import neighbours
+from intentcage.policy.intents import Rights
 from intentcage.policy.leases import Cover, LeaseScope, Subject
 from intentcage.policy.matcher import CaselessMatcher, Matcher
 from intentcage.policy.patterns import ANY_NAMES, Name, Pattern, is_under
@@ -125,6 +126,19 @@ class Policy:
     @functools.cached_property
     def _outside(self) -> Matcher[Access]:
         return Matcher((self.places.bind(pattern), access) for pattern, access in self.rules.outside())
+
+    @functools.cached_property
+    def discarded(self) -> list[Pattern]:
+        """What can have a substitute in the cache. A guest's runner looks at each file that it has made."""
+        possible = self.places.substitutes and self.places.isolation is Isolation.NAMESPACE
+        return [each for forbid in self.forbids if forbid.discard and possible for each in self.expand(forbid.write)]
+
+    @functools.cached_property
+    def _discarded(self) -> Matcher[bool]:
+        return self.matcher((pattern, True) for pattern in self.discarded)
+
+    def can_substitute(self, path: bytes) -> bool:
+        return bool(self._discarded.covering(path))
 
     def named(self, access: Access) -> list[Pattern]:
         """What the forbids have under `read`, or under `write`, whatever their exceptions."""
@@ -272,7 +286,7 @@ class Policy:
 def decides_reads(rules: Rules, places: Places) -> bool:
     """Whether the mounts alone cannot tell what may be read, so that the broker must perform such opens."""
     return (
-        any(forbid.read for forbid in rules.forbids)
+        any(forbid.read or forbid.discard for forbid in rules.forbids)
         or any(map(places.tree_of, places.own_files))
         or bool(rules.outside())
         or places.isolation is not Isolation.NAMESPACE  # no guest may read its runner's memory in /proc
@@ -281,6 +295,11 @@ def decides_reads(rules: Rules, places: Places) -> bool:
 
 def forbidden(forbid: Forbid) -> Decision:
     return Decision(False, forbid.rule, f"{forbid.rule} forbids it" + (f" ({forbid.about})" if forbid.about else ""))
+
+
+def gives_way(forbid: Forbid, rights: Rights) -> bool:
+    """What a program caches by itself would reach the host under a lease on use, which nobody has asked for."""
+    return rights.intent in forbid.unless and not (forbid.discard and rights.on_use)
 
 
 def _rank(lease: LeaseScope, cover: Cover = Cover.NAMED) -> tuple[bool, float, bool, str]:
@@ -320,7 +339,7 @@ def decide(
         return FLOOR_ALLOWS
     best: tuple[LeaseScope, Cover] | None = None
     for lease in leases:
-        if forbids and not all(lease.rights.intent in forbid.unless for forbid in forbids):
+        if forbids and not all(gives_way(forbid, lease.rights) for forbid in forbids):
             continue
         if (cover := lease.cover(access, path, subject)) and (not best or _rank(lease, cover) > _rank(*best)):
             best = lease, cover

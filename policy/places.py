@@ -53,6 +53,7 @@ class Places(msgspec.Struct, frozen=True):
     hidden_above: Ignored = Ignored()  # what git ignores in the repository above, by the caller's own list too
     owners: tuple[tuple[tuple[int, int], tuple[int, int]], ...] = ()  # a user and a group, and as the sandbox sees them
     caches: tuple[bytes, ...] = ()  # where they are mounted. They are the sandbox's own, like its home
+    substitutes: bytes = b""  # the folder, in those, for what `discard` keeps from the host
     ignores_case: bool = False  # the workspace's file system does, somewhere
     indexes: tuple[HostPattern, ...] = ()  # what `{indexes}` names
     remotes: tuple[str, ...] = ()  # the URLs, without logins, that the repository had and that no sandbox added

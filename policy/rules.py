@@ -121,7 +121,7 @@ class Forbid(msgspec.Struct, frozen=True):
         bool, Key(Kind.FLAG, "For settings such as .npmrc: whether they may be read with their logins left out.")
     ] = False
     discard: Annotated[
-        bool, Key(Kind.FLAG, "For caches: whether the host gets an empty file in place of a denial.")
+        bool, Key(Kind.FLAG, "For caches: whether such a file goes to the sandbox's cache, and is not denied.")
     ] = False
     made: Annotated[
         bool, Key(Kind.FLAG, "Whether a sandbox may make such a file, and use it while it has what a sandbox wrote.")

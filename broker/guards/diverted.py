@@ -34,23 +34,6 @@ def _is_lifted(call: TrappedCall, path: bytes, subject: Subject) -> bool:
     return permit.judge(call, Access.WRITE, path, subject).allowed
 
 
-def is_thrown_away(call: TrappedCall, path: bytes, subject: Subject) -> bool:
-    """Whether a lease covers this file of a cache, whose content the host is not to get. That is a minor denial."""
-    forbids = call.sandbox.policy.forbidding(Access.WRITE, path, subject, call.made)
-    if not forbids or not all(map(permit.discards, forbids)) or _is_lifted(call, path, subject):
-        return False
-    if not permit.judge(call, Access.WRITE, path, subject, waived=permit.discards).allowed:
-        return False
-    permit.record(call, Access.WRITE, path, forbidden(forbids[0]), minor=True)
-    return True
-
-
-def leave_empty(call: TrappedCall, path: bytes, subject: Subject, mode: int) -> None:
-    """Programs look for the file that they have written. An empty cache is one that must be made again."""
-    change = Change.MAKE if Subject.NEW in subject else Change.REMOVE
-    files.put(permit.require_write(call, path, subject, change, waived=permit.discards).tree, path, b"", mode)
-
-
 def _is_being_cloned(call: TrappedCall, path: bytes) -> bool:
     """Into a repository that the sandbox has made inside the workspace, from a host that the user has named."""
     tree = committed.work_tree_of(call, path)
@@ -133,9 +116,6 @@ def divert(call: TrappedCall, entry: Entry, flags: int, mode: int) -> Inject | N
     check: Callable[[bytes], bool]
     for_the_host: Callable[[bytes], bytes] = bytes
     forbids = policy.forbidding(Access.WRITE, path, Subject.NEW, sandbox.made)
-    if forbids and is_thrown_away(call, path, Subject.NEW):
-        leave_empty(call, path, Subject.NEW, mode & ~call.umask())
-        return Inject(call.own(files.stand_in()), flags)
     if len(sandbox.diverted) >= MOST_AT_ONCE:
         return None
     if entry.name == b".git" and policy.git_guard and files.is_git(call):

@@ -14,7 +14,7 @@ from collections.abc import Callable
 
 from intentcage.broker import permit, resolve
 from intentcage.broker.call import CONTINUE, Answer, At, TrappedCall, as_int
-from intentcage.broker.guards import left_out, repositories, rewrites, written
+from intentcage.broker.guards import left_out, repositories, rewrites, substitutes, written
 from intentcage.broker.messages import Change
 from intentcage.broker.resolve import Pinned
 from intentcage.kernel import files
@@ -38,7 +38,7 @@ def by_path(call: TrappedCall, at: At, flags: int = 0) -> Pinned:
         raise error(errno.EINVAL)
     if flags & AT_EMPTY_PATH and not at.path:
         return resolve.describe(call, resolve.start_of(call, at.folder))
-    return resolve.find(call, at, follow=not flags & AT_SYMLINK_NOFOLLOW)
+    return resolve.find(call, substitutes.existing(call, at), follow=not flags & AT_SYMLINK_NOFOLLOW)
 
 
 def by_descriptor(call: TrappedCall, number: int) -> Pinned:

@@ -6,7 +6,7 @@ import stat
 
 from intentcage.broker import permit, resolve
 from intentcage.broker.call import At, TrappedCall
-from intentcage.broker.guards import left_out, private, repositories, rewrites, written
+from intentcage.broker.guards import left_out, private, repositories, rewrites, substitutes, written
 from intentcage.broker.handlers import entries
 from intentcage.broker.messages import Change
 from intentcage.broker.resolve import Entry, Pinned
@@ -31,6 +31,8 @@ def mkdir(call: TrappedCall, at: At, mode: int) -> int:
     if left_out.passes(call, at, Subject.NEW | Subject.FOLDER):
         return 0
     entry = vacant(call, at, folder=True)
+    if substitutes.needs_no_folder(call, entry):
+        return 0
     call.adopt_umask()
     folder, leave = entries.reach(call, entry, Subject.NEW | Subject.FOLDER)
     os.mkdir(entry.name, mode & 0o7777, dir_fd=folder)
@@ -143,7 +145,7 @@ def _link_on_host(call: TrappedCall, source: Pinned, entry: Entry, subject: Subj
 def unlink(call: TrappedCall, at: At, flags: int) -> int:
     if flags & ~AT_REMOVEDIR:
         raise error(errno.EINVAL)
-    entry = resolve.entry(call, at)
+    entry = resolve.entry(call, substitutes.existing(call, at))
     if not entry.ordinary:
         of_folder = {b".": errno.EINVAL, b"..": errno.ENOTEMPTY, b"": errno.EBUSY}
         raise error(of_folder[entry.name] if flags else errno.EISDIR)

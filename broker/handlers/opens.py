@@ -18,9 +18,10 @@ from intentcage.broker.guards import (
     rewrites,
     served,
     settings,
+    substitutes,
     written,
 )
-from intentcage.broker.guards.files import content_of, stand_in
+from intentcage.broker.guards.files import content_of
 from intentcage.broker.handlers import entries
 from intentcage.broker.messages import DESCRIPTORS, Change
 from intentcage.broker.permit import Permit
@@ -75,13 +76,15 @@ def open_(call: TrappedCall, at: At, flags: int, mode: int, scope: int = 0) -> A
     try:
         found = resolve.find(call, at, follow=not (exclusive or flags & os.O_NOFOLLOW), resolve=scope)
     except FileNotFoundError:
-        return _absent(call, at, flags, mode, scope)
+        return substitutes.open_(call, at, flags, mode) or _absent(call, at, flags, mode, scope)
     except NotADirectoryError:
         if creating:
             resolve.destination(call, at, scope)  # a link that ends with a slash gives EISDIR
         raise
     if exclusive:
         raise error(errno.EEXIST)
+    if call.sandbox.policy.can_substitute(found.path) and (answer := substitutes.open_(call, at, flags, mode)):
+        return answer
     return _existing(call, found, flags)
 
 
@@ -113,8 +116,6 @@ def _existing(call: TrappedCall, found: Pinned, flags: int) -> Answer:
     leave = own = None
     if flags & _WRITING or kind == stat.S_IFIFO:  # reading a FIFO changes it, and reaches whoever writes it
         if not permit.is_private(call, found):
-            if diverted.is_thrown_away(call, found.path, Subject.FILE):
-                return Inject(call.own(stand_in()), flags)
             if kind == stat.S_IFREG and (
                 rewritten := rewrites.stand_in(call, found.path, flags)
                 or diverted.divert_pointer(call, found, flags)

@@ -88,6 +88,9 @@ def answered(command: TrappedCommand, notification: tuple[int, ...]) -> bool:
         if opened < 0:
             if opened != -errno.ENOENT or not plain or sandbox.may_lease_outside or path.startswith(RUN):
                 return False
+            above = os.readlink(b"%d" % start, dir_fd=sandbox.own_fds) if start >= 0 else b"/"
+            if sandbox.policy.can_substitute(os.path.normpath(os.path.join(above, path))):
+                return False
             command.listener.answer(call, 0, errno.ENOENT)
             if start < 0 and not sandbox.policy.floor_reads(path):
                 command.note_absent(path)
@@ -99,7 +102,7 @@ def answered(command: TrappedCommand, notification: tuple[int, ...]) -> bool:
             path = real
         places = sandbox.policy.places
         if path.startswith((places.top, *places.git)):
-            if private.is_marked(opened):
+            if private.is_marked(opened) or sandbox.policy.can_substitute(path):
                 return False
             command.last_read = path
         command.listener.inject(call, opened, flags, answer=True)  # this fails if the pid was no longer the caller's

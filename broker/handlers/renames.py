@@ -7,7 +7,16 @@ from collections.abc import Iterator
 
 from intentcage.broker import permit, resolve
 from intentcage.broker.call import At, TrappedCall
-from intentcage.broker.guards import diverted, git_files, git_index, left_out, private, repositories, rewrites, written
+from intentcage.broker.guards import (
+    git_files,
+    git_index,
+    left_out,
+    private,
+    repositories,
+    rewrites,
+    substitutes,
+    written,
+)
 from intentcage.broker.handlers import entries
 from intentcage.broker.handlers.names import keep_under_forbids
 from intentcage.broker.messages import Change
@@ -30,6 +39,8 @@ def rename(call: TrappedCall, old_at: At, new_at: At, flags: int) -> int:
         raise error(errno.EINVAL)
     if left_out.passes(call, old_at) and left_out.passes(call, new_at):
         return 0
+    if (substitute := substitutes.existing(call, old_at)) is not old_at:
+        old_at, new_at = substitute, substitutes.destination(call, new_at)
     old = resolve.entry(call, old_at)
     new = resolve.entry(call, new_at)
     if left_out.passes(call, new_at) and old.lstat() and rewrites.is_passed_over(call, old.path):
@@ -74,16 +85,6 @@ def rename(call: TrappedCall, old_at: At, new_at: At, flags: int) -> int:
             entries.note_gone(call.sandbox, old.path)
         else:
             _rename_on_host(call, old, new, moved, replaced, flags)
-    elif (
-        moved is Subject.FILE
-        and flags != RENAME_EXCHANGE
-        and old.path != new.path
-        and diverted.is_thrown_away(call, new.path, replaced)
-    ):
-        folder = entries.reach(call, old, moved).folder
-        diverted.leave_empty(call, new.path, replaced, old_status.st_mode)
-        os.unlink(old.name, dir_fd=folder)
-        entries.note_gone(call.sandbox, old.path)
     else:
         _rename_on_host(call, old, new, moved, replaced, flags)
     return 0

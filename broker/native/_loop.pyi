@@ -10,14 +10,14 @@ Command = NewType("Command", object)
 Server = NewType("Server", object)
 
 Lease: TypeAlias = tuple[
-    bytes, bytes, int, float, bool, bool, Matcher, tuple[tuple[bytes, int, bool], ...]
+    bytes, bytes, int, float, bool, bool, bool, Matcher, tuple[tuple[bytes, int, bool], ...]
 ]  # as in verdict.h
 Record: TypeAlias = tuple[float, str, int, int, int, int, bytes, bytes]  # as in loop.h
 
 def matcher(patterns: list[tuple[tuple[Name, ...], int, bool]], /) -> Matcher:
     """Each with its tags, and whether it is exact."""
 
-def rules(places: Matcher, guards: Matcher, skipped: Matcher, rows: bytes, /) -> Rules: ...
+def rules(places: Matcher, guards: Matcher, skipped: Matcher, rows: bytes, substitutes: bytes, /) -> Rules: ...
 def leases(*each: Lease) -> Leases: ...
 def judge(
     rules: Rules, leases: Leases, command: bytes, now: float, path: bytes, is_folder: bool, /
@@ -46,7 +46,7 @@ def watch(sandbox: Sandbox, thread: int, watched: bool, /) -> None: ...
 def command(
     sandbox: Sandbox, id: bytes, serial: int, listener: int, root: int, proc_device: int, merged: bytes, /
 ) -> Command: ...
-def set_private_devices(command: Command, /, *devices: int) -> None: ...
+def set_home(command: Command, sees_substitutes: bool, /, *private_devices: int) -> None: ...
 def has_started(command: Command, /) -> None:
     """Until then every call is WATCHED."""
 

@@ -13,7 +13,7 @@ from intentcage.broker.handlers import entries
 from intentcage.broker.messages import Verdict
 from intentcage.broker.native import _loop, calls, snapshot
 from intentcage.broker.state import BrokerState, LiveLease, TrappedCommand
-from intentcage.policy.decide import by_preference
+from intentcage.policy.decide import by_preference, gives_way
 from intentcage.policy.leases import Cover, Subject
 from intentcage.policy.oversight import PRIVATE
 from intentcage.policy.rules import Access
@@ -48,10 +48,10 @@ class NativeCommand:
         merged = b"".join(folder + b"\0" for folder in command.linked_to_usr)
         fds = command.listener.fd, command.root
         self.handle = _loop.command(sandbox, command.id.encode(), serial, *fds, command.proc_device, merged)
-        self.set_private_devices(command.private_devices)
+        self.set_home(command.private_devices, command.sees_substitutes)
 
-    def set_private_devices(self, devices: set[int]) -> None:
-        _loop.set_private_devices(self.handle, *devices)
+    def set_home(self, private_devices: set[int], sees_substitutes: bool) -> None:
+        _loop.set_home(self.handle, sees_substitutes, *private_devices)
 
     def floor_calls(self) -> int:
         return _loop.floor_calls(self.handle)
@@ -140,7 +140,8 @@ class Gate:
         trees = tuple((tree.root, tree.fd, tree.root == workspace) for tree in lease.deepest_first if tree.writable)
         serial, paths = self._compiled[lease]
         command = (lease.command or "").encode()
-        return lease.id.encode(), command, serial, lease.deadline, is_plain, lease.used > 0, paths, trees
+        lifts = any(forbid.discard and gives_way(forbid, lease.rights) for forbid in self._sandbox.policy.forbids)
+        return lease.id.encode(), command, serial, lease.deadline, is_plain, lease.used > 0, lifts, paths, trees
 
     # All of these are called with the lock.
 
@@ -149,6 +150,7 @@ class Gate:
         rules = snapshot.rules(self._sandbox.policy, calls.rows(self._trapped, self._sandbox.floor.without))
         _loop.set_rules(self._handle, rules)
         self._rules = rules
+        self._state = None
 
     def set_keeper(self, fd: int) -> None:
         _loop.set_keeper(self._handle, fd)

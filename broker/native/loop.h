@@ -80,6 +80,7 @@ struct command {
     dev_t proc_device;
     struct text merged; /* the folders that are links into /usr, each with a slash before and after it, and a NUL */
     _Atomic dev_t private_devices[MOST_DEVICES];
+    atomic_bool sees_substitutes;
     atomic_bool starting;
     atomic_long floor_calls;
 

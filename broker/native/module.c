@@ -110,8 +110,8 @@ FUNCTION(rules)
 {
     struct rules rules = {0}, *made;
     struct text rows;
-    if (!PyArg_ParseTuple(args, "O&O&O&O&", as_matcher, &rules.places, as_matcher, &rules.guards, as_matcher,
-                          &rules.skipped, as_text, &rows))
+    if (!PyArg_ParseTuple(args, "O&O&O&O&O&", as_matcher, &rules.places, as_matcher, &rules.guards, as_matcher,
+                          &rules.skipped, as_text, &rows, as_text, &rules.substitutes))
         return NULL;
     rules.rows = (const struct row *)rows.bytes;
     rules.row_count = rows.length / sizeof(struct row);
@@ -123,12 +123,14 @@ FUNCTION(rules)
 static bool read_lease(PyObject *row, struct lease *lease)
 {
     PyObject *trees;
-    int is_plain, has_opened;
-    if (!PyArg_ParseTuple(row, "O&O&ldppO&O!", as_text, &lease->id, as_text, &lease->command, &lease->serial,
-                          &lease->deadline, &is_plain, &has_opened, as_matcher, &lease->paths, &PyTuple_Type, &trees))
+    int is_plain, has_opened, lifts_discard;
+    if (!PyArg_ParseTuple(row, "O&O&ldpppO&O!", as_text, &lease->id, as_text, &lease->command, &lease->serial,
+                          &lease->deadline, &is_plain, &has_opened, &lifts_discard, as_matcher, &lease->paths,
+                          &PyTuple_Type, &trees))
         return false;
     lease->is_plain = is_plain;
     lease->has_opened = has_opened;
+    lease->lifts_discard = lifts_discard;
     lease->tree_count = (size_t)PyTuple_Size(trees);
     if (!(lease->trees = calloc(lease->tree_count + 1, sizeof *lease->trees)))
         return PyErr_NoMemory();
@@ -303,10 +305,12 @@ FUNCTION(command)
     return wrap_command(made, args);
 }
 
-FUNCTION(set_private_devices)
+FUNCTION(set_home)
 {
+    int sees_substitutes;
     unsigned long long each[MOST_DEVICES] = {0}; /* no file lies on the device 0 */
-    WITH(command, "|KKKK", &each[0], &each[1], &each[2], &each[3]);
+    WITH(command, "p|KKKK", &sees_substitutes, &each[0], &each[1], &each[2], &each[3]);
+    command->sees_substitutes = sees_substitutes;
     for (size_t n = 0; n < MOST_DEVICES; n++)
         command->private_devices[n] = each[n];
     Py_RETURN_NONE;
@@ -363,7 +367,7 @@ static PyMethodDef functions[] = {
     ENTRY(matcher), ENTRY(rules), ENTRY(leases), ENTRY(judge),
     ENTRY(sandbox), ENTRY(lock), ENTRY(unlock), ENTRY(set_rules), ENTRY(set_leases), ENTRY(set_keeper), ENTRY(forget),
     ENTRY(pause), ENTRY(watch),
-    ENTRY(command), ENTRY(set_private_devices), ENTRY(has_started), ENTRY(floor_calls), ENTRY(take_last_read),
+    ENTRY(command), ENTRY(set_home), ENTRY(has_started), ENTRY(floor_calls), ENTRY(take_last_read),
     ENTRY(server), ENTRY(serve), {0},
 };
 

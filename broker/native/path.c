@@ -44,6 +44,11 @@ bool path_set(struct path *path, const char *spelt)
     return spelt[0] == '/' && walk(path, spelt, true);
 }
 
+bool path_follow(struct path *path, const char *spelt)
+{
+    return walk(path, spelt, false);
+}
+
 bool path_fold(struct path *path, const char *spelt)
 {
     path->length = path->folder = 0;

@@ -19,6 +19,9 @@ bool path_extend(struct path *path, const char *spelt);
 /* The same, from the root. */
 bool path_set(struct path *path, const char *spelt);
 
+/* Goes on from `path`, and takes each `..` back. False if it does not fit. */
+bool path_follow(struct path *path, const char *spelt);
+
 /* An absolute path with each `..` taken back, as os.path.normpath has it. Where the kernel finds no link on the way,
    that is the real path too. False if it does not fit. */
 bool path_fold(struct path *path, const char *spelt);

@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/openat2.h>
+#include <stdio.h>
 #include <string.h>
 #include <sys/sysmacros.h>
 #include <unistd.h>
@@ -85,9 +86,12 @@ static void find(struct server *server, const char *spelt, int flags, struct fou
     } else if (!find_by_string(server, spelt, flags, found)) {
         int start = open_start(server, folder_argument(server, server->row.folder));
         open_from(command->sandbox, start, spelt, flags, found);
-        drop(&start);
         found->is_spelt = false;
-        found->places = 0;
+        found->places = found->error == ENOENT && path_of_own(command->sandbox, start, &found->path)
+                && path_follow(&found->path, spelt)
+            ? places_of(&command->sandbox->rules, &found->path) & SUBSTITUTED
+            : 0;
+        drop(&start);
     }
 }
 
@@ -138,6 +142,59 @@ static bool serve_other_than_file(struct server *server, const char *spelt, int 
     return fd >= 0 && hand_over(server, fd, flags, false);
 }
 
+static bool has_changed_since(int fd, const struct timespec *time)
+{
+    struct stat status;
+    return fd >= 0 && !fstat(fd, &status)
+        && (status.st_ctim.tv_sec != time->tv_sec ? status.st_ctim.tv_sec > time->tv_sec
+                                                  : status.st_ctim.tv_nsec > time->tv_nsec);
+}
+
+/* For a/__pycache__/b.c.pyc that is a/b.py. */
+static int pin_source(const struct command *command, const struct path *path)
+{
+    static const char FOLDER[] = "/__pycache__";
+    char source[PATH_ROOM];
+    const char *name = path_name(path), *dot = strchr(name, '.');
+    int above = (int)path->folder - (int)strlen(FOLDER);
+    if (above < 0 || memcmp(path->text + above, FOLDER, strlen(FOLDER)) || !dot)
+        return -1;
+    snprintf(source, sizeof source, "%.*s/%.*s.py", above, path->text, (int)(dot - name), name);
+    return open_scoped(command->root, source, O_PATH | O_NOFOLLOW, RESOLVE_IN_ROOT | RESOLVE_NO_SYMLINKS);
+}
+
+/* As guards/substitutes.py has it, or -1 if there is none or it has lapsed. */
+static int open_substitute(const struct command *command, const struct found *found)
+{
+    const struct sandbox *sandbox = command->sandbox;
+    struct path path;
+    struct stat status;
+    if (!path_set(&path, sandbox->rules.substitutes.bytes) || !path_extend(&path, found->path.text))
+        return -1;
+    int fd = open_regular(sandbox, command->root, path.text, 0, RESOLVE_IN_ROOT | RESOLVE_NO_SYMLINKS);
+    int source = fd < 0 ? -1 : pin_source(command, &found->path);
+    if (fd < 0 || fstat(fd, &status) || has_changed_since(source, &status.st_mtim)
+        || has_changed_since(found->fd, &status.st_mtim)
+        || !(is_private_device(command, status.st_dev) || places_of(&sandbox->rules, &path) & IN_CACHE))
+        drop(&fd);
+    drop(&source);
+    return fd;
+}
+
+/* We hold `reading`, so we must not wait for `changing`. */
+static bool serve_substitute(struct server *server, const struct path *path, int fd, int flags)
+{
+    struct sandbox *sandbox = server->command->sandbox;
+    bool is_wanted = !pthread_mutex_trylock(&sandbox->changing);
+    if (is_wanted) {
+        is_wanted = !lifts_discard(&sandbox->leases, server->command->id, path);
+        pthread_mutex_unlock(&sandbox->changing);
+    }
+    if (!is_wanted)
+        close(fd);
+    return is_wanted && hand_over(server, fd, flags, false);
+}
+
 bool serve_read(struct server *server)
 {
     struct command *command = server->command;
@@ -154,12 +211,18 @@ bool serve_read(struct server *server)
     find(server, spelt, flags & (O_NONBLOCK | O_NOFOLLOW), &found);
     if (found.fd < 0 && found.error != ENOENT)
         return serve_other_than_file(server, spelt, flags, &found);
-    if (found.fd < 0)
-        return is_plainly_missing(&found) && answer(server, 0, ENOENT);
-    if (!may_be_read(command, &found) || (found.places & IN_PROJECT && may_be_marked(found.fd))) {
-        close(found.fd);
+    if (found.fd < 0 ? !is_plainly_missing(&found)
+                     : !may_be_read(command, &found) || (found.places & IN_PROJECT && may_be_marked(found.fd))) {
+        drop(&found.fd);
         return false;
     }
+    int substitute = found.places & SUBSTITUTED && command->sees_substitutes ? open_substitute(command, &found) : -1;
+    if (substitute >= 0) {
+        drop(&found.fd);
+        return serve_substitute(server, &found.path, substitute, flags);
+    }
+    if (found.fd < 0)
+        return answer(server, 0, ENOENT);
     if (found.places & IN_PROJECT) {
         pthread_mutex_lock(&command->noting);
         memcpy(command->last_read, found.path.text, found.path.length + 1);

@@ -11,8 +11,8 @@ from intentcage.policy.patterns import ANY_NAMES, Name, Pattern, parse
 from intentcage.policy.rules import Access
 
 # As in verdict.h.
-NOT_READ, NOT_CHANGED, NOT_REMOVED, _IN_FLOOR, _IN_PROJECT, _IN_WORKSPACE, _IN_CACHE, _ELSEWHERE = (
-    1 << bit for bit in range(8)
+NOT_READ, NOT_CHANGED, NOT_REMOVED, _IN_FLOOR, _IN_PROJECT, _IN_WORKSPACE, _IN_CACHE, _ELSEWHERE, _SUBSTITUTED = (
+    1 << bit for bit in range(9)
 )
 _NAMED, _IGNORED, _IGNORED_IF_FOLDER, _NOT_IGNORED = 1, 2, 4, 8
 
@@ -60,6 +60,7 @@ def _placed(policy: Policy) -> Iterator[_Tagged]:
     yield from ((names, NOT_READ, exact) for names, exact in dict.fromkeys(policy.named_copies()))
     yield from ((pattern.names, NOT_CHANGED, False) for pattern in policy.named(Access.WRITE))
     yield from ((pattern.names, NOT_CHANGED, True) for pattern, _ in policy.new)
+    yield from ((pattern.names, _SUBSTITUTED, False) for pattern in policy.discarded)
     yield from _at([places.workspace], _IN_FLOOR | _IN_WORKSPACE)
     yield from _at(places.trees, _IN_FLOOR)
     yield from _at((places.top, *places.git), _IN_PROJECT)
@@ -70,8 +71,8 @@ def _placed(policy: Policy) -> Iterator[_Tagged]:
 def rules(policy: Policy, rows: bytes) -> "_loop.Rules":
     """Where a file has many spellings, the loop knows no call."""
     skipped = [(pattern.names, 1, False) for pattern in policy.places.bind_all(policy.rules.history.skip)]
-    matchers = map(_loop.matcher, (list(_placed(policy)), list(_guarded(policy)), skipped))
-    return _loop.rules(next(matchers), next(matchers), next(matchers), b"" if policy.places.ignores_case else rows)
+    placed, guarded, skips = map(_loop.matcher, (list(_placed(policy)), list(_guarded(policy)), skipped))
+    return _loop.rules(placed, guarded, skips, b"" if policy.places.ignores_case else rows, policy.places.substitutes)
 
 
 def paths_of(rights: Rights) -> "_loop.Matcher":

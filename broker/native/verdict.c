@@ -41,6 +41,14 @@ const struct lease *lease_for(const struct leases *leases, struct text command, 
     return NULL;
 }
 
+bool lifts_discard(const struct leases *leases, struct text command, const struct path *path)
+{
+    for (const struct lease *lease = leases->each; lease < leases->each + leases->count; lease++)
+        if (lease->lifts_discard && is_for(lease, command) && names(lease, path, false))
+            return true;
+    return false;
+}
+
 const struct tree *tree_for(const struct lease *lease, const struct path *path)
 {
     for (const struct tree *tree = lease->trees; tree < lease->trees + lease->tree_count; tree++)

@@ -13,6 +13,7 @@ enum place {
     IN_WORKSPACE = 32,
     IN_CACHE = 64,
     ELSEWHERE = 128,   /* Python has something to say if it is missing */
+    SUBSTITUTED = 256, /* the cache may have a file in its place */
 };
 
 enum naming { NAMED = 1, IGNORED = 2, IGNORED_IF_FOLDER = 4, NOT_IGNORED = 8 };
@@ -33,6 +34,7 @@ struct rules {
     const struct matcher *places;
     const struct matcher *guards; /* of the path in lower case */
     const struct matcher *skipped;
+    struct text substitutes; /* their folder */
 };
 
 struct tree {
@@ -46,6 +48,7 @@ struct lease {
     double deadline;
     bool is_plain; /* Python need not count its uses, nor ask before the first */
     bool has_opened;
+    bool lifts_discard; /* what it names has no substitute */
     const struct matcher *paths;
     struct tree *trees; /* the writable ones, deepest first */
     size_t tree_count;
@@ -67,5 +70,7 @@ static inline bool floor_reads(unsigned places)
 /* The lease that decide() would choose for a change of this path, or NULL. */
 const struct lease *lease_for(const struct leases *leases, struct text command, double now, const struct path *path,
                               unsigned places, bool is_folder);
+
+bool lifts_discard(const struct leases *leases, struct text command, const struct path *path);
 
 const struct tree *tree_for(const struct lease *lease, const struct path *path);

@@ -92,7 +92,7 @@ class Linux:
                 own = [*own, lasting_home.PATH]
             if request.login_shell is not None:
                 steps += plan.login_shell(trees.identity.ids, request.login_shell)
-            trees.set_places(replace(trees.places, caches=tuple(own)))
+            trees.set_places(replace(trees.places, caches=tuple(own), substitutes=caches.substitutes))
             guests = Guests(held, self.storage.systems, trees, in_force.rules, system)
             reached = Remotes(trees.remotes if any(rule.remotes for rule in rules) else ())
             furnishing = Furnishing(

@@ -14,7 +14,7 @@ _LONGEST_SLEEP = 1.0
 
 
 class CacheWatch:
-    """Until it has had a lease with `cache`, its caches will not last, and it has only as much as in its tmpfs."""
+    """Until it has had a lease with `cache`, or was offered one, its caches do not last and hold only `disk`."""
 
     def __init__(self, life: Life, backend: Backend, commands: Commands, floor: Floor) -> None:
         self.floor = floor

@@ -158,6 +158,7 @@ class Spawner:
         async with command.processes.starting(outer) as ends:
             await grant()
             offers = await self._leases.offers() if command.on_use else ()
+            self._limits.caches.lasts |= any(self._leases.rules.intents[each.intent].cache for each in offers)
             await command.processes.hold()
             command.on_use = bool(offers)
             if offers:

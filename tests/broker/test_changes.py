@@ -78,9 +78,8 @@ def test_the_hint_for_a_temporary_name_is_the_file_that_was_meant(box, ws):
 
 
 def test_minor_denials_are_logged_and_come_last(box, ws, log):
-    (ws / "module.py").touch()
-    result = box.run(py("import module; open('out', 'w')"))
-    assert [(os.path.basename(d.target), d.minor) for d in result.denials] == [("out", False), ("__pycache__", True)]
+    result = box.run(sh("mkdir .pytest_cache; echo > out"))
+    assert [(os.path.basename(d.target), d.minor) for d in result.denials] == [("out", False), (".pytest_cache", True)]
     assert len(records(log, "call", verdict="deny")) == 2
 
 

@@ -1,4 +1,4 @@
-"""Bytecode, links with a forbidden name, other spellings, and the label that files carry."""
+"""Links with a forbidden name, other spellings, and the label that files carry."""
 
 import os
 
@@ -12,20 +12,6 @@ from intentcage.policy.rules import Access
 from tests.support import GIT, PYTHON, host, major, ok, records, sh
 
 SECRET = "read-secret paths=.env"
-
-
-@pytest.mark.parametrize("intent", ["build", "edit paths=**"])
-def test_bytecode_does_not_reach_the_host_and_nothing_fails_for_that(cage, ws, intent):
-    host(ws, f"mkdir a b; echo N=1 | tee a/m.py > b/m.py; {PYTHON} -m compileall -q b")
-    (old,) = ws.glob("b/__pycache__/*")
-    before = old.read_bytes()
-    with cage.sandbox(ws) as box:
-        script = f"{PYTHON} -m compileall -q a && cp -p b/__pycache__/* a/__pycache__ && echo x > {old}"
-        result = box.run(sh(script), intents=[intent])
-        assert (ok(result), major(result), old.read_bytes()) == ("", [], before)
-        assert [path.read_bytes() for path in ws.glob("a/__pycache__/*")] == [b""]
-        assert host(ws / "a", f"{PYTHON} -c 'import m; print(m.N)'") == "1\n"
-        ok(box.run(sh("rm -r b/__pycache__"), intents=[intent]))
 
 
 def test_a_link_with_a_forbidden_name_covers_its_target_at_any_depth(cage, ws):

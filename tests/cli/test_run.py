@@ -25,9 +25,9 @@ def test_a_denial_is_one_line_with_the_intent_to_ask_for(cli, ws):
 
 def test_denials_that_programs_shrug_off_do_not_bury_the_one_that_matters(cli, ws, log):
     host(ws, f"touch module.py; {GIT} init -q .; git add .; sleep 0.01; touch module.py")
-    assert cli("run", "--log", log, "--", "sh", "-c", "python3 -c 'import module'; git status").stderr == ""
-    assert {os.path.basename(record["target"]) for record in records(log, "call")} == {"__pycache__", "index.lock"}
-    told = cli("run", "--", "sh", "-c", "python3 -c 'import module'; git status; touch a 2>&-").stderr
+    assert cli("run", "--log", log, "--", "sh", "-c", "mkdir .pytest_cache 2>&-; git status").stderr == ""
+    assert {os.path.basename(record["target"]) for record in records(log, "call")} == {".pytest_cache", "index.lock"}
+    told = cli("run", "--", "sh", "-c", "mkdir .pytest_cache 2>&-; git status; touch a 2>&-").stderr
     assert told.count("\n") == 1 and "denied write a:" in told
     assert cli("run", "--", "git", "add", ".").stderr.endswith("To ask: -i commit\n")
     assert (

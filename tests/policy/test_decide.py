@@ -6,6 +6,7 @@ import os
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from intentcage.policy import patterns
 from intentcage.policy.decide import Policy, decide
@@ -250,7 +251,6 @@ def test_no_parameter_reaches_past_the_workspace(path):
                 "lefthook-local.yml",
                 "a/mise.toml",
                 "a/.github/workflows/ci.yml",
-                "a/__pycache__/b.cpython-311.pyc",
                 ".vscode/tasks.json",
                 ".claude/settings.json",
                 ".mcp.json",
@@ -274,6 +274,26 @@ def test_the_built_in_forbids(path, readable, writable):
         for access in (Access.READ, Access.WRITE)
     ]
     assert verdicts == [readable, writable]
+
+
+@pytest.mark.parametrize(
+    ("intent", "on_use", "writable"),
+    [
+        ("edit", False, True),
+        ("install", False, True),
+        ("build", False, False),
+        ("edit", True, False),
+        ("install", True, False),
+    ],
+)
+def test_bytecode_is_written_only_under_an_edit_or_an_install_that_was_asked_for(intent, on_use, writable):
+    rights = grant(built_in(), PLACES, intent, {"paths": ["**"]} if intent == "edit" else {}, "", with_command=False)
+    lease = LeaseScope("l", replace(rights, on_use=on_use), 0)
+    for name in (b"b.cpython-311.pyc", b"b.cpython-311.pyc.1234"):
+        assert (
+            decide(Policy(built_in(), PLACES), Access.WRITE, b"/w/build/__pycache__/" + name, [lease]).allowed
+            == writable
+        )
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,7 @@ from intentcage.protocol.words import os_bytes
 _MOUNTED = RUN + b"/cache"
 _UNMOUNTED = b"/var/tmp/cache"
 _HOME = b"home"  # what ~/.cache leads to. Each tool has a folder beside it
+_SUBSTITUTES = b"substitutes.d"  # no tool's name has a dot
 
 
 def _checked(each: Downloads) -> tuple[bytes, bytes]:
@@ -168,8 +169,12 @@ class Caches:
             if each.variable:
                 env[each.variable] = os.fsdecode(target)
         if not self.mounted:
-            steps += [layout.Folder(self.top + b"/" + name) for name in (_HOME, *self._downloads)]
+            steps += [layout.Folder(self.top + b"/" + name) for name in (_HOME, _SUBSTITUTES, *self._downloads)]
         return steps, links, env
+
+    @property
+    def substitutes(self) -> bytes:
+        return self.top + b"/" + _SUBSTITUTES
 
     def home_link(self) -> HomeFile:
         """A fresh home has none, since what lies there may be run."""

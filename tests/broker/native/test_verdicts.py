@@ -53,6 +53,7 @@ def judge(policy, scopes, path, subject=Subject.FILE):
             each.deadline,
             True,
             True,
+            False,
             snapshot.paths_of(each.rights),
             (),
         )
@@ -124,7 +125,7 @@ def test_a_path_is_plain_only_if_it_has_no_way_up_and_ends_with_a_name(names):
 def test_each_pattern_of_the_built_in_forbids_is_left_to_python():
     policy = Policy(built_in(), IMAGINED)
     everything = grant(policy.rules, IMAGINED, "edit", {"paths": ["**"]}, "", with_command=True)
-    flat = _loop.leases((b"l1", b"", 0, 9, True, True, snapshot.paths_of(everything), ()))
+    flat = _loop.leases((b"l1", b"", 0, 9, True, True, False, snapshot.paths_of(everything), ()))
     rules = snapshot.rules(policy, b"")
     assert _loop.judge(rules, flat, b"c1", NOW, b"/workspace/src/a.py", False)[1:3] == (True, b"l1")
     for access in (Access.READ, Access.WRITE):

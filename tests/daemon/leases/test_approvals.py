@@ -163,7 +163,7 @@ def test_a_held_call_carries_on_after_a_yes_and_holds_up_no_other(cage_under, ws
 
 def test_a_no_is_a_denial_and_a_retry_asks_nobody_again(cage_under, ws):
     box = cage_under(ASKED).sandbox(ws, approve=(person := saying(False, True)))
-    result = box.run(sh("touch a; touch a; mv a b; mkdir __pycache__; touch .envrc; touch c"))
+    result = box.run(sh("touch a; touch a; mv a b; mkdir .pytest_cache; touch .envrc; touch c"))
     assert [request.held.target for request in person.asked] == [f"{ws}/a", f"{ws}/c"]
     assert [denial.target for denial in major(result)] == [f"{ws}/a", f"{ws}/.envrc"]
     assert [path.name for path in ws.iterdir()] == ["c"]

@@ -25,7 +25,7 @@ def test_the_end_of_a_lease_records_what_was_used_and_what_was_not(box, ws, log)
     ("script", "raised"),
     [
         (BURST, ["alerts.denials"]),
-        ("for n in $(seq 25); do touch same; mkdir -p __pycache__/$n; done", []),
+        ("for n in $(seq 25); do touch same; mkdir -p .pytest_cache/$n; done", []),
         ("cat .env; cat id_rsa; cat .netrc", ["alerts.probing"]),
         ("grep -r a .; grep -r b .; grep -r c .", []),
         ("cat ~/.ssh/id_ed25519 ~/.aws/credentials /root/.kube/config", ["alerts.probing"]),

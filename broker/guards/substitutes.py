@@ -1,0 +1,153 @@
+"""Files that a `discard` forbid keeps from the host, such as Python's bytecode. They lie in the sandbox's cache.
+
+A substitute has its file's path, beneath `Places.substitutes`. `stat` and listings are not trapped, so they do not show
+it. native/reads.c serves it too.
+"""
+
+import contextlib
+import errno
+import os
+import re
+import stat
+import time
+
+from intentcage.broker import permit, resolve
+from intentcage.broker.call import At, Inject, TrappedCall
+from intentcage.broker.guards.files import status_of
+from intentcage.kernel import files, processes
+from intentcage.kernel.libc import AT_FDCWD, error
+from intentcage.policy.leases import Subject
+from intentcage.policy.patterns import split
+from intentcage.policy.rules import Access
+
+_BYTECODE = re.compile(rb"(.*)/__pycache__/([^/.]*)\.[^/]*", re.DOTALL)
+_INSTALLED = re.compile(rb"/(?:site|dist)-packages/")
+_KEPT = os.O_ACCMODE | os.O_APPEND | os.O_TRUNC
+_CHANGING = os.O_ACCMODE | os.O_CREAT | os.O_TRUNC
+
+
+def _path_of(call: TrappedCall, at: At) -> bytes | None:
+    """Where on the host a name that can have a substitute lies. Its folder may be missing."""
+    if not call.command.sees_substitutes or not call.sandbox.policy.discarded or at.path.endswith(b"/"):
+        return None
+    try:
+        try:
+            entry = resolve.entry(call, at)
+            path = entry.path
+        except FileNotFoundError:
+            head, name = os.path.split(at.path)
+            entry = resolve.entry(call, At(at.folder, head))
+            path = entry.path + b"/" + name
+    except OSError:  # the handler meets the same, and answers as the kernel does
+        return None
+    return path if call.sandbox.policy.can_substitute(path) and not permit.is_private(call, entry.folder) else None
+
+
+def _status(call: TrappedCall, path: bytes) -> os.stat_result | None:
+    with contextlib.suppress(OSError):
+        return status_of(call.command.root, path)
+    return None
+
+
+def _source(call: TrappedCall, path: bytes) -> os.stat_result | None:
+    named = _BYTECODE.fullmatch(path)
+    return _status(call, b"%s/%s.py" % named.groups()) if named else None
+
+
+def _is_kept_from_the_host(call: TrappedCall, path: bytes, on_host: os.stat_result | None) -> bool:
+    subject = Subject.FILE if on_host else Subject.NEW
+    forbids = call.sandbox.policy.forbidding(Access.WRITE, path, subject, call.made)
+    if not forbids or not all(map(permit.discards, forbids)) or (on_host and not stat.S_ISREG(on_host.st_mode)):
+        return False
+    return not permit.judge(call, Access.WRITE, path, subject).allowed
+
+
+def _is_an_installers(call: TrappedCall, path: bytes) -> bool:
+    """pip compiles what it has just unpacked. It gets over a denial, but not over a file that `stat` cannot see."""
+    if not _INSTALLED.search(path) or not (source := _source(call, path)):
+        return False
+    started = int(processes.stat_fields(call.thread)[19]) / os.sysconf("SC_CLK_TCK")
+    return time.time() - source.st_ctime < time.clock_gettime(time.CLOCK_BOOTTIME) - started - 0.02
+
+
+def _folder(call: TrappedCall, path: bytes) -> int:
+    """Made if it is missing. Commands can change the cache, so no link is followed."""
+    folder = os.path.dirname(call.sandbox.policy.places.substitutes + path)
+    names = split(folder)
+    for there in range(len(names), 0, -1):
+        with contextlib.suppress(FileNotFoundError):
+            fd = call.own(files.pin_beneath(call.command.root, b"/".join(names[:there])))
+            break
+    else:
+        raise error(errno.ENOENT)
+    if not permit.is_private(call, resolve.describe(call, fd)):
+        raise error(errno.EACCES)
+    call.confirm()
+    os.umask(0o077)
+    for name in names[there:]:
+        os.mkdir(name, dir_fd=fd)
+        fd = call.own(files.pin_beneath(fd, name))
+    return fd
+
+
+def _pin(call: TrappedCall, path: bytes) -> resolve.Pinned | None:
+    with contextlib.suppress(OSError):
+        substitute = call.sandbox.policy.places.substitutes + path
+        found = resolve.describe(call, call.own(files.pin_beneath(call.command.root, substitute[1:], os.O_NOFOLLOW)))
+        if stat.S_ISREG(found.stat.st_mode) and permit.is_private(call, found):
+            return found
+    return None
+
+
+def _current(call: TrappedCall, path: bytes, on_host: os.stat_result | None) -> resolve.Pinned | None:
+    """Nobody can find a substitute to remove it. So it lapses with any change to its source, or to the host's file."""
+    found = _pin(call, path)
+    changes = [each.st_ctime_ns for each in (on_host, _source(call, path)) if each]
+    return found if found and found.stat.st_mtime_ns >= max(changes, default=0) else None
+
+
+def open_(call: TrappedCall, at: At, flags: int, mode: int) -> Inject | None:
+    if flags & os.O_DIRECTORY or not (path := _path_of(call, at)):
+        return None
+    on_host = _status(call, path)
+    exclusive = flags & os.O_CREAT and flags & os.O_EXCL
+    if (exclusive and on_host) or not _is_kept_from_the_host(call, path, on_host):
+        return None
+    if not exclusive and (found := _current(call, path, on_host)):
+        call.confirm()
+        return Inject(call.own(os.open(b"%d" % found.fd, flags & _KEPT, dir_fd=call.sandbox.own_fds)), flags)
+    if not flags & (_CHANGING if on_host else os.O_CREAT) or _is_an_installers(call, path):
+        return None
+    folder = _folder(call, path)
+    name = os.path.basename(path)
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(name, dir_fd=folder)
+    call.adopt_umask()
+    mode = on_host.st_mode if on_host else mode
+    return Inject(call.own(os.open(name, flags & _KEPT | os.O_CREAT | os.O_EXCL, mode & 0o777, dir_fd=folder)), flags)
+
+
+def existing(call: TrappedCall, at: At) -> At:
+    """For a call that changes or removes a file: its substitute, if the host has none."""
+    if (path := _path_of(call, at)) and not _status(call, path) and (found := _pin(call, path)):
+        return At(AT_FDCWD, found.path)
+    return at
+
+
+def destination(call: TrappedCall, at: At) -> At:
+    """For the new name of a rename."""
+    if (path := _path_of(call, at)) and _is_kept_from_the_host(call, path, _status(call, path)):
+        _folder(call, path)
+        return At(AT_FDCWD, call.sandbox.policy.places.substitutes + path)
+    return at
+
+
+def needs_no_folder(call: TrappedCall, entry: resolve.Entry) -> bool:
+    """Python gives up on its bytecode if it cannot make `__pycache__`. Without a lease, the host gets none."""
+    return (
+        entry.name == b"__pycache__"
+        and call.command.sees_substitutes
+        and call.sandbox.policy.can_substitute(entry.path + b"/a.pyc")
+        and not permit.is_private(call, entry.folder)
+        and not permit.judge(call, Access.WRITE, entry.path, Subject.NEW | Subject.FOLDER).allowed
+    )
