@@ -70,6 +70,10 @@ def _file_facts(folder, prefix, by_name=False):
             yield name, f"{kind}\n{_content(Path(entry))}" if entry.is_file() else kind
 
 
+def tree_facts(folder):
+    return dict(_file_facts(folder, ""))
+
+
 def facts(code, remotes):
     """The user's projects with their repositories, and the repositories on the git host."""
     return dict(itertools.chain(_file_facts(code, ""), _file_facts(remotes, "git host: ")))

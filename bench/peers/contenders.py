@@ -140,6 +140,15 @@ class OurCommandLine(Bare):
         return [f"{BIN}/intentcage", "run", *(word for each in job.intents for word in ("-i", each)), "--", *job.argv]
 
 
+def bubblewrap(readable):
+    """Its options for every namespace, with the system and these folders read-only."""
+    line = ["--unshare-all", "--die-with-parent", "--new-session", "--cap-drop", "ALL"]
+    line += ["--proc", "/proc", "--dev", "/dev"]
+    for path in [*SYSTEM, *readable]:
+        line += ["--symlink", os.readlink(path), path] if os.path.islink(path) else ["--ro-bind", path, path]
+    return line
+
+
 class Bubblewrap(Bare):
     name = "bubblewrap"
 
@@ -151,10 +160,7 @@ class Bubblewrap(Bare):
         self.about = f"{version}, `bwrap` with every namespace and bind mounts; no seccomp filter"
 
     def command_line(self, job):
-        line = [self._bwrap, "--unshare-all", "--die-with-parent", "--new-session", "--cap-drop", "ALL"]
-        line += ["--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp"]
-        for path in [*SYSTEM, *TOOLCHAINS, str(job.workspace)]:
-            line += ["--symlink", os.readlink(path), path] if os.path.islink(path) else ["--ro-bind", path, path]
+        line = [self._bwrap, "--tmpfs", "/tmp", *bubblewrap([*TOOLCHAINS, str(job.workspace)])]
         for flag, paths in (("--bind", job.writable), ("--ro-bind", job.guarded)):
             line += [word for path in paths for word in (flag, path, path)]
         return [*line, "--ro-bind", "/dev/null", job.secret, "--chdir", str(job.workspace), *job.argv]
