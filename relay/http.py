@@ -233,6 +233,10 @@ async def _pass_response(
         if via:
             proxy.check_login(via, head.status_code)
             headers = [(name, value) for name, value in headers if name.lower() not in _OF_THE_CONNECTION]
+        elif head.http_version == b"1.0" and isinstance(head, h11.Response):
+            # We answer as HTTP/1.1, where a connection stays open unless the answer says otherwise.
+            headers = [(name, value) for name, value in headers if name.lower() not in (b"connection", b"keep-alive")]
+            headers.append((b"Connection", b"close"))
         await inside.send(
             type(head)(
                 status_code=head.status_code, headers=headers, reason=hider.blank(head.reason) if hider else head.reason

@@ -105,6 +105,9 @@ class Web(http.server.SimpleHTTPRequestHandler):
             while True:
                 self.wfile.write(b"drip\n" * 1000)
                 time.sleep(0.01)
+        elif route == "old":
+            self.protocol_version, self.close_connection = "HTTP/1.0", True
+            self.reply(bytes(int(rest)))
         elif route == "upgrade":
             self.wfile.write(b"HTTP/1.1 101 Switching Protocols\r\nUpgrade: echo\r\nConnection: upgrade\r\n\r\n")
             self.wfile.write(self.rfile.readline())

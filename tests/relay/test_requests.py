@@ -56,6 +56,19 @@ def test_a_host_is_narrowed_to_methods_and_paths_as_the_server_reads_them(online
     assert records(log, "call", syscall="http", verdict="deny")[0]["target"].endswith(" GET /upload")
 
 
+@pytest.mark.parametrize("size", [1, 1 << 20])
+def test_a_client_does_not_reuse_the_connection_of_an_old_server_that_closes_it(online, size):
+    program = f"""
+import http.client
+connection = http.client.HTTPConnection("api.test")
+for path in ("/", "/old/{size}", "/old/{size}"):
+    connection.request("GET", path)
+    reply = connection.getresponse()
+    print(len(reply.read()), reply.will_close)
+"""
+    assert ok(online(READING).run(py(program), intents=["index"])) == "6 False\n" + f"{size} True\n" * 2
+
+
 def test_tls_is_opened_only_for_a_host_with_rules_and_the_hosts_certificate_is_verified(online, net):
     box = online(READING)
     for name, own in (("api.test", True), ("web.test", False)):
