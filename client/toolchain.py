@@ -12,6 +12,7 @@ _CARRIED = re.compile(
     r"PATH|LANG|LANGUAGE|LC_\w+|VIRTUAL_ENV|PYENV_ROOT|PYENV_VERSION|CONDA_PREFIX|JAVA_HOME"
     rf"|HOMEBREW_(?:PREFIX|CELLAR|REPOSITORY)|{_PERSONAL.pattern}"
 )
+_PLACES = re.compile(r"PATH|VIRTUAL_ENV|PYENV_ROOT|CONDA_PREFIX|JAVA_HOME|GOROOT|RUSTUP_HOME")
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc", "/nix/store")
 _NEVER = ("/proc", "/sys", "/dev", "/run")
 _BESIDE_BIN = (
@@ -63,6 +64,14 @@ class _Survey:
                 return True
             path = os.path.dirname(path)
         return False
+
+    def direct(self, paths: str) -> str:
+        """Each path of a list with its `..` resolved, since a sandbox lacks the folders on such a way."""
+
+        def resolved(way: re.Match[str]) -> str:
+            return way[0] if self._in_workspace(way[1]) else self._real(way[1])
+
+        return re.sub(r"(?<![^:])/*(/[^:/][^:]*/\.\.)(?![^:/])", resolved, paths)
 
     def add(self, path: str) -> None:
         real = self._real(path)
@@ -147,6 +156,7 @@ def surroundings(
     """The trees and the variables that make the programs on the caller's PATH work, with `more` trees."""
     home = environ.get("HOME") or os.path.expanduser("~")
     survey = _Survey(workspace, home)
+    environ = {name: survey.direct(value) if _PLACES.fullmatch(name) else value for name, value in environ.items()}
     env = {name: value for name, value in environ.items() if _CARRIED.fullmatch(name)}
     folders = [
         os.path.normpath("/" + each.lstrip("/")) for each in env.get("PATH", "").split(":") if each.startswith("/")

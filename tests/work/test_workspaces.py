@@ -133,12 +133,25 @@ def test_a_toolchain_in_a_home_works_and_the_rest_of_the_home_stays_hidden(cage,
             assert box.run(["test", "-e", top / "home" / name]).exit_code == 1
 
 
+def test_a_toolchain_that_is_named_by_way_of_another_folder_is_the_one_that_runs(cage, top, ws, monkeypatch):
+    host(
+        top,
+        """mkdir -p scripts kit/bin kit/docs; ln -s kit/docs link
+        printf '#!/bin/sh\\necho own' > kit/bin/date; chmod +x kit/bin/date""",
+    )
+    for way in ("scripts/../kit", "link/.."):
+        monkeypatch.setenv("PATH", f"{top}/{way}/bin:/usr/bin")
+        monkeypatch.setenv("JAVA_HOME", f"{top}/{way}")
+        with cage.sandbox(ws) as box:
+            assert ok(box.run(sh("date; $JAVA_HOME/bin/date"))) == "own\nown\n"
+
+
 def test_a_link_planted_in_the_workspace_cannot_pose_as_a_toolchain(cage, top, ws, monkeypatch):
     host(
         top,
         f"""mkdir -p private/bin private/lib ws/.venv/bin; touch private/bin/python private/lib/secret
         ln -s {top}/private/bin/python ws/.venv/bin/python; echo home = {top}/private/bin > ws/.venv/pyvenv.cfg; ln -s ../private/bin ws/tools""",
     )
-    monkeypatch.setenv("PATH", f"{ws}/.venv/bin:{ws}/tools:/usr/bin")
+    monkeypatch.setenv("PATH", f"{ws}/.venv/bin:{ws}/tools:{ws}/tools/../bin:/usr/bin")
     with cage.sandbox(ws) as box:
         assert box.run(py(f"import os; os.stat('{top}/private')")).exit_code
