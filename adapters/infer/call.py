@@ -1,15 +1,13 @@
 """One program with its arguments, as the entries of the tables of tools see it."""
 
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Protocol
 
 import msgspec
 
 from intentcage.adapters.infer import marks
-from intentcage.adapters.infer.needs import MOST_PORTS, Chore
-from intentcage.adapters.infer.settings import Settings
-from intentcage.adapters.infer.tree import TooMany, WorkspaceView
+from intentcage.adapters.infer.needs import Chore
+from intentcage.adapters.infer.tree import WorkspaceView
 
 Lines = list[str]
 """What a program reads or prints, as far as it is known. A line with marks stands for any number like it."""
@@ -99,16 +97,6 @@ class ProgramCall(msgspec.Struct, frozen=True):
         path = self.path(word)
         return self.tree.contents.text(path) if marks.basename(path) == marks.basename(word) else ""
 
-    def settings(self, word: str) -> Settings:
-        return Settings.parse(word, self.read(word))
-
-    def glob(self, pattern: str) -> list[str]:
-        """The files that are there now."""
-        try:
-            return list(filter(self.exists, self.tree.glob(self.cwd, pattern)))
-        except TooMany:
-            return marks.from_deep_glob(pattern)
-
     def path(self, word: str, *, follow: bool = True) -> str:
         return self.tree.resolve(self.cwd, word, follow=follow)
 
@@ -135,13 +123,6 @@ class ProgramCall(msgspec.Struct, frozen=True):
         self.does(Chore.BUILD)
         self.is_opaque()
         self.write(*outputs)
-
-    def may_download(self) -> None:
-        self.tree.needs.may_download = True
-
-    def serves(self, port: str) -> None:
-        if re.fullmatch("[0-9]{4,5}", port) and 1024 <= int(port) <= 65535 and len(self.tree.needs.ports) < MOST_PORTS:
-            self.tree.needs.ports[int(port)] = None
 
     def is_opaque(self) -> None:
         self.tree.needs.opaque = True

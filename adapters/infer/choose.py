@@ -98,10 +98,6 @@ def host_is_within(ceiling: str, host: str, port: int) -> bool:
         return False
 
 
-def _port_is_within(ceiling: str, port: int) -> bool:
-    return host_is_within(f"any:{ceiling}", "any", port)
-
-
 def _is_unasked(rule: IntentRule) -> bool:
     return not rule.approval and not rule.mandate
 
@@ -141,24 +137,7 @@ class IntentChoice:
             self._for_path(path, "read")
         for host, port in needs.hosts:
             self._for_host(host, port)
-        # This comes last, so that no write counts on an intent that may be refused.
-        installs = self._for_job(Chore.INSTALL) if needs.may_download else None
-        if installs and _is_unasked(installs) and installs.name not in self._chosen:
-            optional.append(messages.Intent(installs.name, {}))
         return [messages.Intent(name, params) for name, params in self._chosen.items()], optional
-
-    def serving(self, port: int) -> messages.Intent | None:
-        """An intent that publishes the port under its own number. It may write caches, but no sources."""
-        for rule in filter(_is_unasked, self._rules):
-            published = rule.rights.get("publish", [])
-            if not published or any(map(rule.rights.get, ("read", "connect", "remotes"))) or self._edits(rule):
-                continue
-            if not rule.params and {str(port), f"{port}:{port}"} & set(published):
-                return messages.Intent(rule.name, {})
-            for key, parameter in rule.params.items() if len(rule.params) == 1 else ():
-                if f"{{{key}}}" in published and any(_port_is_within(each, port) for each in parameter.within):
-                    return messages.Intent(rule.name, {key: [str(port)]})
-        return None
 
     def _reaches(self, patterns: Iterable[str], path: str) -> bool:
         """Only the daemon knows what a pattern such as `{ignored}` stands for, so here it reaches nothing."""
@@ -166,7 +145,7 @@ class IntentChoice:
         return any(marks.covers(marks.from_pattern(each, self._workspace), path) for each in spelt if each[:1] != "{")
 
     def _edits(self, rule: IntentRule) -> bool:
-        """A rule that writes sources too is more than a server or any of the chores needs."""
+        """A rule that writes sources too is more than any of the chores needs."""
         written = rule.rights.get("write", ())
         return any(self._reaches(written, f"{self._workspace}/{path}") for path in ("any-file", "src/any-file"))
 

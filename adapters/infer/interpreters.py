@@ -10,10 +10,10 @@ def _python(call: ProgramCall) -> Lines | None:
     module = call.args[start + 1 :]
     if not module or found.operands:
         web.any_program(call)
-    elif module[0] in ("unittest", "compileall", "py_compile"):
+    elif module[0] in ("unittest", "compileall", "py_compile", "build"):
         call.builds()
     else:
-        return call.run(["pyproject-build", *module[1:]] if module[0] == "build" else module)
+        return call.run(module)
     return None
 
 

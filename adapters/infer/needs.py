@@ -9,7 +9,6 @@ MOST_STEPS = 200_000
 MOST_SECONDS = 3  # of CPU time, so that a busy machine infers the same
 MOST_WORDS = 1000
 MOST_HOSTS = 64
-MOST_PORTS = 8
 LONGEST_PATH = 4096
 
 
@@ -46,9 +45,6 @@ class Needs:
         self.hosts: dict[tuple[str, int], None] = {}
         self.remotes: dict[str, list[str]] = {}  # under "pull" and "push", the URLs of the workspace's own remotes
         self.jobs: dict[Chore, None] = {}
-        self.may_download = False  # a build may have to, so `install` is of use but no condition
-        self.ports: dict[int, None] = {}  # that its servers listen on
-        self.prefixes: dict[str, str] = {}  # for each folder that it has CMake configure, where that installs to
         self.opaque = False  # it runs a program of which the command line says nothing, other than in an install
 
 

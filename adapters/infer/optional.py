@@ -1,6 +1,5 @@
 """Inferred intents that a command may well do without, so that their refusal must not stop it."""
 
-import socket
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -12,18 +11,7 @@ T = TypeVar("T")
 
 
 class OptionalIntent(Intent):
-    """Such as `serve` for a server, or `install` for a build that may have all its dependencies already."""
-
-
-def is_free(port: int) -> bool:
-    """Whether the daemon could listen there now."""
-    try:
-        with socket.socket() as probe:
-            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            probe.bind(("127.0.0.1", port))
-    except OSError:
-        return False
-    return True
+    """Such as `pull`, in a repository whose remotes cannot be seen."""
 
 
 def start(attempt: Callable[[list[Intent]], T], intents: list[Intent]) -> T:

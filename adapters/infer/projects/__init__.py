@@ -1,9 +1,5 @@
-"""Package managers, builds, tests and servers."""
+"""Package managers and builds. An install gets nothing on use, so all that it writes is named here or by `install`."""
 
-from intentcage.adapters.infer.projects import builds, cargo, go, installers, node, python, servers
+from intentcage.adapters.infer.projects import builds, installers, node, python
 
-TOOLS = {
-    name: tool
-    for module in (builds, cargo, go, installers, node, python, servers)
-    for name, tool in module.TOOLS.items()
-}
+TOOLS = builds.TOOLS | installers.TOOLS | node.TOOLS | python.TOOLS

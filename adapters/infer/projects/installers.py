@@ -1,8 +1,10 @@
-"""More package managers, of which only their installs are known."""
+"""More package managers, of which their installs are known."""
 
 from intentcage.adapters.infer import web
 from intentcage.adapters.infer.call import ProgramCall, Tool, options, table
+from intentcage.adapters.infer.marks import DEEP
 from intentcage.adapters.infer.needs import Chore
+from intentcage.adapters.infer.projects.builds import builder
 
 
 def _installer(verbs: str, files: str = "", *, by_default: bool = False) -> Tool:
@@ -20,8 +22,43 @@ def _installer(verbs: str, files: str = "", *, by_default: bool = False) -> Tool
     return tool
 
 
+def _cargo(call: ProgramCall) -> None:
+    valued = "-C -p --package --manifest-path --config --color -F --features -Z --root --path --name --vcs --edition"
+    found = options([word for word in call.args if not word.startswith("+")], valued)
+    inside = call.within(*found.values("-C"))
+    verb, *operands = found.operands or [""]
+    if verb in ("add", "remove", "rm", "update", "fetch", "generate-lockfile", "vendor", "search", "info", "install"):
+        call.does(Chore.INSTALL)
+        web.reach_urls(call)
+        inside.write(*found.values("--root"), *([*operands, "vendor"][:1] if verb == "vendor" else []))
+        if verb not in ("search", "info", "install"):  # a workspace has one lock file, and a manifest in each member
+            call.write(*(f"{call.tree.workspace}/{DEEP}/Cargo.{kind}" for kind in ("toml", "lock")))
+    elif verb == "new":
+        inside.write(*operands[:1])
+    elif verb == "init":
+        inside.within(*operands[:1]).write("Cargo.toml", "src", ".gitignore", ".git")
+    elif verb not in ("", "tree", "metadata", "version", "help"):
+        builder("--target-dir", "-C")(call)
+
+
+def _go(call: ProgramCall) -> None:
+    found = options(call.args, "-C", in_order=True)
+    match found.operands:
+        case ["get", *_] | ["mod", "tidy" | "download" | "vendor" | "graph" | "why" | "verify", *_]:
+            call.does(Chore.INSTALL)
+            inside = call.within(*found.values("-C"))
+            module = inside.within(inside.nearest("go.mod") or ".")
+            module.write("go.mod", "go.sum", *(["vendor"] if found.operands[1:2] == ["vendor"] else []))
+        case ["mod", "init", *_]:
+            call.within(*found.values("-C")).write("go.mod")
+        case [verb, *_] if verb not in ("mod", "work", "version", "env", "help"):
+            builder("-o -coverprofile -cpuprofile -memprofile", "-C")(call)
+
+
 TOOLS = table(
     {
+        "cargo": _cargo,
+        "go": _go,
         "bundle bundler": _installer("install update add remove", "Gemfile Gemfile.lock .bundle", by_default=True),
         "gem": _installer("install update"),
         "composer": _installer("install i update require remove", "composer.json composer.lock"),

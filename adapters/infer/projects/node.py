@@ -29,7 +29,6 @@ def _npx(call: ProgramCall) -> None:
 
 
 def _install(call: ProgramCall, found: ParsedOptions) -> None:
-    """It gets nothing on use, so all that it writes must be named here or by the rules' `install`."""
     call.does(Chore.INSTALL)
     web.reach_urls(call)
     if found.has("-g --global"):

@@ -13,7 +13,7 @@ _VALUED = """-C -P --directory --project -p --python --package --with -w --with-
     --spec --extra --group --only-group --no-group --env-file --index --index-url --default-index --cache-dir --color
     --config-file --name --build-backend --vcs --description -o --output --output-file --out-dir -f --format"""
 _CHANGES = "install sync add remove lock update upgrade uninstall"
-_ASKS = "export tree show search outdated"
+_SETTINGS: dict[tuple[str, ...], str] = {("python", "pin"): ".python-version", ("env", "use"): ".venv"}
 _LOCKS = {"uv": "uv.lock", "poetry": "poetry.lock", "pdm": "pdm.lock", "pipenv": "Pipfile.lock"}
 
 
@@ -21,11 +21,6 @@ def _install_package(project: ProgramCall) -> None:
     """setuptools leaves these in the source."""
     project.does(Chore.BUILD)
     project.write("build", f"{STAR}.egg-info", f"src/{STAR}.egg-info")
-
-
-def _build_package(project: ProgramCall, *outputs: str) -> None:
-    _install_package(project)
-    project.builds(*outputs)
 
 
 def _pip(call: ProgramCall) -> None:
@@ -61,36 +56,15 @@ def _pip_compile(call: ProgramCall) -> None:
 
 
 def _venv(call: ProgramCall) -> None:
-    """Under `install`, the compiled modules of the pip that it brings are kept."""
     found = options(call.args, "-p --python --prompt")
     if not found.has("-h --help --version"):
         call.write(*found.operands or [".venv"])
-        call.may_download()
-
-
-def _build(call: ProgramCall) -> None:
-    """`python -m build`, which installs the backend into an environment of its own."""
-    found = options(call.args, "-o --outdir -C --config-setting --installer")
-    project = call.within(*found.operands[:1])
-    _package(project, call.path(found.value("-o --outdir", project.path("dist"))))
-    if not found.has("-n --no-isolation"):
-        call.may_download()
-
-
-def _package(project: ProgramCall, output: str) -> None:
-    """setuptools lays a source archive out in a folder that is named for the release."""
-    name = project.settings("pyproject.toml").part("project").text("name")
-    releases = [f"{each}-{STAR}" for each in dict.fromkeys([name, re.sub(r"[-.]+", "_", name).lower()])]
-    _build_package(project, output, *(releases if re.fullmatch(r"[\w.-]+", name) else [f"{STAR}-{STAR}.{STAR}"]))
 
 
 def _run_tool(call: ProgramCall, args: list[str]) -> Lines | None:
     """The tool is installed in the sandbox's home."""
     tool, *rest = options(args, _VALUED, in_order=True).operands or [""]
-    if not tool:
-        return None
-    call.may_download()
-    return call.run([re.split(r"[@=<>\[]", tool)[0], *rest])
+    return call.run([re.split(r"[@=<>\[]", tool)[0], *rest]) if tool else None
 
 
 def _pipx(call: ProgramCall) -> Lines | None:
@@ -101,25 +75,18 @@ def _pipx(call: ProgramCall) -> Lines | None:
 
 
 def _sync(call: ProgramCall, *, environment: bool = True) -> None:
-    """The members of a uv workspace share its root's lock file and environment."""
+    """The members of a uv workspace share the lock file and the environment of a folder above them."""
     project = call.within(call.nearest("pyproject.toml", "Pipfile") or ".")
-    shared = (f for f in project.upwards() if "workspace" in call.settings(f + "/pyproject.toml").part("tool", "uv"))
-    root = call.within(next(shared, project.cwd))
+    root = project.within(project.nearest(_LOCKS[call.name]) or ".")
     root.write(_LOCKS[call.name])
     if environment:
         root.write(call.variable("UV_PROJECT_ENVIRONMENT") or ".venv")
         call.write(call.variable("VIRTUAL_ENV"))
-        if "setuptools" in project.settings("pyproject.toml").part("build-system").text("build-backend"):
-            _install_package(project)
 
 
 def _run(call: ProgramCall, found: ParsedOptions) -> Lines | None:
-    if call.name == "uv":
-        call.may_download()
-        if not found.has("--no-sync --no-project") and call.nearest("pyproject.toml"):
-            _sync(call)
-    elif call.settings("poetry.toml").part("virtualenvs").get("in-project") and not call.exists(".venv"):
-        call.write(".venv")
+    if call.name == "uv" and not found.has("--no-sync --no-project") and call.nearest("pyproject.toml"):
+        _sync(call)
     python = ["python", "-m"] if found.has("-m --module") else []
     is_script = "".join(found.operands[:1]).endswith(".py")
     return call.run([*(python or (["python"] if is_script else [])), *found.operands])
@@ -146,32 +113,18 @@ def _manager(call: ProgramCall) -> Lines | None:
         if verb in ("add", "remove") or call.name == "pipenv":
             call.write(manifest, *([f"{marks.DEEP}/pyproject.toml"] if found.has("--package") else []))
             call.write(*(word for word in found.operands if found.has("--script") and word.endswith(".py")))
-    elif verb in _ASKS.split():
-        call.may_download()
-        _sync(call, environment=False)
-        call.write(*found.values("-o --output --output-file"))
     elif verb == "build":
-        call.may_download()
-        _package(call.within(*found.operands[:1]), call.path(found.value("-o --output --out-dir", "dist")))
+        call.builds(*found.values("-o --output --out-dir"))
     elif verb == "new" or (verb == "init" and found.operands[:1] not in ([], ["."])):
-        call.write(*found.operands[:1], *([manifest] if call.name == "uv" and call.exists(manifest) else []))
+        call.write(*found.operands[:1])
     elif verb == "init":
         made = "README.md main.py hello.py src .python-version .gitignore .git"
         bare = call.name != "uv" or found.has("--bare")
         call.write("pyproject.toml", *(name for name in made.split() if not bare and not call.exists(name)))
-    elif verb == "version" and (found.operands or found.has("--bump")):
-        call.write(manifest)
-        if call.name == "uv":
-            call.may_download()
-            _sync(call)
-    elif verb == "source" and args[:1] != ["show"]:
-        call.write(manifest)
-    elif verb == "env" and args[:1] in (["use"], ["remove"]):
-        call.write(".venv")
     elif verb == "config" and found.has("--local"):
         call.write("poetry.toml")
-    elif verb == "python" and args[:1] == ["pin"]:
-        call.write(".python-version")
+    else:
+        call.write(*found.values("-o --output --output-file"), _SETTINGS.get((verb, *args[:1]), ""))
     return None
 
 
@@ -181,7 +134,6 @@ TOOLS = table(
         "pip-compile": _pip_compile,
         "pip-sync": lambda call: call.run(["pip", "sync"]),
         "venv virtualenv": _venv,
-        "pyproject-build": _build,
         "uvx": lambda call: _run_tool(call, call.args),
         "pipx": _pipx,
         "uv poetry pdm pipenv": _manager,

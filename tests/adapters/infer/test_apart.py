@@ -1,5 +1,10 @@
 """Odd, huge and hostile command lines."""
 
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -12,6 +17,7 @@ from intentcage.client import IntentcageError
 from intentcage.policy import intents, patterns
 from intentcage.policy.files.load import load
 from intentcage.policy.places import Places
+from tests import census
 
 BUILT_IN = load(b'version = 1\nextends = "default"', "built-in")
 PIECES = r"""; | && & ( ) { } $( ` " ' > >> < <<E <<< >& <( $x ${x%a} ${x/a/b} "$@" x=a x=( * ** ? [ ] {a,b} {1..3} {} \; \ ~ . ..
@@ -63,6 +69,26 @@ def test_an_endless_command_line_keeps_what_came_before(inferred, caplog, rest):
 def test_a_command_line_that_kills_the_parser_gets_no_intent(inferred, caplog):
     assert inferred("touch a; " + "a|" * 200_000 + "a") == ""
     assert "inferred nothing" in caplog.text
+
+
+def parsers():
+    children = set(census.family(os.getpid())) - {os.getpid()}
+    return {pid for pid in children if b"infer.apart" in Path(f"/proc/{pid}/cmdline").read_bytes()}
+
+
+def test_one_parser_serves_each_command_and_is_replaced_when_it_has_gone(inferred, caplog):
+    assert inferred("touch a") == "edit paths=a"
+    (first,) = parsers()
+    assert (inferred("touch b"), parsers()) == ("edit paths=b", {first})
+    os.kill(first, signal.SIGKILL)
+    assert (inferred("touch c"), caplog.text) == ("edit paths=c", "")
+    assert len(parsers() - {first}) == 1
+
+
+def test_threads_each_get_their_own_answer(inferred):
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(inferred, [f"touch f{n}" for n in range(24)])) == [f"edit paths=f{n}" for n in range(24)]
+    assert len(parsers()) == 1
 
 
 def test_input_past_the_limit_is_refused(inferred):

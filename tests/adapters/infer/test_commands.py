@@ -116,7 +116,7 @@ def test_a_command_that_names_nothing_to_lease_gets_nothing(inferred, script):
         ("python3 -m pip install -r requirements.txt; npm ci", "install; build"),
         ("python -m pytest --junitxml report.xml > build/log", "build; edit paths=report.xml"),
         ("npm run build && make -j2", "build"),
-        ("gcc -O2 -o prog main.c", "edit paths=prog"),
+        ("gcc -O2 -o prog main.c", "build; edit paths=prog"),
         ("tool --output=r.csv https://example.org/x", "edit paths=r.csv; fetch hosts=example.org:443"),
         ("read name; rm docs/$name; touch $name.bak", "edit paths=docs,**/*.bak"),
     ],

@@ -2,6 +2,10 @@
 
 import pytest
 
+from intentcage.adapters.infer import infer
+from intentcage.client.values import InferredIntents
+from intentcage.protocol.messages import Inference
+
 NODE = {
     "package.json": {"scripts": {"build": "touch built", "postinstall": "touch planted"}},
     "pnpm-workspace.yaml": "",
@@ -17,23 +21,7 @@ PYTHON = {
     "dev.txt": "-e ./lib\n",
 }
 PACKAGE = "BUILD lib/build lib/*.egg-info lib/src/*.egg-info"
-COMPILED = {
-    "Cargo.toml": '[workspace]\nmembers = ["member"]\n',
-    "member/Cargo.toml": '[package]\nname = "member"\n',
-    "target/x": "",
-    "go.mod": "module example.test/tool/v2\n",
-    "cmd/serve/main.go": "",
-    "uses/go.mod": "module uses\nrequire example.test/word v1.0.0\n",
-    "java/pom.xml": "<project><modules><module>a</module></modules></project>",
-    "made/CMakeCache.txt": "CMAKE_INSTALL_PREFIX:PATH=/usr/local\n",
-    "CMakePresets.json": {
-        "configurePresets": [
-            {"name": "base", "binaryDir": "${sourceDir}/o/${presetName}"},
-            {"name": "dev", "inherits": "base"},
-        ],
-        "buildPresets": [{"name": "all", "configurePreset": "dev"}],
-    },
-}
+COMPILED = {"Cargo.toml": "", "member/Cargo.toml": "", "go.mod": "", "cmd/serve/main.go": ""}
 
 
 @pytest.mark.parametrize(
@@ -56,7 +44,7 @@ def test_a_node_project_gets_what_its_installs_need_and_no_script_is_read(needs,
 @pytest.mark.parametrize(
     ("command", "expected"),
     [
-        ("python3 -m venv .venv", "INSTALL? .venv"),
+        ("python3 -m venv .venv", ".venv"),
         ("python3 -m venv v && v/bin/python -m pip install left", "INSTALL BUILD v"),
         (". env/bin/activate && pip install left", "INSTALL BUILD env"),
         ("uv pip install --python env/bin/python left", "INSTALL BUILD env"),
@@ -67,12 +55,12 @@ def test_a_node_project_gets_what_its_installs_need_and_no_script_is_read(needs,
         ("cd src && uv add left", "INSTALL BUILD pyproject.toml uv.lock .venv"),
         ("poetry -C lib add left", "INSTALL BUILD lib/pyproject.toml lib/poetry.lock lib/.venv"),
         ("uv lock", "INSTALL BUILD uv.lock"),
-        ("uv run --with left pytest -q", "INSTALL? BUILD uv.lock .venv"),
+        ("uv run --with left pytest -q", "BUILD uv.lock .venv"),
         ("poetry run touch src/a.py", "src/a.py"),
-        ("uvx ruff@0.5 check --fix src/a.py", "INSTALL?"),
-        ("uv init tool", "tool pyproject.toml"),
-        ("python -m build", "INSTALL? BUILD build dist *.egg-info src/*.egg-info app-*"),
-        ("pytest --cov --cov-report xml:r.xml", "BUILD .coverage.* .coverage r.xml"),
+        ("uvx ruff@0.5 check --fix src/a.py", ""),
+        ("uv init tool", "tool"),
+        ("python -m build", "BUILD"),
+        ("pytest -x --junitxml=r.xml", "BUILD r.xml"),
     ],
 )
 def test_a_python_project_gets_its_environment_and_manifests(needs, put, command, expected):
@@ -83,36 +71,37 @@ def test_a_python_project_gets_its_environment_and_manifests(needs, put, command
 @pytest.mark.parametrize(
     ("command", "expected"),
     [
-        ("cd member && cargo +stable test -- --fix", "BUILD INSTALL? target Cargo.lock"),
-        ("cargo build --offline --target-dir t", "BUILD t* Cargo.lock"),
-        ("cd member && cargo add left", "INSTALL BUILD Cargo.lock Cargo.toml member/Cargo.toml"),
-        ("cargo update", "INSTALL BUILD Cargo.lock"),
-        ("cargo fmt", ""),
-        ("cargo new more", "more Cargo.toml"),
-        ("go build", "BUILD tool tool-go-tmp-umask"),
-        ("go build ./cmd/serve", "BUILD serve serve-go-tmp-umask"),
+        ("cd member && cargo +stable test -- --fix", "BUILD"),
+        ("cargo build --offline --target-dir t", "BUILD t"),
+        ("cd member && cargo add left", "INSTALL BUILD **/Cargo.lock **/Cargo.toml"),
+        ("cargo new more && cargo tree", "more"),
         ("go build -ldflags '-s -w' -o=bin/ ./...", "BUILD bin"),
-        ("go test -coverprofile=c.out ./... && go vet ./...", "BUILD c.out"),
-        ("go -C uses run .", "BUILD INSTALL? uses/go.sum"),
+        ("go -C cmd test -coverprofile=c.out ./... && go vet ./...", "BUILD cmd/c.out"),
         ("cd cmd && go mod tidy", "INSTALL BUILD go.mod go.sum"),
-        ("mkdir n && cd n && go mod init n", "n"),
-        ("go generate ./cmd/...", "BUILD"),
-        ("./mvnw -q -DskipTests package", "BUILD INSTALL? target"),
-        ("mvn -o -f java/pom.xml spotless:apply", "BUILD java/**/target"),
-        ("cmake -S . -B b -DCMAKE_INSTALL_PREFIX=p && cmake --build b -j 2 && cmake --install b", "BUILD b p"),
+        ("mkdir n && cd n && go mod init n && go get example.test/word", "INSTALL BUILD n"),
+        ("./mvnw -q -DskipTests package", "BUILD"),
+        ("cmake -S . -B b && cmake --build b -j 2 && cmake --install b --prefix p", "BUILD b p"),
         ("mkdir b && cd b && cmake .. && make && ctest", "BUILD b"),
-        ("cmake --install made --prefix stage", "BUILD made stage"),
-        ("make -C made install", "BUILD made"),
-        ("ctest --test-dir made", "BUILD made"),
-        ("cmake --build --preset all", "BUILD o/dev"),
-        ("cc -MMD -pthread -c a.c -o x/a.o", "x/a.o x/a.d"),
+        ("cc -MMD -pthread -fno-common -c a.c -o x/a", "BUILD x/a"),
     ],
 )
-def test_a_compiled_project_gets_its_outputs_and_may_download(needs, put, command, expected):
+def test_a_compiled_project_gets_its_named_outputs(needs, put, command, expected):
     put(COMPILED)
     assert needs(command) == set(expected.split())
 
 
-def test_a_crate_with_no_dependencies_gets_no_network(needs, put):
-    put({"Cargo.toml": '[package]\nname = "app"\n[dependencies]\n'})
-    assert needs("cargo run") == {"BUILD", "target*", "Cargo.lock"}
+@pytest.mark.parametrize(
+    ("command", "on_use"),
+    [
+        ("uv init && uv python pin 3.12 && uv add left && uv tree", False),
+        ("poetry config --local virtualenvs.in-project true && poetry install", False),
+        ("cargo init && cargo add left && cargo tree", False),
+        ("go mod init a && go get example.test/word && go version", False),
+        ("uv sync && uv build", True),
+        ("cargo fetch && cargo test", True),
+        ("go mod tidy && go generate", True),
+    ],
+)
+def test_a_managers_own_commands_beside_an_install_bring_no_lease_on_use(rules, ws, in_this_process, command, on_use):
+    found = infer(command, rules=rules, workspace=str(ws))
+    assert (InferredIntents.inference_of(found) is Inference.ON_USE) == on_use
