@@ -6,6 +6,7 @@ from typing import Protocol, TypeVar
 import msgspec
 
 from intentcage.daemon.caller import Caller
+from intentcage.protocol.errors import IntentcageError
 
 T = TypeVar("T")
 
@@ -19,6 +20,11 @@ class Job(msgspec.Struct, frozen=True):
     arguments: tuple[object, ...] = ()
     in_our_mounts: bool = False  # it sees what the thread that runs it sees
     as_owner: bool = False  # the modes of the caller's own files do not stop it
+    stays: bool = False  # for that caller's next job of its kind. It must be safe to do twice
+
+
+class JobDied(IntentcageError):
+    pass
 
 
 class Jobs(Protocol):

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from intentcage.daemon.api import oversight
 from intentcage.daemon.caller import Waiting
-from intentcage.daemon.jobs import Job
+from intentcage.daemon.jobs import Job, JobDied
 from intentcage.daemon.sandbox.sandbox import Sandbox
 from intentcage.daemon.supervisor import Supervisor
 from intentcage.daemon.threads import in_own_thread
@@ -25,12 +25,10 @@ async def _inferred(supervisor: Supervisor, sandbox: Sandbox, request: m.Spawn) 
     """A job reads the command line, as the caller. If the parser dies of it, nothing is inferred."""
     cwd = request.cwd or (sandbox.spawner.shells.get(request.shell).folder if request.shell else None)
     arguments = request.argv, oversight.rules_for(supervisor, sandbox.caller), sandbox.workspace, cwd, request.env
-    job = Job(_INFERRING, "infer_for", sandbox.caller, (*arguments, request.reasoning))
+    job = Job(_INFERRING, "infer_for", sandbox.caller, (*arguments, request.reasoning), stays=True)
     try:
         answer = await in_own_thread(lambda: supervisor.storage.jobs.run(job, [], str))
-    except IntentcageError as problem:
-        if "has died" not in str(problem):
-            raise
+    except JobDied:
         return Inferred([], [])
     return msgspec.convert(json.loads(answer), Inferred)
 

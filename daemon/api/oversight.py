@@ -15,6 +15,7 @@ from intentcage.kernel import clock
 from intentcage.policy import ports
 from intentcage.policy.files import show
 from intentcage.policy.oversight import Person
+from intentcage.policy.rules import Rules
 from intentcage.protocol import messages as m
 from intentcage.protocol import oversight as o
 from intentcage.protocol.errors import IntentcageError
@@ -56,8 +57,18 @@ def _state(sandbox: Sandbox) -> o.SandboxState:
     )
 
 
+_described: list[tuple[Rules, o.RulesInForce]] = []  # the latest
+
+
 def rules_for(supervisor: Supervisor, caller: Caller) -> o.RulesInForce:
+    """Each inferred command needs them, and they take milliseconds to print."""
     rules = supervisor.in_force(caller).rules
+    if not _described or _described[0][0] is not rules:
+        _described[:] = [(rules, _describe(rules))]
+    return _described[0][1]
+
+
+def _describe(rules: Rules) -> o.RulesInForce:
     intents = []
     for rule in rules.intents.values():
         paths = o.ParameterKind.PATHS

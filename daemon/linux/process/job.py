@@ -3,7 +3,10 @@
 import importlib
 import os
 import pickle
+import select
 import threading
+from collections.abc import Callable
+from typing import BinaryIO
 
 import msgspec
 
@@ -16,6 +19,8 @@ from intentcage.kernel.privilege import PRIVILEGE
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.words import as_bytes
 
+IDLE_SECONDS = 300
+
 
 class Finished(msgspec.Struct, frozen=True):
     """Without an error, the result is in the file that the job came in."""
@@ -24,33 +29,53 @@ class Finished(msgspec.Struct, frozen=True):
     errno: int | None = None
 
 
+def _wait(channel: Channel, event: int, seconds: float | None = None) -> bool:
+    waiting = select.poll()
+    waiting.register(channel.socket, event)
+    return bool(waiting.poll(seconds and seconds * 1000))
+
+
 def _end_with_daemon(channel: Channel) -> None:
     try:
-        channel.socket.recv(1)
+        _wait(channel, select.POLLRDHUP)
     finally:
         os._exit(1)
 
 
-def main(channel: Channel) -> None:
-    credentials.set_name(b"intentcage-job")
-    _, (exchange, _lock, *fds) = channel.receive()
-    with open(exchange, "r+b") as file:
-        job: Job = pickle.load(file)
-        function = getattr(importlib.import_module(job.module), job.function)
-        truncation.prepare()
-        if job.in_our_mounts:
-            namespaces.setns(fds.pop(), namespaces.CLONE_NEWNS)
-        become = PRIVILEGE.become_owner if job.as_owner else credentials.become_user
-        become(job.caller.uid, job.caller.gid, job.caller.groups, real=ACTING_ID)
-        threading.Thread(target=_end_with_daemon, args=[channel], daemon=True).start()
-        finished = Finished()
+def _perform(function: Callable[..., object], job: Job, fds: list[int], file: BinaryIO) -> Finished:
+    with file:
         try:
             result = msgspec.msgpack.encode(function(*fds, *job.arguments))
             file.seek(0)
             file.truncate()
             file.write(result)
         except IntentcageError as problem:
-            finished = Finished(as_bytes(str(problem)))
+            return Finished(as_bytes(str(problem)))
         except OSError as problem:
-            finished = Finished(as_bytes(problem.strerror or str(problem)), problem.errno or 0)
-    channel.send(msgspec.msgpack.encode(finished))
+            return Finished(as_bytes(problem.strerror or str(problem)), problem.errno or 0)
+    return Finished()
+
+
+def _receive(channel: Channel) -> tuple[Job, BinaryIO, int, list[int]]:
+    _, (exchange, lock, *fds) = channel.receive()
+    file = open(exchange, "r+b")  # noqa: SIM115
+    file.seek(0)
+    return pickle.load(file), file, lock, fds
+
+
+def main(channel: Channel) -> None:
+    credentials.set_name(b"intentcage-job")
+    job, file, lock, fds = _receive(channel)
+    function = getattr(importlib.import_module(job.module), job.function)
+    truncation.prepare()
+    if job.in_our_mounts:
+        namespaces.setns(fds.pop(), namespaces.CLONE_NEWNS)
+    become = PRIVILEGE.become_owner if job.as_owner else credentials.become_user
+    become(job.caller.uid, job.caller.gid, job.caller.groups, real=ACTING_ID)
+    threading.Thread(target=_end_with_daemon, args=[channel], daemon=True).start()
+    while True:
+        channel.send(msgspec.msgpack.encode(_perform(function, job, fds, file)))
+        if not job.stays or not _wait(channel, select.POLLIN, IDLE_SECONDS):
+            return
+        os.close(lock)
+        job, file, lock, fds = _receive(channel)

@@ -9,9 +9,10 @@ from typing import TypeVar
 import msgspec
 import trio
 
-from intentcage.daemon.jobs import Job
+from intentcage.daemon.caller import Caller
+from intentcage.daemon.jobs import Job, JobDied
 from intentcage.daemon.linux.process import warm
-from intentcage.daemon.linux.process.children import Launcher
+from intentcage.daemon.linux.process.children import Child, Gone, Launcher
 from intentcage.daemon.linux.process.job import Finished
 from intentcage.kernel.files import memfd_create
 from intentcage.protocol.errors import IntentcageError
@@ -20,6 +21,7 @@ T = TypeVar("T")
 
 PATIENCE_SECONDS = 3600  # an apply or an undo may copy a great deal
 
+_MOST_STAYING = 16
 _FINISHED = msgspec.msgpack.Decoder(Finished)
 
 
@@ -27,6 +29,7 @@ class JobRunner:
     def __init__(self, launcher: Launcher) -> None:
         self._launcher = launcher
         self._token = trio.lowlevel.current_trio_token()
+        self._staying: dict[tuple[str, str, Caller], Child] = {}
 
     def run(self, job: Job, fds: Sequence[int], result: type[T], lock: int | None = None) -> T:
         with open(memfd_create(b"job"), "w+b") as exchange, contextlib.ExitStack() as stack:
@@ -36,7 +39,7 @@ class JobRunner:
             if job.in_our_mounts:
                 given.append(os.open("/proc/thread-self/ns/mnt", os.O_RDONLY))
                 stack.callback(os.close, given[-1])
-            finished = trio.from_thread.run(self._in_child, given, trio_token=self._token)
+            finished = trio.from_thread.run(self._in_child, job, given, trio_token=self._token)
             if finished.errno is not None:
                 raise OSError(finished.errno, os.fsdecode(finished.error or b""))
             if finished.error is not None:
@@ -45,14 +48,25 @@ class JobRunner:
                 unbuffered.seek(0)
                 return msgspec.msgpack.decode(unbuffered.read(), type=result)
 
-    async def _in_child(self, fds: list[int]) -> Finished:
+    async def _in_child(self, job: Job, fds: list[int]) -> Finished:
+        if child := self._staying.pop((job.module, job.function, job.caller), None):
+            with contextlib.suppress(JobDied):  # it has left, or earlier jobs have used up its memory
+                return await self._perform(child, job, fds)
         child = await self._launcher.fork(warm.JOB, "the process that works with your rights")
+        return await self._perform(child, job, fds)
+
+    async def _perform(self, child: Child, job: Job, fds: list[int]) -> Finished:
         try:
             await child.send(None, fds)
             await child.until_it_speaks(PATIENCE_SECONDS)
             finished: Finished = (await child.receive(_FINISHED))[0]
-        except BaseException:
+        except BaseException as problem:
             await child.aclose()  # it may be in the middle of a step, under a lock that we are about to give up
+            if isinstance(problem, Gone):
+                raise JobDied(str(problem)) from None
             raise
-        child.let_go()
+        if not job.stays or self._staying.setdefault((job.module, job.function, job.caller), child) is not child:
+            child.let_go()
+        if len(self._staying) > _MOST_STAYING:
+            self._staying.pop(next(iter(self._staying))).let_go()
         return finished

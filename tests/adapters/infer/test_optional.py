@@ -1,6 +1,5 @@
 """Intents whose refusal must not stop a command."""
 
-
 import pytest
 
 from intentcage.adapters.infer import infer

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -13,6 +14,7 @@ import varlink
 
 from intentcage.client import Client
 from intentcage.protocol import history, messages, oversight, stage, streams, systems
+from tests import census, support
 from tests.support import alive, eventually, ok, records
 
 
@@ -38,6 +40,20 @@ def exchange(path, data, fds=()):
 
 def call(method, **parameters):
     return json.dumps({"method": method, "parameters": parameters}).encode() + b"\0"
+
+
+def test_one_job_infers_for_a_caller_and_is_replaced_when_it_has_died(top, ws):
+    with support.daemon(top / "socket", "--log", top / "log") as daemon, Client.connect(top / "socket") as cage:
+        box = cage.sandbox(ws)
+
+        def jobs_after(name):
+            assert box.run(["touch", name], infer=True).unforeseen == [] and (ws / name).exists()
+            return {pid for pid, it in census.names(census.family(daemon.pid)).items() if it == "intentcage-job"}
+
+        kept = jobs_after("a") & jobs_after("b") & jobs_after("c")
+        (job,) = kept
+        os.kill(job, signal.SIGKILL)
+        assert len(jobs_after("d") & jobs_after("e") - kept) == 1
 
 
 def test_the_reference_client_reads_the_interface_and_runs_a_command(served, ws):
