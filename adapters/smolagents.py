@@ -85,11 +85,6 @@ class _Interpreter:
                 printed.feed(os.read(self._printed, _PIPE))
 
 
-def _end_leases_on_use(command: Command) -> None:
-    with contextlib.suppress(IntentcageError):  # it has ended, and they with it
-        command.lease_on_use(False)
-
-
 class IntentcageExecutor(PythonExecutor):
     """One interpreter in the sandbox runs every step, and each step's leases end with it. Tools run outside."""
 
@@ -99,6 +94,7 @@ class IntentcageExecutor(PythonExecutor):
         self._tools: dict[str, Callable[..., Any]] = {}
         self._variables: dict[str, Any] = {}
         self._variables_sent = False
+        self._unforeseen: list[str] = []  # the notes on the last step
 
     def send_tools(self, tools: Mapping[str, Any]) -> None:
         self._tools = dict(tools)
@@ -115,6 +111,7 @@ class IntentcageExecutor(PythonExecutor):
     def __call__(self, code_action: str) -> CodeOutput:
         runner = self.runner
         answers = list[Any]()
+        self._unforeseen = []
         printed = output.Output(runner.limit, runner.secrets)
         try:
             reply = self._step(code_action, printed, answers)
@@ -125,7 +122,7 @@ class IntentcageExecutor(PythonExecutor):
             lost = wording.note(f"{problem}. The next step starts a new one, without your variables.", runner.secrets)
             raise InterpreterError(f"{output.mark(printed.finish())}\n{lost}") from None
         text = printed.finish()
-        logs = (output.mark(text) + "\n" if text else "") + self._denials()
+        logs = (output.mark(text) + "\n" if text else "") + self._notes()
         if reply.failed:
             raise InterpreterError(logs)
         if answers:
@@ -147,7 +144,7 @@ class IntentcageExecutor(PythonExecutor):
                 leases.enter_context(box.declare(intent, interpreter.command))
             if InferredIntents.inference_of(intents) is Inference.ON_USE:
                 interpreter.command.lease_on_use(True)
-                leases.callback(_end_leases_on_use, interpreter.command)
+                leases.callback(self._end_leases_on_use, interpreter.command)
             variables = {} if self._variables_sent else self._variables
             self._variables_sent = True
             deadline = time.monotonic() + (runner.timeout or math.inf)
@@ -164,6 +161,12 @@ class IntentcageExecutor(PythonExecutor):
                 raise
             return reply
 
+    def _end_leases_on_use(self, command: Command) -> None:
+        with contextlib.suppress(IntentcageError):  # it has ended, and they with it
+            if (changed := command.lease_on_use(False)).paths:
+                lines = wording.unforeseen("an intent", changed.paths, [f"--lease {id}" for id in changed.leases[::-1]])
+                self._unforeseen = [wording.note(line, self.runner.secrets) for line in lines]
+
     def _call_tool(self, name: str, call: _Reply, answers: list[Any]) -> dict[str, object]:
         try:
             value = self._tools[name](*call.arguments, **call.keywords)
@@ -173,12 +176,12 @@ class IntentcageExecutor(PythonExecutor):
             answers.append(value)
         return {"value": value}
 
-    def _denials(self) -> str:
-        """The step's, which its command has had since the step before."""
+    def _notes(self) -> str:
+        """The step's denials, which its command has had since the step before, and its unforeseen changes."""
         assert self._interpreter
         denials = self._interpreter.command.take_denials()
         notes = self.runner.notes(Result(0, b"", b"", False, False, None, False, None, denials, 0, []))
-        return notes and notes + "\n"
+        return "".join(line + "\n" for line in (notes, *self._unforeseen) if line)
 
     def _stop(self) -> None:
         if self._interpreter:

@@ -80,6 +80,14 @@ def _denied(denial: Denial, workspace: str, advise: Advice) -> str:
     return f"denied {denial.access} {target}: {denial.reason.rstrip('.')}. {remedy}"
 
 
+def unforeseen(by: str, paths: list[str], selectors: list[str]) -> list[str]:
+    undo = "; ".join(f"intentcage undo {each}" for each in selectors)
+    return [
+        f"it also changed what {by} does not name: {listed(paths, MOST_DENIALS)}.",
+        f"if that was not meant, the user can undo it: {undo}",
+    ]
+
+
 def notes(result: Result, workspace: str, advise: Advice, secrets: Secrets) -> str:
     told = [denial for denial in result.denials if not denial.minor]
     distinct: dict[str, Denial] = {}
@@ -94,8 +102,7 @@ def notes(result: Result, workspace: str, advise: Advice, secrets: Secrets) -> s
         if end.cause is Cause.DEADLINE and (end.holders or told or result.exit_code == TIMED_OUT)
     ]
     if result.unforeseen:
-        lines.append(f"it also changed what the command line does not name: {listed(result.unforeseen, MOST_DENIALS)}.")
-        lines.append(f"if that was not meant, the user can undo it: intentcage undo --command {result.selector}")
+        lines += unforeseen("the command line", result.unforeseen, [f"--command {result.selector}"])
     lines += [f"installed {path}, which Python runs at every start." for path in result.startup_files[:MOST_DENIALS]]
     lines += [f"{each.partition('. ')[0]}. Do without it, or tell the user." for each in result.notes]
     if result.timed_out:

@@ -25,7 +25,7 @@ from intentcage.client.wire import Steps
 from intentcage.protocol import messages as m
 from intentcage.protocol import oversight as o
 from intentcage.protocol.history import Step, Undone
-from intentcage.protocol.messages import Attach, CloseSandbox, LeaseEnd, Nothing
+from intentcage.protocol.messages import Attach, CloseSandbox, LeaseEnd, Nothing, Unforeseen
 from intentcage.protocol.stage import ListStages, Stages, StageState
 from intentcage.protocol.streams import Output
 from intentcage.protocol.systems import Image, Images, ListImages, Prepared, Pruned
@@ -206,8 +206,8 @@ class AsyncCommand:
     async def send_signal(self, number: int) -> None:
         await _drive(self._process.signal(number))
 
-    async def lease_on_use(self, on: bool) -> None:
-        await _drive(self._process.lease_on_use(on))
+    async def lease_on_use(self, on: bool) -> Unforeseen:
+        return await _drive(self._process.lease_on_use(on))
 
     async def take_denials(self) -> list[Denial]:
         return await _drive(self._process.take_denials())

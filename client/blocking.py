@@ -17,7 +17,7 @@ from intentcage.client.wire import drive
 from intentcage.protocol import messages as m
 from intentcage.protocol import oversight as o
 from intentcage.protocol.history import Step, Undone
-from intentcage.protocol.messages import Attach, CloseSandbox, LeaseEnd, Nothing
+from intentcage.protocol.messages import Attach, CloseSandbox, LeaseEnd, Nothing, Unforeseen
 from intentcage.protocol.stage import ListStages, Stages, StageState
 from intentcage.protocol.streams import Output
 from intentcage.protocol.systems import Image, Images, ListImages, Prepared, Pruned
@@ -85,9 +85,9 @@ class Command:
     def send_signal(self, number: int) -> None:
         drive(self._process.signal(number))
 
-    def lease_on_use(self, on: bool) -> None:
+    def lease_on_use(self, on: bool) -> Unforeseen:
         """For an interpreter that runs many steps: whether it gets leases on use. Turning that off ends them."""
-        drive(self._process.lease_on_use(on))
+        return drive(self._process.lease_on_use(on))
 
     def take_denials(self) -> list[Denial]:
         """Those so far, while it runs. Neither a later call nor its Result has them again."""

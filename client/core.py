@@ -342,8 +342,8 @@ class CommandCore:
     def undo(self, how: How) -> Steps[h.Undone]:
         return self._box.undo(self._box.selector(command=self.id), how)
 
-    def lease_on_use(self, on: bool) -> Steps[None]:
-        yield from self._box.connections.call(m.LeaseOnUse(self._box.id, self.id, on), m.Nothing)
+    def lease_on_use(self, on: bool) -> Steps[m.Unforeseen]:
+        return (yield from self._box.connections.call(m.LeaseOnUse(self._box.id, self.id, on), m.Unforeseen))[0]
 
     def take_denials(self) -> Steps[list[Denial]]:
         taken, _ = yield from self._box.connections.call(m.TakeDenials(self._box.id, self.id), m.Denials)

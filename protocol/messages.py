@@ -295,6 +295,13 @@ class LeaseOnUse(Strict, frozen=True):
     on: bool
 
 
+class Unforeseen(Value, frozen=True):
+    """What leases on use have changed, outputs aside, and the selectors of those leases."""
+
+    paths: list[str]
+    leases: list[str]
+
+
 class GetShell(Strict, frozen=True):
     sandbox: str
     shell: ShellName
@@ -378,7 +385,7 @@ METHODS: dict[type[Strict], type[Value]] = {
     GiveLogins: Nothing,
     CloseSandbox: Nothing,
     Spawn: Spawned,
-    LeaseOnUse: Nothing,
+    LeaseOnUse: Unforeseen,
     Wait: Waited,
     GetShell: ShellState,
     EndShell: Nothing,

@@ -179,7 +179,7 @@ class Methods:
                 self._sandbox(request.sandbox).spawner.shells.end(request.shell)
             case m.LeaseOnUse():
                 sandbox = self._sandbox(request.sandbox)
-                await sandbox.spawner.set_on_use(sandbox.commands.get(request.command), on=request.on)
+                return await sandbox.spawner.set_on_use(sandbox.commands.get(request.command), on=request.on)
             case m.TakeDenials():
                 sandbox = self._sandbox(request.sandbox)
                 return m.Denials(await sandbox.take_denials(sandbox.commands.get(request.command)))

@@ -65,9 +65,10 @@ class FinishCommand(msgspec.Struct, frozen=True):
 
 
 class TellChanges(msgspec.Struct, frozen=True):
-    """It is asked once for each command. The answer has `changes`."""
+    """Without `leases` it is asked once for each command. The answer has `changes`."""
 
     command: str
+    leases: list[str] | None = None  # only what it did under these, while it runs on
 
 
 Order = SetLimits | WatchLease | NameCommand | FinishLease | FinishCommand | TellChanges

@@ -149,12 +149,13 @@ class KeeperLink:
         self._unnamed.pop(id, None)
         await self._send(orders.FinishCommand(id))
 
-    async def changes(self, id: str) -> tuple[list[ChangedPath], int]:
-        """Once for each command. With the number of those that are left out."""
+    async def changes(self, id: str, leases: list[str] | None) -> tuple[list[ChangedPath], int]:
+        """Once for each command, unless `leases` are given. With the number of those that are left out."""
         if id not in self._named:
             return [], 0
-        self._named.remove(id)
-        answer = await self._ask(orders.TellChanges(id))
+        if leases is None:
+            self._named.remove(id)
+        answer = await self._ask(orders.TellChanges(id, leases))
 
         def short(path: bytes) -> str:
             return os.fsdecode(self._trees.places.shown(path))

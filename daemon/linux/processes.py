@@ -164,10 +164,10 @@ class LinuxProcesses:
                 names.append(lossless(files.read_small(f"/proc/{pid}/comm")[:-1]))
         return names
 
-    async def changes(self) -> tuple[list[messages.ChangedPath], int]:
+    async def changes(self, leases: list[str] | None = None) -> tuple[list[messages.ChangedPath], int]:
         if not self.any_left():
             await self._keeper.finish_command(self._id)
-        return await self._keeper.changes(self._id)
+        return await self._keeper.changes(self._id, leases)
 
     async def until_exit(self, exited: trio.Event) -> None:
         async with trio.open_nursery() as nursery:

@@ -80,8 +80,8 @@ class Processes(Protocol):
     def programs(self) -> list[str]:
         """The names of those that are left."""
 
-    async def changes(self) -> tuple[list[messages.ChangedPath], int]:
-        """What it did to the host's files, and how many more changes there are. It is asked once."""
+    async def changes(self, leases: list[str] | None = None) -> tuple[list[messages.ChangedPath], int]:
+        """What it did to the host's files, and how many more changes there are. It is asked once, but for `leases`."""
 
     async def until_exit(self, exited: trio.Event) -> None:
         """After a kill. If one of our own processes holds that up, the sandbox ends."""

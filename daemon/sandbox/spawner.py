@@ -25,6 +25,7 @@ from intentcage.daemon.sandbox.limits import LimitWatch
 from intentcage.daemon.sandbox.shells import Shells, Step
 from intentcage.daemon.threads import in_own_thread
 from intentcage.kernel import clock
+from intentcage.policy.intents import Rights
 from intentcage.protocol import messages
 from intentcage.protocol.log import records
 from intentcage.protocol.messages import Cause, Inference
@@ -174,24 +175,32 @@ class Spawner:
             )
         return ends
 
-    async def set_on_use(self, command: Command, *, on: bool) -> None:
+    async def set_on_use(self, command: Command, *, on: bool) -> messages.Unforeseen:
         command.on_use = on and not command.only_declared and not command.exited.is_set()
         await command.processes.offer(await self._leases.offers() if command.on_use else ())
-        if not command.on_use:
-            leases = [each for each in self._leases.live.values() if each.command == command.id and each.rights.on_use]
-            await self._leases.end_each(dict.fromkeys(leases), Cause.REVOKED)
-            command.used.clear()
+        if command.on_use:
+            return messages.Unforeseen([], [])
+        leases = [each for each in self._leases.live.values() if each.command == command.id and each.rights.on_use]
+        writing = [each.id for each in leases if each.rights.write]
+        await self._leases.end_each(dict.fromkeys(leases), Cause.REVOKED)
+        command.used.clear()
+        changes = (await command.processes.changes(writing))[0] if writing else []
+        paths = (await self._judged(changes, command.named))[1] if changes else []
+        command.named = [each.rights for each in self._leases.granting() if each.covers(command.id)]
+        return messages.Unforeseen(paths, [f"{self._life.id}/{id}" for id in writing if paths])
 
-    async def _mark_unforeseen(self, command: Command) -> None:
+    async def _judged(
+        self, changes: list[messages.ChangedPath], named: list[Rights]
+    ) -> tuple[list[messages.ChangedPath], list[str]]:
+        """The changes with `foreseen`, and those paths among the others that are worth naming."""
         places = self._backend.places
         history = self._leases.rules.history
 
-        def work() -> None:
-            command.changes = unforeseen.marked(command.changes, command.named, places)
-            command.unforeseen = unforeseen.worth_naming(command.changes, history, places)
+        def work() -> tuple[list[messages.ChangedPath], list[str]]:
+            marked = unforeseen.marked(changes, named, places)
+            return marked, unforeseen.worth_naming(marked, history, places)
 
-        if command.changes and any(command.used.values()):
-            await in_own_thread(work)
+        return await in_own_thread(work)
 
     async def _give_up(self, command: Command, leases: list[Lease]) -> None:
         command.on_use = False
@@ -272,7 +281,8 @@ class Spawner:
             counted = await self._backend.flush(command.id)
             command.count_calls(counted.count, counted.slow_calls)
         command.changes, command.changes_omitted = await command.processes.changes()
-        await self._mark_unforeseen(command)
+        if command.changes and any(command.used.values()):
+            command.changes, command.unforeseen = await self._judged(command.changes, command.named)
         command.check_for_late_calls()
         await self._limits.explain(command)
         self._log.write(

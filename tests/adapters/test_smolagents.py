@@ -1,4 +1,5 @@
 import os
+import re
 
 import pytest
 
@@ -62,6 +63,14 @@ def test_a_step_gets_leases_on_use_and_its_thread_gets_none_afterwards(executor,
     executor(f"import os, threading; os.mkfifo('/tmp/go'); threading.Thread(target={late}).start()")
     executor.runner.box.run(["sh", "-c", "echo > /tmp/go; until test -e /tmp/tried; do sleep 0.01; done"], timeout=20)
     assert (ws / "ab").read_text() == "in time" and not (ws / "late").exists()
+
+
+def test_each_step_is_told_what_it_changed_unforeseen_and_how_to_undo_that(executor, cage, ws):
+    first, second = (executor(f"open('{name}', 'w').close()").logs for name in ("one", "two"))
+    assert "does not name: one." in first and "does not name: two." in second
+    assert executor("# intent: edit paths=three\nopen('three', 'w').close()").logs == executor("1").logs == ""
+    cage.undo(workspace=ws, lease=re.search(r"intentcage undo --lease (\S+)", first)[1])
+    assert sorted(path.name for path in ws.iterdir()) == ["three", "two"]
 
 
 @pytest.mark.parametrize(

@@ -105,20 +105,22 @@ class _Keeper:
                 command.gone = True
                 self._forget(order.command)
             case orders.TellChanges():
-                return self._tell(order.command)
+                return self._tell(order.command, order.leases)
         return None
 
     def _forget(self, id: str) -> None:
         if self._commands[id].told and self._commands[id].gone:
             del self._commands[id]
 
-    def _tell(self, id: str) -> orders.KeeperAnswer:
+    def _tell(self, id: str, leases: list[str] | None) -> orders.KeeperAnswer:
         if (command := self._commands.get(id)) is None:
             return orders.KeeperAnswer()
-        command.told = True
+        command.told |= leases is None
         self._forget(id)
         spans = []
         for name, header in command.steps:
+            if leases is not None and header.lease not in leases:
+                continue
             with contextlib.suppress(FileNotFoundError):  # it changed nothing
                 lease = self._leases.get(header.lease or "")
                 spans += steps.StoredStep(self._folder, name, header, steps.Relocation()).settled(
