@@ -1,21 +1,20 @@
 """Has the keeper save a path's state before a handler changes it."""
 
 import collections
+import contextlib
 import select
+import socket
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
-import msgspec
-
+from intentcage.broker import keeper_protocol
 from intentcage.broker.holds import Hold, Holds
-from intentcage.broker.messages import Change, Keep, NotKept, Reply, VouchedFor
-from intentcage.kernel.channel import Channel
+from intentcage.broker.keeper_protocol import Change, Keep, NotKept
+from intentcage.broker.messages import Reply
 from intentcage.policy.history import Skipping
 
-_AT_ONCE_MS = 15  # after that the call is held, so that other calls and the ends of leases need not wait
 _MOST_REMEMBERED = 100_000
 _GONE = NotKept("history", "it cannot be kept in the history, since the sandbox's keeper has died")
-_ANSWER = msgspec.msgpack.Decoder(NotKept | None)
 
 Answers = dict[Keep, NotKept | None]
 
@@ -25,7 +24,7 @@ class Keeping:
 
     def __init__(
         self,
-        channel: Channel,
+        keeper: socket.socket,
         lock: AbstractContextManager[object],
         holds: Holds,
         start: Callable[[Callable[[], None]], object],
@@ -33,7 +32,7 @@ class Keeping:
     ) -> None:
         """The native loop remembers what was kept too. Whichever of us changes a path has the other forget it."""
         self._forget_natively = forget_natively
-        self._channel = channel
+        self._keeper = keeper
         self._lock = lock
         self._holds = holds
         self._start_thread = start
@@ -91,29 +90,27 @@ class Keeping:
         self._kept.pop(path, None)
 
     def vouch_for(self, commits: list[bytes]) -> None:
-        self._send(VouchedFor(commits))
+        for packet in keeper_protocol.vouching(commits):
+            self._send(packet)
 
-    def _send(self, request: Keep | VouchedFor) -> None:
-        try:
-            self._channel.send(msgspec.msgpack.encode(request))
-        except ConnectionError:
-            return  # the answer says so
+    def _send(self, packet: bytes) -> None:
+        with contextlib.suppress(ConnectionError):  # the answer says so
+            self._keeper.send(packet)
 
     def _has_answer(self, milliseconds: int | None) -> bool:
         events = select.poll()
-        events.register(self._channel.socket, select.POLLIN)
+        events.register(self._keeper, select.POLLIN)
         return bool(events.poll(milliseconds))
 
     def _receive(self) -> NotKept | None:
-        try:
-            answer: NotKept | None = _ANSWER.decode(self._channel.receive()[0])
-        except (EOFError, ConnectionError):
-            return _GONE
-        return answer
+        with contextlib.suppress(ConnectionError):
+            if packet := self._keeper.recv(keeper_protocol.LONGEST):
+                return keeper_protocol.read_reply(packet)
+        return _GONE
 
     def _ask(self, request: Keep, answers: Answers) -> None:
-        self._send(request)
-        if not self._listening and self._has_answer(_AT_ONCE_MS):
+        self._send(keeper_protocol.request(request))
+        if not self._listening and self._has_answer(keeper_protocol.AT_ONCE_MS):
             answers[request] = self._receive()
             return
         self._tickets -= 1  # the daemon's are not negative

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from intentcage.broker import answers, permit
 from intentcage.broker.call import Answer, Blocking, Continue, TrappedCall
 from intentcage.broker.guards import diverted, private
-from intentcage.broker.handlers import reads
 from intentcage.broker.handlers.dispatch import Handler
 from intentcage.broker.holds import Hold
 from intentcage.broker.messages import CommandGone, Reply
@@ -58,9 +57,6 @@ def serve(
             command.slow_calls += 1
             if sandbox.has_stand_ins:
                 diverted.settle(sandbox)
-            if name == "openat" and reads.answered(command, notification):
-                command.handled_by_floor += 1
-                return
             call = TrappedCall(command, notification[0], notification[1], name)
             if _handle(call, handler, notification[3:], workers):
                 call.release()

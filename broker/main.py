@@ -3,6 +3,7 @@
 import os
 import resource
 import signal
+import socket
 import threading
 
 import msgspec
@@ -107,7 +108,8 @@ class _Broker:
                 sandbox.tracer = TracerLink(Channel(fds[0]))
             case messages.SetKeeper():
                 forget = sandbox.native.forget if sandbox.native else lambda *_: None
-                sandbox.keeping = Keeping(Channel(fds[0]), sandbox.lock, sandbox.holds, start_thread, forget)
+                keeper = socket.socket(fileno=fds[0])
+                sandbox.keeping = Keeping(keeper, sandbox.lock, sandbox.holds, start_thread, forget)
                 (sandbox.native.set_keeper if sandbox.native else os.close)(fds[1])
             case messages.SetRelay():
                 channel = sandbox.relay = Channel(fds[0])

@@ -4,7 +4,6 @@ The daemon's orders are pickled: a broker trusts its daemon. What a broker sends
 the whole of it.
 """
 
-import enum
 from collections.abc import Callable, Sequence
 
 import msgspec
@@ -366,36 +365,3 @@ FromBroker = (
     | WouldAllow
     | Uses
 )
-
-
-class Change(enum.IntEnum):
-    """What is about to happen to a path. The keeper must have what that would destroy."""
-
-    MAKE = enum.auto()  # nothing is there yet
-    METADATA = enum.auto()
-    REMOVE = enum.auto()
-    WRITE = enum.auto()
-    MOVE = enum.auto()  # with all that is in it, onto whatever is at the other path
-    SWAP = enum.auto()
-    SKIPPED = enum.auto()  # the rules leave it out of the history
-
-
-class Keep(Report, frozen=True):
-    """From a broker to its keeper, which answers each in turn with a `NotKept` or with nil."""
-
-    lease: str
-    command: str
-    change: Change
-    path: bytes
-    other: bytes = b""
-
-
-class VouchedFor(Report, frozen=True):
-    """From a broker to its keeper: later sandboxes may take these commits for earlier ones."""
-
-    commits: list[bytes]
-
-
-class NotKept(msgspec.Struct, frozen=True, array_like=True):
-    rule: str
-    reason: str

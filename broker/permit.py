@@ -12,7 +12,8 @@ from typing import NamedTuple, NoReturn
 from intentcage.broker import on_use
 from intentcage.broker.call import TrappedCall
 from intentcage.broker.holds import Hold
-from intentcage.broker.messages import Change, FirstUse, Keep, WouldAllow
+from intentcage.broker.keeper_protocol import Change, Keep
+from intentcage.broker.messages import FirstUse, WouldAllow
 from intentcage.broker.records import QueuedVerdict
 from intentcage.broker.resolve import Entry, Pinned
 from intentcage.broker.state import LeaseTree, LiveLease

@@ -183,7 +183,6 @@ class BrokerState:
         self.policy = Policy(rules, places, self.trial.stand_beside(rules, places) if self.trial else ())
         self.made = frozenset(itertools.filterfalse(self.policy.goes_by_content, self.made))
         self.floor = isolation.floor_under(rules.floor, places.isolation)
-        self.may_lease_outside = bool(rules.outside())
         self.skipping = Skipping(places.bind_all(rules.history.skip))
         asking = {name: rule for name, rule in rules.intents.items() if rule.ask_on_denial}
         self.asking = Policy(replace(rules, intents=asking), places) if asking else None

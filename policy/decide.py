@@ -32,7 +32,6 @@ _REMEMBERED_PATHS = 4096
 _NEW_LINK = Subject.NEW | Subject.LINK
 _THERE_AND_NO_FOLDER = (Subject.FILE, Subject.LINK)
 _GIT_HOOKS = "forbid.git-hooks"
-_REBASES_STEPS = b"/git-rebase-todo"  # a sandbox sees them as it wrote them
 _HAS_AN_INDEX = re.compile(rb"/\.git(?:/(?:modules|worktrees)/(?!.*/refs/).+)?\Z")
 
 
@@ -86,7 +85,6 @@ class Policy:
         self.matcher = CaselessMatcher if places.ignores_case else Matcher
         self.new = [(each, n) for n, forbid in enumerate(self.forbids) for each in self.expand(forbid.except_new)]
         self._copied_folder = functools.lru_cache(_REMEMBERED_PATHS)(self._original_folder)
-        self.floor_reads = functools.lru_cache(_REMEMBERED_PATHS)(self._floor_reads)
 
     # The matchers are made when they are first asked. The native loop may need none.
 
@@ -114,10 +112,6 @@ class Policy:
     @functools.cached_property
     def _new(self) -> Matcher[int]:
         return self.matcher(self.new)
-
-    @functools.cached_property
-    def _watched(self) -> Matcher[bool]:
-        return self.matcher((pattern, True) for pattern in self.watched)
 
     @functools.cached_property
     def _trees(self) -> Matcher[bool]:
@@ -191,12 +185,6 @@ class Policy:
                 if part is _Part.READ and number < self._cover_copies and (number, _Part.EXCEPT) not in theirs
             }
         return tags
-
-    def _floor_reads(self, path: bytes) -> bool:
-        """This depends on the path and the rules alone, so it can be remembered for good."""
-        plain = not self.is_git_config(path) and not self.is_git_index(path) and not path.endswith(_REBASES_STEPS)
-        plain = plain and not (self.watched and self._watched.covering(path))
-        return plain and self.in_floor(path) and not self.forbidding(Access.READ, path)
 
     def is_git_config(self, path: bytes) -> bool:
         """Whether it is shown without its logins."""

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from intentcage.broker import permit
 from intentcage.broker.call import Inject, TrappedCall
 from intentcage.broker.guards import committed, files, private, repositories, written
-from intentcage.broker.messages import Change
+from intentcage.broker.keeper_protocol import Change
 from intentcage.broker.records import QueuedVerdict
 from intentcage.broker.resolve import Entry, Pinned
 from intentcage.broker.state import BrokerState, Diverted, LeaseTree, LiveLease

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from intentcage.broker import permit
 from intentcage.broker.call import Inject, TrappedCall
 from intentcage.broker.guards import branches, diverted, files, git_index, private, repositories
-from intentcage.broker.messages import Change
+from intentcage.broker.keeper_protocol import Change
 from intentcage.broker.resolve import Entry, Pinned
 from intentcage.kernel.files import pin_beneath
 from intentcage.policy.git import rebase, references, reftable, whole_reftable

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from intentcage.broker import permit
 from intentcage.broker.call import TrappedCall
 from intentcage.broker.guards import files, private
-from intentcage.broker.messages import Change
+from intentcage.broker.keeper_protocol import Change
 from intentcage.broker.permit import Permit
 from intentcage.broker.resolve import Entry, Pinned
 from intentcage.kernel.files import own_path, pin_beneath

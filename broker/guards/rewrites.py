@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from intentcage.broker import permit
 from intentcage.broker.call import Inject, TrappedCall
 from intentcage.broker.guards import diverted, files, repositories
-from intentcage.broker.messages import Change
+from intentcage.broker.keeper_protocol import Change
 from intentcage.broker.resolve import Entry
 from intentcage.broker.state import LiveLease
 from intentcage.policy.decide import forbidden

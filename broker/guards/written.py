@@ -17,7 +17,7 @@ import time
 from intentcage.broker import permit
 from intentcage.broker.call import Inject, TrappedCall
 from intentcage.broker.guards import files, private
-from intentcage.broker.messages import Change
+from intentcage.broker.keeper_protocol import Change
 from intentcage.broker.permit import Permit
 from intentcage.broker.records import QueuedVerdict
 from intentcage.broker.resolve import Pinned

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from intentcage.broker.call import TrappedCall
 from intentcage.broker.guards import diverted, repositories, written
-from intentcage.broker.messages import Change
+from intentcage.broker.keeper_protocol import Change
 from intentcage.broker.permit import Permit, is_private_entry, require_write
 from intentcage.broker.resolve import Entry
 from intentcage.broker.state import BrokerState, LiveLease

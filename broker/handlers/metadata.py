@@ -15,7 +15,7 @@ from collections.abc import Callable
 from intentcage.broker import permit, resolve
 from intentcage.broker.call import CONTINUE, Answer, At, TrappedCall, as_int
 from intentcage.broker.guards import left_out, repositories, rewrites, substitutes, written
-from intentcage.broker.messages import Change
+from intentcage.broker.keeper_protocol import Change
 from intentcage.broker.resolve import Pinned
 from intentcage.kernel import files
 from intentcage.kernel.files import own_path

@@ -8,7 +8,7 @@ from intentcage.broker import permit, resolve
 from intentcage.broker.call import At, TrappedCall
 from intentcage.broker.guards import left_out, private, repositories, rewrites, substitutes, written
 from intentcage.broker.handlers import entries
-from intentcage.broker.messages import Change
+from intentcage.broker.keeper_protocol import Change
 from intentcage.broker.resolve import Entry, Pinned
 from intentcage.kernel.files import RENAME_NOREPLACE, check_access, mount_id, own_path
 from intentcage.kernel.libc import AT_EMPTY_PATH, AT_REMOVEDIR, AT_SYMLINK_FOLLOW, error

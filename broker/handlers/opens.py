@@ -23,7 +23,8 @@ from intentcage.broker.guards import (
 )
 from intentcage.broker.guards.files import content_of
 from intentcage.broker.handlers import entries
-from intentcage.broker.messages import DESCRIPTORS, Change
+from intentcage.broker.keeper_protocol import Change
+from intentcage.broker.messages import DESCRIPTORS
 from intentcage.broker.permit import Permit
 from intentcage.broker.resolve import Pinned
 from intentcage.broker.state import LiveLease

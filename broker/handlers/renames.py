@@ -19,7 +19,7 @@ from intentcage.broker.guards import (
 )
 from intentcage.broker.handlers import entries
 from intentcage.broker.handlers.names import keep_under_forbids
-from intentcage.broker.messages import Change
+from intentcage.broker.keeper_protocol import Change
 from intentcage.broker.permit import Permit
 from intentcage.broker.resolve import Entry
 from intentcage.broker.state import LiveLease

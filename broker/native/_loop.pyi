@@ -9,6 +9,64 @@ Sandbox = NewType("Sandbox", object)
 Command = NewType("Command", object)
 Server = NewType("Server", object)
 
+# enum place
+NOT_READ: int
+NOT_CHANGED: int
+NOT_REMOVED: int
+IN_FLOOR: int
+IN_PROJECT: int
+IN_WORKSPACE: int
+IN_CACHE: int
+ELSEWHERE: int
+SUBSTITUTED: int
+
+# enum naming
+NAMED: int
+IGNORED: int
+IGNORED_IF_FOLDER: int
+NOT_IGNORED: int
+
+# enum operation
+OPEN: int
+MKDIR: int
+UNLINK: int
+RMDIR: int
+RENAME: int
+LINK: int
+CHMOD: int
+TIMES: int
+EXECUTE: int
+ACCESS: int
+
+# enum event
+GONE: int
+UNUSUAL: int
+WATCHED: int
+RECORDS: int
+CROWDED: int
+
+# enum effect
+CHANGED: int
+OPENED: int
+EMPTIED: int
+CREATED: int
+MADE_FOLDER: int
+REMOVED: int
+RENAMED: int
+LINKED: int
+
+# The keeper's protocol
+KEEP_MAKE: int
+KEEP_METADATA: int
+KEEP_REMOVE: int
+KEEP_WRITE: int
+KEEP_MOVE: int
+KEEP_SWAP: int
+KEEP_SKIPPED: int
+WANTS_SLATE: int
+MAY_BE_REPEATED: int
+AT_ONCE_MS: int
+
 Lease: TypeAlias = tuple[
     bytes, bytes, int, float, bool, bool, bool, Matcher, tuple[tuple[bytes, int, bool], ...]
 ]  # as in verdict.h
@@ -34,7 +92,7 @@ def lock(sandbox: Sandbox, settled: bool, /) -> list[Record]:
 
 def unlock(sandbox: Sandbox, /) -> None: ...
 
-# These four need the lock. The caller must keep the rules and the leases alive until it has set others.
+# These four need the lock.
 def set_rules(sandbox: Sandbox, rules: Rules, /) -> None: ...
 def set_leases(sandbox: Sandbox, leases: Leases, holds_places: bool, /) -> None: ...
 def set_keeper(sandbox: Sandbox, fd: int, /) -> None: ...

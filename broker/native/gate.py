@@ -4,7 +4,6 @@ Whoever takes it finds the broker's state as if the handlers had made the loop's
 the loop with the leases as they are then. So the loop never acts under one that has ended.
 """
 
-import enum
 import itertools
 import threading
 
@@ -19,28 +18,17 @@ from intentcage.policy.oversight import PRIVATE
 from intentcage.policy.rules import Access
 from intentcage.protocol.log.records import Act
 
-_CHANGED, _OPENED, _EMPTIED, _CREATED, _MADE_FOLDER, _REMOVED, _RENAMED, _LINKED = range(8)  # as in loop.h
 # What each did to its path, and to its other one.
 _ACTS = {
-    _CHANGED: [Act.METADATA],
-    _OPENED: [Act.OPENED],
-    _EMPTIED: [Act.CHANGED],
-    _CREATED: [Act.MADE],
-    _MADE_FOLDER: [Act.MADE],
-    _REMOVED: [Act.REMOVED],
-    _RENAMED: [Act.MOVED_AWAY, Act.MOVED],
-    _LINKED: [Act.LINKED, Act.MADE],
+    _loop.CHANGED: [Act.METADATA],
+    _loop.OPENED: [Act.OPENED],
+    _loop.EMPTIED: [Act.CHANGED],
+    _loop.CREATED: [Act.MADE],
+    _loop.MADE_FOLDER: [Act.MADE],
+    _loop.REMOVED: [Act.REMOVED],
+    _loop.RENAMED: [Act.MOVED_AWAY, Act.MOVED],
+    _loop.LINKED: [Act.LINKED, Act.MADE],
 }
-
-
-class Event(enum.IntEnum):
-    """As in loop.h."""
-
-    GONE = 0
-    UNUSUAL = enum.auto()  # the call is for the handlers
-    WATCHED = enum.auto()  # Python must hear of the call before it is answered
-    RECORDS = enum.auto()
-    CROWDED = enum.auto()  # calls keep having to wait for each other
 
 
 class NativeCommand:
@@ -67,8 +55,6 @@ class Gate:
         self._python = threading.Lock()
         self._serials = itertools.count()
         self._trapped: dict[int, str] = {}
-        self._rules: _loop.Rules | None = None
-        self._leases = _loop.leases()
         self._offered: list[LiveLease] = []
         self._compiled: dict[LiveLease, tuple[int, _loop.Matcher]] = {}
         self._state: object = None
@@ -109,15 +95,15 @@ class Gate:
                 verdicts.append(Verdict(*call, lease.rights.rule, reason, lease.id, None, act, source))
                 if sandbox.trial:
                     subject = Subject.NEW if act in (Act.MADE, Act.MOVED) else Subject.FILE
-                    subject |= Subject.FOLDER if effect == _MADE_FOLDER else Subject.FILE
+                    subject |= Subject.FOLDER if effect == _loop.MADE_FOLDER else Subject.FILE
                     leases = [x for x in sandbox.leases.values() if x.command in (None, command)]
                     sandbox.trial.compare(command, "", Access.WRITE, each, True, leases, subject)
-            if effect in (_OPENED, _EMPTIED, _CREATED):
+            if effect in (_loop.OPENED, _loop.EMPTIED, _loop.CREATED):
                 lease.charge(path)
                 private.note_written(lease, path)
             elif other:
                 private.moved(sandbox, path, other, folder=False)
-            if effect in (_REMOVED, _RENAMED):
+            if effect in (_loop.REMOVED, _loop.RENAMED):
                 entries.note_gone(sandbox, path)
         sandbox.recorder.add_allowed(verdicts)
 
@@ -130,7 +116,6 @@ class Gate:
         }
         leases = _loop.leases(*map(self._flat, self._offered))
         _loop.set_leases(self._handle, leases, bool(sandbox.places))
-        self._leases = leases
 
     def _flat(self, lease: LiveLease) -> "_loop.Lease":
         """Python opens a lease's first file, so that `overdue` knows of it whatever becomes of the records."""
@@ -149,7 +134,6 @@ class Gate:
         self._trapped |= trapped
         rules = snapshot.rules(self._sandbox.policy, calls.rows(self._trapped, self._sandbox.floor.without))
         _loop.set_rules(self._handle, rules)
-        self._rules = rules
         self._state = None
 
     def set_keeper(self, fd: int) -> None:

@@ -1,5 +1,4 @@
-/* Has the keeper save a path's state before a change, as keeping.py does. daemon/history/unprivileged/slates.py is the
-   other end.
+/* Has the keeper save a path's state before a change, as keeping.py does. keeper_protocol.py has the messages.
 
    A new name has no state to save. So a step that makes many gets a slate from the keeper: a file to which we add each
    such name before we make it, with no wait. */
@@ -13,11 +12,10 @@
 #include <sys/uio.h>
 #include <time.h>
 
-enum { AT_ONCE_MS = 15 }; /* after that Python holds the call, so that the ends of leases need not wait */
 enum { JUST_MADE_NS = 250000000 };
 
 struct reply {
-    uint32_t kept, room; /* with a slate, if there is room on it */
+    uint32_t kept, room; /* the reason of a refusal follows. We drop it, and the handlers ask again */
 };
 
 static struct step step_of(const struct server *server, const struct lease *lease)
@@ -146,7 +144,7 @@ static bool ask(struct server *server, const struct lease *lease, enum change ch
         if (history->owes_answer)
             return false;
     }
-    char head[] = {(char)change, !slate_of(history, step)};
+    char head[] = {(char)change, MAY_BE_REPEATED | (slate_of(history, step) ? 0 : WANTS_SLATE)};
     struct iovec parts[] = {
         {head, sizeof head},
         {(char *)lease->id.bytes, lease->id.length + 1},

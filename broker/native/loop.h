@@ -15,9 +15,16 @@
 enum { MOST_DEVICES = 4, MOST_RECORDS = 2048, KNOWN_PATHS = 4096, SLATES = 8, THREAD_SLOTS = 4096 };
 
 enum operation { OTHER, OPEN, MKDIR, UNLINK, RMDIR, RENAME, LINK, CHMOD, TIMES, EXECUTE, ACCESS };
-enum event { GONE, UNUSUAL, WATCHED, RECORDS, CROWDED };
+enum event {
+    GONE,    /* the command's last process has exited */
+    UNUSUAL, /* the call is for the handlers */
+    WATCHED, /* Python must hear of the call before it is answered */
+    RECORDS, /* there are changes to log */
+    CROWDED, /* calls keep having to wait for each other */
+};
 enum effect { CHANGED, OPENED, EMPTIED, CREATED, MADE_FOLDER, REMOVED, RENAMED, LINKED };
 enum change { KEEP_MAKE = 1, KEEP_METADATA, KEEP_REMOVE, KEEP_WRITE, KEEP_MOVE, KEEP_SWAP, KEEP_SKIPPED, KEEP_EACH };
+enum { WANTS_SLATE = 1, MAY_BE_REPEATED = 2, AT_ONCE_MS = 15 }; /* as in keeper_protocol.py, like those changes */
 
 struct record {
     double time;
@@ -61,6 +68,7 @@ struct sandbox {
 
     pthread_rwlock_t reading; /* held for each call, so that none is answered under rules that were replaced */
     struct rules rules;
+    void *rules_owner, *leases_owner; /* the Python objects that keep their memory alive. Only module.c uses them */
 
     pthread_rwlock_t handing; /* shared while we have a file open for writing that the caller is to get */
 

@@ -41,6 +41,8 @@ static void free_sandbox(struct sandbox *sandbox)
 {
     forget_all(&sandbox->history);
     close_slates(&sandbox->history);
+    Py_XDECREF((PyObject *)sandbox->rules_owner);
+    Py_XDECREF((PyObject *)sandbox->leases_owner);
     free(sandbox);
 }
 
@@ -232,6 +234,14 @@ FUNCTION(unlock)
     Py_RETURN_NONE;
 }
 
+/* Keeps the second argument alive in the place of the one before, which no thread uses any more. */
+static void own(void **owner, PyObject *args)
+{
+    PyObject *before = *owner;
+    *owner = Py_NewRef(PyTuple_GetItem(args, 1));
+    Py_XDECREF(before);
+}
+
 FUNCTION(set_rules)
 {
     struct rules *rules;
@@ -241,6 +251,7 @@ FUNCTION(set_rules)
     sandbox->rules = *rules;
     pthread_rwlock_unlock(&sandbox->reading);
     Py_END_ALLOW_THREADS
+    own(&sandbox->rules_owner, args);
     forget_all(&sandbox->history);
     Py_RETURN_NONE;
 }
@@ -251,6 +262,7 @@ FUNCTION(set_leases)
     int holds_places;
     WITH(sandbox, "O&p", as_leases, &leases, &holds_places);
     sandbox->leases = *leases;
+    own(&sandbox->leases_owner, args);
     sandbox->holds_places = holds_places;
     close_slates(&sandbox->history);
     Py_RETURN_NONE;
@@ -371,7 +383,35 @@ static PyMethodDef functions[] = {
     ENTRY(server), ENTRY(serve), {0},
 };
 
-static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_loop", .m_methods = functions};
+#define CONSTANT(name) {#name, name}
+
+static const struct constant {
+    const char *name;
+    long value;
+} constants[] = {
+    CONSTANT(NOT_READ), CONSTANT(NOT_CHANGED), CONSTANT(NOT_REMOVED), CONSTANT(IN_FLOOR), CONSTANT(IN_PROJECT),
+    CONSTANT(IN_WORKSPACE), CONSTANT(IN_CACHE), CONSTANT(ELSEWHERE), CONSTANT(SUBSTITUTED),
+    CONSTANT(NAMED), CONSTANT(IGNORED), CONSTANT(IGNORED_IF_FOLDER), CONSTANT(NOT_IGNORED),
+    CONSTANT(OPEN), CONSTANT(MKDIR), CONSTANT(UNLINK), CONSTANT(RMDIR), CONSTANT(RENAME), CONSTANT(LINK),
+    CONSTANT(CHMOD), CONSTANT(TIMES), CONSTANT(EXECUTE), CONSTANT(ACCESS),
+    CONSTANT(GONE), CONSTANT(UNUSUAL), CONSTANT(WATCHED), CONSTANT(RECORDS), CONSTANT(CROWDED),
+    CONSTANT(CHANGED), CONSTANT(OPENED), CONSTANT(EMPTIED), CONSTANT(CREATED), CONSTANT(MADE_FOLDER),
+    CONSTANT(REMOVED), CONSTANT(RENAMED), CONSTANT(LINKED),
+    CONSTANT(KEEP_MAKE), CONSTANT(KEEP_METADATA), CONSTANT(KEEP_REMOVE), CONSTANT(KEEP_WRITE), CONSTANT(KEEP_MOVE),
+    CONSTANT(KEEP_SWAP), CONSTANT(KEEP_SKIPPED), CONSTANT(WANTS_SLATE), CONSTANT(MAY_BE_REPEATED),
+    CONSTANT(AT_ONCE_MS),
+};
+
+static int add_constants(PyObject *module)
+{
+    for (size_t n = 0; n < sizeof constants / sizeof *constants; n++)
+        if (PyModule_AddIntConstant(module, constants[n].name, constants[n].value))
+            return -1;
+    return 0;
+}
+
+static PyModuleDef_Slot slots[] = {{Py_mod_exec, (void *)add_constants}, {0}};
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_loop", .m_methods = functions, .m_slots = slots};
 
 PyMODINIT_FUNC PyInit__loop(void)
 {

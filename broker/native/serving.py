@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 
 from intentcage.broker.native import _loop
-from intentcage.broker.native.gate import Event, Gate, NativeCommand
+from intentcage.broker.native.gate import Gate, NativeCommand
 from intentcage.broker.state import TrappedCommand
 from intentcage.broker.workers import start_thread
 
@@ -50,17 +50,17 @@ def serve(
         while True:
             event, notification = _loop.serve(server, resume)
             resume = False
-            if event == Event.UNUSUAL:
+            if event == _loop.UNUSUAL:
                 handle(notification)
-            elif event == Event.WATCHED:
+            elif event == _loop.WATCHED:
                 gate.watch(notification[1], False)
                 if resume := announce(notification):
                     _loop.has_started(native.handle)
                 else:
                     handle(notification)
-            elif event == Event.RECORDS:
+            elif event == _loop.RECORDS:
                 sandbox.recorder.expect()
-            elif event == Event.CROWDED:
+            elif event == _loop.CROWDED:
                 spread()
             else:
                 return

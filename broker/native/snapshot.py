@@ -10,12 +10,6 @@ from intentcage.policy.intents import Rights
 from intentcage.policy.patterns import ANY_NAMES, Name, Pattern, parse
 from intentcage.policy.rules import Access
 
-# As in verdict.h.
-NOT_READ, NOT_CHANGED, NOT_REMOVED, _IN_FLOOR, _IN_PROJECT, _IN_WORKSPACE, _IN_CACHE, _ELSEWHERE, _SUBSTITUTED = (
-    1 << bit for bit in range(9)
-)
-_NAMED, _IGNORED, _IGNORED_IF_FOLDER, _NOT_IGNORED = 1, 2, 4, 8
-
 _Tagged = tuple[tuple[Name, ...], int, bool]
 
 
@@ -43,29 +37,29 @@ def _at(paths: Iterable[bytes], tags: int) -> Iterator[_Tagged]:
 
 def _guarded(policy: Policy) -> Iterator[_Tagged]:
     places = policy.places
-    yield from (((ANY_NAMES, *name), NOT_READ, True) for name in _SHOWN_CHANGED)
-    yield from (((ANY_NAMES, *name), NOT_CHANGED, True) for name in _PARTS_OF_GIT)
-    yield from (((ANY_NAMES, *name), NOT_CHANGED, False) for name in _HOOKS)
-    yield from _at(map(bytes.lower, places.git_configs), NOT_READ)
+    yield from (((ANY_NAMES, *name), _loop.NOT_READ, True) for name in _SHOWN_CHANGED)
+    yield from (((ANY_NAMES, *name), _loop.NOT_CHANGED, True) for name in _PARTS_OF_GIT)
+    yield from (((ANY_NAMES, *name), _loop.NOT_CHANGED, False) for name in _HOOKS)
+    yield from _at(map(bytes.lower, places.git_configs), _loop.NOT_READ)
     for folder in {*places.repositories, *(folder for folder, _ in places.work_trees)}:
         top = Pattern.exact(folder.lower()).names
-        yield from ((top + name, NOT_CHANGED, False) for name in _BRANCHES)
-        yield from ((top + name, NOT_CHANGED, True) for name in _CHECKED)
-        yield from ((top + name, NOT_REMOVED, False) for name in _SUBSTANCE)
+        yield from ((top + name, _loop.NOT_CHANGED, False) for name in _BRANCHES)
+        yield from ((top + name, _loop.NOT_CHANGED, True) for name in _CHECKED)
+        yield from ((top + name, _loop.NOT_REMOVED, False) for name in _SUBSTANCE)
 
 
 def _placed(policy: Policy) -> Iterator[_Tagged]:
     places = policy.places
-    yield from ((pattern.names, NOT_READ, False) for pattern in (*policy.named(Access.READ), *policy.watched))
-    yield from ((names, NOT_READ, exact) for names, exact in dict.fromkeys(policy.named_copies()))
-    yield from ((pattern.names, NOT_CHANGED, False) for pattern in policy.named(Access.WRITE))
-    yield from ((pattern.names, NOT_CHANGED, True) for pattern, _ in policy.new)
-    yield from ((pattern.names, _SUBSTITUTED, False) for pattern in policy.discarded)
-    yield from _at([places.workspace], _IN_FLOOR | _IN_WORKSPACE)
-    yield from _at(places.trees, _IN_FLOOR)
-    yield from _at((places.top, *places.git), _IN_PROJECT)
-    yield from _at(places.caches, _IN_CACHE)
-    yield from _at([b"/" if policy.rules.outside() else RUN], _ELSEWHERE)
+    yield from ((pattern.names, _loop.NOT_READ, False) for pattern in (*policy.named(Access.READ), *policy.watched))
+    yield from ((names, _loop.NOT_READ, exact) for names, exact in dict.fromkeys(policy.named_copies()))
+    yield from ((pattern.names, _loop.NOT_CHANGED, False) for pattern in policy.named(Access.WRITE))
+    yield from ((pattern.names, _loop.NOT_CHANGED, True) for pattern, _ in policy.new)
+    yield from ((pattern.names, _loop.SUBSTITUTED, False) for pattern in policy.discarded)
+    yield from _at([places.workspace], _loop.IN_FLOOR | _loop.IN_WORKSPACE)
+    yield from _at(places.trees, _loop.IN_FLOOR)
+    yield from _at((places.top, *places.git), _loop.IN_PROJECT)
+    yield from _at(places.caches, _loop.IN_CACHE)
+    yield from _at([b"/" if policy.rules.outside() else RUN], _loop.ELSEWHERE)
 
 
 def rules(policy: Policy, rows: bytes) -> "_loop.Rules":
@@ -79,7 +73,10 @@ def paths_of(rights: Rights) -> "_loop.Matcher":
     """As `LeaseScope.names` has them."""
     named = len(rights.write) - rights.ignored
     return _loop.matcher(
-        [(each.names, _NAMED, False) for each in rights.write[:named]]
-        + [(each.names, _IGNORED_IF_FOLDER if each.folder else _IGNORED, False) for each in rights.write[named:]]
-        + [(each.names, _NOT_IGNORED, False) for each in rights.not_ignored]
+        [(each.names, _loop.NAMED, False) for each in rights.write[:named]]
+        + [
+            (each.names, _loop.IGNORED_IF_FOLDER if each.folder else _loop.IGNORED, False)
+            for each in rights.write[named:]
+        ]
+        + [(each.names, _loop.NOT_IGNORED, False) for each in rights.not_ignored]
     )

@@ -91,7 +91,7 @@ class KeeperLink:
         self._life.start_soon(self._listen, child)
         caller = self._trees.caller
         with contextlib.ExitStack() as stack:
-            one, other = map(stack.enter_context, socket.socketpair())
+            one, other = map(stack.enter_context, socket.socketpair(type=socket.SOCK_SEQPACKET))
             native, natives = map(stack.enter_context, socket.socketpair(type=socket.SOCK_SEQPACKET))
             fds = [one.fileno(), native.fileno()]
             unusable = None

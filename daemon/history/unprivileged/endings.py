@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 
 import msgspec
 
-from intentcage.broker.messages import Change
+from intentcage.broker.keeper_protocol import Change
 from intentcage.daemon.history.unprivileged import states
 from intentcage.daemon.history.unprivileged.states import SMALL, FileState, Identity, Roots
 from intentcage.daemon.history.unprivileged.writers import Writers, Wrote

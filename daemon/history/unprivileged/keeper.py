@@ -11,12 +11,12 @@ import pickle
 import resource
 import select
 import socket
-import struct
 import time
 
 import msgspec
 
-from intentcage.broker.messages import Change, Keep, NotKept, VouchedFor
+from intentcage.broker import keeper_protocol
+from intentcage.broker.keeper_protocol import Change, Flag, Keep, NotKept, VouchedFor
 from intentcage.daemon.caller import ACTING_ID
 from intentcage.daemon.files import tips
 from intentcage.daemon.files.findings import Repository
@@ -30,7 +30,6 @@ from intentcage.daemon.history.unprivileged.worth import Origins
 from intentcage.daemon.history.unprivileged.writers import Writers
 from intentcage.kernel import credentials
 from intentcage.kernel.channel import Channel, close_each, control_for
-from intentcage.kernel.files import PATH_MAX
 from intentcage.kernel.privilege import PRIVILEGE
 from intentcage.policy.history import HistoryRules
 from intentcage.policy.patterns import is_under
@@ -41,9 +40,6 @@ _SLATE_MS = 50  # so often the names on slates go to the journal, so that little
 _BUSY_REQUESTS = 30
 _BUSY_SECONDS = 0.06
 _NAMES_BEFORE_SLATE = 8
-_LONGEST_NATIVE_REQUEST = 3 * PATH_MAX
-_NATIVE_REPLY = struct.Struct("=II")
-_REQUEST = msgspec.msgpack.Decoder(Keep | VouchedFor)
 
 _Owner = tuple[str, str]  # a lease and a command
 
@@ -73,7 +69,7 @@ class _Keeper:
         self._origins = Origins(folder, setup.session or setup.sandbox)
         self.writers = Writers()
         self._living = False
-        self._is_native = False  # the request at hand is
+        self._may_be_repeated = False  # the request at hand
         self._leases: dict[str, _Lease] = {}
         self._commands: dict[str, _Command] = {}
         self._open: dict[_Owner, Recorder] = {}
@@ -206,7 +202,7 @@ class _Keeper:
 
     def _before_opening(self, state: FileState, pinned: int) -> None:
         is_new = not 0 < state.identity[2] < min(recorder.began for recorder in self._open.values())
-        self.writers.before_opening(state.identity, pinned, is_new=is_new, may_be_repeated=self._is_native)
+        self.writers.before_opening(state.identity, pinned, is_new=is_new, may_be_repeated=self._may_be_repeated)
 
     def read_slates(self) -> None:
         """Before anything else is noted, since the broker wrote those names first."""
@@ -246,9 +242,9 @@ class _Keeper:
             if not new_is_skipped:
                 self._note(recorder, new + tail, Change.REMOVE if replacing and not tail else Change.SWAP)
 
-    def keep(self, request: Keep, *, is_native: bool = False) -> NotKept | None:
+    def keep(self, request: Keep, *, may_be_repeated: bool) -> NotKept | None:
         """What is skipped may be changed even where that cannot be noted."""
-        self._is_native = is_native
+        self._may_be_repeated = may_be_repeated
         self._asked.append(time.monotonic())
         if request.change is not Change.SKIPPED:
             return self._keep(request)
@@ -284,30 +280,23 @@ class _Keeper:
         return None
 
 
-def _answer_handlers(keeper: _Keeper, broker: Channel) -> None:
-    request = _REQUEST.decode(broker.receive()[0])
+def _answer(keeper: _Keeper, asker: socket.socket) -> None:
+    if not (packet := asker.recv(keeper_protocol.LONGEST)):
+        raise EOFError
+    request, flags = keeper_protocol.read_request(packet)
     if isinstance(request, VouchedFor):
         keeper.vouched_for.update(request.commits)
-    else:
-        broker.send(msgspec.msgpack.encode(keeper.keep(request)))
+        return
+    refusal = keeper.keep(request, may_be_repeated=Flag.MAY_BE_REPEATED in flags)
+    fds, room = keeper.slate_for(request) if refusal is None and Flag.WANTS_SLATE in flags else ([], 0)
+    asker.sendmsg([keeper_protocol.reply(refusal, room)], control_for(fds))
 
 
-def _answer_native_loop(keeper: _Keeper, loop: socket.socket) -> None:
-    """As broker/native/history.c asks. If something cannot be kept, the handlers ask again, and are told why."""
-    if not (message := loop.recv(_LONGEST_NATIVE_REQUEST)):
-        raise EOFError
-    lease, command, path, other = message[2:].split(b"\0")
-    request = Keep(lease.decode(), command.decode(), Change(message[0]), path, other)
-    kept = keeper.keep(request, is_native=True) is None
-    fds, room = keeper.slate_for(request) if kept and message[1] else ([], 0)
-    loop.sendmsg([_NATIVE_REPLY.pack(kept, room)], control_for(fds))
-
-
-def _serve(keeper: _Keeper, daemon: Channel, broker: Channel, loop: socket.socket) -> None:
+def _serve(keeper: _Keeper, daemon: Channel, handlers: socket.socket, loop: socket.socket) -> None:
     """The daemon comes first: it has told us of a lease before the broker can ask under it. Then the native loop:
     what that has waited too long for, the handlers ask again."""
     events = select.poll()
-    for each in (daemon.socket, broker.socket, loop):
+    for each in (daemon.socket, handlers, loop):
         events.register(each, select.POLLIN)
     due = 0.0
     busy = False
@@ -326,14 +315,11 @@ def _serve(keeper: _Keeper, daemon: Channel, broker: Channel, loop: socket.socke
                 daemon.send(msgspec.msgpack.encode(answer))
         elif was_asked:
             busy = True
-            is_native = loop.fileno() in ready
+            asker = loop if loop.fileno() in ready else handlers
             try:
-                if is_native:
-                    _answer_native_loop(keeper, loop)
-                else:
-                    _answer_handlers(keeper, broker)
+                _answer(keeper, asker)
             except (EOFError, ConnectionError):
-                events.unregister(loop if is_native else broker.socket)
+                events.unregister(asker)
         next_look = keeper.look_for_ends()
         if keeper.writers.fd >= 0:
             events.register(keeper.writers.fd, select.POLLIN if keeper.listens_for_closes else 0)
@@ -346,14 +332,14 @@ def main(daemon: Channel) -> None:
     credentials.set_name(b"intentcage-keep")
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    payload, (broker, loop, *folder) = daemon.receive()
+    payload, (handlers, loop, *folder) = daemon.receive()
     setup: orders.KeeperSetup = pickle.loads(payload)
     PRIVILEGE.become_owner(setup.caller.uid, setup.caller.gid, setup.caller.groups, real=ACTING_ID)
     os.umask(0o077)
     with contextlib.ExitStack() as stack:
         keeper = _Keeper(setup, folder[0] if folder else -1, stack)
         try:
-            _serve(keeper, daemon, Channel(broker), socket.socket(fileno=loop))
+            _serve(keeper, daemon, socket.socket(fileno=handlers), socket.socket(fileno=loop))
         finally:
             if keeper.show_life():
                 time.sleep(_LAST_WRITES_SECONDS)

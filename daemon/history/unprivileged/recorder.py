@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 
 from msgspec.structs import replace
 
-from intentcage.broker.messages import Change
+from intentcage.broker.keeper_protocol import Change
 from intentcage.daemon.history.unprivileged import journal, slates, states
 from intentcage.daemon.history.unprivileged.endings import Endings
 from intentcage.daemon.history.unprivileged.folder import CannotKeep, HistoryFolder, disk_is_full, hashed

@@ -6,7 +6,7 @@ import os
 import stat
 from collections.abc import Collection, Iterator
 
-from intentcage.broker.messages import Change
+from intentcage.broker.keeper_protocol import Change
 from intentcage.daemon.files import copies, tips
 from intentcage.daemon.files.findings import usual_configs
 from intentcage.daemon.files.survey import survey

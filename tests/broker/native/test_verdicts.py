@@ -1,10 +1,12 @@
 """The native loop's matcher and verdict, held to decide() on generated rules, leases and paths."""
 
 import os
+import sys
 
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from intentcage.broker import keeper_protocol
 from intentcage.broker.native import _loop, snapshot
 from intentcage.policy import patterns
 from intentcage.policy.decide import FLOOR_ALLOWS, Policy, by_preference, decide
@@ -94,7 +96,7 @@ def test_it_allows_just_what_decide_allows_where_no_forbid_names_the_path(forbid
         if lease:
             assert (writing.lease.id.encode(), writing.cover) == (lease, Cover.NAMED)
             assert not policy.forbidding(Access.WRITE, path, subject) and not policy.lifts_forbid(path)
-        if not places & (snapshot.NOT_READ | snapshot.NOT_CHANGED):
+        if not places & (_loop.NOT_READ | _loop.NOT_CHANGED):
             assert reads == policy.in_floor(path)
             assert bool(lease) == (writing.cover is Cover.NAMED and path.startswith(b"/w/"))
         elif not forbids:
@@ -159,4 +161,26 @@ def test_every_copy_of_a_forbidden_name_is_left_to_python(text, paths, subject):
     policy = Policy(Rules(forbids=(Forbid("forbid.f", read=(Template(patterns.parse(text)),)),)), PLACES)
     for path in (("/w/" + "/".join(names)).encode() for names in paths):
         if policy.forbidding(Access.READ, path, subject):
-            assert judge(policy, [], path)[3] & snapshot.NOT_READ
+            assert judge(policy, [], path)[3] & _loop.NOT_READ
+
+
+def test_the_loop_has_the_numbers_of_the_keepers_protocol():
+    ours = {f"KEEP_{each.name}": each for each in keeper_protocol.Change} | {
+        each.name: each for each in keeper_protocol.Flag
+    }
+    ours["AT_ONCE_MS"] = keeper_protocol.AT_ONCE_MS
+    assert {name: getattr(_loop, name) for name in ours} == ours
+
+
+def test_the_loop_keeps_what_it_was_handed_until_it_gets_another():
+    sandbox = _loop.sandbox(-1, False)
+    for make, hand in [
+        (lambda: snapshot.rules(Policy(built_in(), IMAGINED), b""), lambda it: _loop.set_rules(sandbox, it)),
+        (_loop.leases, lambda it: _loop.set_leases(sandbox, it, False)),
+    ]:
+        first = make()
+        alone = sys.getrefcount(first)
+        hand(first)
+        assert sys.getrefcount(first) == alone + 1
+        hand(make())
+        assert sys.getrefcount(first) == alone

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from msgspec.structs import replace
 
-from intentcage.broker.messages import Change
+from intentcage.broker.keeper_protocol import Change
 from intentcage.daemon.files import copies
 from intentcage.daemon.files.tree import Tree, closing, lineage
 from intentcage.daemon.history.unprivileged import journal, states
