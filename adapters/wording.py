@@ -77,6 +77,9 @@ def _denied(denial: Denial, workspace: str, advise: Advice) -> str:
         remedy = f"Only the user can allow `{denial.intent}`. Do without it, or tell the user."
     else:
         remedy = advise(denial.intent)
+    if (instead := denial.instead) and (advice := advise(instead)) != not_possible(instead):
+        how = f"this first line: # intent: {instead}" if advice == by_comment(instead) else f"the intent `{instead}`."
+        remedy = f"{remedy.rstrip('.')}. For its names with made-up values, with which most programs start, use {how}"
     return f"denied {denial.access} {target}: {denial.reason.rstrip('.')}. {remedy}"
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 import msgspec
 
-from intentcage.policy.intents import Rights
+from intentcage.policy.intents import Params, Rights
 from intentcage.policy.places import Places
 from intentcage.policy.rules import Access, Rules
 from intentcage.protocol.log.records import Act
@@ -64,6 +64,10 @@ class Offer(msgspec.Struct, frozen=True, array_like=True):
 
     intent: str
     params: tuple[tuple[str, tuple[str, ...]], ...]
+
+    @classmethod
+    def of(cls, intent: str, params: Params) -> "Offer":
+        return cls(intent, tuple((key, tuple(values)) for key, values in params.items()))
 
 
 class SetOffers(Order, frozen=True):
@@ -129,6 +133,7 @@ class Committed(msgspec.Struct, frozen=True):
     path: bytes
     checked_out: Sequence[bytes] = ()
     earlier: Sequence[bytes] = ()
+    text: bytes = b""  # of the one that was checked out, if that was asked for
 
 
 class BroughtFile(msgspec.Struct, frozen=True, array_like=True):
@@ -181,6 +186,7 @@ class Hint(msgspec.Struct, frozen=True, array_like=True):
     params: dict[str, list[str]]
     text: str
     minor: bool
+    instead: tuple[str, dict[str, list[str]]] | None = None  # the intent that shows it with placeholders
 
 
 class Verdict(msgspec.Struct, frozen=True, array_like=True):
@@ -313,6 +319,7 @@ class FindCommitted(Ask, frozen=True):
     tree: bytes
     path: bytes
     vouched_for: list[bytes]  # the commits that a remote has named, or that have passed the broker's check
+    with_text: bool = False  # in the place of the earlier blobs
 
 
 class FindBrought(Ask, frozen=True):
@@ -344,6 +351,7 @@ class Uses(Ask, frozen=True):
     offer: Offer
     access: Access
     target: bytes
+    instead: Offer | None = None  # placeholders, which a person who is asked can choose
 
 
 FromBroker = (

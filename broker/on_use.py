@@ -14,7 +14,7 @@ from intentcage.broker.holds import Hold
 from intentcage.broker.messages import Offer, Uses
 from intentcage.broker.state import TrappedCommand
 from intentcage.kernel import files
-from intentcage.policy import hosts, intents
+from intentcage.policy import decide, hints, hosts, intents, patterns
 from intentcage.policy.decide import Decision, Policy
 from intentcage.policy.leases import Cover, LeaseScope, Subject
 from intentcage.policy.rules import Access
@@ -66,11 +66,11 @@ def _offered(command: TrappedCommand) -> Iterator[tuple[Offer, LeaseScope]]:
             yield offer, scope
 
 
-def _ask(call: TrappedCall, offer: Offer, access: Access, target: bytes) -> None:
+def _ask(call: TrappedCall, offer: Offer, access: Access, target: bytes, instead: Offer | None = None) -> None:
     if offer not in call.offered and not call.sandbox.holds.full:
         call.confirm()
         call.offered += (offer,)
-        raise Hold(lambda ticket: Uses(ticket, call.command.id, offer, access, target))
+        raise Hold(lambda ticket: Uses(ticket, call.command.id, offer, access, target, instead))
 
 
 def for_path(
@@ -83,6 +83,24 @@ def for_path(
     for offer, decision in sorted(judged, key=lambda each: each[1].cover is not Cover.NAMED):
         if decision.allowed:
             _ask(call, offer, access, path)
+
+
+def for_placeholders(call: TrappedCall, path: bytes) -> None:
+    for offer, scope in _offered(call.command):
+        if decide.for_placeholders(call.sandbox.policy, path, [scope]):
+            _ask(call, offer, Access.READ, path)
+
+
+def ask_a_person(call: TrappedCall, path: bytes, judge: Callable[[LeaseScope], Decision]) -> None:
+    """For an offer with `ask_on_use`, which comes with no parameters. The question is about this one file."""
+    policy = call.sandbox.policy
+    for name in (each.intent for each in call.command.offers if not each.params):
+        if policy.rules.asks_on_use(name) and not is_reader(call):
+            params = policy.rules.intents[name].params
+            offer = Offer.of(name, dict.fromkeys(params, (patterns.escape(policy.places.shown(path)),)))
+            if (scope := _scope(policy, offer)) and judge(scope).allowed:
+                instead = hints.instead_of(policy, path)
+                _ask(call, offer, Access.READ, path, Offer.of(*instead) if instead else None)
 
 
 def reaches(command: TrappedCommand, host: str, port: int | None = None) -> bool:

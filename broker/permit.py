@@ -215,6 +215,21 @@ def record_denial(
     )
 
 
+def deny(call: TrappedCall, access: Access, path: bytes, subject: Subject, decision: Decision) -> NoReturn:
+    record_denial(call, access, path, subject, decision)
+    raise error(errno.EACCES)
+
+
+def _spare_the_real_values(call: TrappedCall, path: bytes, waived: Callable[[Forbid], bool] | None) -> None:
+    """Nothing tells what a program has made of the placeholders that it read, so no lease helps."""
+    if (
+        call.sandbox.policy.has_placeholders(path)
+        and not judge(call, Access.READ, path, Subject.FILE, (), waived).allowed
+    ):
+        reason = "the sandbox has read placeholders, which must not replace the real values. Change it from another one"
+        refuse(call, Access.WRITE, path, reason)
+
+
 def keep(call: TrappedCall, lease: LiveLease, change: Change, path: bytes, other: bytes = b"") -> None:
     """Raise EACCES unless the history has what this change would destroy."""
     sandbox = call.sandbox
@@ -238,6 +253,8 @@ def require(
     """Raise EACCES unless this is allowed, and the `change` can be undone. None means that the floor allows it."""
     if waived is None and change in (Change.METADATA, Change.REMOVE):
         waived = discards
+    if call.sandbox.has_read_placeholders and access is Access.WRITE and Subject.NEW not in subject:
+        _spare_the_real_values(call, path, waived)
     decision = judge(call, access, path, subject, leases, waived)
     if decision is FLOOR_ALLOWS:
         _try_too(call, access, path, decision, subject)
@@ -245,8 +262,7 @@ def require(
     lease = decision.lease
     if not isinstance(lease, LiveLease) or decision.cover is None:
         lease_on_use(call, access, path, subject, waived)
-        record_denial(call, access, path, subject, decision)
-        raise error(errno.EACCES)
+        deny(call, access, path, subject, decision)
     tree = lease.tree_for(path, writing=access is Access.WRITE)
     if tree is None:
         refuse(call, access, path, "it lies above the folder that was there when the lease began")

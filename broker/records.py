@@ -12,7 +12,7 @@ from typing import NamedTuple
 from intentcage.broker.link import DaemonLink
 from intentcage.broker.messages import Carried, Differs, Done, Hint, Verdict, Verdicts
 from intentcage.policy.decide import Decision, Policy
-from intentcage.policy.hints import Remedy
+from intentcage.policy.hints import Remedy, instead_of
 from intentcage.policy.rules import Access
 from intentcage.policy.tools.cite import Citation, cite
 from intentcage.protocol.log.records import Act
@@ -129,7 +129,14 @@ class Recorder:
         where = "" if at is None else f" It matches {pattern}, at {at}." if pattern else f" The rule is at {at}."
         text = printable(f"denied {record.access} {shown}: {record.decision.reason}.{where}")
         ask = record.remedy(policy) if record.remedy else None
+        instead = instead_of(policy, record.target) if record.remedy and record.access is Access.READ else None
+        if instead:
+            text += f" For its names with placeholders: -i {shlex.quote(format_intent(Intent(*instead)))}."
         if ask is None:
-            has_remedy = record.decision.rule.startswith("history")
-            return Hint(None, {}, text if has_remedy else f"{text} No intent allows it.", record.minor), citation
-        return Hint(*ask, f"{text} To ask: -i {shlex.quote(format_intent(Intent(*ask)))}", record.minor), citation
+            has_remedy = instead or record.decision.rule.startswith("history")
+            return Hint(
+                None, {}, text if has_remedy else f"{text} No intent allows it.", record.minor, instead
+            ), citation
+        return Hint(
+            *ask, f"{text} To ask: -i {shlex.quote(format_intent(Intent(*ask)))}", record.minor, instead
+        ), citation

@@ -158,6 +158,7 @@ class BrokerState:
         self.written: dict[Inode, bytes] = {}  # what it has made under a secret's name, with the digest of its content
         self.writing: dict[Inode, Writing] = {}
         self.watches_writing = False
+        self.has_read_placeholders = False
         self.new_repositories: set[bytes] = set()
         self.committed: dict[bytes, Committed] = {}
         self.brought: dict[bytes, Brought] = {}  # by commit, until its check is over

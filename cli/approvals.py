@@ -10,6 +10,7 @@ from intentcage.cli.say import say
 from intentcage.cli.terminal.prompt import Prompt
 from intentcage.client import Client, describe
 from intentcage.protocol.errors import IntentcageError
+from intentcage.protocol.oversight import RememberedAnswer
 from intentcage.protocol.people import user_name
 from intentcage.protocol.words import format_intent, printable
 
@@ -19,7 +20,8 @@ _EXAMPLES = """examples:
   intentcage approvals allow 5f0c2a91 --always   and its like, for that sandbox's life
   intentcage approvals allow 5f0c2a91 --always-here
   intentcage approvals deny 5f0c2a91
-  intentcage approvals remembered                list those answers
+  intentcage approvals placeholders 5f0c2a91     give a program the names in a .env file, without its values
+  intentcage approvals remembered                list the answers that were given with --always-here
   intentcage approvals forget 5f0c2a91           withdraw one
   intentcage approvals watch                     be asked at this terminal as requests come
 """
@@ -28,11 +30,15 @@ _EXAMPLES = """examples:
 def add_arguments(name: str, parser: argparse.ArgumentParser) -> None:
     parser.epilog = _EXAMPLES
     parser.add_argument(
-        "action", nargs="?", default="list", choices=("list", "allow", "deny", "watch", "remembered", "forget")
+        "action",
+        nargs="?",
+        default="list",
+        choices=("list", "allow", "deny", "placeholders", "watch", "remembered", "forget"),
     )
-    parser.add_argument("request", nargs="?", metavar="REQUEST", help="the id of the request to allow, deny or forget")
+    parser.add_argument("request", nargs="?", metavar="REQUEST", help="the id of the request to answer or forget")
     parser.add_argument("--always", action="store_true", help="answer so for the sandbox's life")
-    parser.add_argument("--always-here", action="store_true", help="add it to every mandate in that workspace")
+    parser.add_argument("--always-here", action="store_true", help="remember the answer for that workspace")
+    parser.add_argument("--once", action="store_true", help="where a program opens a secret: for its command alone")
     parser.add_argument("--json", action="store_true", help="print the requests, or the answers, as a JSON list")
     parser.add_argument("--embedded", action="store_true", help="for remembered and forget: use no running daemon")
 
@@ -50,6 +56,14 @@ def _watch(cage: Client) -> None:
             prompt.ask(request)
 
 
+def _meaning(answer: RememberedAnswer) -> str:
+    if answer.instead:
+        return format_intent(answer.instead)
+    if not answer.allowed:
+        return f"no to {format_intent(answer.intent)}"
+    return format_intent(answer.intent) + (", and then installs and ports" if answer.covers else "")
+
+
 def _lasting(cage: Client, arguments: argparse.Namespace) -> None:
     if arguments.action == "forget":
         cage.forget(arguments.request)
@@ -60,7 +74,7 @@ def _lasting(cage: Client, arguments: argparse.Namespace) -> None:
     else:
         for each in answers:
             day = datetime.date.fromtimestamp(each.time)
-            print(printable(f"{each.id}  {day}  {user_name(each.uid)}  {each.workspace}  {format_intent(each.intent)}"))
+            print(printable(f"{each.id}  {day}  {user_name(each.uid)}  {each.workspace}  {_meaning(each)}"))
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -72,13 +86,22 @@ def run(arguments: argparse.Namespace) -> int:
         with Client.embedded() if arguments.embedded else Client.found() as cage:
             _lasting(cage, arguments)
         return 0
-    answering = arguments.action in ("allow", "deny")
+    answering = arguments.action in ("allow", "deny", "placeholders")
     if answering != bool(arguments.request):
-        raise IntentcageError("allow and deny take the id of one request. `intentcage approvals` lists them.")
+        raise IntentcageError(
+            "allow, deny and placeholders take the id of one request. `intentcage approvals` lists them."
+        )
     with Client.connect() as cage:
         if answering:
             allow = arguments.action == "allow"
-            cage.answer(arguments.request, allow, for_sandbox=arguments.always, for_workspace=arguments.always_here)
+            cage.answer(
+                arguments.request,
+                allow,
+                for_sandbox=arguments.always,
+                for_workspace=arguments.always_here,
+                placeholders=arguments.action == "placeholders",
+                once=arguments.once,
+            )
         elif arguments.action == "watch":
             _watch(cage)
         elif arguments.json:
@@ -88,7 +111,9 @@ def run(arguments: argparse.Namespace) -> int:
         else:
             for request in waiting:
                 lasting = "--always|--always-here" if request.outside_mandate else "--always"
-                how = f"intentcage approvals allow|deny {request.id} [{lasting}]"
+                lasting = "--once|--always-here" if request.is_on_use else lasting
+                answers = "allow|deny|placeholders" if request.instead else "allow|deny"
+                how = f"intentcage approvals {answers} {request.id} [{lasting}]"
                 how = (
                     how if request.may_answer else printable(f"the rules do not let you. Who may: {request.approvers}")
                 )

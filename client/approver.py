@@ -13,19 +13,29 @@ from intentcage.protocol.messages import Nothing
 from intentcage.protocol.people import user_name
 from intentcage.protocol.words import format_intent, printable
 
-Choice = bool | Literal["once", "sandbox", "workspace"] | None
+Choice = bool | Literal["once", "sandbox", "workspace", "placeholders", "workspace-placeholders", "workspace-no"] | None
 """True or "once" allows this request, and "sandbox" or "workspace" its like too. None leaves it to others.
 
-All else is a no.
+All else is a no. Where a program has opened a secret, True, False and "placeholders" hold for the sandbox.
 """
 
-_BY = {"inferred": ", inferred from its command line", "agent": ", declared from inside", "denial": ""}
+_BY = {
+    "inferred": ", inferred from its command line",
+    "agent": ", declared from inside",
+    "use": ", since a program opens that file",
+}
 
 
 def _cut(text: str, most: int) -> str:
     """Cut and quoted, so that it can neither push the rights off the screen nor wrap into a line of ours."""
     text = " ".join(text.split())
     return repr(text[:most]) + ("..." if len(text) > most else "")
+
+
+def _how_long(request: o.Request) -> str:
+    if request.is_on_use:
+        return "this command and, unless the answer is once, later ones"
+    return f"{request.ttl:g}s" + (f", renewable up to {request.max_ttl:g}s" if request.max_ttl > request.ttl else "")
 
 
 def describe(request: o.Request) -> str:
@@ -43,24 +53,26 @@ def describe(request: o.Request) -> str:
         ("intent", format_intent(request.intent) + _BY.get(request.by, "")),
         ("asked as", f"{request.reason} ({request.rule})"),
         *((kind, right) for kind, some in request.rights.items() for right in some),
-        (
-            "for",
-            f"{request.ttl:g}s" + (f", renewable up to {request.max_ttl:g}s" if request.max_ttl > request.ttl else ""),
-        ),
+        ("for", _how_long(request)),
+        *([("instead", format_intent(request.instead))] if request.instead else []),
     ]
     if why := (request.intent.why or "").strip():
         lines.append(("the agent's own words, unchecked", _cut(why, 200)))
     return "\n".join(printable(f"{name + ':':<10} {value}") for name, value in lines)
 
 
-def scope(for_sandbox: bool, for_workspace: bool) -> o.Scope:
-    return o.Scope.WORKSPACE if for_workspace else o.Scope.SANDBOX if for_sandbox else o.Scope.ONCE
+def scope(for_sandbox: bool, for_workspace: bool, once: bool = False) -> o.Scope | None:
+    return o.Scope.WORKSPACE if for_workspace else o.Scope.SANDBOX if for_sandbox else o.Scope.ONCE if once else None
 
 
 def answer(request: o.Request, choice: Choice) -> o.Answer:
     allow = choice is True or choice in ("once", "sandbox", "workspace")
-    lasts = choice in ("sandbox", "workspace")
-    return o.Answer(request.id, allow, scope(lasts, choice == "workspace" and request.outside_mandate))
+    if allow:
+        here = choice == "workspace" and request.outside_mandate
+        return o.Answer(request.id, True, scope(choice in ("sandbox", "workspace"), here, choice == "once"))
+    here = request.is_on_use and choice in ("workspace-placeholders", "workspace-no")
+    placeholders = request.instead is not None and choice in ("placeholders", "workspace-placeholders")
+    return o.Answer(request.id, False, scope(False, here), placeholders or None)
 
 
 class Onlooker:

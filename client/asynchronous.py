@@ -394,9 +394,17 @@ class AsyncClient(_Closing):
         return (await _drive(self._daemon.call(o.ListRequests(sandbox, known), o.Requests), shield=False)).requests
 
     async def answer(
-        self, request: str, allow: bool, *, for_sandbox: bool = False, for_workspace: bool = False
+        self,
+        request: str,
+        allow: bool,
+        *,
+        for_sandbox: bool = False,
+        for_workspace: bool = False,
+        placeholders: bool = False,
+        once: bool = False,
     ) -> None:
-        await _drive(self._daemon.call(o.Answer(request, allow, approver.scope(for_sandbox, for_workspace)), Nothing))
+        scope = approver.scope(for_sandbox, for_workspace, once)
+        await _drive(self._daemon.call(o.Answer(request, allow, scope, placeholders or None), Nothing))
 
     async def remembered(self) -> list[o.RememberedAnswer]:
         """The answers that were given for a workspace."""

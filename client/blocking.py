@@ -313,8 +313,19 @@ class Client:
         """The requests for approval that wait. With `known` ids, it returns once they are others than those."""
         return drive(self._daemon.call(o.ListRequests(sandbox, known), o.Requests)).requests
 
-    def answer(self, request: str, allow: bool, *, for_sandbox: bool = False, for_workspace: bool = False) -> None:
-        drive(self._daemon.call(o.Answer(request, allow, approver.scope(for_sandbox, for_workspace)), Nothing))
+    def answer(
+        self,
+        request: str,
+        allow: bool,
+        *,
+        for_sandbox: bool = False,
+        for_workspace: bool = False,
+        placeholders: bool = False,
+        once: bool = False,
+    ) -> None:
+        """Where a program has opened a secret, it lasts unless it is `once`. `placeholders` go with a no."""
+        scope = approver.scope(for_sandbox, for_workspace, once)
+        drive(self._daemon.call(o.Answer(request, allow, scope, placeholders or None), Nothing))
 
     def remembered(self) -> list[o.RememberedAnswer]:
         """The answers that were given for a workspace."""

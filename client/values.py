@@ -136,6 +136,8 @@ class Denial(msgspec.Struct, frozen=True):
     count: int
     needs_user: bool = False
     """That intent lies outside the mandate, so only a person can allow it."""
+    instead: Intent | None = None
+    """For a dotenv file: the intent that shows it with placeholders."""
 
 
 class Result(msgspec.Struct, frozen=True, dict=True):
@@ -162,7 +164,7 @@ class Result(msgspec.Struct, frozen=True, dict=True):
     startup_files: list[str] = []
     """The files that it has installed and that Python runs at every start, such as `.pth` files."""
     notes: list[str] = []
-    """If it failed: what it seems to have missed, that a sandbox lacks on purpose."""
+    """That it has read placeholders. If it failed: what it seems to have missed, that a sandbox lacks on purpose."""
     cwd: str | None = None
     """For a shell's command: the folder in which it ended, unless it was killed."""
     unforeseen: list[str] = []
@@ -199,4 +201,5 @@ class Result(msgspec.Struct, frozen=True, dict=True):
 def denial_of(message: messages.Denial) -> Denial:
     told = msgspec.structs.asdict(message)
     told["intent"] = Intent.of(message.intent) if message.intent else None
+    told["instead"] = Intent.of(message.instead) if message.instead else None
     return Denial(**told)

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import re
-import time
 from collections.abc import Iterator, Mapping
 
 import msgspec
@@ -11,11 +10,11 @@ import msgspec
 from intentcage.daemon.state import open_private, place_for
 from intentcage.protocol import framing
 from intentcage.protocol.errors import IntentcageError
-from intentcage.protocol.messages import Intent
 from intentcage.protocol.oversight import RememberedAnswer
 from intentcage.protocol.words import shown
 
 FORMAT = 1
+FORMAT_OF_A_NO = 2  # a release that knows only the first would take it for a yes
 MOST_ANSWERS = 1000  # of one user
 
 _ID = re.compile(r"[0-9a-f]{8}")
@@ -44,7 +43,7 @@ class RememberedAnswers:
                 with contextlib.suppress(OSError, IntentcageError, msgspec.ValidationError):
                     with open(os.path.join(folder, name), "rb") as file:
                         fields = framing.parse(file.read())
-                    if fields.get("format") == FORMAT:
+                    if fields.get("format") in (FORMAT, FORMAT_OF_A_NO):
                         found.append(msgspec.convert(fields, RememberedAnswer))
         return sorted(found, key=lambda answer: answer.time)
 
@@ -53,14 +52,14 @@ class RememberedAnswers:
             return sorted(int(name) for name in os.listdir(self.path) if name.isdigit())
         return []
 
-    def add(self, id: str, uid: int, workspace: str, intent: Intent, by_uid: int) -> None:
-        answer = RememberedAnswer(id, uid, workspace, intent, by_uid, time.time())
-        with self._folder(uid) as folder:
+    def add(self, answer: RememberedAnswer) -> None:
+        fields = {"format": FORMAT if answer.allowed else FORMAT_OF_A_NO, **msgspec.to_builtins(answer)}
+        with self._folder(answer.uid) as folder:
             if len(os.listdir(folder)) >= MOST_ANSWERS:
                 raise IntentcageError(f"a user has at most {MOST_ANSWERS} remembered answers. Forget some first.")
-            with open(unfinished := os.path.join(folder, f".{id}"), "wb") as file:
-                file.write(framing.frame({"format": FORMAT, **msgspec.to_builtins(answer)}).rstrip(b"\0"))
-            os.replace(unfinished, os.path.join(folder, id))
+            with open(unfinished := os.path.join(folder, f".{answer.id}"), "wb") as file:
+                file.write(framing.frame(fields).rstrip(b"\0"))
+            os.replace(unfinished, os.path.join(folder, answer.id))
 
     def remove(self, answer: RememberedAnswer) -> None:
         with self._folder(answer.uid) as folder, contextlib.suppress(FileNotFoundError):

@@ -27,6 +27,7 @@ Lease = TypeVar("Lease", bound=LeaseScope)
 
 FLOOR = "floor"
 NO_LEASE = "no lease covers it"
+PLACEHOLDERS = "it gets placeholders, and not the real values"
 
 _REMEMBERED_PATHS = 4096
 _NEW_LINK = Subject.NEW | Subject.LINK
@@ -52,9 +53,11 @@ class _Part(enum.IntEnum):
     WRITE = enum.auto()
     EXCEPT = enum.auto()
     EXCEPT_MADE = enum.auto()
+    PLACEHOLDERS = enum.auto()
 
 
 _FORBIDDING = (_Part.READ, _Part.WRITE)
+_OF_COPIES = (_Part.READ, _Part.PLACEHOLDERS)
 
 
 def _exactly(paths: Iterable[bytes]) -> tuple[Template, ...]:
@@ -182,7 +185,7 @@ class Policy:
             tags |= {
                 (number, part)
                 for number, part in theirs
-                if part is _Part.READ and number < self._cover_copies and (number, _Part.EXCEPT) not in theirs
+                if part in _OF_COPIES and number < self._cover_copies and (number, _Part.EXCEPT) not in theirs
             }
         return tags
 
@@ -208,7 +211,7 @@ class Policy:
     def _tagged(self) -> Iterator[tuple[Pattern, tuple[int, _Part]]]:
         for number, forbid in enumerate(self.forbids):
             project = _exactly((self.places.top, *self.places.git)) if forbid.made else ()
-            parts = forbid.read, forbid.write, forbid.excepted, forbid.except_made + project
+            parts = forbid.read, forbid.write, forbid.excepted, forbid.except_made + project, forbid.placeholders
             for part, templates in zip(_Part, parts, strict=True):
                 for pattern in self.expand(templates):
                     yield pattern, (number, part)
@@ -234,6 +237,12 @@ class Policy:
     def goes_by_content(self, path: bytes) -> bool:
         """Whether it has a secret's name, but holds no secret while its content is what a sandbox wrote."""
         return self._gives_way_to_made(path, (_Part.READ,))
+
+    def has_placeholders(self, path: bytes) -> bool:
+        """Whether it may not be read, and each forbid that says so takes it for a dotenv file."""
+        tags = self._covering(path)
+        against = [number for number, part in tags if part is _Part.READ and (number, _Part.EXCEPT) not in tags]
+        return bool(against) and all((number, _Part.PLACEHOLDERS) in tags for number in against) and self.in_floor(path)
 
     def _gives_way_to_made(self, path: bytes, parts: Collection[_Part]) -> bool:
         tags = self._covering(path)
@@ -307,6 +316,12 @@ def longest(leases: Iterable[LeaseScope]) -> LeaseScope | None:
 
 def leased(lease: LeaseScope, cover: Cover = Cover.NAMED) -> Decision:
     return Decision(True, lease.rights.rule, cover.value, lease, cover)
+
+
+def for_placeholders(policy: Policy, path: bytes, leases: Iterable[LeaseScope]) -> Decision | None:
+    """`decide` knows nothing of such leases, so none of them can open the real file."""
+    lease = longest(each for each in leases if each.names_placeholders(path))
+    return Decision(True, lease.rights.rule, PLACEHOLDERS, lease) if lease and policy.has_placeholders(path) else None
 
 
 def decide(

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 from intentcage.policy import hosts, isolation, network, patterns
-from intentcage.policy.decide import Policy, decide
+from intentcage.policy.decide import Policy, decide, for_placeholders
 from intentcage.policy.intents import Refusal, Rights, grant
 from intentcage.policy.leases import Cover, LeaseScope, Subject
 from intentcage.policy.matcher import Matcher
@@ -93,6 +93,14 @@ def for_path(
 
     helping = [(rule, ask) for rule, ask, lease in offers if helps(rule, lease)]
     return min(helping, key=lambda offer: (_preference(offer[0]), _breadth(offer[0])))[1] if helping else None
+
+
+def instead_of(policy: Policy, path: bytes) -> Ask | None:
+    """The intent that shows this file with placeholders."""
+    if not policy.has_placeholders(path):
+        return None
+    offers = _offers(policy, patterns.escape(policy.places.shown(path)))
+    return next((ask for _, ask, rights in offers if for_placeholders(policy, path, [LeaseScope("", rights, 0)])), None)
 
 
 def for_right(policy: Policy, gives: Callable[[Rights], bool]) -> Ask | None:

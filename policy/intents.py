@@ -64,6 +64,7 @@ class Rights(msgspec.Struct, frozen=True):
     in_image: tuple[Pattern, ...] = ()  # what may be written, as far as `layer` holds it
     layer: Layer = Layer()
     exec: tuple[Pattern, ...] = ()
+    placeholders: tuple[Pattern, ...] = ()
     reach: Reach = Reach()
     calls: frozenset[Group] = frozenset()
     capabilities: frozenset[str] = frozenset()
@@ -122,6 +123,7 @@ def _grant(
         not_ignored=places.ignored.excepted if ignored else (),
         named=tuple(pattern for some in values.values() for pattern in some),
         exec=places.expand(rule.exec, values),
+        placeholders=places.expand(rule.placeholders, values),
         reach=_reach(rule, network, places, params),
         calls=rule.calls,
         capabilities=rule.capabilities,
@@ -149,6 +151,7 @@ def gives_all(new: Rights, old: Rights) -> bool:
     lists = ((new.read, old.read), (new.write, old.write), (new.exec, old.exec), (new.reach.hosts, old.reach.hosts))
     return (
         all(set(more) >= set(fewer) for more, fewer in (*lists, (new.in_image, old.in_image)))
+        and set(new.placeholders) >= set(old.placeholders)
         and msgspec.structs.replace(new.reach, hosts=old.reach.hosts) == old.reach
         and new.calls >= old.calls
         and new.capabilities >= old.capabilities

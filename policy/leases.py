@@ -67,6 +67,13 @@ class LeaseScope:
         folder = path if Subject.FOLDER in subject else path.rpartition(b"/")[0]
         return _ANY in tags or _FOLDERS in self._ignored.covering(folder)
 
+    def names_placeholders(self, path: bytes) -> bool:
+        return bool(self.rights.placeholders and self._placeholders.covering(path))
+
+    @functools.cached_property
+    def _placeholders(self) -> Matcher[bool]:
+        return Matcher((pattern, True) for pattern in self.rights.placeholders)
+
     @functools.cached_property
     def _in_image(self) -> Matcher[bool]:
         return Matcher((pattern, True) for pattern in self.rights.in_image)

@@ -96,6 +96,11 @@ class Reach(msgspec.Struct, frozen=True):
     def __bool__(self) -> bool:
         return bool(self.hosts or self.sockets or self.publish)
 
+    @property
+    def only_installs_or_serves(self) -> bool:
+        """Whether it reaches nothing but the caller's indexes, and is reached only at a published port."""
+        return bool(self) and not self.sockets and set(self.hosts) <= set(self.indexes)
+
     def covers(self, host: str, port: int | None = None) -> bool:
         return any(pattern.covers(host, port) for pattern in self.hosts)
 

@@ -120,6 +120,9 @@ class Forbid(msgspec.Struct, frozen=True):
     without_logins: Annotated[
         bool, Key(Kind.FLAG, "For settings such as .npmrc: whether they may be read with their logins left out.")
     ] = False
+    placeholders: Annotated[
+        tuple[Template, ...], Key(Kind.TEMPLATES, "Its dotenv files, which an intent may show with placeholders.")
+    ] = ()
     discard: Annotated[
         bool, Key(Kind.FLAG, "For caches: whether such a file goes to the sandbox's cache, and is not denied.")
     ] = False
@@ -146,6 +149,9 @@ class IntentRule(msgspec.Struct, frozen=True, kw_only=True):
     exec: Annotated[
         tuple[Template, ...], Key(Kind.TEMPLATES, "Programs that may be run, where the floor is without `programs`.")
     ] = ()
+    placeholders: Annotated[
+        tuple[Template, ...], Key(Kind.TEMPLATES, "Forbidden dotenv files that may be read with their values replaced.")
+    ] = ()
     reach: Annotated[Reach, INLINE] = Reach()
     host_params: dict[str, tuple[HostPattern, ...]] = {}  # each with its `within`
     port_params: dict[
@@ -171,6 +177,10 @@ class IntentRule(msgspec.Struct, frozen=True, kw_only=True):
         bool, Key(Kind.FLAG, "Whether a call that it would allow is held while a person decides.")
     ] = False
     on_use: Annotated[bool, Key(Kind.FLAG, "Whether an inferred command gets it at the call that needs it.")] = False
+    ask_on_use: Annotated[
+        bool,
+        Key(Kind.FLAG, "Whether a person is asked when an inferred command opens a file that it would let it read."),
+    ] = False
     labels: Annotated[frozenset[str], Key(Kind.LABELS, "What its use brings to a sandbox.")] = frozenset()
     without_labels: Annotated[frozenset[str], Key(Kind.LABELS, "Implied labels that it does not have.")] = frozenset()
     ttl: Annotated[float, Key(Kind.DURATION, "How long a declared lease lasts.")]
@@ -201,9 +211,18 @@ class Rules(msgspec.Struct, frozen=True):
         return intent.origin.of() if intent else None
 
     def leases_on_use(self, name: str) -> bool:
-        """Nobody is asked for a lease on use, so an intent that needs approval never is one."""
+        """With no question, so never for an intent that needs approval."""
         rule = self.intents.get(name)
         return bool(rule and rule.on_use and not (self.floor.never_on_use or rule.approval or rule.descriptor))
+
+    def asks_on_use(self, name: str) -> bool:
+        rule = self.intents.get(name)
+        return bool(rule and rule.ask_on_use and not self.floor.never_on_use)
+
+    def keeps_on_use(self, name: str) -> bool:
+        """Whether, once it has been granted, a sandbox's later commands get it on use."""
+        rule = self.intents.get(name)
+        return bool(rule and rule.placeholders and not self.floor.never_on_use)
 
     def outside(self) -> list[tuple[Pattern, Access]]:
         """The most that leases could name outside the workspace."""

@@ -22,6 +22,7 @@ def listed(rights: Rights) -> Listing:
         "write": [*rights.write[: len(rights.write) - rights.ignored], *(["{ignored}"] if rights.ignored else [])],
         "image": rights.in_image,
         "exec": rights.exec,
+        "placeholders": rights.placeholders,
         "connect": [*rights.reach.hosts, *(f"unix:{os.fsdecode(path)}" for path in rights.reach.sockets)],
         "publish": [f"{outer}:{inner}" for outer, inner in rights.reach.publish],
         "requests": [

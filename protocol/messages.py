@@ -100,6 +100,7 @@ class Denial(Value, frozen=True):
     minor: bool
     count: int
     needs_user: bool = False  # its intent lies outside the mandate
+    instead: Intent | None = None  # it shows the file with placeholders
 
 
 class Effect(enum.StrEnum):

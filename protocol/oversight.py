@@ -68,10 +68,16 @@ class Request(Value, frozen=True):
     outside_mandate: bool = False
     session: str | None = None
     approvers: str = ""
+    instead: Intent | None = None  # placeholders, which the person can give in its place
+
+    @property
+    def is_on_use(self) -> bool:
+        """A program has opened a secret. Then an answer lasts unless it says otherwise, and a no can too."""
+        return self.by == "use"
 
 
 class RememberedAnswer(Value, frozen=True):
-    """It is part of the mandate of every sandbox that this user makes in this workspace."""
+    """For this user's sandboxes in this workspace. A yes is part of their mandate, and a no ends the asking."""
 
     id: str
     uid: int
@@ -79,6 +85,9 @@ class RememberedAnswer(Value, frozen=True):
     intent: Intent
     by_uid: int
     time: float
+    allowed: bool = True
+    instead: Intent | None = None
+    covers: list[str] = msgspec.field(default_factory=list)  # the combinations that installs and ports may complete
 
 
 class Scope(enum.StrEnum):
@@ -156,6 +165,7 @@ class Answer(Strict, frozen=True):
     request: str
     allow: bool
     scope: Scope | None = None
+    placeholders: bool | None = None
 
 
 class ListRemembered(Strict, frozen=True):

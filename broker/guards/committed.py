@@ -36,13 +36,15 @@ def work_tree_of(call: TrappedCall, path: bytes) -> bytes | None:
     return None
 
 
-def versions(call: TrappedCall, path: bytes) -> Committed:
+def versions(call: TrappedCall, path: bytes, *, with_text: bool = False) -> Committed:
     """Raises Hold while the daemon has them looked up."""
     sandbox = call.sandbox
     if path not in sandbox.committed:
         if (tree := work_tree_of(call, path)) is None:
             return _NOTHING
-        raise sandbox.holds.asking(lambda ticket: FindCommitted(ticket, tree, path, sandbox.latest_vouched_for()))
+        raise sandbox.holds.asking(
+            lambda ticket: FindCommitted(ticket, tree, path, sandbox.latest_vouched_for(), with_text)
+        )
     return sandbox.committed[path]
 
 

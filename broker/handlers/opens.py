@@ -13,6 +13,7 @@ from intentcage.broker.guards import (
     git_files,
     git_index,
     left_out,
+    placeholders,
     private,
     repositories,
     rewrites,
@@ -133,6 +134,7 @@ def _existing(call: TrappedCall, found: Pinned, flags: int) -> Answer:
             private.before_writing(call, leave.lease, found.path, fd)
     elif not permit.is_private(call, found) and found.stat.st_dev not in call.sandbox.setup.own_devices:
         if isinstance(readable := _readable(call, found), bytes):
+            placeholders.note_served(call, readable)
             return served.copy(call, found, readable, flags)
         fd, leave = readable
     if kind == stat.S_IFIFO and found.path.startswith(b"/") and not flags & (os.O_NONBLOCK | os.O_RDWR):
@@ -168,6 +170,8 @@ def _readable(call: TrappedCall, found: Pinned) -> tuple[int, Permit | None] | b
         return cleaned
     elif (checked := committed.readable(call, found.path, found.fd)) is not None:
         waived = committed.waives
+    elif (shown := placeholders.in_place_of(call, found)) is not None:
+        return shown
     leave = permit.require(call, Access.READ, found.path, Subject.FILE, waived=waived)
     if leave is None:
         if found.path.startswith(call.sandbox.policy.places.workspace):

@@ -11,6 +11,7 @@ from intentcage.broker.guards import (
     git_files,
     git_index,
     left_out,
+    placeholders,
     private,
     repositories,
     rewrites,
@@ -96,6 +97,7 @@ def _rename_on_host(call: TrappedCall, old: Entry, new: Entry, moved: Subject, r
     if not flags & RENAME_EXCHANGE:
         written.recognise(call, old.path)
         written.recognise(call, new.path)
+    placeholders.before_renaming(call, old.path, new.path)
     repositories.check_change(call, old.path, moved, Change.MOVE if flags & RENAME_EXCHANGE else Change.REMOVE)
     repositories.check_change(call, new.path, moved | (replaced & Subject.NEW), Change.MOVE)
     source = permit.require_write(call, old.path, moved, None, leases)

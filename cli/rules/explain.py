@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from intentcage.cli.rules import context
 from intentcage.cli.rules.context import show
 from intentcage.daemon.leases.labels import kept_after_using
+from intentcage.policy import hints
 from intentcage.policy.decide import Decision
 from intentcage.policy.files import examples
 from intentcage.policy.files.examples import AccessQuestion, Endpoint, Example
@@ -114,6 +115,11 @@ def explain(arguments: argparse.Namespace) -> int:
         show(f"to ask  -i {shlex.quote(format_intent(Intent(*ask)))}" if ask else "to ask  no intent allows it")
         if ask and judge.rules.intents[ask[0]].ask_on_denial:
             show(f"held    while a person decides (intent.{ask[0]} has ask_on_denial)")
+        if access is Access.READ and isinstance(target, bytes):
+            if instead := hints.instead_of(judge.policy, target):
+                show(f"or      -i {shlex.quote(format_intent(Intent(*instead)))}")
+            if ask and judge.rules.asks_on_use(ask[0]):
+                show(f"held    while a person decides, for an inferred command (intent.{ask[0]} has ask_on_use)")
     return int(not decision.allowed)
 
 

@@ -10,11 +10,13 @@ import select
 import termios
 import threading
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from intentcage.client import Client, IntentcageError, Request, describe
+from intentcage.protocol.oversight import Scope
 
-_ALLOWING = ("once", "always", "workspace")
 _QUESTION = "Allow it? Type once, always (in this sandbox), {}no or never: "
+_ON_USE = "A program opens a file that may hold a secret. What it reads, it can show to the model.\n"
 # Ends a sequence that was left open, and undoes hidden text, margins, other character sets and reports of the mouse.
 _PLAIN = b"\x18\x1b\\\x0f\x1b(B\x1b[0m\x1b[?7h\x1b[?25h\x1b7\x1b[r\x1b8"
 _QUIET_SECONDS = 0.2
@@ -22,6 +24,28 @@ _LOOK_SECONDS = 0.25
 
 Lent = Callable[[int], contextlib.AbstractContextManager[None]]
 """Goes around a question, and is given the terminal."""
+
+
+class _Word(NamedTuple):
+    meaning: str
+    allow: bool
+    scope: Scope
+    placeholders: bool = False
+
+
+def _words(request: Request) -> dict[str, _Word]:
+    """Each `intentcage run` has a new sandbox, so for a secret that a program opens, to last is for the workspace."""
+    lasting = Scope.WORKSPACE if request.is_on_use else Scope.SANDBOX
+    words = {
+        "workspace": _Word("the real values, from now on in this workspace", True, Scope.WORKSPACE),
+        "always": _Word("the real values, in this sandbox", True, Scope.SANDBOX),
+        "once": _Word("the real values, for this command", True, Scope.ONCE),
+        "placeholders": _Word("its names with made-up values, from now on in this workspace", False, lasting, True),
+        "no": _Word("nothing, in this sandbox", False, Scope.SANDBOX if request.is_on_use else Scope.ONCE),
+        "never": _Word("nothing, from now on in this workspace", False, lasting),
+    }
+    lacking = {"workspace": not request.outside_mandate, "placeholders": not request.instead}
+    return {word: each for word, each in words.items() if not lacking.get(word)}
 
 
 class Prompt:
@@ -75,14 +99,27 @@ class Prompt:
 
     def _hear(self, request: Request) -> None:
         question = _QUESTION.format("workspace (always here), " if request.outside_mandate else "")
+        words = _words(request)
+        if request.is_on_use:
+            self._show(f"\n{_ON_USE}" + "".join(f"  {word:<14}{each.meaning}\n" for word, each in words.items()))
+            question = "Allow it? Type one of these words: "
         self._show(question)
         while self._waits(request):
             if (line := self._typed(_LOOK_SECONDS)) is None:
                 continue
             word = line.decode(errors="replace").strip().lower() if line else "no"
-            if word in ("once", "always", "no", "never") or (word == "workspace" and request.outside_mandate):
-                lasts = word in ("always", "never")
-                self._cage.answer(request.id, word in _ALLOWING, for_sandbox=lasts, for_workspace=word == "workspace")
+            if chosen := words.get(word):
+                self._cage.answer(
+                    request.id,
+                    chosen.allow,
+                    once=chosen.scope is Scope.ONCE,
+                    for_sandbox=chosen.scope is Scope.SANDBOX,
+                    for_workspace=chosen.scope is Scope.WORKSPACE,
+                    placeholders=chosen.placeholders,
+                )
+                if request.is_on_use and chosen.scope is Scope.WORKSPACE:
+                    embedded = " --embedded" * self._cage.is_embedded
+                    self._show(f"To take it back: intentcage approvals forget {request.id}{embedded}\n")
                 return
             self._show(question)
         self._show("\nIt is no longer waiting.\n")

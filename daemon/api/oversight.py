@@ -135,7 +135,7 @@ async def perform(
                 found = await supervisor.approvals.requests(person, only, request.known, bool(request.onlooker))
                 return o.Requests(found)
         case o.Answer():
-            supervisor.approvals.answer(person, request.request, request.allow, request.scope or o.Scope.ONCE)
+            supervisor.approvals.answer(person, request)
         case o.ListRemembered():
             return o.Remembered(await _remembered(supervisor, person))
         case o.Forget():

@@ -18,6 +18,7 @@ MOST_COMMITS = 1000  # besides the tips
 MOST_SEARCHED = 50_000  # for the place where new commits begin
 MOST_FILES = 500_000
 
+_LONGEST_TEXT = 1 << 18
 _MOST_COMPARED = 4  # with a sparse index. It only spares the broker some files to look up
 
 
@@ -48,11 +49,23 @@ def _versions(objects: Objects, heads: list[bytes], path: bytes, most: int) -> I
             yield bytes.fromhex(entry.id.decode())
 
 
+def _checked_out_text(repository: Repository, path: bytes) -> bytes:
+    with contextlib.suppress(OSError, EOFError, Unreadable), objects_of(repository.folders[0]) as objects:
+        for blob in _versions(objects, repository.tips.split()[:1], path, 1):
+            if len(text := objects.blob(blob.hex().encode())) <= _LONGEST_TEXT:
+                return text
+    return b""
+
+
 def find_committed(history: int, repositories: Mapping[bytes, Repository], ask: FindCommitted) -> Committed:
     """A work tree that is new was cloned or linked from one of the others, or cloned from a remote."""
     earlier: set[bytes] = set()
     checked_out: list[bytes] = []
     inner = ask.path[len(ask.tree) + 1 :]
+    if ask.with_text:
+        return Committed(
+            ask.path, text=_checked_out_text(repositories[ask.tree], inner) if ask.tree in repositories else b""
+        )
     searched = [repositories[ask.tree]] if ask.tree in repositories else list(repositories.values())
     if ask.tree not in repositories and ask.vouched_for:
         searched.append(Repository(gitdir.discover(ask.tree).folders, b""))

@@ -65,6 +65,12 @@ class Objects:
             id = first[1]
         raise Unreadable
 
+    def blob(self, id: bytes) -> bytes:
+        kind, content = self._read(id)
+        if kind != b"blob":
+            raise Unreadable
+        return content
+
     def _entries(self, tree: bytes) -> list[TreeEntry]:
         kind, content = self._read(tree)
         found = re.findall(rb"(?s)([0-7]+) ([^\0]+)\0(.{%d})" % (len(tree) // 2), content)

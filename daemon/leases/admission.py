@@ -11,7 +11,7 @@ from intentcage.daemon.leases.offers import ON_USE_SECONDS
 from intentcage.policy import intents, isolation, mandate
 from intentcage.policy.intents import Refusal, Rights
 from intentcage.policy.mandate import MANDATE, Allowed
-from intentcage.policy.oversight import WAY_OUT, Combination
+from intentcage.policy.oversight import PRIVATE, UNTRUSTED, WAY_OUT, Combination
 from intentcage.policy.patterns import is_under
 from intentcage.policy.places import Places
 from intentcage.policy.rules import Rules
@@ -77,6 +77,15 @@ class Admission(msgspec.Struct, frozen=True):
                 found[combination.rule] = f"with the mandate's {' and '.join(partners)} {_in_words(combination)}"
         return found
 
+    def with_installs(self, rights: Rights) -> list[str]:
+        """The combinations that would ask about each install and each server, once this lease has been used."""
+        asking = (each for each in self.rules.oversight.combinations if each.asks and each.labels & rights.labels)
+        return [each.rule for each in asking if each.completed_by(rights.labels, frozenset({WAY_OUT, UNTRUSTED}))]
+
+    def installs_or_serves(self, rights: Rights) -> bool:
+        is_public = rights.reach.publish and self.rules.network.publish_to_everyone
+        return rights.reach.only_installs_or_serves and not is_public and PRIVATE not in rights.labels
+
     def rights_for(self, asking: Asking, *, with_command: bool) -> Rights:
         intent = asking.intent
         if asking.by is By.AGENT:
@@ -100,7 +109,9 @@ class Admission(msgspec.Struct, frozen=True):
             seconds = max(rights.max_ttl, ON_USE_SECONDS)
             return replace(rights, ttl=seconds, max_ttl=seconds)
         if asking.by is By.USE:
-            raise Refusal(rights.rule, "it is not leased on use")
+            if not self.rules.asks_on_use(intent.name) and not self.rules.keeps_on_use(intent.name):
+                raise Refusal(rights.rule, "it is not leased on use")
+            return replace(rights, on_use=True)
         return rights
 
     def _admit_agent(self, asking: Asking) -> None:

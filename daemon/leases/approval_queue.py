@@ -11,7 +11,7 @@ from intentcage.daemon.life import Life
 from intentcage.policy.oversight import Notice, Person
 from intentcage.policy.rules import Rules
 from intentcage.protocol.errors import IntentcageError
-from intentcage.protocol.oversight import Request, Scope
+from intentcage.protocol.oversight import Answer, Request, Scope
 from intentcage.protocol.units import format_duration
 
 HEARING_SECONDS = 2.0  # for somebody to look at a request that does not wait for nobody
@@ -23,6 +23,7 @@ class Approval(msgspec.Struct, frozen=True):
     allowed: bool
     scope: Scope
     uid: int
+    placeholders: bool = False
 
 
 class Pending:
@@ -105,9 +106,9 @@ class ApprovalQueue:
             pending.patience.cancel()
             self._wake()
 
-    def withdraw(self, sandbox: str, command: str | None) -> None:
+    def withdraw(self, sandbox: str, command: str | None, *, but_on_use: bool = False) -> None:
         for pending in self.of_sandbox(sandbox):
-            if command in (None, pending.request.command):
+            if command in (None, pending.request.command) and not (but_on_use and pending.request.is_on_use):
                 pending.silence = f"its {'command' if command else 'sandbox'} ended before anybody answered"
                 self._close(pending)
         if command is None:
@@ -149,7 +150,8 @@ class ApprovalQueue:
             pending.patience.deadline = pending.deadline
         return replace(pending.request, seconds=pending.deadline - trio.current_time(), may_answer=may_answer)
 
-    def answer(self, person: Person, id: str, allow: bool, scope: Scope) -> None:
+    def answer(self, person: Person, answer: Answer) -> None:
+        id, allow, placeholders = answer.request, answer.allow, bool(answer.placeholders)
         pending = self._pending.get(id)
         if pending is None or pending.patience.cancel_called:
             raise IntentcageError(f"there is no request {id[:40]!r}. It may have been answered, or its time is up.")
@@ -157,9 +159,12 @@ class ApprovalQueue:
             raise IntentcageError(
                 f"the rules do not let you answer the request {id}. Who may: {pending.request.approvers}."
             )
-        if allow:
+        if placeholders and (allow or not pending.request.instead):
+            raise IntentcageError("placeholders go with a no, where a program has opened a dotenv file")
+        if allow or placeholders:
             pending.life.require_running()  # a frozen one gets no lease, so the yes would be lost
-        pending.on_answer(reply := Approval(id, allow, scope, person.uid))
+        scope = answer.scope or (Scope.SANDBOX if pending.request.is_on_use else Scope.ONCE)
+        pending.on_answer(reply := Approval(id, allow, scope, person.uid, placeholders))
         pending.reply = reply
         self._close(pending)
 

@@ -3,6 +3,7 @@
 import contextlib
 import secrets
 import shlex
+import time
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
@@ -23,12 +24,16 @@ from intentcage.policy.usage import listed
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.log import records
 from intentcage.protocol.messages import Intent
-from intentcage.protocol.oversight import Request, Scope
+from intentcage.protocol.oversight import RememberedAnswer, Request, Scope
 from intentcage.protocol.people import group_name, user_name
 from intentcage.protocol.words import format_intent
 
 MOST_WAITING = 16
 MOST_REMEMBERED = 1024
+MOST_PLACEHOLDERS = 32  # intents that hold for one sandbox
+
+_NO_ANSWER = False, Scope.ONCE, None, False
+_INSTALLS = "a yes also lets the sandbox install from the caller's indexes and publish ports, with the secret in it"
 
 
 class NotApproved(Refusal):
@@ -43,8 +48,22 @@ class Unanswered(NotApproved):
     pass
 
 
-class NobodyIsAsked(Refusal):
-    """A lease on use would need a person's yes. The call is denied as if there were no such leases."""
+class NotOnUse(Refusal):
+    """A lease on use lacks a person's yes. The call is denied as if there were no such leases."""
+
+
+class Declined(NotOnUse):
+    """`told` is for the denial. `instead` is what the person has chosen, and `now` whether they were just asked."""
+
+    def __init__(self, rule: str, told: str, *, instead: Intent | None = None, now: bool = False) -> None:
+        super().__init__(rule, told)
+        self.told = told
+        self.instead = instead
+        self.now = now
+
+
+def as_allowed(intent: Intent) -> Allowed:
+    return intent.name, intent.params or {}
 
 
 class Asker(NamedTuple):
@@ -74,6 +93,9 @@ class SandboxApprovals:
         self._admission = admission
         self._remembered: dict[tuple[Rights, frozenset[str]], Approval] = {}
         self._cleared: dict[str, str] = {}  # the combinations that the mandate's intents may complete, with the request
+        self._installs: dict[str, str] = {}  # and those that an install or a published port may
+        self._was_unseen = False  # a question on use has waited for nobody
+        self.placeholders: dict[str, Intent] = {}  # they hold for later commands
         life.on_end(self.withdraw)
 
     @property
@@ -101,71 +123,110 @@ class SandboxApprovals:
         if admission.rules.oversight.approvals != self._rules:  # whoever gave them may have no say any more
             self._remembered.clear()
             self._cleared.clear()
+            self._installs.clear()
         self._admission = admission
 
-    def withdraw(self, command: str | None = None) -> None:
-        self._queue.withdraw(self._life.id, command)
+    def withdraw(self, command: str | None = None, *, but_on_use: bool = False) -> None:
+        self._queue.withdraw(self._life.id, command, but_on_use=but_on_use)
 
-    def standing_answers(self) -> dict[str, Allowed]:
-        """What was allowed for the workspace, by its request. It reads the disk."""
+    def keep_placeholders(self, intent: Intent) -> None:
+        self.drop_placeholders(intent)
+        self.placeholders[format_intent(_bare(intent))] = _bare(intent)
+        if len(self.placeholders) > MOST_PLACEHOLDERS:
+            del self.placeholders[next(iter(self.placeholders))]
+
+    def drop_placeholders(self, intent: Intent) -> None:
+        self.placeholders.pop(format_intent(_bare(intent)), None)
+
+    def standing_answers(self) -> list[RememberedAnswer]:
+        """Those for the workspace, the oldest first. It reads the disk."""
         uid, workspace, *_ = self._asker
         with contextlib.suppress(IntentcageError):
-            return {
-                answer.id: (answer.intent.name, answer.intent.params or {})
-                for answer in self._lasting.of(uid)
-                if answer.workspace == workspace and (answer.by_uid != uid or self._rules.caller)
-            }
-        return {}
+            here = [answer for answer in self._lasting.of(uid) if answer.workspace == workspace]
+            return [answer for answer in here if answer.by_uid != uid or self._rules.caller]
+        return []
 
-    async def _allowed_for_workspace(self, checked: Admitted) -> str | None:
-        """The request that was answered so."""
-
-        def find() -> str | None:
-            for request, allowed in self.standing_answers().items():
-                if self._admission.is_within([allowed], checked.asking, checked.rights):
-                    return request
+    async def _answer_for_workspace(self, checked: Admitted, *, allowed: bool) -> RememberedAnswer | None:
+        def find() -> RememberedAnswer | None:
+            for answer in reversed(self.standing_answers()):
+                if answer.allowed is allowed:
+                    if self._admission.is_within([as_allowed(answer.intent)], checked.asking, checked.rights):
+                        return answer
             return None
 
         return await in_own_thread(find)
 
+    async def covering(self, rights: Rights) -> dict[str, str]:
+        """The combinations that a yes to a secret lets these rights complete, each with that request."""
+        if not self._admission.installs_or_serves(rights):
+            return {}
+        standing = await in_own_thread(self.standing_answers)
+        return {rule: answer.id for answer in standing for rule in answer.covers} | self._installs
+
     async def obtain(self, checked: Admitted, kept: Collection[str], waiting: Waiting) -> Admitted:
         """With each yes that the rules want for it, in a sandbox that keeps these labels. Raises Refusal."""
         wanted = self._admission.questions(checked, kept)
-        settled = {rule: self._cleared[rule] for rule in wanted if checked.in_mandate and rule in self._cleared}
-        if MANDATE in wanted and (request := await self._allowed_for_workspace(checked)):
-            settled[MANDATE] = request
+        covered = await self.covering(checked.rights)
+        cleared = self._cleared | covered if checked.in_mandate else covered
+        settled = {rule: cleared[rule] for rule in wanted if rule in cleared}
+        if MANDATE in wanted and (answer := await self._answer_for_workspace(checked, allowed=True)):
+            settled[MANDATE] = answer.id
+        request = next(iter(settled.values()), None)
         if questions := {rule: reason for rule, reason in wanted.items() if rule not in settled}:
             if checked.asking.by is By.USE:
-                raise NobodyIsAsked(*next(iter(questions.items())))
+                await self._require_a_question(checked, questions)
             # One yes is to be enough for a step, so the person hears at once what else it leads to.
             besides = self._admission.with_the_mandate(checked.rights, kept) if MANDATE in questions else {}
-            request = await self._yes(checked, questions, besides, waiting)
+            installs = self._installs_after(checked)
+            request = await self._yes(checked, questions, [*besides.values(), *[_INSTALLS] * bool(installs)], waiting)
             self._cleared |= dict.fromkeys(besides, request)
-        else:
-            request = next(iter(settled.values()), None)
-        return replace(checked, approved=frozenset(wanted), request=request)
+            self._installs |= dict.fromkeys(installs, request)
+        return replace(checked, approved=frozenset((*wanted, *covered)), request=request)
 
-    async def _yes(
-        self, checked: Admitted, questions: Mapping[str, str], besides: Mapping[str, str], waiting: Waiting
-    ) -> str:
+    def _installs_after(self, checked: Admitted) -> list[str]:
+        return self._admission.with_installs(checked.rights) if checked.asking.by is By.USE else []
+
+    async def _require_a_question(self, checked: Admitted, questions: Mapping[str, str]) -> None:
+        """Raises NotOnUse, unless a person may be asked about this lease on use, or has answered for the sandbox."""
+        rights = checked.rights
+        rule, reason = next(iter(questions.items()))
+        if not self._admission.rules.asks_on_use(rights.intent) or questions.keys().isdisjoint((MANDATE, rights.rule)):
+            raise NotOnUse(rule, reason)
+        if _key(checked, questions) in self._remembered:
+            return
+        if answer := await self._answer_for_workspace(checked, allowed=False):
+            way_back = f"to be asked again: intentcage approvals forget {answer.id}"
+            told = f"{user_name(answer.by_uid)} has said no for this workspace ({way_back})"
+            raise Declined(rule, f"For programs, {told}", instead=answer.instead)
+        if not checked.asking.may_ask or not self._queue.attended or (self._was_unseen and not self.somebody_listens):
+            raise NotOnUse(rule, reason)
+
+    async def _yes(self, checked: Admitted, questions: Mapping[str, str], besides: list[str], waiting: Waiting) -> str:
         """`questions` has the rules that want it, each with its reason. Returns the request's id."""
         rule = next(iter(questions))
         reason = "; ".join(questions.values())
-        key = replace(checked.rights, why="", ttl=0), frozenset(questions)
-        reply = self._remembered.get(key)
+        key = _key(checked, questions)
+        reply = earlier = self._remembered.get(key)
         if reply is None:
             self._life.require_running()
             with waiting():
-                reply = await self._ask(checked, questions, "; ".join([reason, *besides.values()]))
+                reply = await self._ask(checked, questions, "; ".join([reason, *besides]))
             if reply is None:
                 raise Refusal(rule, f"{reason}, and the controller hung up before anybody answered")
             # Equal rights do not make two descriptors the same file.
-            lasts = reply.scope is Scope.SANDBOX or (reply.scope is Scope.WORKSPACE and len(questions) > 1)
+            settles_all = len(questions) == 1 or not reply.allowed
+            lasts = reply.scope is Scope.SANDBOX or (reply.scope is Scope.WORKSPACE and not settles_all)
             if lasts and not checked.rights.handover and len(self._remembered) < MOST_REMEMBERED:
                 self._remembered[key] = reply
-        if not reply.allowed:
-            raise NotApproved(rule, reason, f"{user_name(reply.uid)} said no")
-        return reply.request
+            if reply.placeholders and reply.scope is Scope.SANDBOX and checked.asking.instead:
+                self.keep_placeholders(checked.asking.instead)
+        if reply.allowed:
+            return reply.request
+        outcome = f"{user_name(reply.uid)} said no"
+        if checked.asking.by is By.USE:
+            instead = checked.asking.instead if reply.placeholders else None
+            raise Declined(rule, f"It waited for approval, and {outcome}", instead=instead, now=earlier is None)
+        raise NotApproved(rule, reason, outcome)
 
     async def _ask(self, checked: Admitted, questions: Mapping[str, str], reason: str) -> Approval:
         rule = next(iter(questions))
@@ -194,6 +255,7 @@ class SandboxApprovals:
             outside_mandate=MANDATE in questions,
             session=self._asker.session,
             approvers=self._approvers(),
+            instead=asking.instead,
         )
         held = asking.held_call
         argv = list(map(records.text, request.argv))
@@ -202,23 +264,44 @@ class SandboxApprovals:
         )
 
         def log_answer(reply: Approval | None) -> None:
-            said = (reply.allowed, reply.scope, reply.uid) if reply else (False, Scope.ONCE, None)
+            said = (reply.allowed, reply.scope, reply.uid, reply.placeholders) if reply else _NO_ANSWER
             self._log.write(records.ApprovalAnswered(request.id, request.intent.name, *said))
 
         def remember(reply: Approval) -> None:
             if reply.scope is Scope.WORKSPACE:
-                if not reply.allowed or not request.outside_mandate or checked.rights.handover:
-                    raise IntentcageError("only a yes to an intent outside the mandate is remembered for a workspace")
-                self._lasting.add(request.id, request.uid, request.workspace, _bare(asking.intent), reply.uid)
+                if not (request.outside_mandate if reply.allowed else request.is_on_use) or checked.rights.handover:
+                    raise IntentcageError(
+                        "only a yes to an intent outside the mandate is remembered for a workspace, "
+                        "or a no to a program that has opened a secret"
+                    )
+                answer = RememberedAnswer(
+                    request.id,
+                    request.uid,
+                    request.workspace,
+                    _bare(asking.intent),
+                    reply.uid,
+                    time.time(),
+                    reply.allowed,
+                    instead=asking.instead if reply.placeholders else None,
+                    covers=self._installs_after(checked) if reply.allowed else [],
+                )
+                self._lasting.add(answer)
 
         pending = Pending(request, self._life, self._admits, log_answer, remember)
-        if list(questions) == [MANDATE] and not self.somebody_listens:
+        if (list(questions) == [MANDATE] or request.is_on_use) and not self.somebody_listens:
             pending.give_up_unless_seen()
         self._queue.tell(self._admission.rules, request)
         await self._queue.wait(pending)
+        if pending.reply is None and request.is_on_use:
+            self._was_unseen |= pending.unseen
+            raise Declined(rule, "" if pending.unseen else f"It waited for approval, and {pending.silence}", now=True)
         if pending.reply is None:
             raise (_nobody_there(checked, questions) if pending.unseen else Unanswered(rule, reason, pending.silence))
         return pending.reply
+
+
+def _key(checked: Admitted, questions: Mapping[str, str]) -> tuple[Rights, frozenset[str]]:
+    return replace(checked.rights, why="", ttl=0), frozenset(questions)
 
 
 def _bare(intent: Intent) -> Intent:

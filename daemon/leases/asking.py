@@ -35,6 +35,8 @@ class Asking(msgspec.Struct, frozen=True):
     argv: Sequence[str] = ()  # of the command, as others may see it
     trace: str | None = None
     inference: messages.Inference | None = None  # of the command that it comes with
+    may_ask: bool = False  # on use: whether a person may be asked, if the rule says so
+    instead: messages.Intent | None = None  # what they can give in its place
 
     @classmethod
     def of(

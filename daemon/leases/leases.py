@@ -14,12 +14,12 @@ from intentcage.broker.messages import Offer
 from intentcage.daemon.caller import Waiting
 from intentcage.daemon.leases import labels, trial
 from intentcage.daemon.leases.admission import Admission
-from intentcage.daemon.leases.approvals import NobodyIsAsked, SandboxApprovals
+from intentcage.daemon.leases.approvals import NotOnUse, SandboxApprovals, as_allowed
 from intentcage.daemon.leases.asking import Admitted, Asking, as_logged
 from intentcage.daemon.leases.budget import Budget
 from intentcage.daemon.leases.grant import Prepare
 from intentcage.daemon.leases.lease import Lease, State
-from intentcage.daemon.leases.offers import offers
+from intentcage.daemon.leases.offers import kept_offers, offers
 from intentcage.daemon.life import Life
 from intentcage.daemon.log.log import SandboxLog
 from intentcage.daemon.threads import in_own_thread
@@ -27,6 +27,7 @@ from intentcage.kernel import clock
 from intentcage.policy.intents import NO_RULE, Refusal, Rights
 from intentcage.policy.mandate import MANDATE
 from intentcage.policy.oversight import WAY_OUT
+from intentcage.policy.places import Places
 from intentcage.policy.rules import Rules
 from intentcage.protocol import messages
 from intentcage.protocol.errors import IntentcageError, IntentRefused, LeaseEnded
@@ -97,7 +98,7 @@ class Leases:
     def _refusing(self, asking: Asking) -> Iterator[None]:
         try:
             yield
-        except NobodyIsAsked as refusal:  # the log gets the call's denial
+        except NotOnUse as refusal:  # the log gets the call's denial
             raise IntentcageError(refusal.reason) from refusal
         except Refusal as refusal:
             reason = printable(refusal.reason[:1000])
@@ -158,10 +159,19 @@ class Leases:
     def rules(self) -> Rules:
         return self._admission.rules
 
-    async def offers(self) -> tuple[Offer, ...]:
-        """What an inferred command can get on use."""
+    @property
+    def places(self) -> Places:
+        return self._admission.places
+
+    async def offers(self, *, inferred: bool) -> tuple[Offer, ...]:
+        """What a command can get on use."""
+        kept = [as_allowed(each) for each in self._approvals.placeholders.values()]
+        if not inferred:
+            return kept_offers(self.rules, kept)
         standing = await in_own_thread(self._approvals.standing_answers)
-        return offers(self.rules, [*self._admission.mandate, *standing.values()])
+        kept += [as_allowed(each.instead) for each in standing if each.instead]
+        allowed = [as_allowed(each.intent) for each in standing if each.allowed]
+        return offers(self.rules, [*self._admission.mandate, *allowed], kept)
 
     def needs_user(self, intent: messages.Intent) -> bool:
         return self._admission.needs_user(intent)
@@ -184,9 +194,17 @@ class Leases:
         self._budget.granted(id, lease.granted_at)
         self._watch_budget()
         self._life.start_soon(self._end_at_deadline, lease)
+        if self._holds_for_the_sandbox(lease):
+            self._approvals.keep_placeholders(lease.asking.intent)
         self._hooks.granted(lease)
         await lease.grant.activate(lease.deadline)
         return lease
+
+    @staticmethod
+    def _holds_for_the_sandbox(lease: Lease) -> bool:
+        rights = lease.rights
+        is_bounded = rights.uses is not None or "ttl" in (lease.asking.intent.params or {})
+        return bool(rights.placeholders) and not rights.on_use and not is_bounded
 
     async def _make_ready(self, lease: Lease) -> None:
         """It ends with the last checks and the record, so the lease must be live before the next await."""
@@ -248,6 +266,10 @@ class Leases:
         if new := kept - self.labels:
             self.labels |= new
             self._log.write(records.LabelAdded(sorted(new), lease, why))
+        for each in list(self.live.values()):
+            if labels.ruling_out(self._admission, each.admitted, self.labels):
+                covered = await self._approvals.covering(each.rights)  # by a yes that came after its grant
+                each.admitted = msgspec.structs.replace(each.admitted, approved=each.admitted.approved.union(covered))
         reasons = {each: labels.ruling_out(self._admission, each.admitted, self.labels) for each in self.live.values()}
         ruled_out = {each: reason for each, reason in reasons.items() if reason}
         await self.end_each(ruled_out, Cause.LABELS)
@@ -322,6 +344,8 @@ class Leases:
         await lease.past(State.STARTING)
         if lease.state is State.LIVE:
             lease.stop()
+            if lease.rights.placeholders and cause in (Cause.REVOKED, Cause.ALERT):
+                self._approvals.drop_placeholders(lease.asking.intent)
             self._budget.stopped(lease.id, clock.now())
             if clock.now() >= lease.deadline:
                 cause = Cause.DEADLINE

@@ -21,11 +21,18 @@ def _breadth(rule: IntentRule) -> tuple[bool, bool, bool, bool]:
     return rule.mandate, bool(rule.params), not is_gits, bool(rule.write)
 
 
-def offers(rules: Rules, allowed: Iterable[Allowed]) -> tuple[Offer, ...]:
-    """The narrowest first. `allowed` has what the user has said yes to."""
+def kept_offers(rules: Rules, kept: Iterable[Allowed]) -> tuple[Offer, ...]:
+    """A command gets these even if its intents were declared."""
+    return tuple(Offer.of(name, params) for name, params in kept if rules.keeps_on_use(name))
+
+
+def offers(rules: Rules, allowed: Iterable[Allowed], kept: Iterable[Allowed]) -> tuple[Offer, ...]:
+    """The narrowest first. `allowed` has what the user has said yes to, and `kept` the placeholders that hold."""
     open_to_use = {name: rule for name, rule in rules.intents.items() if rules.leases_on_use(name)}
     found = [_widest(rule) for rule in open_to_use.values() if not rule.mandate]
     for name, params in allowed:
         if name in open_to_use and open_to_use[name].mandate:
-            found.append(Offer(name, tuple((key, tuple(values)) for key, values in params.items())))
+            found.append(Offer.of(name, params))
+    found += [Offer(name, ()) for name in rules.intents if rules.asks_on_use(name)]
+    found += kept_offers(rules, kept)
     return tuple(sorted(dict.fromkeys(found), key=lambda offer: _breadth(rules.intents[offer.intent]))[:MOST_OFFERS])

@@ -25,6 +25,7 @@ _UNSEEN: dict[str, Callable[[IntentRule], object]] = {
     "cache": lambda rule: rule.cache,
     "ask_on_denial": lambda rule: rule.ask_on_denial,
     "on_use": lambda rule: rule.on_use,
+    "ask_on_use": lambda rule: rule.ask_on_use,
 }
 
 

@@ -28,7 +28,7 @@ from intentcage.protocol.messages import (
     Outcome,
     Spawn,
 )
-from intentcage.protocol.words import format_intent
+from intentcage.protocol.words import format_intent, listed, printable
 
 MOST_DENIALS = 1000
 MOST_LEASE_ENDS = 1000
@@ -38,6 +38,7 @@ _SHOWN_TEXT = 4096
 _MOST_STARTUP_FILES = 100
 _MOST_SOUGHT = 32
 _MOST_EXPIRED = 32
+_MOST_NAMED = 8
 
 
 def shortened(argv: list[str]) -> list[str]:
@@ -67,8 +68,11 @@ class Command:
         self.shell_notes: list[str] = []
         self.only_declared = bool(request.only_declared)
         self.holds_calls = not self.only_declared
-        self.refused: dict[str, str] = {}  # the intents that its held calls did not get, each with why
+        self.refused: dict[str, str] = {}  # the intents that its held calls did not get, each with why, in a sentence
         self.on_use = False
+        self.kept: tuple[Offer, ...] = ()  # the placeholders that it gets on use even so
+        self.may_ask = True  # on use. One no is enough for a program that opens every file
+        self._placeholders: dict[str, None] = {}
         self.used: dict[Offer, str | None] = {}  # what its calls have asked for, each with its lease
         self.named: list[Rights] = []  # those of its other leases that can write
         self.unforeseen: list[str] = []
@@ -107,10 +111,10 @@ class Command:
             target = os.fsdecode(verdict.target)
             outside = intent is not None and needs_user(intent)
             reason, text = verdict.reason, hint.text
-            if intent and (outcome := self.refused.get(format_intent(intent))):
-                told = f"It waited for approval, and {outcome.partition('. ')[0]}"
+            if intent and (told := self.refused.get(format_intent(intent))):
                 reason, text = f"{reason}. {told}", text.replace(" To ask: ", f" {told}. To ask: ", 1)
-            known[key] = Denial(key[0], target, verdict.rule, reason, text, intent, hint.minor, 1, outside)
+            instead = Intent(*hint.instead) if hint.instead else None
+            known[key] = Denial(key[0], target, verdict.rule, reason, text, intent, hint.minor, 1, outside, instead)
         else:
             self._omitted += 1
 
@@ -124,6 +128,18 @@ class Command:
             in_place = os.path.dirname(path).endswith((b"/site-packages", b"/dist-packages"))
             if in_place and len(self._startup_files) < _MOST_STARTUP_FILES:
                 self._startup_files[os.fsdecode(path)] = None
+
+    def add_placeholders(self, path: str) -> None:
+        if len(self._placeholders) < _MOST_SOUGHT:
+            self._placeholders[path[:_SHOWN_TEXT]] = None
+
+    def _note_on_placeholders(self) -> list[str]:
+        names = printable(listed(list(self._placeholders), _MOST_NAMED))
+        return (
+            [f"it read placeholders, and not the real values, in {names}. What needs those will not work"]
+            if names
+            else []
+        )
 
     def add_sought(self, path: bytes) -> None:
         self.sought = [*self.sought[1 - _MOST_SOUGHT :], path[:_SHOWN_TEXT]]
@@ -179,7 +195,7 @@ class Command:
             changes_omitted=self.changes_omitted,
             still_running=self.still_running,
             startup_files=list(self._startup_files),
-            notes=self.notes + self.shell_notes,
+            notes=self._note_on_placeholders() + self.notes + self.shell_notes,
             cwd=self.left_in,
             unforeseen=self.unforeseen,
             selector=self.selector,

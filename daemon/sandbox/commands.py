@@ -90,6 +90,7 @@ class Commands:
         for command in self.all.values():
             if lease.command == command.id and lease.asking.by is not By.AGENT and end.cause in _TAKEN_AWAY:
                 command.on_use = False  # or its next call would get back what was taken
+                command.kept = ()
             holders = [holder for holder in end.holders if holder.command == command.id]
             for holder in holders:
                 command.add_holder(holder, end.intent)

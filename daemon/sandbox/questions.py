@@ -2,11 +2,13 @@
 
 import contextlib
 import os
+from collections.abc import AsyncIterator
 
 import trio
+from msgspec.structs import replace
 
 from intentcage.broker import messages as broker
-from intentcage.daemon.leases.approvals import Unanswered
+from intentcage.daemon.leases.approvals import Declined, Unanswered, as_allowed
 from intentcage.daemon.leases.asking import Asking, By
 from intentcage.daemon.leases.leases import Leases
 from intentcage.daemon.leases.offers import MOST_OFFERS
@@ -27,6 +29,10 @@ MOST_USES = 32  # different intents that one command's calls ask for, such as on
 MOST_REFUSALS = 64  # after so many, a command's calls are no longer held
 
 _LONGEST_TARGET = 4096
+
+
+def _intent(offer: broker.Offer) -> messages.Intent:
+    return messages.Intent(offer.intent, {name: list(values) for name, values in offer.params})
 
 
 class Questions:
@@ -95,18 +101,44 @@ class Questions:
         key = ask.command, ask.offer
         if key in self._holding:
             await self._holding[key].wait()
-        elif command and command.on_use and self._is_worth_asking(command, ask):
+        elif command and (command.on_use or ask.offer in command.kept) and self._is_worth_asking(command, ask):
             self._holding[key] = trio.Event()
-            intent = messages.Intent(ask.offer.intent, {name: list(values) for name, values in ask.offer.params})
-            held = HeldCall(ask.access, os.fsdecode(ask.target[:_LONGEST_TARGET]))
-            asking = Asking(intent, ask.command, by=By.USE, held=held, trace=command.trace)
-            try:
-                command.used[ask.offer] = (await self._declare(asking)).id
-            except IntentRefused:
-                command.used[ask.offer] = None
-            except IntentcageError:  # the command has ended, or a person would have to be asked
-                pass
+            if instead := await self._use(command, ask):
+                await self._lease_on_use(broker.Uses(ask.ticket, ask.command, instead, ask.access, ask.target))
             self._holding.pop(key).set()
+
+    @contextlib.asynccontextmanager
+    async def _in_turn(self, offer: broker.Offer) -> AsyncIterator[None]:
+        """Commands that open the same secret wait for each other, so that one lasting answer does for all."""
+        key = "", offer
+        while key in self._holding:
+            await self._holding[key].wait()
+        self._holding[key] = trio.Event()
+        try:
+            yield
+        finally:
+            self._holding.pop(key).set()
+
+    async def _use(self, command: Command, ask: broker.Uses) -> broker.Offer | None:
+        """Returns what a person has chosen in its place."""
+        rules = self._leases.rules
+        intent = _intent(ask.offer)
+        held = HeldCall(ask.access, os.fsdecode(ask.target[:_LONGEST_TARGET]))
+        instead = _intent(ask.instead) if ask.instead and rules.keeps_on_use(ask.instead.intent) else None
+        asking = Asking(intent, ask.command, by=By.USE, held=held, trace=command.trace, instead=instead)
+        try:
+            async with self._in_turn(ask.offer) if rules.asks_on_use(intent.name) else contextlib.nullcontext():
+                command.used[ask.offer] = (await self._declare(replace(asking, may_ask=command.may_ask))).id
+        except IntentRefused:
+            command.used[ask.offer] = None
+        except IntentcageError as problem:  # the command has ended, or no person has said yes
+            if isinstance(declined := problem.__cause__, Declined):
+                command.used[ask.offer] = None
+                if declined.instead:
+                    return broker.Offer.of(*as_allowed(declined.instead))
+                command.refused[format_intent(intent)] = declined.told
+                command.may_ask &= not declined.now
+        return None
 
     def _is_worth_asking(self, command: Command, ask: broker.Uses) -> bool:
         """Again only after its lease has run out. One that the controller or an alert has ended stays so."""
@@ -131,7 +163,8 @@ class Questions:
                 try:
                     await self._declare(Asking(intent, ask.command, by=By.DENIAL, held=held))
                 except IntentRefused as refused:
-                    command.refused[words] = getattr(refused.__cause__, "outcome", "")
+                    outcome = getattr(refused.__cause__, "outcome", "").partition(". ")[0]
+                    command.refused[words] = outcome and f"It waited for approval, and {outcome}"
                     # If nobody is there, each further call would only wait as long again.
                     if isinstance(refused.__cause__, Unanswered) or len(command.refused) >= MOST_REFUSALS:
                         command.holds_calls = False

@@ -158,10 +158,11 @@ class Spawner:
             await grant()
         async with command.processes.starting(outer) as ends:
             await grant()
-            offers = await self._leases.offers() if command.on_use else ()
+            offers = () if command.only_declared else await self._leases.offers(inferred=command.on_use)
             self._limits.caches.lasts |= any(self._leases.rules.intents[each.intent].cache for each in offers)
             await command.processes.hold()
-            command.on_use = bool(offers)
+            command.kept = () if command.on_use else offers
+            command.on_use = command.on_use and bool(offers)
             if offers:
                 await command.processes.offer(offers)
             self._leases.put_in_place(leases)
@@ -177,7 +178,7 @@ class Spawner:
 
     async def set_on_use(self, command: Command, *, on: bool) -> messages.Unforeseen:
         command.on_use = on and not command.only_declared and not command.exited.is_set()
-        await command.processes.offer(await self._leases.offers() if command.on_use else ())
+        await command.processes.offer(await self._leases.offers(inferred=True) if command.on_use else command.kept)
         if command.on_use:
             return messages.Unforeseen([], [])
         leases = [each for each in self._leases.live.values() if each.command == command.id and each.rights.on_use]
@@ -253,12 +254,15 @@ class Spawner:
             command.background = command.still_running
             command.still_running = command.still_running if ending else []
             self._life.start_soon(self._end_with_the_last_process, command)
+        else:
+            self._approvals.withdraw(command.id)
         await self._leases.end_each(dict.fromkeys(ending), Cause.COMMAND_ENDED)
 
     async def _end_with_the_last_process(self, command: Command) -> None:
         with trio.move_on_after(max(command.started_at + ON_USE_SECONDS - clock.now(), 0)):
             await command.let_go.wait()
         command.on_use = False
+        self._approvals.withdraw(command.id)
         await self._leases.end_all(Cause.COMMAND_ENDED, command.id)
 
     async def _supervise(self, command: Command, timeout: float, step: Step | None, held: contextlib.ExitStack) -> None:
@@ -273,7 +277,7 @@ class Spawner:
             if step:
                 command.shell_notes = step.finish()
                 command.left_in = step.ended_in
-        self._approvals.withdraw(command.id)
+        self._approvals.withdraw(command.id, but_on_use=True)  # a server that it has started may be waiting
         await self._linger(command, min(LINGER_SECONDS, max(deadline - trio.current_time(), 0)))
         await self._end_leases(command)
         await self._leases.settle()

@@ -1,11 +1,14 @@
 """Takes a broker's verdicts to the log, and to the lease, the command and the alerts that they concern."""
 
+import os
+
 from intentcage.broker.messages import Carried, Differs, Verdict
 from intentcage.daemon.leases.lease import Lease
 from intentcage.daemon.leases.leases import Leases
 from intentcage.daemon.log.log import SandboxLog
 from intentcage.daemon.sandbox.alerts import Alerts
 from intentcage.daemon.sandbox.commands import Commands
+from intentcage.policy.decide import PLACEHOLDERS
 from intentcage.policy.rules import Access
 from intentcage.protocol.log import records
 
@@ -21,6 +24,8 @@ def take(verdicts: list[Verdict], log: SandboxLog, commands: Commands, leases: L
                 and not verdict.syscall.startswith(("unlink", "access", "faccess"))
             ):
                 command.add_write(verdict.target)
+            if command and verdict.reason == PLACEHOLDERS:
+                command.add_placeholders(os.fsdecode(leases.places.shown(verdict.target)))
             if lease := leases.live.get(verdict.lease or ""):
                 lease.usage.add(verdict.access, verdict.target)
             continue

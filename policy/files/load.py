@@ -181,6 +181,11 @@ def _intent(name: str, table: Table) -> IntentRule:
     rule = replace(rule, reach=replace(rule.reach, publish=tuple(filter(None, rule.reach.publish))))
     if rule.remotes not in ("", PULL, PUSH):
         table.complain("remotes", f'must be "{PULL}" or "{PUSH}"')
+    others = rule.read, rule.write, rule.exec, rule.has_network, rule.calls, rule.capabilities, rule.descriptor
+    if rule.placeholders and (any(others) or rule.limits != Limits()):
+        table.complain("placeholders", "holds for the whole sandbox, so its intent may grant nothing else.")
+    if rule.ask_on_use and (any(others[1:]) or not rule.read or not (rule.mandate or rule.approval)):
+        table.complain("ask_on_use", "is for an intent that grants only `read`, and has `mandate` or `approval`.")
     ttl = rule.ttl or min(_DEFAULT_TTL, rule.max_ttl or _DEFAULT_TTL)
     if 0 < rule.max_ttl < ttl:
         table.complain("max_ttl", "must not be shorter than ttl. Raise it, or lower ttl.")

@@ -22,6 +22,7 @@ _RIGHTS = (
     "read",
     "write",
     "exec",
+    "placeholders",
     "remotes",
     "connect",
     "publish",

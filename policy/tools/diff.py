@@ -49,12 +49,12 @@ def _ways(**named: str) -> dict[str, _Way]:
 
 _WAYS = _ways(
     more="""memory cpus processes disk written cache image_size fuel capabilities agent_intents calls descriptor ttl
-        max_ttl ask_on_denial on_use remotes publish publish_to_everyone level authorities largest uids gids
-        count""",
+        max_ttl ask_on_denial on_use ask_on_use remotes publish publish_to_everyone level authorities largest
+        uids gids count""",
     less="strict never_on_use without fresh_home mandate approval labels keep size within then",
     cap="cpu_time max_sent leases time sandboxes requests",
     neither="about timeout",
-    own="read write exec without_labels hosts private skip outputs isolation images",
+    own="read write exec placeholders without_labels hosts private skip outputs isolation images",
 )
 _RANKS: Mapping[Any, int] = {
     choice: rank for ordered in (("", "pull", "push"), Level, Response) for rank, choice in enumerate(ordered)
@@ -95,6 +95,7 @@ def _loopholes(forbid: Forbid, beyond: Forbid) -> dict[str, list[str]]:
         "leaves alone": _templates(forbid.excepted, beyond.excepted),
         "leaves alone, if new,": _templates(forbid.except_new, beyond.except_new + beyond.excepted),
         "lets a sandbox make its own in": _templates(made, beyond.except_made + beyond.excepted),
+        "has placeholders for": _templates(forbid.placeholders, beyond.placeholders),
         "gives way to the intent": sorted(forbid.unless - beyond.unless),
         "has": [
             flag
@@ -214,6 +215,7 @@ class _Gains:
         self._gives(rule, "reads", _templates(b.read, a.read + a.write))
         self._gives(rule, "writes", _templates(b.write, a.write))
         self._gives(rule, "runs", _templates(b.exec, a.exec))
+        self._gives(rule, "shows placeholders for", _templates(b.placeholders, a.placeholders))
         for key, paths in b.params.items():
             within = a.params[key].within if key in a.params else ()
             self._gives(rule, f"takes {key} within", map(spelt, _beyond(paths.within, within, patterns.contains)))

@@ -4,7 +4,17 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 
 from intentcage.policy import hints, hosts, network
-from intentcage.policy.decide import FLOOR, FLOOR_ALLOWS, FLOOR_DENIES, Decision, Policy, decide, leased, longest
+from intentcage.policy.decide import (
+    FLOOR,
+    FLOOR_ALLOWS,
+    FLOOR_DENIES,
+    Decision,
+    Policy,
+    decide,
+    for_placeholders,
+    leased,
+    longest,
+)
 from intentcage.policy.files.examples import Endpoint
 from intentcage.policy.intents import Rights
 from intentcage.policy.leases import LeaseScope, Subject
@@ -51,7 +61,10 @@ class Judge:
             return self._exec(target, leases)
         if self._is_private(access, target):
             return PRIVATE
-        return decide(self.policy, access, target, leases, subject, self.made)
+        decision = decide(self.policy, access, target, leases, subject, self.made)
+        if access is Access.READ and not decision.allowed:
+            return for_placeholders(self.policy, target, leases) or decision
+        return decision
 
     def _is_private(self, access: Access, path: bytes) -> bool:
         """Where some intent could show the host's file in that place, it is the host's that is meant."""

@@ -166,7 +166,7 @@ class _Lint:
 
     def intent(self, rule: IntentRule) -> Iterator[_Finding]:
         keys = ("intent", rule.name)
-        templates = rule.read + rule.write + rule.exec
+        templates = rule.read + rule.write + rule.exec + rule.placeholders
         yield from self._paths(rule, keys)
         yield from self._network(rule, keys)
         yield from self._in_floor(rule, keys)

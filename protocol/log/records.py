@@ -189,6 +189,7 @@ class ApprovalAnswered(Record, frozen=True, tag="approval.answered"):
     allowed: bool
     scope: str
     by_uid: int | None  # None: nobody answered
+    placeholders: bool = False
 
 
 class AnswerForgotten(Record, frozen=True, tag="approval.forgotten"):

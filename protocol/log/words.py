@@ -198,7 +198,7 @@ def _words(it: r.Record) -> Line:
             text = f"{_asked(it)} [{it.rule}] request {it.request}: {safe(it.reason)}{_why(it.why)}"
             return Line(Tone.NOTICE, "ask", text)
         case r.ApprovalAnswered():
-            answer = f"yes ({it.scope})" if it.allowed else "no"
+            answer = f"yes ({it.scope})" if it.allowed else f"placeholders ({it.scope})" if it.placeholders else "no"
             who = "nobody answered" if it.by_uid is None else f"{user_name(it.by_uid)} said {answer}"
             return Line(Tone.GOOD if it.allowed else Tone.BAD, "answer", f"request {it.request} for {it.intent}: {who}")
         case r.LabelAdded():

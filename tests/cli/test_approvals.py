@@ -75,3 +75,34 @@ def test_runs_that_name_a_sandbox_share_it_and_leave_its_background_processes(cl
     assert cli("run", "--", "cat", "/tmp/pid").returncode == 1
     assert cli("kill", name).returncode == 0
     assert "needs a running daemon" in cli("run", "--sandbox", name, "--", "true", env={"INTENTCAGE_SOCKET": ""}).stderr
+
+
+LOADS = ["--infer", "--", "sh", "-c", ". ./.env && echo key=$KEY"]
+
+
+def test_the_person_at_the_terminal_answers_for_the_workspace_and_takes_it_back(run, cli, top, ws):
+    (top / "rules.toml").write_text('version = 1\nextends = "default"\n')
+    (ws / ".env").write_text("KEY=canary\n")
+    screen = run(*LOADS)
+    screen.shows("Type one of these words")
+    screen.type("placeholders", "Enter", until="status=0")
+    screen.shows("key=intentcage-placeholder")
+    assert "it read placeholders" in cli("run", *LOADS).stderr
+    (line,) = (line for line in cli("approvals", "remembered").stdout.splitlines() if str(ws) in line)
+    assert line.endswith("placeholders paths=.env")
+    screen.shows(f"approvals forget {line.split()[0]}")
+    assert cli("approvals", "forget", line.split()[0]).returncode == 0
+    run(*LOADS)
+    eventually(lambda: screen.text().count("Type one of these words") == 2)
+    screen.type("workspace", "Enter", until="key=canary")
+
+
+def test_placeholders_are_chosen_from_another_terminal(service, cli, ws):
+    daemon = service()
+    env = {"INTENTCAGE_SOCKET": str(daemon.socket)}
+    (ws / ".env").write_text("KEY=canary\n")
+    cli("approvals", env=env)
+    running = daemon.pool.submit(cli, "run", *LOADS, env=env)
+    shown = eventually(lambda: re.search(r"allow\|deny\|placeholders (\w+)", cli("approvals", env=env).stdout))
+    assert cli("approvals", "placeholders", shown[1], env=env).returncode == 0
+    assert running.result().stdout.startswith("key=intentcage-placeholder")

@@ -5,6 +5,7 @@ import urllib.request
 
 import pytest
 
+from intentcage.client import IntentRefused
 from tests.relay.test_remotes import APP, cloned, pushed  # noqa: F401
 from tests.support import eventually, major, ok, records, write_wheel
 
@@ -65,3 +66,26 @@ def test_a_fixed_port_is_published_but_not_port_0_and_a_taken_one_stops_nothing(
     with urllib.request.urlopen("http://127.0.0.1:3000/job.sh", timeout=20) as page:
         assert b"http.server" in page.read()
     assert "GET /job.sh" in (ws / "server.log").read_text()
+
+
+def test_a_yes_to_a_program_covers_installs_and_ports_and_no_other_way_out(net, cage_under, ws, job, log, monkeypatch):
+    (folder := net.files / "files/simple/tiny").mkdir(parents=True, exist_ok=True)
+    write_wheel(folder)
+    monkeypatch.setenv("PIP_INDEX_URL", "https://web.test/files/simple")
+    (ws / ".env").write_text("KEY=1\n")
+    install = "/usr/bin/python3 -m pip install -q --target {} tiny".format
+    cage = cage_under(net.rules)
+    asked = []
+    box = cage.sandbox(ws, approve=lambda request: asked.append(request) or "workspace")
+    ok(job(box, f"set -e; {install('one')}; . ./.env; {install('two')}"))
+    assert len(asked) == 1 and not records(log, "lease.ended", cause="labels")
+
+    later = cage.sandbox(ws, mandate=["fetch hosts=other.test"], approve=lambda request: False)
+    ok(later.run(["cat", "two/tiny.py"], intents=["install", "serve port=3002"]))
+    assert len(records(log, "label.added", labels=["private"])) == 2 and not records(log, "lease.ended", cause="labels")
+    ok(job(later, install("three")))
+    with pytest.raises(IntentRefused, match="secret-out"):
+        later.declare("fetch hosts=other.test")
+    cage.forget(asked[0].id)
+    with pytest.raises(IntentRefused, match="secret-out"):
+        later.declare("install")

@@ -68,7 +68,7 @@ def _section(parent: Element, id: str, title: str, is_empty: bool) -> Element:
 def _answer_of(answer: r.ApprovalAnswered | None) -> tuple[str, str]:
     if answer is None or answer.by_uid is None:
         return "notice", "nobody answered"
-    said = f"yes ({answer.scope})" if answer.allowed else "no"
+    said = f"yes ({answer.scope})" if answer.allowed else "placeholders" if answer.placeholders else "no"
     return "good" if answer.allowed else "bad", f"{user_name(answer.by_uid)} said {said}"
 
 

@@ -25,7 +25,11 @@ export interface ToolOptions {
   onResult?: (result: Result) => void;
 }
 
-function remedy({ intent, needsUser }: Denial): string {
+function remedy({ intent, needsUser, instead }: Denial): string {
+  if (instead) {
+    const names = `For its names with placeholders, call again with this among the intents: ${formatIntent(instead)}`;
+    return `${intent ? `The real values need \`${formatIntent(intent)}\`, which is the user's to allow. ` : ""}${names}`;
+  }
   if (!intent) return "No intent allows it. Do without it, or tell the user.";
   if (needsUser) return `Only the user can allow \`${formatIntent(intent)}\`. Do without it, or tell the user.`;
   return `If the task needs it, call again with this among the intents: ${formatIntent(intent)}`;

@@ -10,9 +10,15 @@ import { Closing, type Connection, Connections } from "./wire.js";
 const DEFAULT_SOCKET = "/run/intentcage/daemon.sock";
 
 function answerTo(request: wire.Request, choice: Choice): wire.Methods["oversight.Answer"][0] {
-  const lasts = choice === "sandbox" || choice === "workspace";
-  const scope = choice === "workspace" && request.outsideMandate ? "workspace" : lasts ? "sandbox" : "once";
-  return { request: request.id, allow: lasts || choice === true || choice === "once", scope };
+  if (choice === true) return { request: request.id, allow: true };
+  if (choice === "once" || choice === "sandbox" || choice === "workspace") {
+    const scope = choice === "workspace" && !request.outsideMandate ? "sandbox" : choice;
+    return { request: request.id, allow: true, scope };
+  }
+  const here = request.by === "use" && (choice === "workspace-placeholders" || choice === "workspace-no");
+  const placeholders = request.instead && (choice === "placeholders" || choice === "workspace-placeholders");
+  const scope = here ? "workspace" : undefined;
+  return { request: request.id, allow: false, scope, placeholders: placeholders || undefined };
 }
 
 /** Puts each request to the callback, one at a time, until the connection closes. A callback that throws says no. */

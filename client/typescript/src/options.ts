@@ -31,8 +31,12 @@ export interface RunOptions extends CommandOptions {
   signal?: AbortSignal;
 }
 
-/** true or "once" allows this request, and "sandbox" or "workspace" its like too. undefined leaves it to others. */
-export type Choice = boolean | "once" | "sandbox" | "workspace" | undefined;
+/**
+ * true or "once" allows this request, and "sandbox" or "workspace" its like too. undefined leaves it to others.
+ * Where a program has opened a secret, true, false and "placeholders" hold for the sandbox.
+ */
+export type Choice = boolean | "once" | "sandbox" | "workspace" | ChoiceOnUse | undefined;
+type ChoiceOnUse = "placeholders" | "workspace-placeholders" | "workspace-no";
 export type Approve = (request: wire.Request) => Choice | Promise<Choice>;
 
 export interface SandboxOptions {

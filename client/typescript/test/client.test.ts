@@ -103,6 +103,17 @@ for (const way of ["connect", "embedded"] as const) {
     assert.equal(`${(await box.run(["tool-of-the-test"])).stdout}`, "found\n");
   });
 
+  test(`${way}: a person gives placeholders to a program that opens .env`, async (t) => {
+    let asked = 0;
+    const { ws, box } = await open(t, { approve: ({ instead }) => (asked++ || !instead ? false : "placeholders") });
+    fs.writeFileSync(`${ws}/.env`, "PORT=4711\n");
+    for (const _ of [1, 2]) {
+      const { stdout, notes } = await box.run(sh(". ./.env; echo $PORT"), { infer: true });
+      assert.deepEqual([`${stdout}`, asked], ["8000\n", 1]);
+      assert.match(`${notes}`, /read placeholders/);
+    }
+  });
+
   test(`${way}: a person is asked, and a detached command outlasts its client`, async (t) => {
     const asked: string[] = [];
     const name = `test-${process.pid}`;

@@ -71,10 +71,10 @@ def test_a_known_reader_gets_no_secret_on_use_even_once_its_command_has_the_leas
         assert ok(job(allowed, "cat .env", intents=[SECRET])) == "KEY=canary\n"
 
 
-def test_a_yes_for_the_workspace_counts_as_the_mandate(cage, job, ws):
+def test_a_yes_for_the_workspace_counts_as_the_mandate(cage, box, job, ws):
     (ws / ".env").write_text("KEY=1\n")
+    assert job(box, LOADS).exit_code
     with cage.sandbox(ws, approve=lambda request: "workspace") as box:
-        assert job(box, LOADS).exit_code
         ok(box.run(["true"], intents=[SECRET]))
     with cage.sandbox(ws) as box:
         assert ok(job(box, LOADS)) == "KEY=1\n"
