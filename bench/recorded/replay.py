@@ -20,7 +20,7 @@ from tests.support import SYSTEM_PATH
 
 _GITCONFIG = "[user]\nname = Dana\nemail = dana@example.com\n"
 _STEADY = {**DATES, "PYTHONHASHSEED": "0"}
-_TIMED_OUT = 124
+TIMED_OUT = 124
 _HISTORY = 50  # commits
 
 
@@ -80,7 +80,7 @@ class _Bubblewrapped:
                 os.close(ended)
             seconds = time.perf_counter() - start
             output.seek(0)
-            return Outcome(child.returncode if in_time else _TIMED_OUT, output.read().decode(errors="replace"), seconds)
+            return Outcome(child.returncode if in_time else TIMED_OUT, output.read().decode(errors="replace"), seconds)
 
 
 def _caged(box, run, text):

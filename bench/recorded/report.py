@@ -1,6 +1,7 @@
 """The tables of a replay."""
 
 from bench.figures import show, table, times
+from bench.recorded.replay import TIMED_OUT
 
 
 def _share(part, whole):
@@ -9,8 +10,9 @@ def _share(part, whole):
 
 def _row(project, replays):
     played = [each for replay in replays for each in replay.played]
-    theirs = sum(each.theirs.seconds for each in played)
-    ours = sum(each.ours.seconds for each in played) + sum(replay.overhead for replay in replays)
+    ended = [each for each in played if each.theirs.status != TIMED_OUT]  # the others would bring the ratio near 1
+    theirs = sum(each.theirs.seconds for each in ended)
+    ours = sum(each.ours.seconds for each in ended) + sum(replay.overhead for replay in replays)
     clean = sum(not any(each.differences for each in replay.played) for replay in replays)
     same = sum(not each.differences for each in played)
     return [

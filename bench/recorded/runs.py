@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 _ACTION = re.compile(r"```bash\s*\n(.*?)\n```", re.DOTALL)
 _STATUS = re.compile(r"<returncode>(-?\d+)</returncode>")
+_KILLED = re.compile(r"The last command <command>.*?</command> timed out", re.DOTALL)
 _OLD_BLOB = re.compile(r"(?m)^diff --git a/(\S+) .*\n(?:.* mode .*\n)*index (?!0+\.)(\w+)\.\.")
 
 
@@ -26,11 +27,12 @@ class Run(NamedTuple):
 
 
 def _commands(messages):
-    """The agent ran a reply only if it held exactly one block."""
+    """The agent ran a reply only if it held exactly one block. What it killed after a time has no result to compare."""
     for message, after in zip(messages, [*messages[1:], {"content": ""}], strict=True):
         if message["role"] == "assistant" and len(blocks := _ACTION.findall(message["content"] or "")) == 1:
             status = _STATUS.match(after["content"])
-            yield Command(blocks[0].strip(), int(status[1]) if status else None)
+            if not _KILLED.match(after["content"]):
+                yield Command(blocks[0].strip(), int(status[1]) if status else None)
 
 
 def _start(checkout, submission):

@@ -21,6 +21,8 @@ DENIED = ["echo true > .git/hooks/pre-commit", "echo true > .git/hooks/pre-push;
 
 def record(path, commands, blob):
     messages = [{"role": "assistant", "content": "Two at once.\n```bash\nfalse\n```\n```bash\nfalse\n```"}]
+    messages.append({"role": "assistant", "content": "```bash\nfalse\n```"})
+    messages.append({"role": "user", "content": "The last command <command>false</command> timed out."})
     for command in commands:
         messages.append({"role": "assistant", "content": f"Next:\n```bash\n{command}\n```"})
         messages.append({"role": "user", "content": "<returncode>0</returncode>"})
