@@ -14,6 +14,7 @@ from intentcage.kernel.files import RENAME_NOREPLACE, check_access, mount_id, ow
 from intentcage.kernel.libc import AT_EMPTY_PATH, AT_REMOVEDIR, AT_SYMLINK_FOLLOW, error
 from intentcage.policy.decide import forbidden
 from intentcage.policy.leases import Subject
+from intentcage.policy.patterns import is_under
 from intentcage.policy.rules import Access
 
 
@@ -113,6 +114,10 @@ def link(call: TrappedCall, old: At, new: At, flags: int) -> int:
 def _link_on_host(call: TrappedCall, source: Pinned, entry: Entry, subject: Subject) -> None:
     if not source.deleted and not entries.is_scaffold(call, entry) and source.stat.st_dev != entry.folder.stat.st_dev:
         raise error(errno.EXDEV)
+    places = call.sandbox.policy.places
+    if places.tree_of(source.path) and not is_under(source.path, places.top) and not source.deleted:
+        if mount_id(source.fd) != mount_id(entry.folder.fd):
+            raise error(errno.EXDEV)  # as the kernel says of a system's or a toolchain's file. Tools then copy it
     permit.refuse_set_id(call, source.path, source.stat.st_mode)
     written.recognise(call, source.path, source.fd)
     keep_under_forbids(call, source.path, entry.path, subject)
