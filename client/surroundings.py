@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from intentcage.client import formatters, packages, toolchain
+from intentcage.client.packages import installed
 from intentcage.protocol.messages import MOST_INDEXES, MOST_TREES, CreateSandbox, Isolation
 
 
@@ -17,6 +18,7 @@ def added_to(request: CreateSandbox, environ: Mapping[str, str]) -> CreateSandbo
     tools = packages.configured(environ, path)
     formatters.read(tools, path)
     if request.image is None and request.isolation is not Isolation.WASM:
+        installed.read(tools)
         trees, env = toolchain.surroundings(path, environ, tools.trees)
     else:
         trees, env = toolchain.without_toolchains(path, environ, tools.trees)

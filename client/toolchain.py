@@ -79,6 +79,11 @@ class _Survey:
         if os.path.exists(real) and not wide and not _under(path, *_SYSTEM) and not _under(real, *_NEVER):
             self.trees[path] = None
 
+    def add_named(self, paths: Iterable[str]) -> None:
+        for path in paths:
+            if not self._in_workspace("/" + path.lstrip("/")):
+                self.add(path)
+
     def _installation(self, programs: str) -> None:
         """A folder of programs, and what they need beside it. The rest of a home or a project stays hidden."""
         self.add(programs)
@@ -168,8 +173,7 @@ def surroundings(
     for name in ("JAVA_HOME", "GOROOT"):
         if os.path.isabs(environ.get(name, "")):
             survey.visit(os.path.normpath(environ[name] + "/bin"))
-    for path in more:
-        survey.add(path)
+    survey.add_named(more)
     rustup = environ.get("RUSTUP_HOME") or os.path.join(home, ".rustup")
     if os.path.isabs(rustup) and os.path.isdir(rustup) and any(os.path.exists(f + "/rustup") for f in folders):
         survey.trees[rustup] = None
@@ -182,8 +186,7 @@ def without_toolchains(
 ) -> tuple[list[str], dict[str, str]]:
     """For a sandbox with a system of its own, which has neither the caller's programs nor their locale."""
     survey = _Survey(workspace, environ.get("HOME") or os.path.expanduser("~"))
-    for path in more:
-        survey.add(path)
+    survey.add_named(more)
     return survey.shown(), {name: value for name, value in environ.items() if _PERSONAL.fullmatch(name)}
 
 

@@ -210,3 +210,48 @@ def test_a_toolchain_works_in_its_layout_and_what_lies_beside_it_stays_hidden(ca
     assert host(ws, "tool") == "works\nworks\n"
     with cage.sandbox(ws) as box:
         assert box.run(["tool"]).stdout == b"works\n"
+
+
+def test_what_pip_installed_for_the_user_is_there_but_not_in_a_virtualenv(cage, top, ws, monkeypatch):
+    monkeypatch.setenv("HOME", str(top / "home"))
+    monkeypatch.delenv("PYTHONUSERBASE", raising=False)
+    site = subprocess.check_output([PYTHON, "-m", "site", "--user-site"], text=True).strip()
+    host(top, f"mkdir -p {site} home/.local/share; echo 'print(3)' > {site}/tea.py; touch home/.local/share/keyring")
+    host(ws, f"{PYTHON} -m venv --without-pip .venv")
+    with cage.sandbox(ws) as box:
+        assert ok(box.run(py("import tea"))) == "3\n"
+        assert b"No module named" in box.run([".venv/bin/python", "-c", "import tea"]).stderr
+        assert box.run(["test", "-e", top / "home/.local/share"]).exit_code == 1
+
+
+@pytest.mark.parametrize("variable", ["", "GEM_HOME", "GEM_PATH"])
+def test_the_callers_gems_are_there_and_their_login_is_not(cage, top, ws, monkeypatch, variable):
+    monkeypatch.setenv("HOME", str(top / "home"))
+    for name in ("XDG_DATA_HOME", "GEM_HOME", "GEM_PATH"):
+        monkeypatch.delenv(name, raising=False)
+    folder = top / "home/.local/share/gem"
+    if variable:
+        monkeypatch.setenv(variable, str(folder))
+    spec = 'Gem::Specification.new("tea", "1") { |s| s.summary = s.author = "t"; s.files = ["lib/tea.rb"] }'
+    script = f"""mkdir lib; echo 'puts 3' > lib/tea.rb; echo '{spec}' > tea.gemspec; gem build -q tea.gemspec
+        gem install --local --no-document {f"--install-dir {folder}" if variable else "--user-install"} tea-1.gem
+        touch {folder}/credentials"""
+    subprocess.run(["sh", "-ec", script], cwd=top, check=True, capture_output=True)
+    with cage.sandbox(ws) as box:
+        assert ok(box.run(["ruby", "-e", "require 'tea'; puts File.exist?(Gem.default_dir)"])) == "3\ntrue\n"
+        assert box.run(["test", "-e", folder / "credentials"]).exit_code == 1
+
+
+def test_a_link_planted_among_the_workspaces_gems_shows_nothing(cage, top, ws, monkeypatch):
+    host(top, "mkdir private ws/own; touch private/notes; ln -s ws alias; ln -s ../../private ws/own/gems")
+    monkeypatch.setenv("GEM_HOME", f"{top}/alias/own")
+    assert host(ws, "ls own/gems/") == "notes\n"
+    with cage.sandbox(ws) as box:
+        assert box.run(["ls", "own/gems/"]).exit_code
+
+
+def test_a_link_to_a_toolchains_file_fails_as_between_two_disks_and_is_no_denial(cage, top, ws):
+    host(top, "mkdir kit; echo style > kit/a.css; ln kit/a.css ws/control")
+    with cage.sandbox(ws, show=[top / "kit"]) as box:
+        result = box.run(["ln", top / "kit/a.css", "a.css"], intents=["edit paths=**"])
+    assert b"cross-device" in result.stderr and result.denials == []
