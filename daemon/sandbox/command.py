@@ -70,6 +70,7 @@ class Command:
         self.holds_calls = not self.only_declared
         self.refused: dict[str, str] = {}  # the intents that its held calls did not get, each with why, in a sentence
         self.on_use = False
+        self.began_on_use = False
         self.kept: tuple[Offer, ...] = ()  # the placeholders that it gets on use even so
         self.may_ask = True  # on use. One no is enough for a program that opens every file
         self._placeholders: dict[str, None] = {}
@@ -148,7 +149,8 @@ class Command:
         """If it has failed and nothing else was denied, then what seemed minor was not."""
         major, minor = (list(self._denials[each].values()) for each in (False, True))
         if self.status and self.exited.is_set() and not major and not self.killed:
-            minor = [replace(denial, minor=denial.intent is None) for denial in minor]
+            # A write that mattered would have got a lease on use. This is git's optional lock, in a look.
+            minor = [replace(d, minor=d.intent is None or (self.began_on_use and d.access == "write")) for d in minor]
         return major + minor
 
     def take_denials(self) -> list[Denial]:

@@ -162,7 +162,7 @@ class Spawner:
             self._limits.caches.lasts |= any(self._leases.rules.intents[each.intent].cache for each in offers)
             await command.processes.hold()
             command.kept = () if command.on_use else offers
-            command.on_use = command.on_use and bool(offers)
+            command.began_on_use = command.on_use = command.on_use and bool(offers)
             if offers:
                 await command.processes.offer(offers)
             self._leases.put_in_place(leases)

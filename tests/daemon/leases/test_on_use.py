@@ -38,6 +38,8 @@ def test_many_edits_take_one_lease_which_the_log_has_with_its_call(box, job, ws,
 def test_each_call_gets_the_narrowest_intent_and_a_look_gets_none(box, job, ws, log):
     host(ws, f"{GIT} init -q; echo > a; echo > module.py; git add .; {GIT} commit -qm first; touch -d 2020-01-01 a")
     ok(job(box, "git -C . status; git diff; python3 -c 'import module'"))
+    failed = job(box, "git describe --always --dirty; exit 1")
+    assert [(denial.target, denial.minor) for denial in failed.denials] == [(f"{ws}/.git/index.lock", True)]
     assert on_use(log) == []
     ok(job(box, f"set -e; mkdir build; {GIT} commit -q --allow-empty -m second; test -w a; echo {{}} > package.json"))
     assert on_use(log) == ["build", "commit", "edit"]
