@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 
 from intentcage.broker import answers, permit
 from intentcage.broker.call import Answer, Blocking, Continue, TrappedCall
-from intentcage.broker.guards import diverted, private
+from intentcage.broker.guards import private
+from intentcage.broker.guards.git.state import git_state
 from intentcage.broker.handlers.dispatch import Handler
 from intentcage.broker.holds import Hold
 from intentcage.broker.messages import CommandGone, Reply
@@ -55,8 +56,7 @@ def serve(
         name, handler = handlers[notification[2]]
         with lock:
             command.slow_calls += 1
-            if sandbox.has_stand_ins:
-                diverted.settle(sandbox)
+            sandbox.settle()
             call = TrappedCall(command, notification[0], notification[1], name)
             if _handle(call, handler, notification[3:], workers):
                 call.release()
@@ -65,7 +65,7 @@ def serve(
 
     receiver(command, announce, handle)
     with lock:
-        diverted.settle(sandbox, gone=command.id)
+        sandbox.settle(gone=command.id)
         del sandbox.commands[command.id]
         command.close()
     sandbox.recorder.flush()
@@ -81,10 +81,7 @@ def _resume(
         answers.fail(call, ERESTARTSYS)
         return
     private.add_labels(call.sandbox, reply.labels)
-    if reply.committed:
-        call.sandbox.committed[reply.committed.path] = reply.committed
-    if reply.brought:
-        call.sandbox.brought[reply.brought.commit] = reply.brought
+    git_state(call.sandbox).take(reply)
     call.views_changed = False
     call.recognised.clear()
     if _handle(call, handler, arguments, workers):

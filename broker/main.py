@@ -10,7 +10,6 @@ import msgspec
 
 from intentcage.broker import loop, messages, native
 from intentcage.broker.agent import AgentSocket
-from intentcage.broker.guards import diverted
 from intentcage.broker.handlers import entries, network
 from intentcage.broker.handlers.dispatch import HANDLERS, Handler
 from intentcage.broker.handlers.sockets import SIGNPOSTS
@@ -89,7 +88,7 @@ class _Broker:
             case messages.StopLease() if order.lease in sandbox.leases:
                 lease = sandbox.leases.pop(order.lease)
                 self._workers.stop_lease(lease)
-                diverted.settle(sandbox, ending=lease)
+                sandbox.settle(ending=lease)
                 left_behind = entries.left_behind(lease)
                 lease.close()
                 return Done(ticket, lease.used, left_behind, sandbox.recorder.pending)
@@ -99,7 +98,7 @@ class _Broker:
                 self._workers.interrupt(order.threads)
                 sandbox.holds.interrupt(order.threads)
             case messages.Flush() if order.command in sandbox.commands:
-                diverted.settle(sandbox)
+                sandbox.settle()
                 command = sandbox.commands[order.command]
                 return Done(ticket, command.floor_calls, slow_calls=command.slow_calls)
             case messages.Reply() if not sandbox.holds.deliver(order):

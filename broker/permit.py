@@ -20,7 +20,7 @@ from intentcage.broker.state import LeaseTree, LiveLease
 from intentcage.kernel.files import mount_id
 from intentcage.kernel.libc import error
 from intentcage.policy import hints, neighbours
-from intentcage.policy.decide import FLOOR, FLOOR_ALLOWS, FLOOR_DENIES, Decision, decide, leased, longest
+from intentcage.policy.decide import FLOOR, FLOOR_ALLOWS, FLOOR_DENIES, Decision, decide, forbidden, leased, longest
 from intentcage.policy.hints import Remedy
 from intentcage.policy.intents import Rights
 from intentcage.policy.leases import Cover, LeaseScope, Subject
@@ -228,6 +228,19 @@ def _spare_the_real_values(call: TrappedCall, path: bytes, waived: Callable[[For
     ):
         reason = "the sandbox has read placeholders, which must not replace the real values. Change it from another one"
         refuse(call, Access.WRITE, path, reason)
+
+
+def keep_under_forbids(call: TrappedCall, old: bytes, new: bytes, subject: Subject) -> None:
+    """No new name takes a file out from under a forbid, not even with a lease that the forbid names."""
+    policy = call.sandbox.policy
+    made = call.made
+    for access in (Access.READ, Access.WRITE):
+        for forbid in policy.forbidding(access, old, subject, made):
+            # A secret stays one under a new name, though the sandbox makes that name.
+            after = (subject, call.sandbox.made) if forbid.read else (subject | Subject.NEW, made)
+            if forbid not in policy.forbidding(access, new, *after):
+                record(call, Access.WRITE, old, forbidden(forbid))
+                raise error(errno.EACCES)
 
 
 def keep(call: TrappedCall, lease: LiveLease, change: Change, path: bytes, other: bytes = b"") -> None:

@@ -1,23 +1,21 @@
 """What a broker knows: its sandbox, the commands in it and the live leases."""
 
 import collections
-import heapq
 import itertools
 import os
 import select
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from typing import NamedTuple, Protocol
+from typing import Protocol, TypeVar, cast
 
-import msgspec
 from msgspec.structs import replace
 
 from intentcage.broker.holds import Holds
 from intentcage.broker.keeping import Keeping
 from intentcage.broker.link import DaemonLink
-from intentcage.broker.messages import RUN, AddLease, BrokerSetup, Brought, Committed, LeasedMount, Offer, Sought
-from intentcage.broker.records import QueuedVerdict, Recorder
+from intentcage.broker.messages import RUN, AddLease, BrokerSetup, LeasedMount, Offer, Sought
+from intentcage.broker.records import Recorder
 from intentcage.broker.tracer.link import TracerLink
 from intentcage.broker.trial import Trial
 from intentcage.kernel import clock
@@ -27,19 +25,16 @@ from intentcage.kernel.processes import DescriptorCopier, MemoryReader
 from intentcage.kernel.seccomp import Listener
 from intentcage.policy import hints, isolation
 from intentcage.policy.decide import Policy
-from intentcage.policy.git.whole_index import Passed
 from intentcage.policy.history import Skipping
-from intentcage.policy.hosts import HOST
 from intentcage.policy.leases import LeaseScope
 from intentcage.policy.oversight import WAY_OUT
 from intentcage.policy.patterns import is_under
 from intentcage.policy.places import Places
 from intentcage.policy.rules import Access, Rules
-from intentcage.protocol.relay import HOST_NUMBER, Origin
+
+T = TypeVar("T")
 
 _MOST_SOUGHT = 1024
-_MOST_VOUCHED = 200_000
-_MOST_TOLD = 2000
 _MERGED = (b"bin", b"lib", b"lib64")
 
 
@@ -90,32 +85,8 @@ class LiveLease(LeaseScope):
         close_each([*self._fds, *(pin for pin, _ in self.removed.values())])
 
 
-class Diverted(NamedTuple):
-    """A file that is being written under a stand-in. `denial` names its path."""
-
-    fd: int
-    lease: LiveLease
-    tree: LeaseTree | None
-    mode: int
-    check: Callable[[bytes], object]
-    for_the_host: Callable[[bytes], bytes]
-    denial: QueuedVerdict
-    is_new: bool
-
-
-Inode = tuple[int, int]
-
-
-class Writing(msgspec.Struct):
-    """A file with a secret's name, while commands have its stand-in open. `denial` names its path."""
-
-    stand_in: int  # open only for reading
-    real: int
-    leases: list[LiveLease]
-    denial: QueuedVerdict
-    digest: bytes  # of what the host's file got last
-    seen: os.stat_result  # the stand-in, at that time
-    mode: int  # that the stand-in has unless a command has changed it
+Settle = Callable[["BrokerState", LiveLease | None, str | None], bool]
+"""Gives the host a guard's drafts that were closed, or are of this lease or command. Returns whether any is left."""
 
 
 class NativeCommand(Protocol):
@@ -155,26 +126,13 @@ class BrokerState:
         self.own_fds = opened_proc  # our /proc/self/fd
         self.commands: dict[str, TrappedCommand] = {}
         self.leases: dict[str, LiveLease] = {}
-        self.written: dict[Inode, bytes] = {}  # what it has made under a secret's name, with the digest of its content
-        self.writing: dict[Inode, Writing] = {}
-        self.watches_writing = False
+        self.settling: dict[Settle, None] = {}
+        self._parts: dict[object, object] = {}
         self.has_read_placeholders = False
-        self.new_repositories: set[bytes] = set()
-        self.committed: dict[bytes, Committed] = {}
-        self.brought: dict[bytes, Brought] = {}  # by commit, until its check is over
-        self.vouched_for: dict[bytes, bool] = {}  # commits, the latest last, each with whether it is only a tag's
-        self.last_index: Passed | None = None  # that the host got, which the next is compared with
-        self.diverted: list[Diverted] = []
-        self.set_aside: dict[bytes, tuple[bytes, int]] = {}  # guarded files that git has removed, with their modes
-        self.put_back: dict[bytes, set[bytes]] = {}  # those that it has written, with their names as blobs
         self.places: frozenset[bytes] = frozenset()
-        self.sockets: dict[tuple[int, int], tuple[int, str]] = {}  # bound here: inode -> (its pin, the command)
-        self.bound_ports: set[int] = set()
         self.relay: Channel | None = None
         self.tracer: TracerLink | None = None  # none where the kernel needs no help, or can be given none
         self.keeping: Keeping | None = None  # a staged sandbox has none
-        self.names, self.numbers = [HOST], {HOST: HOST_NUMBER}  # what the stand-in addresses stand for
-        self.askers: dict[int, Origin] = {}  # by the port of a socket that was connected to the resolver
         self.join_agent: Callable[[TrappedCommand], None] | None = None
         anonymous = memfd_create(b"probe")
         self.private_devices = {setup.scratch_device, os.fstat(anonymous).st_dev}
@@ -188,10 +146,21 @@ class BrokerState:
         asking = {name: rule for name, rule in rules.intents.items() if rule.ask_on_denial}
         self.asking = Policy(replace(rules, intents=asking), places) if asking else None
 
-    @property
-    def has_stand_ins(self) -> bool:
-        """Each call must then wait until those that were closed have reached the host."""
-        return bool(self.diverted or self.writing)
+    def part(self, kind: "Callable[[BrokerState], T]") -> T:
+        """The state that one guard or handler keeps for itself. It is made when it is first needed."""
+        if kind not in self._parts:
+            self._parts[kind] = kind(self)
+        return cast(T, self._parts[kind])
+
+    def await_drafts(self, settle: Settle) -> None:
+        """A guard has handed out a file in memory. No call is decided before the host has those that were closed."""
+        self.settling[settle] = None
+        if self.native:
+            self.native.pause()
+
+    def settle(self, ending: LiveLease | None = None, gone: str | None = None) -> None:
+        """Before any call is decided, and before a lease or a command is let go."""
+        self.settling = {each: None for each in self.settling if each(self, ending, gone)}
 
     def counts_as_made(self, path: bytes) -> bool:
         """Whether having made this path lifts a forbid for good."""
@@ -200,16 +169,6 @@ class BrokerState:
     def note_made(self, path: bytes) -> None:
         if self.counts_as_made(path):
             self.made |= {path}
-
-    def vouch_for(self, commits: list[bytes], *, tags: bool = False) -> None:
-        """They count as earlier commits from now on."""
-        new = [commit for commit in commits if commit not in self.vouched_for][: _MOST_VOUCHED - len(self.vouched_for)]
-        self.vouched_for |= dict.fromkeys(new, tags)
-        if new and self.keeping:
-            self.keeping.vouch_for(new)
-
-    def latest_vouched_for(self) -> list[bytes]:
-        return heapq.nsmallest(_MOST_TOLD, reversed(self.vouched_for), key=self.vouched_for.__getitem__)
 
 
 class TrappedCommand:

@@ -1,1 +1,1 @@
-"""Files whose content, and not their name, decides whether they may be read or written."""
+"""Checks that go beyond a path and a lease: into a file, or at the program that asks. guard.py has their interface."""

@@ -1,4 +1,4 @@
-"""What the guards share: looking at the host's files, and files that stand in for them."""
+"""What the guards share: looking at the host's files, and files in memory."""
 
 import contextlib
 import os
@@ -16,7 +16,7 @@ SPARE = b".intentcage-checked-"
 
 
 def is_git(call: TrappedCall) -> bool:
-    """A program can call itself so. That gets it no content past a check, only the patience that git needs."""
+    """By its name, which any program can take. So it may decide only what guards against accidents, or is checked."""
     return files.read_small(b"/proc/%d/comm" % call.thread).startswith((b"git\n", b"git-"))
 
 
@@ -67,8 +67,8 @@ def blob_at(call: TrappedCall, path: bytes) -> bytes | None:
         os.close(pinned)
 
 
-def stand_in(content: bytes = b"") -> int:
-    fd = memfd_create(b"stand-in")
+def in_memory(content: bytes = b"") -> int:
+    fd = memfd_create(b"in-memory")
     with open(fd, "wb", closefd=False) as file:
         file.write(content)
     return fd

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from intentcage.broker import permit, resolve
 from intentcage.broker.call import At, Inject, TrappedCall
-from intentcage.broker.guards import files, large_files, rewrites
+from intentcage.broker.guards import files
+from intentcage.broker.guards.git import hook_setup, large_files
 from intentcage.policy.leases import Subject
 
 _MOST_MISSING = 5  # folders on the way, which were left out too
@@ -19,12 +20,12 @@ _MOST_MISSING = 5  # folders on the way, which were left out too
 class Kind(NamedTuple):
     names: re.Pattern[bytes]  # what a path must have as it is spelt, which spares all others the look
     leaves_out: Callable[[TrappedCall, bytes, Subject], bool]
-    stand_in: Callable[[TrappedCall], int]
+    sink: Callable[[TrappedCall], int]
 
 
 _KINDS = (
-    Kind(re.compile(large_files.NAMES), large_files.leaves_out, large_files.stand_in),
-    Kind(re.compile(rewrites.NAMES), rewrites.leaves_out, lambda _: files.stand_in()),
+    Kind(re.compile(large_files.NAMES), large_files.leaves_out, large_files.sink),
+    Kind(re.compile(hook_setup.NAMES), hook_setup.leaves_out, lambda _: files.in_memory()),
 )
 
 
@@ -60,6 +61,6 @@ def passes(call: TrappedCall, at: At, subject: Subject = Subject.NEW) -> bool:
     return _kind(call, at, subject) is not None
 
 
-def stand_in(call: TrappedCall, at: At, flags: int) -> Inject | None:
+def sink(call: TrappedCall, at: At, flags: int) -> Inject | None:
     kind = _kind(call, at, Subject.NEW)
-    return Inject(call.own(kind.stand_in(call)), flags) if kind else None
+    return Inject(call.own(kind.sink(call)), flags) if kind else None

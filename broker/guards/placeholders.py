@@ -6,9 +6,11 @@ from collections.abc import Iterable, Iterator
 
 from intentcage.broker import on_use, permit
 from intentcage.broker.call import TrappedCall
-from intentcage.broker.guards import committed, files
+from intentcage.broker.guards import files
 from intentcage.broker.guards.dotenv_text import HEADER, LARGEST, with_placeholders
-from intentcage.broker.resolve import Pinned
+from intentcage.broker.guards.git import committed
+from intentcage.broker.guards.guard import Guard
+from intentcage.broker.resolve import Entry, Pinned
 from intentcage.policy import hints
 from intentcage.policy.decide import Decision, for_placeholders
 from intentcage.policy.leases import LeaseScope, Subject
@@ -39,7 +41,7 @@ def _shown(call: TrappedCall, found: Pinned, leases: Iterable[LeaseScope]) -> by
     return shown
 
 
-def in_place_of(call: TrappedCall, found: Pinned) -> bytes | None:
+def _in_place_of(call: TrappedCall, found: Pinned) -> bytes | None:
     """For a read that no lease allows. Raises Hold while the daemon is asked.
 
     Placeholders that were declared come first. The others give way to the user's yes, but spare them the question.
@@ -71,7 +73,11 @@ def note_served(call: TrappedCall, content: bytes) -> None:
     call.sandbox.has_read_placeholders |= content.startswith(HEADER)
 
 
-def before_renaming(call: TrappedCall, old: bytes, new: bytes) -> None:
-    if call.sandbox.policy.has_placeholders(new) and files.status_of(call.command.root, new):
-        if not call.sandbox.policy.forbidding(Access.READ, old, Subject.FILE, call.made):
-            note_served(call, files.content_at(call, old, 2 * LARGEST) or b"")
+class Placeholders(Guard):
+    def read_forbidden(self, call: TrappedCall, found: Pinned) -> bytes | None:
+        return _in_place_of(call, found)
+
+    def before_renaming(self, call: TrappedCall, old: Entry, new: Entry) -> None:
+        if call.sandbox.policy.has_placeholders(new.path) and files.status_of(call.command.root, new.path):
+            if not call.sandbox.policy.forbidding(Access.READ, old.path, Subject.FILE, call.made):
+                note_served(call, files.content_at(call, old.path, 2 * LARGEST) or b"")

@@ -26,7 +26,7 @@ def _takes_the_trapped_number(call: TrappedCall) -> bool:
 
 def copy(call: TrappedCall, found: Pinned, content: bytes, flags: int) -> Inject:
     """It has the file's mode and times."""
-    ours = call.own(files.stand_in(content))
+    ours = call.own(files.in_memory(content))
     theirs = call.own(os.open(b"%d" % ours, flags & os.O_NONBLOCK, dir_fd=call.sandbox.own_fds))
     files.copy_times(found.stat, ours)
     os.chmod(own_path(ours), found.stat.st_mode & 0o777 | stat.S_IRUSR)

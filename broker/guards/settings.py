@@ -1,12 +1,12 @@
-"""Shows files of settings without the logins in them."""
+"""Shows package managers' settings without the logins in them."""
 
 import os
 
 from intentcage.broker.call import TrappedCall
 from intentcage.broker.guards import files, private
+from intentcage.broker.guards.guard import Guard
 from intentcage.broker.resolve import Pinned
 from intentcage.policy import neighbours
-from intentcage.policy.git import logins
 from intentcage.policy.leases import Subject
 from intentcage.policy.rules import Access
 from intentcage.protocol.logins import without_logins
@@ -14,14 +14,7 @@ from intentcage.protocol.logins import without_logins
 _LARGEST = 1 << 18
 
 
-def of_git(call: TrappedCall, found: Pinned) -> bytes | None:
-    """What may be read of it, if it is a config of git's."""
-    if not call.sandbox.policy.is_git_config(found.path):
-        return None
-    return logins.hidden(files.content_of(call.sandbox.own_fds, found.fd) or b"")
-
-
-def of_a_package_manager(call: TrappedCall, found: Pinned) -> bytes | None:
+def _without_logins(call: TrappedCall, found: Pinned) -> bytes | None:
     """What may be read of a file whose forbids all have `without_logins`.
 
     git gets the whole file or nothing, or it would commit what is left over the real one.
@@ -39,3 +32,8 @@ def of_a_package_manager(call: TrappedCall, found: Pinned) -> bytes | None:
         return None
     private.before_reading(call, found.path, found.fd)
     return shown
+
+
+class PackageSettings(Guard):
+    def read_forbidden(self, call: TrappedCall, found: Pinned) -> bytes | None:
+        return _without_logins(call, found)

@@ -1,7 +1,7 @@
 """A file with a secret's name holds no secret while its content is what a sandbox wrote, if its forbids have `made`.
 
 Nothing tells who has written what into a file that both the host and a command had open. So a command writes to a
-stand-in, whose content is known to be its own, and the broker copies that to the host's file and notes its digest.
+draft, whose content is known to be its own, and the broker copies that to the host's file and notes its digest.
 No other name and no descriptor of a command's ever leads to the host's file.
 """
 
@@ -14,14 +14,17 @@ import os
 import stat
 import time
 
+import msgspec
+
 from intentcage.broker import permit
 from intentcage.broker.call import Inject, TrappedCall
 from intentcage.broker.guards import files, private
+from intentcage.broker.guards.guard import Guard, Making
 from intentcage.broker.keeper_protocol import Change
 from intentcage.broker.permit import Permit
 from intentcage.broker.records import QueuedVerdict
-from intentcage.broker.resolve import Pinned
-from intentcage.broker.state import BrokerState, Inode, LiveLease, Writing
+from intentcage.broker.resolve import Entry, Pinned
+from intentcage.broker.state import BrokerState, LiveLease
 from intentcage.broker.workers import start_thread
 from intentcage.kernel.files import memfd_create, own_path, pin_beneath, seal
 from intentcage.kernel.libc import error
@@ -41,6 +44,32 @@ _FIRST_PAUSE = 0.001
 _LONGEST_PAUSE = 0.1
 
 
+Inode = tuple[int, int]
+
+
+class Writing(msgspec.Struct):
+    """A file with a secret's name, while commands have its draft open. `denial` names its path."""
+
+    draft: int  # open only for reading
+    real: int
+    leases: list[LiveLease]
+    denial: QueuedVerdict
+    digest: bytes  # of what the host's file got last
+    seen: os.stat_result  # the draft, at that time
+    mode: int  # that the draft has unless a command has changed it
+
+
+class _Written:
+    def __init__(self, _: BrokerState) -> None:
+        self.digests: dict[Inode, bytes] = {}  # of what the sandbox has made under a secret's name
+        self.writing: dict[Inode, Writing] = {}
+        self.has_watcher = False
+
+
+def _being_written(sandbox: BrokerState) -> dict[Inode, Writing]:
+    return sandbox.part(_Written).writing
+
+
 def _inode(status: os.stat_result) -> Inode:
     return status.st_dev, status.st_ino
 
@@ -51,9 +80,10 @@ def _digest(content: bytes) -> bytes:
 
 def _remember(sandbox: BrokerState, fd: int, digest: bytes) -> None:
     """Anyone can read an attribute, so it gets no digest of what may come from a secret."""
-    sandbox.written[_inode(os.fstat(fd))] = digest
-    if len(sandbox.written) > _MOST_REMEMBERED:
-        del sandbox.written[next(iter(sandbox.written))]
+    digests = sandbox.part(_Written).digests
+    digests[_inode(os.fstat(fd))] = digest
+    if len(digests) > _MOST_REMEMBERED:
+        del digests[next(iter(digests))]
     if PRIVATE not in sandbox.labels:
         with contextlib.suppress(OSError):  # then only this sandbox knows
             files.set_attribute(fd, MARK, digest)
@@ -68,9 +98,9 @@ def recognise(call: TrappedCall, path: bytes, pinned: int | None = None) -> byte
         if pinned is None:
             stack.callback(os.close, pinned := pin_beneath(call.command.root, path[1:], os.O_NOFOLLOW))
         status = os.fstat(pinned)
-        if _inode(status) in sandbox.writing:
+        if _inode(status) in _being_written(sandbox):
             _update(sandbox, _inode(status), last=False)
-        digest = sandbox.written.get(_inode(status))
+        digest = sandbox.part(_Written).digests.get(_inode(status))
         content = b"" if stat.S_ISDIR(status.st_mode) else None
         if content is None and (digest or MARK in os.listxattr(own_path(pinned))):
             content = files.content_of(sandbox.own_fds, pinned, LARGEST)
@@ -89,7 +119,7 @@ def note_folder(call: TrappedCall, path: bytes, leave: Permit) -> None:
             _remember(call.sandbox, call.own(leave.tree.pin(path, os.O_NOFOLLOW | os.O_DIRECTORY)), _FOLDER)
 
 
-def leases_for_secrets(call: TrappedCall, path: bytes, subject: Subject) -> list[LiveLease]:
+def _leases_for_secrets(call: TrappedCall, path: bytes, subject: Subject) -> list[LiveLease]:
     """Those that the forbids give way to. What is written under one of them is a secret, and is written as usual."""
     policy = call.sandbox.policy
     forbids = policy.forbidding(Access.READ, path)
@@ -99,26 +129,26 @@ def leases_for_secrets(call: TrappedCall, path: bytes, subject: Subject) -> list
 
 def to_change(call: TrappedCall, found: Pinned) -> bytes | None:
     """As `recognise`, for a file whose content is about to change."""
-    if not call.sandbox.policy.goes_by_content(found.path) or leases_for_secrets(call, found.path, Subject.FILE):
+    if not call.sandbox.policy.goes_by_content(found.path) or _leases_for_secrets(call, found.path, Subject.FILE):
         return None
     return recognise(call, found.path, found.fd)
 
 
-def check_room(call: TrappedCall, path: bytes) -> None:
-    if len(call.sandbox.writing) >= _MOST_OPEN:
+def _check_room(call: TrappedCall, path: bytes) -> None:
+    if len(_being_written(call.sandbox)) >= _MOST_OPEN:
         reason = f"at most {_MOST_OPEN} files with a secret's name are open for writing at once"
         permit.refuse(call, Access.WRITE, path, reason, errno.ENFILE)
 
 
-def stand_in(call: TrappedCall, path: bytes, real: int, content: bytes, lease: LiveLease, flags: int) -> Inject:
+def _draft(call: TrappedCall, path: bytes, real: int, content: bytes, lease: LiveLease, flags: int) -> Inject:
     """`real` is the host's file, open for reading and writing, and has this content."""
     sandbox = call.sandbox
     status = os.fstat(real)
-    if writing := sandbox.writing.get(_inode(status)):
-        ours = writing.stand_in
+    if writing := _being_written(sandbox).get(_inode(status)):
+        ours = writing.draft
         os.chmod(own_path(ours), 0o600)
     else:
-        with open(ours := call.own(memfd_create(b"stand-in", sealable=True)), "wb", closefd=False) as file:
+        with open(ours := call.own(memfd_create(b"draft", sealable=True)), "wb", closefd=False) as file:
             file.write(content)
         files.copy_times(status, ours)
     before = os.fstat(ours)
@@ -127,30 +157,29 @@ def stand_in(call: TrappedCall, path: bytes, real: int, content: bytes, lease: L
         denial = QueuedVerdict(0.0, call.command.id, call.thread, call.syscall, Access.WRITE, path, _denial(""))
         readable = os.open(b"%d" % ours, os.O_RDONLY, dir_fd=sandbox.own_fds)
         writing = Writing(readable, os.dup(real), [], denial, _digest(content), before, 0)
-        sandbox.writing[_inode(status)] = writing
+        _being_written(sandbox)[_inode(status)] = writing
         _remember(sandbox, real, writing.digest)
     os.chmod(own_path(ours), status.st_mode & 0o777)
     writing.mode = status.st_mode & 0o777
     if lease not in writing.leases:
         writing.leases.append(lease)
-    if sandbox.native:
-        sandbox.native.pause()
-    if not sandbox.watches_writing:
-        sandbox.watches_writing = True
+    sandbox.await_drafts(_settle)
+    if not sandbox.part(_Written).has_watcher:
+        sandbox.part(_Written).has_watcher = True
         start_thread(functools.partial(_watch, sandbox))
     return Inject(theirs, flags)
 
 
 def open_to_write(call: TrappedCall, found: Pinned, content: bytes, flags: int) -> Inject:
     """A file that was recognised, with this content."""
-    check_room(call, found.path)
+    _check_room(call, found.path)
     pinned, leave = permit.changeable(call, found, Change.WRITE)
     assert leave
     if not os.path.samestat(os.fstat(pinned), found.stat):
         raise error(errno.ESTALE)
     private.before_writing(call, leave.lease, found.path, pinned)
     real = call.own(os.open(b"%d" % pinned, os.O_RDWR, dir_fd=call.sandbox.own_fds))
-    answer = stand_in(call, found.path, real, content, leave.lease, flags)
+    answer = _draft(call, found.path, real, content, leave.lease, flags)
     leave.lease.charge(found.path)
     return answer
 
@@ -177,8 +206,8 @@ def _read(fd: int) -> bytes:
 
 def _publish(sandbox: BrokerState, writing: Writing) -> None:
     """Raises OSError."""
-    status = os.fstat(writing.stand_in)
-    content = _read(writing.stand_in)
+    status = os.fstat(writing.draft)
+    content = _read(writing.draft)
     digest = _digest(content)
     if digest != writing.digest:
         if _digest(_read(writing.real)) != writing.digest:
@@ -199,7 +228,7 @@ def _publish(sandbox: BrokerState, writing: Writing) -> None:
 
 def _update(sandbox: BrokerState, inode: Inode, *, last: bool) -> None:
     """After the last time, and after a failure, the commands' writes fail."""
-    writing = sandbox.writing[inode]
+    writing = _being_written(sandbox)[inode]
     try:
         _publish(sandbox, writing)
     except OSError as problem:
@@ -208,19 +237,20 @@ def _update(sandbox: BrokerState, inode: Inode, *, last: bool) -> None:
         last = True
     if last:
         with contextlib.suppress(OSError), contextlib.ExitStack() as stack:  # the host's file is safe either way
-            os.chmod(own_path(writing.stand_in), 0o600)
-            stack.callback(os.close, fd := os.open(b"%d" % writing.stand_in, os.O_WRONLY, dir_fd=sandbox.own_fds))
+            os.chmod(own_path(writing.draft), 0o600)
+            stack.callback(os.close, fd := os.open(b"%d" % writing.draft, os.O_WRONLY, dir_fd=sandbox.own_fds))
             seal(fd)
-        del sandbox.writing[inode]
-        os.close(writing.stand_in)
+        del _being_written(sandbox)[inode]
+        os.close(writing.draft)
         os.close(writing.real)
 
 
-def settle(sandbox: BrokerState, ending: LiveLease | None = None) -> None:
+def _settle(sandbox: BrokerState, ending: LiveLease | None = None, _gone: str | None = None) -> bool:
     """Gives the host what was closed, and all that a lease which is ending has written. It needs the sandbox's lock."""
-    for inode, writing in list(sandbox.writing.items()):
-        if ending in writing.leases or _is_closed(writing.stand_in):
+    for inode, writing in list(_being_written(sandbox).items()):
+        if ending in writing.leases or _is_closed(writing.draft):
             _update(sandbox, inode, last=True)
+    return bool(_being_written(sandbox))
 
 
 def _watch(sandbox: BrokerState) -> None:
@@ -230,14 +260,14 @@ def _watch(sandbox: BrokerState) -> None:
         time.sleep(pause)
         pause = min(2 * pause, _LONGEST_PAUSE)
         with sandbox.lock:
-            settle(sandbox)
-            for inode, writing in list(sandbox.writing.items()):
-                status = os.fstat(writing.stand_in)
+            sandbox.settle()
+            for inode, writing in list(_being_written(sandbox).items()):
+                status = os.fstat(writing.draft)
                 changed = (status.st_size, status.st_mtime_ns) != (writing.seen.st_size, writing.seen.st_mtime_ns)
                 if changed and pause == _LONGEST_PAUSE and not files.LARGEST < status.st_size <= LARGEST:
                     _update(sandbox, inode, last=False)
-            if not sandbox.writing:
-                sandbox.watches_writing = False
+            if not _being_written(sandbox):
+                sandbox.part(_Written).has_watcher = False
                 return
 
 
@@ -263,7 +293,7 @@ def put_copy(call: TrappedCall, pinned: int, content: bytes, path: bytes, leave:
     sandbox = call.sandbox
     status = os.fstat(pinned)
     is_private = PRIVATE in sandbox.labels or private.is_marked(own_path(pinned))
-    is_own = sandbox.policy.goes_by_content(path) and not leases_for_secrets(call, path, Subject.NEW)
+    is_own = sandbox.policy.goes_by_content(path) and not _leases_for_secrets(call, path, Subject.NEW)
 
     def finish(fd: int) -> None:
         if is_private:
@@ -273,3 +303,20 @@ def put_copy(call: TrappedCall, pinned: int, content: bytes, path: bytes, leave:
         files.copy_times(status, fd)
 
     files.put(leave.tree, path, content, status.st_mode, finish, flags)
+
+
+class WrittenSecrets(Guard):
+    def recognise(self, call: TrappedCall, path: bytes, pinned: int | None) -> bytes | None:
+        return recognise(call, path, pinned)
+
+    def before_writing(self, call: TrappedCall, found: Pinned, flags: int) -> Inject | None:
+        content = to_change(call, found)
+        return None if content is None else open_to_write(call, found, content, flags)
+
+    def before_making(self, call: TrappedCall, entry: Entry, flags: int, mode: int) -> Making | None:
+        if not call.sandbox.policy.goes_by_content(entry.path):
+            return None
+        if leases := _leases_for_secrets(call, entry.path, Subject.NEW):
+            return Making(leases)
+        _check_room(call, entry.path)
+        return Making(instead=lambda fd, lease: _draft(call, entry.path, fd, b"", lease, flags))

@@ -7,8 +7,10 @@ import stat
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from intentcage.broker import guarding
 from intentcage.broker.call import TrappedCall
-from intentcage.broker.guards import diverted, repositories, written
+from intentcage.broker.guards import written
+from intentcage.broker.guards.guard import Use
 from intentcage.broker.keeper_protocol import Change
 from intentcage.broker.permit import Permit, is_private_entry, require_write
 from intentcage.broker.resolve import Entry
@@ -48,13 +50,14 @@ def reach(
         call.confirm()
         return WritableFolder(entry.folder.fd, None)
     change = Change.MAKE if Subject.NEW in subject else Change.REMOVE
-    repositories.check_change(call, entry.path, subject, change)
+    guarding.before_changing(call, entry.path, subject, change)
     waived = None
     if change is Change.REMOVE or Subject.FOLDER in subject or link_target:
-        waived = diverted.waiver(call, entry.path, subject, link_target)
+        guards = guarding.of(call, entry.path, Use.REMOVE if change is Change.REMOVE else Use.CHANGE)
+        waived = guarding.first(guard.waiver(call, entry.path, subject, link_target) for guard in guards)
     permit = require_write(call, entry.path, subject, change, leases, waived)
     if change is Change.MAKE:
-        repositories.check_new_name(call, entry.path, permit)
+        guarding.before_naming(call, entry.path, permit)
     if entry.path == permit.tree.root:
         raise error(errno.EEXIST if Subject.NEW in subject else errno.EBUSY)
     call.views_changed |= is_scaffold(call, entry)

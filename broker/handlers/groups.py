@@ -5,9 +5,8 @@ import os
 import socket
 from typing import NoReturn
 
-from intentcage.broker import permit, resolve
+from intentcage.broker import guarding, permit, resolve
 from intentcage.broker.call import CONTINUE, Answer, At, TrappedCall, as_int
-from intentcage.broker.guards import written
 from intentcage.broker.handlers.metadata import by_path
 from intentcage.broker.resolve import Pinned
 from intentcage.broker.state import LiveLease
@@ -44,7 +43,7 @@ def execute(call: TrappedCall, folder: int, address: int, flags: int) -> Answer:
         return CONTINUE
     found = by_path(call, call.at(folder, address), flags & (AT_EMPTY_PATH | AT_SYMLINK_NOFOLLOW))
     if not permit.is_private(call, found) and found.stat.st_dev not in call.sandbox.setup.own_devices:
-        written.recognise(call, found.path, found.fd)
+        guarding.recognise(call, found.path, found.fd)
         permit.require(call, Access.READ, found.path, Subject.FILE)  # a program can read itself
     if Group.PROGRAMS in call.sandbox.floor.without:
         lease = longest(lease for lease in call.command.granting() if _may_run(call, lease, found))

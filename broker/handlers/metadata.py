@@ -12,9 +12,10 @@ import stat
 import struct
 from collections.abc import Callable
 
-from intentcage.broker import permit, resolve
+from intentcage.broker import guarding, permit, resolve
 from intentcage.broker.call import CONTINUE, Answer, At, TrappedCall, as_int
-from intentcage.broker.guards import left_out, repositories, rewrites, substitutes, written
+from intentcage.broker.guards import left_out, substitutes, written
+from intentcage.broker.guards.git import hook_setup, repositories
 from intentcage.broker.keeper_protocol import Change
 from intentcage.broker.resolve import Pinned
 from intentcage.kernel import files
@@ -54,8 +55,8 @@ def _changeable(call: TrappedCall, found: Pinned) -> int:
     # A lease with no uses left may still finish the files that it opened.
     leases = [lease for lease in call.command.live_leases() if not lease.spent or found.path in lease.opened]
     if not permit.is_private(call, found):
-        repositories.check_change(call, found.path, permit.subject_of(found.stat.st_mode), Change.METADATA)
-        written.recognise(call, found.path, found.fd)
+        guarding.before_changing(call, found.path, permit.subject_of(found.stat.st_mode), Change.METADATA)
+        guarding.recognise(call, found.path, found.fd)
     return permit.changeable(call, found, Change.METADATA, leases)[0]
 
 
@@ -68,7 +69,7 @@ def chmod(call: TrappedCall, found: Pinned, mode: int) -> int:
         waived = call.sandbox.policy.is_git_guard
         leave = permit.require_write(call, found.path, Subject.FILE, Change.METADATA, waived=waived)
         os.chmod(own_path(permit.pin_again(call, found, leave)), mode & 0o7777)
-    elif mode & 0o7777 != stat.S_IMODE(found.stat.st_mode) or not rewrites.is_passed_over(call, found.path):
+    elif mode & 0o7777 != stat.S_IMODE(found.stat.st_mode) or not hook_setup.is_passed_over(call, found.path):
         os.chmod(own_path(_changeable(call, found)), mode & 0o7777)
     return 0
 
@@ -91,10 +92,10 @@ def truncate(call: TrappedCall, at: At, length: int) -> int:
         raise error(errno.EISDIR if stat.S_ISDIR(found.stat.st_mode) else errno.EINVAL)
     call.truncates = True
     if not permit.is_private(call, found):
-        repositories.check_change(call, found.path, Subject.FILE, Change.WRITE)
+        guarding.before_changing(call, found.path, Subject.FILE, Change.WRITE)
         if (own := written.to_change(call, found)) is not None:
             os.ftruncate(written.open_to_write(call, found, own, os.O_WRONLY).fd, length)
-            written.recognise(call, found.path, found.fd)  # which gives the host's file that length
+            guarding.recognise(call, found.path, found.fd)  # which gives the host's file that length
             return 0
     os.truncate(own_path(permit.changeable(call, found, Change.WRITE)[0]), length)
     return 0
@@ -199,7 +200,7 @@ def access(call: TrappedCall, at: At, mode: int, flags: int) -> Answer:
         files.check_access(permit.changeable(call, found, None)[0], as_int(mode))
         return 0
     subject = permit.subject_of(kind)
-    written.recognise(call, found.path, found.fd)
+    guarding.recognise(call, found.path, found.fd)
     decision = permit.judge(call, Access.WRITE, found.path, subject)
     if decision is FLOOR_DENIES and stat.S_ISDIR(kind):
         # Tools ask this of the folder before they write the one file in it that they have a lease for.

@@ -4,15 +4,15 @@ import errno
 import os
 import stat
 
-from intentcage.broker import permit, resolve
+from intentcage.broker import guarding, permit, resolve
 from intentcage.broker.call import At, TrappedCall
-from intentcage.broker.guards import left_out, private, repositories, rewrites, substitutes, written
+from intentcage.broker.guards import left_out, private, substitutes, written
+from intentcage.broker.guards.git import hook_setup
 from intentcage.broker.handlers import entries
 from intentcage.broker.keeper_protocol import Change
 from intentcage.broker.resolve import Entry, Pinned
 from intentcage.kernel.files import RENAME_NOREPLACE, check_access, mount_id, own_path
 from intentcage.kernel.libc import AT_EMPTY_PATH, AT_REMOVEDIR, AT_SYMLINK_FOLLOW, error
-from intentcage.policy.decide import forbidden
 from intentcage.policy.leases import Subject
 from intentcage.policy.patterns import is_under
 from intentcage.policy.rules import Access
@@ -78,19 +78,6 @@ def symlink(call: TrappedCall, target: bytes, at: At) -> int:
     return 0
 
 
-def keep_under_forbids(call: TrappedCall, old: bytes, new: bytes, subject: Subject) -> None:
-    """No new name takes a file out from under a forbid, not even with a lease that the forbid names."""
-    policy = call.sandbox.policy
-    made = call.made
-    for access in (Access.READ, Access.WRITE):
-        for forbid in policy.forbidding(access, old, subject, made):
-            # A secret stays one under a new name, though the sandbox makes that name.
-            after = (subject, call.sandbox.made) if forbid.read else (subject | Subject.NEW, made)
-            if forbid not in policy.forbidding(access, new, *after):
-                permit.record(call, Access.WRITE, old, forbidden(forbid))
-                raise error(errno.EACCES)
-
-
 def link(call: TrappedCall, old: At, new: At, flags: int) -> int:
     if flags & ~(AT_SYMLINK_FOLLOW | AT_EMPTY_PATH):
         raise error(errno.EINVAL)
@@ -119,9 +106,9 @@ def _link_on_host(call: TrappedCall, source: Pinned, entry: Entry, subject: Subj
         if mount_id(source.fd) != mount_id(entry.folder.fd):
             raise error(errno.EXDEV)  # as the kernel says of a system's or a toolchain's file. Tools then copy it
     permit.refuse_set_id(call, source.path, source.stat.st_mode)
-    written.recognise(call, source.path, source.fd)
-    keep_under_forbids(call, source.path, entry.path, subject)
-    repositories.check_change(call, source.path, subject, Change.WRITE)
+    guarding.recognise(call, source.path, source.fd)
+    permit.keep_under_forbids(call, source.path, entry.path, subject)
+    guarding.before_changing(call, source.path, subject, Change.WRITE)
     # The new name can write the file, so the old one must be leased too.
     fd, held = permit.changeable(call, source, Change.METADATA)
     assert held is not None
@@ -158,11 +145,11 @@ def unlink(call: TrappedCall, at: At, flags: int) -> int:
     if status is None:
         raise error(errno.ENOENT)
     subject = permit.subject_of(status.st_mode)
-    if subject is Subject.FILE and not flags and rewrites.is_passed_over(call, entry.path):
+    if subject is Subject.FILE and not flags and hook_setup.is_passed_over(call, entry.path):
         return 0
     if flags or Subject.FOLDER not in subject:
         entries.refuse_mount_point(call, entry, subject)
-    written.recognise(call, entry.path)
+    guarding.recognise(call, entry.path)
     folder, leave = entries.reach(call, entry, subject, entries.finishing(call, entry.path))
     entries.keep_if_open(call, entry, status, leave)
     (os.rmdir if flags else os.unlink)(entry.spelt, dir_fd=folder)

@@ -19,7 +19,8 @@ import msgspec
 
 from intentcage.broker import on_use, permit
 from intentcage.broker.call import Blocking, TrappedCall
-from intentcage.broker.guards import branches
+from intentcage.broker.guards.git import branches
+from intentcage.broker.guards.git.state import git_state
 from intentcage.broker.messages import Carried, ConnectSocket, Reply
 from intentcage.broker.records import QueuedVerdict
 from intentcage.broker.state import BrokerState, LiveLease
@@ -28,6 +29,7 @@ from intentcage.kernel.channel import Channel
 from intentcage.kernel.libc import error
 from intentcage.policy import hints, hosts
 from intentcage.policy.decide import FLOOR_DENIES, Decision
+from intentcage.policy.hosts import HOST
 from intentcage.policy.intents import Rights
 from intentcage.policy.network import READING_METHODS
 from intentcage.policy.rules import Access
@@ -48,19 +50,30 @@ def _tell_relay(sandbox: BrokerState, message: relay.RelayMessage, fds: Sequence
         raise error(errno.ENETUNREACH) from None
 
 
+class HostNames:
+    """The names that a sandbox has looked up, each with the number in its made-up address, and who has asked."""
+
+    def __init__(self, _: BrokerState) -> None:
+        self.names = [HOST]
+        self.numbers = {HOST: HOST_NUMBER}
+        self.askers: dict[int, Origin] = {}  # by the port of a socket that was connected to the resolver
+
+
 def _number(sandbox: BrokerState, host: str) -> int:
-    if host not in sandbox.numbers:
-        if len(sandbox.numbers) >= MOST_NAMES:
+    known = sandbox.part(HostNames)
+    if host not in known.numbers:
+        if len(known.numbers) >= MOST_NAMES:
             raise error(errno.ENOBUFS)
-        sandbox.numbers[host] = HOST_NUMBER + len(sandbox.names)
-        sandbox.names.append(host)
-    return sandbox.numbers[host]
+        known.numbers[host] = HOST_NUMBER + len(known.names)
+        known.names.append(host)
+    return known.numbers[host]
 
 
 def name_of(sandbox: BrokerState, address: sockets.IpAddress) -> str | None:
-    """The name that an address stands in for."""
+    """The name that an address was made up for."""
+    names = sandbox.part(HostNames).names
     position = int(address) - int(STAND_INS[address.version == 6].network_address) - HOST_NUMBER
-    return sandbox.names[position] if 0 <= position < len(sandbox.names) else None
+    return names[position] if 0 <= position < len(names) else None
 
 
 def is_index_on_loopback(call: TrappedCall, port: int) -> bool:
@@ -163,7 +176,7 @@ def _record(
 
 def _look_up(sandbox: BrokerState, question: relay.Lookup) -> relay.RelayAnswer:
     """A resolver that connects its socket has told us whose it is. For any other, only one command can be meant."""
-    origin = sandbox.askers.get(question.port)
+    origin = sandbox.part(HostNames).askers.get(question.port)
     name = question.name
     if origin is None and len(sandbox.commands) == 1:
         origin = Origin(next(iter(sandbox.commands)), 0)
@@ -229,9 +242,7 @@ def serve_relay(sandbox: BrokerState, channel: Channel) -> None:
                     if isinstance(question, relay.Lookup):
                         answer = _look_up(sandbox, question)
                     elif isinstance(question, relay.RemoteHas):
-                        sandbox.vouch_for(question.branches)
-                        sandbox.vouch_for(question.tags, tags=True)
-                        sandbox.committed.clear()
+                        git_state(sandbox).remote_has(question.branches, question.tags)
                     elif isinstance(question, relay.Carried):  # its lease may have ended
                         _take_end(sandbox, question)
                     elif lease := sandbox.leases.get(question.lease):

@@ -5,24 +5,10 @@ import fcntl
 import os
 import stat
 
-from intentcage.broker import permit, resolve
+from intentcage.broker import guarding, permit, resolve
 from intentcage.broker.call import CONTINUE, Answer, At, Blocking, Inject, TrappedCall
-from intentcage.broker.guards import (
-    committed,
-    diverted,
-    git_files,
-    git_index,
-    left_out,
-    placeholders,
-    private,
-    repositories,
-    rewrites,
-    served,
-    settings,
-    substitutes,
-    written,
-)
-from intentcage.broker.guards.files import content_of
+from intentcage.broker.guards import left_out, placeholders, private, served, substitutes
+from intentcage.broker.guards.guard import Making, Use
 from intentcage.broker.handlers import entries
 from intentcage.broker.keeper_protocol import Change
 from intentcage.broker.messages import DESCRIPTORS
@@ -115,20 +101,11 @@ def _existing(call: TrappedCall, found: Pinned, flags: int) -> Answer:
         return _descriptor(call, lease, flags)
 
     fd = found.fd
-    leave = own = None
+    leave = None
     if flags & _WRITING or kind == stat.S_IFIFO:  # reading a FIFO changes it, and reaches whoever writes it
-        if not permit.is_private(call, found):
-            if kind == stat.S_IFREG and (
-                rewritten := rewrites.stand_in(call, found.path, flags)
-                or diverted.divert_pointer(call, found, flags)
-                or git_files.divert(call, found.path, flags, found.stat.st_mode, Subject.FILE)
-            ):
-                return rewritten
-            own = written.to_change(call, found)
-            _check_writing(call, found, flags)
         call.truncates = bool(flags & os.O_TRUNC)
-        if own is not None:
-            return written.open_to_write(call, found, own, flags)
+        if not permit.is_private(call, found) and (instead := _before_writing(call, found, flags)):
+            return instead
         fd, leave = permit.changeable(call, found, Change.WRITE if kind == stat.S_IFREG else None)
         if leave:
             private.before_writing(call, leave.lease, found.path, fd)
@@ -149,39 +126,32 @@ def _existing(call: TrappedCall, found: Pinned, flags: int) -> Answer:
     return answer
 
 
-def _check_writing(call: TrappedCall, found: Pinned, flags: int) -> None:
+def _before_writing(call: TrappedCall, found: Pinned, flags: int) -> Inject | None:
     permit.refuse_set_id(call, found.path, found.stat.st_mode)
-    repositories.check_change(call, found.path, Subject.FILE, Change.WRITE)
     if flags & os.O_ACCMODE != os.O_WRONLY and not flags & os.O_TRUNC:
         private.before_reading(call, found.path, found.fd)
-        if (shown := settings.of_git(call, found)) is not None and shown != content_of(call.sandbox.own_fds, found.fd):
-            permit.refuse(call, Access.READ, found.path, "it holds a login, so it is not read and written at once")
+    return guarding.first(guard.before_writing(call, found, flags) for guard in guarding.of(call, found.path))
 
 
 def _readable(call: TrappedCall, found: Pinned) -> tuple[int, Permit | None] | bytes:
     """The file, or the content that a guard has checked."""
     if found.deleted and not found.stat.st_nlink and permit.holding(call, found):
         return permit.changeable(call, found, None)
-    waived = None
-    checked = written.recognise(call, found.path, found.fd)
+    guards = guarding.of(call, found.path, Use.READ)
+    checked = guarding.recognise(call, found.path, found.fd)
     if permit.judge(call, Access.READ, found.path, Subject.FILE).allowed:
         private.before_reading(call, found.path, found.fd)
-    elif (cleaned := settings.of_a_package_manager(call, found)) is not None:
-        return cleaned
-    elif (checked := committed.readable(call, found.path, found.fd)) is not None:
-        waived = committed.waives
-    elif (shown := placeholders.in_place_of(call, found)) is not None:
+    elif (shown := guarding.first(guard.read_forbidden(call, found) for guard in guards)) is not None:
         return shown
-    leave = permit.require(call, Access.READ, found.path, Subject.FILE, waived=waived)
-    if leave is None:
-        if found.path.startswith(call.sandbox.policy.places.workspace):
-            call.command.last_read = found.path
-        checked = settings.of_git(call, found) if checked is None else checked
-        checked = git_files.steps_of_a_rebase(call, found) if checked is None else checked
+    leave = permit.require(call, Access.READ, found.path, Subject.FILE)
+    if leave is None and found.path.startswith(call.sandbox.policy.places.workspace):
+        call.command.last_read = found.path
+    if leave is None and checked is None:
+        checked = guarding.first(guard.read_allowed(call, found) for guard in guards)
     if checked is not None:
         return checked
     if leave is None:
-        return git_index.stand_in(call, found) or found.fd, None
+        return found.fd, None
     if found.deleted:
         raise error(errno.ENOENT)
     return permit.pin_again(call, found, leave), leave
@@ -196,7 +166,7 @@ def _absent(call: TrappedCall, at: At, flags: int, mode: int, scope: int) -> Ans
     try:
         if not flags & os.O_CREAT:
             raise error(errno.ENOENT)
-        if answer := left_out.stand_in(call, at, flags):
+        if answer := left_out.sink(call, at, flags):
             return answer
         entry = resolve.destination(call, at, scope)
     except FileNotFoundError:
@@ -219,22 +189,17 @@ def _note_hidden(call: TrappedCall, at: At, flags: int) -> None:
 def _create(call: TrappedCall, entry: resolve.Entry, flags: int, mode: int) -> Answer:
     if entry.folder.stat.st_dev == call.command.proc_device:
         raise error(errno.ENOENT)
-    leases = None
-    is_own = False
+    making = Making()
     if not permit.is_private_entry(call, entry, Subject.NEW):
         permit.refuse_set_id(call, entry.path, mode)
-        if answer := diverted.divert(call, entry, flags, mode):
+        guards = guarding.of(call, entry.path)
+        answer = guarding.first(guard.before_making(call, entry, flags, mode) for guard in guards)
+        if isinstance(answer, Inject):
             return answer
-        if git_files.watched(call, entry.path):
-            if answer := git_files.divert(call, entry.path, flags, mode & ~call.umask(), Subject.NEW):
-                return answer
-        if call.sandbox.policy.goes_by_content(entry.path):
-            leases = written.leases_for_secrets(call, entry.path, Subject.NEW) or None
-            if is_own := not leases:
-                written.check_room(call, entry.path)
+        making = answer or making
     call.adopt_umask()
-    folder, leave = entries.reach(call, entry, Subject.NEW, leases)
-    kept = os.O_RDWR if is_own else flags & _KEPT
+    folder, leave = entries.reach(call, entry, Subject.NEW, making.leases)
+    kept = os.O_RDWR if making.instead else flags & _KEPT
     try:
         fd = call.own(os.open(entry.name, kept | os.O_CREAT | os.O_EXCL, mode & 0o7777, dir_fd=folder))
     except FileExistsError:
@@ -250,8 +215,8 @@ def _create(call: TrappedCall, entry: resolve.Entry, flags: int, mode: int) -> A
     if leave:
         leave.lease.charge(entry.path)
         private.before_writing(call, leave.lease, entry.path, fd)
-        if is_own:
-            return written.stand_in(call, entry.path, fd, b"", leave.lease, flags)
+        if making.instead:
+            return making.instead(fd, leave.lease)
         if not flags & os.O_ACCMODE and mode & stat.S_IRUSR and not call.views_changed:
             # A lock file that is only read must not be cut off with the lease that made it.
             found = resolve.describe(call, call.own(files.pin_beneath(entry.folder.fd, entry.name)))

@@ -5,21 +5,11 @@ import itertools
 import os
 from collections.abc import Iterator
 
-from intentcage.broker import permit, resolve
+from intentcage.broker import guarding, permit, resolve
 from intentcage.broker.call import At, TrappedCall
-from intentcage.broker.guards import (
-    git_files,
-    git_index,
-    left_out,
-    placeholders,
-    private,
-    repositories,
-    rewrites,
-    substitutes,
-    written,
-)
+from intentcage.broker.guards import left_out, private, substitutes, written
+from intentcage.broker.guards.git import hook_setup, index_file, repositories
 from intentcage.broker.handlers import entries
-from intentcage.broker.handlers.names import keep_under_forbids
 from intentcage.broker.keeper_protocol import Change
 from intentcage.broker.permit import Permit
 from intentcage.broker.resolve import Entry
@@ -44,7 +34,7 @@ def rename(call: TrappedCall, old_at: At, new_at: At, flags: int) -> int:
         old_at, new_at = substitute, substitutes.destination(call, new_at)
     old = resolve.entry(call, old_at)
     new = resolve.entry(call, new_at)
-    if left_out.passes(call, new_at) and old.lstat() and rewrites.is_passed_over(call, old.path):
+    if left_out.passes(call, new_at) and old.lstat() and hook_setup.is_passed_over(call, old.path):
         return 0  # a hook that is set aside for a new one
     scaffold = entries.is_scaffold(call, old) or entries.is_scaffold(call, new)
     if not scaffold and old.folder.stat.st_dev != new.folder.stat.st_dev:
@@ -71,21 +61,13 @@ def rename(call: TrappedCall, old_at: At, new_at: At, flags: int) -> int:
     if own:
         call.confirm()
         files.renameat2(old.folder.fd, old.spelt, new.folder.fd, new.spelt, flags)
-    elif moved is Subject.FILE and not flags and repositories.is_config(call, new) and old.path != new.path:
-        if not rewrites.drops_config(call, old, new):
-            repositories.replace_config(call, old, new)
-        entries.note_gone(call.sandbox, old.path)
     elif (
         moved is Subject.FILE
         and flags != RENAME_EXCHANGE
         and old.path != new.path
-        and (watched := git_files.watched(call, new.path))
+        and any(guard.rename_instead(call, old, new, flags) for guard in guarding.of(call, new.path))
     ):
-        keep_under_forbids(call, old.path, new.path, moved)
-        if git_files.rename(call, old, new, watched):
-            entries.note_gone(call.sandbox, old.path)
-        else:
-            _rename_on_host(call, old, new, moved, replaced, flags)
+        entries.note_gone(call.sandbox, old.path)
     else:
         _rename_on_host(call, old, new, moved, replaced, flags)
     return 0
@@ -93,13 +75,13 @@ def rename(call: TrappedCall, old_at: At, new_at: At, flags: int) -> int:
 
 def _rename_on_host(call: TrappedCall, old: Entry, new: Entry, moved: Subject, replaced: Subject, flags: int) -> None:
     leases = entries.finishing(call, old.path)
-    git_index.check_checkout(call, new)
     if not flags & RENAME_EXCHANGE:
-        written.recognise(call, old.path)
-        written.recognise(call, new.path)
-    placeholders.before_renaming(call, old.path, new.path)
-    repositories.check_change(call, old.path, moved, Change.MOVE if flags & RENAME_EXCHANGE else Change.REMOVE)
-    repositories.check_change(call, new.path, moved | (replaced & Subject.NEW), Change.MOVE)
+        guarding.recognise(call, old.path)
+        guarding.recognise(call, new.path)
+    for guard in guarding.of(call, new.path):
+        guard.before_renaming(call, old, new)
+    guarding.before_changing(call, old.path, moved, Change.MOVE if flags & RENAME_EXCHANGE else Change.REMOVE)
+    guarding.before_changing(call, new.path, moved | (replaced & Subject.NEW), Change.MOVE)
     source = permit.require_write(call, old.path, moved, None, leases)
     target = permit.require_write(call, new.path, replaced, None, leases)
     made = _check_move(call, old, new, moved, (source, target), leases)
@@ -113,7 +95,7 @@ def _rename_on_host(call: TrappedCall, old: Entry, new: Entry, moved: Subject, r
     tree = lease.tree_for(old.folder.path, new.folder.path, writing=True)
     if tree is None:
         raise error(errno.EXDEV)
-    repositories.check_new_name(call, new.path, target)
+    guarding.before_naming(call, new.path, target)
     permit.keep(call, lease, Change.SWAP if flags & RENAME_EXCHANGE else Change.MOVE, old.path, new.path)
     if call.sandbox.keeping and Subject.FOLDER in moved | replaced:
         call.sandbox.keeping.forget()
@@ -124,7 +106,7 @@ def _rename_on_host(call: TrappedCall, old: Entry, new: Entry, moved: Subject, r
     new_folder = call.own(tree.pin(new.folder.path))
     if Subject.NEW not in replaced and (status := new.lstat()):
         entries.keep_if_open(call, new, status, target)
-    git_index.before_renaming(call, old, new, tree)
+    index_file.before_renaming(call, old, new, tree)
     files.renameat2(old_folder, old.spelt, new_folder, new.spelt, flags)
 
     private.moved(call.sandbox, old.path, new.path, folder=Subject.FOLDER in moved)
@@ -148,7 +130,7 @@ def _move_as_a_copy(
         raise error(errno.EISDIR)
     pinned = call.own(source.tree.pin(old.path, os.O_NOFOLLOW))
     content = written.content_to_move(call, old.path, pinned)
-    repositories.check_new_name(call, new.path, target)
+    guarding.before_naming(call, new.path, target)
     permit.keep(call, source.lease, Change.REMOVE, old.path)
     permit.keep(call, target.lease, Change.MAKE if Subject.NEW in replaced else Change.REMOVE, new.path)
     if Subject.NEW in replaced and target.cover is Cover.NEIGHBOUR:
@@ -174,13 +156,13 @@ def _check_move(
     moving = (new.path + path[len(old.path) :] for path in made if is_under(path, old.path))
     carried = frozenset(itertools.filterfalse(policy.goes_by_content, moving))
     if Subject.FOLDER not in subject:
-        keep_under_forbids(call, old.path, new.path, subject)
+        permit.keep_under_forbids(call, old.path, new.path, subject)
         if Subject.LINK in subject and policy.forbidding(Access.WRITE, new.path, subject | Subject.NEW, made):
             permit.require_write(call, new.path, subject | Subject.NEW, None, leases)
         return carried
     if permits[0].cover is Cover.PARENT or permits[1].cover is not Cover.NAMED:
         permit.refuse(call, Access.WRITE, new.path, "a folder can be moved only between paths that a lease names")
-    keep_under_forbids(call, old.path, new.path, subject)
+    permit.keep_under_forbids(call, old.path, new.path, subject)
     made_after = made | carried | ({new.path} if call.sandbox.counts_as_made(new.path) and not new.lstat() else set())
     git_folders = {b""} if new.name.lower() == b".git" else set()
     for tail, kind in _beneath(call, old):
@@ -191,7 +173,7 @@ def _check_move(
         kind |= Subject.NEW if Subject.LINK in kind else kind
         before = policy.forbidding(Access.WRITE, old.path + tail, kind, made)
         after = policy.forbidding(Access.WRITE, new.path + tail, kind, made_after)
-        if before and written.recognise(call, old.path + tail) is not None:
+        if before and guarding.recognise(call, old.path + tail) is not None:
             if kind is Subject.FILE and written.crosses(call, old.path + tail, new.path + tail):
                 raise error(errno.EXDEV)  # mv then copies it
             before = policy.forbidding(Access.WRITE, old.path + tail, kind, made | {old.path + tail})
@@ -203,7 +185,7 @@ def _check_move(
                 permit.record(call, Access.WRITE, (old if forbid in before else new).path + tail, forbidden(forbid))
                 raise error(errno.EACCES)
         if before:
-            keep_under_forbids(call, old.path + tail, new.path + tail, kind)
+            permit.keep_under_forbids(call, old.path + tail, new.path + tail, kind)
     for tail in git_folders if policy.git_guard else ():
         repositories.check_whole(call, old.path + tail, new.path + tail, permits[0], old.path)
     return carried

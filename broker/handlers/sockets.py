@@ -13,6 +13,7 @@ from intentcage.broker.call import CONTINUE, Answer, At, Blocking, TrappedCall, 
 from intentcage.broker.handlers import entries, groups, network
 from intentcage.broker.handlers.names import vacant
 from intentcage.broker.messages import AGENT_SOCKET
+from intentcage.broker.state import BrokerState
 from intentcage.kernel import files, sockets
 from intentcage.kernel.libc import AT_FDCWD, error
 from intentcage.policy import hosts
@@ -30,6 +31,12 @@ _LOW_PORTS = range(1, 1024)
 _BIND_LOW_PORTS = "net_bind_service"
 
 
+class _Bound:
+    def __init__(self, _: BrokerState) -> None:
+        self.ports: set[int] = set()
+        self.paths: dict[tuple[int, int], tuple[int, str]] = {}  # by a socket's inode: its pin, and the command
+
+
 def _arguments(call: TrappedCall, number: int, address: int, size: int) -> tuple[int, int, bytes]:
     fd = call.descriptor(as_int(number))
     domain = sockets.domain(fd)
@@ -43,7 +50,7 @@ def _arguments(call: TrappedCall, number: int, address: int, size: int) -> tuple
 def bind(call: TrappedCall, number: int, address_at: int, size: int) -> Answer:
     fd, domain, address = _arguments(call, number, address_at, size)
     if domain in (socket.AF_INET, socket.AF_INET6) and sockets.ip_address(address):
-        call.sandbox.bound_ports.add(port := sockets.port(address))
+        call.sandbox.part(_Bound).ports.add(port := sockets.port(address))
         if port and call.command.offers and sockets.tcp_is_idle(fd):
             on_use.for_server(call, port)
     if domain == socket.AF_UNIX and (path := sockets.unix_path(address)):
@@ -62,7 +69,7 @@ def _bind_path(call: TrappedCall, fd: int, path: bytes) -> int:
         entry = vacant(call, At(AT_FDCWD, path))
     except FileExistsError:
         raise error(errno.EADDRINUSE) from None
-    known = call.sandbox.sockets
+    known = call.sandbox.part(_Bound).paths
     if len(known) >= MOST_SOCKETS:
         for key in [key for key, (pin, _) in known.items() if not os.fstat(pin).st_nlink]:
             os.close(known.pop(key)[0])
@@ -124,7 +131,7 @@ def connect(call: TrappedCall, number: int, address_at: int, size: int) -> Answe
             sockets.connect(fd, address)
             call.sandbox.join_agent(call.command)
             return 0
-        _, maker = call.sandbox.sockets.get((found.stat.st_dev, found.stat.st_ino), (-1, None))
+        _, maker = call.sandbox.part(_Bound).paths.get((found.stat.st_dev, found.stat.st_ino), (-1, None))
         if maker is None and not permit.is_private(call, found):
             permit.refuse(call, Access.CONNECT, found.path, "the sandbox did not make that socket")
         may_continue &= maker == call.command.id
@@ -135,9 +142,11 @@ def connect(call: TrappedCall, number: int, address_at: int, size: int) -> Answe
         if idle is None and (str(host), port) == (RESOLVER, 53):
             call.confirm()
             sockets.connect(fd, address)
-            call.sandbox.askers[sockets.local_address(fd)[1]] = Origin(call.command.id, call.thread)
+            call.sandbox.part(network.HostNames).askers[sockets.local_address(fd)[1]] = Origin(
+                call.command.id, call.thread
+            )
             return 0
-        if idle and own and port < _FIRST_EPHEMERAL and port not in call.sandbox.bound_ports:
+        if idle and own and port < _FIRST_EPHEMERAL and port not in call.sandbox.part(_Bound).ports:
             call.command.note_sought(b"localhost:%d" % port)
         if idle and not own and (domain == socket.AF_INET6 or host.version == 4):
             address = network.start(call, fd, domain, host, port)

@@ -70,7 +70,7 @@ class Gate:
         if (state := (leases, sandbox.labels, bool(sandbox.places))) != self._state:
             self._state = state
             self._offer_leases()
-        _loop.pause(self._handle, sandbox.has_stand_ins)
+        _loop.pause(self._handle, bool(sandbox.settling))
         _loop.unlock(self._handle)
         self._python.release()
 

@@ -1,5 +1,6 @@
 """No repository that the host's git can reach comes to run a program, and git goes on working."""
 
+import os
 import subprocess
 
 import pytest
@@ -129,6 +130,19 @@ def test_commit_cannot_remove_a_repository_and_git_still_tidies_it(cage, ws):
         ok(box.run(sh("touch .git/index.lock; rm .git/index.lock; git branch -qd old; git gc -q"), intents=["commit"]))
         assert box.run(sh("rm -rf .git"), intents=["commit"]).exit_code
     assert host(ws, "git log --format=%s; git show HEAD:a") == "a\na\n"
+
+
+def test_what_a_program_under_gits_name_removes_comes_back_with_an_undo(cage, ws):
+    host(ws, f"{REPO}; echo a > a; git add a; git commit -qm a; git gc -q; echo b > a; git commit -qam b")
+    with cage.sandbox(ws) as box:
+        ok(
+            box.run(
+                sh("cp /bin/rm /tmp/git; /tmp/git -r .git/objects/* .git/refs/* .git/packed-refs"), intents=["commit"]
+            )
+        )
+        assert os.listdir(ws / ".git/objects") == []
+        assert box.undo().left_alone == []
+    assert host(ws, "git fsck && git log --format=%s") == "b\na\n"
 
 
 def test_logins_are_not_shown_and_not_written_over(cage, ws):

@@ -8,7 +8,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from intentcage.broker import guarding
 from intentcage.client import Client
+from intentcage.policy.decide import Policy
+from intentcage.policy.files.load import built_in
+from intentcage.policy.places import Places
 from tests.daemon.history.trees import differences, exactly
 from tests.support import GIT, host, ok, py, records
 
@@ -32,8 +36,13 @@ echo x > .git/objects/ab/cdef; echo x > .git/objects/ab/tmp_obj_1
 """
 FOLDERS = """./ src/ ./src// src/hooks/ link/ src/../ build/ node_modules/x/ bare/ bare/hooks/ __pycache__/ .vscode/ new/ /tmp/
     .git/ .git/hooks/ .git/logs/ .git/objects/ab/ .git/refs/ .git/refs/heads/ .git/objects/pack/""".split()
-GUARDED = """.env a.pyc a.pem config CONFIG commondir HEAD refs objects hooks .git main cdef tmp_obj_1 pack-1 packed-refs
-    .intentcage-checked-1 index sharedindex.1 reftable stash worktrees rebase-merge sequencer""".split()
+PLACES = Places(b"/w", b"/home", repositories=(b"/w/.git",))
+WATCHED = {b"11".join(watch.names[-1]).decode() for _, watch in guarding.watches(Policy(built_in(), PLACES))}
+# Of the sixteen patterns for objects, `cdef` stands for all.
+GUARDED = [
+    *sorted(name for name in WATCHED if name[1:] != "11"),
+    *".env a.pyc a.pem CONFIG HEAD main cdef tmp_obj_1".split(),
+]
 folders = st.sampled_from(["", "", "src/"]) | st.sampled_from(FOLDERS)
 names = st.sampled_from(["a", "a", "b", "new", "twin", "warm9", "warm11"]) | st.sampled_from(GUARDED)
 paths = st.builds(str.__add__, folders, names)

@@ -10,7 +10,9 @@ from collections.abc import Iterable, Iterator
 
 from intentcage.broker import permit
 from intentcage.broker.call import TrappedCall
-from intentcage.broker.guards import committed, files, repositories
+from intentcage.broker.guards import files
+from intentcage.broker.guards.git import committed, repositories
+from intentcage.broker.guards.git.state import git_state
 from intentcage.broker.holds import Hold
 from intentcage.broker.messages import BroughtFile, FindBrought
 from intentcage.broker.state import BrokerState
@@ -74,26 +76,26 @@ def check_brought(
 ) -> bool:
     """As `FindBrought` has them. Returns whether all could be read. Raises Hold while the daemon has that done."""
     sandbox = call.sandbox
-    if name not in sandbox.brought:
+    if name not in git_state(sandbox).brought:
         raise sandbox.holds.asking(
-            lambda ticket: FindBrought(ticket, tree, name, sandbox.latest_vouched_for(), list(folders))
+            lambda ticket: FindBrought(ticket, tree, name, git_state(sandbox).latest_vouched_for(), list(folders))
         )
-    brought = sandbox.brought.pop(name)
+    brought = git_state(sandbox).brought.pop(name)
     if brought.files is None:
         repositories.deny(call, path, subject, _UNREADABLE)
         return False
     try:
         if check_files(call, tree, brought.files) and not folders:
-            sandbox.committed.clear()
+            git_state(sandbox).committed.clear()
     except Hold:
-        sandbox.brought[name] = brought
+        git_state(sandbox).brought[name] = brought
         raise
     return True
 
 
 def check_commit(call: TrappedCall, path: bytes, subject: Subject, tree: bytes, commit: bytes) -> None:
-    if commit not in call.sandbox.vouched_for and check_brought(call, path, subject, tree, commit):
-        call.sandbox.vouch_for([commit])
+    if commit not in git_state(call.sandbox).vouched_for and check_brought(call, path, subject, tree, commit):
+        git_state(call.sandbox).vouch_for([commit])
 
 
 def _blobs_at(call: TrappedCall, path: bytes) -> set[bytes]:
@@ -108,8 +110,8 @@ def objection_to_pushing(sandbox: BrokerState, commits: list[bytes]) -> str | No
     """A branch has passed its check, but a push can name any commit. Never call this with the sandbox's lock."""
     with sandbox.lock:
         policy = sandbox.policy
-        vouched_for = sandbox.latest_vouched_for()
-        unchecked = set(commits).difference(sandbox.vouched_for)
+        vouched_for = git_state(sandbox).latest_vouched_for()
+        unchecked = set(commits).difference(git_state(sandbox).vouched_for)
     tree = next((tree for folder, tree in policy.places.work_trees if folder in policy.places.git), None)
     if tree is None or policy.git_guard is None:
         return None

@@ -5,6 +5,7 @@ import os
 
 from intentcage.broker.call import TrappedCall
 from intentcage.broker.guards import files
+from intentcage.broker.guards.git.state import git_state
 from intentcage.broker.messages import Committed, FindCommitted
 from intentcage.policy.leases import Subject
 from intentcage.policy.patterns import is_under
@@ -39,19 +40,19 @@ def work_tree_of(call: TrappedCall, path: bytes) -> bytes | None:
 def versions(call: TrappedCall, path: bytes, *, with_text: bool = False) -> Committed:
     """Raises Hold while the daemon has them looked up."""
     sandbox = call.sandbox
-    if path not in sandbox.committed:
+    if path not in git_state(sandbox).committed:
         if (tree := work_tree_of(call, path)) is None:
             return _NOTHING
         raise sandbox.holds.asking(
-            lambda ticket: FindCommitted(ticket, tree, path, sandbox.latest_vouched_for(), with_text)
+            lambda ticket: FindCommitted(ticket, tree, path, git_state(sandbox).latest_vouched_for(), with_text)
         )
-    return sandbox.committed[path]
+    return git_state(sandbox).committed[path]
 
 
 def readable(call: TrappedCall, path: bytes, pinned: int) -> bytes | None:
     """Its content, if that is checked out: a secret that was committed once and removed again is still in use."""
     if not applies(call, Access.READ, path, Subject.FILE):
         return None
-    known = {*versions(call, path).checked_out, *call.sandbox.put_back.get(path, ())}
+    known = {*versions(call, path).checked_out, *git_state(call.sandbox).put_back.get(path, ())}
     content = files.content_of(call.sandbox.own_fds, pinned) if known else None
     return None if content is None or known.isdisjoint(ids_of(content)) else content

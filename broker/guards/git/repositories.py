@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from intentcage.broker import permit
 from intentcage.broker.call import TrappedCall
 from intentcage.broker.guards import files, private
+from intentcage.broker.guards.git.state import git_state
 from intentcage.broker.keeper_protocol import Change
 from intentcage.broker.permit import Permit
 from intentcage.broker.resolve import Entry, Pinned
@@ -130,7 +131,7 @@ def check_whole(call: TrappedCall, folder: bytes, destination: bytes, leave: Per
                 permit.keep(call, leave.lease, Change.REMOVE, path)
                 files.put(leave.tree, path, text, status.st_mode)
     if folder == destination:
-        call.sandbox.new_repositories.add(folder)
+        git_state(call.sandbox).new_repositories.add(folder)
 
 
 def _objection(call: TrappedCall, folder: bytes, old: bytes, new: bytes, *, is_new: bool) -> str | None:
@@ -163,7 +164,7 @@ def replace_config(call: TrappedCall, old: Entry, new: Entry) -> None:
     real = files.content_at(call, new.path) if there else b""
     written = files.content_at(call, old.path)
     subject = Subject.FILE if there else Subject.NEW
-    is_new = folder in sandbox.new_repositories or (not there and new.name == b"config")
+    is_new = folder in git_state(sandbox).new_repositories or (not there and new.name == b"config")
     text = logins.restored(written or b"", real or b"")
     if there and text == real:  # as when a project's install sets what is set already
         permit.keep(call, source.lease, Change.REMOVE, old.path)
@@ -181,7 +182,7 @@ def replace_config(call: TrappedCall, old: Entry, new: Entry) -> None:
     vouched_for = bool(objection) or (is_new and permit.has_the_users_hosts(call))
     rename_as_checked(call, old, new, source, target, inert.with_added_remotes(real or b"", text, vouched_for))
     if is_new:
-        sandbox.new_repositories.add(folder)
+        git_state(sandbox).new_repositories.add(folder)
         sandbox.note_made(new.path)
 
 

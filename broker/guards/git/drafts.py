@@ -1,4 +1,4 @@
-"""Files that git writes in place. It gets a stand-in, which becomes the host's file once it is closed and checked."""
+"""Files that git writes in place. It gets a draft in memory, which the host gets once it is closed and checked."""
 
 import contextlib
 import fcntl
@@ -12,19 +12,20 @@ from msgspec.structs import replace
 
 from intentcage.broker import permit
 from intentcage.broker.call import Inject, TrappedCall
-from intentcage.broker.guards import committed, files, private, repositories, written
+from intentcage.broker.guards import files, private
+from intentcage.broker.guards.git import committed, repositories
+from intentcage.broker.guards.git.state import Draft, git_state
+from intentcage.broker.guards.guard import Waiver
 from intentcage.broker.keeper_protocol import Change
 from intentcage.broker.records import QueuedVerdict
 from intentcage.broker.resolve import Entry, Pinned
-from intentcage.broker.state import BrokerState, Diverted, LeaseTree, LiveLease
+from intentcage.broker.state import BrokerState, LeaseTree, LiveLease
 from intentcage.policy import hints
 from intentcage.policy.decide import Decision, forbidden
 from intentcage.policy.git import config, inert
 from intentcage.policy.leases import Subject
 from intentcage.policy.patterns import is_under
 from intentcage.policy.rules import Access, Forbid
-
-Waiver = Callable[[Forbid], bool]
 
 MOST_AT_ONCE = 64
 _MOST_SET_ASIDE = 32 << 20
@@ -56,10 +57,10 @@ def waiver(call: TrappedCall, path: bytes, subject: Subject, target: bytes | Non
     if content is None or committed.ids_of(content).isdisjoint(known):
         return None
     if subject is Subject.FILE:
-        if sum(len(kept) for kept, _ in sandbox.set_aside.values()) > _MOST_SET_ASIDE:
-            sandbox.set_aside.clear()
+        if sum(len(kept) for kept, _ in git_state(sandbox).set_aside.values()) > _MOST_SET_ASIDE:
+            git_state(sandbox).set_aside.clear()
         status = files.status_of(call.command.root, path)
-        sandbox.set_aside[path] = content, status.st_mode if status else 0o644
+        git_state(sandbox).set_aside[path] = content, status.st_mode if status else 0o644
     return committed.waives
 
 
@@ -74,7 +75,11 @@ def _points_to_a_checked_folder(call: TrappedCall, path: bytes) -> Callable[[byt
         known = any(is_under(folder, each) for each in (places.workspace, *places.git))
         in_git = b"/.git/" in folder or any(is_under(folder, each) for each in places.git)
         plain = content.startswith(b"gitdir: ") and b"\n" not in named and b"\0" not in named
-        ours = in_git or folder in sandbox.new_repositories or files.status_of(call.command.root, folder) is None
+        ours = (
+            in_git
+            or folder in git_state(sandbox).new_repositories
+            or files.status_of(call.command.root, folder) is None
+        )
         return plain and known and ours and not places.strangers
 
     return check
@@ -94,69 +99,77 @@ def _guard_of_pointers(guard: Forbid) -> list[Forbid]:
     return [replace(guard, about="git would take its hooks and its config from an unchecked folder")]
 
 
-def divert_pointer(call: TrappedCall, found: Pinned, flags: int) -> Inject | None:
+def of_a_pointer(call: TrappedCall, found: Pinned, flags: int) -> Inject | None:
     """git writes a submodule's `.git` file anew at each update."""
     policy = call.sandbox.policy
     if not found.path.endswith(b"/.git") or not flags & os.O_TRUNC or not policy.git_guard or not files.is_git(call):
         return None
-    if len(call.sandbox.diverted) >= MOST_AT_ONCE or found.deleted:
+    if len(git_state(call.sandbox).drafts) >= MOST_AT_ONCE or found.deleted:
         return None
     leave = permit.require_write(call, found.path, Subject.FILE, Change.REMOVE, waived=policy.is_git_guard)
     check = _points_to_a_checked_folder(call, found.path)
     forbids = _guard_of_pointers(policy.git_guard)
-    return stand_in(call, found.path, flags, forbids, check, leave.lease, leave.tree, found.stat.st_mode)
+    return begin(call, found.path, flags, forbids, check, leave.lease, leave.tree, found.stat.st_mode)
 
 
-def divert(call: TrappedCall, entry: Entry, flags: int, mode: int) -> Inject | None:
-    """For a file that is about to be made. None if it is made in the usual way."""
-    sandbox = call.sandbox
-    policy = sandbox.policy
+def of_new_settings(call: TrappedCall, entry: Entry, flags: int, mode: int) -> Inject | None:
+    """For a new file from which git takes its settings. None if it is made in the usual way."""
+    state = git_state(call.sandbox)
+    policy = call.sandbox.policy
     path = entry.path
-    waived: Waiver = policy.is_git_guard
     check: Callable[[bytes], bool]
     for_the_host: Callable[[bytes], bytes] = bytes
-    forbids = policy.forbidding(Access.WRITE, path, Subject.NEW, sandbox.made)
-    if len(sandbox.diverted) >= MOST_AT_ONCE:
+    if not policy.git_guard or len(state.drafts) >= MOST_AT_ONCE:
         return None
-    if entry.name == b".git" and policy.git_guard and files.is_git(call):
+    if entry.name == b".git" and files.is_git(call):
         check = _points_to_a_checked_folder(call, path)
         forbids = _guard_of_pointers(policy.git_guard)
-    elif entry.name == b"commondir" and policy.git_guard and files.is_git(call):
+    elif entry.name == b"commondir" and files.is_git(call):
         if not repositories.leads_to_its_repository(call, entry.folder.path, b"../..\n"):
             return None
         check = b"../..\n".__eq__
         forbids = [replace(policy.git_guard, about="git would take its settings from another folder")]
-    elif entry.name == b"config.worktree" and policy.git_guard and _is_of_a_linked_work_tree(call, entry):
+    elif entry.name == b"config.worktree" and _is_of_a_linked_work_tree(call, entry):
         check = lambda text: len(text) <= config.LARGEST and not inert.objection(b"", text, is_new=False)  # noqa: E731
         forbids = [replace(policy.git_guard, about="it could make git run a program, or send work elsewhere")]
         for_the_host = functools.partial(inert.with_added_remotes, b"", vouched_for=False)
-    elif entry.name == b"config" and policy.git_guard and flags & os.O_TRUNC and _is_new_repository(call, entry):
+    elif entry.name == b"config" and flags & os.O_TRUNC and _is_new_repository(call, entry):
         check = b"".__eq__  # libgit2 makes an empty one first, and then changes it as git does
         forbids = [replace(policy.git_guard, about="only `git config` may change git's settings")]
-        sandbox.new_repositories.add(entry.folder.path)
-    elif forbids and committed.applies(call, Access.WRITE, path, Subject.NEW) and files.is_git(call):
-        if _is_lifted(call, path, Subject.NEW):
-            return None
-        waived = committed.waives
-        if _is_being_cloned(call, path):
-            check = lambda _: True  # noqa: E731
-        else:
-            known = set(committed.versions(call, path).earlier)
-            known |= committed.ids_of(sandbox.set_aside[path][0]) if path in sandbox.set_aside else set()
-            if not known:
-                return None
-            check = lambda content: not known.isdisjoint(committed.ids_of(content))  # noqa: E731
+        state.new_repositories.add(entry.folder.path)
     else:
         return None
-    leave = permit.require_write(call, path, Subject.NEW, Change.MAKE, waived=waived)
+    leave = permit.require_write(call, path, Subject.NEW, Change.MAKE, waived=policy.is_git_guard)
     if entry.name == b"commondir":
         repositories.check_new_name(call, path, leave)
-    return stand_in(
-        call, path, flags, forbids, check, leave.lease, leave.tree, mode & ~call.umask(), for_the_host=for_the_host
-    )
+    mode &= ~call.umask()
+    return begin(call, path, flags, forbids, check, leave.lease, leave.tree, mode, for_the_host=for_the_host)
 
 
-def stand_in(
+def of_a_committed_file(call: TrappedCall, entry: Entry, flags: int, mode: int) -> Inject | None:
+    """For a forbidden file that git is about to put back. None if it is made in the usual way, or not at all."""
+    state = git_state(call.sandbox)
+    path = entry.path
+    forbids = call.sandbox.policy.forbidding(Access.WRITE, path, Subject.NEW, call.sandbox.made)
+    if not forbids or len(state.drafts) >= MOST_AT_ONCE or not committed.applies(call, Access.WRITE, path, Subject.NEW):
+        return None
+    if not files.is_git(call) or _is_lifted(call, path, Subject.NEW):
+        return None
+    known: set[bytes] | None = None
+    if not _is_being_cloned(call, path):
+        known = set(committed.versions(call, path).earlier)
+        known |= committed.ids_of(state.set_aside[path][0]) if path in state.set_aside else set()
+        if not known:
+            return None
+
+    def check(content: bytes) -> bool:
+        return known is None or not known.isdisjoint(committed.ids_of(content))
+
+    leave = permit.require_write(call, path, Subject.NEW, Change.MAKE, waived=committed.waives)
+    return begin(call, path, flags, forbids, check, leave.lease, leave.tree, mode & ~call.umask())
+
+
+def begin(
     call: TrappedCall,
     path: bytes,
     flags: int,
@@ -171,22 +184,21 @@ def stand_in(
 ) -> Inject:
     """If its content fails the check, that is a denial. Without a tree, the host does not get it either way."""
     sandbox = call.sandbox
-    ours = files.stand_in(start)
+    ours = files.in_memory(start)
     theirs = call.own(os.open(b"%d" % ours, flags & (os.O_ACCMODE | os.O_APPEND), dir_fd=sandbox.own_fds))
     fcntl.flock(theirs, fcntl.LOCK_EX)  # until the last copy of it is closed
-    if sandbox.native:
-        sandbox.native.pause()  # each call must now wait for `settle`
+    sandbox.await_drafts(_settle)
     made = sandbox.made
     denial = QueuedVerdict(
         *(0.0, call.command.id, call.thread, call.syscall, Access.WRITE, path, forbidden(forbids[0])),
         lambda policy: hints.for_path(policy, Access.WRITE, path, Subject.NEW, made, forbids),
     )
     is_new = files.status_of(call.command.root, path) is None
-    sandbox.diverted.append(Diverted(ours, lease, tree, mode, check, for_the_host, denial, is_new))
+    git_state(sandbox).drafts.append(Draft(ours, lease, tree, mode, check, for_the_host, denial, is_new))
     return Inject(theirs, flags)
 
 
-def _is_closed(each: Diverted) -> bool:
+def _is_closed(each: Draft) -> bool:
     try:
         fcntl.flock(each.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -194,10 +206,10 @@ def _is_closed(each: Diverted) -> bool:
     return True
 
 
-def _publish(sandbox: BrokerState, each: Diverted, *, whole: bool) -> None:
+def _publish(sandbox: BrokerState, each: Draft, *, whole: bool) -> None:
     """If it is refused, what git has removed in its place comes back."""
     path = each.denial.target
-    earlier = sandbox.set_aside.pop(path, None)
+    earlier = git_state(sandbox).set_aside.pop(path, None)
     decision: Decision | None = each.denial.decision
     with contextlib.suppress(OSError):
         content = files.content_of(sandbox.own_fds, each.fd)
@@ -207,7 +219,7 @@ def _publish(sandbox: BrokerState, each: Diverted, *, whole: bool) -> None:
                 private.mark_path(sandbox, each.tree, path)
                 if each.is_new:
                     sandbox.note_made(path)
-                sandbox.put_back[path] = committed.ids_of(content)
+                git_state(sandbox).put_back[path] = committed.ids_of(content)
             decision = None
         elif earlier and each.tree:
             files.put(each.tree, path, earlier[0], stat.S_IMODE(earlier[1]))
@@ -217,12 +229,12 @@ def _publish(sandbox: BrokerState, each: Diverted, *, whole: bool) -> None:
         sandbox.recorder.add(each.denial._replace(time=time.time()))
 
 
-def settle(sandbox: BrokerState, ending: LiveLease | None = None, gone: str | None = None) -> None:
-    """Before any call is decided, and before a lease or a command is let go. It needs the sandbox's lock."""
-    written.settle(sandbox, ending)
-    for each in list(sandbox.diverted):
+def _settle(sandbox: BrokerState, ending: LiveLease | None, gone: str | None) -> bool:
+    drafts = git_state(sandbox).drafts
+    for each in list(drafts):
         closed = _is_closed(each)
         if closed or each.lease is ending or each.denial.command == gone:
-            sandbox.diverted.remove(each)
+            drafts.remove(each)
             _publish(sandbox, each, whole=closed)
             os.close(each.fd)
+    return bool(drafts)

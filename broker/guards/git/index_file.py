@@ -12,7 +12,9 @@ import stat
 
 from intentcage.broker import permit
 from intentcage.broker.call import TrappedCall
-from intentcage.broker.guards import branches, files, repositories
+from intentcage.broker.guards import files
+from intentcage.broker.guards.git import branches, repositories
+from intentcage.broker.guards.git.state import git_state
 from intentcage.broker.messages import BroughtFile
 from intentcage.broker.resolve import Entry, Pinned
 from intentcage.broker.state import LeaseTree
@@ -62,7 +64,7 @@ def checked(call: TrappedCall, file: Watched, subject: Subject, old_text: bytes,
         return files.text_at(call, b"%s/sharedindex.%s" % (file.folder, id.hex().encode()))
 
     new = whole_index.parse(text, size)
-    last = sandbox.last_index
+    last = git_state(sandbox).last_index
     try:
         old = last.parsed if last and last.text == old_text else whole_index.parse(old_text, size)
         is_same = old.entries == new.entries and old.extensions.get(b"link") == new.extensions.get(b"link")
@@ -84,21 +86,19 @@ def checked(call: TrappedCall, file: Watched, subject: Subject, old_text: bytes,
         name = b"folders " + whole_index.digest(repr((file.tree, folders)).encode(), 32)
         branches.check_brought(call, file.folder + b"/" + file.name, subject, file.tree, name, folders)
     owners = {shown: real for real, shown in sandbox.policy.places.owners}
-    sandbox.last_index = whole_index.for_the_host(text, new, old, before ^ after, owners)
-    return sandbox.last_index.text
+    passed = git_state(sandbox).last_index = whole_index.for_the_host(text, new, old, before ^ after, owners)
+    return passed.text
 
 
-def stand_in(call: TrappedCall, found: Pinned) -> int | None:
+def with_our_owners(call: TrappedCall, found: Pinned) -> bytes | None:
+    """The copy that git gets has the index's times, since git trusts only the entries that are older."""
     policy = call.sandbox.policy
     if not policy.is_git_index(found.path) or not files.is_git(call):
         return None
     if (real := files.content_of(call.sandbox.own_fds, found.fd, index.LARGEST)) is None:
         return None
-    last = call.sandbox.last_index
-    shown = last.shown if last and last.text == real else index.with_owners(real, dict(policy.places.owners))
-    fd = call.own(files.stand_in(shown))
-    files.copy_times(found.stat, fd)  # git trusts only the entries that are older than the index
-    return fd
+    last = git_state(call.sandbox).last_index
+    return last.shown if last and last.text == real else index.with_owners(real, dict(policy.places.owners))
 
 
 def before_renaming(call: TrappedCall, old: Entry, new: Entry, tree: LeaseTree) -> None:

@@ -1,6 +1,6 @@
 """The files that say what the host's git will commit, check out or run get their content only after a check.
 
-git writes most of them under another name, and renames that. For the few that it writes in place, it gets a stand-in.
+git writes most of them under another name, and renames that. For the few that it writes in place, it gets a draft.
 """
 
 import functools
@@ -12,7 +12,9 @@ from msgspec.structs import replace
 
 from intentcage.broker import permit
 from intentcage.broker.call import Inject, TrappedCall
-from intentcage.broker.guards import branches, diverted, files, git_index, private, repositories
+from intentcage.broker.guards import files, private
+from intentcage.broker.guards.git import branches, drafts, index_file, repositories
+from intentcage.broker.guards.git.state import git_state
 from intentcage.broker.keeper_protocol import Change
 from intentcage.broker.resolve import Entry, Pinned
 from intentcage.kernel.files import pin_beneath
@@ -50,7 +52,7 @@ def _check_table(call: TrappedCall, path: bytes, subject: Subject, file: Watched
         if value and value != present.get(reference) and references.is_checked(reference):
             named |= references.newly_named(reference, b"", value)
     branches.check_references(call, path, subject, file.tree, named)
-    if stashes := _stashes_in(text).difference(call.sandbox.vouched_for):
+    if stashes := _stashes_in(text).difference(git_state(call.sandbox).vouched_for):
         for commit in stashes.difference(*map(_stashes_in, filter(None, tables))):
             branches.check_commit(call, path, subject, file.tree, commit)
 
@@ -60,11 +62,11 @@ def _checked(call: TrappedCall, path: bytes, subject: Subject, file: Watched, te
     name = file.name.lower()
     old = files.text_at(call, path)
     if name == b"index":
-        return git_index.checked(call, file, subject, old, text)
+        return index_file.checked(call, file, subject, old, text)
     if name == rebase.STEPS:
         return text if repositories.is_lifted(call, path, subject) else rebase.for_the_host(old, text)
     if name.startswith(b"sharedindex."):
-        git_index.check_shared(call, file, text)
+        index_file.check_shared(call, file, text)
     elif name == rebase.OPTIONS:
         rebase.check_options(text)
     elif name == references.STASHES:
@@ -90,7 +92,7 @@ def _checked(call: TrappedCall, path: bytes, subject: Subject, file: Watched, te
 def rename(call: TrappedCall, old: Entry, new: Entry, file: Watched) -> bool:
     """False if it cannot be read, and a lease allows the plain rename."""
     subject = Subject.FILE if new.lstat() else Subject.NEW
-    git_index.check_checkout(call, new)
+    index_file.check_checkout(call, new)
     repositories.check_change(call, old.path, Subject.FILE, Change.REMOVE)
     if not permit.judge(call, Access.WRITE, new.path, subject).allowed:
         permit.require_write(call, new.path, subject, None)  # it raises, and spares the check
@@ -117,11 +119,15 @@ def _logs_only(known: set[bytes], old: bytes, new: bytes) -> bool:
         return False
 
 
-def divert(call: TrappedCall, path: bytes, flags: int, mode: int, subject: Subject) -> Inject | None:
+def draft(call: TrappedCall, path: bytes, flags: int, mode: int, subject: Subject) -> Inject | None:
     """For a file that is opened for writing. None if git does not write it in place, or if it needs no check."""
     sandbox = call.sandbox
     file = watched(call, path)
-    if file is None or len(sandbox.diverted) >= diverted.MOST_AT_ONCE or repositories.is_lifted(call, path, subject):
+    if (
+        file is None
+        or len(git_state(sandbox).drafts) >= drafts.MOST_AT_ONCE
+        or repositories.is_lifted(call, path, subject)
+    ):
         return None
     if not permit.judge(call, Access.WRITE, path, subject).allowed:
         return None
@@ -154,7 +160,7 @@ def divert(call: TrappedCall, path: bytes, flags: int, mode: int, subject: Subje
     leave = permit.require_write(call, path, subject, Change.MAKE if Subject.NEW in subject else Change.REMOVE)
     repositories.check_new_name(call, path, leave)
     start = b"" if flags & os.O_TRUNC else shown
-    return diverted.stand_in(
+    return drafts.begin(
         call, path, flags, forbids, check, leave.lease, leave.tree, mode, start=start, for_the_host=for_the_host
     )
 

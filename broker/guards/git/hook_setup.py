@@ -7,7 +7,9 @@ from msgspec.structs import replace
 
 from intentcage.broker import permit
 from intentcage.broker.call import Inject, TrappedCall
-from intentcage.broker.guards import diverted, files, repositories
+from intentcage.broker.guards import files
+from intentcage.broker.guards.git import drafts, repositories
+from intentcage.broker.guards.git.state import git_state
 from intentcage.broker.keeper_protocol import Change
 from intentcage.broker.resolve import Entry
 from intentcage.broker.state import LiveLease
@@ -65,16 +67,16 @@ def is_passed_over(call: TrappedCall, path: bytes) -> bool:
     return bool(found) or _passes_over_a_note(call, path, Subject.FILE)
 
 
-def stand_in(call: TrappedCall, path: bytes, flags: int) -> Inject | None:
-    """For a file that is there. If the stand-in ends up with other content, that is a denial."""
+def draft(call: TrappedCall, path: bytes, flags: int) -> Inject | None:
+    """For a file that is there. If the draft ends up with other content, that is a denial."""
     sandbox = call.sandbox
-    if flags & (os.O_RDWR | os.O_APPEND) or len(sandbox.diverted) >= diverted.MOST_AT_ONCE:
+    if flags & (os.O_RDWR | os.O_APPEND) or len(git_state(sandbox).drafts) >= drafts.MOST_AT_ONCE:
         return None
     if not (found := _applies(call, path)):
-        return Inject(call.own(files.stand_in()), flags) if _passes_over_a_note(call, path, Subject.FILE) else None
+        return Inject(call.own(files.in_memory()), flags) if _passes_over_a_note(call, path, Subject.FILE) else None
     lease, forbids = found
     present = files.content_at(call, path)
-    return diverted.stand_in(call, path, flags, forbids, lambda content: content == present, lease)
+    return drafts.begin(call, path, flags, forbids, lambda content: content == present, lease)
 
 
 def _settings(call: TrappedCall, path: bytes) -> list[tuple[bytes, bytes | None]]:

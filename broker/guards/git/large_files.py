@@ -6,7 +6,7 @@ import re
 
 from intentcage.broker import permit
 from intentcage.broker.call import TrappedCall
-from intentcage.broker.guards import repositories
+from intentcage.broker.guards.git import repositories
 from intentcage.kernel import processes
 from intentcage.kernel.files import pin_beneath, read_small
 from intentcage.policy.leases import Subject
@@ -43,7 +43,7 @@ def leaves_out(call: TrappedCall, path: bytes, subject: Subject) -> bool:
     return not decision.allowed
 
 
-def stand_in(call: TrappedCall) -> int:
+def sink(call: TrappedCall) -> int:
     """It takes no room, however large the file."""
     null = call.own(pin_beneath(call.command.root, b"dev/null"))
     return os.open(b"%d" % null, os.O_RDWR, dir_fd=call.sandbox.own_fds)

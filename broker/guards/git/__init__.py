@@ -1,0 +1,1 @@
+"""The guards of git's folders, and of what commits have."""
