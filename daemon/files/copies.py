@@ -150,16 +150,23 @@ def copy(source: int, folder: int, name: bytes, *, durable: bool = False, more_m
     if stat.S_ISREG(status.st_mode):
         _copy_file(source, folder, name, durable=durable)
         return
-    if stat.S_ISDIR(status.st_mode):
+    target = os.readlink(b"", dir_fd=source) if stat.S_ISLNK(status.st_mode) else b""
+    with making_node(folder, name, status.st_mode, target, status.st_rdev) as made:
+        copy_metadata(source, made, more_mode=more_mode)
+
+
+@contextlib.contextmanager
+def making_node(folder: int, name: bytes, mode: int, target: bytes, device: int = 0) -> Iterator[int]:
+    """Makes and pins anything but a regular file. Raises ESTALE if another process has swapped it meanwhile."""
+    if stat.S_ISDIR(mode):
         os.mkdir(name, 0o700, dir_fd=folder)
-    elif stat.S_ISLNK(status.st_mode):
-        os.symlink(os.readlink(b"", dir_fd=source), name, dir_fd=folder)
+    elif stat.S_ISLNK(mode):
+        os.symlink(target, name, dir_fd=folder)
     else:
-        os.mknod(name, stat.S_IFMT(status.st_mode) | 0o600, status.st_rdev, dir_fd=folder)
+        os.mknod(name, stat.S_IFMT(mode) | 0o600, device, dir_fd=folder)
     with closing(os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)) as made:
-        # Whoever can write the folder may have put another file there. It must be one that nobody would miss.
         found = os.fstat(made)
         is_new = not Tree(made).names(TOP) if is_folder(found) else found.st_nlink == 1
-        if stat.S_IFMT(found.st_mode) != stat.S_IFMT(status.st_mode) or not is_new:
+        if stat.S_IFMT(found.st_mode) != stat.S_IFMT(mode) or not is_new:
             raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
-        copy_metadata(source, made, more_mode=more_mode)
+        yield made

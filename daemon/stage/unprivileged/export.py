@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 
 from intentcage.daemon.files import copies
 from intentcage.daemon.files.tree import Tree, is_folder, lineage
+from intentcage.daemon.files.writer import Spare, spare_in
 from intentcage.daemon.stage.unprivileged.changes import WHILE_FILLING, StagedChange
 from intentcage.kernel import files
 from intentcage.protocol.words import printable
@@ -126,21 +127,23 @@ class Export:
 
     def _put(self, change: StagedChange) -> None:
         assert change.staged
-        with self._workspace.folder_of(change.path) as folder, self._upper.open(change.path) as source:
-            self._drop_spare(folder)
-            try:
-                # A command could swap the file for one of another kind, before it is pinned or while it is copied.
-                self._check_staged(change.staged, source)
-                if not self._link(change.staged, folder):
-                    filling = WHILE_FILLING if is_folder(change.staged) else 0
-                    copies.copy(source, folder, self._spare, durable=True, more_mode=filling)
-                    if (moment := self._times.get(change.path)) is not None:
-                        os.utime(self._spare, ns=(moment, moment), dir_fd=folder, follow_symlinks=False)
-                self._check_staged(change.staged, source)
-                made = os.lstat(self._spare, dir_fd=folder)
-                self._rename(change, folder)
-            finally:
-                self._drop_spare(folder)
+        with (
+            self._workspace.folder_of(change.path) as folder,
+            self._upper.open(change.path) as source,
+            spare_in(folder, self._spare) as spare,
+        ):
+            # A command could swap the file for one of another kind, before it is pinned or while it is copied.
+            self._check_staged(change.staged, source)
+            if not self._link(change.staged, spare):
+                filling = WHILE_FILLING if is_folder(change.staged) else 0
+                copies.copy(source, folder, spare.name, durable=True, more_mode=filling)
+                if (moment := self._times.get(change.path)) is not None:
+                    os.utime(spare.name, ns=(moment, moment), dir_fd=folder, follow_symlinks=False)
+            self._check_staged(change.staged, source)
+            made = os.lstat(spare.name, dir_fd=folder)
+            if replacing := bool(change.host and not _is_in_the_way(change)):
+                self._check_host(change)
+            spare.rename(os.path.basename(change.path), replacing=replacing)
         if is_folder(made):
             self._folders[change.path] = made.st_ino
         else:
@@ -152,7 +155,7 @@ class Export:
         if then.st_mode != now.st_mode or (not is_folder(then) and copies.version(then) != copies.version(now)):
             raise _Refused("a command is still changing it")
 
-    def _link(self, staged: os.stat_result, folder: int) -> bool:
+    def _link(self, staged: os.stat_result, spare: Spare) -> bool:
         """Names of one staged file become names of one file on the host."""
         if staged.st_ino not in self._first_names:
             return False
@@ -160,27 +163,8 @@ class Export:
         with self._workspace.open(path) as first:
             if os.fstat(first).st_ino != inode:
                 return False
-            os.link(files.own_path(first), self._spare, dst_dir_fd=folder)
+            spare.link(first)
         return True
-
-    def _rename(self, change: StagedChange, folder: int) -> None:
-        name = os.path.basename(change.path)
-        if change.host and not _is_in_the_way(change):
-            self._check_host(change)
-        else:
-            try:
-                files.renameat2(folder, self._spare, folder, name, files.RENAME_NOREPLACE)
-                return
-            except OSError as problem:
-                if problem.errno != errno.EINVAL:  # as on NFS, which has no such flag
-                    raise
-            if self._workspace.lstat(change.path):
-                raise _Refused(_CAUSES[errno.EEXIST])
-        os.rename(self._spare, name, src_dir_fd=folder, dst_dir_fd=folder)
-
-    def _drop_spare(self, folder: int) -> None:
-        if status := Tree(folder).lstat(self._spare):
-            Tree(folder).remove(self._spare, status)
 
     def _flush(self, folders: set[bytes]) -> None:
         """The staged copies are dropped next, so the new names must outlast a power cut."""

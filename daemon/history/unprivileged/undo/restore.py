@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from intentcage.broker.keeper_protocol import Change
 from intentcage.daemon.files import copies
 from intentcage.daemon.files.tree import Tree, closing, lineage
+from intentcage.daemon.files.writer import Spare, spare_in
 from intentcage.daemon.history.unprivileged import journal, states
 from intentcage.daemon.history.unprivileged.folder import CannotKeep
 from intentcage.daemon.history.unprivileged.recorder import Recorder, keeping
@@ -27,6 +28,8 @@ from intentcage.kernel.files import own_path
 _SPARE = b".intentcage-undo"
 _MOST_SEARCHED = 1_000_000
 _CAUSES = {
+    errno.EEXIST: "it was made on the host meanwhile",
+    errno.ESTALE: "another program is changing its folder",
     errno.ENOENT: "a folder above it is gone",
     errno.ENOTDIR: "a folder above it is now a file or a symbolic link",
     errno.ELOOP: "a folder above it is now a symbolic link",
@@ -125,13 +128,14 @@ class Restoring:
         with keeping():
             self._recorder.note(path, change)
 
-    def _note_going(self, path: bytes) -> None:
-        """Planning took a while, so look again."""
+    def _note_going(self, path: bytes) -> bool:
+        """Planning took a while, so look again. Returns whether a file is there."""
         now = self._roots.state(path)
         then = self._plan.present[path]
         if now and (not then or now.identity != then.identity):
             raise _LeftAlone(CHANGED_LATER)
         self._note(path, Change.METADATA if now and now.identity in self._named_anew else Change.REMOVE)
+        return now is not None
 
     def _folder_of(self, path: bytes) -> contextlib.AbstractContextManager[int]:
         return self._roots.open(os.path.dirname(path), os.O_PATH | os.O_DIRECTORY)
@@ -167,25 +171,24 @@ class Restoring:
         with self._folder_of(span.path):  # if that is gone, nothing else is touched
             other = self._restored.get(then.identity) or self._revive(span, then)
         if other != span.path:
-            with self._spare_beside(span.path) as folder:
-                if not other or not self._link(other, folder):
-                    self._make(span, then, folder, other)
-                self._note_going(span.path)
-                os.rename(_SPARE, os.path.basename(span.path), src_dir_fd=folder, dst_dir_fd=folder)
+            with self._spare_beside(span.path) as spare:
+                if not other or not self._link(other, spare):
+                    self._make(span, then, spare, other)
+                spare.rename(os.path.basename(span.path), replacing=self._note_going(span.path))
         self._restored.setdefault(then.identity, span.path)
 
     def _put_merged(self, path: bytes) -> None:
         text, mode = self._plan.merged[path]
         present = self._plan.present[path]
         assert present
-        with self._spare_beside(path) as folder:
-            with closing(os.open(_SPARE, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)) as made:
+        with self._spare_beside(path) as spare:
+            with spare.create() as made:
                 copies.write_at(made, text, 0)
                 _set_state(made, replace(present, mode=mode, modified=time.time_ns()), trusted=False)
             self._note_going(path)
             if not states.looks_alike(present, self._roots.state(path, digest=True)):
                 raise _LeftAlone(CHANGED_LATER)
-            os.rename(_SPARE, os.path.basename(path), src_dir_fd=folder, dst_dir_fd=folder)
+            spare.rename(os.path.basename(path), replacing=True)
 
     def _needs_present_time(self, span: Span) -> bool:
         """Whether the path gets another content, or has just got one from an undo."""
@@ -218,17 +221,13 @@ class Restoring:
                     self._recorder.append(journal.Retimed(now.identity, now.modified, span.before.modified))
 
     @contextlib.contextmanager
-    def _spare_beside(self, path: bytes) -> Iterator[int]:
-        with self._folder_of(path) as folder:
-            Tree(folder).clear(_SPARE)
-            try:
-                yield folder
-            finally:
-                Tree(folder).clear(_SPARE)
+    def _spare_beside(self, path: bytes) -> Iterator[Spare]:
+        with self._folder_of(path) as folder, spare_in(folder, _SPARE) as spare:
+            yield spare
 
-    def _link(self, other: bytes, folder: int) -> bool:
+    def _link(self, other: bytes, spare: Spare) -> bool:
         with contextlib.suppress(OSError), self._roots.open(other) as source:  # the file system may have no links
-            os.link(own_path(source), _SPARE, dst_dir_fd=folder, follow_symlinks=True)
+            spare.link(source)
             return True
         return False
 
@@ -301,32 +300,22 @@ class Restoring:
                 return path
         raise _LeftAlone(Refusal("it was moved, and then changed or removed outside any sandbox", Hope.NONE))
 
-    def _make(self, span: Span, then: FileState, folder: int, other: bytes | None) -> None:
-        """Under the spare name."""
+    def _make(self, span: Span, then: FileState, spare: Spare, other: bytes | None) -> None:
         source = self._copy_of(span, then, other) if then.is_regular else None
         if other and (unlinked := self._roots.state(other)):
             self._named_anew.discard(unlinked.identity)
         with contextlib.ExitStack() as stack:
             if source is not None:
-                made = stack.enter_context(
-                    closing(os.open(_SPARE, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder))
-                )
+                made = stack.enter_context(spare.create())
                 if isinstance(source, KeptContent):
                     self._contents.write(source, made)
                 else:
                     with self._roots.open(source) as pinned, copies.reading(pinned) as readable:
                         copies.copy_content(readable, made)
+            elif stat.S_IFMT(then.mode) in (stat.S_IFLNK, stat.S_IFIFO, stat.S_IFSOCK):
+                made = stack.enter_context(copies.making_node(spare.folder, spare.name, then.mode, then.target))
             else:
-                if stat.S_ISLNK(then.mode):
-                    os.symlink(then.target, _SPARE, dir_fd=folder)
-                elif stat.S_ISFIFO(then.mode) or stat.S_ISSOCK(then.mode):
-                    os.mknod(_SPARE, stat.S_IFMT(then.mode) | 0o600, dir_fd=folder)
-                else:
-                    raise _LeftAlone(Refusal("no device is ever made", Hope.NONE))
-                made = stack.enter_context(Tree(folder).open(_SPARE))
-                found = os.fstat(made)  # whoever can write the folder may have put another file there
-                if stat.S_IFMT(found.st_mode) != stat.S_IFMT(then.mode) or found.st_nlink != 1:
-                    raise _LeftAlone(CHANGED_LATER)
+                raise _LeftAlone(Refusal("no device is ever made", Hope.NONE))
             _set_state(made, then, trusted=isinstance(source, KeptContent))
             with keeping():
                 self._recorder.append(journal.Reborn(states.state_of(made).identity, then.identity))
