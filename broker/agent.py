@@ -36,7 +36,7 @@ class AgentSocket:
         self._sandbox = sandbox
         self._listening = socket.socket(fileno=listening)
         self._listening.setblocking(False)
-        self._places = threading.Semaphore(MOST_CONNECTIONS)
+        self._slots = threading.Semaphore(MOST_CONNECTIONS)
         self._counting = threading.Lock()
         self._allowance = float(BURST)
         self._counted_at = clock.now()
@@ -44,7 +44,7 @@ class AgentSocket:
     def join(self, command: TrappedCommand) -> None:
         """Take the connection that the broker has just made for a command. Nobody else can make one."""
         connection, _ = self._listening.accept()
-        if self._places.acquire(blocking=False):
+        if self._slots.acquire(blocking=False):
             start_thread(lambda: self._serve(connection, command.id))
         else:
             connection.close()
@@ -62,7 +62,7 @@ class AgentSocket:
                 connection.sendall(frame(problem.reply()))
         for lease in leases:
             self._revoke(lease)
-        self._places.release()
+        self._slots.release()
 
     def _answer(self, message: dict[str, Any], command: str, leases: set[str]) -> dict[str, Any]:
         try:

@@ -92,8 +92,8 @@ class _Broker:
                 left_behind = entries.left_behind(lease)
                 lease.close()
                 return Done(ticket, lease.used, left_behind, sandbox.recorder.pending)
-            case messages.HoldPlaces():
-                sandbox.places = order.places
+            case messages.SetMountPoints():
+                sandbox.mount_points = order.paths
             case messages.Interrupt():
                 self._workers.interrupt(order.threads)
                 sandbox.holds.interrupt(order.threads)

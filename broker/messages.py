@@ -109,10 +109,10 @@ class ForgetLease(Order, frozen=True):
     lease: str
 
 
-class HoldPlaces(Order, frozen=True):
+class SetMountPoints(Order, frozen=True):
     """The paths where some command has a leased tree mounted. No command may move or remove them."""
 
-    places: frozenset[bytes]
+    paths: frozenset[bytes]
 
 
 class Interrupt(Order, frozen=True):

@@ -129,7 +129,7 @@ class BrokerState:
         self.settling: dict[Settle, None] = {}
         self._parts: dict[object, object] = {}
         self.has_read_placeholders = False
-        self.places: frozenset[bytes] = frozenset()
+        self.mount_points: frozenset[bytes] = frozenset()
         self.relay: Channel | None = None
         self.tracer: TracerLink | None = None  # none where the kernel needs no help, or can be given none
         self.keeping: Keeping | None = None  # a staged sandbox has none

@@ -61,11 +61,11 @@ class _Server(socketserver.ThreadingTCPServer):
 
     def __init__(self, host: str, port: int) -> None:
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        self._places = threading.Semaphore(MOST_CONNECTIONS)
+        self._slots = threading.Semaphore(MOST_CONNECTIONS)
         super().__init__((host, port), _Scrape)
 
     def verify_request(self, request: Any, client_address: Any) -> bool:
-        return self._places.acquire(blocking=False)
+        return self._slots.acquire(blocking=False)
 
     def finish_request(self, request: Any, client_address: Any) -> None:
         try:
@@ -73,7 +73,7 @@ class _Server(socketserver.ThreadingTCPServer):
         except ConnectionError:
             pass  # the scraper has gone
         finally:
-            self._places.release()
+            self._slots.release()
 
 
 def _serve(address: str) -> None:

@@ -73,7 +73,7 @@ class Credential(msgspec.Struct, frozen=True):
     variable: Annotated[str | None, Key(Kind.WORD, "The daemon's variable that holds the secret.")]
     header: Annotated[str, Key(Kind.WORD, "The header that carries it. Default: Authorization.")] = "Authorization"
     format: Annotated[str, Key(Kind.SECRET_FORMAT, "The header's value, with {secret} in it.")] = "Bearer {secret}"
-    placeholder: Annotated[str | None, Key(Kind.WORD, "A variable that holds a stand-in inside the sandbox.")] = None
+    placeholder: Annotated[str | None, Key(Kind.WORD, "A variable that holds a placeholder inside the sandbox.")] = None
     plain_http: Annotated[bool, Key(Kind.FLAG, "Whether it may be sent without TLS.")] = False
 
 

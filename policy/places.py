@@ -97,7 +97,7 @@ class Places(msgspec.Struct, frozen=True):
             return [Pattern.exact(self.layer.root, folder=True)] if self.layer.root else []
         if parameter == IGNORED:
             return filter(None, map(self._in_workspace, self.ignored.named))
-        return stdlib.stand_ins(self.workspace, self.own_modules)
+        return stdlib.shadowing(self.workspace, self.own_modules)
 
     def _in_workspace(self, pattern: Pattern) -> Pattern | None:
         """What a pattern from a folder above says of the workspace."""

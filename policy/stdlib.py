@@ -20,7 +20,7 @@ MODULES = frozenset(
 )
 
 
-def stand_ins(workspace: bytes, besides: Collection[bytes]) -> Iterator[Pattern]:
+def shadowing(workspace: bytes, besides: Collection[bytes]) -> Iterator[Pattern]:
     top = Pattern.exact(workspace).names
     for module in sorted(MODULES.difference(besides)):
         yield Pattern((*top, (module + b".py",)))

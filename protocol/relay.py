@@ -6,7 +6,7 @@ import msgspec
 
 RESOLVER = "127.0.0.53"
 # Names get addresses from these, which never leave the sandbox's namespace. The first is for benchmarks (RFC 2544).
-STAND_INS = ipaddress.IPv4Network("198.18.0.0/15"), ipaddress.IPv6Network("fd69:6e74:656e::/64")
+VIRTUAL_NETWORKS = ipaddress.IPv4Network("198.18.0.0/15"), ipaddress.IPv6Network("fd69:6e74:656e::/64")
 HOST_NUMBER = 2
 
 
@@ -39,7 +39,7 @@ class Splice(RelayMessage, frozen=True):
 
 
 class RelayAnswer(RelayMessage, frozen=True):
-    """To a Question. For a Lookup: the name's number among the stand-ins, and the leases that cover it."""
+    """To a Question. For a Lookup: the name's number among the virtual addresses, and the leases that cover it."""
 
     ticket: int
     origin: Origin | None = None

@@ -1,4 +1,4 @@
-"""The sandbox's resolver. It answers leased names with stand-in addresses, and sends no other name anywhere."""
+"""The sandbox's resolver. It answers leased names with virtual addresses, and sends no other name anywhere."""
 
 import contextlib
 import socket
@@ -13,14 +13,14 @@ import dns.rrset
 import trio
 
 from intentcage.policy.hosts import Network
-from intentcage.protocol.relay import STAND_INS, Lookup
+from intentcage.protocol.relay import VIRTUAL_NETWORKS, Lookup
 from intentcage.relay.context import Context
 from intentcage.relay.upstream import LookupFailed
 
 MOST_QUERIES = 256
 NOT_PUBLIC = "it leads to {}, which is not a public address, and no rule names that"
 
-_KINDS: dict[int, Network] = {dns.rdatatype.A: STAND_INS[0], dns.rdatatype.AAAA: STAND_INS[1]}
+_KINDS: dict[int, Network] = {dns.rdatatype.A: VIRTUAL_NETWORKS[0], dns.rdatatype.AAAA: VIRTUAL_NETWORKS[1]}
 
 
 async def _number(context: Context, name: str, port: int) -> int | None:
@@ -65,7 +65,7 @@ async def _respond(context: Context, query: dns.message.Message, port: int) -> d
 
 async def serve(context: Context, fd: int) -> None:
     listener = trio.socket.from_stdlib_socket(socket.socket(fileno=fd))
-    places = trio.Semaphore(MOST_QUERIES)
+    slots = trio.Semaphore(MOST_QUERIES)
 
     async def answer(packet: bytes, sender: tuple[str, int]) -> None:
         try:
@@ -74,12 +74,12 @@ async def serve(context: Context, fd: int) -> None:
             is_query = len(packet) >= 12 and not packet[2] & 0x80
             reply = packet[:2] + bytes([0x80, dns.rcode.FORMERR]) + bytes(8) if is_query else b""
         finally:
-            places.release()
+            slots.release()
         with contextlib.suppress(OSError):
             if reply:
                 await listener.sendto(reply, sender)
 
     async with trio.open_nursery() as nursery:
         while True:
-            await places.acquire()
+            await slots.acquire()
             nursery.start_soon(answer, *await listener.recvfrom(1232))

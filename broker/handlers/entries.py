@@ -69,7 +69,7 @@ def refuse_mount_point(call: TrappedCall, entry: Entry, subject: Subject, *, mov
     private = is_private_entry(call, entry, subject)
     if private:
         places = call.sandbox.policy.places
-        held = (places.workspace, *places.trees, *places.caches, *call.sandbox.places)
+        held = (places.workspace, *places.trees, *places.caches, *call.sandbox.mount_points)
         if entry.path in held or (moving and any(is_under(place, entry.path) for place in held)):
             raise error(errno.EBUSY)
     # A leased name outside the floor is a mount only in the command's view, which the daemon then renews. A folder

@@ -34,7 +34,7 @@ from intentcage.policy.intents import Rights
 from intentcage.policy.network import READING_METHODS
 from intentcage.policy.rules import Access
 from intentcage.protocol import relay
-from intentcage.protocol.relay import HOST_NUMBER, STAND_INS, Origin
+from intentcage.protocol.relay import HOST_NUMBER, VIRTUAL_NETWORKS, Origin
 
 MOST_NAMES = 60_000
 
@@ -51,7 +51,7 @@ def _tell_relay(sandbox: BrokerState, message: relay.RelayMessage, fds: Sequence
 
 
 class HostNames:
-    """The names that a sandbox has looked up, each with the number in its made-up address, and who has asked."""
+    """The names that a sandbox has looked up, each with the number in its virtual address, and who has asked."""
 
     def __init__(self, _: BrokerState) -> None:
         self.names = [HOST]
@@ -70,9 +70,9 @@ def _number(sandbox: BrokerState, host: str) -> int:
 
 
 def name_of(sandbox: BrokerState, address: sockets.IpAddress) -> str | None:
-    """The name that an address was made up for."""
+    """The name that a virtual address belongs to."""
     names = sandbox.part(HostNames).names
-    position = int(address) - int(STAND_INS[address.version == 6].network_address) - HOST_NUMBER
+    position = int(address) - int(VIRTUAL_NETWORKS[address.version == 6].network_address) - HOST_NUMBER
     return names[position] if 0 <= position < len(names) else None
 
 
@@ -105,7 +105,7 @@ def start(call: TrappedCall, fd: int, domain: int, address: sockets.IpAddress, p
 
     lease = permit.require_right(call, Access.CONNECT, hosts.join(host, port).encode(), gives, remedy=remedy)
     if name is None:
-        address = STAND_INS[address.version == 6][1]
+        address = VIRTUAL_NETWORKS[address.version == 6][1]
     try:
         gate = _own_socket(address, port)
         door = port
@@ -185,7 +185,7 @@ def _look_up(sandbox: BrokerState, question: relay.Lookup) -> relay.RelayAnswer:
     granting = command.granting() if command else (x for x in sandbox.leases.values() if x.command is None)
     covering = [lease.id for lease in granting if hosts.is_name(name) and lease.rights.reach.covers(name)]
     remedy = functools.partial(hints.for_host, host=name, port=None)
-    # Where a lease may yet come, the name gets a stand-in with none, and the connection to that is held.
+    # Where a lease may yet come, the name gets a virtual address with none, and the connection to that is held.
     offered = command and hosts.is_name(name) and on_use.reaches(command, name)
     if not covering and not offered and not (sandbox.asking and hosts.is_name(name) and remedy(sandbox.asking)):
         _record(sandbox, origin, "dns", name, FLOOR_DENIES, remedy)

@@ -9,7 +9,7 @@ Sandbox = NewType("Sandbox", object)
 Command = NewType("Command", object)
 Server = NewType("Server", object)
 
-# enum place
+# enum path_tag
 NOT_READ: int
 NOT_CHANGED: int
 NOT_REMOVED: int
@@ -75,13 +75,15 @@ Record: TypeAlias = tuple[float, str, int, int, int, int, bytes, bytes]  # as in
 def matcher(patterns: list[tuple[tuple[Name, ...], int, bool]], /) -> Matcher:
     """Each with its tags, and whether it is exact."""
 
-def rules(places: Matcher, guards: Matcher, skipped: Matcher, rows: bytes, substitutes: bytes, /) -> Rules: ...
+def rules(
+    forbids_and_trees: Matcher, guards: Matcher, skipped: Matcher, rows: bytes, substitutes: bytes, /
+) -> Rules: ...
 def leases(*each: Lease) -> Leases: ...
 def judge(
     rules: Rules, leases: Leases, command: bytes, now: float, path: bytes, is_folder: bool, /
 ) -> tuple[bytes, bool, bytes | None, int, bytes | None] | None:
     """What the loop makes of a path: its plain form, whether the floor lets it be read, the lease that lets it be
-    changed, its places, and the skipped path that it lies in. None if it has no plain form."""
+    changed, its tags, and the skipped path that it lies in. None if it has no plain form."""
 
 def sandbox(own_fds: int, opens_only_regular: bool, /) -> Sandbox: ...
 def lock(sandbox: Sandbox, settled: bool, /) -> list[Record]:
@@ -94,7 +96,7 @@ def unlock(sandbox: Sandbox, /) -> None: ...
 
 # These four need the lock.
 def set_rules(sandbox: Sandbox, rules: Rules, /) -> None: ...
-def set_leases(sandbox: Sandbox, leases: Leases, holds_places: bool, /) -> None: ...
+def set_leases(sandbox: Sandbox, leases: Leases, has_mount_points: bool, /) -> None: ...
 def set_keeper(sandbox: Sandbox, fd: int, /) -> None: ...
 def forget(sandbox: Sandbox, path: bytes = ..., /) -> None:
     """That the history has this path, or any."""

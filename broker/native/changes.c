@@ -21,7 +21,7 @@ enum { SET_ID = S_ISUID | S_ISGID, ANY_RUNS = 0111, PINNED_BLOCKS = 2048 };
 
 struct entry {
     struct path path;
-    unsigned places;
+    unsigned tags;
     bool exists, lacks_folder, borrows_folder;
     struct statx status;
     const struct lease *lease; /* none: it is the sandbox's own */
@@ -75,7 +75,7 @@ static int pin_folder(int top, size_t top_length, struct path *path)
 static bool is_own(const struct command *command, const struct entry *entry, const struct statx *folder)
 {
     const struct leases *leases = &command->sandbox->leases;
-    if (!is_private_device(command, device_of(folder)) && !(entry->places & IN_CACHE))
+    if (!is_private_device(command, device_of(folder)) && !(entry->tags & IN_CACHE))
         return false;
     for (size_t n = 0; n < leases->count; n++)
         if (tree_for(&leases->each[n], &entry->path))
@@ -94,12 +94,12 @@ static bool reach_own(const struct command *command, struct entry *entry)
     struct statx folder;
     entry->folder = pin_folder(command->root, 0, &entry->path);
     return entry->folder >= 0 && look(entry->folder, "", &folder) && probe(entry) && is_own(command, entry, &folder)
-        && !command->sandbox->holds_places;
+        && !command->sandbox->has_mount_points;
 }
 
 static const struct lease *choose(const struct command *command, const struct entry *entry, bool is_folder)
 {
-    return lease_for(&command->sandbox->leases, command->id, seconds(CLOCK_BOOTTIME), &entry->path, entry->places,
+    return lease_for(&command->sandbox->leases, command->id, seconds(CLOCK_BOOTTIME), &entry->path, entry->tags,
                      is_folder);
 }
 
@@ -110,7 +110,7 @@ static bool reach(struct server *server, struct entry *entry, const struct entry
 {
     const struct command *command = server->command;
     struct path *path = &entry->path;
-    entry->places = places_of(&command->sandbox->rules, path);
+    entry->tags = tags_of(&command->sandbox->rules, path);
     bool as_folder = server->row.operation == MKDIR;
     const struct lease *lease = choose(command, entry, as_folder);
     if (!lease)
@@ -260,7 +260,7 @@ static bool remove_name(struct server *server, struct entry *entry)
         return false;
     if (!entry->exists)
         return answer(server, 0, ENOENT);
-    return !flags == !S_ISDIR(entry->status.stx_mode) && !(entry->lease && entry->places & NOT_REMOVED)
+    return !flags == !S_ISDIR(entry->status.stx_mode) && !(entry->lease && entry->tags & NOT_REMOVED)
         && may_lose_name(server, entry) && may_act(server, entry, KEEP_REMOVE)
         && !unlinkat(entry->folder, path_name(&entry->path), flags) && finish(server, REMOVED, entry, NULL);
 }
@@ -276,7 +276,7 @@ static bool reach_both(struct server *server, struct entry *old, struct entry *n
 static bool rename_file(struct server *server, struct entry *old, struct entry *new)
 {
     unsigned flags = (unsigned)argument(server, server->row.flags);
-    if (flags & ~(unsigned)RENAME_NOREPLACE || !reach_both(server, old, new) || (old->lease && old->places & NOT_REMOVED))
+    if (flags & ~(unsigned)RENAME_NOREPLACE || !reach_both(server, old, new) || (old->lease && old->tags & NOT_REMOVED))
         return false;
     if (new->exists && (flags || !is_plain_file(new) || is_same(&old->status, &new->status) || !may_lose_name(server, new)))
         return false;

@@ -67,7 +67,7 @@ class Gate:
     def __exit__(self, *_: object) -> None:
         sandbox = self._sandbox
         leases = [(each, each.deadline, each.used > 0) for each in sandbox.leases.values()]
-        if (state := (leases, sandbox.labels, bool(sandbox.places))) != self._state:
+        if (state := (leases, sandbox.labels, bool(sandbox.mount_points))) != self._state:
             self._state = state
             self._offer_leases()
         _loop.pause(self._handle, bool(sandbox.settling))
@@ -115,7 +115,7 @@ class Gate:
             for lease in self._offered
         }
         leases = _loop.leases(*map(self._flat, self._offered))
-        _loop.set_leases(self._handle, leases, bool(sandbox.places))
+        _loop.set_leases(self._handle, leases, bool(sandbox.mount_points))
 
     def _flat(self, lease: LiveLease) -> "_loop.Lease":
         """Python opens a lease's first file, so that `overdue` knows of it whatever becomes of the records."""

@@ -74,7 +74,7 @@ struct sandbox {
 
     pthread_mutex_t changing; /* held for each change, and by every Python handler. It guards all below */
     struct leases leases;
-    bool holds_places;
+    bool has_mount_points;
     struct history history;
     size_t record_count;
     struct record records[MOST_RECORDS];

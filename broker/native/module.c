@@ -112,7 +112,7 @@ FUNCTION(rules)
 {
     struct rules rules = {0}, *made;
     struct text rows;
-    if (!PyArg_ParseTuple(args, "O&O&O&O&O&", as_matcher, &rules.places, as_matcher, &rules.guards, as_matcher,
+    if (!PyArg_ParseTuple(args, "O&O&O&O&O&", as_matcher, &rules.forbids_and_trees, as_matcher, &rules.guards, as_matcher,
                           &rules.skipped, as_text, &rows, as_text, &rules.substitutes))
         return NULL;
     rules.rows = (const struct row *)rows.bytes;
@@ -170,11 +170,11 @@ FUNCTION(judge)
         return NULL;
     if (!path_set(&path, spelt))
         Py_RETURN_NONE;
-    unsigned places = places_of(rules, &path);
-    const struct lease *lease = lease_for(leases, command, now, &path, places, is_folder);
+    unsigned tags = tags_of(rules, &path);
+    const struct lease *lease = lease_for(leases, command, now, &path, tags, is_folder);
     bool skipped = matcher_tags(rules->skipped, path.text, path.length, &top);
-    return Py_BuildValue("yNyIy#", path.text, PyBool_FromLong(floor_reads(places)), lease ? lease->id.bytes : NULL,
-                         places, skipped ? path.text : NULL, (Py_ssize_t)top);
+    return Py_BuildValue("yNyIy#", path.text, PyBool_FromLong(floor_reads(tags)), lease ? lease->id.bytes : NULL,
+                         tags, skipped ? path.text : NULL, (Py_ssize_t)top);
 }
 
 FUNCTION(sandbox)
@@ -259,11 +259,11 @@ FUNCTION(set_rules)
 FUNCTION(set_leases)
 {
     struct leases *leases;
-    int holds_places;
-    WITH(sandbox, "O&p", as_leases, &leases, &holds_places);
+    int has_mount_points;
+    WITH(sandbox, "O&p", as_leases, &leases, &has_mount_points);
     sandbox->leases = *leases;
     own(&sandbox->leases_owner, args);
-    sandbox->holds_places = holds_places;
+    sandbox->has_mount_points = holds_places;
     close_slates(&sandbox->history);
     Py_RETURN_NONE;
 }

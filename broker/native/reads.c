@@ -20,7 +20,7 @@ struct found {
     bool has_links;
     bool is_spelt; /* `path` is what the command spelt, and so the real one */
     struct path path;
-    unsigned places;
+    unsigned tags;
 };
 
 static int open_regular(const struct sandbox *sandbox, int start, const char *path, int flags, uint64_t resolve)
@@ -65,8 +65,8 @@ static bool find_by_string(struct server *server, const char *spelt, int flags, 
     if (turns % 2 || !path_of_start(server, folder_argument(server, server->row.folder), &found->path)
         || !path_extend(&found->path, spelt))
         return false;
-    found->places = places_of(&command->sandbox->rules, &found->path);
-    found->is_spelt = found->places & IN_FLOOR && open_from(command->sandbox, command->root, found->path.text, flags, found)
+    found->tags = tags_of(&command->sandbox->rules, &found->path);
+    found->is_spelt = found->tags & IN_FLOOR && open_from(command->sandbox, command->root, found->path.text, flags, found)
         && turns == command->sandbox->pythons_turns;
     if (!found->is_spelt)
         drop(&found->fd);
@@ -80,16 +80,16 @@ static void find(struct server *server, const char *spelt, int flags, struct fou
     if (spelt[0] == '/') {
         open_from(command->sandbox, command->root, spelt, flags, found);
         found->is_spelt = !found->has_links && path_set(&found->path, spelt);
-        found->places = found->is_spelt || (found->fd < 0 && path_fold(&found->path, spelt))
-            ? places_of(&command->sandbox->rules, &found->path)
+        found->tags = found->is_spelt || (found->fd < 0 && path_fold(&found->path, spelt))
+            ? tags_of(&command->sandbox->rules, &found->path)
             : NOT_READ;
     } else if (!find_by_string(server, spelt, flags, found)) {
         int start = open_start(server, folder_argument(server, server->row.folder));
         open_from(command->sandbox, start, spelt, flags, found);
         found->is_spelt = false;
-        found->places = found->error == ENOENT && path_of_own(command->sandbox, start, &found->path)
+        found->tags = found->error == ENOENT && path_of_own(command->sandbox, start, &found->path)
                 && path_follow(&found->path, spelt)
-            ? places_of(&command->sandbox->rules, &found->path) & SUBSTITUTED
+            ? tags_of(&command->sandbox->rules, &found->path) & SUBSTITUTED
             : 0;
         drop(&start);
     }
@@ -107,27 +107,27 @@ static const char *read_path(const struct server *server, char buffer[static SPE
 /* A link may lead through /proc/self, which does not exist for us. */
 static bool is_plainly_missing(const struct found *found)
 {
-    return found->error == ENOENT && !found->has_links && !(found->places & NOT_READ)
-        && (found->places & IN_FLOOR || !(found->places & ELSEWHERE));
+    return found->error == ENOENT && !found->has_links && !(found->tags & NOT_READ)
+        && (found->tags & IN_FLOOR || !(found->tags & ELSEWHERE));
 }
 
-/* Afterwards `places` has IN_PROJECT only for a file to which the rules apply. */
+/* Afterwards `tags` has IN_PROJECT only for a file to which the rules apply. */
 static bool may_be_read(const struct command *command, struct found *found)
 {
     struct stat status;
-    if (found->is_spelt && floor_reads(found->places))
+    if (found->is_spelt && floor_reads(found->tags))
         return true;
-    found->places = 0;
+    found->tags = 0;
     if (fstat(found->fd, &status) || status.st_dev == command->proc_device)
         return false;
     if (is_private_device(command, status.st_dev))
         return true;
     if (!path_of_own(command->sandbox, found->fd, &found->path))
         return false;
-    found->places = places_of(&command->sandbox->rules, &found->path);
-    if (found->places & IN_CACHE)
-        found->places = IN_FLOOR;
-    return floor_reads(found->places);
+    found->tags = tags_of(&command->sandbox->rules, &found->path);
+    if (found->tags & IN_CACHE)
+        found->tags = IN_FLOOR;
+    return floor_reads(found->tags);
 }
 
 /* A folder, or a device such as /dev/urandom, to which no rule applies. Every mount but /dev is nodev. */
@@ -175,7 +175,7 @@ static int open_substitute(const struct command *command, const struct found *fo
     int source = fd < 0 ? -1 : pin_source(command, &found->path);
     if (fd < 0 || fstat(fd, &status) || has_changed_since(source, &status.st_mtim)
         || has_changed_since(found->fd, &status.st_mtim)
-        || !(is_private_device(command, status.st_dev) || places_of(&sandbox->rules, &path) & IN_CACHE))
+        || !(is_private_device(command, status.st_dev) || tags_of(&sandbox->rules, &path) & IN_CACHE))
         drop(&fd);
     drop(&source);
     return fd;
@@ -212,18 +212,18 @@ bool serve_read(struct server *server)
     if (found.fd < 0 && found.error != ENOENT)
         return serve_other_than_file(server, spelt, flags, &found);
     if (found.fd < 0 ? !is_plainly_missing(&found)
-                     : !may_be_read(command, &found) || (found.places & IN_PROJECT && may_be_marked(found.fd))) {
+                     : !may_be_read(command, &found) || (found.tags & IN_PROJECT && may_be_marked(found.fd))) {
         drop(&found.fd);
         return false;
     }
-    int substitute = found.places & SUBSTITUTED && command->sees_substitutes ? open_substitute(command, &found) : -1;
+    int substitute = found.tags & SUBSTITUTED && command->sees_substitutes ? open_substitute(command, &found) : -1;
     if (substitute >= 0) {
         drop(&found.fd);
         return serve_substitute(server, &found.path, substitute, flags);
     }
     if (found.fd < 0)
         return answer(server, 0, ENOENT);
-    if (found.places & IN_PROJECT) {
+    if (found.tags & IN_PROJECT) {
         pthread_mutex_lock(&command->noting);
         memcpy(command->last_read, found.path.text, found.path.length + 1);
         pthread_mutex_unlock(&command->noting);

@@ -2,12 +2,12 @@
 
 #include <string.h>
 
-unsigned places_of(const struct rules *rules, const struct path *path)
+unsigned tags_of(const struct rules *rules, const struct path *path)
 {
     char lower[PATH_ROOM];
     for (size_t n = 0; n <= path->length; n++)
         lower[n] = path->text[n] >= 'A' && path->text[n] <= 'Z' ? (char)(path->text[n] + 'a' - 'A') : path->text[n];
-    return matcher_tags(rules->places, path->text, path->length, NULL)
+    return matcher_tags(rules->forbids_and_trees, path->text, path->length, NULL)
         | matcher_tags(rules->guards, lower, path->length, NULL);
 }
 
@@ -31,9 +31,9 @@ static bool is_for(const struct lease *lease, struct text command)
 }
 
 const struct lease *lease_for(const struct leases *leases, struct text command, double now, const struct path *path,
-                              unsigned places, bool is_folder)
+                              unsigned tags, bool is_folder)
 {
-    if (places & (NOT_READ | NOT_CHANGED) || !(places & IN_WORKSPACE))
+    if (tags & (NOT_READ | NOT_CHANGED) || !(tags & IN_WORKSPACE))
         return NULL;
     for (const struct lease *lease = leases->each; lease < leases->each + leases->count; lease++)
         if (now < lease->deadline && is_for(lease, command) && names(lease, path, is_folder))

@@ -4,7 +4,7 @@
 #include "matcher.h"
 #include "path.h"
 
-enum place {
+enum path_tag {
     NOT_READ = 1,      /* a forbid or a guard has something to say about reading it */
     NOT_CHANGED = 2,   /* or about changing it */
     NOT_REMOVED = 4,   /* or about removing it */
@@ -31,7 +31,7 @@ struct row {
 struct rules {
     const struct row *rows; /* by the calls' numbers */
     size_t row_count;
-    const struct matcher *places;
+    const struct matcher *forbids_and_trees;
     const struct matcher *guards; /* of the path in lower case */
     const struct matcher *skipped;
     struct text substitutes; /* their folder */
@@ -60,16 +60,16 @@ struct leases {
     size_t count;
 };
 
-unsigned places_of(const struct rules *rules, const struct path *path);
+unsigned tags_of(const struct rules *rules, const struct path *path);
 
-static inline bool floor_reads(unsigned places)
+static inline bool floor_reads(unsigned tags)
 {
-    return places & IN_FLOOR && !(places & NOT_READ);
+    return tags & IN_FLOOR && !(tags & NOT_READ);
 }
 
 /* The lease that decide() would choose for a change of this path, or NULL. */
 const struct lease *lease_for(const struct leases *leases, struct text command, double now, const struct path *path,
-                              unsigned places, bool is_folder);
+                              unsigned tags, bool is_folder);
 
 bool lifts_discard(const struct leases *leases, struct text command, const struct path *path);
 

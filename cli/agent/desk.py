@@ -25,7 +25,7 @@ class Desk:
         self._listening = socket.socket(socket.AF_UNIX)
         self._listening.bind(path)
         self._listening.listen(MOST_AT_ONCE)
-        self._places = threading.Semaphore(MOST_AT_ONCE)
+        self._slots = threading.Semaphore(MOST_AT_ONCE)
 
     def open(self, commands: ToolCommands, files: FileTools) -> None:
         self._commands = commands
@@ -38,7 +38,7 @@ class Desk:
 
     def _accept(self) -> None:
         with contextlib.suppress(OSError):
-            while self._places.acquire():
+            while self._slots.acquire():
                 threading.Thread(target=self._attend, args=[self._listening.accept()[0]], daemon=True).start()
 
     def _attend(self, connection: socket.socket) -> None:
@@ -50,7 +50,7 @@ class Desk:
                 line.send(shell.ERRORS, f"intentcage: {printable(str(problem))}\n".encode())
                 end = shell.FAILED, {}
             finally:
-                self._places.release()
+                self._slots.release()
             line.send(shell.END, json.dumps(end).encode())
             connection.shutdown(socket.SHUT_WR)
             # To close while its input still comes would reset the connection, and lose the answer on its way.

@@ -156,11 +156,11 @@ async def serve(supervisor: Supervisor, listening: socket.socket) -> None:
     """Until cancelled. Then every sandbox ends in good order."""
     connections = collections.Counter[int]()
     turns = collections.defaultdict[int, _Turns](_Turns)
-    places = trio.Semaphore(MOST_CONNECTIONS)
+    slots = trio.Semaphore(MOST_CONNECTIONS)
 
     async def attend(accepted: trio.socket.SocketType) -> None:
         with accepted, contextlib.ExitStack() as stack:
-            stack.callback(places.release)
+            stack.callback(slots.release)
             caller = Caller.of(accepted.fileno())
             if supervisor.settings.socket is None and caller.uid != os.geteuid():
                 return
@@ -180,12 +180,12 @@ async def serve(supervisor: Supervisor, listening: socket.socket) -> None:
                     await service.aclose(reason)
 
     async def accept() -> None:
-        await places.acquire()
+        await slots.acquire()
         await trio.lowlevel.wait_readable(listener)  # accept(2) gives EMFILE even when nobody is calling
         try:
             accepted, _ = await listener.accept()
         except OSError as problem:  # out of descriptors or memory
-            places.release()
+            slots.release()
             warn("cannot accept a connection", cause=problem.strerror)
             await reserve.turn_away(listener, problem)
         else:

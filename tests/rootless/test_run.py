@@ -10,7 +10,7 @@ import pytest
 
 from intentcage.daemon.linux.cgroups import groups as cgroups
 from intentcage.daemon.linux.cgroups import interface, no_cgroups
-from intentcage.daemon.linux.cgroups.hierarchies import own_place, remove_tree
+from intentcage.daemon.linux.cgroups.hierarchies import own_folder, remove_tree
 from tests import support
 from tests.relay.internet import internet
 from tests.rootless.plain import INTENTCAGE, WARNING
@@ -151,7 +151,7 @@ def test_no_process_outlives_a_kill(plain, ws, victim):
 @contextlib.contextmanager
 def delegated(name):
     """Gives the start of a command line that runs as nobody, alone in cgroups that belong to that user."""
-    places = {own_place(controller) for controller in cgroups.CONTROLLERS}
+    places = {own_folder(controller) for controller in cgroups.CONTROLLERS}
     folders = [f"{top if place.v2 else place.path}/{name}" for place, top in places]
     with contextlib.ExitStack() as stack:
         for folder in folders:

@@ -103,7 +103,7 @@ class Contents:
         self._kept[self.original(record.identity)].append(content)
 
     def original(self, identity: Identity) -> Identity:
-        """The file that this one stands in for, through any number of undos."""
+        """The file that this one was restored from, through any number of undos."""
         seen = {identity}
         while (older := self._reborn.get(identity)) and older not in seen:
             seen.add(identity := older)

@@ -5,17 +5,17 @@ import os
 import subprocess
 from collections.abc import Collection
 
-from intentcage.daemon.linux.cgroups.hierarchies import Place, kill_frozen, remove_tree
+from intentcage.daemon.linux.cgroups.hierarchies import CgroupFolder, kill_frozen, remove_tree
 
 # On v1 not even SIGKILL ends a frozen process. So while a sandbox is frozen, this waits for the daemon's death.
 _GUARD = 'read -r _; while read -r pid; do kill -9 "$pid"; done <cgroup.procs; echo THAWED >freezer.state'
 
 
 class FreezerV1:
-    def __init__(self, place: Place, sandbox: Place) -> None:
+    def __init__(self, folder: CgroupFolder, sandbox: CgroupFolder) -> None:
         """`sandbox` is the cgroup whose children list the processes of the commands."""
-        self._outer = place
-        self._inner = place.inside("frozen")
+        self._outer = folder
+        self._inner = folder.inside("frozen")
         self._sandbox = sandbox
         self._guard: subprocess.Popen[bytes] | None = None
         os.makedirs(self._inner.path, 0o755, exist_ok=True)
@@ -44,7 +44,7 @@ class FreezerV1:
             _move(new, self._inner)
         # A pid can be another's between being listed and being moved.
         if strangers := set(self._inner.words("cgroup.procs")) - self._processes():
-            _move(strangers, Place(os.path.dirname(os.path.dirname(self._outer.path)), False))
+            _move(strangers, CgroupFolder(os.path.dirname(os.path.dirname(self._outer.path)), False))
 
     def is_complete(self) -> bool:
         return self._inner.words("freezer.state") == ["FROZEN"]
@@ -74,7 +74,7 @@ class FreezerV1:
         remove_tree(self._outer.path)
 
 
-def _move(pids: Collection[str], place: Place) -> None:
+def _move(pids: Collection[str], folder: CgroupFolder) -> None:
     for pid in pids:
         with contextlib.suppress(ProcessLookupError):
-            place.write("cgroup.procs", pid)
+            folder.write("cgroup.procs", pid)

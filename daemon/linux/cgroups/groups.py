@@ -14,9 +14,9 @@ import time
 from intentcage.daemon.linux.cgroups.freezer_v1 import FreezerV1
 from intentcage.daemon.linux.cgroups.hierarchies import (
     ENABLE,
-    Place,
+    CgroupFolder,
     name_of,
-    own_place,
+    own_folder,
     parent_on_v2,
     remove_tree,
     sweep,
@@ -36,9 +36,9 @@ _LEAVING_SECONDS = 1
 _WORK, _HELPERS = "work", "helpers"
 
 
-def _door(place: Place, stack: contextlib.ExitStack) -> int:
+def _door(folder: CgroupFolder, stack: contextlib.ExitStack) -> int:
     """On v1, `tasks` spares the kernel a global lock."""
-    fd = os.open(f"{place.path}/{'cgroup.procs' if place.v2 else 'tasks'}", os.O_WRONLY)
+    fd = os.open(f"{folder.path}/{'cgroup.procs' if folder.v2 else 'tasks'}", os.O_WRONLY)
     stack.callback(os.close, fd)
     return fd
 
@@ -46,14 +46,14 @@ def _door(place: Place, stack: contextlib.ExitStack) -> int:
 class Cgroup:
     """One cgroup in each hierarchy that has a controller of ours."""
 
-    def __init__(self, places: dict[str, Place]) -> None:
-        self.places = places
-        for place in set(places.values()):
-            os.mkdir(place.path, 0o755)
+    def __init__(self, folders: dict[str, CgroupFolder]) -> None:
+        self.folders = folders
+        for folder in set(folders.values()):
+            os.mkdir(folder.path, 0o755)
 
     def remove(self) -> None:
-        for place in set(self.places.values()):
-            remove_tree(place.path)
+        for folder in set(self.folders.values()):
+            remove_tree(folder.path)
 
 
 class DaemonCgroup(Cgroup):
@@ -62,21 +62,21 @@ class DaemonCgroup(Cgroup):
     def __init__(self) -> None:
         """Call this before the daemon has a child or a thread."""
         try:
-            own = {name: own_place(name) for name in CONTROLLERS}
-            on_v2 = [name for name, (place, _) in own.items() if place.v2]
-            parents = {name: place for name, (place, _) in own.items()}
+            own = {name: own_folder(name) for name in CONTROLLERS}
+            on_v2 = [name for name, (folder, _) in own.items() if folder.v2]
+            parents = {name: folder for name, (folder, _) in own.items()}
             if on_v2:
                 parents |= dict.fromkeys(on_v2, parent_on_v2(*own[on_v2[0]], on_v2))
-            self._on_demand: dict[str, Place] = {}
+            self._on_demand: dict[str, CgroupFolder] = {}
             for name in _ON_DEMAND:
                 with contextlib.suppress(IntentcageError):
-                    if not (place := own_place(name)[0]).v2:
-                        self._on_demand[name] = place
+                    if not (folder := own_folder(name)[0]).v2:
+                        self._on_demand[name] = folder
             for parent in [*self._on_demand.values(), *set(parents.values())]:  # what is frozen holds the others
                 sweep(parent)
             super().__init__({name: parent.inside(name_of(os.getpid())) for name, parent in parents.items()})
             for name in on_v2:
-                self.places[name].write(ENABLE, "+" + name)
+                self.folders[name].write(ENABLE, "+" + name)
         except OSError as problem:
             raise IntentcageError(f"cannot make a cgroup, so limits cannot be set: {problem}") from None
 
@@ -86,38 +86,38 @@ class DaemonCgroup(Cgroup):
     def for_sandbox(self, name: str) -> "SandboxCgroup":
         return SandboxCgroup(self, name)
 
-    def on_v1(self, controller: str) -> Place:
+    def on_v1(self, controller: str) -> CgroupFolder:
         """Our cgroup in a hierarchy that few sandboxes need, made when the first one does."""
         if controller not in self._on_demand:
             raise IntentcageError(f"this host has cgroup v1, and no hierarchy with the {controller} controller")
-        self.places[controller] = self._on_demand[controller].inside(name_of(os.getpid()))
-        os.makedirs(self.places[controller].path, 0o755, exist_ok=True)
-        return self.places[controller]
+        self.folders[controller] = self._on_demand[controller].inside(name_of(os.getpid()))
+        os.makedirs(self.folders[controller].path, 0o755, exist_ok=True)
+        return self.folders[controller]
 
 
 class SandboxCgroup(Cgroup):
     def __init__(self, daemon: DaemonCgroup, name: str) -> None:
-        self._whole = whole = daemon.places["cpu"].inside(name)
+        self._whole = whole = daemon.folders["cpu"].inside(name)
         os.mkdir(whole.path, 0o755)
-        places = {controller: self._for_work(daemon.places[controller].inside(name)) for controller in CONTROLLERS}
+        folders = {controller: self._for_work(daemon.folders[controller].inside(name)) for controller in CONTROLLERS}
         if whole.v2:
             try:
-                whole.write(ENABLE, " ".join("+" + each for each, place in places.items() if place.v2))
+                whole.write(ENABLE, " ".join("+" + each for each, folder in folders.items() if folder.v2))
             except OSError:
                 os.rmdir(whole.path)
                 raise
         os.mkdir(whole.inside(_HELPERS).path, 0o755)
-        super().__init__(places)
+        super().__init__(folders)
         self._daemon = daemon
         self._name = name
         self._memory = 2**63
         self._quota = 0
         self._freezer: FreezerV1 | None = None
-        self._accounts: Place | None = None
+        self._accounts: CgroupFolder | None = None
         self.frozen = False
 
-    def _for_work(self, place: Place) -> Place:
-        return place.inside(_WORK) if place == self._whole else place
+    def _for_work(self, folder: CgroupFolder) -> CgroupFolder:
+        return folder.inside(_WORK) if folder == self._whole else folder
 
     def helpers_door(self, stack: contextlib.ExitStack) -> list[int]:
         return [_door(self._whole.inside(_HELPERS), stack)]
@@ -134,7 +134,7 @@ class SandboxCgroup(Cgroup):
     def remove(self) -> None:
         if self._freezer:
             self._freezer.remove()
-        if self._accounts and self._accounts not in self.places.values():  # cpuacct is often mounted with cpu
+        if self._accounts and self._accounts not in self.folders.values():  # cpuacct is often mounted with cpu
             remove_tree(self._accounts.path)
         super().remove()
         helpers = self._whole.inside(_HELPERS).path
@@ -146,13 +146,13 @@ class SandboxCgroup(Cgroup):
                 time.sleep(0.002)
         remove_tree(self._whole.path)
 
-    def _accounts_on_v1(self) -> Place:
+    def _accounts_on_v1(self) -> CgroupFolder:
         self._accounts = self._accounts or self._for_work(self._daemon.on_v1("cpuacct").inside(self._name))
         return self._accounts
 
     def freeze(self) -> None:
         """When this returns no code of a command runs. A thread that waits in the kernel freezes on its way out."""
-        pids = self.places["pids"]
+        pids = self.folders["pids"]
         if pids.v2:
             pids.write("cgroup.freeze", 1)
         else:
@@ -169,7 +169,7 @@ class SandboxCgroup(Cgroup):
         if self._freezer:
             self._freezer.thaw()
         elif self.frozen:
-            self.places["pids"].write("cgroup.freeze", 0)
+            self.folders["pids"].write("cgroup.freeze", 0)
         self.frozen = False
 
     def _let_die(self, killed: set[int]) -> None:
@@ -178,25 +178,27 @@ class SandboxCgroup(Cgroup):
 
     def memory(self) -> int:
         """Bytes in use, with the page cache and the private tmpfs."""
-        memory = self.places["memory"]
+        memory = self.folders["memory"]
         return int(memory.words("memory.current" if memory.v2 else "memory.usage_in_bytes")[0])
 
     @property
     def shown(self) -> dict[bytes, bytes]:
-        if all(place.v2 for place in self.places.values()):
-            return {b"/sys/fs/cgroup": os.fsencode(self.places["pids"].path)}
-        return {os.fsencode(f"/sys/fs/cgroup/{name}"): os.fsencode(place.path) for name, place in self.places.items()}
+        if all(folder.v2 for folder in self.folders.values()):
+            return {b"/sys/fs/cgroup": os.fsencode(self.folders["pids"].path)}
+        return {
+            os.fsencode(f"/sys/fs/cgroup/{name}"): os.fsencode(folder.path) for name, folder in self.folders.items()
+        }
 
     def limit(self, limits: Limits) -> bool:
-        memory, cpu, pids = (self.places[name] for name in CONTROLLERS)
+        memory, cpu, pids = (self.folders[name] for name in CONTROLLERS)
         quota = int(limits.cpus * _PERIOD)
         pids.write("pids.max", limits.processes)
         # Commands see the limit of `work`. On v1 that may never be the higher one.
-        for place in (cpu, self._whole) if quota < self._quota else (self._whole, cpu):
+        for folder in (cpu, self._whole) if quota < self._quota else (self._whole, cpu):
             if cpu.v2:
-                place.write("cpu.max", f"{quota} {_PERIOD}")
+                folder.write("cpu.max", f"{quota} {_PERIOD}")
             else:
-                self._limit_cpu_on_v1(place, quota)
+                self._limit_cpu_on_v1(folder, quota)
         self._quota = quota
         if memory.v2:
             memory.write("memory.swap.max", 0, optional=True)
@@ -220,7 +222,7 @@ class SandboxCgroup(Cgroup):
         return True
 
     @staticmethod
-    def _limit_cpu_on_v1(cpu: Place, quota: int) -> None:
+    def _limit_cpu_on_v1(cpu: CgroupFolder, quota: int) -> None:
         try:
             cpu.write("cpu.cfs_quota_us", quota)
         except OSError as problem:
@@ -229,29 +231,29 @@ class SandboxCgroup(Cgroup):
             cpu.write("cpu.cfs_quota_us", -1)  # v1 refuses more than a cgroup above has, and that one then limits us
 
     def memory_kills(self) -> int:
-        memory = self.places["memory"]
+        memory = self.folders["memory"]
         return memory.figure("memory.events" if memory.v2 else "memory.oom_control", "oom_kill")
 
 
 class CommandCgroup:
     def __init__(self, sandbox: SandboxCgroup, name: str) -> None:
-        pids = sandbox.places["pids"]
+        pids = sandbox.folders["pids"]
         self._sandbox = sandbox
-        self._place = pids.inside(name)
-        self._others = set(sandbox.places.values()) - {pids}
-        self._account = self._place
+        self._folder = pids.inside(name)
+        self._others = set(sandbox.folders.values()) - {pids}
+        self._account = self._folder
         # v1 counts a refused fork where it was tried, and v2 where the limit is.
-        self._counts_forks = pids if pids.v2 else self._place
+        self._counts_forks = pids if pids.v2 else self._folder
         self._refused_before = pids.figure("pids.events", "max") if pids.v2 else 0
         self._refused: int | None = None
-        os.mkdir(self._place.path, 0o755)
+        os.mkdir(self._folder.path, 0o755)
 
     def count_cpu(self) -> None:
-        if not self._place.v2:
+        if not self._folder.v2:
             accounts = self._sandbox._accounts_on_v1()
-            self._account = accounts.inside(os.path.basename(self._place.path))
+            self._account = accounts.inside(os.path.basename(self._folder.path))
             os.makedirs(self._account.path, 0o755, exist_ok=True)
-            self._others = (self._others - {accounts} | {self._account}) - {self._place}
+            self._others = (self._others - {accounts} | {self._account}) - {self._folder}
 
     def cpu_seconds(self) -> float:
         if self._account.v2:
@@ -267,16 +269,16 @@ class CommandCgroup:
         return self._refused
 
     def doors(self, stack: contextlib.ExitStack) -> list[int]:
-        return [_door(place, stack) for place in (self._place, *self._others)]
+        return [_door(folder, stack) for folder in (self._folder, *self._others)]
 
     def _listed(self, name: str) -> list[int]:
-        return [int(word) for word in self._place.members(name)]
+        return [int(word) for word in self._folder.members(name)]
 
     def processes(self) -> list[int]:
         return self._listed("cgroup.procs")
 
     def threads(self) -> list[int]:
-        return self._listed("cgroup.threads" if self._place.v2 else "tasks")
+        return self._listed("cgroup.threads" if self._folder.v2 else "tasks")
 
     def kill(self, only: int | None = None) -> None:
         """Kill every process, or one. A failure must end the sandbox, so nothing is left frozen after it."""
@@ -290,16 +292,16 @@ class CommandCgroup:
     def _kill(self, only: int | None) -> None:
         if only is None:
             self.refused_forks()
-            if self._place.v2:
-                self._place.write("cgroup.kill", 1, optional=True)
+            if self._folder.v2:
+                self._folder.write("cgroup.kill", 1, optional=True)
         killed: set[int] = set()
         while left := [pid for pid in self.processes() if pid not in killed and only in (None, pid)]:
             pids = processes.parents_first(left)
             for start in range(0, len(pids), _AT_ONCE):
                 self._kill_each(pids[start : start + _AT_ONCE])
             killed.update(pids)
-            if only is None and not self._place.v2:  # not before: a shell that cannot fork exits by itself
-                self._place.write("pids.max", 0, optional=True)
+            if only is None and not self._folder.v2:  # not before: a shell that cannot fork exits by itself
+                self._folder.write("pids.max", 0, optional=True)
 
     def _kill_each(self, pids: list[int]) -> None:
         """A pid is pinned, and then seen to be in this cgroup still."""
@@ -316,10 +318,10 @@ class CommandCgroup:
 
     def remove(self) -> None:
         self.refused_forks()
-        for place in {self._place, self._account}:
+        for folder in {self._folder, self._account}:
             with contextlib.suppress(OSError):  # its last process is still leaving
-                os.rmdir(place.path)
+                os.rmdir(folder.path)
 
     @property
     def removed(self) -> bool:
-        return not any(os.path.exists(place.path) for place in (self._place, self._account))
+        return not any(os.path.exists(folder.path) for folder in (self._folder, self._account))

@@ -17,12 +17,12 @@ ENABLE = "cgroup.subtree_control"
 _DYING_SECONDS = 2
 
 
-class Place(NamedTuple):
+class CgroupFolder(NamedTuple):
     path: str
     v2: bool
 
-    def inside(self, name: str) -> "Place":
-        return Place(f"{self.path}/{name}", self.v2)
+    def inside(self, name: str) -> "CgroupFolder":
+        return CgroupFolder(f"{self.path}/{name}", self.v2)
 
     def words(self, name: str) -> list[str]:
         with open(f"{self.path}/{name}") as file:
@@ -45,7 +45,7 @@ class Place(NamedTuple):
             write_small(f"{self.path}/{name}", str(value))
 
 
-def own_place(controller: str) -> tuple[Place, str]:
+def own_folder(controller: str) -> tuple[CgroupFolder, str]:
     """Our own cgroup for a controller, and where its hierarchy is mounted."""
     with open("/proc/self/mountinfo", "rb") as file:
         mounted = mounts.parse_mountinfo(file.read())
@@ -60,11 +60,11 @@ def own_place(controller: str) -> tuple[Place, str]:
             point = os.fsdecode(mount.point)
             rest = os.path.relpath(own.get("" if v2 else controller, "/"), os.fsdecode(mount.root))
             if not rest.startswith(".."):
-                return Place(os.path.normpath(f"{point}/{rest}"), v2), point
+                return CgroupFolder(os.path.normpath(f"{point}/{rest}"), v2), point
     raise IntentcageError(f"no cgroup hierarchy with the {controller} controller is mounted, so limits cannot be set")
 
 
-def parent_on_v2(own: Place, top: str, controllers: list[str]) -> Place:
+def parent_on_v2(own: CgroupFolder, top: str, controllers: list[str]) -> CgroupFolder:
     """On v2 only a cgroup with no processes hands controllers on."""
     if own.words("cgroup.procs") == [str(os.getpid())] and set(controllers) <= set(own.words("cgroup.controllers")):
         os.makedirs(own.inside("daemon").path, exist_ok=True)  # we were given this one to ourselves
@@ -74,7 +74,7 @@ def parent_on_v2(own: Place, top: str, controllers: list[str]) -> Place:
         if own.path == top:
             wanted = " ".join("+" + name for name in controllers)
             raise IntentcageError(f"no cgroup above ours hands on its controllers. Run: echo {wanted} > {top}/{ENABLE}")
-        own = Place(os.path.dirname(own.path), True)
+        own = CgroupFolder(os.path.dirname(own.path), True)
     return own
 
 
@@ -88,13 +88,13 @@ def remove_tree(path: str) -> None:
             os.rmdir(folder)
 
 
-def kill_frozen(place: Place) -> None:
+def kill_frozen(cgroup: CgroupFolder) -> None:
     """For a v1 freezer cgroup, where a killed process dies only once it is thawed. Until then its pid stays its own."""
-    if place.words("freezer.state") != ["THAWED"]:
-        for pid in place.words("cgroup.procs"):
+    if cgroup.words("freezer.state") != ["THAWED"]:
+        for pid in cgroup.words("cgroup.procs"):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(int(pid), signal.SIGKILL)
-        place.write("freezer.state", "THAWED")
+        cgroup.write("freezer.state", "THAWED")
 
 
 def name_of(pid: int) -> str:
@@ -102,7 +102,7 @@ def name_of(pid: int) -> str:
     return f"intentcage-{os.stat('/proc/self/ns/pid').st_ino}-{pid}-{int(processes.stat_fields(pid)[19])}"
 
 
-def sweep(parent: Place) -> None:
+def sweep(parent: CgroupFolder) -> None:
     """Remove what a daemon that was killed has left. Its last processes may still be dying."""
     for name in os.listdir(parent.path):
         if match := re.fullmatch(rf"intentcage-{os.stat('/proc/self/ns/pid').st_ino}-(\d+)-\d+", name):
@@ -112,13 +112,13 @@ def sweep(parent: Place) -> None:
             _clear(parent.inside(name))
 
 
-def _clear(left: Place) -> None:
+def _clear(left: CgroupFolder) -> None:
     deadline = time.monotonic() + _DYING_SECONDS
     while os.path.exists(left.path) and time.monotonic() < deadline:
         try:
             for folder, _, names in os.walk(left.path):
                 if "freezer.state" in names:
-                    kill_frozen(Place(folder, False))
+                    kill_frozen(CgroupFolder(folder, False))
             remove_tree(left.path)
         except OSError as problem:
             if problem.errno not in (errno.EBUSY, errno.ENOENT, errno.ENODEV):  # the last two: another daemon sweeps

@@ -48,7 +48,7 @@ class Effects:
         self._turn = trio.StrictFIFOLock()
         self._limits = floor.limits
         self._unclaimed: Found = {}
-        self._places: frozenset[bytes] = frozenset()
+        self._mount_points: frozenset[bytes] = frozenset()
 
     def set_rules(self, floor: Floor) -> None:
         self._floor = floor
@@ -137,10 +137,10 @@ class Effects:
         await in_own_thread(lambda: self._reconcile(wanted, found))
         await self._hold(views.paths().union(*wanted.values()))
 
-    async def _hold(self, places: frozenset[bytes]) -> None:
-        if places != self._places:
-            self._places = places
-            await self._broker.order(orders.HoldPlaces(places))
+    async def _hold(self, paths: frozenset[bytes]) -> None:
+        if paths != self._mount_points:
+            self._mount_points = paths
+            await self._broker.order(orders.SetMountPoints(paths))
 
     async def _set_home(self, command: CommandHolding, *, fresh: bool) -> None:
         if fresh == command.has_fresh_home:

@@ -20,7 +20,7 @@ from intentcage.kernel import files, mounts, processes
 from intentcage.policy import neighbours
 from intentcage.policy.patterns import is_under
 
-MOST_PLACES = 4096
+MOST_PATHS = 4096
 
 _INODE_BYTES = 1024  # so that empty files count too
 _DEEPEST = 256
@@ -37,17 +37,17 @@ class Footprint:
         self._holdings = holdings
         self._tracing = tracing
         self._since = time.time() - _COARSE_CLOCK
-        self._places: set[bytes] = set()
+        self._paths: set[bytes] = set()
         self._probes: set[bytes] = set()  # one path on each file system
         self._unprobed: set[bytes] = set()
 
-    def add(self, places: Iterable[bytes]) -> None:
+    def add(self, paths: Iterable[bytes]) -> None:
         workspace = self._host_trees.places.workspace
-        new = set(places) - self._places
+        new = set(paths) - self._paths
         self._unprobed |= new
-        self._places |= new
-        if len(self._places) > MOST_PLACES:
-            self._places = {workspace if is_under(p, workspace) else os.path.dirname(p) for p in self._places}
+        self._paths |= new
+        if len(self._paths) > MOST_PATHS:
+            self._paths = {workspace if is_under(p, workspace) else os.path.dirname(p) for p in self._paths}
 
     @contextlib.contextmanager
     def _nearest(self, path: bytes) -> Iterator[tuple[bytes, int]]:
@@ -102,7 +102,7 @@ class Footprint:
             nameless = list(_nameless(groups, {id for each in attached for id in each.mount_ids}))
         total = 0
         seen = set()
-        for some in (nameless, *map(self._named, outermost(self._places))):
+        for some in (nameless, *map(self._named, outermost(self._paths))):
             for status in some:
                 if status.st_ctime >= self._since and (key := (status.st_dev, status.st_ino)) not in seen:
                     total += status.st_blocks * 512 + _INODE_BYTES

@@ -28,24 +28,26 @@ from intentcage.kernel import files, namespaces, socket_owners
 from intentcage.kernel.privilege import PRIVILEGE
 from intentcage.policy.intents import Refusal, Rights
 from intentcage.protocol.errors import IntentcageError
-from intentcage.protocol.relay import STAND_INS
+from intentcage.protocol.relay import VIRTUAL_NETWORKS
 from intentcage.relay import orders
 
 START_SECONDS = 60
 STOP_SECONDS = 5
 
 
-def _add_stand_ins(init: int) -> None:
-    """Make the stand-in addresses local ones of the sandbox's loopback. pyroute2 runs a loop, so it needs a thread."""
+def _add_virtual_addresses(init: int) -> None:
+    """Make the virtual addresses local ones of the sandbox's loopback. pyroute2 runs a loop, so it needs a thread."""
     from pyroute2 import IPRoute, NetlinkError
 
     namespaces.setns(init, namespaces.CLONE_NEWNET)
     with IPRoute() as route:
         (loopback,) = route.link_lookup(ifname="lo")
-        route.addr("add", index=loopback, address=str(STAND_INS[0][1]), prefixlen=STAND_INS[0].prefixlen)
+        route.addr("add", index=loopback, address=str(VIRTUAL_NETWORKS[0][1]), prefixlen=VIRTUAL_NETWORKS[0].prefixlen)
         with contextlib.suppress(NetlinkError):  # this kernel has no IPv6
-            route.addr("add", index=loopback, address=str(STAND_INS[1][1]), prefixlen=128)
-            route.route("add", dst=str(STAND_INS[1]), oif=loopback, type="local", table=255, family=socket.AF_INET6)
+            route.addr("add", index=loopback, address=str(VIRTUAL_NETWORKS[1][1]), prefixlen=128)
+            route.route(
+                "add", dst=str(VIRTUAL_NETWORKS[1]), oif=loopback, type="local", table=255, family=socket.AF_INET6
+            )
             files.write_small("/proc/sys/net/ipv6/ip_nonlocal_bind", "1")  # for IPv6 a route is not enough to bind
 
 
@@ -107,7 +109,7 @@ class Network:
             one, other = socket.socketpair()
             with one, other, contextlib.suppress(Gone):  # the first order will find that out
                 await self._relay.send(setup, [one.fileno(), blank.resolver.fileno()])
-                await in_own_thread(lambda: _add_stand_ins(blank.init.handle))
+                await in_own_thread(lambda: _add_virtual_addresses(blank.init.handle))
                 await blank.broker.order(broker.SetRelay(), [other.fileno()])
                 await self._relay.acknowledged()
         if patience.cancelled_caught:

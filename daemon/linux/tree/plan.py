@@ -31,7 +31,7 @@ from intentcage.policy import hosts
 from intentcage.policy.patterns import is_under
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.messages import CreateSandbox
-from intentcage.protocol.relay import HOST_NUMBER, RESOLVER, STAND_INS
+from intentcage.protocol.relay import HOST_NUMBER, RESOLVER, VIRTUAL_NETWORKS
 from intentcage.protocol.words import os_bytes
 
 USER = "sandbox"
@@ -80,7 +80,7 @@ def names(identity: Ids) -> list[OwnFile]:
         "passwd": _passwd(identity),
         "group": group + "nogroup:x:65534:\n",
         "hostname": HOSTNAME + "\n",
-        "hosts": f"127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n{STAND_INS[0][HOST_NUMBER]} {hosts.HOST}\n",
+        "hosts": f"127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n{VIRTUAL_NETWORKS[0][HOST_NUMBER]} {hosts.HOST}\n",
         "resolv.conf": f"nameserver {RESOLVER}\n",
         "nsswitch.conf": "passwd: files\ngroup: files\nhosts: files dns\n",
     }

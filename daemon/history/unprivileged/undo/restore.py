@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from intentcage.broker.keeper_protocol import Change
 from intentcage.daemon.files import copies
-from intentcage.daemon.files.tree import Tree, closing, lineage
+from intentcage.daemon.files.tree import closing, lineage
 from intentcage.daemon.files.writer import Spare, spare_in
 from intentcage.daemon.history.unprivileged import journal, states
 from intentcage.daemon.history.unprivileged.folder import CannotKeep
