@@ -263,7 +263,7 @@ FUNCTION(set_leases)
     WITH(sandbox, "O&p", as_leases, &leases, &has_mount_points);
     sandbox->leases = *leases;
     own(&sandbox->leases_owner, args);
-    sandbox->has_mount_points = holds_places;
+    sandbox->has_mount_points = has_mount_points;
     close_slates(&sandbox->history);
     Py_RETURN_NONE;
 }
