@@ -1,6 +1,6 @@
 """Files that a `discard` forbid keeps from the host, such as Python's bytecode. They lie in the sandbox's cache.
 
-A substitute has its file's path, beneath `Places.substitutes`. `stat` and listings are not trapped, so they do not show
+A substitute lies beneath `Places.substitutes`. `stat` and listings are not trapped, so they do not show
 it. native/reads.c serves it too.
 """
 
@@ -70,9 +70,16 @@ def _is_an_installers(call: TrappedCall, path: bytes) -> bool:
     return time.time() - source.st_ctime < time.clock_gettime(time.CLOCK_BOOTTIME) - started - 0.02
 
 
+def _location(call: TrappedCall, path: bytes) -> bytes:
+    """The inode number of the source's folder is part of it, since another folder can be renamed to that path."""
+    folder, name = os.path.split(path)
+    status = _status(call, folder.removesuffix(b"/__pycache__"))
+    return b"%s%s/%d/%s" % (call.sandbox.policy.places.substitutes, folder, status.st_ino if status else 0, name)
+
+
 def _folder(call: TrappedCall, path: bytes) -> int:
     """Made if it is missing. Commands can change the cache, so no link is followed."""
-    folder = os.path.dirname(call.sandbox.policy.places.substitutes + path)
+    folder = os.path.dirname(_location(call, path))
     names = split(folder)
     for there in range(len(names), 0, -1):
         with contextlib.suppress(FileNotFoundError):
@@ -92,7 +99,7 @@ def _folder(call: TrappedCall, path: bytes) -> int:
 
 def _pin(call: TrappedCall, path: bytes) -> resolve.Pinned | None:
     with contextlib.suppress(OSError):
-        substitute = call.sandbox.policy.places.substitutes + path
+        substitute = _location(call, path)
         found = resolve.describe(call, call.own(files.pin_beneath(call.command.root, substitute[1:], os.O_NOFOLLOW)))
         if stat.S_ISREG(found.stat.st_mode) and permit.is_private(call, found):
             return found
@@ -138,7 +145,7 @@ def destination(call: TrappedCall, at: At) -> At:
     """For the new name of a rename."""
     if (path := _path_of(call, at)) and _is_kept_from_the_host(call, path, _status(call, path)):
         _folder(call, path)
-        return At(AT_FDCWD, call.sandbox.policy.places.substitutes + path)
+        return At(AT_FDCWD, _location(call, path))
     return at
 
 

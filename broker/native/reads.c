@@ -142,42 +142,36 @@ static bool serve_other_than_file(struct server *server, const char *spelt, int 
     return fd >= 0 && hand_over(server, fd, flags, false);
 }
 
-static bool has_changed_since(int fd, const struct timespec *time)
+static bool has_changed_since(const struct stat *file, const struct timespec *time)
 {
-    struct stat status;
-    return fd >= 0 && !fstat(fd, &status)
-        && (status.st_ctim.tv_sec != time->tv_sec ? status.st_ctim.tv_sec > time->tv_sec
-                                                  : status.st_ctim.tv_nsec > time->tv_nsec);
+    return file->st_ctim.tv_sec != time->tv_sec ? file->st_ctim.tv_sec > time->tv_sec : file->st_ctim.tv_nsec > time->tv_nsec;
 }
 
-/* For a/__pycache__/b.c.pyc that is a/b.py. */
-static int pin_source(const struct command *command, const struct path *path)
-{
-    static const char FOLDER[] = "/__pycache__";
-    char source[PATH_ROOM];
-    const char *name = path_name(path), *dot = strchr(name, '.');
-    int above = (int)path->folder - (int)strlen(FOLDER);
-    if (above < 0 || memcmp(path->text + above, FOLDER, strlen(FOLDER)) || !dot)
-        return -1;
-    snprintf(source, sizeof source, "%.*s/%.*s.py", above, path->text, (int)(dot - name), name);
-    return open_scoped(command->root, source, O_PATH | O_NOFOLLOW, RESOLVE_IN_ROOT | RESOLVE_NO_SYMLINKS);
-}
-
-/* As guards/substitutes.py has it, or -1 if there is none or it has lapsed. */
+/* As guards/substitutes.py has it, or -1 if there is none or it is stale. The source of a/__pycache__/b.c.pyc is a/b.py. */
 static int open_substitute(const struct command *command, const struct found *found)
 {
+    static const char PYCACHE[] = "/__pycache__";
     const struct sandbox *sandbox = command->sandbox;
+    const char *text = found->path.text, *name = path_name(&found->path), *dot = strchr(name, '.');
+    int folder = (int)found->path.folder, above = folder - (int)strlen(PYCACHE);
+    bool is_bytecode = above > 0 && !memcmp(text + above, PYCACHE, strlen(PYCACHE));
+    char spelt[2 * PATH_ROOM];
     struct path path;
-    struct stat status;
-    if (!path_set(&path, sandbox->rules.substitutes.bytes) || !path_extend(&path, found->path.text))
+    struct stat own, other;
+    snprintf(spelt, sizeof spelt, ".%.*s", is_bytecode ? above : folder, text);
+    if (fstatat(command->root, spelt, &other, AT_SYMLINK_NOFOLLOW))
         return -1;
-    int fd = open_regular(sandbox, command->root, path.text, 0, RESOLVE_IN_ROOT | RESOLVE_NO_SYMLINKS);
-    int source = fd < 0 ? -1 : pin_source(command, &found->path);
-    if (fd < 0 || fstat(fd, &status) || has_changed_since(source, &status.st_mtim)
-        || has_changed_since(found->fd, &status.st_mtim)
-        || !(is_private_device(command, status.st_dev) || tags_of(&sandbox->rules, &path) & IN_CACHE))
+    snprintf(spelt, sizeof spelt, "%s%.*s/%ju/%s", sandbox->rules.substitutes.bytes, folder, text, (uintmax_t)other.st_ino, name);
+    int fd = path_set(&path, spelt) ? open_regular(sandbox, command->root, spelt, 0, RESOLVE_IN_ROOT | RESOLVE_NO_SYMLINKS) : -1;
+    bool is_current = fd >= 0 && !fstat(fd, &own)
+        && (is_private_device(command, own.st_dev) || tags_of(&sandbox->rules, &path) & IN_CACHE)
+        && (found->fd < 0 || (!fstat(found->fd, &other) && !has_changed_since(&other, &own.st_mtim)));
+    if (is_current && is_bytecode && dot) {
+        snprintf(spelt, sizeof spelt, ".%.*s/%.*s.py", above, text, (int)(dot - name), name);
+        is_current = fstatat(command->root, spelt, &other, AT_SYMLINK_NOFOLLOW) || !has_changed_since(&other, &own.st_mtim);
+    }
+    if (!is_current)
         drop(&fd);
-    drop(&source);
     return fd;
 }
 

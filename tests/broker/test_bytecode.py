@@ -69,6 +69,13 @@ def test_an_edit_that_python_would_miss_is_seen(box, ws):
     assert host(ws, script) == "1 1\n1 0\n"
 
 
+def test_a_folder_that_takes_anothers_place_does_not_get_its_bytecode(box, ws):
+    host(ws, "mkdir b; echo N=2 > b/m.py; touch -r a/m.py b/m.py")
+    assert ok(box.run(IMPORT)) == "1 1\n"
+    host(ws, "mv a old; mv b a")
+    assert [ok(box.run(IMPORT)) for _ in range(2)] == ["2 1\n", "2 0\n"]
+
+
 def test_the_hosts_bytecode_is_read_until_it_is_stale_and_can_be_removed(box, ws):
     host(ws, f"{PYTHON} run.py")
     assert ok(box.run(IMPORT)) == "1 0\n"
@@ -97,7 +104,7 @@ def test_a_link_in_the_cache_leads_to_no_secret(box, ws):
     (ws / ".env").write_text("canary")
     ok(box.run(IMPORT))
     name = f"a/__pycache__/m.{sys.implementation.cache_tag}.pyc"
-    find = f"find /run/intentcage/cache /var/tmp -path '*/{name}'"
+    find = f"find /run/intentcage/cache /var/tmp -name {os.path.basename(name)}"
     assert ok(box.run(sh(f"echo own > $({find} 2>&-); cat {name}"))) == "own\n"
     result = box.run(sh(f"ln -sf $PWD/.env $({find} 2>&-) && cat {name}"))
     assert (result.stdout, b"No such file" in result.stderr) == (b"", True)
