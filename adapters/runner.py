@@ -17,13 +17,13 @@ from intentcage.client.embedded import StrPath
 from intentcage.client.files import Files, Manner
 from intentcage.client.options import MAX_OUTPUT, Approve, CommandOptions
 from intentcage.client.values import Duration, new_session, seconds
+from intentcage.protocol.errors import ShellMoved
 from intentcage.protocol.words import as_bytes
 
 T = TypeVar("T")
 P = ParamSpec("P")
 
 TIMEOUT = 600.0
-_FOLDER_GONE = "The shell's next command starts in the workspace"
 LONGEST_SCRIPT = 2**17 - 1  # MAX_ARG_STRLEN, execve(2)
 
 
@@ -237,9 +237,7 @@ class Runner:
                 command, workspace, None if start == workspace and lasting else start, declared, why
             )
             result = optional.start(lambda kept: perform(intents=kept), intents)
-        except IntentcageError as problem:
-            if not isinstance(problem, IntentRefused | BadRequest) and _FOLDER_GONE not in str(problem):
-                raise
+        except (IntentRefused, BadRequest, ShellMoved) as problem:
             return wording.not_run(problem, self.secrets)
         if on_result := self._setup.get("on_result"):
             on_result(result)

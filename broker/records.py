@@ -17,7 +17,7 @@ from intentcage.policy.rules import Access
 from intentcage.policy.tools.cite import Citation, cite
 from intentcage.protocol.log.records import Act
 from intentcage.protocol.messages import Intent
-from intentcage.protocol.words import format_intent, printable
+from intentcage.protocol.words import advice, format_intent, printable
 
 _GATHER_SECONDS = 0.02
 _BATCH = 256
@@ -134,9 +134,5 @@ class Recorder:
             text += f" For its names with placeholders: -i {shlex.quote(format_intent(Intent(*instead)))}."
         if ask is None:
             has_remedy = instead or record.decision.rule.startswith("history")
-            return Hint(
-                None, {}, text if has_remedy else f"{text} No intent allows it.", record.minor, instead
-            ), citation
-        return Hint(
-            *ask, f"{text} To ask: -i {shlex.quote(format_intent(Intent(*ask)))}", record.minor, instead
-        ), citation
+            return Hint(None, {}, text if has_remedy else text + advice(None), record.minor, instead), citation
+        return Hint(*ask, text + advice(Intent(*ask)), record.minor, instead), citation

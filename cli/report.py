@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from intentcage.client import Denial, Result
 from intentcage.protocol.messages import TIMED_OUT, Cause, Fate
-from intentcage.protocol.words import listed, printable
+from intentcage.protocol.words import advice, listed, printable
 
 MOST_LINES = 8
 
@@ -15,11 +15,13 @@ def _worth_telling(result: Result) -> list[Denial]:
     return list({str(denial.intent or denial.hint): denial for denial in reversed(denials)}.values())[::-1]
 
 
-def lines(result: Result) -> Iterator[str]:
+def lines(result: Result, *, advise: bool = True) -> Iterator[str]:
     denials = _worth_telling(result)
     ruled_out = any(end.cause is Cause.LABELS for end in result.lease_ends)  # then asking again would not help
     for denial in denials[:MOST_LINES]:
-        yield denial.hint.partition(" To ask: ")[0] if ruled_out and denial.access == "connect" else denial.hint
+        in_vain = ruled_out and denial.access == "connect" and denial.intent
+        ending = advice(denial.intent.message() if denial.intent else None)
+        yield denial.hint if advise and not in_vain else denial.hint.removesuffix(ending)
     if len(denials) > MOST_LINES:
         yield f"and {len(denials) - MOST_LINES + result.denials_omitted} more denials. --log FILE keeps them all."
     yield from (f"{note}." for note in result.notes)

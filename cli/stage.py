@@ -120,7 +120,7 @@ def _apply(stage: Stage, paths: list[str] | None, force: bool) -> int:
     except ApplyRefused as problem:
         for refused in problem.refused[:_MOST_REFUSALS]:
             say(f"did not apply {refused.path}: {refused.reason}")
-        conflicts = any(refused.reason.endswith("meanwhile") for refused in problem.refused)
+        conflicts = any(refused.conflict for refused in problem.refused)
         advice = " --force overwrites what has changed on the host." if conflicts else ""
         say(f"applied {_count(len(problem.applied))} and refused {len(problem.refused)}.{advice}")
         return 1

@@ -26,7 +26,7 @@ from intentcage.protocol.messages import Isolation
 Lease = TypeVar("Lease", bound=LeaseScope)
 
 FLOOR = "floor"
-NO_LEASE = "no lease covers it"
+NO_LEASE = "no lease covers it"  # a code too: stored logs have it
 PLACEHOLDERS = "it gets placeholders, and not the real values"
 
 _REMEMBERED_PATHS = 4096

@@ -41,6 +41,10 @@ class Refusal(Exception):
         self.reason = reason
 
 
+class RuledOut(Refusal):
+    """It follows from the rules, the intent and the sandbox's labels alone, so a replay can decide it again."""
+
+
 class Handover(msgspec.Struct, frozen=True):
     """The right to one descriptor of the controller's."""
 
@@ -80,11 +84,11 @@ def grant(rules: Rules, places: Places, name: str, params: Params, why: str, *, 
     """`with_command`: the lease comes with a command's start, so without a ttl it may last to max_ttl."""
     rule = rules.intents.get(name)
     if rule is None:
-        raise Refusal(NO_RULE, f"the rules have no intent {name[:80]!r}. {suggestion(name[:80], rules.intents)}")
+        raise RuledOut(NO_RULE, f"the rules have no intent {name[:80]!r}. {suggestion(name[:80], rules.intents)}")
     try:
         return _grant(rule, rules.network, places, params, why, with_command)
     except ValueError as problem:
-        raise Refusal(rule.rule, str(problem)) from None
+        raise RuledOut(rule.rule, str(problem)) from None
 
 
 def _grant(
@@ -97,7 +101,7 @@ def _grant(
             raise ValueError(f"it has no parameter {key[:80]!r}. {suggestion(key[:80], known)}")
     why = why or ",".join(params.get("why", ()))
     if len(why) > LONGEST_WHY:
-        raise ValueError(f"why has at most {LONGEST_WHY} characters")
+        raise Refusal(rule.rule, f"why has at most {LONGEST_WHY} characters")
     ttl = rule.max_ttl if with_command else rule.ttl
     if "ttl" in params:
         ttl = parse_duration(_single(params, "ttl"))
@@ -196,7 +200,7 @@ def _reach(rule: IntentRule, network: NetworkRules, places: Places, params: Para
         if not network.admits(pattern):
             raise ValueError(f"{pattern} is not among the hosts that [network] lists")
     indexes = tuple(filter(network.admits, places.indexes)) if rule.uses_indexes else ()
-    repositories = _remotes(network, places) if rule.remotes else []
+    repositories = _remotes(rule, network, places) if rule.remotes else []
     submodules = remotes.usable(places.submodules) if rule.remotes else []
     remote_hosts = tuple(dict.fromkeys(remote.host for remote in repositories))
     ceilings = [*rule.reach.hosts, *(ceiling for within in rule.host_params.values() for ceiling in within)]
@@ -235,9 +239,9 @@ def _ports(rule: IntentRule, params: Params) -> Iterator[tuple[int, int]]:
             yield outer, inner
 
 
-def _remotes(network: NetworkRules, places: Places) -> list[remotes.WebRemote]:
+def _remotes(rule: IntentRule, network: NetworkRules, places: Places) -> list[remotes.WebRemote]:
     if not (found := remotes.usable(places.remotes)):
-        raise ValueError(remotes.NONE_USABLE)
+        raise Refusal(rule.rule, remotes.NONE_USABLE)
     if not (admitted := [remote for remote in found if network.admits(remote.host)]):
         raise ValueError(f"its remote's host {found[0].host} is not among the hosts that [network] lists")
     return admitted

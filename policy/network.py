@@ -18,6 +18,8 @@ INDEXES = "indexes"
 
 PLACEHOLDER = "intentcage-placeholder"
 
+OTHER_REQUESTS = "the lease allows other methods or paths on that host"  # a code too: stored logs have it
+
 
 class Level(enum.StrEnum):
     NONE = "none"
@@ -142,4 +144,4 @@ def refusal(rules: Collection[RequestRule], method: str, target: bytes, *, has_b
         return None
     if path.endswith(b"/git-receive-pack") and any(rule.queries for rule in rules):
         return "the lease may not push to that repository. That takes `push`, and a remote that was there before"
-    return "the lease allows other methods or paths on that host"
+    return OTHER_REQUESTS

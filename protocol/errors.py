@@ -9,9 +9,22 @@ class IntentcageError(Exception):
     """intentcage could not do what was asked. The message says why."""
 
     error = f"{INTERFACE}.Failed"
+    code: str | None = None  # tells one kind of `Failed` from another
 
     def reply(self) -> dict[str, Any]:
-        return {"error": self.error, "parameters": {"message": str(self)}}
+        return {"error": self.error, "parameters": {"message": str(self)} | ({"code": self.code} if self.code else {})}
+
+
+class BadFolder(IntentcageError):
+    """The command cannot enter the folder that it is to start in."""
+
+    code = "bad_folder"
+
+
+class ShellMoved(IntentcageError):
+    """The same for a shell's own folder. The shell is back in the workspace."""
+
+    code = "shell_moved"
 
 
 class BadMessage(IntentcageError):
@@ -65,5 +78,7 @@ def raise_if_error(reply: dict[str, Any]) -> None:
         parameters = reply.get("parameters") or {}
         if name == IntentRefused.error:
             raise IntentRefused(parameters["intent"], parameters["rule"], parameters["message"])
-        kind = next((kind for kind in (BadMessage, LeaseEnded, StillRunning) if kind.error == name), IntentcageError)
+        kinds = BadMessage, LeaseEnded, StillRunning, BadFolder, ShellMoved
+        told = name, parameters.get("code")
+        kind = next((kind for kind in kinds if (kind.error, kind.code) == told), IntentcageError)
         raise kind(parameters.get("message", name))

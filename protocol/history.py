@@ -5,13 +5,18 @@ from typing import Annotated
 import msgspec
 
 from intentcage.protocol.messages import Effect, Strict, Value
-from intentcage.protocol.stage import MOST_READS, Contents, File, Paths, Refused
+from intentcage.protocol.stage import MOST_READS, Contents, File, Paths
 
 MOST_LISTED = 200_000
 LONGEST_SEARCH_PATH = 1 << 17
 
 Name = Annotated[str, msgspec.Meta(min_length=1, max_length=200)]
 Uid = Annotated[int, msgspec.Meta(ge=0, lt=2**32 - 1)]
+
+
+class Refused(Value, frozen=True):
+    path: str
+    reason: str
 
 
 class Selector(Strict, frozen=True):

@@ -53,6 +53,7 @@ class Change(Value, frozen=True):
 class Refused(Value, frozen=True):
     path: str
     reason: str
+    conflict: bool = False  # the host has changed it meanwhile, and `force` would write it
 
 
 class Side(Strict, frozen=True):

@@ -47,6 +47,11 @@ def format_intent(intent: Intent) -> str:
     return " ".join(words)
 
 
+def advice(intent: Intent | None) -> str:
+    """How a denial's hint ends."""
+    return f" To ask: -i {shlex.quote(format_intent(intent))}" if intent else " No intent allows it."
+
+
 def listed(names: Sequence[str], most: int) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 

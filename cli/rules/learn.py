@@ -186,8 +186,8 @@ def _example(rules: Rules, rule: IntentRule, learner: Learner) -> str:
 def _passes(rules: Rules, arguments: argparse.Namespace) -> bool:
     result, _ = _trial(rules, arguments, heard=False)
     if result.exit_code:
-        for line in report.lines(result):
-            say(line.partition(" To ask:")[0].removesuffix(" No intent allows it."))
+        for line in report.lines(result, advise=False):
+            say(line)
     outcome = f"exited with {result.exit_code}. Widen it where it was denied" if result.exit_code else "passed"
     say(f"a second run, under this intent alone, {outcome}.")
     return not result.exit_code

@@ -118,7 +118,10 @@ class _Call:
             exported = work.apply(paths, self._in_force.rules, own_files, history, force=bool(request.force))
         return m.Applied(
             [os.fsdecode(path) or "." for path in exported.applied],
-            [m.Refused(os.fsdecode(path) or ".", reason) for path, reason in sorted(exported.refused.items())],
+            [
+                m.Refused(os.fsdecode(path) or ".", reason, path in exported.conflicts)
+                for path, reason in sorted(exported.refused.items())
+            ],
         )
 
     def _stages(self) -> Iterator[StageFolder]:

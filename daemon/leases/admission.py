@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from intentcage.daemon.leases.asking import Admitted, Asking, By
 from intentcage.daemon.leases.offers import ON_USE_SECONDS
 from intentcage.policy import intents, isolation, mandate
-from intentcage.policy.intents import Refusal, Rights
+from intentcage.policy.intents import Refusal, Rights, RuledOut
 from intentcage.policy.mandate import MANDATE, Allowed
 from intentcage.policy.oversight import PRIVATE, UNTRUSTED, WAY_OUT, Combination
 from intentcage.policy.patterns import is_under
@@ -130,7 +130,7 @@ class Admission(msgspec.Struct, frozen=True):
         for combination in self.rules.oversight.combinations:
             if combination.completed_by(kept, rights.labels):
                 if not combination.asks:
-                    raise Refusal(combination.rule, _in_words(combination))
+                    raise RuledOut(combination.rule, _in_words(combination))
                 found[combination.rule] = _in_words(combination)
         if admitted.asking.by is By.DENIAL:
             found[rights.rule] = "it would allow a call that is being held"

@@ -24,7 +24,7 @@ from intentcage.daemon.life import Life
 from intentcage.daemon.log.log import SandboxLog
 from intentcage.daemon.threads import in_own_thread
 from intentcage.kernel import clock
-from intentcage.policy.intents import NO_RULE, Refusal, Rights
+from intentcage.policy.intents import NO_RULE, Refusal, Rights, RuledOut
 from intentcage.policy.mandate import MANDATE
 from intentcage.policy.oversight import WAY_OUT
 from intentcage.policy.places import Places
@@ -104,7 +104,8 @@ class Leases:
             reason = printable(refusal.reason[:1000])
             name = printable(asking.intent.name[:80])
             at = self._admission.rules.place_of(refusal.rule)
-            self._log.write(records.IntentRefused(*asking.logged(refusal.rule), reason, at and records.text(at)))
+            told = reason, at and records.text(at), isinstance(refusal, RuledOut)
+            self._log.write(records.IntentRefused(*asking.logged(refusal.rule), *told))
             self._hooks.refused(asking)
             by = "" if refusal.rule in (NO_RULE, MANDATE) else f" by {refusal.rule}"
             where = f" ({printable(at)})" if at else ""

@@ -26,7 +26,7 @@ from intentcage.kernel.files import memfd_create
 from intentcage.kernel.processes import pidfd_open
 from intentcage.policy.rules import Access
 from intentcage.protocol import messages
-from intentcage.protocol.errors import IntentcageError
+from intentcage.protocol.errors import BadFolder, IntentcageError
 from intentcage.protocol.words import lossless
 
 START_SECONDS = 30  # for each step. A grant between two steps has its own patience, and must not be cut short
@@ -124,9 +124,9 @@ class LinuxProcesses:
             said = self._status.recv(4096)
         except ConnectionError:
             said = b""
-        if said.startswith(b"!") or (expected and not said):
+        if said.startswith((b"!", b"?")) or (expected and not said):
             cause = said[1:].decode(errors="replace") or "its process died"
-            raise IntentcageError(f"cannot start the command: {cause}")
+            raise (BadFolder if said.startswith(b"?") else IntentcageError)(f"cannot start the command: {cause}")
         return said
 
     async def hold(self) -> None:

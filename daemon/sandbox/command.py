@@ -28,7 +28,7 @@ from intentcage.protocol.messages import (
     Outcome,
     Spawn,
 )
-from intentcage.protocol.words import format_intent, listed, printable
+from intentcage.protocol.words import advice, format_intent, listed, printable
 
 MOST_DENIALS = 1000
 MOST_LEASE_ENDS = 1000
@@ -113,7 +113,7 @@ class Command:
             outside = intent is not None and needs_user(intent)
             reason, text = verdict.reason, hint.text
             if intent and (told := self.refused.get(format_intent(intent))):
-                reason, text = f"{reason}. {told}", text.replace(" To ask: ", f" {told}. To ask: ", 1)
+                reason, text = f"{reason}. {told}", f"{text.removesuffix(advice(intent))} {told}.{advice(intent)}"
             instead = Intent(*hint.instead) if hint.instead else None
             known[key] = Denial(key[0], target, verdict.rule, reason, text, intent, hint.minor, 1, outside, instead)
         else:

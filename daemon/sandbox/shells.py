@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from intentcage.kernel.files import PATH_MAX, memfd_create
-from intentcage.protocol.errors import IntentcageError
+from intentcage.protocol.errors import BadFolder, IntentcageError, ShellMoved
 from intentcage.protocol.messages import Spawn
 from intentcage.protocol.words import listed, os_bytes, printable
 
@@ -152,11 +152,11 @@ class Step:
     def starting(self) -> Iterator[None]:
         try:
             yield
-        except IntentcageError as problem:
-            if not self.shell.folder or self.request.cwd != self.shell.folder or "cannot start in" not in str(problem):
+        except BadFolder as problem:
+            if not self.shell.folder or self.request.cwd != self.shell.folder:
                 raise
             self.shell.folder = None
-            raise IntentcageError(f"{problem}. The shell's next command starts in the workspace") from None
+            raise ShellMoved(f"{problem}. The shell's next command starts in the workspace") from None
 
 
 class Shells:

@@ -47,4 +47,5 @@ class Applying(msgspec.Struct, frozen=True):
 class Exported(msgspec.Struct, frozen=True):
     applied: list[bytes]
     refused: dict[bytes, str]
+    conflicts: set[bytes]
     baseline: bytes | None

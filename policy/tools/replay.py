@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 from intentcage.policy.decide import FLOOR, NO_LEASE, Decision
 from intentcage.policy.files.examples import Endpoint
-from intentcage.policy.intents import Params, Refusal, Rights
+from intentcage.policy.intents import NO_RULE, Params, Refusal, Rights
 from intentcage.policy.leases import LeaseScope, Subject
 from intentcage.policy.mandate import MANDATE
+from intentcage.policy.network import OTHER_REQUESTS
 from intentcage.policy.oversight import WAY_OUT
 from intentcage.policy.rules import Access
 from intentcage.policy.tools.calls import allowed, is_host, subject_of, target_of
@@ -21,11 +22,10 @@ from intentcage.protocol.log.lines import LoggedRecord
 from intentcage.protocol.units import format_duration
 from intentcage.protocol.words import unescaped
 
-# What `grant` and a combination say. Any other refusal came from a person, a budget, a quota or the host.
-_BY_THE_RULES = re.compile(
-    r"has no intent|has no parameter|is not within|beyond its max_ttl|it needs \S+=|level is|is not among|more than it"
+# What `grant` said in the release whose records have no `by_rules`. It is no copy of today's messages.
+_IN_EARLIER_LOGS = re.compile(
+    r"has no parameter|is not within|beyond its max_ttl|it needs \S+=|level is|is not among|more than it"
 )
-_BY_REQUESTS = "the lease allows other methods or paths on that host"
 
 UNSTARTED = "records of sandboxes whose start is not in the log"
 NOT_BY_RULES = "denials and refusals that these rules do not decide (a person, a limit, the floor's own guards)"
@@ -124,7 +124,7 @@ class Replay:
             return
         if isinstance(record, records.IntentGranted):
             self._begin(sandbox, record, rights, now)
-        elif not _BY_THE_RULES.search(record.reason) and (asking or not record.rule.startswith("combination.")):
+        elif not _is_by_rules(record) and (asking or not record.rule.startswith("combination.")):
             self.untold[NOT_BY_RULES] += 1
             return
         if asking or (before == "ask" and sandbox.judge.rules.intents[record.intent].ask_on_denial):
@@ -167,7 +167,7 @@ class Replay:
                 return
         elif record.rule == "forbid.intentcage" or (isinstance(target, Endpoint) and not is_host(target)):
             decision = Decision(False, record.rule, record.reason)
-        elif record.rule.startswith("forbid.") or record.reason in (NO_LEASE, _BY_REQUESTS):
+        elif record.rule.startswith("forbid.") or record.reason in (NO_LEASE, OTHER_REQUESTS):
             # A lease that is as it was did not help then: it was ending, or spent.
             leases = [x for x in sandbox.live(record, now) if record.rule != FLOOR or x.id not in sandbox.unchanged]
             decision = sandbox.judge.decide(Access(record.access), target, leases, subject_of(record))
@@ -203,6 +203,12 @@ class Replay:
         if not decision.allowed and decision.rule == FLOOR and own is None:
             return Decision(False, FLOOR, f"the lease for {record.intent} would be refused, or over by then")
         return decision
+
+
+def _is_by_rules(record: records.IntentRefused) -> bool:
+    if record.by_rules is None:
+        return record.rule == NO_RULE or bool(_IN_EARLIER_LOGS.search(record.reason))
+    return record.by_rules
 
 
 def _is_its_own(lease: LeaseScope, record: records.Call) -> bool:

@@ -91,6 +91,7 @@ class IntentGranted(Asked, frozen=True, tag="intent.granted"):
 class IntentRefused(Asked, frozen=True, tag="intent.refused"):
     reason: str
     rule_at: str | None = None
+    by_rules: bool | None = None  # and not by a person, a limit or the host. None: an earlier release wrote the record
 
 
 class LeaseRenewed(Record, frozen=True, tag="lease.renewed"):

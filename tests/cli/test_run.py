@@ -10,6 +10,7 @@ import sys
 
 import pytest
 
+from intentcage.cli import report
 from tests.support import GIT, INTENTCAGE, ROOT, alive, eventually, host, program, records
 
 
@@ -207,3 +208,8 @@ def test_a_missing_feature_is_named(ws, lacking, told):
     done = subprocess.run(command, cwd=ws, capture_output=True, text=True, stdin=subprocess.DEVNULL)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (125, "", 1)
     assert told in done.stderr
+
+
+def test_a_hint_without_its_advice_keeps_a_name_that_looks_like_advice(box):
+    result = box.run(["touch", "a To ask: b"])
+    assert list(report.lines(result, advise=False)) == ["denied write a To ask: b: no lease covers it."]

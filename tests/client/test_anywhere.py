@@ -7,6 +7,7 @@ import stat
 import pytest
 
 from intentcage.client import AsyncClient, Client, IntentcageError, IntentRefused, StillRunning
+from intentcage.protocol.errors import ShellMoved
 from tests import support
 from tests.sshd import sshd
 from tests.support import GIT, eventually, host, ok, records, sh
@@ -135,7 +136,7 @@ def test_a_shell_keeps_its_folder_and_variables_but_no_lease(box, ws):
         assert ok(box.shell().run("echo $PWD$A")) == f"{ws}\n"
         shell.run(f"cd {ws}/src")
         host(ws, "rm src/a src/inferred; rmdir src")
-        with pytest.raises(IntentcageError, match="next command starts in the workspace"):
+        with pytest.raises(ShellMoved, match="next command starts in the workspace"):
             shell.run("true")
         assert ok(shell.run("pwd")) == f"{ws}\n"
 

@@ -27,7 +27,7 @@ from intentcage.protocol import history as messages
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.framing import frame
 from intentcage.protocol.messages import Value, reply_for
-from intentcage.protocol.stage import LARGEST_READ, Content, File, Refused
+from intentcage.protocol.stage import LARGEST_READ, Content, File
 from intentcage.protocol.stage import Contents as ReadContents
 from intentcage.protocol.words import shown
 
@@ -241,7 +241,9 @@ def undo(fd: int, rules: HistoryRules, order: UndoOrder) -> bytes:
     return _as_reply(
         messages.Undone(
             restored=[_short(path, workspace) for path in restored],
-            left_alone=[Refused(_short(path, workspace), x.reason) for path, x in sorted(plan.left_alone.items())],
+            left_alone=[
+                messages.Refused(_short(path, workspace), x.reason) for path, x in sorted(plan.left_alone.items())
+            ],
             skipped=[] if paths else sorted({_short(path, workspace) for step in steps for path in step.skipped}),
             undid=commands,
             undo=id,

@@ -13,6 +13,7 @@ import msgspec
 from intentcage.kernel import credentials, landlock, namespaces, seccomp, terminals
 from intentcage.kernel.channel import close_each
 from intentcage.kernel.privilege import PRIVILEGE
+from intentcage.protocol.errors import BadFolder
 from intentcage.protocol.words import printable
 
 FAILED, CANNOT_RUN, NOT_FOUND = 125, 126, 127
@@ -51,7 +52,10 @@ def rehearse() -> None:
 
 
 def start(fds: list[int], ruleset: int, most_processes: int) -> NoReturn:
-    """On the status socket we say our notify descriptor's number, wait for a byte, and say why if we fail."""
+    """On the status socket we say our notify descriptor's number, wait for a byte, and say why if we fail.
+
+    The cause follows `?` if it is the folder, and `!` otherwise.
+    """
     status = fds[1]
     try:
         launch: Launch = pickle.loads(os.pread(fds[0], os.lseek(fds[0], 0, os.SEEK_END), 0))
@@ -80,7 +84,7 @@ def start(fds: list[int], ruleset: int, most_processes: int) -> NoReturn:
             _enter(launch.cwd)
             _run(launch.argv, launch.env)
     except BaseException as problem:
-        os.write(status, b"!" + printable(str(problem)).encode()[:2000])
+        os.write(status, (b"?" if isinstance(problem, BadFolder) else b"!") + printable(str(problem)).encode()[:2000])
     finally:
         os._exit(FAILED)
 
@@ -117,7 +121,7 @@ def _enter(cwd: bytes) -> None:
     try:
         os.chdir(cwd)
     except OSError as problem:
-        raise RuntimeError(f"cannot start in {os.fsdecode(cwd)}: {problem.strerror}") from None
+        raise BadFolder(f"cannot start in {os.fsdecode(cwd)}: {problem.strerror}") from None
 
 
 def _run(argv: list[bytes], env: dict[bytes, bytes]) -> NoReturn:

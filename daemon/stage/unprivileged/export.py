@@ -31,6 +31,10 @@ class _Refused(Exception):
     pass
 
 
+class _Conflict(_Refused):
+    pass
+
+
 def chosen(changes: Iterable[StagedChange], paths: Collection[bytes]) -> list[StagedChange]:
     """The changes at or beneath these paths, and the new folders above them."""
     changes = list(changes)
@@ -50,10 +54,13 @@ class Export:
         self._first_names: dict[int, tuple[bytes, int]] = {}  # by staged inode: its path and inode on the host
         self._folders: dict[bytes, int] = {}  # the inodes whose modes are ours to set
         self.refused: dict[bytes, str] = {}
+        self.conflicts: set[bytes] = set()  # those of them that `force` would write
 
     def run(self, changes: list[StagedChange], *, force: bool) -> None:
         for change in changes:
             if change.conflict and (change.unreadable or not force):
+                if not change.unreadable and change.path not in self.refused:
+                    self.conflicts.add(change.path)
                 self.refused.setdefault(change.path, change.conflict)
             elif change.staged and stat.S_IFMT(change.staged.st_mode) not in _EXPORTED:
                 self.refused[change.path] = "no device is ever made on the host"
@@ -82,7 +89,11 @@ class Export:
                     step(change)
             except _Refused as refusal:
                 self.refused[change.path] = str(refusal)
+                if isinstance(refusal, _Conflict):
+                    self.conflicts.add(change.path)
             except OSError as problem:
+                if problem.errno == errno.EEXIST:
+                    self.conflicts.add(change.path)
                 cause = _CAUSES.get(problem.errno or 0, str(problem.strerror))
                 if problem.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
                     if any(above in self.refused for above in lineage(change.path)):
@@ -107,7 +118,7 @@ class Export:
         assert change.staged
         with self._workspace.open(change.path, os.O_PATH | os.O_DIRECTORY) as folder:
             if (found := os.fstat(folder)).st_ino != self._folders[change.path]:
-                raise _Refused(_CHANGED)
+                raise _Conflict(_CHANGED)
             if found.st_mode != change.staged.st_mode | more:
                 os.chmod(files.own_path(folder), stat.S_IMODE(change.staged.st_mode) | more)
 
@@ -118,7 +129,7 @@ class Export:
         if then and now and (then.st_ino, then.st_mode) == (now.st_ino, now.st_mode):
             if is_folder(then) or (then.st_size, then.st_mtime_ns) == (now.st_size, now.st_mtime_ns):
                 return
-        raise _Refused(_CHANGED)
+        raise _Conflict(_CHANGED)
 
     def _remove(self, change: StagedChange) -> None:
         assert change.host

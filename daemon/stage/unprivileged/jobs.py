@@ -134,7 +134,7 @@ def apply(
     except CannotKeep as refusal:
         raise IntentcageError(f"nothing was applied: {refusal}") from None
     applied = [change.path for change in changes if change.path not in exporting.refused]
-    return Exported(applied, exporting.refused, baseline.encode() if baseline.unsaved else None)
+    return Exported(applied, exporting.refused, exporting.conflicts, baseline.encode() if baseline.unsaved else None)
 
 
 def _content(tree: Tree, path: bytes) -> tuple[bytes, str | None]:

@@ -23,6 +23,9 @@ def test_runs_add_up_in_the_workspaces_stage_until_it_is_applied_or_discarded(cl
     (ws / "b").write_text("host")
     refused = cli("apply", "--stage", listed["name"], "b", cwd="/")
     assert refused.returncode == 1 and "did not apply b: it was made on the host meanwhile" in refused.stderr
+    assert "--force overwrites" in refused.stderr
+    absent = cli("apply", "absent")
+    assert absent.returncode == 1 and "--force" not in absent.stderr
     assert "discarded" in cli("discard").stderr
     assert host(ws, "ls; cat src/a b") == "b\nsrc\n1\nhost"
     again = cli("apply")
