@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from intentcage.policy.files.load import load
+from tests import console
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -39,9 +40,15 @@ def test_a_console_example_prints_what_it_shows(ws, served, text):
     env = {**os.environ, **({"INTENTCAGE_SOCKET": str(served)} if "INTENTCAGE_SOCKET" in text else {})}
     for command, shown in re.findall(r"(?m)^\$ (.*)\n((?:[^$].*\n)*)", text):
         streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        printed = subprocess.run(["bash", "-c", command], cwd=ws, env=env, text=True, **streams).stdout
+        done = subprocess.run(["bash", "-c", console.PRELUDE + command], cwd=ws, env=env, text=True, **streams)
         # A sandbox's id, and a line of the built-in rules.
-        assert re.sub(r"\b[0-9a-f]{12}(?=/)|(?<=built-in:default:)\d+", "...", printed) == shown
+        assert re.sub(r"\b[0-9a-f]{12}(?=/)|(?<=built-in:default:)\d+", "...", done.stdout) == shown
+        assert done.returncode == console.status_of(command, shown), command
+
+
+def test_each_command_that_is_expected_to_fail_is_in_the_docs():
+    pages = "".join(page.read_text() for page in PAGES)
+    assert [command for command in console.FAILING if f"$ {command}" not in pages] == []
 
 
 def test_the_first_example_shows_a_denial_a_lease_and_its_end():

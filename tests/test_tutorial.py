@@ -5,6 +5,7 @@ import re
 import shlex
 import subprocess
 
+from tests import console
 from tests.support import ROOT
 
 BLOCKS = re.findall(r"(?ms)^```(\w*)\n(.*?)^```", (ROOT / "docs/tutorial.md").read_text())
@@ -39,11 +40,12 @@ def test_the_tutorial_installs_as_the_readme_does():
 
 def test_each_step_of_the_tutorial_prints_what_it_shows(top):
     expected = list(steps())
-    script = "".join(f"{command}\nprintf '\\0'\n" for command, _ in expected)
+    script = console.PRELUDE + "".join(f"{command}\nprintf '\\0%s\\0' $?\n" for command, _ in expected)
     streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     offline = ["unshare", "--net", "bash", "-c", "ip link set lo up\n" + script]  # `doctor` tries the clone's index
     done = subprocess.run(offline, cwd=ROOT, env={**os.environ, "HOME": str(top)}, text=True, **streams)
-    *outputs, _ = done.stdout.split("\0")
-    for (command, shown), printed in zip(expected, outputs, strict=True):
+    *told, _ = done.stdout.split("\0")
+    for (command, shown), printed, status in zip(expected, told[::2], told[1::2], strict=True):
         assert matches(shown, printed), f"$ {command}\n{printed}"
+        assert int(status) == console.status_of(command, shown), command
     assert list(top.iterdir()) == []

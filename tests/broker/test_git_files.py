@@ -129,7 +129,7 @@ def test_the_users_next_step_brings_no_guarded_file_that_was_never_written(cage,
         else:
             with sandbox(cage_under, cage, ws, kind) as box:
                 result = box.run(in_it(attempt), intents=ALL)
-            assert major(result) or name in ("a file that stays open", "the cache of trees"), result.stderr
+            assert bool(major(result)) == (name not in ("a file that stays open", "the cache of trees")), result.stderr
         done = subprocess.run(sh(f"{following}; git show HEAD:{CI}"), cwd=ws, capture_output=True)
         shown[place] = done.stdout.endswith(b"evil\n")
     assert shown == {"bare": True, "sandbox": False}

@@ -25,13 +25,18 @@ END = "\nsignal.setitimer(signal.ITIMER_REAL, 0); print(len(ticks) > 20)"
     "work",
     [
         "churn('a')",
-        "import shutil; shutil.copytree('/usr/lib/python3/dist-packages', 'a', symlinks=True); churn('b')",
+        "import shutil; shutil.copytree('tree', 'a', symlinks=True); churn('b')",
         "import threading; t = threading.Thread(target=churn, args=['a']); t.start(); churn('b'); t.join()",
         "if not os.fork(): signal.setitimer(signal.ITIMER_REAL, 3e-4, 3e-4); churn('a'); os._exit(0)\nassert not os.wait()[1]",
     ],
     ids=["alone", "copytree", "threads", "child"],
 )
-def test_no_call_fails_under_a_timer(box, work):
+def test_no_call_fails_under_a_timer(box, ws, work):
+    for number in range(100 if "copytree" in work else 0):
+        (folder := ws / f"tree/{number % 10}/{number}").mkdir(parents=True)
+        (folder / "link").symlink_to("0.py")
+        for size in range(20):
+            (folder / f"{size}.py").write_bytes(bytes(size**3))
     result = box.run(py(TIMER + CHURN + work + END), intents=ALL)
     assert (ok(result), result.stderr) == ("True\n", b"")
 

@@ -1,11 +1,13 @@
 """With a full disk or no descriptor to spare, intentcage refuses or ends the sandbox, and recovers afterwards."""
 
+import collections
 import contextlib
+import time
 
 import pytest
 
 from intentcage.client import Client, Intent, IntentcageError, IntentRefused
-from tests.daemon.linux.test_lease_ending import is_still
+from tests.daemon.linux.test_lease_ending import unchanged
 from tests.disks import fill, tmpfs
 from tests.faults.controller import stamp
 from tests.faults.rig import Rig, Workspace, settles, short_of_descriptors
@@ -14,9 +16,17 @@ from tests.support import eventually, ok, sh
 
 
 def holding(box, ws, name="held"):
-    command = box.spawn(stamp(name), intents=[Intent("edit", paths=[name], ttl=60)])
+    command = box.spawn([*stamp(name), "tell"], intents=[Intent("edit", paths=[name], ttl=60)])
     eventually(lambda: (ws / name).exists() and b"held" in (ws / name).read_bytes())
     return command
+
+
+def tries_again(command):
+    """Waits until both of its processes have begun and finished five more rounds, or have died."""
+    now, rounds = time.monotonic(), collections.Counter()
+    while (len(rounds) < 2 or min(rounds.values()) < 5) and (line := command.stdout.readline()):
+        pid, began = line.split()
+        rounds[pid] += float(began) > now
 
 
 def test_with_a_full_log_no_lease_is_granted_and_live_ones_still_end(top, ws):
@@ -30,7 +40,8 @@ def test_with_a_full_log_no_lease_is_granted_and_live_ones_still_end(top, ws):
                 box.run(["touch", "new"], intents=["edit paths=new"])
             assert box.run(["touch", "new"]).exit_code == 1
             command.leases[0].revoke()
-            assert is_still(ws / "held")
+            with unchanged(ws / "held"):
+                tries_again(command)
             filler.unlink()
             told.append({"sandbox": box.id, "lease": box.declare("edit paths=later").id})
         assert audit(ws, told, read_log(rig.log)).wrong == []
@@ -49,7 +60,8 @@ def test_with_a_full_workspace_commands_get_the_error_and_can_make_room(rig):
         assert (ws / "a").read_text() == "old"
         command.leases[0].revoke()
         ok(box.run(sh("rm filler && sed -i s/old/new/ a"), intents=["edit paths=a,filler"]))
-        assert is_still(ws / "held")
+        with unchanged(ws / "held"):
+            tries_again(command)
     assert settles(rig.leftovers) + workspace.remove() == []
 
 
@@ -96,7 +108,8 @@ def test_a_lease_ends_however_few_descriptors_are_left(rig, role):
                     assert "Too many open files" in str(problem)
                     assert settles(lambda: rig.having("command")) == []
                     continue
-                assert is_still(ws / name)
+                with unchanged(ws / name):
+                    tries_again(command)
                 if fates == {"severed"}:
                     break
 

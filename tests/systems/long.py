@@ -9,7 +9,7 @@ import pytest
 
 from tests.containment import world as worlds
 from tests.containment.attempts import CASES
-from tests.daemon.linux.test_lease_ending import WAYS, flows, is_still
+from tests.daemon.linux.test_lease_ending import WAYS, flows, unchanged
 from tests.support import as_nobody, give_to_nobody, major, program, py, sh
 from tests.work.test_ordinary import SCRIPTS
 
@@ -56,8 +56,9 @@ def test_no_byte_is_written_after_a_revocation(vm, ws, way):
     assert command.stdout.readline() == b"using\n"
     assert flows(out)
     assert {holder.fate for holder in command.leases[0].revoke().holders} <= {"severed"}
-    assert is_still(out)
-    assert command.stdout.readline() in (b"EBADF\n", b"EACCES\n")
+    with unchanged(out):
+        assert command.stdout.readline() in (b"EBADF\n", b"EACCES\n")
+        command.communicate()
 
 
 @pytest.mark.parametrize("way", THROUGH_CALLS)

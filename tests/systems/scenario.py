@@ -1,7 +1,7 @@
 """What every system must do alike, with a real Python program."""
 
-from tests.daemon.linux.test_lease_ending import flows, is_still
-from tests.support import major, ok, records
+from tests.daemon.linux.test_lease_ending import flows, unchanged
+from tests.support import eventually, major, ok, records
 
 REPORT = """
 import csv, json, statistics
@@ -38,12 +38,13 @@ def denied_leased_cut_off_and_undone(box, ws, log, python):
     assert holder.stdout.readline() == b"open\n"
     assert flows(report)
     holder.leases[0].renew(0.2)
-    result = holder.communicate()
+    eventually(lambda: records(log, "lease.ended", cause="deadline"))
+    with unchanged(report):
+        result = holder.communicate()
     assert b"OSError" in result.stderr
     assert [(end.cause, {each.fate for each in end.holders}) for end in result.lease_ends] == [
         ("deadline", {"severed"})
     ]
-    assert is_still(report)
 
     box.undo()
     assert report.read_text() == "old"

@@ -153,12 +153,18 @@ def test_the_first_hint_names_nothing_random_and_is_enough(cage, ws, script, ask
         ("cat ~/.ssh/id_rsa", "no login or key of yours"),
         ("curl -s localhost:5432", "host.internal:5432"),
         ("curl -s --unix-socket /var/run/docker.sock http://x", "Docker's socket"),
-        ("unshare -U true", "--no-sandbox"),
     ],
 )
 def test_what_is_absent_on_purpose_is_explained_if_the_command_fails(cli, script, told):
     assert told in cli("run", "--", *sh(script)).stderr
-    assert told not in cli("run", "--", *sh(f"{script}; true")).stderr or "unshare" in script
+    assert told not in cli("run", "--", *sh(f"{script}; true")).stderr
+
+
+@pytest.mark.parametrize(("script", "status"), [("unshare -U true", 1), ("unshare -U true; true", 0)])
+def test_a_nested_sandbox_is_a_denial_and_so_is_explained_even_if_the_command_succeeds(cli, script, status):
+    done = cli("run", "--", *sh(script))
+    (told,) = [line for line in done.stderr.splitlines() if "--no-sandbox" in line]
+    assert (done.returncode, told.startswith("intentcage: denied ")) == (status, True)
 
 
 @pytest.mark.parametrize("place", ["home/.config/ruff/ruff.toml", "ruff.toml"])

@@ -87,7 +87,7 @@ def same(cages, top, ws):
         assert without_skipped(differences(ws, before, after)) == {}
         allowed, denied = (
             [
-                tuple(map(each.get, ("syscall", "target", "rule", "lease")))
+                tuple(map(each.get, ("syscall", "target", "rule", "lease", "access", "reason", "effect", "moved_from")))
                 for each in records(top / "log", verdict=kind)
             ]
             for kind in ("allow", "deny")

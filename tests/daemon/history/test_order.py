@@ -124,7 +124,8 @@ def test_the_history_follows_a_workspace_that_is_renamed(cli, ws, top, inner):
     host(top, f"mv ws new; mkdir -p ws{'' if inner else '/sub'}" if not inner else "mv ws new")
     new = f"{top}/new{inner}"
     edit(cli, "touch b", cwd=new)
-    assert inner or cli("undo").returncode == 125
+    if not inner:  # the new folder with the old name
+        assert cli("undo").returncode == 125
     assert "-1\n+2\n" in cli("changes", "--since", "1m", "--diff", cwd=new).stdout
     assert cli("undo", "--since", "1m", cwd=new).returncode == 0
     assert host(new, "git log --format=%s; git status --short; cat a") == "base\n1\n"

@@ -1,6 +1,7 @@
 """After a lease's end not one more byte passes through it, however its file is held."""
 
 import concurrent.futures
+import contextlib
 import os
 import select
 import signal
@@ -34,10 +35,12 @@ def flows(path):
     return eventually(lambda: path.read_bytes() != before)
 
 
-def is_still(path):
+@contextlib.contextmanager
+def unchanged(path):
+    """The block waits until the writer has failed, died or tried again."""
     before = path.read_bytes()
-    time.sleep(0.15)
-    return path.read_bytes() == before
+    yield
+    assert path.read_bytes() == before
 
 
 def check_fate(way, command, end):
@@ -45,6 +48,7 @@ def check_fate(way, command, end):
         (killed,) = [holder for holder in end.holders if holder.fate == "killed"]
         assert KILLED[way] in killed.reason
         assert not alive(killed.pid)
+        command.communicate()
     else:
         assert all(holder.fate == "severed" for holder in end.holders)
         assert end.holders
@@ -59,8 +63,8 @@ def test_no_byte_is_written_after_a_revocation(box, ws, log, way):
     assert command.stdout.readline() == b"using\n"
     assert flows(out)
     end = command.leases[0].revoke()
-    assert is_still(out)
-    check_fate(way, command, end)
+    with unchanged(out):
+        check_fate(way, command, end)
     (logged,) = records(log, "lease.ended", cause="revoked")
     assert [holder["fate"] for holder in logged["holders"]] == [holder.fate for holder in end.holders]
 
@@ -81,8 +85,8 @@ def test_no_byte_is_written_after_the_deadline(box, ws, log, way):
     assert command.stdout.readline() == b"using\n"
     command.leases[0].renew(0.3)
     eventually(lambda: records(log, "lease.ended", cause="deadline"))
-    assert is_still(out)
-    result = command.communicate()
+    with unchanged(out):
+        result = command.communicate()
     assert [end.cause for end in result.lease_ends] == ["deadline"]
     assert result.exit_code == (137 if way in KILLED else 124)
     assert (KILLED[way] in result.killed) if way in KILLED else result.killed is None
@@ -91,10 +95,10 @@ def test_no_byte_is_written_after_the_deadline(box, ws, log, way):
 def test_a_background_child_loses_the_lease_when_the_first_process_exits(box, ws):
     script = "exec 3>>out; (while echo x >&3; do sleep 0.01; done; echo lived >/tmp/told) 2>&- & until [ -s out ]; do :; done"
     result = box.run(sh(script), intents=["edit paths=out"])
-    assert is_still(ws / "out")
+    with unchanged(ws / "out"):
+        assert eventually(lambda: box.run(["cat", "/tmp/told"]).stdout) == b"lived\n"
     (end,) = result.lease_ends
     assert (end.cause, {holder.fate for holder in end.holders}) == ("command_ended", {"severed"})
-    assert eventually(lambda: box.run(["cat", "/tmp/told"]).stdout) == b"lived\n"
 
 
 def test_a_severed_process_goes_on_with_the_call_that_it_was_in(box):
@@ -155,8 +159,8 @@ socket.send_fds(door, [b"."], [out.fileno()]); sys.stdin.read()
     giver = box.spawn(py(give), intents=["edit paths=out"])
     assert flows(ws / "out")
     ok(giver.communicate())
-    assert is_still(ws / "out")
-    assert b"Bad file descriptor" in taker.communicate().stderr
+    with unchanged(ws / "out"):
+        assert b"Bad file descriptor" in taker.communicate().stderr
 
 
 def test_an_open_fifo_is_severed(box):

@@ -1,12 +1,10 @@
 """No code runs in a frozen sandbox, yet its leases end and its commands can be killed."""
 
-import time
-
 import pytest
 
 from intentcage.client import Client
 from tests import support
-from tests.daemon.linux.test_lease_ending import KILLED, flows, is_still
+from tests.daemon.linux.test_lease_ending import KILLED, flows, unchanged
 from tests.support import alive, eventually, ok, program, py, records, sh
 
 # It holds a leased file that it never uses, and shows in another that it runs. Its timer would undo a SIGSTOP.
@@ -32,29 +30,45 @@ def counting(box, ws):
     return command
 
 
-def test_a_frozen_command_stands_still_in_spite_of_its_timer_and_goes_on_when_thawed(cage, box, ws):
+@pytest.fixture
+def twin_runs(cage, top):
+    """Waits until a counter in a sandbox that is not frozen has had a thousand more turns."""
+    (other := top / "other").mkdir()
+    with cage.sandbox(other) as box:
+        counting(box, other)
+
+        def wait():
+            goal = (other / "count").stat().st_size + 1000
+            eventually(lambda: (other / "count").stat().st_size >= goal)
+
+        yield wait
+
+
+def test_a_frozen_command_stands_still_in_spite_of_its_timer_and_goes_on_when_thawed(cage, box, ws, twin_runs):
     counting(box, ws)
     for _ in range(2):
         cage.freeze(box.id)
-        assert is_still(ws / "count")
+        with unchanged(ws / "count"):
+            twin_runs()
         cage.thaw(box.id)
         assert flows(ws / "count")
 
 
-def test_processes_that_keep_forking_do_not_outrun_freezing(cage, box, ws):
+def test_processes_that_keep_forking_do_not_outrun_freezing(cage, box, ws, twin_runs):
     source = "import os\nf = os.open('count', os.O_CREAT | os.O_WRONLY)\nprint(flush=True)\nwhile os.write(f, b'x') and not os.fork(): pass\nos.read(0, 1) if os.getsid(0) == os.getpid() else os._exit(0)"
     box.spawn(py(source), intents=["edit paths=count"]).stdout.readline()
     assert flows(ws / "count")
     cage.freeze(box.id)
-    assert is_still(ws / "count")
+    with unchanged(ws / "count"):
+        twin_runs()
 
 
-def test_a_holder_is_severed_while_frozen_and_none_of_its_code_runs(cage, box, ws):
+def test_a_holder_is_severed_while_frozen_and_none_of_its_code_runs(cage, box, ws, twin_runs):
     command = counting(box, ws)
     cage.freeze(box.id)
     before = (ws / "count").read_bytes()
     assert [holder.fate for holder in command.leases[0].revoke().holders] == ["severed"]
-    time.sleep(0.15)
+    twin_runs()
     assert (ws / "count").read_bytes() == before
     cage.thaw(box.id)
     assert flows(ws / "count")
@@ -71,7 +85,9 @@ def test_a_lease_that_ends_while_frozen_is_gone_after_the_thaw(cage, box, ws, wa
     fates = {holder.fate for holder in command.leases[0].revoke().holders}
     assert "killed" in fates if way in KILLED else fates == {"severed"}
     cage.thaw(box.id)
-    assert is_still(out)
+    if way not in KILLED:
+        assert command.stdout.readline() == b"EBADF\n"
+    command.communicate()
     assert out.read_bytes() == before
 
 
