@@ -144,7 +144,7 @@ class IntentcageExecutor(PythonExecutor):
                 leases.enter_context(box.declare(intent, interpreter.command))
             if InferredIntents.inference_of(intents) is Inference.ON_USE:
                 interpreter.command.lease_on_use(True)
-                leases.callback(self._end_leases_on_use, interpreter.command)
+            leases.callback(self._end_leases_on_use, interpreter.command)
             variables = {} if self._variables_sent else self._variables
             self._variables_sent = True
             deadline = time.monotonic() + (runner.timeout or math.inf)
@@ -163,9 +163,10 @@ class IntentcageExecutor(PythonExecutor):
 
     def _end_leases_on_use(self, command: Command) -> None:
         with contextlib.suppress(IntentcageError):  # it has ended, and they with it
-            if (changed := command.lease_on_use(False)).paths:
-                lines = wording.unforeseen("an intent", changed.paths, [f"--lease {id}" for id in changed.leases[::-1]])
-                self._unforeseen = [wording.note(line, self.runner.secrets) for line in lines]
+            changed = command.lease_on_use(False)
+            selectors = [f"--lease {id}" for id in changed.leases[::-1]]
+            lines = wording.unforeseen("an intent", changed.paths, selectors) if changed.paths else []
+            self._unforeseen = [wording.note(line, self.runner.secrets) for line in (*lines, *changed.notes)]
 
     def _call_tool(self, name: str, call: _Reply, answers: list[Any]) -> dict[str, object]:
         try:

@@ -301,6 +301,7 @@ class Unforeseen(Value, frozen=True):
 
     paths: list[str]
     leases: list[str]
+    notes: list[str] = []  # that the step has read placeholders
 
 
 class GetShell(Strict, frozen=True):

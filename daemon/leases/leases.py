@@ -345,7 +345,7 @@ class Leases:
         await lease.past(State.STARTING)
         if lease.state is State.LIVE:
             lease.stop()
-            if lease.rights.placeholders and cause in (Cause.REVOKED, Cause.ALERT):
+            if lease.rights.placeholders and lease.command is None and cause is Cause.REVOKED:
                 self._approvals.drop_placeholders(lease.asking.intent)
             self._budget.stopped(lease.id, clock.now())
             if clock.now() >= lease.deadline:

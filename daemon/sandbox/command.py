@@ -142,6 +142,11 @@ class Command:
             else []
         )
 
+    def take_notes(self) -> list[str]:
+        taken = self._note_on_placeholders()
+        self._placeholders.clear()
+        return taken
+
     def add_sought(self, path: bytes) -> None:
         self.sought = [*self.sought[1 - _MOST_SOUGHT :], path[:_SHOWN_TEXT]]
 

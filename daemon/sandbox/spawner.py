@@ -185,10 +185,12 @@ class Spawner:
         writing = [each.id for each in leases if each.rights.write]
         await self._leases.end_each(dict.fromkeys(leases), Cause.REVOKED)
         command.used.clear()
+        if any(each.rights.placeholders for each in self._leases.granting()):
+            await self._backend.flush(command.id)
         changes = (await command.processes.changes(writing))[0] if writing else []
         paths = (await self._judged(changes, command.named))[1] if changes else []
         command.named = [each.rights for each in self._leases.granting() if each.covers(command.id)]
-        return messages.Unforeseen(paths, [f"{self._life.id}/{id}" for id in writing if paths])
+        return messages.Unforeseen(paths, [f"{self._life.id}/{id}" for id in writing if paths], command.take_notes())
 
     async def _judged(
         self, changes: list[messages.ChangedPath], named: list[Rights]

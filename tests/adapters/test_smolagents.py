@@ -104,3 +104,13 @@ def test_a_step_reports_its_own_denials_also_if_it_hides_them(executor):
     logs = executor(hidden).logs
     assert 'denied write "note"' in logs and "# intent: edit paths=note" in logs
     assert "intentcage" not in executor("print('Permission denied')").logs
+
+
+def test_each_step_that_reads_placeholders_says_so(executor, ws):
+    (ws / ".env").write_text("PORT=4711\n")
+    loads = "print(open('.env').read())"
+    assert "# intent: placeholders paths=.env" in failure(executor, loads)
+    for code in (f"# intent: placeholders paths=.env\n{loads}", loads, loads):
+        logs = executor(code).logs
+        assert "PORT=8000" in logs and "it read placeholders" in logs
+    assert executor("pass").logs == ""
