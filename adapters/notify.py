@@ -48,7 +48,8 @@ def _notice(delivery: Delivery) -> _Notice:
         whole = {"type": "checkpoint", "checkpoint": fields}
         return _Notice(it.head, "intentcage: a checkpoint of the log", json.dumps(whole), "", whole)
     title = printable(f"intentcage: a sandbox of {user_name(it.uid)} asks for {it.intent.name}")
-    how = f"intentcage approvals allow {it.id}, or deny, within {it.seconds:.0f}s. Who may: {it.approvers}."
+    others = "deny or placeholders" if it.instead else "deny"
+    how = f"intentcage approvals allow {it.id}, or {others}, within {it.seconds:.0f}s. Who may: {it.approvers}."
     why = fields["intent"].pop("why", None)
     whole = {"type": "approval.asked", "title": title, "text": describe(it), "how": how}
     return _Notice(it.id, title, describe(it), how, whole | {"request": fields, "agent_says_unchecked": why})

@@ -78,8 +78,9 @@ def _denied(denial: Denial, workspace: str, advise: Advice) -> str:
     else:
         remedy = advise(denial.intent)
     if (instead := denial.instead) and (advice := advise(instead)) != not_possible(instead):
-        how = f"this first line: # intent: {instead}" if advice == by_comment(instead) else f"the intent `{instead}`."
-        remedy = f"{remedy.rstrip('.')}. For its names with made-up values, with which most programs start, use {how}"
+        how = f"the first line `# intent: {instead}`" if advice == by_comment(instead) else f"the intent `{instead}`"
+        offer = f"For its names with made-up values, with which most programs start, use {how}."
+        remedy = f"{remedy} {offer}" if remedy.endswith(".") else f"{offer} {remedy}"  # an intent ends its line
     return f"denied {denial.access} {target}: {denial.reason.rstrip('.')}. {remedy}"
 
 

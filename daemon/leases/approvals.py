@@ -160,7 +160,8 @@ class SandboxApprovals:
         """The combinations that a yes to a secret lets these rights complete, each with that request."""
         if not self._admission.installs_or_serves(rights):
             return {}
-        standing = await in_own_thread(self.standing_answers)
+        asks = self._admission.rules.asks_on_use
+        standing = [answer for answer in await in_own_thread(self.standing_answers) if asks(answer.intent.name)]
         return {rule: answer.id for answer in standing for rule in answer.covers} | self._installs
 
     async def obtain(self, checked: Admitted, kept: Collection[str], waiting: Waiting) -> Admitted:

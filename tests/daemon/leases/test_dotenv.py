@@ -6,6 +6,8 @@ import pytest
 
 from intentcage.adapters.runner import Runner
 from intentcage.client import IntentRefused, describe
+from intentcage.policy.files.load import load
+from intentcage.policy.files.source import RulesError
 from tests.support import GIT, eventually, host, major, ok, records, sh
 
 NAMES = "placeholders paths=.env"
@@ -49,7 +51,7 @@ def test_with_nobody_there_the_hint_offers_placeholders_which_then_hold_for_the_
 
 def test_a_model_is_told_of_placeholders_and_can_ask_for_them(cage, ws):
     with Runner(ws, cage=cage) as runner:
-        line = runner.run("cat .env").notes.rpartition("first line: ")[2]
+        line = runner.run("cat .env").notes.split("`")[-2]
         assert line == f"# intent: {NAMES}"
         assert "read placeholders" in runner.run(f"{line}\ncat .env").notes
         assert f"KEY={MADE_UP}" in runner.run("grep KEY .env").stdout
@@ -228,3 +230,27 @@ def test_commands_share_one_question_which_outlasts_the_shell_that_started_a_ser
 )
 def test_the_rules_say_whether_anybody_is_asked(cage_under, ws, rules, extends, got):
     assert loads(cage_under(rules, f'extends = "{extends}"').sandbox(ws, approve=lambda request: True)) == got
+
+
+@pytest.mark.parametrize(
+    ("rule", "cause"),
+    [
+        ('placeholders = [".env"], write = ["a"]', "may grant nothing else"),
+        ('ask_on_use = true, mandate = true, write = ["a"]', "grants only `read`"),
+        ('ask_on_use = true, read = ["a"]', "has `mandate` or `approval`"),
+    ],
+)
+def test_neither_key_can_carry_another_right(rule, cause):
+    with pytest.raises(RulesError, match=cause):
+        load(f"version = 1\nintent.mine = {{ {rule} }}".encode(), "rules.toml")
+
+
+def test_the_tools_for_rules_know_placeholders(box, cli, ws, log):
+    assert f"-i '{NAMES}'" in cli("rules", "explain", "read", ".env").stdout
+    assert "placeholders, and not the real" in cli("rules", "explain", "-i", NAMES, "read", ".env").stdout
+    assert "intent.placeholders is now granted" in cli("rules", "diff", "built-in:reviewer", "built-in:default").stdout
+    ok(box.run(LOADS, intents=[NAMES]))
+    ok(box.run(LOADS))
+    box.close()
+    assert "read .env" not in cli("rules", "replay", log, "--rules", "built-in:default").stdout
+    assert "read .env" in cli("rules", "replay", log, "--rules", "built-in:reviewer").stdout
