@@ -1,4 +1,4 @@
-"""All the guards, and which of them hear of a path. The handlers and the native loop's snapshot both start here."""
+"""Lists the guards and selects those that watch a path, for both the handlers and the native loop's snapshot."""
 
 import functools
 from collections.abc import Iterable, Iterator
@@ -19,7 +19,7 @@ from intentcage.policy.patterns import Pattern
 
 T = TypeVar("T")
 
-# The first that has an answer decides.
+# Order matters: the first guard that returns an answer decides.
 GUARDS = (HookSetup(), GitFolders(), PackageSettings(), CommittedFiles(), WrittenSecrets(), Placeholders())
 
 

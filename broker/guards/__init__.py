@@ -1,1 +1,1 @@
-"""Checks that go beyond a path and a lease: into a file, or at the program that asks. guard.py has their interface."""
+"""Checks beyond path and lease: on a file's content, or on the calling program. guard.py defines the interface."""

@@ -1,6 +1,6 @@
-"""Writes a dotenv file anew, with its names and without its values. It is pure.
+"""Rewrites a dotenv file with the same variable names and placeholder values. Does no I/O.
 
-No text of the real file is passed on but a name. Of a value, only its kind shows: see `_made_up`.
+Names are the only text copied from the real file. A placeholder reveals only its value's type: see `_made_up`.
 """
 
 import codecs
@@ -16,15 +16,15 @@ from intentcage.policy.network import PLACEHOLDER
 HEADER = b"# intentcage has put placeholders in the place of the real values.\n"
 LARGEST = 1 << 18
 
-codecs.lookup("unicode-escape")  # the parser would load it later, when the broker's root is empty
+codecs.lookup("unicode-escape")  # import the codec now: the parser's lazy import would fail in the broker's empty root
 
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_.-]{0,127}")
 _USUAL_NAME = re.compile(r"[A-Z]{1,16}|[A-Z][A-Z0-9]*(_+[A-Z0-9]+)+")
 _BARE = re.compile(r"[\w@%+=:,./${}-]*")
 _COMMENTED_OPENING = re.compile(r"""#[^=]*= *(["'`])(?!.*\1)""")
-_NEVER = "\0"  # a file with it is no text
+_NEVER = "\0"  # a closing delimiter that never matches, since files with a NUL are rejected as binary
 
-_TEXT = PLACEHOLDER.ljust(32, "-")  # keys are often checked for that length
+_TEXT = PLACEHOLDER.ljust(32, "-")  # programs often require keys of at least 32 characters
 _FIRST_PORT = 8000
 _KINDS = {
     re.compile(pattern, re.IGNORECASE | re.DOTALL): made_up
@@ -59,7 +59,7 @@ def _kind(value: str) -> str:
 
 
 def _made_up(name: str, value: str, ports: Iterator[int]) -> str:
-    """A program that parses its settings must be able to parse this one."""
+    """A placeholder of the same type as `value`, so that a program which validates its settings still accepts it."""
     kind = _kind(value)
     words = name.upper().split("_")
     if kind == "1" and "PORT" in words:
@@ -79,7 +79,10 @@ def _quoted(example: Binding) -> str:
 
 
 def _left_open(binding: Binding) -> str | None:
-    """What would end it, if a shell or another parser may take the next lines for more of this value."""
+    """The closing delimiter, if a shell or another parser could read the next lines as a continuation of this value.
+
+    Returns `_NEVER` if the end of the value cannot be determined.
+    """
     text = binding.original.string.strip()
     if binding.value is None and text.startswith("#"):
         return opening[1] if (opening := _COMMENTED_OPENING.match(text)) else None
@@ -97,7 +100,7 @@ def _left_open(binding: Binding) -> str | None:
 
 
 def _is_surely_a_name(name: str, binding: Binding) -> bool:
-    """The last line of a wrapped value can look like a setting: base64 ends with `=`, and other text with a quote."""
+    """The last line of a multi-line value can look like an assignment: base64 ends in `=`, other text in a quote."""
     spelt = _spelt_value(binding)
     if spelt and not spelt.strip("="):
         return False
@@ -106,9 +109,10 @@ def _is_surely_a_name(name: str, binding: Binding) -> bool:
 
 
 def with_placeholders(content: bytes, examples: Iterable[bytes] = ()) -> bytes | None:
-    """None for what is not text. Of the examples, which are no secret, the first that has a name counts.
+    """The file with placeholders, or None if it is binary.
 
-    An example's value is used whether or not it is the real one, so nobody can test a guess by committing it.
+    `examples` are public files such as .env.example, and the first that defines a name supplies its value. That value
+    is used whether or not it equals the real one, so nobody can test a guess by committing it.
     """
     if (bindings := _bindings(content)) is None:
         return None

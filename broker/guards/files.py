@@ -1,4 +1,4 @@
-"""What the guards share: looking at the host's files, and files in memory."""
+"""Helpers shared by the guards: reading and replacing the host's files, and creating memfds."""
 
 import contextlib
 import os
@@ -10,18 +10,21 @@ from intentcage.broker.state import LeaseTree
 from intentcage.kernel import files
 from intentcage.kernel.files import memfd_create
 
-LARGEST = 8 << 20  # of a file whose content is looked at
+LARGEST = 8 << 20  # size limit for a file whose content a guard inspects
 LARGEST_OF_GITS = 64 << 20
 SPARE = b".intentcage-checked-"
 
 
 def is_git(call: TrappedCall) -> bool:
-    """By its name, which any program can take. So it may decide only what guards against accidents, or is checked."""
+    """Goes by the process name, which any program can set: PR_SET_NAME in prctl(2).
+
+    So rely on it only to prevent accidents, or where the result is checked anyway.
+    """
     return files.read_small(b"/proc/%d/comm" % call.thread).startswith((b"git\n", b"git-"))
 
 
 def status_of(root: int, path: bytes) -> os.stat_result | None:
-    """In a command's tree. No link is followed."""
+    """The status of `path` under a command's root, or None if it is missing. Follows no symlink."""
     try:
         fd = files.pin_beneath(root, path[1:], os.O_NOFOLLOW)
     except (FileNotFoundError, NotADirectoryError):
@@ -33,7 +36,7 @@ def status_of(root: int, path: bytes) -> os.stat_result | None:
 
 
 def content_of(own_fds: int, pinned: int, most: int = LARGEST) -> bytes | None:
-    """None for what is not a regular file, or is too large."""
+    """The content behind an O_PATH descriptor. None if it is not a regular file, is too large, or has grown."""
     status = os.fstat(pinned)
     if not stat.S_ISREG(status.st_mode) or status.st_size > most:
         return None
@@ -51,14 +54,14 @@ def content_at(call: TrappedCall, path: bytes, most: int = LARGEST) -> bytes | N
 
 
 def text_at(call: TrappedCall, path: bytes) -> bytes:
-    """Of a file in a git folder. It is empty if there is none, or if it is too large."""
+    """The content of a file in a git folder. Empty if the file is missing or too large."""
     with contextlib.suppress(FileNotFoundError, NotADirectoryError):
         return content_at(call, path, LARGEST_OF_GITS) or b""
     return b""
 
 
 def blob_at(call: TrappedCall, path: bytes) -> bytes | None:
-    """What git would store of a file or a link."""
+    """What git would store as the blob: a file's content, or a symlink's target."""
     pinned = files.pin_beneath(call.command.root, path[1:], os.O_NOFOLLOW)
     try:
         is_link = stat.S_ISLNK(os.fstat(pinned).st_mode)
@@ -94,12 +97,13 @@ def copy_times(status: os.stat_result, fd: int) -> None:
 def put(
     tree: LeaseTree, path: bytes, content: bytes, mode: int, finish: Callable[[int], None] | None = None, flags: int = 0
 ) -> None:
-    """Into a new file, so that no descriptor or second name of the command's leads to what was checked.
+    """Writes a temporary file and renames it to `path`.
 
-    `finish` gets that file before it has its name. `flags` are those of renameat2(2).
+    The inode is new, so the command has no descriptor or hard link through which to alter the checked content. `finish`
+    gets the descriptor before the rename. `flags` are those of renameat2(2).
     """
     head, name = os.path.split(path)
-    spare = SPARE + os.urandom(8).hex().encode()  # another sandbox may be at work in the same folder
+    spare = SPARE + os.urandom(8).hex().encode()  # random, since another sandbox may write to the same folder
     folder = tree.pin(head)
     try:
         with open(os.open(spare, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder), "wb") as file:

@@ -1,7 +1,7 @@
-"""The interface of a guard: the names that it watches, and what it does before a read or a change.
+"""The interface of a guard: the paths that it watches, and its hooks before a read or a change.
 
-A guard hears only of what it watches, and the native loop leaves just those paths to Python. So a name that a guard
-forgets is missed under both loops, where its own tests see that.
+A guard is called only for paths that it watches, and the native loop hands exactly those paths to Python. So a path
+missing from `watches` is missed by both loops alike, and the guard's own tests catch that.
 """
 
 import enum
@@ -19,11 +19,11 @@ from intentcage.policy.patterns import Name
 from intentcage.policy.rules import Forbid
 
 Waiver = Callable[[Forbid], bool]
-"""Chooses the forbids that do not stand against a call."""
+"""Selects the forbids to ignore for one call."""
 
 
 class Use(enum.IntEnum):
-    """Whoever watches one of these also hears of the later ones."""
+    """A watch on one use also covers the uses listed after it."""
 
     READ = enum.auto()
     CHANGE = enum.auto()
@@ -31,58 +31,58 @@ class Use(enum.IntEnum):
 
 
 class Watch(NamedTuple):
-    names: tuple[Name, ...]  # a pattern from the root, for the path in lower case
+    names: tuple[Name, ...]  # a pattern anchored at the root, matched against the lower-case path
     use: Use
-    exact: bool  # it does not cover what lies beneath
+    exact: bool  # if false, the watch also covers everything beneath
 
 
 class Making(NamedTuple):
-    """How the handler is to make a new file."""
+    """How the handler is to create a new file."""
 
     leases: list[LiveLease] | None = None  # only these may allow it
-    instead: Callable[[int, LiveLease], Inject] | None = None  # from the file, open to read and write, to the answer
+    instead: Callable[[int, LiveLease], Inject] | None = None  # maps the new file's O_RDWR descriptor to the answer
 
 
 class Guard:
-    """Each method may raise OSError to deny the call, or Hold to have it decided again. None means no opinion."""
+    """Each method may raise OSError to deny the call, or Hold to have it retried later. None means no opinion."""
 
     def watches(self, policy: Policy) -> Iterable[Watch] | None:
-        """None if it acts only where a forbid names the path, or no lease covers it. The native loop allows neither."""
+        """None if the guard acts only on forbidden or unleased paths, which the native loop never allows by itself."""
         return None
 
     def recognise(self, call: TrappedCall, path: bytes, pinned: int | None) -> bytes | None:
-        """Before any use of a file that exists: its content, if that lifts a forbid for this call."""
+        """Runs before any use of an existing file. Returns its content if that content lifts a forbid for this call."""
         return None
 
     def read_forbidden(self, call: TrappedCall, found: Pinned) -> bytes | None:
-        """What may be read in the place of a file that neither the floor nor a lease allows."""
+        """Content to serve instead of a file that neither the floor nor a lease allows reading."""
         return None
 
     def read_allowed(self, call: TrappedCall, found: Pinned) -> bytes | None:
-        """What is read in the place of a file that the floor allows."""
+        """Content to serve instead of a file that the floor allows reading."""
         return None
 
     def before_writing(self, call: TrappedCall, found: Pinned, flags: int) -> Inject | None:
-        """What is opened in the place of a file that exists."""
+        """A descriptor to hand out instead of opening an existing file for writing."""
         return None
 
     def before_making(self, call: TrappedCall, entry: Entry, flags: int, mode: int) -> Inject | Making | None:
-        """What is opened in the place of a new file, or how that is made."""
+        """A descriptor to hand out instead of creating a file, or instructions for creating it."""
         return None
 
     def before_changing(self, call: TrappedCall, path: bytes, subject: Subject, change: Change) -> None:
-        """Before a name is made, moved to or removed, and before its file is changed other than by an open."""
+        """Runs before `path` is created, renamed to or removed, and before any other change except by an open."""
 
     def waiver(self, call: TrappedCall, path: bytes, subject: Subject, target: bytes | None) -> Waiver | None:
-        """For a removal, a new folder, or a new link to `target`."""
+        """The forbids to waive for a removal, a new folder, or a new symlink to `target`."""
         return None
 
     def before_naming(self, call: TrappedCall, path: bytes, leave: Permit) -> None:
-        """Once a lease has allowed a new name."""
+        """Runs after a lease has allowed a new directory entry, and before it is created."""
 
     def rename_instead(self, call: TrappedCall, old: Entry, new: Entry, flags: int) -> bool:
-        """For a file that gets a watched name. Returns whether the guard has done that itself, and `old` is gone."""
+        """Runs when a file is renamed to a watched path. Returns True if the guard handled it, and `old` is gone."""
         return False
 
     def before_renaming(self, call: TrappedCall, old: Entry, new: Entry) -> None:
-        """Before the kernel gives anything a watched name."""
+        """Runs before the real rename of anything to a watched path."""

@@ -1,6 +1,7 @@
-"""New files that a program can do without, but fails if it is refused. Its calls succeed, and the host gets nothing.
+"""Fakes the creation of files that a program does not need, but whose refusal would make it fail.
 
-Each is in the log as a denial. Since nothing is done, it is safe to go by what a process calls itself.
+The calls succeed, nothing reaches the host, and each is logged as a denial. Since nothing is changed, it is safe to
+trust the process name.
 """
 
 import os
@@ -14,11 +15,11 @@ from intentcage.broker.guards import files
 from intentcage.broker.guards.git import hook_setup, large_files
 from intentcage.policy.leases import Subject
 
-_MOST_MISSING = 5  # folders on the way, which were left out too
+_MOST_MISSING = 5  # limit on missing parent folders, whose creation was faked too
 
 
 class Kind(NamedTuple):
-    names: re.Pattern[bytes]  # what a path must have as it is spelt, which spares all others the look
+    names: re.Pattern[bytes]  # a cheap filter on the unresolved path, so that other paths skip the lookup
     leaves_out: Callable[[TrappedCall, bytes, Subject], bool]
     sink: Callable[[TrappedCall], int]
 
@@ -30,7 +31,7 @@ _KINDS = (
 
 
 def _absent(call: TrappedCall, at: At) -> bytes | None:
-    """Where on the host it would lie, if nothing is there."""
+    """The resolved host path, or None if something exists there or it is in the sandbox's private folders."""
     head, tail = os.path.split(at.path.rstrip(b"/"))
     for _ in range(_MOST_MISSING):
         try:
@@ -49,7 +50,7 @@ def _kind(call: TrappedCall, at: At, subject: Subject) -> Kind | None:
         if kind.names.search(at.path):
             try:
                 path = _absent(call, at)
-            except OSError:  # the handler meets the same, and answers as the kernel does
+            except OSError:  # the handler hits the same error, and returns the kernel's errno
                 return None
             if path and kind.leaves_out(call, path, subject):
                 return kind
@@ -57,7 +58,7 @@ def _kind(call: TrappedCall, at: At, subject: Subject) -> Kind | None:
 
 
 def passes(call: TrappedCall, at: At, subject: Subject = Subject.NEW) -> bool:
-    """For making it, and for changing it afterwards."""
+    """Whether to fake success for creating this path, or for changing it afterwards."""
     return _kind(call, at, subject) is not None
 
 

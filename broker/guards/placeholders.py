@@ -1,4 +1,4 @@
-"""What a program gets that opens a secret file: a lease on use, placeholders, or a question to a person."""
+"""Decides what a program gets when it opens a secret file: a lease on use, placeholders, or a question to a person."""
 
 import os
 import stat
@@ -20,7 +20,7 @@ _ENDINGS = (b"example", b"sample", b"template", b"dist")
 
 
 def _examples(call: TrappedCall, path: bytes) -> Iterator[bytes]:
-    """As they are in the commit that was checked out when the sandbox began. Raises Hold to have them looked up."""
+    """The example files beside `path`, as committed when the sandbox started. Raises Hold during their lookup."""
     folder, name = os.path.split(path)
     names = [stem + joint + end for stem in (name, b".env", b"env") for joint in (b".", b"-", b"_") for end in _ENDINGS]
     for each in dict.fromkeys([*names, *(end + b".env" for end in _ENDINGS)]):
@@ -31,7 +31,7 @@ def _examples(call: TrappedCall, path: bytes) -> Iterator[bytes]:
 
 def _shown(call: TrappedCall, found: Pinned, leases: Iterable[LeaseScope]) -> bytes | None:
     decision = for_placeholders(call.sandbox.policy, found.path, leases)
-    if decision is None or decision.lease is None or files.is_git(call):  # git would commit them, or stash the file
+    if decision is None or decision.lease is None or files.is_git(call):  # git would commit or stash the placeholders
         return None
     content = files.content_of(call.sandbox.own_fds, found.fd, LARGEST)
     if content is None or (shown := with_placeholders(content, _examples(call, found.path))) is None:
@@ -42,9 +42,10 @@ def _shown(call: TrappedCall, found: Pinned, leases: Iterable[LeaseScope]) -> by
 
 
 def _in_place_of(call: TrappedCall, found: Pinned) -> bytes | None:
-    """For a read that no lease allows. Raises Hold while the daemon is asked.
+    """The placeholders to serve for a read that no lease allows, or None. Raises Hold while the daemon is asked.
 
-    Placeholders that were declared come first. The others give way to the user's yes, but spare them the question.
+    A declared placeholder lease comes first. One granted on use yields to a lease on the real file that the user has
+    already approved, but comes before asking a person.
     """
     path = found.path
     policy = call.sandbox.policy
@@ -69,7 +70,7 @@ def _in_place_of(call: TrappedCall, found: Pinned) -> bytes | None:
 
 
 def note_served(call: TrappedCall, content: bytes) -> None:
-    """A copy that an earlier sandbox made counts too."""
+    """Records that the sandbox has read placeholders, even from a copy that an earlier sandbox saved."""
     call.sandbox.has_read_placeholders |= content.startswith(HEADER)
 
 

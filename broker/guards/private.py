@@ -1,4 +1,4 @@
-"""Carries the label `private` in files: from a sandbox that has read a secret to the next one that reads its work."""
+"""Propagates the label `private` by an xattr, from a sandbox that has read a secret to later readers of its files."""
 
 import contextlib
 import errno
@@ -28,7 +28,7 @@ def is_marked(file: int | bytes) -> bool:
 
 
 def before_reading(call: TrappedCall, path: bytes, pinned: int) -> None:
-    """Raises Hold until the sandbox has the label, and the leases that it rules out have ended."""
+    """For a marked file, raises Hold until the sandbox has the label and the leases that it excludes have ended."""
     sandbox = call.sandbox
     if PRIVATE not in sandbox.labels and is_marked(own_path(pinned)):
         raise sandbox.holds.asking(lambda ticket: ReadsPrivate(ticket, path))
@@ -73,13 +73,13 @@ def moved(sandbox: BrokerState, old: bytes, new: bytes, *, folder: bool) -> None
 
 
 def add_labels(sandbox: BrokerState, labels: frozenset[str]) -> None:
-    """A shell opens the file to write before the secret is read, so all that live leases have written is marked."""
+    """Also marks all files that live leases have written, since a shell opens `> out` before the secret is read."""
     sandbox.labels |= labels
     for lease in sandbox.leases.values() if PRIVATE in labels else ():
         while lease.written:
             path, _ = lease.written.popitem()
             for each in sandbox.leases.values():
-                with contextlib.suppress(OSError):  # it has gone
+                with contextlib.suppress(OSError):  # the file no longer exists
                     if tree := each.tree_for(path, writing=True):
                         mark_path(sandbox, tree, path)
                         break

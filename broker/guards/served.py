@@ -1,4 +1,4 @@
-"""A file that may be read for its content is served as a copy of that content. What the host adds later stays out."""
+"""Serves checked content from a memfd, so that the reader never sees what the host writes to the file later."""
 
 import os
 import re
@@ -10,8 +10,8 @@ from intentcage.broker.resolve import Pinned
 from intentcage.broker.traps import COPY_NUMBER
 from intentcage.kernel.files import own_path, raw_status, read_small
 
-# GNU's programs skip a file whose descriptor has another inode than its path. So they get the copy under the number
-# whose `fstat` is trapped. Others keep the lowest free number, which they may count on.
+# GNU coreutils skip a file whose descriptor has a different inode than its path. So they get the copy as descriptor
+# COPY_NUMBER, on which `fstat` is trapped. Other programs get the lowest free descriptor, as open(2) promises.
 _COMPARING = (b"cp\n", b"install\n", b"mv\n")
 _MOST_REMEMBERED = 256
 
@@ -25,7 +25,7 @@ def _takes_the_trapped_number(call: TrappedCall) -> bool:
 
 
 def copy(call: TrappedCall, found: Pinned, content: bytes, flags: int) -> Inject:
-    """It has the file's mode and times."""
+    """A read-only memfd with `content`, and with the original file's mode and times."""
     ours = call.own(files.in_memory(content))
     theirs = call.own(os.open(b"%d" % ours, flags & os.O_NONBLOCK, dir_fd=call.sandbox.own_fds))
     files.copy_times(found.stat, ours)
@@ -41,7 +41,7 @@ def copy(call: TrappedCall, found: Pinned, content: bytes, flags: int) -> Inject
 
 
 def status(call: TrappedCall, number: int, address: int, path: int = 0) -> Answer:
-    """fstat(2) of such a copy gives its original's status, which `stat` of the path shows anyway."""
+    """Answers fstat(2) on a served copy with the original's status, which `stat` of the path reveals anyway."""
     inode, original = call.command.copied.get(call.thread, (None, b""))
     if inode is None or (path and call.string(path)) or os.fstat(call.descriptor(as_int(number))).st_ino != inode:
         return CONTINUE

@@ -23,7 +23,7 @@ def _without_logins(call: TrappedCall, found: Pinned) -> bytes | None:
     forbids = policy.forbidding(Access.READ, found.path, Subject.FILE, call.made)
     if not forbids or not all(forbid.without_logins for forbid in forbids) or not policy.in_floor(found.path):
         return None
-    if neighbours.copied_from(os.path.basename(found.path)):  # a swap file has the logins in a form of its own
+    if neighbours.copied_from(os.path.basename(found.path)):  # an editor's swap file has the logins in its own format
         return None
     if (text := files.content_of(call.sandbox.own_fds, found.fd, _LARGEST)) is None:
         return None

@@ -1,7 +1,7 @@
-"""Files that a `discard` forbid keeps from the host, such as Python's bytecode. They lie in the sandbox's cache.
+"""Redirects files under a `discard` forbid, such as Python's bytecode, from the host to the sandbox's cache.
 
-A substitute lies beneath `Places.substitutes`. `stat` and listings are not trapped, so they do not show
-it. native/reads.c serves it too.
+These substitutes are stored beneath `Places.substitutes`. `stat` and directory listings are not trapped, so they do not
+show them. native/reads.c implements the same lookup for reads.
 """
 
 import contextlib
@@ -27,7 +27,7 @@ _CHANGING = os.O_ACCMODE | os.O_CREAT | os.O_TRUNC
 
 
 def _path_of(call: TrappedCall, at: At) -> bytes | None:
-    """Where on the host a name that can have a substitute lies. Its folder may be missing."""
+    """The resolved host path, if it can have a substitute. Its parent folder need not exist."""
     if not call.command.sees_substitutes or not call.sandbox.policy.discarded or at.path.endswith(b"/"):
         return None
     try:
@@ -38,7 +38,7 @@ def _path_of(call: TrappedCall, at: At) -> bytes | None:
             head, name = os.path.split(at.path)
             entry = resolve.entry(call, At(at.folder, head))
             path = entry.path + b"/" + name
-    except OSError:  # the handler meets the same, and answers as the kernel does
+    except OSError:  # the handler hits the same error, and returns the kernel's errno
         return None
     return path if call.sandbox.policy.can_substitute(path) and not permit.is_private(call, entry.folder) else None
 
@@ -63,7 +63,10 @@ def _is_kept_from_the_host(call: TrappedCall, path: bytes, on_host: os.stat_resu
 
 
 def _is_an_installers(call: TrappedCall, path: bytes) -> bool:
-    """pip compiles what it has just unpacked. It gets over a denial, but not over a file that `stat` cannot see."""
+    """Whether this is bytecode for an installed source file that changed after the caller started.
+
+    pip compiles what it has just unpacked. It tolerates a denial, but not a file that `stat` cannot see.
+    """
     if not _INSTALLED.search(path) or not (source := _source(call, path)):
         return False
     started = int(processes.stat_fields(call.thread)[19]) / os.sysconf("SC_CLK_TCK")
@@ -71,14 +74,14 @@ def _is_an_installers(call: TrappedCall, path: bytes) -> bool:
 
 
 def _location(call: TrappedCall, path: bytes) -> bytes:
-    """The inode number of the source's folder is part of it, since another folder can be renamed to that path."""
+    """The substitute's path. It includes the source folder's inode number, since a rename can replace that folder."""
     folder, name = os.path.split(path)
     status = _status(call, folder.removesuffix(b"/__pycache__"))
     return b"%s%s/%d/%s" % (call.sandbox.policy.places.substitutes, folder, status.st_ino if status else 0, name)
 
 
 def _folder(call: TrappedCall, path: bytes) -> int:
-    """Made if it is missing. Commands can change the cache, so no link is followed."""
+    """Opens the substitute's folder, creating it if needed. Follows no symlink, since commands can write the cache."""
     folder = os.path.dirname(_location(call, path))
     names = split(folder)
     for there in range(len(names), 0, -1):
@@ -107,7 +110,10 @@ def _pin(call: TrappedCall, path: bytes) -> resolve.Pinned | None:
 
 
 def _current(call: TrappedCall, path: bytes, on_host: os.stat_result | None) -> resolve.Pinned | None:
-    """Nobody can find a substitute to remove it. So it lapses with any change to its source, or to the host's file."""
+    """The substitute, unless the source or the host's file has changed since it was written.
+
+    It must expire by itself: listings do not show it, so no clean-up would remove it.
+    """
     found = _pin(call, path)
     changes = [each.st_ctime_ns for each in (on_host, _source(call, path)) if each]
     return found if found and found.stat.st_mtime_ns >= max(changes, default=0) else None
@@ -135,14 +141,14 @@ def open_(call: TrappedCall, at: At, flags: int, mode: int) -> Inject | None:
 
 
 def existing(call: TrappedCall, at: At) -> At:
-    """For a call that changes or removes a file: its substitute, if the host has none."""
+    """Redirects a call that changes or removes a file to its substitute, if the host has no such file."""
     if (path := _path_of(call, at)) and not _status(call, path) and (found := _pin(call, path)):
         return At(AT_FDCWD, found.path)
     return at
 
 
 def destination(call: TrappedCall, at: At) -> At:
-    """For the new name of a rename."""
+    """Redirects a rename's destination to its substitute, if a `discard` forbid keeps it from the host."""
     if (path := _path_of(call, at)) and _is_kept_from_the_host(call, path, _status(call, path)):
         _folder(call, path)
         return At(AT_FDCWD, _location(call, path))
@@ -150,7 +156,7 @@ def destination(call: TrappedCall, at: At) -> At:
 
 
 def needs_no_folder(call: TrappedCall, entry: resolve.Entry) -> bool:
-    """Python gives up on its bytecode if it cannot make `__pycache__`. Without a lease, the host gets none."""
+    """Whether to fake an unleased mkdir of `__pycache__`. Python writes no bytecode if that mkdir fails."""
     return (
         entry.name == b"__pycache__"
         and call.command.sees_substitutes

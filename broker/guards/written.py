@@ -1,8 +1,8 @@
-"""A file with a secret's name holds no secret while its content is what a sandbox wrote, if its forbids have `made`.
+"""Forbids with `made`: a file with a secret's name holds no secret while its content is what a sandbox wrote.
 
-Nothing tells who has written what into a file that both the host and a command had open. So a command writes to a
-draft, whose content is known to be its own, and the broker copies that to the host's file and notes its digest.
-No other name and no descriptor of a command's ever leads to the host's file.
+If both the host and a command had a file open, nothing tells who wrote what. So a command writes to a draft, a memfd
+whose content is known to be its own. The broker copies that to the host's file and records its digest. A command never
+gets a descriptor or a hard link to the host's inode.
 """
 
 import contextlib
@@ -33,12 +33,12 @@ from intentcage.policy.leases import Subject
 from intentcage.policy.oversight import PRIVATE
 from intentcage.policy.rules import Access
 
-MARK = "user.intentcage.written"  # the digest, for later sandboxes
+MARK = "user.intentcage.written"  # an xattr with the digest, for later sandboxes
 LARGEST = 64 << 20
 
 _MOST_OPEN = 128
 _MOST_REMEMBERED = 100_000
-_FOLDER = b"folder"  # in the place of a digest
+_FOLDER = b"folder"  # stored instead of a digest for a folder
 _KEPT_FLAGS = os.O_ACCMODE | os.O_APPEND | os.O_TRUNC | os.O_NONBLOCK
 _FIRST_PAUSE = 0.001
 _LONGEST_PAUSE = 0.1
@@ -48,20 +48,20 @@ Inode = tuple[int, int]
 
 
 class Writing(msgspec.Struct):
-    """A file with a secret's name, while commands have its draft open. `denial` names its path."""
+    """A file with a secret's name whose draft commands have open. `denial` holds its path."""
 
     draft: int  # open only for reading
     real: int
     leases: list[LiveLease]
     denial: QueuedVerdict
-    digest: bytes  # of what the host's file got last
-    seen: os.stat_result  # the draft, at that time
-    mode: int  # that the draft has unless a command has changed it
+    digest: bytes  # of the content last written to the host's file
+    seen: os.stat_result  # the draft's status at that time
+    mode: int  # the mode that we gave the draft, to detect a command's chmod
 
 
 class _Written:
     def __init__(self, _: BrokerState) -> None:
-        self.digests: dict[Inode, bytes] = {}  # of what the sandbox has made under a secret's name
+        self.digests: dict[Inode, bytes] = {}  # of the files with a secret's name that this sandbox wrote
         self.writing: dict[Inode, Writing] = {}
         self.has_watcher = False
 
@@ -79,7 +79,7 @@ def _digest(content: bytes) -> bytes:
 
 
 def _remember(sandbox: BrokerState, fd: int, digest: bytes) -> None:
-    """Anyone can read an attribute, so it gets no digest of what may come from a secret."""
+    """Records the digest. A `private` sandbox sets no xattr: anyone can read that, and the content may be secret."""
     digests = sandbox.part(_Written).digests
     digests[_inode(os.fstat(fd))] = digest
     if len(digests) > _MOST_REMEMBERED:
@@ -90,7 +90,10 @@ def _remember(sandbox: BrokerState, fd: int, digest: bytes) -> None:
 
 
 def recognise(call: TrappedCall, path: bytes, pinned: int | None = None) -> bytes | None:
-    """The content, if a sandbox wrote it. The forbids then give way for this call, which must not hand out the file."""
+    """The file's content, if a sandbox wrote it.
+
+    The forbids are then waived for this call, which must not hand out a descriptor of the real file.
+    """
     sandbox = call.sandbox
     if not sandbox.policy.goes_by_content(path):
         return None
@@ -113,14 +116,14 @@ def recognise(call: TrappedCall, path: bytes, pinned: int | None = None) -> byte
 
 
 def note_folder(call: TrappedCall, path: bytes, leave: Permit) -> None:
-    """If that is what was just made under a secret's name. Each file in it is judged by itself."""
+    """Records a folder that was just created under a secret's name. Each file in it is judged separately."""
     if call.sandbox.policy.goes_by_content(path):
         with contextlib.suppress(OSError):
             _remember(call.sandbox, call.own(leave.tree.pin(path, os.O_NOFOLLOW | os.O_DIRECTORY)), _FOLDER)
 
 
 def _leases_for_secrets(call: TrappedCall, path: bytes, subject: Subject) -> list[LiveLease]:
-    """Those that the forbids give way to. What is written under one of them is a secret, and is written as usual."""
+    """The leases that lift the forbids. What is written under them counts as a secret, and needs no draft."""
     policy = call.sandbox.policy
     forbids = policy.forbidding(Access.READ, path)
     granting = call.command.granting()
@@ -141,7 +144,7 @@ def _check_room(call: TrappedCall, path: bytes) -> None:
 
 
 def _draft(call: TrappedCall, path: bytes, real: int, content: bytes, lease: LiveLease, flags: int) -> Inject:
-    """`real` is the host's file, open for reading and writing, and has this content."""
+    """Opens a draft for the host's file `real`, an O_RDWR descriptor that currently holds `content`."""
     sandbox = call.sandbox
     status = os.fstat(real)
     if writing := _being_written(sandbox).get(_inode(status)):
@@ -171,7 +174,7 @@ def _draft(call: TrappedCall, path: bytes, real: int, content: bytes, lease: Liv
 
 
 def open_to_write(call: TrappedCall, found: Pinned, content: bytes, flags: int) -> Inject:
-    """A file that was recognised, with this content."""
+    """Opens a draft for a recognised file, whose current content is `content`."""
     _check_room(call, found.path)
     pinned, leave = permit.changeable(call, found, Change.WRITE)
     assert leave
@@ -189,7 +192,7 @@ def _denial(reason: str) -> Decision:
 
 
 def _is_closed(fd: int) -> bool:
-    """A read lease is refused while anyone has the file open for writing, or mapped: fcntl(2)."""
+    """F_SETLEASE refuses a read lease while anyone has the file open or mapped for writing: fcntl(2)."""
     try:
         fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_RDLCK)
     except OSError:
@@ -205,7 +208,7 @@ def _read(fd: int) -> bytes:
 
 
 def _publish(sandbox: BrokerState, writing: Writing) -> None:
-    """Raises OSError."""
+    """Copies the draft's content, times and mode to the host's file. Raises OSError."""
     status = os.fstat(writing.draft)
     content = _read(writing.draft)
     digest = _digest(content)
@@ -227,7 +230,7 @@ def _publish(sandbox: BrokerState, writing: Writing) -> None:
 
 
 def _update(sandbox: BrokerState, inode: Inode, *, last: bool) -> None:
-    """After the last time, and after a failure, the commands' writes fail."""
+    """Publishes the draft. With `last`, or on failure, also seals the memfd so that further writes fail."""
     writing = _being_written(sandbox)[inode]
     try:
         _publish(sandbox, writing)
@@ -246,7 +249,7 @@ def _update(sandbox: BrokerState, inode: Inode, *, last: bool) -> None:
 
 
 def _settle(sandbox: BrokerState, ending: LiveLease | None = None, _gone: str | None = None) -> bool:
-    """Gives the host what was closed, and all that a lease which is ending has written. It needs the sandbox's lock."""
+    """Publishes the drafts that are closed, or whose lease is ending. Needs `sandbox.lock`."""
     for inode, writing in list(_being_written(sandbox).items()):
         if ending in writing.leases or _is_closed(writing.draft):
             _update(sandbox, inode, last=True)
@@ -254,7 +257,7 @@ def _settle(sandbox: BrokerState, ending: LiveLease | None = None, _gone: str | 
 
 
 def _watch(sandbox: BrokerState) -> None:
-    """No trapped call need follow a write or a close, and the host must get the content all the same."""
+    """Polls the drafts: write and close are not trapped, and the host must get the content even if no call follows."""
     pause = _FIRST_PAUSE
     while True:
         time.sleep(pause)
@@ -272,13 +275,13 @@ def _watch(sandbox: BrokerState) -> None:
 
 
 def crosses(call: TrappedCall, old: bytes | None, new: bytes) -> bool:
-    """Whether a file would get or lose a secret's name. With no `old` it has no name."""
+    """Whether a rename or link would give a file a secret's name, or take it away. `old` is None if it is unlinked."""
     policy = call.sandbox.policy
     return (old is not None and policy.goes_by_content(old)) != policy.goes_by_content(new)
 
 
 def content_to_move(call: TrappedCall, path: bytes, pinned: int) -> bytes:
-    """Of a file that `crosses`. If it gives EXDEV, `mv` copies the file itself."""
+    """The content of a file that `crosses`. Raises EXDEV if there is none to copy, so that `mv` copies it itself."""
     if call.sandbox.policy.goes_by_content(path):
         content = recognise(call, path, pinned)
     else:
@@ -289,7 +292,7 @@ def content_to_move(call: TrappedCall, path: bytes, pinned: int) -> bytes:
 
 
 def put_copy(call: TrappedCall, pinned: int, content: bytes, path: bytes, leave: Permit, flags: int) -> None:
-    """In the place of a rename or a link that `crosses`, which would leave a command a way to the same inode."""
+    """Replaces a rename or link that `crosses` with a copy, so that no command keeps access to the new inode."""
     sandbox = call.sandbox
     status = os.fstat(pinned)
     is_private = PRIVATE in sandbox.labels or private.is_marked(own_path(pinned))

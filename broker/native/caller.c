@@ -1,4 +1,4 @@
-/* What the handlers ask about the calling thread, and how they answer it: seccomp_unotify(2) and proc(5). */
+/* Inspects the calling thread and answers its call, for the handlers: seccomp_unotify(2) and proc(5). */
 #include "loop.h"
 
 #include <dirent.h>
@@ -34,7 +34,7 @@ bool read_memory(const struct server *server, uint64_t address, void *buffer, si
     return process_vm_readv((pid_t)server->call.pid, &ours, 1, &theirs, 1, 0) == (ssize_t)size;
 }
 
-/* No read crosses a page: the next one may be unmapped. */
+/* Reads at most to a page boundary at a time, since the next page may be unmapped. */
 bool read_string(const struct server *server, uint64_t address, char *buffer, size_t room)
 {
     for (size_t done = 0, size; done < room; done += size) {
@@ -81,7 +81,7 @@ static int proc_of(struct server *server)
     return server->proc;
 }
 
-/* If a handle has failed, its thread may be gone, and the next call needs a new one. */
+/* Drops the cached descriptors after a failure: their thread may have exited, and its id may be reused. */
 static ssize_t checked(struct server *server, ssize_t result)
 {
     if (result < 0)
@@ -94,7 +94,7 @@ int copy_descriptor(struct server *server, int number)
     follow_caller(server);
     if (server->pidfd < 0)
         server->pidfd = (int)syscall(SYS_pidfd_open, server->thread, PIDFD_OF_THREAD);
-    if (server->pidfd < 0) /* before Linux 6.9 there is one only for a first thread */
+    if (server->pidfd < 0) /* before Linux 6.9 (PIDFD_THREAD), only a thread group leader has a pidfd */
         server->pidfd = (int)syscall(SYS_pidfd_open, server->thread, 0);
     return (int)checked(server, syscall(SYS_pidfd_getfd, server->pidfd, number, 0));
 }
@@ -160,7 +160,8 @@ bool may_be_marked(int fd)
     return length < 0 ? errno != EOPNOTSUPP : memmem(names, (size_t)length, PRIVATE_MARK, sizeof PRIVATE_MARK) != NULL;
 }
 
-/* Masking the mode ourselves would be wrong under a default ACL. The kernel escapes a newline in a program's name. */
+/* Takes the caller's umask, since masking the mode ourselves would be wrong under a default ACL: umask(2). A process
+   name cannot forge the "Umask:" line, because the kernel escapes newlines in it. */
 bool adopt_umask(struct server *server)
 {
     char status[256];
@@ -199,13 +200,14 @@ bool may_have_open(struct server *server, const struct statx *file)
     return found;
 }
 
-/* After the last look at the caller, and before acting: until then its number could be another's. */
+/* Call this after the last look at the caller and before acting: if the caller has died, its thread id may have been
+   reused. See "Caveats regarding the use of /proc/tid/mem" in seccomp_unotify(2). */
 bool still_waits(const struct server *server)
 {
     return !ioctl(server->command->listener, SECCOMP_IOCTL_NOTIF_ID_VALID, &server->call.id);
 }
 
-/* An answer fails only if the caller is gone, and then the call counts as answered too. */
+/* SEND fails only if the caller is gone, and then the call counts as answered too. */
 static bool respond(const struct server *server, struct seccomp_notif_resp response)
 {
     response.id = server->call.id;
@@ -223,7 +225,8 @@ bool let_continue(const struct server *server)
     return respond(server, (struct seccomp_notif_resp){.flags = SECCOMP_USER_NOTIF_FLAG_CONTINUE});
 }
 
-/* It closes `fd`. A file that is open for writing cannot be run, so for a program that comes before the answer. */
+/* Installs `fd` in the caller, and closes ours. execve(2) fails with ETXTBSY while a file is open for writing, so with
+   `may_be_run` ours is closed before the caller resumes. */
 bool hand_over(const struct server *server, int fd, int flags, bool may_be_run)
 {
     struct seccomp_notif_addfd addition = {

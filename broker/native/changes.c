@@ -1,7 +1,7 @@
-/* The plain changes: in the sandbox's own folders, or where a lease names the path and no forbid or guard does.
+/* Performs the simple changes: in the sandbox's private folders, or on a leased path that no forbid or guard covers.
 
-   Each decides on a string, and then reaches that through no symbolic link. So the string is the real path, whatever
-   the command does meanwhile. If the kernel refuses the act, Python tries it again, and gives the error. */
+   Each handler decides on the path as a string, and then opens it with RESOLVE_NO_SYMLINKS. So the string is the real
+   path, whatever the command does meanwhile. If the system call fails, Python repeats it and returns the error. */
 #include "loop.h"
 
 #include <errno.h>
@@ -24,9 +24,9 @@ struct entry {
     unsigned tags;
     bool exists, lacks_folder, borrows_folder;
     struct statx status;
-    const struct lease *lease; /* none: it is the sandbox's own */
+    const struct lease *lease; /* NULL in the sandbox's private folders */
     const struct tree *tree;
-    int folder; /* through which it can be changed */
+    int folder; /* the parent folder, on a writable mount */
     int pin;
 };
 
@@ -71,7 +71,7 @@ static int pin_folder(int top, size_t top_length, struct path *path)
     return fd;
 }
 
-/* A leased host path may lie in what is otherwise the private /tmp. */
+/* Whether the entry is private to the sandbox. A leased host path may be mounted inside the private /tmp. */
 static bool is_own(const struct command *command, const struct entry *entry, const struct statx *folder)
 {
     const struct leases *leases = &command->sandbox->leases;
@@ -103,9 +103,9 @@ static const struct lease *choose(const struct command *command, const struct en
                      is_folder);
 }
 
-/* Finds the entry's folder where it can be changed, and looks at the name. `beside` may have the same folder.
+/* Opens the entry's parent folder on a writable mount, and stats the entry. Reuses `beside`'s folder if it is the same.
 
-   A lease's mount of the workspace shows what the command's does, so there is no need to look at both. */
+   A lease's mount of the workspace shows the same files as the command's mount, so only the former is looked at. */
 static bool reach(struct server *server, struct entry *entry, const struct entry *beside)
 {
     const struct command *command = server->command;
@@ -139,7 +139,7 @@ static bool is_plain_file(const struct entry *entry)
     return entry->exists && S_ISREG(entry->status.stx_mode) && !(entry->status.stx_mode & SET_ID);
 }
 
-/* The very file that was looked at. */
+/* Opens the entry with O_PATH, and checks that it is still the inode that `probe` saw. */
 static bool pin(struct entry *entry)
 {
     entry->pin = openat(entry->folder, path_name(&entry->path), O_PATH | O_NOFOLLOW | O_CLOEXEC);
@@ -151,19 +151,19 @@ static bool is_live(const struct entry *entry)
     return !entry->lease || seconds(CLOCK_BOOTTIME) < entry->lease->deadline;
 }
 
-/* The last step before an act. The keeper may have taken a while. */
+/* The last check before a change. The lease's deadline comes last, since the keeper may have taken a while. */
 static bool may_act(struct server *server, const struct entry *entry, enum change change)
 {
     return still_waits(server) && (!entry->lease || keep(server, entry->lease, change, &entry->path)) && is_live(entry);
 }
 
-/* Python keeps a way to a small file that loses its name while the caller has it open. */
+/* False for a small file that the caller may have open: Python keeps a descriptor of those across the unlink. */
 static bool may_lose_name(struct server *server, const struct entry *entry)
 {
     return !entry->lease || entry->status.stx_blocks > PINNED_BLOCKS || !may_have_open(server, &entry->status);
 }
 
-/* A change that cannot be logged must not go on unseen. The daemon ends a sandbox whose broker has died. */
+/* Exits if the change cannot be logged, so that none goes unseen. The daemon ends a sandbox whose broker has died. */
 static void record(struct server *server, enum effect effect, const struct entry *entry, const struct entry *other)
 {
     struct sandbox *sandbox = server->command->sandbox;
@@ -224,7 +224,7 @@ static bool open_to_write(struct server *server, struct entry *entry)
     if (flags & ~(kept | O_CREAT | O_EXCL | PLAIN_OPEN_FLAGS) || (flags & O_ACCMODE) == O_ACCMODE
         || !spell(server, server->row.folder, server->row.path, &entry->path))
         return false;
-    /* The flags are in a register, and Landlock lets the command open nothing but a few devices for writing. */
+    /* Safe to continue: the flags are in a register, and Landlock allows writing only to a few devices. */
     if (!strcmp(entry->path.text, "/dev/null"))
         return let_continue(server);
     if (!reach(server, entry, NULL))
@@ -265,7 +265,7 @@ static bool remove_name(struct server *server, struct entry *entry)
         && !unlinkat(entry->folder, path_name(&entry->path), flags) && finish(server, REMOVED, entry, NULL);
 }
 
-/* A file and its new name, on one mount. */
+/* Resolves the source and the destination, which must be on the same mount. */
 static bool reach_both(struct server *server, struct entry *old, struct entry *new)
 {
     return reach_first(server, old) && is_plain_file(old)
@@ -292,7 +292,7 @@ static bool link_file(struct server *server, struct entry *old, struct entry *ne
     if ((int)argument(server, server->row.flags) & ~AT_SYMLINK_FOLLOW || !reach_both(server, old, new) || new->exists
         || (old->lease && !keep(server, old->lease, KEEP_METADATA, &old->path)) || !may_act(server, new, KEEP_MAKE))
         return false;
-    forget(&sandbox->history, new->path.text); /* a new name of an old file has content to lose */
+    forget(&sandbox->history, new->path.text); /* a hard link is a new name, but its content is not new */
     return !linkat(old->folder, path_name(&old->path), new->folder, path_name(&new->path), 0)
         && finish(server, LINKED, old, new);
 }
@@ -308,7 +308,7 @@ static bool reach_descriptor(struct server *server, struct entry *entry)
     return found;
 }
 
-/* A file or a folder, by its path or, where the call has none, by a descriptor. */
+/* Resolves a file or folder by its path or, if the call has none, by its descriptor. */
 static bool reach_object(struct server *server, struct entry *entry, bool has_path)
 {
     int flags = (int)argument(server, server->row.flags);
@@ -357,7 +357,7 @@ static bool dispatch(struct server *server, struct entry *first, struct entry *s
     }
 }
 
-/* All but `opened` is closed before `changing` is given up, or a lease's mount could not be taken away. */
+/* Closes every descriptor but `opened` before `changing` is released, or a lease's mount could not be removed. */
 bool serve_change(struct server *server)
 {
     struct entry entries[2];

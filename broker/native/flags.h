@@ -1,4 +1,4 @@
-/* Flags that the system's headers lack, or give another value than the kernel does. */
+/* Flags that libc's headers lack, or define differently from the kernel. */
 #pragma once
 
 #include <fcntl.h>

@@ -1,7 +1,7 @@
-/* Has the keeper save a path's state before a change, as keeping.py does. keeper_protocol.py has the messages.
+/* Asks the keeper to save a path's state before a change, as keeping.py does. keeper_protocol.py defines the messages.
 
-   A new name has no state to save. So a step that makes many gets a slate from the keeper: a file to which we add each
-   such name before we make it, with no wait. */
+   A new path has no state to save. So a step that creates many gets a slate from the keeper: a file to which we append
+   each new path before creating it, without waiting for a reply. */
 #include "loop.h"
 
 #include <errno.h>
@@ -15,7 +15,7 @@
 enum { JUST_MADE_NS = 250000000 };
 
 struct reply {
-    uint32_t kept, room; /* the reason of a refusal follows. We drop it, and the handlers ask again */
+    uint32_t kept, room; /* a refusal's reason follows. We drop it: Python asks again, and reports it */
 };
 
 static struct step step_of(const struct server *server, const struct lease *lease)
@@ -36,7 +36,7 @@ static struct known *slot_of(struct history *history, const char *path)
     return &history->known[hash % KNOWN_PATHS];
 }
 
-/* What this step has last had kept of the path, or 0. To forget that costs only a question. */
+/* The change for which this step last had the path saved, or 0. A cache miss only costs another request. */
 static enum change known(struct history *history, struct step step, const char *path)
 {
     const struct known *slot = slot_of(history, path);
@@ -50,7 +50,7 @@ static int64_t now_ns(clockid_t clock)
     return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
 }
 
-/* Such a file has no content to lose. Later, someone else may have written to it. */
+/* A file that the step has just created has no content to save. Later, another process may have written to it. */
 static bool is_just_made(struct history *history, struct step step, const char *path)
 {
     int64_t made = known(history, step, path) ? slot_of(history, path)->made : 0;
@@ -116,7 +116,7 @@ static bool write_on_slate(struct history *history, struct step step, const stru
     return true;
 }
 
-/* Returns the slate that came with it, if any. */
+/* Returns the slate's descriptor if the reply carries one, or else -1. */
 static int receive_reply(struct history *history, int milliseconds, struct reply *reply)
 {
     _Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof(int))];
@@ -138,7 +138,7 @@ static bool ask(struct server *server, const struct lease *lease, enum change ch
     struct history *history = &server->command->sandbox->history;
     struct step step = step_of(server, lease);
     struct reply reply;
-    if (history->owes_answer) { /* to a question that Python has asked again since */
+    if (history->owes_answer) { /* discard the late reply to a request that Python has since repeated */
         int unwanted = receive_reply(history, 0, &reply);
         drop(&unwanted);
         if (history->owes_answer)
@@ -170,8 +170,8 @@ static bool is_skipped(const struct server *server, const struct path *path, siz
     return matcher_tags(server->command->sandbox->rules.skipped, path->text, path->length, top);
 }
 
-/* The history says once in which skipped folder something was changed. If git tracks a file in there, the keeper
-   refuses that, and is then asked about each path. */
+/* Changes in a skipped folder are recorded once, for the whole folder. If git tracks a file in it, the keeper refuses
+   that, and is then asked about each path. */
 static bool is_left_out(struct server *server, const struct lease *lease, const struct path *path)
 {
     struct history *history = &server->command->sandbox->history;

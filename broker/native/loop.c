@@ -1,4 +1,4 @@
-/* Receives a command's calls, and leads each to its handler. Any number of threads may do so at once. */
+/* Receives a command's trapped calls and dispatches each to its handler. Any number of threads may do so at once. */
 #include "loop.h"
 
 #include <errno.h>
@@ -8,7 +8,7 @@
 #include <sys/ioctl.h>
 #include <time.h>
 
-enum { CROWDINGS = 16 }; /* a few calls that had to wait are not worth more threads */
+enum { CROWDINGS = 16 }; /* how often calls must queue up before more threads are started */
 
 double seconds(clockid_t clock)
 {
@@ -31,7 +31,8 @@ static bool take_call(struct server *server)
     return !ioctl(server->command->listener, SECCOMP_IOCTL_NOTIF_RECV, &server->call);
 }
 
-/* Before Linux 6.11, RECV would sleep for ever after the last process. The flag for regular files came later. */
+/* Before Linux 6.11, NOTIF_RECV blocks for ever once the last process has exited, so poll first. A kernel with
+   OPEN_ONLY_REGULAR is newer than that, and needs no poll. */
 static bool next_call(struct server *server)
 {
     struct command *command = server->command;
@@ -46,7 +47,7 @@ static bool next_call(struct server *server)
     return taken;
 }
 
-/* Until the command is crowded, it has only this thread. */
+/* Counts how often another call is already waiting. Until the command is crowded, only this thread serves it. */
 static void look_for_crowd(struct server *server)
 {
     if (server->command->is_crowded || server->last_caller == server->call.pid)
@@ -77,7 +78,7 @@ static bool find_row(struct server *server)
     return server->row.operation != OTHER;
 }
 
-/* It never has both locks: Python replaces the rules while it holds `changing`. */
+/* Never holds `reading` while it waits for `changing`: Python takes them in the other order to replace the rules. */
 static bool handle(struct server *server)
 {
     struct sandbox *sandbox = server->command->sandbox;
@@ -98,7 +99,7 @@ static bool handle(struct server *server)
     if (server->opened.fd >= 0)
         pthread_rwlock_rdlock(&sandbox->handing);
     pthread_mutex_unlock(&sandbox->changing);
-    if (server->opened.fd >= 0) { /* the caller may run for a while before we do again, and others need not wait */
+    if (server->opened.fd >= 0) { /* outside `changing`: the woken caller may preempt us, and others need not wait */
         hand_over(server, server->opened.fd, server->opened.flags, server->opened.may_be_run);
         server->opened.fd = -1;
         pthread_rwlock_unlock(&sandbox->handing);
@@ -106,7 +107,7 @@ static bool handle(struct server *server)
     return served;
 }
 
-/* With `resume`, it begins with the call that it last returned as WATCHED. */
+/* With `resume`, starts with the call for which it last returned WATCHED. */
 enum event serve(struct server *server, bool resume)
 {
     struct command *command = server->command;

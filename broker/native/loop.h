@@ -1,4 +1,4 @@
-/* The native loop's state, and what its parts ask of each other.
+/* The native loop's state, and the functions that its files share.
 
    Each handler returns whether it has answered the call. If not, the command has seen nothing and no file has changed,
    so Python can decide the call from the start. */
@@ -17,14 +17,14 @@ enum { MOST_DEVICES = 4, MOST_RECORDS = 2048, KNOWN_PATHS = 4096, SLATES = 8, TH
 enum operation { OTHER, OPEN, MKDIR, UNLINK, RMDIR, RENAME, LINK, CHMOD, TIMES, EXECUTE, ACCESS };
 enum event {
     GONE,    /* the command's last process has exited */
-    UNUSUAL, /* the call is for the handlers */
+    UNUSUAL, /* Python's handlers must decide the call */
     WATCHED, /* Python must hear of the call before it is answered */
     RECORDS, /* there are changes to log */
-    CROWDED, /* calls keep having to wait for each other */
+    CROWDED, /* calls keep queueing up, so more threads are needed */
 };
 enum effect { CHANGED, OPENED, EMPTIED, CREATED, MADE_FOLDER, REMOVED, RENAMED, LINKED };
 enum change { KEEP_MAKE = 1, KEEP_METADATA, KEEP_REMOVE, KEEP_WRITE, KEEP_MOVE, KEEP_SWAP, KEEP_SKIPPED, KEEP_EACH };
-enum { WANTS_SLATE = 1, MAY_BE_REPEATED = 2, AT_ONCE_MS = 15 }; /* as in keeper_protocol.py, like those changes */
+enum { WANTS_SLATE = 1, MAY_BE_REPEATED = 2, AT_ONCE_MS = 15 }; /* these and `enum change` mirror keeper_protocol.py */
 
 struct record {
     double time;
@@ -40,7 +40,7 @@ struct step {
 
 struct known {
     struct step step;
-    enum change kept; /* KEEP_EACH is ours alone: a skipped folder with files that git tracks */
+    enum change kept; /* KEEP_EACH is never sent: it marks a skipped folder with files that git tracks */
     int64_t made; /* when the step made the file, or 0 */
     char *path;
 };
@@ -48,11 +48,11 @@ struct known {
 struct slate {
     struct step step;
     int fd;
-    size_t room; /* none: it is closed */
+    size_t room; /* bytes left, or 0 if closed */
 };
 
 struct history {
-    int keeper; /* negative: nothing is kept */
+    int keeper; /* the socket, or negative if no history is kept */
     bool owes_answer;
     size_t next_slate;
     struct slate slates[SLATES];
@@ -63,14 +63,14 @@ struct sandbox {
     int own_fds;
     bool opens_only_regular;
     atomic_bool paused;
-    atomic_uint pythons_turns; /* counts each taking and each giving up of `changing` by a handler */
-    atomic_bool watched[THREAD_SLOTS]; /* Python must hear of the next call of a thread with such a number */
+    atomic_uint pythons_turns; /* incremented when a Python handler takes or releases `changing`: odd while held */
+    atomic_bool watched[THREAD_SLOTS]; /* by thread id modulo THREAD_SLOTS: Python must see its next call */
 
     pthread_rwlock_t reading; /* held for each call, so that none is answered under rules that were replaced */
     struct rules rules;
     void *rules_owner, *leases_owner; /* the Python objects that keep their memory alive. Only module.c uses them */
 
-    pthread_rwlock_t handing; /* shared while we have a file open for writing that the caller is to get */
+    pthread_rwlock_t handing; /* read-locked while we hold a writable descriptor that the caller is yet to get */
 
     pthread_mutex_t changing; /* held for each change, and by every Python handler. It guards all below */
     struct leases leases;
@@ -86,20 +86,20 @@ struct command {
     long serial;
     int listener, root;
     dev_t proc_device;
-    struct text merged; /* the folders that are links into /usr, each with a slash before and after it, and a NUL */
+    struct text merged; /* the symlinks into /usr, as NUL-terminated strings such as "/bin/" */
     _Atomic dev_t private_devices[MOST_DEVICES];
     atomic_bool sees_substitutes;
     atomic_bool starting;
     atomic_long floor_calls;
 
-    atomic_bool is_crowded; /* it has several threads of ours, and keeps them */
-    pthread_mutex_t turn;   /* for taking a call after a poll */
+    atomic_bool is_crowded; /* several threads serve it, from now on */
+    pthread_mutex_t turn;   /* makes poll and NOTIF_RECV one step */
 
-    pthread_mutex_t noting; /* guards the next */
+    pthread_mutex_t noting; /* guards `last_read` */
     char last_read[PATH_ROOM];
 };
 
-/* One thread of ours, with the call that it serves. */
+/* One serving thread, with its current call. */
 struct server {
     struct command *command;
     struct seccomp_notif call;
@@ -110,13 +110,13 @@ struct server {
     } opened; /* for writing, and still to be handed over */
     bool has_news;
     unsigned last_caller, crowdings;
-    unsigned thread; /* whose handles these are. They never come to mean a later thread of that number */
+    unsigned thread; /* the owner of the descriptors below, which never refer to a later thread with the same id */
     int proc, status, pidfd;
 };
 
 /* loop.c */
 enum event serve(struct server *server, bool resume);
-void await_handovers(struct sandbox *sandbox); /* with `changing` */
+void await_handovers(struct sandbox *sandbox); /* needs `changing` */
 double seconds(clockid_t clock);
 
 /* caller.c */
@@ -150,10 +150,10 @@ void drop_handles(struct server *server);
 bool serve_read(struct server *server);
 bool serve_look(struct server *server);
 
-/* changes.c, with `changing` */
+/* changes.c: the caller holds `changing` */
 bool serve_change(struct server *server);
 
-/* history.c, with `changing` */
+/* history.c: the caller holds `changing` */
 bool keep(struct server *server, const struct lease *lease, enum change change, const struct path *path);
 bool keep_move(struct server *server, const struct lease *lease, const struct path *old, const struct path *new,
                bool replacing);

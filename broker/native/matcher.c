@@ -1,5 +1,5 @@
-/* Each pattern is filed under three bytes in a row that every path must have which it matches. So the time for a path
-   hardly depends on the number of patterns. */
+/* A trigram index: each pattern is hashed by three consecutive literal bytes that every matching path must contain. So
+   the time for a path hardly depends on the number of patterns. */
 #include "matcher.h"
 
 #include <stdint.h>
@@ -11,7 +11,7 @@ enum { RUN = 3, RUNS_TRIED = 4, PIECE = 8 };
 struct pattern {
     struct pattern *next;
     size_t length;
-    size_t piece, piece_length; /* the literal part of the text by which it is filed */
+    size_t piece, piece_length; /* offset and length of the literal substring that it is indexed by */
     unsigned tags;
     bool exact;
     char text[];
@@ -75,7 +75,7 @@ bool matcher_add(struct matcher *matcher, const char *text, size_t length, unsig
     struct pattern *pattern = matcher->room ? malloc(sizeof *pattern + length) : NULL;
     if (!pattern)
         return false;
-    /* From the end, since patterns mostly begin alike. */
+    /* Try trigrams from the end, since most patterns share a prefix. */
     struct bucket *emptiest = NULL;
     size_t piece = 0, piece_end = 0;
     for (size_t end = length, tried = 0; end >= RUN && tried < RUNS_TRIED; end--)
@@ -104,7 +104,7 @@ bool matcher_add(struct matcher *matcher, const char *text, size_t length, unsig
     return true;
 }
 
-/* Both walks go back only to the latest star, which is enough, and so neither takes exponential time. */
+/* This and `match` backtrack only to the latest star. That is sufficient, and avoids exponential time. */
 static bool name_fits(const char *want, const char *want_end, const char *name, const char *name_end)
 {
     const char *after_star = NULL, *resumed = NULL;
@@ -159,7 +159,7 @@ static const char *match(const struct pattern *pattern, const char *path, const 
     }
 }
 
-/* Of the patterns whose piece ends `at` that place in the path. */
+/* The tags of the bucket's matching patterns. Tries only those whose piece ends at offset `at` of the path. */
 static unsigned tags_in(const struct bucket *bucket, const char *path, size_t length, size_t at, size_t *shortest)
 {
     unsigned tags = 0;

@@ -1,5 +1,5 @@
-/* The loop as Python sees it. _loop.pyi says what each function does. Each object is a capsule, and has in its context
-   the Python objects that its pointers lead into. */
+/* The loop's Python bindings, documented in _loop.pyi. Each object is a capsule, whose context keeps alive the Python
+   objects that its pointers refer to. */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
@@ -69,7 +69,7 @@ static int as_text(PyObject *object, void *place)
     return 1;
 }
 
-/* From the `names` of a Pattern. Returns the text's length, or -1. */
+/* Encodes a Pattern's `names` for `matcher_add`. Returns the text's length, or -1. */
 static Py_ssize_t spell_pattern(PyObject *names, char *text)
 {
     size_t length = 0;
@@ -219,7 +219,7 @@ FUNCTION(lock)
         PyObject *row = Py_BuildValue("dsiiinyy", it->time, it->command, it->thread, it->number, (int)it->effect,
                                       (Py_ssize_t)it->lease, it->path, it->other);
         if (!list || !row || PyList_SetItem(list, (Py_ssize_t)n, row))
-            _exit(1); /* as in changes.c */
+            _exit(1); /* no change may go unlogged: see `record` in changes.c */
         free(it->command);
     }
     sandbox->record_count = 0;
@@ -234,7 +234,7 @@ FUNCTION(unlock)
     Py_RETURN_NONE;
 }
 
-/* Keeps the second argument alive in the place of the one before, which no thread uses any more. */
+/* Holds a reference to the second argument, and releases the previous one, which no thread uses any more. */
 static void own(void **owner, PyObject *args)
 {
     PyObject *before = *owner;
@@ -320,7 +320,7 @@ FUNCTION(command)
 FUNCTION(set_home)
 {
     int sees_substitutes;
-    unsigned long long each[MOST_DEVICES] = {0}; /* no file lies on the device 0 */
+    unsigned long long each[MOST_DEVICES] = {0}; /* no file has device number 0 */
     WITH(command, "p|KKKK", &sees_substitutes, &each[0], &each[1], &each[2], &each[3]);
     command->sees_substitutes = sees_substitutes;
     for (size_t n = 0; n < MOST_DEVICES; n++)

@@ -1,4 +1,4 @@
-/* Paths as strings. Nothing in here asks the kernel. */
+/* Lexical operations on paths. None makes a system call. */
 #pragma once
 
 #include <stdbool.h>
@@ -6,27 +6,27 @@
 
 enum { PATH_ROOM = 4096, LONGEST_NAME = 255 };
 
-/* Absolute, with no empty name, no `.` and no `..`. The root's is empty. */
+/* Absolute, with no empty, `.` or `..` component. The root is "". */
 struct path {
-    size_t length, folder; /* of all of it, and of what comes before its last slash */
+    size_t length, folder; /* the lengths of the whole path and of its dirname */
     char text[PATH_ROOM];  /* ends with a NUL */
 };
 
-/* Goes on from `path` by what a command has spelt. False, with `path` spoilt, unless that ends with a real name, has
-   no `..`, and fits. If the kernel then finds no link on the way, the result is the real path. */
+/* Appends a command's relative path. Returns false, leaving `path` undefined, if that has a `..`, ends in `.` or a
+   slash, or does not fit. If the kernel then finds no symlink on the way, the result is the real path. */
 bool path_extend(struct path *path, const char *spelt);
 
-/* The same, from the root. */
+/* Like `path_extend`, for an absolute path. */
 bool path_set(struct path *path, const char *spelt);
 
-/* Goes on from `path`, and takes each `..` back. False if it does not fit. */
+/* Appends a relative path, resolving `..` lexically. False if it does not fit. */
 bool path_follow(struct path *path, const char *spelt);
 
-/* An absolute path with each `..` taken back, as os.path.normpath has it. Where the kernel finds no link on the way,
+/* Sets an absolute path, resolving `..` lexically like os.path.normpath. If the kernel finds no symlink on the way,
    that is the real path too. False if it does not fit. */
 bool path_fold(struct path *path, const char *spelt);
 
-/* Whether it is that folder, or lies beneath it. */
+/* Whether `path` is `folder`, or lies beneath it. */
 bool path_is_under(const struct path *path, const char *folder, size_t length);
 
 static inline const char *path_name(const struct path *path)

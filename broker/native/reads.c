@@ -1,4 +1,4 @@
-/* The calls that change nothing, where the floor allows them. They decide by the real path, as handlers/opens.py does. */
+/* Serves the read-only calls that the floor allows. Decides by the resolved path, as handlers/opens.py does. */
 #include "loop.h"
 
 #include <errno.h>
@@ -18,7 +18,7 @@ enum { MEMORY_DEVICES = 1, SPELT_ROOM = sizeof USR - 1 + PATH_ROOM };
 struct found {
     int fd, error;
     bool has_links;
-    bool is_spelt; /* `path` is what the command spelt, and so the real one */
+    bool is_spelt; /* `path` is the caller's own string, and no symlink was followed */
     struct path path;
     unsigned tags;
 };
@@ -57,7 +57,8 @@ static bool open_from(const struct sandbox *sandbox, int start, const char *path
     return !found->has_links && (!found->error || found->error == ENOENT);
 }
 
-/* The shorter way for a relative path in the floor. Only Python moves folders, so none has moved if it has not run. */
+/* Fast path for a relative path in the floor: joins it to the start folder's path, and opens that from the root. Only
+   Python renames folders, so the joined path is valid if no Python handler ran meanwhile. */
 static bool find_by_string(struct server *server, const char *spelt, int flags, struct found *found)
 {
     const struct command *command = server->command;
@@ -95,7 +96,8 @@ static void find(struct server *server, const char *spelt, int flags, struct fou
     }
 }
 
-/* The call's path, in `buffer`, or NULL. The root is read-only, so its links into /usr stay, and can be left out. */
+/* Reads the call's path into `buffer`, or returns NULL. Rewrites /bin/x to /usr/bin/x and the like, to save a symlink
+   lookup: the root is read-only, so those symlinks cannot change. */
 static const char *read_path(const struct server *server, char buffer[static SPELT_ROOM])
 {
     char *spelt = buffer + sizeof USR - 1;
@@ -104,14 +106,14 @@ static const char *read_path(const struct server *server, char buffer[static SPE
     return is_merged(server->command, spelt) ? memcpy(buffer, USR, sizeof USR - 1) : spelt;
 }
 
-/* A link may lead through /proc/self, which does not exist for us. */
+/* ENOENT behind a symlink proves nothing: the link may go through /proc/self, which does not resolve for the broker. */
 static bool is_plainly_missing(const struct found *found)
 {
     return found->error == ENOENT && !found->has_links && !(found->tags & NOT_READ)
         && (found->tags & IN_FLOOR || !(found->tags & ELSEWHERE));
 }
 
-/* Afterwards `tags` has IN_PROJECT only for a file to which the rules apply. */
+/* On return, `tags` has IN_PROJECT only for a file to which the rules apply. */
 static bool may_be_read(const struct command *command, struct found *found)
 {
     struct stat status;
@@ -130,7 +132,7 @@ static bool may_be_read(const struct command *command, struct found *found)
     return floor_reads(found->tags);
 }
 
-/* A folder, or a device such as /dev/urandom, to which no rule applies. Every mount but /dev is nodev. */
+/* Serves a folder, or a memory device such as /dev/urandom. No rule applies to those. Every mount but /dev is nodev. */
 static bool serve_other_than_file(struct server *server, const char *spelt, int flags, struct found *found)
 {
     struct stat status;
@@ -147,7 +149,8 @@ static bool has_changed_since(const struct stat *file, const struct timespec *ti
     return file->st_ctim.tv_sec != time->tv_sec ? file->st_ctim.tv_sec > time->tv_sec : file->st_ctim.tv_nsec > time->tv_nsec;
 }
 
-/* As guards/substitutes.py has it, or -1 if there is none or it is stale. The source of a/__pycache__/b.c.pyc is a/b.py. */
+/* Opens the substitute (see guards/substitutes.py), or returns -1 if it is missing or stale. The source of
+   a/__pycache__/b.c.pyc is a/b.py. */
 static int open_substitute(const struct command *command, const struct found *found)
 {
     static const char PYCACHE[] = "/__pycache__";
@@ -175,7 +178,7 @@ static int open_substitute(const struct command *command, const struct found *fo
     return fd;
 }
 
-/* We hold `reading`, so we must not wait for `changing`. */
+/* Only tries to lock `changing`: waiting for it while we hold `reading` could deadlock. */
 static bool serve_substitute(struct server *server, const struct path *path, int fd, int flags)
 {
     struct sandbox *sandbox = server->command->sandbox;
@@ -222,10 +225,10 @@ bool serve_read(struct server *server)
         memcpy(command->last_read, found.path.text, found.path.length + 1);
         pthread_mutex_unlock(&command->noting);
     }
-    return hand_over(server, found.fd, flags, false); /* it fails if the thread's number was no longer the caller's */
+    return hand_over(server, found.fd, flags, false); /* needs no `still_waits`: ADDFD fails if the caller has died */
 }
 
-/* `execve` of what may be read, and `access` of what is the sandbox's own. Python lets both continue too. */
+/* Lets the kernel continue `execve` of a readable file, and `access` of a private file, as Python's handlers do. */
 bool serve_look(struct server *server)
 {
     struct found found;

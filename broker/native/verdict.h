@@ -1,19 +1,19 @@
-/* What the loop may allow by itself. It is pure, and only ever says yes or "ask Python". snapshot.py makes its data. */
+/* Decides what the loop may allow by itself: yes, or "ask Python". Does no I/O. snapshot.py builds its data. */
 #pragma once
 
 #include "matcher.h"
 #include "path.h"
 
 enum path_tag {
-    NOT_READ = 1,      /* a forbid or a guard has something to say about reading it */
-    NOT_CHANGED = 2,   /* or about changing it */
-    NOT_REMOVED = 4,   /* or about removing it */
-    IN_FLOOR = 8,      /* the floor shows it */
+    NOT_READ = 1,      /* a forbid or a guard applies to reading the path */
+    NOT_CHANGED = 2,   /* likewise, to changing it */
+    NOT_REMOVED = 4,   /* likewise, to removing it */
+    IN_FLOOR = 8,      /* the floor allows reading it */
     IN_PROJECT = 16,   /* it may carry the label `private` */
     IN_WORKSPACE = 32,
     IN_CACHE = 64,
-    ELSEWHERE = 128,   /* Python has something to say if it is missing */
-    SUBSTITUTED = 256, /* the cache may have a file in its place */
+    ELSEWHERE = 128,   /* if it is missing, Python must answer */
+    SUBSTITUTED = 256, /* the cache may hold a substitute for it */
 };
 
 enum naming { NAMED = 1, IGNORED = 2, IGNORED_IF_FOLDER = 4, NOT_IGNORED = 8 };
@@ -23,18 +23,18 @@ struct text {
     size_t length;
 };
 
-/* A row of calls.py: which register has what. A call that lacks one has a number past the last there. */
+/* A row of calls.py: the position of each argument. One that the call lacks has a position of 6 or more. */
 struct row {
     unsigned char operation, folder, path, new_folder, new_path, flags, value;
 };
 
 struct rules {
-    const struct row *rows; /* by the calls' numbers */
+    const struct row *rows; /* indexed by system call number */
     size_t row_count;
     const struct matcher *forbids_and_trees;
-    const struct matcher *guards; /* of the path in lower case */
+    const struct matcher *guards; /* matched against the lower-case path */
     const struct matcher *skipped;
-    struct text substitutes; /* their folder */
+    struct text substitutes; /* the folder that holds the substitutes */
 };
 
 struct tree {
@@ -43,12 +43,12 @@ struct tree {
 };
 
 struct lease {
-    struct text id, command; /* no command: it is for all */
+    struct text id, command; /* an empty `command` means every command */
     long serial;
     double deadline;
     bool is_plain; /* Python need not count its uses, nor ask before the first */
     bool has_opened;
-    bool lifts_discard; /* what it names has no substitute */
+    bool lifts_discard; /* its paths go to the host, and get no substitute */
     const struct matcher *paths;
     struct tree *trees; /* the writable ones, deepest first */
     size_t tree_count;

@@ -1,1 +1,1 @@
-"""The guards of git's folders, and of what commits have."""
+"""The guards for git folders and for committed files."""

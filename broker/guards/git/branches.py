@@ -1,4 +1,4 @@
-"""No branch, tag, stash, index or push gets a guarded file that the command could not have written.
+"""Keeps guarded files that the command could not have written out of branches, tags, stashes, the index and pushes.
 
 git can commit content that was never in the work tree. The host would run it after a checkout, and CI after a push.
 """
@@ -25,11 +25,11 @@ _UNREADABLE = "git cannot read all that this commit brings, so it cannot be chec
 
 
 def check_references(call: TrappedCall, path: bytes, subject: Subject, tree: bytes, named: dict[bytes, bytes]) -> None:
-    """The file at `path` is about to give these references these commits."""
+    """Checks the ref updates in `named` (ref name to commit), which writing the file at `path` would make."""
     for reference, commit in named.items():
         if reference.lower().startswith(b"refs/replace"):
             repositories.deny(call, path, subject, "git would show one object in the place of another")
-        elif not (reference.startswith(b"refs/tags/") and permit.has_the_users_hosts(call)):  # they come with a fetch
+        elif not (reference.startswith(b"refs/tags/") and permit.has_the_users_hosts(call)):  # a fetch brings tags
             check_commit(call, path, subject, tree, commit)
 
 
@@ -43,7 +43,10 @@ def _guarded(
 
 
 def _is_in_a_work_tree(call: TrappedCall, tree: bytes, file: BroughtFile, kind: Subject, forbids: list[Forbid]) -> bool:
-    """git's own work tree counts only where the same forbids hold, or the command could have written the file there."""
+    """Whether the same blob is already on disk, in `tree` or in the work tree of the caller's working directory.
+
+    A copy counts only if the same forbids protect it. Otherwise the command could have written it itself.
+    """
     here = committed.work_tree_of(call, os.readlink(b"/proc/%d/cwd" % call.thread) + b"/.") or tree
     for path in {top + b"/" + file.path for top in (tree, here)}:
         holding = call.sandbox.policy.forbidding(Access.WRITE, path, kind)
@@ -53,7 +56,7 @@ def _is_in_a_work_tree(call: TrappedCall, tree: bytes, file: BroughtFile, kind: 
 
 
 def check_files(call: TrappedCall, tree: bytes, brought: Iterable[BroughtFile]) -> bool:
-    """Returns whether any of them is guarded. Raises Hold while the daemon has their earlier versions looked up."""
+    """Returns whether any of the files is guarded. Raises Hold while the daemon looks up their earlier versions."""
     guarded = list(_guarded(call.sandbox.policy, tree, brought))
     unknown = [
         (file, kind, forbids)
@@ -74,7 +77,10 @@ def check_brought(
     name: bytes,
     folders: Iterable[tuple[bytes, bytes]] = (),
 ) -> bool:
-    """As `FindBrought` has them. Returns whether all could be read. Raises Hold while the daemon has that done."""
+    """Checks the files that commit `name`, or the tree objects in `folders`, introduce: see `FindBrought`.
+
+    Returns whether git could read them all. Raises Hold while the daemon lists them.
+    """
     sandbox = call.sandbox
     if name not in git_state(sandbox).brought:
         raise sandbox.holds.asking(
@@ -99,7 +105,7 @@ def check_commit(call: TrappedCall, path: bytes, subject: Subject, tree: bytes, 
 
 
 def _blobs_at(call: TrappedCall, path: bytes) -> set[bytes]:
-    """What the host has already, it may also have in a commit."""
+    """The blob ids of the file at `path`. Content that the host already has there may also be committed."""
     with contextlib.suppress(OSError):
         if (content := files.blob_at(call, path)) is not None:
             return committed.ids_of(content)
@@ -107,7 +113,7 @@ def _blobs_at(call: TrappedCall, path: bytes) -> set[bytes]:
 
 
 def objection_to_pushing(sandbox: BrokerState, commits: list[bytes]) -> str | None:
-    """A branch has passed its check, but a push can name any commit. Never call this with the sandbox's lock."""
+    """Branches are checked on update, but a push can name any commit. Never call this with `sandbox.lock` held."""
     with sandbox.lock:
         policy = sandbox.policy
         vouched_for = git_state(sandbox).latest_vouched_for()

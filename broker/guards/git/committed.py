@@ -1,4 +1,4 @@
-"""What an earlier commit has is no secret, and git may put it back: the forbids that have `committed = true`."""
+"""Forbids with `committed = true`: content from an earlier commit is no secret, and git may restore it."""
 
 import hashlib
 import os
@@ -19,13 +19,13 @@ def waives(forbid: Forbid) -> bool:
 
 
 def applies(call: TrappedCall, access: Access, path: bytes, subject: Subject) -> bool:
-    """Whether such forbids, and no others, stand against this."""
+    """Whether the access is forbidden, and only by forbids with `committed = true`."""
     forbids = call.sandbox.policy.forbidding(access, path, subject, call.made)
     return bool(forbids) and all(map(waives, forbids)) and is_under(path, call.sandbox.policy.places.top)
 
 
 def ids_of(content: bytes) -> set[bytes]:
-    """Its names as a blob, under either of git's hashes, and also as git stores a file with Windows' line ends."""
+    """The content's blob ids in SHA-1 and SHA-256, both as it is and with CRLF converted to LF (core.autocrlf)."""
     blobs = [b"blob %d\0%s" % (len(text), text) for text in {content, content.replace(b"\r\n", b"\n")}]
     return {hashed(blob).digest() for blob in blobs for hashed in (hashlib.sha1, hashlib.sha256)}
 
@@ -38,7 +38,7 @@ def work_tree_of(call: TrappedCall, path: bytes) -> bytes | None:
 
 
 def versions(call: TrappedCall, path: bytes, *, with_text: bool = False) -> Committed:
-    """Raises Hold while the daemon has them looked up."""
+    """The committed versions of `path`. Raises Hold while the daemon looks them up."""
     sandbox = call.sandbox
     if path not in git_state(sandbox).committed:
         if (tree := work_tree_of(call, path)) is None:
@@ -50,7 +50,10 @@ def versions(call: TrappedCall, path: bytes, *, with_text: bool = False) -> Comm
 
 
 def readable(call: TrappedCall, path: bytes, pinned: int) -> bytes | None:
-    """Its content, if that is checked out: a secret that was committed once and removed again is still in use."""
+    """The file's content, if it matches the checked-out version or one that git has restored.
+
+    Other versions do not count: a secret that was committed once and then removed may still be in use.
+    """
     if not applies(call, Access.READ, path, Subject.FILE):
         return None
     known = {*versions(call, path).checked_out, *git_state(call.sandbox).put_back.get(path, ())}

@@ -1,4 +1,4 @@
-"""Files that git writes in place. It gets a draft in memory, which the host gets once it is closed and checked."""
+"""Drafts for files that git writes in place: a memfd that is checked on close, and then copied to the host."""
 
 import contextlib
 import fcntl
@@ -36,14 +36,14 @@ def _is_lifted(call: TrappedCall, path: bytes, subject: Subject) -> bool:
 
 
 def _is_being_cloned(call: TrappedCall, path: bytes) -> bool:
-    """Into a repository that the sandbox has made inside the workspace, from a host that the user has named."""
+    """Whether `path` is in a nested repository that the sandbox created, while it may reach a host the user named."""
     tree = committed.work_tree_of(call, path)
     inside = tree is not None and tree != call.sandbox.policy.places.workspace and tree + b"/.git" in call.sandbox.made
     return inside and permit.has_the_users_hosts(call)
 
 
 def waiver(call: TrappedCall, path: bytes, subject: Subject, target: bytes | None = None) -> Waiver | None:
-    """The forbids that do not stand against making this folder or this link to `target`, or against a removal."""
+    """The forbids to waive when git creates this folder, creates this symlink to `target`, or removes this path."""
     if not committed.applies(call, Access.WRITE, path, subject) or not files.is_git(call):
         return None
     if Subject.FOLDER in subject or _is_being_cloned(call, path):
@@ -69,7 +69,7 @@ def _points_to_a_checked_folder(call: TrappedCall, path: bytes) -> Callable[[byt
     places = sandbox.policy.places
 
     def check(content: bytes) -> bool:
-        """Every git folder in there is watched, but for those that came with the workspace and run something."""
+        """Every git folder in the workspace is guarded, except pre-existing ones that already run a program."""
         named = content.removeprefix(b"gitdir: ").removesuffix(b"\n")
         folder = os.path.normpath(os.path.join(os.path.dirname(path), named))
         known = any(is_under(folder, each) for each in (places.workspace, *places.git))
@@ -90,7 +90,7 @@ def _is_new_repository(call: TrappedCall, entry: Entry) -> bool:
 
 
 def _is_of_a_linked_work_tree(call: TrappedCall, entry: Entry) -> bool:
-    """`git worktree add` copies the settings of the work tree that it starts from, such as a sparse checkout's."""
+    """`git worktree add` copies config.worktree, such as sparse-checkout settings, from the current work tree."""
     linked = repositories.leads_to_its_repository(call, entry.folder.path, b"../..\n")
     return linked and files.is_git(call) and not repositories.is_lifted(call, entry.path, Subject.NEW)
 
@@ -100,7 +100,7 @@ def _guard_of_pointers(guard: Forbid) -> list[Forbid]:
 
 
 def of_a_pointer(call: TrappedCall, found: Pinned, flags: int) -> Inject | None:
-    """git writes a submodule's `.git` file anew at each update."""
+    """A draft for an existing gitfile: git rewrites a submodule's `.git` file at each update."""
     policy = call.sandbox.policy
     if not found.path.endswith(b"/.git") or not flags & os.O_TRUNC or not policy.git_guard or not files.is_git(call):
         return None
@@ -113,7 +113,7 @@ def of_a_pointer(call: TrappedCall, found: Pinned, flags: int) -> Inject | None:
 
 
 def of_new_settings(call: TrappedCall, entry: Entry, flags: int, mode: int) -> Inject | None:
-    """For a new file from which git takes its settings. None if it is made in the usual way."""
+    """A draft for a new gitfile, commondir or config file. None if the file is to be created normally."""
     state = git_state(call.sandbox)
     policy = call.sandbox.policy
     path = entry.path
@@ -134,7 +134,7 @@ def of_new_settings(call: TrappedCall, entry: Entry, flags: int, mode: int) -> I
         forbids = [replace(policy.git_guard, about="it could make git run a program, or send work elsewhere")]
         for_the_host = functools.partial(inert.with_added_remotes, b"", vouched_for=False)
     elif entry.name == b"config" and flags & os.O_TRUNC and _is_new_repository(call, entry):
-        check = b"".__eq__  # libgit2 makes an empty one first, and then changes it as git does
+        check = b"".__eq__  # libgit2 creates an empty config, then updates it by rename as git does
         forbids = [replace(policy.git_guard, about="only `git config` may change git's settings")]
         state.new_repositories.add(entry.folder.path)
     else:
@@ -147,7 +147,7 @@ def of_new_settings(call: TrappedCall, entry: Entry, flags: int, mode: int) -> I
 
 
 def of_a_committed_file(call: TrappedCall, entry: Entry, flags: int, mode: int) -> Inject | None:
-    """For a forbidden file that git is about to put back. None if it is made in the usual way, or not at all."""
+    """A draft for a forbidden file that git is about to restore. None leaves the call to the normal checks."""
     state = git_state(call.sandbox)
     path = entry.path
     forbids = call.sandbox.policy.forbidding(Access.WRITE, path, Subject.NEW, call.sandbox.made)
@@ -182,11 +182,14 @@ def begin(
     start: bytes = b"",
     for_the_host: Callable[[bytes], bytes] = bytes,
 ) -> Inject:
-    """If its content fails the check, that is a denial. Without a tree, the host does not get it either way."""
+    """Opens a draft of `path`. Content that fails `check` is logged as a denial.
+
+    Without a `tree`, the draft is only checked, and never written to the host.
+    """
     sandbox = call.sandbox
     ours = files.in_memory(start)
     theirs = call.own(os.open(b"%d" % ours, flags & (os.O_ACCMODE | os.O_APPEND), dir_fd=sandbox.own_fds))
-    fcntl.flock(theirs, fcntl.LOCK_EX)  # until the last copy of it is closed
+    fcntl.flock(theirs, fcntl.LOCK_EX)  # released when the last duplicate is closed, flock(2): see `_is_closed`
     sandbox.await_drafts(_settle)
     made = sandbox.made
     denial = QueuedVerdict(
@@ -207,7 +210,7 @@ def _is_closed(each: Draft) -> bool:
 
 
 def _publish(sandbox: BrokerState, each: Draft, *, whole: bool) -> None:
-    """If it is refused, what git has removed in its place comes back."""
+    """Writes the draft to the host if it passes its check. Otherwise restores the file that git unlinked before."""
     path = each.denial.target
     earlier = git_state(sandbox).set_aside.pop(path, None)
     decision: Decision | None = each.denial.decision

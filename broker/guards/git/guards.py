@@ -1,4 +1,4 @@
-"""git's three guards. The other modules of this folder have their checks."""
+"""The three git guards. Their checks are in the other modules of this package."""
 
 import os
 import stat
@@ -29,7 +29,7 @@ _ANYWHERE = [
     *_watches(Use.CHANGE, f".git commondir objects refs head {files.SPARE.decode()}*", exact=True),
     *_watches(Use.CHANGE, "hooks", exact=False),
 ]
-# In a git folder that was there when the sandbox began.
+# Relative to each git folder that existed when the sandbox started.
 _OF_A_WORK_TREE = "sharedindex.* rebase-merge rebase-merge/strategy sequencer sequencer/opts"
 _IN_A_REPOSITORY = [
     *_watches(Use.CHANGE, "packed-refs refs reftable worktrees/*/reftable", exact=False),
@@ -51,7 +51,7 @@ def _without_logins(call: TrappedCall, found: Pinned) -> bytes | None:
 
 
 class GitFolders(Guard):
-    """No git folder gets a hook, a setting that runs a program, or a reference to a guarded file."""
+    """Keeps hooks, settings that run a program, and refs to commits with guarded files out of every git folder."""
 
     def watches(self, policy: Policy) -> Iterator[Watch]:
         places = policy.places
@@ -104,7 +104,7 @@ class GitFolders(Guard):
 
 
 class CommittedFiles(Guard):
-    """What an earlier commit has may be read, and git may remove it and put it back."""
+    """Committed content may be read, and git may remove and restore it."""
 
     def read_forbidden(self, call: TrappedCall, found: Pinned) -> bytes | None:
         if (content := committed.readable(call, found.path, found.fd)) is not None:
@@ -119,7 +119,7 @@ class CommittedFiles(Guard):
 
 
 class HookSetup(Guard):
-    """An install goes on although it may not set up its hooks."""
+    """Lets a package install succeed although it may not install its git hooks."""
 
     def before_writing(self, call: TrappedCall, found: Pinned, flags: int) -> Inject | None:
         return hook_setup.draft(call, found.path, flags) if stat.S_ISREG(found.stat.st_mode) else None

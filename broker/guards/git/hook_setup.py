@@ -1,4 +1,7 @@
-"""An install sets a project's hooks up each time. That passes and changes nothing, and each difference is a denial."""
+"""Fakes success when a package install sets up git hooks.
+
+Nothing changes, and each difference is logged as a denial.
+"""
 
 import os
 import re
@@ -21,7 +24,7 @@ from intentcage.policy.rules import Access, Forbid
 NAMES = rb"husky|hook|\.git/info"
 
 _HOOKS = re.compile(rb"/(?:\.husky|\.git/hooks|\.vite-hooks)(?:/|\Z)")
-_NOTE = re.compile(rb"/\.git/info(?:/lefthook\.checksum)?\Z")  # of which hooks were set up
+_NOTE = re.compile(rb"/\.git/info(?:/lefthook\.checksum)?\Z")  # lefthook's record of the installed hooks
 _LEFT_OUT = "the host would run it, so the install goes on without setting up its hooks"
 
 
@@ -52,7 +55,10 @@ def _passes_over_a_note(call: TrappedCall, path: bytes, subject: Subject) -> boo
 
 
 def leaves_out(call: TrappedCall, path: bytes, subject: Subject) -> bool:
-    """For what is not there. One denial stands for all in a folder that was left out."""
+    """Whether to fake a call on a missing path.
+
+    Entries of a faked folder are logged as minor: its denial covers them.
+    """
     if not (found := _applies(call, path, subject)):
         return _passes_over_a_note(call, path, subject)
     minor = Subject.FOLDER not in subject and files.status_of(call.command.root, os.path.dirname(path)) is None
@@ -61,14 +67,14 @@ def leaves_out(call: TrappedCall, path: bytes, subject: Subject) -> bool:
 
 
 def is_passed_over(call: TrappedCall, path: bytes) -> bool:
-    """For the removal of a hook that is then written again, or for giving it the mode that it has."""
+    """Whether to fake the unlink of a hook that is about to be rewritten, or a chmod to the mode that it has."""
     if found := _applies(call, path):
         permit.record(call, Access.WRITE, path, forbidden(found[1][0]), minor=True)
     return bool(found) or _passes_over_a_note(call, path, Subject.FILE)
 
 
 def draft(call: TrappedCall, path: bytes, flags: int) -> Inject | None:
-    """For a file that is there. If the draft ends up with other content, that is a denial."""
+    """A throwaway draft for an existing hook. A denial is logged if the content written differs from the file's."""
     sandbox = call.sandbox
     if flags & (os.O_RDWR | os.O_APPEND) or len(git_state(sandbox).drafts) >= drafts.MOST_AT_ONCE:
         return None
@@ -84,7 +90,7 @@ def _settings(call: TrappedCall, path: bytes) -> list[tuple[bytes, bytes | None]
 
 
 def drops_config(call: TrappedCall, old: Entry, new: Entry) -> bool:
-    """For a new config that differs only in where the hooks are."""
+    """Discards a new config that differs only in core.hooksPath. Returns whether it did."""
     guard = call.sandbox.policy.git_guard
     if not guard or not _install(call) or repositories.is_lifted(call, new.path, Subject.FILE):
         return False

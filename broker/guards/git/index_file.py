@@ -1,7 +1,7 @@
-"""git's index on its way to the host and back. What it newly has is checked as a commit's files are.
+"""Checks and translates git's index between sandbox and host. New entries are checked like a commit's files.
 
-It also notes each file's owner. With another owner than the sandbox shows, git would read every file again. So git gets
-it with the sandbox's ids, and the host with the owner's.
+The index caches each file's uid and gid: gitformat-index(5). If they differ from what `stat` shows, git rereads every
+file. So the sandbox's git gets the index with the sandbox's ids, and the host gets it with the real ones.
 """
 
 import contextlib
@@ -30,8 +30,11 @@ _ROUNDABOUT = re.compile(rb"(?:^|/)\.{0,2}/|(?:^|/)\.{0,2}\Z")
 
 
 def check_checkout(call: TrappedCall, new: Entry) -> None:
-    """git passes over a file that it could not write, and reports success. A later commit would then revert that file,
-    and `stash pop` would drop it. So its new index is refused, and git fails."""
+    """Refuses the new index of a git process that was denied a write, so that git fails.
+
+    git skips a file that it could not write, and reports success. A later commit would then revert that file, and
+    `stash pop` would drop it.
+    """
     if (
         new.name == b"index"
         and call.thread in call.command.stumbled
@@ -43,20 +46,20 @@ def check_checkout(call: TrappedCall, new: Entry) -> None:
 
 
 def _id_size(call: TrappedCall, file: Watched) -> int:
-    """By the config, as git has it. An index could be made to look like one of the other size."""
+    """The object id length, taken from the config as git does. A crafted index could parse with either length."""
     common = next(folder for folder, tree in call.sandbox.policy.places.work_trees if tree == file.tree)
     return config.id_size(files.text_at(call, common + b"/config"))
 
 
 def check_shared(call: TrappedCall, file: Watched, text: bytes) -> None:
-    """The shared part of a split index is named for its content, and so cannot change. Raises ValueError."""
+    """Raises ValueError unless a split index's shared file is named for its checksum, which makes it immutable."""
     size = _id_size(call, file)
     if file.name != b"sharedindex." + whole_index.digest(text[:-size], size).hex().encode():
         raise ValueError
 
 
 def checked(call: TrappedCall, file: Watched, subject: Subject, old_text: bytes, text: bytes) -> bytes:
-    """What the host gets of a new index. Raises ValueError if it cannot be read."""
+    """Checks a new index, and returns the bytes to write to the host. Raises ValueError if it cannot be parsed."""
     sandbox = call.sandbox
     size = _id_size(call, file)
 
@@ -91,7 +94,10 @@ def checked(call: TrappedCall, file: Watched, subject: Subject, old_text: bytes,
 
 
 def with_our_owners(call: TrappedCall, found: Pinned) -> bytes | None:
-    """The copy that git gets has the index's times, since git trusts only the entries that are older."""
+    """The index with the sandbox's ids.
+
+    The copy must keep the index's mtime, since git trusts only entries that are older ("racy git").
+    """
     policy = call.sandbox.policy
     if not policy.is_git_index(found.path) or not files.is_git(call):
         return None
@@ -102,7 +108,7 @@ def with_our_owners(call: TrappedCall, found: Pinned) -> bytes | None:
 
 
 def before_renaming(call: TrappedCall, old: Entry, new: Entry, tree: LeaseTree) -> None:
-    """In a repository that is not checked. If this fails, the host's git only has to read the files again."""
+    """Restores the real ids in the new index of an unchecked repository. On failure, the host's git rereads files."""
     policy = call.sandbox.policy
     if not policy.is_git_index(new.path) or old.path != new.path + b".lock":
         return

@@ -1,4 +1,4 @@
-"""Git LFS stores each file that its filter reads, also when git only compares. Then nothing needs that copy."""
+"""Discards the objects that Git LFS's clean filter stores when git only compares files. Nothing needs those copies."""
 
 import contextlib
 import os
@@ -15,7 +15,7 @@ from intentcage.policy.rules import Access
 NAMES = rb"/lfs\b"
 
 _STORED = re.compile(rb"(?s)(.*)/lfs(?:/tmp(?:/[^/]+)?|/objects(?:/[0-9a-f]+){0,3})?")
-# None of them puts what the filter returns into the repository.
+# git subcommands that never write the filter's output to the repository.
 _COMPARING = re.compile(
     rb"[^\0]*\0(?:(?:-C|-c|--git-dir|--work-tree|--namespace)\0[^\0]*\0|-[^\0]*\0)*+"
     rb"(?:status|diff|diff-files|diff-index|ls-files|describe)\0"
@@ -44,6 +44,6 @@ def leaves_out(call: TrappedCall, path: bytes, subject: Subject) -> bool:
 
 
 def sink(call: TrappedCall) -> int:
-    """It takes no room, however large the file."""
+    """Opens /dev/null, which unlike a memfd uses no memory however large the file."""
     null = call.own(pin_beneath(call.command.root, b"dev/null"))
     return os.open(b"%d" % null, os.O_RDWR, dir_fd=call.sandbox.own_fds)

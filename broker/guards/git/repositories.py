@@ -1,7 +1,7 @@
-"""Keeps every git folder free of hooks and settings that run a program, wherever it lies and whatever it is called.
+"""Keeps hooks and settings that run a program out of every git folder, whatever its location and name.
 
-A folder is taken for one as soon as git could use it: gitrepository-layout(5). It is checked when it becomes one or
-is moved, and from then on at each change.
+A folder counts as a git folder as soon as git could use it: gitrepository-layout(5). It is checked in full when it
+becomes one or is moved, and from then on at each change.
 """
 
 import os
@@ -35,7 +35,7 @@ _SUBSTANCE = re.compile(
 
 
 def is_git_folder(call: TrappedCall, folder: bytes, coming: bytes = b"") -> bool:
-    """`coming` is a name that it is about to get."""
+    """`coming` is the lower-case name of an entry that is about to be created in `folder`, and counts as present."""
 
     def has(*names: bytes) -> bool:
         return all(name.lower() == coming or files.status_of(call.command.root, folder + b"/" + name) for name in names)
@@ -46,20 +46,20 @@ def is_git_folder(call: TrappedCall, folder: bytes, coming: bytes = b"") -> bool
 
 
 def is_lifted(call: TrappedCall, path: bytes, subject: Subject) -> bool:
-    """By a lease of an intent such as `configure`."""
+    """Whether a lease of an intent such as `configure` lifts the git guard for `path`."""
     policy = call.sandbox.policy
     assert policy.git_guard
     return decide(policy, Access.WRITE, path, call.command.granting(), subject, (), [policy.git_guard]).allowed
 
 
 def deny(call: TrappedCall, path: bytes, subject: Subject, about: str) -> None:
-    """It returns if a lease of an intent such as `configure` covers the path."""
+    """Denies the write, unless a lease of an intent such as `configure` covers the path."""
     if guard := call.sandbox.policy.git_guard:
         permit.insist(call, path, subject, replace(guard, about=about))
 
 
 def check_change(call: TrappedCall, path: bytes, subject: Subject, change: Change) -> None:
-    """Before a name is made, moved to, written or removed."""
+    """Runs before `path` is created, renamed to, written or removed."""
     if call.sandbox.policy.git_guard is None:
         return
     folder, _, name = path.rpartition(b"/")
@@ -92,7 +92,7 @@ def _check_removal(call: TrappedCall, path: bytes, subject: Subject) -> None:
 
 
 def check_new_name(call: TrappedCall, path: bytes, leave: Permit) -> None:
-    """The folder that it is made in may become a git folder by it."""
+    """Checks the whole parent folder if creating `path` turns it into a git folder."""
     folder, _, name = path.rpartition(b"/")
     if name.lower() in SIGNS and call.sandbox.policy.git_guard:
         if is_git_folder(call, folder, name.lower()) and not is_git_folder(call, folder):
@@ -100,13 +100,16 @@ def check_new_name(call: TrappedCall, path: bytes, leave: Permit) -> None:
 
 
 def leads_to_its_repository(call: TrappedCall, folder: bytes, commondir: bytes | None) -> bool:
-    """As the folder of a linked work tree does."""
+    """Whether `folder` is a linked work tree's `<git folder>/worktrees/<name>`, with `commondir` pointing back."""
     above, name = os.path.split(os.path.dirname(folder))
     return commondir == b"../..\n" and name == b"worktrees" and is_git_folder(call, above)
 
 
 def check_whole(call: TrappedCall, folder: bytes, destination: bytes, leave: Permit, moved: bytes = b"") -> None:
-    """Of a folder that is about to be a git folder at `destination`, perhaps since it lies in one that is `moved`."""
+    """Checks the hooks and config of `folder`, which is about to be a git folder at `destination`.
+
+    `moved` is the folder being renamed, if `folder` moves as a part of it.
+    """
     root = call.command.root
     if hooks := files.status_of(root, folder + b"/hooks"):
         listing = b"/proc/self/fd/%d" % call.own(pin_beneath(root, folder[1:] + b"/hooks", os.O_NOFOLLOW))
@@ -149,14 +152,14 @@ def is_config(call: TrappedCall, entry: Entry) -> bool:
 
 
 def is_a_probe_of_modes(call: TrappedCall, found: Pinned, mode: int) -> bool:
-    """`git init` turns this bit of the config on and off. If it cannot, it sets core.filemode to false."""
+    """Whether this chmod is `git init` toggling S_IXUSR on the config. If that fails, git sets core.filemode=false."""
     folder, _, name = found.path.rpartition(b"/")
     flips = stat.S_ISREG(found.stat.st_mode) and (mode ^ found.stat.st_mode) & 0o7777 == stat.S_IXUSR
     return flips and name == b"config" and not found.deleted and files.is_git(call) and is_git_folder(call, folder)
 
 
 def replace_config(call: TrappedCall, old: Entry, new: Entry) -> None:
-    """git writes a whole new config under another name, and renames that. So it can be checked first."""
+    """Checks and performs a rename onto a config. git writes the whole new config to a lock file, then renames it."""
     sandbox = call.sandbox
     folder = new.folder.path
     source = permit.require_write(call, old.path, Subject.FILE, None)
@@ -166,7 +169,7 @@ def replace_config(call: TrappedCall, old: Entry, new: Entry) -> None:
     subject = Subject.FILE if there else Subject.NEW
     is_new = folder in git_state(sandbox).new_repositories or (not there and new.name == b"config")
     text = logins.restored(written or b"", real or b"")
-    if there and text == real:  # as when a project's install sets what is set already
+    if there and text == real:  # no change, as when an install repeats a setting
         permit.keep(call, source.lease, Change.REMOVE, old.path)
         os.unlink(old.name, dir_fd=call.own(source.tree.pin(old.folder.path)))
         return
@@ -187,7 +190,7 @@ def replace_config(call: TrappedCall, old: Entry, new: Entry) -> None:
 
 
 def rename_as_checked(call: TrappedCall, old: Entry, new: Entry, source: Permit, target: Permit, text: bytes) -> None:
-    """In place of the rename, since the command may still have the old file open."""
+    """Emulates the rename by writing `text` to a new inode, since the command may still have the old one open."""
     permit.keep(call, source.lease, Change.REMOVE, old.path)
     permit.keep(call, target.lease, Change.REMOVE if new.lstat() else Change.MAKE, new.path)
     pinned = call.own(source.tree.pin(old.path, os.O_NOFOLLOW))

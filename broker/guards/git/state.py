@@ -1,4 +1,4 @@
-"""What git's guards remember of one sandbox."""
+"""The git guards' state for one sandbox."""
 
 import heapq
 from collections.abc import Callable
@@ -14,7 +14,7 @@ _MOST_TOLD = 2000
 
 
 class Draft(NamedTuple):
-    """A file in memory that git is writing. If its content fails the check, `denial` is logged, which has its path."""
+    """A memfd that git is writing. `denial` holds the real path, and is logged if the content fails `check`."""
 
     fd: int
     lease: LiveLease
@@ -32,21 +32,21 @@ class GitState:
         self.new_repositories: set[bytes] = set()
         self.committed: dict[bytes, Committed] = {}
         self.brought: dict[bytes, Brought] = {}  # by commit, until its check is over
-        self.vouched_for: dict[bytes, bool] = {}  # commits, the latest last, each with whether it is only a tag's
-        self.last_index: Passed | None = None  # that the host got, which the next is compared with
+        self.vouched_for: dict[bytes, bool] = {}  # commit to whether only a tag names it; newest last
+        self.last_index: Passed | None = None  # the last index written to the host, to compare the next with
         self.drafts: list[Draft] = []
-        self.set_aside: dict[bytes, tuple[bytes, int]] = {}  # guarded files that git has removed, with their modes
-        self.put_back: dict[bytes, set[bytes]] = {}  # those that it has written, with their names as blobs
+        self.set_aside: dict[bytes, tuple[bytes, int]] = {}  # content and mode of guarded files that git unlinked
+        self.put_back: dict[bytes, set[bytes]] = {}  # blob ids of the guarded files that git has written
 
     def take(self, reply: Reply) -> None:
-        """What the daemon has looked up for a held call."""
+        """Stores the result of the daemon's lookup for a held call."""
         if reply.committed:
             self.committed[reply.committed.path] = reply.committed
         if reply.brought:
             self.brought[reply.brought.commit] = reply.brought
 
     def vouch_for(self, commits: list[bytes], *, tags: bool = False) -> None:
-        """They count as earlier commits from now on."""
+        """Trusts these commits from now on, like those that existed before the sandbox."""
         new = [commit for commit in commits if commit not in self.vouched_for][: _MOST_VOUCHED - len(self.vouched_for)]
         self.vouched_for |= dict.fromkeys(new, tags)
         if new and self._sandbox.keeping:

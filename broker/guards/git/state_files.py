@@ -1,6 +1,6 @@
-"""The files that say what the host's git will commit, check out or run get their content only after a check.
+"""Checks the files that decide what the host's git will commit, check out or run, before their content is written.
 
-git writes most of them under another name, and renames that. For the few that it writes in place, it gets a draft.
+git writes most of them to a lock file and renames that. For the few that it writes in place, it gets a draft.
 """
 
 import functools
@@ -40,7 +40,7 @@ def _stashes_in(table: bytes) -> set[bytes]:
 
 
 def _check_table(call: TrappedCall, path: bytes, subject: Subject, file: Watched, text: bytes) -> None:
-    """Each table is checked when it gets its name, so any list of them is safe. Joining tables adds nothing."""
+    """Each reftable is checked when it is renamed into place, so any tables.list is safe. Compaction adds no refs."""
     whole_reftable.check(text)
     names = files.text_at(call, file.folder + b"/" + references.TABLES).split()[:_MOST_TABLES]
     tables = [files.text_at(call, file.folder + b"/reftable/" + os.path.basename(name)) for name in names]
@@ -58,7 +58,7 @@ def _check_table(call: TrappedCall, path: bytes, subject: Subject, file: Watched
 
 
 def _checked(call: TrappedCall, path: bytes, subject: Subject, file: Watched, text: bytes) -> bytes:
-    """What the host gets. Raises ValueError for a text that git does not write."""
+    """Returns the bytes to write to the host. Raises ValueError for content that git would not write."""
     name = file.name.lower()
     old = files.text_at(call, path)
     if name == b"index":
@@ -79,7 +79,7 @@ def _checked(call: TrappedCall, path: bytes, subject: Subject, file: Watched, te
         _check_table(call, path, subject, file, text)
     elif name == references.PACKED or references.is_checked(name):
         named = references.newly_named(file.name, old, text)
-        if name == references.PACKED:  # most are only being packed
+        if name == references.PACKED:  # skip refs that only move from a loose file into packed-refs
             named = {
                 key: id for key, id in named.items() if files.text_at(call, file.folder + b"/" + key).strip() != id
             }
@@ -90,18 +90,18 @@ def _checked(call: TrappedCall, path: bytes, subject: Subject, file: Watched, te
 
 
 def rename(call: TrappedCall, old: Entry, new: Entry, file: Watched) -> bool:
-    """False if it cannot be read, and a lease allows the plain rename."""
+    """Checks and performs the rename. Returns False if the file cannot be read and a lease allows a plain rename."""
     subject = Subject.FILE if new.lstat() else Subject.NEW
     index_file.check_checkout(call, new)
     repositories.check_change(call, old.path, Subject.FILE, Change.REMOVE)
     if not permit.judge(call, Access.WRITE, new.path, subject).allowed:
-        permit.require_write(call, new.path, subject, None)  # it raises, and spares the check
+        permit.require_write(call, new.path, subject, None)  # raises the denial before the costly check
     text = files.content_at(call, old.path, files.LARGEST_OF_GITS)
     if text is None:
         repositories.deny(call, new.path, subject, _UNREADABLE)
         return False
     try:
-        if (key := (new.path, text)) not in call.checked:  # the keeper often holds the call after this
+        if (key := (new.path, text)) not in call.checked:  # cached: the keeper often holds and retries the call
             call.checked[key] = _checked(call, new.path, subject, file, text)
         text = call.checked[key]
     except ValueError:
@@ -120,7 +120,7 @@ def _logs_only(known: set[bytes], old: bytes, new: bytes) -> bool:
 
 
 def draft(call: TrappedCall, path: bytes, flags: int, mode: int, subject: Subject) -> Inject | None:
-    """For a file that is opened for writing. None if git does not write it in place, or if it needs no check."""
+    """A draft for a state file opened for writing. None if git does not write it in place, or it needs no check."""
     sandbox = call.sandbox
     file = watched(call, path)
     if (
@@ -140,7 +140,7 @@ def draft(call: TrappedCall, path: bytes, flags: int, mode: int, subject: Subjec
         shown = rebase.for_a_sandbox(old)
         for_the_host = functools.partial(rebase.for_the_host, old)
     elif name == references.STASHES:
-        # git adds the line while the new commit is in the reference's lock.
+        # git appends to the reflog while the new commit id is still in refs/stash.lock.
         stash = file.folder + b"/" + references.STASH
         known = {files.text_at(call, stash).strip()}
         if coming := references.id_in(files.text_at(call, stash + b".lock")):
@@ -166,7 +166,7 @@ def draft(call: TrappedCall, path: bytes, flags: int, mode: int, subject: Subjec
 
 
 def steps_of_a_rebase(call: TrappedCall, found: Pinned) -> bytes | None:
-    """What a sandbox sees of them, if it is not what the host has."""
+    """git-rebase-todo as a sandbox sees it, or None if that equals the host's file."""
     if not found.path.endswith(rebase.STEPS):
         return None
     text = files.content_of(call.sandbox.own_fds, found.fd) or b""
