@@ -231,11 +231,13 @@ def _spare_the_real_values(call: TrappedCall, path: bytes, waived: Callable[[For
 
 
 def keep_under_forbids(call: TrappedCall, old: bytes, new: bytes, subject: Subject) -> None:
-    """No new name takes a file out from under a forbid, not even with a lease that the forbid names."""
+    """No new name takes a file out from under a forbid, not even with a lease that it names, but for `discard`."""
     policy = call.sandbox.policy
     made = call.made
     for access in (Access.READ, Access.WRITE):
         for forbid in policy.forbidding(access, old, subject, made):
+            if forbid.discard and not forbid.read and judge(call, Access.WRITE, old, subject).allowed:
+                continue  # the command may write it as it is
             # A secret stays one under a new name, though the sandbox makes that name.
             after = (subject, call.sandbox.made) if forbid.read else (subject | Subject.NEW, made)
             if forbid not in policy.forbidding(access, new, *after):

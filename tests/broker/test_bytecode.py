@@ -61,6 +61,13 @@ def test_an_edit_of_the_folder_writes_it_as_it_is_whatever_the_cache_has(box, ws
     assert host(ws, f"{PYTHON} -B run.py") == "1 0\n"
 
 
+def test_only_such_an_edit_gives_the_hosts_bytecode_another_name(box, ws):
+    host(ws, f"{PYTHON} run.py; mkdir build")
+    assert box.run(sh("ln a/__pycache__/* build/m"), intents=["build"]).exit_code
+    ok(box.run(sh("mv a/__pycache__/* a/m.pyc && rm a/m.py"), intents=["edit paths=a"]))
+    assert host(ws, f"{PYTHON} run.py") == "1 0\n"
+
+
 def test_an_edit_that_python_would_miss_is_seen(box, ws):
     """Python compares only the source's size and the second of its last change."""
     script = f"{PYTHON} run.py; touch -r a/m.py /tmp/t; sleep 0.02; echo N=2 > a/m.py; touch -r /tmp/t a/m.py; {PYTHON} run.py"

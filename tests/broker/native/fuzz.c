@@ -101,7 +101,7 @@ static void check_patterns(const struct path *path, const struct names *names, s
         free(text);
     }
     assert(matcher_tags(matcher, path->text, path->length, &found) == expected && (found == shortest || !shortest));
-    struct rules rules = {.tags = matcher, .guards = matcher};
+    struct rules rules = {.forbids_and_trees = matcher, .guards = matcher};
     assert((tags_of(&rules, path) & expected) == expected);
     matcher_free(matcher);
 }
