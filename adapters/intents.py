@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable, Sequence
 import msgspec
 
 from intentcage.adapters.infer import infer
-from intentcage.adapters.infer.choose import secret_intents
 from intentcage.client import Intent, IntentcageError
 from intentcage.client.values import literal
 from intentcage.protocol.oversight import IntentRule, RulesInForce
@@ -101,9 +100,7 @@ class Chooser:
         """What a comment can ask for. Inference drops every intent that reads a secret."""
         if self.fixed is not None:
             return []
-        rules = self._rules()
-        secret = secret_intents(rules)
-        return [rule for rule in rules.intents if rule.name not in secret and not rule.rights.get("descriptor")]
+        return [rule for rule in self._rules().intents if rule.inferable]
 
     def _settle(self, step: Step) -> list[Intent]:
         """A callback that changes the intents has declared them, so the command gets nothing on use."""

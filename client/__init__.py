@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING
 
-from intentcage.client.approver import describe
 from intentcage.client.blocking import Client, Command, Lease, Sandbox, Shell
 from intentcage.client.files import FileInfo
 from intentcage.client.stage import ApplyRefused, AsyncStage, Stage
@@ -11,6 +10,7 @@ from intentcage.protocol.errors import IntentcageError, IntentRefused, LeaseEnde
 from intentcage.protocol.history import Step, Undone
 from intentcage.protocol.messages import Holder, LeaseEnd
 from intentcage.protocol.oversight import Request
+from intentcage.protocol.request_words import describe
 
 if TYPE_CHECKING:
     from intentcage.client.asynchronous import AsyncClient, AsyncCommand, AsyncLease, AsyncSandbox, AsyncShell

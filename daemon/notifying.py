@@ -68,7 +68,7 @@ class Notifier:
             self._nursery.start_soon(self._deliver, receiver, about, delivery, caller)
 
     def _try(self, receiver: Receiver, delivery: Delivery, caller: int | None) -> Failure:
-        job = Job("intentcage.adapters.notify", "deliver", receivers.user_for(receiver, caller), (delivery,))
+        job = Job("intentcage.notifier.job", "deliver", receivers.user_for(receiver, caller), (delivery,))
         try:
             return self._jobs.run(job, [], Failure)
         except (IntentcageError, OSError) as problem:

@@ -119,6 +119,14 @@ class IntentRule(Value, frozen=True):
     approval: bool
     labels: list[str]
     mandate: bool = False
+    inferable: bool = False  # it gives no secret, credential or descriptor
+
+
+class Unreadable(Value, frozen=True):
+    """A forbid on reading."""
+
+    patterns: list[str]
+    exceptions: list[str]
 
 
 class List(Strict, frozen=True):
@@ -189,6 +197,8 @@ class RulesInForce(Value, frozen=True):
     intents: list[IntentRule]
     text: str
     origins: list[list[str]] = msgspec.field(default_factory=list)
+    unreadable: list[Unreadable] = msgspec.field(default_factory=list)
+    offline: bool = False
 
 
 class GetStoredRules(Strict, frozen=True):

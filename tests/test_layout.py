@@ -34,4 +34,5 @@ def test_the_daemon_loads_as_many_lines_as_the_page_says_and_no_client():
     loaded = {name: int(lines) for name, lines in map(str.split, listing.splitlines())}
     stated = int(re.search(r"loads about ([\d,]+) lines", PAGE)[1].replace(",", ""))
     assert abs(sum(loaded.values()) - stated) <= 500
-    assert not [name for name in loaded if name.startswith(("intentcage.client", "intentcage.broker.handlers"))]
+    others = ("intentcage.client", "intentcage.broker.handlers", "intentcage.inference", "intentcage.notifier")
+    assert not [name for name in loaded if name.startswith(others)]

@@ -8,99 +8,25 @@ import atexit
 import contextlib
 import json
 import os
-import resource
-import select
-import signal
 import socket
 import subprocess
 import sys
 
 import msgspec
 
-from intentcage.adapters.infer import reasoning
-from intentcage.adapters.infer.call import unknown
-from intentcage.adapters.infer.choose import IntentChoice
-from intentcage.adapters.infer.contents import Unreadable
-from intentcage.adapters.infer.needs import MOST_SECONDS, Chore, Needs, Spent, WorkAllowance
-from intentcage.adapters.infer.optional import OptionalIntent
-from intentcage.adapters.infer.proposer import warn
-from intentcage.adapters.infer.tree import WorkspaceView
-from intentcage.client import Intent
-from intentcage.client.values import InferredIntents
-from intentcage.protocol import messages
-from intentcage.protocol.oversight import IntentRule
+from intentcage.inference import reading
+from intentcage.inference.propose import warn
+from intentcage.inference.reading import Reading, Task
 
-_MEMORY = 512 << 20
 _LONGEST_WAIT = 60
-_IDLE_SECONDS = 300
 _PASSED_ON = ("PYTHON", "HOME", "LD_LIBRARY_PATH")  # what it takes to start, and none of the caller's secrets
-
-
-class Task(msgspec.Struct, frozen=True):
-    command: str | list[str]
-    prose: str
-    workspace: str
-    cwd: str
-    env: dict[str, str]
-    rules: list[IntentRule]
-    unreadable: list[Unreadable] = []
-
-
-class Reading(msgspec.Struct, frozen=True):
-    intents: list[messages.Intent]
-    optional: list[messages.Intent]
-    whole: bool
-    inference: messages.Inference
-
-
-def read(task: Task) -> Reading:
-    from intentcage.adapters.infer.shell import Shell  # only the child loads the parser
-
-    tree = WorkspaceView(task.workspace, Needs(), WorkAllowance(), task.unreadable)
-    whole = False
-    shell = Shell(tree, task.cwd, task.env)
-    # To stop early can only leave the command with fewer rights. A link may vanish while it is read.
-    with contextlib.suppress(Spent, RecursionError, OSError):
-        if isinstance(task.command, str):
-            shell.script(task.command, ["sh"], task.cwd, unknown())
-        else:
-            shell.program(task.command, task.cwd, unknown())
-        if tree.needs.opaque:
-            reasoning.read_prose(task.prose, tree, task.cwd)
-        whole = True
-    choice = IntentChoice(task.rules, task.workspace)
-    # An install runs other people's code, and so may the part of a line that was not read.
-    installs = (Chore.INSTALL in tree.needs.jobs or not whole) and not tree.needs.opaque
-    needed, optional = choice.intents(tree.needs, may_build=installs and whole)
-    return Reading(needed, optional, whole, messages.Inference.INSTALL if installs else messages.Inference.ON_USE)
-
-
-def _limit(kind: int, most: int) -> None:
-    with contextlib.suppress(ValueError):  # the caller's own limit is lower still
-        resource.setrlimit(kind, (most, most))
-
-
-def limit_this_process() -> None:
-    """For one task."""
-    _limit(resource.RLIMIT_AS, _MEMORY)
-    _limit(resource.RLIMIT_CORE, 0)
-    signal.signal(signal.SIGPROF, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
-    signal.setitimer(signal.ITIMER_PROF, MOST_SECONDS + 2)
-
-
-def main() -> None:
-    """Answers each line with a line. json, unlike msgspec, carries the surrogates in names that are not UTF-8."""
-    while select.select([sys.stdin], [], [], _IDLE_SECONDS)[0] and (line := sys.stdin.readline()):
-        limit_this_process()
-        print(json.dumps(msgspec.to_builtins(read(msgspec.convert(json.loads(line), Task)))), flush=True)
 
 
 class _Parser:
     """The child. It is kept for the next command, since its start takes many times as long as a reading."""
 
     def __init__(self) -> None:
-        argv = [sys.executable, "-P", "-X", "utf8", "-c", f"from {__name__} import main; main()"]
+        argv = [sys.executable, "-P", "-X", "utf8", "-m", reading.__name__]
         env = {name: value for name, value in os.environ.items() if name.startswith(_PASSED_ON)}
         self._line, theirs = socket.socketpair()
         self._line.settimeout(_LONGEST_WAIT)
@@ -152,7 +78,7 @@ def _answer(parser: _Parser, told: bytes) -> bytes | str:
     return answer
 
 
-def read_apart(task: Task) -> list[Intent]:
+def read_apart(task: Task) -> Reading | None:
     told = json.dumps(msgspec.to_builtins(task)).encode()
     try:
         kept = _idle.pop(_owner(), None)
@@ -160,15 +86,8 @@ def read_apart(task: Task) -> list[Intent]:
             answer = _answer(_Parser(), told)
     except OSError as problem:
         warn("inferred nothing, since the parser did not answer", type(problem).__name__)
-        return []
+        return None
     if isinstance(answer, str):
         warn("inferred nothing, since the parser failed on this command line", answer)
-        return []
-    return intents_of(msgspec.convert(json.loads(answer), Reading))
-
-
-def intents_of(reading: Reading) -> list[Intent]:
-    if not reading.whole:
-        warn("intents may be missing", "the command line is too involved to be read to its end")
-    intents = [*map(Intent.of, reading.intents), *map(OptionalIntent.of, reading.optional)]
-    return InferredIntents(intents, reading.inference)
+        return None
+    return msgspec.convert(json.loads(answer), Reading)

@@ -9,9 +9,9 @@ import urllib.parse
 
 import msgspec
 
-from intentcage.adapters.infer import marks
 from intentcage.adapters.infer.proposer import Question
 from intentcage.client import IntentcageError
+from intentcage.inference import marks
 
 _LONGEST_REPLY = 1 << 20
 _LONGEST_QUOTE = 16_000

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from intentcage.adapters.infer.proposer import warn
 from intentcage.client import Intent, IntentRefused
 from intentcage.client.values import InferredIntents
+from intentcage.inference.propose import warn
 
 T = TypeVar("T")
 

@@ -1,16 +1,15 @@
 """What a proposer is asked, and the bounds that its answer is held to."""
 
 import itertools
-import logging
 from collections.abc import Callable, Iterable
 
 import msgspec
 
-from intentcage.adapters.infer import marks
 from intentcage.client import Intent
+from intentcage.inference import marks
+from intentcage.inference.propose import warn
 from intentcage.protocol.messages import MOST_INTENTS
 from intentcage.protocol.oversight import IntentRule
-from intentcage.protocol.words import printable
 
 
 class Question(msgspec.Struct, frozen=True):
@@ -26,10 +25,6 @@ class Question(msgspec.Struct, frozen=True):
 
 
 Proposer = Callable[[Question], Iterable[Intent | str]]
-
-
-def warn(what: str, theirs: object) -> None:
-    logging.getLogger("intentcage.infer").warning("intentcage: %s: %s", what, printable(str(theirs)[:300]))
 
 
 def ask(proposer: Proposer, question: Question) -> list[Intent]:

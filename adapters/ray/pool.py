@@ -14,7 +14,7 @@ from intentcage.adapters.intents import parsed
 from intentcage.adapters.ray.link import NodeLink, NodeLost
 from intentcage.adapters.ray.log import MergedLog
 from intentcage.adapters.ray.route import NodeClient
-from intentcage.adapters.ray.rules import SiftedRules
+from intentcage.adapters.ray.rules import PoolRules
 from intentcage.adapters.ray.sandbox import RemoteCopy, RemoteSandbox
 from intentcage.adapters.ray.workspace import Workspace
 from intentcage.client import Intent
@@ -77,7 +77,7 @@ class Pool:
         self._closed = False
         addresses = _addresses(nodes)
         with contextlib.ExitStack() as stack:
-            self._rules = stack.enter_context(contextlib.closing(SiftedRules(rules, log)))
+            self._rules = PoolRules(rules, log)
             merged = stack.enter_context(contextlib.closing(MergedLog(log))) if log else None
             self._links = [
                 stack.enter_context(contextlib.closing(NodeLink(id, address, merged, patience)))

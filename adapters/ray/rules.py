@@ -1,17 +1,19 @@
 """The pool's rules at home: their merged text, and the files that they keep from travelling."""
 
-import contextlib
-import json
 import os
 import re
-import subprocess
-import sys
-import threading
-from collections.abc import Iterable
-from typing import Any, Literal
+from collections.abc import Collection, Iterable
 
+from msgspec.structs import replace
+
+from intentcage.adapters import local_rules
 from intentcage.client.embedded import StrPath
-from intentcage.protocol.errors import IntentcageError
+from intentcage.policy.decide import Policy
+from intentcage.policy.files import show
+from intentcage.policy.leases import Subject
+from intentcage.policy.rules import Access
+
+_SUBJECTS = {"file": Subject.FILE, "folder": Subject.FOLDER, "link": Subject.LINK}
 
 
 def gist(text: str) -> str:
@@ -19,55 +21,31 @@ def gist(text: str) -> str:
     return re.sub(r"(?m)^(proxy = .*?//)[^/\n]*@", r"\1HIDDEN@", text.partition("\n")[2])
 
 
-class SiftedRules:
-    """An adapter imports no policy, so a child process reads the rules. It needs no daemon and no privilege."""
-
+class PoolRules:
     def __init__(self, path: StrPath | None, log: StrPath | None) -> None:
-        arguments = [os.fspath(path or ""), *([os.path.abspath(log)] if log else [])]
-        self._lock = threading.Lock()
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "intentcage.cli.rules.sift", *arguments],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            start_new_session=True,  # Ctrl-C must leave it there, to judge the changes that then come back
-        )
-        try:
-            self.text: str = self._ask(b"")["text"]
-        except BaseException:
-            self.close()
-            raise
-
-    def _ask(self, question: bytes) -> Any:
-        assert self._process.stdin and self._process.stdout
-        with self._lock:
-            try:
-                self._process.stdin.write(question)
-                self._process.stdin.flush()
-                answer = json.loads(self._process.stdout.readline())
-            except (OSError, ValueError):
-                raise IntentcageError("the process that reads the pool's rules has gone") from None
-            except BaseException:
-                self.close()  # or the next question would get this one's answer
-                raise
-        if "error" in answer:
-            raise IntentcageError(answer["error"])
-        return answer
+        rulebook = local_rules.read(os.fspath(path) if path else None)
+        self._rulebook = replace(rulebook, files=(*rulebook.files, *([os.path.abspath(log)] if log else [])))
+        self._rules = local_rules.chosen(rulebook, os.geteuid())
+        self.text = show.render(self._rules, secrets=True)
 
     def forbidden(
-        self,
-        workspace: bytes,
-        access: Literal["read", "write"],
-        paths: Iterable[tuple[bytes, str, bool]],
-        mandated: Iterable[str] = (),
+        self, workspace: bytes, access: Access, paths: Iterable[tuple[bytes, str, bool]], mandated: Collection[str] = ()
     ) -> dict[bytes, str]:
-        """The rule against each path that has one. A path comes with its kind, and whether it is new."""
-        listed = [(os.fsdecode(path), kind, new) for path, kind, new in paths]
-        question = json.dumps(
-            {"workspace": os.fsdecode(workspace), "access": access, "paths": listed, "mandated": list(mandated)}
-        )
-        return {os.fsencode(path): rule for path, rule in self._ask(question.encode() + b"\n")["forbidden"].items()}
+        """The rule against each path that has one. A path comes with its kind, and whether it is new.
 
-    def close(self) -> None:
-        self._process.kill()
-        with contextlib.suppress(OSError), self._process:
-            pass
+        A forbid does not bar a change if the sandbox could have had an intent that lifts it.
+        """
+        named = os.path.abspath(workspace)
+        root = os.path.realpath(named)
+        places = local_rules.surveyed(self._rulebook, self._rules, root, local_rules.home_of(os.geteuid()))
+        policy = Policy(self._rules, replace(places, alias=b"" if named == root else named))
+        available = {name for name, rule in self._rules.intents.items() if not rule.mandate or name in mandated}
+        listed = [(path, os.path.join(root, path), kind, new) for path, kind, new in paths]
+        made = [real for _, real, _, new in listed if new and policy.lifts_forbid(real)]
+        found = {}
+        for path, real, kind, new in listed:
+            subject = _SUBJECTS[kind] | Subject.NEW if new else _SUBJECTS[kind]
+            for forbid in policy.forbidding(access, real, subject, made):
+                if access is Access.READ or not forbid.unless & available:
+                    found[path] = forbid.rule
+        return found

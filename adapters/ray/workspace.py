@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 import msgspec
 
-from intentcage.adapters.ray.rules import SiftedRules
+from intentcage.adapters.ray.rules import PoolRules
 from intentcage.client.embedded import StrPath
 from intentcage.client.folders import (
     FileKind,
@@ -20,6 +20,7 @@ from intentcage.client.folders import (
     is_within,
     shown,
 )
+from intentcage.policy.rules import Access
 from intentcage.protocol.errors import IntentcageError
 
 SPECIAL = "it is a device, a FIFO or a socket"
@@ -55,7 +56,7 @@ class Workspace:
     def __init__(
         self,
         path: StrPath,
-        rules: SiftedRules,
+        rules: PoolRules,
         exclude: Iterable[StrPath],
         max_bytes: int,
         mandated: Iterable[str] = (),
@@ -87,7 +88,7 @@ class Workspace:
             kinds = tree.listing(self.excluded, self.withheld)
             self.withheld |= {path: SPECIAL for path, kind in kinds.items() if kind is FileKind.OTHER}
             asked = [(path, kind, False) for path, kind in kinds.items() if kind is not FileKind.OTHER]
-            forbidden = self._rules.forbidden(self.path, "read", asked)
+            forbidden = self._rules.forbidden(self.path, Access.READ, asked)
             for path in [path for path, _, _ in asked if path not in forbidden]:
                 while path := path.rpartition(b"/")[0]:  # an exception needs the folders on its way
                     forbidden.pop(path, None)
@@ -126,7 +127,7 @@ class Workspace:
                 # What stayed at home is not the sandbox's making, and so lifts no forbid.
                 new = path in self.agreed or not os.path.lexists(os.path.join(self.path, path))
                 asked.append((path, entry.kind, new))
-        forbidden = self._rules.forbidden(self.path, "write", asked, self._mandated)
+        forbidden = self._rules.forbidden(self.path, Access.WRITE, asked, self._mandated)
         return {path: f"{rule} forbids it" for path, rule in forbidden.items()}
 
     def _apply(

@@ -163,7 +163,9 @@ def _show(arguments: argparse.Namespace) -> int:
     if arguments.source:
         sys.stdout.buffer.write(rules_file.text(path))
     else:
-        rules = context.chosen(context.read_rulebook(path), context.uid_of(arguments.user))
+        from intentcage.adapters.local_rules import chosen
+
+        rules = chosen(context.read_rulebook(path), context.uid_of(arguments.user))
         sys.stdout.buffer.write(render(rules).encode())
     return 0
 

@@ -1,8 +1,6 @@
 """What the `rules` subcommands share: the rules that are meant, and the places that a sandbox would have."""
 
-import contextlib
 import os
-import pwd
 import sys
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -10,24 +8,20 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from intentcage.adapters.local_rules import chosen, home_of, surveyed
 from intentcage.cli.log import reader
 from intentcage.client import Client, core, packages, toolchain
 from intentcage.daemon import rules_file
-from intentcage.daemon.files import gitdir
-from intentcage.daemon.files.findings import Findings
-from intentcage.daemon.files.survey import survey
 from intentcage.daemon.indexes import Indexes
 from intentcage.daemon.leases.admission import Admission
 from intentcage.daemon.leases.asking import Asking
 from intentcage.daemon.linux.tree import layout, plan
 from intentcage.daemon.log import stored_rules
-from intentcage.kernel.files import links_and_end
 from intentcage.policy.files.load import load
 from intentcage.policy.files.show import render, with_origins
 from intentcage.policy.files.source import RulesError
 from intentcage.policy.files.values import user_id
 from intentcage.policy.intents import Params, Rights
-from intentcage.policy.oversight import Person
 from intentcage.policy.patterns import is_under
 from intentcage.policy.places import IMAGINED, Places
 from intentcage.policy.rulebook import Rulebook
@@ -82,34 +76,11 @@ def read_rulebook(path: str | None) -> Rulebook:
     return _as_shown(in_force.text, "the daemon's rules", in_force.digest, in_force.origins)
 
 
-def person(uid: int) -> Person:
-    """With the groups that the user has on this machine."""
-    gids = {os.getegid(), *os.getgroups()} if uid == os.geteuid() else set()
-    with contextlib.suppress(KeyError, OverflowError):
-        entry = pwd.getpwuid(uid)
-        gids = gids or set(os.getgrouplist(entry.pw_name, entry.pw_gid))
-    return Person(uid, frozenset(gids))
-
-
 def uid_of(user: str | None) -> int:
     try:
         return os.geteuid() if user is None else user_id(user)
     except ValueError as problem:
         raise IntentcageError(f"--user: {problem}") from None
-
-
-def chosen(rulebook: Rulebook, uid: int) -> Rules:
-    try:
-        return rulebook.for_caller(person(uid))
-    except ValueError as problem:
-        raise IntentcageError(str(problem)) from None
-
-
-def _home(uid: int) -> bytes:
-    try:
-        return os.path.realpath(os.fsencode(pwd.getpwuid(uid).pw_dir))
-    except (KeyError, OverflowError):
-        return b"/nonexistent"
 
 
 def _is_own(access: Access, path: bytes) -> bool:
@@ -123,23 +94,11 @@ def _floor_trees(rules: Rules, places: Places) -> list[bytes]:
 
 def _places(rulebook: Rulebook, rules: Rules, workspace: bytes, home: bytes, toolchains: list[bytes]) -> Places:
     """As daemon/linux/tree/host_trees.py finds them, but with nothing opened or mounted."""
-    own_configs = list(map(os.fsencode, toolchain.home_and_git_configs(os.environ)[1]))
-    try:
-        found = survey(workspace, lambda: rules, home, own_configs)
-    except OSError:  # a log can name one that is gone
-        found = Findings(gitdir.discover(workspace), ())
-    git = found.git
-    wanted = [*_floor_trees(rules, Places(workspace, home)), *toolchains, *git.folders, found.above or workspace]
-    secrets = [each.file for rule in rules.intents.values() for each in rule.reach.credentials if each.file]
+    places = surveyed(rulebook, rules, workspace, home)
+    wanted = [*_floor_trees(rules, Places(workspace, home)), *toolchains, *places.git, places.top]
+    trees = (*plan.system_trees(), *(os.path.realpath(tree) for tree in wanted if not is_under(tree, workspace)))
     configured = Indexes(packages.configured(os.environ, os.fsdecode(workspace)).indexes)
-    places = Places(
-        workspace=workspace,
-        home=home,
-        trees=(*plan.system_trees(), *(os.path.realpath(tree) for tree in wanted if not is_under(tree, workspace))),
-        indexes=configured.patterns,
-        own_files=tuple(each for path in (*rulebook.files, *secrets) for each in links_and_end(os.fsencode(path))),
-    )
-    return found.added_to(places)
+    return replace(places, trees=trees, indexes=configured.patterns)
 
 
 def judge_here(rulebook: Rulebook, workspace: str, uid: int) -> Judge:
@@ -148,7 +107,7 @@ def judge_here(rulebook: Rulebook, workspace: str, uid: int) -> Judge:
     named = os.fsencode(os.path.abspath(workspace))
     rules = chosen(rulebook, uid)
     toolchains = list(map(os.fsencode, toolchain.surroundings(os.fsdecode(named), os.environ)[0]))
-    places = _places(rulebook, rules, os.path.realpath(named), _home(uid), toolchains)
+    places = _places(rulebook, rules, os.path.realpath(named), home_of(uid), toolchains)
     return Judge(rules, replace(places, alias=b"" if named == places.workspace else named), _is_own, os.path.realpath)
 
 
@@ -168,7 +127,7 @@ def judge_of_log(rulebook: Rulebook) -> JudgeFor:
             rules = chosen(rulebook, line.uid)
             if not workspace.startswith(b"/") or b"\0" in workspace + unescaped(started.home):
                 raise IntentcageError(f"record {line.seq} of the log names no workspace")
-            known[key] = rules, _places(rulebook, rules, workspace, unescaped(started.home) or _home(line.uid), [])
+            known[key] = rules, _places(rulebook, rules, workspace, unescaped(started.home) or home_of(line.uid), [])
         rules, places = known[key]
         return Judge(rules, places, real=os.path.realpath)
 

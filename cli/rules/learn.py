@@ -14,6 +14,7 @@ from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
+from intentcage.adapters.local_rules import chosen
 from intentcage.cli import report, run
 from intentcage.cli.rules import context, explain
 from intentcage.cli.say import say
@@ -203,7 +204,7 @@ def _require_free(name: str, rules: Rules) -> None:
 
 def learn(arguments: argparse.Namespace) -> int:
     rulebook = context.read_rulebook(arguments.rules)
-    rules = context.chosen(rulebook, os.geteuid())
+    rules = chosen(rulebook, os.geteuid())
     status = 0
     _require_free(arguments.name, rules)
     learner = Learner(context.judge_of_log(rulebook), caches=arguments.caches)

@@ -18,7 +18,7 @@ from intentcage.protocol import streams
 from intentcage.protocol.errors import IntentcageError, IntentRefused
 from intentcage.protocol.oversight import Inferred
 
-_INFERRING = "intentcage.adapters.infer.job"
+_INFERRING = "intentcage.inference.job"
 
 
 async def _inferred(supervisor: Supervisor, sandbox: Sandbox, request: m.Spawn) -> Inferred:

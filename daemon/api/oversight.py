@@ -14,6 +14,8 @@ from intentcage.daemon.threads import in_own_thread
 from intentcage.kernel import clock
 from intentcage.policy import ports
 from intentcage.policy.files import show
+from intentcage.policy.files.spelling import spelt_template
+from intentcage.policy.network import Level
 from intentcage.policy.oversight import Person
 from intentcage.policy.rules import Rules
 from intentcage.protocol import messages as m
@@ -70,6 +72,7 @@ def rules_for(supervisor: Supervisor, caller: Caller) -> o.RulesInForce:
 
 def _describe(rules: Rules) -> o.RulesInForce:
     intents = []
+    on_reading = [forbid for forbid in rules.forbids if forbid.read]
     for rule in rules.intents.values():
         paths = o.ParameterKind.PATHS
         hosts = o.ParameterKind.HOSTS
@@ -78,8 +81,15 @@ def _describe(rules: Rules) -> o.RulesInForce:
         for key, spans in rule.port_params.items():
             params[key] = o.Parameter(o.ParameterKind.PORTS, list(map(ports.spelt, spans)))
         limits = rule.ttl, rule.max_ttl, rule.approval, sorted(rule.labels), rule.mandate
-        intents.append(o.IntentRule(rule.name, rule.about, params, show.rights(rule), *limits))
-    return o.RulesInForce(rules.digest, intents, show.render(rules), show.origins(rules))
+        lifts = any(rule.name in forbid.unless for forbid in on_reading)
+        secret = lifts or "private" in rule.labels or rule.reach.credentials or rule.descriptor
+        intents.append(o.IntentRule(rule.name, rule.about, params, show.rights(rule), *limits, not secret))
+    unreadable = [
+        o.Unreadable(list(map(spelt_template, forbid.read)), list(map(spelt_template, forbid.excepted)))
+        for forbid in on_reading
+    ]
+    offline = rules.network.level is Level.NONE
+    return o.RulesInForce(rules.digest, intents, show.render(rules), show.origins(rules), unreadable, offline)
 
 
 def _require_operator(person: Person, what: str) -> None:

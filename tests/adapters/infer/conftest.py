@@ -2,9 +2,10 @@ import json
 
 import pytest
 
-from intentcage.adapters.infer import apart, infer
+from intentcage.adapters.infer import infer
 from intentcage.adapters.infer.optional import OptionalIntent
 from intentcage.client import Client
+from intentcage.inference import reading
 from tests import support
 
 FILES = "a.txt b.txt c.log .hidden.log src/m.py src/n.py src/deep/o.py src/deep/p.pyc docs/q.md"
@@ -49,7 +50,7 @@ def inferred(rules, project):
 @pytest.fixture
 def in_this_process(monkeypatch):
     """Saves Python's start for each row of a table."""
-    monkeypatch.setattr("intentcage.adapters.infer.read_apart", lambda task: apart.intents_of(apart.read(task)))
+    monkeypatch.setattr("intentcage.adapters.infer.read_apart", reading.read)
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """Odd, huge and hostile command lines."""
 
 import os
+import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -9,11 +10,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from intentcage.adapters.infer import LONGEST_INPUT, marks
-from intentcage.adapters.infer.apart import Task, read
-from intentcage.adapters.infer.choose import offered
-from intentcage.adapters.infer.shell import TOOLS
+from intentcage.adapters.infer import LONGEST_INPUT
 from intentcage.client import IntentcageError
+from intentcage.inference import marks
+from intentcage.inference.choose import offered
+from intentcage.inference.reading import Task, read
+from intentcage.inference.shell import TOOLS
 from intentcage.policy import intents, patterns
 from intentcage.policy.files.load import load
 from intentcage.policy.places import Places
@@ -51,7 +53,8 @@ def test_whatever_is_inferred_from_odd_input_the_rules_grant(rules, project, lin
 @given(outer=NAMES.map("/".join), inner=NAMES.map("/".join))
 def test_inference_takes_a_path_to_be_within_a_pattern_when_the_rules_do(outer, inner):
     if patterns.contains(patterns.parse(outer), patterns.parse(inner)) and "**" not in inner:
-        assert marks.covers(marks.from_pattern(outer, "/ws"), marks.from_pattern(inner, "/ws"))
+        path = "/ws/" + re.sub(r"\\x01|\\\*|\*", lambda it: {"*": marks.STAR, r"\*": "*"}.get(it[0], "\x01"), inner)
+        assert marks.reaches([outer], "/ws", path)
 
 
 def test_names_beyond_ascii_and_beyond_utf8_are_kept(inferred):
@@ -73,7 +76,7 @@ def test_a_command_line_that_kills_the_parser_gets_no_intent(inferred, caplog):
 
 def parsers():
     children = set(census.family(os.getpid())) - {os.getpid()}
-    return {pid for pid in children if b"infer.apart" in Path(f"/proc/{pid}/cmdline").read_bytes()}
+    return {pid for pid in children if b"inference.reading" in Path(f"/proc/{pid}/cmdline").read_bytes()}
 
 
 def test_one_parser_serves_each_command_and_is_replaced_when_it_has_gone(inferred, caplog):

@@ -63,3 +63,8 @@ def test_the_rules_grant_what_was_chosen(team, project):
 def test_a_label_a_credential_or_a_lifted_forbid_keeps_an_intent_out(team, inferred):
     block = "<intent>payroll\ntickets\nquiet files=a.token\ndocs</intent>"
     assert inferred("true", rules=team.rules(), reasoning=block) == "docs"
+
+
+@pytest.mark.parametrize("host", ["0x7f.1", "2130706433", "168.63.129.16", "[64:ff9b::a00:1]"])
+def test_no_host_is_inferred_that_the_rules_would_refuse(inferred, host):
+    assert inferred(f"curl -g https://{host}/ https://a.example/") == "fetch hosts=a.example:443"

@@ -2,7 +2,7 @@
 
 import os
 
-from intentcage.adapters.infer.contents import LONGEST_FILE
+from intentcage.inference.contents import LONGEST_FILE
 
 PATCH = "--- a/hunter2\n+++ b/hunter2\n"
 

@@ -57,3 +57,13 @@ def test_a_hook_formats_a_file_under_a_lease_on_use(ws, put, box):
     put({"a.txt": "old\n", ".git/hooks/pre-commit": "#!/bin/sh\nsed -i s/old/new/ *.txt && git add *.txt\n"})
     result = box.run(["sh", "-c", f"git add . && {GIT} commit -qm first && git show HEAD:a.txt"], infer=True)
     assert (ok(result), result.unforeseen) == ("new\n", ["a.txt"])
+
+
+def test_a_remote_is_read_as_git_reads_it(needs, put):
+    put(
+        {
+            ".git/config": '[remote "origin"] url = "https://a.example/"x.git ; the first\n[Remote.Other]\nURL = git://b.example # c\n'
+        }
+    )
+    assert needs("git fetch origin") == {"COMMIT", "PULL"}
+    assert needs("git fetch other") == {"COMMIT", "b.example:9418"}

@@ -1,6 +1,5 @@
 """A workspace's way to a node and back, with both ends in this process."""
 
-import contextlib
 import os
 import shutil
 import stat
@@ -11,7 +10,7 @@ import pytest
 
 from intentcage.adapters.ray import ChangesRefused
 from intentcage.adapters.ray.node import Copy
-from intentcage.adapters.ray.rules import SiftedRules, gist
+from intentcage.adapters.ray.rules import PoolRules, gist
 from intentcage.adapters.ray.workspace import Workspace
 from intentcage.client import Client, IntentcageError, folders
 from intentcage.client.folders import FileKind, FileVersion, Parcel
@@ -20,8 +19,7 @@ from tests.support import GIT, NOBODY, give_to_nobody, host, snapshot
 
 @pytest.fixture(scope="module")
 def rules():
-    with contextlib.closing(SiftedRules(None, None)) as made:
-        yield made
+    return PoolRules(None, None)
 
 
 @pytest.fixture
@@ -124,16 +122,16 @@ def test_the_rules_at_home_judge_what_comes_back(send, ws):
     host(ws, "git init -q .; touch log.jsonl private frozen")
     forbids = f'[forbid.here]\nread = ["{ws}/private"]\nwrite = ["{ws}/frozen"]'
     (ws / "rules.toml").write_text(f'version = 1\nextends = "default"\n{forbids}')
-    with contextlib.closing(SiftedRules(ws / "rules.toml", ws / "log.jsonl")) as own:
-        copy, back, withheld = send(rules=own)
-        assert withheld.keys() == {b"rules.toml", b"log.jsonl", b"private"}
-        host(copy, "echo x | tee frozen rules.toml .git/hooks/pre-commit; git init -q new")
-        host(copy, f"{GIT} commit -q --no-verify --allow-empty -m first")
-        assert refusals(back) == {
-            "frozen": "forbid.here forbids it",
-            "rules.toml": "forbid.intentcage forbids it",
-            ".git/hooks/pre-commit": "forbid.git-hooks forbids it",
-        }
+    own = PoolRules(ws / "rules.toml", ws / "log.jsonl")
+    copy, back, withheld = send(rules=own)
+    assert withheld.keys() == {b"rules.toml", b"log.jsonl", b"private"}
+    host(copy, "echo x | tee frozen rules.toml .git/hooks/pre-commit; git init -q new")
+    host(copy, f"{GIT} commit -q --no-verify --allow-empty -m first")
+    assert refusals(back) == {
+        "frozen": "forbid.here forbids it",
+        "rules.toml": "forbid.intentcage forbids it",
+        ".git/hooks/pre-commit": "forbid.git-hooks forbids it",
+    }
     assert (ws / "new/.git/config").exists() and host(ws, "git log --format=%s") == "first\n"
 
 
@@ -159,7 +157,7 @@ def test_a_workspace_past_a_limit_is_refused_whole_in_both_directions(send, top,
 @pytest.mark.parametrize("base", ["coding-agent", "strict"])
 def test_a_daemon_that_loads_the_merged_text_has_the_same_rules(top, base):
     (top / "rules.toml").write_text(f'version = 1\nextends = "{base}"\n[network]\nproxy = "http://me:word@127.0.0.1:9"')
-    with contextlib.closing(SiftedRules(top / "rules.toml", None)) as merged:
-        (top / "merged.toml").write_text(merged.text)
+    merged = PoolRules(top / "rules.toml", None)
+    (top / "merged.toml").write_text(merged.text)
     with Client.embedded(top / "merged.toml") as cage:
         assert "me:word" in merged.text and gist(cage.rules().text) == gist(merged.text)

@@ -4,32 +4,20 @@ import contextlib
 import os
 import stat
 
-import msgspec
-
-from intentcage.adapters.infer import marks
-from intentcage.adapters.infer.needs import WorkAllowance
+from intentcage.inference import marks
+from intentcage.inference.needs import WorkAllowance
+from intentcage.protocol.oversight import Unreadable
 
 LONGEST_FILE = 256 << 10
 MOST_FILES = 500
-
-
-class Unreadable(msgspec.Struct, frozen=True):
-    """A forbid on reading. What is read can end up in an intent, where the model may see it."""
-
-    patterns: list[str]
-    exceptions: list[str]
 
 
 class Contents:
     def __init__(self, workspace: str, forbids: list[Unreadable], budget: WorkAllowance) -> None:
         self._workspace = workspace
         self._budget = budget
-        self._forbids = [(self._paths(forbid.patterns), self._paths(forbid.exceptions)) for forbid in forbids]
+        self._forbids = forbids  # what is read can end up in an intent, where the model may see it
         self._texts: dict[str, str] = {}
-
-    def _paths(self, patterns: list[str]) -> list[str]:
-        spelt = (pattern.replace("{git}", ".git") for pattern in patterns)
-        return [marks.from_pattern(pattern, self._workspace) for pattern in spelt if not pattern.startswith("{")]
 
     def text(self, path: str) -> str:
         """Of a real path. It is empty for a file that is absent, too long, or not to be read."""
@@ -44,11 +32,11 @@ class Contents:
 
     def _is_readable(self, path: str) -> bool:
         def among(patterns: list[str]) -> bool:
-            return any(marks.covers(pattern, path) for pattern in patterns)
+            return marks.reaches(patterns, self._workspace, path)
 
         if not path.startswith(self._workspace + "/") or not marks.is_known(path) or not os.path.isfile(path):
             return False
-        return not any(among(patterns) and not among(exceptions) for patterns, exceptions in self._forbids)
+        return not any(among(forbid.patterns) and not among(forbid.exceptions) for forbid in self._forbids)
 
     def _bytes(self, path: str) -> bytes:
         """One name at a time, so that a link which is put there meanwhile is not followed."""

@@ -2,9 +2,9 @@
 
 import re
 
-from intentcage.adapters.infer import marks
-from intentcage.adapters.infer.call import Lines, ParsedOptions, ProgramCall, Tool, options, table
-from intentcage.adapters.infer.marks import STAR
+from intentcage.inference import marks
+from intentcage.inference.call import Lines, ParsedOptions, ProgramCall, Tool, options, table
+from intentcage.inference.marks import STAR
 
 _PATCHED = re.compile(r"(?:\+\+\+|---) ([^\t]+)")
 _MOVED = re.compile(r"(?:rename from|rename to|copy to|diff --git a/\S+ b(?=/))[ /](.+)")

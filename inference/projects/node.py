@@ -2,10 +2,10 @@
 
 import re
 
-from intentcage.adapters.infer import marks, web
-from intentcage.adapters.infer.call import ParsedOptions, ProgramCall, options, table
-from intentcage.adapters.infer.marks import STAR
-from intentcage.adapters.infer.needs import Chore
+from intentcage.inference import marks, web
+from intentcage.inference.call import ParsedOptions, ProgramCall, options, table
+from intentcage.inference.marks import STAR
+from intentcage.inference.needs import Chore
 
 _FOLDERS = "--prefix -C --dir --cwd"
 _VALUED = f"{_FOLDERS} --workspace --filter -F --loglevel --reporter --registry --cache --package"

@@ -1,6 +1,6 @@
 """Programs that build or test, with the options that name their outputs. The rest they get on use."""
 
-from intentcage.adapters.infer.call import ProgramCall, Tool, options, table
+from intentcage.inference.call import ProgramCall, Tool, options, table
 
 
 def builder(outputs: str = "", folders: str = "") -> Tool:

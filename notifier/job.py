@@ -18,10 +18,10 @@ from typing import NamedTuple, NoReturn
 
 import msgspec
 
-from intentcage.client.approver import describe
 from intentcage.protocol.log.records import Checkpoint
 from intentcage.protocol.notices import Delivery, Failure
 from intentcage.protocol.people import user_name
+from intentcage.protocol.request_words import describe
 from intentcage.protocol.words import printable
 
 SECONDS = 10

@@ -1,52 +1,17 @@
 """Picks the narrowest intents of the rules in force for what a command needs, by their rights and not their names."""
 
-import functools
-import ipaddress
+import contextlib
 import re
-import tomllib
 from collections.abc import Callable, Iterable
-from typing import Any
 
-from intentcage.adapters.infer import marks, web
-from intentcage.adapters.infer.contents import Unreadable
-from intentcage.adapters.infer.needs import Chore, Needs, outermost
+from intentcage.inference import marks, web
+from intentcage.inference.needs import Chore, Needs, outermost
+from intentcage.policy import hosts
 from intentcage.protocol import messages
 from intentcage.protocol.oversight import IntentRule, ParameterKind, RulesInForce
 
 _USUAL_OUTPUTS = ("build/a", "dist/a", "target/a", "out/a", "a.o", "a/__pycache__/a", ".pytest_cache/a", ".coverage")
 _IGNORED = "{ignored}"
-_HOST_PATTERN = re.compile(r"(?:\[(.+)\]|([^:]+))(?::(\*|\d+)(?:-(\d+))?)?")
-
-
-@functools.lru_cache(4)
-def _document(text: str) -> dict[str, Any]:
-    return tomllib.loads(text)
-
-
-def _forbids_on_reading(text: str) -> list[dict[str, Any]]:
-    named = [each if isinstance(each, list) else [each] for each in _document(text).get("forbid", {}).values()]
-    return [forbid for several in named for forbid in several if forbid.get("read")]
-
-
-def unreadable(rules: RulesInForce) -> list[Unreadable]:
-    return [Unreadable(forbid["read"], forbid.get("except", [])) for forbid in _forbids_on_reading(rules.text)]
-
-
-def is_offline(rules: RulesInForce) -> bool:
-    return bool(_document(rules.text).get("network", {}).get("level") == "none")
-
-
-def _holding_secrets(text: str) -> frozenset[str]:
-    """Only the text of the rules tells which intents use a credential, or lift a forbid on reading with no label."""
-    document = _document(text)
-    lifting = [name for forbid in _forbids_on_reading(text) for name in forbid.get("unless", ())]
-    return frozenset(lifting + [name for name, rule in document.get("intent", {}).items() if rule.get("credentials")])
-
-
-def secret_intents(rules: RulesInForce) -> frozenset[str]:
-    """A descriptor counts too: it is whatever the controller has open under that number."""
-    named = {rule.name for rule in rules.intents if "private" in rule.labels or rule.rights.get("descriptor")}
-    return _holding_secrets(rules.text) | named
 
 
 def _parameter(rule: IntentRule, pattern: str) -> str | None:
@@ -75,27 +40,17 @@ def offered(rules: RulesInForce) -> list[IntentRule]:
             rule.name,
         )
 
-    secret = secret_intents(rules)
-    return sorted((rule for rule in rules.intents if rule.name not in secret), key=breadth)
+    return sorted((rule for rule in rules.intents if rule.inferable), key=breadth)
 
 
-def host_is_within(ceiling: str, host: str, port: int) -> bool:
-    if not (match := _HOST_PATTERN.fullmatch(ceiling)):
-        return False
-    name = match[1] or match[2]
-    low = match[3]
-    high = match[4] or match[3]
-    if low != "*" and not (int(low) <= port <= int(high) if low else port in (80, 443)):
-        return False
-    try:
-        address = ipaddress.ip_address(host)
-    except ValueError:
-        wild = name.startswith("*") and host.endswith(name[1:]) and host != "host.internal"
-        return host == name or (wild and not re.fullmatch(r"\d+|0x.*", host.rpartition(".")[2]))
-    try:
-        return address.is_global and not address.is_multicast if name == "*" else address in ipaddress.ip_network(name)
-    except ValueError:
-        return False
+def _has_host(patterns: Iterable[str], host: str, port: int) -> bool:
+    """What the rules take for neither a name nor an address, such as `0x7f.1`, is within no pattern."""
+    if hosts.is_name(host) or hosts.as_address(host):
+        for pattern in patterns:
+            with contextlib.suppress(ValueError):  # such as `{indexes}`, or a Unix socket
+                if hosts.parse(pattern).covers(host, port):
+                    return True
+    return False
 
 
 def _is_unasked(rule: IntentRule) -> bool:
@@ -140,9 +95,7 @@ class IntentChoice:
         return [messages.Intent(name, params) for name, params in self._chosen.items()], optional
 
     def _reaches(self, patterns: Iterable[str], path: str) -> bool:
-        """Only the daemon knows what a pattern such as `{ignored}` stands for, so here it reaches nothing."""
-        spelt = (pattern.replace("{git}", ".git") for pattern in patterns)
-        return any(marks.covers(marks.from_pattern(each, self._workspace), path) for each in spelt if each[:1] != "{")
+        return marks.reaches(patterns, self._workspace, path)
 
     def _edits(self, rule: IntentRule) -> bool:
         """A rule that writes sources too is more than any of the chores needs."""
@@ -173,15 +126,11 @@ class IntentChoice:
         self._pick(rules, right, ParameterKind.PATHS, value, lambda patterns: self._reaches(patterns, path))
 
     def _for_host(self, host: str, port: int) -> None:
-        def within(patterns: Iterable[str]) -> bool:
-            return any(host_is_within(pattern, host, port) for pattern in patterns)
-
-        name = f"[{host}]" if ":" in host else host
+        parameters = (each for rule in self._rules for each in rule.params.values() if each.kind is ParameterKind.HOSTS)
         # Plain HTTP is so often sent on to HTTPS that the bare name, which has both ports, is what works.
-        both = port == 80 and any(
-            host_is_within(c, host, 443) for r in self._rules for p in r.params.values() for c in p.within
-        )
-        self._pick(self._rules, "connect", ParameterKind.HOSTS, name if both else f"{name}:{port}", within)
+        both = port == 80 and any(_has_host(each.within, host, 443) for each in parameters)
+        value = hosts.join(host, port).removesuffix(":80" if both else "")
+        self._pick(self._rules, "connect", ParameterKind.HOSTS, value, lambda some: _has_host(some, host, port))
 
     def _pick(
         self, rules: list[IntentRule], right: str, kind: ParameterKind, value: str, fits: Callable[[list[str]], bool]

@@ -2,11 +2,11 @@
 
 import re
 
-from intentcage.adapters.infer import marks, words
-from intentcage.adapters.infer.call import Lines, ProgramCall, Tool, options, table
-from intentcage.adapters.infer.marks import DEEP, STAR, UNKNOWN
-from intentcage.adapters.infer.needs import MOST_WORDS
-from intentcage.adapters.infer.tree import TooMany
+from intentcage.inference import marks, words
+from intentcage.inference.call import Lines, ProgramCall, Tool, options, table
+from intentcage.inference.marks import DEEP, STAR, UNKNOWN
+from intentcage.inference.needs import MOST_WORDS
+from intentcage.inference.tree import TooMany
 
 _HARMLESS = """: [ alias base32 base64 bc break cal cksum clear cmp column comm continue cut df diff dig du exit
     expand expr false file fmt fold free getent groups hexdump host id join jq kill less man md5sum more nl od paste

@@ -2,11 +2,12 @@
 
 import re
 
-from intentcage.adapters.infer import marks, web
-from intentcage.adapters.infer.needs import Chore
-from intentcage.adapters.infer.tree import WorkspaceView
-from intentcage.client import Intent, IntentcageError
-from intentcage.protocol.messages import MOST_INTENTS
+from intentcage.inference import marks, web
+from intentcage.inference.needs import Chore
+from intentcage.inference.tree import WorkspaceView
+from intentcage.protocol.errors import IntentcageError
+from intentcage.protocol.messages import MOST_INTENTS, Intent
+from intentcage.protocol.words import parse_intent
 
 _PROSE_READ = 4000
 _LONGEST_WHY = 300
@@ -35,7 +36,7 @@ def block(reasoning: str) -> list[Intent] | None:
         position = end + 3
     if len(lines) > MOST_INTENTS:
         raise IntentcageError(f"the intent blocks have {len(lines)} intents, and a command takes {MOST_INTENTS}")
-    return [Intent.parse(line) for line in lines] if position else None
+    return [parse_intent(line, None) for line in lines] if position else None
 
 
 def why(reasoning: str) -> str | None:

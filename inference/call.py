@@ -5,9 +5,9 @@ from typing import Protocol
 
 import msgspec
 
-from intentcage.adapters.infer import marks
-from intentcage.adapters.infer.needs import Chore
-from intentcage.adapters.infer.tree import WorkspaceView
+from intentcage.inference import marks
+from intentcage.inference.needs import Chore
+from intentcage.inference.tree import WorkspaceView
 
 Lines = list[str]
 """What a program reads or prints, as far as it is known. A line with marks stands for any number like it."""

@@ -2,10 +2,10 @@
 
 import re
 
-from intentcage.adapters.infer import marks, web
-from intentcage.adapters.infer.call import Lines, ParsedOptions, ProgramCall, options, table
-from intentcage.adapters.infer.marks import STAR
-from intentcage.adapters.infer.needs import Chore
+from intentcage.inference import marks, web
+from intentcage.inference.call import Lines, ParsedOptions, ProgramCall, options, table
+from intentcage.inference.marks import STAR
+from intentcage.inference.needs import Chore
 
 _PIP_OUTPUTS = "-t --target -d --dest -w --wheel-dir --prefix --root --report --log -o --output-file --cache-dir"
 _PIP_VALUED = f"{_PIP_OUTPUTS} -r --requirement -c --constraint -e --editable -i -f --find-links -p --python --timeout"

@@ -2,8 +2,8 @@
 
 import re
 
-from intentcage.adapters.infer import marks
-from intentcage.adapters.infer.call import Lines, ProgramCall, Tool, options, table, unknown
+from intentcage.inference import marks
+from intentcage.inference.call import Lines, ProgramCall, Tool, options, table, unknown
 
 
 def _prefix(valued: str = "", *, operands: int = 0, outputs: str = "") -> Tool:

@@ -3,9 +3,12 @@
 A mark is a lone surrogate, which neither a command line nor a file's name can hold.
 """
 
-import fnmatch
+import functools
 import os
 import re
+from collections.abc import Iterable
+
+from intentcage.policy import patterns
 
 STAR = "\ud800"  # any text within one name
 DEEP = "\ud801"  # any number of names; it stands alone between slashes
@@ -13,7 +16,6 @@ UNKNOWN = "\ud802"  # any text at all
 
 _MARK = re.compile(f"[{STAR}{DEEP}{UNKNOWN}]")
 _NOT_BYTES = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")
-_TOKEN = re.compile(rb"\\x([0-9a-fA-F]{2})|\\(.)|(\*+)|([^\\*]+)", re.DOTALL)
 
 
 def is_known(word: str) -> bool:
@@ -84,37 +86,27 @@ def as_pattern(path: str, workspace: str) -> str:
     return "".join(c if c.isprintable() else "".join(f"\\x{byte:02x}" for byte in os.fsencode(c)) for c in text)
 
 
-def from_pattern(pattern: str, workspace: str) -> str:
-    """The inverse of `as_pattern`."""
-    word = b""
-    pieces = []
-    for code, escaped, stars, plain in _TOKEN.findall(os.fsencode(unmarked(pattern))):
-        word += bytes.fromhex(code.decode()) + escaped + plain
-        if stars:
-            pieces += [os.fsdecode(word), STAR if len(stars) == 1 else DEEP]
-            word = b""
-    path = "".join([*pieces, os.fsdecode(word)])
-    if pattern == "~" or pattern.startswith("~/"):
-        return tidy(os.path.expanduser("~") + path[1:])
-    return tidy(path if path.startswith("/") else f"{workspace}/{path}")
+@functools.lru_cache(4096)
+def _pattern(path: str) -> patterns.Pattern:
+    def name(text: str) -> patterns.Name:
+        return patterns.ANY_NAMES if text == DEEP else tuple(map(os.fsencode, _MARK.split(text)))
 
-
-def _fits(outer: str, inner: str) -> bool:
-    if inner == DEEP or STAR not in outer:
-        return outer == inner
-    return fnmatch.fnmatchcase(inner, re.sub(r"[*?[]", r"[\g<0>]", outer).replace(STAR, "*"))
+    return patterns.Pattern(tuple(map(name, names(path))))
 
 
 def covers(outer: str, inner: str) -> bool:
-    """Whether a lease on `outer` reaches all of `inner`. The rules have the last word; this only picks what to ask."""
-    wanted = names(outer)
-    places = {0}
-    for name in [*names(inner), ""]:
-        places |= {place + 1 for place in places if wanted[place : place + 1] == [DEEP]}
-        if len(wanted) in places:
-            return True
-        deep = {place for place in places if wanted[place] == DEEP}
-        places = deep | {place + 1 for place in places - deep if name and _fits(wanted[place], name)}
-        if not places:
-            break
-    return False
+    """Whether a lease on `outer` reaches all of `inner`."""
+    return patterns.contains(_pattern(outer), _pattern(inner))
+
+
+@functools.lru_cache(1024)
+def _bound(spelt: str, workspace: str) -> patterns.Pattern:
+    pattern = patterns.parse(spelt)
+    start = {"root": "/", "workspace": workspace, "home": os.path.expanduser("~")}[pattern.start]
+    return pattern.beneath(_pattern(start))
+
+
+def reaches(spelt: Iterable[str], workspace: str, path: str) -> bool:
+    """Only the daemon knows what a pattern of the rules such as `{ignored}` stands for, so here it reaches nothing."""
+    plain = (each.replace("{git}", ".git") for each in spelt)
+    return any(patterns.contains(_bound(each, workspace), _pattern(path)) for each in plain if each[:1] != "{")

@@ -2,9 +2,10 @@
 
 import re
 
-from intentcage.adapters.infer import files, marks, web
-from intentcage.adapters.infer.call import Lines, ParsedOptions, ProgramCall, options, table
-from intentcage.adapters.infer.needs import Chore
+from intentcage.inference import files, marks, web
+from intentcage.inference.call import Lines, ParsedOptions, ProgramCall, options, table
+from intentcage.inference.needs import Chore
+from intentcage.policy.git import config
 
 _READS = """annotate apply archive blame cat-file check-attr check-ignore cherry count-objects describe diff diff-files
     diff-index diff-tree for-each-ref format-patch fsck grep help log ls-files ls-remote ls-tree merge-base name-rev
@@ -39,13 +40,11 @@ def _remotes(call: ProgramCall) -> dict[str, str]:
 def _sections(call: ProgramCall, file: str, kind: str) -> dict[str, dict[str, str]]:
     """The keys of each section of that kind in a config file, by the section's name."""
     sections: dict[str, dict[str, str]] = {}
-    keys: dict[str, str] = {}
-    for line in map(str.strip, call.read(f"{_top(call)}/{file}").split("\n")):
-        if header := re.match(r'\[(\w+)(?: "([^"]*)")?\]', line):
-            keys = sections.setdefault(header[2] or "", {}) if header[1].lower() == kind else {}
-        elif "=" in line:
-            key, _, value = map(str.strip, line.partition("="))
-            keys.setdefault(key.lower(), value[1:-1].replace('\\"', '"') if value[:1] == value[-1:] == '"' else value)
+    for each in config.readable(call.read(f"{_top(call)}/{file}").encode()):
+        if each.section == kind.encode():
+            keys = sections.setdefault((each.subsection or b"").decode(), {})
+            if each.value is not None:
+                keys.setdefault(each.name.decode(), each.value.decode())
     return sections
 
 

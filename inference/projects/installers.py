@@ -1,10 +1,10 @@
 """More package managers, of which their installs are known."""
 
-from intentcage.adapters.infer import web
-from intentcage.adapters.infer.call import ProgramCall, Tool, options, table
-from intentcage.adapters.infer.marks import DEEP
-from intentcage.adapters.infer.needs import Chore
-from intentcage.adapters.infer.projects.builds import builder
+from intentcage.inference import web
+from intentcage.inference.call import ProgramCall, Tool, options, table
+from intentcage.inference.marks import DEEP
+from intentcage.inference.needs import Chore
+from intentcage.inference.projects.builds import builder
 
 
 def _installer(verbs: str, files: str = "", *, by_default: bool = False) -> Tool:

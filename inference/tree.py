@@ -6,9 +6,10 @@ import os
 import stat
 from collections.abc import Callable, Iterator, Sequence
 
-from intentcage.adapters.infer import marks
-from intentcage.adapters.infer.contents import Contents, Unreadable
-from intentcage.adapters.infer.needs import LONGEST_PATH, MOST_WORDS, Needs, WorkAllowance
+from intentcage.inference import marks
+from intentcage.inference.contents import Contents
+from intentcage.inference.needs import LONGEST_PATH, MOST_WORDS, Needs, WorkAllowance
+from intentcage.protocol.oversight import Unreadable
 
 HOME = "/dev/home"  # stands for the sandbox's own home, which needs no lease
 _OWN = ("/tmp", "/var/tmp", "/dev", "/proc", "/usr", "/bin", "/sbin", "/lib")  # the floor has all there is of these

@@ -1,5 +1,5 @@
 """Package managers and builds. An install gets nothing on use, so all that it writes is named here or by `install`."""
 
-from intentcage.adapters.infer.projects import builds, installers, node, python
+from intentcage.inference.projects import builds, installers, node, python
 
 TOOLS = builds.TOOLS | installers.TOOLS | node.TOOLS | python.TOOLS

@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 
 from tree_sitter import Node
 
-from intentcage.adapters.infer import marks, syntax
-from intentcage.adapters.infer.call import Lines
-from intentcage.adapters.infer.marks import STAR, UNKNOWN
-from intentcage.adapters.infer.needs import LONGEST_PATH, MOST_WORDS
-from intentcage.adapters.infer.tree import HOME, TooMany, WorkspaceView
+from intentcage.inference import marks, syntax
+from intentcage.inference.call import Lines
+from intentcage.inference.marks import STAR, UNKNOWN
+from intentcage.inference.needs import LONGEST_PATH, MOST_WORDS
+from intentcage.inference.tree import HOME, TooMany, WorkspaceView
 
 # Until a word is finished, the characters that no quote protects are kept apart from those that one does.
 _SPECIAL = "*?[]{},"

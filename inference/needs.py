@@ -3,7 +3,7 @@
 import enum
 import time
 
-from intentcage.adapters.infer import marks
+from intentcage.inference import marks
 
 MOST_STEPS = 200_000
 MOST_SECONDS = 3  # of CPU time, so that a busy machine infers the same

@@ -1,7 +1,7 @@
 """Interpreters: the modules that they are told to run, and the files that they edit in place. No program is read."""
 
-from intentcage.adapters.infer import text, web
-from intentcage.adapters.infer.call import Lines, ProgramCall, options, table
+from intentcage.inference import text, web
+from intentcage.inference.call import Lines, ProgramCall, options, table
 
 
 def _python(call: ProgramCall) -> Lines | None:

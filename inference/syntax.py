@@ -7,7 +7,7 @@ import tree_sitter
 import tree_sitter_bash
 from tree_sitter import Node
 
-from intentcage.adapters.infer.needs import WorkAllowance
+from intentcage.inference.needs import WorkAllowance
 
 # The grammar reads neither `<>` nor a pipe after `<<END >file`. It does read these, which need the same rights.
 _READ_AND_WRITE = re.compile(r"(?<=[\s\d])<>(?=\s*[\w./])")

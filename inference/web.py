@@ -3,9 +3,9 @@
 import re
 import urllib.parse
 
-from intentcage.adapters.infer import marks
-from intentcage.adapters.infer.call import ProgramCall, options, table
-from intentcage.adapters.infer.needs import MOST_HOSTS, Needs
+from intentcage.inference import marks
+from intentcage.inference.call import ProgramCall, options, table
+from intentcage.inference.needs import MOST_HOSTS, Needs
 
 URL = re.compile(r"\b(?:https?|wss?)://[^\s'\"`<>)]{1,2048}")
 

@@ -9,12 +9,12 @@ import time
 
 import msgspec
 
-from intentcage.adapters.infer import marks, words
-from intentcage.adapters.infer.call import Lines, ProgramCall, table, unknown
-from intentcage.adapters.infer.marks import DEEP, STAR, UNKNOWN
-from intentcage.adapters.infer.needs import MOST_WORDS, Spent
-from intentcage.adapters.infer.tree import TooMany
-from intentcage.adapters.infer.wrappers import filled
+from intentcage.inference import marks, words
+from intentcage.inference.call import Lines, ProgramCall, table, unknown
+from intentcage.inference.marks import DEEP, STAR, UNKNOWN
+from intentcage.inference.needs import MOST_WORDS, Spent
+from intentcage.inference.tree import TooMany
+from intentcage.inference.wrappers import filled
 
 _RUNS = ("-exec", "-execdir", "-ok", "-okdir")
 _TO_FILE = ("-fprint", "-fprint0", "-fprintf", "-fls")

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from tree_sitter import Node
 
-from intentcage.adapters.infer import files, find, git, interpreters, marks, projects, syntax, text, web, wrappers
-from intentcage.adapters.infer.call import Lines, ProgramCall, options, unknown
-from intentcage.adapters.infer.needs import LONGEST_PATH, Spent
-from intentcage.adapters.infer.tree import HOME, WorkspaceView
-from intentcage.adapters.infer.words import ShellState
+from intentcage.inference import files, find, git, interpreters, marks, projects, syntax, text, web, wrappers
+from intentcage.inference.call import Lines, ProgramCall, options, unknown
+from intentcage.inference.needs import LONGEST_PATH, Spent
+from intentcage.inference.tree import HOME, WorkspaceView
+from intentcage.inference.words import ShellState
 
 TOOLS = text.TOOLS | files.TOOLS | wrappers.TOOLS | find.TOOLS | git.TOOLS | projects.TOOLS | web.TOOLS
 TOOLS |= interpreters.TOOLS
