@@ -15,9 +15,9 @@ _LARGEST = 1 << 18
 
 
 def _without_logins(call: TrappedCall, found: Pinned) -> bytes | None:
-    """What may be read of a file whose forbids all have `without_logins`.
+    """The file with its logins removed, if all its forbids have `without_logins`.
 
-    git gets the whole file or nothing, or it would commit what is left over the real one.
+    git gets the whole file or nothing, or it would commit the redacted text over the real one.
     """
     policy = call.sandbox.policy
     forbids = policy.forbidding(Access.READ, found.path, Subject.FILE, call.made)

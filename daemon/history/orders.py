@@ -1,4 +1,4 @@
-"""What the daemon and a keeper say to each other, and what the history's jobs are told."""
+"""Messages between the daemon and a keeper, and the arguments of the history's jobs."""
 
 import msgspec
 
@@ -23,7 +23,7 @@ class UndoOrder(msgspec.Struct, frozen=True):
 
 
 class KeeperSetup(msgspec.Struct, frozen=True):
-    """With the two channels to the broker and, unless it is `unusable`, the user's folder of the history."""
+    """Sent with the two sockets to the broker and, unless `unusable`, a descriptor of the user's history folder."""
 
     caller: Caller
     workspace: bytes
@@ -39,7 +39,7 @@ class SetLimits(msgspec.Struct, frozen=True):
 
 
 class WatchLease(msgspec.Struct, frozen=True):
-    """With a descriptor of each of the host's folders that it can write in."""
+    """Sent with a descriptor for each of `roots`, the host folders that the lease can write in."""
 
     lease: str
     intent: str
@@ -53,28 +53,28 @@ class NameCommand(msgspec.Struct, frozen=True):
 
 
 class FinishLease(msgspec.Struct, frozen=True):
-    """Nothing holds its files any more. The answer has `locks`."""
+    """No process has the lease's files open any more. The answer carries `locks`."""
 
     lease: str
 
 
 class FinishCommand(msgspec.Struct, frozen=True):
-    """None of its processes is left. There is no answer."""
+    """All of the command's processes have exited. There is no answer."""
 
     command: str
 
 
 class TellChanges(msgspec.Struct, frozen=True):
-    """Without `leases` it is asked once for each command. The answer has `changes`."""
+    """Asks for a command's `changes`. Sent without `leases` exactly once for each command."""
 
     command: str
-    leases: list[str] | None = None  # only what it did under these, while it runs on
+    leases: list[str] | None = None  # only its changes under these leases, while it is still running
 
 
 Order = SetLimits | WatchLease | NameCommand | FinishLease | FinishCommand | TellChanges
 
 
 class KeeperAnswer(msgspec.Struct, frozen=True):
-    locks: list[bytes] = []  # those of git's that were made and are still there
+    locks: list[bytes] = []  # git lock files that the lease created and left behind
     changes: list[tuple[bytes, Effect, bytes | None]] = []
     omitted: int = 0

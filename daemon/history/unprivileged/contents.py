@@ -1,4 +1,4 @@
-"""Finds the bytes that a file once had. A step that only moved a file has none, but a later one may."""
+"""Finds a file's earlier content. A step that only renamed the file did not save it, but a later step may have."""
 
 import collections
 import contextlib
@@ -20,8 +20,7 @@ TICK_NS = 20_000_000
 
 class Contents:
     def __init__(self, folder: HistoryFolder, steps: list[StoredStep], workspace: Iterable[Entry] = ()) -> None:
-        """Of these steps, and of the undos that followed them in the workspace. Its other later steps are read when
-        they are needed."""
+        """Indexes `steps` and the workspace's later undos. Other later steps are loaded on demand."""
         self._folder = folder
         self._kept = collections.defaultdict[Identity, list[KeptContent]](list)
         self._reborn: dict[Identity, Identity] = {}
@@ -53,13 +52,13 @@ class Contents:
         return time
 
     def with_old_time(self, state: FileState | None) -> FileState | None:
-        """An undo gives a file the present time. It is still the version that had the old one."""
+        """Maps an mtime that an undo set back to the original one, since both stand for the same version."""
         if not state or not self._old_times:
             return state
         return replace(state, modified=self._old_time(state.identity, state.modified))
 
     def _lasted_until(self, name: str) -> int:
-        """A file's time comes from a coarser clock than a step's name."""
+        """When the step last wrote its journal, plus a tick: mtimes come from a coarser clock than step names."""
         try:
             return max(started(name), os.lstat(name, dir_fd=self._folder.fd).st_mtime_ns + TICK_NS)
         except FileNotFoundError:
@@ -74,7 +73,7 @@ class Contents:
             self._note_new_times(step)
 
     def _note_new_times(self, step: StoredStep) -> None:
-        """A file that a step never wrote has its old content under its new time, and under any it had meanwhile."""
+        """Records which mtimes mean the same content: a step can change a file's mtime without writing to it."""
         written = {content.record.identity for content in step.contents if not self._is_void(content)}
         later = {span.after.identity: span.after.modified for span in step.spans if span.after}
         for span in step.spans:
@@ -88,7 +87,7 @@ class Contents:
         identity = self.original(state.identity)
         kept = [each.record for each in self._kept.get(identity, ())]
         times = [state.modified]
-        for time in times:  # it grows as we go
+        for time in times:  # the list grows during the loop
             periods = self._unwritten.get((identity, time), ())
             meanwhile = {each.modified for each in kept if any(each.time in period for period in periods)}
             times += meanwhile.union(self._retimed.get((identity, time), ())).difference(times)
@@ -103,19 +102,19 @@ class Contents:
         self._kept[self.original(record.identity)].append(content)
 
     def original(self, identity: Identity) -> Identity:
-        """The file that this one was restored from, through any number of undos."""
+        """The inode that this one was restored from, through any number of undos."""
         seen = {identity}
         while (older := self._reborn.get(identity)) and older not in seen:
             seen.add(identity := older)
         return identity
 
     def find(self, state: FileState, since: int, *, anywhere: bool = True) -> KeptContent | None:
-        """What the file had at the time `since`, though the history may no longer have its bytes.
+        """The record of the file's content at the time `since`. Its bytes may have been evicted.
 
-        Without `anywhere`, no step is read only because nothing fits.
+        Without `anywhere`, finding no match does not load the later steps.
         """
         found = self._nearest(state, since)
-        # Size and time fit several contents, and a step that is still unread may have kept an earlier one.
+        # Size and mtime can match several contents, and a step that is not loaded yet may have saved an earlier one.
         doubtful = found and not state.digest and found.record.time not in self._own
         if self._unread and (doubtful or (anywhere and not found)):
             self.add(stored(self._folder, self._unread))
@@ -147,7 +146,7 @@ class Contents:
         return False
 
     def outcome(self, state: FileState) -> bytes | None:
-        """A text as one of the steps left it."""
+        """The text with this state's digest, if one of the steps saved it as its result."""
         with contextlib.suppress(FileNotFoundError):
             return self.read(kept, state.size) if (kept := self._outcomes.get(state.digest)) else None
         return None
@@ -158,13 +157,13 @@ class Contents:
             return os.pread(fd, length, offset)
 
     def is_in(self, content: KeptContent, pinned: int) -> bool:
-        """Whether a large file of its size has it."""
+        """Whether the file `pinned`, which is large and of the same size, has this content."""
         with contextlib.suppress(FileNotFoundError), closing(self._folder.open(content.name, os.O_PATH)) as kept:
             return copies.have_same_bytes(kept, pinned)
         return False
 
     def write(self, content: KeptContent, target: int) -> None:
-        """Into an empty file."""
+        """Writes the content to `target`, which must be empty."""
         if content.place:
             copies.write_at(target, self.read(content, 0), 0)
         else:

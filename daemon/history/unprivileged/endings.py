@@ -1,7 +1,7 @@
-"""Finds the moment at which a running step is done with a path: it has changed it, and has closed it.
+"""Detects when a running step is done with a path: it has changed the file, and has closed it.
 
-What happens to the path afterwards is someone else's doing, until the step asks for it again. The broker tells the
-keeper of every change but those of modes and times, and the removal of a file that the step has only just made.
+Later changes are attributed to someone else, until the step asks about the path again. The broker reports every change
+to the keeper, except changes of mode and times, and the removal of a file that the step has just created.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ from intentcage.kernel import openers
 
 _FIRST_LOOK_SECONDS = 0.004
 _LONGEST_WAIT_SECONDS = 1.0
-_PATIENCE_SECONDS = 2.0  # a keeper that is busy puts its looks off for so long
+_PATIENCE_SECONDS = 2.0  # how long a busy keeper postpones its checks
 _LOOKS_AT_ONCE = 20
 _MOST_HELD = 32 << 20
 _JOURNALS = b"-journal", b"-wal"
@@ -32,12 +32,12 @@ class End(msgspec.Struct, frozen=True, gc=False):
 
 
 class _Use(msgspec.Struct, gc=False):
-    asked: FileState | None  # when the step last asked for it
+    asked: FileState | None  # the path's state at the step's last request
     change: Change
     made: bool = False
     shared: bool = False
     end: End | None = None
-    due: float = 0.0  # 0: no look is planned
+    due: float = 0.0  # 0: no check is scheduled
     wait: float = _FIRST_LOOK_SECONDS
 
 
@@ -67,8 +67,8 @@ class Endings:
         self._plan(path, use, use.wait)
 
     def asked(self, path: bytes, change: Change, state: FileState | None) -> None:
-        """The step is about to change a path that is in this state."""
-        if b"/.git/objects/" in path:  # there are many, and nobody changes one
+        """Records that the step is about to change `path`, which is now in `state`."""
+        if b"/.git/objects/" in path:  # git objects are numerous and immutable
             return
         use = self._uses.setdefault(path, _Use(state, change))
         use.asked = state
@@ -82,7 +82,7 @@ class Endings:
             self._paths[state.identity] = path
 
     def hurry(self, identity: Identity) -> None:
-        """The file has just been closed."""
+        """Checks the file at once, since it has just been closed."""
         if (path := self._paths.get(identity)) and (use := self._uses.get(path)) and not use.end:
             use.wait = _FIRST_LOOK_SECONDS / 8
             self._plan(path, use, 0)
@@ -92,7 +92,7 @@ class Endings:
         return self._looks[0][0] if self._looks else None
 
     def look(self, *, busy: bool) -> Iterator[bytes]:
-        """At a few of the paths that are due. Yields those that the step is now done with."""
+        """Checks a few of the paths that are due. Yields those that the step is now done with."""
         until = time.monotonic() - (_PATIENCE_SECONDS if busy else 0)
         for _ in range(_LOOKS_AT_ONCE):
             if not self._looks or self._looks[0][0] > until:
@@ -106,7 +106,7 @@ class Endings:
                     yield path
 
     def _has_acted(self, use: _Use, state: FileState | None) -> bool:
-        """The broker acts some time after it has asked."""
+        """Whether the announced change has happened: the broker performs it some time after its request."""
         if not state or not use.asked or state.identity != use.asked.identity:
             return state != use.asked
         if use.change is Change.WRITE and self._writers.has_closed(state.identity):
@@ -115,7 +115,7 @@ class Endings:
 
     def _look_at(self, path: bytes, use: _Use, pinned: int | None) -> None:
         state = None if pinned is None else states.state_at(path, pinned)
-        if state and (state.is_folder or state.links > 1):  # it may be changed under another name
+        if state and (state.is_folder or state.links > 1):  # it can change through another path
             return
         is_done = self._has_acted(use, state)
         if is_done and (pinned is None or not state or not state.is_regular):
@@ -143,13 +143,13 @@ class Endings:
         self._held += len(content or b"")
         use.end = End(state, content)
         self._paths[state.identity] = path
-        if state.size > SMALL:  # no digest will tell of a later write
+        if state.size > SMALL:  # a large file has no digest that would reveal a later write
             self._writers.watch(state.identity, pinned)
         else:
             self._writers.forget(state.identity)
 
     def _judge_writes(self, path: bytes, use: _Use, verdict: Wrote) -> None:
-        """A step that has only held the file open while another process wrote to it leaves it as it found it."""
+        """If the step only held the file open while another process wrote to it, the step has not changed it."""
         has_journal = any(path + ending in self._uses for ending in _JOURNALS)
         if verdict is Wrote.OTHERS_LATER or (verdict is Wrote.OTHERS and not has_journal):
             use.end = End(use.asked, is_past=True)
@@ -178,11 +178,11 @@ class Endings:
             return None if now and now.digest == left.digest else use.end
         if self._verdict(path, now) is Wrote.SANDBOX:
             return None
-        use.end = msgspec.structs.replace(use.end, is_past=True)  # a verdict is given only once
+        use.end = msgspec.structs.replace(use.end, is_past=True)  # `take_verdict` answers only once
         return use.end
 
     def close(self, path: bytes, now: FileState | None) -> tuple[End | None, bool]:
-        """What `overtaken` says, and whether another process wrote while the step did."""
+        """Stops tracking the path. Returns `overtaken`'s result, and whether another process wrote concurrently."""
         if not (use := self._uses.get(path)):
             return None, False
         if not use.end and now:

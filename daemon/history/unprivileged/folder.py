@@ -1,13 +1,13 @@
-"""One user's folder of the history, and the bounds on it. Any number of keepers and jobs may share it.
+"""One user's history folder, and its size and age limits. Any number of keepers and jobs may share it.
 
 TIME-WORKSPACE-SANDBOX     a step's journal. TIME is in nanoseconds, and WORKSPACE is a hash of its path
-TIME-WORKSPACE-SANDBOX.N   a large content of that step's, or many small ones. An ending after N says their worth
-TIME-WORKSPACE-SANDBOX.new its slate, until it is finished
-SANDBOX.live               locked for as long as that sandbox, apply or undo lives
-used                       the bytes that are taken or promised. It may say too much, until the next count
-dropped                    the headers of the latest steps that have gone, so that an undo can say what it lacks
+TIME-WORKSPACE-SANDBOX.N   one large saved content of that step, or many small ones. A suffix after N is their `Worth`
+TIME-WORKSPACE-SANDBOX.new the step's slate, until the step is finished
+SANDBOX.live               locked with flock(2) while that sandbox, apply or undo runs
+used                       the bytes in use or reserved. It may be too high until the next recount
+dropped                    the headers of recently evicted steps, so that an undo can say which are missing
 left                       which large files steps have written
-undoing                    locked by an undo. Meanwhile nothing else drops a step
+undoing                    locked by an undo. Meanwhile nothing else evicts a step
 """
 
 import contextlib
@@ -30,7 +30,7 @@ from intentcage.protocol.units import format_size
 
 _STEP = re.compile(r"\d{19}-[0-9a-f]{16}-[0-9a-f]{12}")
 _OF_A_STEP = re.compile(rf"({_STEP.pattern})(?:\.new|\.\d+({'|'.join(each.value for each in Worth)}))?")
-_MOST_DROPPED = 1 << 20  # bytes in the file `dropped`, and as many in the one before it
+_MOST_DROPPED = 1 << 20  # bytes in `dropped` before it is rotated to `dropped.1`
 _PROMISED_AT_ONCE = 1 << 18
 _LEFT_FREE = 64 << 20  # a large copy leaves this much of the disk to the work itself
 
@@ -72,7 +72,7 @@ class HistoryFolder:
             os.unlink(name, dir_fd=self.fd)
 
     def _names(self) -> list[str]:
-        """Through a new descriptor: btrfs lists only what was there when a folder was opened."""
+        """Lists through a new descriptor: btrfs lists only the entries that existed when the folder was opened."""
         with closing(os.open(".", os.O_DIRECTORY, dir_fd=self.fd)) as fd:
             return sorted(os.listdir(fd))
 
@@ -98,7 +98,7 @@ class HistoryFolder:
         while True:
             with closing(self.open(name, os.O_RDWR | os.O_CREAT)) as fd:
                 fcntl.flock(fd, fcntl.LOCK_EX)
-                if os.fstat(fd).st_nlink:  # or else it was dropped as a dead one's while we waited
+                if os.fstat(fd).st_nlink:  # else the lock file was unlinked as stale while we waited
                     yield fd
                     return
 
@@ -117,7 +117,7 @@ class HistoryFolder:
 
     @contextlib.contextmanager
     def living(self, sandbox: str) -> Iterator[None]:
-        """No step of this sandbox is dropped meanwhile."""
+        """Holds the sandbox's `.live` lock, which protects its steps from eviction."""
         with self.locked(f"{sandbox}.live"):
             try:
                 yield
@@ -127,7 +127,7 @@ class HistoryFolder:
                     self.give_back(0)
 
     def take(self, size: int, worth: Worth = Worth.ORIGINAL, *, on_disk: bool = True, own: str = "") -> None:
-        """Before the step `own` keeps so many bytes. Raises CannotKeep if what is worth less cannot make room."""
+        """Reserves `size` bytes for the step `own`. Raises CannotKeep if evicting lesser content cannot make room."""
         needed = size if on_disk else 0
         if size > self._promised:
             with self.locked("used") as counter:
@@ -139,7 +139,7 @@ class HistoryFolder:
         self._promised -= size
 
     def thin(self) -> None:
-        """The versions between a session's start and its latest steps take no more than their share."""
+        """Evicts sessions' intermediate versions, oldest first, until they fit their share of the history."""
         with self.locked("used") as counter:
             if self._read(counter) > self.rules.size * room.OWN_SHARE:
                 files = room.between(self._droppable(self._files()))
@@ -151,7 +151,7 @@ class HistoryFolder:
                         self._write(counter, self._read(counter) - each.size)
 
     def give_back(self, size: int) -> None:
-        """Bytes that were taken and are free again, and what was promised to us."""
+        """Releases `size` freed bytes, and the rest of our reservation."""
         with self.locked("used") as counter:
             self._write(counter, self._read(counter) - size - self._promised)
             self._promised = 0
@@ -184,7 +184,7 @@ class HistoryFolder:
     def _droppable(self, files: list[Stored]) -> list[Stored]:
         if not self.spared and self._is_locked("undoing"):
             return []
-        # The steps that we are undoing lose no more than a live sandbox's.
+        # Protect the steps that we are undoing like a live sandbox's.
         return [x._replace(is_live=x.is_live or x.step in self.spared) for x in files if x.name not in self.spared]
 
     def _drop(self, file: Stored) -> None:
@@ -204,7 +204,7 @@ class HistoryFolder:
                 os.rename("dropped", "dropped.1", src_dir_fd=self.fd, dst_dir_fd=self.fd)
 
     def _make_room(self, size: int, on_disk: int, worth: Worth, own: str) -> int:
-        """Returns what is used afterwards. Nothing is dropped for a change that would not fit in any case."""
+        """Evicts files, and returns the bytes in use afterwards. Evicts nothing if `size` would not fit anyway."""
         files = self._files()
         is_full = size + sum(x.size for x in files if x.worth is Worth.OWN) > self.rules.size * room.OWN_SHARE
         others = self._droppable([each for each in files if each.step != own])
@@ -219,7 +219,7 @@ class HistoryFolder:
         free = self._free()  # btrfs counts a removed file's blocks as free only some time later
         gone = set()
         for each in droppable:
-            # A little more than is needed, so that a full history is not counted again for every change.
+            # Free a little extra, so that a full history is not rescanned for every change.
             wanted = self.rules.size * (0.95 if each.worth.is_own or each.name == each.step else 1)
             if each.step not in gone and used + size <= wanted and free >= _with_margin(on_disk):
                 break

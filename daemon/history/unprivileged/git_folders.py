@@ -1,4 +1,4 @@
-"""What a path is to git: gitrepository-layout(5)."""
+"""Classifies the paths in a git folder: gitrepository-layout(5)."""
 
 import enum
 import os
@@ -9,11 +9,11 @@ from intentcage.daemon.files.tree import lineage
 
 
 class Part(enum.Enum):
-    """Each with the paths that it has inside a git folder. The first that fits counts."""
+    """Each value is a pattern for paths relative to the git folder. The first match wins."""
 
     LOCK = rb".*\.lock"
     OBJECT = rb"(?:lfs/)?objects(?:/\w\w(?:/\w+){0,2}|/pack(?:/pack-.*)?|/info(?:/alternates)?)?|lfs|sharedindex\.\w+"
-    ABOUT_OBJECTS = rb"(?:objects|lfs)/.*|shallow"  # it describes the objects as they are now
+    ABOUT_OBJECTS = rb"(?:objects|lfs)/.*|shallow"  # metadata that describes the current objects
     REFERENCE = rb"HEAD|packed-refs|(?:refs|reftable)(?:/.*)?|logs/refs/stash"
     LOG = rb"logs(?:/.*)?"
     SCRATCH = rb"ORIG_HEAD|FETCH_HEAD|AUTO_MERGE|REBASE_HEAD|\w+_EDITMSG|gc\.\w+|info|info/refs|worktrees|rr-cache.*"
@@ -33,14 +33,14 @@ def part_of(path: bytes, folder: bytes) -> Part:
 
 
 def is_git_folder(folder: bytes, exists: Exists = os.path.lexists) -> bool:
-    """One that git can use: a repository's, or that of one of its linked work trees."""
+    """Whether git can use `folder`, as a repository's git folder or as a linked work tree's."""
     if not exists(folder + b"/HEAD"):
         return False
     return (exists(folder + b"/objects") and exists(folder + b"/refs")) or exists(folder + b"/commondir")
 
 
 def common_of(folder: bytes) -> bytes:
-    """The folder with the objects and the branches."""
+    """git's common directory, which holds the objects and the branches."""
     above, name = os.path.split(os.path.dirname(folder))
     return above if name == b"worktrees" and not os.path.isdir(folder + b"/objects") else folder
 

@@ -1,4 +1,4 @@
-"""Each job on a user's history. The first argument is the descriptor of that user's folder."""
+"""The jobs on a user's history. Each takes the descriptor of that user's history folder first."""
 
 import base64
 import contextlib
@@ -36,7 +36,7 @@ _NO_ROOM = "the history had no room for it"
 
 
 def _as_reply(value: Value) -> bytes:
-    """Only JSON carries names that are not UTF-8."""
+    """Encodes the reply as JSON, since only that encoding carries names that are not UTF-8."""
     return frame(reply_for(value)["parameters"])[:-1]
 
 
@@ -109,7 +109,7 @@ def list_steps(
 def _version(
     span: Span, after: bool, spans: dict[bytes, Span], own: Contents, later: Callable[[], Contents], roots: Roots
 ) -> bytes | str:
-    """Its bytes, or why they are missing. Reading `later` steps takes long, so that comes last."""
+    """The bytes before or after the span, or why they are missing. Loading `later` steps is slow, so it comes last."""
     state = span.after if after else span.before
     if state is None or not (state.is_regular or stat.S_ISLNK(state.mode)):
         return "it is neither a file nor a link"
@@ -194,7 +194,7 @@ def _require_undoable(steps: list[StoredStep], paths: set[bytes] | None, command
 def _carry_out(
     folder: HistoryFolder, plan: Plan, undoing: Undoing, verb: str, paths: set[bytes] | None
 ) -> tuple[list[bytes], str | None]:
-    """Returns what was put back, and the id of this undo if it has changed anything."""
+    """Returns the restored paths, and this undo's id if it changed anything."""
     folder.spared = plan.needed_files()
     names = [step.name for step in plan.steps]
     argv = ["intentcage", verb]

@@ -1,6 +1,6 @@
-"""The format of one step's journal. It is only ever appended to, so a crash costs at most its last entry.
+"""The format of one step's journal. The file is append-only, so a crash loses at most its last entry.
 
-Each entry is two little-endian 32-bit lengths, a record in msgpack, and the bytes that go with that record.
+Each entry is two little-endian 32-bit lengths, a record in msgpack, and that record's payload.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ from intentcage.daemon.history.unprivileged.states import FileState, Identity
 from intentcage.daemon.history.unprivileged.worth import Worth
 from intentcage.protocol.errors import IntentcageError
 
-FORMAT = 3  # the first had no slates, and the second none of the records after `Slate`
+FORMAT = 3  # format 1 had no slates, and format 2 none of the records after `Slate`
 
 _LENGTHS = struct.Struct("<II")
 
@@ -27,7 +27,7 @@ class Header(_Versioned, frozen=True, kw_only=True):
     """The first record."""
 
     workspace: bytes
-    sandbox: str  # an apply and an undo each make up an id
+    sandbox: str  # an apply or an undo has a random id here
     sandbox_name: str | None = None
     session: str | None = None
     command: str
@@ -35,9 +35,9 @@ class Header(_Versioned, frozen=True, kw_only=True):
     intent: str
     why: str = ""
     argv: list[str] = []
-    undoes: list[str] = []  # steps
-    paths: list[bytes] | None = None  # that an undo was asked for
-    identity: Identity | None = None  # the workspace's, by which it is known after a rename
+    undoes: list[str] = []  # the names of the steps that this one undoes
+    paths: list[bytes] | None = None  # the paths that an undo was limited to
+    identity: Identity | None = None  # of the workspace, to recognise it after a rename
 
 
 class _Record(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -45,7 +45,7 @@ class _Record(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
 
 class Was(_Record, frozen=True, tag=1):
-    """Before a step changes a path. It comes again if another step has changed that path in between."""
+    """A path's state before the step changes it. Recorded again if another step has changed the path in between."""
 
     path: bytes
     time: int
@@ -55,14 +55,14 @@ class Was(_Record, frozen=True, tag=1):
 class Became(_Record, frozen=True, tag=2):
     path: bytes
     state: FileState | None
-    same: bool  # as it was
+    same: bool  # the path is unchanged
 
 
 class Content(_Record, frozen=True, tag=3):
-    """A file's bytes follow the record. With a `file`, they are in the one of that number beside the journal.
+    """A saved content. Its bytes follow the record, or are in the side file with the number `file`.
 
-    There a large content stands alone, and small ones each have a `place`: an offset and a length. If that file is
-    missing, the history had no room for it.
+    A large content has a side file to itself. Small ones share one, each at its `place`: an offset and a length. If the
+    side file is missing, the history had no room for it.
     """
 
     identity: Identity
@@ -76,7 +76,7 @@ class Content(_Record, frozen=True, tag=3):
 
 
 class Reborn(_Record, frozen=True, tag=4):
-    """An undo made a new file in the place of one that was gone."""
+    """An undo created the inode `new` to replace `old`, which no longer existed."""
 
     new: Identity
     old: Identity
@@ -87,20 +87,20 @@ class Skipped(_Record, frozen=True, tag=5):
 
 
 class Finished(_Record, frozen=True, tag=6):
-    """The last record. An undo that was for some paths, or left some alone, is not `whole`."""
+    """The last record. An undo that was limited to some paths, or left some alone, is not `whole`."""
 
     whole: bool
 
 
 class Slate(_Record, frozen=True, tag=7):
-    """The step has a slate, whose names from `offset` on are not in the journal yet. They lie in these folders."""
+    """The step has a slate, whose paths from `offset` on are not in the journal yet. All lie beneath `roots`."""
 
     roots: list[bytes]
     offset: int
 
 
 class Outcome(_Record, frozen=True, tag=8):
-    """A text as the step left it, which a merge starts from. It is stored as a `Content` is."""
+    """A text as the step left it, which is the base of a three-way merge. Stored like a `Content`."""
 
     digest: bytes
     file: int
@@ -109,7 +109,7 @@ class Outcome(_Record, frozen=True, tag=8):
 
 
 class Unwritten(_Record, frozen=True, tag=9):
-    """The large content of this number was removed again, since the file itself still has it."""
+    """The large content with this number was deleted again, since the original file was never overwritten."""
 
     file: int
 
@@ -121,9 +121,9 @@ class Shared(_Record, frozen=True, tag=10):
 
 
 class Pointed(_Record, frozen=True, tag=11):
-    """Between two times, the step moved these references of a repository, each from one value to another.
+    """The refs of one repository that the step updated between `began` and `ended`, each with its old and new value.
 
-    `heads` has what was checked out in each work tree afterwards.
+    `heads` holds what was checked out in each work tree afterwards.
     """
 
     common: bytes
@@ -134,11 +134,11 @@ class Pointed(_Record, frozen=True, tag=11):
 
 
 class AllPointed(_Record, frozen=True, tag=12):
-    """The `Pointed` records have all that the step did to references."""
+    """The `Pointed` records cover all of the step's ref updates."""
 
 
 class Retimed(_Record, frozen=True, tag=13):
-    """An undo gave a file the present time, in place of the one that it had with this content."""
+    """An undo set a file's mtime to `new`, the current time. With this content it originally had `old`."""
 
     identity: Identity
     new: int
@@ -146,7 +146,7 @@ class Retimed(_Record, frozen=True, tag=13):
 
 
 class Stayed(_Record, frozen=True, tag=14):
-    """What an undo left alone. If that is `final`, no second try can do more."""
+    """The paths that an undo left alone. If `final`, trying again cannot restore more."""
 
     paths: list[bytes]
     final: bool
@@ -165,7 +165,7 @@ def entry(record: Header | Record, content: bytes = b"") -> bytes:
 
 
 def _entries(fd: int) -> Iterator[tuple[bytes, int, int]]:
-    """Each whole record, with the offset and the length of its bytes."""
+    """Each complete record, with the offset and the length of its payload."""
     size = os.fstat(fd).st_size
     offset = 0
     with open(fd, "rb", closefd=False) as file:
@@ -175,7 +175,7 @@ def _entries(fd: int) -> Iterator[tuple[bytes, int, int]]:
                 file.seek(offset)
             record_length, length = _LENGTHS.unpack(file.read(_LENGTHS.size).ljust(_LENGTHS.size, b"\0"))
             offset += _LENGTHS.size + record_length + length
-            if offset > size or not record_length:  # zeros are what a power cut can leave
+            if offset > size or not record_length:  # a power cut can leave zeros at the end
                 return
             yield file.read(record_length), offset - length, length
 
@@ -185,7 +185,7 @@ def _damaged(name: str, problem: Exception) -> IntentcageError:
 
 
 def read_header(fd: int, name: str) -> Header | None:
-    """None for a journal whose writer died at once."""
+    """None if the journal's writer died before it wrote the header."""
     for raw, _, _ in _entries(fd):
         try:
             if (found := msgspec.msgpack.decode(raw, type=_Versioned).format) > FORMAT:
@@ -200,7 +200,7 @@ def read_header(fd: int, name: str) -> Header | None:
 
 
 def dropped_entry(name: str, header: Header) -> bytes:
-    """What is remembered of a step that has gone."""
+    """The entry in the file `dropped` for an evicted step: its shortened header, and its name."""
     brief = msgspec.structs.replace(header, why="", argv=[word[:80] for word in header.argv[:12]], paths=None)
     return entry(brief, name.encode())
 

@@ -1,4 +1,4 @@
-"""A sandbox's keeper. It has the caller's rights, and saves what the broker is about to change.
+"""A sandbox's keeper: a process with the caller's rights that saves what the broker is about to change.
 
 The broker cannot do that itself: it must not reach the history, nor any mount but its leases'.
 """
@@ -34,9 +34,9 @@ from intentcage.kernel.privilege import PRIVILEGE
 from intentcage.policy.history import HistoryRules
 from intentcage.policy.patterns import is_under
 
-_LAST_WRITES_SECONDS = 0.2  # for the processes of a sandbox whose daemon has died to die too
+_LAST_WRITES_SECONDS = 0.2  # after the daemon dies, time for the sandbox's processes to die too
 _MOST_LOCKS = 100
-_SLATE_MS = 50  # so often the names on slates go to the journal, so that little is left for the end
+_SLATE_MS = 50  # how often slates are copied to the journal, so that little is left for the end
 _BUSY_REQUESTS = 30
 _BUSY_SECONDS = 0.06
 _NAMES_BEFORE_SLATE = 8
@@ -69,15 +69,15 @@ class _Keeper:
         self._origins = Origins(folder, setup.session or setup.sandbox)
         self.writers = Writers()
         self._living = False
-        self._may_be_repeated = False  # the request at hand
+        self._may_be_repeated = False  # the flag of the current request
         self._leases: dict[str, _Lease] = {}
         self._commands: dict[str, _Command] = {}
         self._open: dict[_Owner, Recorder] = {}
-        self._touched: dict[bytes, Repository] = {}  # by a lease that is still live
+        self._touched: dict[bytes, Repository] = {}  # the repositories that live leases have changed
         self.vouched_for: set[bytes] = set()
         self.has_slates = False
         self.listens_for_closes = False
-        self._asked = collections.deque[float](maxlen=_BUSY_REQUESTS)  # when, lately
+        self._asked = collections.deque[float](maxlen=_BUSY_REQUESTS)  # the times of the latest requests
 
     def obey(self, order: orders.Order, fds: list[int]) -> orders.KeeperAnswer | None:
         match order:
@@ -137,7 +137,10 @@ class _Keeper:
         return new
 
     def look_for_ends(self) -> float | None:
-        """Returns when to look again. While the broker asks in quick succession, it must not wait for that."""
+        """Returns when to check again.
+
+        Checks are postponed during a burst of requests, so as not to delay the broker.
+        """
         now = time.monotonic()
         is_busy = len(self._asked) == _BUSY_REQUESTS and now < self._asked[0] + _BUSY_SECONDS
         if not is_busy:
@@ -161,7 +164,7 @@ class _Keeper:
             self._touched.clear()
 
     def show_life(self) -> bool:
-        """Returns whether a step is open."""
+        """Updates the mtime of each open step's journal. Returns whether a step is open."""
         for recorder in self._open.values():
             with contextlib.suppress(OSError):
                 recorder.show_life()
@@ -205,7 +208,7 @@ class _Keeper:
         self.writers.before_opening(state.identity, pinned, is_new=is_new, may_be_repeated=self._may_be_repeated)
 
     def read_slates(self) -> None:
-        """Before anything else is noted, since the broker wrote those names first."""
+        """Must run before anything else is recorded, since the broker wrote the slates' paths first."""
         found = {recorder: names for recorder in self._open.values() if (names := recorder.new_on_slate())}
         self._asked.extend([time.monotonic()] * min(sum(map(len, found.values())), _BUSY_REQUESTS))
         self.has_slates = any(recorder.has_slate for recorder in self._open.values())
@@ -221,7 +224,7 @@ class _Keeper:
             recorder.show_slate_read()
 
     def slate_for(self, request: Keep) -> tuple[list[int], int]:
-        """If the step has use for one, and the history has room: its descriptor, and the room on it."""
+        """The slate's descriptor and its free bytes, if the step creates many paths and the history has room."""
         recorder = self._open.get((request.lease, request.command))
         if recorder and request.change in (Change.MAKE, Change.MOVE) and len(recorder.open_paths) > _NAMES_BEFORE_SLATE:
             with contextlib.suppress(CannotKeep, OSError):
@@ -231,7 +234,7 @@ class _Keeper:
         return [], 0
 
     def _note_move(self, recorder: Recorder, old: bytes, new: bytes, *, replacing: bool) -> None:
-        """What moves into a skipped place can be lost there, so its content is kept now."""
+        """Records a rename. Content that moves into a skipped folder could be lost there, so it is saved now."""
         for tail in recorder.beneath(old, new):
             old_is_skipped = self._kinds.skipped_top(old + tail)
             new_is_skipped = self._kinds.skipped_top(new + tail)
@@ -243,7 +246,7 @@ class _Keeper:
                 self._note(recorder, new + tail, Change.REMOVE if replacing and not tail else Change.SWAP)
 
     def keep(self, request: Keep, *, may_be_repeated: bool) -> NotKept | None:
-        """What is skipped may be changed even where that cannot be noted."""
+        """Returns a refusal, or None. A change of a skipped path is allowed even if recording it fails."""
         self._may_be_repeated = may_be_repeated
         self._asked.append(time.monotonic())
         if request.change is not Change.SKIPPED:
@@ -293,8 +296,11 @@ def _answer(keeper: _Keeper, asker: socket.socket) -> None:
 
 
 def _serve(keeper: _Keeper, daemon: Channel, handlers: socket.socket, loop: socket.socket) -> None:
-    """The daemon comes first: it has told us of a lease before the broker can ask under it. Then the native loop:
-    what that has waited too long for, the handlers ask again."""
+    """Serves the daemon first, then the native loop, then the handlers.
+
+    The daemon announces a lease before the broker can ask under it. The handlers repeat a request for which the native
+    loop has waited too long, so they must come after it.
+    """
     events = select.poll()
     for each in (daemon.socket, handlers, loop):
         events.register(each, select.POLLIN)

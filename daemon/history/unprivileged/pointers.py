@@ -1,6 +1,6 @@
-"""Notes the values of the references that a step moves. Their files will not do: git packs and joins those at will.
+"""Records the values of the refs that a step updates. Saving their files is not enough: git packs and compacts them.
 
-A reference has the name that git gives it across work trees, such as `refs/heads/main` or `worktrees/side/HEAD`.
+A ref has the name that git gives it across work trees, such as `refs/heads/main` or `worktrees/side/HEAD`.
 """
 
 import contextlib
@@ -24,7 +24,7 @@ Values = dict[bytes, bytes]
 
 
 def place_of(common: bytes, name: bytes) -> tuple[bytes, bytes]:
-    """The git folder that has a reference, and its name in there."""
+    """The git folder that stores the ref, and the ref's name within that folder."""
     found = _OF_A_WORK_TREE.fullmatch(name)
     return (common + b"/" + found[1], found[2]) if found else (common, name)
 
@@ -35,13 +35,13 @@ def prefix_of(folder: bytes) -> bytes:
 
 
 def _with_stashes(store: Store, name: bytes, value: bytes) -> bytes:
-    """The list of stashes is that reference's log. Its value here has a line for each, the newest first."""
+    """The stash list is the reflog of refs/stash. So that ref's value here has one line per stash, newest first."""
     lines = [b" ".join(entry) for entry in reversed(store.stashes())] if name == STASH else []
     return b"\n".join(lines) or value
 
 
 def values_of(common: bytes, names: Iterable[bytes]) -> Values:
-    """Without those that are not there. Raises OSError or ValueError."""
+    """The values of these refs, omitting missing ones. Raises OSError or ValueError."""
     stores: dict[bytes, Store] = {}
     found = {}
     for name in names:
@@ -60,7 +60,7 @@ def all_in(folder: bytes) -> Values:
 
 
 def heads_of(common: bytes) -> Values:
-    """Each work tree's HEAD, and the branches that they name."""
+    """Each work tree's HEAD, and the branches that those point to."""
     names = [HEAD]
     with contextlib.suppress(FileNotFoundError):
         names += [b"worktrees/%s/HEAD" % name for name in os.listdir(common + b"/worktrees")]
@@ -69,14 +69,14 @@ def heads_of(common: bytes) -> Values:
 
 
 class _Opened:
-    """A file of references that is about to change, with the values that it stands for."""
+    """A ref file that is about to change, with the ref values that it holds now."""
 
     def __init__(self, path: bytes, folder: bytes, *, was_absent: bool) -> None:
         self.time = time.time_ns()
         self.folder = folder
         self.values = self.read(path, folder) if folder else {}
         self.packed = Store(folder).packed() if folder and path.endswith(b"/packed-refs") else {}
-        if was_absent and folder and not path.endswith(b"/index"):  # it may have been made already
+        if was_absent and folder and not path.endswith(b"/index"):  # the broker may have created it already
             packed = {} if path.endswith(b"/packed-refs") else Store(folder).packed()
             self.values = {name: packed[name] for name in self.values if name in packed}
 
@@ -93,7 +93,7 @@ class _Opened:
 class Pointers:
     def __init__(self) -> None:
         self._opened: dict[bytes, _Opened] = {}
-        self.failed = False  # then only the files tell what the step did to the references
+        self.failed = False  # if set, only the saved files show what the step did to refs
 
     def before(self, path: bytes, *, was_absent: bool = False) -> None:
         if path not in self._opened and _MAY_NAME.fullmatch(path):
@@ -103,10 +103,10 @@ class Pointers:
                 self.failed = True
 
     def after(self, path: bytes) -> Iterator[journal.Pointed]:
-        """Once the step is done with the path."""
+        """Yields the ref updates, once the step is done with the path."""
         if not (opened := self._opened.pop(path, None)):
             return
-        folder = max(opened.folder, git_folders.nearest(path), key=len)  # it may have been made or removed meanwhile
+        folder = max(opened.folder, git_folders.nearest(path), key=len)  # it may have been created or removed meanwhile
         if not folder or git_folders.part_of(path, folder) not in (Part.REFERENCE, Part.INDEX):
             return
         common = git_folders.common_of(folder)

@@ -1,4 +1,4 @@
-"""Writes one step: the earlier state of each path before it is changed, and at the end what became of it."""
+"""Records one step: each path's state before it is changed, and its final state."""
 
 import contextlib
 import errno
@@ -27,15 +27,15 @@ from intentcage.protocol.redaction import REDACTED
 
 LIFE_SECONDS = 1.0
 
-# The first small files that a step moves are kept too: a checkout on the host may write them anew, or remove them.
+# The first small files that a step renames are saved too: a checkout on the host may rewrite or remove them.
 _MOST_MOVED = 8 << 20
 _SMALLEST_MOVED = 8 << 10
-_SLATE_COST = 8 * slates.ROOM  # in the journal, a short name takes several times what it does on a slate
+_SLATE_COST = 8 * slates.ROOM  # a short path takes several times more space in the journal than on a slate
 
 
 @contextlib.contextmanager
 def keeping() -> Iterator[None]:
-    """Whatever goes wrong in here becomes CannotKeep."""
+    """Converts any OSError in the block to CannotKeep."""
     try:
         yield
     except OSError as problem:
@@ -46,14 +46,14 @@ def keeping() -> Iterator[None]:
 
 
 class Recorder:
-    """A content is kept once for each file, whatever its names, and only when it may be lost."""
+    """Saves a content once per inode, however many hard links it has, and only when it could be lost."""
 
     def __init__(
         self, folder: HistoryFolder, header: Header, roots: Roots, kinds: Kinds, origins: Origins, writers: Writers
     ) -> None:
         self.name = f"{time.time_ns()}-{hashed(header.workspace)}-{header.sandbox}"
         self.open_paths: dict[bytes, FileState | None] = {}
-        self.changed = False  # as far as paths were closed
+        self.changed = False  # counts only the paths that are closed
         self.on_content: Callable[[KeptContent], None] = lambda _: None
         self.before_opening: Callable[[FileState, int], None] = lambda *_: None
         self.kinds = kinds
@@ -62,12 +62,12 @@ class Recorder:
         self._folder = folder
         self._roots = roots
         self._pointers = Pointers()
-        self._earlier: dict[Identity, FileState] = {}  # the files that were there before, as we first saw them
+        self._earlier: dict[Identity, FileState] = {}  # pre-existing files, in the state that we first saw
         self._kept: dict[Identity, journal.Content] = {}
-        self._linked: set[Identity] = set()  # those that were kept by a second name
+        self._linked: set[Identity] = set()  # the files that were saved as a hard link, not a copy
         self._skipped: set[bytes] = set()
-        self._needed = False  # to undo other steps, even if this one has changed no path
-        # A command with a token on its line may write that to a file, and the history is to have no copy of it.
+        self._needed = False  # undoing other steps needs this one, even if it changed no path
+        # A command with a token in its arguments may write it to a file, and the history must not get a copy.
         self._keeps_outcomes = not any(REDACTED in word for word in header.argv)
         self._room_for_moved = _MOST_MOVED
         self._slate = -1
@@ -84,7 +84,10 @@ class Recorder:
             self._skipped.add(top)
 
     def slate(self) -> tuple[int, int]:
-        """Its descriptor, and the room on it. All that is on it must have been noted. Raises CannotKeep or OSError."""
+        """The slate's descriptor and its free bytes. Raises CannotKeep or OSError.
+
+        Every entry already on the slate must have been recorded.
+        """
         if self._slate_end - self._slate_read < 2 * PATH_MAX:
             self._files.take(_SLATE_COST)
             self._slate_end = self._slate_read + slates.ROOM
@@ -105,7 +108,7 @@ class Recorder:
         return found
 
     def note_new(self, names: list[slates.NewName]) -> None:
-        """What the slate has is never refused. If the journal cannot take it, the slate stays."""
+        """Records paths from the slate, and never refuses one. If the journal cannot be written, the slate is kept."""
         for moment, path in names:
             if top := self.kinds.skipped_top(path):
                 with contextlib.suppress(CannotKeep, OSError):
@@ -125,7 +128,7 @@ class Recorder:
         if path in self.open_paths and self.endings.overtaken(path, state):
             self.hand_over(path)
         if path not in self.open_paths:
-            # Also for what it becomes, which must not be refused.
+            # Also reserve room for the `Became` record, which must never be refused.
             self._files.append(journal.Was(path, time.time_ns(), state), reserving=2)
             self.open_paths[path] = state
             if state:
@@ -133,16 +136,19 @@ class Recorder:
         self._pointers.before(path)
 
     def note(self, path: bytes, change: Change, *, may_be_lost: bool = False) -> None:
-        """MOVE stands for the old name of one file, and SWAP for a new name. Raises CannotKeep or OSError."""
+        """Saves what `change` would destroy. Raises CannotKeep or OSError.
+
+        Here MOVE means the source of one file's rename, and SWAP its destination.
+        """
         with self._roots.pinned(path) as fd:
             state = None if fd is None else states.state_at(path, fd)
             self._open_path(path, state)
             if state and state.is_regular and state.links > 1 and state.identity not in self._earlier:
-                if state.identity[2] <= self._files.began:  # it is older than this step, so another one linked it here
+                if state.identity[2] <= self._files.began:  # born before this step, so another step linked it here
                     self._earlier[state.identity] = state
                     self._needed = True
             if fd is not None and state and state.is_regular and state.identity in self._earlier:
-                # A set-id bit is only ever put back on content from the history.
+                # An undo restores a set-id bit only on content from the history.
                 if change in (Change.WRITE, Change.REMOVE) or state.mode & SET_ID or may_be_lost:
                     self._keep(path, fd, state, going=change is Change.REMOVE)
                 elif change is Change.MOVE and state.size <= min(SMALL, self._room_for_moved):
@@ -154,7 +160,7 @@ class Recorder:
                 self.before_opening(state, fd)
 
     def note_unless_skipped(self, path: bytes, change: Change, *, may_be_lost: bool = False) -> None:
-        """A tracked file in a skipped folder is kept if it can be. The rules let it be changed in any case."""
+        """Like `note`, but best effort for a tracked file in a skipped folder: the rules allow changing it anyway."""
         try:
             self.note(path, change, may_be_lost=may_be_lost)
         except CannotKeep:
@@ -169,7 +175,7 @@ class Recorder:
         return self._files.began
 
     def beneath(self, path: bytes, new: bytes) -> Iterator[bytes]:
-        """What a move carries along, as tails of `path`. A folder that is skipped in both places is not entered."""
+        """All that a rename moves, as suffixes of `path`. Does not enter a folder that is skipped at both ends."""
         state = self._roots.state(path)
         waiting = [(path, bool(state and state.is_folder))]
         while waiting:
@@ -180,12 +186,12 @@ class Recorder:
                 waiting += [(inner, folder) for inner, _, folder in self._roots.listing(here)]
 
     def _keep(self, path: bytes, pinned: int, state: FileState, *, going: bool) -> None:
-        if state.identity in self._linked:  # its removal failed, and it must not change under its second name
+        if state.identity in self._linked:  # the unlink failed, and a write would also change our hard link
             self._drop_content(state.identity)
         if state.identity in self._kept:
             return
         now = time.time_ns()
-        if (earlier := self._earlier[state.identity]).size == state.size:  # it may have been given another time since
+        if (earlier := self._earlier[state.identity]).size == state.size:  # its mtime may have been changed since
             state = replace(state, modified=earlier.modified)
         worth = self.origins.worth_of(state)
         worth = worth.as_output if self.kinds.is_output(path) else worth
@@ -213,7 +219,7 @@ class Recorder:
             self._files.remove_unwritten(content.file)
 
     def _wants_digest(self, file: Identity) -> bool:
-        """A file that was only moved is not read."""
+        """False for a file that was only renamed, which is never read."""
         return file not in self._earlier or file in self._kept
 
     def _survey(self) -> "contextlib.closing[Survey]":
@@ -224,11 +230,11 @@ class Recorder:
         if before and content and (content.size, content.modified) == (before.size, before.modified):
             before = replace(before, digest=content.digest)
             if after and not content.digest and before.identity not in self._linked and before.changed != after.changed:
-                return False  # it may have been written, and given its old time again
+                return False  # it may have been written, and its mtime reset
         return not states.is_change(before, after)
 
     def _keep_outcome(self, path: bytes, before: FileState | None, after: FileState, content: bytes | None) -> None:
-        """A changed text, for a merge. A few new ones too, so that their diff needs no later step."""
+        """Saves a changed text as a merge base. Also saves a few new files, so that their diff needs no later step."""
         if not self._keeps_outcomes or not after.digest or not (before or self._files.has_inline_room(after.size)):
             return
         if (b"/.git/" in path and not path.endswith(b"/config")) or self.kinds.is_output(path):
@@ -245,12 +251,15 @@ class Recorder:
                     self._files.append_with(record, content)
 
     def _has_new_log(self, path: bytes) -> bool:
-        """SQLite may leave a transaction in its log alone. The database without it is then the earlier state."""
+        """Whether the step wrote to the database's WAL.
+
+        SQLite may leave a transaction in the WAL only. The unchanged database file is then the earlier state.
+        """
         log = self._roots.state(path + b"-wal") if len(os.path.basename(path)) < 250 else None
         return bool(log and log.size and log.modified >= self.began)
 
     def _close(self, path: bytes, survey: Survey, *, gone: bool = False) -> FileState | None:
-        """Returns the state in which the step left the path. Its records may be unwritten yet."""
+        """Returns the state in which the step left the path. The journal records may still be buffered."""
         before = self.open_paths.pop(path)
         self._note_pointers(path)
         try:
@@ -258,13 +267,13 @@ class Recorder:
             end, shared = self.endings.close(path, after)
             after = end.state if end else after
             same = self._is_same(before, after)
-            if after and after.identity in self._linked:  # the file itself still has it
+            if after and after.identity in self._linked:  # the file was not unlinked after all
                 self._drop_content(after.identity)
-                after = after if end else survey.state(path)  # losing its second name has changed its state
+                after = after if end else survey.state(path)  # removing our hard link changed its ctime and link count
             if same and after and after.links == 1 and after.size > SMALL and not self._has_new_log(path):
                 if after.changed == self._earlier.get(after.identity, after).changed:
                     self._drop_content(after.identity)  # it was never written
-        except OSError:  # then it is as if we had died
+        except OSError:  # leave the span open, as a crash would
             self.changed = True
             return None
         self._files.append_later(journal.Became(path, after, same))
@@ -279,7 +288,7 @@ class Recorder:
         return after
 
     def _is_written(self, before: FileState | None, after: FileState) -> bool:
-        """Whether the step has written it, and has not just moved it here from where the history does not look."""
+        """Whether the step wrote the file, rather than renamed it here from a place that the history does not cover."""
         if after.identity in self._kept:
             return not before or not states.same_content(before, after)
         return after.identity not in self._earlier and after.changed >= after.identity[2] >= self.began
@@ -294,7 +303,7 @@ class Recorder:
             self._note_pointers(path)
 
     def hand_over(self, path: bytes, *, gone: bool = False) -> None:
-        """Someone else has changed this path, or is about to. With `gone`, another step has made it anew."""
+        """Closes a path that someone else has changed, or is about to. `gone` means another step has recreated it."""
         with self._survey() as survey:
             after = self._close(path, survey, gone=gone)
         if after:
@@ -308,7 +317,7 @@ class Recorder:
 
     @contextlib.contextmanager
     def showing_life(self) -> Iterator[None]:
-        """For work that goes on without a word to the journal."""
+        """Updates the journal's mtime from a thread, during long work that writes no records."""
         done = threading.Event()
 
         def beat() -> None:
@@ -325,7 +334,7 @@ class Recorder:
             thread.join()
 
     def finish(self, *, whole: bool = True, worth_keeping: bool = False) -> list[bytes]:
-        """Returns the paths that are new. A step that has changed nothing is dropped."""
+        """Returns the paths that the step created. A step that changed nothing is deleted."""
         with self._survey() as survey:
             new = [path for path, was in list(self.open_paths.items()) if self._close(path, survey) and not was]
         self.endings.finish()
@@ -351,7 +360,7 @@ def own_step(
     undoes: list[str] | None = None,
     paths: list[bytes] | None = None,
 ) -> Iterator[Recorder]:
-    """For an apply, an undo or a redo, whose name is the second of `argv`. Raises CannotKeep."""
+    """Records an apply, an undo or a redo as a step. `argv[1]` says which. Raises CannotKeep."""
     header = journal.Header(
         format=journal.FORMAT,
         workspace=workspace,

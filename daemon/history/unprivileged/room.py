@@ -1,4 +1,4 @@
-"""Chooses what goes when the history needs room. It is pure."""
+"""The eviction order for a full history. Does no I/O."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -10,13 +10,13 @@ OWN_SHARE = 0.25
 
 
 class Stored(NamedTuple):
-    """One file of the history. A journal is `ORIGINAL`."""
+    """One file in the history folder. A journal has the worth `ORIGINAL`."""
 
     name: str
     step: str
     worth: Worth
     size: int
-    is_live: bool  # its sandbox is
+    is_live: bool  # its sandbox is still running
 
 
 def _of(files: list[Stored], *worths: Worth, but_latest: int = 0) -> list[Stored]:
@@ -26,7 +26,7 @@ def _of(files: list[Stored], *worths: Worth, but_latest: int = 0) -> list[Stored
 
 
 def between(files: list[Stored]) -> list[Stored]:
-    """Oldest first: the versions that lie between the state from before a session and its latest steps."""
+    """The intermediate versions, oldest first: neither the state before a session, nor those of its latest steps."""
     found = _of(files, Worth.OWN, Worth.EARLIER, but_latest=LATEST_STEPS)
     return [each for each in found if each.worth is Worth.OWN or not each.is_live]
 
@@ -47,9 +47,9 @@ def _in_order(files: list[Stored], coming: Worth, has_its_share: bool) -> Iterat
 
 
 def to_drop(files: list[Stored], coming: Worth, *, has_its_share: bool) -> list[Stored]:
-    """Of files that are given oldest first: all that may go for a content of that worth, the least worth first.
+    """The files that may be evicted for a content of worth `coming`, least valuable first. `files` is oldest first.
 
-    Build output pushes out only build output. Once sessions' own versions have their share of the history, they
-    push out nothing that is worth more. The state from before a live sandbox never goes, unless it is build output.
+    Build output evicts only build output. Once sessions' own versions fill their share of the history, they evict
+    nothing that is worth more. The state from before a live sandbox is never evicted, unless it is build output.
     """
     return list(dict.fromkeys(_in_order(files, coming, has_its_share)))

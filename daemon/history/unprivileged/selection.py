@@ -1,4 +1,4 @@
-"""Finds the steps that a selector means."""
+"""Finds the steps that a selector refers to."""
 
 import os
 from typing import NamedTuple
@@ -19,11 +19,11 @@ _SHORTEST_ID = 4
 class Chosen(NamedTuple):
     entries: list[Entry]  # oldest first
     timeline: Timeline
-    paths: list[bytes] | None = None  # those of the undo that this one goes on with
+    paths: list[bytes] | None = None  # the paths of the partial undo that this one continues
 
 
 def _of_workspace(catalogue: Catalogue, path: bytes) -> list[Entry]:
-    """Of this folder or, if it has none, of the nearest one above. A repository is a project of its own."""
+    """The steps of this folder or, if it has none, of the nearest ancestor. The search stops at a repository's top."""
     for folder in lineage(path):
         if (found := catalogue.of_folder(folder or b"/")) or os.path.lexists(folder + b"/.git"):
             return found
@@ -31,7 +31,7 @@ def _of_workspace(catalogue: Catalogue, path: bytes) -> list[Entry]:
 
 
 def _require_concerned(folder: HistoryFolder, entries: list[Entry], path: bytes) -> None:
-    """Outside a repository, nothing says that a folder belongs to the workspace above it, unless the steps do."""
+    """Outside a repository, a folder belongs to the workspace above it only if the steps changed something in it."""
     top = entries[-1].moved(entries[-1].header.workspace) if entries else path
     if top == path or any(os.path.lexists(each + b"/.git") for each in lineage(top)):
         return
@@ -43,7 +43,7 @@ def _require_concerned(folder: HistoryFolder, entries: list[Entry], path: bytes)
 
 
 def _of_sandbox(catalogue: Catalogue, wanted: str, path: bytes) -> list[Entry]:
-    """By its id, by the start of that, or by its name. A name means the last sandbox that had it."""
+    """The steps of the sandbox with this id, id prefix or name. A name means the last sandbox that had it."""
     names = catalogue.names
     ids = {sandbox_of(name) for name in names if len(wanted) >= _SHORTEST_ID and sandbox_of(name).startswith(wanted)}
     if wanted not in ids:
@@ -85,7 +85,8 @@ def _named(catalogue: Catalogue, selector: Selector, workspace: bytes) -> list[E
         entries = [each for each in entries if each.header.session == selector.session]
     if command or lease:
         fitting = [x for x in entries if command in (None, x.header.command) and lease in (None, x.header.lease)]
-        entries = [each for each in fitting if each.header.sandbox == fitting[-1].header.sandbox]  # each has a c1
+        # Command ids such as c1 repeat in every sandbox.
+        entries = [each for each in fitting if each.header.sandbox == fitting[-1].header.sandbox]
     return entries
 
 
@@ -107,7 +108,7 @@ def to_list(folder: HistoryFolder, selector: Selector, workspace: bytes) -> list
 
 
 def _going_on(timeline: Timeline, entry: Entry, force: bool) -> Chosen | None:
-    """After an undo that was not whole, the next one has the same steps."""
+    """After a partial undo, the next one continues with the same steps."""
     undo = timeline.undos.get(entry.name)
     if not undo or undo.whole or (undo.stayed.final and not force):
         return None
@@ -118,7 +119,7 @@ def _going_on(timeline: Timeline, entry: Entry, force: bool) -> Chosen | None:
 
 
 def _require_no_open_undo(timeline: Timeline, last: Entry) -> None:
-    """Then a bare --force might mean either, and it overwrites."""
+    """Refuses a bare --force that could mean a partial undo or a later command, since forcing overwrites files."""
     undo = max(timeline.undos.values(), key=lambda step: step.name, default=None)
     if undo and undo.stayed.paths and not undo.stayed.final and undo.name < last.name:
         earlier = timeline.by_name.get(undo.header.undoes[-1], last).header
@@ -131,11 +132,12 @@ def _require_no_open_undo(timeline: Timeline, last: Entry) -> None:
 
 
 def _last(folder: HistoryFolder, timeline: Timeline, *, redo: bool, force: bool) -> Chosen:
-    """As in an editor: each undo goes further back, and a redo takes back an undo that no command has followed."""
+    """As in an editor: each undo goes further back, and a redo reverts an undo that no command has followed."""
     is_latest = True
     for entry in reversed(timeline.entries):
         is_open = entry.name not in timeline.undone and entry.name not in timeline.given_up
-        if entry.header.undoes and timeline.takes_back(entry) != redo:  # one like ours
+        # An earlier undo if we undo, or an earlier redo if we redo.
+        if entry.header.undoes and timeline.takes_back(entry) != redo:
             if is_latest and (chosen := _going_on(timeline, entry, force)):
                 return chosen
             is_latest = False
@@ -163,7 +165,7 @@ def to_undo(folder: HistoryFolder, selector: Selector, workspace: bytes, *, redo
                 "run the undo in it."
             )
         names = {each.name for each in entries}
-        # An undo of steps that are chosen themselves is on the way back already.
+        # Leave out an undo whose steps are all chosen too: undoing it would only redo them.
         own = [each for each in entries if not each.header.undoes or not names.issuperset(each.header.undoes)]
         chosen = Chosen(own, Timeline(folder, every))
     else:

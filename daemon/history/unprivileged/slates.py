@@ -1,7 +1,7 @@
-"""A step's slate: a file beside its journal, to which the broker's native loop adds each name that it is about to make.
+"""A step's slate: a file beside its journal, to which the native loop appends each path that it is about to create.
 
-So the broker does not wait for the keeper, and the names still outlast the death of both. The keeper copies them into
-the journal. Each entry is a time in nanoseconds, a length and a path, as broker/native/history.c writes them.
+So the broker need not wait for the keeper, and the paths survive a crash of both. The keeper copies them into the
+journal. Each entry is a time in nanoseconds, a length and a path, as broker/native/history.c writes them.
 """
 
 import os
@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from intentcage.policy.patterns import is_under
 
 ENDING = ".new"
-ROOM = 1 << 16  # what the broker may write before it asks again
+ROOM = 1 << 16  # bytes that the broker may write before it asks again
 
 _HEAD = struct.Struct("=qH")
 
@@ -19,7 +19,10 @@ NewName = tuple[int, bytes]
 
 
 def read(fd: int, offset: int, roots: Sequence[bytes]) -> tuple[list[NewName], int]:
-    """The whole entries of one `ROOM` from there, and where they end. A broker is not trusted beyond its lease."""
+    """The complete entries within `ROOM` bytes of `offset`, and the offset after them.
+
+    Paths outside `roots` are ignored, since a broker is not trusted beyond its lease.
+    """
     raw = os.pread(fd, ROOM, offset)
     found = []
     at = 0
