@@ -8,6 +8,7 @@ _CARRIED = (
     r"GO(?:PROXY|PRIVATE|NOPROXY|SUMDB|NOSUMDB|INSECURE|FLAGS|TOOLCHAIN|111MODULE|EXPERIMENT|OS|ARCH|AMD64|WORK|ROOT)"
     r"|CGO_\w+"
 )
+_STORED = rf"{_CARRIED}|CC|CXX|FC|AR|PKG_CONFIG"  # as variables, these would not be for Go alone
 
 
 def read(found: Found) -> None:
@@ -17,7 +18,7 @@ def read(found: Found) -> None:
     for url in re.split("[,|]", settings.get("GOPROXY", "")):
         if url not in ("", "off", "direct"):
             found.add_index_with_netrc("go", url if "://" in url else f"https://{url}")
-    lines = (f"{name}={value}\n" for name, value in stored.items() if re.fullmatch(_CARRIED, name))
+    lines = (f"{name}={value}\n" for name, value in stored.items() if re.fullmatch(_STORED, name))
     found.add_file(".config/go/env", for_inside("".join(lines)))
     found.carry(_CARRIED)
     if found.has("go"):

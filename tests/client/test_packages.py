@@ -125,8 +125,9 @@ YARNRC = (
         (".npmrc", NPMRC, "npm config get ignore-scripts save-exact audit fund @token:registry omit"),
         (".config/pip/pip.conf", PIP_CONF, f"{sys.executable} -m pip config list | grep binary"),
         (".yarnrc", YARNRC, "yarn config get ignore-scripts && yarn config get save-prefix"),
+        (".config/go/env", "CC=own-cc\nCXX=own-c++\nCGO_ENABLED=1\n", "go env CC CXX CGO_ENABLED"),
     ],
-    ids=["npm", "pip", "yarn"],
+    ids=["npm", "pip", "yarn", "go"],
 )
 def test_the_real_tool_reads_from_what_goes_inside_what_it_reads_outside(top, name, text, script):
     path = f"{support.ROOT}/.tools/node/bin:{os.environ['PATH']}"
