@@ -15,17 +15,17 @@ from intentcage.kernel import files
 from intentcage.policy.git import index as git_index
 from intentcage.policy.patterns import is_under
 
-SMALL = 1 << 20  # up to this size a content has a digest, and is kept inside the journal
+SMALL = 1 << 20  # a content up to this size has a digest, and can be stored inside the journal
 SET_ID = stat.S_ISUID | stat.S_ISGID
 
 _OPEN_FOLDERS = 300  # git spreads its objects over 256
 
 Identity = tuple[int, int, int]
-"""A file's device, inode and time of birth. The last tells it from a later one that got the same number."""
+"""A file's device, inode number and birth time. The birth time distinguishes files that reuse an inode number."""
 
 
 class FileState(msgspec.Struct, frozen=True, array_like=True, gc=False):
-    """It is stored, so its fields keep their order. Times are in nanoseconds."""
+    """Stored in journals as an array, so the fields must keep their order. Times are in nanoseconds."""
 
     mode: int
     owner: tuple[int, int]
@@ -37,7 +37,7 @@ class FileState(msgspec.Struct, frozen=True, array_like=True, gc=False):
     target: bytes  # of a symbolic link
     attributes: dict[bytes, bytes]
     digest: bytes = b""
-    staged: bytes = b""  # of git's index: a digest of its entries alone
+    staged: bytes = b""  # for git's index: a digest of its entries only
 
     @property
     def is_folder(self) -> bool:
@@ -53,7 +53,7 @@ def digest_of(content: bytes) -> bytes:
 
 
 def _read_small(fd: int, size: int) -> bytes:
-    content = os.pread(fd, size + 1, 0)  # a buffer for the largest would cost more than most reads
+    content = os.pread(fd, size + 1, 0)  # allocating `SMALL` bytes would cost more than most reads
     return content if len(content) <= size else os.pread(fd, SMALL + 1, 0)
 
 
@@ -74,7 +74,7 @@ def state_of(pinned: int, *, digest: bool = False) -> FileState:
         return _state(status, os.readlink(b"", dir_fd=pinned), {}, b"")
     attributes = {}
     found = b""
-    with contextlib.suppress(PermissionError):  # it is another user's
+    with contextlib.suppress(PermissionError):  # the file belongs to another user
         attributes = {os.fsencode(name): value for name, value in copies.attributes_of(pinned).items()}
         if digest and stat.S_ISREG(mode) and size <= SMALL:
             found = digest_of(read_small(pinned, size))
@@ -106,7 +106,7 @@ def identity_at(path: bytes) -> Identity | None:
 
 
 def same_content(one: FileState, other: FileState) -> bool:
-    """Without two digests, size and time must tell."""
+    """Compares digests if both states have one, and otherwise size and mtime."""
     if not one.is_regular or not other.is_regular:
         return (stat.S_IFMT(one.mode), one.target) == (stat.S_IFMT(other.mode), other.target)
     if one.digest and other.digest:
@@ -115,7 +115,7 @@ def same_content(one: FileState, other: FileState) -> bool:
 
 
 def looks_alike(one: FileState | None, other: FileState | None) -> bool:
-    """Whether nobody would miss one of them, who has the other."""
+    """Whether the two are interchangeable: the same mode and content or, for git's index, the same entries."""
     if one is None or other is None:
         return one is other
     if one.staged and other.staged:
@@ -128,7 +128,7 @@ def _metadata(state: FileState) -> tuple[object, ...]:
 
 
 def is_rewrite(before: FileState | None, after: FileState | None) -> bool:
-    """Whether a file was only written anew, with what it had. It is put back, but is not worth telling of."""
+    """Whether a file was only rewritten with the same content. An undo restores it, but it is not reported."""
     if not before or not after or _metadata(before) != _metadata(after) or max(before.links, after.links) > 1:
         return False
     return bool((before.digest and after.digest) or (before.staged and after.staged)) and looks_alike(before, after)
@@ -147,13 +147,13 @@ def is_change(before: FileState | None, after: FileState | None) -> bool:
 def _open_beneath(folder: int, path: bytes, flags: int) -> int:
     if len(path) < files.PATH_MAX:
         return files.openat2(folder, path, flags | os.O_NOFOLLOW, files.RESOLVE_BENEATH | files.RESOLVE_NO_SYMLINKS)
-    cut = path.rindex(b"/", 0, files.PATH_MAX)  # the kernel takes no longer path in one step
+    cut = path.rindex(b"/", 0, files.PATH_MAX)  # one system call takes at most PATH_MAX bytes
     with closing(files.pin_beneath(folder, path[:cut])) as inner:
         return _open_beneath(inner, path[cut + 1 :], flags)
 
 
 class Roots:
-    """Reaches absolute paths from the folders that it was given, through no symbolic link."""
+    """Opens absolute paths beneath the given folders, without following any symlink."""
 
     def __init__(self, folders: Mapping[bytes, int]) -> None:
         self.paths = list(folders)
@@ -179,7 +179,7 @@ class Roots:
             return None if fd is None else state_at(path, fd, digest=digest)
 
     def read_whole(self, path: bytes, most: int) -> bytes:
-        """Empty for what is no regular file."""
+        """Empty if `path` is not a regular file."""
         with self.pinned(path) as pinned:
             if pinned is None or not stat.S_ISREG((status := os.fstat(pinned)).st_mode):
                 return b""
@@ -187,7 +187,7 @@ class Roots:
                 return os.pread(fd, min(status.st_size + 1, most), 0)
 
     def listing(self, folder: bytes) -> list[tuple[bytes, int, bool]]:
-        """Each path in it, with its inode and whether it is a folder."""
+        """Each entry's path, its inode number, and whether it is a folder."""
         with self.open(folder, os.O_DIRECTORY) as fd, os.scandir(fd) as entries:
             return [
                 (os.path.join(folder, os.fsencode(each.name)), each.inode(), each.is_dir(follow_symlinks=False))
@@ -196,7 +196,7 @@ class Roots:
 
 
 class Survey:
-    """The states of many paths, in a third of the time that `Roots.state` takes. It keeps their folders open."""
+    """Reads many paths' states in a third of the time of `Roots.state`, by keeping their folders open."""
 
     def __init__(self, roots: Roots, wants_digest: Callable[[Identity], bool]) -> None:
         self._roots = roots
@@ -212,7 +212,7 @@ class Survey:
         return self._folders[path]
 
     def _plain(self, path: bytes) -> FileState | None:
-        """Raises OSError for all but a missing name, and a small file with no attributes."""
+        """The fast path, for a missing file or a small one without xattrs. Raises OSError for anything else."""
         head, _, name = path.rpartition(b"/")
         folder = self._folders.get(head) or self._folder(head)
         if (status := files.status_if_there(folder, name)) is None:

@@ -1,4 +1,4 @@
-"""Writes a step's files: its journal, and the contents beside it. It takes the room for them first."""
+"""Writes a step's journal and the side files with its contents, reserving room in the history first."""
 
 import contextlib
 import os
@@ -13,8 +13,8 @@ from intentcage.daemon.history.unprivileged.worth import Worth
 from intentcage.kernel.files import own_path
 from intentcage.protocol.units import format_size
 
-_BLOCK = 4096  # what even the shortest journal takes
-_MOST_INLINE = 1 << 18  # of contents that can be given up, which they cannot be inside a journal
+_BLOCK = 4096  # the disk space of even the shortest journal
+_MOST_INLINE = 1 << 18  # limit on evictable contents in a journal, where they cannot be evicted
 
 Place = tuple[int, int] | None
 
@@ -28,16 +28,16 @@ class StepFiles:
         self._size = 0
         self._taken = 0
         self._inline = 0
-        self._names: list[str] = []  # by number, from 1
-        self._packs: dict[Worth, tuple[int, int]] = {}  # the number and the descriptor of each file of small contents
+        self._names: list[str] = []  # the side files, numbered from 1
+        self._packs: dict[Worth, tuple[int, int]] = {}  # number and descriptor of each side file of small contents
         self._refused: set[Worth] = set()
         self._has_thinned = False
-        self._unwritten: list[bytes] = []  # entries that are never refused, and so can wait
+        self._unwritten: list[bytes] = []  # buffered entries, which are never refused and so can wait
         self.take(_BLOCK)
         self._fd = folder.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
         try:
             self.append(header)
-            self.began = os.fstat(self._fd).st_mtime_ns  # by the clock that files get their times from
+            self.began = os.fstat(self._fd).st_mtime_ns  # from the coarse clock that file timestamps use
         except BaseException:
             os.close(self._fd)
             folder.remove(name)
@@ -48,7 +48,7 @@ class StepFiles:
         self._taken += size
 
     def take(self, size: int) -> None:
-        """For entries. Those of an undo may pass the bound, or a full history could not be undone."""
+        """Reserves room for journal entries. An undo may exceed the limit, or a full history could not be undone."""
         try:
             self._take(size, Worth.ORIGINAL)
         except CannotKeep:
@@ -74,7 +74,7 @@ class StepFiles:
         self._unwritten.clear()
 
     def append_with(self, record: journal.Record, content: bytes) -> int:
-        """Once `store_small` has found room for the content in here. Returns its offset."""
+        """Appends a record with a content for which `store_small` has reserved room. Returns the content's offset."""
         entry = journal.entry(record, content)
         self.take(len(entry) - len(content))
         self.flush(entry)
@@ -89,7 +89,7 @@ class StepFiles:
 
     @contextlib.contextmanager
     def _if_there_is_room(self, worth: Worth) -> Iterator[None]:
-        """No change is denied for build output, or for what its own session wrote."""
+        """Ignores a failure to save build output or the session's own version: no change is denied for those."""
         if worth in (Worth.OWN, Worth.EARLIER) and not self._has_thinned:
             self._has_thinned = True
             self._folder.thin()
@@ -103,7 +103,7 @@ class StepFiles:
         return self._inline + size <= _MOST_INLINE
 
     def store_small(self, content: bytes, worth: Worth) -> tuple[int, Place]:
-        """The number of its file, and its place. With 0 it belongs into the journal."""
+        """Returns the side file's number and the content's place. With 0, the caller must put it in the journal."""
         if worth is Worth.ORIGINAL or self.has_inline_room(len(content)):
             try:
                 self._take(len(content), worth)
@@ -114,7 +114,7 @@ class StepFiles:
                     raise
         with self._if_there_is_room(worth):
             if worth not in self._refused:
-                self._refused.add(worth)  # counting the whole history again for each file would take too long
+                self._refused.add(worth)  # remember a refusal: a rescan for each file would be too slow
                 self._take(len(content), worth)
                 self._refused.remove(worth)
                 return self._pack(content, worth)
@@ -129,7 +129,7 @@ class StepFiles:
         return number, (offset, len(content))
 
     def store_large(self, pinned: int, state: FileState, worth: Worth, *, going: bool) -> tuple[int, bool]:
-        """The number of its file, and whether that is a second name of the file itself."""
+        """Returns the side file's number, and whether that is a hard link to the original instead of a copy."""
         name = self.name_of(number := self._new_number(worth))
         space = min(os.fstat(pinned).st_blocks * 512, state.size)
         if space > self._folder.rules.largest:
@@ -144,7 +144,7 @@ class StepFiles:
         with self._if_there_is_room(worth):
             self._take(space, worth, on_disk=not (may_link and state.identity[0] == os.fstat(self._folder.fd).st_dev))
             if may_link:
-                with contextlib.suppress(OSError):  # it is on another mount, or another user's
+                with contextlib.suppress(OSError):  # link(2) fails across mounts, or for another user's file
                     os.link(own_path(pinned), name, dst_dir_fd=self._folder.fd, follow_symlinks=True)
                     return number, True
             try:
@@ -162,11 +162,11 @@ class StepFiles:
             self._folder.remove(self.name_of(number))
 
     def show_life(self) -> None:
-        """If we die, the journal's time says until when changes can have been this step's."""
+        """Touches the journal. After a crash, its mtime says until when changes may have been this step's."""
         os.utime(self._fd)
 
     def close(self, last: journal.Finished | None) -> None:
-        """Without a last record, the step is removed."""
+        """If `last` is None, deletes the step."""
         for _, fd in self._packs.values():
             os.close(fd)
         with closing(self._fd), contextlib.suppress(OSError):

@@ -1,4 +1,4 @@
-"""Steps as they are read back, and what several of them come to together."""
+"""Reads steps back from their journals, and combines several into their net changes."""
 
 import collections
 import contextlib
@@ -15,11 +15,11 @@ from intentcage.daemon.history.unprivileged.states import FileState, Identity, R
 from intentcage.policy.patterns import is_under
 from intentcage.protocol.messages import Effect
 
-_LAST_BREATH_NS = 2_000_000_000  # a keeper shows life each second, and its sandbox ends with it
+_LAST_BREATH_NS = 2_000_000_000  # a keeper touches its journal each second, and its sandbox dies with it
 
 
 class Span(msgspec.Struct, gc=False):
-    """One path, from when a step first changed it until that step, or another, was done with it."""
+    """One path, from a step's first change until the step was done with it, or another step took over."""
 
     path: bytes
     time: int
@@ -27,15 +27,15 @@ class Span(msgspec.Struct, gc=False):
     after: FileState | None = None
     closed: bool = False
     same: bool = False
-    foreign: bool = False  # someone else has changed it too
-    shared: bool = False  # and at the same time, so that the two changes cannot be told apart
+    foreign: bool = False  # someone else has changed the path too
+    shared: bool = False  # they did so concurrently, so the two changes cannot be separated
 
 
 class KeptContent(msgspec.Struct, frozen=True):
     record: journal.Content
-    name: str  # of the file that has it
-    place: tuple[int, int] | None  # none: it is all of that file
-    may_be_void: bool = False  # if its file is missing, the content was never overwritten
+    name: str  # the journal or side file that holds the bytes
+    place: tuple[int, int] | None  # offset and length, or None for the whole file
+    may_be_void: bool = False  # if true, a missing side file means that the content was never overwritten
 
 
 class KeptOutcome(msgspec.Struct, frozen=True):
@@ -44,7 +44,7 @@ class KeptOutcome(msgspec.Struct, frozen=True):
 
 
 class Relocation(msgspec.Struct, frozen=True):
-    """A folder has been renamed since a step."""
+    """Maps a step's paths to today's, after a folder has been renamed."""
 
     old: bytes = b""
     new: bytes = b""
@@ -54,16 +54,16 @@ class Relocation(msgspec.Struct, frozen=True):
 
 
 class Move(msgspec.Struct):
-    """What several records say of one reference."""
+    """The net update of one ref over several records."""
 
     old: bytes | None
     new: bytes | None
     ended: int
-    foreign: bool = False  # someone else has moved it in between
+    foreign: bool = False  # someone else has updated the ref in between
 
 
 def joined_moves(records: Iterable[journal.Pointed]) -> dict[bytes, Move]:
-    """Of one repository. Two of a step's records overlap when it changes two files for one reference."""
+    """Combines one repository's records. Two of them overlap in time if a step changes two files for one ref."""
     found: dict[bytes, Move] = {}
     for record in sorted(records, key=lambda each: each.began):
         for name, (old, new) in record.moves.items():
@@ -93,7 +93,7 @@ class StoredStep:
         live = folder.is_live(header.sandbox)
         with contextlib.ExitStack() as stack:
             slate = None
-            with contextlib.suppress(FileNotFoundError):  # first, since it goes when the journal is finished
+            with contextlib.suppress(FileNotFoundError):  # open the slate first: finishing the journal unlinks it
                 slate = stack.enter_context(closing(folder.open(name + slates.ENDING)))
             fd = stack.enter_context(closing(folder.open(name)))
             self._read(fd, slate)
@@ -104,7 +104,7 @@ class StoredStep:
 
     @property
     def has_changed(self) -> bool:
-        """Anything worth telling of."""
+        """Whether the step changed anything worth reporting."""
         changes = (span for span in self.spans if not span.same and not states.is_rewrite(span.before, span.after))
         return bool(
             self.skipped or any(x.old != x.new for x in joined_moves(self.pointed).values()) or next(changes, None)
@@ -170,7 +170,7 @@ class StoredStep:
                 span.before = replace(span.before, digest=first.digest)
 
     def settled(self, roots: Roots) -> list[Span]:
-        """Its spans. Where the journal does not say what became of a path, the present must."""
+        """The step's spans. A span that the journal leaves open is closed with the path's current state."""
         for span in self.spans:
             if not span.closed:
                 try:
@@ -185,18 +185,18 @@ class StoredStep:
 
 
 class LinkedFile:
-    """A file that steps met under several names. A change through one of them shows under all."""
+    """An inode that steps saw under several hard links. A change through one link shows under all."""
 
     def __init__(self, identity: Identity, visits: dict[StoredStep, list[Span]]) -> None:
 
         def first_met(visit: tuple[StoredStep, list[Span]]) -> int:
-            """A step may have noted a path long before it moved the file there."""
+            """A step may have recorded a path long before it renamed the file to that path."""
             having = [span for span in visit[1] if span.before and span.before.identity == identity]
             return min(span.time for span in having or visit[1])
 
-        self.foreign = False  # someone else has changed it between two of them
+        self.foreign = False  # someone else has changed the file between two steps
         self._last: list[FileState] = []
-        self._unseen_until = 0  # a step that took its name away has not recorded what it became
+        self._unseen_until = 0  # the end of a step that unlinked the file, and so recorded no final state
         until = 0
         for step, spans in sorted(visits.items(), key=first_met):
             met = next((span.before for span in spans if span.before and span.before.identity == identity), None)
@@ -215,7 +215,7 @@ class LinkedFile:
 
 
 def linked_files(steps: list[StoredStep]) -> dict[Identity, LinkedFile]:
-    """Of steps that are settled."""
+    """The inodes that appear under several paths. The steps must be `settled`."""
     met = [(span, step, state) for step in steps for span in step.spans for state in (span.before, span.after) if state]
     visits: dict[Identity, dict[StoredStep, list[Span]]] = {
         state.identity: {} for _, _, state in met if state.links > 1 and not state.is_folder
@@ -230,9 +230,9 @@ def linked_files(steps: list[StoredStep]) -> dict[Identity, LinkedFile]:
 
 
 def joined(spans: Iterable[Span], followed: Container[Identity] = ()) -> dict[bytes, Span]:
-    """For each path: what it was before the first of them that changed it, and after the last.
+    """For each path: its state before the first span that changed it, and after the last.
 
-    Of the files that are `followed`, it is known that nobody else has changed them in between.
+    `followed` holds the inodes for which it is known that nobody else changed them in between.
     """
     found: dict[bytes, Span] = {}
     for span in sorted(spans, key=lambda span: (span.same, span.time)):
@@ -252,12 +252,12 @@ def joined(spans: Iterable[Span], followed: Container[Identity] = ()) -> dict[by
 
 
 def together(spans: Iterable[Span]) -> dict[bytes, Span]:
-    """The paths that they changed."""
+    """The joined spans of the paths that ended up changed."""
     return {path: span for path, span in joined(spans).items() if not span.same}
 
 
 def effects(spans: dict[bytes, Span]) -> Iterator[tuple[Span, Effect, Span | None]]:
-    """In the order of their paths, each with the span of where it was moved from. A moved folder is one change."""
+    """The changes in path order, each with the span of its rename source, if any. A renamed folder is one change."""
     gone = {span.before.identity: span for span in spans.values() if span.before and not span.after}
     moved: dict[bytes, Span] = {}
     for path, span in spans.items():

@@ -1,4 +1,4 @@
-"""The steps of one workspace, under whatever names it has had, and which of them are undone."""
+"""The steps of one workspace, across renames of its folder, and which of them are undone."""
 
 import collections
 import contextlib
@@ -22,14 +22,14 @@ class Entry(NamedTuple):
 
 
 def relocation(old: bytes, new: bytes) -> Relocation:
-    """It may be a folder above the workspace that was renamed, with the repository in it."""
+    """Finds the folder that was renamed, which may be an ancestor of the workspace that holds the repository."""
     while old != new and os.path.basename(old) == os.path.basename(new) and not os.path.lexists(os.path.dirname(old)):
         old, new = os.path.dirname(old), os.path.dirname(new)
     return Relocation(old, new)
 
 
 def is_of(header: journal.Header, path: bytes, identity: Identity | None) -> bool:
-    """Whether the step's workspace is the folder that is now at this path. A device's number may change at a boot."""
+    """Whether the step's workspace is the folder now at `path`. Ignores st_dev, which may change at a reboot."""
     if not header.identity or not identity or not identity[2]:
         return header.workspace == path
     same = header.identity[1] == identity[1], header.identity[2] == identity[2]
@@ -37,7 +37,7 @@ def is_of(header: journal.Header, path: bytes, identity: Identity | None) -> boo
 
 
 class Catalogue:
-    """All of a user's steps, and those that have gone lately. A header is read when it is needed."""
+    """All of a user's steps, including recently evicted ones. Headers are read on demand."""
 
     def __init__(self, folder: HistoryFolder) -> None:
         self.folder = folder
@@ -61,7 +61,7 @@ class Catalogue:
         return False
 
     def of_folder(self, path: bytes) -> list[Entry]:
-        """Oldest first. A step from before workspaces had identities goes with the others at its path."""
+        """Oldest first. An old step whose header has no `identity` is matched by its workspace's path."""
         identity = states.identity_at(path)
         here = hashed(path)
         found = []
@@ -83,15 +83,15 @@ def stored(folder: HistoryFolder, entries: Iterable[Entry]) -> list[StoredStep]:
 
 
 class Timeline:
-    """An undo is a step that takes others back, and a redo is one that takes an undo back. Both can be undone."""
+    """An undo is a step that reverts other steps, and a redo is one that reverts an undo. Both can be undone."""
 
     def __init__(self, folder: HistoryFolder, entries: list[Entry]) -> None:
         self.entries = entries
         self.by_name = {each.name: each for each in entries}
         self.undos = {step.name: step for step in stored(folder, (each for each in entries if each.header.undoes))}
         self.undone: set[str] = set()
-        self.given_up: set[str] = set()  # they are undone as far as they ever can be
-        self.put_back = collections.defaultdict[str, set[bytes]](set)  # of the steps that are undone in part
+        self.given_up: set[str] = set()  # steps that are undone as far as they ever can be
+        self.put_back = collections.defaultdict[str, set[bytes]](set)  # restored paths of partly undone steps
         for each in reversed(entries):
             if each.header.undoes and each.name not in self.undone:
                 self._note(each.header.undoes, self.undos.get(each.name))
@@ -109,7 +109,7 @@ class Timeline:
                 self.put_back[name] |= paths
 
     def first_causes(self, entries: list[Entry]) -> tuple[list[Entry], int]:
-        """The commands behind undos and redos, and through how many of those they were reached."""
+        """The original commands behind undos and redos, and the number of undo levels in between."""
         depth = 0
         while entries and all(each.header.undoes for each in entries):
             names = dict.fromkeys(name for each in entries for name in each.header.undoes)
@@ -120,5 +120,5 @@ class Timeline:
         return entries, depth
 
     def takes_back(self, entry: Entry) -> bool:
-        """Whether it is an undo, and neither a command nor a redo."""
+        """Whether the entry is an undo, rather than a command or a redo."""
         return self.first_causes([entry])[1] % 2 == 1

@@ -1,4 +1,4 @@
-"""What the history leaves out, and what it takes for build output. A file that git tracks is neither."""
+"""Decides which paths the history skips, and which count as build output. A file that git tracks is neither."""
 
 import bisect
 import contextlib
@@ -22,7 +22,7 @@ def paths_in(raw: bytes) -> list[bytes]:
 
 class Tracked:
     def __init__(self) -> None:
-        self._trees: dict[bytes, tuple[bytes, bytes] | None] = {}  # for a folder: its work tree, and the git folder
+        self._trees: dict[bytes, tuple[bytes, bytes] | None] = {}  # folder to its work tree and git folder
         self._listed: dict[bytes, tuple[object, list[bytes]]] = {}
 
     def forget_folders(self) -> None:
@@ -37,7 +37,7 @@ class Tracked:
         return self._trees[folder]
 
     def _paths(self, folder: bytes) -> list[bytes]:
-        """In order. A split index has most of them in another file."""
+        """The index's paths, sorted. A split index keeps most of them in sharedindex.*."""
         version = copies.version(os.stat(folder + b"/index"))
         if folder not in self._listed or self._listed[folder][0] != version:
             files = [folder + b"/index", *glob.glob(glob.escape(folder) + b"/sharedindex.*")]
@@ -74,7 +74,7 @@ class Kinds:
         return self._skipped.top_of(path) is not None
 
     def skipped_top(self, path: bytes) -> bytes | None:
-        """The skipped path that this one is, or lies in."""
+        """The skipped path that equals or contains `path`, if any."""
         top = self._skipped.top_of(path)
         return None if top and not self._is_off and self.tracked.has(path) else top
 

@@ -1,4 +1,4 @@
-"""How much a kept content is worth, which decides what goes when the history is full."""
+"""The worth of a saved content, which decides what is evicted when the history is full."""
 
 import contextlib
 import enum
@@ -9,13 +9,13 @@ from intentcage.daemon.files.tree import closing
 from intentcage.daemon.history.unprivileged.states import SMALL, FileState
 
 _LEFT = "left"
-_ENTRY = 32  # a hash of a large file's version, and one of the session that wrote it
+_ENTRY = 32  # bytes: a hash of a large file's version, and a hash of the session that wrote it
 _MOST_ENTRIES = 1 << 15
 _MOST_REMEMBERED = 500_000
 
 
 class Worth(enum.Enum):
-    """The value is how the name of a file with such contents ends."""
+    """Each value is the suffix of the side files that hold such contents."""
 
     ORIGINAL = ""  # no step wrote it, so it may be the only copy
     EARLIER = ".earlier"  # an earlier session wrote it
@@ -45,7 +45,7 @@ def _version(state: FileState) -> tuple[object, ...]:
 
 
 class Origins:
-    """Remembers the versions of files that steps wrote. The large ones outlast the sandbox, in the history's folder."""
+    """Remembers which file versions steps wrote. Those of large files persist in the history's folder."""
 
     def __init__(self, folder: int, session: str) -> None:
         self._folder = folder

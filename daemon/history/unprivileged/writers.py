@@ -1,7 +1,7 @@
-"""Tells a sandbox's writes to a file from those of other processes.
+"""Distinguishes a sandbox's writes to a file from those of other processes.
 
-The kernel does not say who wrote. But a keeper hears of each time that its sandbox opens a file to write, and inotify
-tells of each time that anyone closes one. A close too many is another process's.
+inotify(7) does not say who wrote. But the keeper hears of each open for writing by its sandbox, and gets IN_CLOSE_WRITE
+for anyone's close. Any extra close is another process's.
 """
 
 import contextlib
@@ -11,14 +11,14 @@ import time
 from intentcage.daemon.history.unprivileged.states import Identity
 from intentcage.kernel import files, openers
 
-_MOST_WATCHES = 512  # the user's editors need theirs
+_MOST_WATCHES = 512  # leave inotify watches for the user's editors
 _BELIEVED_SECONDS = 0.5
 _OPENS_AND_CLOSES = openers.IN_OPEN | openers.IN_CLOSE_WRITE | openers.IN_CLOSE_NOWRITE
 
 
 class Wrote(enum.Enum):
     SANDBOX = enum.auto()  # or nobody
-    BOTH = enum.auto()  # as far as can be told
+    BOTH = enum.auto()  # also when the writer is uncertain
     OTHERS = enum.auto()  # it changed only while another process had it open too
     OTHERS_LATER = enum.auto()  # it changed only after the sandbox had closed it
 
@@ -27,17 +27,17 @@ class _Watch:
     def __init__(self, number: int) -> None:
         self.number = number
         self.own = 0  # the sandbox's opens that are not closed yet
-        self.awaited = 0  # those of them that have not happened yet
+        self.awaited = 0  # the part of `own` that was announced, and has had no IN_OPEN yet
         self.asked_at = 0.0
         self.may_be_repeated = False
-        self.others = 0  # any other opens that are not closed yet, also those that only read
+        self.others = 0  # other processes' opens that are not closed yet, readers included
         self.forget_writes()
 
     def forget_writes(self) -> None:
         self.unexplained = 0  # other opens that no reader's close has matched
         self.by_others = False  # another process has had it open for writing
-        self.overlapped = False  # and while the sandbox had
-        self.written_alone = False  # while no other process had it open. inotify says nothing of a mapping
+        self.overlapped = False  # it did so while the sandbox had it open
+        self.written_alone = False  # modified while no other process had it open. inotify misses mmap writes
         self.written_beside = False
 
     def note(self, mask: int) -> None:
@@ -79,7 +79,7 @@ class Writers:
         return self._watches.get(identity)
 
     def forget(self, identity: Identity) -> None:
-        """Unless the sandbox still has it open."""
+        """Removes the watch, unless the sandbox still has the file open."""
         if (watch := self._watches.get(identity)) and not watch.own:
             openers.remove_watch(self.fd, watch.number)
             del self._watches[identity], self._by_number[watch.number]
@@ -90,7 +90,7 @@ class Writers:
             self.forget(identity)
 
     def _make_room(self) -> bool:
-        """The oldest watch that has nothing to tell."""
+        """Removes the oldest watch that has nothing to report. Returns whether there was one."""
         idle = next(
             (identity for identity, x in self._watches.items() if not (x.own or x.by_others or x.unexplained)), None
         )
@@ -99,8 +99,11 @@ class Writers:
         return idle is not None
 
     def before_opening(self, identity: Identity, pinned: int, *, is_new: bool, may_be_repeated: bool) -> None:
-        """The command that made a new file may still have it open. If we are slow, the native loop leaves its call to
-        the handlers, which ask again."""
+        """Counts an open for writing that the sandbox is about to do.
+
+        With `is_new`, the command that created the file may still have it open. With `may_be_repeated`, the same open
+        may be announced twice: if our reply is slow, the native loop leaves the call to the handlers, which ask again.
+        """
         self.read_events()
         known = self._watches.get(identity)
         if not known and len(self._watches) >= _MOST_WATCHES and not self._make_room():
@@ -111,7 +114,7 @@ class Writers:
         awaited = known.awaited if known else 0
         is_expected = self.is_expected_open(identity)
         is_open = None
-        if not known or (known.own and not is_expected):  # or else the count tells
+        if not known or (known.own and not is_expected):  # otherwise the count is reliable
             is_open = openers.is_open(pinned, to_write=True)
             self.read_events()
         if not (watch := self.watch(identity, pinned)):
@@ -138,7 +141,7 @@ class Writers:
                 self.just_closed += [identity] if mask & openers.IN_CLOSE_WRITE else []
 
     def is_expected_open(self, identity: Identity) -> bool:
-        """After a while the count is not believed: an open may fail, and inotify joins two like events in a row."""
+        """The count is trusted only briefly: an open may fail, and inotify coalesces identical consecutive events."""
         watch = self._watches.get(identity)
         return bool(watch and watch.own and time.monotonic() < watch.asked_at + _BELIEVED_SECONDS)
 
@@ -146,17 +149,17 @@ class Writers:
         return identity in self._watches
 
     def has_closed(self, identity: Identity) -> bool:
-        """Whether each open of the sandbox's is known to have come and gone."""
+        """Whether all of the sandbox's announced opens are known to have happened and been closed."""
         return identity in self._watches and not self._watches[identity].own
 
     def take_verdict(self, identity: Identity, pinned: int) -> Wrote:
-        """Who has written since this was last asked."""
+        """Who has written to the file since the last call."""
         is_open = identity in self._watches and openers.is_open(pinned, to_write=True)
         self.read_events()
         if not (watch := self._watches.get(identity)):
             return Wrote.SANDBOX
         by_others = watch.by_others or (is_open and not watch.own)
-        if not by_others and watch.unexplained and watch.written_beside:  # two closes may have come as one event
+        if not by_others and watch.unexplained and watch.written_beside:  # inotify may have coalesced two closes
             by_others = not openers.is_open(pinned, to_write=False)
             self.read_events()
             by_others = by_others and watch.unexplained > 0

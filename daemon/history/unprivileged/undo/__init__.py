@@ -1,1 +1,1 @@
-"""Plans an undo by units, and carries it out."""
+"""Plans an undo and carries it out. A repository or a database is restored as a unit."""

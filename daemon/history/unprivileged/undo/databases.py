@@ -1,4 +1,4 @@
-"""Keeps a SQLite database and its journals together in a plan. One from another moment would corrupt it."""
+"""Restores a SQLite database and its journals as a unit. A journal from another moment would corrupt it."""
 
 import contextlib
 import os
@@ -17,7 +17,7 @@ IN_USE = Refusal("another process has this database open. Close it, and undo aga
 _MAGIC = b"SQLite format 3\0"
 _SMALLEST_PAGE = 512
 _JOURNALS = b"-wal", b"-journal"
-_SHARED_MEMORY = b"-shm"  # SQLite makes it anew from the log
+_SHARED_MEMORY = b"-shm"  # SQLite rebuilds it from the WAL
 _NO_MATCH = Refusal("the history has no state of this database that fits its journal", Hope.NONE)
 
 
@@ -64,7 +64,10 @@ def _has_data(span: Span) -> bool:
 
 
 def _from_one_moment(plan: Plan, path: bytes, start: int) -> tuple[list[Span], bool] | None:
-    """Each member with its state at the start, and whether someone else has changed one that the steps did not."""
+    """Each file of the database with its state at `start`, or None if there is no consistent set.
+
+    Also returns whether someone else has changed a file that the steps did not.
+    """
     spans = []
     is_foreign = False
     for member in _members(path):
@@ -87,7 +90,7 @@ def _from_one_moment(plan: Plan, path: bytes, start: int) -> tuple[list[Span], b
 
 
 def _judge(plan: Plan, path: bytes, force: bool) -> bool:
-    """Returns whether the database goes back."""
+    """Returns whether the database will be restored."""
     members = _members(path)
     changed = [span for each in members[:-1] if (span := plan.all.get(each)) and (each == path or _has_data(span))]
     in_use = is_in_use(plan.roots, path)
@@ -115,5 +118,5 @@ def _judge(plan: Plan, path: bytes, force: bool) -> bool:
 
 
 def keep_together(plan: Plan, force: bool) -> dict[bytes, list[bytes]]:
-    """Returns the databases that go back, each with its files."""
+    """Returns the databases that will be restored, each with its files."""
     return {path: _members(path) for path in _find(plan) if _judge(plan, path, force)}

@@ -1,4 +1,4 @@
-"""Has git check a repository's objects, and move its references. It runs no hook, and can write only in there."""
+"""Runs git to check a repository's objects and update its refs, with no hooks and no writes outside the git folder."""
 
 import contextlib
 import functools
@@ -30,7 +30,7 @@ _ENVIRONMENT = {
     "GIT_CONFIG_NOSYSTEM": "1",
     "GIT_NO_LAZY_FETCH": "1",
     "GIT_NO_REPLACE_OBJECTS": "1",
-    "GIT_REF_PARANOIA": "0",  # a damaged reference elsewhere does not stop the check of objects
+    "GIT_REF_PARANOIA": "0",  # a broken ref elsewhere must not stop the check of objects
     "GIT_WORK_TREE": "/",
 }
 
@@ -40,7 +40,10 @@ class GitFailed(Exception):
 
 
 def programs_on(search_path: bytes, workspace: bytes) -> list[bytes]:
-    """The caller's own git first, since the system's may be too old. One in the workspace may be a command's."""
+    """The git programs to try: the caller's first, since the system's may be too old.
+
+    None in the workspace is used, since a command may have written it.
+    """
     folders = [each for each in search_path.split(b":") if os.path.isabs(each) and b"\0" not in each]
     found = [each + b"/git" for each in (*folders, b"/usr/local/bin", b"/usr/bin")]
     real = [os.path.realpath(each) for each in found if not is_under(os.path.normpath(each), workspace)]
@@ -59,7 +62,7 @@ class Git:
         self._common = common
 
     def _confine(self, ruleset: int, owner: os.stat_result) -> None:
-        """Root works as the repository's owner, who must be able to change the new files. No other id is left."""
+        """Drops all other ids. Root becomes the repository's owner, who must be able to change the new files."""
         uid, gid = os.geteuid(), os.getegid()
         if uid == 0 and owner.st_uid != 0:
             uid, gid = owner.st_uid, owner.st_gid
@@ -100,7 +103,7 @@ class Git:
 
     @functools.cached_property
     def program(self) -> bytes:
-        """Raises GitFailed if none can open the repository."""
+        """The first git that can open the repository. Raises GitFailed if there is none."""
         problems = []
         for program in self._programs:
             try:
@@ -114,10 +117,10 @@ class Git:
         self._run_with(self.program, words, input, folder, index)
 
     def has_all(self, ids: Iterable[bytes], index: bytes | None = None, folder: bytes = b"") -> bool:
-        """Whether the objects are there, with all that they and this index of that git folder need."""
+        """Whether all objects exist that are reachable from `ids`, and from `index`, an index of `folder`."""
         self.program  # noqa: B018
         words = [b"rev-list", b"--quiet", b"--objects", b"--stdin"]
-        # Only for a partial clone, since with it a newer git also passes over an id that it lacks.
+        # Only for a partial clone: with this option, newer versions of git also ignore a missing id in the input.
         words += [b"--missing=allow-promisor"] if glob.glob(glob.escape(self._common) + _PROMISES) else []
         words += [] if index is None else [b"--indexed-objects"]
         with open(memfd_create(b"index"), "wb") as file, contextlib.suppress(GitFailed):
@@ -130,7 +133,7 @@ class Git:
         return False
 
     def _transactions(self, moves: Moves) -> Iterator[bytes]:
-        """One, unless a reference takes the place of a folder of others, which git does only in two."""
+        """One transaction, or two for a directory/file conflict such as refs/heads/a replacing refs/heads/a/b."""
         orders = {}
         for name, (now, wanted) in moves.items():
             if name == STASH:
@@ -146,7 +149,10 @@ class Git:
 
     @staticmethod
     def _is_moved_alone(name: bytes, now: bytes | None, wanted: bytes | None) -> bool:
-        """Before 2.46 a transaction has no symbolic reference, and none has both HEAD and the branch that it names."""
+        """Whether the ref must be updated outside the transaction.
+
+        Before git 2.46, `update-ref --stdin` takes no symbolic ref. No version updates both HEAD and its branch in one.
+        """
         is_own = not name.startswith(b"refs/") or name == HEAD
         return is_own or any(value and value.startswith(SYMBOLIC) for value in (now, wanted))
 
@@ -161,7 +167,7 @@ class Git:
             self._run(b"update-ref", b"--create-reflog", b"-m", message or b"stash", STASH, id)
 
     def move(self, moves: Moves, why: bytes) -> None:
-        """Each from its present value, which git checks, to another. Raises GitFailed."""
+        """Updates each ref from its current value, which git verifies, to the wanted one. Raises GitFailed."""
         for orders in filter(None, self._transactions(moves)):
             self._run(b"update-ref", b"-m", why, b"-z", b"--stdin", input=orders)
         for name, (now, wanted) in moves.items():

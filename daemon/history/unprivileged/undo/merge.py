@@ -1,11 +1,11 @@
-"""Joins two changes of one text, if they are in different lines. It is pure."""
+"""A three-way merge of two changes to different lines of a text. Does no I/O."""
 
 import difflib
 import io
 import itertools
 from typing import NamedTuple
 
-_MOST_COMPARED = 2000  # with more lines, frequent ones are passed over, or the time would be cubic
+_MOST_COMPARED = 2000  # above this many lines, difflib ignores frequent ones, or the time would be cubic
 
 
 class _Hunk(NamedTuple):
@@ -28,7 +28,7 @@ def _hunks(base: list[bytes], new: list[bytes]) -> set[_Hunk]:
 
 
 def merged(base: bytes, one: bytes, other: bytes) -> bytes | None:
-    """None if they collide. Unlike git, it lets changes touch: two programs may each have appended a line."""
+    """None on a conflict. Unlike git, accepts adjacent hunks: two programs may each have appended a line."""
     if any(b"\0" in text for text in (base, one, other)):
         return None
     lines, *changed = (io.BytesIO(text).readlines() for text in (base, one, other))

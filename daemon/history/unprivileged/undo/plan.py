@@ -1,4 +1,4 @@
-"""Decides which paths an undo puts back, and which it leaves alone."""
+"""Decides which paths an undo restores, and which it leaves alone."""
 
 import collections
 import contextlib
@@ -19,7 +19,7 @@ from intentcage.protocol.words import shown
 
 
 class Hope(enum.Enum):
-    """What would get a path back that is left alone."""
+    """What could still restore a path that was left alone."""
 
     FORCE = enum.auto()
     RETRY = enum.auto()
@@ -39,7 +39,7 @@ _SHARED = Refusal("another process may have written to it at the same time", Hop
 
 
 class _TimedRoots(Roots):
-    """Shows a file that an undo has given the present time with its old one."""
+    """Reports the original mtime for a file whose mtime an undo has set to the current time."""
 
     def __init__(self, folders: Mapping[bytes, int], contents: Contents) -> None:
         super().__init__(folders)
@@ -59,12 +59,12 @@ def within(spans: dict[bytes, Span], paths: Collection[bytes] | None) -> dict[by
 
 
 class Plan:
-    """`wanted` has the paths to put back, each with its state of then as `before`. `present` has them as they are."""
+    """`wanted` holds the paths to restore, each with its target state as `before`. `present` holds current states."""
 
     def __init__(
         self, steps: list[StoredStep], contents: Contents, root: int, put_back: Mapping[str, Collection[bytes]]
     ) -> None:
-        """`put_back` has, for a step, the paths that earlier undos have dealt with."""
+        """`put_back` maps a step to the paths that earlier undos have already restored."""
         self.steps = steps
         self.contents = contents
         self.roots = roots = _TimedRoots({b"/": root}, contents)
@@ -85,16 +85,16 @@ class Plan:
         self._use_earliest(spans)
         for span in self.seen.values():
             self._follow_file(span, roots)
-        # Steps that end where they began may have taken away what someone else did in between.
+        # Steps with no net change may still have overwritten what someone else did in between.
         self.all = {path: x for path, x in self.seen.items() if not x.same or (x.foreign and self._spans[path][1:])}
         self.ended = max(step.last_life for step in steps)
         self.left_alone: dict[bytes, Refusal] = {}
         self.present: dict[bytes, FileState | None] = {}
         self.wanted: dict[bytes, Span] = {}
-        self.merged: dict[bytes, tuple[bytes, int]] = {}  # the text and the mode that some of those get instead
-        self.optional: set[bytes] = set()  # nobody is told if they stay
-        self.unlisted: set[bytes] = set()  # nor that they go back
-        self.together: dict[bytes, list[bytes]] = {}  # if one stays, the others do
+        self.merged: dict[bytes, tuple[bytes, int]] = {}  # merged text and mode, for some of `wanted`
+        self.optional: set[bytes] = set()  # not reported if left alone
+        self.unlisted: set[bytes] = set()  # not reported if restored
+        self.together: dict[bytes, list[bytes]] = {}  # groups of paths that are restored all or none
         self._cut_short = self._paths_of_crashed_undos({step.name for step in steps})
 
     def short(self, path: bytes) -> str:
@@ -116,13 +116,13 @@ class Plan:
         return sorted(paths, key=lambda path: path.split(b"/"))
 
     def needed_files(self) -> set[str]:
-        """Those of the history's."""
+        """The names of the files in the history folder that this undo reads."""
         spans = [span for span in self.wanted.values() if span.before and span.before.is_regular]
         kept = (self.contents.find(span.before, span.time, anywhere=False) for span in spans if span.before)
         return {each.name for each in kept if each} | {step.name for step in self.steps}
 
     def _use_earliest(self, spans: list[Span]) -> None:
-        """A file may have been changed under one of its names before another was first noted."""
+        """A file may have been changed through one hard link before another was first recorded."""
         earliest: dict[Identity, Span] = {}
         for span in sorted(spans, key=lambda span: span.time):
             if span.before and not span.before.is_folder and span.before.links > 1:
@@ -133,7 +133,7 @@ class Plan:
                 span.time = first.time
 
     def _follow_file(self, span: Span, roots: Roots) -> None:
-        """The steps may have changed its file under another name, or in a way that no state shows."""
+        """Corrects the span if the steps changed its inode through another hard link, or invisibly to `stat`."""
         then, after = span.before, span.after
         if not after:
             return
@@ -150,7 +150,7 @@ class Plan:
                     span.same &= not states.is_change(span.before, now)
 
     def chosen(self, paths: Collection[bytes] | None) -> dict[bytes, Span]:
-        """With the old name of what was moved there, and the removed folders above them."""
+        """The spans under `paths`, plus the sources of files renamed there, and removed parent folders."""
         chosen = within(self.all, paths)
         arrived = {span.after.identity for span in chosen.values() if span.after}
         gone = {path: (span, span.before) for path, span in self.all.items() if span.before and not span.after}
@@ -159,7 +159,10 @@ class Plan:
         return chosen | {path: span for path, (span, _) in gone.items() if path in needed}
 
     def _paths_of_crashed_undos(self, names: set[str]) -> dict[bytes, tuple[int, FileState | None]]:
-        """They may be half restored. Each has the time until which a change was an undo's, and what the first met."""
+        """The paths that a crashed undo may have half restored.
+
+        Each maps to the time until which a change counts as that undo's, and the state that the first such undo found.
+        """
         crashed = [each for each in self.contents.later_undos if not each.finished and names & {*each.header.undoes}]
         met = {span.path: span.before for each in reversed(crashed) for span in each.spans}
         return {span.path: (each.last_life, met[span.path]) for each in crashed for span in each.spans}
@@ -168,12 +171,12 @@ class Plan:
         return state and replace(state, identity=self.contents.original(state.identity))
 
     def was_cut_short(self, path: bytes) -> bool:
-        """Whether an undo that was killed has left the path as it is."""
+        """Whether the path's current state is the work of an undo that was killed."""
         present = self.roots.state(path) if path in self._cut_short else None
         return path in self._cut_short and (not present or present.changed <= self._cut_short[path][0])
 
     def _was_merging(self, span: Span) -> bool:
-        """An undo that was killed had found someone else's lines in the file. They are still in it."""
+        """Whether the killed undo found someone else's lines in the file, which are therefore still in it."""
         met = self._cut_short[span.path][1]
         return bool(met and met.digest and (span.foreign or not states.looks_alike(met, span.after)))
 
@@ -211,13 +214,13 @@ class Plan:
                 self.left_alone[path] = _REMOVED_LATER if not present else _SHARED if span.shared else CHANGED_LATER
 
     def _judge_between(self, last: Span, text: FileState | None) -> None:
-        """Brings back what someone else did between the steps, and the last of them took away."""
+        """Restores what someone else did between two steps, and the last step overwrote."""
         self.wanted[last.path] = last
         if text and (merged := self._merge(last, text)):
             self.merged[last.path] = merged
 
     def _runs(self, path: bytes) -> list[Span]:
-        """The steps' changes, joined wherever nobody else came between."""
+        """The steps' changes to `path`, joined wherever nobody else changed it in between."""
         runs: list[Span] = []
         for each in self._spans[path]:
             if runs and states.looks_alike(runs[-1].after, each.before):
@@ -227,7 +230,7 @@ class Plan:
         return runs
 
     def _merge(self, span: Span, present: FileState) -> tuple[bytes, int] | None:
-        """Takes the steps' changes out of a text, the last first."""
+        """Reverts the steps' changes in a text by three-way merges, newest first."""
         runs = self._runs(span.path)
         versions = [present, *(state for each in runs for state in (each.before, each.after))]
         if span.shared or not runs or not all(x and x.digest and x.links == 1 for x in versions):
@@ -250,7 +253,7 @@ class Plan:
         return text, mode
 
     def _may_hide_a_write(self, span: Span, present: FileState | None) -> bool:
-        """A large file has no digest. It may have been written, and given its old size and time again."""
+        """A large file has no digest, so it may have been written and still have its old size and mtime."""
         if not present or not span.after or not present.is_regular or present.digest:
             return False
         if span.before and span.after.identity in self._written:
@@ -260,7 +263,7 @@ class Plan:
         return (present.identity, present.changed) == (span.after.identity, span.after.changed)
 
     def keep_both_ends_of_moves(self) -> None:
-        """A file stays where it was moved to, if its old place is taken."""
+        """Leaves a renamed file at its new path if its old path cannot be restored."""
         taken = {}
         for path in self.left_alone:
             if path in self.all and (before := self.all[path].before) and not before.is_folder:
@@ -270,7 +273,7 @@ class Plan:
                 self.leave(path, Refusal(f"its old place, {self.short(old)}, is left alone", self.left_alone[old].hope))
 
     def keep_folders_that_stay_full(self) -> None:
-        """An undo finds that out by trying."""
+        """For a dry run: predicts the ENOTEMPTY that a real undo gets from rmdir."""
         for path, span in sorted(self.wanted.items(), reverse=True):
             if (now := self.present[path]) and now.is_folder and not (span.before and span.before.is_folder):
                 with contextlib.suppress(OSError):

@@ -1,7 +1,7 @@
-"""Keeps a repository together in a plan: its references, its indexes and the steps' files go back, or none does.
+"""Restores a repository as a unit: its refs, its indexes and the steps' files, or none of them.
 
-Objects are never removed, since later commits may need them. Only a repository that the steps made, and in which
-nobody has worked since, goes as a whole.
+Objects are never removed, since later commits may need them. A whole repository is removed only if the steps created
+it, and nobody has worked in it since.
 """
 
 import collections
@@ -48,15 +48,15 @@ class Repository:
         self.top = top
         self.spans = collections.defaultdict[bytes, list[Span]](list)  # by git folder
         self.moves = collections.defaultdict[bytes, dict[bytes, tuple[bytes | None, bytes | None]]](dict)
-        self.first: list[bytes] = []  # objects to put back, and locks to remove
+        self.first: list[bytes] = []  # objects to restore and locks to remove, before anything else
         self.logs: list[bytes] = []
         self.git = functools.cache(functools.partial(Git, programs))
         self.is_refused = False
         self._plan = plan
         self._force = force
-        self._by_files: set[bytes] = set()  # the git folders whose references go back as files
-        self._unmovable: set[bytes] = set()  # those in which git is not asked to move any
-        self._naming: list[tuple[bytes, Span]] = []  # the files to put back that name objects, with their git folder
+        self._by_files: set[bytes] = set()  # git folders whose refs are restored as plain files
+        self._unmovable: set[bytes] = set()  # git folders in which git is not asked to update refs
+        self._naming: list[tuple[bytes, Span]] = []  # files to restore that hold object ids, with their git folder
         self._paths: set[bytes] = set()
         self._joined: dict[bytes, dict[bytes, Move]] = {}
         self._binds = False
@@ -94,7 +94,7 @@ class Repository:
         return all(now.get(name) == recorded.get(name) for name in names)
 
     def _others_in(self, folder: bytes) -> Iterator[Span]:
-        """What lies in a new git folder, and was not made by the steps."""
+        """The entries of a new git folder that the steps did not create."""
         known = {span.path for span in self.spans[folder] if span.after}
         start = min(span.time for span in self.spans[folder])
         waiting = [folder] if self._plan.roots.state(folder) else []
@@ -103,7 +103,7 @@ class Repository:
                 if path not in self.spans:
                     waiting += [path] if is_folder else []
                     state = None if path in known else self._plan.roots.state(path, digest=True)
-                    if state and (state.identity[2] or state.changed) > start - TICK_NS:  # or it was there before
+                    if state and (state.identity[2] or state.changed) > start - TICK_NS:  # else it predates the steps
                         yield Span(path, self._plan.ended, None, state)
 
     def _judge_made(self, folder: bytes) -> None:
@@ -135,7 +135,7 @@ class Repository:
         part = part_of(span.path, folder)
         is_folder = any(state and state.is_folder for state in (span.before, span.after))
         if part is Part.OBJECT:
-            # git touches an object that it finds already there, and that time keeps it from being pruned.
+            # git refreshes the mtime of an object that already exists, which keeps it from being pruned.
             if span.before and not (span.after and (is_folder or not self._is_overwritten(span))):
                 self.first += [span.path] if self._want_if_unchanged(span) else []
         elif part is Part.LOCK:
@@ -149,14 +149,14 @@ class Repository:
                 self._want_if_unchanged(span)
         elif part is Part.LOG:
             self._plan.unlisted.add(span.path)
-            # After an undo that moves a reference, its log still leads to the commit that was undone.
+            # Keep the reflog when the undo updates a ref, so that the undone commit stays reachable.
             has_grown = span.before and span.after and span.after.size > span.before.size
             if not (has_grown and self._recorded(git_folders.common_of(folder))):
                 self.logs += [span.path] if self._want_if_unchanged(span) else []
         elif part is Part.SCRATCH:
             self._plan.unlisted.add(span.path)
             self._want_if_unchanged(span)
-        elif part is Part.CONFIG:  # never forced: it says in which format the rest is
+        elif part is Part.CONFIG:  # never forced: it declares the repository's format
             self._want(span, force=False, may_merge=True, hope=Hope.NONE)
         elif part is not Part.ABOUT_OBJECTS and not (part is Part.INDEX and states.is_rewrite(span.before, span.after)):
             is_wanted = self._want(span, force=self._force, may_merge=not self._force)
@@ -167,12 +167,12 @@ class Repository:
         return bool(kept) and not states.is_rewrite(span.before, span.after)
 
     def _names_nothing(self, folder: bytes, span: Span) -> bool:
-        """Whether the step has made a file among the references that is none."""
+        """Whether the step created a file under refs/ that is not a valid ref."""
         name = span.path[len(folder) + 1 :]
         return not span.before and name.startswith(b"refs/") and not pointers.values_of(folder, [name])
 
     def _needs_files(self, folder: bytes) -> bool:
-        """Where the values of its references are not recorded, or git could not move them."""
+        """Whether to restore refs as plain files: their values were not recorded, or git could not update them."""
         changed = {span.path for span in self.spans[folder] if part_of(span.path, folder) is Part.REFERENCE}
         tables = self._plan.all.get(folder + b"/reftable/tables.list")
         if not git_folders.is_git_folder(folder) or (tables and not (tables.before and tables.after)):
@@ -188,7 +188,7 @@ class Repository:
         return is_damaged or any(x.path in changed and not x.same for step in unrecorded for x in step.spans)
 
     def _has_no_moves(self, folder: bytes) -> bool:
-        """Whether the steps have changed only the files of references, as `git gc` does, and nobody has since."""
+        """Whether the steps only repacked refs, as `git gc` does, and nobody has changed those files since."""
         spans = [span for span in self.spans[folder] if part_of(span.path, folder) is Part.REFERENCE]
         return not self._recorded(git_folders.common_of(folder)) and all(map(self._is_as_left, spans))
 
@@ -205,7 +205,7 @@ class Repository:
         for name, move in sorted(moves.items()):
             if move.old != move.new and now.get(name) != move.old:
                 if now.get(name) != move.new or move.foreign:
-                    if name.startswith(b"refs/remotes/"):  # a later fetch knows better
+                    if name.startswith(b"refs/remotes/"):  # keep what a later fetch has brought
                         continue
                     self._moved(common, name)
                 self.moves[common][name] = now.get(name), move.old
@@ -213,8 +213,10 @@ class Repository:
             self._judge_heads(common, max(records, key=lambda each: each.ended).heads)
 
     def _judge_heads(self, common: bytes, then: pointers.Values) -> None:
-        """A branch and an index go back only with the work tree that had them. Or the changes that a commit took
-        from its files would be in neither."""
+        """Restores a branch or an index only if its work tree still has the same HEAD.
+
+        Otherwise the changes of an undone commit would be neither in the branch nor in the files.
+        """
         recorded = self._recorded(common)
         now = pointers.heads_of(common)
         indexes = {folder for folder, span in self._naming if span.path.endswith(b"/index")}
@@ -254,7 +256,7 @@ class Repository:
             for span in self.spans[folder]:
                 try:
                     self._judge_span(folder, span)
-                except _Refused as refused:  # a reference that has moved says more than the index that went with it
+                except _Refused as refused:  # deferred: a moved ref explains more than the changed index
                     waiting.append(refused)
         for common in {git_folders.common_of(folder) for folder in existing} - self._unmovable:
             self._judge_references(common)
@@ -268,7 +270,7 @@ class Repository:
 
     @contextlib.contextmanager
     def refusing(self) -> Iterator[None]:
-        """If something goes wrong in here, the repository stays as it is."""
+        """On any failure in the block, leaves the whole repository alone."""
         try:
             yield
         except _Refused as refused:
@@ -284,7 +286,7 @@ class Repository:
             self._require_its_files()
 
     def _work_trees(self) -> dict[bytes, bytes]:
-        """Each with its git folder. Those of submodules lie inside."""
+        """Maps each work tree to its git folder. Submodules' work trees lie inside these."""
         workspace = self._plan.workspace
         found = {os.path.dirname(self.top): self.top} if self.top.endswith(b"/.git") else {}
         for folder in self.spans:
@@ -297,7 +299,7 @@ class Repository:
         return found
 
     def _require_its_files(self) -> None:
-        """A file that git does not track does not hold the repository back."""
+        """Refuses the repository if one of its tracked files is left alone. Untracked files do not count."""
         stayed = {path: refusal for path, refusal in self._plan.left_alone.items() if not is_under(path, self.top)}
         for tree, folder in self._work_trees().items() if stayed and self._binds else ():
             span = self._plan.wanted.get(folder + b"/index")
@@ -338,7 +340,7 @@ class Repository:
         return _ids_in(text)
 
     def require_objects(self) -> None:
-        """Once those that the steps removed are back. `git gc` may have removed others."""
+        """Checks that `git gc` has not pruned needed objects. Call it after restoring those that the steps removed."""
         needed = collections.defaultdict[bytes, set[bytes]](set)
         for common, moves in self.moves.items():
             needed[common].update(id for _, wanted in moves.values() for id in _ids_in(wanted or b""))
@@ -365,12 +367,12 @@ class Repository:
 
 
 def _ids_in(text: bytes) -> list[bytes]:
-    """Those that begin the lines of a reference or of a log."""
+    """The object ids at the start of the lines of a ref file or a reflog."""
     return [id for id in _ID.findall(text) if id.strip(b"0")]
 
 
 def find(plan: Plan, programs: Sequence[bytes], force: bool) -> list[Repository]:
-    """Those that the steps have changed, the innermost first."""
+    """The repositories that the steps have changed, innermost first."""
 
     def exists(path: bytes) -> bool:
         span = plan.seen.get(path)

@@ -1,6 +1,6 @@
-"""Carries out a plan. Whatever it overwrites or removes is first kept in a step of its own.
+"""Carries out a plan. Whatever it overwrites or removes is first saved in a step of its own.
 
-It keeps no other state, so after a crash the next plan finds what is left to do.
+There is no other state, so after a crash the next plan finds what is left to do.
 """
 
 import contextlib
@@ -42,7 +42,7 @@ class _LeftAlone(Exception):
 
 
 def _set_state(pinned: int, state: FileState, *, trusted: bool) -> None:
-    """Only `trusted` content, which comes from the history, gets a set-id bit."""
+    """Sets mode, owner, xattrs and mtime. Only `trusted` content, which comes from the history, gets a set-id bit."""
     attributes = {os.fsdecode(name): value for name, value in state.attributes.items()}
     copies.set_metadata(pinned, state.mode if trusted else copies.safe_mode(state.mode), state.owner, attributes)
     if state.is_regular:
@@ -57,13 +57,13 @@ class Restoring:
         self._recorder = recorder
         self._workspace = plan.workspace
         self.done: set[bytes] = set()
-        self._restored: dict[Identity, bytes] = {}  # each file of then, with a name that it has again
-        self._named_anew: set[Identity] = set()  # so removing their present name loses nothing
-        self._stranded: set[Identity] = set()  # they were moved, and could not get their old name
-        self._living: dict[Identity, bytes] = {}  # the files of then that live on, each under a name that goes back
+        self._restored: dict[Identity, bytes] = {}  # original inode to a path at which it is restored
+        self._named_anew: set[Identity] = set()  # relinked inodes: unlinking their current path loses nothing
+        self._stranded: set[Identity] = set()  # renamed inodes that could not get their old path back
+        self._living: dict[Identity, bytes] = {}  # inodes that still exist, by their current path in the plan
         recorder.on_content = plan.contents.add_one
         for path, span in plan.wanted.items():
-            # What the steps wrote is kept for a redo only if there is room.
+            # The steps' own output is saved for a redo only if there is room.
             if (now := plan.present[path]) and now.is_regular and not span.foreign and self._is_theirs(span, now):
                 with contextlib.suppress(OSError), self._roots.open(path) as pinned:
                     recorder.origins.remember(states.state_of(pinned))
@@ -77,14 +77,14 @@ class Restoring:
             self._note(path, Change.REMOVE)
 
     def run(self, paths: Iterable[bytes]) -> None:
-        """Those that cannot be put back are added to the plan's `left_alone`."""
+        """Restores the paths. Those that fail are added to the plan's `left_alone`."""
         present = self._plan.present
         wanted = self._plan.wanted
         chosen = [wanted[path] for path in paths if path in wanted and path not in self.done]
         spans = sorted(chosen, key=lambda span: span.path.split(b"/"))
         self._living = {span.after.identity: span.path for span in spans if span.after and present[span.path]}
         old_times = {x.path: x.before.modified for x in spans if x.before and self._needs_present_time(x)}
-        # In their old order, so that of two files that go back, one is out of date only if it was so then.
+        # Keep the old order of the mtimes, so that one restored file is older than another only if it was before.
         start = time.time_ns() - len(old_times)
         new_times = {path: start + rank for rank, path in enumerate(sorted(old_times, key=old_times.__getitem__))}
 
@@ -129,7 +129,7 @@ class Restoring:
             self._recorder.note(path, change)
 
     def _note_going(self, path: bytes) -> bool:
-        """Planning took a while, so look again. Returns whether a file is there."""
+        """Rechecks and saves a path before it is replaced, since planning took time. Returns whether it exists."""
         now = self._roots.state(path)
         then = self._plan.present[path]
         if now and (not then or now.identity != then.identity):
@@ -162,13 +162,13 @@ class Restoring:
             _set_state(folder, span.before, trusted=True)
 
     def _put(self, span: Span) -> None:
-        """The file of then gets this name again if it lives on. Otherwise a new one is made."""
+        """Relinks the original inode if it still exists. Otherwise creates a new file."""
         then = span.before
         assert then
         if span.path in self._plan.merged:
             self._put_merged(span.path)
             return
-        with self._folder_of(span.path):  # if that is gone, nothing else is touched
+        with self._folder_of(span.path):  # fail before any change if the folder is gone
             other = self._restored.get(then.identity) or self._revive(span, then)
         if other != span.path:
             with self._spare_beside(span.path) as spare:
@@ -191,7 +191,7 @@ class Restoring:
             spare.rename(os.path.basename(path), replacing=True)
 
     def _needs_present_time(self, span: Span) -> bool:
-        """Whether the path gets another content, or has just got one from an undo."""
+        """Whether the path needs a fresh mtime: its content will change, or an undo has just changed it."""
         then, now = span.before, self._plan.present[span.path]
         if not then or not then.is_regular or span.path in self._plan.merged:
             return False
@@ -208,8 +208,10 @@ class Restoring:
         return True
 
     def _give_present_time(self, span: Span, moment: int) -> None:
-        """As a checkout does, so that what was built from the other content is out of date. Outputs stay as old as
-        they were, and so does git's index, by whose time git judges its entries."""
+        """Sets a fresh mtime as a checkout does, so that what was built from the other content is out of date.
+
+        Build output keeps its old mtime. So does git's index, whose mtime git compares with its entries'.
+        """
         assert span.before
         if b"/.git/" in span.path or span.before.staged or not self._recorder.kinds.is_source(span.path):
             return
@@ -226,14 +228,18 @@ class Restoring:
             yield spare
 
     def _link(self, other: bytes, spare: Spare) -> bool:
-        with contextlib.suppress(OSError), self._roots.open(other) as source:  # the file system may have no links
+        # The file system may not support hard links.
+        with contextlib.suppress(OSError), self._roots.open(other) as source:
             spare.link(source)
             return True
         return False
 
     @functools.cached_property
     def _by_original(self) -> dict[Identity, list[bytes]]:
-        """The workspace's files. It is searched only for one that had another name, or that was moved on."""
+        """The workspace's files by original inode.
+
+        Scanned only for a file that had hard links, or was renamed again.
+        """
         found: dict[Identity, list[bytes]] = {}
         waiting = [self._workspace]
         while waiting and len(found) < _MOST_SEARCHED:
@@ -246,7 +252,7 @@ class Restoring:
         return found
 
     def _names_now(self, then: FileState) -> Iterator[tuple[bytes, FileState]]:
-        """Since the search, some of its names may have been given to other files."""
+        """The inode's current paths. Each is rechecked, since it may have been replaced after the scan."""
         original = self._contents.original(then.identity)
         for path in self._by_original.get(original, ()):
             if (now := self._roots.state(path, digest=True)) and self._contents.original(now.identity) == original:
@@ -265,7 +271,7 @@ class Restoring:
         return None
 
     def _revive(self, span: Span, then: FileState) -> bytes | None:
-        """A name of the file of then, if that lives on and now is as it was."""
+        """If the original inode still exists, restores its content and metadata, and returns a path to it."""
         if not (living := self._find_living(then)):
             return None
         path, now = living
@@ -281,7 +287,7 @@ class Restoring:
         with self._roots.open(path) as pinned:
             if states.state_of(pinned).identity != now.identity:
                 raise _LeftAlone(CHANGED_LATER)
-            if content and not intact:  # in place, since its other names must see it too
+            if content and not intact:  # in place, since its other hard links must see it too
                 with closing(os.open(own_path(pinned), os.O_WRONLY | os.O_TRUNC)) as fd:
                     self._contents.write(content, fd)
             _set_state(pinned, then, trusted=False)

@@ -1,4 +1,4 @@
-"""One undo or redo: plans it by units, and carries it out as a step of its own."""
+"""One undo or redo: plans it, with repositories and databases as units, and carries it out as a step of its own."""
 
 import time
 from collections.abc import Collection, Sequence
@@ -16,7 +16,7 @@ from intentcage.policy.patterns import is_under
 
 class Undoing:
     def __init__(self, plan: Plan, paths: Collection[bytes] | None, programs: Sequence[bytes], force: bool) -> None:
-        """A path inside a repository's git folder stands for all of that folder."""
+        """A path inside a repository's git folder selects that whole folder."""
         self._plan = plan
         every = repositories.find(plan, programs, force)
         in_git = {span.path for each in every for spans in each.spans.values() for span in spans}
@@ -34,7 +34,7 @@ class Undoing:
             each.judge()
 
     def _open_repositories(self) -> list[Repository]:
-        """An outer one that stays holds those in its work tree back."""
+        """The repositories that are not refused. Refusing one also refuses those nested in its work tree."""
         for each in self._repositories:
             each.stay_if_held()
         return [each for each in self._repositories if not each.is_refused]
@@ -44,7 +44,7 @@ class Undoing:
         return [common + b"/" + name for common, name in moved]
 
     def foresee(self) -> list[bytes]:
-        """The paths that `run` would put back."""
+        """The paths that `run` would restore."""
         for each in self._open_repositories():
             with each.refusing():
                 if not each.first:
@@ -54,7 +54,7 @@ class Undoing:
         return [*self._references(), *self._plan.worth_telling()]
 
     def _move_references(self, repository: Repository, recorder: Recorder, why: bytes) -> None:
-        """The record comes first, so that a redo finds it whenever we are killed."""
+        """Journals the updates before it makes them, so that a redo finds them even if we are killed."""
 
         def note(common: bytes, moves: dict[bytes, tuple[bytes | None, bytes | None]]) -> None:
             with keeping():
@@ -73,7 +73,7 @@ class Undoing:
                     )
 
     def run(self, recorder: Recorder, why: bytes) -> list[bytes]:
-        """Returns the paths that were put back. The others are in the plan's `left_alone`."""
+        """Returns the restored paths. The others are in the plan's `left_alone`."""
         plan = self._plan
         restoring = Restoring(plan, recorder)
         telling = plan.worth_telling()
@@ -96,7 +96,7 @@ class Undoing:
         return [*self._references(), *(path for path in telling if path in restoring.done)]
 
     def _keep_database(self, path: bytes, members: list[bytes], restoring: Restoring) -> Refusal | None:
-        """Whatever may fail, or take long, comes before the first of its files changes."""
+        """Saves all of a database's files before any is changed, since that may fail or take long."""
         try:
             restoring.keep_first(members)
         except CannotKeep as refusal:
