@@ -22,6 +22,28 @@ os.environ["INTENTCAGE_KERNEL"] = ":".join(map(str, (support.ROOT / ".tools/kern
 os.environ["INTENTCAGE_ACCELERATOR"] = "tcg"
 os.umask(0o022)
 
+# What scripts/test leaves to scripts/test-more: frameworks, Ray, guests and images, other projects' tools, long trials.
+MORE = (
+    "tests/adapters/ray/",
+    "tests/adapters/test_agents.py",
+    "tests/adapters/test_smolagents.py",
+    "tests/adapters/test_suites.py",
+    "tests/adapters/mcp/",
+    "tests/agents/",
+    "tests/cli/log/test_report.py",
+    "tests/container/",
+    "tests/daemon/history/test_model.py",
+    "tests/daemon/history/test_turns.py",
+    "tests/faults/",
+    "tests/rootless/test_systems.py",
+    "tests/stories/",
+    "tests/systemd/",
+    "tests/systems/",
+    "tests/work/test_cpython.py",
+    "tests/work/test_everyday.py",
+    "tests/work/test_recorded.py",
+)
+
 
 def pytest_sessionstart():
     if os.geteuid() != 0:
@@ -31,6 +53,9 @@ def pytest_sessionstart():
 def pytest_collection_modifyitems(items):
     """The longest files go first, so that no worker is left alone with one at the end."""
     items.sort(key=lambda item: not item.nodeid.startswith(("tests/work/", "tests/systems/")))
+    for item in items:
+        if item.nodeid.startswith(MORE):
+            item.add_marker("more")
 
 
 @pytest.fixture(scope="session", autouse=True)
