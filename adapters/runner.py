@@ -13,8 +13,9 @@ from intentcage.adapters.infer import optional
 from intentcage.adapters.intents import BadRequest, Chooser, Intents, parsed
 from intentcage.adapters.wording import FinishedCommand
 from intentcage.client import Client, Command, Intent, IntentcageError, IntentRefused, Result, Sandbox
+from intentcage.client.blocking import Files
 from intentcage.client.embedded import StrPath
-from intentcage.client.files import Files, Manner
+from intentcage.client.files import Manner
 from intentcage.client.options import MAX_OUTPUT, Approve, CommandOptions
 from intentcage.client.values import Duration, new_session, seconds
 from intentcage.protocol.errors import ShellMoved

@@ -10,8 +10,7 @@ import sys
 import msgspec
 
 from intentcage.cli.say import say
-from intentcage.client import Client
-from intentcage.client.stage import ApplyRefused, Stage
+from intentcage.client import ApplyRefused, Client, Stage
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.stage import Change, StageState
 from intentcage.protocol.words import printable

@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING
 
-from intentcage.client.blocking import Client, Command, Lease, Sandbox, Shell
+from intentcage.client.blocking import Client, Command, Lease, Sandbox, Shell, Stage
 from intentcage.client.files import FileInfo
-from intentcage.client.stage import ApplyRefused, AsyncStage, Stage
+from intentcage.client.stage import ApplyRefused
 from intentcage.client.values import Denial, Intent, Result
 from intentcage.protocol.errors import IntentcageError, IntentRefused, LeaseEnded, StillRunning
 from intentcage.protocol.history import Step, Undone
@@ -13,7 +13,14 @@ from intentcage.protocol.oversight import Request
 from intentcage.protocol.request_words import describe
 
 if TYPE_CHECKING:
-    from intentcage.client.asynchronous import AsyncClient, AsyncCommand, AsyncLease, AsyncSandbox, AsyncShell
+    from intentcage.client.asynchronous import (
+        AsyncClient,
+        AsyncCommand,
+        AsyncLease,
+        AsyncSandbox,
+        AsyncShell,
+        AsyncStage,
+    )
 
 __all__ = [
     "ApplyRefused",

@@ -372,21 +372,3 @@ class LeaseCore:
     def undo(self, how: How) -> Steps[h.Undone]:
         yield from self.revoke()
         return (yield from self._box.undo(self._box.selector(lease=self.lease.id), how))
-
-
-class LeaseFacts:
-    """What Lease and AsyncLease tell of themselves."""
-
-    def __init__(self, grant: LeaseCore) -> None:
-        self._grant = grant
-        self.id = grant.lease.id
-        self.intent = grant.lease.intent
-        self.path = grant.lease.path
-        """Where a command opens a leased descriptor."""
-        self.published = {int(inner): outer for inner, outer in grant.lease.published.items()}
-        """The port on the host's loopback for each published port of the sandbox."""
-
-    @property
-    def ttl(self) -> float:
-        """The seconds that it had when it was granted or last renewed."""
-        return self._grant.lease.ttl

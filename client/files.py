@@ -6,7 +6,7 @@ import os
 import re
 import stat
 from collections.abc import Callable, Iterable
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import msgspec
 
@@ -14,7 +14,6 @@ from intentcage import protocol
 from intentcage.client.core import SandboxCore
 from intentcage.client.embedded import StrPath
 from intentcage.client.options import CommandOptions
-from intentcage.client.stage import AsyncDrive, Drive
 from intentcage.client.values import Duration, Intent, Result, literal
 from intentcage.client.wire import Steps
 from intentcage.protocol.errors import IntentRefused
@@ -177,84 +176,3 @@ class FileCalls:
             code = errno.EACCES
         notes = manner.explain(result)
         raise OSError(code, f"{os.strerror(code)} ({notes})" if notes else os.strerror(code), named)
-
-
-class Files:
-    """Paths are the sandbox's, and relative ones start at the workspace. Failures are the usual kinds of OSError.
-
-    A change gets `edit` for that one path, unless it is given `intents`.
-    """
-
-    def __init__(self, calls: FileCalls, drive: Drive) -> None:
-        self._calls = calls
-        self._drive = drive
-
-    def done(self, manner: Manner) -> Self:
-        """The same files, with another choice of intents and other words for a denial."""
-        return type(self)(FileCalls(self._calls.box, manner), self._drive)
-
-    def read(self, path: StrPath, limit: int = LARGEST_FILE, *, intents: Intents = None) -> bytes:
-        """Past `limit` bytes, it fails with EFBIG."""
-        return self._drive(self._calls.read(path, limit, intents))
-
-    def write(self, path: StrPath, data: bytes | str, *, intents: Intents = None) -> None:
-        """Makes the missing folders, and writes through a symbolic link."""
-        self._drive(self._calls.write(path, data, intents))
-
-    def stat(self, path: StrPath) -> FileInfo:
-        return self._drive(self._calls.stat(path))
-
-    def make_folder(self, path: StrPath, *, intents: Intents = None) -> None:
-        self._drive(self._calls.make_folder(path, intents))
-
-    def remove(self, path: StrPath, *, intents: Intents = None) -> None:
-        """A file, a symbolic link itself, or a folder with all that is in it."""
-        self._drive(self._calls.remove(path, intents))
-
-    def resolve(self, path: StrPath) -> str:
-        """Without symbolic links. It need not exist."""
-        return self._drive(self._calls.resolve(path))
-
-    def upload(self, local: StrPath, path: StrPath, *, intents: Intents = None) -> None:
-        """Copy a file or a folder of the caller's to `path`."""
-        self._drive(self._calls.upload(local, path, intents))
-
-    def download(self, path: StrPath, local: StrPath, *, intents: Intents = None) -> None:
-        """Copy a file or a folder of the sandbox's to `local`. If one file is denied, nothing is written."""
-        self._drive(self._calls.download(path, local, intents))
-
-    def list(self, path: StrPath = ".") -> list[FileInfo]:
-        return self._drive(self._calls.entries(path))
-
-
-class AsyncFiles:
-    def __init__(self, calls: FileCalls, drive: AsyncDrive) -> None:
-        self._calls = calls
-        self._drive = drive
-
-    async def read(self, path: StrPath, limit: int = LARGEST_FILE, *, intents: Intents = None) -> bytes:
-        return await self._drive(self._calls.read(path, limit, intents))
-
-    async def write(self, path: StrPath, data: bytes | str, *, intents: Intents = None) -> None:
-        await self._drive(self._calls.write(path, data, intents))
-
-    async def stat(self, path: StrPath) -> FileInfo:
-        return await self._drive(self._calls.stat(path))
-
-    async def make_folder(self, path: StrPath, *, intents: Intents = None) -> None:
-        await self._drive(self._calls.make_folder(path, intents))
-
-    async def remove(self, path: StrPath, *, intents: Intents = None) -> None:
-        await self._drive(self._calls.remove(path, intents))
-
-    async def resolve(self, path: StrPath) -> str:
-        return await self._drive(self._calls.resolve(path))
-
-    async def upload(self, local: StrPath, path: StrPath, *, intents: Intents = None) -> None:
-        await self._drive(self._calls.upload(local, path, intents))
-
-    async def download(self, path: StrPath, local: StrPath, *, intents: Intents = None) -> None:
-        await self._drive(self._calls.download(path, local, intents))
-
-    async def list(self, path: StrPath = ".") -> list[FileInfo]:
-        return await self._drive(self._calls.entries(path))

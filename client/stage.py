@@ -1,8 +1,7 @@
 """Staged work, for both clients: see it, apply it, drop it, and roll it back."""
 
 import os
-from collections.abc import Awaitable, Iterable
-from typing import Protocol, TypeVar
+from collections.abc import Iterable
 
 from intentcage.client.embedded import StrPath
 from intentcage.client.wire import Connections, Steps
@@ -10,8 +9,6 @@ from intentcage.protocol import stage as m
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.messages import Nothing
 from intentcage.protocol.words import printable
-
-T = TypeVar("T")
 
 Paths = StrPath | Iterable[StrPath] | None
 
@@ -76,70 +73,3 @@ class StageCalls:
 
     def rollback(self) -> Steps[None]:
         yield from self._connections.call(m.RollBack(self.name), Nothing)
-
-
-class Drive(Protocol):
-    def __call__(self, steps: Steps[T], /) -> T: ...
-
-
-class AsyncDrive(Protocol):
-    def __call__(self, steps: Steps[T], /) -> Awaitable[T]: ...
-
-
-class Stage:
-    """It can be used while its sandbox lives, and afterwards. Paths start at the workspace, and None means all."""
-
-    def __init__(self, calls: StageCalls, drive: Drive) -> None:
-        self._calls = calls
-        self._drive = drive
-        self.name = calls.name
-        self.workspace = calls.workspace
-
-    def changes(self, paths: Paths = None) -> list[m.Change]:
-        return self._drive(self._calls.changes(paths))
-
-    def diff(self, paths: Paths = None, *, raw: bool = False) -> str:
-        """A unified diff from the host to the stage. Unless `raw`, nothing in it can drive a terminal."""
-        return self._drive(self._calls.diff(paths, raw))
-
-    def apply(self, paths: Paths = None, *, force: bool = False) -> list[str]:
-        """Write changes to the workspace, and return their paths. Raises ApplyRefused if some had to stay staged."""
-        return self._drive(self._calls.apply(paths, force))
-
-    def discard(self) -> bool:
-        """Drop every change. Returns whether there was a stage."""
-        return self._drive(self._calls.discard())
-
-    def checkpoint(self) -> None:
-        """Remember the staged files as they are, in place of the last checkpoint. It lasts as long as the sandbox."""
-        self._drive(self._calls.checkpoint())
-
-    def rollback(self) -> None:
-        """Put the staged files back as they were at the checkpoint."""
-        self._drive(self._calls.rollback())
-
-
-class AsyncStage:
-    def __init__(self, calls: StageCalls, drive: AsyncDrive) -> None:
-        self._calls = calls
-        self._drive = drive
-        self.name = calls.name
-        self.workspace = calls.workspace
-
-    async def changes(self, paths: Paths = None) -> list[m.Change]:
-        return await self._drive(self._calls.changes(paths))
-
-    async def diff(self, paths: Paths = None, *, raw: bool = False) -> str:
-        return await self._drive(self._calls.diff(paths, raw))
-
-    async def apply(self, paths: Paths = None, *, force: bool = False) -> list[str]:
-        return await self._drive(self._calls.apply(paths, force))
-
-    async def discard(self) -> bool:
-        return await self._drive(self._calls.discard())
-
-    async def checkpoint(self) -> None:
-        await self._drive(self._calls.checkpoint())
-
-    async def rollback(self) -> None:
-        await self._drive(self._calls.rollback())

@@ -2,6 +2,7 @@
 
 import array
 import contextlib
+import enum
 import os
 import select
 import socket
@@ -30,6 +31,14 @@ class Ready(NamedTuple):
 
 
 Steps = Generator[Ready, bool, T]
+
+
+class Shield(enum.Enum):
+    """How an async call is kept from being cancelled, which could leave a command or a lease that nobody knows of."""
+
+    WHOLE = enum.auto()
+    AT_FIRST = enum.auto()  # it may wait for a person. Cancelling it then withdraws the request
+    NONE = enum.auto()
 
 
 def drive(steps: Steps[T]) -> T:
