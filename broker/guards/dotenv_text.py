@@ -22,6 +22,7 @@ _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_.-]{0,127}")
 _USUAL_NAME = re.compile(r"[A-Z]{1,16}|[A-Z][A-Z0-9]*(_+[A-Z0-9]+)+")
 _BARE = re.compile(r"[\w@%+=:,./${}-]*")
 _COMMENTED_OPENING = re.compile(r"""#[^=]*= *(["'`])(?!.*\1)""")
+_WRAPPED = re.compile(r"(.*=)?[A-Za-z0-9+/]{32,}")  # a line that base64 or base32 may go on from
 _NEVER = "\0"  # a closing delimiter that never matches, since files with a NUL are rejected as binary
 
 _TEXT = PLACEHOLDER.ljust(32, "-")  # programs often require keys of at least 32 characters
@@ -88,7 +89,8 @@ def _left_open(binding: Binding) -> str | None:
         return opening[1] if (opening := _COMMENTED_OPENING.match(text)) else None
     if binding.value is not None:
         if _spelt_value(binding).startswith(("'", '"')):
-            return None
+            # A shell ends 'C:\' at that quote, and the parser at the next one, which may open another value.
+            return _NEVER if re.search(r"""\\["'].*\n""", text) else None
         text = binding.value
     if "-----BEGIN" in text and "-----END" not in text:
         return "-----END"
@@ -99,10 +101,10 @@ def _left_open(binding: Binding) -> str | None:
     return _NEVER if in_quotes or in_brackets or text.endswith("\\") or text in ("|", ">") or "<<" in text else None
 
 
-def _is_surely_a_name(name: str, binding: Binding) -> bool:
+def _is_surely_a_name(name: str, binding: Binding, before: str) -> bool:
     """The last line of a multi-line value can look like an assignment: base64 ends in `=`, other text in a quote."""
-    spelt = _spelt_value(binding)
-    if spelt and not spelt.strip("="):
+    spelt = _spelt_value(binding) if binding.value else re.sub(r"(?s)\s*#.*", "", _spelt_value(binding))
+    if re.fullmatch(r"=+(\s+#.*)?", spelt) or (not spelt and "_" not in name and _WRAPPED.fullmatch(before)):
         return False
     closes = spelt.endswith(tuple("\"'`")) and _left_open(binding)
     return not closes and bool(spelt or _USUAL_NAME.fullmatch(name))
@@ -122,10 +124,11 @@ def with_placeholders(content: bytes, examples: Iterable[bytes] = ()) -> bytes |
     ports = itertools.count(_FIRST_PORT)
     lines = []
     closer = None
+    before = ""
     left_out = 0
     for binding in bindings:
         name, value, text = binding.key or "", binding.value, binding.original.string.strip()
-        is_safe = name in public or (closer is None and _is_surely_a_name(name, binding))
+        is_safe = name in public or (closer is None and _is_surely_a_name(name, binding, before))
         if value is not None and is_safe and _NAME.fullmatch(name):
             known = public.get(name)
             fits = known and known.value and _kind(value) in (_TEXT, _kind(known.value))
@@ -133,6 +136,7 @@ def with_placeholders(content: bytes, examples: Iterable[bytes] = ()) -> bytes |
             lines.append(f"{'export ' if text.split()[0] == 'export' != name else ''}{name}={shown}\n")
         elif text and not text.startswith("#"):
             left_out = left_out or binding.original.line + re.split(r"\S", binding.original.string)[0].count("\n")
+        before = text
         if closer is None:
             closer = _left_open(binding)
         elif closer in text:

@@ -98,3 +98,17 @@ def test_nothing_of_a_quoted_value_shows(pieces):
     for quote in "'\"":
         assert values(f"A={quote}{''.join(pieces)}{quote}\nB=canary\n").keys() == {"A", "B"}
         assert values(f"A={quote}{''.join(pieces)}\n") == {}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "A='C:\\'\nB='\ncanary=one\nend'\n",
+        'A="C:\\"\nB="\ncanary=one\nend"\n',
+        f"A={'Q' * 64}\ncanary0123== # a comment\n",
+        f"A={'Q' * 64}\n{'Q' * 64}\nCANARY=\n",
+        f"A={'Q' * 64}\nCANARY= # a comment\n",
+    ],
+)
+def test_no_part_of_a_value_that_another_parser_reads_on_shows_as_a_name(text):
+    assert values(f"EMPTY= # none\n{text}").keys() - {"A"} == {"EMPTY"}
