@@ -70,6 +70,7 @@ class LiveLease(LeaseScope):
         self.descriptor = next(given, None)
         self.removed: dict[tuple[int, int], tuple[int, LeaseTree]] = {}  # by inode: pins of files that are still open
         self.written: dict[bytes, None] = {}  # the files that it has opened for writing, until they are marked
+        self.unmarked: str | None = None  # why one of those could not be. No secret is read while this lease lives
 
     def tree_for(self, *paths: bytes, writing: bool) -> LeaseTree | None:
         for tree in self.deepest_first:

@@ -1,6 +1,5 @@
 """Propagates the label `private` by an xattr, from a sandbox that has read a secret to later readers of its files."""
 
-import contextlib
 import errno
 import os
 import stat
@@ -14,6 +13,7 @@ from intentcage.kernel.files import own_path
 from intentcage.policy.oversight import PRIVATE, PRIVATE_MARK
 from intentcage.policy.patterns import is_under
 from intentcage.policy.rules import Access
+from intentcage.protocol.words import shown
 
 _MOST_REMEMBERED = 100_000
 
@@ -32,6 +32,9 @@ def before_reading(call: TrappedCall, path: bytes, pinned: int) -> None:
     sandbox = call.sandbox
     if PRIVATE not in sandbox.labels and is_marked(own_path(pinned)):
         raise sandbox.holds.asking(lambda ticket: ReadsPrivate(ticket, path))
+    if unmarked := next((lease.unmarked for lease in sandbox.leases.values() if lease.unmarked), None):
+        if sandbox.policy.forbidding(Access.READ, path, made=call.made) or is_marked(own_path(pinned)):
+            permit.refuse(call, Access.READ, path, f"it is a secret that could be written on, and {unmarked}")
 
 
 def mark(pinned: int) -> None:
@@ -79,7 +82,10 @@ def add_labels(sandbox: BrokerState, labels: frozenset[str]) -> None:
         while lease.written:
             path, _ = lease.written.popitem()
             for each in sandbox.leases.values():
-                with contextlib.suppress(OSError):  # the file no longer exists
-                    if tree := each.tree_for(path, writing=True):
+                if tree := each.tree_for(path, writing=True):
+                    try:
                         mark_path(sandbox, tree, path)
-                        break
+                    except OSError as problem:
+                        if problem.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+                            lease.unmarked = f"{shown(path)} cannot get the label private ({problem.strerror})"
+                    break

@@ -104,3 +104,14 @@ def test_a_secret_that_the_host_also_runs_has_an_intent(cage, ws):
         hints = [major(box.run(["touch", path]))[0].intent for path in (".gemini/.env", ".env", ".gemini/a")]
         assert [hint.name for hint in hints] == ["edit-secret-config", "edit-secret", "configure"]
         ok(box.run(["touch", ".gemini/.env"], intents=hints[:1]))
+
+
+def test_no_secret_is_read_into_an_open_file_that_cannot_carry_the_label(cage, ws):
+    host(ws, "mount -t ramfs none $PWD && cd $PWD && echo canary > .env && chown -R nobody .")
+    try:
+        with cage.sandbox(ws, mandate=[SECRET]) as box:
+            result = box.run(sh("cat .env > out"), intents=[SECRET, "edit paths=out"])
+            assert "cannot get the label private" in major(result)[0].reason and (ws / "out").read_text() == ""
+            assert ok(box.run(sh("cat .env"), intents=[SECRET])) == "canary\n"
+    finally:
+        host(ws.parent, f"umount -l {ws}")
