@@ -13,7 +13,8 @@ import time
 
 from intentcage.broker import permit, resolve
 from intentcage.broker.call import At, Inject, TrappedCall
-from intentcage.broker.guards.files import status_of
+from intentcage.broker.guards import private
+from intentcage.broker.guards.files import content_at, status_of
 from intentcage.kernel import files, processes
 from intentcage.kernel.libc import AT_FDCWD, error
 from intentcage.policy.leases import Subject
@@ -36,7 +37,8 @@ def _path_of(call: TrappedCall, at: At) -> bytes | None:
             path = entry.path
         except FileNotFoundError:
             head, name = os.path.split(at.path)
-            entry = resolve.entry(call, At(at.folder, head))
+            if (entry := resolve.entry(call, At(at.folder, head))).name != b"__pycache__":
+                return None
             path = entry.path + b"/" + name
     except OSError:  # the handler hits the same error, and returns the kernel's errno
         return None
@@ -57,7 +59,11 @@ def _source(call: TrappedCall, path: bytes) -> os.stat_result | None:
 def _is_kept_from_the_host(call: TrappedCall, path: bytes, on_host: os.stat_result | None) -> bool:
     subject = Subject.FILE if on_host else Subject.NEW
     forbids = call.sandbox.policy.forbidding(Access.WRITE, path, subject, call.made)
-    if not forbids or not all(map(permit.discards, forbids)) or (on_host and not stat.S_ISREG(on_host.st_mode)):
+    if (
+        not forbids
+        or not all(each.discard and not each.read for each in forbids)
+        or (on_host and not stat.S_ISREG(on_host.st_mode))
+    ):
         return False
     return not permit.judge(call, Access.WRITE, path, subject).allowed
 
@@ -126,10 +132,16 @@ def open_(call: TrappedCall, at: At, flags: int, mode: int) -> Inject | None:
     exclusive = flags & os.O_CREAT and flags & os.O_EXCL
     if (exclusive and on_host) or not _is_kept_from_the_host(call, path, on_host):
         return None
-    if not exclusive and (found := _current(call, path, on_host)):
+    # cp makes its copy of bytecode with O_EXCL, since stat has shown it none.
+    if not (exclusive and _BYTECODE.fullmatch(path)) and (found := _current(call, path, on_host)):
+        if exclusive:
+            raise error(errno.EEXIST)
         call.confirm()
         return Inject(call.own(os.open(b"%d" % found.fd, flags & _KEPT, dir_fd=call.sandbox.own_fds)), flags)
     if not flags & (_CHANGING if on_host else os.O_CREAT) or _is_an_installers(call, path):
+        return None
+    start = b"" if flags & os.O_TRUNC or not on_host else content_at(call, path)
+    if start is None or (start and private.is_marked(files.own_path(resolve.find(call, at).fd))):
         return None
     folder = _folder(call, path)
     name = os.path.basename(path)
@@ -137,7 +149,11 @@ def open_(call: TrappedCall, at: At, flags: int, mode: int) -> Inject | None:
         os.unlink(name, dir_fd=folder)
     call.adopt_umask()
     mode = on_host.st_mode if on_host else mode
-    return Inject(call.own(os.open(name, flags & _KEPT | os.O_CREAT | os.O_EXCL, mode & 0o777, dir_fd=folder)), flags)
+    fd = call.own(os.open(name, flags & _KEPT | os.O_CREAT | os.O_EXCL, mode & 0o777, dir_fd=folder))
+    if start:
+        with open(files.own_path(fd), "wb") as file:
+            file.write(start)
+    return Inject(fd, flags)
 
 
 def existing(call: TrappedCall, at: At) -> At:

@@ -144,4 +144,7 @@ def test_rules_can_keep_other_caches_from_the_host(cage_under, ws):
     with cage_under(rules).sandbox(ws) as box:
         script = "echo one > x.cache; echo two >> x.cache; cat x.cache; unlink x.cache; cat x.cache 2>&- || echo gone"
         assert ok(box.run(sh(script), intents=["edit paths=**"])) == "one\ntwo\ngone\n"
-    assert not (ws / "x.cache").exists()
+        (ws / "y.cache").write_text("host's\n")
+        script = "echo more >> y.cache; cat y.cache; set -C; echo 1 > z.cache; (echo 2 > z.cache) 2>&-; cat z.cache"
+        assert ok(box.run(sh(script))) == "host's\nmore\n1\n"
+    assert {path.name: path.read_text() for path in ws.glob("*.cache")} == {"y.cache": "host's\n"}
