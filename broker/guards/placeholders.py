@@ -70,7 +70,7 @@ def _in_place_of(call: TrappedCall, found: Pinned) -> bytes | None:
 
 
 def note_served(call: TrappedCall, content: bytes) -> None:
-    """Notes a read of placeholders. Goes by their header, so a copy that an earlier sandbox saved counts too."""
+    """Notes a read of placeholders. Goes by their header, so a copy under a secret's name counts too."""
     call.sandbox.has_read_placeholders |= content.startswith(HEADER)
 
 

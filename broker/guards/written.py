@@ -229,20 +229,28 @@ def _publish(sandbox: BrokerState, writing: Writing) -> None:
     writing.seen = status
 
 
+def _seal(sandbox: BrokerState, writing: Writing) -> None:
+    """Further writes to the draft fail."""
+    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:  # the host's file is safe either way
+        stack.callback(os.chmod, own_path(writing.draft), stat.S_IMODE(os.fstat(writing.draft).st_mode))
+        os.chmod(own_path(writing.draft), 0o600)
+        stack.callback(os.close, fd := os.open(b"%d" % writing.draft, os.O_WRONLY, dir_fd=sandbox.own_fds))
+        seal(fd)
+
+
 def _update(sandbox: BrokerState, inode: Inode, *, last: bool) -> None:
-    """Publishes the draft. With `last`, or on failure, also seals the memfd so that further writes fail."""
+    """Publishes the draft. The last time it is sealed first, so that no write succeeds and is then lost."""
     writing = _being_written(sandbox)[inode]
+    if last:
+        _seal(sandbox, writing)
     try:
         _publish(sandbox, writing)
     except OSError as problem:
         reason = f"it has a secret's name, and what was written to it was not kept ({problem.strerror})"
         sandbox.recorder.add(writing.denial._replace(time=time.time(), decision=_denial(reason)))
+        _seal(sandbox, writing)
         last = True
     if last:
-        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:  # the host's file is safe either way
-            os.chmod(own_path(writing.draft), 0o600)
-            stack.callback(os.close, fd := os.open(b"%d" % writing.draft, os.O_WRONLY, dir_fd=sandbox.own_fds))
-            seal(fd)
         del _being_written(sandbox)[inode]
         os.close(writing.draft)
         os.close(writing.real)

@@ -167,7 +167,7 @@ class Git:
             self._run(b"update-ref", b"--create-reflog", b"-m", message or b"stash", STASH, id)
 
     def move(self, moves: Moves, why: bytes) -> None:
-        """Updates each ref from its current value, which git verifies, to the wanted one. Raises GitFailed."""
+        """Updates each ref. git verifies the current value, unless either is symbolic. Raises GitFailed."""
         for orders in filter(None, self._transactions(moves)):
             self._run(b"update-ref", b"-m", why, b"-z", b"--stdin", input=orders)
         for name, (now, wanted) in moves.items():
@@ -178,4 +178,5 @@ class Git:
                 self._run(b"symbolic-ref", b"-m", why, b"--", inner, wanted.removeprefix(SYMBOLIC), folder=folder)
             elif self._is_moved_alone(name, now, wanted):
                 change = (b"--", inner, wanted) if wanted else (b"-d", b"--", inner)
-                self._run(b"update-ref", b"--no-deref", b"-m", why, *change, folder=folder)
+                expected = (now,) if now and not now.startswith(SYMBOLIC) else ()
+                self._run(b"update-ref", b"--no-deref", b"-m", why, *change, *expected, folder=folder)
