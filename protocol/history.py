@@ -14,7 +14,7 @@ Name = Annotated[str, msgspec.Meta(min_length=1, max_length=200)]
 Uid = Annotated[int, msgspec.Meta(ge=0, lt=2**32 - 1)]
 
 
-class Refused(Value, frozen=True):
+class LeftAlone(Value, frozen=True):
     path: str
     reason: str
 
@@ -91,7 +91,7 @@ class Undone(Value, frozen=True):
     """`undid` has the commands that were chosen, each as `SANDBOX/COMMAND: its words`. `undo` names this undo."""
 
     restored: list[str]
-    left_alone: list[Refused]
+    left_alone: list[LeftAlone]
     skipped: list[str]
     undid: list[str]
     undo: str | None

@@ -242,7 +242,7 @@ def undo(fd: int, rules: HistoryRules, order: UndoOrder) -> bytes:
         messages.Undone(
             restored=[_short(path, workspace) for path in restored],
             left_alone=[
-                messages.Refused(_short(path, workspace), x.reason) for path, x in sorted(plan.left_alone.items())
+                messages.LeftAlone(_short(path, workspace), x.reason) for path, x in sorted(plan.left_alone.items())
             ],
             skipped=[] if paths else sorted({_short(path, workspace) for step in steps for path in step.skipped}),
             undid=commands,
