@@ -6,9 +6,9 @@ import pwd
 
 from intentcage.client import toolchain
 from intentcage.daemon import rules_file
-from intentcage.daemon.files import gitdir
 from intentcage.daemon.files.findings import Findings
-from intentcage.daemon.files.survey import survey
+from intentcage.daemon.git import gitdir
+from intentcage.daemon.survey import survey
 from intentcage.kernel.files import links_and_end
 from intentcage.policy.oversight import Person
 from intentcage.policy.places import Places

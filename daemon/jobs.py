@@ -1,5 +1,6 @@
 """Work that root must not do itself, because it reads what a command chose. A child does it with a user's rights."""
 
+import enum
 from collections.abc import Sequence
 from typing import Protocol, TypeVar
 
@@ -11,16 +12,46 @@ from intentcage.protocol.errors import IntentcageError
 T = TypeVar("T")
 
 
-class Job(msgspec.Struct, frozen=True):
-    """The function is called with the job's descriptors and then its arguments. The daemon never loads its module."""
+class JobKind(enum.Enum):
+    """All that a job can be. daemon/linux/process/job_functions.py has their code, which the daemon never loads."""
 
-    module: str
-    function: str
+    SURVEY = enum.auto()
+    FIND_SURROUNDINGS = enum.auto()
+    FIND_COMMITTED = enum.auto()
+    FIND_BROUGHT = enum.auto()
+    INFER = enum.auto()
+    NOTIFY = enum.auto()
+    LIST_STEPS = enum.auto()
+    READ_VERSIONS = enum.auto()
+    UNDO = enum.auto()
+    READ_MARKS = enum.auto()
+    COMPARE_STAGE = enum.auto()
+    READ_STAGE = enum.auto()
+    RENEW_BASELINE = enum.auto()
+    APPLY_STAGE = enum.auto()
+    OBTAIN_IMAGE = enum.auto()
+    LIST_IMAGES = enum.auto()
+    PRUNE_IMAGES = enum.auto()
+    OBTAIN_VM = enum.auto()
+    OBTAIN_WASM = enum.auto()
+
+
+class Job(msgspec.Struct, frozen=True):
+    """Its function is called with the job's descriptors and then its arguments."""
+
+    kind: JobKind
     caller: Caller
     arguments: tuple[object, ...] = ()
     in_our_mounts: bool = False  # it sees what the thread that runs it sees
     as_owner: bool = False  # the modes of the caller's own files do not stop it
     stays: bool = False  # for that caller's next job of its kind. It must be safe to do twice
+
+
+class Finished(msgspec.Struct, frozen=True):
+    """Without an error, the result is in the file that the job came in."""
+
+    error: bytes | None = None
+    errno: int | None = None
 
 
 class JobDied(IntentcageError):

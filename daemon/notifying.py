@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator, Callable, Mapping
 import trio
 
 from intentcage.daemon import receivers
-from intentcage.daemon.jobs import Job, Jobs
+from intentcage.daemon.jobs import Job, JobKind, Jobs
 from intentcage.daemon.log.log import Log, warn
 from intentcage.policy.oversight import Notice, Receiver
 from intentcage.policy.rules import Rules
@@ -68,7 +68,7 @@ class Notifier:
             self._nursery.start_soon(self._deliver, receiver, about, delivery, caller)
 
     def _try(self, receiver: Receiver, delivery: Delivery, caller: int | None) -> Failure:
-        job = Job("intentcage.notifier.job", "deliver", receivers.user_for(receiver, caller), (delivery,))
+        job = Job(JobKind.NOTIFY, receivers.user_for(receiver, caller), (delivery,))
         try:
             return self._jobs.run(job, [], Failure)
         except (IntentcageError, OSError) as problem:

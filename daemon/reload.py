@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from intentcage.daemon.leases.lease import Lease
 from intentcage.daemon.sandbox.sandbox import Sandbox
 from intentcage.daemon.settings import InForce
-from intentcage.daemon.systems.preparing import objection
+from intentcage.daemon.stores.systems.preparing import objection
 from intentcage.policy.decide import Policy, decides_reads
 from intentcage.policy.patterns import contains, is_under
 from intentcage.policy.rules import Access

@@ -17,8 +17,8 @@ from intentcage.daemon.sandbox.backend import Platform
 from intentcage.daemon.sandbox.registry import Registry
 from intentcage.daemon.sandbox.sandbox import Sandbox, Services, run_sandbox
 from intentcage.daemon.settings import Configuration, InForce, OnTrial, Settings
-from intentcage.daemon.stage.storage import Storage
-from intentcage.daemon.systems.system import System
+from intentcage.daemon.stores.storage import Storage
+from intentcage.daemon.stores.systems.system import System
 from intentcage.daemon.threads import in_own_thread
 from intentcage.policy.oversight import Person
 from intentcage.policy.rules import Floor

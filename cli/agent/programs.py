@@ -14,7 +14,7 @@ import msgspec
 from intentcage.cli.agent import codex_provider, models
 from intentcage.cli.agent.models import Api
 from intentcage.cli.agent.settings import read, table
-from intentcage.daemon.homes import HomeStore
+from intentcage.daemon.stores.homes import HomeStore
 from intentcage.inside.shell import HOOK
 from intentcage.policy.network import PLACEHOLDER
 from intentcage.protocol.errors import IntentcageError

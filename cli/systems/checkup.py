@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterator
 
 from intentcage.daemon.linux.probes.checkup import Finding, Health
-from intentcage.daemon.systems.unprivileged import guest_kernel, steps, vm, wasm
+from intentcage.daemon.stores.systems.unprivileged import guest_kernel, steps, vm, wasm
 from intentcage.protocol.errors import IntentcageError
 
 

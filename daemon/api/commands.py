@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from intentcage.daemon.api import oversight
 from intentcage.daemon.caller import Waiting
-from intentcage.daemon.jobs import Job, JobDied
+from intentcage.daemon.jobs import Job, JobDied, JobKind
 from intentcage.daemon.sandbox.sandbox import Sandbox
 from intentcage.daemon.supervisor import Supervisor
 from intentcage.daemon.threads import in_own_thread
@@ -18,14 +18,12 @@ from intentcage.protocol import streams
 from intentcage.protocol.errors import IntentcageError, IntentRefused
 from intentcage.protocol.oversight import Inferred
 
-_INFERRING = "intentcage.inference.job"
-
 
 async def _inferred(supervisor: Supervisor, sandbox: Sandbox, request: m.Spawn) -> Inferred:
     """A job reads the command line, as the caller. If the parser dies of it, nothing is inferred."""
     cwd = request.cwd or (sandbox.spawner.shells.get(request.shell).folder if request.shell else None)
     arguments = request.argv, oversight.rules_for(supervisor, sandbox.caller), sandbox.workspace, cwd, request.env
-    job = Job(_INFERRING, "infer_for", sandbox.caller, (*arguments, request.reasoning), stays=True)
+    job = Job(JobKind.INFER, sandbox.caller, (*arguments, request.reasoning), stays=True)
     try:
         answer = await in_own_thread(lambda: supervisor.storage.jobs.run(job, [], str))
     except JobDied:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from intentcage.daemon.caller import Caller
 from intentcage.daemon.files.tree import closing
-from intentcage.daemon.jobs import Job, Jobs
+from intentcage.daemon.jobs import Job, JobKind, Jobs
 from intentcage.daemon.threads import in_own_thread
 from intentcage.kernel import files
 from intentcage.protocol.errors import IntentcageError
@@ -37,7 +37,7 @@ async def completed(request: CreateSandbox, fds: list[int], caller: Caller, jobs
         fds.insert(0, await in_own_thread(lambda: _open_log(path, caller)))
         request = replace(request, log=True)
     if request.environ is not None and os_bytes(request.workspace, "the workspace").startswith(b"/"):
-        job = Job("intentcage.client.surroundings_job", "find", caller, (request, os.fsdecode(caller.home)))
+        job = Job(JobKind.FIND_SURROUNDINGS, caller, (request, os.fsdecode(caller.home)))
         found = await in_own_thread(lambda: jobs.run(job, [], str))
         try:
             request = msgspec.convert(json.loads(found), CreateSandbox)

@@ -7,11 +7,11 @@ from typing import TypeVar
 import msgspec
 
 from intentcage.daemon.caller import Caller
-from intentcage.daemon.history.orders import JOBS, UndoOrder
-from intentcage.daemon.jobs import Job
+from intentcage.daemon.jobs import Job, JobKind
 from intentcage.daemon.log.log import Log
 from intentcage.daemon.settings import InForce
-from intentcage.daemon.stage.storage import Storage
+from intentcage.daemon.stores.history.orders import UndoOrder
+from intentcage.daemon.stores.storage import Storage
 from intentcage.daemon.threads import in_own_thread
 from intentcage.kernel.files import PATH_MAX
 from intentcage.protocol import history as m
@@ -53,27 +53,27 @@ def reader(caller: Caller, request: Strict) -> Caller:
 async def perform(storage: Storage, log: Log, caller: Caller, in_force: InForce, request: Strict) -> Value:
     rules = in_force.rules.history
 
-    async def job(name: str, reply: type[V], *arguments: object) -> V:
+    async def job(kind: JobKind, reply: type[V], *arguments: object) -> V:
         def run() -> V:
             with storage.history.folder_of(caller) as folder:
-                raw = storage.jobs.run(Job(JOBS, name, caller, (rules, *arguments), as_owner=True), [folder], bytes)
+                raw = storage.jobs.run(Job(kind, caller, (rules, *arguments), as_owner=True), [folder], bytes)
             return msgspec.convert(json.loads(raw), reply)
 
         return await in_own_thread(run)
 
     if isinstance(request, m.ListSteps):
-        return await job("list_steps", m.Steps, *_chosen(request))
+        return await job(JobKind.LIST_STEPS, m.Steps, *_chosen(request))
     if isinstance(request, m.ReadVersions):
         versions = [(_path(each.path), each.after) for each in request.files]
         return await job(
-            "read_versions", Contents, request.step, request.workspace and _path(request.workspace), versions
+            JobKind.READ_VERSIONS, Contents, request.step, request.workspace and _path(request.workspace), versions
         )
     assert isinstance(request, m.Undo)
     if request.redo and request.selector != m.Selector(request.selector.workspace):
         raise IntentcageError("a redo takes back the last undo, so its selector has only a workspace")
     flags = bool(request.redo), bool(request.force), bool(request.dry_run)
     order = UndoOrder(*_chosen(request), *flags, os_bytes(request.search_path or "", "the PATH"))
-    undone = await job("undo", m.Undone, order)
+    undone = await job(JobKind.UNDO, m.Undone, order)
     if not order.dry_run and (undone.restored or undone.left_alone):
         record = HistoryUndone(
             commands=[text(each.partition(":")[0]) for each in undone.undid[-_LOGGED_PATHS:]],

@@ -13,9 +13,9 @@ from intentcage.daemon.api import commands, creating, history, oneshot, oversigh
 from intentcage.daemon.caller import Caller, Waiting
 from intentcage.daemon.leases.asking import Asking
 from intentcage.daemon.sandbox.sandbox import Sandbox, mandate_for
-from intentcage.daemon.stage.store import default_name
+from intentcage.daemon.stores.stage.store import default_name
+from intentcage.daemon.stores.systems.preparing import reference_of
 from intentcage.daemon.supervisor import Supervisor
-from intentcage.daemon.systems.preparing import reference_of
 from intentcage.daemon.threads import in_own_thread
 from intentcage.kernel import files
 from intentcage.protocol import history as h

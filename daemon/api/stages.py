@@ -8,12 +8,12 @@ from intentcage.daemon.caller import Caller
 from intentcage.daemon.files.tree import TOP, Tree, lineage
 from intentcage.daemon.log.log import Log, SandboxLog
 from intentcage.daemon.settings import InForce
-from intentcage.daemon.stage import layer, rewrite
-from intentcage.daemon.stage.layer import OverlayEntry
-from intentcage.daemon.stage.overlay import Overlay
-from intentcage.daemon.stage.storage import Storage
-from intentcage.daemon.stage.store import UPPER, StageFolder, default_name
-from intentcage.daemon.stage.work import Work
+from intentcage.daemon.stores.stage import layer, rewrite
+from intentcage.daemon.stores.stage.layer import OverlayEntry
+from intentcage.daemon.stores.stage.overlay import Overlay
+from intentcage.daemon.stores.stage.store import UPPER, StageFolder, default_name
+from intentcage.daemon.stores.stage.work import Work
+from intentcage.daemon.stores.storage import Storage
 from intentcage.daemon.threads import in_own_thread
 from intentcage.kernel.files import PATH_MAX
 from intentcage.policy.patterns import is_under

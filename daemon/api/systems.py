@@ -3,8 +3,9 @@
 from collections.abc import Awaitable, Callable
 
 from intentcage.daemon.caller import Caller, Waiting
+from intentcage.daemon.jobs import JobKind
+from intentcage.daemon.stores.systems.preparing import Preparer, Tell
 from intentcage.daemon.supervisor import Supervisor
-from intentcage.daemon.systems.preparing import Preparer, Tell
 from intentcage.protocol import messages as m
 from intentcage.protocol import systems as s
 
@@ -31,5 +32,5 @@ async def perform(
             system = await own.system(supervisor.in_force(caller).rules.floor, request)
             return s.Prepared(None, system.digest, system.kit.notes if system.kit else [])
         case s.PruneImages():
-            return await own.run("images", "prune", (request.names,), s.Pruned)
-    return await own.run("images", "listing", (), s.Images)
+            return await own.run(JobKind.PRUNE_IMAGES, (request.names,), s.Pruned)
+    return await own.run(JobKind.LIST_IMAGES, (), s.Images)

@@ -15,7 +15,7 @@ from intentcage.daemon.leases.approval_queue import Approval, ApprovalQueue, Pen
 from intentcage.daemon.leases.asking import Admitted, By, as_logged
 from intentcage.daemon.life import Life
 from intentcage.daemon.log.log import SandboxLog
-from intentcage.daemon.remembered import RememberedAnswers
+from intentcage.daemon.stores.remembered import RememberedAnswers
 from intentcage.daemon.threads import in_own_thread
 from intentcage.policy.intents import Refusal, Rights
 from intentcage.policy.mandate import MANDATE, Allowed

@@ -15,9 +15,9 @@ from intentcage.daemon.linux.tree import layout, plan
 from intentcage.daemon.linux.tree.host_trees import HostTrees, outermost
 from intentcage.daemon.linux.tree.image_layer import FOR_A_GUEST, OURS, ImageLayer
 from intentcage.daemon.linux.tree.layout import AttachImage, AttachTree, Folder, LayoutStep, Symlink
-from intentcage.daemon.stage.overlay import attach_at
-from intentcage.daemon.systems.system import KVM, System, guest_memory, hold
-from intentcage.daemon.user_folders import UserFolders
+from intentcage.daemon.stores.stage.overlay import attach_at
+from intentcage.daemon.stores.systems.system import KVM, System, guest_memory, hold
+from intentcage.daemon.stores.user_folders import UserFolders
 from intentcage.kernel import mounts, namespaces
 from intentcage.kernel.empty_root import empty_namespace
 from intentcage.kernel.privilege import PRIVILEGE

@@ -10,13 +10,13 @@ import msgspec
 import trio
 
 from intentcage.broker.messages import SetKeeper
-from intentcage.daemon.history import orders
 from intentcage.daemon.life import Life
 from intentcage.daemon.linux.blank import BlankSandbox
 from intentcage.daemon.linux.process import warm
 from intentcage.daemon.linux.process.children import Child, Gone, Launcher
 from intentcage.daemon.linux.tree.host_trees import HostTrees
-from intentcage.daemon.user_folders import UserFolders
+from intentcage.daemon.stores.history import orders
+from intentcage.daemon.stores.user_folders import UserFolders
 from intentcage.policy.history import HistoryRules
 from intentcage.policy.intents import Rights
 from intentcage.protocol.errors import IntentcageError

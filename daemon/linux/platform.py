@@ -28,8 +28,8 @@ from intentcage.daemon.linux.tree.host_trees import HostTrees
 from intentcage.daemon.network_settings import certificates
 from intentcage.daemon.sandbox.remotes import Remotes
 from intentcage.daemon.settings import InForce, Settings
-from intentcage.daemon.stage.storage import Storage
-from intentcage.daemon.systems.system import System
+from intentcage.daemon.stores.storage import Storage
+from intentcage.daemon.stores.systems.system import System
 from intentcage.daemon.threads import in_own_thread
 from intentcage.kernel import landlock, namespaces
 from intentcage.kernel.empty_root import empty_namespace

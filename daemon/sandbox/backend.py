@@ -14,7 +14,7 @@ from intentcage.daemon.leases.grant import Grant
 from intentcage.daemon.life import Life
 from intentcage.daemon.sandbox.remotes import Remotes
 from intentcage.daemon.settings import InForce
-from intentcage.daemon.systems.system import System
+from intentcage.daemon.stores.systems.system import System
 from intentcage.policy.patterns import Pattern
 from intentcage.policy.places import Places
 from intentcage.policy.rules import Access

@@ -20,7 +20,6 @@ from intentcage.daemon.leases.lease import Lease
 from intentcage.daemon.leases.leases import LeaseHooks, Leases
 from intentcage.daemon.life import Life
 from intentcage.daemon.log.log import Log, LogFile, SandboxLog, warn
-from intentcage.daemon.remembered import RememberedAnswers
 from intentcage.daemon.sandbox import declaring, idle, verdicts
 from intentcage.daemon.sandbox.alerts import Alerts
 from intentcage.daemon.sandbox.backend import Backend, CommandExited, Event, Platform
@@ -31,8 +30,9 @@ from intentcage.daemon.sandbox.limits import LimitWatch
 from intentcage.daemon.sandbox.questions import Questions
 from intentcage.daemon.sandbox.spawner import Spawner
 from intentcage.daemon.settings import InForce, OnTrial
-from intentcage.daemon.systems.preparing import objection
-from intentcage.daemon.systems.system import System
+from intentcage.daemon.stores.remembered import RememberedAnswers
+from intentcage.daemon.stores.systems.preparing import objection
+from intentcage.daemon.stores.systems.system import System
 from intentcage.daemon.threads import in_own_thread
 from intentcage.kernel import clock
 from intentcage.policy.intents import Refusal

@@ -6,7 +6,7 @@ import shlex
 import pytest
 
 from intentcage.cli.agent.programs import Codex
-from intentcage.daemon.homes import HomeStore
+from intentcage.daemon.stores.homes import HomeStore
 from tests.agents.world import DONE
 from tests.cli.screen import terminal
 

@@ -1,6 +1,6 @@
 """A plain user's daemon stages and keeps a history too, in that user's own state folder."""
 
-from tests.daemon.history.trees import differences, exactly
+from tests.daemon.stores.history.trees import differences, exactly
 from tests.support import PYTHON, give_to_nobody, host, snapshot
 
 STORY = """

@@ -19,7 +19,7 @@ PARTS = {
     "containment/test_neighbours.py": "borrow or pid_1",
     "broker/test_served.py": "",
     "broker/test_written.py": "not staged and not secret_that_the_host",
-    "daemon/history/test_others.py": "not merge and not last and not large",
+    "daemon/stores/history/test_others.py": "not merge and not last and not large",
     "rootless/as_plain_user.py": "",
 }
 KINDS = ("proc and dev", "set-uid", "outside", "own files", "floods")

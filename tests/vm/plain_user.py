@@ -7,7 +7,7 @@ import pytest
 from intentcage.client import Client
 from intentcage.protocol.framing import DEFAULT_SOCKET
 from tests.conftest import box, cage_under, log, ruled, top, ws  # noqa: F401
-from tests.daemon.stage.conftest import stage_of, staged  # noqa: F401
+from tests.daemon.stores.stage.conftest import stage_of, staged  # noqa: F401
 
 
 def pytest_addoption(parser):

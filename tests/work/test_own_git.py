@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from intentcage.daemon.files import confined_git
+from intentcage.daemon.git import confined_git
 from tests.support import GIT, NOBODY, eventually, host, major, ok, sh
 
 NAME = "[user]\nname = t\nemail = t@example.com\n"

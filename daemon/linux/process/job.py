@@ -1,6 +1,5 @@
 """The life of a child that does one job: it takes the caller's ids for good, and only then reads anything."""
 
-import importlib
 import os
 import pickle
 import select
@@ -12,7 +11,8 @@ import msgspec
 
 from intentcage.daemon.caller import ACTING_ID
 from intentcage.daemon.files import truncation
-from intentcage.daemon.jobs import Job
+from intentcage.daemon.jobs import Finished, Job
+from intentcage.daemon.linux.process import job_functions
 from intentcage.kernel import credentials, namespaces
 from intentcage.kernel.channel import Channel
 from intentcage.kernel.privilege import PRIVILEGE
@@ -20,13 +20,6 @@ from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.words import as_bytes
 
 IDLE_SECONDS = 300
-
-
-class Finished(msgspec.Struct, frozen=True):
-    """Without an error, the result is in the file that the job came in."""
-
-    error: bytes | None = None
-    errno: int | None = None
 
 
 def _wait(channel: Channel, event: int, seconds: float | None = None) -> bool:
@@ -66,7 +59,7 @@ def _receive(channel: Channel) -> tuple[Job, BinaryIO, int, list[int]]:
 def main(channel: Channel) -> None:
     credentials.set_name(b"intentcage-job")
     job, file, lock, fds = _receive(channel)
-    function = getattr(importlib.import_module(job.module), job.function)
+    function = job_functions.load(job.kind)
     truncation.prepare()
     if job.in_our_mounts:
         namespaces.setns(fds.pop(), namespaces.CLONE_NEWNS)

@@ -10,10 +10,9 @@ import msgspec
 import trio
 
 from intentcage.daemon.caller import Caller
-from intentcage.daemon.jobs import Job, JobDied
+from intentcage.daemon.jobs import Finished, Job, JobDied, JobKind
 from intentcage.daemon.linux.process import warm
 from intentcage.daemon.linux.process.children import Child, Gone, Launcher
-from intentcage.daemon.linux.process.job import Finished
 from intentcage.kernel.files import memfd_create
 from intentcage.protocol.errors import IntentcageError
 
@@ -29,7 +28,7 @@ class JobRunner:
     def __init__(self, launcher: Launcher) -> None:
         self._launcher = launcher
         self._token = trio.lowlevel.current_trio_token()
-        self._staying: dict[tuple[str, str, Caller], Child] = {}
+        self._staying: dict[tuple[JobKind, Caller], Child] = {}
 
     def run(self, job: Job, fds: Sequence[int], result: type[T], lock: int | None = None) -> T:
         with open(memfd_create(b"job"), "w+b") as exchange, contextlib.ExitStack() as stack:
@@ -49,7 +48,7 @@ class JobRunner:
                 return msgspec.msgpack.decode(unbuffered.read(), type=result)
 
     async def _in_child(self, job: Job, fds: list[int]) -> Finished:
-        if child := self._staying.pop((job.module, job.function, job.caller), None):
+        if child := self._staying.pop((job.kind, job.caller), None):
             with contextlib.suppress(JobDied):  # it has left, or earlier jobs have used up its memory
                 return await self._perform(child, job, fds)
         child = await self._launcher.fork(warm.JOB, "the process that works with your rights")
@@ -65,7 +64,7 @@ class JobRunner:
             if isinstance(problem, Gone):
                 raise JobDied(str(problem)) from None
             raise
-        if not job.stays or self._staying.setdefault((job.module, job.function, job.caller), child) is not child:
+        if not job.stays or self._staying.setdefault((job.kind, job.caller), child) is not child:
             child.let_go()
         if len(self._staying) > _MOST_STAYING:
             self._staying.pop(next(iter(self._staying))).let_go()

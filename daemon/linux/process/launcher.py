@@ -1,16 +1,16 @@
 """The warm, single-threaded process from which each sandbox's PID 1, broker, keeper and tracer fork, and each job."""
 
 import functools
-import importlib
 import os
 import resource
 import sys
 
 from intentcage.broker import main as broker
 from intentcage.broker.tracer import main as tracer
-from intentcage.daemon.history.unprivileged import keeper
-from intentcage.daemon.linux.process import forking, init, job
+from intentcage.daemon.jobs import JobKind
+from intentcage.daemon.linux.process import forking, init, job, job_functions
 from intentcage.daemon.linux.process.warm import BROKER, JOB, KEEPER, TRACER
+from intentcage.daemon.stores.history.unprivileged import keeper
 from intentcage.kernel import namespaces
 from intentcage.kernel.channel import Channel
 from intentcage.policy.decide import Policy
@@ -37,7 +37,7 @@ def _fork(own_pid_namespace: int, role: bytes, fds: list[int]) -> int:
 
 def _warm_up() -> None:
     """What is compiled and cached here, every broker has at once, and shares."""
-    importlib.import_module("intentcage.daemon.files.survey")  # the job that each new sandbox needs
+    job_functions.load(JobKind.SURVEY)  # each new sandbox needs it
     policy = Policy(built_in(), Places(b"/workspace", b"/home"))
     for path in (b"/usr/lib/x", b"/workspace/x", b"/workspace/.git/x"):
         policy.forbidding(Access.WRITE, path)

@@ -9,15 +9,15 @@ import re
 from collections.abc import Sequence
 
 from intentcage.broker.messages import RUN
-from intentcage.daemon.caches import layers
-from intentcage.daemon.caches.store import Cache, CacheStore
 from intentcage.daemon.files.findings import HomeFile
 from intentcage.daemon.files.tree import closing, is_folder
 from intentcage.daemon.linux.tree import layout
 from intentcage.daemon.linux.tree.host_trees import HostTrees
 from intentcage.daemon.linux.tree.layout import AttachTree, LayoutStep, Symlink
 from intentcage.daemon.log.log import warn
-from intentcage.daemon.stage.overlay import HARMLESS, attach_at
+from intentcage.daemon.stores.caches import layers
+from intentcage.daemon.stores.caches.store import Cache, CacheStore
+from intentcage.daemon.stores.stage.overlay import HARMLESS, attach_at
 from intentcage.kernel import file_ids, files, mounts, namespaces
 from intentcage.kernel.empty_root import empty_namespace
 from intentcage.kernel.privilege import PRIVILEGE

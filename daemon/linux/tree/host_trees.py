@@ -13,14 +13,14 @@ from intentcage.broker.messages import Brought, Committed, FindBrought, FindComm
 from intentcage.daemon.caller import Caller
 from intentcage.daemon.files.findings import Findings, usual_configs
 from intentcage.daemon.indexes import Indexes
-from intentcage.daemon.jobs import Job
+from intentcage.daemon.jobs import Job, JobKind
 from intentcage.daemon.linux import stand_in
 from intentcage.daemon.linux.tree import layout, plan
 from intentcage.daemon.linux.tree.ids import Identity
 from intentcage.daemon.linux.tree.image_layer import ImageLayer
 from intentcage.daemon.linux.tree.staging import StagedIdentity, Staging
 from intentcage.daemon.settings import InForce
-from intentcage.daemon.stage.storage import Storage
+from intentcage.daemon.stores.storage import Storage
 from intentcage.kernel import files
 from intentcage.policy.patterns import is_under
 from intentcage.policy.places import Places
@@ -100,7 +100,7 @@ class HostTrees:
         manifests = frozenset(os.fsencode(name) for each in request.downloads or () for name in each.manifests)
         arguments = path, in_force.packed, own_home, configs or usual_configs(own_home), bool(staging), manifests
         with staging.in_place() if staging else contextlib.nullcontext():
-            survey = Job("intentcage.daemon.files.survey", "survey", caller, arguments, in_our_mounts=bool(staging))
+            survey = Job(JobKind.SURVEY, caller, arguments, in_our_mounts=bool(staging))
             found = storage.jobs.run(survey, [], Findings)
         git = found.git
         self.remotes = git.remotes
@@ -149,8 +149,8 @@ class HostTrees:
         """A reload can name more files of the daemon's own."""
         self.places = places
 
-    def _search_commits(self, function: str, ask: FindCommitted | FindBrought, nothing: T) -> T:
-        job = Job("intentcage.daemon.files.commits", function, self.caller, (self.work_trees, ask))
+    def _search_commits(self, kind: JobKind, ask: FindCommitted | FindBrought, nothing: T) -> T:
+        job = Job(kind, self.caller, (self.work_trees, ask))
         if self.work_trees:
             with contextlib.suppress(IntentcageError, OSError), self._storage.history.folder_of(self.caller) as history:
                 return self._storage.jobs.run(job, [history], type(nothing))
@@ -158,8 +158,8 @@ class HostTrees:
 
     def search_commits(self, ask: FindCommitted | FindBrought) -> Reply:
         if isinstance(ask, FindCommitted):
-            return Reply(ask.ticket, committed=self._search_commits("find_committed", ask, Committed(ask.path)))
-        return Reply(ask.ticket, brought=self._search_commits("find_brought", ask, Brought(ask.commit, None)))
+            return Reply(ask.ticket, committed=self._search_commits(JobKind.FIND_COMMITTED, ask, Committed(ask.path)))
+        return Reply(ask.ticket, brought=self._search_commits(JobKind.FIND_BROUGHT, ask, Brought(ask.commit, None)))
 
     def _own(self, fd: int) -> int:
         self._stack.callback(os.close, fd)

@@ -13,8 +13,8 @@ from intentcage.daemon.files.tree import Tree, closing, is_folder
 from intentcage.daemon.linux.tree import layout
 from intentcage.daemon.linux.tree.ids import Identity
 from intentcage.daemon.linux.tree.layout import AttachImage, Folder, LayoutStep, OwnFile, Symlink
-from intentcage.daemon.stage.overlay import HARMLESS, attach_at
-from intentcage.daemon.systems.system import ROOTFS
+from intentcage.daemon.stores.stage.overlay import HARMLESS, attach_at
+from intentcage.daemon.stores.systems.system import ROOTFS
 from intentcage.kernel import file_ids, mounts, namespaces
 from intentcage.kernel.empty_root import empty_namespace
 from intentcage.kernel.privilege import PRIVILEGE

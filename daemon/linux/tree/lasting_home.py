@@ -5,9 +5,9 @@ import os
 
 from intentcage.broker.messages import RUN
 from intentcage.daemon.files.tree import closing
-from intentcage.daemon.homes import HomeStore
 from intentcage.daemon.linux.tree.host_trees import HostTrees
 from intentcage.daemon.linux.tree.layout import AttachTree
+from intentcage.daemon.stores.homes import HomeStore
 from intentcage.kernel import mounts
 from intentcage.protocol.errors import IntentcageError
 

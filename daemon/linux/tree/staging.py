@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from intentcage.daemon.caller import Caller
 from intentcage.daemon.files.tree import closing
 from intentcage.daemon.linux.tree.ids import Identity
-from intentcage.daemon.stage.layer import Overgrown
-from intentcage.daemon.stage.overlay import HARMLESS, Overlay
-from intentcage.daemon.stage.storage import Storage
-from intentcage.daemon.stage.store import Store, default_name
-from intentcage.daemon.stage.work import Work
+from intentcage.daemon.stores.stage.layer import Overgrown
+from intentcage.daemon.stores.stage.overlay import HARMLESS, Overlay
+from intentcage.daemon.stores.stage.store import Store, default_name
+from intentcage.daemon.stores.stage.work import Work
+from intentcage.daemon.stores.storage import Storage
 from intentcage.kernel import credentials, files, mounts
 from intentcage.policy.decide import Policy
 from intentcage.policy.patterns import is_under

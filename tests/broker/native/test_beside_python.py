@@ -13,7 +13,7 @@ from intentcage.client import Client
 from intentcage.policy.decide import Policy
 from intentcage.policy.files.load import built_in
 from intentcage.policy.places import Places
-from tests.daemon.history.trees import differences, exactly
+from tests.daemon.stores.history.trees import differences, exactly
 from tests.support import GIT, host, ok, py, records
 
 PLAYER = """

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from intentcage.daemon.files import references
+from intentcage.daemon.git import references
 from intentcage.policy.git import index, reftable
 from tests.support import GIT, NEW_GIT, host
 

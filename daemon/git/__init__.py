@@ -1,0 +1,1 @@
+"""Reads a workspace's repositories and the caller's git settings. Only jobs and the keeper load it."""

@@ -1,0 +1,1 @@
+"""What a daemon keeps in its state folder for its callers. storage.py has them all."""

@@ -1,0 +1,30 @@
+"""What one daemon keeps of its callers' work: stages, the history, images, caches, lasting homes and answers."""
+
+from collections.abc import Mapping
+
+from intentcage.daemon.jobs import Jobs
+from intentcage.daemon.state import AUDIT, out_of_reach, place_for
+from intentcage.daemon.stores.caches.store import CacheStore
+from intentcage.daemon.stores.homes import HomeStore
+from intentcage.daemon.stores.remembered import RememberedAnswers
+from intentcage.daemon.stores.stage.overlay import Overlay
+from intentcage.daemon.stores.stage.store import Store
+from intentcage.daemon.stores.user_folders import UserFolders
+
+
+class Storage:
+    def __init__(self, environ: Mapping[str, str], jobs: Jobs) -> None:
+        self.stages = Store(environ)
+        self.history = UserFolders(b"history", "the history", environ)
+        self.systems = UserFolders(b"systems", "images and guests", environ)
+        self.remembered = RememberedAnswers(environ)
+        self.caches = CacheStore(environ)
+        self.homes = HomeStore(environ)
+        stores = self.stages, self.history, self.systems, self.remembered, self.caches, self.homes
+        self._folders = [*(each.path for each in stores), place_for(b"log", environ), place_for(AUDIT, environ)]
+        self.jobs = jobs
+        self.live: dict[tuple[int, str], Overlay] = {}  # by user and name; each changes only under its stage's lock
+
+    def own_files(self, home: bytes) -> list[bytes]:
+        """What no lease may reach."""
+        return [path for folder in self._folders for path in out_of_reach(folder, home)]
