@@ -1,8 +1,8 @@
 """What a broker and its keeper say to each other. The handlers and the native loop each have a socket of packets.
 
-A request is two bytes, its `Change` and its flags, and then four fields with a NUL between them: the lease, the
-command, the path and the other path. Each gets one reply: whether it was kept, the room on the slate that comes with
-it, and for a refusal its rule and its reason, with a NUL between them. native/history.c writes and reads the same.
+A request has the trapped call's id, its `Change`, whether a slate is wanted, and then four fields with a NUL between
+them: the lease, the command, the path and the other path. Each gets one reply: whether it was kept, the room on the
+slate that comes with it, and for a refusal its rule and its reason. native/history.c writes and reads the same.
 """
 
 import enum
@@ -15,6 +15,7 @@ from intentcage.kernel.files import PATH_MAX
 LONGEST = 4 * PATH_MAX
 AT_ONCE_MS = 15  # after that the call is held, so that other calls and the ends of leases need not wait
 
+_REQUEST = struct.Struct("=QB?")
 _REPLY = struct.Struct("=II")
 _VOUCHING = 0  # in the place of a change. Commits follow, and it gets no reply
 _COMMITS_AT_ONCE = 200
@@ -32,18 +33,13 @@ class Change(enum.IntEnum):
     SKIPPED = enum.auto()  # the rules leave it out of the history
 
 
-class Flag(enum.IntFlag):
-    NONE = 0
-    WANTS_SLATE = enum.auto()
-    MAY_BE_REPEATED = enum.auto()  # the loop gives up on a late reply, and the handlers then ask again
-
-
 class Keep(NamedTuple):
     lease: str
     command: str
     change: Change
     path: bytes
     other: bytes = b""
+    call: int = 0  # the id of the seccomp notification
 
 
 class VouchedFor(NamedTuple):
@@ -59,21 +55,22 @@ class NotKept(NamedTuple):
 
 def request(keep: Keep) -> bytes:
     fields = keep.lease.encode(), keep.command.encode(), keep.path, keep.other
-    return bytes([keep.change, Flag.NONE]) + b"\0".join(fields)
+    return _REQUEST.pack(keep.call, keep.change, False) + b"\0".join(fields)
 
 
 def vouching(commits: list[bytes]) -> Iterator[bytes]:
     for start in range(0, len(commits), _COMMITS_AT_ONCE):
-        yield bytes([_VOUCHING, Flag.NONE]) + b"\0".join(commits[start : start + _COMMITS_AT_ONCE])
+        yield _REQUEST.pack(0, _VOUCHING, False) + b"\0".join(commits[start : start + _COMMITS_AT_ONCE])
 
 
-def read_request(packet: bytes) -> tuple[Keep | VouchedFor, Flag]:
-    """Raises ValueError."""
-    kind, flags = packet[:2]
+def read_request(packet: bytes) -> tuple[Keep | VouchedFor, bool]:
+    """With whether a slate is wanted."""
+    call, kind, wants_slate = _REQUEST.unpack_from(packet)
+    fields = packet[_REQUEST.size :].split(b"\0")
     if kind == _VOUCHING:
-        return VouchedFor(packet[2:].split(b"\0")), Flag.NONE
-    lease, command, path, other = packet[2:].split(b"\0")
-    return Keep(lease.decode(), command.decode(), Change(kind), path, other), Flag(flags)
+        return VouchedFor(fields), False
+    lease, command, path, other = fields
+    return Keep(lease.decode(), command.decode(), Change(kind), path, other, call), wants_slate
 
 
 def reply(refusal: NotKept | None, room: int) -> bytes:

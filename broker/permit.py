@@ -250,7 +250,7 @@ def keep(call: TrappedCall, lease: LiveLease, change: Change, path: bytes, other
     sandbox = call.sandbox
     if sandbox.keeping and not sandbox.policy.places.layer.holds(path):
         call.confirm()
-        request = Keep(lease.id, call.command.id, change, path, other)
+        request = Keep(lease.id, call.command.id, change, path, other, call.id)
         if refusal := sandbox.keeping.keep(request, sandbox.skipping, call.kept):
             record(call, Access.WRITE, other or path, Decision(False, refusal.rule, refusal.reason))
             raise error(errno.EACCES)

@@ -63,8 +63,6 @@ KEEP_WRITE: int
 KEEP_MOVE: int
 KEEP_SWAP: int
 KEEP_SKIPPED: int
-WANTS_SLATE: int
-MAY_BE_REPEATED: int
 AT_ONCE_MS: int
 
 Lease: TypeAlias = tuple[

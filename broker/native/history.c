@@ -144,15 +144,16 @@ static bool ask(struct server *server, const struct lease *lease, enum change ch
         if (history->owes_answer)
             return false;
     }
-    char head[] = {(char)change, MAY_BE_REPEATED | (slate_of(history, step) ? 0 : WANTS_SLATE)};
+    char head[] = {(char)change, !slate_of(history, step)};
     struct iovec parts[] = {
+        {&server->call.id, sizeof server->call.id},
         {head, sizeof head},
         {(char *)lease->id.bytes, lease->id.length + 1},
         {(char *)server->command->id.bytes, server->command->id.length + 1},
         {(char *)path, strlen(path) + 1},
         {(char *)other, strlen(other)},
     };
-    if (sendmsg(history->keeper, &(struct msghdr){.msg_iov = parts, .msg_iovlen = 5}, MSG_DONTWAIT | MSG_NOSIGNAL) < 0)
+    if (sendmsg(history->keeper, &(struct msghdr){.msg_iov = parts, .msg_iovlen = 6}, MSG_DONTWAIT | MSG_NOSIGNAL) < 0)
         return false;
     int fd = receive_reply(history, AT_ONCE_MS, &reply);
     if (fd >= 0 && reply.room) {

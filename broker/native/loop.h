@@ -24,7 +24,7 @@ enum event {
 };
 enum effect { CHANGED, OPENED, EMPTIED, CREATED, MADE_FOLDER, REMOVED, RENAMED, LINKED };
 enum change { KEEP_MAKE = 1, KEEP_METADATA, KEEP_REMOVE, KEEP_WRITE, KEEP_MOVE, KEEP_SWAP, KEEP_SKIPPED, KEEP_EACH };
-enum { WANTS_SLATE = 1, MAY_BE_REPEATED = 2, AT_ONCE_MS = 15 }; /* these and `enum change` mirror keeper_protocol.py */
+enum { AT_ONCE_MS = 15 }; /* these and `enum change` mirror keeper_protocol.py */
 
 struct record {
     double time;

@@ -165,9 +165,7 @@ def test_every_copy_of_a_forbidden_name_is_left_to_python(text, paths, subject):
 
 
 def test_the_loop_has_the_numbers_of_the_keepers_protocol():
-    ours = {f"KEEP_{each.name}": each for each in keeper_protocol.Change} | {
-        each.name: each for each in keeper_protocol.Flag
-    }
+    ours = {f"KEEP_{each.name}": each for each in keeper_protocol.Change}
     ours["AT_ONCE_MS"] = keeper_protocol.AT_ONCE_MS
     assert {name: getattr(_loop, name) for name in ours} == ours
 

@@ -16,7 +16,7 @@ import time
 import msgspec
 
 from intentcage.broker import keeper_protocol
-from intentcage.broker.keeper_protocol import Change, Flag, Keep, NotKept, VouchedFor
+from intentcage.broker.keeper_protocol import Change, Keep, NotKept, VouchedFor
 from intentcage.daemon.caller import ACTING_ID
 from intentcage.daemon.files.findings import Repository
 from intentcage.daemon.git import tips
@@ -69,7 +69,7 @@ class _Keeper:
         self._origins = Origins(folder, setup.session or setup.sandbox)
         self.writers = Writers()
         self._living = False
-        self._may_be_repeated = False  # the flag of the current request
+        self._call = 0  # of the request at hand
         self._leases: dict[str, _Lease] = {}
         self._commands: dict[str, _Command] = {}
         self._open: dict[_Owner, Recorder] = {}
@@ -205,7 +205,7 @@ class _Keeper:
 
     def _before_opening(self, state: FileState, pinned: int) -> None:
         is_new = not 0 < state.identity[2] < min(recorder.began for recorder in self._open.values())
-        self.writers.before_opening(state.identity, pinned, is_new=is_new, may_be_repeated=self._may_be_repeated)
+        self.writers.before_opening(state.identity, pinned, is_new=is_new, call=self._call)
 
     def read_slates(self) -> None:
         """Must run before anything else is recorded, since the broker wrote the slates' paths first."""
@@ -245,9 +245,9 @@ class _Keeper:
             if not new_is_skipped:
                 self._note(recorder, new + tail, Change.REMOVE if replacing and not tail else Change.SWAP)
 
-    def keep(self, request: Keep, *, may_be_repeated: bool) -> NotKept | None:
+    def keep(self, request: Keep) -> NotKept | None:
         """Returns a refusal, or None. A change of a skipped path is allowed even if recording it fails."""
-        self._may_be_repeated = may_be_repeated
+        self._call = request.call
         self._asked.append(time.monotonic())
         if request.change is not Change.SKIPPED:
             return self._keep(request)
@@ -286,12 +286,12 @@ class _Keeper:
 def _answer(keeper: _Keeper, asker: socket.socket) -> None:
     if not (packet := asker.recv(keeper_protocol.LONGEST)):
         raise EOFError
-    request, flags = keeper_protocol.read_request(packet)
+    request, wants_slate = keeper_protocol.read_request(packet)
     if isinstance(request, VouchedFor):
         keeper.vouched_for.update(request.commits)
         return
-    refusal = keeper.keep(request, may_be_repeated=Flag.MAY_BE_REPEATED in flags)
-    fds, room = keeper.slate_for(request) if refusal is None and Flag.WANTS_SLATE in flags else ([], 0)
+    refusal = keeper.keep(request)
+    fds, room = keeper.slate_for(request) if refusal is None and wants_slate else ([], 0)
     asker.sendmsg([keeper_protocol.reply(refusal, room)], control_for(fds))
 
 

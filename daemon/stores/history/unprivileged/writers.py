@@ -4,6 +4,7 @@ inotify(7) does not say who wrote. But the keeper hears of each open for writing
 for anyone's close. Any extra close is another process's.
 """
 
+import collections
 import contextlib
 import enum
 import time
@@ -12,6 +13,7 @@ from intentcage.daemon.stores.history.unprivileged.states import Identity
 from intentcage.kernel import files, openers
 
 _MOST_WATCHES = 512  # leave inotify watches for the user's editors
+_MOST_CALLS = 64
 _BELIEVED_SECONDS = 0.5
 _OPENS_AND_CLOSES = openers.IN_OPEN | openers.IN_CLOSE_WRITE | openers.IN_CLOSE_NOWRITE
 
@@ -29,7 +31,7 @@ class _Watch:
         self.own = 0  # the sandbox's opens that are not closed yet
         self.awaited = 0  # the part of `own` that was announced, and has had no IN_OPEN yet
         self.asked_at = 0.0
-        self.may_be_repeated = False
+        self.calls = collections.deque[int](maxlen=_MOST_CALLS)  # the latest that were announced
         self.others = 0  # other processes' opens that are not closed yet, readers included
         self.forget_writes()
 
@@ -45,7 +47,6 @@ class _Watch:
             self.others += not self.awaited
             self.unexplained += not self.awaited
             self.awaited = max(self.awaited - 1, 0)
-            self.may_be_repeated = False
         elif mask & openers.IN_MODIFY:
             self.written_alone |= not self.others
             self.written_beside |= bool(self.others)
@@ -98,19 +99,19 @@ class Writers:
             self.forget(idle)
         return idle is not None
 
-    def before_opening(self, identity: Identity, pinned: int, *, is_new: bool, may_be_repeated: bool) -> None:
+    def before_opening(self, identity: Identity, pinned: int, *, is_new: bool, call: int) -> None:
         """Counts an open for writing that the sandbox is about to do.
 
-        With `is_new`, the command that created the file may still have it open. With `may_be_repeated`, the same open
-        may be announced twice: if our reply is slow, the native loop leaves the call to the handlers, which ask again.
+        With `is_new`, the command that created the file may still have it open. The same `call` may be announced
+        twice: if our reply is slow, the native loop leaves it to the handlers, which ask again.
         """
         self.read_events()
         known = self._watches.get(identity)
         if not known and len(self._watches) >= _MOST_WATCHES and not self._make_room():
             return
-        if known and known.may_be_repeated:
-            known.awaited = max(known.awaited - 1, 0)
-            known.own = max(known.own - 1, 0)
+        if known and known.own and call in known.calls:
+            known.asked_at = time.monotonic()
+            return
         awaited = known.awaited if known else 0
         is_expected = self.is_expected_open(identity)
         is_open = None
@@ -129,7 +130,7 @@ class Writers:
             watch.by_others = True
         watch.own += 1
         watch.awaited = awaited + 1
-        watch.may_be_repeated = may_be_repeated
+        watch.calls.append(call)
         watch.asked_at = time.monotonic()
 
     def read_events(self) -> None:

@@ -1,6 +1,7 @@
 """An undo takes back only what the step did, whoever else is at work."""
 
 import contextlib
+import os
 import sqlite3
 import subprocess
 from subprocess import PIPE
@@ -9,7 +10,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from intentcage.daemon.files.tree import closing
+from intentcage.daemon.stores.history.unprivileged import states
 from intentcage.daemon.stores.history.unprivileged.undo.merge import merged
+from intentcage.daemon.stores.history.unprivileged.writers import Writers
 from tests.support import host, ok, py, sh
 
 ALL = ["edit paths=**"]
@@ -158,3 +162,19 @@ def test_changes_in_different_lines_both_last(owners, count):
         return "".join(f"{n} new\n" * count if x in changers else f"{n}\n" for n, x in enumerate(owners)).encode()
 
     assert merged(text(), text("one"), text("other")) == text("one", "other")
+
+
+@pytest.mark.parametrize(
+    ("calls", "opens", "verdict"), [([1, 2], 2, "SANDBOX"), ([1, 1], 1, "SANDBOX"), ([1, 1], 2, "BOTH")]
+)
+def test_an_open_counts_once_however_often_and_in_whatever_order_it_is_announced(ws, calls, opens, verdict):
+    (ws / "a").touch()
+    writers = Writers()
+    with closing(os.open(ws / "a", os.O_PATH)) as pinned:
+        identity = states.state_of(pinned).identity
+        for call in calls:
+            writers.before_opening(identity, pinned, is_new=False, call=call)
+        with closing(writers.fd):
+            for _ in range(opens):
+                (ws / "a").write_text("x")
+            assert writers.take_verdict(identity, pinned).name == verdict
