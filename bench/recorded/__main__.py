@@ -31,7 +31,6 @@ def _arguments():
     add("--environment", required=True, metavar="DIR", help="a virtualenv; {run} stands for a run's name")
     add("--prepare", metavar="COMMAND", help="run under bubblewrap in the fresh checkout, before it is copied")
     add("--first", type=int, default=10, metavar="N", help="the runs of each project, by their numbers; default: 10")
-    add("--rules", type=Path, help="default: the built-in rules")
     add("--show", choices=["failures", "all"], help="print the commands' output")
     return parser.parse_args()
 
@@ -64,7 +63,7 @@ def main():
     with tempfile.TemporaryDirectory(prefix="recorded-", dir="/var/tmp") as scratch:
         os.mkdir(home := f"{scratch}/home")
         os.environ.update(HOME=home, INTENTCAGE_STATE=f"{scratch}/state")
-        with Client.embedded(arguments.rules, log=f"{scratch}/log.jsonl") as cage:
+        with Client.embedded(log=f"{scratch}/log.jsonl") as cage:
             for prefix, chosen in work.items():
                 for run, environment in chosen:
                     try:
