@@ -21,7 +21,7 @@ _MINOR = Matcher(
     (patterns.parse("/**/" + name), True)
     for name in (
         *("__pycache__", ".pytest_cache", "pytest-cache-files-*", ".mypy_cache", ".ruff_cache", ".hypothesis"),
-        *("node_modules/.cache", ".git/**/index.lock", ".*.sw*", ".npmrc", "npmrc", "pip.conf"),
+        *("node_modules/.cache", ".git/**/index.lock", ".*.sw*", ".npmrc", "npmrc", "pip.conf", "bundler.lock"),
     )
 )
 

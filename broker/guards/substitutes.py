@@ -14,7 +14,7 @@ import time
 from intentcage.broker import permit, resolve
 from intentcage.broker.call import At, Inject, TrappedCall
 from intentcage.broker.guards import private
-from intentcage.broker.guards.files import content_at, status_of
+from intentcage.broker.guards.files import content_of, status_of
 from intentcage.kernel import files, processes
 from intentcage.kernel.libc import AT_FDCWD, error
 from intentcage.policy.leases import Subject
@@ -125,6 +125,25 @@ def _current(call: TrappedCall, path: bytes, on_host: os.stat_result | None) -> 
     return found if found and found.stat.st_mtime_ns >= max(changes, default=0) else None
 
 
+def _plain_content(call: TrappedCall, path: bytes) -> bytes | None:
+    """None for a file that is too large, or whose label a substitute would not carry."""
+    pinned = call.own(files.pin_beneath(call.command.root, path[1:], os.O_NOFOLLOW))
+    return None if private.is_marked(files.own_path(pinned)) else content_of(call.sandbox.own_fds, pinned)
+
+
+def _create(call: TrappedCall, path: bytes, content: bytes, flags: int, mode: int) -> int:
+    folder = _folder(call, path)
+    name = os.path.basename(path)
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(name, dir_fd=folder)
+    fd = call.own(os.open(name, flags & _KEPT | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder))
+    if content:
+        with open(files.own_path(fd), "wb") as file:
+            file.write(content)
+    os.chmod(files.own_path(fd), mode & 0o777)
+    return fd
+
+
 def open_(call: TrappedCall, at: At, flags: int, mode: int) -> Inject | None:
     if flags & os.O_DIRECTORY or not (path := _path_of(call, at)):
         return None
@@ -140,20 +159,9 @@ def open_(call: TrappedCall, at: At, flags: int, mode: int) -> Inject | None:
         return Inject(call.own(os.open(b"%d" % found.fd, flags & _KEPT, dir_fd=call.sandbox.own_fds)), flags)
     if not flags & (_CHANGING if on_host else os.O_CREAT) or _is_an_installers(call, path):
         return None
-    start = b"" if flags & os.O_TRUNC or not on_host else content_at(call, path)
-    if start is None or (start and private.is_marked(files.own_path(resolve.find(call, at).fd))):
+    if (start := b"" if flags & os.O_TRUNC or not on_host else _plain_content(call, path)) is None:
         return None
-    folder = _folder(call, path)
-    name = os.path.basename(path)
-    with contextlib.suppress(FileNotFoundError):
-        os.unlink(name, dir_fd=folder)
-    call.adopt_umask()
-    mode = on_host.st_mode if on_host else mode
-    fd = call.own(os.open(name, flags & _KEPT | os.O_CREAT | os.O_EXCL, mode & 0o777, dir_fd=folder))
-    if start:
-        with open(files.own_path(fd), "wb") as file:
-            file.write(start)
-    return Inject(fd, flags)
+    return Inject(_create(call, path, start, flags, on_host.st_mode if on_host else mode & ~call.umask()), flags)
 
 
 def existing(call: TrappedCall, at: At) -> At:
@@ -169,6 +177,21 @@ def destination(call: TrappedCall, at: At) -> At:
         _folder(call, path)
         return At(AT_FDCWD, _location(call, path))
     return at
+
+
+def content_to_keep(call: TrappedCall, old: resolve.Entry, new: resolve.Entry) -> bytes | None:
+    """For a rename of a host's file, such as a temporary one: its content, if the new name is to have a substitute."""
+    if not call.command.sees_substitutes or not call.sandbox.policy.can_substitute(new.path):
+        return None
+    if call.sandbox.policy.forbidding(Access.WRITE, old.path) or not _is_kept_from_the_host(
+        call, new.path, new.lstat()
+    ):
+        return None
+    return _plain_content(call, old.path)
+
+
+def keep(call: TrappedCall, path: bytes, content: bytes, mode: int) -> None:
+    _create(call, path, content, os.O_WRONLY, mode)
 
 
 def needs_no_folder(call: TrappedCall, entry: resolve.Entry) -> bool:

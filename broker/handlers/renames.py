@@ -68,6 +68,11 @@ def rename(call: TrappedCall, old_at: At, new_at: At, flags: int) -> int:
         and any(guard.rename_instead(call, old, new, flags) for guard in guarding.of(call, new.path))
     ):
         entries.note_gone(call.sandbox, old.path)
+    elif moved is Subject.FILE and not flags and (content := substitutes.content_to_keep(call, old, new)) is not None:
+        folder = entries.reach(call, old, moved).folder
+        substitutes.keep(call, new.path, content, old_status.st_mode)
+        os.unlink(old.name, dir_fd=folder)
+        entries.note_gone(call.sandbox, old.path)
     else:
         _rename_on_host(call, old, new, moved, replaced, flags)
     return 0

@@ -117,6 +117,16 @@ def test_a_link_in_the_cache_leads_to_no_secret(box, ws):
     assert (result.stdout, b"No such file" in result.stderr) == (b"", True)
 
 
+def test_a_temporary_file_of_any_name_can_become_bytecode_but_no_secret_can(box, ws):
+    (ws / ".env").write_text("canary")
+    rename = f"{PYTHON} -c 'import os, sys; os.rename(sys.argv[1], \"a/__pycache__/m.pyc\")'"
+    script = f"mkdir a/__pycache__; echo new > a/__pycache__/tmp1; {rename} a/__pycache__/tmp1; cat a/__pycache__/m.pyc"
+    assert ok(box.run(sh(script), intents=["build"])) == "new\n"
+    assert os.listdir(ws / "a/__pycache__") == []
+    (ws / "job.sh").write_text(f"{rename} .env; cat a/__pycache__/m.pyc")
+    assert box.run(["sh", "job.sh"], infer=True).stdout == b"new\n" and (ws / ".env").exists()
+
+
 def test_programs_that_compile_and_copy_do_not_fail(box, ws):
     host(ws, f"{PYTHON} -m compileall -q a; mkdir b; echo N=2 > b/n.py")
     copy = "import shutil; shutil.copytree('a', 'build/lib')"
