@@ -213,12 +213,16 @@ def _publish(sandbox: BrokerState, writing: Writing) -> None:
     content = _read(writing.draft)
     digest = _digest(content)
     if digest != writing.digest:
-        if _digest(_read(writing.real)) != writing.digest:
+        if _digest(before := _read(writing.real)) != writing.digest:
             raise OSError(errno.ESTALE, "another program has changed it meanwhile")
-        done = 0
+        # A file that only grows is appended to, so that nothing is lost which the host adds at this very moment.
+        grows = content.startswith(before)
+        fcntl.fcntl(writing.real, fcntl.F_SETFL, os.O_APPEND if grows else 0)
+        done = len(before) if grows else 0
         while done < len(content):
             done += os.pwrite(writing.real, content[done:], done)
-        os.ftruncate(writing.real, len(content))
+        if not grows:
+            os.ftruncate(writing.real, len(content))
         writing.digest = digest
         _remember(sandbox, writing.real, digest)
     if status.st_mtime_ns != writing.seen.st_mtime_ns:

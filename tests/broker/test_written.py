@@ -1,6 +1,7 @@
 """A file with a secret's name holds no secret while its content is what a sandbox wrote."""
 
 import os
+import time
 
 import pytest
 
@@ -49,6 +50,19 @@ def test_a_secret_that_the_host_puts_into_such_a_file_is_not_read(box, ws, top, 
     host(ws, "echo canary >> .env")
     assert b"canary" not in command.communicate(b"\n").stdout
     assert "canary" in (ws / ".env").read_text()
+
+
+def test_what_the_host_appends_while_a_draft_is_copied_is_never_lost(box, ws):
+    script = "while read name; do echo A=1 > $name; echo ready; done"
+    command = box.spawn(sh(script), intents=EDIT)
+    for n in range(150):
+        command.stdin.write(b"%d.env\n" % n)
+        command.stdout.readline()
+        time.sleep(n * 0.00001)
+        with open(ws / f"{n}.env", "a") as file:
+            file.write("canary\n")
+    command.communicate()
+    assert [path.name for path in ws.iterdir() if "canary" not in path.read_text()] == []
 
 
 def test_a_sandbox_makes_uses_and_removes_such_files(box, ws):
