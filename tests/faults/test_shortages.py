@@ -69,7 +69,7 @@ def attempts(rig, name):
     """Gives a client, a workspace and a number of descriptors to spare: none, then one more each time."""
     workspace, start = Workspace(rig.folder / name), rig.log.stat().st_size
     try:
-        for spare in range(100):
+        for spare in range(300):  # each toolchain of the caller's takes a few
             with Client.connect(rig.socket) as client:
                 yield client, workspace.path, spare
             left = settles(rig.leftovers)

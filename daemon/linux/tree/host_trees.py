@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from intentcage.broker.messages import Brought, Committed, FindBrought, FindCommitted, Reply
 from intentcage.daemon.caller import Caller
 from intentcage.daemon.files.findings import Findings, usual_configs
+from intentcage.daemon.files.tree import closing
 from intentcage.daemon.indexes import Indexes
 from intentcage.daemon.jobs import Job, JobKind
 from intentcage.daemon.linux import stand_in
@@ -166,8 +167,8 @@ class HostTrees:
         return fd
 
     def _open(self, named: bytes, flags: int) -> tuple[int, bytes]:
-        root = self._own(os.open("/", os.O_PATH))
-        fd = self._own(files.openat2(root, named, flags, files.RESOLVE_NO_MAGICLINKS))
+        with closing(os.open("/", os.O_PATH)) as root:
+            fd = self._own(files.openat2(root, named, flags, files.RESOLVE_NO_MAGICLINKS))
         path = os.readlink(files.own_path(fd))
         alias = os.path.normpath(b"/" + named.lstrip(b"/"))
         if alias != path and b".." not in named.split(b"/") and not layout.is_reserved(alias):
