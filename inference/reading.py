@@ -1,6 +1,7 @@
 """One reading of a command line, under limits. As a program, it answers a controller's tasks."""
 
 import contextlib
+import functools
 import json
 import resource
 import select
@@ -65,9 +66,16 @@ def _limit(kind: int, most: int) -> None:
         resource.setrlimit(kind, (most, most))
 
 
+@functools.cache
+def _size_at_start() -> int:
+    """A job starts with all the address space of the launcher that it was forked from."""
+    with open("/proc/self/statm") as file:
+        return int(file.read().split()[0]) * resource.getpagesize()
+
+
 def limit_this_process() -> None:
     """For one task."""
-    _limit(resource.RLIMIT_AS, _MEMORY)
+    _limit(resource.RLIMIT_AS, _size_at_start() + _MEMORY)
     _limit(resource.RLIMIT_CORE, 0)
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
