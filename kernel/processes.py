@@ -71,7 +71,13 @@ def stat_fields(thread: int) -> list[bytes]:
 
 def pidfd_open(pid: int, flags: int = 0) -> int:
     """conda's Pythons, built for an old libc, have neither this nor pidfd_send_signal."""
-    return syscall("pidfd_open", pid, flags)
+    try:
+        return syscall("pidfd_open", pid, flags)
+    except OSError as problem:
+        # The number is in use, but not by a process: that is being reaped, or a thread has got its number.
+        if not flags and problem.errno in (errno.EINVAL, errno.ENOENT):
+            raise error(errno.ESRCH) from None
+        raise
 
 
 def copy_descriptor(thread: int, fd: int) -> int:

@@ -5,11 +5,14 @@ import contextlib
 import os
 import select
 import signal
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from intentcage.client import Intent
+from intentcage.kernel.processes import pidfd_open
 from tests.support import alive, eventually, ok, program, py, records, sh
 
 SEVERED = [
@@ -129,6 +132,13 @@ def test_a_busy_shell_is_severed_and_never_killed(box):
         time.sleep(pause)
         assert {holder.fate for holder in command.leases[0].revoke().holders} <= {"severed"}
         command.kill()
+
+
+def test_a_number_that_is_in_use_but_no_process_has_counts_as_gone():
+    """A kill meets that on Linux 6.1, while a process is being reaped. A thread's number gives the same error."""
+    os.close(pidfd_open(os.getpid()))
+    with ThreadPoolExecutor(1) as pool, pytest.raises(ProcessLookupError):
+        pidfd_open(pool.submit(threading.get_native_id).result())
 
 
 def test_only_the_process_that_cannot_be_severed_is_killed(box, ws):
