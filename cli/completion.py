@@ -4,8 +4,6 @@ import argparse
 import re
 from collections.abc import Iterator
 
-from intentcage.cli import main
-
 _LIVE = "intentcage ps -q 2>/dev/null"  # ids, since several users may have one name
 _ACTIONS = "summary verify report"
 _LOG_WORDS: dict[str, str | dict[str, str]] = {
@@ -52,5 +50,5 @@ def script(parser: argparse.ArgumentParser, shell: str) -> str:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    print(script(main.parser(), arguments.shell))
+    print(script(arguments.whole_parser(), arguments.shell))
     return 0

@@ -6,10 +6,10 @@ module of the chosen subcommand is loaded.
 
 import argparse
 import gc
-import importlib
 import os
 import sys
 from collections.abc import Collection
+from types import ModuleType
 from typing import Any, NoReturn
 
 from intentcage.cli.say import say
@@ -18,38 +18,38 @@ from intentcage.protocol.errors import IntentcageError
 FAILED = 125
 
 SUBCOMMANDS = {
-    "run": ("run", "run one command in a sandbox"),
-    "agent": ("agent.command", "run a whole coding agent, such as claude or codex"),
-    "output": ("output", "show what a detached command has written"),
-    "intend": ("run", "inside a sandbox: run a command under an intent"),
-    "daemon": ("daemon", "serve sandboxes on a socket"),
-    "doctor": ("doctor", "try each kernel feature, and say how to fix what is missing"),
-    "rules": ("rules.command", "check, explain, show, compare, test, replay and learn rules"),
-    "reload": ("daemon", "have the daemon read its rules again"),
-    "approvals": ("approvals", "answer requests for approval"),
-    "unlabel": ("unlabel", "take the label private off files"),
-    "log": ("log.command", "read, follow, verify and report on the decision log"),
-    "ps": ("operate", "list sandboxes and their commands"),
-    "leases": ("operate", "list live leases"),
-    "top": ("top", "watch sandboxes, with their leases counting down"),
-    "metrics": ("metrics", "print or serve Prometheus metrics"),
-    "revoke": ("operate", "end a sandbox's leases"),
-    "freeze": ("operate", "stop every process of a sandbox"),
-    "thaw": ("operate", "let a frozen sandbox run on"),
-    "kill": ("operate", "end a sandbox"),
-    "changes": ("history", "list what commands made, changed, moved and removed"),
-    "undo": ("history", "put back what a command, a lease or a sandbox changed"),
-    "redo": ("history", "take the last undo back"),
-    "clear-cache": ("cache", "remove what sandboxes have downloaded and compiled"),
-    "images": ("systems.images", "list, fetch and remove images"),
-    "stages": ("stage", "list staged work"),
-    "diff": ("stage", "show staged changes"),
-    "apply": ("stage", "export staged changes to the workspace"),
-    "discard": ("stage", "drop staged changes"),
-    "mcp": ("mcp", "serve MCP, or run another MCP server in a sandbox"),
-    "hook": ("hook", "the hook for Claude Code"),
-    "dial": ("dial", "carry a client's calls from ssh to this machine's daemon"),
-    "completion": ("completion", "print a shell's completion script"),
+    "run": "run one command in a sandbox",
+    "agent": "run a whole coding agent, such as claude or codex",
+    "output": "show what a detached command has written",
+    "intend": "inside a sandbox: run a command under an intent",
+    "daemon": "serve sandboxes on a socket",
+    "doctor": "try each kernel feature, and say how to fix what is missing",
+    "rules": "check, explain, show, compare, test, replay and learn rules",
+    "reload": "have the daemon read its rules again",
+    "approvals": "answer requests for approval",
+    "unlabel": "take the label private off files",
+    "log": "read, follow, verify and report on the decision log",
+    "ps": "list sandboxes and their commands",
+    "leases": "list live leases",
+    "top": "watch sandboxes, with their leases counting down",
+    "metrics": "print or serve Prometheus metrics",
+    "revoke": "end a sandbox's leases",
+    "freeze": "stop every process of a sandbox",
+    "thaw": "let a frozen sandbox run on",
+    "kill": "end a sandbox",
+    "changes": "list what commands made, changed, moved and removed",
+    "undo": "put back what a command, a lease or a sandbox changed",
+    "redo": "take the last undo back",
+    "clear-cache": "remove what sandboxes have downloaded and compiled",
+    "images": "list, fetch and remove images",
+    "stages": "list staged work",
+    "diff": "show staged changes",
+    "apply": "export staged changes to the workspace",
+    "discard": "drop staged changes",
+    "mcp": "serve MCP, or run another MCP server in a sandbox",
+    "hook": "the hook for Claude Code",
+    "dial": "carry a client's calls from ssh to this machine's daemon",
+    "completion": "print a shell's completion script",
 }
 
 _EXAMPLES = """examples:
@@ -67,18 +67,64 @@ class _Parser(argparse.ArgumentParser):
         raise IntentcageError(f"{message}. See {self.prog} --help.")
 
 
+def _module(name: str) -> ModuleType:
+    module: ModuleType
+    match name:
+        case "run" | "intend":
+            from intentcage.cli import run as module
+        case "agent":
+            from intentcage.cli.agent import command as module
+        case "output":
+            from intentcage.cli import output as module
+        case "daemon" | "reload":
+            from intentcage.cli import daemon as module
+        case "doctor":
+            from intentcage.cli import doctor as module
+        case "rules":
+            from intentcage.cli.rules import command as module
+        case "approvals":
+            from intentcage.cli import approvals as module
+        case "unlabel":
+            from intentcage.cli import unlabel as module
+        case "log":
+            from intentcage.cli.log import command as module
+        case "ps" | "leases" | "revoke" | "freeze" | "thaw" | "kill":
+            from intentcage.cli import operate as module
+        case "top":
+            from intentcage.cli import top as module
+        case "metrics":
+            from intentcage.cli import metrics as module
+        case "changes" | "undo" | "redo":
+            from intentcage.cli import history as module
+        case "clear-cache":
+            from intentcage.cli import cache as module
+        case "images":
+            from intentcage.cli.systems import images as module
+        case "stages" | "diff" | "apply" | "discard":
+            from intentcage.cli import stage as module
+        case "mcp":
+            from intentcage.cli import mcp as module
+        case "hook":
+            from intentcage.cli import hook as module
+        case "dial":
+            from intentcage.cli import dial as module
+        case "completion":
+            from intentcage.cli import completion as module
+    return module
+
+
 def parser(chosen: Collection[str] = SUBCOMMANDS) -> argparse.ArgumentParser:
     """With the arguments of the chosen subcommands. If there are none, it lists all by name."""
     about = "Runs commands in a sandbox whose rights follow declared intents."
     top = _Parser(prog="intentcage", description=about, epilog=_EXAMPLES)
     commands = top.add_subparsers(dest="subcommand", required=True, metavar="COMMAND")
     for name in chosen or SUBCOMMANDS:
-        module_name, summary = SUBCOMMANDS[name]
+        summary = SUBCOMMANDS[name]
         command = commands.add_parser(name, help=summary, description=summary[0].upper() + summary[1:] + ".")
         if chosen:
-            module = importlib.import_module(f"intentcage.cli.{module_name}")
+            module = _module(name)
             module.add_arguments(name, command)
-            command.set_defaults(perform=module.run)
+            command.set_defaults(perform=module.run, whole_parser=parser)
     return top
 
 

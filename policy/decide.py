@@ -42,6 +42,7 @@ class Decision(msgspec.Struct, frozen=True):
     reason: str
     lease: LeaseScope | None = None
     cover: Cover | None = None
+    about: str = ""  # which of the forbids that have the rule's name
 
 
 FLOOR_ALLOWS = Decision(True, FLOOR, "the floor allows it")
@@ -291,7 +292,8 @@ def decides_reads(rules: Rules, places: Places) -> bool:
 
 
 def forbidden(forbid: Forbid) -> Decision:
-    return Decision(False, forbid.rule, f"{forbid.rule} forbids it" + (f" ({forbid.about})" if forbid.about else ""))
+    reason = f"{forbid.rule} forbids it" + (f" ({forbid.about})" if forbid.about else "")
+    return Decision(False, forbid.rule, reason, about=forbid.about)
 
 
 def gives_way(forbid: Forbid, rights: Rights) -> bool:

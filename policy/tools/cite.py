@@ -29,7 +29,7 @@ def _of_a_forbid(policy: Policy, decision: Decision, access: Access, path: bytes
     paths = path, *policy.originals(path)
     for number, place in (tag for each in paths for tag in sorted(_forbidden(policy).covering(each))):
         forbid = policy.forbids[number]
-        applies = forbid.rule == decision.rule and forbid.about in decision.reason
+        applies = forbid.rule == decision.rule and forbid.about in ("", decision.about)
         if applies and (access is Access.WRITE or place < len(forbid.read)) and (at := forbid.origin.of(place)):
             return Citation(at, spelt_template((forbid.read + forbid.write)[place]))
     return Citation(next((each.origin.of() for each in policy.forbids if each.rule == decision.rule), None))
