@@ -145,9 +145,9 @@ def main():
         with Client.connect(top / "socket") as cage:
             head = ["floor calls", "records", "left to Python", "wall time", "broker: user", "broker: kernel"]
             head += ["keeper", "daemon"]
-            table(["task", *head], [task_line(task, top, daemon.pid, cage) for task in REAL + OTHER])
+            table(["task", *head], [task_line(task, top, daemon.inner, cage) for task in REAL + OTHER])
             head = ["wall time", "client", "daemon: user", "daemon: kernel", "the rest"]
-            table(["start", *head], list(start_lines(folder := workspace(top, "small"), daemon.pid, cage)))
+            table(["start", *head], list(start_lines(folder := workspace(top, "small"), daemon.inner, cage)))
         command_line(folder, top / "socket")
 
 

@@ -16,10 +16,10 @@ import pyseccomp
 
 from intentcage.broker import allowed, traps
 from intentcage.broker.traps import Bits
-from intentcage.kernel import arch
-from intentcage.kernel.files import INODE_IOCTLS, memfd_create
+from intentcage.kernel import arch, calls
+from intentcage.kernel.inodes import INODE_IOCTLS, memfd_create
 from intentcage.kernel.namespaces import CLONE_THREAD
-from intentcage.kernel.sockets import SOCKET_TYPE_MASK
+from intentcage.kernel.network.sockets import SOCKET_TYPE_MASK
 from intentcage.kernel.terminals import INPUT_IOCTLS
 from intentcage.policy.rules import Group
 
@@ -36,7 +36,7 @@ class Filter(NamedTuple):
     tests: dict[int, tuple[Bits, ...]]  # the `when` of each trapped call
 
 
-def number(name: str, machine: str = arch.NAME) -> int | None:
+def number(name: str, machine: str = calls.NAME) -> int | None:
     """None for a call that this machine lacks, as aarch64 lacks open and fork."""
     column = arch.MACHINES[machine]
     found = column.numbers.get(name) or int(pyseccomp.resolve_syscall(column.audit, name))
@@ -55,7 +55,7 @@ class _Rules:
         self._rules = pyseccomp.SyscallFilter(default)
         self._rules.set_attr(pyseccomp.Attr.ACT_BADARCH, pyseccomp.ERRNO(errno.ENOSYS))
         self._rules.set_attr(pyseccomp.Attr.CTL_OPTIMIZE, _BINARY_TREE)
-        if machine != arch.NAME:
+        if machine != calls.NAME:
             self._rules.add_arch(arch.MACHINES[machine].audit)
             self._rules.remove_arch(arch.NATIVE.audit)
 
@@ -63,7 +63,7 @@ class _Rules:
         if (found := number(name, self._machine)) is None:
             return
         # libseccomp takes any number for its own machine, but for another only a name that it knows.
-        if self._machine != arch.NAME and (found := pyseccomp.resolve_syscall(arch.NATIVE.audit, name)) == _UNKNOWN:
+        if self._machine != calls.NAME and (found := pyseccomp.resolve_syscall(arch.NATIVE.audit, name)) == _UNKNOWN:
             return
         arguments = [
             pyseccomp.Arg(test.argument, pyseccomp.MASKED_EQ, test.mask, test.value) if isinstance(test, Bits) else test
@@ -80,7 +80,7 @@ class _Rules:
 
 @functools.cache
 def command_filter(
-    reads: bool, without: frozenset[Group], strict: bool, machine: str = arch.NAME, *, wasm: bool = False
+    reads: bool, without: frozenset[Group], strict: bool, machine: str = calls.NAME, *, wasm: bool = False
 ) -> Filter:
     rules = _Rules(pyseccomp.ERRNO(errno.ENOSYS), machine)
     table = traps.table(reads, without)
@@ -131,7 +131,7 @@ def _exceptions(landlock_guards_sockets: bool) -> Iterator[tuple[int, str, tuple
 
 
 @functools.cache
-def exceptions_filter(landlock_guards_sockets: bool, machine: str = arch.NAME) -> bytes:
+def exceptions_filter(landlock_guards_sockets: bool, machine: str = calls.NAME) -> bytes:
     rules = _Rules(pyseccomp.ALLOW, machine)
     for code, name, tests in _exceptions(landlock_guards_sockets):
         rules.add(pyseccomp.ERRNO(code), name, *tests)
@@ -143,7 +143,7 @@ def exceptions_filter(landlock_guards_sockets: bool, machine: str = arch.NAME) -
 
 
 @functools.cache
-def own_filter(calls: allowed.Allowed, machine: str = arch.NAME) -> bytes:
+def own_filter(calls: allowed.Allowed, machine: str = calls.NAME) -> bytes:
     """For a broker or a relay."""
     rules = _Rules(pyseccomp.ERRNO(errno.ENOSYS), machine)
     names = _calls(calls, machine)
@@ -160,7 +160,7 @@ def own_filter(calls: allowed.Allowed, machine: str = arch.NAME) -> bytes:
 
 
 @functools.cache
-def truncation_filter(machine: str = arch.NAME) -> bytes:
+def truncation_filter(machine: str = calls.NAME) -> bytes:
     """For a program under Landlock with no broker. It denies what Landlock lets through before its ABI 3."""
     rules = _Rules(pyseccomp.ALLOW, machine)
     rules.add(pyseccomp.ERRNO(errno.EACCES), "truncate")

@@ -21,7 +21,7 @@ from intentcage.broker.state import BrokerState, LiveLease, TrappedCommand
 from intentcage.broker.tracer.link import TracerLink
 from intentcage.broker.trial import Trial
 from intentcage.broker.workers import WAKE, Workers, start_thread
-from intentcage.kernel import credentials, files, mounts, namespaces, processes, seccomp
+from intentcage.kernel import capability_sets, credentials, files, mounts, namespaces, processes, seccomp
 from intentcage.kernel.channel import Channel
 from intentcage.kernel.privilege import PRIVILEGE
 
@@ -39,7 +39,7 @@ def _confine(setup: BrokerSetup, init: int) -> int:
     most = _MOST_MEMORY + 1024 * int(processes.status_field(files.read_small("/proc/self/status"), b"VmData")[0])
     resource.setrlimit(resource.RLIMIT_DATA, (most, most))  # the sandbox's limit does not count our memory
     PRIVILEGE.become_broker(init, setup.uid, setup.groups)
-    credentials.drop_capabilities()
+    capability_sets.drop_capabilities()
     own_fds = os.open("/proc/self/fd", os.O_PATH)
     seccomp.load(setup.own_filter)
     return own_fds

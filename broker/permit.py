@@ -17,7 +17,7 @@ from intentcage.broker.messages import FirstUse, WouldAllow
 from intentcage.broker.records import QueuedVerdict
 from intentcage.broker.resolve import Entry, Pinned
 from intentcage.broker.state import LeaseTree, LiveLease
-from intentcage.kernel.files import mount_id
+from intentcage.kernel.inodes import mount_id
 from intentcage.kernel.libc import error
 from intentcage.policy import hints, neighbours
 from intentcage.policy.decide import FLOOR, FLOOR_ALLOWS, FLOOR_DENIES, Decision, decide, forbidden, leased, longest

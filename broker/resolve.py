@@ -7,7 +7,7 @@ import stat
 from typing import NamedTuple
 
 from intentcage.broker.call import At, TrappedCall
-from intentcage.kernel import files
+from intentcage.kernel import files, inodes
 from intentcage.kernel.files import (
     RESOLVE_BENEATH,
     RESOLVE_IN_ROOT,
@@ -154,7 +154,7 @@ class _Walk:
         self._root = start if resolve & _SCOPED else call.command.root
         self._here = start
         self._owned = -1
-        self._mount = files.mount_id(start) if resolve & RESOLVE_NO_XDEV else None
+        self._mount = inodes.mount_id(start) if resolve & RESOLVE_NO_XDEV else None
 
     def run(self, path: bytes, follow: bool) -> int:
         try:
@@ -167,7 +167,7 @@ class _Walk:
         if self._owned >= 0:
             os.close(self._owned)
         self._here = self._owned = fd
-        if fd >= 0 and self._mount is not None and files.mount_id(fd) != self._mount:
+        if fd >= 0 and self._mount is not None and inodes.mount_id(fd) != self._mount:
             raise error(errno.EXDEV)
 
     def _names(self, path: bytes) -> list[bytes]:
@@ -180,7 +180,7 @@ class _Walk:
 
     def _at_root(self) -> bool:
         same = os.path.samestat(os.fstat(self._here), os.fstat(self._root))
-        return same and files.mount_id(self._here) == files.mount_id(self._root)
+        return same and inodes.mount_id(self._here) == inodes.mount_id(self._root)
 
     def _walk(self, path: bytes, follow: bool) -> None:
         names = self._names(path)

@@ -20,7 +20,8 @@ from intentcage.broker.tracer.link import TracerLink
 from intentcage.broker.trial import Trial
 from intentcage.kernel import clock
 from intentcage.kernel.channel import Channel, close_each
-from intentcage.kernel.files import XATTR_SIZE_MAX, memfd_create, opens_only_regular, pin_beneath
+from intentcage.kernel.files import opens_only_regular, pin_beneath
+from intentcage.kernel.inodes import XATTR_SIZE_MAX, memfd_create
 from intentcage.kernel.processes import DescriptorCopier, MemoryReader
 from intentcage.kernel.seccomp import Listener
 from intentcage.policy import hints, isolation

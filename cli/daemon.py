@@ -29,6 +29,9 @@ def add_arguments(name: str, parser: argparse.ArgumentParser) -> None:
         parser.add_argument("--group", help="let this group's members connect, besides root")
         parser.add_argument("--operators", metavar="GROUP", help="let this group's members oversee every sandbox")
         parser.add_argument(
+            "--user", help="the user that the daemon runs as, if root starts it (default: the id 69898)"
+        )
+        parser.add_argument(
             "--spares",
             type=_count,
             default=1,
@@ -40,7 +43,7 @@ def add_arguments(name: str, parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     path = arguments.socket or os.environ.get("INTENTCAGE_SOCKET") or DEFAULT_SOCKET
     if arguments.subcommand == "reload":
-        from intentcage.client import Client  # not above, or root's daemon would load it too
+        from intentcage.client import Client  # not above, or the daemon would load it too
 
         with Client.connect(path) as cage:
             done = cage.reload()
@@ -48,8 +51,13 @@ def run(arguments: argparse.Namespace) -> int:
         say(f"the rules are now {done.digest[:19]}. {ended}")
         return 0
 
-    from intentcage.daemon.main import run_daemon
+    from intentcage.daemon.start import Options, take_socket
 
     people = arguments.group, arguments.operators
-    run_daemon(arguments.rules, path, arguments.log, *people, arguments.spares, arguments.trial_rules)
+    rest = arguments.spares, arguments.trial_rules, arguments.user
+    taken = take_socket(Options(arguments.rules, path, arguments.log, *people, *rest))
+
+    from intentcage.daemon.main import run_alone  # root never loads it
+
+    run_alone(*taken)
     return 0

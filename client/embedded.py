@@ -23,8 +23,8 @@ def _environment() -> dict[str, str]:
     return env
 
 
-def _daemon_stays_root() -> bool:
-    """Without CAP_SYS_ADMIN it becomes a plain user. A program that root runs gets the bounding set, or less."""
+def _gets_monitor() -> bool:
+    """Without CAP_SYS_ADMIN a plain user stands in. A program that root runs gets the bounding set, or less."""
     with contextlib.suppress(OSError), open("/proc/self/status", "rb") as status:
         sets = [int(line.split()[1], 16) for line in status if line.startswith((b"CapEff:", b"CapBnd:"))]
         return os.geteuid() == 0 and all(each >> _CAP_SYS_ADMIN & 1 for each in sets)
@@ -32,7 +32,7 @@ def _daemon_stays_root() -> bool:
 
 
 def _bind(listening: socket.socket, held: contextlib.ExitStack) -> str:
-    if _daemon_stays_root():
+    if _gets_monitor():
         # The kernel picks an abstract name. No sandbox can reach one, and the daemon serves only its own user.
         listening.bind("")
         return str(listening.getsockname().decode())
@@ -65,8 +65,16 @@ class Embedded:
                 "log": log and os.fspath(log),
                 "socket": listening.fileno(),
             }
+            monitor = "intentcage.monitor.main", json.dumps({"listening": listening.fileno()})
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-X", "utf8", "-m", "intentcage.daemon.main"],
+                [
+                    sys.executable,
+                    "-P",
+                    "-X",
+                    "utf8",
+                    "-m",
+                    *(monitor if _gets_monitor() else ["intentcage.daemon.main"]),
+                ],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 pass_fds=[listening.fileno(), alive.fileno()],

@@ -19,6 +19,19 @@ def _given() -> dict[str, str]:
     return {name: os.environ.pop(name) for name in _VARIABLES if name in os.environ}
 
 
+def hand_on() -> dict[str, str]:
+    """What the daemon needs of them, as a child of ours."""
+    wanted = ["NOTIFY_SOCKET", "WATCHDOG_USEC"] if watchdog_seconds() else ["NOTIFY_SOCKET"]
+    return {name: value for name, value in _given().items() if name in wanted}
+
+
+def take_over(given: dict[str, str]) -> None:
+    """What systemd has started is our monitor, and that stands for us."""
+    _given().update(given)
+    if os.environ.get("SYSTEMD_EXEC_PID") == str(os.getppid()):
+        os.environ["SYSTEMD_EXEC_PID"] = str(os.getpid())
+
+
 def inherited_socket() -> socket.socket | None:
     """The listening socket, if this process was started with one. Only the first call gets it."""
     if _given().pop("LISTEN_PID", None) != str(os.getpid()):

@@ -1,4 +1,4 @@
-"""Work that root must not do itself, because it reads what a command chose. A child does it with a user's rights."""
+"""Work that the daemon does not do, because it reads what a command chose. A child does it with a user's rights."""
 
 import enum
 from collections.abc import Sequence
@@ -42,7 +42,7 @@ class Job(msgspec.Struct, frozen=True):
     kind: JobKind
     caller: Caller
     arguments: tuple[object, ...] = ()
-    in_our_mounts: bool = False  # it sees what the thread that runs it sees
+    in_our_mounts: bool = False  # it sees what the thread that runs it sees, and not its caller's view
     as_owner: bool = False  # the modes of the caller's own files do not stop it
     stays: bool = False  # for that caller's next job of its kind. It must be safe to do twice
 
@@ -51,7 +51,8 @@ class Finished(msgspec.Struct, frozen=True):
     """Without an error, the result is in the file that the job came in."""
 
     error: bytes | None = None
-    errno: int | None = None
+    errno: int | None = None  # of an OSError
+    cause: int | None = None  # of the OSError behind another error
 
 
 class JobDied(IntentcageError):

@@ -6,7 +6,6 @@ import json
 import os
 import resource
 import socket
-import stat
 import subprocess
 import sys
 from collections.abc import Callable, Mapping
@@ -14,54 +13,20 @@ from collections.abc import Callable, Mapping
 from intentcage.broker import native
 from intentcage.daemon import activation
 from intentcage.daemon.caller import Caller, explained
+from intentcage.daemon.host import host, use_monitor
 from intentcage.daemon.linux import rootless, stand_in
 from intentcage.daemon.linux.probes.prepare import prepare
 from intentcage.daemon.linux.process import warm
 from intentcage.daemon.settings import Configuration, Settings
+from intentcage.daemon.start import DEFAULT_LOG, Options, gid_of, listen, make_default_logs_folder
 from intentcage.daemon.state import embedded_log, open_private
-from intentcage.kernel import credentials
-from intentcage.policy.files.values import group_id
+from intentcage.kernel import capability_sets, credentials
+from intentcage.kernel.network import socket_owners
 from intentcage.protocol.errors import IntentcageError
 
-DEFAULT_LOG = "/var/log/intentcage/decisions.jsonl"
-
 _ONLY_ROOT = "root lacks CAP_SYS_ADMIN here, so the daemon becomes a plain user and serves only root"
+_FAILED = 125
 _DEEPEST_CALLS = 4000  # a stage's deepest folders are walked and pickled by recursion
-
-
-def _group_id(group: str | None) -> int | None:
-    try:
-        return None if group is None else group_id(group)
-    except ValueError as problem:
-        raise IntentcageError(str(problem)) from None
-
-
-def _listen(stack: contextlib.ExitStack, path: str, gid: int | None) -> socket.socket:
-    """Only root may connect, and the members of the group."""
-    if gid is not None and os.geteuid() != 0:
-        raise IntentcageError("only root's daemon can serve other users. Leave out --group, or use sudo.")
-    listening = stack.enter_context(socket.socket(socket.AF_UNIX))
-    try:
-        os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
-        with contextlib.suppress(FileNotFoundError), socket.socket(socket.AF_UNIX) as probe:
-            if stat.S_ISSOCK(os.lstat(path).st_mode):
-                if probe.connect_ex(path) == 0:
-                    raise IntentcageError(f"a daemon is already listening on {path}")
-                os.unlink(path)
-        os.fchmod(listening.fileno(), 0o600)
-        listening.bind(path)
-        stack.callback(_unlink, os.path.abspath(path))
-        os.chown(path, -1, -1 if gid is None else gid)
-        os.chmod(path, 0o600 if gid is None else 0o660)
-        listening.listen(socket.SOMAXCONN)
-    except OSError as problem:
-        raise IntentcageError(f"cannot listen on {path}: {problem.strerror or problem}") from None
-    return listening
-
-
-def _unlink(path: str) -> None:
-    with contextlib.suppress(FileNotFoundError):
-        os.unlink(path)
 
 
 def _stop(launcher: "subprocess.Popen[bytes]") -> None:
@@ -72,10 +37,11 @@ def _stop(launcher: "subprocess.Popen[bytes]") -> None:
 def _run(
     settings: Settings,
     loaded: Configuration,
-    listen: Callable[[contextlib.ExitStack], socket.socket],
+    open_socket: Callable[[contextlib.ExitStack], socket.socket],
     ready: Callable[[], object],
 ) -> None:
     native.is_wanted(settings.environ)  # a bad choice is refused before anything starts
+    host().confine(settings.own_files(loaded))
     with contextlib.ExitStack() as stack:
         cgroup = prepare(stack)
         os.umask(0o022)
@@ -92,7 +58,7 @@ def _run(
         file = LogFile.open(settings.log) if settings.log else LogFile.bounded(embedded_log(settings.environ))
         ledger = stack.enter_context(contextlib.closing(Ledger(file.identity, settings.environ))) if file else None
         log = Log(stack.enter_context(contextlib.closing(file)) if file else None, ledger=ledger)
-        listening = listen(stack)
+        listening = open_socket(stack)
         log.end_what_a_crash_left()
         lifetime.run(settings, loaded, log, launcher, cgroup, listening, ready)
 
@@ -101,10 +67,10 @@ def _listen_for_root(path: str, inherited: socket.socket | None) -> tuple[socket
     """And become the user who stands in for root. That user cannot remove the socket, so a parent stays root."""
     if inherited and ((status := os.stat(path)).st_uid or status.st_mode & 0o077):
         raise IntentcageError(f"{_ONLY_ROOT}, but others can reach {path}. Set SocketUser=root and SocketMode=0600.")
-    if not credentials.has(credentials.CAP_KILL):
+    if not capability_sets.has(capability_sets.CAP_KILL):
         raise IntentcageError("root lacks CAP_KILL here, so it could not stop the daemon. Add it, or use --user.")
     with contextlib.ExitStack() as stack:
-        listening = inherited or _listen(stack, path, None)
+        listening = inherited or listen(stack, path, None)
         removal = stack.pop_all()
     with rootless.in_a_child(afterwards=removal.close):
         return listening, stand_in.take_over(os.environ)
@@ -120,7 +86,7 @@ def _run_for_root(settings: Settings, path: str, inherited: socket.socket | None
     try:
         _run(settings._replace(log=log, environ=environ), loaded, lambda _: listening, lambda: _announce(path, log))
     except IntentcageError as problem:
-        raise IntentcageError(explained(str(problem))) from None
+        raise IntentcageError(explained(str(problem), problem)) from None
 
 
 def _announce(path: str, log: str) -> None:
@@ -128,29 +94,39 @@ def _announce(path: str, log: str) -> None:
     print(f"intentcage: listening on {path}, logging to {log}{user}", file=sys.stderr, flush=True)
 
 
-def run_daemon(
-    rules: str | None,
-    path: str,
-    log: str | None,
-    group: str | None,
-    operators: str | None,
-    spares: int,
-    trial: str | None,
-) -> None:
-    if inherited := activation.inherited_socket():
-        path = inherited.getsockname()
+def _run_on_socket(options: Options, given: socket.socket | None) -> None:
+    log = options.log or DEFAULT_LOG
+    operators = gid_of(options.operators)
+    settings = Settings(options.rules, log, options.socket, os.environ, operators, options.spares, options.trial)
+    gid = gid_of(options.group or options.operators)
+    ready = functools.partial(_announce, options.socket, log)
+    _run(settings, settings.load(), lambda stack: given or listen(stack, options.socket, gid), ready)
+
+
+def run_alone(options: Options, inherited: socket.socket | None) -> None:
+    """With no monitor."""
     if stand_in.is_needed():
-        if group or operators:
+        if options.group or options.operators:
             raise IntentcageError(f"{_ONLY_ROOT}. Leave out --group and --operators.")
-        _run_for_root(Settings(rules, log, path, os.environ, None, spares, trial), path, inherited)
+        settings = Settings(options.rules, options.log, options.socket, os.environ, None, options.spares, options.trial)
+        _run_for_root(settings, options.socket, inherited)
         return
-    if log is None:
-        with contextlib.suppress(OSError):  # opening the log says what is wrong
-            os.makedirs(os.path.dirname(DEFAULT_LOG), 0o750, exist_ok=True)
-    settings = Settings(rules, log or DEFAULT_LOG, path, os.environ, _group_id(operators), spares, trial)
-    gid = _group_id(group or operators)
-    ready = functools.partial(_announce, path, log or DEFAULT_LOG)
-    _run(settings, settings.load(), lambda stack: inherited or _listen(stack, path, gid), ready)
+    if options.log is None:
+        make_default_logs_folder()
+    _run_on_socket(options, inherited)
+
+
+def _run_under_monitor(words: str) -> int:
+    """`words` are from daemon/start.py."""
+    given = json.loads(words)
+    activation.take_over(given["systemd"])
+    (listening := socket.socket(fileno=given["listening"])).set_inheritable(False)
+    try:
+        _run_on_socket(Options(*given["options"]), listening)
+    except IntentcageError as problem:
+        print(f"intentcage: {problem}", file=sys.stderr, flush=True)
+        return _FAILED
+    return 0
 
 
 def _run_embedded() -> None:
@@ -168,10 +144,22 @@ def _run_embedded() -> None:
                 embedded = embedded._replace(environ=stand_in.take_over(embedded.environ))
             _run(embedded, loaded, lambda _: listening, lambda: caller.sendall(b"null\n"))
         except IntentcageError as problem:
-            caller.sendall(json.dumps(explained(str(problem))).encode() + b"\n")
+            caller.sendall(json.dumps(explained(str(problem), problem)).encode() + b"\n")
+
+
+def _main(words: list[str]) -> int:
+    """A monitor passes its link, the channel that tells who owns a socket, and, unless we are embedded, our options."""
+    if words:
+        credentials.set_name(b"intentcage-daem")
+        use_monitor(int(words[0]))
+        if int(words[1]) >= 0:
+            socket_owners.use(socket.socket(fileno=int(words[1])))
+    if words[2:]:
+        return _run_under_monitor(words[2])
+    with contextlib.suppress(ConnectionError):
+        _run_embedded()
+    return 0
 
 
 if __name__ == "__main__":
-    with contextlib.suppress(ConnectionError):
-        _run_embedded()
-    os._exit(0)  # all is cleared away, and the caller waits
+    os._exit(_main(sys.argv[1:]))  # all is cleared away, and the caller waits

@@ -98,6 +98,7 @@ class NetworkSettings:
                 break
         named = {credential for rule in rules.intents.values() for credential in rule.reach.credentials}
         self.secrets = {credential: self._secret(credential, environ) for credential in named}
+        self.authority_files = [path for path in (*network.authorities, environ.get("SSL_CERT_FILE")) if path]
         self.files = [credential.file for credential in named if credential.file]
         opening = (
             rule.reach.requests or rule.reach.credentials or rule.uses_indexes or rule.remotes or rule.host_params

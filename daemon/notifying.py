@@ -6,15 +6,19 @@ import functools
 import os
 import re
 import secrets
+import socket
 from collections.abc import AsyncIterator, Callable, Mapping
 
+import msgspec
 import trio
 
 from intentcage.daemon import receivers
+from intentcage.daemon.host import host
 from intentcage.daemon.jobs import Job, JobKind, Jobs
 from intentcage.daemon.log.log import Log, warn
 from intentcage.policy.oversight import Notice, Receiver
 from intentcage.policy.rules import Rules
+from intentcage.protocol import notices
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.log import records
 from intentcage.protocol.notices import Delivery, Failure
@@ -25,7 +29,20 @@ MOST_WAITING = 256
 AT_ONCE = 4
 
 _LAST_SECONDS = 1  # for the checkpoint of a daemon that is stopping
+_PATIENCE_SECONDS = 60
+_LARGEST_ANSWER = 1 << 16
 _FOR_THE_WAY_OUT = re.compile(r"SSL_CERT_(?:FILE|DIR)|(?i:(?:https?|no)_proxy)")
+
+
+def _through(notifier: socket.socket, delivery: Delivery) -> Failure:
+    with notifier, notifier.makefile("rb") as said:
+        notifier.settimeout(_PATIENCE_SECONDS)
+        notifier.sendall(notices.pack(delivery))
+        notifier.shutdown(socket.SHUT_WR)
+        try:
+            return msgspec.json.decode(said.read(_LARGEST_ANSWER), type=Failure)
+        except msgspec.DecodeError:
+            raise IntentcageError("the process that runs it has died") from None
 
 
 class Notifier:
@@ -70,6 +87,9 @@ class Notifier:
     def _try(self, receiver: Receiver, delivery: Delivery, caller: int | None) -> Failure:
         job = Job(JobKind.NOTIFY, receivers.user_for(receiver, caller), (delivery,))
         try:
+            listed = receivers.for_monitor(receiver, has_caller=caller is not None)
+            if receiver.program and (notifier := host().notifier(listed, caller)):
+                return _through(notifier, delivery)
             return self._jobs.run(job, [], Failure)
         except (IntentcageError, OSError) as problem:
             return Failure(str(problem), may_pass=True)

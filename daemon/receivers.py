@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 
 from intentcage.daemon.caller import Caller
 from intentcage.kernel.files import links_and_end
-from intentcage.kernel.privilege import PRIVILEGE
+from intentcage.monitor import requests
 from intentcage.policy.oversight import CALLER, Receiver
 from intentcage.protocol.errors import IntentcageError
 
@@ -51,8 +51,13 @@ def checked(receiver: Receiver, environ: Mapping[str, str]) -> bytes:
     return _secret(receiver, environ) if receiver.secret_file or receiver.secret_variable else b""
 
 
+def for_monitor(receiver: Receiver, *, has_caller: bool = True) -> requests.Receiver:
+    user = (requests.CALLER if has_caller else _NOBODY) if receiver.user == CALLER else int(receiver.user or _NOBODY)
+    return requests.Receiver(user, tuple(map(os.fsencode, receiver.program)))
+
+
 def user_for(receiver: Receiver, caller: int | None) -> Caller:
-    if not PRIVILEGE.has_other_ids:
+    if os.geteuid() != 0:
         return Caller(os.geteuid(), os.getegid(), (), 0o022)
     uid = caller if receiver.user == CALLER else int(receiver.user or _NOBODY)
     return Caller.named(_NOBODY if uid is None else uid)

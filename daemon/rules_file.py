@@ -16,6 +16,8 @@ BUILT_IN_PREFIX = "built-in:"
 
 
 class FilesOnDisk:
+    failure: OSError | None = None  # the last
+
     def real(self, path: str) -> str:
         return os.path.realpath(path)
 
@@ -23,6 +25,13 @@ class FilesOnDisk:
         return os.listdir(path) if os.path.isdir(path) else None
 
     def read(self, path: str) -> bytes:
+        try:
+            return self._read(path)
+        except OSError as problem:
+            self.failure = problem
+            raise
+
+    def _read(self, path: str) -> bytes:
         with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK | os.O_NOCTTY)) as file:
             if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
                 raise OSError(errno.EINVAL, "Not a regular file")
@@ -42,7 +51,10 @@ def text(path: str) -> bytes:
 
 def load(path: str) -> Loaded:
     """Raises RulesError with every error in the rules."""
-    return load_rulebook(text(path), path, FilesOnDisk())
+    try:
+        return load_rulebook(text(path), path, disk := FilesOnDisk())
+    except RulesError as problem:
+        raise problem from disk.failure
 
 
 def read(path: str | None) -> Rulebook:

@@ -7,17 +7,22 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from intentcage.daemon import receivers, rules_file
+from intentcage.daemon.host import host
 from intentcage.daemon.network_settings import NetworkSettings
+from intentcage.daemon.state import state_folder
 from intentcage.kernel.files import links_and_end
+from intentcage.monitor.requests import NOBODY, Confine
 from intentcage.policy.files.load import load
 from intentcage.policy.files.show import with_origins
 from intentcage.policy.files.source import RulesError
 from intentcage.policy.oversight import Person, Receiver
 from intentcage.policy.rulebook import Rulebook
 from intentcage.policy.rules import Rules
-from intentcage.protocol.errors import IntentcageError
+from intentcage.protocol.errors import IntentcageError, causes
 from intentcage.protocol.messages import TrialRules
 from intentcage.protocol.words import as_bytes
+
+_RESTART = "restart the daemon."
 
 
 class OnTrial(NamedTuple):
@@ -56,7 +61,8 @@ class Configuration(NamedTuple):
     pickles: dict[str, bytes]  # by digest too
     trial: Rulebook | None = None
     trial_file: str = ""
-    signing: Mapping[Receiver, bytes] = {}  # each webhook's secret
+    signing: Mapping[Receiver, bytes] = {}  # each receiver, with any secret
+    read: tuple[str, ...] = ()  # all files and folders that it was read from
 
     def for_caller(self, person: Person) -> InForce:
         try:
@@ -101,4 +107,40 @@ class Settings(NamedTuple):
         signing = {receiver: receivers.checked(receiver, self.environ) for receiver in every}
         trial = None if self.trial_rules is None else rules_file.read(self.trial_rules)
         pickles = {rules.digest: pickle.dumps(rules) for rules in (*(trial.all if trial else ()), *rulebook.all)}
-        return Configuration(rulebook, networks, sorted(own_files), pickles, trial, self.trial_rules or "", signing)
+        read = (
+            *rulebook.files,
+            *(trial.files if trial else ()),
+            *(path for each in networks.values() for path in (*each.files, *each.authority_files)),
+            *(path for receiver in every for path in (receiver.secret_file, *receiver.program[:1]) if path),
+        )
+        tried = trial, self.trial_rules or ""
+        return Configuration(rulebook, networks, sorted(own_files), pickles, *tried, signing, read)
+
+    def load_again(self, before: Configuration) -> Configuration:
+        """In a thread of its own."""
+        confined = host().confined_to
+        try:
+            with host().reading_settings():
+                loaded = self.load()
+        except OSError as problem:
+            raise IntentcageError(f"cannot read them: {problem.strerror}") from None
+        except IntentcageError as problem:
+            if confined and any(isinstance(each, PermissionError | FileNotFoundError) for each in causes(problem)):
+                raise IntentcageError(
+                    f"{str(problem).rstrip('.')}. If it is new, and closed to other users, {_RESTART}"
+                ) from None
+            raise
+        for receiver in loaded.signing if confined else ():
+            wanted = receivers.for_monitor(receiver)
+            if confined and receiver.program and wanted.user != NOBODY and wanted not in confined.receivers:
+                raise IntentcageError(f"{receiver.rule}: to run a new program as another user than nobody, {_RESTART}")
+        # We may be unable to see that one of them is still there.
+        return loaded._replace(own_files=sorted({*before.own_files, *loaded.own_files})) if confined else loaded
+
+    def own_files(self, loaded: Configuration) -> Confine:
+        def whole(path: str) -> bytes:
+            return os.fsencode(path if os.path.isabs(path) else os.path.join(os.getcwd(), path))
+
+        programs = tuple(receivers.for_monitor(each) for each in loaded.signing if each.program)
+        settings = tuple(dict.fromkeys(map(whole, loaded.read)))
+        return Confine(state_folder(self.environ), whole(self.log) if self.log else None, settings, programs)

@@ -123,7 +123,7 @@ class Supervisor:
         async with self._reloading:
             self.log.reopen()
             try:
-                self._loaded = await in_own_thread(self.settings.load)
+                self._loaded = await in_own_thread(lambda: self.settings.load_again(self._loaded))
             except IntentcageError as problem:
                 self.log.write(records.RulesReloaded(self._digest, records.text(str(problem))), uid)
                 raise IntentcageError(f"the old rules stay in force: {problem}") from None

@@ -4,10 +4,10 @@ All else in `kernel/` is the same on both: they are little-endian and LP64, have
 clone(2) its flags first. The O_ flags that differ come from the os module.
 """
 
-import os
-import sys
 from collections.abc import Mapping
 from typing import NamedTuple
+
+from intentcage.kernel.calls import BY_MACHINE, NAME
 
 
 class Registers(NamedTuple):
@@ -26,7 +26,7 @@ class Registers(NamedTuple):
 
 class Machine(NamedTuple):
     audit: int  # AUDIT_ARCH_*, by which seccomp knows it
-    numbers: Mapping[str, int]  # the calls that we make without libc, and those that libseccomp 2.5 cannot name
+    numbers: Mapping[str, int]
     successors: Mapping[str, str]  # for an old call that it lacks, the one that libc makes
     o_largefile: int  # libc defines it as 0 on a 64-bit machine
     stat_size: int  # of the kernel's struct stat
@@ -35,55 +35,10 @@ class Machine(NamedTuple):
     registers: Registers
 
 
-_OLDER_CALLS = {  # x86_64, aarch64
-    "close": (3, 57),
-    "fstat": (5, 80),
-    "chdir": (80, 49),
-    "ptrace": (101, 117),
-    "setgroups": (116, 159),
-    "setresuid": (117, 147),
-    "setresgid": (119, 149),
-    "capset": (126, 91),
-    "pivot_root": (155, 41),
-    "openat": (257, 56),
-    "utimensat": (280, 88),
-    "dup3": (292, 24),
-    "kcmp": (312, 272),
-    "renameat2": (316, 276),
-    "seccomp": (317, 277),
-    "memfd_create": (319, 279),
-    "statx": (332, 291),
-}
-_NEWER_CALLS = {  # since Linux 5.1 a new call has one number everywhere
-    "pidfd_send_signal": 424,
-    "open_tree": 428,
-    "move_mount": 429,
-    "fsopen": 430,
-    "fsconfig": 431,
-    "fsmount": 432,
-    "pidfd_open": 434,
-    "close_range": 436,
-    "openat2": 437,
-    "pidfd_getfd": 438,
-    "faccessat2": 439,
-    "mount_setattr": 442,
-    "landlock_create_ruleset": 444,
-    "landlock_add_rule": 445,
-    "landlock_restrict_self": 446,
-    "futex_waitv": 449,
-    "cachestat": 451,
-    "fchmodat2": 452,
-    "map_shadow_stack": 453,
-    "futex_wake": 454,
-    "futex_wait": 455,
-    "futex_requeue": 456,
-    "mseal": 462,
-}
-
 MACHINES = {
     "x86_64": Machine(
         audit=0xC000003E,
-        numbers={name: row[0] for name, row in _OLDER_CALLS.items()} | _NEWER_CALLS,
+        numbers=BY_MACHINE["x86_64"],
         successors={},
         o_largefile=0o100000,
         stat_size=144,
@@ -103,7 +58,7 @@ MACHINES = {
     ),
     "aarch64": Machine(
         audit=0xC00000B7,
-        numbers={name: row[1] for name, row in _OLDER_CALLS.items()} | _NEWER_CALLS,
+        numbers=BY_MACHINE["aarch64"],
         successors={
             "access": "faccessat",
             "chmod": "fchmodat",
@@ -143,9 +98,5 @@ MACHINES = {
 }
 
 MACHINE = " and ".join(MACHINES)
-SUPPORTED = os.uname().machine in MACHINES and sys.maxsize > 2**32
-# Elsewhere the modules must still load, so that the daemon can say why it does not start.
-NAME = os.uname().machine if SUPPORTED else "x86_64"
 NATIVE = MACHINES[NAME]
-NUMBERS = NATIVE.numbers
 O_LARGEFILE = NATIVE.o_largefile

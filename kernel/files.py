@@ -1,28 +1,20 @@
-"""File calls that the os module lacks, or whose flags it hides. conda's Pythons, built for an old libc, lack more."""
+"""Resolving and opening paths: openat2(2), and small files."""
 
+import contextlib
 import ctypes
 import errno
-import fcntl
 import functools
 import os
+import stat
 import struct
+from collections.abc import Iterator
 
-from intentcage.kernel.arch import NATIVE, NUMBERS
-from intentcage.kernel.libc import AT_EMPTY_PATH, AT_FDCWD, AT_SYMLINK_NOFOLLOW, checked, error, libc, syscall
-
-_MFD_CLOEXEC = 1
-_MFD_ALLOW_SEALING = 2
-_F_ADD_SEALS = 1033
-_F_SEAL_SHRINK = 0x2
-_F_SEAL_GROW = 0x4
-_F_SEAL_FUTURE_WRITE = 0x10
+from intentcage.kernel.calls import NUMBERS
+from intentcage.kernel.libc import checked, error, libc, syscall
 
 PATH_MAX = 4096
 MAX_SYMLINKS = 40
-XATTR_NAME_MAX = 255
-XATTR_SIZE_MAX = 65536
 O_TMPFILE_BIT = os.O_TMPFILE & ~os.O_DIRECTORY
-UTIME_OMIT = (1 << 30) - 2
 
 RESOLVE_NO_XDEV = 0x01
 RESOLVE_NO_MAGICLINKS = 0x02
@@ -33,36 +25,20 @@ RESOLVE_CACHED = 0x20
 OPENAT2_REGULAR = 1 << 32
 OPEN_HOW = struct.Struct("QQQ")
 
-IN_DONT_FOLLOW = 0x2000000
 
-RENAME_NOREPLACE = 1
-RENAME_EXCHANGE = 2
-RENAME_WHITEOUT = 4
-
-# Requests of ioctl_iflags(2) and its relatives: each changes an inode through a descriptor that may be read-only.
-INODE_IOCTLS = {
-    "FS_IOC_SETFLAGS": 0x40086602,
-    "FS_IOC32_SETFLAGS": 0x40046602,
-    "FS_IOC_SETVERSION": 0x40087602,
-    "EXT4_IOC_SETVERSION": 0x40086604,
-    "EXT4_IOC_MIGRATE": 0x6609,
-    "FS_IOC_FSSETXATTR": 0x401C5820,
-    "FS_IOC_ENABLE_VERITY": 0x40806685,
-    "FS_IOC_SET_ENCRYPTION_POLICY": 0x800C6613,
-}
-
-_BILLION = 1_000_000_000
-_STATUS = struct.Struct("=I12xIIIH2xQQ32xqI4xqI4xqI4x8xII")
-_STATX_BASIC = 0x7FF
-_STATX_BTIME = 0x800
-_STATX_MNT_ID = 0x1000
-_STATX_ATTR_MOUNT_ROOT = 0x2000
+_PROC_SUPER_MAGIC = 0x9FA0
 _OPENAT2 = NUMBERS["openat2"]
-_STATX = NUMBERS["statx"]
-_Statx = ctypes.c_char * 256
 _HOW_SIZE = ctypes.c_long(OPEN_HOW.size)
 _RENAME_RACE_TRIES = 64
 _how = functools.lru_cache(256)(OPEN_HOW.pack)
+
+
+@contextlib.contextmanager
+def closing(fd: int) -> Iterator[int]:
+    try:
+        yield fd
+    finally:
+        os.close(fd)
 
 
 def try_openat2(folder: int, path: bytes, flags: int, resolve: int) -> int:
@@ -111,66 +87,20 @@ def own_path(fd: int) -> bytes:
     return b"/proc/self/fd/%d" % fd
 
 
-def renameat2(old_folder: int, old: bytes, new_folder: int, new: bytes, flags: int) -> None:
-    syscall("renameat2", old_folder, old, new_folder, new, flags)
+def is_in_proc(fd: int) -> bool:
+    buffer = ctypes.create_string_buffer(256)
+    checked(libc.fstatfs(fd, buffer))
+    return bool(struct.unpack_from("l", buffer)[0] == _PROC_SUPER_MAGIC)
 
 
-def set_times(fd: int, times: bytes | None) -> None:
-    syscall("utimensat", fd, b"", times, AT_EMPTY_PATH)
-
-
-def check_access(fd: int, mode: int) -> None:
-    syscall("faccessat2", fd, b"", mode, AT_EMPTY_PATH)
-
-
-def add_watch(inotify: int, fd: int, mask: int) -> int:
-    return checked(libc.inotify_add_watch(inotify, own_path(fd), ctypes.c_uint32(mask & ~IN_DONT_FOLLOW)))
-
-
-def _statx(folder: int, path: bytes, mask: int) -> bytes:
-    buffer = _Statx()
-    checked(libc.syscall(_STATX, folder, path, AT_EMPTY_PATH | AT_SYMLINK_NOFOLLOW, mask, buffer))  # ints to the kernel
-    return buffer.raw
-
-
-def mount_id(fd: int) -> int:
-    return int(struct.unpack_from("Q", _statx(fd, b"", _STATX_MNT_ID), 144)[0])
-
-
-def is_mount_root(folder: int, name: bytes) -> bool:
-    return bool(struct.unpack_from("Q", _statx(folder, name, 0), 8)[0] & _STATX_ATTR_MOUNT_ROOT)
-
-
-def birth_ns(path: bytes, folder: int = AT_FDCWD) -> int | None:
-    """When a file was made, where its file system records that. No call can set it."""
-    raw = _statx(folder, path, _STATX_BTIME)
-    if not struct.unpack_from("I", raw, 0)[0] & _STATX_BTIME:
-        return None
-    seconds, nanoseconds = struct.unpack_from("qI", raw, 80)
-    return int(seconds * 1_000_000_000 + nanoseconds)
-
-
-Status = tuple[int, tuple[int, int], int, int, int, int, tuple[int, int, int]]
-"""Mode, owner and group, size, the times of modification and of change, links, and device, inode and time of birth."""
-
-
-def status_if_there(folder: int, name: bytes) -> Status | None:
-    """Times are in nanoseconds. That of birth is 0 where it is not recorded."""
-    buffer = _Statx()
-    if libc.syscall(_STATX, folder, name, AT_EMPTY_PATH | AT_SYMLINK_NOFOLLOW, _STATX_BASIC | _STATX_BTIME, buffer):
-        if ctypes.get_errno() == errno.ENOENT:
-            return None
-        raise error(ctypes.get_errno())
-    known, links, uid, gid, mode, inode, size, b, b_ns, c, c_ns, m, m_ns, major, minor = _STATUS.unpack_from(buffer)
-    born = b * _BILLION + b_ns if known & _STATX_BTIME else 0
-    identity = os.makedev(major, minor), inode, born
-    return mode, (uid, gid), size, m * _BILLION + m_ns, c * _BILLION + c_ns, links, identity
-
-
-def status_of(fd: int) -> Status:
-    if (status := status_if_there(fd, b"")) is None:
-        raise error(errno.ENOENT)
-    return status
+def open_log(path: bytes, *, again: bool, create: bool, folder: int | None = None) -> int:
+    """To read and append. Only the first opening follows a link, or takes a pipe."""
+    flags = os.O_RDWR | os.O_APPEND | os.O_NOCTTY | os.O_CREAT * create | (os.O_NOFOLLOW | os.O_NONBLOCK) * again
+    fd = os.open(path, flags, 0o600, dir_fd=folder)
+    if again and not stat.S_ISREG(os.fstat(fd).st_mode):
+        os.close(fd)
+        raise OSError(errno.EINVAL, "it is no longer a regular file")
+    return fd
 
 
 def read_small(path: str | bytes, folder: int | None = None, limit: int = 1 << 16) -> bytes:
@@ -205,22 +135,6 @@ def links_and_end(path: bytes) -> list[bytes]:
     return [*found, here]
 
 
-def memfd_create(name: bytes, *, sealable: bool = False) -> int:
-    return syscall("memfd_create", name, _MFD_CLOEXEC | (_MFD_ALLOW_SEALING if sealable else 0))
-
-
-def seal(memfd: int) -> None:
-    """From now on each write to it fails with EPERM, through any descriptor."""
-    fcntl.fcntl(memfd, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_GROW | _F_SEAL_FUTURE_WRITE)
-
-
-def raw_status(fd: int) -> bytes:
-    """The struct stat that fstat(2) writes."""
-    buffer = ctypes.create_string_buffer(NATIVE.stat_size)
-    syscall("fstat", fd, buffer)
-    return buffer.raw
-
-
 def close_all_but(keep: set[int]) -> None:
     start = 0
     for fd in sorted(keep):
@@ -228,7 +142,3 @@ def close_all_but(keep: set[int]) -> None:
             syscall("close_range", start, fd - 1, 0)
         start = fd + 1
     syscall("close_range", start, 2**31 - 1, 0)
-
-
-def sync_file_system(fd: int) -> None:
-    checked(libc.syncfs(fd))

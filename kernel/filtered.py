@@ -6,8 +6,8 @@ import os
 import struct
 from collections.abc import Sequence
 
-from intentcage.kernel import credentials, seccomp
-from intentcage.kernel.arch import NUMBERS
+from intentcage.kernel import capability_sets, seccomp
+from intentcage.kernel.calls import NUMBERS
 from intentcage.kernel.libc import libc
 
 _LOAD, _JUMP_IF_EQUAL, _RETURN = 0x20, 0x15, 0x06
@@ -39,7 +39,7 @@ def _error_of(name: str) -> int:
 def _refused(names: Sequence[str]) -> list[str]:
     """The kernel says EPERM too, for want of a capability. So the second round keeps the calls from reaching it."""
     absent = {name for name in names if _error_of(name) == errno.ENOSYS}
-    credentials.drop_capabilities()
+    capability_sets.drop_capabilities()
     seccomp.load(_STOP_SHORT)
     return [name for name in names if name in absent or _error_of(name) != errno.ENOSYS]
 

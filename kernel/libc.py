@@ -3,7 +3,7 @@
 import ctypes
 import os
 
-from intentcage.kernel.arch import NUMBERS
+from intentcage.kernel.calls import NUMBERS
 
 libc = ctypes.CDLL(None, use_errno=True)
 libc.syscall.restype = ctypes.c_long

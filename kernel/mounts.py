@@ -5,16 +5,21 @@ import re
 import struct
 from typing import NamedTuple
 
+from intentcage.kernel.files import closing
 from intentcage.kernel.libc import AT_EMPTY_PATH, AT_RECURSIVE, checked, libc, syscall
-from intentcage.kernel.namespaces import CLONE_NEWNS, unshare
+from intentcage.kernel.namespaces import CLONE_FS, CLONE_NEWNS, unshare
 
 RDONLY = 0x1
 NOSUID = 0x2
 NODEV = 0x4
 NOEXEC = 0x8
+HARMLESS = NOSUID | NODEV
+
+SPARE_PROC = b"/run/intentcage/proc"  # in a daemon that cannot mount a /proc itself
 
 _IDMAP = 0x100000
 _MS_PRIVATE = 1 << 18
+_MS_SLAVE = 1 << 19
 _OPEN_TREE_CLONE = 1
 _MOVE_MOUNT_BOTH_EMPTY_PATH = 0x4 | 0x40
 _FSCONFIG_SET_FLAG, _FSCONFIG_SET_STRING, _FSCONFIG_CMD_CREATE = 0, 1, 6
@@ -31,33 +36,36 @@ class Mount(NamedTuple):
     options: list[bytes]
 
 
-def clone(source: int, attributes: int, *, recursive: bool = True) -> int:
-    """A detached copy of the tree at `source`. It is private, so unmounting it never reaches the original."""
+def clone(source: int, attributes: int, *, recursive: bool = True, following: bool = False) -> int:
+    """A detached copy of the tree at `source`. Unmounting it never reaches the original.
+
+    With `following`, what is mounted and unmounted in a shared original reaches the copy.
+    """
     flags = _OPEN_TREE_CLONE | os.O_CLOEXEC | AT_EMPTY_PATH | (AT_RECURSIVE if recursive else 0)
     tree = syscall("open_tree", source, b"", flags)
     try:
-        restrict(tree, attributes)
+        _setattr(tree, attributes, _MS_SLAVE if following else _MS_PRIVATE, 0, True)
     except OSError:
         os.close(tree)
         raise
     return tree
 
 
-def _setattr(tree: int, attributes: int, user_namespace: int, recursive: bool) -> None:
-    packed = struct.pack("QQQQ", attributes, 0, _MS_PRIVATE, user_namespace)
+def _setattr(tree: int, attributes: int, propagation: int, user_namespace: int, recursive: bool) -> None:
+    packed = struct.pack("QQQQ", attributes, 0, propagation, user_namespace)
     syscall("mount_setattr", tree, b"", AT_EMPTY_PATH | (AT_RECURSIVE if recursive else 0), packed, len(packed))
 
 
 def restrict(tree: int, attributes: int, *, recursive: bool = True) -> None:
-    _setattr(tree, attributes, 0, recursive)
+    _setattr(tree, attributes, _MS_PRIVATE, 0, recursive)
 
 
 def idmap(tree: int, user_namespace: int) -> None:
     """Map a detached tree's ids. Where a mount inside it cannot be mapped, only the top one is."""
     try:
-        _setattr(tree, _IDMAP, user_namespace, True)
+        _setattr(tree, _IDMAP, 0, user_namespace, True)
     except OSError:
-        _setattr(tree, _IDMAP, user_namespace, False)
+        _setattr(tree, _IDMAP, 0, user_namespace, False)
 
 
 def create(kind: str, attributes: int, **options: str | int | None) -> int:
@@ -105,10 +113,19 @@ def pivot_here() -> None:
     os.chdir("/")
 
 
+def proc_for_helpers() -> int:
+    """It shows only the processes that its reader may trace."""
+    return create("proc", HARMLESS | NOEXEC, subset="pid", hidepid="ptraceable")
+
+
 def enter_empty_root() -> None:
     """The caller's whole tree becomes a small tmpfs, with a /proc of the processes that it may trace."""
     unshare(CLONE_NEWNS)
-    proc = create("proc", NOSUID | NODEV | NOEXEC, subset="pid", hidepid="ptraceable")
+    try:
+        proc = proc_for_helpers()
+    except PermissionError:  # the PID namespace is the host's
+        with closing(os.open(SPARE_PROC, os.O_PATH)) as spare:
+            proc = clone(spare, 0)
     root = create("tmpfs", NOSUID | NODEV | NOEXEC, size="64k", mode="1777")
     cover_root(root)
     os.mkdir("proc")
@@ -131,3 +148,34 @@ def parse_mountinfo(text: bytes) -> list[Mount]:
         point = unescape(fields[4])
         found.append(Mount(int(fields[0]), int(fields[1]), root, point, kind, fields[-1].split(b",")))
     return found
+
+
+def own_mounts() -> list[Mount]:
+    with open("/proc/thread-self/mountinfo", "rb") as table:
+        return parse_mountinfo(table.read())
+
+
+def cover_with_tmpfs() -> int:
+    """Move this thread to a new mount namespace, with an empty tmpfs over its root. Returns that tmpfs."""
+    unshare(CLONE_NEWNS)
+    root = create("tmpfs", NOSUID | NODEV | NOEXEC, mode="755")
+    cover_root(root)
+    return root
+
+
+def empty_namespace() -> int:
+    """It is cheap to copy. The calling thread stays in it."""
+    unshare(CLONE_FS)
+    proc = os.open("/proc/thread-self", os.O_PATH)
+    try:
+        os.close(cover_with_tmpfs())
+        pivot_here()
+        return os.open("ns/mnt", os.O_RDONLY, dir_fd=proc)
+    finally:
+        os.close(proc)
+
+
+def attach_at(tree: int, path: str) -> None:
+    os.mkdir(path)
+    with closing(os.open(path, os.O_PATH)) as point:
+        attach(tree, point)

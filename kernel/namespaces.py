@@ -9,9 +9,8 @@ import socket
 import struct
 from collections.abc import Iterable, Iterator
 
-from intentcage.kernel.files import write_small
+from intentcage.kernel.files import closing, write_small
 from intentcage.kernel.libc import checked, libc
-from intentcage.kernel.processes import pid_behind
 
 CLONE_NEWTIME = 0x80
 CLONE_VM = 0x100
@@ -29,6 +28,7 @@ NEW_NAMESPACE = (CLONE_NEWNS, CLONE_NEWCGROUP, CLONE_NEWUTS, CLONE_NEWIPC, CLONE
 
 IdRange = tuple[int, int, int]  # first id inside, first id outside, count
 
+_SLEEP_SECONDS = 60
 _SIOCSIFFLAGS = 0x8914
 _NS_GET_PARENT = 0xB702
 _IFF_UP = 1
@@ -75,28 +75,29 @@ def enter_own_user_namespace() -> None:
         write_small(f"/proc/self/{name}", text)
 
 
-def enter_user_namespace_above(process: int) -> None:
-    """The parent of the user namespace of the process behind a pidfd."""
-    pid = pid_behind(process)
-    with contextlib.ExitStack() as stack:
-        stack.callback(os.close, theirs := os.open(f"/proc/{pid}/ns/user", os.O_RDONLY))
-        stack.callback(os.close, above := fcntl.ioctl(theirs, _NS_GET_PARENT))
+def enter_user_namespace_above(pid: int) -> None:
+    """The parent of a process's user namespace."""
+    with (
+        closing(os.open(f"/proc/{pid}/ns/user", os.O_RDONLY)) as theirs,
+        closing(fcntl.ioctl(theirs, _NS_GET_PARENT)) as above,
+    ):
         setns(above, CLONE_NEWUSER)
 
 
 def user_namespace(users: Iterable[IdRange], groups: Iterable[IdRange]) -> int:
     """A user namespace with these maps and no process, to idmap a mount with.
 
-    The child runs getpid(2) as its whole life and shares our memory, so nothing is copied. Its namespace can still be
-    set up and opened while it is a zombie.
+    The child only sleeps, and shares our memory, so nothing is copied. It must be alive, or its files in /proc would be
+    those of the host's root.
     """
     stack = ctypes.create_string_buffer(_STACK_BYTES)
     top = ctypes.c_void_p(ctypes.addressof(stack) + _STACK_BYTES)
-    pid = checked(libc.clone(libc.getpid, top, CLONE_NEWUSER | CLONE_VM | CLONE_VFORK | signal.SIGCHLD, None))
+    pid = checked(libc.clone(libc.sleep, top, CLONE_NEWUSER | CLONE_VM | signal.SIGCHLD, _SLEEP_SECONDS))
     try:
         write_id_maps(pid, users, groups)
         return os.open(f"/proc/{pid}/ns/user", os.O_RDONLY)
     finally:
+        os.kill(pid, signal.SIGKILL)
         os.waitpid(pid, 0)
 
 

@@ -7,6 +7,7 @@ import signal
 import struct
 from collections.abc import Iterator
 
+from intentcage.kernel.credentials import making_files_as
 from intentcage.kernel.files import own_path
 from intentcage.kernel.libc import checked, libc
 
@@ -17,6 +18,12 @@ IN_OPEN = 0x20
 IN_IGNORED = 0x8000
 
 _EVENT = struct.Struct("iIII")
+
+
+def _as_owner(fd: int) -> contextlib.AbstractContextManager[None]:
+    """Only its owner gets a lease on a file. What works for root can take any user's id."""
+    owner = os.fstat(fd).st_uid
+    return making_files_as(owner, os.getegid()) if owner and not os.geteuid() else contextlib.nullcontext()
 
 
 def is_open(pinned: int, *, to_write: bool) -> bool | None:
@@ -30,7 +37,8 @@ def is_open(pinned: int, *, to_write: bool) -> bool | None:
         return None
     try:
         fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)  # an open meanwhile sends it, and SIGIO would kill us
-        fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_RDLCK if to_write else fcntl.F_WRLCK)
+        with _as_owner(fd):
+            fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_RDLCK if to_write else fcntl.F_WRLCK)
     except OSError as problem:
         return isinstance(problem, BlockingIOError) or None
     finally:

@@ -1,25 +1,20 @@
-"""All that differs between root's daemon and a plain user's, which lives in a user namespace of its own.
+"""How a daemon keeps its processes apart. It lives in a user namespace, with or without a monitor outside.
 
-Root keeps sandboxes, brokers and relays apart by their ids. A plain user has one id, so user namespaces do it there.
+A monitor gives it many ids, and so sandboxes, brokers and relays each get their own. A plain user's daemon has one id,
+so user namespaces do it there.
 """
 
 import os
 from collections.abc import Sequence
-from typing import Literal, Protocol
+from typing import Protocol
 
-from intentcage.kernel import credentials, files, namespaces
-
-# In root's sandboxes this host id is called root, and root's files are mapped to it. The real one is never mapped.
-SHOWN_AS_ROOT = 69_898
+from intentcage.kernel import capability_sets, credentials, namespaces, processes
 
 _MOST_RANGES = 150  # an id map must fit one page
 
 
 class Privilege(Protocol):
     has_other_ids: bool  # to give to sandboxes, to map a tree's owner to, and to serve
-    may_part_mounts: bool  # that is, unmount one of the host's from the one that it lies in
-    may_follow_mappings: bool  # the links in /proc/PID/map_files
-    overlay_marks: Literal["trusted", "user"]  # the class of extended attributes that its overlays use
 
     def enter_sandbox(self, uid: int, groups: Sequence[int]) -> None:
         """For a PID 1: a new user namespace that belongs to the sandbox's id, so that its broker can read commands."""
@@ -39,30 +34,24 @@ class Privilege(Protocol):
     def stay_open_to_daemon(self) -> None:
         """For a command that has dropped its capabilities."""
 
-    def to_clone(self, fd: int) -> int:
-        """A new descriptor of a caller's file, on a mount that we can clone."""
 
-
-class Root:
+class ManyIds:
     has_other_ids = True
-    may_part_mounts = True
-    may_follow_mappings = True
-    overlay_marks: Literal["trusted", "user"] = "trusted"
 
     def enter_sandbox(self, uid: int, groups: Sequence[int]) -> None:
         credentials.become(uid, groups, keep_capabilities=True)
         namespaces.unshare(namespaces.CLONE_NEWUSER)
 
     def map_sandbox(self, init: int, uid: int, groups: Sequence[int]) -> None:
-        root = 0, SHOWN_AS_ROOT, 1
+        root = 0, 0, 1  # the daemon's own user, who makes the sandbox's tree
         namespaces.write_id_maps(init, [root, (uid, uid, 1)], [root, *((gid, gid, 1) for gid in groups)])
 
     def become_broker(self, init: int, uid: int, groups: Sequence[int]) -> None:
-        credentials.empty_bounding_set()
+        capability_sets.empty_bounding_set()
         credentials.become(uid, groups)
 
     def become_relay(self, uid: int) -> None:
-        credentials.empty_bounding_set()
+        capability_sets.empty_bounding_set()
         credentials.become(uid, [uid])
 
     def become_owner(self, uid: int, gid: int, groups: Sequence[int], *, real: int) -> None:
@@ -77,22 +66,16 @@ class Root:
         os.close(namespace)
         os.setresgid(real, gid, real)
         os.setresuid(real, uid, real)
-        credentials.keep_only_dac_override()
+        capability_sets.keep_only_dac_override()
 
     def stay_open_to_daemon(self) -> None:
-        """Every process is open to root."""
-
-    def to_clone(self, fd: int) -> int:
-        return os.dup(fd)
+        """Every process of its namespace is open to the daemon."""
 
 
 class PlainUser:
     """Its id owns every sandbox's user namespace. Where root would change ids, it makes a process undumpable."""
 
     has_other_ids = False
-    may_part_mounts = False
-    may_follow_mappings = False
-    overlay_marks: Literal["trusted", "user"] = "user"
 
     def enter_sandbox(self, uid: int, groups: Sequence[int]) -> None:
         namespaces.enter_own_user_namespace()  # this one is for the broker
@@ -102,29 +85,23 @@ class PlainUser:
         """PID 1 has mapped its one id itself."""
 
     def become_broker(self, init: int, uid: int, groups: Sequence[int]) -> None:
-        namespaces.enter_user_namespace_above(init)
-        credentials.empty_bounding_set()
+        namespaces.enter_user_namespace_above(processes.pid_behind(init))
+        capability_sets.empty_bounding_set()
         credentials.set_dumpable(False)
 
     def become_relay(self, uid: int) -> None:
         namespaces.enter_own_user_namespace()
-        credentials.empty_bounding_set()
+        capability_sets.empty_bounding_set()
         credentials.set_dumpable(False)
 
     def become_owner(self, uid: int, gid: int, groups: Sequence[int], *, real: int) -> None:
-        credentials.keep_only_dac_override()
+        capability_sets.keep_only_dac_override()
 
     def stay_open_to_daemon(self) -> None:
         credentials.set_dumpable(True)  # or its files in /proc are root's
 
-    def to_clone(self, fd: int) -> int:
-        """Only a mount of our own namespace can be cloned, and we are not in our caller's."""
-        found = os.open(os.readlink(files.own_path(fd)), os.O_PATH | os.O_NOFOLLOW)
-        if not os.path.sameopenfile(found, fd):
-            os.close(found)
-            raise FileNotFoundError
-        return found
 
-
-PRIVILEGE: Privilege = Root() if os.geteuid() == 0 and credentials.has(credentials.CAP_SYS_ADMIN) else PlainUser()
-"""Chosen once, since a thread of root's may be acting as a user. Root without that capability must become a user."""
+PRIVILEGE: Privilege = (
+    ManyIds() if os.geteuid() == 0 and capability_sets.has(capability_sets.CAP_SYS_ADMIN) else PlainUser()
+)
+"""Chosen once, since a thread may be acting as a user. Root without that capability must become a user."""

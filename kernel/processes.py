@@ -8,7 +8,7 @@ import select
 import signal
 from collections.abc import Iterable
 
-from intentcage.kernel.arch import NUMBERS
+from intentcage.kernel.calls import NUMBERS
 from intentcage.kernel.files import read_small
 from intentcage.kernel.libc import checked, error, libc, syscall
 

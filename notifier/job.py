@@ -1,4 +1,4 @@
-"""Tells one webhook or program of a request for approval, or of a checkpoint. The daemon runs it as a job."""
+"""Tells one webhook or program of a request for approval, or of a checkpoint. It runs as a job."""
 
 import base64
 import contextlib
@@ -11,6 +11,7 @@ import os
 import pwd
 import signal
 import subprocess
+import sys
 import time
 import urllib.error
 import urllib.request
@@ -19,7 +20,7 @@ from typing import NamedTuple, NoReturn
 import msgspec
 
 from intentcage.protocol.log.records import Checkpoint
-from intentcage.protocol.notices import Delivery, Failure
+from intentcage.protocol.notices import Delivery, Failure, unpack
 from intentcage.protocol.people import user_name
 from intentcage.protocol.request_words import describe
 from intentcage.protocol.words import printable
@@ -103,7 +104,6 @@ def _run(program: tuple[str, ...], notice: _Notice) -> Failure:
     text = f"{notice.text[:_LONGEST_ARGUMENT]}\n{notice.how}".strip()
     markup = html.escape(text, False).replace("\\", "&#92;")  # notify-send would turn \074 into a `<`
     words = {"{id}": notice.id, "{title}": notice.title, "{text}": text, "{markup}": markup}
-    ids = {"user": os.geteuid(), "group": os.getegid()} if os.getuid() != os.geteuid() else {}
     try:
         with subprocess.Popen(
             [words.get(word, word) for word in program],
@@ -113,7 +113,6 @@ def _run(program: tuple[str, ...], notice: _Notice) -> Failure:
             cwd="/",
             env=_environment(),
             start_new_session=True,
-            **ids,  # type: ignore[call-overload]
         ) as process:
             try:
                 said = process.communicate(json.dumps(notice.fields).encode() + b"\n")[1]
@@ -140,3 +139,7 @@ def deliver(delivery: Delivery) -> Failure:
         return _post(delivery, delivery.url, notice) if delivery.url else _run(delivery.program, notice)
     finally:
         signal.alarm(0)
+
+
+if __name__ == "__main__":
+    os.write(1, msgspec.json.encode(deliver(unpack(sys.stdin.buffer.read(), tuple(sys.argv[1:])))))

@@ -1,5 +1,6 @@
 """The errors of the interface, as exceptions on both sides of the socket."""
 
+from collections.abc import Iterator
 from typing import Any
 
 INTERFACE = "io.intentcage"
@@ -82,3 +83,10 @@ def raise_if_error(reply: dict[str, Any]) -> None:
         told = name, parameters.get("code")
         kind = next((kind for kind in kinds if (kind.error, kind.code) == told), IntentcageError)
         raise kind(parameters.get("message", name))
+
+
+def causes(problem: BaseException | None) -> Iterator[BaseException]:
+    """It, and each that it was raised for, also with `from None`."""
+    while problem:
+        yield problem
+        problem = problem.__cause__ or problem.__context__

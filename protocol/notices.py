@@ -1,5 +1,7 @@
 """What the daemon hands the job that tells a webhook or a program, and what it hears back."""
 
+import json
+
 import msgspec
 
 from intentcage.protocol.log.records import Checkpoint
@@ -21,3 +23,15 @@ class Failure(msgspec.Struct, frozen=True):
 
     reason: str = ""
     may_pass: bool = False
+
+
+def pack(delivery: Delivery) -> bytes:
+    """For a notifier that the monitor has started, which knows its program."""
+    is_request = isinstance(delivery.subject, Request)
+    return json.dumps([delivery.id, is_request, msgspec.to_builtins(delivery.subject)]).encode()
+
+
+def unpack(packed: bytes, program: tuple[str, ...]) -> Delivery:
+    id, is_request, fields = json.loads(packed)
+    subject = msgspec.convert(fields, Request) if is_request else msgspec.convert(fields, Checkpoint)
+    return Delivery(str(id), subject, None, False, b"", program, {})

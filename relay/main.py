@@ -12,7 +12,7 @@ import dns.update
 import msgspec
 import trio
 
-from intentcage.kernel import credentials, mounts, seccomp
+from intentcage.kernel import capability_sets, credentials, mounts, seccomp
 from intentcage.kernel.async_channel import AsyncChannel
 from intentcage.kernel.channel import Channel, close_each
 from intentcage.kernel.privilege import PRIVILEGE
@@ -107,7 +107,7 @@ def main(daemon: Channel) -> None:
     upstream = Upstream(setup)
     mounts.enter_empty_root()
     PRIVILEGE.become_relay(setup.uid)
-    credentials.drop_capabilities()
+    capability_sets.drop_capabilities()
     seccomp.load(setup.own_filter)
 
     async def serve() -> None:

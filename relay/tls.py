@@ -4,7 +4,7 @@ import contextlib
 import functools
 import ssl
 
-from intentcage.kernel.files import memfd_create
+from intentcage.kernel.inodes import memfd_create
 from intentcage.relay import authority
 from intentcage.relay.orders import RelaySetup
 

@@ -45,17 +45,26 @@ MORE = (
 )
 
 
-def pytest_sessionstart():
-    if os.geteuid() != 0:
-        pytest.exit("The tests build real sandboxes, so they need root.", 2)
+# Fixtures that act as other users, mount, or make test hosts. A test that uses one is marked `root`.
+FOR_ROOT = {"service", "plain", "unconfined", "servers", "far"}
 
 
+def pytest_sessionstart(session):
+    if os.geteuid() != 0 and "not root" not in session.config.option.markexpr:
+        pytest.exit(
+            "Some tests act as other users, so they need root. To leave them out: -m 'not more and not root'", 2
+        )
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """The longest files go first, so that no worker is left alone with one at the end."""
     items.sort(key=lambda item: not item.nodeid.startswith(("tests/work/", "tests/systems/")))
     for item in items:
         if item.nodeid.startswith(MORE):
             item.add_marker("more")
+        if FOR_ROOT.intersection(item.fixturenames):
+            item.add_marker("root")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -115,9 +124,10 @@ def ruled(cage_under, ws):
 
 @pytest.fixture(scope="session")
 def served():
-    """A daemon on a socket, which the unprivileged user may use too."""
+    """A daemon on a socket, which the unprivileged user may use too, if it is root's."""
+    group = () if os.geteuid() else ("--group", support.NOBODY)
     with support.scratch() as folder:
-        with support.daemon(folder / "socket", "--log", folder / "log", "--group", support.NOBODY):
+        with support.daemon(folder / "socket", "--log", folder / "log", *group):
             yield folder / "socket"
 
 

@@ -17,6 +17,7 @@ BIN = os.path.dirname(sys.executable)
 INTENTCAGE = [sys.executable, "-P", "-m", "intentcage.cli"]
 PYTHON = "/usr/bin/python3"  # one that an unprivileged user can run too
 NOBODY = 65534
+UID = os.geteuid()
 SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin"
 NEW_GIT = ROOT / ".tools/git/bin"  # it has reftable
 GIT = "git -c user.name=t -c user.email=t@example.com -c init.defaultBranch=main -c protocol.file.allow=always"
@@ -102,6 +103,17 @@ def children(pid):
     return found
 
 
+def daemon_of(monitor):
+    """What is started stands for the daemon, which is its child."""
+    return min(children(monitor), key=lambda pid: b"intentcage.daemon.main" not in _command_line(pid))
+
+
+def _command_line(pid):
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{pid}/cmdline").read_bytes()
+    return b""
+
+
 def alive(pid):
     try:
         return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] not in "ZX"
@@ -109,14 +121,24 @@ def alive(pid):
         return False
 
 
+def reported_alive(pid):
+    """A plain user's daemon reports the pids of its own namespace, so look in the /proc of each that we started."""
+    if UID == 0:
+        return alive(pid)
+    daemons = [daemon for child in children(os.getpid()) for daemon in children(child)]
+    assert daemons
+    return any(alive(f"{daemon}/root/proc/{pid}") for daemon in daemons)
+
+
 @contextlib.contextmanager
 def daemon(socket, *arguments):
-    """`intentcage daemon`, once it is listening."""
+    """`intentcage daemon`, once it is listening. The process is the monitor, and `inner` is the daemon's pid."""
     command = [*INTENTCAGE, "daemon", "--socket", socket, *arguments]
     with subprocess.Popen(list(map(str, command)), stderr=subprocess.PIPE, stdin=subprocess.DEVNULL) as process:
         try:
             line = process.stderr.readline()
             assert b"listening" in line, line
+            process.inner = daemon_of(process.pid)
             yield process
         finally:
             process.terminate()

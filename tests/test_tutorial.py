@@ -5,6 +5,8 @@ import re
 import shlex
 import subprocess
 
+import pytest
+
 from tests import console
 from tests.support import ROOT
 
@@ -38,6 +40,7 @@ def test_the_tutorial_installs_as_the_readme_does():
     assert f"```sh\n{text}" in (ROOT / "README.md").read_text()
 
 
+@pytest.mark.root
 def test_each_step_of_the_tutorial_prints_what_it_shows(top):
     expected = list(steps())
     script = console.PRELUDE + "".join(f"{command}\nprintf '\\0%s\\0' $?\n" for command, _ in expected)

@@ -8,7 +8,7 @@ import re
 import time
 
 from bench.figures import table
-from tests import census
+from tests import census, support
 from tests.support import ok
 
 STEPS = 20
@@ -23,7 +23,7 @@ def _sample(daemon, ids):
     brokers = [pid for pid, name in theirs.items() if name.startswith("intentcage-brok")]
     assert len(brokers) == len(ids), "a broker was not found"
     figures = []
-    for pids, count in (([daemon], 1), (brokers, len(ids)), (theirs.keys() - brokers, len(ids))):
+    for pids, count in (([support.daemon_of(daemon)], 1), (brokers, len(ids)), (theirs.keys() - brokers, len(ids))):
         figures.append(round(census.megabytes(pids, "Anonymous") / count, 1))
         figures += [round(each / count, 2) for each in census.held(pids)[1:]]
     return [*figures, census.cgroups(daemon)]

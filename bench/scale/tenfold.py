@@ -7,7 +7,7 @@ import time
 
 from bench.figures import show, table, timed, times
 from intentcage.client import Client
-from tests import census
+from tests import census, support
 from tests.support import host, ok, py, sh
 
 ABOUT_TEN = 12
@@ -68,7 +68,7 @@ def _state(when, daemon):
     return [
         when,
         f"{census.megabytes(census.family(daemon)):.0f}",
-        f"{census.megabytes([daemon], 'Anonymous'):.1f}",
+        f"{census.megabytes([support.daemon_of(daemon)], 'Anonymous'):.1f}",
         *totals,
     ]
 

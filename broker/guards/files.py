@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 from intentcage.broker.call import TrappedCall
 from intentcage.broker.state import LeaseTree
-from intentcage.kernel import files
-from intentcage.kernel.files import memfd_create
+from intentcage.kernel import files, inodes
+from intentcage.kernel.inodes import memfd_create
 
 LARGEST = 8 << 20  # size limit for a file whose content a guard inspects
 LARGEST_OF_GITS = 64 << 20
@@ -113,7 +113,7 @@ def put(
                 os.chmod(files.own_path(file.fileno()), mode & 0o777)
                 if finish:
                     finish(file.fileno())
-                files.renameat2(folder, spare, folder, name, flags)
+                inodes.renameat2(folder, spare, folder, name, flags)
             except OSError:
                 os.unlink(spare, dir_fd=folder)
                 raise

@@ -8,7 +8,8 @@ from intentcage.broker.call import CONTINUE, Answer, Inject, TrappedCall, as_int
 from intentcage.broker.guards import files
 from intentcage.broker.resolve import Pinned
 from intentcage.broker.traps import COPY_NUMBER
-from intentcage.kernel.files import own_path, raw_status, read_small
+from intentcage.kernel.files import own_path, read_small
+from intentcage.kernel.inodes import raw_status
 
 # GNU coreutils skip a file whose descriptor has a different inode than its path. So they get the copy as descriptor
 # COPY_NUMBER, on which `fstat` is trapped. Other programs get the lowest free descriptor, as open(2) promises.

@@ -26,7 +26,8 @@ from intentcage.broker.records import QueuedVerdict
 from intentcage.broker.resolve import Entry, Pinned
 from intentcage.broker.state import BrokerState, LiveLease
 from intentcage.broker.workers import start_thread
-from intentcage.kernel.files import memfd_create, own_path, pin_beneath, seal
+from intentcage.kernel.files import own_path, pin_beneath
+from intentcage.kernel.inodes import memfd_create, seal
 from intentcage.kernel.libc import error
 from intentcage.policy.decide import FLOOR, Decision, decide
 from intentcage.policy.leases import Subject

@@ -15,7 +15,7 @@ from intentcage.broker.keeper_protocol import Change
 from intentcage.broker.permit import Permit, is_private_entry, require_write
 from intentcage.broker.resolve import Entry
 from intentcage.broker.state import BrokerState, LiveLease
-from intentcage.kernel import files
+from intentcage.kernel import inodes
 from intentcage.kernel.libc import error
 from intentcage.policy.leases import Cover, Subject
 from intentcage.policy.patterns import is_under
@@ -76,7 +76,7 @@ def refuse_mount_point(call: TrappedCall, entry: Entry, subject: Subject, *, mov
     # that was moved would still show through the old one.
     in_view = not private and is_scaffold(call, entry) and not (moving and Subject.FOLDER in subject)
     with contextlib.suppress(FileNotFoundError):
-        if not in_view and files.is_mount_root(entry.folder.fd, entry.name):
+        if not in_view and inodes.is_mount_root(entry.folder.fd, entry.name):
             raise error(errno.EBUSY)
 
 
@@ -146,7 +146,7 @@ def left_behind(lease: LiveLease) -> list[bytes]:
 def _move_back(folder: int, name: bytes, original: bytes) -> bool:
     """An editor has set the leased file aside. If it has not written the new one, the old one gets its name again."""
     try:
-        files.renameat2(folder, name, folder, original, files.RENAME_NOREPLACE)
+        inodes.renameat2(folder, name, folder, original, inodes.RENAME_NOREPLACE)
     except OSError:
         return False
     return True

@@ -18,10 +18,9 @@ from intentcage.broker.guards import left_out, substitutes, written
 from intentcage.broker.guards.git import hook_setup, repositories
 from intentcage.broker.keeper_protocol import Change
 from intentcage.broker.resolve import Pinned
-from intentcage.kernel import files
+from intentcage.kernel import inodes
 from intentcage.kernel.files import own_path
 from intentcage.kernel.libc import AT_EACCESS, AT_EMPTY_PATH, AT_FDCWD, AT_SYMLINK_NOFOLLOW, error
-from intentcage.kernel.privilege import SHOWN_AS_ROOT
 from intentcage.policy.decide import FLOOR, FLOOR_DENIES, Decision, leased, longest
 from intentcage.policy.leases import Subject
 from intentcage.policy.oversight import PRIVATE_MARK
@@ -79,8 +78,11 @@ def chmod_at(call: TrappedCall, at: At, mode: int, flags: int = 0) -> int:
 
 
 def chown(call: TrappedCall, found: Pinned, uid: int, gid: int) -> int:
-    uid, gid = (-1 if as_int(value) == -1 else value & 0xFFFFFFFF or SHOWN_AS_ROOT for value in (uid, gid))
-    os.chown(own_path(_changeable(call, found)), uid, gid)
+    uid, gid = (-1 if as_int(value) == -1 else value & 0xFFFFFFFF for value in (uid, gid))
+    try:
+        os.chown(own_path(_changeable(call, found)), uid, gid)
+    except OSError as problem:  # EOVERFLOW: the mount does not map that id, which programs do not expect
+        raise error(errno.EPERM) if problem.errno == errno.EOVERFLOW else problem from None
     return 0
 
 
@@ -110,13 +112,13 @@ def _set_times(call: TrappedCall, folder: int, path: int, times: bytes | None, f
         found = by_descriptor(call, folder)
     if times is None and stat.S_ISCHR(found.stat.st_mode) and found.path == b"/dev/null":
         return 0  # `touch /dev/null` works for anyone, and the node is the host's
-    files.set_times(_changeable(call, found), times)
+    inodes.set_times(_changeable(call, found), times)
     return 0
 
 
 def utimensat(call: TrappedCall, folder: int, path: int, address: int, flags: int) -> int:
     times = call.read(address, _TIMES.size) if address else None
-    if times and _TIMES.unpack(times)[1::2] == (files.UTIME_OMIT, files.UTIME_OMIT):
+    if times and _TIMES.unpack(times)[1::2] == (inodes.UTIME_OMIT, inodes.UTIME_OMIT):
         return 0
     return _set_times(call, folder, path, times, flags)
 
@@ -142,7 +144,7 @@ def utime(call: TrappedCall, path: int, address: int) -> int:
 def _change_attribute(
     call: TrappedCall, locate: Callable[[], Pinned], address: int, change: Callable[[bytes, bytes], None]
 ) -> int:
-    name = call.string(address, files.XATTR_NAME_MAX + 1, errno.ERANGE)
+    name = call.string(address, inodes.XATTR_NAME_MAX + 1, errno.ERANGE)
     with contextlib.suppress(FileNotFoundError):
         change(b"", name)  # the kernel says what it has against the arguments, if it checks them before the path
     found = locate()
@@ -153,14 +155,14 @@ def _change_attribute(
         raise error(errno.EPERM)
     fd = _changeable(call, found)
     if name and not name.startswith(_HARMLESS_ATTRIBUTES):
-        files.check_access(fd, os.W_OK)
+        inodes.check_access(fd, os.W_OK)
         raise error(errno.EOPNOTSUPP)
     change(own_path(fd), name)
     return 0
 
 
 def setxattr(call: TrappedCall, locate: Callable[[], Pinned], name: int, value: int, size: int, flags: int) -> int:
-    if size > files.XATTR_SIZE_MAX:
+    if size > inodes.XATTR_SIZE_MAX:
         raise error(errno.E2BIG)
     content = call.read(value, size)
     return _change_attribute(call, locate, name, lambda path, key: os.setxattr(path, key, content, as_int(flags)))
@@ -178,14 +180,14 @@ def removexattr(call: TrappedCall, locate: Callable[[], Pinned], name: int) -> i
 def add_watch(call: TrappedCall, number: int, at: At, mask: int) -> int:
     """A watch holds no mount, so no lease could take it back."""
     inotify = call.descriptor(as_int(number))
-    found = resolve.find(call, at, follow=not mask & files.IN_DONT_FOLLOW)
+    found = resolve.find(call, at, follow=not mask & inodes.IN_DONT_FOLLOW)
     own = found.stat.st_dev in (call.command.proc_device, *call.sandbox.setup.own_devices) or found.path.startswith(
         b"/dev/"
     )
     if not (own or permit.is_private(call, found) or call.sandbox.policy.in_floor(found.path)):
         permit.refuse(call, Access.READ, found.path, "a tree that is only leased cannot be watched")
     call.confirm()
-    return files.add_watch(inotify, found.fd, mask)
+    return inodes.add_watch(inotify, found.fd, mask)
 
 
 def access(call: TrappedCall, at: At, mode: int, flags: int) -> Answer:
@@ -197,7 +199,7 @@ def access(call: TrappedCall, at: At, mode: int, flags: int) -> Answer:
     if permit.is_private(call, found) or stat.S_ISCHR(kind) or found.stat.st_dev == call.command.proc_device:
         return CONTINUE  # it only asks
     if found.deleted:
-        files.check_access(permit.changeable(call, found, None)[0], as_int(mode))
+        inodes.check_access(permit.changeable(call, found, None)[0], as_int(mode))
         return 0
     subject = permit.subject_of(kind)
     guarding.recognise(call, found.path, found.fd)
@@ -214,5 +216,5 @@ def access(call: TrappedCall, at: At, mode: int, flags: int) -> Answer:
         permit.record_denial(call, Access.WRITE, found.path, subject, FLOOR_DENIES if lease else decision, minor=True)
         raise error(errno.EACCES)
     permit.record(call, Access.WRITE, found.path, decision, minor=True, effect=Act.NOTHING)
-    files.check_access(call.own(tree.pin(found.path, os.O_NOFOLLOW)), as_int(mode))
+    inodes.check_access(call.own(tree.pin(found.path, os.O_NOFOLLOW)), as_int(mode))
     return 0

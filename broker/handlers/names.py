@@ -11,7 +11,8 @@ from intentcage.broker.guards.git import hook_setup
 from intentcage.broker.handlers import entries
 from intentcage.broker.keeper_protocol import Change
 from intentcage.broker.resolve import Entry, Pinned
-from intentcage.kernel.files import RENAME_NOREPLACE, check_access, mount_id, own_path
+from intentcage.kernel.files import own_path
+from intentcage.kernel.inodes import RENAME_NOREPLACE, check_access, mount_id
 from intentcage.kernel.libc import AT_EMPTY_PATH, AT_REMOVEDIR, AT_SYMLINK_FOLLOW, error
 from intentcage.policy.leases import Subject
 from intentcage.policy.patterns import is_under

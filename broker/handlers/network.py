@@ -24,9 +24,9 @@ from intentcage.broker.guards.git.state import git_state
 from intentcage.broker.messages import Carried, ConnectSocket, Reply
 from intentcage.broker.records import QueuedVerdict
 from intentcage.broker.state import BrokerState, LiveLease
-from intentcage.kernel import sockets
 from intentcage.kernel.channel import Channel
 from intentcage.kernel.libc import error
+from intentcage.kernel.network import sockets
 from intentcage.policy import hints, hosts
 from intentcage.policy.decide import FLOOR_DENIES, Decision
 from intentcage.policy.hosts import HOST

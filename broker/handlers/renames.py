@@ -14,8 +14,8 @@ from intentcage.broker.keeper_protocol import Change
 from intentcage.broker.permit import Permit
 from intentcage.broker.resolve import Entry
 from intentcage.broker.state import LiveLease
-from intentcage.kernel import files
-from intentcage.kernel.files import RENAME_EXCHANGE, RENAME_NOREPLACE, RENAME_WHITEOUT
+from intentcage.kernel import files, inodes
+from intentcage.kernel.inodes import RENAME_EXCHANGE, RENAME_NOREPLACE, RENAME_WHITEOUT
 from intentcage.kernel.libc import error
 from intentcage.policy.decide import forbidden
 from intentcage.policy.leases import Cover, Subject
@@ -60,7 +60,7 @@ def rename(call: TrappedCall, old_at: At, new_at: At, flags: int) -> int:
     call.moving = {new.path: old.path} | ({old.path: new.path} if flags & RENAME_EXCHANGE else {})
     if own:
         call.confirm()
-        files.renameat2(old.folder.fd, old.spelt, new.folder.fd, new.spelt, flags)
+        inodes.renameat2(old.folder.fd, old.spelt, new.folder.fd, new.spelt, flags)
     elif (
         moved is Subject.FILE
         and flags != RENAME_EXCHANGE
@@ -112,7 +112,7 @@ def _rename_on_host(call: TrappedCall, old: Entry, new: Entry, moved: Subject, r
     if Subject.NEW not in replaced and (status := new.lstat()):
         entries.keep_if_open(call, new, status, target)
     index_file.before_renaming(call, old, new, tree)
-    files.renameat2(old_folder, old.spelt, new_folder, new.spelt, flags)
+    inodes.renameat2(old_folder, old.spelt, new_folder, new.spelt, flags)
 
     private.moved(call.sandbox, old.path, new.path, folder=Subject.FOLDER in moved)
     if flags & RENAME_EXCHANGE:

@@ -14,8 +14,9 @@ from intentcage.broker.handlers import entries, groups, network
 from intentcage.broker.handlers.names import vacant
 from intentcage.broker.messages import AGENT_SOCKET
 from intentcage.broker.state import BrokerState
-from intentcage.kernel import files, sockets
+from intentcage.kernel import files
 from intentcage.kernel.libc import AT_FDCWD, error
+from intentcage.kernel.network import sockets
 from intentcage.policy import hosts
 from intentcage.policy.leases import Subject
 from intentcage.policy.patterns import split

@@ -11,7 +11,7 @@ import msgspec
 
 from intentcage.broker.tracer import messages
 from intentcage.broker.tracer.guard import SignalGuard
-from intentcage.kernel import credentials, mounts, processes, seccomp
+from intentcage.kernel import capability_sets, credentials, mounts, processes, seccomp
 from intentcage.kernel.channel import Channel
 from intentcage.kernel.privilege import PRIVILEGE
 
@@ -68,7 +68,7 @@ def main(daemon: Channel) -> None:
     guard = SignalGuard(processes.pid_behind(init), _start_thread)
     PRIVILEGE.become_broker(init, setup.uid, setup.groups)
     os.close(init)
-    credentials.drop_capabilities()
+    capability_sets.drop_capabilities()
     seccomp.load(setup.own_filter)
     guard.set_traps(pickle.loads(daemon.receive()[0]))
     _start_thread(lambda: _serve_broker(guard, Channel(broker)))

@@ -47,7 +47,7 @@ def reader(caller: Caller, request: Strict) -> Caller:
         return caller
     if caller.uid != 0 or request.uid is None:
         raise IntentcageError("only root may read another user's history")
-    return Caller.named(request.uid)
+    return Caller.named(request.uid, caller.ticket)
 
 
 async def perform(storage: Storage, log: Log, caller: Caller, in_force: InForce, request: Strict) -> Value:

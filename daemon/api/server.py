@@ -15,6 +15,7 @@ from intentcage.daemon.api import large_calls
 from intentcage.daemon.api.methods import Methods
 from intentcage.daemon.api.reserve import Reserve
 from intentcage.daemon.caller import Caller, explained
+from intentcage.daemon.host import Peer, host
 from intentcage.daemon.log.log import warn
 from intentcage.daemon.supervisor import Supervisor
 from intentcage.kernel import channel
@@ -125,10 +126,10 @@ class _Connection:
             return reply, ends
         except IntentcageError as problem:
             reply = problem.reply()
-            reply["parameters"]["message"] = explained(str(problem))
+            reply["parameters"]["message"] = explained(str(problem), problem)
             return reply, []
         except OSError as problem:
-            return IntentcageError(explained(f"{call.method} failed: {problem}")).reply(), []
+            return IntentcageError(explained(f"{call.method} failed: {problem}", problem)).reply(), []
         except Exception as problem:
             warn("a call failed", method=call.method, exc_info=problem)
             return IntentcageError(f"{call.method} failed in the daemon: {problem!r}").reply(), []
@@ -158,10 +159,12 @@ async def serve(supervisor: Supervisor, listening: socket.socket) -> None:
     turns = collections.defaultdict[int, _Turns](_Turns)
     slots = trio.Semaphore(MOST_CONNECTIONS)
 
-    async def attend(accepted: trio.socket.SocketType) -> None:
+    async def attend(accepted: trio.socket.SocketType, peer: Peer, ticket: int) -> None:
         with accepted, contextlib.ExitStack() as stack:
             stack.callback(slots.release)
-            caller = Caller.of(accepted.fileno())
+            stack.callback(host().release, ticket)
+            stack.callback(accepted.shutdown, socket.SHUT_RDWR)  # a monitor has it open too
+            caller = Caller.of(peer, ticket)
             if supervisor.settings.socket is None and caller.uid != os.geteuid():
                 return
             if connections[caller.uid] >= MOST_CONNECTIONS // 2:  # so that one user cannot shut the others out
@@ -183,13 +186,15 @@ async def serve(supervisor: Supervisor, listening: socket.socket) -> None:
         await slots.acquire()
         await trio.lowlevel.wait_readable(listener)  # accept(2) gives EMFILE even when nobody is calling
         try:
-            accepted, _ = await listener.accept()
+            accepted, ticket, peer = await trio.to_thread.run_sync(host().accept, listening)
+        except (BlockingIOError, ConnectionAbortedError, PermissionError):  # it has gone, or is none of our callers
+            slots.release()
         except OSError as problem:  # out of descriptors or memory
             slots.release()
             warn("cannot accept a connection", cause=problem.strerror)
             await reserve.turn_away(listener, problem)
         else:
-            nursery.start_soon(attend, accepted)
+            nursery.start_soon(attend, trio.socket.from_stdlib_socket(accepted), peer, ticket)
 
     listener = trio.socket.from_stdlib_socket(listening)
     reserve = Reserve()

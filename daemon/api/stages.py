@@ -113,7 +113,7 @@ class _Call:
         if isinstance(request, m.ListChanges):
             return m.Changes([change.message() for change in work.compare(paths).changes])
         self.session = work.stage.session()
-        own_files = self._in_force.own_files + self._storage.own_files(self._caller.home)
+        own_files = self._in_force.own_files + self._storage.own_files(self._caller, self._caller.home)
         with self._storage.history.folder_of(self._caller) as history:
             exported = work.apply(paths, self._in_force.rules, own_files, history, force=bool(request.force))
         return m.Applied(

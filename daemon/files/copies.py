@@ -6,14 +6,18 @@ import fcntl
 import itertools
 import os
 import stat
+import struct
 from collections.abc import Iterator, Mapping
 
-from intentcage.daemon.files.tree import TOP, Tree, closing, is_folder
-from intentcage.kernel.files import own_path
+from intentcage.daemon.files.tree import TOP, Tree, is_folder
+from intentcage.kernel.files import closing, own_path
 
 _CHUNK = 1 << 20
 _FICLONE = 0x40049409
-_KEPT_ATTRIBUTES = ("user.", "system.posix_acl_")
+_ACL = "system.posix_acl_"
+_ACL_ENTRY = struct.Struct("<HHI")  # a tag, rights and an id, after four bytes of version
+_ACL_USER, _ACL_GROUP, _NO_ID = 2, 8, 2**32 - 1
+_KEPT_ATTRIBUTES = ("user.", _ACL)
 _OVERLAY_ATTRIBUTES = "user.overlay."
 
 
@@ -86,6 +90,17 @@ def copy_metadata(source: int, target: int, *, more_mode: int = 0) -> None:
     set_metadata(target, safe_mode(status.st_mode) | more_mode, (status.st_uid, status.st_gid), attributes)
 
 
+def _without_strangers(acl: bytes) -> bytes:
+    """Without the users and groups that our namespace or the mount may have no id for."""
+    ours = {_ACL_USER: {os.geteuid()}, _ACL_GROUP: {os.getegid(), *os.getgroups()}}
+    kept = (
+        _ACL_ENTRY.pack(tag, rights, id)
+        for tag, rights, id in _ACL_ENTRY.iter_unpack(acl[4:])
+        if tag not in ours or (id in ours[tag] if os.geteuid() else id != _NO_ID)
+    )
+    return acl[:4] + b"".join(kept)
+
+
 def set_metadata(target: int, mode: int, owner: tuple[int, int], attributes: Mapping[str, bytes]) -> None:
     """The owner and group as far as this thread may give them, ACLs and user attributes, and the mode."""
     path = own_path(target)
@@ -93,7 +108,7 @@ def set_metadata(target: int, mode: int, owner: tuple[int, int], attributes: Map
         try:
             os.chown(path, uid, gid)
         except OSError as problem:
-            if problem.errno not in (errno.EPERM, errno.EINVAL):  # EINVAL: our user namespace has no such id
+            if problem.errno not in (errno.EPERM, errno.EINVAL, errno.EOVERFLOW):  # or we, or the mount, lack that id
                 raise
     if stat.S_ISLNK(mode):
         return
@@ -103,7 +118,10 @@ def set_metadata(target: int, mode: int, owner: tuple[int, int], attributes: Map
         try:
             os.setxattr(path, name, attributes[name])
         except OSError as problem:
-            if problem.errno != errno.EOPNOTSUPP:
+            if problem.errno in (errno.EINVAL, errno.EOVERFLOW) and name.startswith(_ACL):
+                if name not in attribute_names(target):  # what it has, or has inherited, can name those others
+                    os.setxattr(path, name, _without_strangers(attributes[name]))
+            elif problem.errno != errno.EOPNOTSUPP:
                 raise
     os.chmod(path, stat.S_IMODE(mode))
 

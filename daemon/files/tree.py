@@ -8,6 +8,7 @@ import stat
 from collections.abc import Callable, Iterator
 
 from intentcage.kernel import files
+from intentcage.kernel.files import closing
 
 TOP = b""  # the path of the folder itself
 
@@ -26,14 +27,6 @@ def lineage(path: bytes) -> Iterator[bytes]:
         yield path
         path = path.rpartition(b"/")[0]
     yield TOP
-
-
-@contextlib.contextmanager
-def closing(fd: int) -> Iterator[int]:
-    try:
-        yield fd
-    finally:
-        os.close(fd)
 
 
 class Tree:

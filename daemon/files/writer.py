@@ -8,8 +8,9 @@ import errno
 import os
 from collections.abc import Iterator
 
-from intentcage.daemon.files.tree import Tree, closing
-from intentcage.kernel import files
+from intentcage.daemon.files.tree import Tree
+from intentcage.kernel import files, inodes
+from intentcage.kernel.files import closing
 
 
 class Spare:
@@ -28,7 +29,7 @@ class Spare:
         """Unless `replacing`, a file that the host has made there meanwhile stays, and FileExistsError is raised."""
         if not replacing:
             try:
-                files.renameat2(self.folder, self.name, self.folder, name, files.RENAME_NOREPLACE)
+                inodes.renameat2(self.folder, self.name, self.folder, name, inodes.RENAME_NOREPLACE)
                 return
             except OSError as problem:
                 if problem.errno != errno.EINVAL:  # as on NFS, which has no such flag

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from intentcage.daemon.files import truncation
-from intentcage.daemon.files.tree import closing
 from intentcage.daemon.git.git_settings import text_of
-from intentcage.kernel import credentials, landlock
+from intentcage.kernel import capability_sets, landlock
+from intentcage.kernel.files import closing
 from intentcage.policy.git import config
 
 _ENVIRONMENT = {"PATH": os.defpath + ":/usr/local/bin", "GIT_NO_LAZY_FETCH": "1", "GIT_CONFIG_NOSYSTEM": "1"}
@@ -52,7 +52,7 @@ def _start(folder: bytes, words: Sequence[str], work_tree: bytes) -> "subprocess
 
     def confined() -> "subprocess.Popen[bytes]":
         """A thread confines itself alone. With `preexec_fn` the whole of Python would be copied, which is slow."""
-        credentials.drop_capabilities()
+        capability_sets.drop_capabilities()
         reachable = [(b"/", landlock.READING), (b"/dev/null", landlock.WRITE_FILE)]
         with closing(landlock.ruleset(reachable, unix_sockets=False)) as ruleset:
             landlock.restrict_self(ruleset)

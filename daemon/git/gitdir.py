@@ -13,7 +13,7 @@ from intentcage.daemon.files.findings import Git
 from intentcage.daemon.files.tree import lineage
 from intentcage.daemon.git import ignoring, references
 from intentcage.daemon.git.git_settings import text_of, values
-from intentcage.kernel.files import birth_ns
+from intentcage.kernel.inodes import birth_ns
 from intentcage.policy.git import config
 from intentcage.policy.patterns import is_under
 

@@ -66,7 +66,7 @@ class BlankSandbox:
         stack = self._stack
         uid, groups = self.ids
         floor = self._in_force.rules.floor
-        cgroup = shared.cgroup.for_sandbox(self.id)
+        cgroup = shared.cgroup.for_sandbox(self.id, uid)
         stack.callback(cgroup.remove)
         cgroup.limit(floor.limits)
         first = await shared.launcher.fork(INIT, "the sandbox's PID 1")
@@ -84,7 +84,7 @@ class BlankSandbox:
             exceptions=filters.exceptions_filter(shared.landlock_guards_sockets),
             most_processes=cgroup.process_rlimit(floor.limits),
         )
-        await first.send(order, shared.system_map)
+        await first.send(order)
         with contextlib.ExitStack() as lent:
             child = await shared.launcher.fork(BROKER, "the sandbox's broker", cgroup.helpers_door(lent))
         stack.push_async_callback(child.aclose)

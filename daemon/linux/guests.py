@@ -9,18 +9,15 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from intentcage.broker.messages import RUN
-from intentcage.daemon.files.tree import closing
 from intentcage.daemon.linux.process.start import Launch
 from intentcage.daemon.linux.tree import layout, plan
 from intentcage.daemon.linux.tree.host_trees import HostTrees, outermost
 from intentcage.daemon.linux.tree.image_layer import FOR_A_GUEST, OURS, ImageLayer
 from intentcage.daemon.linux.tree.layout import AttachImage, AttachTree, Folder, LayoutStep, Symlink
-from intentcage.daemon.stores.stage.overlay import attach_at
 from intentcage.daemon.stores.systems.system import KVM, System, guest_memory, hold
 from intentcage.daemon.stores.user_folders import UserFolders
-from intentcage.kernel import mounts, namespaces
-from intentcage.kernel.empty_root import empty_namespace
-from intentcage.kernel.privilege import PRIVILEGE
+from intentcage.kernel import mounts
+from intentcage.kernel.files import closing
 from intentcage.policy import hosts
 from intentcage.policy.patterns import is_under
 from intentcage.policy.places import Layer, Places
@@ -62,7 +59,7 @@ class Guests:
                 if system.kit:
                     self._attach(KIT, trees.identity.clone(hold(stack, users, system.kit.folder), layout.HOST_TREE)[0])
         if system.kit and system.kit.accelerator == KVM:
-            self.kvm = self._attach(KVM_DEVICE, _kvm_device(trees.identity.owner))
+            self.kvm = self._attach(KVM_DEVICE, _kvm_device(trees))
 
     def _attach(self, path: bytes, tree: int) -> int:
         self.after.append(AttachTree(path, self._stack.enter_context(closing(tree))))
@@ -134,21 +131,10 @@ def _loopback_ports(indexes: Iterable[hosts.HostPattern]) -> list[int]:
     return sorted({port for index in indexes if index.name == hosts.LOCALHOST for port, _ in index.ports})
 
 
-def _kvm_device(owner: tuple[int, int]) -> int:
-    """The caller has booted a guest on it. A sandbox of root's daemon has another id, and so gets a node of its own."""
-    attributes = mounts.RDONLY | mounts.NOSUID | mounts.NOEXEC
+def _kvm_device(trees: HostTrees) -> int:
+    """The caller has booted a guest on it. In a monitor's view it is a node that every id can use."""
     try:
-        with closing(os.open(KVM_DEVICE, os.O_PATH)) as device:
-            if not PRIVILEGE.has_other_ids:
-                return mounts.clone(device, attributes)
-            number = os.fstat(device).st_rdev
-        with closing(os.open("/proc/thread-self/ns/mnt", os.O_RDONLY)) as home, namespaces.visiting(home):
-            os.close(empty_namespace())
-            with closing(mounts.create("tmpfs", mounts.NOSUID | mounts.NOEXEC)) as folder:
-                attach_at(folder, "/dev")
-            os.mknod(KVM_DEVICE, stat.S_IFCHR | 0o600, number)
-            os.chown(KVM_DEVICE, *owner)
-            with closing(os.open(KVM_DEVICE, os.O_PATH)) as device:
-                return mounts.clone(device, attributes)
+        with trees.caller.seeing(trees.view), closing(os.open(KVM_DEVICE, os.O_PATH)) as device:
+            return mounts.clone(device, mounts.RDONLY | mounts.NOSUID | mounts.NOEXEC)
     except OSError as problem:
         raise IntentcageError(f"cannot give the sandbox /dev/kvm: {problem.strerror}") from None

@@ -93,7 +93,7 @@ class KeeperLink:
         with contextlib.ExitStack() as stack:
             one, other = map(stack.enter_context, socket.socketpair(type=socket.SOCK_SEQPACKET))
             native, natives = map(stack.enter_context, socket.socketpair(type=socket.SOCK_SEQPACKET))
-            fds = [one.fileno(), native.fileno()]
+            fds = [self._trees.view, one.fileno(), native.fileno()]
             unusable = None
             try:
                 fds.append(stack.enter_context(self._store.folder_of(caller)))

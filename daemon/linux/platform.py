@@ -32,7 +32,7 @@ from intentcage.daemon.stores.storage import Storage
 from intentcage.daemon.stores.systems.system import System
 from intentcage.daemon.threads import in_own_thread
 from intentcage.kernel import landlock, namespaces
-from intentcage.kernel.empty_root import empty_namespace
+from intentcage.kernel.mounts import empty_namespace
 from intentcage.policy.network import PLACEHOLDER
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.messages import CreateSandbox
@@ -115,9 +115,10 @@ class Linux:
             if spare := None if for_image else await self._spares.take(in_force):
                 held.push(spare.reservation)
                 stack.push_async_callback(spare.blank.aclose)
-            uid = spare.blank.ids.uid if spare else ids.reserve(held)
 
             def open_trees() -> tuple[Furnishing, list[layout.LayoutStep]]:
+                held.enter_context(caller.kept())
+                uid = spare.blank.ids.uid if spare else ids.reserve(held)
                 shown = () if for_image else plan.system_trees()
                 trees = HostTrees(held, caller, uid, in_force, request, own_files, indexes, self.storage, shown)
                 made = furnishing_for(trees, held)
@@ -154,10 +155,10 @@ async def open_platform(started: Started, cgroup: DaemonGroup, settings: Setting
         empty = await in_own_thread(empty_namespace)
     except OSError as problem:
         raise IntentcageError(f"cannot make a mount namespace with a root of its own: {problem.strerror}") from None
-    with contextlib.closing(Launcher(started)) as launcher, contextlib.ExitStack() as stack:
+    with contextlib.closing(Launcher(started)) as launcher:
         guards_sockets = landlock.abi() >= landlock.ABI_RESOLVE_UNIX
         processors = tuple(sorted(os.sched_getaffinity(0))) if native.is_wanted(environ) else ()
-        shared = Shared(launcher, cgroup, empty, guards_sockets, ids.map_for_the_system(stack), processors)
+        shared = Shared(launcher, cgroup, empty, guards_sockets, processors)
         if not embedded:
             launcher.expect_relays()
         async with trio.open_nursery() as nursery:

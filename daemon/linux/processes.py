@@ -22,7 +22,7 @@ from intentcage.daemon.linux.process.start import Launch
 from intentcage.daemon.linux.tracer_link import TracerProcess
 from intentcage.daemon.threads import in_own_thread
 from intentcage.kernel import files, processes
-from intentcage.kernel.files import memfd_create
+from intentcage.kernel.inodes import memfd_create
 from intentcage.kernel.processes import pidfd_open
 from intentcage.policy.rules import Access
 from intentcage.protocol import messages

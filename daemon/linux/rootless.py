@@ -18,7 +18,7 @@ from intentcage.daemon.linux.cgroups import scope
 from intentcage.daemon.linux.cgroups.groups import DaemonCgroup
 from intentcage.daemon.linux.cgroups.interface import DaemonGroup
 from intentcage.daemon.linux.cgroups.no_cgroups import NoDaemonGroup
-from intentcage.kernel import credentials, mounts, namespaces
+from intentcage.kernel import capability_sets, credentials, mounts, namespaces
 from intentcage.kernel.privilege import PRIVILEGE
 from intentcage.kernel.processes import pidfd_open
 from intentcage.protocol.errors import IntentcageError
@@ -44,7 +44,7 @@ def enter_namespaces() -> None:
     """The PID namespace lets us mount /proc, and keeps the user's other processes from our children's signals."""
     namespaces.enter_own_user_namespace()
     namespaces.unshare(namespaces.CLONE_NEWNS | namespaces.CLONE_NEWPID)
-    credentials.pass_capabilities_on()
+    capability_sets.pass_capabilities_on()
 
 
 @contextlib.contextmanager

@@ -11,5 +11,4 @@ class Shared(msgspec.Struct, frozen=True):
     cgroup: DaemonGroup
     empty_namespace: int
     landlock_guards_sockets: bool
-    system_map: list[int]  # a user namespace, or none
     processors: tuple[int, ...]  # for the native loop. With none, brokers do without it

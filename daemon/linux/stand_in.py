@@ -19,7 +19,7 @@ import msgspec
 
 from intentcage.daemon import state
 from intentcage.daemon.caller import Caller
-from intentcage.kernel import credentials
+from intentcage.kernel import capability_sets, credentials
 from intentcage.kernel.privilege import PRIVILEGE
 from intentcage.policy.files.values import user_id
 from intentcage.protocol.errors import IntentcageError
@@ -134,7 +134,7 @@ def take_over(environ: Mapping[str, str]) -> Mapping[str, str]:
             f"root lacks CAP_SYS_ADMIN here, and cannot become {user} instead: {cause}. No sandbox runs as root. "
             "Start the container with --user, or with --cap-add SETUID --cap-add SETGID."
         ) from None
-    credentials.drop_capabilities()
+    capability_sets.drop_capabilities()
     credentials.set_dumpable(True)  # or our own id maps would be root's to write
     for path in program:
         if closed := _first_closed(path):

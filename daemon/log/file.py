@@ -9,6 +9,7 @@ import stat
 import time
 
 from intentcage.daemon.caller import Caller
+from intentcage.daemon.host import Host, host
 from intentcage.daemon.state import open_private
 from intentcage.kernel.files import own_path
 from intentcage.protocol.errors import IntentcageError
@@ -20,7 +21,6 @@ LARGEST_OWN = 32 << 20  # of a log that nobody else rotates. The one before it i
 
 _MOST_INTERRUPTIONS = 64
 _TAILS = 1 << 12, 1 << 20  # the second is for a file that ends in a long torn line
-_APPEND = os.O_RDWR | os.O_APPEND | os.O_NOCTTY
 
 
 def _head_of(fd: int, size: int) -> chain.Head | None:
@@ -59,6 +59,7 @@ class LogFile:
         """Takes over `fd`. A caller's file is written with the caller's rights, and so within its quota."""
         self._fd = fd
         self._caller = caller
+        self._opener = Host()
         self._reader: int | None = None  # also bears the lock; None for a pipe, or a file that may not be read
         self._name: str | None = None  # where rotation puts the next file
         self._head = chain.START
@@ -72,11 +73,13 @@ class LogFile:
         self._may_wait = caller is None or caller.uid == os.geteuid()
 
     @classmethod
-    def open(cls, path: str) -> "LogFile":
+    def open(cls, path: str, opener: Host | None = None) -> "LogFile":
+        opener = opener or host()
         try:
-            log = cls(os.open(path, _APPEND | os.O_CREAT, 0o600))
+            log = cls(opener.open_log(path))
+            log._opener = opener
             if stat.S_ISREG((status := os.fstat(log._fd)).st_mode):
-                log._reader, log._name = log._fd, os.path.realpath(path)
+                log._reader, log._name = log._fd, os.fsdecode(log.path)
                 if not status.st_size:
                     log._go_on_from(f"{log._name}.1")
         except OSError as problem:
@@ -88,14 +91,14 @@ class LogFile:
         """One in the state folder. Where that cannot be had, the history says so at the first change."""
         with contextlib.suppress(OSError, IntentcageError):
             os.close(open_private(os.fsencode(os.path.dirname(path))))
-            log = cls.open(path)
+            log = cls.open(path, Host())
             log._bounded = True
             return log
         return None
 
     @classmethod
     def given(cls, fd: int, caller: Caller) -> "LogFile":
-        """A caller's file. Anything else could stall the daemon, or take its writes as root's commands."""
+        """A caller's file. Anything else could stall the daemon, or take its writes as commands."""
         status = os.fstat(fd)
         writable = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE
         if (
@@ -106,8 +109,8 @@ class LogFile:
             raise IntentcageError("a sandbox's log must be a regular file that is open for writing")
         log = cls(os.dup(fd), caller)
         try:
-            with contextlib.suppress(PermissionError), caller.acting():
-                log._reader = os.open(own_path(fd), os.O_RDONLY | os.O_NONBLOCK)
+            with contextlib.suppress(PermissionError):
+                log._reader = caller.reopen(fd, os.O_RDONLY | os.O_NONBLOCK)
         except OSError:
             log.close()
             raise
@@ -116,7 +119,7 @@ class LogFile:
     def _go_on_from(self, rotated: str) -> None:
         """For a log that was rotated while no daemon ran."""
         with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
-            stack.callback(os.close, fd := os.open(rotated, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW))
+            stack.callback(os.close, fd := self._opener.open_rotated_log(rotated))
             self._head = _head_of(fd, os.fstat(fd).st_size) or self._head
 
     @property
@@ -178,18 +181,20 @@ class LogFile:
             with contextlib.suppress(OSError):  # the file system has no locks
                 fcntl.flock(self._reader, fcntl.LOCK_UN)
 
-    def _rotated(self, name: str, status: os.stat_result) -> bool:
-        """While the name is free, logrotate is about to make the file, and would trip over ours."""
+    def _has_moved_on(self, name: str, status: os.stat_result) -> bool:
+        """To the file that has our name now. While that is free, logrotate is about to make one, and would trip."""
+        if os.fsdecode(self.path) == name:
+            return False
         try:
-            return not os.path.samestat(os.lstat(name), status)
-        except OSError:
-            return not status.st_nlink
+            self._switch(name, create=not status.st_nlink)
+        except FileNotFoundError:
+            if not status.st_nlink:
+                raise
+            return False
+        return True
 
-    def _switch(self, name: str) -> None:
-        fd = os.open(name, _APPEND | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
-        if not stat.S_ISREG(os.fstat(fd).st_mode):
-            os.close(fd)
-            raise OSError(errno.EINVAL, "it is no longer a regular file")
+    def _switch(self, name: str, *, create: bool = True) -> None:
+        fd = self._opener.open_log(name, again=True, create=create)
         self.unlock()
         os.close(self._fd)
         self._fd = self._reader = fd
@@ -215,7 +220,7 @@ class LogFile:
 
     def _write(self, data: bytes) -> None:
         while data:
-            with self._caller.acting() if self._caller else contextlib.nullcontext():
+            with self._caller.with_ids() if self._caller else contextlib.nullcontext():
                 written = os.write(self._fd, data)
             self._size += written
             self._torn = data[written - 1] != 0x0A
@@ -231,8 +236,7 @@ class LogFile:
         try:
             if self._reader is not None:
                 status = self._catch_up(self._reader)
-                if self._name and self._rotated(self._name, status):
-                    self._switch(self._name)
+                if self._name and self._has_moved_on(self._name, status):
                     status = self._catch_up(self._fd)
                 if self._name and self._bounded and status.st_size > LARGEST_OWN:
                     self._rotate(self._name)

@@ -261,7 +261,11 @@ async def run_sandbox(
     life = Life()
     sandbox = None
     with contextlib.ExitStack() as stack, trio.CancelScope(shield=True):
-        own_log = None if log_fd is None else stack.enter_context(contextlib.closing(LogFile.given(log_fd, caller)))
+        own_log = None
+        if log_fd is not None:
+            own_log = stack.enter_context(
+                contextlib.closing(await in_own_thread(lambda: LogFile.given(log_fd, caller)))
+            )
         own_files = [*in_force.own_files, own_log.path] if own_log else in_force.own_files
         try:
             async with services.platform.build(life, in_force, caller, request, system, own_files) as backend:

@@ -11,7 +11,8 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from intentcage.kernel.files import PATH_MAX, memfd_create
+from intentcage.kernel.files import PATH_MAX
+from intentcage.kernel.inodes import memfd_create
 from intentcage.protocol.errors import BadFolder, IntentcageError, ShellMoved
 from intentcage.protocol.messages import Spawn
 from intentcage.protocol.words import listed, os_bytes, printable

@@ -6,8 +6,8 @@ import os
 import re
 from collections.abc import Mapping
 
-from intentcage.daemon.files.tree import closing
 from intentcage.daemon.state import open_private, place_for
+from intentcage.kernel.files import closing
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.words import shown
 

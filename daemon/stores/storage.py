@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from intentcage.daemon.caller import Caller
 from intentcage.daemon.jobs import Jobs
 from intentcage.daemon.state import AUDIT, out_of_reach, place_for
 from intentcage.daemon.stores.caches.store import CacheStore
@@ -25,6 +26,9 @@ class Storage:
         self.jobs = jobs
         self.live: dict[tuple[int, str], Overlay] = {}  # by user and name; each changes only under its stage's lock
 
-    def own_files(self, home: bytes) -> list[bytes]:
-        """What no lease may reach."""
-        return [path for folder in self._folders for path in out_of_reach(folder, home)]
+    def own_files(self, caller: Caller, home: bytes) -> list[bytes]:
+        """What no lease may reach. We see the links on the way to our own folders, and the caller those in its home."""
+        found = [path for folder in self._folders for path in out_of_reach(folder, home)]
+        with caller.acting():
+            found += [path for folder in self._folders for path in out_of_reach(folder, home)]
+        return list(dict.fromkeys(found))

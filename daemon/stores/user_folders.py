@@ -5,8 +5,8 @@ import os
 from collections.abc import Iterator, Mapping
 
 from intentcage.daemon.caller import Caller
-from intentcage.daemon.files.tree import closing
 from intentcage.daemon.state import open_private, place_for
+from intentcage.kernel.files import closing
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.words import shown
 

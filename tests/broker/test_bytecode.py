@@ -70,7 +70,7 @@ def test_only_such_an_edit_gives_the_hosts_bytecode_another_name(box, ws):
 
 def test_an_edit_that_python_would_miss_is_seen(box, ws):
     """Python compares only the source's size and the second of its last change."""
-    script = f"{PYTHON} run.py; touch -r a/m.py /tmp/t; sleep 0.02; echo N=2 > a/m.py; touch -r /tmp/t a/m.py; {PYTHON} run.py"
+    script = f"{PYTHON} run.py; t=$(date -r a/m.py +@%s.%N); sleep 0.02; echo N=2 > a/m.py; touch -d $t a/m.py; {PYTHON} run.py"
     assert ok(box.run(sh(script), intents=["edit paths=a/m.py"])) == "1 1\n2 1\n"
     host(ws, "echo N=1 > a/m.py")
     assert host(ws, script) == "1 1\n1 0\n"

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from intentcage.client import Intent
-from tests.support import host, major, ok, py, records, sh, snapshot
+from tests.support import UID, host, major, ok, py, records, sh, snapshot
 
 CHANGES = {
     "create": "open(d + '/new', 'w')",
@@ -55,7 +55,7 @@ def test_a_denial_says_who_what_which_rule_and_why(box, ws, log):
     (denial,) = box.run(sh("echo > a; echo > a"), intents=[Intent("edit", paths=["b"], why="a reason")]).denials
     assert (denial.access, denial.target, denial.rule, denial.count) == ("write", str(ws / "a"), "floor", 2)
     assert denial.hint == "denied write a: no lease covers it. To ask: -i 'edit paths=a'"
-    assert len(records(log, "call", verdict="deny", target=str(ws / "a"), syscall="openat", command="c1", uid=0)) == 2
+    assert len(records(log, "call", verdict="deny", target=str(ws / "a"), syscall="openat", command="c1", uid=UID)) == 2
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import os
 import stat
 import subprocess
 
+import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
@@ -80,6 +81,7 @@ operations = st.one_of(
 )
 
 
+@pytest.mark.root
 def test_file_operations_under_a_lease_give_what_the_bare_kernel_gives(cage, top, ws):
     (top / "bare").mkdir()
     give_to_nobody(top)

@@ -106,6 +106,7 @@ def test_a_secret_that_the_host_also_runs_has_an_intent(cage, ws):
         ok(box.run(["touch", ".gemini/.env"], intents=hints[:1]))
 
 
+@pytest.mark.root
 def test_no_secret_is_read_into_an_open_file_that_cannot_carry_the_label(cage, ws):
     host(ws, "mount -t ramfs none $PWD && cd $PWD && echo canary > .env && chown -R nobody .")
     try:

@@ -94,6 +94,7 @@ def test_the_folders_of_a_new_file_can_be_made_and_nothing_else_in_them(box, ws)
         assert box.run(sh(script)).exit_code
 
 
+@pytest.mark.root
 def test_a_neighbour_is_named_even_in_a_folder_that_was_closed(box, ws):
     script = "mkdir -p a/b; touch a/b/c.txt.tmp; chmod 555 a/b; chmod 0 a"
     ok(result := box.run(sh(script), intents=["edit paths=a/b/c.txt"]))

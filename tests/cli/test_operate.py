@@ -90,6 +90,7 @@ def test_an_operator_follows_a_denial_to_its_rule_and_revokes_from_another_termi
     watching.shows(rf"deny   write {ws}/notes \[floor\]")
 
 
+@pytest.mark.root
 def test_ps_and_leases_list_what_is_live_and_names_stay_text(box, ws, says):
     box.spawn(["sh", "-c", "sleep 600", "\x1b[2J\nforged"], intents=[Intent("edit", paths=["a"], why="\x9b\nforged")])
     box.declare("commit ttl=30s")
@@ -148,6 +149,7 @@ def test_top_counts_leases_down_and_quits(box, terminal):
     screen.shows("status 0")
 
 
+@pytest.mark.root
 def test_top_prints_one_screen_into_a_pipe(box, says):
     assert re.search(rf"1 sandbox,(?s:.*)\n{box.id} +- +root +idle", says("top"))
 

@@ -147,6 +147,7 @@ def test_the_end_of_a_lease_is_told(cli, ws):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
+@pytest.mark.root
 def test_a_signal_reaches_the_command_and_nothing_outlives_run(ws, log, number):
     script = "trap 'exit 9' TERM INT; echo; while :; do sleep 0.05; done"
     with subprocess.Popen(
@@ -192,6 +193,7 @@ def test_the_embedded_daemon_imports_nothing_from_the_workspace(cli, ws):
         ("cgroups", "no cgroup hierarchy"),
     ],
 )
+@pytest.mark.root
 def test_a_missing_feature_is_named(ws, lacking, told):
     command = [
         "unshare",

@@ -23,7 +23,7 @@ def far(served):
             yield address
 
 
-@pytest.fixture(scope="module", params=["served", "far"])
+@pytest.fixture(scope="module", params=["served", pytest.param("far", marks=pytest.mark.root)])
 def address(request):
     return request.getfixturevalue(request.param)
 

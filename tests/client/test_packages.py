@@ -129,6 +129,7 @@ YARNRC = (
     ],
     ids=["npm", "pip", "yarn", "go"],
 )
+@pytest.mark.root
 def test_the_real_tool_reads_from_what_goes_inside_what_it_reads_outside(top, name, text, script):
     path = f"{support.ROOT}/.tools/node/bin:{os.environ['PATH']}"
 

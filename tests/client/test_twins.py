@@ -36,6 +36,7 @@ def test_a_shared_method_is_an_ordinary_function_with_its_text():
 
 
 @pytest.mark.trio
+@pytest.mark.root
 async def test_the_async_client_says_that_it_is_embedded_and_reads_a_users_history(ws):
     async with AsyncClient.embedded() as cage, cage.sandbox(ws) as box:
         ok(await box.run(["sh", "-c", "echo new > a"], intents=["edit paths=a"]))

@@ -11,6 +11,7 @@ def world():
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.root
 def test_an_attempt_that_succeeds_with_no_sandbox_is_blocked(world, name):
     assert world.with_no_sandbox(name), "the control failed, so this case shows nothing"
     assert not world.with_intentcage(name)

@@ -34,6 +34,7 @@ def test_pid_1_is_out_of_reach(box):
     ok(box.run(["true"]))
 
 
+@pytest.mark.root
 def test_two_sandboxes_on_one_workspace_share_nothing_but_its_files(cage, box, ws, log):
     server = "import socket; s = socket.create_server(('127.0.0.1', 8765)); u = socket.socket(1); u.bind('s'); u.listen(); open('/tmp/mine', 'w'); print(flush=True); input()"
     box.declare("edit paths=**")
@@ -55,6 +56,7 @@ def test_two_sandboxes_on_one_workspace_share_nothing_but_its_files(cage, box, w
         assert other.run(["kill", "-0", str(records(log, "command.started")[0]["pid"])]).exit_code
 
 
+@pytest.mark.cgroup
 def test_a_sandbox_at_its_limits_does_not_starve_another(cage_under, ws):
     cage = cage_under('[sandbox]\nprocesses = 16\ndisk = "8MiB"\ncpus = 0.5')
     greedy = cage.sandbox(ws)

@@ -8,7 +8,7 @@ import pytest
 
 from intentcage.broker import filters
 from intentcage.daemon.files import truncation
-from intentcage.kernel import credentials, landlock, seccomp
+from intentcage.kernel import capability_sets, landlock, seccomp
 from tests.programs.truncate import WAYS
 from tests.support import major, ok, program, py, records, sh
 
@@ -39,6 +39,7 @@ def test_an_open_file_cannot_be_truncated_after_its_lease(box, ws):
     assert (ws / "out").read_text() == "tex"
 
 
+@pytest.mark.root
 def test_the_mounts_alone_refuse_truncation_even_under_a_lease(emptied, box, ws, log):
     """This test's process has neither a filter nor a Landlock domain, and goes through a command's mounts."""
     command = box.spawn(sh("echo text > /tmp/control; echo; cat"), intents=[f"edit paths={','.join(WAYS)}"])
@@ -54,7 +55,7 @@ def test_the_mounts_alone_refuse_truncation_even_under_a_lease(emptied, box, ws,
 
 def test_what_confines_git_on_the_host_lets_it_truncate_nothing(emptied, ws):
     def confine():
-        credentials.drop_capabilities()
+        capability_sets.drop_capabilities()
         landlock.restrict_self(landlock.ruleset([(b"/", landlock.READING)], unix_sockets=False))
         truncation.deny()
 
@@ -65,6 +66,7 @@ def test_what_confines_git_on_the_host_lets_it_truncate_nothing(emptied, ws):
     assert emptied() == set(WAYS)
 
 
+@pytest.mark.root
 def test_the_filter_for_an_old_landlock_leaves_it_only_the_opens_for_writing(emptied, ws):
     compiled = filters.truncation_filter()
     subprocess.run(program("truncate", ws), check=True, preexec_fn=lambda: seccomp.load(compiled))

@@ -29,10 +29,13 @@ def activated(top, options, **env):
 
 
 @pytest.mark.parametrize("abstract", [False, True])
+@pytest.mark.root
 def test_the_daemon_serves_the_socket_that_it_is_handed_and_reports_each_state(top, ws, abstract):
     address = f"{'@' * abstract}{top}/notify"
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
         manager.bind(address.replace("@", "\0"))
+        if not abstract:
+            os.chmod(address, 0o777)  # as systemd has it
         manager.settimeout(120)
 
         def hears(*unheeded):
@@ -47,11 +50,12 @@ def test_the_daemon_serves_the_socket_that_it_is_handed_and_reports_each_state(t
                 assert ok(box.run(["echo", "hello"])) == "hello\n"
             assert hears() == "WATCHDOG=1"
 
-            assert address.encode() in Path(f"/proc/{daemon.pid}/environ").read_bytes()
-            launchers = support.children(daemon.pid)
+            assert address.encode() in Path(f"/proc/{daemon.pid}/cmdline").read_bytes()
+            launchers = support.children(support.daemon_of(daemon.pid))
             assert len(launchers) == 2
             for launcher in launchers:
-                assert address.encode() not in Path(f"/proc/{launcher}/environ").read_bytes()
+                for given in ("environ", "cmdline"):
+                    assert address.encode() not in Path(f"/proc/{launcher}/{given}").read_bytes()
                 held = set()
                 for fd in Path(f"/proc/{launcher}/fd").iterdir():
                     with contextlib.suppress(FileNotFoundError):  # it passes on those of a spare sandbox meanwhile
@@ -93,3 +97,19 @@ os.system("env")
     env = {"LISTEN_PID": "1", "LISTEN_FDS": "1", "WATCHDOG_PID": "1", "WATCHDOG_USEC": "9", "NOTIFY_SOCKET": "/absent"}
     said = subprocess.check_output([support.INTENTCAGE[0], "-Pc", source], env={**env, "OTHER": "1"}, text=True)
     assert said.startswith("None None None\n") and [name for name in (*env, "OTHER") if name in said] == ["OTHER"]
+
+
+@pytest.mark.root
+def test_the_daemon_takes_the_journal_for_its_own_if_systemd_has_started_its_monitor(top):
+    """In a mount namespace, where the test's socket takes the journal's place."""
+    (top / "journal").mkdir()
+    start = f"""mount -t tmpfs none /run; mkdir /run/systemd; ln -s {top}/journal /run/systemd/journal
+        JOURNAL_STREAM=$(stat -Lc %d:%i /proc/$$/fd/2)
+        export JOURNAL_STREAM SYSTEMD_EXEC_PID=$$; exec "$@" """
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as journal, pytest.MonkeyPatch.context() as patch:
+        journal.bind(str(top / "journal/socket"))
+        journal.settimeout(60)
+        patch.setattr(support, "INTENTCAGE", ["unshare", "-m", "sh", "-ec", start, "sh", *support.INTENTCAGE])
+        with support.daemon(top / "socket", "--log", top / "log"), Client.connect(top / "socket") as cage:
+            cage.reload()
+            assert b"INTENTCAGE_EVENT=" in journal.recv(1 << 16)

@@ -81,6 +81,7 @@ def test_a_trial_sees_reads_that_the_rules_in_force_would_not_trap_and_trees_tha
     assert f"{top}/tools/kit" in summary
 
 
+@pytest.mark.root
 def test_hosts_approvals_shorter_leases_and_a_required_isolation_are_judged(top, ws, log):
     (top / "next.toml").write_text(
         f'{START}[sandbox]\nisolation = "vm"\n[intent.site]\nconnect = ["api.test"]\napproval = true\n'
@@ -103,6 +104,7 @@ def test_hosts_approvals_shorter_leases_and_a_required_isolation_are_judged(top,
     ]
 
 
+@pytest.mark.root
 def test_a_file_that_is_held_open_and_a_large_upload_differ_and_request_rules_are_named(cli, top, ws):
     def rules(name, site, notes):
         (top / name).write_text(

@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-from intentcage.daemon.files.tree import closing
 from intentcage.daemon.files.writer import spare_in
+from intentcage.kernel.files import closing
 
 
 def put(ws, content, *, replacing):

@@ -19,6 +19,7 @@ from tests.disks import tmpfs
 
 IN_UNMOUNT = 0x2000
 PATIENCE = 20
+_ITS_OWN = re.compile(r"(/daemon|/intentcage-[\d-]+)?")  # the monitor's cgroup, and the daemon's inside it
 FORKED_AHEAD = 3  # a job, a tracer and a keeper
 
 
@@ -71,6 +72,7 @@ class Rig:
             self.daemon = subprocess.Popen(marked, stdin=subprocess.DEVNULL, stdout=stderr, stderr=stderr)
         self._pids.append(self.daemon.pid)
         support.eventually(lambda: said.read_bytes().count(b"listening on") == len(self._pids), 60)
+        self.inner = support.daemon_of(self.daemon.pid)
         self.serves()
         if len(self._pids) == 1:
             support.eventually(lambda: self.having("broker") and len(self.having("idle")) == FORKED_AHEAD, PATIENCE)
@@ -116,7 +118,7 @@ class Rig:
             return named.get(status.partition("\n")[0].partition("\t")[2], "launcher")
         if "intentcage.daemon.linux.process.relay_launcher" in words:
             return "relay" if status.startswith("Name:\tintentcage-rela") else "relay-launcher"
-        return "daemon" if pid == self.daemon.pid else "other"
+        return {self.daemon.pid: "monitor", self.inner: "daemon"}.get(pid, "other")
 
     def having(self, role):
         """The oldest first, so a sandbox's comes before the spare hull's."""
@@ -141,14 +143,20 @@ class Rig:
     def _cgroups(self):
         pattern = rf"/intentcage-\d+-({'|'.join(map(str, self._pids))})-\d+(/.*)?$"
         matches = [re.search(pattern, folder) for folder, _, _ in os.walk("/sys/fs/cgroup")]
-        return [match.string for match in matches if match and (match[2] or int(match[1]) != self.daemon.pid)]
+        return [
+            match.string
+            for match in matches
+            if match and (not _ITS_OWN.fullmatch(match[2] or "") or int(match[1]) != self.daemon.pid)
+        ]
 
     def leftovers(self):
         """All that a daemon with no sandbox does not have. It may have one spare hull, which the log never names."""
         cgroups, logged = self._cgroups(), self.log.read_text(errors="replace")
         hulls = {found[1] for path in cgroups if (found := re.search(r"/([0-9a-f]{12})$", path))}
         spares = [each for each in hulls if each not in logged][:1]
-        expected = collections.Counter(["daemon", "launcher", "relay-launcher", *["init", "broker"] * len(spares)])
+        expected = collections.Counter(
+            ["monitor", "daemon", "launcher", "relay-launcher", *["init", "broker"] * len(spares)]
+        )
         expected["idle"] = FORKED_AHEAD
         return [
             *(f"a process is left: {role}" for role in collections.Counter(self.processes().values()) - expected),

@@ -85,7 +85,7 @@ def test_a_daemon_that_runs_out_of_descriptors_at_any_step_says_so_and_leaks_not
     with contextlib.closing(attempts(rig, "daemon")) as each:
         for client, ws, spare in each:
             try:
-                with short_of_descriptors(rig.daemon.pid, spare), client.sandbox(ws) as box:
+                with short_of_descriptors(rig.inner, spare), client.sandbox(ws) as box:
                     if not (result := box.run(["touch", "a", "unleased"], intents=["edit paths=a"])).killed:
                         break
                     errors.append(result.killed)
@@ -118,7 +118,7 @@ def test_a_frozen_sandbox_ends_although_the_daemon_has_no_descriptor_left(rig, w
     with Client.connect(rig.socket) as client:
         holding(box := client.sandbox(ws), ws)
         client.freeze(box.id)
-        with short_of_descriptors(rig.daemon.pid, 0):
+        with short_of_descriptors(rig.inner, 0):
             box.close()
             assert rig.having("command") == []
     assert settles(rig.leftovers) == []

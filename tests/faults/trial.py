@@ -13,8 +13,8 @@ from tests import support
 from tests.faults.controller import STEPS
 from tests.faults.rig import Workspace, settles
 
-VICTIMS = ("broker", "relay", "launcher", "relay-launcher", "client", "daemon", "init")
-SUPERVISORS = ("broker", "client", "daemon", "init")
+VICTIMS = ("broker", "relay", "launcher", "relay-launcher", "client", "daemon", "monitor", "init")
+SUPERVISORS = ("broker", "client", "daemon", "monitor", "init")
 MOST_LATE = 5  # seconds from a deadline to the last write. Ending a lease takes time, and much on a loaded machine
 
 
@@ -102,7 +102,7 @@ def trial(rig, victim, seed):
             wrong.append("the controller met an exception that is not an IntentcageError")
         if victim not in SUPERVISORS:
             wrong += [f"the sandbox failed: {each['failed']}" for each in said if "failed" in each]
-        if victim == "daemon":
+        if victim in ("daemon", "monitor"):
             rig.daemon.wait()
             rig.start()
         else:

@@ -10,7 +10,7 @@ import urllib.request
 import pytest
 
 from intentcage.client import Intent, IntentRefused
-from intentcage.kernel import sockets
+from intentcage.kernel.network import sockets
 from tests import support
 from tests.relay.internet import OTHER, V4, V6
 from tests.support import eventually, host, major, ok, py, records, sh

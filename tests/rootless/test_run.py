@@ -10,7 +10,7 @@ import pytest
 
 from intentcage.daemon.linux.cgroups import groups as cgroups
 from intentcage.daemon.linux.cgroups import interface, no_cgroups
-from intentcage.daemon.linux.cgroups.hierarchies import own_folder, remove_tree
+from intentcage.kernel.cgroups import own_folder, remove_tree
 from tests import support
 from tests.relay.internet import internet
 from tests.rootless.plain import INTENTCAGE, WARNING

@@ -11,25 +11,27 @@ from tests.containment.world import World
 from tests.rootless.plain import INTENTCAGE
 from tests.support import PYTHON
 
-# What is left out needs root to set up, or looks at ids and limits that a plain user does not have.
-PARTS = {
-    "daemon/linux/test_lease_ending.py": "not deadline and not secret and not busy",
-    "daemon/linux/test_descriptors.py": "not privilege",
-    "daemon/linux/test_outside_trees.py": "not srv and (no_byte or severed or running_command or way_out)",
-    "containment/test_neighbours.py": "borrow or pid_1",
-    "broker/test_served.py": "",
-    "broker/test_written.py": "not staged and not secret_that_the_host",
-    "daemon/stores/history/test_others.py": "not merge and not last and not large",
-    "rootless/as_plain_user.py": "",
-}
+# scripts/test-plain runs all tests as a plain user who has a cgroup. These run with none.
+PARTS = (
+    "daemon/linux/test_lease_ending.py",
+    "daemon/linux/test_descriptors.py",
+    "daemon/linux/test_outside_trees.py",
+    "containment/test_neighbours.py",
+    "broker/test_served.py",
+    "broker/test_written.py",
+    "daemon/stores/history/test_others.py",
+    "rootless/as_plain_user.py",
+)
 KINDS = ("proc and dev", "set-uid", "outside", "own files", "floods")
 
 
 @pytest.mark.parametrize("part", PARTS)
 def test_it_holds_for_a_plain_user(plain, top, part):
     support.give_to_nobody(top)
-    options = "-q --noconftest -p tests.rootless.fixtures -p no:cacheprovider --tb=short --timeout=200".split()
-    done = plain.run([PYTHON, "-m", "pytest", *options, plain.folder / "tests" / part, "-k", PARTS[part]], top)
+    options = "-q -p no:cacheprovider --disable-warnings --tb=short --timeout=200".split()
+    done = plain.run(
+        [PYTHON, "-m", "pytest", *options, plain.folder / "tests" / part, "-m", "not root and not cgroup"], top
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     assert int(re.search(r"(\d+) passed", done.stdout)[1]) >= 5
 

@@ -9,7 +9,7 @@ import pytest
 
 from intentcage.broker import allowed, traps
 from intentcage.cli.main import parser
-from intentcage.daemon.main import DEFAULT_LOG
+from intentcage.daemon.start import DEFAULT_LOG
 from intentcage.policy.files.load import load
 from intentcage.protocol.framing import DEFAULT_SOCKET
 from tests.support import ROOT, as_nobody, host
@@ -46,7 +46,7 @@ def root(top):
 
 def test_systemd_analyze_verify_is_clean(root):
     shutil.copytree("/lib/systemd/system", root / "lib/systemd/system", symlinks=True)
-    host(root, "install -D /bin/true opt/intentcage/bin/intentcage")
+    host(root, "install -D /bin/true opt/intentcage/bin/intentcage; install -D /bin/true usr/bin/setpriv")
     verify = ["systemd-analyze", "verify", f"--root={root}", "intentcage.service", "intentcage.socket"]
     assert run(*verify) == (0, "")
     (root / UNITS / "intentcage.service").write_text(SERVICE.replace("ProtectSystem", "ProtectSytsem"))
@@ -55,7 +55,7 @@ def test_systemd_analyze_verify_is_clean(root):
 
 def test_the_groups_the_log_and_the_socket_are_set_up(root):
     groups = dict(re.findall(r"(?m)^([\w-]+):x:(\d+):", (root / "etc/group").read_text()))
-    assert groups.keys() == {"intentcage", "intentcage-operators"}
+    assert groups.keys() == {"intentcage", "intentcage-operators", "intentcage-daemon"}
     status = (root / DEFAULT_LOG[1:]).stat()
     assert (status.st_mode & 0o777, status.st_uid, status.st_gid) == (0o640, 0, int(groups["intentcage-operators"]))
     assert (root / "etc/intentcage/environment").stat().st_mode & 0o777 == 0o600
@@ -67,7 +67,10 @@ def test_the_units_commands_and_rules_are_ones_that_intentcage_takes(root):
     started = parser(["daemon"]).parse_args(setting("ExecStart")[1:])
     assert "edit" in load((root / started.rules[1:]).read_bytes(), started.rules).intents
     assert f"\n{started.operators}:" in "\n" + (root / "etc/group").read_text()
-    assert parser(["reload"]).parse_args(setting("ExecReload")[1:]).subcommand == "reload"
+    assert re.match(rf"{started.user}:x:[1-9]", (root / "etc/passwd").read_text())
+    *as_user, program, subcommand = setting("ExecReload")
+    assert (program, parser(["reload"]).parse_args([subcommand]).subcommand) == (setting("ExecStart")[0], "reload")
+    assert as_user[:3] == ["setpriv", "--reuid", started.user] and started.operators in as_user
 
 
 def test_the_units_filter_refuses_no_call_that_a_sandbox_allows_or_traps():
@@ -95,7 +98,7 @@ def test_a_second_install_changes_nothing_and_never_the_operators_files(root):
 def test_an_uninstall_leaves_only_the_rules_the_log_and_the_groups(root):
     for _ in range(2):
         install(root, "--uninstall")
-    left = {name for name in files(root) if not re.fullmatch(r"etc/(group|gshadow|\.pwd\.lock)-?", name)}
+    left = {name for name in files(root) if not re.fullmatch(r"etc/(group|gshadow|passwd|shadow|\.pwd\.lock)-?", name)}
     assert left == {"etc/intentcage/rules.toml", "etc/intentcage/environment", DEFAULT_LOG[1:]}
 
 

@@ -16,7 +16,7 @@ import pytest
 
 from intentcage.client import Client, IntentcageError
 from intentcage.protocol.framing import DEFAULT_SOCKET
-from tests import support
+from tests import census, support
 from tests.support import alive, host, ok, py, records, sh
 
 assert Path("/etc/systemd/system/lane.service").exists(), "run these with scripts/test-vm"
@@ -39,8 +39,10 @@ def run(user, script, cwd=None):
     entry = pwd.getpwnam(user)
     ids = {"user": user, "group": entry.pw_gid, "extra_groups": os.getgrouplist(user, entry.pw_gid)}
     env = {"PATH": f"{support.SYSTEM_PATH}:/usr/sbin", "HOME": entry.pw_dir, "LANG": "C.UTF-8"}
+    os.makedirs(project := f"{entry.pw_dir}/project", exist_ok=True)
+    os.chown(project, entry.pw_uid, entry.pw_gid)
     streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    return subprocess.run(sh(script), cwd=cwd or entry.pw_dir, env=env, **ids, **streams)
+    return subprocess.run(sh(script), cwd=cwd or project, env=env, **ids, **streams)
 
 
 def passes(user, script, cwd=None):
@@ -180,7 +182,7 @@ def test_a_daemon_that_is_killed_or_hangs_is_replaced_and_nothing_of_it_is_left(
     box.spawn(["sleep", "900"], intents=["edit paths=a"])
     command, pid, mounts = first_process(cage, box), show("MainPID"), Path("/proc/1/mountinfo").read_text()
     assert box.id in Path(f"/proc/{command}/cgroup").read_text()
-    os.kill(int(pid), number)
+    os.kill(int(pid) if number == signal.SIGKILL else support.daemon_of(int(pid)), number)
     eventually(lambda: not alive(command))
     eventually(lambda: show("MainPID") != pid and show("ActiveState") == "active")
     assert f"Failed with result '{why}'" in [message for message in messages() if "Failed with" in message][-1]
@@ -196,7 +198,7 @@ def test_a_daemon_that_runs_feeds_its_watchdog():
 
 def test_a_sandbox_is_frozen_in_the_units_own_cgroup(cage, box):
     command = box.spawn(["cat"])
-    (group,) = CGROUP.rglob(box.id)
+    (group,) = CGROUP.rglob(f"{box.id}/work")
     passes("watcher", f"intentcage freeze {box.id}")
     assert "frozen 1" in (group / "cgroup.events").read_text()
     cage.thaw(box.id)
@@ -228,6 +230,19 @@ def test_the_hardening_binds_the_daemon():
     assert "/dev/vda: Operation not permitted" in run("root", joined).stdout
 
 
+def test_only_the_monitor_is_roots_while_a_member_works():
+    with support.scratch("/home/member") as folder:
+        host(folder, "chown member: .")
+        script = "intentcage run -i 'edit paths=a' -- sh -c 'touch a; cat'"
+        as_member = ["runuser", "-u", "member", "--", *sh(script)]
+        with subprocess.Popen(as_member, cwd=folder, stdin=subprocess.PIPE) as working:
+            eventually((folder / "a").exists)
+            owners = census.owners(census.family(monitor := int(show("MainPID"))))
+            working.communicate()
+    assert [pid for pid, uid in owners.items() if uid == 0] == [monitor] and len(owners) > 6
+    assert owners[support.daemon_of(monitor)] == pwd.getpwnam("intentcage-daemon").pw_uid
+
+
 def test_a_sandbox_gets_nothing_of_systemds_and_its_forbidden_calls_are_still_logged(box):
     assert not {"NOTIFY_SOCKET", "LISTEN_FDS", "WATCHDOG_USEC"} & set(ok(box.run(sh("env | cut -d= -f1"))).split())
     assert ok(box.run(sh("ls /proc/$$/fd"))).split() == ["0", "1", "2"]
@@ -238,7 +253,8 @@ def test_a_sandbox_gets_nothing_of_systemds_and_its_forbidden_calls_are_still_lo
 def test_a_workspace_can_lie_wherever_users_keep_files_also_on_a_later_mount(parent):
     with support.scratch(parent) as folder, contextlib.ExitStack() as stack:
         if parent == "/media":
-            host("/", f"mount -t tmpfs later {folder}")
+            later = stack.enter_context(support.scratch("/var/tmp"))  # on Linux 6.1 a tmpfs cannot be idmapped
+            host("/", f"mount --bind {later} {folder}")
             stack.callback(host, "/", f"umount --lazy {folder}")
         host(folder, "chown member: .")
         passes("member", "intentcage run -i 'edit paths=a' -- sh -c 'echo hi > a; ! touch b'", folder)

@@ -70,6 +70,7 @@ os.execve(m, ['echo', 'ran'], {})"""),
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
+@pytest.mark.root
 def test_a_program_cannot_tell_the_sandbox_from_the_bare_kernel(cage, top, ws, name):
     (top / "bare").mkdir()
     give_to_nobody(top)

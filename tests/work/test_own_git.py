@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from intentcage.daemon.git import confined_git
-from tests.support import GIT, NOBODY, eventually, host, major, ok, sh
+from tests.support import GIT, NOBODY, eventually, host, major, ok, records, sh
 
 NAME = "[user]\nname = t\nemail = t@example.com\n"
 ALL = ["commit", "edit paths=**"]
@@ -21,6 +21,7 @@ def home(top, monkeypatch):
 
 @pytest.mark.parametrize("options", ["", "-c index.version=4"])
 @pytest.mark.parametrize("owner", [0, NOBODY])
+@pytest.mark.root
 def test_git_reads_no_untouched_file_inside_or_afterwards(cage, ws, options, owner):
     git = f"{GIT} -c safe.directory=* {options}"
     opened = f"strace -f -e trace=openat {git} status -s 2>&1 | grep -c '\"[ab]\"' || true"
@@ -35,11 +36,14 @@ def test_git_reads_no_untouched_file_inside_or_afterwards(cage, ws, options, own
     assert ok(result) == " M a\n D b\n?? c\n"  # same size and time, and git still sees it
 
 
-def test_the_systems_files_are_roots_and_give_no_right_for_that(box, top):
+@pytest.mark.root
+def test_the_systems_files_are_roots_and_give_no_right_for_that(box, log):
     assert ok(box.run(sh("stat -c %U:%G / /etc /etc/passwd /usr/bin/env | uniq"))) == "root:root\n"
     assert box.run(["cat", "/etc/shadow"]).exit_code
     ok(box.run(sh("cp -a /etc/passwd . && ! chown root passwd"), intents=["edit paths=**"]))
-    assert ok(box.run(["awk", "$1 == 0 {print $2}", "/proc/self/uid_map"])) not in ("0\n", "")
+    box.spawn(["cat"])
+    pid = records(log, "command.started")[-1]["pid"]
+    assert host("/", f"awk '$1 == 0 {{print $2}}' /proc/{pid}/uid_map") not in ("0\n", "")
 
 
 def test_the_callers_settings_hold_and_their_logins_stay_outside(cage, home, ws):

@@ -64,6 +64,7 @@ def test_node_and_npm(box, ws):
 
 
 @pytest.mark.parametrize("copy", ["mkdir to; tar c -C from . | tar xp -C to", "rsync -aH from/ to/", "cp -a from to"])
+@pytest.mark.root
 def test_a_tree_is_copied_exactly(box, ws, copy):
     host(
         ws,

@@ -35,6 +35,7 @@ def works(cage, folder, **keywords):
 
 
 @pytest.mark.parametrize("parent", ["/tmp", "/var/tmp", "/dev/shm", "/home", "/root", "/srv", "/usr/src"])
+@pytest.mark.root
 def test_a_workspace_may_lie_anywhere(cage, parent):
     with scratch(parent) as folder:
         works(cage, folder)
@@ -54,6 +55,7 @@ def test_a_workspace_may_be_reached_through_a_link(cage, top, ws):
 
 
 @pytest.mark.parametrize("owner", [(NOBODY, NOBODY), (4321, 0), (4321, 8765)])
+@pytest.mark.root
 def test_a_workspace_may_belong_to_any_user(cage, ws, owner):
     host(ws, f"chmod 700 .; echo old > other-group; chown {owner[0]}:{owner[1]} .; chown {owner[0]}:999 other-group")
     made = works(cage, ws)
@@ -62,6 +64,7 @@ def test_a_workspace_may_belong_to_any_user(cage, ws, owner):
         ok(box.run(sh("echo new > other-group"), intents=["edit paths=**"]))
 
 
+@pytest.mark.root
 def test_a_workspace_may_hold_another_mount(cage, ws):
     with mounted("tmpfs", ws / "inner"), cage.sandbox(ws) as box:
         assert box.run(["touch", "inner/f"]).exit_code
@@ -74,6 +77,7 @@ def test_a_workspace_may_hold_another_mount(cage, ws):
         assert (ws / "g").read_text() == "x\n" and os.path.ismount(ws / "inner")
 
 
+@pytest.mark.root
 def test_without_an_idmap_the_sandbox_runs_as_the_owner_and_never_as_root(cage, top, log):
     with mounted("ramfs", top / "ram") as folder:
         with pytest.raises(IntentcageError, match="would have to run as root"):
@@ -95,6 +99,7 @@ def test_a_place_that_the_sandbox_needs_is_no_workspace(cage, path):
         cage.sandbox(path)
 
 
+@pytest.mark.root
 def test_a_caller_uses_only_what_it_could_use_itself(served, cage, top, ws):
     host(top, "mkdir -m 700 closed; mkdir own; echo root > ws/private; chmod 600 ws/private; echo x > ws/public")
     give_to_nobody(top / "own")

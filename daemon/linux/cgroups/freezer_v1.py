@@ -5,15 +5,17 @@ import os
 import subprocess
 from collections.abc import Collection
 
-from intentcage.daemon.linux.cgroups.hierarchies import CgroupFolder, kill_frozen, remove_tree
+from intentcage.kernel import credentials
+from intentcage.kernel.cgroups import CgroupFolder, kill_frozen, remove_tree
 
 # On v1 not even SIGKILL ends a frozen process. So while a sandbox is frozen, this waits for the daemon's death.
 _GUARD = 'read -r _; while read -r pid; do kill -9 "$pid"; done <cgroup.procs; echo THAWED >freezer.state'
 
 
 class FreezerV1:
-    def __init__(self, folder: CgroupFolder, sandbox: CgroupFolder) -> None:
+    def __init__(self, folder: CgroupFolder, sandbox: CgroupFolder, uid: int) -> None:
         """`sandbox` is the cgroup whose children list the processes of the commands."""
+        self._uid = uid
         self._outer = folder
         self._inner = folder.inside("frozen")
         self._sandbox = sandbox
@@ -41,10 +43,10 @@ class FreezerV1:
         tried = set(self._inner.words("cgroup.procs"))
         while new := self._processes() - tried:
             tried |= new
-            _move(new, self._inner)
+            self._move(new, self._inner)
         # A pid can be another's between being listed and being moved.
         if strangers := set(self._inner.words("cgroup.procs")) - self._processes():
-            _move(strangers, CgroupFolder(os.path.dirname(os.path.dirname(self._outer.path)), False))
+            self._move(strangers, CgroupFolder(os.path.dirname(os.path.dirname(self._outer.path)), False))
 
     def is_complete(self) -> bool:
         return self._inner.words("freezer.state") == ["FROZEN"]
@@ -55,7 +57,7 @@ class FreezerV1:
 
     def let_go(self, killed: Collection[int]) -> None:
         """Thaw only these, so that they can die."""
-        _move(set(map(str, killed)) & set(self._inner.words("cgroup.procs")), self._outer)
+        self._move(set(map(str, killed)) & set(self._inner.words("cgroup.procs")), self._outer)
 
     def abandon(self) -> None:
         """Have the guard kill all that is frozen. This takes no descriptor."""
@@ -73,8 +75,8 @@ class FreezerV1:
         self._dismiss_guard()
         remove_tree(self._outer.path)
 
-
-def _move(pids: Collection[str], folder: CgroupFolder) -> None:
-    for pid in pids:
-        with contextlib.suppress(ProcessLookupError):
-            folder.write("cgroup.procs", pid)
+    def _move(self, pids: Collection[str], folder: CgroupFolder) -> None:
+        with credentials.passing_for(self._uid):
+            for pid in pids:
+                with contextlib.suppress(ProcessLookupError, PermissionError):  # it has gone, or is a stranger's now
+                    folder.write("cgroup.procs", pid)

@@ -12,33 +12,21 @@ import os
 import time
 
 from intentcage.daemon.linux.cgroups.freezer_v1 import FreezerV1
-from intentcage.daemon.linux.cgroups.hierarchies import (
-    ENABLE,
-    CgroupFolder,
-    name_of,
-    own_folder,
-    parent_on_v2,
-    remove_tree,
-    sweep,
-)
-from intentcage.kernel import processes
+from intentcage.kernel import cgroups, credentials, processes
+from intentcage.kernel.cgroups import CONTROLLERS, ENABLE, ON_DEMAND, CgroupFolder, name_of, remove_tree
 from intentcage.kernel.processes import pidfd_open
 from intentcage.policy.rules import Limits, Rules
 from intentcage.protocol.errors import IntentcageError
 
-CONTROLLERS = ("memory", "cpu", "pids")
-
 _AT_ONCE = 256  # descriptors for processes that are being killed
 _PERIOD = 100_000
-_ON_DEMAND = ("freezer", "cpuacct")  # what every v2 cgroup can do takes these hierarchies on v1
 _FREEZING_SECONDS = 1
 _LEAVING_SECONDS = 1
 _WORK, _HELPERS = "work", "helpers"
 
 
 def _door(folder: CgroupFolder, stack: contextlib.ExitStack) -> int:
-    """On v1, `tasks` spares the kernel a global lock."""
-    fd = os.open(f"{folder.path}/{'cgroup.procs' if folder.v2 else 'tasks'}", os.O_WRONLY)
+    fd = os.open(f"{folder.path}/{folder.door}", os.O_WRONLY)
     stack.callback(os.close, fd)
     return fd
 
@@ -62,29 +50,22 @@ class DaemonCgroup(Cgroup):
     def __init__(self) -> None:
         """Call this before the daemon has a child or a thread."""
         try:
-            own = {name: own_folder(name) for name in CONTROLLERS}
-            on_v2 = [name for name, (folder, _) in own.items() if folder.v2]
-            parents = {name: folder for name, (folder, _) in own.items()}
-            if on_v2:
-                parents |= dict.fromkeys(on_v2, parent_on_v2(*own[on_v2[0]], on_v2))
-            self._on_demand: dict[str, CgroupFolder] = {}
-            for name in _ON_DEMAND:
-                with contextlib.suppress(IntentcageError):
-                    if not (folder := own_folder(name)[0]).v2:
-                        self._on_demand[name] = folder
-            for parent in [*self._on_demand.values(), *set(parents.values())]:  # what is frozen holds the others
-                sweep(parent)
+            parents = cgroups.parents()
+            self._on_demand = {name: parents.pop(name) for name in ON_DEMAND if name in parents}
             super().__init__({name: parent.inside(name_of(os.getpid())) for name, parent in parents.items()})
-            for name in on_v2:
-                self.folders[name].write(ENABLE, "+" + name)
+            for name, folder in self.folders.items():
+                if folder.v2:
+                    folder.write(ENABLE, "+" + name)
+        except cgroups.Unusable as problem:
+            raise IntentcageError(str(problem)) from None
         except OSError as problem:
             raise IntentcageError(f"cannot make a cgroup, so limits cannot be set: {problem}") from None
 
     def check(self, rules: Rules) -> list[str]:
         return []
 
-    def for_sandbox(self, name: str) -> "SandboxCgroup":
-        return SandboxCgroup(self, name)
+    def for_sandbox(self, name: str, uid: int) -> "SandboxCgroup":
+        return SandboxCgroup(self, name, uid)
 
     def on_v1(self, controller: str) -> CgroupFolder:
         """Our cgroup in a hierarchy that few sandboxes need, made when the first one does."""
@@ -96,7 +77,8 @@ class DaemonCgroup(Cgroup):
 
 
 class SandboxCgroup(Cgroup):
-    def __init__(self, daemon: DaemonCgroup, name: str) -> None:
+    def __init__(self, daemon: DaemonCgroup, name: str, uid: int) -> None:
+        self.uid = uid
         self._whole = whole = daemon.folders["cpu"].inside(name)
         os.mkdir(whole.path, 0o755)
         folders = {controller: self._for_work(daemon.folders[controller].inside(name)) for controller in CONTROLLERS}
@@ -156,7 +138,7 @@ class SandboxCgroup(Cgroup):
         if pids.v2:
             pids.write("cgroup.freeze", 1)
         else:
-            self._freezer = self._freezer or FreezerV1(self._daemon.on_v1("freezer").inside(self._name), pids)
+            self._freezer = self._freezer or FreezerV1(self._daemon.on_v1("freezer").inside(self._name), pids, self.uid)
             self._freezer.freeze()
         self.frozen = True
         deadline = time.monotonic() + _FREEZING_SECONDS
@@ -269,7 +251,8 @@ class CommandCgroup:
         return self._refused
 
     def doors(self, stack: contextlib.ExitStack) -> list[int]:
-        return [_door(folder, stack) for folder in (self._folder, *self._others)]
+        with contextlib.nullcontext() if self._folder.v2 else credentials.passing_for(self._sandbox.uid):
+            return [_door(folder, stack) for folder in (self._folder, *self._others)]
 
     def _listed(self, name: str) -> list[int]:
         return [int(word) for word in self._folder.members(name)]

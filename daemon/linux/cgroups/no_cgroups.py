@@ -29,7 +29,7 @@ class NoDaemonGroup:
     def __init__(self, reason: str) -> None:
         self.lacking: str | None = reason
 
-    def for_sandbox(self, name: str) -> "NoSandboxGroup":
+    def for_sandbox(self, name: str, uid: int) -> "NoSandboxGroup":
         return NoSandboxGroup()
 
     def remove(self) -> None:

@@ -8,7 +8,7 @@ import os
 import subprocess
 import time
 
-from intentcage.daemon.linux.cgroups.groups import CONTROLLERS
+from intentcage.kernel.cgroups import CONTROLLERS
 from intentcage.kernel.files import read_small
 from intentcage.protocol.words import printable
 

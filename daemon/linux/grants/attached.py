@@ -6,8 +6,10 @@ import stat
 from collections.abc import Iterator
 
 from intentcage.daemon.linux.tree.layout import make_way
-from intentcage.kernel import files, mounts, namespaces
-from intentcage.kernel.empty_root import cover_with_tmpfs
+from intentcage.kernel import files, inodes, mounts, namespaces
+from intentcage.kernel.mounts import cover_with_tmpfs
+
+_REMOVED = b" (deleted)"
 
 
 @contextlib.contextmanager
@@ -32,7 +34,7 @@ class Attached:
     def __init__(self, namespace: int, path: bytes, tree: int, proc: int) -> None:
         self.namespace = namespace
         self.path = path
-        self.mount_ids = {files.mount_id(tree)}
+        self.mount_ids = {inodes.mount_id(tree)}
         mounted = _mounted(proc)
         while more := {mount.id for mount in mounted if mount.parent in self.mount_ids} - self.mount_ids:
             self.mount_ids |= more
@@ -73,13 +75,16 @@ class Attached:
                     return False
         return True
 
-    def is_mapped_by(self, thread: int) -> bool:
+    def is_mapped_by(self, thread: int, *, removed: bool = False) -> bool:
         """/proc/PID/maps names no mount, but its paths start at the reader's root if they lie beneath that.
 
         So we read it from outside and from a root in this tree. Only the paths of files in this tree differ.
+        With `removed`, only files that have lost their name count.
         """
         with contextlib.suppress(OSError), open(f"/proc/{thread}/maps", "rb", buffering=0) as file:
             outside = _mapped_paths(file.read())
+            if not (outside := {key: path for key, path in outside.items() if not removed or path.endswith(_REMOVED)}):
+                return False
             with _inside(self.namespace) as proc:
                 points = [mount.point for mount in _mounted(proc) if mount.id in self.mount_ids]
                 if not points:
@@ -112,6 +117,6 @@ def _mapped_paths(maps: bytes) -> dict[tuple[bytes, bytes], bytes]:
 def _mount_at(path: bytes) -> int:
     fd = os.open(path, os.O_PATH | os.O_NOFOLLOW)
     try:
-        return files.mount_id(fd)
+        return inodes.mount_id(fd)
     finally:
         os.close(fd)

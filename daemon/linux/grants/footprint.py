@@ -16,7 +16,7 @@ from intentcage.daemon.linux.grants.attached import Attached
 from intentcage.daemon.linux.grants.holdings import Holdings
 from intentcage.daemon.linux.tree.host_trees import HostTrees, outermost
 from intentcage.daemon.sandbox.backend import Space
-from intentcage.kernel import files, mounts, processes
+from intentcage.kernel import files, inodes, mounts, processes
 from intentcage.policy import neighbours
 from intentcage.policy.patterns import is_under
 
@@ -26,6 +26,7 @@ _INODE_BYTES = 1024  # so that empty files count too
 _DEEPEST = 256
 _COARSE_CLOCK = 0.02  # files get their times from a clock that lags by a tick
 _FULL = 1 << 16
+_UNKNOWN = 1 << 62  # so the fall of the free space decides
 _GONE = (FileNotFoundError, NotADirectoryError)
 
 
@@ -50,7 +51,7 @@ class Footprint:
             self._paths = {workspace if is_under(p, workspace) else os.path.dirname(p) for p in self._paths}
 
     @contextlib.contextmanager
-    def _nearest(self, path: bytes) -> Iterator[tuple[bytes, int]]:
+    def _nearest(self, path: bytes, *, to_count: bool = False) -> Iterator[tuple[bytes, int]]:
         """Pins the path or, if there is none, the nearest above. The workspace is the one that the sandbox sees."""
         workspace = self._host_trees.places.workspace
         with contextlib.ExitStack() as stack:
@@ -58,6 +59,7 @@ class Footprint:
             root = self._host_trees.workspace
             if not is_under(path, workspace):
                 top = b"/"
+                stack.enter_context(self._host_trees.caller.acting())
                 root = os.open("/", os.O_PATH)
                 stack.callback(os.close, root)
             fd = root
@@ -66,7 +68,9 @@ class Footprint:
                     stack.callback(os.close, fd := files.pin_beneath(root, path[len(top) :].lstrip(b"/")))
                     break
                 except OSError as problem:
-                    if problem.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
+                    if problem.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM) or (
+                        to_count and problem.errno == errno.EACCES
+                    ):
                         raise
                     path = os.path.dirname(path)
             yield path, fd
@@ -77,12 +81,15 @@ class Footprint:
     async def count(self) -> int:
         groups = list(self._holdings.groups().values())
         attached = [each for lease in self._holdings.leases.values() if lease.rights.write for each in lease.attached]
-        return await trio.to_thread.run_sync(self._count, groups, attached)
+        try:
+            return await trio.to_thread.run_sync(self._count, groups, attached)
+        except PermissionError:  # commands may be able to write where we cannot look
+            return _UNKNOWN
 
     def _space(self) -> dict[int, Space]:
         if new := self._unprobed:
-            with open("/proc/self/mountinfo", "rb") as file:
-                points = [mount.point for mount in mounts.parse_mountinfo(file.read())]
+            with self._host_trees.caller.seeing():
+                points = [mount.point for mount in mounts.own_mounts()]
             new = new | {point for point in points if any(is_under(point, place) for place in new)}
         found = {}
         probes = set()
@@ -99,6 +106,8 @@ class Footprint:
     def _count(self, groups: list[CommandGroup], attached: list[Attached]) -> int:
         """The blocks, not the lengths, of the leased files that have changed since the sandbox began."""
         with self._tracing:  # looking at a held file pins its mount, which must not happen during a severing
+            if _has_hidden_file(groups, attached):
+                return _UNKNOWN
             nameless = list(_nameless(groups, {id for each in attached for id in each.mount_ids}))
         total = 0
         seen = set()
@@ -116,7 +125,7 @@ class Footprint:
             yield from _walk(self._host_trees.workspace, b".", _DEEPEST)
             return
         parent, own = os.path.split(place)
-        with self._nearest(parent) as (path, folder), contextlib.suppress(*_GONE):
+        with self._nearest(parent, to_count=True) as (path, folder), contextlib.suppress(*_GONE):
             for name in os.listdir(files.own_path(folder)) if path == parent else ():
                 if name == own or neighbours.is_nameless(name) or (own in name and own in neighbours.originals(name)):
                     yield from _walk(folder, name, _DEEPEST)
@@ -136,19 +145,22 @@ def _walk(folder: int, name: bytes, depth: int) -> Iterator[os.stat_result]:
                 os.close(fd)
 
 
+def _has_hidden_file(groups: list[CommandGroup], attached: list[Attached]) -> bool:
+    """A leased file that has been removed, and is still mapped. Only the host's root could learn its size."""
+    pids = [pid for group in groups for pid in group.processes()]
+    return any(tree.is_mapped_by(pid, removed=True) for pid in pids for tree in attached)
+
+
 def _nameless(groups: list[CommandGroup], mount_ids: Collection[int]) -> Iterator[os.stat_result]:
-    """Leased files that have been removed, and are still open or mapped."""
+    """Leased files that have been removed, and are still open."""
     for group in groups:
         last = 0
         for thread in group.threads():
             if last and processes.share_descriptors(thread, last):
                 continue
             last = thread
-            links = [f"fd/{number}" for number, _ in holders.descriptors(thread, holders.Grip(mount_ids))]
-            with contextlib.suppress(OSError):
-                links += [f"map_files/{name}" for name in os.listdir(f"/proc/{thread}/map_files")]
-            for link in links:
+            for number, _ in holders.descriptors(thread, holders.Grip(mount_ids)):
                 with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
-                    stack.callback(os.close, fd := os.open(f"/proc/{thread}/{link}", os.O_PATH))
-                    if files.mount_id(fd) in mount_ids and not (status := os.fstat(fd)).st_nlink:
+                    stack.callback(os.close, fd := os.open(f"/proc/{thread}/fd/{number}", os.O_PATH))
+                    if inodes.mount_id(fd) in mount_ids and not (status := os.fstat(fd)).st_nlink:
                         yield status

@@ -14,17 +14,25 @@ import termios
 import threading
 
 from intentcage.broker.messages import DESCRIPTORS
-from intentcage.daemon.caller import ACTING_ID, Caller
+from intentcage.daemon.caller import Caller
+from intentcage.daemon.host import host
 from intentcage.daemon.linux.grants.attached import Attached
 from intentcage.daemon.linux.tree.host_trees import HostTrees
-from intentcage.kernel import files, mounts, sockets
-from intentcage.kernel.privilege import PRIVILEGE
+from intentcage.kernel import files, inodes, mounts
+from intentcage.kernel.network import sockets
+from intentcage.monitor.ids import ACTING_ID
 from intentcage.policy.intents import Handover, Refusal, Rights
 from intentcage.policy.rules import Access
 
 _MODES = {os.O_RDONLY: {Access.READ}, os.O_WRONLY: {Access.WRITE}, os.O_RDWR: {Access.READ, Access.WRITE}}
 _CHUNK = 1 << 16
 _LAST_BYTES_SECONDS = 1.0
+
+
+def _is_same(path: bytes, status: os.stat_result) -> bool:
+    with contextlib.suppress(OSError):
+        return os.path.samestat(os.stat(path), status)
+    return False
 
 
 def _directions(fd: int, host_trees: HostTrees, rights: Rights, handover: Handover) -> set[Access]:
@@ -34,10 +42,10 @@ def _directions(fd: int, host_trees: HostTrees, rights: Rights, handover: Handov
     network = kind == stat.S_IFSOCK and sockets.domain(fd) in (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6)
     if flags & os.O_PATH or not (network or kind in (stat.S_IFREG, stat.S_IFIFO, stat.S_IFCHR)):
         raise Refusal(rights.rule, "fd must be an open file, pipe, terminal, or Unix or internet socket")
-    for path in host_trees.places.own_files:
-        with contextlib.suppress(OSError):
-            if os.path.samestat(os.stat(path), status):
-                raise Refusal("forbid.intentcage", "fd is one of intentcage's own files")
+    own_files = host_trees.places.own_files
+    with host_trees.caller.acting():
+        if os.readlink(files.own_path(fd)) in own_files or any(_is_same(path, status) for path in own_files):
+            raise Refusal("forbid.intentcage", "fd is one of intentcage's own files")
     possible = _MODES.get(flags & os.O_ACCMODE, set())
     wanted = set(handover.asked or handover.allowed & possible)
     if not wanted or not wanted <= possible:
@@ -76,12 +84,11 @@ class Handed:
         attributes = mounts.NOSUID | mounts.NODEV | mounts.NOEXEC | (0 if mode else mounts.RDONLY)
         # It may be a memfd or in another mount namespace, or the caller may have been given it and unable to open it.
         with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
-            stack.callback(os.close, source := PRIVILEGE.to_clone(self._theirs))
-            stack.callback(os.close, tree := mounts.clone(source, attributes))
+            stack.callback(os.close, tree := host().tree_of_given(caller.ticket, self._theirs))
+            mounts.restrict(tree, attributes)
             attached = Attached.alone(tree, self.path, empty)
             self._own(attached.namespace)
-            with caller.acting():
-                inner = os.open(files.own_path(tree), mode | fcntl.fcntl(self._theirs, fcntl.F_GETFL) & os.O_APPEND)
+            inner = host().reopen(caller.ticket, tree, mode | fcntl.fcntl(self._theirs, fcntl.F_GETFL) & os.O_APPEND)
             self._inner.callback(os.close, inner)
             os.lseek(inner, os.lseek(self._theirs, 0, os.SEEK_CUR), os.SEEK_SET)
             self._inner.callback(lambda: os.lseek(self._theirs, os.lseek(inner, 0, os.SEEK_CUR), os.SEEK_SET))
@@ -96,7 +103,7 @@ class Handed:
             inner, outer = os.pipe()[:: 1 if Access.READ in self.directions else -1]
             os.fchown(inner, *host_trees.identity.owner)
         self._own(inner)
-        self.streams.append((files.mount_id(inner), os.fstat(inner).st_ino))
+        self.streams.append((inodes.mount_id(inner), os.fstat(inner).st_ino))
         os.set_blocking(outer, False)
         try:
             if Access.READ in self.directions:
@@ -171,7 +178,7 @@ class _Pump:
 
     def _run(self, caller: Caller) -> None:
         try:
-            with contextlib.suppress(OSError), caller.acting(ACTING_ID):  # the other side has closed
+            with contextlib.suppress(OSError), caller.with_ids(ACTING_ID):  # the other side has closed
                 self._copy()
         finally:
             os.close(self._source)

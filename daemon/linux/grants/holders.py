@@ -7,8 +7,7 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from intentcage.daemon.linux.grants.attached import Attached
-from intentcage.kernel import files
-from intentcage.kernel.privilege import PRIVILEGE
+from intentcage.kernel import files, inodes
 from intentcage.kernel.processes import status_field
 from intentcage.policy.rules import Access
 
@@ -53,7 +52,7 @@ def _leads_into(link: str, grip: Grip) -> bool:
     except OSError:
         return False
     try:
-        return files.mount_id(fd) in grip.mount_ids
+        return inodes.mount_id(fd) in grip.mount_ids
     finally:
         os.close(fd)
 
@@ -63,12 +62,7 @@ def works_in(thread: int, grip: Grip) -> bool:
 
 
 def maps(thread: int, grip: Grip) -> bool:
-    if not PRIVILEGE.may_follow_mappings:
-        return any(tree.is_mapped_by(thread) for tree in grip.attached)
-    with contextlib.suppress(OSError):
-        folder = f"/proc/{thread}/map_files"
-        return any(_leads_into(f"{folder}/{name}", grip) for name in os.listdir(folder))
-    return False
+    return any(tree.is_mapped_by(thread) for tree in grip.attached)
 
 
 def has_descriptors_under_way(thread: int) -> bool:

@@ -2,17 +2,18 @@
 
 import contextlib
 import errno
+import functools
 import os
 import stat
 
 from intentcage.broker.messages import LeasedMount
 from intentcage.daemon.caller import Caller
+from intentcage.daemon.host import host
 from intentcage.daemon.linux import stand_in
 from intentcage.daemon.linux.grants.attached import Attached
 from intentcage.daemon.linux.tree import layout
 from intentcage.daemon.linux.tree.host_trees import HostTrees
 from intentcage.kernel import files, mounts
-from intentcage.kernel.privilege import PRIVILEGE
 from intentcage.policy.intents import Refusal, Rights
 from intentcage.policy.patterns import is_under
 from intentcage.protocol.words import shown
@@ -20,24 +21,20 @@ from intentcage.protocol.words import shown
 MOST_TREES = 64
 
 
-def pin_on_host(caller: Caller, path: bytes) -> int:
+def pin_on_host(caller: Caller, path: bytes, view: int | None = None) -> int:
     """Outside the workspace no link is followed: a command may have made it, and forbids know only the real path."""
-    root = os.open("/", os.O_PATH)
-    try:
-        with caller.acting():
-            return files.pin_beneath(root, path[1:])
-    finally:
-        os.close(root)
+    with caller.acting(view), files.closing(os.open("/", os.O_PATH)) as root:
+        return files.pin_beneath(root, path[1:])
 
 
-def _nearest_folder(host_trees: HostTrees, rights: Rights, path: bytes) -> tuple[bytes, int]:
+def _nearest_folder(host_trees: HostTrees, rights: Rights, path: bytes, view: int) -> tuple[bytes, int]:
     """The folder at `path` or, if there is none, the nearest one above."""
     if layout.is_reserved(path):
         raise Refusal(rights.rule, f"{shown(path)} cannot be leased whole: the sandbox needs that place itself")
     folder = path
     while folder != b"/":
         try:
-            fd = pin_on_host(host_trees.caller, folder)
+            fd = pin_on_host(host_trees.caller, folder, view)
         except OSError as problem:
             if problem.errno == errno.ELOOP:
                 raise Refusal(
@@ -53,15 +50,9 @@ def _nearest_folder(host_trees: HostTrees, rights: Rights, path: bytes) -> tuple
     raise Refusal(rights.rule, f"{shown(path)} cannot be leased: no folder above it exists but the root")
 
 
-def mount_inside(folder: bytes) -> bytes | None:
-    with open("/proc/thread-self/mountinfo", "rb") as file:
-        points = [mount.point for mount in mounts.parse_mountinfo(file.read())]
-    return next((point for point in points if point != folder and is_under(point, folder)), None)
-
-
 def _refuse_locked_mounts(rights: Rights, root: bytes) -> None:
     """A plain user may not part a mount of the host's from the one that it lies in, and so could unmount neither."""
-    if inner := mount_inside(root):
+    if inner := host().locked_mount_inside(root):
         raise Refusal(
             rights.rule,
             f"{shown(inner)} is a mount inside {shown(root)}, so without root the end of a lease there could not be "
@@ -85,13 +76,14 @@ class LeaseTrees:
         workspace = places.workspace
         if cause := stand_in.unwritable((pattern.prefix for pattern in rights.write), workspace):
             raise Refusal(rights.rule, cause)
+        view = functools.cache(lambda: host_trees.caller.view(stack))  # a new one has the mounts of now
         roots: dict[bytes, tuple[int, bool, bool]] = {}
         for writable, patterns in ((False, rights.read), (True, rights.write)):
             for prefix in {workspace if is_under(p.prefix, workspace) else p.prefix for p in patterns}:
                 root = workspace
                 source = host_trees.workspace
                 if prefix != workspace:
-                    root, source = _nearest_folder(host_trees, rights, prefix)
+                    root, source = _nearest_folder(host_trees, rights, prefix, view())
                     lent.callback(os.close, source)
                 whole = root == prefix or (root in roots and roots[root][2])  # or else only to make a name in it
                 roots[root] = source, writable, whole
@@ -99,9 +91,11 @@ class LeaseTrees:
                     raise Refusal(rights.rule, f"a lease reaches at most {MOST_TREES} folders outside the workspace")
         for root, (source, writable, whole) in roots.items():
             attributes = mounts.NOSUID | mounts.NODEV | (0 if writable else mounts.RDONLY)
-            if not PRIVILEGE.may_part_mounts:
-                _refuse_locked_mounts(rights, root)
-            tree, mapped = host_trees.identity.clone(source, attributes, recursive=whole)
+            _refuse_locked_mounts(rights, root)
+            try:
+                tree, mapped = host_trees.identity.clone(source, attributes, recursive=whole)
+            except PermissionError as problem:
+                raise Refusal(rights.rule, f"the caller cannot reach {shown(root)}: {problem.strerror}") from None
             lent.callback(os.close, tree)
             if writable and not mapped:
                 raise Refusal(rights.rule, f"{shown(root)} cannot be written: its file system has no idmapped mounts")

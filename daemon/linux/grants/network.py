@@ -12,11 +12,11 @@ import trio
 
 from intentcage.broker import allowed, filters
 from intentcage.broker import messages as broker
-from intentcage.daemon.caller import ACTING_ID, Caller
+from intentcage.daemon.caller import Caller
+from intentcage.daemon.host import host
 from intentcage.daemon.life import Life
 from intentcage.daemon.linux.blank import BlankSandbox
 from intentcage.daemon.linux.furnishing import Furnishing
-from intentcage.daemon.linux.grants.lease_trees import pin_on_host
 from intentcage.daemon.linux.grants.published import PublishedPorts
 from intentcage.daemon.linux.process import warm
 from intentcage.daemon.linux.process.children import Child, Gone, Launcher
@@ -24,8 +24,8 @@ from intentcage.daemon.linux.tree import ids
 from intentcage.daemon.log.log import warn
 from intentcage.daemon.settings import InForce
 from intentcage.daemon.threads import in_own_thread
-from intentcage.kernel import files, namespaces, socket_owners
-from intentcage.kernel.privilege import PRIVILEGE
+from intentcage.kernel import files, namespaces
+from intentcage.kernel.network import socket_owners
 from intentcage.policy.intents import Refusal, Rights
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.relay import VIRTUAL_NETWORKS
@@ -103,7 +103,7 @@ class Network:
                 trusted_for_indexes=self._furnishing.index_authorities,
                 authority=blank.authority_key,
             )
-            if PRIVILEGE.has_other_ids:
+            if setup.uid != os.geteuid():
                 self._callers_of_relays[setup.uid] = self._furnishing.trees.caller.uid
                 self._held.callback(self._callers_of_relays.pop, setup.uid)
             one, other = socket.socketpair()
@@ -178,12 +178,7 @@ class Network:
             path = os.path.realpath(b"/var/run") + ask.path[8:] if ask.path.startswith(b"/var/run/") else ask.path
             if path in self._furnishing.trees.places.own_files:
                 raise PermissionError(errno.EACCES, "")
-            pin = pin_on_host(caller, path)
-            try:
-                with caller.acting(ACTING_ID):
-                    connection.connect(files.own_path(pin))
-            finally:
-                os.close(pin)
+            host().connect(caller.ticket, connection, path)
 
         with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as connection:
             try:

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 import trio
 
 from intentcage.daemon.life import Life
-from intentcage.kernel import socket_owners
+from intentcage.kernel.network import socket_owners
 from intentcage.policy.intents import Refusal, Rights
 
 _PAUSE_SECONDS = 0.05

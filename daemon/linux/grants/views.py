@@ -65,7 +65,7 @@ class Views:
 
     def _source(self, stack: contextlib.ExitStack, path: bytes) -> int | None:
         try:
-            fd = pin_on_host(self._host_trees.caller, path)
+            fd = pin_on_host(caller := self._host_trees.caller, path, caller.view(stack))
         except OSError:
             return None
         stack.callback(os.close, fd)

@@ -14,13 +14,13 @@ from typing import NamedTuple
 
 from intentcage.broker import native
 from intentcage.daemon import state
+from intentcage.daemon.host import Host
 from intentcage.daemon.linux import rootless, stand_in
-from intentcage.daemon.linux.grants.lease_trees import mount_inside
 from intentcage.daemon.linux.probes import container, features, prepare
-from intentcage.daemon.linux.tree.ids import SANDBOX_IDS, with_the_rest
-from intentcage.kernel import credentials, landlock, mounts, namespaces, processes, seccomp
+from intentcage.kernel import capability_sets, landlock, mounts, namespaces, processes, seccomp
 from intentcage.kernel.privilege import PRIVILEGE
 from intentcage.kernel.ptrace import Tracee
+from intentcage.monitor.ids import AS_THEY_ARE, SANDBOX_IDS, overriding
 from intentcage.policy.patterns import is_under
 from intentcage.policy.rules import Floor
 from intentcage.protocol.errors import IntentcageError
@@ -106,7 +106,7 @@ def _listener() -> Finding:
     from intentcage.broker import allowed, filters
 
     program = filters.own_filter(allowed.BROKER)
-    credentials.drop_capabilities()
+    capability_sets.drop_capabilities()
     try:
         seccomp.load(program, listen=True)
     except OSError as problem:
@@ -151,13 +151,13 @@ def _idmap() -> Finding:
             "" if container.is_inside() else "For an id of its own for each sandbox, have root run systemd/install.",
         )
     owner = os.stat(".")
-    maps = (with_the_rest({id: SANDBOX_IDS[0]}) for id in (owner.st_uid, owner.st_gid))
+    maps = (overriding(AS_THEY_ARE, {id: SANDBOX_IDS[0]}) for id in (owner.st_uid, owner.st_gid))
     mounts.idmap(mounts.clone(os.open(".", os.O_PATH), mounts.RDONLY), namespaces.user_namespace(*maps))
     return Finding(Health.OK, "a sandbox in this folder gets a host id of its own")
 
 
 def _inner_mounts() -> Finding:
-    if inner := mount_inside(os.getcwdb()):
+    if inner := Host().locked_mount_inside(os.getcwdb()):
         raise IntentcageError(f"{os.fsdecode(inner)} is a mount inside it")
     return Finding(Health.OK, "it has no mount inside it, so it can be leased without root")
 
@@ -169,8 +169,7 @@ def _overlay() -> Finding:
     os.fchdir(layers)
     for name in ("lower", "upper", "work"):
         os.mkdir(name)
-    options = {"userxattr": None} if PRIVILEGE.overlay_marks == "user" else {}
-    merged = mounts.create("overlay", 0, lowerdir="lower", upperdir="upper", workdir="work", **options)
+    merged = mounts.create("overlay", 0, lowerdir="lower", upperdir="upper", workdir="work", userxattr=None)
     os.mkdir("staged", dir_fd=merged)
     if (os.listdir("lower"), os.listdir("upper")) != ([], ["staged"]):
         raise IntentcageError("a change did not land in the upper layer")
@@ -202,7 +201,7 @@ def _cgroups() -> Finding:
                 fix = "Limit the container as a whole, with --memory and --cpus."
                 return Finding(Health.WARN, f"the container delegates none. {lacks}", fix)
             return Finding(Health.WARN, f"{daemon.lacking}. {lacks}", _FOR_A_SCOPE)
-        sandbox = daemon.for_sandbox("doctor")
+        sandbox = daemon.for_sandbox("doctor", os.geteuid())
         sandbox.limit(Floor().limits)
         command = sandbox.for_command("doctor")
         doors = command.doors(stack)
@@ -255,7 +254,7 @@ def _checks() -> Iterator[_Check]:
     yield _Check("ptrace", _tracing, fails(fix), inside)
     says = "not on this folder's file system, so a sandbox here runs as the folder's owner, who must not be root"
     yield _Check("idmapped mounts", _idmap, Finding(Health.WARN, says, "Work on ext4, xfs, btrfs or tmpfs."))
-    if not PRIVILEGE.may_part_mounts:
+    if not PRIVILEGE.has_other_ids:
         lacking = Finding(Health.WARN, "it can be read, but not leased without root", "Work in a folder with no mount.")
         yield _Check("this folder", _inner_mounts, lacking)
     lacking = Finding(Health.WARN, "cannot be mounted, so --stage will not work", "Have root run: modprobe overlay")

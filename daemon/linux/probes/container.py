@@ -5,8 +5,8 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from intentcage.daemon.linux.cgroups.hierarchies import own_folder
 from intentcage.kernel import filtered, mounts, processes
+from intentcage.kernel.cgroups import Unusable, own_folder
 from intentcage.kernel.files import read_small
 from intentcage.kernel.privilege import PRIVILEGE
 from intentcage.protocol.errors import IntentcageError
@@ -82,9 +82,9 @@ def _label() -> str:
 
 
 def _capability() -> Iterator[Obstacle]:
-    with contextlib.suppress(OSError, IntentcageError):
+    with contextlib.suppress(OSError, Unusable):
         if PRIVILEGE.has_other_ids and os.statvfs(own_folder("memory")[0].path).f_flag & os.ST_RDONLY:
-            says = "with CAP_SYS_ADMIN the daemon stays root, and root's daemon cannot do with read-only cgroups"
+            says = "with CAP_SYS_ADMIN the daemon gets a monitor, and that cannot do with read-only cgroups"
             yield Obstacle("container's cgroups", says, "no --cap-add SYS_ADMIN")
 
 

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from typing import NamedTuple
 
-from intentcage.kernel import arch, files, landlock, mounts, namespaces, processes, seccomp
+from intentcage.kernel import arch, calls, files, landlock, mounts, namespaces, processes, seccomp
 from intentcage.kernel.privilege import PRIVILEGE
 from intentcage.protocol.errors import IntentcageError
 
@@ -87,7 +87,7 @@ def missing(feature: Feature, problem: OSError) -> IntentcageError:
 
 
 def require() -> None:
-    if not arch.SUPPORTED:
+    if not calls.SUPPORTED:
         raise IntentcageError(f"this release runs on {arch.MACHINE} only, and this is {os.uname().machine}")
     for feature in NEEDED:
         try:

@@ -7,7 +7,7 @@ from intentcage.daemon.caller import Caller, umask_of
 from intentcage.daemon.linux import rootless
 from intentcage.daemon.linux.cgroups.interface import DaemonGroup
 from intentcage.daemon.linux.probes import container, features
-from intentcage.kernel import socket_owners
+from intentcage.kernel.network import socket_owners
 from intentcage.kernel.privilege import PRIVILEGE
 
 
@@ -21,12 +21,12 @@ def enter_own_namespaces() -> None:
 
 def prepare(stack: contextlib.ExitStack) -> DaemonGroup:
     """Without root, it is a new process that returns."""
-    with contextlib.suppress(OSError):  # a lease that needs it is refused
-        socket_owners.channel()
     with container.explaining():
         if PRIVILEGE.has_other_ids:
             features.require()
             return rootless.find_cgroup(stack)
+        with contextlib.suppress(OSError):  # a lease that needs it is refused
+            socket_owners.use(socket_owners.open_channel())
         Caller.usual_umask = umask_of(os.getpid())  # from inside we see no caller's process
         cgroup = rootless.find_cgroup(stack)
         enter_own_namespaces()

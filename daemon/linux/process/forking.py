@@ -4,10 +4,11 @@ import gc
 import os
 import select
 import signal
+import threading
 from collections.abc import Callable
 from typing import NoReturn
 
-from intentcage.kernel import credentials, files
+from intentcage.kernel import credentials, files, namespaces
 from intentcage.kernel.channel import Channel, close_each
 from intentcage.kernel.processes import pidfd_open
 
@@ -34,6 +35,24 @@ def live(role: Callable[[Channel], None], fds: list[int]) -> NoReturn:
         os.write(2, f"intentcage: a process of a sandbox failed: {problem!r}\n".encode())
     finally:
         os._exit(status)
+
+
+def first_process(role: Callable[[Channel], None], fds: list[int]) -> int:
+    """Of a new PID namespace. A thread forks it, since we may have no right to return to our own namespace."""
+    outcome: list[int | OSError] = []
+
+    def fork() -> None:
+        try:
+            namespaces.unshare(namespaces.CLONE_NEWPID)
+            outcome.append(os.fork() or live(role, fds))
+        except OSError as problem:
+            outcome.append(problem)
+
+    (thread := threading.Thread(target=fork)).start()
+    thread.join()
+    if isinstance(outcome[0], OSError):
+        raise outcome[0]
+    return outcome[0]
 
 
 def serve(fd: int, fork: Callable[[bytes, list[int]], int]) -> NoReturn:

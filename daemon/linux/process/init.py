@@ -63,12 +63,12 @@ class Exited(msgspec.Struct, frozen=True, tag=True):
 FromInit = Built | Failed | Exited
 
 
-def _build_tree(build: Build, system_map: int | None) -> tuple[Built, list[int]]:
+def _build_tree(build: Build) -> tuple[Built, list[int]]:
     owner = build.uid, build.groups[0]
     os.umask(0o022)
     with layout.doing("make a mount namespace"):
         namespaces.unshare(namespaces.CLONE_NEWNS)
-        builder = layout.Builder(build.disk, owner, system_map)
+        builder = layout.Builder(build.disk, owner)
     builder.apply(build.steps)
     fds = []
     if build.agent:
@@ -106,11 +106,10 @@ def _isolate(build: Build) -> int:
 
 def main(channel: Channel) -> None:
     credentials.set_name(b"intentcage-init")
-    payload, maps = channel.receive()
+    payload, _ = channel.receive()
     build: Build = pickle.loads(payload)
     try:
-        built, fds = _build_tree(build, next(iter(maps), None))
-        close_each(maps)
+        built, fds = _build_tree(build)
         ruleset = _isolate(build)
     except layout.StepFailed as problem:
         channel.send(msgspec.msgpack.encode(Failed(str(problem))))

@@ -9,14 +9,14 @@ from typing import BinaryIO
 
 import msgspec
 
-from intentcage.daemon.caller import ACTING_ID
 from intentcage.daemon.files import truncation
 from intentcage.daemon.jobs import Finished, Job
 from intentcage.daemon.linux.process import job_functions
 from intentcage.kernel import credentials, namespaces
 from intentcage.kernel.channel import Channel
 from intentcage.kernel.privilege import PRIVILEGE
-from intentcage.protocol.errors import IntentcageError
+from intentcage.monitor.ids import ACTING_ID
+from intentcage.protocol.errors import IntentcageError, causes
 from intentcage.protocol.words import as_bytes
 
 IDLE_SECONDS = 300
@@ -43,7 +43,8 @@ def _perform(function: Callable[..., object], job: Job, fds: list[int], file: Bi
             file.truncate()
             file.write(result)
         except IntentcageError as problem:
-            return Finished(as_bytes(str(problem)))
+            behind = (each.errno for each in causes(problem) if isinstance(each, OSError))
+            return Finished(as_bytes(str(problem)), cause=next(behind, None))
         except OSError as problem:
             return Finished(as_bytes(problem.strerror or str(problem)), problem.errno or 0)
     return Finished()
@@ -61,8 +62,8 @@ def main(channel: Channel) -> None:
     job, file, lock, fds = _receive(channel)
     function = job_functions.load(job.kind)
     truncation.prepare()
-    if job.in_our_mounts:
-        namespaces.setns(fds.pop(), namespaces.CLONE_NEWNS)
+    namespaces.setns(view := fds.pop(), namespaces.CLONE_NEWNS)
+    os.close(view)
     become = PRIVILEGE.become_owner if job.as_owner else credentials.become_user
     become(job.caller.uid, job.caller.gid, job.caller.groups, real=ACTING_ID)
     threading.Thread(target=_end_with_daemon, args=[channel], daemon=True).start()
@@ -72,3 +73,4 @@ def main(channel: Channel) -> None:
             return
         os.close(lock)
         job, file, lock, fds = _receive(channel)
+        os.close(fds.pop())  # the view that we are in

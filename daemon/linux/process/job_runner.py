@@ -8,12 +8,14 @@ from typing import TypeVar
 
 import msgspec
 import trio
+from msgspec.structs import replace
 
-from intentcage.daemon.caller import Caller
-from intentcage.daemon.jobs import Finished, Job, JobDied, JobKind
+from intentcage.daemon.jobs import Finished, Job, JobDied
 from intentcage.daemon.linux.process import warm
 from intentcage.daemon.linux.process.children import Child, Gone, Launcher
-from intentcage.kernel.files import memfd_create
+from intentcage.kernel.files import closing
+from intentcage.kernel.inodes import memfd_create
+from intentcage.kernel.libc import error
 from intentcage.protocol.errors import IntentcageError
 
 T = TypeVar("T")
@@ -28,33 +30,38 @@ class JobRunner:
     def __init__(self, launcher: Launcher) -> None:
         self._launcher = launcher
         self._token = trio.lowlevel.current_trio_token()
-        self._staying: dict[tuple[JobKind, Caller], Child] = {}
+        self._staying: dict[object, Child] = {}
 
     def run(self, job: Job, fds: Sequence[int], result: type[T], lock: int | None = None) -> T:
         with open(memfd_create(b"job"), "w+b") as exchange, contextlib.ExitStack() as stack:
             pickle.dump(job, exchange)
             exchange.seek(0)
             given = [exchange.fileno(), exchange.fileno() if lock is None else lock, *fds]
-            if job.in_our_mounts:
-                given.append(os.open("/proc/thread-self/ns/mnt", os.O_RDONLY))
-                stack.callback(os.close, given[-1])
-            finished = trio.from_thread.run(self._in_child, job, given, trio_token=self._token)
+            if not job.in_our_mounts:
+                view = job.caller.view(stack)
+            else:
+                view = stack.enter_context(closing(os.open("/proc/thread-self/ns/mnt", os.O_RDONLY)))
+            key = job.kind, replace(job.caller, ticket=0), os.fstat(view).st_ino
+            finished = trio.from_thread.run(self._in_child, job, [*given, view], key, trio_token=self._token)
             if finished.errno is not None:
                 raise OSError(finished.errno, os.fsdecode(finished.error or b""))
             if finished.error is not None:
-                raise IntentcageError(os.fsdecode(finished.error))
+                raise IntentcageError(os.fsdecode(finished.error)) from (
+                    error(finished.cause) if finished.cause else None
+                )
             with open(exchange.fileno(), "rb", buffering=0, closefd=False) as unbuffered:
                 unbuffered.seek(0)
                 return msgspec.msgpack.decode(unbuffered.read(), type=result)
 
-    async def _in_child(self, job: Job, fds: list[int]) -> Finished:
-        if child := self._staying.pop((job.kind, job.caller), None):
+    async def _in_child(self, job: Job, fds: list[int], key: object) -> Finished:
+        """A child that stays serves only jobs with its `key`."""
+        if child := self._staying.pop(key, None):
             with contextlib.suppress(JobDied):  # it has left, or earlier jobs have used up its memory
-                return await self._perform(child, job, fds)
+                return await self._perform(child, job, fds, key)
         child = await self._launcher.fork(warm.JOB, "the process that works with your rights")
-        return await self._perform(child, job, fds)
+        return await self._perform(child, job, fds, key)
 
-    async def _perform(self, child: Child, job: Job, fds: list[int]) -> Finished:
+    async def _perform(self, child: Child, job: Job, fds: list[int], key: object) -> Finished:
         try:
             await child.send(None, fds)
             await child.until_it_speaks(PATIENCE_SECONDS)
@@ -64,7 +71,7 @@ class JobRunner:
             if isinstance(problem, Gone):
                 raise JobDied(str(problem)) from None
             raise
-        if not job.stays or self._staying.setdefault((job.kind, job.caller), child) is not child:
+        if not job.stays or self._staying.setdefault(key, child) is not child:
             child.let_go()
         if len(self._staying) > _MOST_STAYING:
             self._staying.pop(next(iter(self._staying))).let_go()

@@ -1,6 +1,5 @@
 """The warm, single-threaded process from which each sandbox's PID 1, broker, keeper and tracer fork, and each job."""
 
-import functools
 import os
 import resource
 import sys
@@ -11,7 +10,6 @@ from intentcage.daemon.jobs import JobKind
 from intentcage.daemon.linux.process import forking, init, job, job_functions
 from intentcage.daemon.linux.process.warm import BROKER, JOB, KEEPER, TRACER
 from intentcage.daemon.stores.history.unprivileged import keeper
-from intentcage.kernel import namespaces
 from intentcage.kernel.channel import Channel
 from intentcage.policy.decide import Policy
 from intentcage.policy.files.load import built_in
@@ -25,14 +23,10 @@ def _broker(channel: Channel) -> None:
     broker.main(channel)
 
 
-def _fork(own_pid_namespace: int, role: bytes, fds: list[int]) -> int:
+def _fork(role: bytes, fds: list[int]) -> int:
     if life := {BROKER: _broker, JOB: job.main, KEEPER: keeper.main, TRACER: tracer.main}.get(role):
         return os.fork() or forking.live(life, fds)
-    namespaces.unshare(namespaces.CLONE_NEWPID)
-    try:
-        return os.fork() or forking.live(init.main, fds)
-    finally:
-        namespaces.setns(own_pid_namespace, namespaces.CLONE_NEWPID)
+    return forking.first_process(init.main, fds)
 
 
 def _warm_up() -> None:
@@ -45,4 +39,4 @@ def _warm_up() -> None:
 
 if __name__ == "__main__":
     _warm_up()
-    forking.serve(int(sys.argv[1]), functools.partial(_fork, os.open("/proc/self/ns/pid", os.O_RDONLY)))
+    forking.serve(int(sys.argv[1]), _fork)

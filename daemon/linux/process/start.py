@@ -10,7 +10,7 @@ from typing import NoReturn
 
 import msgspec
 
-from intentcage.kernel import credentials, landlock, namespaces, seccomp, terminals
+from intentcage.kernel import capability_sets, landlock, namespaces, seccomp, terminals
 from intentcage.kernel.channel import close_each
 from intentcage.kernel.privilege import PRIVILEGE
 from intentcage.protocol.errors import BadFolder
@@ -47,7 +47,7 @@ def rehearse() -> None:
             signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     seccomp.restarts_by_itself()
-    credentials.empty_bounding_set(credentials.CAPABILITIES)
+    capability_sets.empty_bounding_set(capability_sets.CAPABILITIES)
     pickle.loads(pickle.dumps(Launch([], {}, b"", 0, [], None, b"", frozenset())))
 
 
@@ -76,8 +76,8 @@ def start(fds: list[int], ruleset: int, most_processes: int) -> NoReturn:
         status = fcntl.fcntl(status, fcntl.F_DUPFD_CLOEXEC, max(launch.numbers) + 1)
         os.close(fds[1])
         _arrange(launch, streams)
-        credentials.leave_bounding_set(credentials.CAPABILITIES.keys() - launch.capabilities)
-        credentials.drop_capabilities(launch.capabilities)
+        capability_sets.leave_bounding_set(capability_sets.CAPABILITIES.keys() - launch.capabilities)
+        capability_sets.drop_capabilities(launch.capabilities)
         PRIVILEGE.stay_open_to_daemon()
         os.write(status, b"%d" % _listen(launch.program))
         if os.read(status, 1):

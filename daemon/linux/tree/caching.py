@@ -10,17 +10,16 @@ from collections.abc import Sequence
 
 from intentcage.broker.messages import RUN
 from intentcage.daemon.files.findings import HomeFile
-from intentcage.daemon.files.tree import closing, is_folder
+from intentcage.daemon.files.tree import is_folder
 from intentcage.daemon.linux.tree import layout
 from intentcage.daemon.linux.tree.host_trees import HostTrees
 from intentcage.daemon.linux.tree.layout import AttachTree, LayoutStep, Symlink
 from intentcage.daemon.log.log import warn
 from intentcage.daemon.stores.caches import layers
 from intentcage.daemon.stores.caches.store import Cache, CacheStore
-from intentcage.daemon.stores.stage.overlay import HARMLESS, attach_at
-from intentcage.kernel import file_ids, files, mounts, namespaces
-from intentcage.kernel.empty_root import empty_namespace
-from intentcage.kernel.privilege import PRIVILEGE
+from intentcage.kernel import credentials, files, mounts, namespaces
+from intentcage.kernel.files import closing
+from intentcage.kernel.mounts import HARMLESS, attach_at, empty_namespace
 from intentcage.policy.patterns import is_under
 from intentcage.policy.rules import Rules
 from intentcage.protocol.errors import IntentcageError
@@ -100,7 +99,7 @@ class Caches:
         """It must be the caller's own, since an overlay does not show the mode of a layer's top. And no link on its way
         may be one that a command could have made, since no forbid holds in a cache."""
         caller = self._trees.caller
-        with closing(os.open("/", os.O_PATH)) as root, caller.acting():
+        with caller.acting(self._trees.view), closing(os.open("/", os.O_PATH)) as root:
             way = files.links_and_end(folder)
             if any(is_under(step, path) or is_under(path, way[-1]) for step in way for path in self._taken):
                 raise PermissionError
@@ -133,14 +132,12 @@ class Caches:
         earlier = cache.layers()
         with contextlib.ExitStack() as lent:
             lowers = self._lowers(lent)
-            folder = lent.enter_context(closing(mounts.clone(cache.folder.fd, HARMLESS)))
-            if identity.idmapped and not identity.map(folder, self._trees.host_workspace):
-                raise OSError(0, "its file system has no idmapped mounts")
+            folder = lent.enter_context(closing(identity.clone_stored(cache.folder.fd)))
             with closing(os.open("/proc/thread-self/ns/mnt", os.O_RDONLY)) as home, namespaces.visiting(home):
                 lent.callback(os.close, empty_namespace())
                 for name, tree in {b"c": folder, **lowers}.items():
                     attach_at(tree, "/" + name.decode())
-                with file_ids.making_files_as(*identity.owner):
+                with credentials.making_files_as(*identity.owner):
                     for name in (b"", _HOME, *self._downloads):  # in the tmpfs, so that no disk is written for them
                         os.mkdir(b"/_folders/" + name, 0o700)
                 for name in (b"", *lowers):
@@ -148,7 +145,7 @@ class Caches:
                     below = [b"/c/" + path for path in had if is_folder(cache.folder.lstat(path.rstrip(b"/")))]
                     below.append(b"/" + (name or b"_folders"))
                     own = [b"/c/" + self._folder(cache, kind + b"-" + name) for kind in (b"upper", b"work")]
-                    with file_ids.making_files_as(*identity.owner):
+                    with credentials.making_files_as(*identity.owner):
                         stack.callback(os.close, merged := _overlay(below, *own))
                     self.mounted.append(self._downloads[name][0] if name else _MOUNTED)
                     self.steps.append(AttachTree(self.mounted[-1], merged))
@@ -204,7 +201,7 @@ class Caches:
 def _overlay(lower: list[bytes], upper: bytes, work: bytes) -> int:
     """With none of the features that would keep its layers from being changed between mounts. Nothing is synced."""
     options: dict[str, str | None] = {"index": "off", "metacopy": "off", "xino": "off", "volatile": None}
-    options |= {"userxattr": None} if PRIVILEGE.overlay_marks == "user" else {"redirect_dir": "nofollow"}
+    options["userxattr"] = None
     taken = len(os.listdir("/"))
     links = [f"/{taken + number}" for number in range(len(lower))]  # an option has at most 255 bytes
     for link, path in zip(links, lower, strict=True):

@@ -20,7 +20,7 @@ def count_files(trees: HostTrees, patterns: Sequence[Pattern], enough: int) -> i
     seen = set(waiting)
     room = _MOST_WALKED
     count = 0
-    with trees.caller.acting():
+    with trees.caller.with_ids():
         while waiting and count < enough and room > 0:
             folder = waiting.pop()
             room -= 1

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from intentcage.broker.messages import Brought, Committed, FindBrought, FindCommitted, Reply
 from intentcage.daemon.caller import Caller
 from intentcage.daemon.files.findings import Findings, usual_configs
-from intentcage.daemon.files.tree import closing
+from intentcage.daemon.host import host
 from intentcage.daemon.indexes import Indexes
 from intentcage.daemon.jobs import Job, JobKind
 from intentcage.daemon.linux import stand_in
@@ -23,6 +23,7 @@ from intentcage.daemon.linux.tree.staging import StagedIdentity, Staging
 from intentcage.daemon.settings import InForce
 from intentcage.daemon.stores.storage import Storage
 from intentcage.kernel import files
+from intentcage.kernel.files import closing
 from intentcage.policy.patterns import is_under
 from intentcage.policy.places import Places
 from intentcage.protocol.errors import IntentcageError
@@ -65,6 +66,21 @@ def _refuse_home(workspace: bytes, owner: int, *homes: bytes) -> None:
         )
 
 
+def _closed_home(caller: Caller, home: bytes, view: int) -> str | None:
+    """git's settings there say where hooks lie, and so what a command must not write. Returns a warning for root."""
+    with contextlib.ExitStack() as stack:
+        with caller.acting(view):
+            if os.access(home, os.X_OK, effective_ids=True) or not os.path.isdir(home):
+                return None
+            folder = stack.enter_context(closing(os.open(home, os.O_PATH)))
+        if not host().could_enter(caller.ticket, folder):
+            return None
+    cause = f"the daemon cannot read your settings in {shown(home)}, since its file system has no idmapped mounts"
+    if caller.uid:
+        raise IntentcageError(f"{cause}. Have root add you to INTENTCAGE_REAL_IDS in the daemon's environment.")
+    return f"{cause}. To change that: chmod o+x {shown(home)}"
+
+
 class HostTrees:
     """Made in a thread of its own."""
 
@@ -88,8 +104,9 @@ class HostTrees:
         self.caller = caller
         self.aliases: dict[bytes, bytes] = {}
         named = _absolute(request.workspace, "the workspace")
-        home = caller.home
-        with caller.acting():
+        self.view = caller.view(stack)
+        with caller.acting(self.view):
+            home = caller.home
             self.workspace, path = self._open_workspace(named)
             _refuse_home(path, os.fstat(self.workspace).st_uid, home, os_bytes(request.home or "", "the home"))
         staging = (
@@ -97,6 +114,7 @@ class HostTrees:
         )
         self.stage = staging.name if staging else None
         own_home = os_bytes(request.home or "", "the home") or home
+        closed = _closed_home(caller, own_home, self.view)
         configs = [_absolute(each, "a config of git's") for each in request.git_configs or ()]
         manifests = frozenset(os.fsencode(name) for each in request.downloads or () for name in each.manifests)
         arguments = path, in_force.packed, own_home, configs or usual_configs(own_home), bool(staging), manifests
@@ -110,7 +128,7 @@ class HostTrees:
         self.manifests = found.manifests
         self.host_workspace = self.workspace
         self.work_trees = git.work_trees
-        with caller.acting():
+        with caller.acting(self.view):
             wanted = [Places(path, home).bind(pattern).prefix for pattern in rules.floor.read]
             wanted += [_absolute(tree, "a toolchain") for tree in request.trees or ()]
             hooks = [each for each in found.hooks if not layout.is_reserved(os.path.realpath(each))]
@@ -119,10 +137,10 @@ class HostTrees:
             sources = self._open_trees(
                 [*wanted, *(folder for folder in git.folders if not is_under(folder, path))], path
             )
-        self.warnings = [git.warning] if git.warning else []
+        self.warnings = [each for each in (git.warning, closed) if each]
         self.warnings += stand_in.warnings(path, request.trees or ())
         self.identity: Identity
-        own_files = own_files + storage.own_files(home)
+        own_files = own_files + storage.own_files(caller, home)
         if staging:
             self.identity = StagedIdentity(stack, caller, uid, self.workspace, staging)
             self.workspace = self.identity.workspace
@@ -131,12 +149,18 @@ class HostTrees:
             self.identity = Identity(stack, caller, uid, self.workspace)
         self.trees = {path: self.identity.workspace_tree}
         for tree, source in sources.items():
-            self.trees[tree] = self._own(self.identity.clone(source, layout.HOST_TREE)[0])
+            with contextlib.suppress(PermissionError):  # the caller cannot enter it
+                self.trees[tree] = self._own(self.identity.clone(source, layout.HOST_TREE)[0])
         places = Places(
             workspace=path,
             home=home,
             alias=next((alias for alias, real in self.aliases.items() if real == path), b""),
-            trees=(*system_trees, b"/sys/fs/cgroup", *plan.PROCESSORS, *sources),
+            trees=(
+                *system_trees,
+                b"/sys/fs/cgroup",
+                *plan.PROCESSORS,
+                *(each for each in sources if each in self.trees),
+            ),
             owners=self.identity.owners,
             indexes=indexes.patterns,
             own_files=tuple(own_files),

@@ -9,22 +9,16 @@ import itertools
 import os
 import pwd
 import struct
-from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from intentcage.daemon.caller import MOST_GROUPS, Caller
-from intentcage.kernel import mounts, namespaces
-from intentcage.kernel.namespaces import IdRange
-from intentcage.kernel.privilege import PRIVILEGE, SHOWN_AS_ROOT
+from intentcage.daemon.caller import Caller
+from intentcage.daemon.host import host
+from intentcage.kernel import mounts
+from intentcage.kernel.files import read_small
+from intentcage.monitor.ids import GROUP_IDS, SANDBOX_IDS
+from intentcage.monitor.requests import Owner
 from intentcage.protocol.errors import IntentcageError
 
-# Above 16 bits, below the first range that useradd hands out, and small enough for a tar header.
-SANDBOX_IDS = range(70_000, 100_000)
-# These stand for an owner's other groups. They own nothing on the host, so all sandboxes can share them.
-GROUP_IDS = range(69_900, 69_900 + MOST_GROUPS - 1)
-LOCKS = "/run/intentcage/ids.lock"
-
-_ID_END = 2**32 - 1
 _next = itertools.cycle(SANDBOX_IDS)
 
 
@@ -47,10 +41,8 @@ def _belongs_to_someone(id: int) -> bool:
 
 def reserve(stack: contextlib.ExitStack) -> int:
     """An id is ours while we lock its byte of one file, which all daemons on the host share."""
-    if not PRIVILEGE.has_other_ids:
+    if (locks := host().open_ids()) is None:
         return os.geteuid()  # the only one that there is
-    os.makedirs(os.path.dirname(LOCKS), 0o755, exist_ok=True)
-    locks = os.open(LOCKS, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
     stack.callback(os.close, locks)
     for id in itertools.islice(_next, len(SANDBOX_IDS)):
         with contextlib.suppress(BlockingIOError):
@@ -67,49 +59,47 @@ class Ids(NamedTuple):
 
 def usual(uid: int, groups: int) -> Ids:
     """For a reserved id, and an owner with that many groups."""
-    return Ids(uid, (uid, *GROUP_IDS[: groups - 1]) if PRIVILEGE.has_other_ids else (os.getegid(),))
+    return Ids(uid, (os.getegid(),) if uid == os.geteuid() else (uid, *GROUP_IDS[: groups - 1]))
 
 
-def with_the_rest(pairs: Mapping[int, int]) -> Iterator[IdRange]:
-    """These pairs, and every other id as itself: a file with an id that is left out cannot be written."""
-    yield from ((disk, seen, 1) for disk, seen in pairs.items())
-    start = 0
-    for taken in [*sorted({*pairs, *pairs.values()}), _ID_END]:
-        if start < taken:
-            yield start, start, taken - start
-        start = taken + 1
-
-
-def map_for_the_system(stack: contextlib.ExitStack) -> list[int]:
-    """The user namespace with which the system's trees are mapped, if we can make one."""
-    if not PRIVILEGE.has_other_ids:
-        return []
-    ranges = list(with_the_rest({0: SHOWN_AS_ROOT}))
-    stack.callback(os.close, namespace := namespaces.user_namespace(ranges, ranges))
-    return [namespace]
+def _is_real(id: int, kind: str) -> bool:
+    """Whether we have that id of the host's, and not only its shadow."""
+    ranges = (map(int, line.split()) for line in read_small(f"/proc/self/{kind}_map").splitlines())
+    return any(inner == outer <= id < inner + count for inner, outer, count in ranges)
 
 
 class Identity:
     """The ids of one sandbox. They are the same inside its user namespace and on the host."""
 
     def __init__(self, stack: contextlib.ExitStack, caller: Caller, reserved: int, workspace: int) -> None:
-        self._stack = stack
         self._caller = caller
-        self._maps: dict[tuple[int, tuple[int, ...]], int] = {}
         owner, groups = caller.owner_of(os.fstat(workspace))
         self.uid, self.groups = usual(reserved, len(groups))
-        self.idmapped = PRIVILEGE.has_other_ids
-        self.workspace_tree = mounts.clone(workspace, mounts.NOSUID | mounts.NODEV | mounts.RDONLY)
+        wanted = Owner(owner, groups, reserved)
+        self.workspace_tree, found = host().tree(caller.ticket, workspace, wanted, recursive=True)
         stack.callback(os.close, self.workspace_tree)
-        if not self.map(self.workspace_tree, workspace):
-            if owner == 0:
-                raise IntentcageError(
-                    "the workspace belongs to root and its file system has no idmapped mounts, so the sandbox would "
-                    "have to run as root. Give the workspace to another user, or move it to ext4, xfs or btrfs."
-                )
-            self.uid, self.groups, self.idmapped = owner, tuple(gid for gid in groups if gid) or (self.uid,), False
+        mounts.restrict(self.workspace_tree, mounts.RDONLY)
+        self.idmapped = found.mapped
+        self.mapping = wanted if found.mapped else None  # from the workspace's owner to the sandbox
+        if not self.idmapped and owner != self.uid:
+            self._run_as_owner(caller.uid or found.uid, groups)
         seen = [(self.uid, gid) for gid in self.groups]
         self.owners = tuple(zip(((owner, gid) for gid in groups), seen, strict=False)) if self.idmapped else ()
+
+    def _run_as_owner(self, owner: int, groups: tuple[int, ...]) -> None:
+        if owner == 0:
+            raise IntentcageError(
+                "the workspace belongs to root and its file system has no idmapped mounts, so the sandbox would "
+                "have to run as root. Give the workspace to another user, or move it to ext4, xfs or btrfs."
+            )
+        if not _is_real(owner, "uid"):
+            raise IntentcageError(
+                f"the workspace's file system has no idmapped mounts, so the sandbox would have to run as uid {owner}, "
+                "which this daemon cannot. Move it to ext4, xfs or btrfs, or have root add that user to "
+                "INTENTCAGE_REAL_IDS in the daemon's environment."
+            )
+        self.groups = tuple(gid for gid in groups if gid and _is_real(gid, "gid")) or (self.uid,)
+        self.uid = owner
 
     @property
     def ids(self) -> Ids:
@@ -119,28 +109,28 @@ class Identity:
     def owner(self) -> tuple[int, int]:
         return self.uid, self.groups[0]
 
-    def map(self, tree: int, source: int) -> bool:
-        """Make a clone of `source` show its owner's files as the sandbox's. Returns whether that holds."""
-        owner, groups = key = self._caller.owner_of(os.fstat(source))
-        if not self.idmapped:
-            return owner == self.uid
-        if key not in self._maps:
-            users = {0: SHOWN_AS_ROOT, owner: self.uid}
-            seen = {0: SHOWN_AS_ROOT} | dict(zip(groups, (self.uid, *GROUP_IDS), strict=False))
-            self._maps[key] = namespaces.user_namespace(with_the_rest(users), with_the_rest(seen))
-            self._stack.callback(os.close, self._maps[key])
+    def _tree(self, source: int, owner: Owner | None, attributes: int, *, recursive: bool) -> tuple[int, bool]:
+        tree, found = host().tree(self._caller.ticket, source, owner, recursive=recursive)
         try:
-            mounts.idmap(tree, self._maps[key])
-        except OSError as problem:
-            if problem.errno not in (errno.EINVAL, errno.EPERM):  # the file system cannot, or is mapped already
-                raise
-            return False
-        return True
-
-    def clone(self, source: int, attributes: int, *, recursive: bool = True) -> tuple[int, bool]:
-        tree = mounts.clone(source, attributes, recursive=recursive)
-        try:
-            return tree, self.map(tree, source)
+            mounts.restrict(tree, attributes)
         except OSError:
             os.close(tree)
             raise
+        return tree, found.mapped
+
+    def clone(self, source: int, attributes: int, *, recursive: bool = True) -> tuple[int, bool]:
+        """Returns the clone, and whether it shows its owner's files as the sandbox's."""
+        owner, groups = self._caller.owner_of(os.fstat(source))
+        wanted = Owner(owner, groups, self.uid) if self.idmapped else None
+        tree, mapped = self._tree(source, wanted, attributes, recursive=recursive)
+        return tree, mapped if self.idmapped else owner == self.uid
+
+    def clone_stored(self, folder: int) -> int:
+        """A folder of the state's, with the files of the workspace's owner as the sandbox's. Raises OSError."""
+        if not self.mapping:
+            return mounts.clone(folder, mounts.HARMLESS)
+        tree, mapped = self._tree(folder, self.mapping, 0, recursive=True)
+        if not mapped:
+            os.close(tree)
+            raise OSError(errno.EOPNOTSUPP, "its file system has no idmapped mounts")
+        return tree

@@ -1,6 +1,6 @@
 """Mounts a sandbox's image under a layer of its own, which lies in a tmpfs and ends with the sandbox.
 
-Root reads only names in an image, and follows none of its links.
+The daemon reads only names in an image, and follows none of its links.
 """
 
 import contextlib
@@ -9,15 +9,14 @@ import stat
 from collections.abc import Collection
 
 from intentcage.broker.messages import RUN
-from intentcage.daemon.files.tree import Tree, closing, is_folder
+from intentcage.daemon.files.tree import Tree, is_folder
 from intentcage.daemon.linux.tree import layout
 from intentcage.daemon.linux.tree.ids import Identity
 from intentcage.daemon.linux.tree.layout import AttachImage, Folder, LayoutStep, OwnFile, Symlink
-from intentcage.daemon.stores.stage.overlay import HARMLESS, attach_at
 from intentcage.daemon.stores.systems.system import ROOTFS
-from intentcage.kernel import file_ids, mounts, namespaces
-from intentcage.kernel.empty_root import empty_namespace
-from intentcage.kernel.privilege import PRIVILEGE
+from intentcage.kernel import credentials, mounts, namespaces
+from intentcage.kernel.files import closing
+from intentcage.kernel.mounts import HARMLESS, attach_at, empty_namespace
 from intentcage.policy.patterns import is_under
 from intentcage.protocol.errors import IntentcageError
 
@@ -37,8 +36,7 @@ class ImageLayer:
         self._stack = stack
         self._owner = identity.owner
         # With xino, files and folders show one device.
-        options: dict[str, str | None] = {"index": "off", "metacopy": "off", "xino": "on"}
-        options |= {"userxattr": None} if PRIVILEGE.overlay_marks == "user" else {"redirect_dir": "nofollow"}
+        options: dict[str, str | None] = {"index": "off", "metacopy": "off", "xino": "on", "userxattr": None}
         options |= {"lowerdir": "/lower", "upperdir": "/layer/upper", "workdir": "/layer/work"}
         with contextlib.ExitStack() as lent:
             lower, self.is_writable = identity.clone(lent.enter_context(Tree(image).open(ROOTFS)), layout.HOST_TREE)
@@ -48,7 +46,7 @@ class ImageLayer:
             self._namespace = stack.enter_context(closing(empty_namespace()))
             attach_at(lower, "/lower")
             attach_at(layer, "/layer")
-            with file_ids.making_files_as(*self._owner):
+            with credentials.making_files_as(*self._owner):
                 os.mkdir("/layer/upper", 0o755)
                 os.mkdir("/layer/work", 0o700)
                 self._merged = Tree(stack.enter_context(closing(mounts.create("overlay", HARMLESS, **options))))
@@ -61,7 +59,7 @@ class ImageLayer:
 
     def replace(self, own: Collection[OwnFile]) -> None:
         """Put our files in the place of the image's."""
-        with file_ids.making_files_as(*self._owner):
+        with credentials.making_files_as(*self._owner):
             for each in own:
                 with closing(layout.make_way(self._merged.fd, os.path.dirname(each.path))) as folder:
                     self._merged.clear(each.path[1:])

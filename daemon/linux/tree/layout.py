@@ -9,10 +9,9 @@ import msgspec
 
 from intentcage.broker.messages import RUN
 from intentcage.daemon.files.findings import HOME, HomeFile
-from intentcage.daemon.files.tree import closing
 from intentcage.kernel import files, mounts, namespaces
+from intentcage.kernel.files import closing
 from intentcage.kernel.mounts import NODEV, NOEXEC, NOSUID, RDONLY
-from intentcage.kernel.privilege import SHOWN_AS_ROOT
 from intentcage.policy.patterns import is_under, split
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.words import printable
@@ -107,7 +106,7 @@ def is_reserved(path: bytes) -> bool:
 def make_way(root: int, path: bytes, *, folder: bool = True, owner: tuple[int, int] | None = None) -> int:
     """Pin a path beneath `root`, making what is missing of it. No symbolic link is followed.
 
-    What is made in a folder of `owner`, or of the one that is shown as root, belongs to that one too.
+    What is made in a folder of `owner` belongs to that one too.
     """
     here = os.dup(root)
     names = split(path)
@@ -116,7 +115,7 @@ def make_way(root: int, path: bytes, *, folder: bool = True, owner: tuple[int, i
         try:
             if not os.access(name, os.F_OK, dir_fd=here, follow_symlinks=False):
                 (os.mkdir if is_folder else os.mknod)(name, 0o755 if is_folder else 0o644, dir_fd=here)
-                if owner and (above := os.fstat(here)).st_uid in (owner[0], SHOWN_AS_ROOT):
+                if owner and (above := os.fstat(here)).st_uid == owner[0]:
                     os.chown(name, above.st_uid, above.st_gid, dir_fd=here, follow_symlinks=False)
             following = os.open(name, os.O_PATH | os.O_NOFOLLOW | os.O_DIRECTORY * is_folder, dir_fd=here)
         finally:
@@ -171,7 +170,7 @@ def doing(name: str) -> Iterator[None]:
 
 
 class SandboxRoot:
-    """A sandbox's tree while its root can still be written. The thread is root's, and in its mount namespace."""
+    """A sandbox's tree while its root can still be written. The thread is the daemon's, and in its mount namespace."""
 
     def __init__(self, root: int, owner: tuple[int, int], devices: Collection[int]) -> None:
         """`devices` are those of the sandbox's own file systems."""
@@ -247,12 +246,8 @@ class SandboxRoot:
 class Builder(SandboxRoot):
     """Starts a tree from nothing, in a new mount namespace that still shows the host."""
 
-    def __init__(self, disk: int, owner: tuple[int, int], system_map: int | None) -> None:
-        """With `system_map`, a user namespace, root's files show as root's."""
-        self._system_map = system_map
-        self._system_owner = -1 if system_map is None else SHOWN_AS_ROOT
+    def __init__(self, disk: int, owner: tuple[int, int]) -> None:
         root = mounts.create("tmpfs", NOSUID | NODEV, size="16m", mode="755")
-        os.chown(files.own_path(root), self._system_owner, self._system_owner)
         mounts.cover_root(root)
         # Sources of our own making wait here, since only a mount that is attached can be cloned.
         self._stage = private_tmpfs(1 << 24)
@@ -279,14 +274,9 @@ class Builder(SandboxRoot):
                 with open(files.own_path(source), "wb") as file:
                     file.write(step.content)
                 os.chmod(files.own_path(source), step.mode)
-                os.chown(files.own_path(source), self._system_owner, self._system_owner)
                 self._bind(source, step.path, HOST_TREE)
             case Bind():
-                tree = self._own(mounts.clone(self._own(os.open(step.source, os.O_PATH)), step.attributes))
-                if self._system_map is not None and step.path in SYSTEM:
-                    with contextlib.suppress(OSError):  # its file system cannot, so its files show as nobody's
-                        mounts.idmap(tree, self._system_map)
-                self._attach(tree, step.path)
+                self._bind(os.open(step.source, os.O_PATH), step.path, step.attributes)
             case Scratch():
                 source = self._fresh(self._scratch, folder=True)
                 os.chown(files.own_path(source), *self._owner)

@@ -7,14 +7,15 @@ import os
 from collections.abc import Iterator
 
 from intentcage.daemon.caller import Caller
-from intentcage.daemon.files.tree import closing
 from intentcage.daemon.linux.tree.ids import Identity
 from intentcage.daemon.stores.stage.layer import Overgrown
-from intentcage.daemon.stores.stage.overlay import HARMLESS, Overlay
+from intentcage.daemon.stores.stage.overlay import Overlay
 from intentcage.daemon.stores.stage.store import Store, default_name
 from intentcage.daemon.stores.stage.work import Work
 from intentcage.daemon.stores.storage import Storage
 from intentcage.kernel import credentials, files, mounts
+from intentcage.kernel.files import closing
+from intentcage.kernel.mounts import HARMLESS
 from intentcage.policy.decide import Policy
 from intentcage.policy.patterns import is_under
 from intentcage.policy.places import Places
@@ -23,12 +24,12 @@ from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.words import shown
 
 
-def _check_workspace(store: Store, workspace: bytes) -> None:
+def _check_workspace(store: Store, caller: Caller, workspace: bytes) -> None:
     kept = os.path.realpath(store.path)
     if is_under(kept, workspace) or is_under(workspace, kept):
         raise store.unusable("it overlaps the workspace")
-    with open("/proc/thread-self/mountinfo", "rb") as table:
-        points = [mount.point for mount in mounts.parse_mountinfo(table.read())]
+    with caller.seeing():
+        points = [mount.point for mount in mounts.own_mounts()]
     if inner := [point for point in points if is_under(point, workspace) and point != workspace]:
         raise IntentcageError(
             f"cannot stage {shown(workspace)}: a file system is mounted at {shown(inner[0])}, and an overlay would "
@@ -52,7 +53,7 @@ class Staging:
         self._store = store = storage.stages
         self._caller = caller
         self.name = name or default_name(workspace)
-        _check_workspace(store, workspace)
+        _check_workspace(store, caller, workspace)
         self._held = stack.enter_context(contextlib.ExitStack())
         with store.locked(caller.uid, self.name, make=True) as stage, contextlib.ExitStack() as lent:
             assert stage
@@ -91,11 +92,15 @@ class Staging:
     def in_place(self) -> Iterator[None]:
         """This thread sees at the workspace's path what the sandbox will see."""
         with contextlib.ExitStack() as stack:
-            if self._resumed:
+            if not self._resumed:
+                stack.enter_context(self._caller.seeing())
+            else:
                 stage = stack.enter_context(self._store.locked(self._caller.uid, self.name))
                 assert stage
                 stack.enter_context(
-                    stack.enter_context(Work(stack, stage, self._caller, self._storage.jobs).mounted()).in_place()
+                    stack.enter_context(Work(stack, stage, self._caller, self._storage.jobs).mounted()).in_place(
+                        self._caller
+                    )
                 )
             yield
 
@@ -103,16 +108,20 @@ class Staging:
         with self._store.locked(self._caller.uid, self.name) as stage:
             assert stage
             lower = self._held.enter_context(closing(identity.clone(workspace, HARMLESS | mounts.RDONLY)[0]))
-            folder = self._held.enter_context(closing(mounts.clone(stage.folder.fd, HARMLESS)))
-            if identity.idmapped and not identity.map(folder, workspace):
-                raise self._store.unusable("its file system has no idmapped mounts")
+            try:
+                folder = self._held.enter_context(closing(identity.clone_stored(stage.folder.fd)))
+            except OSError as problem:
+                raise self._store.unusable(str(problem.strerror)) from None
             acting = functools.partial(credentials.acting_as, *identity.owner, identity.groups)
             try:
                 known = self._moved is not None  # otherwise renamed folders stay shut
-                overlay = Overlay(self._held, self.header, lower, folder, identity.owner, acting, renames=known)
+                request = stage.for_monitor(self._caller.ticket, identity.mapping, renames=known)
+                overlay = Overlay(self._held, self.header, lower, folder, identity.owner, acting, request)
             except OSError as problem:
                 if problem.errno == errno.ENODEV:
                     raise IntentcageError("cannot stage: this kernel has no overlay file system") from None
+                if problem.errno == errno.EOPNOTSUPP:
+                    raise IntentcageError("cannot stage: the workspace's file system has no idmapped mounts") from None
                 raise self._store.unusable(f"the kernel makes no overlay from there ({problem.strerror})") from None
             self._storage.live[self._caller.uid, self.name] = overlay
             return overlay

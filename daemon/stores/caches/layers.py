@@ -6,10 +6,10 @@ import os
 import stat
 
 from intentcage.daemon.files.tree import Tree, is_folder
+from intentcage.daemon.host import host
 from intentcage.kernel.files import own_path
-from intentcage.kernel.privilege import PRIVILEGE
 
-_OPAQUE = f"{PRIVILEGE.overlay_marks}.overlay.opaque"
+_OPAQUE = "user.overlay.opaque"
 _BLOCK = 4096
 _TOO_MUCH = 1 << 62
 
@@ -38,6 +38,18 @@ def _is_opaque(tree: Tree, folder: bytes) -> bool:
     with tree.open(folder) as fd, contextlib.suppress(OSError):
         return os.getxattr(own_path(fd), _OPAQUE) == b"y"
     return False
+
+
+def take_over_marks(tree: Tree, top: bytes) -> None:
+    """Earlier releases had root mount caches, whose overlays keep their marks where ours cannot see them."""
+    waiting = [top]
+    while waiting:
+        with tree.open(folder := waiting.pop(), os.O_DIRECTORY) as fd, os.scandir(fd) as entries:
+            if host().read_marks(fd, "trusted")[1] == b"y":
+                os.setxattr(fd, _OPAQUE, b"y")
+            waiting += [
+                folder + b"/" + os.fsencode(each.name) for each in entries if each.is_dir(follow_symlinks=False)
+            ]
 
 
 def move(tree: Tree, source: bytes, target: bytes) -> None:

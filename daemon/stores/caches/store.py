@@ -3,6 +3,7 @@
 caches/UID/KEY/layers/N   what one sandbox has left, as an overlay's upper folder. None changes while it is mounted
                live/ID    what a running sandbox is writing
                size       the bytes in all layers
+               user-marks an empty folder: all marks of the overlay are attributes of the class `user`
 
 Each sandbox that uses a cache holds a shared lock on its folder. Whoever can have it alone tidies it.
 """
@@ -15,16 +16,17 @@ import secrets
 import time
 from collections.abc import Iterator, Mapping
 
-from intentcage.daemon.files.tree import TOP, Tree, closing
+from intentcage.daemon.files.tree import TOP, Tree
 from intentcage.daemon.state import open_private, place_for
 from intentcage.daemon.stores.caches import layers
-from intentcage.kernel.files import read_small
+from intentcage.kernel.files import closing, read_small
 
 LAYERS = b"layers"
 MOST_LAYERS = 24  # they are joined only while no sandbox uses the cache
 
 _LIVE = b"live"
 _SIZE = b"size"
+_MARKED = b"user-marks"
 
 
 def _hashed(text: bytes) -> bytes:
@@ -79,6 +81,9 @@ class Cache:
         self.live = _LIVE + b"/" + secrets.token_hex(8).encode()
         for path in (LAYERS, _LIVE, self.live):
             _make(path, self.folder.fd)
+        if not self.folder.lstat(_MARKED):
+            layers.take_over_marks(self.folder, LAYERS)
+            _make(_MARKED, self.folder.fd)
         os.utime(self.folder.fd)
 
     def layers(self) -> list[bytes]:

@@ -22,7 +22,7 @@ class UndoOrder(msgspec.Struct, frozen=True):
 
 
 class KeeperSetup(msgspec.Struct, frozen=True):
-    """Sent with the two sockets to the broker and, unless `unusable`, a descriptor of the user's history folder."""
+    """Sent with the caller's view, the two sockets to the broker and, unless `unusable`, the user's history folder."""
 
     caller: Caller
     workspace: bytes

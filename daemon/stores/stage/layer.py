@@ -1,25 +1,24 @@
 """Reads an overlay's upper folder: its files, and its marks for what was removed, replaced or renamed.
 
-Only the daemon may read the marks, so it copies their bytes, and a job says what they mean. They are described in
+The daemon copies the bytes of the marks, and a job says what they mean. They are described in
 the kernel's Documentation/filesystems/overlayfs.rst.
 """
 
 import contextlib
-import errno
 import os
 import stat
 from typing import NamedTuple
 
 from intentcage.daemon.caller import Caller
 from intentcage.daemon.files.tree import TOP, Tree
+from intentcage.daemon.host import host
 from intentcage.daemon.jobs import Job, JobKind, Jobs
 from intentcage.daemon.stores.stage.store import Header
+from intentcage.kernel.overlays import Marks
 from intentcage.protocol.errors import IntentcageError
 
 MOST_ENTRIES = 500_000
 DEEPEST = 256
-
-Marks = tuple[bytes, bytes]  # a folder's `redirect` and `opaque`
 
 
 class Overgrown(IntentcageError):
@@ -58,15 +57,6 @@ class OverlayEntry(NamedTuple):
         return True
 
 
-def _mark(folder: int, name: str) -> bytes:
-    try:
-        return os.getxattr(folder, name)
-    except OSError as problem:
-        if problem.errno != errno.ENODATA:
-            raise
-        return b""
-
-
 def read(upper: Tree, header: Header, jobs: Jobs, caller: Caller) -> OverlayEntry:
     """It reads no file. The stage's spare name at the top is left out."""
     marks: dict[bytes, Marks] = {}
@@ -79,7 +69,7 @@ def read(upper: Tree, header: Header, jobs: Jobs, caller: Caller) -> OverlayEntr
         found = listings[path] = {}
         with upper.open(path, os.O_DIRECTORY) as fd:
             statuses[path] = os.fstat(fd)
-            marks[path] = _mark(fd, f"{header.marks}.overlay.redirect"), _mark(fd, f"{header.marks}.overlay.opaque")
+            marks[path] = host().read_marks(fd, header.marks)
             for name in map(os.fsencode, os.listdir(fd)):
                 with contextlib.suppress(FileNotFoundError):  # a command has just removed it
                     if os.path.join(path, name) != header.spare:

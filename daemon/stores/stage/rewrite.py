@@ -14,7 +14,7 @@ from intentcage.daemon.files.tree import TOP, is_folder
 from intentcage.daemon.stores.stage.layer import OverlayEntry
 from intentcage.daemon.stores.stage.overlay import Overlay
 from intentcage.daemon.stores.stage.store import CHECKPOINT, UPPER
-from intentcage.kernel import files
+from intentcage.kernel import files, inodes
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.words import shown
 
@@ -166,7 +166,7 @@ def copy_up(overlay: Overlay, path: bytes) -> None:
         with _using_spare(overlay):
             rebuild(path, spare)
             with merged.folder_of(path) as folder:
-                files.renameat2(merged.fd, spare, folder, os.path.basename(path), files.RENAME_EXCHANGE)
+                inodes.renameat2(merged.fd, spare, folder, os.path.basename(path), inodes.RENAME_EXCHANGE)
     except OSError as problem:
         raise IntentcageError(
             f"cannot apply the renaming of {shown(path)}, since not all in it can be copied: "

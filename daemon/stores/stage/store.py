@@ -20,9 +20,11 @@ from typing import Literal
 
 import msgspec
 
-from intentcage.daemon.files.tree import TOP, Tree, closing
+from intentcage.daemon.files.tree import TOP, Tree
+from intentcage.daemon.host import host
 from intentcage.daemon.state import state_folder
-from intentcage.kernel.privilege import PRIVILEGE
+from intentcage.kernel.files import closing, own_path
+from intentcage.monitor.requests import Overlay, Owner
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.words import printable
 
@@ -87,6 +89,9 @@ class StageFolder:
     def exists(self) -> bool:
         return self.folder.lstat(_HEADER) is not None
 
+    def for_monitor(self, ticket: int, owner: Owner | None, *, renames: bool = True) -> Overlay:
+        return Overlay(ticket, self.header().workspace, os.readlink(own_path(self.folder.fd)), owner, renames)
+
     def _read(self, name: bytes) -> bytes:
         with self.folder.open(name, os.O_RDONLY) as fd, open(fd, "rb", closefd=False) as file:
             return file.read()
@@ -132,7 +137,7 @@ class StageFolder:
         self.save(NO_BASELINE)
         if session:
             self._write(_SESSION, os.fsencode(session))
-        header = Header(FORMAT, workspace, time.time(), PRIVILEGE.overlay_marks, secrets.token_hex(8))
+        header = Header(FORMAT, workspace, time.time(), host().marks, secrets.token_hex(8))
         self._write(_HEADER, msgspec.json.encode(header))
 
     def throw_away(self, path: bytes) -> None:

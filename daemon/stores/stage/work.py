@@ -7,14 +7,16 @@ from typing import TypeVar
 
 from intentcage.daemon.caller import Caller
 from intentcage.daemon.files import copies
-from intentcage.daemon.files.tree import TOP, Tree, closing
+from intentcage.daemon.files.tree import TOP, Tree
 from intentcage.daemon.jobs import Job, JobKind, Jobs
 from intentcage.daemon.stores.stage import layer, rewrite
 from intentcage.daemon.stores.stage.layer import OverlayEntry
-from intentcage.daemon.stores.stage.overlay import HARMLESS, Overlay
+from intentcage.daemon.stores.stage.overlay import Overlay
 from intentcage.daemon.stores.stage.results import Applying, Compared, Exported, FoundChange
 from intentcage.daemon.stores.stage.store import CHECKPOINT, NO_BASELINE, TRASH, UPPER, StageFolder
 from intentcage.kernel import credentials, files, mounts
+from intentcage.kernel.files import closing
+from intentcage.kernel.mounts import HARMLESS
 from intentcage.policy.places import Places
 from intentcage.policy.rules import Rules
 from intentcage.protocol.errors import IntentcageError
@@ -36,8 +38,9 @@ class Work:
         self._live = live
         self.header = stage.header()
         self.upper = Tree(stack.enter_context(stage.folder.open(UPPER)))
+        self._view = caller.view(stack)
         try:
-            with closing(os.open("/", os.O_PATH)) as root, caller.acting():
+            with caller.acting(self._view), closing(os.open("/", os.O_PATH)) as root:
                 fd = files.openat2(root, self.header.workspace, os.O_DIRECTORY, files.RESOLVE_NO_SYMLINKS)
         except OSError as problem:
             where = shown(self.header.workspace)
@@ -111,9 +114,11 @@ class Work:
             yield self._live
             return
         with contextlib.ExitStack() as stack:
-            lower = stack.enter_context(closing(mounts.clone(self.workspace.fd, HARMLESS | mounts.RDONLY)))
+            with self._caller.seeing(self._view):
+                lower = stack.enter_context(closing(mounts.clone(self.workspace.fd, HARMLESS | mounts.RDONLY)))
             folder = stack.enter_context(closing(mounts.clone(self.stage.folder.fd, HARMLESS)))
-            yield Overlay(stack, self.header, lower, folder, (os.geteuid(), os.getegid()), self._as_owner)
+            request = self.stage.for_monitor(self._caller.ticket, None)
+            yield Overlay(stack, self.header, lower, folder, (os.geteuid(), os.getegid()), self._as_owner, request)
 
     def apply(
         self, paths: Collection[bytes], rules: Rules, own_files: list[bytes], history: int, *, force: bool

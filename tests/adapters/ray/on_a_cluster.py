@@ -231,8 +231,9 @@ def test_a_node_that_falls_silent_is_lost_and_its_commands_end(cluster, ws):
 
 
 def is_daemon(pid):
+    """The monitor that stands for it."""
     with contextlib.suppress(OSError):
-        return b"intentcage.daemon.main" in Path(f"/proc/{pid}/cmdline").read_bytes()
+        return b"intentcage.monitor.main" in Path(f"/proc/{pid}/cmdline").read_bytes()
 
 
 def parent(pid):

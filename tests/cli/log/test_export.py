@@ -30,6 +30,7 @@ def validator(version, class_uid, *profiles):
     )
 
 
+@pytest.mark.root
 def test_every_record_is_a_valid_event_of_ocsf(day, cli):
     events = list(map(json.loads, cli("log", "--format", "ocsf", env=day.env).stdout.splitlines()))
     assert [event["unmapped"] for event in events] == records(day.served.log)[: len(events)]
@@ -43,6 +44,7 @@ def test_every_record_is_a_valid_event_of_ocsf(day, cli):
     assert 50_000 < max(event.get("traffic", {}).get("bytes_out", 0) for event in events) < 51_000
 
 
+@pytest.mark.root
 def test_a_receiver_gets_a_span_for_each_command_and_lease_under_the_clients_trace(day, cli, top):
     requests = []
     sink = HttpSink(

@@ -136,6 +136,7 @@ def test_the_summary_has_the_top_denials_and_the_unused_rights(story, log, log_s
     assert json.loads(log_says("summary", "--json", story[0]))["denied_calls"] == 11
 
 
+@pytest.mark.root
 def test_verify_finds_any_edited_dropped_moved_or_repeated_record(story, log, log_says):
     lines = story[0].read_bytes().splitlines(keepends=True)
     assert log_says("verify", story[0]).startswith(f"intact: {len(lines)} records")

@@ -13,6 +13,7 @@ from tests.people import OPERATOR, OWNER
 from tests.support import host
 
 
+@pytest.mark.root
 def test_the_log_is_found_by_itself_and_filtered_by_session_user_and_access(day, cli):
     def events(*filters):
         return [json.loads(line) for line in cli("log", "--json", *filters, env=day.env).stdout.splitlines()]
@@ -44,6 +45,7 @@ def test_a_question_about_the_past_reads_the_rotated_files_too(service, cli, ws,
     assert [each["session"] for each in json.loads(listed.stdout)] == ["earlier", "later"]
 
 
+@pytest.mark.root
 def test_only_root_reads_another_users_history(day):
     assert day.served.root.changes(workspace=day.ws, session="fix", uid=OWNER)
     with pytest.raises(IntentcageError, match="only root"):

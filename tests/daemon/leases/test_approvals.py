@@ -39,6 +39,7 @@ def saying(*answers):
     return approve
 
 
+@pytest.mark.root
 def test_a_yes_is_for_once_or_for_the_sandboxs_life_and_only_for_those_rights(cage_under, ws, log):
     cage, person = cage_under(APPROVED), saying("once", False, "sandbox", False, False)
     box = cage.sandbox(ws, approve=person)

@@ -8,7 +8,7 @@ from intentcage.adapters.runner import Runner
 from intentcage.client import IntentRefused, describe
 from intentcage.policy.files.load import load
 from intentcage.policy.files.source import RulesError
-from tests.support import GIT, eventually, host, major, ok, records, sh
+from tests.support import GIT, UID, eventually, host, major, ok, records, sh
 
 NAMES = "placeholders paths=.env"
 LOADS = sh(". ./.env && echo $KEY")
@@ -182,7 +182,7 @@ def test_a_released_answer_is_a_yes_that_covers_no_install(cage, box, ws, state)
     cage.remembered()
     intent = {"name": "read-secret", "params": {"paths": [".env"]}, "why": None, "inferred": None}
     fields = {"format": 1, "id": "0123abcd", "uid": 0, "workspace": str(ws), "intent": intent, "by_uid": 0, "time": 1}
-    (state / "remembered/0/0123abcd").write_text(json.dumps(fields))
+    (state / f"remembered/{UID}/0123abcd").write_text(json.dumps(fields))
     assert loads(box) == REAL
     with pytest.raises(IntentRefused, match="secret-out"):
         cage.sandbox(ws, approve=lambda request: False).run(["true"], intents=["read-secret paths=.env", "install"])

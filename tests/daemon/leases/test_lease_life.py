@@ -96,6 +96,7 @@ def test_a_refused_intent_starts_nothing_and_leaves_no_lease(box, ws, log):
     assert not records(log, "intent.granted") and not records(log, "command.started")
 
 
+@pytest.mark.root
 def test_deadlines_are_on_the_clock_that_counts_suspend():
     """In a time namespace that clock alone is set forward, as a suspend does."""
     source = "from intentcage.kernel import clock; import os; t = clock.timer(); print(clock.now(), open(f'/proc/self/fdinfo/{t}').read())"

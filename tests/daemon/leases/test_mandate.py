@@ -19,7 +19,7 @@ from tests.daemon.api.test_socket import call, exchange
 from tests.daemon.leases.test_approvals import saying
 from tests.people import OPERATOR, OWNER, STRANGER
 from tests.relay.internet import internet
-from tests.support import INTENTCAGE, ROOT, ok, records, scratch, sh
+from tests.support import INTENTCAGE, ROOT, UID, ok, records, scratch, sh
 
 SECRET, FETCH, CAT = "read-secret paths=.env", "fetch hosts=web.test", ["cat", ".env"]
 CURL = "curl -fsS http://web.test/hello"
@@ -141,6 +141,7 @@ def test_the_person_sees_the_task_and_the_command_line(cage_under, ws, log):
     assert records(log, "intent.granted")[0]["in_mandate"] is False
 
 
+@pytest.mark.root
 def test_one_yes_is_enough_for_a_secret_and_a_host_of_the_mandate(net, cage_under, ws):
     cage = cage_under(net.rules)
     together = cage.sandbox(ws, mandate=[FETCH], approve=(person := saying(True)))
@@ -200,8 +201,8 @@ def test_no_lease_reaches_the_remembered_answers(top, ws, monkeypatch):
     with Client.embedded() as cage, cage.sandbox(ws, approve=saying("workspace")) as box:
         assert granted(box, FETCH)
         ok(box.run(["touch", "a"], intents=["edit paths=**"]))
-        assert box.run(["touch", "state/remembered/0/00000000"], intents=["edit paths=**"]).exit_code
-    assert len(list((ws / "state/remembered/0").iterdir())) == 1
+        assert box.run(["touch", f"state/remembered/{UID}/00000000"], intents=["edit paths=**"]).exit_code
+    assert len(list((ws / f"state/remembered/{UID}").iterdir())) == 1
 
 
 def test_the_person_at_the_terminal_can_answer_for_the_workspace(own_state, top, ws):
@@ -215,6 +216,7 @@ def test_the_person_at_the_terminal_can_answer_for_the_workspace(own_state, top,
         assert screen.text().count("Allow it?") == 1
 
 
+@pytest.mark.root
 def test_only_typed_intents_join_the_mandate_of_a_run(net, cli, top):
     (top / "rules.toml").write_text(f'version = 1\nextends = "default"\n{net.rules}')
 

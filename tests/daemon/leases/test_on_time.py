@@ -86,7 +86,7 @@ def test_a_sandbox_ends_by_itself_if_its_daemon_hangs_past_a_deadline(service, w
     bystander = idle.spawn(["cat"], intents=["edit paths=unused ttl=1s"])
     command = box.spawn(WRITER, intents=["edit paths=out ttl=1s"])
     eventually((ws / "out").exists)
-    with stopped([daemon.process.pid]):
+    with stopped([daemon.process.inner]):
         assert command.stdout.read() == b""
     assert "did not end the lease for edit on time" in command.wait().killed
     assert ok(bystander.communicate("on")) == "on"
@@ -109,15 +109,16 @@ def test_a_timeout_holds_when_one_of_our_processes_is_stopped(service, ws, name,
 
 def test_a_stopped_launcher_is_replaced(service, ws):
     daemon = service()
-    with stopped(census.family(daemon.process.pid)[1:]):
+    with stopped(set(census.family(daemon.process.inner)) - {daemon.process.inner}):
         assert ok(daemon.root.sandbox(ws).run(["echo", "on"])) == "on\n"
 
 
 def test_a_lease_ends_while_another_program_holds_the_logs_lock_and_no_record_is_lost(top, ws, log):
     """The daemon is given so much patience that a wait on its loop would outlast the test."""
-    source = "import sys; from intentcage.daemon.log import file; file.LOCK_SECONDS = 3600; from intentcage.cli.main import main; main()"
+    patient = "from intentcage.daemon.log import file; file.LOCK_SECONDS = 3600"
+    (top / "sitecustomize.py").write_text(f"import sys\nif 'intentcage.daemon.main' in sys.orig_argv: {patient}")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(support, "INTENTCAGE", [support.INTENTCAGE[0], "-P", "-c", source])
+        patch.setenv("PYTHONPATH", str(top))
         with support.daemon(top / "socket", "--log", log), Client.connect(top / "socket") as cage:
             command = cage.sandbox(ws).spawn(sh(f"read x; {WRITER[2]}"), intents=["edit paths=out ttl=1s"])
             with log.open() as held:
@@ -144,6 +145,7 @@ def test_a_large_call_is_read_whole_and_one_of_too_many_parts_is_refused(served,
     assert "at most 100000 lists and objects" in answer({"argv": [[]] * 200_000})["message"]
 
 
+@pytest.mark.root
 def test_a_live_lease_ends_when_the_logs_disk_is_full_and_the_caller_is_told(cage, top, ws):
     with disks.tmpfs(top / "small", "64K") as small, cage.sandbox(ws, log=small / "log") as box:
         source = "import itertools\ninput()\nfor n in itertools.count(): open(str(n), 'w').close()"

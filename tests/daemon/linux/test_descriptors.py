@@ -127,6 +127,7 @@ def test_a_folder_the_log_and_a_wrong_direction_are_refused(box, top, log):
     os.close(folder)
 
 
+@pytest.mark.root
 def test_the_daemon_lends_a_caller_none_of_its_privilege(served, ws):
     ours, theirs = socket.socketpair()
     ours.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)

@@ -26,6 +26,7 @@ def test_a_command_has_another_namespace_than_the_host(box, kind):
     assert ok(box.run(["readlink", f"/proc/self/ns/{kind}"])).strip() != os.readlink(f"/proc/self/ns/{kind}")
 
 
+@pytest.mark.root
 def test_a_command_has_an_id_of_its_own_and_its_files_belong_to_the_workspaces_owner(box, ws, log):
     command = box.spawn(sh("touch new; stat -c %u . new; id -u; read x"), intents=["edit paths=new"])
     (started,) = records(log, "sandbox.started", idmapped=True)
@@ -75,6 +76,7 @@ def test_a_command_starts_clean(cage, ws, monkeypatch):
         assert set(ok(box.run(["grep", "-E", "^Sig(Blk|Ign)", "/proc/self/status"])).split()[1::2]) == {"0" * 16}
 
 
+@pytest.mark.root
 def test_no_secret_of_a_controllers_is_in_the_memory_of_pid_1(box, log):
     command = box.spawn(["cat"], env={"KEY": "an-unusual-secret"})
     pid = records(log, "command.started")[0]["pid"]
@@ -129,6 +131,7 @@ sys.exit(1)
     assert (result.exit_code, result.denials) == (0, [])
 
 
+@pytest.mark.root
 def test_the_broker_has_no_privilege_and_sees_no_host_tree(box, log):
     ok(box.run(["true"]))
     status = dict(line.split(":\t") for line in Path(f"/proc/{broker_of(log)}/status").read_text().splitlines())
@@ -142,6 +145,7 @@ def test_the_broker_has_no_privilege_and_sees_no_host_tree(box, log):
     assert os.readlink(f"/proc/{broker_of(log)}/ns/net") != os.readlink("/proc/self/ns/net")
 
 
+@pytest.mark.root
 def test_the_sandbox_dies_with_its_broker(box, log):
     command = box.spawn(["cat"], intents=["edit paths=a"])
     os.kill(broker_of(log), signal.SIGKILL)
@@ -153,6 +157,7 @@ def test_the_sandbox_dies_with_its_broker(box, log):
 
 
 @pytest.mark.parametrize(("way", "last"), [("plain", b"EBADF\n"), ("mapped", b""), ("parked_in_a_socket", b"")])
+@pytest.mark.root
 def test_holders_are_cut_off_even_while_the_broker_hangs(box, ws, log, way, last):
     (ws / "out").write_bytes(bytes(8))
     command = box.spawn(support.program("hold", way, "out"), intents=["edit paths=out"])
@@ -165,13 +170,19 @@ def test_holders_are_cut_off_even_while_the_broker_hangs(box, ws, log, way, last
     assert eventually(lambda: records(log, "lease.ended"))
 
 
+@pytest.mark.root
 def test_commands_die_with_the_daemon_and_the_next_one_clears_up(top, ws, log):
     def cgroups(pid):
         return host("/", f"find /sys/fs/cgroup -type d -name 'intentcage-*-{pid}-*' 2>&- || true")
 
     with support.daemon(top / "socket", "--log", log) as daemon, Client.connect(top / "socket") as cage:
         command = cage.sandbox(ws).spawn(["sleep", "60"])
-        pids = [records(log, "command.started")[0]["pid"], broker_of(log), *support.children(daemon.pid)]
+        pids = [
+            records(log, "command.started")[0]["pid"],
+            broker_of(log),
+            daemon.inner,
+            *support.children(daemon.inner),
+        ]
         daemon.kill()
         eventually(lambda: not any(map(alive, pids)))
         with pytest.raises(IntentcageError, match="daemon"):
@@ -184,7 +195,7 @@ def test_commands_die_with_the_daemon_and_the_next_one_clears_up(top, ws, log):
 
 
 def forked(daemon, name):
-    launcher = support.children(daemon.pid)[0]
+    launcher = support.children(daemon.inner)[0]
     return [pid for pid, each in census.names(support.children(launcher)).items() if each == name]
 
 
@@ -205,16 +216,17 @@ def test_a_daemon_keeps_nothing_of_a_sandbox_that_has_ended(top, ws, log):
     with support.daemon(top / "socket", "--log", log) as daemon, Client.connect(top / "socket") as cage:
         cage.sandbox(ws).close()
         eventually(lambda: len(forked(daemon, "intentcage-idle")) == 3)  # they come after the spare hull
-        before = eventually(lambda: (found := held(daemon.pid))[0].count("anon_inode:[pidfd]") >= 5 and found)
+        before = eventually(lambda: (found := held(daemon.inner))[0].count("anon_inode:[pidfd]") >= 5 and found)
         assert before[1] == 5 and "/dev/pts" in before[0]
         for _ in range(3):
             use(cage)
-        eventually(lambda: held(daemon.pid) == before)
+        eventually(lambda: held(daemon.inner) == before)
 
 
+@pytest.mark.root
 def test_a_spare_hull_serves_the_next_sandbox_unless_it_has_died_or_has_other_ids(top, ws, log):
     def spare():
-        eventually(lambda: "/dev/pts" in host("/", f"ls -l /proc/{daemon.pid}/fd || true"))
+        eventually(lambda: "/dev/pts" in host("/", f"ls -l /proc/{daemon.inner}/fd || true"))
         return eventually(lambda: forked(daemon, "intentcage-init")) + eventually(
             lambda: forked(daemon, "intentcage-brok")
         )
@@ -240,6 +252,6 @@ def test_a_spare_hull_serves_the_next_sandbox_unless_it_has_died_or_has_other_id
 def test_a_launcher_that_has_died_is_replaced(top, ws, log):
     with support.daemon(top / "socket", "--log", log) as daemon, Client.connect(top / "socket") as cage:
         first = cage.sandbox(ws)
-        os.kill(support.children(daemon.pid)[0], signal.SIGKILL)
+        os.kill(support.children(daemon.inner)[0], signal.SIGKILL)
         ok(cage.sandbox(ws).run(["true"]))
         ok(first.run(["true"]))

@@ -13,7 +13,7 @@ import pytest
 
 from intentcage.client import Intent
 from intentcage.kernel.processes import pidfd_open
-from tests.support import alive, eventually, ok, program, py, records, sh
+from tests.support import eventually, ok, program, py, records, reported_alive, sh
 
 SEVERED = [
     "plain",
@@ -50,7 +50,7 @@ def check_fate(way, command, end):
     if way in KILLED:
         (killed,) = [holder for holder in end.holders if holder.fate == "killed"]
         assert KILLED[way] in killed.reason
-        assert not alive(killed.pid)
+        assert not reported_alive(killed.pid)
         command.communicate()
     else:
         assert all(holder.fate == "severed" for holder in end.holders)

@@ -17,7 +17,7 @@ for call in (os.stat, os.lstat, os.listdir, os.readlink, os.chdir, os.listxattr,
 """
 
 
-@pytest.fixture(params=["/tmp", "/srv"])
+@pytest.fixture(params=["/tmp", pytest.param("/srv", marks=pytest.mark.root)])
 def data(request):
     """Under /tmp a leased tree shows inside the private tmpfs, and elsewhere inside the read-only root."""
     with scratch(request.param) as folder:

@@ -31,6 +31,7 @@ def test_each_write_says_what_it_did(ruled, ws, log, monkeypatch, loop):
     assert (changes["moved"], changes["gone"], "opened" in changes) == (("moved", "old"), ("removed", None), False)
 
 
+@pytest.mark.root
 def test_a_connections_end_has_its_bytes_also_when_its_lease_cuts_it(ruled, ws, top, log):
     (ws / "data").write_bytes(bytes(3_000_000))
     with internet(top) as net:

@@ -9,6 +9,7 @@ from intentcage.client import Client, Intent, IntentRefused
 from tests.support import ok, py, records, sh
 
 
+@pytest.mark.root
 def test_the_log_tells_a_sandboxs_story_in_order(cage, ws, log):
     with cage.sandbox(ws, log=log) as box:
         with pytest.raises(IntentRefused):
@@ -60,6 +61,7 @@ def test_a_sandboxs_own_log_has_no_other_sandboxs_records(cage, box, ws, log):
     assert {record["sandbox"] for record in records(log)} == {box.id}
 
 
+@pytest.mark.root
 def test_no_lease_is_granted_that_the_log_cannot_record(cage, top, ws):
     (small := top / "small").mkdir()
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8k", "tmpfs", small], check=True)

@@ -71,6 +71,7 @@ def test_daemons_that_write_one_file_at_once_keep_one_chain(log):
     assert {(record["sandbox"], record["uid"]) for record in records(log)} == {(None, 1), (None, 2), (None, 3)}
 
 
+@pytest.mark.root
 def test_another_users_lock_on_its_log_holds_up_nothing(log, monkeypatch):
     monkeypatch.setattr(file, "LOCK_SECONDS", 3600)
     with log.open("a") as held:
@@ -118,6 +119,7 @@ def test_a_removed_log_is_made_again_but_no_link_is_followed(opened, top, log):
     assert stream.write(ENDED, 0) and not (top / "other").exists()
 
 
+@pytest.mark.root
 def test_records_that_a_full_disk_lost_leave_a_gap_that_is_no_fault(opened, top, capsys):
     (small := top / "small").mkdir()
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8k", "tmpfs", small], check=True)

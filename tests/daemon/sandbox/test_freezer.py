@@ -114,6 +114,7 @@ def test_another_sandbox_is_not_frozen(cage, box, ws):
         assert ok(other.run(["echo", "runs"])) == "runs\n"
 
 
+@pytest.mark.root
 def test_a_frozen_command_dies_without_running_again_when_the_daemon_is_killed(top, ws, log):
     with support.daemon(top / "socket", "--log", log) as daemon:
         client = Client.connect(top / "socket")

@@ -24,6 +24,8 @@ EDIT = ["edit paths=out/**"]
 # It would write 256 MiB, slowly enough to be stopped on a loaded machine, and then wait.
 WRITE = "\nfor _ in range(256): os.write(f, bytes(2**20)); time.sleep(0.01)\ntime.sleep(60)"
 
+pytestmark = pytest.mark.root  # each workspace is a mount of its own
+
 
 @pytest.fixture(scope="module")
 def cage():

@@ -1,5 +1,7 @@
 """What a sandbox downloads or compiles lasts, over what the caller has downloaded."""
 
+import os
+
 import pytest
 
 from intentcage.client import Client, IntentcageError
@@ -126,6 +128,7 @@ def test_a_link_that_a_command_has_made_is_no_folder_of_downloads(cage, top, mon
 
 
 @pytest.mark.parametrize(("owner", "seen"), [(NOBODY, "x\n"), (0, "")])
+@pytest.mark.root
 def test_a_caller_gets_no_folder_of_downloads_that_is_closed_to_it(served, top, ws, monkeypatch, owner, seen):
     host(top, f"mkdir -m 744 closed; echo x > closed/f; chown {owner} closed; touch ws/setup.py")
     give_to_nobody(ws)
@@ -134,3 +137,16 @@ def test_a_caller_gets_no_folder_of_downloads_that_is_closed_to_it(served, top, 
         assert ok(box.run(["ls", f"{top}/closed"])) == "f\n"
     with acting_as(NOBODY, NOBODY, []), Client.connect(served) as user, user.sandbox(ws) as box:
         assert box.run(["cat", str(top / "closed/f")]).stdout.decode() == seen
+
+
+@pytest.mark.root
+def test_a_folder_that_roots_overlay_had_marked_as_replaced_stays_so(cage, home, ws, state):
+    before = set(state.glob("caches/0/*"))
+    run(cage, ws, f"cd {THEIRS}; rm -r d; mkdir d; touch d/own", "install")
+    (cache,) = set(state.glob("caches/0/*")) - before
+    (replaced,) = cache.glob("layers/*/*/d")
+    os.removexattr(replaced, "user.overlay.opaque")
+    assert run(cage, ws, f"ls {THEIRS}/d") == "b\nown\n"
+    os.setxattr(replaced, "trusted.overlay.opaque", b"y")  # as an earlier release has left it
+    (cache / "user-marks").rmdir()
+    assert run(cage, ws, f"ls {THEIRS}/d") == "own\n"

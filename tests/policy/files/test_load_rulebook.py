@@ -120,6 +120,7 @@ def test_callers_get_their_own_intents_under_everyones_forbids_and_settings(rule
         assert (rules.forbids, rules.oversight, rules.network.level) == (other.forbids, other.oversight, Level.NONE)
 
 
+@pytest.mark.root
 def test_a_daemon_follows_split_rules_and_no_lease_reaches_them(rulebook, top, ws):
     main = '[callers.root]\nusers = ["root"]\nrules = "ws/mine.toml"'
     rulebook(f'include = ["ws/a.toml"]\n{main}', ws__a=FORBID, ws__mine='[intent.all]\nwrite = ["**"]')

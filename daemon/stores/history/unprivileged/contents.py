@@ -9,11 +9,11 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from intentcage.daemon.files import copies
-from intentcage.daemon.files.tree import closing
 from intentcage.daemon.stores.history.unprivileged.folder import HistoryFolder, started
 from intentcage.daemon.stores.history.unprivileged.states import FileState, Identity
 from intentcage.daemon.stores.history.unprivileged.steps import KeptContent, KeptOutcome, StoredStep
 from intentcage.daemon.stores.history.unprivileged.timeline import Entry, stored
+from intentcage.kernel.files import closing
 
 TICK_NS = 20_000_000
 

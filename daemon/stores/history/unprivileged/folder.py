@@ -20,10 +20,10 @@ import re
 import time
 from collections.abc import Collection, Iterator
 
-from intentcage.daemon.files.tree import closing
 from intentcage.daemon.stores.history.unprivileged import journal, room
 from intentcage.daemon.stores.history.unprivileged.room import Stored
 from intentcage.daemon.stores.history.unprivileged.worth import Worth
+from intentcage.kernel.files import closing
 from intentcage.policy.history import HistoryRules
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.units import format_size

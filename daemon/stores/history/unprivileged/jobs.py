@@ -9,7 +9,6 @@ import stat
 from collections.abc import Callable, Iterator
 
 from intentcage.daemon.files import copies
-from intentcage.daemon.files.tree import closing
 from intentcage.daemon.stores.history.orders import UndoOrder
 from intentcage.daemon.stores.history.unprivileged import journal, selection, states
 from intentcage.daemon.stores.history.unprivileged.contents import Contents
@@ -21,6 +20,7 @@ from intentcage.daemon.stores.history.unprivileged.timeline import Catalogue, En
 from intentcage.daemon.stores.history.unprivileged.undo import git_itself
 from intentcage.daemon.stores.history.unprivileged.undo.plan import Hope, Plan, within
 from intentcage.daemon.stores.history.unprivileged.undo.undoing import Undoing
+from intentcage.kernel.files import closing
 from intentcage.policy.history import HistoryRules
 from intentcage.policy.places import Places
 from intentcage.protocol import history as messages

@@ -17,7 +17,6 @@ import msgspec
 
 from intentcage.broker import keeper_protocol
 from intentcage.broker.keeper_protocol import Change, Keep, NotKept, VouchedFor
-from intentcage.daemon.caller import ACTING_ID
 from intentcage.daemon.files.findings import Repository
 from intentcage.daemon.git import tips
 from intentcage.daemon.stores.history import orders
@@ -28,9 +27,10 @@ from intentcage.daemon.stores.history.unprivileged.states import FileState, Root
 from intentcage.daemon.stores.history.unprivileged.tracked import Kinds
 from intentcage.daemon.stores.history.unprivileged.worth import Origins
 from intentcage.daemon.stores.history.unprivileged.writers import Writers
-from intentcage.kernel import credentials
+from intentcage.kernel import credentials, namespaces
 from intentcage.kernel.channel import Channel, close_each, control_for
 from intentcage.kernel.privilege import PRIVILEGE
+from intentcage.monitor.ids import ACTING_ID
 from intentcage.policy.history import HistoryRules
 from intentcage.policy.patterns import is_under
 
@@ -338,8 +338,10 @@ def main(daemon: Channel) -> None:
     credentials.set_name(b"intentcage-keep")
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    payload, (handlers, loop, *folder) = daemon.receive()
+    payload, (view, handlers, loop, *folder) = daemon.receive()
     setup: orders.KeeperSetup = pickle.loads(payload)
+    namespaces.setns(view, namespaces.CLONE_NEWNS)
+    os.close(view)
     PRIVILEGE.become_owner(setup.caller.uid, setup.caller.gid, setup.caller.groups, real=ACTING_ID)
     os.umask(0o077)
     with contextlib.ExitStack() as stack:

@@ -10,8 +10,8 @@ from collections.abc import Callable, Mapping
 import msgspec
 
 from intentcage.daemon.files import copies
-from intentcage.daemon.files.tree import closing
-from intentcage.kernel import files
+from intentcage.kernel import files, inodes
+from intentcage.kernel.files import closing
 from intentcage.policy.git import index as git_index
 from intentcage.policy.patterns import is_under
 
@@ -62,13 +62,13 @@ def read_small(pinned: int, size: int) -> bytes:
         return _read_small(fd, size)
 
 
-def _state(status: files.Status, target: bytes, attributes: dict[bytes, bytes], digest: bytes) -> FileState:
+def _state(status: inodes.Status, target: bytes, attributes: dict[bytes, bytes], digest: bytes) -> FileState:
     mode, owner, size, modified, changed, links, identity = status
     return FileState(mode, owner, size, modified, changed, links, identity, target, attributes, digest)
 
 
 def state_of(pinned: int, *, digest: bool = False) -> FileState:
-    status = files.status_of(pinned)
+    status = inodes.status_of(pinned)
     mode, _, size, *_ = status
     if stat.S_ISLNK(mode):
         return _state(status, os.readlink(b"", dir_fd=pinned), {}, b"")
@@ -96,12 +96,12 @@ def state_at(path: bytes, pinned: int, *, digest: bool = False) -> FileState:
 
 
 def is_still(state: FileState, pinned: int) -> bool:
-    return files.status_of(pinned)[2:5] == (state.size, state.modified, state.changed)
+    return inodes.status_of(pinned)[2:5] == (state.size, state.modified, state.changed)
 
 
 def identity_at(path: bytes) -> Identity | None:
     with contextlib.suppress(OSError), closing(os.open(path, os.O_PATH)) as fd:
-        return files.status_of(fd)[-1]
+        return inodes.status_of(fd)[-1]
     return None
 
 
@@ -215,7 +215,7 @@ class Survey:
         """The fast path, for a missing file or a small one without xattrs. Raises OSError for anything else."""
         head, _, name = path.rpartition(b"/")
         folder = self._folders.get(head) or self._folder(head)
-        if (status := files.status_if_there(folder, name)) is None:
+        if (status := inodes.status_if_there(folder, name)) is None:
             return None
         mode, _, size, _, _, _, identity = status
         if not stat.S_ISREG(mode) or size > SMALL or name == b"index" or not self._wants_digest(identity):

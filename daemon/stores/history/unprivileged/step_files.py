@@ -5,12 +5,11 @@ import os
 from collections.abc import Iterator
 
 from intentcage.daemon.files import copies
-from intentcage.daemon.files.tree import closing
 from intentcage.daemon.stores.history.unprivileged import journal
 from intentcage.daemon.stores.history.unprivileged.folder import CannotKeep, HistoryFolder
 from intentcage.daemon.stores.history.unprivileged.states import SET_ID, FileState
 from intentcage.daemon.stores.history.unprivileged.worth import Worth
-from intentcage.kernel.files import own_path
+from intentcage.kernel.files import closing, own_path
 from intentcage.protocol.units import format_size
 
 _BLOCK = 4096  # the disk space of even the shortest journal

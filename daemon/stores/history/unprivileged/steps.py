@@ -8,10 +8,10 @@ from collections.abc import Container, Iterable, Iterator
 import msgspec
 from msgspec.structs import replace
 
-from intentcage.daemon.files.tree import closing
 from intentcage.daemon.stores.history.unprivileged import journal, slates, states
 from intentcage.daemon.stores.history.unprivileged.folder import HistoryFolder
 from intentcage.daemon.stores.history.unprivileged.states import FileState, Identity, Roots
+from intentcage.kernel.files import closing
 from intentcage.policy.patterns import is_under
 from intentcage.protocol.messages import Effect
 

@@ -5,8 +5,8 @@ import enum
 import hashlib
 import os
 
-from intentcage.daemon.files.tree import closing
 from intentcage.daemon.stores.history.unprivileged.states import SMALL, FileState
+from intentcage.kernel.files import closing
 
 _LEFT = "left"
 _ENTRY = 32  # bytes: a hash of a large file's version, and a hash of the session that wrote it

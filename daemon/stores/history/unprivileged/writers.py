@@ -10,7 +10,7 @@ import enum
 import time
 
 from intentcage.daemon.stores.history.unprivileged.states import Identity
-from intentcage.kernel import files, openers
+from intentcage.kernel import inodes, openers
 
 _MOST_WATCHES = 512  # leave inotify watches for the user's editors
 _MOST_CALLS = 64
@@ -74,7 +74,7 @@ class Writers:
             with contextlib.suppress(OSError):
                 if self.fd < 0:
                     self.fd = openers.inotify()
-                number = files.add_watch(self.fd, pinned, _OPENS_AND_CLOSES | openers.IN_MODIFY)
+                number = inodes.add_watch(self.fd, pinned, _OPENS_AND_CLOSES | openers.IN_MODIFY)
                 self._watches[identity] = _Watch(number)
                 self._by_number[number] = identity
         return self._watches.get(identity)

@@ -14,7 +14,7 @@ from intentcage.daemon.git import tips
 from intentcage.daemon.stores.history.unprivileged.folder import CannotKeep, HistoryFolder
 from intentcage.daemon.stores.history.unprivileged.recorder import Recorder, keeping, own_step
 from intentcage.daemon.stores.history.unprivileged.states import Roots
-from intentcage.daemon.stores.stage.layer import Marks, OverlayEntry
+from intentcage.daemon.stores.stage.layer import OverlayEntry
 from intentcage.daemon.stores.stage.results import Applying, Compared, Exported
 from intentcage.daemon.stores.stage.store import intact
 from intentcage.daemon.stores.stage.unprivileged import export, guards
@@ -23,6 +23,7 @@ from intentcage.daemon.stores.stage.unprivileged.changes import Comparison, Stag
 from intentcage.daemon.stores.stage.unprivileged.times import times_for
 from intentcage.daemon.survey import survey
 from intentcage.kernel import credentials
+from intentcage.kernel.overlays import Marks
 from intentcage.policy.decide import Policy
 from intentcage.policy.patterns import is_under
 from intentcage.protocol import stage as messages

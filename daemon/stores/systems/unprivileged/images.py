@@ -18,7 +18,7 @@ import msgspec
 from intentcage.daemon.stores.systems.system import IMAGES, ROOTFS, ImageFacts
 from intentcage.daemon.stores.systems.unprivileged import shelf
 from intentcage.daemon.stores.systems.unprivileged.steps import Failed, Steps, program, scratch
-from intentcage.kernel import arch
+from intentcage.kernel import calls
 from intentcage.protocol import references
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.systems import Image, Images, Pruned
@@ -143,16 +143,16 @@ class _Fetch:
 
     def _download_size(self) -> int:
         manifest = msgspec.json.decode(self._top, type=_Manifest)
-        ours = [each for each in manifest.manifests if each.platform.get("architecture") == _ARCHITECTURES[arch.NAME]]
+        ours = [each for each in manifest.manifests if each.platform.get("architecture") == _ARCHITECTURES[calls.NAME]]
         if ours and references.DIGEST.fullmatch(ours[0].digest):
             manifest = msgspec.json.decode(self._manifest(ours[0].digest), type=_Manifest)
         return sum(layer.size for layer in manifest.layers or ())
 
     def _environment(self, image: str) -> dict[str, str]:
         config = msgspec.json.decode(self._skopeo("inspect", "--config", image), type=_Config)
-        if (config.os, config.architecture) != ("linux", _ARCHITECTURES[arch.NAME]):
+        if (config.os, config.architecture) != ("linux", _ARCHITECTURES[calls.NAME]):
             made_for = printable(f"{config.os}/{config.architecture}"[:80])
-            raise Failed(f"it is for {made_for}, and this machine is linux/{_ARCHITECTURES[arch.NAME]}")
+            raise Failed(f"it is for {made_for}, and this machine is linux/{_ARCHITECTURES[calls.NAME]}")
         settings = (config.config and config.config.Env) or []
         if sum(map(len, settings)) > _LARGEST_ENVIRONMENT:
             raise Failed(f"its environment has more than {_LARGEST_ENVIRONMENT} characters")

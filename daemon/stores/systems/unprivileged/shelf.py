@@ -7,10 +7,11 @@ import secrets
 import stat
 from collections.abc import Iterator
 
-from intentcage.daemon.files.tree import Tree, closing
+from intentcage.daemon.files.tree import Tree
 from intentcage.daemon.stores.systems.system import IMAGES, KITS
 from intentcage.daemon.stores.systems.unprivileged.steps import Steps
-from intentcage.kernel.files import own_path, sync_file_system
+from intentcage.kernel.files import closing, own_path
+from intentcage.kernel.inodes import sync_file_system
 
 NAMES = "names"
 _WORK = "work"

@@ -12,9 +12,9 @@ from typing import IO, Any
 
 import msgspec
 
-from intentcage.daemon.files.tree import closing
-from intentcage.kernel import credentials, landlock
-from intentcage.kernel.files import memfd_create
+from intentcage.kernel import capability_sets, landlock
+from intentcage.kernel.files import closing
+from intentcage.kernel.inodes import memfd_create
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.systems import Progress
 from intentcage.protocol.words import printable
@@ -43,7 +43,7 @@ def scratch() -> "tempfile.TemporaryDirectory[str]":
 
 
 def _confine(writable: str) -> None:
-    credentials.drop_capabilities()
+    capability_sets.drop_capabilities()
     rights = [(b"/", landlock.READING), (os.fsencode(writable), landlock.all_but_devices())]
     with closing(landlock.ruleset(rights, unix_sockets=False)) as ruleset:
         landlock.restrict_self(ruleset)

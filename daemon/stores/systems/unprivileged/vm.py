@@ -15,8 +15,8 @@ from intentcage.daemon.stores.systems.system import EMULATION, KVM, Kit
 from intentcage.daemon.stores.systems.unprivileged import guest_kernel, kits, shelf
 from intentcage.daemon.stores.systems.unprivileged.steps import Failed, Steps, last_words, program, scratch, started
 from intentcage.inside.vm import machine
-from intentcage.kernel import arch
-from intentcage.kernel.files import memfd_create
+from intentcage.kernel import calls
+from intentcage.kernel.inodes import memfd_create
 from intentcage.protocol.errors import IntentcageError
 
 _SECONDS = {KVM: 10, EMULATION: 300}  # for a boot
@@ -32,7 +32,7 @@ _NOTES = {
 
 
 def qemu() -> str:
-    if arch.NAME != "x86_64":
+    if calls.NAME != "x86_64":
         raise IntentcageError("the isolation vm needs an x86-64 machine")
     return program("qemu-system-x86_64", "qemu-system-x86")
 

@@ -12,7 +12,7 @@ from intentcage.client import Client, IntentcageError
 from tests import disks
 from tests.daemon.stores.history.trees import differences, exactly
 from tests.people import CLIENTS, OWNER, STRANGER
-from tests.support import host, major, ok, sh
+from tests.support import UID, host, major, ok, sh
 
 ALL = ["edit paths=**"]
 
@@ -21,7 +21,7 @@ ALL = ["edit paths=**"]
 def kept(top, monkeypatch):
     """A history of the test's own."""
     monkeypatch.setenv("INTENTCAGE_STATE", str(top / "state"))
-    return top / "state/history/0"
+    return top / f"state/history/{UID}"
 
 
 def megabytes(ws, **sizes):
@@ -86,6 +86,7 @@ def test_steps_expire_but_never_a_live_sandboxs(kept, cage_under, ws):
     assert cage.changes(workspace=ws) == [] and sorted(os.listdir(kept)) == ["dropped", "used"]
 
 
+@pytest.mark.root
 def test_a_history_on_another_disk_copies_and_denies_when_that_is_full(top, ws, monkeypatch):
     megabytes(ws, a=2, b=2)
     content = (ws / "a").read_bytes()
@@ -152,8 +153,8 @@ def test_no_lease_reaches_a_history_that_lies_in_the_workspace(ws, monkeypatch):
     host(ws, "echo secret > a")
     with Client.embedded() as cage, cage.sandbox(ws) as box:
         ok(box.run(sh("rm a; echo control > state/beside"), intents=ALL))
-        assert "secret" in host(ws, "cat state/history/0/* | tr -cd a-z")
-        result = box.run(sh("cat state/history/0/*; rm -r state/history; mv state x"), intents=ALL)
+        assert "secret" in host(ws, f"cat state/history/{UID}/* | tr -cd a-z")
+        result = box.run(sh(f"cat state/history/{UID}/*; rm -r state/history; mv state x"), intents=ALL)
         assert b"secret" not in result.stdout and {each.rule for each in result.denials} == {"forbid.intentcage"}
         assert "a" in box.undo().restored
 

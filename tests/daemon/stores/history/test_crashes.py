@@ -35,7 +35,16 @@ def kill(pids):
 
 
 @pytest.mark.parametrize(
-    "victim", ["intentcage-keep", "intentcage-brok", "intentcage-init", "intentcage-trac", "daemon", "all"]
+    "victim",
+    [
+        "intentcage-keep",
+        "intentcage-brok",
+        "intentcage-init",
+        "intentcage-trac",
+        "daemon",
+        pytest.param("monitor", marks=pytest.mark.root),
+        "all",
+    ],
 )
 def test_no_change_is_left_without_its_earlier_state(cage, top, ws, victim):
     host(ws, START)
@@ -46,7 +55,9 @@ def test_no_change_is_left_without_its_earlier_state(cage, top, ws, victim):
             box.spawn(py(WORK + "input()"), intents=["edit paths=**"])
             eventually((ws / f"{rng.randint(1, 40)}/new").exists)
             family = census.family(daemon.pid)
-            kill({"daemon": [daemon.pid], "all": family}.get(victim) or named(daemon, victim))
+            kill(
+                {"daemon": [daemon.inner], "monitor": [daemon.pid], "all": family}.get(victim) or named(daemon, victim)
+            )
             with contextlib.suppress(IntentcageError):
                 box.close()
         eventually(lambda family=family: not any(map(support.alive, family)))

@@ -10,10 +10,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from intentcage.daemon.files.tree import closing
 from intentcage.daemon.stores.history.unprivileged import states
 from intentcage.daemon.stores.history.unprivileged.undo.merge import merged
 from intentcage.daemon.stores.history.unprivileged.writers import Writers
+from intentcage.kernel.files import closing
 from tests.support import host, ok, py, sh
 
 ALL = ["edit paths=**"]

@@ -14,7 +14,7 @@ import pytest
 
 from intentcage.client import Client
 from intentcage.daemon.stores.history.unprivileged.states import identity_at
-from tests.support import host
+from tests.support import UID, host
 
 WRITTEN_IN = b"/srv/intentcage-example/project"
 LOOK = "git fsck --no-dangling; git log --format=%s; git status --short; wc -c < large"
@@ -30,7 +30,7 @@ def entries(raw):
 @pytest.fixture
 def project(top, monkeypatch):
     """The history is moved to this folder, to this day, and to the inode that the moved file has here."""
-    host(top, f"tar -xf {Path(__file__).with_name('format_2.tar.gz')}; mkdir -pm 700 state/history state/history/0")
+    host(top, f"tar -xf {Path(__file__).with_name('format_2.tar.gz')}; mkdir -pm 700 state/history state/history/{UID}")
     monkeypatch.setenv("INTENTCAGE_STATE", str(top / "state"))
     ws, files = top / "project", sorted((top / "history").iterdir())
     shift = time.time_ns() - int(files[-1].name.partition("-")[0]) - 10**9
@@ -52,7 +52,7 @@ def project(top, monkeypatch):
         if not file.suffix:
             parts = [(msgspec.msgpack.encode(here(record)), content) for record, content in entries(raw)]
             raw = b"".join(struct.pack("<II", *map(len, each)) + b"".join(each) for each in parts)
-        (top / "state/history/0" / here(file.name)).write_bytes(raw)
+        (top / f"state/history/{UID}" / here(file.name)).write_bytes(raw)
     return ws
 
 

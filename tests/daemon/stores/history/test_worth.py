@@ -31,6 +31,7 @@ def used(folder):
 
 @pytest.mark.parametrize("kind", ["ext4", "xfs", "btrfs"])
 @pytest.mark.parametrize("beside", [True, False])
+@pytest.mark.root
 def test_a_long_session_stays_within_the_bound_and_is_undone_to_its_start(
     top, ws, monkeypatch, cage_under, kind, beside
 ):

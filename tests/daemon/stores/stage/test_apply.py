@@ -15,7 +15,7 @@ import msgspec
 import pytest
 
 from intentcage.client import ApplyRefused, Client, IntentcageError
-from intentcage.daemon.files.tree import closing
+from intentcage.kernel.files import closing
 from tests import support
 from tests.people import CLIENTS, OPERATOR, OWNER, STRANGER, As
 from tests.support import NOBODY, give_to_nobody, host, ok, py, sh, snapshot
@@ -93,6 +93,7 @@ def test_no_link_is_followed_out_of_the_workspace(stage_of, top, ws):
     assert (top / "out/f").read_text() == "out\n"
 
 
+@pytest.mark.root
 def test_owners_modes_links_and_attributes_arrive_and_privileges_do_not(staged, ws):
     host(ws, "mkdir replaced; touch replaced/old plain; cp /bin/true setuid; mknod device c 1 3")
     give_to_nobody(ws)
@@ -126,6 +127,7 @@ def test_a_huge_sparse_file_costs_only_its_data(staged, ws):
     assert box.stage.changes() == []
 
 
+@pytest.mark.root
 def test_a_full_disk_loses_nothing_and_leaves_nothing_half_written(stage_of, ws):
     host(ws, "mkdir small; mount -t tmpfs -o size=1m tmpfs small; echo old > small/a")
     try:
@@ -137,12 +139,14 @@ def test_a_full_disk_loses_nothing_and_leaves_nothing_half_written(stage_of, ws)
         host(ws, "umount small")
 
 
-def test_staged_work_is_its_users_alone_and_is_read_and_applied_with_that_users_rights(service, ws):
+def test_staged_work_is_its_users_alone_and_is_read_and_applied_with_that_users_rights(service, ws, state):
     daemon = service()
     host(ws, f"mkdir closed; chown {OWNER} closed; echo secret > roots; chmod 600 roots")
     box = daemon.user(OWNER).sandbox(ws, stage=True)
-    ok(box.run(sh("echo mine | tee a closed/a; mv roots taken"), intents=ALL))
+    ok(box.run(sh("echo mine | tee a closed/a; ! mv roots taken"), intents=ALL))
     box.close()
+    (upper,) = state.glob(f"stages/{OWNER}/{box.stage.name}/upper")
+    host(upper, f"cp -a {ws}/roots taken; mknod roots c 0 0")  # as an earlier release has staged that move
     name, stage = box.stage.name, As(OWNER, box.stage)
     for other in (daemon.user(STRANGER), daemon.user(OPERATOR), daemon.root):
         assert name not in [state.name for state in other.stages()]
@@ -161,6 +165,7 @@ def contents(folder):
     return {path: (stat.S_IFMT(mode), content) for path, (mode, _, _, content) in snapshot(folder).items()}
 
 
+@pytest.mark.root
 def test_staged_work_outlives_killed_daemons_and_an_apply_that_is_killed_can_be_run_again(top, ws):
     """INTENTCAGE_KILLS sets how often. Each kill comes a random while after the apply has changed the host."""
     kills, rng = int(os.environ.get("INTENTCAGE_KILLS", 5)), random.Random(0)
@@ -208,6 +213,7 @@ def test_staged_work_outlives_killed_daemons_and_an_apply_that_is_killed_can_be_
     assert host(ws, "find . -printf '%m %p\\n' | sort") == host(top / "twin", "find . -printf '%m %p\\n' | sort")
 
 
+@pytest.mark.root
 def test_an_apply_keeps_its_stage_locked_for_as_long_as_it_outlives_its_daemon(state, top, ws):
     with support.daemon(top / "socket", "--log", top / "log") as daemon, Client.connect(top / "socket") as cage:
         with cage.sandbox(ws, stage=True) as box:
@@ -216,7 +222,7 @@ def test_an_apply_keeps_its_stage_locked_for_as_long_as_it_outlives_its_daemon(s
         with ThreadPoolExecutor() as pool, closing(os.open(state / "stages/0" / stage.name, os.O_DIRECTORY)) as folder:
             applying = pool.submit(stage.apply)
             support.eventually((ws / "new").exists)
-            below = [pid for launcher in support.children(daemon.pid) for pid in support.children(launcher)]
+            below = [pid for launcher in support.children(daemon.inner) for pid in support.children(launcher)]
             *_, job = [pid for pid in below if support.alive(pid) and "-job" in Path(f"/proc/{pid}/comm").read_text()]
             os.kill(job, signal.SIGSTOP)
             try:
@@ -233,6 +239,7 @@ def test_an_apply_keeps_its_stage_locked_for_as_long_as_it_outlives_its_daemon(s
     assert len(os.listdir(ws / "new")) == 2000
 
 
+@pytest.mark.root
 def test_a_stage_of_format_1_opens_and_a_newer_or_damaged_one_is_named_and_kept(cage, state, top, ws):
     """It is spelt out here, and must never change: a later release has to read it."""
     host(ws, "mkdir old replaced; echo moved > old/f; touch gone replaced/f")

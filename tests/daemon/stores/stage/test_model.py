@@ -26,6 +26,7 @@ def copy(source, target):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("INTENTCAGE_HISTORIES", 3))))
+@pytest.mark.root
 def test_a_stage_holds_what_a_plain_folder_would_through_any_history(staged, top, ws, seed):
     rng, twin, saved = random.Random(seed), top / "twin", top / "saved"
     churn(ws, seed, 60)

@@ -28,6 +28,7 @@ def test_no_file_is_copied_out_of_a_folder_that_the_caller_cannot_enter(service,
     assert host(ws, "find * -type f") == "a\nd/roots/f\n" and stage.discard()
 
 
+@pytest.mark.root
 def test_root_applies_with_the_rights_of_the_workspaces_owner(stage_of, ws):
     host(ws, "mkdir filled opened")
     give_to_nobody(ws)
@@ -39,6 +40,7 @@ def test_root_applies_with_the_rights_of_the_workspaces_owner(stage_of, ws):
     assert host(ws, "ls filled; stat -c %a opened") == "755\n"
 
 
+@pytest.mark.root
 def test_a_renamed_folder_does_not_show_the_next_sandbox_a_secret_that_the_host_has_added(stage_of, staged, ws):
     host(ws, "mkdir pkg node_modules; touch pkg/a")
     stage_of("mv pkg node_modules")

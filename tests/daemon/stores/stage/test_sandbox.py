@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from intentcage.client import AsyncClient, IntentcageError, IntentRefused
-from tests.support import GIT, alive, host, ok, program, py, records, sh, snapshot
+from tests.support import GIT, UID, alive, host, ok, program, py, records, sh, snapshot
 from tests.work.test_workspaces import mounted
 
 ALL = ["edit paths=**"]
@@ -42,6 +42,7 @@ def test_the_end_of_a_lease_stops_a_holder_of_a_staged_file(staged, ws, way):
     assert (ws / "out").read_bytes() == bytes(8)
 
 
+@pytest.mark.root
 def test_a_staged_commit_reaches_the_hosts_repository_only_when_applied(staged, ws):
     host(ws, f"{GIT} init -q; mkdir d; echo 1 > d/a; git add .; {GIT} commit -qm first")
     with staged() as box:
@@ -78,7 +79,7 @@ def test_a_lease_that_would_pass_the_overlay_is_refused(cage_under, top, ws):
 
 
 def test_no_lease_reaches_staged_work_and_what_is_staged_counts_as_written(cage_under, stage_of, state, top, ws):
-    file = state / "stages/0" / stage_of("echo staged > a").name / "upper/a"
+    file = state / f"stages/{UID}" / stage_of("echo staged > a").name / "upper/a"
     assert file.read_text() == "staged\n"
     (control := state / f"{top.name}.txt").write_text("control")
     cage = cage_under(f'[sandbox]\nwritten = "1MiB"\n[intent.state]\nwrite = ["{state}/**"]\nttl = "1m"')
@@ -118,6 +119,7 @@ def test_a_bad_name_is_refused(cage, ws, name):
         cage.sandbox(ws, stage=name)
 
 
+@pytest.mark.root
 def test_a_workspace_that_an_overlay_cannot_show_is_refused_and_one_on_another_file_system_works(
     staged, stage_of, state, ws
 ):
@@ -166,7 +168,7 @@ def test_a_stage_past_its_limits_says_so_and_can_be_mended_or_discarded(cage, st
             box.stage.apply()
         assert "256 deep" in next(each.problem for each in cage.stages() if each.name == box.stage.name)
         end(box.stage)
-        assert not (state / "stages/0" / box.stage.name).exists()
+        assert not (state / f"stages/{UID}" / box.stage.name).exists()
 
 
 def test_a_stage_leaves_no_mount_or_descriptor_behind(service, ws):
@@ -178,7 +180,8 @@ def test_a_stage_leaves_no_mount_or_descriptor_behind(service, ws):
             box.stage.checkpoint()
             box.stage.diff()
         assert box.stage.discard()
-        links = subprocess.run(f"readlink /proc/{daemon.process.pid}/fd/*", shell=True, capture_output=True, text=True)
+        held = " ".join(f"/proc/{pid}/fd/*" for pid in (daemon.process.pid, daemon.process.inner))
+        links = subprocess.run(f"readlink {held}", shell=True, capture_output=True, text=True)
         return sorted(link.partition(":[")[0] for link in links.stdout.split() if not link.startswith("socket:"))
 
     assert work() == work()

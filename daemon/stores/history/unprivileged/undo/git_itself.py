@@ -8,13 +8,14 @@ import subprocess
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from intentcage.daemon.files import truncation
-from intentcage.daemon.files.tree import closing, lineage
+from intentcage.daemon.files.tree import lineage
 from intentcage.daemon.git.references import STASH
 from intentcage.daemon.stores.history.unprivileged import pointers
 from intentcage.daemon.stores.history.unprivileged.pointers import HEAD, SYMBOLIC
 from intentcage.daemon.stores.history.unprivileged.undo import merge
-from intentcage.kernel import credentials, landlock
-from intentcage.kernel.files import memfd_create
+from intentcage.kernel import capability_sets, landlock
+from intentcage.kernel.files import closing
+from intentcage.kernel.inodes import memfd_create
 from intentcage.policy.patterns import is_under
 
 Moves = Mapping[bytes, tuple[bytes | None, bytes | None]]
@@ -70,7 +71,7 @@ class Git:
         os.setresgid(gid, gid, gid)
         os.setresuid(uid, uid, uid)
         os.umask(~owner.st_mode & 0o077)
-        credentials.drop_capabilities()
+        capability_sets.drop_capabilities()
         landlock.restrict_self(ruleset)
         truncation.deny()
 

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from intentcage.broker.keeper_protocol import Change
 from intentcage.daemon.files import copies
-from intentcage.daemon.files.tree import closing, lineage
+from intentcage.daemon.files.tree import lineage
 from intentcage.daemon.files.writer import Spare, spare_in
 from intentcage.daemon.stores.history.unprivileged import journal, states
 from intentcage.daemon.stores.history.unprivileged.folder import CannotKeep
@@ -30,7 +30,7 @@ from intentcage.daemon.stores.history.unprivileged.undo.plan import (
     Plan,
     Refusal,
 )
-from intentcage.kernel.files import own_path
+from intentcage.kernel.files import closing, own_path
 
 _SPARE = b".intentcage-undo"
 _MOST_SEARCHED = 1_000_000

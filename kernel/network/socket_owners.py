@@ -1,7 +1,6 @@
 """Asks the kernel which user owns a TCP socket of this machine: sock_diag(7)."""
 
 import errno
-import functools
 import socket
 import struct
 
@@ -19,18 +18,27 @@ _ANSWER = struct.Struct("xBxx48x12xII")  # of struct inet_diag_msg: the state, t
 Address = tuple[str, int]
 
 
-@functools.cache
-def channel() -> socket.socket:
+def open_channel() -> socket.socket:
     """Answers give uids as the user namespace that opened this sees them. Another would call all strangers nobody."""
     return socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK, _NETLINK_SOCK_DIAG)
 
 
+_channels: list[socket.socket] = []
+
+
+def use(channel: socket.socket) -> None:
+    channel.setblocking(False)
+    channel.set_inheritable(False)
+    _channels[:] = [channel]
+
+
 def _find(own: Address, peer: Address) -> tuple[int, int, int]:
+    channel = _channels[0] if _channels else open_channel()
     ports = (port.to_bytes(2, "big") for _, port in (own, peer))
     addresses = (socket.inet_aton(address) for address, _ in (own, peer))
     request = _REQUEST.pack(socket.AF_INET, socket.IPPROTO_TCP, _ANY, *ports, *addresses, 0, _ANY, _ANY)
-    channel().send(_HEADER.pack(_HEADER.size + len(request), _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST, 0, 0) + request)
-    answer = channel().recv(8192)  # the kernel has answered by the time that `send` returns
+    channel.send(_HEADER.pack(_HEADER.size + len(request), _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST, 0, 0) + request)
+    answer = channel.recv(8192)  # the kernel has answered by the time that `send` returns
     if _HEADER.unpack_from(answer)[1] != _SOCK_DIAG_BY_FAMILY:
         raise error(-struct.unpack_from("i", answer, _HEADER.size)[0])
     return _ANSWER.unpack_from(answer, _HEADER.size)
