@@ -16,7 +16,7 @@ import pyseccomp
 
 from intentcage.broker import allowed, traps
 from intentcage.broker.traps import Bits
-from intentcage.kernel import arch, calls
+from intentcage.kernel import arch, calls, inodes
 from intentcage.kernel.inodes import INODE_IOCTLS, memfd_create
 from intentcage.kernel.namespaces import CLONE_THREAD
 from intentcage.kernel.network.sockets import SOCKET_TYPE_MASK
@@ -83,7 +83,7 @@ def command_filter(
     reads: bool, without: frozenset[Group], strict: bool, machine: str = calls.NAME, *, wasm: bool = False
 ) -> Filter:
     rules = _Rules(pyseccomp.ERRNO(errno.ENOSYS), machine)
-    table = traps.table(reads, without)
+    table = [trap for trap in traps.table(reads, without) if trap.name != "fchmodat2" or inodes.has_fchmodat2()]
     plain = {name for group in allowed.FLOOR.values() for name in _calls(group, machine)}
     if strict:
         few = _calls(allowed.STRICT, machine) | (_calls(allowed.WASM, machine) if wasm else set())

@@ -56,6 +56,11 @@ def set_times(fd: int, times: bytes | None) -> None:
     syscall("utimensat", fd, b"", times, AT_EMPTY_PATH)
 
 
+def has_fchmodat2() -> bool:
+    """Linux has it from 6.6."""
+    return libc.syscall(NUMBERS["fchmodat2"], -1, b"", 0, 0) == 0 or ctypes.get_errno() != errno.ENOSYS
+
+
 def check_access(fd: int, mode: int) -> None:
     syscall("faccessat2", fd, b"", mode, AT_EMPTY_PATH)
 

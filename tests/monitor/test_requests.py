@@ -148,6 +148,7 @@ def test_a_socket_is_connected_as_its_caller_and_only_if_they_could(daemon, top)
 def test_an_overlay_copies_nothing_that_its_caller_cannot_read_whatever_the_stage_holds(daemon, homes, top):
     _, ticket = daemon.call(OWNER)
     os.rename(homes[STRANGER], homes[OWNER] / "closed")
+    (homes[OWNER] / "closed/file").chmod(0o644)  # only its folder guards it, and the stage has an open one of that name
     os.link(homes[0] / "file", homes[OWNER] / "roots")
     stage = top / "state/stages/made"
     daemon(f"[os.makedirs({str(stage)!r} + name, 0o777) for name in ('/upper/closed', '/work')]")
