@@ -104,7 +104,7 @@ with Client.embedded() as cage:
 def test_a_broker_reaches_only_its_own_commands_and_a_relay_none(plain, ws):
     def reaches(pid, target):
         """With the ids, user namespace and lack of capabilities that this process has."""
-        enter = f"import os; from intentcage.kernel import credentials as c, namespaces as n; f = os.open('/proc/{pid}/ns/user', 0); c.become({NOBODY}, [{NOBODY}], keep_capabilities=True); n.setns(f, 0); c.drop_capabilities(); os.readlink('/proc/{target}/cwd')"
+        enter = f"import os; from intentcage.kernel import capability_sets as s, credentials as c, namespaces as n; f = os.open('/proc/{pid}/ns/user', 0); c.become({NOBODY}, [{NOBODY}], keep_capabilities=True); n.setns(f, 0); s.drop_capabilities(); os.readlink('/proc/{target}/cwd')"
         done = subprocess.run(py(enter), env=plain.keywords()["env"], capture_output=True, text=True)
         assert not done.returncode or f"Permission denied: '/proc/{target}/cwd'" in done.stderr
         return not done.returncode

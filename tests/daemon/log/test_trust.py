@@ -95,7 +95,10 @@ def test_checkpoints_go_on_over_a_rotation_and_a_restart_with_one_key(top, ws, l
 
 def test_no_lease_reaches_the_key(service, ws, top, monkeypatch):
     monkeypatch.setenv("INTENTCAGE_STATE", str(ws / "state"))
-    box = service().root.sandbox(ws, mandate=["read-secret paths=**"])
+    os.chown(ws, 0, -1)  # a daemon starts only with its state in folders of root's
+    daemon = service()
+    os.chown(ws, OWNER, -1)
+    box = daemon.root.sandbox(ws, mandate=["read-secret paths=**"])
     assert len((ws / "state/audit/signing/key").read_bytes()) == 32
     support.host(ws, f"cp state/audit/signing/key copy; chown -R {OWNER} state copy")
     ok(box.run(["cat", "copy"]))
