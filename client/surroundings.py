@@ -5,18 +5,24 @@ The Python client does it for itself. For any other, the daemon has it done in a
 
 from collections.abc import Mapping
 
+import msgspec
 from msgspec.structs import replace
 
-from intentcage.client import formatters, packages, toolchain
+from intentcage.client import packages, toolchain
 from intentcage.client.packages import installed
 from intentcage.protocol.messages import MOST_INDEXES, MOST_TREES, CreateSandbox, Isolation
+from intentcage.protocol.oversight import ToolsInForce
+from intentcage.protocol.tools import Tool, Tools
 
 
-def added_to(request: CreateSandbox, environ: Mapping[str, str]) -> CreateSandbox:
+def rows_of(reply: ToolsInForce) -> Tools:
+    return msgspec.convert(reply.tools, dict[str, Tool])
+
+
+def added_to(request: CreateSandbox, environ: Mapping[str, str], rows: Tools) -> CreateSandbox:
     """What the request says itself comes first."""
     path = request.workspace
-    tools = packages.configured(environ, path)
-    formatters.read(tools, path)
+    tools = packages.configured(environ, path, rows, has_image=request.image is not None)
     if request.image is None and request.isolation is not Isolation.WASM:
         installed.read(tools)
         trees, env = toolchain.surroundings(path, environ, tools.trees)
@@ -28,11 +34,11 @@ def added_to(request: CreateSandbox, environ: Mapping[str, str]) -> CreateSandbo
         environ=None,
         trees=[*(request.trees or ()), *trees][:MOST_TREES],
         env=env | tools.env | (request.env or {}),
-        indexes=request.indexes or list(dict.fromkeys(tools.indexes))[:MOST_INDEXES],
+        indexes=request.indexes or sorted(tools.indexes, key=lambda index: bool(index.url))[:MOST_INDEXES],
         index_authorities=request.index_authorities or tools.authorities,
         home=request.home or home,
         git_configs=request.git_configs or git_configs,
         home_files=tools.home_files | (request.home_files or {}),
         downloads=request.downloads or tools.downloads,
-        java_stores=request.java_stores or packages.maven.trust_stores(environ),
+        java_stores=request.java_stores or toolchain.java_stores(environ),
     )

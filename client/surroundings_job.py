@@ -7,11 +7,14 @@ import msgspec
 
 from intentcage.client import surroundings
 from intentcage.protocol.messages import CreateSandbox
+from intentcage.protocol.tools import Tools
 
-for _name in "configparser netrc tomllib xml.etree.ElementTree pyexpat encodings.utf_8_sig".split():  # noqa: SIM905
+_OF_THE_FORMATS = "configparser javaproperties netrc tomllib xml.etree.ElementTree pyexpat yaml encodings.utf_8_sig"
+for _name in _OF_THE_FORMATS.split():
     importlib.import_module(_name)
 
 
-def find(request: CreateSandbox, home: str) -> str:
+def find(request: CreateSandbox, home: str, rows: Tools) -> str:
     """As JSON, which carries names that are not UTF-8."""
-    return json.dumps(msgspec.to_builtins(surroundings.added_to(request, {"HOME": home, **(request.environ or {})})))
+    environ = {"HOME": home, **(request.environ or {})}
+    return json.dumps(msgspec.to_builtins(surroundings.added_to(request, environ, rows)))

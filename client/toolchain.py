@@ -198,3 +198,16 @@ def home_and_git_configs(environ: Mapping[str, str]) -> tuple[str, list[str]]:
     return home if os.path.isabs(home) else "", [
         path for path in (environ.get("GIT_CONFIG_SYSTEM") or "/etc/gitconfig", *own) if os.path.isabs(path)
     ]
+
+
+def java_stores(environ: Mapping[str, str]) -> list[str]:
+    """Where the caller's Java keeps the authorities that it trusts."""
+    programs = [f"{folder}/java" for folder in environ.get("PATH", "").split(":") if os.path.exists(f"{folder}/java")]
+    homes = [
+        environ.get("JAVA_HOME", ""),
+        *(os.path.dirname(os.path.dirname(os.path.realpath(p))) for p in programs[:1]),
+    ]
+    stores = [
+        f"{home}/{inner}/security/cacerts" for home in homes if os.path.isabs(home) for inner in ("lib", "jre/lib")
+    ]
+    return list(dict.fromkeys(os.path.realpath(store) for store in stores if os.path.isfile(store)))

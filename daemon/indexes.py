@@ -6,21 +6,12 @@ import re
 import urllib.parse
 
 from intentcage.daemon.files.findings import HomeFile
-from intentcage.policy import hosts
+from intentcage.policy import hosts, public_indexes
 from intentcage.policy.hosts import HostPattern
+from intentcage.protocol import tools
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.messages import Index
 from intentcage.relay.orders import Secret
-
-# For each tool that the caller has named no index for. `pypi` with no URL asks for pip's as well.
-_PUBLIC = {
-    "pip": ("pypi.org", "files.pythonhosted.org"),
-    "npm": ("registry.npmjs.org", "registry.yarnpkg.com"),
-    "cargo": ("index.crates.io", "static.crates.io"),
-    "go": ("proxy.golang.org", "sum.golang.org", "storage.googleapis.com"),
-    "maven": ("repo.maven.apache.org", "repo1.maven.org"),
-}
-_TOOLS = re.compile(r"pip|pip-extra|npm|@[\w.-]+|cargo|go|maven|other")
 
 
 def _pattern(parts: urllib.parse.SplitResult) -> HostPattern:
@@ -45,40 +36,62 @@ def hidden(authorization: bytes) -> tuple[bytes, ...]:
     return tuple(each for each in found if len(each) >= 8)  # a shorter one would turn up in packages by chance
 
 
+def _has_role(name: str, rule: tools.IndexRule, role: str) -> bool:
+    if rule.role.endswith("<name>"):
+        return role.startswith(rule.role.removesuffix("<name>"))
+    return role == (name if rule.mirror else rule.role) != tools.OTHER
+
+
 class Indexes:
-    def __init__(self, given: list[Index]) -> None:
+    """`rows` are by default the built-in ones."""
+
+    def __init__(self, given: list[Index], rows: tools.Tools | None = None) -> None:
+        self._rows = rows = tools.built_in() if rows is None else rows
         self.secrets: list[Secret] = []
-        self.env: dict[str, str] = {"PIP_DISABLE_PIP_VERSION_CHECK": "1"}
-        npmrc = ["audit=false", "fund=false", "update-notifier=false"]  # an audit is an upload
-        npmrc += ["fetch-retry-mintimeout=500", "fetch-retry-maxtimeout=2000"]  # or a denial is retried for 70 s
-        patterns = []
-        urls = {"pip": list[str](), "pip-extra": [], "npm": []}
-        for index in (each for each in given if each != Index("pypi", "")):
-            try:
-                parts = urllib.parse.urlsplit(index.url)
-                if not re.fullmatch(r"[!-~]{1,2048}", index.url) or not re.fullmatch(
-                    r"[ -~]{0,16384}", index.authorization or ""
-                ):
-                    raise ValueError
-                if not _TOOLS.fullmatch(index.tool):
-                    raise ValueError
-                patterns.append(pattern := _pattern(parts))
-            except ValueError:
-                raise IntentcageError(
-                    f"an index for {index.tool[:40]!r} is not an http or https URL of one host"
-                ) from None
-            value = (index.authorization or "").encode()
-            prefix = parts.path.encode()
-            self.secrets.append(Secret(pattern, b"Authorization", value, hidden(value), parts.scheme == "http", prefix))
-            urls.setdefault(index.tool, []).append(index.url)
-            if index.tool.startswith("pip") and parts.scheme == "http":
-                self.env["PIP_TRUSTED_HOST"] = f"{self.env.get('PIP_TRUSTED_HOST', '')} {parts.netloc}".strip()
-            elif index.tool.startswith(("npm", "@")):
-                npmrc.append(f"{index.tool + ':' if index.tool != 'npm' else ''}registry={index.url}")
-        for tool, name in (("pip", "PIP_INDEX_URL"), ("pip-extra", "PIP_EXTRA_INDEX_URL")):
-            if urls[tool]:
-                self.env[name] = " ".join(urls[tool])
-        named = {pattern.name for pattern in patterns} | ({_PUBLIC["pip"][0]} if Index("pypi", "") in given else set())
-        public = [name for tool, names in _PUBLIC.items() if not urls.get(tool) or names[0] in named for name in names]
-        self.patterns = tuple(dict.fromkeys((*patterns, *(hosts.parse(f"{name}:443") for name in public))))
-        self.home_contents = [HomeFile(b".npmrc", "".join(line + "\n" for line in npmrc).encode())]
+        self.env: dict[str, str] = {}
+        self.home_contents: list[HomeFile] = []
+        asked = {index.tool for index in given if not index.url and index.tool in rows}
+        named = [index for index in given if index.url or index.tool not in asked]
+        for name, row in rows.items():
+            if not row.programs or name in asked:
+                self.env |= dict(each.split("=", 1) for each in row.sets)
+                for line in row.adds:
+                    self._add_line(line)
+        configured = [(self._add(index), urllib.parse.urlsplit(index.url).path) for index in named]
+        public = public_indexes.in_use(rows, asked, {index.tool for index in named}, [host for host, _ in configured])
+        self.patterns = tuple(dict.fromkeys(host for host, _ in (*configured, *public)))
+        self.paths = public_indexes.paths(rows, public, configured)
+
+    def _add_line(self, text: str) -> None:
+        file, line = tools.file_and_line(text)
+        self.home_contents.append(HomeFile(file.encode(), line.encode() + b"\n"))
+
+    def _add_word(self, variable: str, word: str) -> None:
+        self.env[variable] = f"{self.env.get(variable, '')} {word}".strip()
+
+    def _add(self, index: Index) -> HostPattern:
+        rules = [
+            rule for name, row in self._rows.items() for rule in row.index.values() if _has_role(name, rule, index.tool)
+        ]
+        try:
+            parts = urllib.parse.urlsplit(index.url)
+            if not re.fullmatch(r"[!-~]{1,2048}", index.url):
+                raise ValueError
+            if not re.fullmatch(r"[ -~]{0,16384}", index.authorization or ""):
+                raise ValueError
+            if not re.fullmatch(r"@?[\w.-]+", index.tool) or not (rules or index.tool in (*self._rows, tools.OTHER)):
+                raise ValueError
+            pattern = _pattern(parts)
+        except ValueError:
+            raise IntentcageError(f"an index for {index.tool[:40]!r} is not an http or https URL of one host") from None
+        value = (index.authorization or "").encode()
+        is_plain = parts.scheme == "http"
+        self.secrets.append(Secret(pattern, b"Authorization", value, hidden(value), is_plain, parts.path.encode()))
+        for rule in rules:
+            if rule.variable:
+                self._add_word(rule.variable, index.url)
+            if rule.plain_http and is_plain:
+                self._add_word(rule.plain_http, parts.netloc)
+            if rule.line:
+                self._add_line(rule.line.replace("<role>", index.tool).replace("<url>", index.url))
+        return pattern

@@ -45,7 +45,7 @@ def propose(
     if (block := thoughts.block(prose)) is not None:
         found = Inferred(block, [])
     else:
-        task = Task(command, prose, workspace, cwd, dict(env or {}), offered(rules), rules.unreadable)
+        task = Task(command, prose, workspace, cwd, dict(env or {}), offered(rules), rules.unreadable, rules.tools)
         reading = read(task)
         if reading and not reading.whole:
             warn("intents may be missing", "the command line is too involved to be read to its end")

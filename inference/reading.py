@@ -7,6 +7,7 @@ import resource
 import select
 import signal
 import sys
+from typing import Any
 
 import msgspec
 
@@ -15,7 +16,7 @@ from intentcage.inference.call import unknown
 from intentcage.inference.choose import IntentChoice
 from intentcage.inference.needs import MOST_SECONDS, Chore, Needs, Spent, WorkAllowance
 from intentcage.inference.tree import WorkspaceView
-from intentcage.protocol import messages
+from intentcage.protocol import messages, tools
 from intentcage.protocol.oversight import IntentRule, Unreadable
 
 _MEMORY = 512 << 20
@@ -30,6 +31,7 @@ class Task(msgspec.Struct, frozen=True):
     env: dict[str, str]
     rules: list[IntentRule]
     unreadable: list[Unreadable] = []
+    tools: dict[str, Any] = {}  # the rows that the rules add
 
 
 class Reading(msgspec.Struct, frozen=True):
@@ -44,7 +46,7 @@ def read(task: Task) -> Reading:
 
     tree = WorkspaceView(task.workspace, Needs(), WorkAllowance(), task.unreadable)
     whole = False
-    shell = Shell(tree, task.cwd, task.env)
+    shell = Shell(tree, task.cwd, task.env, tools.in_force(msgspec.convert(task.tools, dict[str, tools.Tool])))
     # To stop early can only leave the command with fewer rights. A link may vanish while it is read.
     with contextlib.suppress(Spent, RecursionError, OSError):
         if isinstance(task.command, str):

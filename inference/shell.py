@@ -12,6 +12,7 @@ from intentcage.inference.call import Lines, ProgramCall, options, unknown
 from intentcage.inference.needs import LONGEST_PATH, Spent
 from intentcage.inference.tree import HOME, WorkspaceView
 from intentcage.inference.words import ShellState
+from intentcage.protocol import tools
 
 TOOLS = text.TOOLS | files.TOOLS | wrappers.TOOLS | find.TOOLS | git.TOOLS | projects.TOOLS | web.TOOLS
 TOOLS |= interpreters.TOOLS
@@ -23,8 +24,9 @@ _REDIRECTS = ("file_redirect", "heredoc_redirect", "herestring_redirect")
 class Shell:
     """Every branch counts as taken."""
 
-    def __init__(self, tree: WorkspaceView, cwd: str, env: Mapping[str, str]) -> None:
+    def __init__(self, tree: WorkspaceView, cwd: str, env: Mapping[str, str], rows: tools.Tools) -> None:
         self.tree = tree
+        self._tools = projects.installers.of_rows(rows) | TOOLS
         self.words = ShellState(tree, cwd, self._subshell)
         self.words.variables |= {name: [marks.unmarked(value)] for name, value in env.items()}
         self._functions: dict[str, Node] = {}
@@ -42,7 +44,7 @@ class Shell:
             for word in call.args:
                 if word.startswith(("/", "../")) and len(word) <= LONGEST_PATH:
                     self.tree.read(call.path(word))
-            tool = TOOLS.get(name) or TOOLS.get(name.rstrip("0123456789."))
+            tool = self._tools.get(name) or self._tools.get(name.rstrip("0123456789."))
             printed = (tool or web.any_program)(call)
         return unknown() if printed is None else printed
 

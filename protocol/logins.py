@@ -27,6 +27,7 @@ _IN_BRACES = re.compile(
     rf"(?:{_QUOTED}|(?:\$\{{[^{{}}]*+\}}|[^,{{}}\[\]])++)\s*+(?:,|(?=\}}))"
 )
 _IN_URL = re.compile(r"(?<=://)(?:(?<!ssh://)|[^/\s:]*+:)[^/\s]*@")  # over ssh a user's name is no secret
+_IN_PATH = re.compile(r"/t/[\w-]{16,}+(?![^/\s\"'])")  # conda's token
 _QUERY = re.compile(r"""\?[^\s"']*+""")
 _PLAIN_KEY = re.compile(r"-{0,2}[a-z]{1,19}(?:[_.-][a-z]{1,19})*+")
 _LIKE_A_TOKEN = re.compile(r"(?<![\w+/=-])(?=[\w+/=-]*\d)[\w+/=-]{20}")
@@ -53,7 +54,8 @@ class Setting(NamedTuple):
 
 
 def without_url_logins(text: str) -> str:
-    return _QUERY.sub(lambda query: query[0] if redacted(query[0]) == query[0] else "", _IN_URL.sub("", text))
+    text = _IN_PATH.sub("", _IN_URL.sub("", text)) if "://" in text else text
+    return _QUERY.sub(lambda query: query[0] if redacted(query[0]) == query[0] else "", text)
 
 
 def _holds_login(text: str) -> bool:
@@ -61,6 +63,11 @@ def _holds_login(text: str) -> bool:
     if not text:
         return False
     return redacted(text) != text or re.search(rf"""{_LOGIN}(?:\[\])?["']?\s*+(?:=|:(?!\d))""", text) is not None
+
+
+def is_login(key: str, value: str = "") -> bool:
+    """For a setting that a parser has found."""
+    return bool(re.search(rf"{_LOGIN}$", key)) or _holds_login(value) or (len(key) >= 20 and redacted(key) != key)
 
 
 def _tells_login(comment: str) -> bool:

@@ -28,15 +28,20 @@ def _python(found: Found) -> None:
 def _ruby(found: Found) -> None:
     if not (ruby := shutil.which("ruby", path=found.environ.get("PATH", ""))):
         return
-    own = f"{found.home}/.gem" if os.path.exists(f"{found.home}/.gem") else f"{found.data_home}/gem"
+    data_home = found.environ.get("XDG_DATA_HOME") or f"{found.home}/.local/share"
+    own = f"{found.home}/.gem" if os.path.exists(f"{found.home}/.gem") else f"{data_home}/gem"
     versions = glob.glob("[0-9]*", root_dir=os.path.dirname(os.path.realpath(ruby)) + "/../lib/ruby")
     users = [folder for version in versions if os.path.isdir(folder := f"{own}/ruby/{version}")]
     # A list that ends in a colon is followed by Ruby's usual folders.
     path = found.environ.get("GEM_PATH", ":")
     path = ":".join([*filter(None, path.split(":")), *users, ""]) if path.endswith(":") else path
-    env = {"GEM_HOME": found.environ.get("GEM_HOME", ""), "GEM_PATH": path}
-    found.env |= {name: value for name, value in env.items() if value}
-    for folder in filter(os.path.isabs, ":".join(env.values()).split(":")):
+    gem_home = found.environ.get("GEM_HOME", "")
+    if (gem_home + "/").startswith(found.workspace + "/"):
+        found.env["GEM_HOME"] = gem_home
+    elif gem_home:  # it is read-only, so new gems go to the sandbox's cache
+        path = f"{gem_home}:{path}"
+    found.env |= {"GEM_PATH": path} if path else {}
+    for folder in filter(os.path.isabs, path.split(":")):
         found.trees += [os.path.normpath(f"{folder}/{part}") for part in _OF_GEMS]
     found.trees.append(_DEBIANS_GEMS)
 

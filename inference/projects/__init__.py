@@ -2,4 +2,6 @@
 
 from intentcage.inference.projects import builds, installers, node, python
 
+__all__ = ["TOOLS", "installers"]
+
 TOOLS = builds.TOOLS | installers.TOOLS | node.TOOLS | python.TOOLS

@@ -5,21 +5,33 @@ from intentcage.inference.call import ProgramCall, Tool, options, table
 from intentcage.inference.marks import DEEP
 from intentcage.inference.needs import Chore
 from intentcage.inference.projects.builds import builder
+from intentcage.protocol import tools
+
+_NO_VERB = "-"
 
 
-def _installer(verbs: str, files: str = "", *, by_default: bool = False) -> Tool:
-    """`by_default`: with no verb it installs too."""
-
+def _installer(verbs: list[str], files: tools.Texts) -> Tool:
     def tool(call: ProgramCall) -> None:
         found = options(call.args)
-        if found.operands[0] in verbs.split() if found.operands else by_default:
+        if not verbs or (found.operands[0] if found.operands else _NO_VERB) in verbs:
             call.does(Chore.INSTALL)
             web.reach_urls(call)
-            call.write(*files.split())
+            call.write(*files)
         else:
             web.any_program(call)
 
     return tool
+
+
+def of_rows(rows: tools.Tools) -> dict[str, Tool]:
+    """The programs whose rows say how they install."""
+    found = {}
+    for row in rows.values():
+        verbs: dict[str, list[str]] = {}
+        for program, *more in map(str.split, row.installs_by):
+            verbs.setdefault(program, []).extend(more)
+        found |= {program: _installer(each, row.locks) for program, each in verbs.items()}
+    return found
 
 
 def _cargo(call: ProgramCall) -> None:
@@ -55,14 +67,4 @@ def _go(call: ProgramCall) -> None:
             builder("-o -coverprofile -cpuprofile -memprofile", "-C")(call)
 
 
-TOOLS = table(
-    {
-        "cargo": _cargo,
-        "go": _go,
-        "bundle bundler": _installer("install update add remove", "Gemfile Gemfile.lock .bundle", by_default=True),
-        "gem": _installer("install update"),
-        "composer": _installer("install i update require remove", "composer.json composer.lock"),
-        "bun": _installer("install i add update remove", "bun.lock bun.lockb"),
-        "deno": _installer("install add", "deno.json deno.lock"),
-    }
-)
+TOOLS = table({"cargo": _cargo, "go": _go})

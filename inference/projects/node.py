@@ -6,6 +6,7 @@ from intentcage.inference import marks, web
 from intentcage.inference.call import ParsedOptions, ProgramCall, options, table
 from intentcage.inference.marks import STAR
 from intentcage.inference.needs import Chore
+from intentcage.protocol import tools
 
 _FOLDERS = "--prefix -C --dir --cwd"
 _VALUED = f"{_FOLDERS} --workspace --filter -F --loglevel --reporter --registry --cache --package"
@@ -13,7 +14,7 @@ _INSTALLS = """install i in ci clean-install add remove rm r un uninstall update
     unlink import fetch"""
 _ASKS_THE_INDEX = "view info show outdated audit search"
 _READS = "ls list ll la why explain config get set root bin prefix help cache store doctor ping whoami fund licenses"
-_LOCKS = {"npm": "package-lock.json", "pnpm": "pnpm-lock.yaml", "yarn": "yarn.lock"}
+_LOCKS = {name: tools.built_in()[name].locks[0] for name in ("npm", "pnpm", "yarn")}
 _BERRY = (".yarn/cache", ".yarn/unplugged", ".yarn/install-state.gz", ".pnp.cjs", ".pnp.loader.mjs")
 
 

@@ -6,6 +6,7 @@ from intentcage.inference import marks, web
 from intentcage.inference.call import Lines, ParsedOptions, ProgramCall, options, table
 from intentcage.inference.marks import STAR
 from intentcage.inference.needs import Chore
+from intentcage.protocol import tools
 
 _PIP_OUTPUTS = "-t --target -d --dest -w --wheel-dir --prefix --root --report --log -o --output-file --cache-dir"
 _PIP_VALUED = f"{_PIP_OUTPUTS} -r --requirement -c --constraint -e --editable -i -f --find-links -p --python --timeout"
@@ -14,7 +15,7 @@ _VALUED = """-C -P --directory --project -p --python --package --with -w --with-
     --config-file --name --build-backend --vcs --description -o --output --output-file --out-dir -f --format"""
 _CHANGES = "install sync add remove lock update upgrade uninstall"
 _SETTINGS: dict[tuple[str, ...], str] = {("python", "pin"): ".python-version", ("env", "use"): ".venv"}
-_LOCKS = {"uv": "uv.lock", "poetry": "poetry.lock", "pdm": "pdm.lock", "pipenv": "Pipfile.lock"}
+_LOCKS = {name: tools.built_in()[name].locks[0] for name in ("uv", "poetry", "pdm", "pipenv")}
 
 
 def _install_package(project: ProgramCall) -> None:
