@@ -36,6 +36,19 @@ def hidden(authorization: bytes) -> tuple[bytes, ...]:
     return tuple(each for each in found if len(each) >= 8)  # a shorter one would turn up in packages by chance
 
 
+def trusting(folder: bytes, bundle: bytes) -> tuple[dict[bytes, bytes], dict[str, str]]:
+    """Files for `folder`, and variables, by which the built-in rows' tools trust a bundle of authorities."""
+    files = {}
+    env = {}
+    for name, row in tools.built_in().items():
+        for variable, text in map(tools.file_and_line, row.trusts):
+            path = b"%s/%s.conf" % (folder, name.encode()) if text else bundle
+            env[variable] = path.decode()
+            if text:
+                files[path] = text.encode().replace(b"<bundle>", bundle) + b"\n"
+    return files, env
+
+
 def _has_role(name: str, rule: tools.IndexRule, role: str) -> bool:
     if rule.role.endswith("<name>"):
         return role.startswith(rule.role.removesuffix("<name>"))

@@ -51,7 +51,7 @@ class Settings(_Part, frozen=True, kw_only=True):
     paths: Annotated[Texts, Meta(description="The files. A later one overrides an earlier one.")] = ()
     format: Annotated[Format, Meta(description="Their format.")] = Format.INI
     inside: Annotated[str, Meta(description="Their place in the sandbox's home. Without it they stay outside.")] = ""
-    keep: Annotated[Texts, Meta(description="The keys that go inside.")] = ()
+    keep: Annotated[Texts, Meta(description="The keys that go inside, each as a.b.c.")] = ()
     text: str = ""  # a template, for settings that are the value of a variable
     prefix: str = ""  # each variable that begins so is one setting
     unless: str = ""  # a condition
@@ -83,6 +83,7 @@ class Folder(_Part, frozen=True, kw_only=True):
     manifests: Texts | None = None  # in the place of the row's. With none, the caller's own are never shown
     program: str = ""  # it counts only with this on the PATH
     if_there: bool = False  # it counts only if the caller has it. Otherwise the tool's usual place lies in ~/.cache
+    in_images: bool = True  # false where its variable would hide what an image has installed
     names_urls: bool = False  # the tool notes there where each came from, with any login in that URL
     private: Texts = ()  # the caller's own are not shown while they have such a name among them
 
@@ -116,6 +117,7 @@ class Tool(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_field
     places: Texts = ()  # keys that are left out if they name a place on the host
     stand_ins: Texts = ()  # the same for logins that must not be missing. With any, all logins get a placeholder
     adds: Texts = ()  # FILE: TEXT of lines that come before the user's settings
+    trusts: Texts = ()  # variables that name the <bundle> of authorities, or VARIABLE: TEXT for one that names settings
     shows: Texts = ()  # templates of files and folders that are shown read-only
     copies: Texts = ()  # files in the home that hold no login, and go inside as they are
     above: Texts = ()  # files that it looks for in each folder above the project

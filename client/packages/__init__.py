@@ -17,7 +17,7 @@ def configured(
     environ: Mapping[str, str], workspace: str, rows: tools.Tools | None = None, *, has_image: bool = False
 ) -> Found:
     """By default under the built-in rows. An image may have a tool that the caller's machine lacks."""
-    found = Found(environ, workspace)
+    found = Found(environ, workspace, has_image=has_image)
     variables = Variables(environ, found.home)
     earlier: dict[str, tuple[tools.Tool, Lookup]] = {}
     for name, row in (tools.built_in() if rows is None else rows).items():

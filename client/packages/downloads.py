@@ -58,7 +58,7 @@ def find(found: Found, name: str, row: Tool, lookup: Lookup, *, has_login_in_url
         folder = next(iter(lookup.paths(part.folder)), "")
         if not folder or (part.if_there and not os.path.isdir(folder)):
             continue
-        if part.program and not found.has(part.program, lookup):
+        if (part.program and not found.has(part.program, lookup)) or (found.has_image and not part.in_images):
             continue
         patterns = row.manifests if part.manifests is None else part.manifests
         manifests = [each for each in patterns if "*" not in each]

@@ -35,6 +35,9 @@ class Expansion:
             return text
         return re.sub(self._pattern, lambda match: self._value(match, self._environ), text)
 
+    def names_only_the_home(self, text: str) -> bool:
+        return all(match["name"] in (None, "HOME") for match in re.finditer(self._pattern, text))
+
     def defaults_of(self, text: str) -> str | None:
         """As with no variable set. None if one has no default."""
         if not all(match.groupdict().get("sign") for match in re.finditer(self._pattern, text)):

@@ -17,8 +17,9 @@ def _encodable(text: str) -> str:
 
 
 class Found:
-    def __init__(self, environ: Mapping[str, str], workspace: str) -> None:
+    def __init__(self, environ: Mapping[str, str], workspace: str, *, has_image: bool) -> None:
         self.workspace = workspace
+        self.has_image = has_image
         self.environ = environ
         self.home = environ.get("HOME") or os.path.expanduser("~")
         self.indexes: list[Index] = []  # one with no URL says that the caller has that tool

@@ -40,7 +40,9 @@ def _ruby(found: Found) -> None:
         found.env["GEM_HOME"] = gem_home
     elif gem_home:  # it is read-only, so new gems go to the sandbox's cache
         path = f"{gem_home}:{path}"
-    found.env |= {"GEM_PATH": path} if path else {}
+    else:  # it would have stood for the system's folder
+        path = path.rstrip(":") + ":"
+    found.env["GEM_PATH"] = path
     for folder in filter(os.path.isabs, path.split(":")):
         found.trees += [os.path.normpath(f"{folder}/{part}") for part in _OF_GEMS]
     found.trees.append(_DEBIANS_GEMS)

@@ -113,9 +113,9 @@ class Lookup:
 
     def _names(self, piece: str) -> Iterator[str]:
         head, _, tail = piece.strip("${}").partition(_NAME)
-        keys = self.variables.with_values if piece.startswith("$") else (key for key, _ in self._settings.values())
+        every = self.variables.with_values if piece.startswith("$") else (key for key, _ in self._settings.values())
         start = head.partition("*")[0]
-        keys = [key for key in keys if len(key) > len(start) and folded(key[: len(start)]) == folded(start)]
+        keys = [key for key in every if len(key) > len(start) and folded(key[: len(start)]) == folded(start)]
         if keys:
             before, after = (".*?".join(map(re.escape, folded(each).split("*"))) for each in (head, tail))
             pattern = re.compile(f"{before}(.+?){after}")

@@ -1,6 +1,7 @@
 """Reads a row's files of settings, and gives a sandbox what of them, and of the caller's variables, may go inside."""
 
 import os
+import re
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from intentcage.client.packages.lookup import Lookup, fits, folded
 from intentcage.client.packages.sieve import Sieve
 from intentcage.protocol.tools import Settings, Tool
 
+_LONGEST_NAME = 64  # in a sandbox's home
 _CONFIG_HOME = "$XDG_CONFIG_HOME/"
 
 
@@ -61,23 +63,25 @@ def _carry_files(found: Found, row: Tool, files: list[File], expansion: Expansio
     places: dict[tuple[str, Settings], list[File]] = {}
     for file in files:
         if file.part.inside:
-            places.setdefault((file.part.inside.replace("*", os.path.basename(file.path)), file.part), []).append(file)
+            name = re.sub(r"[^\w.-]|^\.", "_", os.path.basename(file.path)[-_LONGEST_NAME:], flags=re.ASCII)
+            places.setdefault((file.part.inside.replace("*", name), file.part), []).append(file)
     for (name, part), same in places.items():
         if unread := [file.path for file in same if file.text is None]:
             # So that the tool stops inside too.
             found.add_file(name, f"intentcage could not read {unread[0]} as {part.format}")
         else:
-            sieve = Sieve(row, part.keep, expansion, secrets)
+            sieve = Sieve(row, part, expansion, secrets)
             found.add_file(name, FORMATS[part.format].inside([file.text or "" for file in same], sieve))
 
 
 def _carry_variables(found: Found, row: Tool, lookup: Lookup, secrets: Collection[str]) -> None:
-    sieve = Sieve(row, (), Expansion("", {}), secrets)
+    sieve = Sieve(row, Settings(), Expansion("", {}), secrets)
+    environ = lookup.variables.environ
     for pattern in row.variables:
-        start = pattern.partition("*")[0]
-        for name, value in lookup.variables.environ.items():
-            # npm reads its own in capitals too.
-            if name[0] in (start[0], start[0].upper()) and fits(pattern, name.lower() if start.islower() else name):
+        start, star, _ = pattern.partition("*")
+        in_any_case = star and start.islower()  # as npm reads its own
+        for name, value in environ.items() if star else [(pattern, environ[pattern])] if pattern in environ else ():
+            if fits(pattern, name.lower() if in_any_case else name):
                 key = name[len(start) :] if pattern == start + "*" else name
                 if sieve.wants((name,)) and (plain := sieve.value((key or name,), value)) is not None:
                     found.env.setdefault(name, plain)

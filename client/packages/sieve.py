@@ -8,7 +8,7 @@ from intentcage.client.packages.expansion import Expansion
 from intentcage.client.packages.lookup import fits, folded
 from intentcage.client.packages.trees import Path
 from intentcage.protocol.logins import is_login, without_url_logins
-from intentcage.protocol.tools import Tool
+from intentcage.protocol.tools import Settings, Tool
 
 PLACEHOLDER = "intentcage-placeholder"
 
@@ -34,10 +34,11 @@ def _listed(patterns: Iterable[str], path: Path) -> bool:
 
 
 class Sieve:
-    def __init__(self, row: Tool, keep: Collection[str], expansion: Expansion, secrets: Collection[str]) -> None:
-        """With nothing in `keep`, all is kept that is not left out. `secrets` are the logins of the row's indexes."""
+    def __init__(self, row: Tool, part: Settings, expansion: Expansion, secrets: Collection[str]) -> None:
+        """With nothing in the part's `keep`, all is kept that is not left out. `secrets` are the row's logins."""
         self._row = row
-        self._keep = keep
+        self._keep = part.keep
+        self._by_whole_keys = part.of_the_rules  # a table may have more in it than a row's author knows of
         self._expansion = expansion
         self._secrets = secrets
 
@@ -45,6 +46,8 @@ class Sieve:
         """By its key alone, and whether or not that is a login's."""
         if _listed(self._row.leave_out, path) or _listed(self._row.leave_out, path[-1:]):
             return False
+        if self._by_whole_keys:
+            return folded(".".join(path)) in map(folded, self._keep)
         return not self._keep or _listed(self._keep, path)
 
     def is_of_the_host(self, path: Path, text: str) -> bool:
@@ -61,7 +64,8 @@ class Sieve:
             return text
         value = self._expansion.of(text)
         bare = value.strip().strip("\"'")
-        if re.fullmatch(_HARMLESS, bare) or (re.fullmatch(_REGISTRY, key) and re.fullmatch(r"https?://\S+", bare)):
+        is_registry = re.fullmatch(_REGISTRY, key) and re.fullmatch(r"(?:https?|file)://\S+", bare)
+        if is_registry or re.fullmatch(_HARMLESS, bare) or self._expansion.names_only_the_home(text):
             return value
         default = self._expansion.defaults_of(text)
         is_a_choice = default and re.fullmatch(_WORD, bare) and re.fullmatch(_WORD, default.strip().strip("\"'"))

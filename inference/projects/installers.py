@@ -25,7 +25,7 @@ def _installer(verbs: list[str], files: tools.Texts) -> Tool:
 
 def of_rows(rows: tools.Tools) -> dict[str, Tool]:
     """The programs whose rows say how they install."""
-    found = {}
+    found: dict[str, Tool] = {}
     for row in rows.values():
         verbs: dict[str, list[str]] = {}
         for program, *more in map(str.split, row.installs_by):

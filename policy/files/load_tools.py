@@ -1,7 +1,7 @@
 """Reads, prints and describes `[tool.NAME]`, and gives intents the files that the rows list.
 
 A row of the rules can put into a sandbox only what it names one by one: no file goes in whole, and no star stands for
-a variable or a whole file's keys.
+variables or keys.
 """
 
 import functools
@@ -86,7 +86,7 @@ def _assignment(text: str) -> str:
 
 
 def _kept(text: str) -> str:
-    return _not_a_login(_fitting(r"[^*]+", "one key or table. A star could stand for a secret too")(text))
+    return _not_a_login(_fitting(r"[^*]+", "one key. A star could stand for a secret too")(text))
 
 
 def _public(text: str) -> str:
