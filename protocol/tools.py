@@ -113,6 +113,7 @@ class Tool(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_field
     probe: str = ""  # the URL of its public index, for `doctor`
     small_page: str = ""  # what `doctor` asks of an index, whose top is often a list of all that it has, or closed
     expands: str = ""  # how its settings spell a variable: ${}, $, ${env.} or %
+    adds_up: bool = False  # a later file's values count beside an earlier one's
     leave_out: Texts = ()  # keys that mean nothing inside, or hold a login that their name does not tell of
     places: Texts = ()  # keys that are left out if they name a place on the host
     stand_ins: Texts = ()  # the same for logins that must not be missing. With any, all logins get a placeholder

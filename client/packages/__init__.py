@@ -30,7 +30,7 @@ def configured(
             found.indexes.append(Index(name, ""))
         if has_image and row.of_the_system:
             continue
-        files = settings.read(row, lookup)
+        files = settings.read(found, row, lookup)
         earlier[name] = row, lookup
         logins = indexes.find(found, name, row, lookup, base.logins)
         settings.carry(found, row, lookup, files, logins.secrets)

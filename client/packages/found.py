@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 from collections.abc import Iterable, Mapping
 
 from intentcage.client.packages import folder_index
@@ -45,6 +46,20 @@ class Found:
         if "/" in program or "$" in program:
             return any(os.path.exists(os.path.join(self.workspace, path)) for path in lookup.values(program))
         return any(os.access(f"{folder}/{program}", os.F_OK) for folder in self.environ.get("PATH", "").split(":"))
+
+    def is_the_projects(self, path: str) -> bool:
+        """Whether a command may have written it, or a link on its way. No sandbox has a home in its workspace."""
+        top = os.path.realpath(self.workspace).rstrip("/") + "/"
+        while path != "/" and not (self.home + "/").startswith(top):
+            if (os.path.realpath(path) + "/").startswith(top):
+                return True
+            path = os.path.dirname(path)
+        return False
+
+    def settings_in(self, path: str) -> str:
+        """Empty if there is no such file, or it is the project's."""
+        path = os.path.normpath("/" + re.sub(r"^(?:~|\$HOME)(?=/)", lambda _: self.home, path).lstrip("/"))
+        return "" if self.is_the_projects(path) else text_of(path)
 
     def manifests(self, patterns: Iterable[str]) -> list[str]:
         """The names that fit, in the workspace's top or a folder there."""

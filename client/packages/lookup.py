@@ -59,12 +59,13 @@ class Lookup:
         # By the folded key: the key as it was spelt, and its values.
         self._settings: dict[str, tuple[str, list[str]]] = dict(beneath._settings) if beneath else {}
 
-    def add(self, tree: Tree) -> None:
+    def add(self, tree: Tree, *, beside: bool = False) -> None:
         for path, values in leaves(tree):
             key = ".".join(name.rstrip("/") for name in path).replace("/:", ":")
             if values and isinstance(values[0], Reference):
                 values = self.filled(values[0])
-            self._settings[folded(key)] = key, values
+            earlier = self._settings.get(folded(key), (key, []))[1] if beside else []
+            self._settings[folded(key)] = key, values + earlier
 
     def _setting(self, key: str, bound: Bound) -> list[str]:
         has_star = "*" in key

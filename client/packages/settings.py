@@ -31,7 +31,7 @@ def _paths(part: Settings, lookup: Lookup) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def read(row: Tool, lookup: Lookup) -> list[File]:
+def read(found: Found, row: Tool, lookup: Lookup) -> list[File]:
     """Their settings go to `lookup`. The tool itself says what is wrong with a file that we cannot read."""
     environ = lookup.variables.environ
     expansion = Expansion(row.expands, environ)
@@ -40,14 +40,14 @@ def read(row: Tool, lookup: Lookup) -> list[File]:
         if lookup.holds(part.unless):
             continue
         format = FORMATS[part.format]
-        texts = [(path, text_of(path)) for path in _paths(part, lookup)]
+        texts = [(path, found.settings_in(path)) for path in _paths(part, lookup)]
         for path, text in texts + [("", each) for each in lookup.values(part.text)]:
             try:
                 if "\0" in text:
                     raise ValueError
                 if text.strip():
-                    text = format.completed(text, path, lookup.variables.home)
-                    lookup.add(format.decoded(expansion.of_tree(format.read(text))))
+                    text = format.completed(text, path, found.settings_in)
+                    lookup.add(format.decoded(expansion.of_tree(format.read(text))), beside=row.adds_up)
                     files.append(File(part, path, text))
             except (ValueError, RecursionError):
                 files.append(File(part, path, None))

@@ -142,7 +142,18 @@ def test_no_index_is_taken_from_a_projects_files(top):
     files = {name: text for files in SETTINGS.values() for name, text in files.items()}
     before = found_in(top, {}).indexes
     assert found_in(top, {f"ws/{name}": text for name, text in files.items()}).indexes == before
-    assert found_in(top, files).indexes != before
+    assert found_in(top, {}, GRADLE_USER_HOME=f"{top}/ws/.gradle").indexes == before
+    found_in(top, {f"other/{name}": text for name, text in files.items()})
+    assert found_in(top, {}, GRADLE_USER_HOME=f"{top}/other/.gradle").indexes != before
+
+
+def test_the_channels_of_all_of_condas_files_count(top):
+    files = {
+        name: f"channels: [https://{n}.test]" for n, name in enumerate((".condarc", ".conda/condarc", "base/.condarc"))
+    }
+    found = found_in(top, files, CONDA_ROOT=f"{top}/base")
+    assert {"0.test", "1.test", "2.test"} <= hosts(found)
+    assert all(f"{n}.test" in repr(found.home_files) for n in range(3))
 
 
 @pytest.mark.parametrize(

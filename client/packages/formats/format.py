@@ -1,6 +1,7 @@
 """What every format can do, and how a tree passes a sieve."""
 
 import functools
+from collections.abc import Callable
 
 from intentcage.client.packages.sieve import Sieve
 from intentcage.client.packages.trees import Path, Tree, label, spelt
@@ -39,7 +40,7 @@ def sifted(tree: Tree, sieve: Sieve, path: Path = (), key: str = "") -> Tree:
 
 
 class Format:
-    def completed(self, text: str, path: str, home: str) -> str:
+    def completed(self, text: str, path: str, text_of: Callable[[str], str]) -> str:
         """With the files that it includes."""
         return text
 

@@ -3,9 +3,9 @@
 import io
 import os
 import re
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from intentcage.client.packages.files import text_of
 from intentcage.client.packages.formats.format import Format
 from intentcage.client.packages.trees import Tree
 
@@ -43,7 +43,7 @@ class Ini(Format):
 class Hgrc(Ini):
     _delimiters = ("=",)
 
-    def completed(self, text: str, path: str, home: str) -> str:
+    def completed(self, text: str, path: str, text_of: Callable[[str], str]) -> str:
         seen = [path]
 
         def lines(text: str, path: str, section: str) -> str:
@@ -52,7 +52,7 @@ class Hgrc(Ini):
                 if heading := re.match(r"\[[^\[]+\]", line):
                     section = heading[0]
                 if named := re.match(r"%include\s+(.*\S)", line):
-                    other = os.path.join(os.path.dirname(path), re.sub(r"^(?:~|\$HOME)(?=/)", lambda _: home, named[1]))
+                    other = named[1] if named[1][0] in "~$" else os.path.join(os.path.dirname(path), named[1])
                     if other not in seen and len(seen) <= _MOST_INCLUDED:
                         seen.append(other)
                         found += [lines(text_of(other), other, section), section]
