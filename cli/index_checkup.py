@@ -6,25 +6,17 @@ from collections.abc import Iterator
 
 from intentcage.client import Sandbox, packages
 from intentcage.daemon.linux.probes.checkup import Finding, Health
+from intentcage.protocol import tools
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.messages import MOST_INDEXES
 
 _SECONDS = 10
 # For a tool with no index of its own, if the current folder has one of its manifests.
-_PUBLIC = {
-    "pip": ("https://pypi.org/simple", ("pyproject.toml", "requirements.txt", "setup.py")),
-    "npm": ("https://registry.npmjs.org", ("package.json",)),
-    "cargo": ("https://index.crates.io", ("Cargo.toml",)),
-    "go": ("https://proxy.golang.org", ("go.mod",)),
-    "maven": ("https://repo.maven.apache.org/maven2", ("pom.xml",)),
-}
-# An index's top is often a list of all that it has, or closed.
+_PUBLIC = {name: (row.probe, row.manifests) for name, row in tools.built_in().items() if row.probe}
 _SMALL_PAGES = {
-    "pip": "pip/",
-    "pip-extra": "pip/",
-    "npm": "npm",
-    "cargo": "config.json",
-    "go": "golang.org/x/text/@v/list",
+    role: row.small_page
+    for name, row in tools.built_in().items()
+    for role in {name, *(rule.role for rule in row.index.values())} - {tools.OTHER}
 }
 _ASK = f"""
 import concurrent.futures, sys, urllib.request
@@ -48,7 +40,8 @@ for answer in concurrent.futures.ThreadPoolExecutor({MOST_INDEXES}).map(ask, sys
 def _indexes() -> dict[str, str]:
     """Each URL, with its tool."""
     given = [index for index in packages.configured(os.environ, os.getcwd()).indexes if index.url][:MOST_INDEXES]
-    found = {index.url: index.tool for index in reversed(given)}
+    of_the_system = [name for name, row in tools.built_in().items() if row.of_the_system]
+    found = {index.url: index.tool for index in reversed(given) if index.tool not in of_the_system}
     for tool, (url, manifests) in _PUBLIC.items():
         if tool not in {index.tool for index in given} and any(map(os.path.exists, manifests)):
             found[url] = tool

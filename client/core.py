@@ -141,7 +141,8 @@ class ClientCore:
 
         if request.image is not None or request.isolation is m.Isolation.VM:  # here, with our proxies and logins
             yield from systems.prepare(self.connections, request.image, request.isolation, False, None)
-        request = replace(surroundings.added_to(request, os.environ), log=log is not None)
+        rows = surroundings.rows_of((yield from self.call(o.GetTools(), o.ToolsInForce)))
+        request = replace(surroundings.added_to(request, os.environ, rows), log=log is not None)
         with contextlib.ExitStack() as stack:
             fds = []
             if log is not None:

@@ -5,10 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import msgspec
 
-from intentcage.policy import go_proxy, hosts, patterns, ports, remotes
+from intentcage.policy import hosts, patterns, ports, remotes
 from intentcage.policy.network import Level, NetworkRules, Reach, RequestRule
 from intentcage.policy.patterns import Pattern
 from intentcage.policy.places import Layer, Places
+from intentcage.policy.public_indexes import paths_at
 from intentcage.policy.rules import (
     COMMON_PARAMETERS,
     DESCRIPTOR_PARAMETERS,
@@ -210,7 +211,7 @@ def _reach(rule: IntentRule, network: NetworkRules, places: Places, params: Para
         publish=tuple(dict.fromkeys((*rule.reach.publish, *_ports(rule, params)))),
         requests=(
             *rule.reach.requests,
-            *(RequestRule(index, frozenset({"GET", "HEAD"}), go_proxy.paths_at(index.name)) for index in indexes),
+            *(RequestRule(index, frozenset({"GET", "HEAD"}), paths_at(index, places.index_paths)) for index in indexes),
             *(each for remote in repositories for each in remote.requests(rule.remotes)),
             *(each for remote in submodules if remote.host in remote_hosts for each in remote.requests(remotes.PULL)),
         ),

@@ -56,6 +56,7 @@ class Places(msgspec.Struct, frozen=True):
     substitutes: bytes = b""  # the folder, in those, for what `discard` keeps from the host
     ignores_case: bool = False  # the workspace's file system does, somewhere
     indexes: tuple[HostPattern, ...] = ()  # what `{indexes}` names
+    index_paths: tuple[tuple[str, Pattern], ...] | None = None  # all that may be asked of some of those
     remotes: tuple[str, ...] = ()  # the URLs, without logins, that the repository had and that no sandbox added
     submodules: tuple[str, ...] = ()  # the URLs of those that lie on the host of such a remote
     own_files: tuple[bytes, ...] = ()  # the rules file, the log and the socket

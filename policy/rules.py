@@ -11,6 +11,7 @@ from intentcage.policy.keys import ABOUT, INLINE, Key, Kind, Origin
 from intentcage.policy.network import NetworkRules, Reach
 from intentcage.policy.oversight import Oversight
 from intentcage.policy.patterns import Pattern
+from intentcage.protocol.tools import Tool, in_force
 
 GIT = "git"
 """`{git}` in a pattern: the git folders that belong to the workspace, wherever they lie."""
@@ -146,6 +147,10 @@ class IntentRule(msgspec.Struct, frozen=True, kw_only=True):
     write: Annotated[
         tuple[Template, ...], Key(Kind.TEMPLATES, "Patterns that may be read and changed, spelt like those of `read`.")
     ] = ()
+    for_tools: Annotated[
+        str,
+        Key(Kind.WORD, "`installs`, `builds` or `commits`: it also writes what the tools' rows list under that key."),
+    ] = ""
     exec: Annotated[
         tuple[Template, ...], Key(Kind.TEMPLATES, "Programs that may be run, where the floor is without `programs`.")
     ] = ()
@@ -204,6 +209,11 @@ class Rules(msgspec.Struct, frozen=True):
     intents: dict[str, IntentRule] = {}
     oversight: Oversight = Oversight()
     history: HistoryRules = HistoryRules()
+    tools: dict[str, Tool] = {}  # what the rules add to the built-in rows
+
+    @property
+    def all_tools(self) -> dict[str, Tool]:
+        return in_force(self.tools)
 
     def place_of(self, rule: str) -> str | None:
         """FILE:LINE, if the rule is an intent's."""

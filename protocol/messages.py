@@ -16,7 +16,7 @@ MOST_SECRETS = 1024
 LONGEST_TASK = 1 << 18
 LARGEST_HOME_FILE = 1 << 20
 LARGEST_TRIAL = 1 << 20
-MOST_INDEXES = 64
+MOST_INDEXES = 128
 MOST_LOGINS = 64
 
 Seconds = Annotated[float, msgspec.Meta(gt=0, le=366 * 86400)]
@@ -216,8 +216,8 @@ class CreateSandbox(Strict, frozen=True):
     task: Task | None = None
     home: str | None = None
     git_configs: Annotated[list[str], msgspec.Meta(max_length=16)] | None = None
-    home_files: Annotated[dict[str, HomeText], msgspec.Meta(max_length=64)] | None = None
-    downloads: Annotated[list[Downloads], msgspec.Meta(max_length=32)] | None = None
+    home_files: Annotated[dict[str, HomeText], msgspec.Meta(max_length=128)] | None = None
+    downloads: Annotated[list[Downloads], msgspec.Meta(max_length=64)] | None = None
     java_stores: Annotated[list[str], msgspec.Meta(max_length=8)] | None = None
     no_cache: bool | None = None
     environ: dict[str, str] | None = None

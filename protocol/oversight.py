@@ -199,6 +199,15 @@ class RulesInForce(Value, frozen=True):
     origins: list[list[str]] = msgspec.field(default_factory=list)
     unreadable: list[Unreadable] = msgspec.field(default_factory=list)
     offline: bool = False
+    tools: dict[str, Any] = msgspec.field(default_factory=dict)
+
+
+class GetTools(Strict, frozen=True):
+    pass
+
+
+class ToolsInForce(Value, frozen=True):
+    tools: dict[str, Any]
 
 
 class GetStoredRules(Strict, frozen=True):
@@ -266,6 +275,7 @@ METHODS: dict[type[Strict], type[Value]] = {
     ListRemembered: Remembered,
     Forget: Nothing,
     GetRules: RulesInForce,
+    GetTools: ToolsInForce,
     GetStoredRules: StoredRules,
     GetLog: DaemonLog,
     Reload: Reloaded,

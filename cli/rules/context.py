@@ -97,8 +97,9 @@ def _places(rulebook: Rulebook, rules: Rules, workspace: bytes, home: bytes, too
     places = surveyed(rulebook, rules, workspace, home)
     wanted = [*_floor_trees(rules, Places(workspace, home)), *toolchains, *places.git, places.top]
     trees = (*plan.system_trees(), *(os.path.realpath(tree) for tree in wanted if not is_under(tree, workspace)))
-    configured = Indexes(packages.configured(os.environ, os.fsdecode(workspace)).indexes)
-    return replace(places, trees=trees, indexes=configured.patterns)
+    rows = rules.all_tools
+    configured = Indexes(packages.configured(os.environ, os.fsdecode(workspace), rows).indexes, rows)
+    return replace(places, trees=trees, indexes=configured.patterns, index_paths=configured.paths)
 
 
 def judge_here(rulebook: Rulebook, workspace: str, uid: int) -> Judge:
@@ -114,7 +115,8 @@ def judge_here(rulebook: Rulebook, workspace: str, uid: int) -> Judge:
 def judge_anywhere(rules: Rules) -> Judge:
     """For examples, whose verdicts must be the same on every machine."""
     trees = (*IMAGINED.trees, *_floor_trees(rules, IMAGINED))
-    return Judge(rules, replace(IMAGINED, trees=trees, indexes=Indexes([]).patterns), _is_own)
+    public = Indexes([], rules.all_tools)
+    return Judge(rules, replace(IMAGINED, trees=trees, indexes=public.patterns, index_paths=public.paths), _is_own)
 
 
 def judge_of_log(rulebook: Rulebook) -> JudgeFor:

@@ -20,6 +20,7 @@ def _encodable(text: str) -> str:
 class Found:
     def __init__(self, environ: Mapping[str, str], workspace: str, *, has_image: bool) -> None:
         self.workspace = workspace
+        self.real_workspace = os.path.realpath(workspace)
         self.has_image = has_image
         self.environ = environ
         self.home = environ.get("HOME") or os.path.expanduser("~")
@@ -49,11 +50,13 @@ class Found:
 
     def is_the_projects(self, path: str) -> bool:
         """Whether a command may have written it, or a link on its way. No sandbox has a home in its workspace."""
-        top = os.path.realpath(self.workspace).rstrip("/") + "/"
-        while path != "/" and not (self.home + "/").startswith(top):
-            if (os.path.realpath(path) + "/").startswith(top):
+        top = self.real_workspace.rstrip("/") + "/"
+        way = "/"
+        for name in () if (self.home + "/").startswith(top) else path.split("/"):
+            way = os.path.join(way, name)
+            way = os.path.realpath(way) if os.path.islink(way) else way
+            if (way + "/").startswith(top):
                 return True
-            path = os.path.dirname(path)
         return False
 
     def settings_in(self, path: str) -> str:

@@ -1,6 +1,7 @@
 """Fills in a row's templates from the caller's variables and settings. protocol/tools.toml has their syntax."""
 
 import fnmatch
+import functools
 import itertools
 import os
 import re
@@ -29,6 +30,12 @@ def folded(key: str) -> str:
 
 def shouted(name: str) -> str:
     return name.translate(_CAPITAL)
+
+
+@functools.lru_cache(1024)
+def _pieces(template: str) -> list[str]:
+    """Plain text, and what is filled in, by turns."""
+    return _PIECE.split(template)
 
 
 def fits(pattern: str, text: str) -> bool:
@@ -91,7 +98,7 @@ class Lookup:
     def filled(self, template: str, bound: Bound = _NOTHING) -> list[str]:
         """For a template that has no |."""
         choices = []
-        for number, piece in enumerate(_PIECE.split(template)):
+        for number, piece in enumerate(_pieces(template)):
             choices.append(self._piece(piece, bound) if number % 2 else [piece])
             if not choices[-1]:
                 return []
@@ -107,6 +114,8 @@ class Lookup:
         return [os.path.normpath("/" + each.lstrip("/")) for each in paths if os.path.isabs(each) and "\0" not in each]
 
     def holds(self, condition: str, bound: Bound = _NOTHING) -> bool:
+        if not condition:
+            return False
         template, has_words, words = condition.partition(" = ")
         given = {folded(word.strip()) for value in self.values(template, bound) for word in value.split(",")}
         wanted = words.replace(_NAME, bound.get("name", "\0")).split()
@@ -126,6 +135,6 @@ class Lookup:
         """One for each text that <name> can be."""
         if _NAME not in template:
             return [_NOTHING]
-        pieces = [piece for piece in _PIECE.findall(template) if _NAME in piece and piece != _NAME]
+        pieces = [piece for piece in _pieces(template)[1::2] if _NAME in piece and piece != _NAME]
         names = dict.fromkeys(name for piece in pieces for name in self._names(piece))
         return [{"name": name} for name in itertools.islice(names, _MOST_VALUES)]

@@ -89,7 +89,7 @@ def _carry_variables(found: Found, row: Tool, lookup: Lookup, secrets: Collectio
 
 def _above(found: Found, names: Collection[str]) -> Iterator[str]:
     """A folder above may have been a workspace itself, so a link counts only in the home."""
-    folder = os.path.realpath(found.workspace) if names else "/"
+    folder = found.real_workspace if names else "/"
     while (folder := os.path.dirname(folder)) != "/":
         for path in (f"{folder}/{name}" for name in names):
             if os.path.isfile(path) and (folder == os.path.realpath(found.home) or not os.path.islink(path)):

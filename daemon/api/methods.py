@@ -143,7 +143,8 @@ class Methods:
             case m.CreateSandbox(lasting_home=str()) if self._supervisor.settings.socket is not None:
                 raise IntentcageError("only an embedded daemon keeps a lasting home, since nothing limits its size")
             case m.CreateSandbox():
-                whole = await creating.completed(request, fds, self._caller, self._supervisor.storage.jobs)
+                rows = self._supervisor.in_force(self._caller).rules.all_tools
+                whole = await creating.completed(request, fds, self._caller, self._supervisor.storage.jobs, rows)
                 return _described(
                     await self._find(whole, fds) or await self._create(whole, fds, waiting, request.environ)
                 )

@@ -89,7 +89,8 @@ def _describe(rules: Rules) -> o.RulesInForce:
         for forbid in on_reading
     ]
     offline = rules.network.level is Level.NONE
-    return o.RulesInForce(rules.digest, intents, show.render(rules), show.origins(rules), unreadable, offline)
+    tools = msgspec.to_builtins(rules.tools)
+    return o.RulesInForce(rules.digest, intents, show.render(rules), show.origins(rules), unreadable, offline, tools)
 
 
 def _require_operator(person: Person, what: str) -> None:
@@ -155,6 +156,8 @@ async def perform(
             supervisor.storage.remembered.remove(answer)
             told = records.text(answer.workspace), records.text(format_intent(answer.intent))
             supervisor.log.write(records.AnswerForgotten(answer.id, *told), caller.uid)
+        case o.GetTools():
+            return o.ToolsInForce(msgspec.to_builtins(supervisor.in_force(caller).rules.all_tools))
         case o.GetRules():
             return rules_for(supervisor, caller)
         case o.GetStoredRules():

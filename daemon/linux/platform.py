@@ -72,7 +72,7 @@ class Linux:
         rules = in_force.rules.intents.values()
         warnings = self._shared.cgroup.check(in_force.rules)
         home_contents = plan.home_contents(request)
-        indexes = Indexes(request.indexes or [])
+        indexes = Indexes(request.indexes or [], in_force.rules.all_tools)
         env = {each.placeholder: PLACEHOLDER for rule in rules for each in rule.reach.credentials if each.placeholder}
         if system.image:
             env = system.image.env | env

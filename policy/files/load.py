@@ -8,7 +8,7 @@ from importlib import resources
 from msgspec.structs import replace
 
 from intentcage.policy import hosts, ports
-from intentcage.policy.files import examples, load_network, load_oversight, spelling, structs
+from intentcage.policy.files import examples, load_network, load_oversight, load_tools, spelling, structs
 from intentcage.policy.files.document import Document, Table, flag, one_of
 from intentcage.policy.files.kinds import PROFILES
 from intentcage.policy.files.source import RulesError, Source
@@ -39,6 +39,7 @@ NAMED = (
     "notify",
     "example",
     "callers",
+    "tool",
 )  # each holds tables under names of the author's
 
 _DEFAULT_TTL = 60.0
@@ -110,6 +111,8 @@ def rules_of(document: Document, main: Rules | None = None) -> Rules:
     base = top.value("extends", lambda name: built_in(one_of(BUILT_IN)(name)), Rules())
     base = _beneath(main, base) if main else base
     intents, known = _intents(top, base)
+    tools = load_tools.read(top, base.tools)
+    intents = load_tools.with_their_files(top, intents, base.tools, tools)
     whole = top.sound("extends", "include") and not document.failed & {(), ("intent",)}
     known_intent, live_intent = (one_of(known), one_of(intents)) if whole else (str, str)
     own = [_forbid(name, table, known_intent) for name, table in top.tables("forbid", several=True)]
@@ -122,6 +125,7 @@ def rules_of(document: Document, main: Rules | None = None) -> Rules:
         intents={name: load_oversight.with_implied_labels(intents[name], forbids) for name in sorted(intents)},
         oversight=load_oversight.oversight(top, base.oversight),
         history=structs.read(top.table("history"), base.history),
+        tools=tools,
     )
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from intentcage.policy.files import load
+from intentcage.policy.files import load, load_tools
 from intentcage.policy.files.document import NAME
 from intentcage.policy.files.kinds import Schema
 from intentcage.policy.files.load_oversight import APPROVERS
@@ -104,6 +104,7 @@ def schema() -> Schema:
         "budget": _struct("For a sandbox's life.", BudgetCaps),
         "quota": _struct("For all sandboxes of one user.", Quota),
         "callers": _named(_table("Rules for some users or groups.", callers, "rules")),
+        "tool": _named(load_tools.schema()),
         "example": _named(_table("What `intentcage rules test` checks.", _EXAMPLE)),
     }
     top = _table("Rules for intentcage.", keys, "version")

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from msgspec.structs import replace
 
 from intentcage.policy import ports
-from intentcage.policy.files import structs
+from intentcage.policy.files import load_tools, structs
 from intentcage.policy.files.spelling import spelt
 from intentcage.policy.files.structs import Value
 from intentcage.policy.keys import Origin
@@ -154,6 +154,7 @@ def render(rules: Rules, *, secrets: bool = False) -> str:
         *_adding_up([(forbid.rule, structs.entries(forbid)) for forbid in rules.forbids]),
         *(part for rule in rules.intents.values() for part in intent(rule)),
         *(table(f"intent.{name}", {"about": "Not in force", "enabled": False}) for name in sorted(removed)),
+        *itertools.starmap(table, load_tools.tables(rules.tools)),
         *_oversight(rules.oversight, secrets),
     ]
     return "\n".join(parts)

@@ -54,7 +54,7 @@ _WAYS = _ways(
     less="strict never_on_use without fresh_home mandate approval labels keep size within then",
     cap="cpu_time max_sent leases time sandboxes requests",
     neither="about timeout",
-    own="read write exec placeholders without_labels hosts private skip outputs isolation images",
+    own="for_tools read write exec placeholders without_labels hosts private skip outputs isolation images",
 )
 _RANKS: Mapping[Any, int] = {
     choice: rank for ordered in (("", "pull", "push"), Level, Response) for rank, choice in enumerate(ordered)
@@ -250,6 +250,8 @@ class _Gains:
             if rule != a.intents.get(name):
                 self._intent(a.intents.get(name), rule)
         self._oversight(a.oversight, b.oversight)
+        for name in sorted(name for name in {*a.tools, *b.tools} if a.tools.get(name) != b.tools.get(name)):
+            self._unclear(f"tool.{name}")
         self._keys("history", a.history, b.history)
         self._gives("history.skip", "has", map(spelt, _beyond(b.history.skip, a.history.skip, patterns.contains)))
         outputs = _beyond(b.history.outputs, a.history.outputs, patterns.contains)

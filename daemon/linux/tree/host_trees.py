@@ -163,6 +163,7 @@ class HostTrees:
             ),
             owners=self.identity.owners,
             indexes=indexes.patterns,
+            index_paths=indexes.paths,
             own_files=tuple(own_files),
         )
         self.places = found.added_to(places)

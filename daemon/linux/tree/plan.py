@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from importlib import resources
 
 from intentcage.broker.messages import AGENT_SOCKET, RUN
+from intentcage.daemon import indexes
 from intentcage.daemon.files.findings import HOME, HomeFile
 from intentcage.daemon.linux.tree import java_trust, layout
 from intentcage.daemon.linux.tree.ids import Ids
@@ -120,11 +121,12 @@ def trust(authorities: str, extra: str, own: bytes) -> tuple[list[LayoutStep], d
     """Files and variables by which the usual tools trust the operator's authorities and the sandbox's own."""
     bundle = RUN + b"/authorities.pem"
     added = RUN + b"/extra-authorities.pem"
-    known = ("SSL_CERT_FILE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "REQUESTS_CA_BUNDLE", "PIP_CERT", "CARGO_HTTP_CAINFO")
-    env = dict.fromkeys((*known, "npm_config_cafile"), bundle.decode()) | {"NODE_EXTRA_CA_CERTS": added.decode()}
+    settings, env = indexes.trusting(RUN, bundle)
+    env |= {"SSL_CERT_FILE": bundle.decode(), "NODE_EXTRA_CA_CERTS": added.decode()}
     every = own + authorities.encode()
     return [
         OwnFile(bundle, every),
+        *(OwnFile(path, text) for path, text in settings.items()),
         OwnFile(added, own + extra.encode()),
         OwnFile(JAVA_STORE, java_trust.store(every)),
     ], env

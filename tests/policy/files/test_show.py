@@ -41,7 +41,7 @@ def test_a_proxys_password_is_not_shown():
 
 
 def test_an_intents_rights_are_spelt_as_in_its_rule():
-    assert show.rights(built_in().intents["commit"]) == {"write": ["{git}/**", "**/.git/**"]}
+    assert show.rights(built_in().intents["commit"]) == {"write": ["{git}/**", "**/.git/**", "**/.hg/**", "**/.jj/**"]}
 
 
 @TEXTS
