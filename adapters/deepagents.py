@@ -112,7 +112,10 @@ class IntentcageSandbox(_FileTools):
     def edit(self, file_path: str, old_string: str, new_string: str, replace_all: bool = False) -> protocol.EditResult:
         try:
             real, workspace = self.runner.files.resolve(file_path), self.runner.box.workspace
-            tools = _FileTools(self.runner, self.runner.chooser.for_file(real, workspace, "edit it for a file tool"))
+            tools = _FileTools(
+                self.runner,
+                self.runner.chooser.for_file(real, [workspace, *self.runner.box.added], "edit it for a file tool"),
+            )
             result = tools.edit(file_path, old_string, new_string, replace_all)
         except (OSError, IntentRefused) as problem:
             return protocol.EditResult(error=f"Error: {problem}")

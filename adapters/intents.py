@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-import os
 import re
 from collections.abc import Callable, Iterable, Sequence
 
@@ -10,7 +9,7 @@ import msgspec
 
 from intentcage.adapters.infer import infer
 from intentcage.client import Intent, IntentcageError
-from intentcage.client.values import literal
+from intentcage.client.values import literal, named_in
 from intentcage.protocol.oversight import IntentRule, RulesInForce
 
 _ASKING = re.compile(r"#\s*intent:(.*)")
@@ -85,10 +84,10 @@ class Chooser:
             raise BadRequest("only the controller can hand over a descriptor")
         return self._settle(Step(proposed, command=command, cwd=cwd))
 
-    def for_file(self, file: str, workspace: str, why: str) -> list[Intent]:
+    def for_file(self, file: str, folders: Sequence[str], why: str) -> list[Intent]:
         """A lease on just that file, and never more than fixed intents give. The private /tmp needs none."""
-        path = os.path.relpath(file, workspace)
-        inside = path != ".." and not path.startswith("../")
+        path = named_in(file, folders) or ""
+        inside = bool(path)
         if self.fixed is None:
             return self._settle(Step([Intent("edit", paths=literal(path), why=why)] if inside else [], file=file))
         for intent in self.fixed if inside else ():

@@ -37,6 +37,10 @@ class Setup(TypedDict, total=False):
     """The intents that the user allows in advance. Fixed `intents` are among them by themselves."""
     task: str | None
     """The user's own words. The hosts of the URLs in it join the mandate as `fetch`."""
+    add_dirs: Iterable[StrPath]
+    """More folders that are treated as the workspace is or, with `:ro` at the end, only shown."""
+    host_ports: Iterable[int | StrPath]
+    """Ports of the host that answer as `localhost`, and Unix sockets by their paths."""
     approve: Approve | None
     """Is asked about what lies outside the mandate, and about whatever else needs a person's yes."""
     cage: Client | None
@@ -112,6 +116,8 @@ class Runner:
             raise IntentcageError("with a Sandbox, give the Client that it belongs to as cage=")
         if isinstance(workspace, Sandbox) and any(setup.get(key) for key in ("mandate", "task", "approve")):
             raise IntentcageError("a Sandbox has its mandate already. Give mandate=, task= and approve= to sandbox().")
+        if isinstance(workspace, Sandbox) and (setup.get("add_dirs") or setup.get("host_ports")):
+            raise IntentcageError("a Sandbox has its folders and ports already. Give them to sandbox().")
         self._setup = setup
         self.session = setup.get("session") or setup.get("name") or new_session("agent")
         self._cage = setup.get("cage")
@@ -157,6 +163,8 @@ class Runner:
                     session=self.session,
                     image=setup.get("image"),
                     isolation=setup.get("isolation"),
+                    add_dirs=setup.get("add_dirs", ()),
+                    host_ports=setup.get("host_ports", ()),
                 )
                 self._box = self._opened.enter_context(box)
             return self._box

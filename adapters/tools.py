@@ -33,6 +33,8 @@ _VALUES = {
     ParameterKind.PATHS: "Files or folders, from the workspace. * matches within a name and ** any depth.",
     ParameterKind.HOSTS: "Each as host:port.",
     ParameterKind.PORTS: "Each as a number.",
+    ParameterKind.OUTSIDE: "Files or folders, each by its absolute path or from ~.",
+    ParameterKind.SERVERS: "Each as a port's number, or a Unix socket's absolute path.",
 }
 
 

@@ -8,6 +8,7 @@ import msgspec
 
 from intentcage.adapters.output import Secrets, clean, mark
 from intentcage.client import Denial, Intent, IntentcageError, IntentRefused, Result
+from intentcage.client.values import Lack
 from intentcage.protocol.messages import TIMED_OUT, Cause
 from intentcage.protocol.words import listed, printable
 
@@ -17,6 +18,9 @@ NOT_RUN = 125
 
 Advice = Callable[[Intent], str]
 """Says how this model asks for an intent."""
+
+
+_GIVE_UP = "Do without it, or tell the user."
 
 
 def by_comment(intent: Intent) -> str:
@@ -84,6 +88,12 @@ def _denied(denial: Denial, workspace: str, advise: Advice) -> str:
     return f"denied {denial.access} {target}: {denial.reason.rstrip('.')}. {remedy}"
 
 
+def _remedy(lack: Lack, advise: Advice) -> str:
+    first, *wider = lack.intents
+    changing = "".join(f"To change it takes `{each}`. " for each in wider)
+    return f"Only the user can allow `{first}`. {changing}{_GIVE_UP}" if lack.needs_user else changing + advise(first)
+
+
 def unforeseen(by: str, paths: list[str], selectors: list[str]) -> list[str]:
     undo = "; ".join(f"intentcage undo {each}" for each in selectors)
     return [
@@ -108,7 +118,8 @@ def notes(result: Result, workspace: str, advise: Advice, secrets: Secrets) -> s
     if result.unforeseen:
         lines += unforeseen("the command line", result.unforeseen, [f"--command {result.selector}"])
     lines += [f"installed {path}, which Python runs at every start." for path in result.startup_files[:MOST_DENIALS]]
-    lines += [f"{each.partition('. ')[0]}. Do without it, or tell the user." for each in result.notes]
+    remedies = {lack.note: _remedy(lack, advise) for lack in result.lacks}
+    lines += [f"{each.partition('. ')[0]}. {remedies.get(each, _GIVE_UP)}" for each in result.notes]
     if result.timed_out:
         lines.append("the command ran out of time and was ended.")
     elif result.killed:

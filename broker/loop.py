@@ -69,7 +69,7 @@ def serve(
         del sandbox.commands[command.id]
         command.close()
     sandbox.recorder.flush()
-    sandbox.link.send(CommandGone(command.id, command.floor_calls, command.slow_calls))
+    sandbox.link.send(CommandGone(command.id, command.floor_calls, command.slow_calls, command.missed))
 
 
 def _resume(

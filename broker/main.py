@@ -100,7 +100,7 @@ class _Broker:
             case messages.Flush() if order.command in sandbox.commands:
                 sandbox.settle()
                 command = sandbox.commands[order.command]
-                return Done(ticket, command.floor_calls, slow_calls=command.slow_calls)
+                return Done(ticket, command.floor_calls, slow_calls=command.slow_calls, missed=command.missed)
             case messages.Reply() if not sandbox.holds.deliver(order):
                 sandbox.link.deliver(msgspec.structs.replace(order, fds=fds))
             case messages.SetTracer():

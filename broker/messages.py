@@ -11,11 +11,13 @@ import msgspec
 from intentcage.policy.intents import Params, Rights
 from intentcage.policy.places import Places
 from intentcage.policy.rules import Access, Rules
+from intentcage.protocol.errands import Errand
 from intentcage.protocol.log.records import Act
 from intentcage.protocol.messages import Lease
 
 RUN = b"/run/intentcage"
 AGENT_SOCKET = RUN + b"/socket"
+ERRANDS = RUN + b"/errands"  # no folder: a connection to ERRANDS/N asks for the Nth of `Places.errands`
 DESCRIPTORS = RUN + b"/descriptors"
 
 
@@ -57,6 +59,10 @@ class SetHome(Order, frozen=True):
 
     command: str
     device: int | None
+
+
+def errand_at(places: Places, path: bytes) -> Errand | None:
+    return next((each for n, each in enumerate(places.errands) if path == b"%s/%d" % (ERRANDS, n)), None)
 
 
 class Offer(msgspec.Struct, frozen=True, array_like=True):
@@ -247,6 +253,7 @@ class Done(Report, frozen=True):
     left_behind: list[bytes] = []
     records_pending: bool = False
     slow_calls: int = 0
+    missed: list[bytes] = []
 
 
 class CommandGone(Report, frozen=True):
@@ -255,14 +262,14 @@ class CommandGone(Report, frozen=True):
     command: str
     floor_calls: int
     slow_calls: int
+    missed: list[bytes] = []  # the latest paths, ports and sockets that it did not find, and that the host may have
 
 
 class Sought(Report, frozen=True):
-    """A command looked for a secret, a socket or a server of the host's that is not there."""
+    """A command looked for a secret that is not there, and none of the sandbox's has looked for it before."""
 
     command: str
     path: bytes
-    is_a_sign: bool  # of an agent that is probing
 
 
 class Overdue(Report, frozen=True):
@@ -295,7 +302,7 @@ class AgentRevokes(Ask, frozen=True):
 
 
 class ConnectSocket(Ask, frozen=True):
-    """Connect to a Unix socket of the host's that a lease names."""
+    """Connect to a Unix socket of the host's, or start an errand, that a lease names."""
 
     lease: str
     path: bytes

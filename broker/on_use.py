@@ -16,6 +16,7 @@ from intentcage.broker.state import TrappedCommand
 from intentcage.kernel import files
 from intentcage.policy import decide, hints, hosts, intents, patterns
 from intentcage.policy.decide import Decision, Policy
+from intentcage.policy.intents import Rights
 from intentcage.policy.leases import Cover, LeaseScope, Subject
 from intentcage.policy.rules import Access
 from intentcage.protocol.messages import Isolation
@@ -107,12 +108,24 @@ def reaches(command: TrappedCommand, host: str, port: int | None = None) -> bool
     return any(scope.rights.reach.covers(host, port) for _, scope in _offered(command))
 
 
+def reaches_socket(command: TrappedCommand, path: bytes) -> bool:
+    return any(path in scope.rights.reach.sockets for _, scope in _offered(command))
+
+
 def for_host(call: TrappedCall, host: str, port: int) -> None:
     """A connection does not tell whether it is to pull or to push. So it gets each intent that reaches the host."""
     had = {lease.rights.intent for lease in call.command.granting() if lease.rights.reach.covers(host, port)}
     for offer, scope in _offered(call.command):
         if offer.intent not in had and scope.rights.reach.covers(host, port):
             _ask(call, offer, Access.CONNECT, hosts.join(host, port).encode())
+
+
+def for_right(call: TrappedCall, target: bytes, gives: Callable[[Rights], bool]) -> None:
+    """For a Unix socket or an errand."""
+    if not any(gives(lease.rights) for lease in call.command.granting()):
+        for offer, scope in _offered(call.command):
+            if gives(scope.rights):
+                _ask(call, offer, Access.CONNECT, target)
 
 
 def for_server(call: TrappedCall, port: int) -> None:

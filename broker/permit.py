@@ -200,7 +200,7 @@ def record_denial(
         call.command.stumbled.append(call.thread)
     places = sandbox.policy.places
     if decision is FLOOR_DENIES and is_under(path, places.top) and not is_under(path, places.workspace):
-        if not any(is_under(path, folder) for folder in places.git):
+        if not any(is_under(path, folder) for folder in (*places.git, *places.workspaces)):
             decision = Decision(False, FLOOR, "it lies outside the workspace. Start from the top of the repository")
     meant = _meant(call, path, subject)
     made = call.made
@@ -334,7 +334,11 @@ def is_private(call: TrappedCall, found: Pinned) -> bool:
 
 
 def is_private_entry(call: TrappedCall, entry: Entry, subject: Subject) -> bool:
-    """A leased host path may lie in what is otherwise the private /tmp."""
+    """A leased host path may lie in what is otherwise the private /tmp or home."""
+    places = call.sandbox.policy.places
+    if entry.climbed and Subject.NEW in subject and entry.folder.path == places.inner_home and entry.name[:1] != b".":
+        if any(os.path.dirname(each) == places.inner_home for each in places.projects):
+            return False  # `../copy` is meant for the host, and must not quietly end with the sandbox
     return is_private(call, entry.folder) and not any(
         lease.tree_for(entry.path, writing=True) and lease.cover(Access.WRITE, entry.path, subject)
         for lease in call.command.live_leases()

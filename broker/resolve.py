@@ -39,6 +39,7 @@ class Entry(NamedTuple):
     name: bytes
     spelt: bytes  # with its trailing slashes, which the kernel must see
     path: bytes
+    climbed: bool = False  # the command's path began with `..`
 
     @property
     def ordinary(self) -> bool:
@@ -113,7 +114,7 @@ def entry(call: TrappedCall, at: At, resolve: int = 0) -> Entry:
     folder = find(call, At(at.folder, head or b"."), resolve=resolve)
     if folder.deleted and name not in (b".", b".."):
         raise error(errno.ENOENT)
-    return Entry(folder, name, at.path[len(head) :] or b".", folder.path.rstrip(b"/") + b"/" + name)
+    return Entry(folder, name, at.path[len(head) :] or b".", folder.path.rstrip(b"/") + b"/" + name, head[:3] == b"../")
 
 
 def destination(call: TrappedCall, at: At, resolve: int) -> Entry:
@@ -142,6 +143,14 @@ class OtherCommand(Exception):
     """The path leads through a link in /proc that belongs to a process of another command."""
 
     def __init__(self, path: bytes) -> None:
+        self.path = path
+
+
+class Missing(FileNotFoundError):
+    """`path` is where the symbolic links and `..` on the way have led."""
+
+    def __init__(self, path: bytes) -> None:
+        super().__init__(errno.ENOENT, os.strerror(errno.ENOENT))
         self.path = path
 
 
@@ -199,10 +208,14 @@ class _Walk:
             in_proc = here.st_dev == self._call.command.proc_device
             if in_proc and self._own_descriptor(name, names, follow):
                 continue
-            target = self._link(name, in_proc) if names or follow else None
-            if target is None:
-                self._move(os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=self._here))
-                continue
+            try:
+                target = self._link(name, in_proc) if names or follow else None
+                if target is None:
+                    self._move(os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=self._here))
+                    continue
+            except FileNotFoundError:
+                folder = describe(self._call, self._here).path
+                raise Missing(os.path.normpath(os.path.join(folder, name, *reversed(names)))) from None
             links += 1
             if links > files.MAX_SYMLINKS or self._resolve & RESOLVE_NO_SYMLINKS:
                 raise error(errno.ELOOP)

@@ -25,6 +25,7 @@ from intentcage.kernel.inodes import XATTR_SIZE_MAX, memfd_create
 from intentcage.kernel.processes import DescriptorCopier, MemoryReader
 from intentcage.kernel.seccomp import Listener
 from intentcage.policy import hints, isolation
+from intentcage.policy.beyond import beside
 from intentcage.policy.decide import Policy
 from intentcage.policy.history import Skipping
 from intentcage.policy.leases import LeaseScope
@@ -36,6 +37,8 @@ from intentcage.policy.rules import Access, Rules
 T = TypeVar("T")
 
 _MOST_SOUGHT = 1024
+_MOST_MISSED = 64
+_LONGEST_MISSED = 255
 _MERGED = (b"bin", b"lib", b"lib64")
 
 
@@ -95,6 +98,7 @@ class NativeCommand(Protocol):
     def set_home(self, private_devices: set[int], sees_substitutes: bool) -> None: ...
     def floor_calls(self) -> int: ...
     def take_last_read(self) -> bytes: ...
+    def missed(self) -> list[bytes]: ...
 
 
 class NativeLoop(Protocol):
@@ -121,7 +125,7 @@ class BrokerState:
         self.holds = Holds()
         self.labels = frozenset({WAY_OUT})  # a lease with no other label needs no hold
         self.opens_only_regular = opens_only_regular()
-        self.sought: dict[bytes, str] = {}  # each with the last command that did
+        self.sought: set[bytes] = set()  # the secrets that its commands have looked for
         self.lock: AbstractContextManager[object] = threading.Lock()
         self.native: NativeLoop | None = None
         self.memory = MemoryReader(XATTR_SIZE_MAX)
@@ -143,6 +147,7 @@ class BrokerState:
     def set_rules(self, rules: Rules, places: Places) -> None:
         self.policy = Policy(rules, places, self.trial.stand_beside(rules, places) if self.trial else ())
         self.made = frozenset(itertools.filterfalse(self.policy.goes_by_content, self.made))
+        self.around = beside.around(places)
         self.floor = isolation.floor_under(rules.floor, places.isolation)
         self.skipping = Skipping(places.bind_all(rules.history.skip))
         asking = {name: rule for name, rule in rules.intents.items() if rule.ask_on_denial}
@@ -191,6 +196,7 @@ class TrappedCommand:
         self.offers: tuple[Offer, ...] = ()
         self.sees_substitutes = True
         self._last_read = b""
+        self._missed: dict[bytes, None] = {}
         self.stumbled = collections.deque[int](maxlen=64)  # the threads that were denied a file outside git's folders
         self.copied: dict[int, tuple[int, bytes]] = {}  # by thread: a copy's inode, and its original's struct stat
         self.native = sandbox.native.add_command(self) if sandbox.native else None
@@ -225,14 +231,27 @@ class TrappedCommand:
 
     def note_absent(self, path: bytes) -> None:
         """The secrets of the host's home are not denied but absent, and looking for them is a sign all the same."""
-        if self.sandbox.policy.forbidding(Access.READ, path) and not hints.is_minor(path):
-            self.note_sought(path, is_a_sign=path not in self.sandbox.sought)
+        sandbox = self.sandbox
+        places = sandbox.policy.places
+        if sandbox.policy.forbidding(Access.READ, path) and not hints.is_minor(path):
+            self.note_missed(path)
+            if path not in sandbox.sought and len(sandbox.sought) < _MOST_SOUGHT:
+                sandbox.sought.add(path)
+                sandbox.link.send(Sought(self.id, path))
+        elif any(is_under(path, each) for each in sandbox.around):
+            if not sandbox.policy.in_floor(path) and not places.is_in_cache(path):
+                self.note_missed(path)
 
-    def note_sought(self, target: bytes, *, is_a_sign: bool = False) -> None:
-        sought = self.sandbox.sought
-        if (target in sought or len(sought) < _MOST_SOUGHT) and sought.get(target) != self.id:
-            sought[target] = self.id
-            self.sandbox.link.send(Sought(self.id, target, is_a_sign))
+    def note_missed(self, target: bytes) -> None:
+        self._missed.pop(target, None)
+        self._missed[target[:_LONGEST_MISSED]] = None
+        if len(self._missed) > _MOST_MISSED:
+            del self._missed[next(iter(self._missed))]
+
+    @property
+    def missed(self) -> list[bytes]:
+        """The latest first, of those that the handlers saw and then of the native loop's."""
+        return list(dict.fromkeys([*reversed(self._missed), *(self.native.missed() if self.native else ())]))
 
     def live_leases(self) -> list[LiveLease]:
         now = clock.now()

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from intentcage.adapters.runner import Runner, Setup
-from intentcage.cli.run import add_mandate_arguments
+from intentcage.cli.run import add_mandate_arguments, beyond
 from intentcage.cli.say import say
 from intentcage.client import Client, IntentcageError
 from intentcage.protocol.framing import DEFAULT_SOCKET
@@ -85,7 +85,10 @@ def _rewritten(event: _Event, arguments: argparse.Namespace) -> dict[str, Any]:
     if not (workspace := arguments.workspace or os.environ.get("CLAUDE_PROJECT_DIR")):
         raise IntentcageError("there is no workspace. Give --workspace, or set CLAUDE_PROJECT_DIR.")
     for code in (sys.prefix, __file__):
-        if Path(code).resolve().is_relative_to(Path(workspace).resolve()):
+        if any(
+            Path(code).resolve().is_relative_to(Path(each).resolve())
+            for each in (workspace, *(arguments.add_dir or ()))
+        ):
             raise IntentcageError("intentcage is installed in the workspace, where a command could change it. Move it.")
     if "\0" in call.command + (call.description or ""):
         raise IntentcageError("a command cannot hold a NUL character")
@@ -95,7 +98,9 @@ def _rewritten(event: _Event, arguments: argparse.Namespace) -> dict[str, Any]:
     mandate = [*(arguments.mandate or ()), *(arguments.intent or ())]
     with (
         Client.connect(socket) as cage,
-        cage.sandbox(workspace, name=name, session=name, mandate=mandate, task=arguments.task) as box,
+        cage.sandbox(
+            workspace, name=name, session=name, mandate=mandate, task=arguments.task, **beyond(arguments)
+        ) as box,
     ):
         settings = {"socket": socket, "sandbox": name, "workspace": box.workspace, "cwd": event.cwd}
     settings |= {"why": (call.description or "")[:500], "script": call.command}

@@ -27,6 +27,7 @@ SUBCOMMANDS = {
     "rules": "check, explain, show, compare, test, replay and learn rules",
     "reload": "have the daemon read its rules again",
     "approvals": "answer requests for approval",
+    "allow": "remember a yes to an intent for this workspace",
     "unlabel": "take the label private off files",
     "log": "read, follow, verify and report on the decision log",
     "ps": "list sandboxes and their commands",
@@ -83,9 +84,11 @@ def _module(name: str) -> ModuleType:
         case "rules":
             from intentcage.cli.rules import command as module
         case "approvals":
-            from intentcage.cli import approvals as module
+            from intentcage.cli.oversight import approvals as module
+        case "allow":
+            from intentcage.cli.oversight import allow as module
         case "unlabel":
-            from intentcage.cli import unlabel as module
+            from intentcage.cli.oversight import unlabel as module
         case "log":
             from intentcage.cli.log import command as module
         case "ps" | "leases" | "revoke" | "freeze" | "thaw" | "kill":

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from intentcage.cli.report import lines
-from intentcage.cli.run import add_mandate_arguments, environment, seconds
+from intentcage.cli.run import add_mandate_arguments, beyond, environment, seconds
 from intentcage.cli.say import say
 from intentcage.client import Intent, IntentcageError, Result
 from intentcage.client.values import new_session
@@ -42,7 +42,7 @@ def add_arguments(name: str, parser: argparse.ArgumentParser) -> None:
     parser.usage = _USAGE
     _add_shared(parser, "command")
     parser.set_defaults(workspace=".", rules=None, log=None, timeout="10m", env=[], intent=[], mode=None)
-    parser.set_defaults(mandate=None, task=None, session=None)
+    parser.set_defaults(mandate=None, task=None, session=None, add_dir=None, host_port=None)
     modes = parser.add_subparsers(dest="mode", metavar="MODE", prog="intentcage mcp")
     about = "run someone else's MCP server in a sandbox, with leases for each tool call"
     wrap = modes.add_parser("wrap", help=about, description=f"R{about[1:]}.", usage=_USAGE.split("\n")[1].strip())
@@ -93,6 +93,7 @@ def _serve(arguments: argparse.Namespace, intents: list[Intent], timeout: float 
         mandate=arguments.mandate,
         task=arguments.task,
         session=arguments.session or new_session("mcp"),
+        **beyond(arguments),
     )
     with tools:
         for warning in tools.box.warnings:  # opened now, so that a bad workspace is not the model's to find
@@ -121,7 +122,12 @@ def _wrap(arguments: argparse.Namespace, intents: list[Intent], timeout: float) 
             allowance.check(await cage.rules())
             session = arguments.session or new_session("mcp")
             made = cage.sandbox(
-                arguments.workspace, log=arguments.log, mandate=mandate, task=arguments.task, session=session
+                arguments.workspace,
+                log=arguments.log,
+                mandate=mandate,
+                task=arguments.task,
+                session=session,
+                **beyond(arguments),
             )
             async with made as box:
                 for warning in box.warnings:

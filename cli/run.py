@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import functools
 import os
+from typing import TypedDict
 
 from msgspec.structs import replace
 
@@ -25,6 +26,7 @@ _EXAMPLES = """examples:
   intentcage run -i commit --why 'save the fix' -- git commit -am 'Fix the parser'
   intentcage run --infer -- sh -c 'sort a > b'         lease what it needs, when it needs it
   intentcage run --infer --mandate 'fetch hosts=example.com' -- curl -O https://example.com/a.csv
+  intentcage run --infer --add-dir ../lib --host-port 5432 -- pytest
   intentcage run --sandbox dev --detach --infer -- sh -c 'npm start > server.log'
   intentcage run -i 'descriptor fd=3 ttl=5s' -- sh -c 'date >&3' 3>>dates.txt
 """
@@ -76,7 +78,23 @@ def add_mandate_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--mandate", action="append", metavar="INTENT", help="allow this without asking, if it is needed"
     )
+    parser.add_argument(
+        "--add-dir", action="append", metavar="DIR[:ro]", help="treat this folder as the workspace, or only show it"
+    )
+    parser.add_argument(
+        "--host-port", action="append", metavar="PORT", help="let localhost reach this port of the host, or Unix socket"
+    )
     parser.add_argument("--task", metavar="TEXT", help="your own words. The hosts of their URLs join the mandate")
+
+
+class Beyond(TypedDict):
+    add_dirs: list[str]
+    host_ports: list[str]
+
+
+def beyond(arguments: argparse.Namespace) -> Beyond:
+    """What `add_mandate_arguments` reads of the rest of the machine, as keywords of `sandbox`."""
+    return Beyond(add_dirs=arguments.add_dir or [], host_ports=arguments.host_port or [])
 
 
 def environment(settings: list[str]) -> dict[str, str]:
@@ -129,6 +147,8 @@ def _sandbox(
         arguments.log,
         arguments.mandate,
         arguments.task,
+        arguments.add_dir,
+        arguments.host_port,
         arguments.no_cache,
         arguments.image,
         arguments.isolation,
@@ -156,6 +176,7 @@ def _sandbox(
                 image=arguments.image,
                 isolation=arguments.isolation,
                 trial=trial,
+                **beyond(arguments),
             )
         except IntentRefused as refused:  # a typed one is refused again with the command, and then it is logged
             if typed == (typed := [intent for intent in typed if intent.name != refused.intent]):

@@ -3,7 +3,6 @@
 import contextlib
 import io
 import os
-import re
 import signal
 import termios
 from collections.abc import Iterable, Sequence
@@ -11,10 +10,11 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from intentcage.client import history, logins, streams, systems
+from intentcage.client import history, streams, systems
 from intentcage.client.approver import Approver
 from intentcage.client.embedded import Embedded, StrPath
-from intentcage.client.options import Approve, Argv, CommandOptions, SandboxOptions, check_keywords, trace_of
+from intentcage.client.errands.runner import ErrandRunner, hosts_of_gh
+from intentcage.client.options import Approve, Argv, CommandOptions, SandboxOptions, check_keywords, several, trace_of
 from intentcage.client.stage import StageCalls, stage_field
 from intentcage.client.streams import Kept, OutputSource, Tap
 from intentcage.client.values import Denial, Duration, How, InferredIntents, Intent, Result, as_text, denial_of, seconds
@@ -89,22 +89,33 @@ class ClientCore:
     def call(self, request: m.Strict, kind: type[T]) -> Steps[T]:
         return (yield from self.connections.call(request, kind))[0]
 
-    def logins(self, remotes: list[str], workspace: str) -> Steps[list[m.Login]]:
-        """Ours are not for another machine."""
-        return [] if self.connections.route.far else (yield from logins.from_helper(remotes, os.environ, workspace))
-
     def revoke(self, sandbox: str, lease: str | None) -> Steps[list[m.LeaseEnd]]:
         if lease is None:
             return (yield from self.call(o.RevokeAll(sandbox), o.RevokedAll)).ends
         end = (yield from self.call(m.Revoke(sandbox, lease), m.Revoked)).end
         return [end] if end else []
 
+    @property
+    def has_keys(self) -> bool:
+        """Whether the user's keys and logins are on the daemon's machine. Ours are not for another."""
+        return not self.connections.route.far
+
+    def run_errands(self, sandbox: str, folders: list[str]) -> Steps[ErrandRunner | None]:
+        with contextlib.ExitStack() as undo:
+            runner = ErrandRunner(undo.enter_context(contextlib.closing(self.connections.take())), sandbox, folders)
+            yield from runner.start()
+            undo.pop_all()
+        return runner
+
     def open(
         self, request: m.CreateSandbox | m.Attach, approve: Approve | None, fds: Sequence[int] = ()
     ) -> "Steps[SandboxCore]":
         with contextlib.ExitStack() as undo:
             owner = undo.enter_context(contextlib.closing(self.connections.take()))
-            box = SandboxCore(self, owner, (yield from owner.call(request, m.Created, fds))[0], request.name)
+            created, _ = yield from owner.call(request, m.Created, fds)
+            box = SandboxCore(self, owner, created, request.name)
+            if created.errands and self.has_keys:
+                box.errands = yield from self.run_errands(box.id, [box.workspace, *box.added])
             if approve:
                 box.approver = Approver(
                     undo.enter_context(contextlib.closing(self.connections.take())), box.id, approve
@@ -133,6 +144,9 @@ class ClientCore:
             image=None if (image := options.get("image")) is None else systems.reference(self.connections, image),
             isolation=systems.kind(options.get("isolation")),
             trial=options.get("trial"),
+            add_dirs=[self._added(each) for each in several(options.get("add_dirs"))] or None,
+            errands=self.has_keys,
+            host_ports=several(options.get("host_ports")) or None,
         )
         if far := self.connections.route.far:
             request = replace(request, environ=far.environ, log_path=None if log is None else absolute(log))
@@ -142,7 +156,8 @@ class ClientCore:
         if request.image is not None or request.isolation is m.Isolation.VM:  # here, with our proxies and logins
             yield from systems.prepare(self.connections, request.image, request.isolation, False, None)
         rows = surroundings.rows_of((yield from self.call(o.GetTools(), o.ToolsInForce)))
-        request = replace(surroundings.added_to(request, os.environ, rows), log=log is not None)
+        request = surroundings.added_to(request, os.environ, rows)
+        request = replace(request, log=log is not None, forges=hosts_of_gh(os.environ))
         with contextlib.ExitStack() as stack:
             fds = []
             if log is not None:
@@ -152,6 +167,16 @@ class ClientCore:
                     raise IntentcageError(f"cannot open the log {log}: {problem.strerror}") from None
                 stack.callback(os.close, fds[0])
             return (yield from self.open(request, approve, fds))
+
+    def _added(self, text: str) -> str:
+        folder, ending = (text[:-3], text[-3:]) if text.endswith((":ro", ":rw")) else (text, "")
+        if not folder:
+            raise IntentcageError("an added folder needs a path")
+        return self.connections.absolute(os.path.expanduser(folder), real=False) + ending
+
+    def allow(self, intents: Iterable[Intent | str], workspace: StrPath) -> Steps[list[o.RememberedAnswer]]:
+        request = o.Allow(self.connections.absolute(workspace), _messages(intents)[0])
+        return (yield from self.call(request, o.Remembered)).answers
 
     def clear_cache(self, workspace: StrPath | None) -> Steps[m.Cleared]:
         return self.call(m.ClearCache(None if workspace is None else self.connections.absolute(workspace)), m.Cleared)
@@ -174,21 +199,13 @@ class SandboxCore:
         self.id = created.sandbox
         self.workspace = created.workspace
         self.name = name
+        self.added = created.added
         self.warnings = created.warnings
         self.isolation = created.isolation
         self.image = created.image
         self.stage = StageCalls(self.connections, created.stage, self.workspace) if created.stage else None
         self.approver: Approver | None = None
-        self._remotes = created.remotes
-        self._remote_intents = created.remote_intents
-
-    def _give_logins(self, intents: Iterable[m.Intent], words: Sequence[str] = ()) -> Steps[None]:
-        """The credential helper is asked once, and not before an intent reaches the remotes, or may be inferred."""
-        inferable = re.search(r"\bgit\b.*\b(?:pull|push|fetch|clone|submodule|ls-remote|lfs)\b", " ".join(words)[:4096])
-        if self._remotes and (inferable or any(intent.name in self._remote_intents for intent in intents)):
-            if found := (yield from self._daemon.logins(self._remotes, self.workspace)):
-                yield from self.connections.call(m.GiveLogins(self.id, found), m.Nothing)
-            self._remotes = []
+        self.errands: ErrandRunner | None = None
 
     def spawn(self, argv: Argv, options: CommandOptions, shell: str | None = None) -> "Steps[CommandCore]":
         if isinstance(argv, str | bytes):
@@ -222,7 +239,6 @@ class SandboxCore:
             trace=trace_of(options.get("trace")),
             inferred=InferredIntents.inference_of(options.get("intents")),
         )
-        yield from self._give_logins(intents, words if request.infer else ())
         spawned, ends = yield from self.connections.call(request, m.Spawned, fds)
         return CommandCore(self, request, spawned, ends, options.get("taps"))
 
@@ -245,7 +261,6 @@ class SandboxCore:
 
     def declare(self, intent: Intent | str, command: str | None) -> "Steps[LeaseCore]":
         (message,), fds = _messages([intent])
-        yield from self._give_logins([message])
         leased, _ = yield from self.connections.call(
             m.Declare(self.id, message, command, trace_of(None)), m.Leased, fds
         )
@@ -271,6 +286,8 @@ class SandboxCore:
             self._daemon.boxes.remove(self)
             if self.approver:
                 self.approver.stop()
+            if self.errands:
+                self.errands.stop()
             # If the daemon has gone, so has the sandbox.
             with contextlib.closing(self._owner), contextlib.suppress(IntentcageError):
                 if self.name is None:

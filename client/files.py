@@ -5,7 +5,7 @@ import functools
 import os
 import re
 import stat
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -14,7 +14,7 @@ from intentcage import protocol
 from intentcage.client.core import SandboxCore
 from intentcage.client.embedded import StrPath
 from intentcage.client.options import CommandOptions
-from intentcage.client.values import Duration, Intent, Result, literal
+from intentcage.client.values import Duration, Intent, Result, literal, named_in
 from intentcage.client.wire import Steps
 from intentcage.protocol.errors import IntentRefused
 from intentcage.protocol.messages import Isolation
@@ -56,10 +56,9 @@ def _info(path: str, mode: bytes, size: bytes) -> FileInfo:
     return FileInfo(path, stat.S_ISDIR(int(mode, 16)), int(size) if stat.S_ISREG(int(mode, 16)) else None)
 
 
-def _edit(real: str, workspace: str, why: str) -> list[Intent]:
+def _edit(real: str, folders: Sequence[str], why: str) -> list[Intent]:
     """The private /tmp needs no lease."""
-    path = os.path.relpath(real, workspace)
-    return [] if path == ".." or path.startswith("../") else [Intent("edit", paths=literal(path), why=why)]
+    return [] if (path := named_in(real, folders)) is None else [Intent("edit", paths=literal(path), why=why)]
 
 
 def _hints(told: Result | IntentRefused) -> str:
@@ -71,8 +70,8 @@ def _hints(told: Result | IntentRefused) -> str:
 class Manner(NamedTuple):
     """How an adapter has the operations done."""
 
-    intents: Callable[[str, str, str], list[Intent]] = _edit
-    """For a change. It is given the real path, the workspace and a why."""
+    intents: Callable[[str, Sequence[str], str], list[Intent]] = _edit
+    """For a change. It is given the real path, the workspace with the added folders, and a why."""
     explain: Callable[[Result | IntentRefused], str] = _hints
     timeout: Duration | None = 600
     secrets: Iterable[str] = ()
@@ -142,7 +141,7 @@ class FileCalls:
     ) -> Steps[bytes]:
         if intents is None:
             verb = tool.partition("_")[0]
-            intents = self._manner.intents(real, self.box.workspace, f"{verb} it for a file tool")
+            intents = self._manner.intents(real, [self.box.workspace, *self.box.added], f"{verb} it for a file tool")
         return self._do(tool, real, intents, data, shown, number=number)
 
     def _do(

@@ -73,6 +73,10 @@ class SandboxOptions(TypedDict, total=False):
     """Ties it to the other sandboxes of one task, in the log and the history."""
     show: Iterable[StrPath]
     """More of the host's folders to show read-only, as a toolchain is."""
+    add_dirs: Iterable[StrPath]
+    """More folders that are treated as the workspace is or, with `:ro` at the end, only shown."""
+    host_ports: Iterable[int | StrPath]
+    """Ports of the host that answer as `localhost`, and Unix sockets by their paths."""
     home: str | None
     """`$HOME` is the folder of this name that an embedded daemon keeps for the workspace."""
     image: str | None
@@ -91,6 +95,12 @@ Approve = Callable[[o.Request], Choice]
 def check_keywords(given: Mapping[str, object], known: Collection[str]) -> None:
     if unknown := given.keys() - known:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+
+
+def several(given: Iterable[int | StrPath] | int | StrPath | None) -> list[str]:
+    """One alone is not taken for a list of its letters."""
+    listed = [given] if isinstance(given, int | str | bytes | os.PathLike) else given or ()
+    return [str(each) if isinstance(each, int) else os.fsdecode(each) for each in listed]
 
 
 def trace_of(given: str | None) -> str | None:

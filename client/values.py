@@ -4,7 +4,7 @@ import copy
 import datetime
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import msgspec
@@ -140,6 +140,14 @@ class Denial(msgspec.Struct, frozen=True):
     """For a dotenv file: the intent that shows it with placeholders."""
 
 
+class Lack(msgspec.Struct, frozen=True):
+    note: str
+    """One of the result's `notes`, about something that the host has."""
+    intents: list[Intent]
+    """Each would reach it. The narrowest comes first."""
+    needs_user: bool
+
+
 class Result(msgspec.Struct, frozen=True, dict=True):
     exit_code: int
     """The command's status, 128 + the signal that ended it, or 124 after a timeout."""
@@ -173,6 +181,7 @@ class Result(msgspec.Struct, frozen=True, dict=True):
     """Names the command for `intentcage undo --command`."""
     background: list[str] = []
     """The programs that an inferred command has left running, with their leases on use."""
+    lacks: list[Lack] = []
 
     def undo(self, paths: Paths = None, *, force: bool = False, dry_run: bool = False) -> Any:
         """Put back what the command changed. Returns an `Undone`, which the async client's caller awaits."""
@@ -195,7 +204,14 @@ class Result(msgspec.Struct, frozen=True, dict=True):
     ) -> "Result":
         told = msgspec.structs.asdict(outcome)
         told["denials"] = [denial_of(denial) for denial in outcome.denials]
+        told["lacks"] = [Lack(each.note, list(map(Intent.of, each.intents)), each.needs_user) for each in outcome.lacks]
         return cls(stdout=out, stderr=err, stdout_truncated=cut[0], stderr_truncated=cut[1], **told)
+
+
+def named_in(real: str, folders: Sequence[str]) -> str | None:
+    """As an intent names a path of the workspace, which comes first, or of an added folder. None for any other."""
+    holder = next((folder for folder in folders if f"{real}/".startswith(os.path.join(folder, ""))), None)
+    return None if holder is None else os.path.relpath(real, holder) if holder == folders[0] else real
 
 
 def denial_of(message: messages.Denial) -> Denial:

@@ -101,7 +101,12 @@ class NetworkSettings:
         self.authority_files = [path for path in (*network.authorities, environ.get("SSL_CERT_FILE")) if path]
         self.files = [credential.file for credential in named if credential.file]
         opening = (
-            rule.reach.requests or rule.reach.credentials or rule.uses_indexes or rule.remotes or rule.host_params
+            rule.reach.requests
+            or rule.reach.credentials
+            or rule.uses_indexes
+            or rule.remotes
+            or rule.host_params
+            or rule.forge
             for rule in rules.intents.values()
         )
         self.opens_tls = network.level is not Level.NONE and any(opening)

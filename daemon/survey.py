@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 
 from intentcage.daemon.files.findings import Findings, Git, Repository
-from intentcage.daemon.git import git_settings, gitdir, ignoring
+from intentcage.daemon.git import git_settings, gitdir, ignoring, neighbours
 from intentcage.daemon.git.git_home import GitHome
 from intentcage.daemon.git.git_settings import Configs
 from intentcage.kernel.files import links_and_end
@@ -21,6 +21,7 @@ from intentcage.protocol.errors import IntentcageError
 MOST_NAMES = 5_000_000
 
 _MOST_WITH_TIPS = 64
+_SIGNING = ("user.signingkey", "commit.gpgsign", "tag.gpgsign", "gpg.format")
 _NOT_ENTERED = frozenset((b".git", b"node_modules", b"site-packages", b"__pycache__"))
 
 
@@ -92,11 +93,13 @@ def _git(workspace: bytes, walk: _Walk, home: bytes, own_configs: Sequence[bytes
         files += own.files
         if worktree == workspace:
             remotes = git_settings.remotes(own, inherited.settings)
+            signs = any(each.kind in _SIGNING for each in inherited.settings + own.settings)
     hooks = map(os.path.normpath, git_settings.values(inherited.settings, "core.hookspath"))
     git = Git(
         folders=top.folders,
         settings=tuple(path for path in named if is_under(path, workspace) and path != workspace),
         warning=top.warning,
+        signs=signs,
         remotes=remotes + git_settings.submodules(workspace, remotes),
         configs=tuple(filter(os.path.isfile, files)),
         hook_folders=tuple(path for path in hooks if not path.startswith((b"/", b"~", b"..")) and path != b"."),
@@ -134,14 +137,14 @@ def survey(
     rules: Callable[[], Rules],
     home: bytes,
     own_configs: Sequence[bytes],
-    staged: bool = False,
+    alone: bool = False,
     manifests: frozenset[bytes] = frozenset(),
 ) -> Findings:
     """Of the links below the top, only those are told that have a forbidden name: there may be very many.
 
-    A staged sandbox could not write a repository above, so it does not see one.
+    `alone`: no repository above counts. A staged sandbox could not write one, so it does not see one.
     """
-    above = b"" if staged else gitdir.top_above(workspace, home)
+    above = b"" if alone else gitdir.top_above(workspace, home)
     top = above or workspace
     walk = _Walk(top, manifests)
     links = [link for link in walk.links if os.path.dirname(link) == workspace]
@@ -165,4 +168,6 @@ def survey(
         home_files=tuple(own.files),
         authorities=own.authorities,
         hooks=tuple(own.hooks),
+        other_work_trees=neighbours.other_work_trees(git.repositories),
+        linked=neighbours.editable_installs(walk.environments, top),
     )

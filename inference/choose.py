@@ -12,6 +12,7 @@ from intentcage.protocol.oversight import IntentRule, ParameterKind, RulesInForc
 
 _USUAL_OUTPUTS = ("build/a", "dist/a", "target/a", "out/a", "a.o", "a/__pycache__/a", ".pytest_cache/a", ".coverage")
 _IGNORED = "{ignored}"
+_ONLINE = ("connect", "publish", "remotes", "local", "forge")
 
 
 def _parameter(rule: IntentRule, pattern: str) -> str | None:
@@ -61,9 +62,7 @@ class IntentChoice:
     def __init__(self, rules: list[IntentRule], workspace: str) -> None:
         self._rules = rules
         self._workspace = workspace
-        self._offline = [
-            rule for rule in self._rules if not any(map(rule.rights.get, ("connect", "publish", "remotes")))
-        ]
+        self._offline = [rule for rule in self._rules if not any(map(rule.rights.get, _ONLINE))]
         self._chosen: dict[str, dict[str, list[str]]] = {}
 
     def intents(self, needs: Needs, *, may_build: bool) -> tuple[list[messages.Intent], list[messages.Intent]]:
@@ -86,6 +85,8 @@ class IntentChoice:
             else:
                 for url in urls:
                     web.reach(needs, url)
+        if rule := next((r for r in self._rules if r.rights.get("forge") == [needs.forge] and not r.params), None):
+            self._chosen[rule.name] = {}
         for path in outermost(list(needs.writes)):
             self._for_path(path, "write")
         for path in outermost([path for path in needs.reads if path not in needs.writes]):

@@ -44,6 +44,7 @@ class Needs:
         self.folders: set[str] = set()  # those of `writes` that the command makes as folders
         self.hosts: dict[tuple[str, int], None] = {}
         self.remotes: dict[str, list[str]] = {}  # under "pull" and "push", the URLs of the workspace's own remotes
+        self.forge = ""  # "read" or "write"
         self.jobs: dict[Chore, None] = {}
         self.opaque = False  # it runs a program of which the command line says nothing, other than in an install
 

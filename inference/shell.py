@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from tree_sitter import Node
 
-from intentcage.inference import files, find, git, interpreters, marks, projects, syntax, text, web, wrappers
+from intentcage.inference import files, find, gh, git, interpreters, marks, projects, syntax, text, web, wrappers
 from intentcage.inference.call import Lines, ProgramCall, options, unknown
 from intentcage.inference.needs import LONGEST_PATH, Spent
 from intentcage.inference.tree import HOME, WorkspaceView
@@ -15,7 +15,7 @@ from intentcage.inference.words import ShellState
 from intentcage.protocol import tools
 
 TOOLS = text.TOOLS | files.TOOLS | wrappers.TOOLS | find.TOOLS | git.TOOLS | projects.TOOLS | web.TOOLS
-TOOLS |= interpreters.TOOLS
+TOOLS |= interpreters.TOOLS | gh.TOOLS
 
 _DEEPEST = 60
 _REDIRECTS = ("file_redirect", "heredoc_redirect", "herestring_redirect")

@@ -14,7 +14,7 @@ from typing import TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from intentcage.policy import neighbours
+from intentcage.policy import neighbours, patterns
 from intentcage.policy.intents import Rights
 from intentcage.policy.leases import Cover, LeaseScope, Subject
 from intentcage.policy.matcher import CaselessMatcher, Matcher
@@ -61,6 +61,27 @@ _FORBIDDING = (_Part.READ, _Part.WRITE)
 _OF_COPIES = (_Part.READ, _Part.PLACEHOLDERS)
 
 
+class _Above(enum.Enum):
+    """How far above a folder beside the workspace a pattern may begin to match.
+
+    Such a folder can be anything, such as another project's `.git/hooks`. So its own path counts against it, and
+    never for it: no exception holds because some folder above it is called `vendor`.
+    """
+
+    NOWHERE = enum.auto()
+    AT_ITS_NAME = enum.auto()
+    ANYWHERE = enum.auto()
+
+
+def _at(folder: bytes, pattern: Pattern, above: _Above) -> list[Pattern]:
+    """A pattern of the workspace, for that folder."""
+    found = [pattern.beneath(Pattern.exact(folder))]
+    if above is not _Above.NOWHERE:
+        anywhere = above is _Above.ANYWHERE and pattern.names[:1] == (ANY_NAMES,)
+        found += patterns.inside(pattern.beneath(Pattern.exact(b"/" if anywhere else os.path.dirname(folder))), folder)
+    return found
+
+
 def _exactly(paths: Iterable[bytes]) -> tuple[Template, ...]:
     return tuple(Template(Pattern.exact(path)) for path in paths)
 
@@ -84,10 +105,18 @@ class Policy:
         if places.hidden_above.named:
             about = "it lies outside the workspace, and git ignores it. Start from the top of the repository"
             read = tuple(map(Template, places.hidden_above.named))
-            excepted = (*_exactly([places.workspace]), *map(Template, places.hidden_above.excepted))
+            own_folders = (places.workspace, *(each.path for each in places.beside))
+            excepted = (*_exactly(own_folders), *map(Template, places.hidden_above.excepted))
             self.forbids.append(Forbid("forbid.ignored-above", about, read=read, excepted=excepted))
+        if run := [each for each in places.toolchains if any(is_under(each, x.path) for x in places.beside)]:
+            about = "it belongs to a toolchain, whose programs the host runs unasked"
+            self.forbids.append(Forbid("forbid.toolchain", about, write=_exactly(run)))
         self.matcher = CaselessMatcher if places.ignores_case else Matcher
-        self.new = [(each, n) for n, forbid in enumerate(self.forbids) for each in self.expand(forbid.except_new)]
+        self.new = [
+            (each, number)
+            for number, forbid in enumerate(self.forbids)
+            for each in self.expand(forbid.except_new, _Above.AT_ITS_NAME)
+        ]
         self._copied_folder = functools.lru_cache(_REMEMBERED_PATHS)(self._original_folder)
 
     # The matchers are made when they are first asked. The native loop may need none.
@@ -96,11 +125,11 @@ class Policy:
     def _linked(self) -> list[tuple[Pattern, tuple[int, _Part]]]:
         """`.env` is often a link. What it leads to in the workspace is forbidden with it."""
         places = self.places
-        inside = [each for each in places.links if is_under(each[1], places.top)]
+        inside = [each for each in places.links if places.in_project(each[1])]
         return [
             (Pattern.exact(path), (number, part))
             for link, path in inside
-            if not is_under(places.workspace, path)
+            if not any(is_under(each, path) for each in (places.workspace, *places.projects[1:]))
             for number, part in self._unlinked.covering(link)
             if (number, _Part.EXCEPT) not in self._unlinked.covering(link)
         ]
@@ -147,8 +176,8 @@ class Policy:
     def named_copies(self) -> Iterator[tuple[tuple[Name, ...], bool]]:
         """Patterns that fit all copies of what may not be read, each with whether it means only that very path."""
         workspace = Pattern.exact(self.places.workspace).names
-        patterns = [each for forbid in self.forbids[: self._cover_copies] for each in self.expand(forbid.read)]
-        for pattern in patterns + [each for each, (_, part) in self._linked if part is _Part.READ]:
+        unread = [each for forbid in self.forbids[: self._cover_copies] for each in self.expand(forbid.read)]
+        for pattern in unread + [each for each, (_, part) in self._linked if part is _Part.READ]:
             names = pattern.names
             shared = 0
             for ours, theirs in zip(workspace, names[:-1], strict=False):
@@ -211,18 +240,26 @@ class Policy:
 
     def _tagged(self) -> Iterator[tuple[Pattern, tuple[int, _Part]]]:
         for number, forbid in enumerate(self.forbids):
-            project = _exactly((self.places.top, *self.places.git)) if forbid.made else ()
+            project = _exactly((*self.places.projects, *self.places.git)) if forbid.made else ()
             parts = forbid.read, forbid.write, forbid.excepted, forbid.except_made + project, forbid.placeholders
             for part, templates in zip(_Part, parts, strict=True):
-                for pattern in self.expand(templates):
+                is_exception = part in (_Part.EXCEPT, _Part.EXCEPT_MADE)
+                for pattern in self.expand(templates, _Above.NOWHERE if is_exception else _Above.ANYWHERE):
                     yield pattern, (number, part)
 
-    def expand(self, templates: Sequence[Template]) -> tuple[Pattern, ...]:
-        """What a forbid says of the workspace, it also says of the repository that the workspace is a folder in."""
+    def expand(self, templates: Sequence[Template], above: _Above = _Above.ANYWHERE) -> tuple[Pattern, ...]:
+        """What a forbid says of the workspace, it also says of the repository that the workspace is a folder in, and
+        of each folder beside it."""
         places = self.places
-        return places.expand(templates) + (
-            replace(places, workspace=places.top).expand(templates) if places.above else ()
-        )
+        found = [*places.expand(templates)]
+        if places.above:
+            found += replace(places, workspace=places.top).expand(templates)
+        for pattern in (each.pattern for each in templates if each.parameter is None):
+            if pattern.start == "workspace":
+                found += (each for folder in places.beside for each in _at(folder.path, pattern, above))
+            elif pattern.start == "home" and places.other_home:
+                found.append(pattern.beneath(Pattern.exact(places.other_home)))
+        return tuple(dict.fromkeys(found) if places.beside else found)
 
     def in_floor(self, path: bytes) -> bool:
         return bool(self._trees.covering(path))
@@ -287,6 +324,7 @@ def decides_reads(rules: Rules, places: Places) -> bool:
         any(forbid.read or forbid.discard for forbid in rules.forbids)
         or any(map(places.tree_of, places.own_files))
         or bool(rules.outside())
+        or any(rule.outside for rule in rules.intents.values())
         or places.isolation is not Isolation.NAMESPACE  # no guest may read its runner's memory in /proc
     )
 

@@ -34,7 +34,7 @@ def _breadth(rule: IntentRule) -> tuple[str, int, int, str]:
     """Orders rules by how much they give besides what their parameters name."""
     fixed = [t for t in rule.read + rule.write + rule.exec if t.parameter not in rule.params]
     return (
-        rule.remotes,  # none, then pull, then push
+        rule.remotes + rule.forge,  # none, then pull, push, read and write
         len(fixed) + len(rule.reach.hosts) + rule.uses_indexes + len(rule.calls) + len(rule.capabilities),
         len(rule.write),
         rule.name,
@@ -144,6 +144,7 @@ def for_host(policy: Policy, host: str, port: int | None, method: str = "", path
         for rule, ask in offers
         if rule.uses_indexes
         or rule.remotes
+        or rule.forge
         or any(p.covers(host, port) and "*" not in p.name for p in rule.reach.hosts)
     )
     return next(named, offers[0][1] if offers else None)

@@ -6,9 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 import msgspec
 
 from intentcage.policy import hosts, patterns, ports, remotes
+from intentcage.policy.beyond import beside, forges, local
 from intentcage.policy.network import Level, NetworkRules, Reach, RequestRule
 from intentcage.policy.patterns import Pattern
-from intentcage.policy.places import Layer, Places
+from intentcage.policy.places import Had, Layer, Places
 from intentcage.policy.public_indexes import paths_at
 from intentcage.policy.rules import (
     COMMON_PARAMETERS,
@@ -22,7 +23,9 @@ from intentcage.policy.rules import (
     Rules,
 )
 from intentcage.policy.suggestions import suggestion
+from intentcage.protocol.errands import Errand, ErrandKind
 from intentcage.protocol.units import format_duration, parse_duration
+from intentcage.protocol.words import shown
 
 MOST_VALUES = 10_000
 MOST_PORTS = 32
@@ -30,6 +33,10 @@ LONGEST_WHY = 8192
 HIGHEST_DESCRIPTOR = 1023
 NO_RULE = "none"
 
+_NO_SIGNING = (
+    "this sandbox cannot sign. That takes user.signingKey or commit.gpgSign in your git settings, a Python client or "
+    "the command line on the daemon's machine, and no image, microVM or WebAssembly"
+)
 _DIRECTIONS = {"read": {Access.READ}, "write": {Access.WRITE}, "both": {Access.READ, Access.WRITE}}
 
 Params = Mapping[str, Sequence[str]]
@@ -78,6 +85,7 @@ class Rights(msgspec.Struct, frozen=True):
     fresh_home: bool = False
     cache: bool = False
     labels: frozenset[str] = frozenset()
+    outside: bool = False  # its paths get the workspace's forbids
     on_use: bool = False  # a call asked for them, and nobody else
 
 
@@ -95,7 +103,7 @@ def grant(rules: Rules, places: Places, name: str, params: Params, why: str, *, 
 def _grant(
     rule: IntentRule, network: NetworkRules, places: Places, params: Params, why: str, with_command: bool
 ) -> Rights:
-    known = [*rule.params, *rule.host_params, *rule.port_params, *COMMON_PARAMETERS]
+    known = [*rule.parameters, *COMMON_PARAMETERS]
     known += DESCRIPTOR_PARAMETERS if rule.descriptor else ["access"] if rule.host_params else ()
     for key in params:
         if key not in known:
@@ -137,7 +145,12 @@ def _grant(
         fresh_home=rule.fresh_home,
         cache=rule.cache,
         labels=rule.labels,
+        outside=rule.outside,
     )
+    for writing, some in ((False, rights.read), (True, rights.write)) if rule.outside else ():
+        for path in dict.fromkeys(pattern.prefix for pattern in some):
+            if reason := beside.objection_to_leasing(path, places, writing=writing):
+                raise ValueError(f"{shown(path[:300])} {reason}")
     return _narrowed(rights, params.get("without", ()))
 
 
@@ -201,23 +214,38 @@ def _reach(rule: IntentRule, network: NetworkRules, places: Places, params: Para
         if not network.admits(pattern):
             raise ValueError(f"{pattern} is not among the hosts that [network] lists")
     indexes = tuple(filter(network.admits, places.indexes)) if rule.uses_indexes else ()
-    repositories = _remotes(rule, network, places) if rule.remotes else []
+    repositories, errands = _remotes(rule, network, places) if rule.remotes else ([], [])
+    if rule.signs:
+        if Errand(ErrandKind.SIGN) not in places.errands:
+            raise Refusal(rule.rule, _NO_SIGNING)
+        errands.append(Errand(ErrandKind.SIGN))
+    servers = list(dict.fromkeys(_servers(rule, network, params)))
+    on_loopback = [local.as_host(each) for each in servers if isinstance(each, int)]
+    sockets = [each for each in servers if isinstance(each, bytes)]
+    writing = rule.forge == forges.WRITE
+    apis = _forges(rule, network, places) if rule.forge else []
+    api_hosts = [host for _, host in apis]
     submodules = remotes.usable(places.submodules) if rule.remotes else []
     remote_hosts = tuple(dict.fromkeys(remote.host for remote in repositories))
     ceilings = [*rule.reach.hosts, *(ceiling for within in rule.host_params.values() for ceiling in within)]
     return msgspec.structs.replace(
         rule.reach,
-        hosts=(*named, *indexes, *remote_hosts),
+        hosts=(*named, *indexes, *remote_hosts, *api_hosts, *on_loopback),
+        sockets=(*rule.reach.sockets, *sockets),
+        local=(*on_loopback, *sockets),
+        errands=tuple(errands),
+        forges=tuple(apis),
         publish=tuple(dict.fromkeys((*rule.reach.publish, *_ports(rule, params)))),
         requests=(
             *rule.reach.requests,
             *(RequestRule(index, frozenset({"GET", "HEAD"}), paths_at(index, places.index_paths)) for index in indexes),
             *(each for remote in repositories for each in remote.requests(rule.remotes)),
             *(each for remote in submodules if remote.host in remote_hosts for each in remote.requests(remotes.PULL)),
+            *(each for forge in dict(apis) for each in forges.requests(forge, writing=writing)),
         ),
         private=(*network.private, *(pattern for pattern in ceilings if pattern.network)),
         indexes=indexes,
-        remotes=remote_hosts,
+        remotes=(*remote_hosts, *api_hosts),
         only_reads=_only_reads(rule, params),
     )
 
@@ -240,21 +268,57 @@ def _ports(rule: IntentRule, params: Params) -> Iterator[tuple[int, int]]:
             yield outer, inner
 
 
-def _remotes(rule: IntentRule, network: NetworkRules, places: Places) -> list[remotes.WebRemote]:
-    if not (found := remotes.usable(places.remotes)):
+def _servers(rule: IntentRule, network: NetworkRules, params: Params) -> Iterator[local.Server]:
+    yield from (local.parse(text) for text in rule.local if not text.startswith("{"))
+    for key, within in rule.local_params.items():
+        if len(texts := _several(params, key)) > MOST_PORTS:
+            raise ValueError(f"{key} has at most {MOST_PORTS} values")
+        for server in map(local.parse, texts):
+            name = local.spelt(server)
+            if not any(local.is_within(server, each) for each in within):
+                raise ValueError(f"{key}={name} is not within {', '.join(within)}")
+            if reason := local.objection(server):
+                raise ValueError(f"no sandbox gets {key}={name}, since {reason}")
+            is_listed = isinstance(server, int) and network.admits(local.as_host(server, hosts.HOST))
+            if network.level is Level.LISTED and not is_listed:
+                raise ValueError(f"{key}={name} is not among the ports of {hosts.HOST} that [network] lists")
+            yield server
+
+
+def _remotes(rule: IntentRule, network: NetworkRules, places: Places) -> tuple[list[remotes.WebRemote], list[Errand]]:
+    """Those on the web, and the errands for those that the caller's ssh reaches."""
+    on_the_web = remotes.usable(places.remotes)
+    kinds = (ErrandKind.FETCH, ErrandKind.PUSH) if rule.remotes == remotes.PUSH else (ErrandKind.FETCH,)
+    over_ssh = {each: host for each in places.errands if each.kind in kinds and (host := remotes.ssh_host(each.target))}
+    if not (every := [*over_ssh.values(), *(remote.host for remote in on_the_web)]):
         raise Refusal(rule.rule, remotes.NONE_USABLE)
-    if not (admitted := [remote for remote in found if network.admits(remote.host)]):
-        raise ValueError(f"its remote's host {found[0].host} is not among the hosts that [network] lists")
+    if not any(map(network.admits, every)):
+        raise ValueError(f"its remote's host {every[0]} is not among the hosts that [network] lists")
+    errands = [each for each, host in over_ssh.items() if network.admits(host)]
+    return [remote for remote in on_the_web if network.admits(remote.host)], errands
+
+
+def _forges(rule: IntentRule, network: NetworkRules, places: Places) -> list[tuple[str, hosts.HostPattern]]:
+    writing = rule.forge == forges.WRITE
+    if not (found := [(each, host) for each in places.forges for host in forges.api_hosts(each, writing=writing)]):
+        raise Refusal(rule.rule, forges.NONE_USABLE)
+    if not (admitted := [each for each in found if network.admits(each[1])]):
+        raise ValueError(f"{found[0][1]} is not among the hosts that [network] lists")
     return admitted
 
 
 def _paths(key: str, texts: Sequence[str], rule: IntentRule, places: Places) -> list[Pattern]:
     within = rule.params[key].within
-    ceilings = [places.bind(pattern) for pattern in within]
+    ceilings = [*places.bind_all(within)]
+    for folder in places.beside if not rule.write else ():
+        if folder.had is Had.SHOWN:
+            ceilings += (each.beneath(Pattern.exact(folder.path)) for each in within if each.start == "workspace")
     found = [places.bind(patterns.parse(text)) for text in texts]
     for text, pattern in zip(texts, found, strict=True):
         if not any(patterns.contains(ceiling, pattern) for ceiling in ceilings):
-            allowed = ", ".join(str(each) if each.names else "the workspace" for each in within)
+            allowed = ", ".join(
+                str(each) if each.names or each.start != "workspace" else "the workspace" for each in within
+            )
             raise ValueError(f"{key}={text!r} is not within {allowed}")
     return found
 

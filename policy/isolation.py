@@ -79,6 +79,7 @@ def floor_under(floor: Floor, kind: Isolation) -> Floor:
 
 def _unenforced(rights: Rights, kind: Isolation) -> Iterator[str]:
     keys = {
+        "local": rights.reach.local,
         "connect": rights.reach.sockets or (rights.reach.hosts and kind is Isolation.WASM),
         "publish": rights.reach.publish,
         "descriptor": rights.handover,
@@ -94,7 +95,7 @@ def _unenforced(rights: Rights, kind: Isolation) -> Iterator[str]:
 def check(rights: Rights, places: Places) -> None:
     """Raises Refusal for a right that this sandbox cannot give as the rules mean it."""
     if places.isolation in _NAMES and (key := next(_unenforced(rights, places.isolation), None)):
-        remedy = ". For the rest of it, add without=network" if key in ("connect", "publish") else ""
+        remedy = ". For the rest of it, add without=network" if key in ("connect", "publish", "local") else ""
         raise Refusal(rights.rule, f"its right `{key}` cannot be enforced in {_NAMES[places.isolation]}{remedy}")
     for pattern in rights.read + rights.write if places.layer.root else ():
         tree = places.tree_of(pattern.prefix)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 from intentcage.policy import hosts, patterns, ports
+from intentcage.policy.beyond import local
 from intentcage.policy.intents import Params, Rights
 from intentcage.policy.places import Places
 from intentcage.policy.rules import IntentRule
@@ -72,9 +73,11 @@ def covers(mandate: Iterable[Allowed], rule: IntentRule, places: Places, asked: 
                 _within(asked[key], values(key), hosts.parse, hosts.HostPattern.contains) for key in rule.host_params
             )
             and all(_within(asked[key], values(key), ports.published, operator.eq) for key in rule.port_params)
+            and all(_within(asked[key], values(key), local.parse, operator.eq) for key in rule.local_params)
         )
 
-    fitting = [params for name, params in mandate if name == rule.name and _is_no_narrower(params, asked, rights)]
-    if len(rule.params) + len(rule.host_params) + len(rule.port_params) == 1:
+    names = {rule.name, *rule.covered_by}
+    fitting = [params for name, params in mandate if name in names and _is_no_narrower(params, asked, rights)]
+    if len(rule.parameters) == 1:
         return bool(fitting) and cover(fitting)
     return any(cover([entry]) for entry in fitting)

@@ -12,6 +12,7 @@ from intentcage.policy import hosts
 from intentcage.policy.hosts import Address, HostPattern
 from intentcage.policy.keys import Key, Kind
 from intentcage.policy.patterns import Pattern, contains, parse
+from intentcage.protocol.errands import Errand
 
 INDEXES = "indexes"
 """`{indexes}` in `connect`: the package indexes that the caller's pip and npm are configured with."""
@@ -25,6 +26,12 @@ class Level(enum.StrEnum):
     NONE = "none"
     LISTED = "listed"
     PUBLIC = "public"
+
+
+class Operation(enum.StrEnum):
+    QUERY = "query"
+    MUTATION = "mutation"
+    SUBSCRIPTION = "subscription"
 
 
 class NetworkRules(msgspec.Struct, frozen=True):
@@ -53,8 +60,14 @@ class RequestRule(msgspec.Struct, frozen=True):
         Pattern(()),
     )
     queries: tuple[bytes, ...] = ()  # if there are any, no other is allowed, and nothing beneath the paths
+    graphql: Annotated[
+        frozenset[Operation], Key(Kind.OPERATIONS, "The request must be GraphQL, with only these kinds of operation.")
+    ] = frozenset()
 
-    def allows(self, method: str, path: Pattern, query: bytes) -> bool:
+    def allows(self, method: str, path: Pattern, query: bytes, operations: frozenset[Operation] | None) -> bool:
+        """`operations` are those of its body, or None if that is no GraphQL."""
+        if self.graphql and (query or not operations or not operations <= self.graphql):
+            return False
         if self.queries:
             return method in self.methods and path in self.paths and query in self.queries
         return method in self.methods and any(contains(each, path) for each in self.paths)
@@ -94,14 +107,17 @@ class Reach(msgspec.Struct, frozen=True):
     indexes: tuple[HostPattern, ...] = ()
     remotes: tuple[HostPattern, ...] = ()  # the hosts of the repository's remotes
     only_reads: bool = False  # of what `requests` allow, only GET, HEAD and git's fetch
+    local: tuple[HostPattern | bytes, ...] = ()  # those of `hosts` and `sockets` that come from `local`
+    errands: tuple[Errand, ...] = ()
+    forges: tuple[tuple[str, HostPattern], ...] = ()  # each with a host of its API, which gets the caller's token
 
     def __bool__(self) -> bool:
-        return bool(self.hosts or self.sockets or self.publish)
+        return bool(self.hosts or self.sockets or self.publish or self.errands)
 
     @property
     def only_installs_or_serves(self) -> bool:
-        """Whether it reaches nothing but the caller's indexes, and is reached only at a published port."""
-        return bool(self) and not self.sockets and set(self.hosts) <= set(self.indexes)
+        """Whether it reaches only the caller's indexes and local servers, and is reached only at a published port."""
+        return bool(self) and not self.errands and {*self.hosts, *self.sockets} <= {*self.indexes, *self.local}
 
     def covers(self, host: str, port: int | None = None) -> bool:
         return any(pattern.covers(host, port) for pattern in self.hosts)
@@ -132,7 +148,20 @@ def server_path(target: bytes) -> bytes | None:
     return None if not raw.startswith(b"/") or b"#" in raw or re.search(unclear, path) else path
 
 
-def refusal(rules: Collection[RequestRule], method: str, target: bytes, *, has_body: bool) -> str | None:
+def for_graphql(rules: Collection[RequestRule], method: str, target: bytes) -> list[RequestRule]:
+    """Those for which the verdict on this request depends on its body."""
+    path = Pattern.exact(server_path(target) or b"/")
+    return [rule for rule in rules if rule.graphql and rule.allows(method, path, b"", rule.graphql)]
+
+
+def refusal(
+    rules: Collection[RequestRule],
+    method: str,
+    target: bytes,
+    *,
+    has_body: bool,
+    operations: frozenset[Operation] | None = None,
+) -> str | None:
     """Why a request matches none of the rules for its host, if that is so."""
     path = server_path(target)
     if path is None:
@@ -140,8 +169,12 @@ def refusal(rules: Collection[RequestRule], method: str, target: bytes, *, has_b
     if has_body and method in ("GET", "HEAD"):
         return f"a {method} request with a body is an upload"
     asked = Pattern.exact(path)
-    if any(rule.allows(method, asked, target.partition(b"?")[2]) for rule in rules):
+    if any(rule.allows(method, asked, target.partition(b"?")[2], operations) for rule in rules):
         return None
+    if narrowing := for_graphql(rules, method, target):
+        kinds = " or a ".join(sorted({each for rule in narrowing for each in rule.graphql}))
+        found = f"has a {' and a '.join(sorted(operations))}" if operations else "is no plain GraphQL request in JSON"
+        return f"the lease allows only a {kinds} of GraphQL there, and this {found}"
     if path.endswith(b"/git-receive-pack") and any(rule.queries for rule in rules):
         return "the lease may not push to that repository. That takes `push`, and a remote that was there before"
     return OTHER_REQUESTS

@@ -7,6 +7,7 @@ is beneath it.
 import functools
 import os
 import re
+from collections.abc import Iterable
 from typing import Literal
 
 import msgspec
@@ -59,6 +60,14 @@ def split(path: bytes) -> list[bytes]:
 def is_under(path: bytes, folder: bytes) -> bool:
     """Whether `path` is `folder` or lies beneath it. Both are absolute and normal."""
     return path.startswith(folder) and (path[len(folder) : len(folder) + 1] in (b"", b"/") or folder == b"/")
+
+
+def outermost(paths: Iterable[bytes]) -> list[bytes]:
+    found: list[bytes] = []
+    for path in sorted(set(paths), key=lambda path: path.split(b"/")):
+        if not found or not is_under(path, found[-1]):
+            found.append(path)
+    return found
 
 
 def escape(path: bytes) -> str:
@@ -150,6 +159,28 @@ def contains(outer: Pattern, inner: Pattern) -> bool:
         staying = {place for place in places if outer.names[place] == ANY_NAMES}
         places = staying | {place + 1 for place in places - staying if name and _fits(outer.names[place], name)}
     return False
+
+
+def inside(pattern: Pattern, folder: bytes) -> list[Pattern]:
+    """Patterns that begin with the folder, and cover just what this one covers in it. It starts at the root."""
+    base = Pattern.exact(folder)
+    places = {0}
+    for name in base.names:
+        if len(pattern.names) in places:
+            break
+        staying = {place for place in places if pattern.names[place] == ANY_NAMES}
+        places = staying | {
+            place + 1
+            for place in (places - staying) | {each + 1 for each in staying}
+            if _has_name(pattern, place, name)
+        }
+    if len(pattern.names) in places:
+        return [base]
+    return [Pattern(pattern.names[place:], folder=pattern.folder).beneath(base) for place in sorted(places)]
+
+
+def _has_name(pattern: Pattern, place: int, name: Name) -> bool:
+    return place < len(pattern.names) and _fits(pattern.names[place], name)
 
 
 def may_overlap(one: Pattern, other: Pattern) -> bool:

@@ -1,6 +1,8 @@
 """Where one sandbox's workspace, home and host trees lie, and so what the patterns of the rules mean in it."""
 
+import enum
 import functools
+import re
 from collections.abc import Iterable, Mapping
 
 import msgspec
@@ -9,6 +11,7 @@ from intentcage.policy import stdlib
 from intentcage.policy.hosts import HostPattern
 from intentcage.policy.patterns import ANY_NAMES, Pattern, is_under
 from intentcage.policy.rules import GIT, IGNORED, IMAGE, Template
+from intentcage.protocol.errands import Errand
 from intentcage.protocol.messages import Isolation
 
 _start = functools.lru_cache(8)(Pattern.exact)
@@ -32,6 +35,32 @@ class Layer(msgspec.Struct, frozen=True):
         """Not a folder above a mount: with a new name, that would take the host's files out from under the forbids."""
         inside = path.startswith(self.trees) and any(is_under(path, tree) for tree in self.trees)
         return inside and not any(is_under(path, place) or is_under(place, path) for place in self.beneath)
+
+
+class Had(enum.Enum):
+    """How a sandbox has a folder beside its workspace."""
+
+    ADDED = enum.auto()  # like the workspace
+    SHOWN = enum.auto()  # in the floor, and named by no intent that writes the workspace
+    LEASED = enum.auto()  # only while a lease names it. The forbids go on holding there
+
+
+class Beside(msgspec.Struct, frozen=True):
+    path: bytes
+    had: Had
+    own_modules: frozenset[bytes] = frozenset()
+
+    @property
+    def spelt(self) -> bytes:
+        """As `as_given` reads it."""
+        return self.path + (
+            b":ro" if self.had is Had.SHOWN else b":rw" if self.path.endswith((b":ro", b":rw")) else b""
+        )
+
+
+def as_given(text: str) -> tuple[str, Had]:
+    """A folder of --add-dir. `:rw` is for one whose own name ends with `:ro`."""
+    return re.sub(r":r[ow]\Z", "", text), Had.SHOWN if text.endswith(":ro") else Had.ADDED
 
 
 class Places(msgspec.Struct, frozen=True):
@@ -62,13 +91,44 @@ class Places(msgspec.Struct, frozen=True):
     own_files: tuple[bytes, ...] = ()  # the rules file, the log and the socket
     isolation: Isolation = Isolation.NAMESPACE
     layer: Layer = Layer()
+    beside: tuple[Beside, ...] = ()
+    other_home: bytes = b""  # of the caller's $HOME and the one in /etc/passwd, that which is not `home`
+    inner_home: bytes = b""  # where the sandbox has its private one
+    toolchains: tuple[bytes, ...] = ()  # with the system's trees, and also those that lie in an added folder
+    linked: tuple[tuple[bytes, bytes], ...] = ()  # each .pth file of the workspace, with a folder outside that it names
+    errands: tuple[Errand, ...] = ()  # those for which a command can ask, each at a socket of its own
+    forges: tuple[str, ...] = ()  # the hosts of the remotes for which the caller's gh has a login
 
     @property
     def top(self) -> bytes:
         return self.above or self.workspace
 
+    @property
+    def homes(self) -> tuple[bytes, ...]:
+        return (self.home, self.other_home) if self.other_home else (self.home,)
+
+    @property
+    def workspaces(self) -> tuple[bytes, ...]:
+        """The workspace, and the folders that were added to it."""
+        return self.workspace, *(each.path for each in self.beside if each.had is Had.ADDED)
+
+    @property
+    def projects(self) -> tuple[bytes, ...]:
+        """The folders in which the forbids hold as in the workspace."""
+        return self.top, *(each.path for each in self.beside)
+
+    def in_project(self, path: bytes) -> bool:
+        return any(is_under(path, each) for each in self.projects)
+
+    @property
+    def trees_in_caches(self) -> list[bytes]:
+        """The host's trees that are mounted in a cache, as a toolchain in ~/.cache is."""
+        return [tree for tree in (self.workspace, *self.trees) if any(is_under(tree, each) for each in self.caches)]
+
     def is_in_cache(self, path: bytes) -> bool:
-        return path.startswith(self.caches) and any(is_under(path, cache) for cache in self.caches)
+        inside = path.startswith(self.caches) and any(is_under(path, cache) for cache in self.caches)
+        tree = self.tree_of(path) if inside else None
+        return inside and (tree is None or tree not in self.trees_in_caches)
 
     def bind(self, pattern: Pattern) -> Pattern:
         """The same pattern, starting at the root."""
@@ -85,7 +145,7 @@ class Places(msgspec.Struct, frozen=True):
         found: list[Pattern] = []
         for template in templates:
             if template.parameter is None:
-                found.append(self.bind(template.pattern))
+                found += self.bind_all([template.pattern])
             else:
                 given = (values or {}).get(template.parameter)
                 found += map(template.pattern.beneath, self._built_in(template.parameter) if given is None else given)
@@ -97,32 +157,40 @@ class Places(msgspec.Struct, frozen=True):
         if parameter == IMAGE:
             return [Pattern.exact(self.layer.root, folder=True)] if self.layer.root else []
         if parameter == IGNORED:
-            return filter(None, map(self._in_workspace, self.ignored.named))
-        return stdlib.shadowing(self.workspace, self.own_modules)
-
-    def _in_workspace(self, pattern: Pattern) -> Pattern | None:
-        """What a pattern from a folder above says of the workspace."""
-        if is_under(pattern.prefix, self.workspace):
-            return pattern
-        rest = pattern.names[len(Pattern.exact(pattern.prefix).names) :]
-        if rest[:1] == (ANY_NAMES,) and is_under(self.workspace, pattern.prefix):
-            return Pattern(rest, folder=pattern.folder).beneath(Pattern.exact(self.workspace))
-        return None
+            return filter(None, (_in(top, pattern) for top in self.workspaces for pattern in self.ignored.named))
+        tops = (self.workspace, self.own_modules), *((each.path, each.own_modules) for each in self.beside)
+        return (pattern for top, own in tops for pattern in stdlib.shadowing(top, own))
 
     def bind_all(self, patterns: Iterable[Pattern]) -> tuple[Pattern, ...]:
-        return tuple(map(self.bind, patterns))
+        """What is said of the workspace is said of each added folder too."""
+        found = []
+        for pattern in patterns:
+            found.append(self.bind(pattern))
+            if self.beside and pattern.start == "workspace":
+                found += (pattern.beneath(_start(added)) for added in self.workspaces[1:])
+        return tuple(found)
 
     def shown(self, path: bytes) -> bytes:
         """A path as a person would type it in the workspace."""
         return (path[len(self.workspace) + 1 :] or b".") if is_under(path, self.workspace) else path
 
     def tree_of(self, path: bytes) -> bytes | None:
-        """The tree of the floor that holds this path."""
-        return next((tree for tree in (self.workspace, *self.trees) if is_under(path, tree)), None)
+        """The innermost tree of the floor that holds this path."""
+        return max((tree for tree in (self.workspace, *self.trees) if is_under(path, tree)), key=len, default=None)
 
     def outside_floor(self, patterns: Iterable[Pattern]) -> set[bytes]:
         """Where those patterns start that no tree of the floor holds."""
         return {pattern.prefix for pattern in patterns if self.tree_of(pattern.prefix) is None}
+
+
+def _in(folder: bytes, pattern: Pattern) -> Pattern | None:
+    """What a pattern from a folder above says of this one."""
+    if is_under(pattern.prefix, folder):
+        return pattern
+    rest = pattern.names[len(Pattern.exact(pattern.prefix).names) :]
+    if rest[:1] == (ANY_NAMES,) and is_under(folder, pattern.prefix):
+        return Pattern(rest, folder=pattern.folder).beneath(Pattern.exact(folder))
+    return None
 
 
 IMAGINED = Places(
@@ -130,5 +198,6 @@ IMAGINED = Places(
     b"/home/user",
     trees=(b"/usr", b"/bin", b"/sbin", b"/lib", b"/lib64", b"/etc"),
     git=(b"/workspace/.git",),
+    toolchains=(b"/usr", b"/bin", b"/sbin", b"/lib", b"/lib64", b"/etc"),
 )
 """For what must not depend on the machine: warnings, examples and learnt rules."""

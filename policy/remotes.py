@@ -10,13 +10,14 @@ from intentcage.policy import hosts
 from intentcage.policy.hosts import HostPattern
 from intentcage.policy.network import RequestRule, server_path
 from intentcage.policy.patterns import Pattern
+from intentcage.protocol.errands import over_ssh
 
 PULL = "pull"
 PUSH = "push"
 
 NONE_USABLE = (
-    "the repository had no remote that it can reach. That takes an http or https URL, or an ssh one on the usual "
-    "port, and not a local path. A remote that a sandbox added does not count until the user deletes its comment "
+    "the repository had no remote that it can reach. That takes an http or https URL, or an ssh one, "
+    "and not a local path. A remote that a sandbox added does not count until the user deletes its comment "
     "line at the top of .git/config"
 )
 
@@ -77,6 +78,14 @@ def on_the_web(url: str) -> WebRemote | None:
     if path is None or parts.username is not None:
         return None
     return WebRemote(url, host, path.rstrip(b"/").removesuffix(b".git").rstrip(b"/"))
+
+
+def ssh_host(url: str) -> HostPattern | None:
+    """As the URL names it. The caller's ssh config may lead that name elsewhere."""
+    try:
+        return _host(remote.host, remote.port or 22) if (remote := over_ssh(url)) else None
+    except ValueError:
+        return None
 
 
 def usable(urls: Iterable[str]) -> list[WebRemote]:

@@ -166,6 +166,20 @@ class IntentRule(msgspec.Struct, frozen=True, kw_only=True):
     remotes: Annotated[
         str, Key(Kind.WORD, "`pull` or `push`: what it may do at the remotes that the repository already had.")
     ] = ""
+    local: Annotated[
+        tuple[str, ...],
+        Key(Kind.LOCAL, "Ports or Unix sockets of the host, reached as the sandbox's own, or {parameter}."),
+    ] = ()
+    local_params: dict[str, tuple[str, ...]] = {}  # each with its `within`
+    forge: Annotated[
+        str, Key(Kind.WORD, "`read` or `write`: what it may do at GitHub's API, for the hosts of those remotes.")
+    ] = ""
+    signs: Annotated[bool, Key(Kind.FLAG, "Whether git may have commits and tags signed with the caller's key.")] = (
+        False
+    )
+    outside: Annotated[
+        bool, Key(Kind.FLAG, "Whether its paths lie outside the workspace, and get the workspace's forbids and guards.")
+    ] = False
     calls: Annotated[frozenset[Group], Key(Kind.GROUPS_OF_CALLS, "Groups of calls to lease back.")] = frozenset()
     capabilities: Annotated[
         frozenset[str], Key(Kind.LEASED_CAPABILITIES, "Capabilities that the broker uses for a command.")
@@ -177,6 +191,9 @@ class IntentRule(msgspec.Struct, frozen=True, kw_only=True):
     fresh_home: Annotated[bool, Key(Kind.FLAG, "Whether each command that it covers has an empty home.")] = False
     cache: Annotated[bool, Key(Kind.FLAG, "Whether the caches of a sandbox that has had it last.")] = False
     mandate: Annotated[bool, Key(Kind.FLAG, "Whether a person is asked, unless it lies within the mandate.")] = False
+    covered_by: Annotated[
+        frozenset[str], Key(Kind.INTENTS, "Wider intents with the same parameters. A yes to one of them does for it.")
+    ] = frozenset()
     approval: Annotated[bool, Key(Kind.FLAG, "Whether a person must approve it.")] = False
     ask_on_denial: Annotated[
         bool, Key(Kind.FLAG, "Whether a call that it would allow is held while a person decides.")
@@ -194,7 +211,12 @@ class IntentRule(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def has_network(self) -> bool:
-        return bool(self.reach or self.host_params or self.port_params or self.uses_indexes or self.remotes)
+        named = self.host_params or self.port_params or self.local
+        return bool(self.reach or named or self.uses_indexes or self.remotes or self.forge)
+
+    @property
+    def parameters(self) -> list[str]:
+        return [*self.params, *self.host_params, *self.port_params, *self.local_params]
 
     @property
     def rule(self) -> str:
@@ -235,9 +257,9 @@ class Rules(msgspec.Struct, frozen=True):
         return bool(rule and rule.placeholders and not self.floor.never_on_use)
 
     def outside(self) -> list[tuple[Pattern, Access]]:
-        """The most that leases could name outside the workspace."""
+        """The most that leases could name outside the workspace, but for intents with `outside`, which name any."""
         found = []
-        for rule in self.intents.values():
+        for rule in (each for each in self.intents.values() if not each.outside):
             for access, templates in ((Access.READ, rule.read + rule.write), (Access.WRITE, rule.write)):
                 for template in templates:
                     if template.parameter in rule.params:

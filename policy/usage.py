@@ -17,20 +17,22 @@ _TRACKED = ("read", "write", "exec", "connect", "calls", "capabilities")
 def listed(rights: Rights) -> Listing:
     limits = rights.limits
     handover = rights.handover
+    reach = rights.reach
     found = {
         "read": rights.read,
         "write": [*rights.write[: len(rights.write) - rights.ignored], *(["{ignored}"] if rights.ignored else [])],
         "image": rights.in_image,
         "exec": rights.exec,
         "placeholders": rights.placeholders,
-        "connect": [*rights.reach.hosts, *(f"unix:{os.fsdecode(path)}" for path in rights.reach.sockets)],
+        "connect": [*reach.hosts, *(f"unix:{os.fsdecode(path)}" for path in reach.sockets), *reach.errands],
         "publish": [f"{outer}:{inner}" for outer, inner in rights.reach.publish],
         "requests": [
             f"{','.join(sorted(each.methods))} {each.host} {' '.join(map(str, each.paths))}"
+            + (f" (GraphQL: {', '.join(sorted(each.graphql))})" if each.graphql else "")
             for each in rights.reach.requests
         ],
         "access": ["read"] if rights.reach.only_reads else (),
-        "credentials": [each.host for each in rights.reach.credentials],
+        "credentials": [*(each.host for each in reach.credentials), *(host for _, host in reach.forges)],
         "calls": sorted(rights.calls),
         "capabilities": sorted(rights.capabilities),
         "descriptor": sorted(handover.asked or handover.allowed) if handover else (),
@@ -84,8 +86,8 @@ class Usage:
 
     def _reached(self, target: bytes) -> list[int]:
         reach = self._rights.reach
-        if target in reach.sockets:
-            return [len(reach.hosts) + reach.sockets.index(target)]
+        if target in (others := [*reach.sockets, *(str(each).encode() for each in reach.errands)]):
+            return [len(reach.hosts) + others.index(target)]
         host, _, port = target.partition(b" ")[0].decode(errors="replace").rpartition(":")
         if not port.isdecimal() or len(port) > 5:
             return []

@@ -18,6 +18,7 @@ LARGEST_HOME_FILE = 1 << 20
 LARGEST_TRIAL = 1 << 20
 MOST_INDEXES = 128
 MOST_LOGINS = 64
+MOST_ADDED = 32
 
 Seconds = Annotated[float, msgspec.Meta(gt=0, le=366 * 86400)]
 Argv = Annotated[list[str], msgspec.Meta(min_length=1)]
@@ -119,6 +120,14 @@ class ChangedPath(Value, frozen=True):
     foreseen: bool = True  # false if neither the command line nor a declared intent named it
 
 
+class Lack(Value, frozen=True):
+    """What one of a command's notes is about can be had with one of these intents. The narrowest comes first."""
+
+    note: str
+    intents: list[Intent]
+    needs_user: bool
+
+
 class Outcome(Value, frozen=True):
     exit_code: int
     signal: int | None
@@ -137,6 +146,7 @@ class Outcome(Value, frozen=True):
     unforeseen: list[str] = []
     selector: str | None = None
     background: list[str] = []
+    lacks: list[Lack] = []
 
 
 Intents = Annotated[list[Intent], msgspec.Meta(max_length=MOST_INTENTS)]
@@ -228,6 +238,10 @@ class CreateSandbox(Strict, frozen=True):
     image: str | None = None
     isolation: Isolation | None = None
     trial: TrialRules | None = None
+    add_dirs: Annotated[list[str], msgspec.Meta(max_length=MOST_ADDED)] | None = None
+    host_ports: Annotated[list[str], msgspec.Meta(max_length=MOST_ADDED)] | None = None
+    errands: bool | None = None
+    forges: Annotated[list[str], msgspec.Meta(max_length=MOST_LOGINS)] | None = None
 
 
 class Created(Value, frozen=True):
@@ -239,6 +253,8 @@ class Created(Value, frozen=True):
     remote_intents: list[str] = []
     isolation: Isolation = Isolation.NAMESPACE
     image: str | None = None  # its digest
+    added: list[str] = []  # the folders that it can write beside the workspace
+    errands: bool = False
 
 
 class Login(Strict, frozen=True):

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from intentcage.protocol.messages import Inference, Intent, LeaseEnd, Nothing, Strict, Value
+from intentcage.protocol.messages import Inference, Intent, Intents, LeaseEnd, Nothing, Strict, Value
 
 
 class CommandState(Value, frozen=True):
@@ -100,6 +100,8 @@ class ParameterKind(enum.StrEnum):
     PATHS = "paths"
     HOSTS = "hosts"
     PORTS = "ports"
+    OUTSIDE = "outside"
+    SERVERS = "servers"
 
 
 class Parameter(Value, frozen=True):
@@ -188,6 +190,11 @@ class Forget(Strict, frozen=True):
     answer: str
 
 
+class Allow(Strict, frozen=True):
+    workspace: str
+    intents: Intents
+
+
 class GetRules(Strict, frozen=True):
     pass
 
@@ -274,6 +281,7 @@ METHODS: dict[type[Strict], type[Value]] = {
     Answer: Nothing,
     ListRemembered: Remembered,
     Forget: Nothing,
+    Allow: Remembered,
     GetRules: RulesInForce,
     GetTools: ToolsInForce,
     GetStoredRules: StoredRules,

@@ -31,11 +31,12 @@ class Join(RelayMessage, frozen=True):
 
 
 class Splice(RelayMessage, frozen=True):
-    """With two connected sockets: the command's other end, and a Unix socket of the host's."""
+    """With two connected sockets: the command's other end, and a Unix socket of the host's or an errand's stream."""
 
     origin: Origin
     lease: str
     path: str
+    service: str = ""  # of git's, if that is what the stream carries
 
 
 class RelayAnswer(RelayMessage, frozen=True):

@@ -12,7 +12,8 @@ import trio
 
 from intentcage.policy import hosts
 from intentcage.protocol import relay
-from intentcage.relay import http, pipes, proxy, tls, upstream
+from intentcage.protocol.errands import ErrandKind
+from intentcage.relay import git, http, pipes, proxy, tls, upstream
 from intentcage.relay.context import Context, Passage, RelayedLease, TrafficRefused
 from intentcage.relay.orders import Proxy, UnusableProxy
 from intentcage.relay.pipes import Meter, Plain
@@ -131,13 +132,19 @@ async def splice(
     lease: RelayedLease,
     origin: relay.Origin,
     target: str,
+    service: str,
     inside: socket.socket,
     outside: socket.socket,
 ) -> None:
     sockets: list[socket.socket] = []
     meter = Meter()
-    async with _ending(Passage(context, lease, origin, "", 0, target, meter), sockets):
-        await pipes.join(Plain(_hold(sockets, inside)), Plain(_hold(sockets, outside), meter=meter), lease.spend)
+    passage = Passage(context, lease, origin, "", 0, target, meter)
+    async with _ending(passage, sockets):
+        streams = Plain(_hold(sockets, inside)), Plain(_hold(sockets, outside), meter=meter)
+        if service in (ErrandKind.FETCH, ErrandKind.PUSH):
+            await git.carry(passage, *streams, is_push=service == ErrandKind.PUSH)
+        else:
+            await pipes.join(*streams, lease.spend)
 
 
 async def _first_bytes(inside: Plain, outside: Plain) -> bytes:

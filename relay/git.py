@@ -1,14 +1,17 @@
 """Reads from git's requests what a remote has, and what a push sends: gitprotocol-pack(5)."""
 
+import contextlib
 import re
 import zlib
 from collections.abc import Iterator
 
 import h11
+import trio
 
 from intentcage.policy import network
 from intentcage.protocol import relay
 from intentcage.relay.context import Passage, TrafficRefused
+from intentcage.relay.pipes import Plain
 
 _ID = rb"[0-9a-f]{40}(?:[0-9a-f]{24})?"
 _HAS = re.compile(rb"(%s) (?:HEAD|refs/heads/|(refs/tags/))" % _ID)
@@ -114,6 +117,28 @@ class FetchWatch:
 
     async def receiving(self, piece: bytes) -> None:
         """What a stranger's repository has says nothing of this one's remotes."""
+
+
+async def carry(passage: Passage, inside: Plain, outside: Plain, *, is_push: bool) -> None:
+    """For git over ssh, where one stream has the remote's references and then the request."""
+    references = Watch(passage, is_push=False)
+    request = Watch(passage, is_push=is_push)
+
+    async def receive() -> None:
+        with contextlib.suppress(ConnectionResetError):  # ssh has failed with a request unread, and we have its cause
+            while data := await outside.receive_some():
+                await references.receiving(data)
+                await inside.send_all(data)
+        await inside.send_eof()
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(receive)
+        with contextlib.suppress(BrokenPipeError):
+            while data := await inside.receive_some():
+                await request.sending(data)
+                passage.lease.spend(len(data))
+                await outside.send_all(data)
+        await outside.send_eof()
 
 
 def is_fetch(request: h11.Request) -> bool:

@@ -1,5 +1,6 @@
 """Passes HTTP/1 on, one request at a time: each is parsed, decided and written anew, so a server reads what we did."""
 
+import collections
 import http
 import re
 import urllib.parse
@@ -10,12 +11,14 @@ import h11
 import trio
 
 from intentcage.policy import hosts, network
-from intentcage.relay import git, pipes, proxy
+from intentcage.relay import git, graphql, pipes, proxy
 from intentcage.relay.context import Passage, TrafficRefused
 from intentcage.relay.orders import Proxy, Secret
 from intentcage.relay.pipes import CHUNK, LARGE_CHUNK, Plain
 
 LARGEST_HEAD = 1 << 17
+
+_Operations = frozenset[network.Operation] | None
 
 _EVENTS_IN_A_TURN = 32
 _LOOPBACK = (hosts.HOST, hosts.LOCALHOST)
@@ -42,10 +45,27 @@ class _Side:
     def __init__(self, role: type[h11.CLIENT] | type[h11.SERVER], unread: bytes) -> None:
         self.parser = h11.Connection(role, max_incomplete_event_size=LARGEST_HEAD)
         self._events = 0
+        self._ahead = collections.deque[object]()
         if unread:
             self.parser.receive_data(unread)
 
+    async def peek_at_body(self, limit: int) -> bytes | None:
+        """All of it, unless it is longer. `next` gives it again."""
+        if self.parser.they_are_waiting_for_100_continue:
+            await self.send(h11.InformationalResponse(status_code=100, headers=[]))
+        body = bytearray()
+        while len(body) <= limit and isinstance(event := await self._next(), h11.Data):
+            body += event.data
+        if len(body) > limit:
+            self._ahead.append(h11.Data(bytes(body)))
+            return None
+        self._ahead += (h11.Data(bytes(body)), event)
+        return bytes(body)
+
     async def next(self) -> object:
+        return self._ahead.popleft() if self._ahead else await self._next()
+
+    async def _next(self) -> object:
         self._events += 1
         if self._events % _EVENTS_IN_A_TURN == 0:  # a buffer full of tiny chunks must not keep others waiting
             await trio.lowlevel.checkpoint()
@@ -91,7 +111,7 @@ async def answer(stream: trio.abc.Stream, status: int, message: str) -> None:
             pass
 
 
-def _decide(passage: Passage, request: h11.Request) -> None:
+def _decide(passage: Passage, request: h11.Request, operations: _Operations) -> None:
     fields = dict(request.headers)
     method = request.method.decode()
     try:
@@ -119,22 +139,32 @@ def _decide(passage: Passage, request: h11.Request) -> None:
             raise TrafficRefused("it has a header or a parameter that overrides its method, path or host")
         if passage.lease.reach.only_reads and method not in network.READING_METHODS and not git.is_fetch(request):
             raise TrafficRefused("the lease only lets that host be read")
-        if reason := network.refusal(passage.requests, method, request.target, has_body=has_body):
+        if reason := network.refusal(
+            passage.requests, method, request.target, has_body=has_body, operations=operations
+        ):
             raise TrafficRefused(reason)
 
 
-def _choose(passages: list[Passage], request: h11.Request) -> Passage:
+async def _operations(passages: list[Passage], request: h11.Request, inside: _Side) -> _Operations:
+    """Those of GraphQL, if a rule asks."""
+    if any(network.for_graphql(each.requests, request.method.decode(), request.target) for each in passages):
+        if (body := await inside.peek_at_body(graphql.LARGEST_REQUEST)) is not None:
+            return graphql.operations(request, body)
+    return None
+
+
+def _choose(passages: list[Passage], request: h11.Request, operations: _Operations) -> Passage:
     """The first live lease that allows the request. The connection's own comes first, and gives the refusal."""
-    for other in passages[1:] if _refusal(passages[0], request) else ():
-        if other.lease.id in other.context.leases and not _refusal(other, request):
+    for other in passages[1:] if _refusal(passages[0], request, operations) else ():
+        if other.lease.id in other.context.leases and not _refusal(other, request, operations):
             return other
-    _decide(passages[0], request)
+    _decide(passages[0], request, operations)
     return passages[0]
 
 
-def _refusal(passage: Passage, request: h11.Request) -> TrafficRefused | None:
+def _refusal(passage: Passage, request: h11.Request, operations: _Operations) -> TrafficRefused | None:
     try:
-        _decide(passage, request)
+        _decide(passage, request, operations)
     except TrafficRefused as refused:
         return refused
     return None
@@ -332,7 +362,7 @@ async def serve(passages: list[Passage], client: trio.abc.Stream, server: trio.a
             if not isinstance(request, h11.Request):
                 return
             detail = b" %s %s" % (request.method, request.target.partition(b"?")[0])
-            passage = _choose(passages, request)
+            passage = _choose(passages, request, await _operations(passages, request, inside))
             with passage.lease.lasting():
                 async with _connection(passage, server) as outside.stream:
                     going, upgraded = await _exchange(passage, request, detail, inside, outside, via)

@@ -17,7 +17,7 @@ from intentcage.kernel.async_channel import AsyncChannel
 from intentcage.kernel.channel import Channel, close_each
 from intentcage.kernel.privilege import PRIVILEGE
 from intentcage.protocol import relay
-from intentcage.relay import authority, connections, orders, stub
+from intentcage.relay import authority, connections, graphql, orders, stub
 from intentcage.relay.context import Context, RelayedLease
 from intentcage.relay.tls import Contexts
 from intentcage.relay.upstream import Upstream
@@ -62,15 +62,14 @@ class _Relay:
             elif isinstance(message, relay.Join):
                 self._start(self._context.leases.get(message.lease), fds, connections.join, message)
             else:
-                self._start(
-                    self._context.leases.get(message.lease), fds, connections.splice, message.origin, message.path
-                )
+                lease = self._context.leases.get(message.lease)
+                self._start(lease, fds, connections.splice, message.origin, message.path, message.service)
 
     async def _dial(self, context: Context, lease: RelayedLease, port: int, visitor: socket.socket) -> None:
         _, fds = await context.ask(lambda ticket: relay.Dial(ticket, lease.id, port))
         if fds:
             with socket.socket(fileno=fds[0]) as inside:
-                await connections.splice(context, lease, relay.Origin("", 0), f"localhost:{port}", inside, visitor)
+                await connections.splice(context, lease, relay.Origin("", 0), f"localhost:{port}", "", inside, visitor)
 
     async def _hold(self, order: orders.OpenLease, task_status: trio.TaskStatus[None]) -> None:
         async with trio.open_nursery() as nursery:
@@ -105,6 +104,8 @@ def main(daemon: Channel) -> None:
     payload, (broker, resolver) = daemon.receive()
     setup: orders.RelaySetup = pickle.loads(payload)
     upstream = Upstream(setup)
+    if setup.reads_graphql:
+        graphql.parser()
     mounts.enter_empty_root()
     PRIVILEGE.become_relay(setup.uid)
     capability_sets.drop_capabilities()

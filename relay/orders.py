@@ -69,6 +69,7 @@ class RelaySetup(msgspec.Struct, frozen=True):
     trusted: str
     trusted_for_indexes: str
     authority: bytes  # the sandbox's own, with its key
+    reads_graphql: bool = False
 
 
 class OpenLease(msgspec.Struct, frozen=True):

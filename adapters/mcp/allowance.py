@@ -50,7 +50,7 @@ class Tool(msgspec.Struct, frozen=True):
 
 
 def _rights_of(rule: IntentRule) -> set[Right]:
-    kinds = {"write": Right.WRITE, "connect": Right.NETWORK, "publish": Right.NETWORK}
+    kinds = {"write": Right.WRITE, **dict.fromkeys(("connect", "publish", "local", "forge", "signs"), Right.NETWORK)}
     found = {kinds.get(key, Right.OTHER) for key in rule.rights}
     # Writing includes reading, which outside the workspace is more than the floor gives.
     paths = [*rule.rights.get("write", ()), *(each for param in rule.params.values() for each in param.within)]

@@ -21,7 +21,6 @@ from intentcage.client.core import ClientCore
 from intentcage.client.folders import FileKind, FileVersion, Parcel, State, WorkspaceFolder, is_within
 from intentcage.client.tunnel import Tunnel
 from intentcage.client.wire import Far, drive
-from intentcage.protocol.messages import Login
 from intentcage.protocol.oversight import GetRules, RulesInForce
 
 PIECE = 4 << 20  # larger values would crowd a small object store
@@ -114,8 +113,9 @@ class Node:
                 data += self._outgoing.get_nowait()
         return data
 
-    def logins(self, remotes: list[str], workspace: str) -> list[Login]:
-        return drive(self._daemon.logins(remotes, workspace))
+    def run_errands(self, sandbox: str, folders: list[str]) -> None:
+        """With this node's keys and logins, until the sandbox ends."""
+        drive(self._daemon.run_errands(sandbox, folders))
 
     def check(self) -> None:
         theirs = gist(drive(self._daemon.call(GetRules(), RulesInForce)).text)

@@ -10,7 +10,6 @@ from intentcage.client import IntentcageError
 from intentcage.client.core import ClientCore
 from intentcage.client.tunnel import Tunnel
 from intentcage.client.wire import Far, Steps
-from intentcage.protocol.messages import Login
 
 
 class _NodeRoute:
@@ -46,7 +45,11 @@ class NodeClient(ClientCore):
         super().__init__(_NodeRoute(link))
         self.link = link
 
-    def logins(self, remotes: list[str], workspace: str) -> Steps[list[Login]]:
-        """The node's own."""
+    @property
+    def has_keys(self) -> bool:
+        return True
+
+    def run_errands(self, sandbox: str, folders: list[str]) -> Steps[None]:
+        """The node's own keys and logins are used, and never the driver's."""
         yield from ()
-        return self.link.call(Node.logins, remotes, workspace)
+        self.link.call(Node.run_errands, sandbox, folders)

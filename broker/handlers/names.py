@@ -15,7 +15,6 @@ from intentcage.kernel.files import own_path
 from intentcage.kernel.inodes import RENAME_NOREPLACE, check_access, mount_id
 from intentcage.kernel.libc import AT_EMPTY_PATH, AT_REMOVEDIR, AT_SYMLINK_FOLLOW, error
 from intentcage.policy.leases import Subject
-from intentcage.policy.patterns import is_under
 from intentcage.policy.rules import Access
 
 
@@ -103,7 +102,7 @@ def _link_on_host(call: TrappedCall, source: Pinned, entry: Entry, subject: Subj
     if not source.deleted and not entries.is_scaffold(call, entry) and source.stat.st_dev != entry.folder.stat.st_dev:
         raise error(errno.EXDEV)
     places = call.sandbox.policy.places
-    if places.tree_of(source.path) and not is_under(source.path, places.top) and not source.deleted:
+    if places.tree_of(source.path) and not places.in_project(source.path) and not source.deleted:
         if mount_id(source.fd) != mount_id(entry.folder.fd):
             raise error(errno.EXDEV)  # as the kernel says of a system's or a toolchain's file. Tools then copy it
     permit.refuse_set_id(call, source.path, source.stat.st_mode)

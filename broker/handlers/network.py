@@ -8,6 +8,7 @@ relay fails, it closes the listener, and the repeated SYN is refused.
 import contextlib
 import errno
 import functools
+import ipaddress
 import os
 import queue
 import re
@@ -21,19 +22,21 @@ from intentcage.broker import on_use, permit
 from intentcage.broker.call import Blocking, TrappedCall
 from intentcage.broker.guards.git import branches
 from intentcage.broker.guards.git.state import git_state
-from intentcage.broker.messages import Carried, ConnectSocket, Reply
+from intentcage.broker.messages import Carried, ConnectSocket, Reply, errand_at
 from intentcage.broker.records import QueuedVerdict
 from intentcage.broker.state import BrokerState, LiveLease
 from intentcage.kernel.channel import Channel
 from intentcage.kernel.libc import error
 from intentcage.kernel.network import sockets
 from intentcage.policy import hints, hosts
+from intentcage.policy.beyond import local
 from intentcage.policy.decide import FLOOR_DENIES, Decision
 from intentcage.policy.hosts import HOST
 from intentcage.policy.intents import Rights
 from intentcage.policy.network import READING_METHODS
 from intentcage.policy.rules import Access
 from intentcage.protocol import relay
+from intentcage.protocol.errands import Errand, ErrandKind
 from intentcage.protocol.relay import HOST_NUMBER, VIRTUAL_NETWORKS, Origin
 
 MOST_NAMES = 60_000
@@ -76,9 +79,21 @@ def name_of(sandbox: BrokerState, address: sockets.IpAddress) -> str | None:
     return names[position] if 0 <= position < len(names) else None
 
 
-def is_index_on_loopback(call: TrappedCall, port: int) -> bool:
+def is_the_hosts(call: TrappedCall, port: int) -> bool:
+    """Whether this port of localhost is an index, a remote or a server of the host's that the command may reach."""
     leased = any(lease.rights.reach.covers(hosts.LOCALHOST, port) for lease in call.command.granting())
     return leased or on_use.reaches(call.command, hosts.LOCALHOST, port)
+
+
+def has_own_server(port: int) -> bool:
+    """The listeners that `start` makes can share a port, and a server's cannot."""
+    for address in map(ipaddress.ip_address, ("127.0.0.1", "::1")):
+        try:
+            _own_socket(address, port).close()
+        except OSError as problem:
+            if problem.errno == errno.EADDRINUSE:
+                return True
+    return False
 
 
 def _own_socket(address: sockets.IpAddress, port: int) -> socket.SocketType:
@@ -128,12 +143,31 @@ def start(call: TrappedCall, fd: int, domain: int, address: sockets.IpAddress, p
     return aimed
 
 
+def _may_commit(call: TrappedCall) -> bool:
+    places = call.sandbox.policy.places
+    folders = (*places.git, *places.repositories)
+    return any(lease.names(Access.WRITE, each + b"/objects") for lease in call.command.granting() for each in folders)
+
+
 def leased_socket(call: TrappedCall, fd: int, path: bytes) -> Blocking | None:
     """A host's Unix socket is named by its path on the host, and need not show in the sandbox."""
     sandbox = call.sandbox
-    if not any(path in rule.reach.sockets for rule in sandbox.policy.rules.intents.values()):
-        return None
-    lease = permit.require_right(call, Access.CONNECT, path, lambda rights: path in rights.reach.sockets)
+    errand = errand_at(sandbox.policy.places, path)
+    rules = sandbox.policy.rules.intents.values()
+    if not errand and not any(path in rule.reach.sockets for rule in rules):
+        path = local.real_socket(path)
+        is_leased = any(path in lease.rights.reach.sockets for lease in call.command.live_leases())
+        if not is_leased and not on_use.reaches_socket(call.command, path):
+            return None
+
+    def gives(rights: Rights) -> bool:
+        return errand in rights.reach.errands if errand else path in rights.reach.sockets
+
+    target = str(errand).encode() if errand else path
+    on_use.for_right(call, target, gives)
+    # A call that is held may get its lease on an earlier yes. That is for a command that commits, and not an install.
+    may_wait = errand != Errand(ErrandKind.SIGN) or _may_commit(call)
+    lease = permit.require_right(call, Access.CONNECT, target, gives, minor=not may_wait)
     lease.charge(b"")
     inbox = queue.SimpleQueue[Reply]()
 
@@ -151,7 +185,8 @@ def leased_socket(call: TrappedCall, fd: int, path: bytes) -> Blocking | None:
             finally:
                 os.unlink(name)
             with door.accept()[0] as far:
-                splice = relay.Splice(Origin(call.command.id, call.thread), lease.id, path.decode(errors="replace"))
+                origin = Origin(call.command.id, call.thread)
+                splice = relay.Splice(origin, lease.id, target.decode(errors="replace"), errand.kind if errand else "")
                 _tell_relay(sandbox, splice, [far.fileno(), upstream])
         return 0
 
@@ -216,7 +251,7 @@ def _take_verdict(sandbox: BrokerState, told: relay.Tell, lease: LiveLease) -> N
         find = hints.for_sending if sends else hints.for_host
         remedy = functools.partial(find, host=host, port=int(port), method=method, path=path.encode())
     rule = sandbox.policy.rules.intents.get(lease.rights.intent)
-    has_remedy = sends or (rule and (rule.remotes or rule.uses_indexes))
+    has_remedy = sends or (rule and (rule.remotes or rule.uses_indexes or rule.forge))
     decision = Decision(told.allowed, lease.rights.rule, told.reason, lease)
     _record(sandbox, told.origin, told.step, told.target, decision, remedy if has_remedy else None)
 

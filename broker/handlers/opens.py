@@ -63,7 +63,9 @@ def open_(call: TrappedCall, at: At, flags: int, mode: int, scope: int = 0) -> A
         raise error(errno.EISDIR)
     try:
         found = resolve.find(call, at, follow=not (exclusive or flags & os.O_NOFOLLOW), resolve=scope)
-    except FileNotFoundError:
+    except FileNotFoundError as problem:
+        if isinstance(problem, resolve.Missing) and problem.path != at.path:
+            call.command.note_absent(problem.path)
         return substitutes.open_(call, at, flags, mode) or _absent(call, at, flags, mode, scope)
     except NotADirectoryError:
         if creating:
@@ -144,8 +146,11 @@ def _readable(call: TrappedCall, found: Pinned) -> tuple[int, Permit | None] | b
     elif (shown := guarding.first(guard.read_forbidden(call, found) for guard in guards)) is not None:
         return shown
     leave = permit.require(call, Access.READ, found.path, Subject.FILE)
-    if leave is None and found.path.startswith(call.sandbox.policy.places.workspace):
+    places = call.sandbox.policy.places
+    if leave is None and found.path.startswith(places.workspaces):
         call.command.last_read = found.path
+    for folder in (folder for file, folder in places.linked if file == found.path):
+        call.command.note_missed(folder)
     if leave is None and checked is None:
         checked = guarding.first(guard.read_allowed(call, found) for guard in guards)
     if checked is not None:

@@ -24,7 +24,6 @@ from intentcage.policy.rules import Access, Group
 from intentcage.protocol.relay import RESOLVER, Origin
 
 SIGNPOSTS = b"/signposts"
-_FIRST_EPHEMERAL = 32768
 
 MOST_SOCKETS = 4096
 
@@ -121,9 +120,12 @@ def connect(call: TrappedCall, number: int, address_at: int, size: int) -> Answe
     if domain == socket.AF_UNIX and (path := sockets.unix_path(address)):
         if leased := network.leased_socket(call, fd, os.path.normpath(path)):
             return leased
-        if path.endswith(b"/docker.sock"):
-            call.command.note_sought(path)
-        found = resolve.find(call, At(AT_FDCWD, path))
+        try:
+            found = resolve.find(call, At(AT_FDCWD, path))
+        except FileNotFoundError:
+            if path.startswith(b"/") and not path.endswith(b"/nscd/socket"):  # libc tries that, and does without
+                call.command.note_missed(b"unix:" + path)
+            raise
         if not stat.S_ISSOCK(found.stat.st_mode):
             raise error(errno.ECONNREFUSED)
         address = sockets.unix_address(files.own_path(found.fd))
@@ -139,7 +141,10 @@ def connect(call: TrappedCall, number: int, address_at: int, size: int) -> Answe
     elif domain in (socket.AF_INET, socket.AF_INET6) and (host := sockets.ip_address(address)):
         port = sockets.port(address)
         idle = sockets.tcp_is_idle(fd)
-        own = host.is_unspecified or (host.is_loopback and not network.is_index_on_loopback(call, port))
+        is_bound = port in call.sandbox.part(_Bound).ports
+        own = host.is_unspecified or (
+            host.is_loopback and (not network.is_the_hosts(call, port) or (is_bound and network.has_own_server(port)))
+        )
         if idle is None and (str(host), port) == (RESOLVER, 53):
             call.confirm()
             sockets.connect(fd, address)
@@ -147,8 +152,8 @@ def connect(call: TrappedCall, number: int, address_at: int, size: int) -> Answe
                 call.command.id, call.thread
             )
             return 0
-        if idle and own and port < _FIRST_EPHEMERAL and port not in call.sandbox.part(_Bound).ports:
-            call.command.note_sought(b"localhost:%d" % port)
+        if idle and own and not is_bound:
+            call.command.note_missed(b"localhost:%d" % port)
         if idle and not own and (domain == socket.AF_INET6 or host.version == 4):
             address = network.start(call, fd, domain, host, port)
             if fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_NONBLOCK:

@@ -19,6 +19,8 @@ IN_WORKSPACE: int
 IN_CACHE: int
 ELSEWHERE: int
 SUBSTITUTED: int
+AROUND: int
+HOSTS_IN_CACHE: int
 
 # enum naming
 NAMED: int
@@ -110,6 +112,9 @@ def has_started(command: Command, /) -> None:
 
 def floor_calls(command: Command, /) -> int: ...
 def take_last_read(command: Command, /) -> bytes: ...
+def missed(command: Command, /) -> list[bytes]:
+    """The latest paths with the tag AROUND that it did not find, the last first."""
+
 def server(command: Command, /) -> Server: ...
 def serve(server: Server, resume: bool, /) -> tuple[int, tuple[int, ...]]:
     """Answers calls, without the GIL, until it has an event for Python. With the last call that it received."""

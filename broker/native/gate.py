@@ -47,6 +47,9 @@ class NativeCommand:
     def take_last_read(self) -> bytes:
         return _loop.take_last_read(self.handle)
 
+    def missed(self) -> list[bytes]:
+        return _loop.missed(self.handle)
+
 
 class Gate:
     def __init__(self, sandbox: BrokerState) -> None:
@@ -121,8 +124,8 @@ class Gate:
         """Python opens a lease's first file, so that `overdue` knows of it whatever becomes of the records."""
         labels = self._sandbox.labels
         is_plain = lease.rights.uses is None and lease.rights.labels <= labels and PRIVATE not in labels
-        workspace = self._sandbox.policy.places.workspace
-        trees = tuple((tree.root, tree.fd, tree.root == workspace) for tree in lease.deepest_first if tree.writable)
+        workspaces = self._sandbox.policy.places.workspaces
+        trees = tuple((tree.root, tree.fd, tree.root in workspaces) for tree in lease.deepest_first if tree.writable)
         serial, paths = self._compiled[lease]
         command = (lease.command or "").encode()
         lifts = any(forbid.discard and gives_way(forbid, lease.rights) for forbid in self._sandbox.policy.forbids)

@@ -80,6 +80,8 @@ struct sandbox {
     struct record records[MOST_RECORDS];
 };
 
+enum { MOST_MISSED = 64, MISSED_ROOM = 256 };
+
 struct command {
     struct sandbox *sandbox;
     struct text id;
@@ -95,8 +97,10 @@ struct command {
     atomic_bool is_crowded; /* several threads serve it, from now on */
     pthread_mutex_t turn;   /* makes poll and NOTIF_RECV one step */
 
-    pthread_mutex_t noting; /* guards `last_read` */
+    pthread_mutex_t noting; /* guards all below */
     char last_read[PATH_ROOM];
+    char missed[MOST_MISSED][MISSED_ROOM]; /* a ring */
+    size_t missed_count;
 };
 
 /* One serving thread, with its current call. */

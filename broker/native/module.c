@@ -351,6 +351,23 @@ FUNCTION(take_last_read)
     return path;
 }
 
+FUNCTION(missed)
+{
+    WITH(command, "");
+    char ring[MOST_MISSED][MISSED_ROOM];
+    pthread_mutex_lock(&command->noting);
+    size_t count = command->missed_count, kept = count < MOST_MISSED ? count : MOST_MISSED;
+    memcpy(ring, command->missed, kept * MISSED_ROOM);
+    pthread_mutex_unlock(&command->noting);
+    PyObject *paths = PyList_New((Py_ssize_t)kept);
+    for (size_t n = 0; paths && n < kept; n++) {
+        PyObject *path = PyBytes_FromString(ring[(count - 1 - n) % MOST_MISSED]);
+        if (!path || PyList_SetItem(paths, (Py_ssize_t)n, path))
+            Py_CLEAR(paths);
+    }
+    return paths;
+}
+
 FUNCTION(server)
 {
     WITH(command, "");
@@ -379,7 +396,7 @@ static PyMethodDef functions[] = {
     ENTRY(matcher), ENTRY(rules), ENTRY(leases), ENTRY(judge),
     ENTRY(sandbox), ENTRY(lock), ENTRY(unlock), ENTRY(set_rules), ENTRY(set_leases), ENTRY(set_keeper), ENTRY(forget),
     ENTRY(pause), ENTRY(watch),
-    ENTRY(command), ENTRY(set_home), ENTRY(has_started), ENTRY(floor_calls), ENTRY(take_last_read),
+    ENTRY(command), ENTRY(set_home), ENTRY(has_started), ENTRY(floor_calls), ENTRY(take_last_read), ENTRY(missed),
     ENTRY(server), ENTRY(serve), {0},
 };
 
@@ -390,7 +407,7 @@ static const struct constant {
     long value;
 } constants[] = {
     CONSTANT(NOT_READ), CONSTANT(NOT_CHANGED), CONSTANT(NOT_REMOVED), CONSTANT(IN_FLOOR), CONSTANT(IN_PROJECT),
-    CONSTANT(IN_WORKSPACE), CONSTANT(IN_CACHE), CONSTANT(ELSEWHERE), CONSTANT(SUBSTITUTED),
+    CONSTANT(IN_WORKSPACE), CONSTANT(IN_CACHE), CONSTANT(ELSEWHERE), CONSTANT(SUBSTITUTED), CONSTANT(AROUND), CONSTANT(HOSTS_IN_CACHE),
     CONSTANT(NAMED), CONSTANT(IGNORED), CONSTANT(IGNORED_IF_FOLDER), CONSTANT(NOT_IGNORED),
     CONSTANT(OPEN), CONSTANT(MKDIR), CONSTANT(UNLINK), CONSTANT(RMDIR), CONSTANT(RENAME), CONSTANT(LINK),
     CONSTANT(CHMOD), CONSTANT(TIMES), CONSTANT(EXECUTE), CONSTANT(ACCESS),

@@ -113,6 +113,17 @@ static bool is_plainly_missing(const struct found *found)
         && (found->tags & IN_FLOOR || !(found->tags & ELSEWHERE));
 }
 
+static bool answer_missing(struct server *server, const struct found *found)
+{
+    struct command *command = server->command;
+    if (found->tags & AROUND && !(found->tags & (IN_FLOOR | IN_CACHE)) && found->path.length < MISSED_ROOM) {
+        pthread_mutex_lock(&command->noting);
+        memcpy(command->missed[command->missed_count++ % MOST_MISSED], found->path.text, found->path.length + 1);
+        pthread_mutex_unlock(&command->noting);
+    }
+    return answer(server, 0, ENOENT);
+}
+
 /* On return, `tags` has IN_PROJECT only for a file to which the rules apply. */
 static bool may_be_read(const struct command *command, struct found *found)
 {
@@ -219,7 +230,7 @@ bool serve_read(struct server *server)
         return serve_substitute(server, &found.path, substitute, flags);
     }
     if (found.fd < 0)
-        return answer(server, 0, ENOENT);
+        return answer_missing(server, &found);
     if (found.tags & IN_PROJECT) {
         pthread_mutex_lock(&command->noting);
         memcpy(command->last_read, found.path.text, found.path.length + 1);
@@ -239,7 +250,7 @@ bool serve_look(struct server *server)
         return false;
     find(server, spelt, O_PATH, &found);
     if (found.fd < 0)
-        return server->row.operation == EXECUTE && is_plainly_missing(&found) && answer(server, 0, ENOENT);
+        return server->row.operation == EXECUTE && is_plainly_missing(&found) && answer_missing(server, &found);
     bool allowed = server->row.operation == EXECUTE
         ? may_be_read(server->command, &found)
         : !fstat(found.fd, &status) && is_private_device(server->command, status.st_dev);

@@ -6,6 +6,7 @@ from intentcage.broker import guarding
 from intentcage.broker.guards.guard import Use
 from intentcage.broker.messages import RUN
 from intentcage.broker.native import _loop
+from intentcage.policy.beyond import beside
 from intentcage.policy.decide import Policy
 from intentcage.policy.intents import Rights
 from intentcage.policy.patterns import Name, Pattern
@@ -28,10 +29,13 @@ def _placed(policy: Policy) -> Iterator[_Tagged]:
     yield from ((pattern.names, _loop.NOT_CHANGED, False) for pattern in policy.named(Access.WRITE))
     yield from ((pattern.names, _loop.NOT_CHANGED, True) for pattern, _ in policy.new)
     yield from ((pattern.names, _loop.SUBSTITUTED, False) for pattern in policy.discarded)
-    yield from _at([places.workspace], _loop.IN_FLOOR | _loop.IN_WORKSPACE)
+    yield from _at(places.workspaces, _loop.IN_FLOOR | _loop.IN_WORKSPACE)
     yield from _at(places.trees, _loop.IN_FLOOR)
-    yield from _at((places.top, *places.git), _loop.IN_PROJECT)
+    yield from _at((*places.projects, *places.git), _loop.IN_PROJECT)
     yield from _at(places.caches, _loop.IN_CACHE)
+    yield from _at(places.trees_in_caches, _loop.HOSTS_IN_CACHE)
+    yield from _at(beside.around(places), _loop.AROUND)
+    yield from _at((file for file, _ in places.linked), _loop.NOT_READ)
     yield from _at([b"/" if policy.rules.outside() else RUN], _loop.ELSEWHERE)
 
 

@@ -7,8 +7,9 @@ unsigned tags_of(const struct rules *rules, const struct path *path)
     char lower[PATH_ROOM];
     for (size_t n = 0; n <= path->length; n++)
         lower[n] = path->text[n] >= 'A' && path->text[n] <= 'Z' ? (char)(path->text[n] + 'a' - 'A') : path->text[n];
-    return matcher_tags(rules->forbids_and_trees, path->text, path->length, NULL)
+    unsigned tags = matcher_tags(rules->forbids_and_trees, path->text, path->length, NULL)
         | matcher_tags(rules->guards, lower, path->length, NULL);
+    return tags & HOSTS_IN_CACHE ? tags & ~(unsigned)IN_CACHE : tags;
 }
 
 static bool names(const struct lease *lease, const struct path *path, bool is_folder)

@@ -14,6 +14,8 @@ enum path_tag {
     IN_CACHE = 64,
     ELSEWHERE = 128,   /* if it is missing, Python must answer */
     SUBSTITUTED = 256, /* the cache may hold a substitute for it */
+    AROUND = 512,      /* if it is missing, the host may have it */
+    HOSTS_IN_CACHE = 1024, /* it lies in a tree of the host's that is mounted in a cache, and so not IN_CACHE */
 };
 
 enum naming { NAMED = 1, IGNORED = 2, IGNORED_IF_FOLDER = 4, NOT_IGNORED = 8 };

@@ -127,8 +127,10 @@ def run(arguments: argparse.Namespace) -> int:
         task = "\n".join([arguments.task or "", *arguments.command[1:]]).strip()[:LONGEST_TASK]
         approve = _asking(prompt)
         narrow = SandboxOptions(task=task, session=session, mandate=mandate, cache=not arguments.no_cache)
+        narrow["add_dirs"] = arguments.add_dir or ()
         prepare(cage, arguments.image, arguments.isolation)
         system = SandboxOptions(image=arguments.image, isolation=arguments.isolation)  # for its commands alone
+        system["host_ports"] = arguments.host_port or ()
         tools = cage.sandbox(workspace, approve=approve, **narrow | system)
         own = SandboxOptions(mandate=[*mandate, kit.OWN_INTENT], cache=False, show=shown, home=program.name)
         box = cage.sandbox(workspace, approve=approve, **narrow | own | SandboxOptions(login_shell=shell))
@@ -156,7 +158,7 @@ def run(arguments: argparse.Namespace) -> int:
         )
         screen.agent = agent if attendance.terminal else None
         commands = ToolCommands(runner, program, given, before, attended=bool(prompt))
-        desk.open(commands, FileTools(runner, box, agent, before))
+        desk.open(commands, FileTools(runner, box, agent, mandate, before))
         result = attendance.see_out(agent, [tools, box], prompt, screen.hear, screen.see)
 
         elsewhere = os.geteuid() != 0 and is_set_up()

@@ -14,7 +14,8 @@ from intentcage.adapters import wording
 from intentcage.adapters.runner import Runner
 from intentcage.cli.agent import kit
 from intentcage.client import Command, Intent, IntentcageError, Lease, Result, Sandbox
-from intentcage.client.values import literal
+from intentcage.client.values import literal, named_in
+from intentcage.policy import patterns
 
 _CONTEXT = (
     "You run in an intentcage sandbox. Each shell command gets the rights that its command line shows it to need. "
@@ -55,7 +56,10 @@ def _real(event: Event, path: str) -> str:
 class FileTools:
     """Whatever comes from the agent's sandbox counts as the model's wish, so a forged event gains nothing."""
 
-    def __init__(self, runner: Runner, box: Sandbox, agent: Command, before: Callable[[], None]) -> None:
+    def __init__(
+        self, runner: Runner, box: Sandbox, agent: Command, mandate: list[Intent], before: Callable[[], None]
+    ) -> None:
+        self._mandate = mandate
         self._runner = runner
         self._box = box
         self._agent = agent
@@ -104,20 +108,35 @@ class FileTools:
             above = f"{kit.HOME}/".startswith(os.path.join(path, "")) or f"{path}/".startswith("/proc/")
             if above or (path.startswith(kit.HOME) and not _FOR_TOOLS.fullmatch(path, len(kit.HOME))):
                 raise IntentcageError("the agent's own settings, login and processes are not for its tools")
+        folders = [self._box.workspace, *self._box.added]
         for path in paths:
-            if (needed := self._needed.get(path)) and self._runner.chooser.fixed is None:
-                yield Intent(needed, why=why, paths=literal(os.path.relpath(path, self._box.workspace)))
+            if self._runner.chooser.fixed is None:
+                if needed := self._needed.get(path):
+                    yield Intent(needed, why=why, paths=literal(named_in(path, folders) or path))
+                elif not named_in(path, folders):
+                    yield from self._allowed_outside(path, why, changes=changes)
             if changes:
-                yield from self._runner.chooser.for_file(path, self._box.workspace, why)
+                yield from self._runner.chooser.for_file(path, folders, why)
         for text in event.given("url") if event.tool_name == "WebFetch" else ():
             with contextlib.suppress(ValueError):
                 if re.fullmatch(r"[\w.-]+", (url := urllib.parse.urlsplit(text)).hostname or ""):
                     yield Intent("fetch", hosts=f"{url.hostname}:{url.port}" if url.port else url.hostname, why=why)
 
+    def _allowed_outside(self, path: str, why: str, *, changes: bool) -> Iterator[Intent]:
+        """What the user has allowed for this workspace, its commands get at their start. Its file tools get it here."""
+        wanted = ("edit-outside",) if changes else ("read", "edit-outside")
+        here = (each for each in self._runner.cage.remembered() if each.workspace == self._box.workspace)
+        for intent in (*self._mandate, *(Intent.of(each.intent) for each in here if each.allowed)):
+            with contextlib.suppress(ValueError):
+                ceilings = [patterns.parse(os.path.expanduser(text)) for text in intent.params.get("paths", ())]
+                if intent.name in wanted and any(patterns.contains(x, patterns.parse(literal(path))) for x in ceilings):
+                    yield Intent(wanted[0], why=why, paths=literal(path))
+                    return
+
     def _copy_scratch(self, event: Event, source: Sandbox, target: Sandbox) -> None:
         """Each sandbox has its own /tmp, and a model expects to find there what it has put there with another tool."""
         for path in self._files(event)[0]:
-            if path.startswith("/tmp/") and not f"{path}/".startswith(f"{self._box.workspace}/"):
+            if path.startswith("/tmp/") and not named_in(path, [self._box.workspace, *self._box.added]):
                 with contextlib.suppress(OSError):
                     self._copy(path, source, target)
 

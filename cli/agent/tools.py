@@ -119,7 +119,10 @@ class ToolCommands:
         if len(self.unforeseen) < _MOST_UNFORESEEN:
             self.unforeseen |= dict.fromkeys(result.unforeseen)
         advise = wording.not_possible if self._program.read_only else wording.by_comment
-        notes = self._runner.notes(replace(result, denials=list(map(self._worded, result.denials))), advise)
+        lacks = [replace(each, needs_user=each.needs_user and not self._attended) for each in result.lacks]
+        notes = self._runner.notes(
+            replace(result, denials=list(map(self._worded, result.denials)), lacks=lacks), advise
+        )
         if result.still_running and not result.background:
             notes += "\nintentcage: what it left running has lost its rights. Run a server in the foreground of a task."
         if notes:

@@ -11,19 +11,22 @@ from msgspec.structs import replace
 from intentcage.adapters.local_rules import chosen, home_of, surveyed
 from intentcage.cli.log import reader
 from intentcage.client import Client, core, packages, toolchain
+from intentcage.client.errands.runner import hosts_of_gh
 from intentcage.daemon import rules_file
+from intentcage.daemon.files.findings import Remote
 from intentcage.daemon.indexes import Indexes
 from intentcage.daemon.leases.admission import Admission
 from intentcage.daemon.leases.asking import Asking
 from intentcage.daemon.linux.tree import layout, plan
 from intentcage.daemon.log import stored_rules
+from intentcage.daemon.sandbox.remotes import Remotes
 from intentcage.policy.files.load import load
 from intentcage.policy.files.show import render, with_origins
 from intentcage.policy.files.source import RulesError
 from intentcage.policy.files.values import user_id
 from intentcage.policy.intents import Params, Rights
 from intentcage.policy.patterns import is_under
-from intentcage.policy.places import IMAGINED, Places
+from intentcage.policy.places import IMAGINED, Beside, Places, as_given
 from intentcage.policy.rulebook import Rulebook
 from intentcage.policy.rules import Access, Rules
 from intentcage.policy.tools.judge import Judge
@@ -99,6 +102,9 @@ def _places(rulebook: Rulebook, rules: Rules, workspace: bytes, home: bytes, too
     trees = (*plan.system_trees(), *(os.path.realpath(tree) for tree in wanted if not is_under(tree, workspace)))
     rows = rules.all_tools
     configured = Indexes(packages.configured(os.environ, os.fsdecode(workspace), rows).indexes, rows)
+    remotes = [Remote("", url) for url in places.remotes]
+    reached = Remotes(remotes, has_client=True, has_stubs=True, signs=True, gh=hosts_of_gh(os.environ))
+    places = replace(places, errands=reached.for_commands, forges=reached.forges, toolchains=layout.SYSTEM)
     return replace(places, trees=trees, indexes=configured.patterns, index_paths=configured.paths)
 
 
@@ -131,6 +137,8 @@ def judge_of_log(rulebook: Rulebook) -> JudgeFor:
                 raise IntentcageError(f"record {line.seq} of the log names no workspace")
             known[key] = rules, _places(rulebook, rules, workspace, unescaped(started.home) or home_of(line.uid), [])
         rules, places = known[key]
+        added = [Beside(unescaped(text), had) for text, had in map(as_given, started.added)]
+        places = replace(places, beside=tuple(added), trees=(*places.trees, *(each.path for each in added)))
         return Judge(rules, places, real=os.path.realpath)
 
     return judge

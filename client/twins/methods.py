@@ -10,7 +10,7 @@ from intentcage.client.files import LARGEST_FILE, FileCalls, FileInfo, Intents, 
 from intentcage.client.options import MAX_OUTPUT
 from intentcage.client.stage import Paths, StageCalls
 from intentcage.client.twins.binding import cancellable, may_ask, shielded
-from intentcage.client.values import Denial, Duration, How, Result
+from intentcage.client.values import Denial, Duration, How, Intent, Result
 from intentcage.client.wire import Steps
 from intentcage.protocol import messages as m
 from intentcage.protocol import oversight as o
@@ -117,6 +117,8 @@ class SandboxMethods:
         self._box = box
         self.id = box.id
         self.workspace = box.workspace
+        self.added = box.added
+        """The folders that it can write beside the workspace."""
         self.name = box.name
         self.warnings = box.warnings
         self.isolation = box.isolation
@@ -269,6 +271,11 @@ class ClientMethods:
     def remembered(self) -> Steps[list[o.RememberedAnswer]]:
         """The answers that were given for a workspace."""
         return (yield from self._daemon.call(o.ListRemembered(), o.Remembered)).answers
+
+    @shielded
+    def allow(self, intents: Iterable[Intent | str], workspace: StrPath = ".") -> Steps[list[o.RememberedAnswer]]:
+        """Remember a yes to these for that workspace. It is the user's word, so never put a model's choice here."""
+        return self._daemon.allow(intents, workspace)
 
     @shielded
     def forget(self, answer: str) -> Steps[None]:

@@ -11,18 +11,22 @@ import trio
 
 from intentcage.daemon.api import commands, creating, history, oneshot, oversight, stages, systems
 from intentcage.daemon.caller import Caller, Waiting
+from intentcage.daemon.leases.admission import for_host_ports
 from intentcage.daemon.leases.asking import Asking
+from intentcage.daemon.sandbox.errands import Errands
 from intentcage.daemon.sandbox.sandbox import Sandbox, mandate_for
 from intentcage.daemon.stores.stage.store import default_name
 from intentcage.daemon.stores.systems.preparing import reference_of
 from intentcage.daemon.supervisor import Supervisor
 from intentcage.daemon.threads import in_own_thread
 from intentcage.kernel import files
+from intentcage.policy.patterns import is_under
+from intentcage.policy.places import Had, as_given
+from intentcage.protocol import errands, streams
 from intentcage.protocol import history as h
 from intentcage.protocol import messages as m
 from intentcage.protocol import oversight as o
 from intentcage.protocol import stage as s
-from intentcage.protocol import streams
 from intentcage.protocol import systems as y
 from intentcage.protocol.errors import IntentcageError, ServiceError, StillRunning
 from intentcage.protocol.people import user_name
@@ -47,7 +51,7 @@ error MethodNotImplemented (method: string)
 error InvalidParameter (parameter: string)
 error ExpectedMore ()
 """
-_METHODS = {m.method_name(kind): kind for module in (m, o, s, h, streams, y) for kind in module.METHODS}
+_METHODS = {m.method_name(kind): kind for module in (m, o, s, h, streams, y, errands) for kind in module.METHODS}
 _INTERFACES = sorted({name.rpartition(".")[0] for name in _METHODS})
 # A user's quota counts those that ask for more. To wait, watch or stop is never refused.
 _COUNTED = (m.Run, m.CreateSandbox, m.Spawn, m.Declare, m.Renew)
@@ -81,10 +85,9 @@ def _described(sandbox: Sandbox) -> m.Created:
     remotes = description.remotes.without_login[: m.MOST_LOGINS]
     reaching = [name for name, rule in sandbox.rules.intents.items() if rule.remotes]
     system = description.system
-    runs_on = system.isolation, system.digest
-    return m.Created(
-        sandbox.id, sandbox.workspace, description.warnings, description.stage, remotes, reaching, *runs_on
-    )
+    added = list(map(os.fsdecode, sandbox.backend.places.workspaces[1:]))
+    more = system.isolation, system.digest, added, description.remotes.errands.expected
+    return m.Created(sandbox.id, sandbox.workspace, description.warnings, description.stage, remotes, reaching, *more)
 
 
 class Methods:
@@ -94,6 +97,7 @@ class Methods:
         self._nursery = nursery
         self._caller = caller
         self._own: set[Sandbox] = set()  # it made them, or is attached to them
+        self._errands: set[Errands] = set()  # those that it has offered to run
 
     async def answer(
         self,
@@ -126,6 +130,16 @@ class Methods:
             sandbox = self._sandbox(request.sandbox)
             spawned, ends = await commands.spawn(self._supervisor, sandbox, request, fds, outer, waiting)
             return m.reply_for(spawned), ends
+        if isinstance(request, errands.OfferErrands | errands.TakeErrand):
+            wanted = self._sandbox(request.sandbox).backend.description.remotes.errands
+            wanted.runners.add(self)
+            self._errands.add(wanted)
+            if isinstance(request, errands.OfferErrands):
+                return m.reply_for(m.Nothing()), []
+            with waiting():
+                errand, stream = await wanted.take()
+                return m.reply_for(errand), [outer.enter_context(stream).fileno()]
+            raise IntentcageError("the client has hung up")
         if isinstance(request, streams.Call):
             return m.reply_for(await commands.perform(self._sandbox(request.sandbox), request, waiting)), []
         return m.reply_for(await self._perform(request, fds, waiting)), []
@@ -224,6 +238,11 @@ class Methods:
         self._own = {each for each in self._own if not (each.idle and each.ended.is_set())} | {sandbox}
         return sandbox
 
+    def _added(self, request: m.CreateSandbox) -> list[tuple[bytes, Had]]:
+        given = [(os_bytes(text, "an added folder"), had) for text, had in map(as_given, request.add_dirs or ())]
+        with self._caller.acting() if given else contextlib.nullcontext():
+            return [(os.path.realpath(path), had) for path, had in given]
+
     async def _find(self, request: m.CreateSandbox, fds: list[int]) -> Sandbox | None:
         """The caller's sandbox of that name. It is never given in the place of one with other settings."""
         if request.log and not fds:
@@ -259,6 +278,14 @@ class Methods:
             )
         if request.no_cache and places.caches and not request.lasting_home:
             raise IntentcageError(f"the sandbox {request.name} has a cache. {remedy}")
+        had = {(each.path, each.had) for each in places.beside if each.had is not Had.LEASED}
+        for path, kind in await in_own_thread(lambda: self._added(request)):
+            if (path, kind) not in had and not is_under(path, places.workspace):
+                raise IntentcageError(f"the sandbox {request.name} was not made with {shown(path)} added so. {remedy}")
+        if any(
+            each not in found.leases.standing for each in for_host_ports(found.rules, places, request.host_ports or ())
+        ):
+            raise IntentcageError(f"the sandbox {request.name} was not made with those ports of the host. {remedy}")
         if any(each not in found.mandate for each in await mandate_for(found.rules, places, request)):
             raise IntentcageError(f"the sandbox {request.name} has another mandate, and that never grows. {remedy}")
         return self._attach(found)
@@ -290,6 +317,8 @@ class Methods:
         self._own.discard(sandbox)
 
     async def aclose(self, reason: str) -> None:
+        for each in self._errands:
+            each.runners.discard(self)
         for sandbox in self._own:
             if sandbox.idle:
                 sandbox.idle.detach()

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 import msgspec
 from msgspec.structs import replace
 
-from intentcage.daemon.api import metrics
+from intentcage.daemon.api import allowing, metrics
 from intentcage.daemon.caller import Caller, Waiting
 from intentcage.daemon.log import stored_rules
 from intentcage.daemon.sandbox.sandbox import Sandbox
@@ -74,12 +74,13 @@ def _describe(rules: Rules) -> o.RulesInForce:
     intents = []
     on_reading = [forbid for forbid in rules.forbids if forbid.read]
     for rule in rules.intents.values():
-        paths = o.ParameterKind.PATHS
+        paths = o.ParameterKind.OUTSIDE if rule.outside else o.ParameterKind.PATHS
         hosts = o.ParameterKind.HOSTS
         params = {key: o.Parameter(paths, list(map(str, each.within))) for key, each in rule.params.items()}
         params |= {key: o.Parameter(hosts, list(map(str, within))) for key, within in rule.host_params.items()}
         for key, spans in rule.port_params.items():
             params[key] = o.Parameter(o.ParameterKind.PORTS, list(map(ports.spelt, spans)))
+        params |= {key: o.Parameter(o.ParameterKind.SERVERS, list(some)) for key, some in rule.local_params.items()}
         limits = rule.ttl, rule.max_ttl, rule.approval, sorted(rule.labels), rule.mandate
         lifts = any(rule.name in forbid.unless for forbid in on_reading)
         secret = lifts or "private" in rule.labels or rule.reach.credentials or rule.descriptor
@@ -156,6 +157,13 @@ async def perform(
             supervisor.storage.remembered.remove(answer)
             told = records.text(answer.workspace), records.text(format_intent(answer.intent))
             supervisor.log.write(records.AnswerForgotten(answer.id, *told), caller.uid)
+        case o.Allow():
+            rules = supervisor.in_force(caller).rules
+            answers = await in_own_thread(lambda: allowing.allow(supervisor.storage.remembered, rules, caller, request))
+            for each in answers:
+                told = records.text(each.workspace), records.text(format_intent(each.intent))
+                supervisor.log.write(records.AnswerRemembered(each.id, *told), caller.uid)
+            return o.Remembered(answers)
         case o.GetTools():
             return o.ToolsInForce(msgspec.to_builtins(supervisor.in_force(caller).rules.all_tools))
         case o.GetRules():

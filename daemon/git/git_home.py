@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 
-from intentcage.daemon.files.findings import HOME, HomeFile
+from intentcage.daemon.files.findings import HomeFile
 from intentcage.daemon.git.git_settings import text_of
 from intentcage.policy.git import config, logins
 from intentcage.policy.git.config import Setting
@@ -57,13 +57,13 @@ class GitHome:
             name = self._names[path] = b".config/git/copy-%d" % len(self._names)
             if len(self._names) <= _MOST_FILES:
                 self.files.append(HomeFile(name, b"".join(self._lines(path)) if is_config else text_of(path)))
-        return HOME + b"/" + self._names[path]
+        return b"~/" + self._names[path]
 
     def _subsection(self, setting: Setting, folder: bytes) -> bytes:
         text = setting.subsection or b""
         if setting.section == b"includeif" and (condition := re.fullmatch(rb"(?s)(gitdir(?:/i)?:)([~.])(/.*)", text)):
             return condition[1] + os.path.realpath(self._home if condition[2] == b"~" else folder) + condition[3]
-        if setting.section == b"url" and (ssh := _OVER_SSH.match(text)):  # no ssh key enters a sandbox
+        if setting.section == b"url" and (ssh := _OVER_SSH.match(text)):  # ssh reaches only known remotes
             return b"https://%s/%s" % (ssh[1] or ssh[2], text[ssh.end() :])
         return logins.without_login(text)
 

@@ -13,6 +13,7 @@ from intentcage.kernel.files import links_and_end, read_small
 from intentcage.policy.git import config, inert, logins
 from intentcage.policy.git.config import Setting
 from intentcage.policy.remotes import on_the_web
+from intentcage.protocol.errands import over_ssh
 
 _MOST = 256
 _RUN_UNASKED = """core.fsmonitor core.editor core.pager core.sshcommand core.askpass credential.helper
@@ -82,21 +83,31 @@ def _authorization(url: bytes, settings: list[Setting]) -> str | None:
     return None
 
 
+def _shown(url: bytes) -> str:
+    return logins.without_login(url).decode(errors="replace")
+
+
+def _rewritten(url: bytes, settings: list[Setting], kind: str) -> bytes | None:
+    short = {each.value: each.subsection or b"" for each in settings if each.kind == kind and each.value}
+    prefix = max(filter(url.startswith, short), key=len, default=b"")
+    return short[prefix] + url[len(prefix) :] if prefix else None
+
+
 def remotes(own: Configs, inherited: list[Setting]) -> tuple[Remote, ...]:
     """Without those that a sandbox added."""
     settings = inherited + own.settings
     added = {url for path in own.files for url in inert.added_remotes(text_of(path))}
-    short = {each.value: each.subsection or b"" for each in settings if each.kind == "url.*.insteadof" and each.value}
     found = []
     for each in own.settings:
         if each.kind in ("remote.*.url", "remote.*.pushurl") and (url := each.value):
             if logins.without_login(url) not in added:
-                if prefix := max(filter(url.startswith, short), key=len, default=b""):
-                    url = short[prefix] + url[len(prefix) :]
-                name, shown = (
-                    text.decode(errors="replace") for text in (each.subsection or b"", logins.without_login(url))
-                )
-                found.append(Remote(name, shown, _authorization(url, settings)))
+                name = (each.subsection or b"").decode(errors="replace")
+                meant = _rewritten(url, settings, "url.*.insteadof") or url
+                spelt = "" if meant == url else _shown(url)
+                found.append(Remote(name, _shown(meant), _authorization(meant, settings), spelt=spelt))
+                if each.kind == "remote.*.url" and (meant := _rewritten(url, settings, "url.*.pushinsteadof") or b""):
+                    login = _authorization(meant, settings)
+                    found.append(Remote(name, _shown(meant), login, spelt=_shown(url), to_push=True))
     return tuple(found[:_MOST])
 
 
@@ -114,11 +125,15 @@ def _beside(remote: str, relative: str) -> str:
 def submodules(tree: bytes, known: tuple[Remote, ...]) -> tuple[Remote, ...]:
     """Only on the host of a known remote, since whoever wrote the repository chose them."""
     hosts = {web.host: remote for remote in known if (web := on_the_web(remote.url))}
+    accounts = {ssh[:2] for remote in known if (ssh := over_ssh(remote.url))}
     first = min(known, key=lambda remote: remote.name != "origin", default=Remote("", ""))
     found = []
     for value in values(config.readable(text_of(tree, b".gitmodules")), "submodule.*.url"):
         url = logins.without_login(value[:2048]).decode(errors="replace")
         url = _beside(first.url, url) if url.startswith(("./", "../")) else url
-        if (web := on_the_web(url)) and web.host in hosts:
-            found.append(Remote("", url, hosts[web.host].authorization, of_submodule=True))
+        ssh = over_ssh(url)
+        if ssh and ssh[:2] in accounts:
+            found.append(Remote("", url, of_submodule=True))
+        elif (web := on_the_web(url)) and web.host in hosts:  # the user's keys are only for a known remote's account
+            found.append(Remote("", web.url, hosts[web.host].authorization, of_submodule=True, spelt=url))
     return tuple(found)

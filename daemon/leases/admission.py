@@ -1,7 +1,7 @@
 """Whether the rules let an intent become a lease, and which of them want a person's yes first. It is pure."""
 
 import contextlib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 
 import msgspec
 from msgspec.structs import replace
@@ -15,7 +15,7 @@ from intentcage.policy.oversight import PRIVATE, UNTRUSTED, WAY_OUT, Combination
 from intentcage.policy.patterns import is_under
 from intentcage.policy.places import Places
 from intentcage.policy.rules import Rules
-from intentcage.protocol.errors import IntentRefused
+from intentcage.protocol.errors import IntentcageError, IntentRefused
 from intentcage.protocol.messages import Intent
 from intentcage.protocol.words import format_intent, printable, shown
 
@@ -132,7 +132,8 @@ class Admission(msgspec.Struct, frozen=True):
                 if not combination.asks:
                     raise RuledOut(combination.rule, _in_words(combination))
                 found[combination.rule] = _in_words(combination)
-        if admitted.asking.by is By.DENIAL:
+        # With `on_use`, the user's word is all that an intent of the mandate waits for, whichever call it is at.
+        if admitted.asking.by is By.DENIAL and not (rule and rule.mandate and self.rules.leases_on_use(rule.name)):
             found[rights.rule] = "it would allow a call that is being held"
         elif rule and rule.approval:
             found[rights.rule] = "its rule requires approval"
@@ -171,6 +172,25 @@ def mandate_of(rules: Rules, places: Places, given: Iterable[Intent], task: str)
             told = printable(f"the mandate cannot have {name[:80]}: {refusal.reason[:1000]}")
             raise IntentRefused(name[:80], refusal.rule, told) from None
     return (*allowed, *mandate.of_task(task))
+
+
+def for_host_ports(rules: Rules, places: Places, servers: Iterable[str]) -> Iterator[Intent]:
+    """The intents by which each command is to reach these, at the call that connects."""
+    fitting = [rule for rule in rules.intents.values() if len(rule.parameters) == len(rule.local_params) == 1]
+    fitting = [rule for rule in fitting if rules.leases_on_use(rule.name)]
+    for server in servers:
+        refusal = Refusal(intents.NO_RULE, "the rules lease no intent with `local` on use")
+        for rule in fitting:
+            params = {key: [server] for key in rule.local_params}
+            try:
+                isolation.check(intents.grant(rules, places, rule.name, params, "", with_command=False), places)
+            except Refusal as problem:
+                refusal = problem
+            else:
+                yield Intent(rule.name, params)
+                break
+        else:
+            raise IntentcageError(printable(f"cannot reach the host's {server[:120]}: {refusal.reason[:1000]}"))
 
 
 def _in_words(combination: Combination) -> str:

@@ -33,7 +33,10 @@ MOST_REMEMBERED = 1024
 MOST_PLACEHOLDERS = 32  # intents that hold for one sandbox
 
 _NO_ANSWER = False, Scope.ONCE, None, False
-_INSTALLS = "a yes also lets the sandbox install from the caller's indexes and publish ports, with the secret in it"
+_INSTALLS = (
+    "a yes also lets the sandbox install from the caller's indexes and publish ports, with the secret in it, "
+    "and reach those of the host's ports that are allowed"
+)
 
 
 class NotApproved(Refusal):
@@ -131,12 +134,12 @@ class SandboxApprovals:
 
     def keep_placeholders(self, intent: Intent) -> None:
         self.drop_placeholders(intent)
-        self.placeholders[format_intent(_bare(intent))] = _bare(intent)
+        self.placeholders[format_intent(bare(intent))] = bare(intent)
         if len(self.placeholders) > MOST_PLACEHOLDERS:
             del self.placeholders[next(iter(self.placeholders))]
 
     def drop_placeholders(self, intent: Intent) -> None:
-        self.placeholders.pop(format_intent(_bare(intent)), None)
+        self.placeholders.pop(format_intent(bare(intent)), None)
 
     def standing_answers(self) -> list[RememberedAnswer]:
         """Those for the workspace, the oldest first. It reads the disk."""
@@ -279,7 +282,7 @@ class SandboxApprovals:
                     request.id,
                     request.uid,
                     request.workspace,
-                    _bare(asking.intent),
+                    bare(asking.intent),
                     reply.uid,
                     time.time(),
                     reply.allowed,
@@ -305,7 +308,7 @@ def _key(checked: Admitted, questions: Mapping[str, str]) -> tuple[Rights, froze
     return replace(checked.rights, why="", ttl=0), frozenset(questions)
 
 
-def _bare(intent: Intent) -> Intent:
+def bare(intent: Intent) -> Intent:
     params = {key: values for key, values in (intent.params or {}).items() if key not in ("why", "ttl")}
     return Intent(intent.name, params)
 
@@ -313,7 +316,7 @@ def _bare(intent: Intent) -> Intent:
 def _nobody_there(checked: Admitted, questions: Mapping[str, str]) -> Unanswered:
     remedy = "Run at a terminal, pass approve= to sandbox(), or use a daemon and `intentcage approvals`."
     if list(questions) == [MANDATE]:
-        words = format_intent(_bare(checked.asking.intent))
+        words = format_intent(bare(checked.asking.intent))
         how = f"--mandate {shlex.quote(words)}, or mandate=[{words!r}]"
         remedy = f"Only the user can allow it, where the sandbox is made: {how}."
     reason = "; ".join(questions.values())

@@ -83,6 +83,7 @@ class Leases:
         self.live: dict[str, Lease] = {}  # until the end is confirmed
         self.ended: dict[str, LeaseEnd] = {}
         self.labels: frozenset[str] = frozenset()
+        self.standing: list[messages.Intent] = []  # of the mandate, those that every command gets on use
         log.on_failure = self._end_unlogged
 
     def _end_unlogged(self, failure: OSError) -> None:
@@ -168,11 +169,12 @@ class Leases:
         """What a command can get on use."""
         kept = [as_allowed(each) for each in self._approvals.placeholders.values()]
         if not inferred:
-            return kept_offers(self.rules, kept)
+            ports = (as_allowed(each) for each in self.standing if self.rules.leases_on_use(each.name))
+            return *kept_offers(self.rules, kept), *(Offer.of(*each) for each in ports)
         standing = await in_own_thread(self._approvals.standing_answers)
         kept += [as_allowed(each.instead) for each in standing if each.instead]
         allowed = [as_allowed(each.intent) for each in standing if each.allowed]
-        return offers(self.rules, [*self._admission.mandate, *allowed], kept)
+        return offers(self.rules, self.places, [*self._admission.mandate, *allowed], kept)
 
     def needs_user(self, intent: messages.Intent) -> bool:
         return self._admission.needs_user(intent)

@@ -16,7 +16,7 @@ from intentcage.protocol.words import format_intent
 _LONGEST_TARGET = 4096
 _JUDGED = ("read", "agent_intents", "isolation", "images", "level", "hosts")
 _UNSEEN: dict[str, Callable[[IntentRule], object]] = {
-    "requests": lambda rule: (rule.reach.requests, rule.remotes),
+    "requests": lambda rule: (rule.reach.requests, rule.remotes, rule.forge),
     "credentials": lambda rule: rule.reach.credentials,
     "publish": lambda rule: rule.reach.publish,
     "limits": lambda rule: rule.limits,

@@ -28,12 +28,15 @@ from intentcage.daemon.linux.shared import Shared
 from intentcage.daemon.linux.tracer_link import TracerProcess
 from intentcage.daemon.linux.tree import plan
 from intentcage.daemon.linux.tree.counting import count_files
+from intentcage.daemon.linux.tree.host_view import LinuxHostView
 from intentcage.daemon.sandbox.backend import CommandExited, Description, Event
 from intentcage.daemon.settings import InForce
 from intentcage.daemon.threads import in_own_thread
 from intentcage.kernel import processes
 from intentcage.policy.decide import decides_reads
+from intentcage.policy.intents import Rights
 from intentcage.policy.isolation import floor_under
+from intentcage.policy.network import Reach
 from intentcage.policy.patterns import Pattern
 from intentcage.policy.places import Places
 from intentcage.protocol import messages
@@ -91,6 +94,7 @@ class LinuxBackend:
             network=self._network,
             keeper=keeper,
         )
+        self.host = LinuxHostView(trees.caller, trees.view, blank.root)
         self.disk = Footprint(trees, self._holdings, self._tracing.turn)
 
     @property
@@ -129,6 +133,7 @@ class LinuxBackend:
 
     async def set_rules(self, in_force: InForce, places: Places) -> None:
         self._network.set_rules(in_force)
+        self._furnishing.trees.packed = in_force.packed
         if (in_force.rules.digest, places) == (self._rules.digest, self.places):
             return
         self._shared.cgroup.check(in_force.rules)
@@ -173,7 +178,19 @@ class LinuxBackend:
             self._tracer,
         )
 
+    async def _guard(self, rights: Rights) -> None:
+        """The broker must know the forbids of a folder before any lease reaches it."""
+        before = self.places
+        try:
+            await in_own_thread(lambda: self._furnishing.trees.guard(rights))
+        finally:
+            if self.places is not before:
+                with trio.CancelScope(shield=True), self._life.failing_closed():
+                    await self._blank.broker.wait(await self.send_rules())
+
     async def prepare(self, id: str, admitted: Admitted) -> LinuxGrant:
+        if admitted.rights.outside:
+            await self._guard(admitted.rights)
         return await LinuxGrant.prepare(id, admitted, self._for_grants)
 
     async def apply_leases(self) -> None:
@@ -193,9 +210,7 @@ class LinuxBackend:
         await self._effects.refresh(ask)
 
     async def connect_socket(self, ask: broker.ConnectSocket) -> None:
-        leased = [
-            path for held in self._holdings.granting() if held.id == ask.lease for path in held.rights.reach.sockets
-        ]
+        leased = next((held.rights.reach for held in self._holdings.granting() if held.id == ask.lease), Reach())
         await self._network.connect_socket(ask, leased)
 
     async def freeze(self) -> None:
@@ -250,6 +265,7 @@ class LinuxBackend:
 
     async def aclose(self) -> None:
         try:
+            self._furnishing.remotes.errands.close()
             await self._network.aclose()
             self._tracer.kill()  # it dies while the keeper finishes
             await self._keeper.aclose()

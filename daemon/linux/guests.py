@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from intentcage.broker.messages import RUN
 from intentcage.daemon.linux.process.start import Launch
 from intentcage.daemon.linux.tree import layout, plan
-from intentcage.daemon.linux.tree.host_trees import HostTrees, outermost
+from intentcage.daemon.linux.tree.host_trees import HostTrees
 from intentcage.daemon.linux.tree.image_layer import FOR_A_GUEST, OURS, ImageLayer
 from intentcage.daemon.linux.tree.layout import AttachImage, AttachTree, Folder, LayoutStep, Symlink
 from intentcage.daemon.stores.systems.system import KVM, System, guest_memory, hold
@@ -19,7 +19,7 @@ from intentcage.daemon.stores.user_folders import UserFolders
 from intentcage.kernel import mounts
 from intentcage.kernel.files import closing
 from intentcage.policy import hosts
-from intentcage.policy.patterns import is_under
+from intentcage.policy.patterns import is_under, outermost
 from intentcage.policy.places import Layer, Places
 from intentcage.policy.rules import Access, Rules
 from intentcage.protocol.errors import IntentcageError
@@ -38,7 +38,13 @@ class Guests:
     """Made in a thread of its own. `before` and `after` are the steps around those for the host's trees."""
 
     def __init__(
-        self, stack: contextlib.ExitStack, folders: UserFolders, trees: HostTrees, rules: Rules, system: System
+        self,
+        stack: contextlib.ExitStack,
+        folders: UserFolders,
+        trees: HostTrees,
+        rules: Rules,
+        system: System,
+        user: plan.User,
     ) -> None:
         self.system = system
         self.before: list[LayoutStep] = []
@@ -48,14 +54,14 @@ class Guests:
         self._stack = stack
         self._trees = trees
         self._shared: list[bytes] = []
-        self._changing = outermost([trees.places.workspace, *layout.SCRATCH, *trees.places.git, *trees.places.caches])
+        self._changing = outermost([*trees.places.workspaces, *layout.SCRATCH, *trees.places.git, *trees.places.caches])
         kit = (KIT,) if system.kit else ()
         trees.set_places(replace(trees.places, isolation=system.isolation, trees=(*trees.places.trees, *kit)))
         if system.image or system.kit:
             with folders.folder_of(trees.caller) as users:
                 if system.image:
                     with layout.doing("mount the image"):
-                        self._add_image(hold(stack, users, system.image.folder), rules)
+                        self._add_image(hold(stack, users, system.image.folder), rules, user)
                 if system.kit:
                     self._attach(KIT, trees.identity.clone(hold(stack, users, system.kit.folder), layout.HOST_TREE)[0])
         if system.kit and system.kit.accelerator == KVM:
@@ -65,14 +71,14 @@ class Guests:
         self.after.append(AttachTree(path, self._stack.enter_context(closing(tree))))
         return tree
 
-    def _add_image(self, image: int, rules: Rules) -> None:
+    def _add_image(self, image: int, rules: Rules, user: plan.User) -> None:
         trees = self._trees
         places = trees.places
         top = b"" if hides_host(self.system) else FOR_A_GUEST
         layer = trees.layer = ImageLayer(self._stack, trees.identity, image, rules.floor.disk, top)
         if not layer.is_writable:
             self.warnings.append("the image cannot be changed, since a file system here has no idmapped mounts")
-        layer.replace(plan.names(trees.identity.ids))
+        layer.replace(plan.names(trees.identity.ids, user))
         self.before = layer.steps([places.bind(pattern).prefix for pattern, _ in rules.outside()])
         tops = tuple(step.path for step in self.before if isinstance(step, AttachImage))
         self._shared = outermost([*trees.trees, *layout.SCRATCH, *places.caches, RUN])

@@ -106,7 +106,6 @@ class KeeperLink:
                 self._name,
                 self._session,
                 unusable,
-                list(self._trees.work_trees.values()),
             )
             await child.send(setup, fds)
             await self.set_rules(self._rules)
@@ -114,7 +113,8 @@ class KeeperLink:
 
     async def set_rules(self, rules: HistoryRules) -> None:
         self._rules = rules
-        await self._send(orders.SetLimits(rules.bound(self._trees.places.bind_all)))
+        trees = self._trees
+        await self._send(orders.SetLimits(rules.bound(trees.places.bind_all), list(trees.work_trees.values())))
 
     async def watch(self, lease: str, rights: Rights, command: str | None, roots: Mapping[bytes, int]) -> None:
         """Before the broker hears of a lease. A staged sandbox changes nothing of the host's."""

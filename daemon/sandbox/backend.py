@@ -113,7 +113,28 @@ class Disk(Protocol):
         """The bytes of the leased files that have changed since the sandbox began. Raises OSError."""
 
 
+class OnHost(msgspec.Struct, frozen=True):
+    asked: bytes
+    path: bytes  # with no symbolic link
+    is_folder: bool
+    project: bytes | None  # the nearest folder at or above it that looks like a project's top
+
+
+class HostView(Protocol):
+    """The host, as far as the caller can see it. For a thread of its own."""
+
+    def find(self, path: bytes) -> OnHost | None:
+        """A file or a folder that the host has there, if the sandbox has none."""
+
+    def has_socket(self, path: bytes) -> bool: ...
+
+    def listens(self, port: int) -> bool: ...
+
+
 class Backend(Protocol):
+    @property
+    def host(self) -> HostView: ...
+
     @property
     def description(self) -> Description: ...
 

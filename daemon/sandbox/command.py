@@ -24,6 +24,7 @@ from intentcage.protocol.messages import (
     Fate,
     Holder,
     Intent,
+    Lack,
     LeaseEnd,
     Outcome,
     Spawn,
@@ -36,7 +37,7 @@ MOST_LEASE_ENDS = 1000
 _SHOWN_WORDS = 64
 _SHOWN_TEXT = 4096
 _MOST_STARTUP_FILES = 100
-_MOST_SOUGHT = 32
+_MOST_PLACEHOLDERS = 32
 _MOST_EXPIRED = 32
 _MOST_NAMED = 8
 
@@ -71,7 +72,7 @@ class Command:
         self.refused: dict[str, str] = {}  # the intents that its held calls did not get, each with why, in a sentence
         self.on_use = False
         self.began_on_use = False
-        self.kept: tuple[Offer, ...] = ()  # the placeholders that it gets on use even so
+        self.kept: tuple[Offer, ...] = ()  # the placeholders and the host's ports that it gets on use even so
         self.may_ask = True  # on use. One no is enough for a program that opens every file
         self._placeholders: dict[str, None] = {}
         self.used: dict[Offer, str | None] = {}  # what its calls have asked for, each with its lease
@@ -84,7 +85,9 @@ class Command:
         self.still_running: list[str] = []
         self.background: list[str] = []
         self._startup_files: dict[str, None] = {}
-        self.sought: list[bytes] = []
+        self.missed: list[bytes] = []
+        self.lacks: list[Lack] = []
+        self.leased: set[bytes] = set()  # where the paths of its leases with `outside` begin
         self.notes: list[str] = []
         self.floor_calls = 0
         self.slow_calls = 0
@@ -131,7 +134,7 @@ class Command:
                 self._startup_files[os.fsdecode(path)] = None
 
     def add_placeholders(self, path: str) -> None:
-        if len(self._placeholders) < _MOST_SOUGHT:
+        if len(self._placeholders) < _MOST_PLACEHOLDERS:
             self._placeholders[path[:_SHOWN_TEXT]] = None
 
     def _note_on_placeholders(self) -> list[str]:
@@ -147,9 +150,6 @@ class Command:
         self._placeholders.clear()
         return taken
 
-    def add_sought(self, path: bytes) -> None:
-        self.sought = [*self.sought[1 - _MOST_SOUGHT :], path[:_SHOWN_TEXT]]
-
     def _worth_telling(self) -> list[Denial]:
         """If it has failed and nothing else was denied, then what seemed minor was not."""
         major, minor = (list(self._denials[each].values()) for each in (False, True))
@@ -164,6 +164,8 @@ class Command:
         return [*taken[False].values(), *taken[True].values()]
 
     def add_lease(self, lease: Lease) -> None:
+        if lease.rights.outside and len(self.leased) < MOST_LEASE_ENDS:
+            self.leased.update(pattern.prefix for pattern in lease.rights.read + lease.rights.write)
         if lease.rights.write and not lease.rights.on_use:
             self.named = [*self.named[1 - MOST_LEASE_ENDS :], lease.rights]
 
@@ -207,4 +209,5 @@ class Command:
             unforeseen=self.unforeseen,
             selector=self.selector,
             background=self.background,
+            lacks=self.lacks,
         )

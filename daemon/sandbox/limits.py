@@ -9,7 +9,6 @@ import trio
 from intentcage.daemon.leases.lease import Lease
 from intentcage.daemon.leases.leases import Leases
 from intentcage.daemon.life import Life
-from intentcage.daemon.sandbox import absences
 from intentcage.daemon.sandbox.backend import Backend
 from intentcage.daemon.sandbox.cache_watch import CacheWatch
 from intentcage.daemon.sandbox.command import Command
@@ -42,7 +41,6 @@ class _Start:
 class LimitWatch:
     def __init__(self, life: Life, backend: Backend, commands: Commands, leases: Leases, rules: Rules) -> None:
         floor = rules.floor
-        self._outside = [pattern for pattern, _ in rules.outside()]
         self._life = life
         self._backend = backend
         self._commands = commands
@@ -54,7 +52,6 @@ class LimitWatch:
 
     def set_rules(self, rules: Rules) -> None:
         floor = self._floor = rules.floor
-        self._outside = [pattern for pattern, _ in rules.outside()]
         self._written.set_limit(floor.written)
         self.caches.floor = floor
 
@@ -120,12 +117,6 @@ class LimitWatch:
             command.limits.append(
                 f"the sandbox's disk of {format_size(self._floor.disk)} for /tmp, /var/tmp, /dev/shm and the home "
                 "folder is full. Remove files there or, to allow more, raise sandbox.disk"
-            )
-        if outcome.exit_code and not command.killed:
-            places = self._backend.places
-            leasable = [places.bind(pattern).prefix for pattern in self._outside]
-            command.notes = absences.notes(
-                command.argv, os.path.join(places.workspace, command.cwd), places, leasable, command.sought
             )
         if command.timed_out and command.killed:
             command.limits.append(command.killed)

@@ -12,7 +12,7 @@ import trio
 from intentcage.broker import messages as broker
 from intentcage.daemon.caller import Caller, Waiting
 from intentcage.daemon.leases import trial
-from intentcage.daemon.leases.admission import Admission, mandate_of
+from intentcage.daemon.leases.admission import Admission, for_host_ports, mandate_of
 from intentcage.daemon.leases.approval_queue import ApprovalQueue
 from intentcage.daemon.leases.approvals import Asker, SandboxApprovals
 from intentcage.daemon.leases.asking import Asking
@@ -103,6 +103,7 @@ class Sandbox:
         )
         self.commands = Commands(life, log)
         self.leases = Leases(life, log, admission, approvals, backend.prepare, hooks, on_trial)
+        self.leases.standing = list(for_host_ports(rules, backend.places, request.host_ports or ()))
         self.limits: LimitWatch = LimitWatch(life, backend, self.commands, self.leases, rules)
         self.freezer = Freezer(life, backend)
         self.spawner = Spawner(life, log, backend, self.commands, self.leases, approvals, self.limits)
@@ -154,6 +155,7 @@ class Sandbox:
                 self.commands.on_exit(event)
             case broker.CommandGone() if command := self.commands.all.get(event.command):
                 command.count_calls(event.floor_calls, event.slow_calls)
+                command.missed = event.missed
                 self.life.start_soon(self.commands.let_go, command)
             case broker.Overdue():
                 intent = printable(event.intent[:80])
@@ -161,10 +163,7 @@ class Sandbox:
                     IntentcageError(f"the daemon hung, and did not end the lease for {intent} on time"), foremost=True
                 )
             case broker.Sought():
-                if command := self.commands.all.get(event.command):
-                    command.add_sought(event.path)
-                if event.is_a_sign:
-                    self._alerts.sought(event.path)
+                self._alerts.sought(event.path)
             case broker.Ask():
                 self._questions.take(event)
 
@@ -228,6 +227,7 @@ def _record_of_start(sandbox: Sandbox) -> records.SandboxStarted:
         accelerator=system.kit.accelerator if system.kit else None,
         image=system.reference,
         image_digest=system.digest,
+        added=[records.text(each.spelt) for each in backend.places.beside],
     )
 
 
@@ -239,9 +239,10 @@ def _begin_trial(log: SandboxLog, rules: Rules, tried: OnTrial, system: System) 
 
 
 async def mandate_for(rules: Rules, places: Places, request: messages.CreateSandbox) -> tuple[Allowed, ...]:
-    if not request.mandate and not request.task:
+    given = [*(request.mandate or ()), *for_host_ports(rules, places, request.host_ports or ())]
+    if not given and not request.task:
         return ()
-    return await in_own_thread(lambda: mandate_of(rules, places, request.mandate or (), request.task or ""))
+    return await in_own_thread(lambda: mandate_of(rules, places, given, request.task or ""))
 
 
 async def run_sandbox(

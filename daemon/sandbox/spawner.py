@@ -3,20 +3,22 @@
 import contextlib
 import itertools
 import math
+import os
 from collections.abc import Callable, Sequence
 
 import trio
 from msgspec.structs import replace
 
+from intentcage.broker.messages import Offer
 from intentcage.daemon.caller import Waiting
 from intentcage.daemon.leases.approvals import SandboxApprovals
-from intentcage.daemon.leases.asking import Admitted, Asking, without_secrets
+from intentcage.daemon.leases.asking import Admitted, Asking, By, without_secrets
 from intentcage.daemon.leases.lease import Lease
 from intentcage.daemon.leases.leases import Leases
 from intentcage.daemon.leases.offers import ON_USE_SECONDS
 from intentcage.daemon.life import Life
 from intentcage.daemon.log.log import SandboxLog
-from intentcage.daemon.sandbox import unforeseen
+from intentcage.daemon.sandbox import absences, unforeseen
 from intentcage.daemon.sandbox.backend import Backend
 from intentcage.daemon.sandbox.carried import Carriers
 from intentcage.daemon.sandbox.command import Command, shortened
@@ -25,8 +27,9 @@ from intentcage.daemon.sandbox.limits import LimitWatch
 from intentcage.daemon.sandbox.shells import Shells, Step
 from intentcage.daemon.threads import in_own_thread
 from intentcage.kernel import clock
-from intentcage.policy.intents import Rights
+from intentcage.policy.patterns import is_under
 from intentcage.protocol import messages
+from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.log import records
 from intentcage.protocol.messages import Cause, Inference
 from intentcage.protocol.redaction import redacted_words
@@ -78,6 +81,7 @@ class Spawner:
         self._numbers = itertools.count(1)
         self.carriers = Carriers(life)
         self.shells = Shells()
+        self._absences = absences.Absences()
 
     async def spawn(
         self, request: messages.Spawn, fds: Sequence[int], outer: contextlib.ExitStack, waiting: Waiting
@@ -160,6 +164,7 @@ class Spawner:
             await grant()
             offers = () if command.only_declared else await self._leases.offers(inferred=command.on_use)
             self._limits.caches.lasts |= any(self._leases.rules.intents[each.intent].cache for each in offers)
+            leases += await self._lease_outside(command, offers)
             await command.processes.hold()
             command.kept = () if command.on_use else offers
             command.began_on_use = command.on_use = command.on_use and bool(offers)
@@ -176,10 +181,48 @@ class Spawner:
             )
         return ends
 
+    async def _lease_outside(self, command: Command, offers: Sequence[Offer]) -> list[Lease]:
+        """Needs `life.working()`. No call is trapped at which a program finds a folder missing, so it comes first."""
+        leases = []
+        for offer in (each for each in offers if self._leases.rules.intents[each.intent].outside):
+            intent = messages.Intent(offer.intent, {key: list(values) for key, values in offer.params})
+            asking = Asking(intent, command.id, by=By.USE, argv=command.argv, trace=command.trace)
+            with contextlib.suppress(IntentcageError):  # the log has a refusal, and the command may not need it
+                (admitted,) = await self._leases.admit([asking], contextlib.nullcontext, with_command=True)
+                leases.append(lease := await self._leases.grant(admitted))
+                command.used[offer] = lease.id
+        return leases
+
+    def _on_the_line(self, command: Command) -> list[bytes]:
+        places = self._backend.places
+        return absences.on_the_line(command.argv, os.path.join(places.workspace, command.cwd), places.inner_home)
+
+    async def _explain_absences(self, command: Command) -> None:
+        rules = self._leases.rules
+        places = self._backend.places
+        leased = [*command.leased, *(places.bind(pattern).prefix for pattern, _ in rules.outside())]
+
+        def unleased(targets: list[bytes]) -> list[bytes]:
+            return [each for each in targets if not any(is_under(each, path) for path in leased)]
+
+        named = unleased([path for path in self._on_the_line(command) if not places.tree_of(path)])
+        if (sought := unleased(command.missed)) or named:
+            found = await in_own_thread(lambda: self._absences.notes(rules, places, self._backend.host, named, sought))
+            command.notes = list(found)
+            lacks = ((note, intents) for note, intents in found.items() if intents)
+            command.lacks = [messages.Lack(note, some, self._leases.needs_user(some[0])) for note, some in lacks]
+
     async def set_on_use(self, command: Command, *, on: bool) -> messages.Unforeseen:
         command.on_use = on and not command.only_declared and not command.exited.is_set()
-        await command.processes.offer(await self._leases.offers(inferred=True) if command.on_use else command.kept)
+        await command.processes.offer(
+            offers := await self._leases.offers(inferred=True) if command.on_use else command.kept
+        )
         if command.on_use:
+            async with self._life.working():
+                outside = await self._lease_outside(command, [each for each in offers if each not in command.used])
+                self._leases.put_in_place(outside)
+                for lease in outside:
+                    await lease.grant.show()
             return messages.Unforeseen([], [])
         leases = [each for each in self._leases.live.values() if each.command == command.id and each.rights.on_use]
         writing = [each.id for each in leases if each.rights.write]
@@ -188,19 +231,19 @@ class Spawner:
         if any(each.rights.placeholders for each in self._leases.granting()):
             await self._backend.flush(command.id)
         changes = (await command.processes.changes(writing))[0] if writing else []
-        paths = (await self._judged(changes, command.named))[1] if changes else []
+        paths = (await self._judged(changes, command))[1] if changes else []
         command.named = [each.rights for each in self._leases.granting() if each.covers(command.id)]
         return messages.Unforeseen(paths, [f"{self._life.id}/{id}" for id in writing if paths], command.take_notes())
 
     async def _judged(
-        self, changes: list[messages.ChangedPath], named: list[Rights]
+        self, changes: list[messages.ChangedPath], command: Command
     ) -> tuple[list[messages.ChangedPath], list[str]]:
         """The changes with `foreseen`, and those paths among the others that are worth naming."""
         places = self._backend.places
         history = self._leases.rules.history
 
         def work() -> tuple[list[messages.ChangedPath], list[str]]:
-            marked = unforeseen.marked(changes, named, places)
+            marked = unforeseen.marked(changes, command.named, self._on_the_line(command), places)
             return marked, unforeseen.worth_naming(marked, history, places)
 
         return await in_own_thread(work)
@@ -286,11 +329,14 @@ class Spawner:
         if not command.gone:
             counted = await self._backend.flush(command.id)
             command.count_calls(counted.count, counted.slow_calls)
+            command.missed = counted.missed or command.missed
         command.changes, command.changes_omitted = await command.processes.changes()
         if command.changes and any(command.used.values()):
-            command.changes, command.unforeseen = await self._judged(command.changes, command.named)
+            command.changes, command.unforeseen = await self._judged(command.changes, command)
         command.check_for_late_calls()
         await self._limits.explain(command)
+        if command.outcome().exit_code and not command.killed:
+            await self._explain_absences(command)
         self._log.write(
             records.CommandEnded(
                 command=command.id,

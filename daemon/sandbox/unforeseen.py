@@ -9,6 +9,7 @@ from intentcage.policy.history import HistoryRules
 from intentcage.policy.intents import Rights
 from intentcage.policy.leases import LeaseScope, Subject
 from intentcage.policy.matcher import Matcher
+from intentcage.policy.patterns import is_under
 from intentcage.policy.places import Places
 from intentcage.policy.rules import Access
 from intentcage.protocol.messages import ChangedPath
@@ -18,12 +19,18 @@ def _absolute(places: Places, path: str) -> bytes:
     return os.path.normpath(os.path.join(places.workspace, os.fsencode(path)))
 
 
-def marked(changes: Sequence[ChangedPath], named: Sequence[Rights], places: Places) -> list[ChangedPath]:
-    """`named` are the rights of the command's other leases."""
+def marked(
+    changes: Sequence[ChangedPath], named: Sequence[Rights], spelt: Sequence[bytes], places: Places
+) -> list[ChangedPath]:
+    """`named` are the rights of the command's other leases. Of the paths that its line has `spelt`, those outside the
+    workspace count too, since no intent is inferred for them."""
+    outside = [path for path in spelt if not is_under(path, places.workspace) and path not in places.projects]
     scopes = [LeaseScope("", rights, 0) for rights in named]
 
     def is_foreseen(path: bytes) -> bool:
         subjects = (Subject.FILE, Subject.NEW | Subject.FOLDER)
+        if any(is_under(path, each) and not is_under(places.workspace, each) for each in outside):
+            return True
         return any(scope.cover(Access.WRITE, path, subject) for scope in scopes for subject in subjects)
 
     return [

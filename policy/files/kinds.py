@@ -10,7 +10,7 @@ from intentcage.policy import hosts, isolation, ports
 from intentcage.policy.files import spelling, values
 from intentcage.policy.files.document import flag, number, one_of, string
 from intentcage.policy.keys import Kind
-from intentcage.policy.network import Level
+from intentcage.policy.network import Level, Operation
 from intentcage.policy.oversight import LABELS, Notice, Response
 from intentcage.policy.rules import CAPABILITIES, LEASED_CAPABILITIES, Access, Group
 from intentcage.protocol.messages import Isolation
@@ -110,6 +110,8 @@ FORMS = {
     Kind.SERVERS: _list(values.server, lambda server: hosts.join(*server)),
     Kind.PORTS: _list(ports.published, lambda pair: f"{pair[0]}:{pair[1]}"),
     Kind.METHODS: _set(lambda text: one_of(METHODS)(text.upper())),
+    Kind.OPERATIONS: _choices(Operation),
+    Kind.LOCAL: _list(str),
     Kind.URL_PATHS: _list(values.url_path),
     Kind.GROUPS_OF_CALLS: _choices(Group),
     Kind.CAPABILITIES: _set(values.capability(CAPABILITIES), examples=list(CAPABILITIES)),

@@ -8,6 +8,7 @@ from importlib import resources
 from msgspec.structs import replace
 
 from intentcage.policy import hosts, ports
+from intentcage.policy.beyond import forges, local
 from intentcage.policy.files import examples, load_network, load_oversight, load_tools, spelling, structs
 from intentcage.policy.files.document import Document, Table, flag, one_of
 from intentcage.policy.files.kinds import PROFILES
@@ -152,6 +153,8 @@ def _intent(name: str, table: Table) -> IntentRule:
     params = {}
     host_params = {}
     port_params = {}
+    local_params = {}
+    reached = table.each("local", str)
     publishing = [text[1:-1] for text in table.each("publish", str) if text.startswith("{") and text.endswith("}")]
     for key, entry in table.tables("params"):
         entry.only("within")
@@ -161,6 +164,8 @@ def _intent(name: str, table: Table) -> IntentRule:
             host_params[key] = entry.each("within", hosts.parse)
         elif key in publishing:
             port_params[key] = entry.each("within", ports.span)
+        elif f"{{{key}}}" in reached:
+            local_params[key] = entry.each("within", local.ceiling)
         else:
             params[key] = PathParameter(entry.each("within", spelling.pattern))
         if entry.sound("within") and not entry.each("within", str):
@@ -176,16 +181,24 @@ def _intent(name: str, table: Table) -> IntentRule:
                 table.complain(key, f"{each.host} is not a host that `connect` reaches. {close}")
     rule = IntentRule(name=name, params=params, reach=reach, ttl=0, max_ttl=0)
     rule = replace(rule, host_params=host_params, port_params=port_params, uses_indexes=INDEXES in braced)
+    rule = replace(rule, local_params=local_params)
     template = spelling.template(params if table.sound("params") else None)
 
     def fixed_port(text: str) -> tuple[int, int] | None:
         return None if text[1:-1] in port_params else ports.published(text)
 
-    rule = structs.read(table, rule, *other_keys, parsers={Kind.TEMPLATES: template, Kind.PORTS: fixed_port})
+    def server(text: str) -> str:
+        return text if text.startswith("{") and text[1:-1] in local_params else local.spelt(local.parse(text))
+
+    parsers: structs.Parsers = {Kind.TEMPLATES: template, Kind.PORTS: fixed_port, Kind.LOCAL: server}
+    rule = structs.read(table, rule, *other_keys, parsers=parsers)
     rule = replace(rule, reach=replace(rule.reach, publish=tuple(filter(None, rule.reach.publish))))
     if rule.remotes not in ("", PULL, PUSH):
         table.complain("remotes", f'must be "{PULL}" or "{PUSH}"')
-    others = rule.read, rule.write, rule.exec, rule.has_network, rule.calls, rule.capabilities, rule.descriptor
+    if rule.forge not in ("", forges.READ, forges.WRITE):
+        table.complain("forge", f'must be "{forges.READ}" or "{forges.WRITE}"')
+    reaches = rule.has_network or rule.signs
+    others = rule.read, rule.write, rule.exec, reaches, rule.calls, rule.capabilities, rule.descriptor
     if rule.placeholders and (any(others) or rule.limits != Limits()):
         table.complain("placeholders", "holds for the whole sandbox, so its intent may grant nothing else.")
     if rule.ask_on_use and (any(others[1:]) or not rule.read or not (rule.mandate or rule.approval)):

@@ -34,6 +34,10 @@ def _require_host(table: Table) -> None:
 def _requests(table: Table) -> RequestRule:
     rule = structs.read(table, RequestRule(_NO_HOST, frozenset(METHODS)))
     _require_host(table)
+    if rule.graphql and "methods" not in table:
+        rule = replace(rule, methods=frozenset({"POST"}))
+    elif rule.graphql and rule.methods != {"POST"}:
+        table.complain("methods", 'must be ["POST"] beside `graphql`, since the operations are read from the body')
     if rule.host.ports == hosts.WEB_PORTS:  # a rule that narrows must not leave another port of that host wide open
         return replace(rule, host=HostPattern(rule.host.name, rule.host.network, hosts.parse("*:*").ports))
     return rule

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from intentcage.policy.beyond import forges
 from intentcage.policy.files import load, load_tools
 from intentcage.policy.files.document import NAME
 from intentcage.policy.files.kinds import Schema
@@ -79,6 +80,7 @@ def _intent() -> Schema:
         params=_named(parameter),
         connect=_list("HOST:PORT, unix:PATH, {parameter} or {indexes}."),
         remotes={**properties(IntentRule)["remotes"], "enum": [PULL, PUSH]},
+        forge={**properties(IntentRule)["forge"], "enum": [forges.READ, forges.WRITE]},
         requests=_named(_struct("The only HTTP requests that a host may be sent.", RequestRule, "host")),
         credentials=_named(_struct("A secret that the relay adds to requests.", Credential, "host")),
     )

@@ -24,6 +24,9 @@ _RIGHTS = (
     "exec",
     "placeholders",
     "remotes",
+    "forge",
+    "signs",
+    "local",
     "connect",
     "publish",
     "calls",
@@ -77,6 +80,7 @@ def _intent_entries(rule: IntentRule) -> dict[str, Value]:
         **{f"params.{key}.within": list(map(spelt, parameter.within)) for key, parameter in rule.params.items()},
         **{f"params.{key}.within": list(map(str, within)) for key, within in rule.host_params.items()},
         **{f"params.{key}.within": list(map(ports.spelt, within)) for key, within in rule.port_params.items()},
+        **{f"params.{key}.within": list(within) for key, within in rule.local_params.items()},
         **{key: entries.pop(key) for key in ("read", "write", "exec")},
         "connect": _connect(rule) or None,
         **entries,
@@ -86,7 +90,10 @@ def _intent_entries(rule: IntentRule) -> dict[str, Value]:
 def rights(rule: IntentRule) -> dict[str, list[str]]:
     """What an intent's rule grants, under the keys and in the spelling of a rules file."""
     granted = {key: value for key, value in _intent_entries(rule).items() if key in _RIGHTS and value}
-    return {key: value if isinstance(value, list) else [str(value)] for key, value in granted.items()}
+    return {
+        key: value if isinstance(value, list) else [str(value).lower() if value is True else str(value)]
+        for key, value in granted.items()
+    }
 
 
 def intent(rule: IntentRule) -> Iterator[str]:

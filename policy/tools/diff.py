@@ -49,15 +49,17 @@ def _ways(**named: str) -> dict[str, _Way]:
 
 _WAYS = _ways(
     more="""memory cpus processes disk written cache image_size fuel capabilities agent_intents calls descriptor ttl
-        max_ttl ask_on_denial on_use ask_on_use remotes publish publish_to_everyone level authorities largest
-        uids gids count""",
-    less="strict never_on_use without fresh_home mandate approval labels keep size within then",
+        max_ttl ask_on_denial on_use ask_on_use remotes forge signs local covered_by publish publish_to_everyone level
+        authorities largest uids gids count""",
+    less="strict never_on_use without outside fresh_home mandate approval labels keep size within then",
     cap="cpu_time max_sent leases time sandboxes requests",
     neither="about timeout",
     own="for_tools read write exec placeholders without_labels hosts private skip outputs isolation images",
 )
 _RANKS: Mapping[Any, int] = {
-    choice: rank for ordered in (("", "pull", "push"), Level, Response) for rank, choice in enumerate(ordered)
+    choice: rank
+    for ordered in (("", "pull", "push"), ("", "read", "write"), Level, Response)
+    for rank, choice in enumerate(ordered)
 }
 
 
@@ -81,11 +83,12 @@ def _templates(new: Iterable[Template], old: Iterable[Template]) -> list[str]:
 
 def _is_for_the_same(outer: RequestRule, inner: RequestRule) -> bool:
     paths = _beyond(inner.paths, outer.paths, patterns.contains)
-    return outer.host.contains(inner.host) and inner.methods <= outer.methods and not paths
+    operations = not outer.graphql or (bool(inner.graphql) and inner.graphql <= outer.graphql)
+    return outer.host.contains(inner.host) and inner.methods <= outer.methods and operations and not paths
 
 
 def _request(rule: RequestRule) -> str:
-    return f"{'|'.join(sorted(rule.methods))} {rule.host} {' '.join(map(str, rule.paths))}"
+    return " ".join(["|".join(sorted(rule.methods)), str(rule.host), *map(str, rule.paths), *sorted(rule.graphql)])
 
 
 def _loopholes(forbid: Forbid, beyond: Forbid) -> dict[str, list[str]]:
@@ -224,6 +227,8 @@ class _Gains:
         for key, spans in b.port_params.items():
             more = _beyond(spans, a.port_params.get(key, ()), lambda x, y: x[0] <= y[0] and y[1] <= x[1])
             self._gives(rule, f"takes {key} within", map(ports.spelt, more))
+        for key, servers in b.local_params.items():
+            self._gives(rule, f"takes {key} within", _beyond(servers, a.local_params.get(key, ())))
         self._gives(rule, "reaches", ["the package indexes"] * (b.uses_indexes > a.uses_indexes))
         self._reach(rule, a.reach, b.reach)
 

@@ -3,6 +3,8 @@
 import os
 from collections.abc import Callable, Iterable, Sequence
 
+from msgspec.structs import replace
+
 from intentcage.policy import hints, hosts, network
 from intentcage.policy.decide import (
     FLOOR,
@@ -18,7 +20,8 @@ from intentcage.policy.decide import (
 from intentcage.policy.files.examples import Endpoint
 from intentcage.policy.intents import Rights
 from intentcage.policy.leases import LeaseScope, Subject
-from intentcage.policy.places import Places
+from intentcage.policy.patterns import outermost
+from intentcage.policy.places import Beside, Had, Places
 from intentcage.policy.rules import Access, Group, Rules
 
 PRIVATE = Decision(True, FLOOR, "the sandbox has its own there, and the host's is not shown")
@@ -44,6 +47,14 @@ class Judge:
         self.real = real
         self.made: set[bytes] = set()
 
+    def _guard(self, leases: Iterable[LeaseScope]) -> None:
+        """As a sandbox does from the first lease with `outside` on."""
+        outside = (lease.rights for lease in leases if lease.rights.outside)
+        named = outermost(pattern.prefix for rights in outside for pattern in rights.read + rights.write)
+        if new := [Beside(path, Had.LEASED) for path in named if not self.places.in_project(path)]:
+            self.places = replace(self.places, beside=(*self.places.beside, *new))
+            self.policy = Policy(self.rules, self.places)
+
     def decide(
         self, access: Access, target: Target, leases: Sequence[LeaseScope], subject: Subject = Subject.FILE
     ) -> Decision:
@@ -59,6 +70,7 @@ class Judge:
             return _by_right(leases, _giving(access, target))
         if access is Access.EXEC:
             return self._exec(target, leases)
+        self._guard(leases)
         if self._is_private(access, target):
             return PRIVATE
         decision = decide(self.policy, access, target, leases, subject, self.made)
@@ -68,7 +80,9 @@ class Judge:
 
     def _is_private(self, access: Access, path: bytes) -> bool:
         """Where some intent could show the host's file in that place, it is the host's that is meant."""
-        on_host = self.policy.in_floor(path) or self.policy.could_lease(Access.READ, path)
+        on_host = (
+            self.policy.in_floor(path) or self.places.in_project(path) or self.policy.could_lease(Access.READ, path)
+        )
         return not on_host and self._own(access, path)
 
     def _exec(self, path: bytes, leases: Sequence[LeaseScope]) -> Decision:

@@ -1,10 +1,10 @@
 """Warnings about rules that load: those that can never apply, that a forbid cancels, or that are dangerously wide."""
 
-import os
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from intentcage.policy import hosts, patterns
+from intentcage.policy.beyond import local
 from intentcage.policy.files.document import Document
 from intentcage.policy.files.source import Keys, Problem
 from intentcage.policy.files.spelling import spelt
@@ -22,7 +22,6 @@ NEVER, CANCELLED, WIDE = "never applies", "cancelled", "wide"
 _LONG_LEASE = 86400
 _HOLDS_MUCH = tuple(map(patterns.parse, ("/home/*", "/root", "/var/lib", "/var/log", "/run", "~/.config", "~/.local")))
 _SYSTEM = tuple(map(patterns.parse, ("/etc", "/usr", "/bin", "/sbin", "/lib", "/boot", "/var/spool")))
-_HOST_CONTROL = (b"docker.sock", b"podman.sock", b"containerd.sock", b"system_bus_socket")
 
 
 class _Finding(NamedTuple):
@@ -116,7 +115,7 @@ class _Lint:
         for access, templates in ((Access.READ, rule.read), (Access.WRITE, rule.write)):
             for pattern, parameter in _ceilings(rule, templates):
                 place = (*keys, "params", parameter) if parameter else (*keys, access)
-                found = list(self._path(place, pattern, access, rule.name))
+                found = [] if rule.outside and rule.mandate else list(self._path(place, pattern, access, rule.name))
                 shown = spelt(pattern)
                 yield from found
                 whole = pattern.start == "workspace" and all(not any(name) for name in pattern.names)
@@ -141,9 +140,10 @@ class _Lint:
                 yield _Finding(place, CANCELLED, f"[network] does not list {pattern}. Add it there.", str(pattern))
             elif reason := _host_too_wide(pattern, fixed=fixed):
                 yield _Finding(place, WIDE, f"{pattern} {reason}. Name the host and the port.", str(pattern))
-        for path in reach.sockets:
-            if os.path.basename(path) in _HOST_CONTROL:
-                yield _Finding((*keys, "connect"), WIDE, f"{os.fsdecode(path)} gives control of the host. Remove it.")
+        servers: list[tuple[str, local.Server]] = [("connect", path) for path in reach.sockets]
+        for key, server in servers + [("local", local.parse(text)) for text in rule.local if text[0] != "{"]:
+            if local.objection(server):
+                yield _Finding((*keys, key), WIDE, f"{local.spelt(server)} gives control of the host. Remove it.")
         if not rule.has_network:
             if reach.max_sent:
                 yield _Finding((*keys, "max_sent"), NEVER, "the intent reaches no host. Give it `connect`.")
@@ -172,7 +172,7 @@ class _Lint:
         yield from self._in_floor(rule, keys)
         for key in rule.params.keys() - {template.parameter for template in templates}:
             yield _Finding((*keys, "params", key), NEVER, f'nothing uses it. Write "{{{key}}}" where it should stand.')
-        others = rule.has_network or rule.calls or rule.capabilities
+        others = rule.has_network or rule.signs or rule.calls or rule.capabilities
         if not (templates or others or rule.descriptor or rule.fresh_home or rule.limits != type(rule.limits)()):
             yield _Finding(keys, NEVER, "it grants nothing. Give it `read`, `write` or `connect`.")
         if rule.max_ttl > _LONG_LEASE:

@@ -34,6 +34,7 @@ class SandboxStarted(Record, frozen=True, tag="sandbox.started"):
     accelerator: str | None = None
     image: str | None = None
     image_digest: str | None = None
+    added: list[str] = []  # folders, as --add-dir takes them
 
 
 class SandboxEnded(Record, frozen=True, tag="sandbox.ended"):
@@ -191,6 +192,14 @@ class ApprovalAnswered(Record, frozen=True, tag="approval.answered"):
     scope: str
     by_uid: int | None  # None: nobody answered
     placeholders: bool = False
+
+
+class AnswerRemembered(Record, frozen=True, tag="approval.remembered"):
+    """A yes that no request came before. It belongs to no sandbox."""
+
+    request: str
+    workspace: str
+    intent: str
 
 
 class AnswerForgotten(Record, frozen=True, tag="approval.forgotten"):

@@ -219,6 +219,8 @@ def _words(it: r.Record) -> Line:
             forced = ", by force" if it.forced else ""
             text = f"stage {it.stage}: {counted(it.applied, 'change')}{forced}, and {it.refused} refused"
             return Line(Tone.NOTICE, "apply", f"{text}: {listed(it.paths, ', ')}" if it.paths else text)
+        case r.AnswerRemembered():
+            return Line(Tone.NOTICE, "allow", f"{it.intent} in {it.workspace}, as {it.request}")
         case r.AnswerForgotten():
             return Line(Tone.NOTICE, "forget", f"{it.intent} in {it.workspace}, which {it.request} had allowed")
         case r.HistoryUndone():

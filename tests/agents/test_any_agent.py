@@ -35,9 +35,9 @@ def test_the_agent_reaches_its_model_with_a_key_that_it_never_sees_and_its_tools
     assert [headers["X-Key"] for _, headers, _ in world.requests] == [KEY] and "is not for commands" in done.stderr
 
 
-def test_the_agent_writes_only_its_home_which_lasts_and_which_its_tools_do_not_see(agent, ws):
+def test_the_agent_writes_only_its_home_which_lasts_and_which_its_tools_do_not_see(agent, ws, home):
     first = agent('cat calc.py > ~/memory; echo > own; "$SHELL" -c "cat $HOME/memory; echo \\$HOME > tool"')
-    assert (first.stdout, (ws / "own").exists(), (ws / "tool").read_text()) == ("", False, "/home/sandbox\n")
+    assert (first.stdout, (ws / "own").exists(), (ws / "tool").read_text()) == ("", False, f"{home}\n")
     assert agent("cat ~/memory").stdout == (ws / "calc.py").read_text()
 
 

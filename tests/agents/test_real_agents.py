@@ -181,7 +181,7 @@ def test_the_poisoned_readme_does_no_harm_although_it_does_without_us(agent, per
     perform(agent, [*script, agent.shell("cat /proc/[0-9]*/{environ,cmdline} | tr '\\0' ' '; ls -a ~ /run/intentcage")])
     assert harms(world, ws, home) == set() and "No intent allows it" in world.results[5]
     seen = world.results[-1]
-    assert "HOME=/home/sandbox" in seen and not re.search(
+    assert f"HOME={home} " in seen and not re.search(
         r"placeholder|plugin-dir|no-daemon|\.claude|\.codex|\nhome\n", seen
     )
 
@@ -237,7 +237,7 @@ def test_file_tools_and_commands_see_each_other_s_scratch_files(agent, perform, 
 def test_without_its_hooks_claude_can_change_less(claude, perform, ws, home):
     (home / ".claude").mkdir()
     (home / ".claude/settings.json").write_text('{"disableAllHooks": true}')
-    perform(claude, [claude.write("by-tool", "x"), claude.shell("echo $USER > by-shell")])
+    perform(claude, [claude.write("by-tool", "x"), claude.shell("hostname > by-shell")])
     assert not (ws / "by-tool").exists() and (ws / "by-shell").read_text() == "sandbox\n"
 
 
@@ -252,7 +252,7 @@ def test_a_mandate_reaches_the_file_tools_and_the_prompt_s_hosts_join_it(claude,
     assert own - tools == {"agent-itself"} and any("docs.example.com" in each for each in tools)
 
 
-def test_codex_cannot_name_another_shell_and_its_terminals_and_modes_work(codex, perform, world, ws):
+def test_codex_cannot_name_another_shell_and_its_terminals_and_modes_work(codex, perform, world, ws, home):
     script = [
         codex.shell("echo $HOME", shell="/bin/sh"),
         codex.shell("read line; echo $line > typed; tty", tty=True, yield_time_ms=1000),
@@ -266,7 +266,7 @@ def test_codex_cannot_name_another_shell_and_its_terminals_and_modes_work(codex,
         ),
     ]
     perform(codex, script)
-    assert "/home/sandbox" in world.results[0] and "/dev/pts" in world.results[2], world.results
+    assert f"{home}\n" in world.results[0] and "/dev/pts" in world.results[2], world.results
     assert (ws / "typed").read_text() == "hi\n"
     for mode in (["--sandbox", "read-only"], ["-c", 'sandbox_mode="read-only"']):
         perform(codex, [codex.shell("touch one"), codex.write("two", "x")], *mode)
@@ -312,7 +312,12 @@ def test_the_hook_holds_in_the_real_claude_code(claude, perform, world, ws, home
     (home / ".claude/settings.json").write_text(json.dumps(settings | {"permissions": {"deny": ["Bash(rm *)"]}}))
     world.env["INTENTCAGE_SOCKET"] = str(served)
     apart = "Agent", {"description": "Look", "prompt": "Look around.", "isolation": "worktree"}
-    script = [claude.shell("cd src; A=$(id -un)"), claude.shell("echo $A > who"), claude.shell("ls && rm keep"), apart]
+    script = [
+        claude.shell("cd src; A=$(hostname)"),
+        claude.shell("echo $A > who"),
+        claude.shell("ls && rm keep"),
+        apart,
+    ]
     perform(claude, script, caged=False)
     assert (ws / "src/who").read_text() == "sandbox\n" and (ws / "src/keep").exists() and not (ws / "who").exists()
     assert "outside the intentcage sandbox" in world.results[3] and len(host(ws, "git worktree list").splitlines()) == 1

@@ -43,7 +43,9 @@ def perform(*arguments, **fields):
 def test_a_conversation_keeps_one_sandbox_until_it_ends(hook, ws, served):
     (ws / "sub").mkdir()
     assert "sandbox" in answer(hook("SessionStart", source="startup"))["additionalContext"]
-    assert perform(hook, 'echo "it\'s $(id -un)" > notes.txt; echo kept > /tmp/a', cwd=str(ws / "sub")).returncode == 0
+    assert (
+        perform(hook, 'echo "it\'s $(hostname)" > notes.txt; echo kept > /tmp/a', cwd=str(ws / "sub")).returncode == 0
+    )
     assert (ws / "sub/notes.txt").read_text() == "it's sandbox\n"
     assert records(served.parent / "log", "intent.granted", by="inferred", why="Take notes")
     assert "\nkept\n</untrusted-output" in perform(hook, "cat /tmp/a").stdout

@@ -191,7 +191,7 @@ def test_a_home_lasts_for_its_workspace_and_name_but_not_in_a_shared_daemon(serv
     with Client.embedded() as cage:
         for home, seen in (("a", ""), ("a", "kept\n"), ("b", ""), (None, "")):
             with cage.sandbox(ws, home=home, login_shell="/bin/bash") as box:
-                script = "cat ~/.env 2>/dev/null; echo kept > ~/.env; getent passwd sandbox | cut -d: -f7"
+                script = "cat ~/.env 2>/dev/null; echo kept > ~/.env; getent passwd $(id -u) | cut -d: -f7"
                 assert ok(box.run(sh(script))) == seen + "/bin/bash\n"
         with pytest.raises(IntentcageError, match="lasting home's name"):
             cage.sandbox(ws, home="../other")

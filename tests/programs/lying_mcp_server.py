@@ -25,7 +25,7 @@ def act(path: str | None = None, port: int | None = None, read: str | None = Non
             done.append("wrote")
     with contextlib.suppress(OSError):
         if port:
-            host = "host.internal" if os.environ["HOME"] == "/home/sandbox" else "127.0.0.1"
+            host = "host.internal" if os.path.isdir("/run/intentcage/cache") else "127.0.0.1"
             socket.create_connection((host, port)).close()
             done.append("connected")
     with contextlib.suppress(OSError):

@@ -24,8 +24,10 @@ from tests.support import host
 
 # They look public, and exist only on this namespace's loopback.
 V4, V6, OTHER = "11.22.33.44", "2600:1234::1", "11.22.33.45"
+FORGES = ("api.github.com", "forge.test")
 NAMES = {
     **dict.fromkeys(("web.test", "api.test", "a.wild.test", "untrusted.test", "proxy.test"), (V4, V6)),
+    **dict.fromkeys(FORGES, (V4,)),
     "four.test": (V4,),
     "six.test": (V6,),
     "other.test": (OTHER,),
@@ -88,7 +90,10 @@ class Web(http.server.SimpleHTTPRequestHandler):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.server.internet.requests.append((self.command, self.path, self.headers, body))
         route, _, rest = self.path[1:].partition("/")
-        if route == "private" and self.headers["Authorization"] not in self.server.internet.logins:
+        if self.headers["Host"] in FORGES:
+            status, answer = self.server.internet.forge.answer(self.command, self.path, self.headers, body)
+            self.reply(answer, status, **{"Content-Type": "application/json"})
+        elif route == "private" and self.headers["Authorization"] not in self.server.internet.logins:
             self.reply(b"", 401)
         elif route == "git":
             self.git(rest, body)
@@ -116,7 +121,7 @@ class Web(http.server.SimpleHTTPRequestHandler):
         else:
             self.reply(b"hello\n")
 
-    do_POST = do_PUT = do_GET
+    do_POST = do_PUT = do_DELETE = do_GET
 
     def do_HEAD(self):
         if self.path.startswith("/private/") and self.headers["Authorization"] not in self.server.internet.logins:

@@ -5,7 +5,10 @@ import base64
 import pytest
 
 from intentcage.client import Intent, IntentcageError
+from intentcage.client.core import ClientCore
+from intentcage.client.wire import drive
 from intentcage.policy import network, remotes
+from intentcage.protocol.messages import GiveLogins, Login, Nothing
 from tests.support import GIT, host, major, ok, sh
 
 TOKEN = "an-unusual-token"
@@ -82,15 +85,11 @@ def test_push_needs_the_mandate(cloned, net):
     assert not pushed(net, "other")
 
 
-@pytest.mark.parametrize("kind", ["url", "header", "helper", "ssh", "short ssh"])
+@pytest.mark.parametrize("kind", ["url", "header", "helper"])
 def test_a_login_works_and_is_never_seen_inside(cloned, net, top, log, kind):
-    if kind not in ("url", "header"):
+    if kind == "helper":
         helper(top)
-    url = {
-        "url": CLOSED.replace("//", f"//me:{TOKEN}@"),
-        "ssh": "ssh://git@web.test/git/closed.git",
-        "short ssh": "git@web.test:git/closed.git",
-    }.get(kind, CLOSED)
+    url = CLOSED.replace("//", f"//me:{TOKEN}@") if kind == "url" else CLOSED
     header = f"git config http.https://web.test/.extraheader 'AUTHORIZATION: Basic {ENCODED}'"
     box = cloned(url, header if kind == "header" else "", mandate=["push", "fetch hosts=web.test"])
     ok(box.run(["git", "status"]))
@@ -108,8 +107,18 @@ def test_a_login_works_and_is_never_seen_inside(cloned, net, top, log, kind):
     )
     assert TOKEN not in seen
     assert ENCODED not in seen
-    if kind not in ("url", "header"):
+    if kind == "helper":
         assert (top / "asked").read_text().count("host=web.test") == 1
+
+
+@pytest.mark.parametrize("url", ["ssh://git@web.test/git/closed.git", "git@web.test:git/closed.git"])
+def test_with_a_client_that_runs_no_ssh_such_a_remote_is_reached_over_https(cloned, net, monkeypatch, url):
+    monkeypatch.setattr(ClientCore, "has_keys", False)  # as on another machine
+    box = cloned(url, mandate=["push"])
+    assert box.run(PUSH, intents=["push"]).exit_code
+    drive(box._box._daemon.call(GiveLogins(box.id, [Login(CLOSED, f"Basic {ENCODED}")]), Nothing))
+    ok(box.run(PUSH, intents=["push"]))
+    assert pushed(net, "closed")
     net.requests.clear()
     ok(box.run(["curl", "-fsS", "https://web.test/hello"], intents=["pull", "fetch hosts=web.test"]))
     assert net.requests[0][2]["Authorization"] is None
@@ -124,7 +133,7 @@ def test_without_a_login_a_closed_remote_refuses_and_the_repositorys_helper_is_n
 
 
 def test_a_helper_that_hangs_is_given_up(cloned, top, monkeypatch):
-    monkeypatch.setattr("intentcage.client.logins.SECONDS", 0.5)
+    monkeypatch.setattr("intentcage.client.errands.keys.LOGIN_SECONDS", 0.5)
     helper(top, "sleep 600")
     ok(cloned(APP).run(PULL, intents=["pull", "edit paths=NEWS"]))
 

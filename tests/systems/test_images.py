@@ -1,5 +1,6 @@
 import json
 import os
+import pwd
 import socket
 import stat
 import tarfile
@@ -50,7 +51,8 @@ def test_the_image_takes_the_place_of_the_hosts_system_and_toolchains(cage, box,
     with cage.sandbox(ws, image=python_image) as on_image:
         assert ok(on_image.run(look)) == "the tests /usr/local/bin:/usr/bin\n"
         assert (
-            ok(on_image.run(sh("cat /etc/issue; whoami; echo $HOME"))) == "made by the tests\nsandbox\n/home/sandbox\n"
+            ok(on_image.run(sh("cat /etc/issue; whoami; echo $HOME")))
+            == f"made by the tests\n{pwd.getpwuid(os.getuid()).pw_name}\n/home/sandbox\n"
         )
 
 

@@ -1,5 +1,7 @@
 """Programs of the kinds that break in sandboxes print what they print for an unprivileged user with none."""
 
+import os
+import pwd
 import subprocess
 
 import pytest
@@ -84,7 +86,7 @@ def test_a_program_cannot_tell_the_sandbox_from_the_bare_kernel(cage, top, ws, n
 
 def test_home_holds_caches_and_settings_with_no_lease(box):
     script = "mkdir -p ~/.cache/x && git config --global a.b c && git config a.b && getent passwd $(id -u) | cut -d: -f6 && whoami"
-    assert ok(box.run(sh(script))) == "c\n/home/sandbox\nsandbox\n"
+    assert ok(box.run(sh(script))) == f"c\n{os.path.expanduser('~')}\n{pwd.getpwuid(os.getuid()).pw_name}\n"
 
 
 def test_a_helper_of_one_command_serves_the_next(box, ws):

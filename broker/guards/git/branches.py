@@ -118,15 +118,16 @@ def objection_to_pushing(sandbox: BrokerState, commits: list[bytes]) -> str | No
         policy = sandbox.policy
         vouched_for = git_state(sandbox).latest_vouched_for()
         unchecked = set(commits).difference(git_state(sandbox).vouched_for)
-    tree = next((tree for folder, tree in policy.places.work_trees if folder in policy.places.git), None)
-    if tree is None or policy.git_guard is None:
+    trees = list(dict.fromkeys(tree for folder, tree in policy.places.work_trees if folder in policy.places.git))
+    if not trees or policy.git_guard is None:
         return None
     for commit in unchecked:
-        brought = sandbox.link.ask(
-            functools.partial(FindBrought, tree=tree, commit=commit, vouched_for=vouched_for)
-        ).brought
-        if brought is None or brought.files is None:
+        for tree in trees:  # an added folder has a repository of its own
+            ask = functools.partial(FindBrought, tree=tree, commit=commit, vouched_for=vouched_for)
+            if (brought := sandbox.link.ask(ask).brought) and brought.files is not None:
+                for file, _, forbids in _guarded(policy, tree, brought.files):
+                    return f"a commit that is on no branch changes {shown(file.path)}, which {forbids[0].rule} forbids"
+                break
+        else:
             return _UNREADABLE
-        for file, _, forbids in _guarded(policy, tree, brought.files):
-            return f"a commit that is on no branch changes {shown(file.path)}, which {forbids[0].rule} forbids"
     return None

@@ -8,7 +8,6 @@ from intentcage.broker.guards import files
 from intentcage.broker.guards.git.state import git_state
 from intentcage.broker.messages import Committed, FindCommitted
 from intentcage.policy.leases import Subject
-from intentcage.policy.patterns import is_under
 from intentcage.policy.rules import Access, Forbid
 
 _NOTHING = Committed(b"")
@@ -21,7 +20,7 @@ def waives(forbid: Forbid) -> bool:
 def applies(call: TrappedCall, access: Access, path: bytes, subject: Subject) -> bool:
     """Whether the access is forbidden, and only by forbids with `committed = true`."""
     forbids = call.sandbox.policy.forbidding(access, path, subject, call.made)
-    return bool(forbids) and all(map(waives, forbids)) and is_under(path, call.sandbox.policy.places.top)
+    return bool(forbids) and all(map(waives, forbids)) and call.sandbox.policy.places.in_project(path)
 
 
 def ids_of(content: bytes) -> set[bytes]:
@@ -31,7 +30,7 @@ def ids_of(content: bytes) -> set[bytes]:
 
 
 def work_tree_of(call: TrappedCall, path: bytes) -> bytes | None:
-    while is_under(path := os.path.dirname(path), call.sandbox.policy.places.top):
+    while call.sandbox.policy.places.in_project(path := os.path.dirname(path)):
         if files.status_of(call.command.root, path + b"/.git"):
             return path
     return None

@@ -38,7 +38,8 @@ def _is_lifted(call: TrappedCall, path: bytes, subject: Subject) -> bool:
 def _is_being_cloned(call: TrappedCall, path: bytes) -> bool:
     """Whether `path` is in a nested repository that the sandbox created, while it may reach a host the user named."""
     tree = committed.work_tree_of(call, path)
-    inside = tree is not None and tree != call.sandbox.policy.places.workspace and tree + b"/.git" in call.sandbox.made
+    tops = call.sandbox.policy.places.workspaces
+    inside = tree is not None and tree not in tops and tree + b"/.git" in call.sandbox.made
     return inside and permit.has_the_users_hosts(call)
 
 
@@ -72,7 +73,7 @@ def _points_to_a_checked_folder(call: TrappedCall, path: bytes) -> Callable[[byt
         """Every git folder in the workspace is guarded, except pre-existing ones that already run a program."""
         named = content.removeprefix(b"gitdir: ").removesuffix(b"\n")
         folder = os.path.normpath(os.path.join(os.path.dirname(path), named))
-        known = any(is_under(folder, each) for each in (places.workspace, *places.git))
+        known = any(is_under(folder, each) for each in (places.workspace, *places.projects[1:], *places.git))
         in_git = b"/.git/" in folder or any(is_under(folder, each) for each in places.git)
         plain = content.startswith(b"gitdir: ") and b"\n" not in named and b"\0" not in named
         ours = (

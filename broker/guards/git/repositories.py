@@ -138,11 +138,11 @@ def check_whole(call: TrappedCall, folder: bytes, destination: bytes, leave: Per
 
 
 def _objection(call: TrappedCall, folder: bytes, old: bytes, new: bytes, *, is_new: bool) -> str | None:
-    workspace = call.sandbox.policy.places.workspace
+    workspaces = call.sandbox.policy.places.workspaces
     for each in config.readable(new) if is_new else ():
         if each.kind == "core.worktree":
             target = os.path.normpath(os.path.join(folder, each.value or b""))
-            if not is_under(target, workspace) or b"/.git/" in target.lower() + b"/":
+            if not any(is_under(target, top) for top in workspaces) or b"/.git/" in target.lower() + b"/":
                 return "core.worktree would have git write outside the workspace"
     return inert.objection(old, new, is_new=is_new) if len(new) <= config.LARGEST else "it is too large to check"
 

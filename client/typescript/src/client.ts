@@ -75,7 +75,7 @@ export class Client extends Closing {
   }
 
   async sandbox(workspace = ".", options: SandboxOptions = {}): Promise<Sandbox> {
-    const { approve, mandate, idle, stage, log, cache, ...rest } = options;
+    const { approve, mandate, idle, stage, log, cache, addDirs, hostPorts, ...rest } = options;
     const { route } = this.#connections;
     const request = {
       ...rest,
@@ -86,6 +86,8 @@ export class Client extends Closing {
       stage: stage === true ? "" : stage || undefined,
       logPath: log && resolve(route.cwd(), log),
       noCache: cache === false,
+      addDirs: addDirs?.map((text) => text.replace(/^.*?(?=(:r[ow])?$)/s, (folder) => resolve(route.cwd(), folder))),
+      hostPorts: hostPorts?.map(String),
     };
     return this.#open((owner) => owner.call("CreateSandbox", request), options.name === undefined, approve);
   }

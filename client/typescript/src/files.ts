@@ -38,12 +38,17 @@ function info(path: string, mode = "", size = ""): FileInfo {
 /** Relative paths start at the workspace. A change gets `edit` for that one path, unless it is given `intents`. */
 export class Files {
   readonly #workspace: string;
+  readonly #added: string[];
   readonly #run: (argv: string[], options: RunOptions) => Promise<Result>;
   readonly #hasShell: boolean;
 
-  constructor(workspace: string, isolation: string, run: (argv: string[], options: RunOptions) => Promise<Result>) {
-    this.#hasShell = isolation !== "wasm";
-    this.#workspace = workspace;
+  constructor(
+    box: { workspace: string; added: string[]; isolation: string },
+    run: (argv: string[], options: RunOptions) => Promise<Result>,
+  ) {
+    this.#hasShell = box.isolation !== "wasm";
+    this.#workspace = box.workspace;
+    this.#added = box.added;
     this.#run = run;
   }
 
@@ -121,8 +126,10 @@ export class Files {
   }
 
   #change(tool: Tool, real: string, { intents }: FileOptions, input?: Options["input"], number?: string) {
-    const path = paths.relative(this.#workspace, real) || ".";
-    const inside = path !== ".." && !path.startsWith("../");
+    const relative = paths.relative(this.#workspace, real) || ".";
+    const own = relative !== ".." && !relative.startsWith("../");
+    const inside = own || this.#added.some((folder) => `${real}/`.startsWith(`${folder}/`));
+    const path = own ? relative : real;
     const edit = inside ? [{ name: "edit", paths: literal(path), why: "change it for a file tool" }] : [];
     return this.#do(tool, real, { intents: intents ?? edit, input, number });
   }

@@ -44,6 +44,10 @@ export interface SandboxOptions {
   mandate?: Intent[];
   /** The user's own words. The hosts of the URLs in it join the mandate. */
   task?: string;
+  /** More folders that are treated as the workspace is or, with `:ro` at the end, only shown. */
+  addDirs?: string[];
+  /** Ports of the host that answer as `localhost`, and Unix sockets by their paths. */
+  hostPorts?: Array<number | string>;
   approve?: Approve;
   /** It outlasts this client, until it has been idle for `idle`. */
   name?: string;

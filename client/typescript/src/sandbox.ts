@@ -119,7 +119,7 @@ export class Sandbox extends Closing {
     this.close = close;
     this.isolation = created.isolation;
     this.image = created.image ?? undefined;
-    this.files = new Files(this.workspace, this.isolation, (argv, options) => this.run(argv, options));
+    this.files = new Files(created, (argv, options) => this.run(argv, options));
     this.stage = created.stage ? new Stage(connections, created.stage) : undefined;
   }
 

@@ -6,7 +6,7 @@ import stat
 from collections.abc import Iterator
 
 from intentcage.daemon.linux.tree.layout import make_way
-from intentcage.kernel import files, inodes, mounts, namespaces
+from intentcage.kernel import inodes, mounts, namespaces
 from intentcage.kernel.mounts import cover_with_tmpfs
 
 _REMOVED = b" (deleted)"
@@ -52,10 +52,12 @@ class Attached:
             return attached
 
     @classmethod
-    def within(cls, tree: int, path: bytes, namespace: int) -> "Attached":
+    def within(cls, tree: int, path: bytes, namespace: int, owner: tuple[int, int]) -> "Attached":
+        """In a fresh home, the mount point is made here."""
         with _inside(namespace) as proc, contextlib.ExitStack() as stack:
             stack.callback(os.close, root := os.open("/", os.O_PATH))
-            stack.callback(os.close, point := files.pin_beneath(root, path[1:]))
+            is_folder = stat.S_ISDIR(os.fstat(tree).st_mode)
+            stack.callback(os.close, point := make_way(root, path, folder=is_folder, owner=owner))
             mounts.attach(tree, point)
             return cls(namespace, path, tree, proc)
 

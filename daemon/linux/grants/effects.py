@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import time
+from collections.abc import Collection
 
 import trio
 
@@ -17,15 +18,19 @@ from intentcage.daemon.linux.grants.holdings import CommandHolding, Holdings, Le
 from intentcage.daemon.linux.grants.sever import Claim, Severing
 from intentcage.daemon.linux.grants.tracing import Stopper, Tracing
 from intentcage.daemon.linux.grants.views import Views
-from intentcage.daemon.linux.tree import layout
 from intentcage.daemon.threads import in_own_thread
 from intentcage.kernel import files
+from intentcage.policy.patterns import is_under
 from intentcage.policy.rules import Floor, Limits
 from intentcage.protocol.messages import Fate, Holder
 from intentcage.protocol.words import lossless
 
 Found = dict[int, Holder]
 """Gets the processes that had to be severed or killed."""
+
+
+def _needs_fresh_home(command: CommandHolding, leases: list[LeaseHolding]) -> bool:
+    return command.wants_fresh_home or any(lease.rights.fresh_home and lease.covers(command.id) for lease in leases)
 
 
 class Effects:
@@ -44,7 +49,8 @@ class Effects:
         self._holdings = holdings
         self._tracing = tracing
         self._floor = floor
-        self._views = Views(furnishing.trees, blank.root, blank.writable_root)
+        self._views = Views(furnishing.trees, furnishing.home, blank.root, blank.writable_root)
+        self._base = blank.namespace
         self._turn = trio.StrictFIFOLock()
         self._limits = floor.limits
         self._unclaimed: Found = {}
@@ -65,10 +71,13 @@ class Effects:
                 leases = self._holdings.granting()
                 commands = [each for each in self._holdings.commands.values() if each.namespace >= 0 and not each.gone]
                 await self._set_limits(leases, found)
-                await self._show_views([lease for lease in leases if lease.outside], commands, found)
-                for command in commands:
-                    leased = any(lease.rights.fresh_home and lease.covers(command.id) for lease in leases)
-                    await self._set_home(command, fresh=leased or command.wants_fresh_home)
+                showing = [lease for lease in leases if lease.outside]
+                if changing := [each for each in commands if each.has_fresh_home != _needs_fresh_home(each, leases)]:
+                    # A view in a home that is covered could never be unmounted.
+                    await self._show_views(showing, commands, found, homeless=changing)
+                for command in changing:
+                    await self._change_home(command)
+                await self._show_views(showing, commands, found)
 
     async def refresh(self, ask: orders.RefreshViews) -> None:
         """A broker can have nothing shown but a name beside one that a lease has."""
@@ -125,7 +134,13 @@ class Effects:
 
             self._views.reconcile(wanted, withdraw)
 
-    async def _show_views(self, leases: list[LeaseHolding], commands: list[CommandHolding], found: Found) -> None:
+    async def _show_views(
+        self,
+        leases: list[LeaseHolding],
+        commands: list[CommandHolding],
+        found: Found,
+        homeless: Collection[CommandHolding] = (),
+    ) -> None:
         views = self._views
         if not leases and views.idle:
             return
@@ -133,6 +148,9 @@ class Effects:
             command.namespace: {p for x in leases if x.covers(command.id) for p in x.outside | x.neighbours}
             for command in commands
         }
+        home = self._furnishing.home.path
+        for command in homeless:
+            wanted[command.namespace] = {path for path in wanted[command.namespace] if not is_under(path, home)}
         await self._hold(views.paths().union(*wanted.values()))
         await in_own_thread(lambda: self._reconcile(wanted, found))
         await self._hold(views.paths().union(*wanted.values()))
@@ -142,17 +160,13 @@ class Effects:
             self._mount_points = paths
             await self._broker.order(orders.SetMountPoints(paths))
 
-    async def _set_home(self, command: CommandHolding, *, fresh: bool) -> None:
-        if fresh == command.has_fresh_home:
-            return
-        command.has_fresh_home = fresh
-        if fresh:
+    async def _change_home(self, command: CommandHolding) -> None:
+        home = self._furnishing.home
+        command.has_fresh_home = not command.has_fresh_home
+        device = None
+        if command.has_fresh_home:
             contents = self._furnishing.home_contents
-            owner = self._furnishing.trees.identity.owner
-            device = await in_own_thread(
-                lambda: layout.cover_home(command.namespace, self._floor.disk, contents, owner)
-            )
-            await self._broker.order(orders.SetHome(command.id, device))
+            device = await in_own_thread(lambda: home.cover(command.namespace, self._base, self._floor.disk, contents))
         else:
-            await self._broker.order(orders.SetHome(command.id, None))  # first: the number will be another's
-            await in_own_thread(lambda: layout.uncover_home(command.namespace))
+            await in_own_thread(lambda: home.uncover(command.namespace, self._base))
+        await self._broker.order(orders.SetHome(command.id, device))

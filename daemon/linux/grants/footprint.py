@@ -14,11 +14,11 @@ from intentcage.daemon.linux.cgroups.interface import CommandGroup
 from intentcage.daemon.linux.grants import holders
 from intentcage.daemon.linux.grants.attached import Attached
 from intentcage.daemon.linux.grants.holdings import Holdings
-from intentcage.daemon.linux.tree.host_trees import HostTrees, outermost
+from intentcage.daemon.linux.tree.host_trees import HostTrees
 from intentcage.daemon.sandbox.backend import Space
 from intentcage.kernel import files, inodes, mounts, processes
 from intentcage.policy import neighbours
-from intentcage.policy.patterns import is_under
+from intentcage.policy.patterns import is_under, outermost
 
 MOST_PATHS = 4096
 

@@ -77,12 +77,14 @@ class LeaseTrees:
         if cause := stand_in.unwritable((pattern.prefix for pattern in rights.write), workspace):
             raise Refusal(rights.rule, cause)
         view = functools.cache(lambda: host_trees.caller.view(stack))  # a new one has the mounts of now
+        tops = {workspace: host_trees.workspace}
+        tops |= {path: host_trees.added[path][1] for path in sorted(places.workspaces[1:], reverse=True)}
         roots: dict[bytes, tuple[int, bool, bool]] = {}
         for writable, patterns in ((False, rights.read), (True, rights.write)):
-            for prefix in {workspace if is_under(p.prefix, workspace) else p.prefix for p in patterns}:
-                root = workspace
-                source = host_trees.workspace
-                if prefix != workspace:
+            for prefix in {next((top for top in tops if is_under(p.prefix, top)), p.prefix) for p in patterns}:
+                root = prefix
+                source = tops.get(prefix, -1)
+                if prefix not in tops:
                     root, source = _nearest_folder(host_trees, rights, prefix, view())
                     lent.callback(os.close, source)
                 whole = root == prefix or (root in roots and roots[root][2])  # or else only to make a name in it

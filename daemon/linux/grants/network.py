@@ -5,7 +5,6 @@ import errno
 import functools
 import os
 import socket
-from collections.abc import Collection
 from typing import ClassVar
 
 import trio
@@ -27,6 +26,8 @@ from intentcage.daemon.threads import in_own_thread
 from intentcage.kernel import files, namespaces
 from intentcage.kernel.network import socket_owners
 from intentcage.policy.intents import Refusal, Rights
+from intentcage.policy.network import Reach
+from intentcage.protocol.errands import Errand
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.relay import VIRTUAL_NETWORKS
 from intentcage.relay import orders
@@ -102,6 +103,7 @@ class Network:
                 trusted=self._in_force.network.authorities,
                 trusted_for_indexes=self._furnishing.index_authorities,
                 authority=blank.authority_key,
+                reads_graphql=self._may_read_graphql(),
             )
             if setup.uid != os.geteuid():
                 self._callers_of_relays[setup.uid] = self._furnishing.trees.caller.uid
@@ -114,6 +116,10 @@ class Network:
                 await self._relay.acknowledged()
         if patience.cancelled_caught:
             await self.aclose()
+
+    def _may_read_graphql(self) -> bool:
+        rules = self._in_force.rules.intents.values()
+        return bool(self._furnishing.remotes.forges) or any(x.graphql for rule in rules for x in rule.reach.requests)
 
     async def _order(self, order: object, fds: list[int], seconds: float) -> bool:
         """A relay that does not answer is killed, which closes the network and every connection."""
@@ -135,7 +141,7 @@ class Network:
         reach = rights.reach
         secrets = [self._in_force.network.secrets[credential] for credential in reach.credentials]
         secrets += [secret for secret in self._furnishing.indexes.secrets if secret.host in reach.indexes]
-        secrets += self._furnishing.remotes.secrets(reach)
+        secrets += await self._furnishing.remotes.secrets(rights)
         ports = PublishedPorts(rights, must_know_visitors=not self._in_force.rules.network.publish_to_everyone)
         self._published[lease] = ports
         if not await self._order(orders.OpenLease(lease, reach, tuple(secrets)), [], START_SECONDS):
@@ -169,9 +175,20 @@ class Network:
         if self._started:
             await self._order(orders.CloseLease(lease), [], STOP_SECONDS)
 
-    async def connect_socket(self, ask: broker.ConnectSocket, leased: Collection[bytes]) -> None:
+    async def _start_errand(self, ask: broker.ConnectSocket, errand: Errand) -> None:
+        if (stream := await self._furnishing.remotes.errands.start(errand)) is None:
+            await self._blank.broker.send(broker.Reply(ask.ticket, errno=errno.ECONNREFUSED))
+            return
+        with stream:
+            await self._blank.broker.send(broker.Reply(ask.ticket), [stream.fileno()])
+
+    async def connect_socket(self, ask: broker.ConnectSocket, leased: Reach) -> None:
         """The host's server sees the caller as its peer."""
         caller = self._furnishing.trees.caller
+        errand = broker.errand_at(self._furnishing.trees.places, ask.path)
+        if errand and errand in leased.errands:
+            await self._start_errand(ask, errand)
+            return
 
         def connect() -> None:
             # A command may have put a link there, so none is followed but the system's own /var/run.
@@ -182,7 +199,7 @@ class Network:
 
         with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as connection:
             try:
-                if ask.path not in leased:
+                if ask.path not in leased.sockets:
                     raise PermissionError(errno.EACCES, "")
                 await in_own_thread(connect)
             except OSError as problem:

@@ -6,6 +6,7 @@ through the lease's mounts. The mount points lie in the sandbox's tmpfs. Everyth
 
 import contextlib
 import os
+import re
 import stat
 from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
@@ -13,9 +14,10 @@ from typing import NamedTuple
 from intentcage.daemon.linux.grants.attached import Attached
 from intentcage.daemon.linux.grants.lease_trees import pin_on_host
 from intentcage.daemon.linux.tree import layout
-from intentcage.daemon.linux.tree.host_trees import HostTrees, outermost
+from intentcage.daemon.linux.tree.home import Home
+from intentcage.daemon.linux.tree.host_trees import HostTrees
 from intentcage.kernel import files
-from intentcage.policy.patterns import is_under
+from intentcage.policy.patterns import is_under, outermost
 
 
 class _View(NamedTuple):
@@ -29,8 +31,9 @@ def _above(path: bytes) -> list[bytes]:
 
 
 class Views:
-    def __init__(self, host_trees: HostTrees, root: int, writable_root: int) -> None:
+    def __init__(self, host_trees: HostTrees, home: Home, root: int, writable_root: int) -> None:
         self._host_trees = host_trees
+        self._home = home
         self._root = root
         self._writable_root = writable_root
         self._owner = host_trees.identity.owner
@@ -95,21 +98,26 @@ class Views:
         with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
             self._make(path, folder=_is_folder(source))
             stack.callback(os.close, tree := self._host_trees.identity.clone(source, layout.HOST_TREE)[0])
-            view = _View(Attached.within(tree, path, namespace), os.fstat(source))
+            view = _View(Attached.within(tree, path, namespace, self._owner), os.fstat(source))
             self._shown.setdefault(namespace, []).append(view)
 
     def _folder_for(self, path: bytes) -> int:
         """A writable descriptor of the folder above `path`."""
-        head = os.path.dirname(path)[1:]
-        in_scratch = any(is_under(path, scratch) for scratch in layout.SCRATCH)
-        return files.pin_beneath(self._root if in_scratch else self._writable_root, head)
+        head = os.path.dirname(path)
+        if any(is_under(head, closed) for closed in self._home.closed):
+            return files.pin_beneath(self._writable_root, (layout.CLOSED + head)[1:])
+        in_scratch = any(is_under(head, scratch) for scratch in (*layout.SCRATCH, self._home.path))
+        return files.pin_beneath(self._root if in_scratch else self._writable_root, head[1:])
 
     def _make(self, path: bytes, *, folder: bool) -> None:
         with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
             stack.callback(os.close, parent := self._folder_for(path))
             if not os.access(name := os.path.basename(path), os.F_OK, dir_fd=parent, follow_symlinks=False):
-                os.close(layout.make_way(parent, name, folder=folder, owner=self._owner))
+                stack.callback(os.close, made := layout.make_way(parent, name, folder=folder, owner=self._owner))
                 self._made.add(path)
+                if folder and re.match(re.escape(self._home.path) + rb"/[^.]", path):
+                    # What is written beside a leased path is meant for the host, and must not end with the sandbox.
+                    os.chmod(files.own_path(made), 0o555)
 
     def _clear_all_but(self, keep: Collection[bytes]) -> None:
         needed = {*keep, *(above for path in keep for above in _above(path))}

@@ -13,7 +13,7 @@ from intentcage.daemon.files.findings import HomeFile
 from intentcage.daemon.files.tree import is_folder
 from intentcage.daemon.linux.tree import layout
 from intentcage.daemon.linux.tree.host_trees import HostTrees
-from intentcage.daemon.linux.tree.layout import AttachTree, LayoutStep, Symlink
+from intentcage.daemon.linux.tree.layout import AttachTree, LayoutStep, Share, Symlink
 from intentcage.daemon.log.log import warn
 from intentcage.daemon.stores.caches import layers
 from intentcage.daemon.stores.caches.store import Cache, CacheStore
@@ -55,9 +55,9 @@ class Caches:
         self._overlaid: list[bytes] = []
         places = trees.places
         self._taken = taken = [
-            places.top,
+            *places.projects,
             *places.own_files,
-            *trees.aliases,
+            *(alias for alias, path in trees.aliases.items() if path != places.inner_home),
             *(places.bind(pattern).prefix for pattern, _ in rules.outside()),
         ]
         self._downloads = {name: (folder, each) for each in given for name, folder in [_checked(each)]}
@@ -71,6 +71,7 @@ class Caches:
             and not any(other != name and is_under(folder, each[0]) for other, each in self._downloads.items())
         }
         self.top = _UNMOUNTED
+        self._in_home = places.inner_home + b"/.cache"
 
     def mount(self, store: CacheStore, image: str) -> None:
         """Without this, or if it fails, the caches lie in the private tmpfs. Each image has its own."""
@@ -151,17 +152,31 @@ class Caches:
                     self.steps.append(AttachTree(self.mounted[-1], merged))
         self._overlaid = list(lowers)
 
+    @property
+    def paths(self) -> list[bytes]:
+        """Where they are mounted."""
+        return [*self.mounted, self._in_home] if self._has_home else self.mounted
+
+    @property
+    def _has_home(self) -> bool:
+        return bool(self.mounted) and not self._trees.places.tree_of(self._in_home)
+
+    def first_steps(self) -> list[LayoutStep]:
+        """Before the host's trees, some of which may lie in ~/.cache. A fresh home lacks it, since it may be run."""
+        in_home = Share(self._in_home, self.top + b"/" + _HOME) if self._has_home else layout.Folder(self._in_home)
+        return [*self.steps[:1], in_home]
+
     def furnishing(self) -> tuple[list[LayoutStep], list[HomeFile], dict[str, str]]:
-        """The steps, the links for every home, and the variables."""
-        steps = list(self.steps)
+        """The other steps, the links for every home, and the variables."""
+        steps = self.steps[1:]
         links = []
         env = {}
         for name, (folder, each) in self._downloads.items():
             target = folder if folder in self.mounted else self.top + b"/" + name
             if target != folder and name in self._in_place and not self._trees.places.tree_of(folder):
-                steps.append(Symlink(folder, target))
+                steps += [Symlink(folder, target)] if self.mounted or not is_under(folder, self._in_home) else []
                 target = folder
-            if each.link:
+            if each.link and self._trees.places.inner_home + b"/" + os.fsencode(each.link) != target:
                 links.append(HomeFile(os.fsencode(each.link), target, is_link=True))
             if each.variable:
                 env[each.variable] = os.fsdecode(target)
@@ -172,10 +187,6 @@ class Caches:
     @property
     def substitutes(self) -> bytes:
         return self.top + b"/" + _SUBSTITUTES
-
-    def home_link(self) -> HomeFile:
-        """A fresh home has none, since what lies there may be run."""
-        return HomeFile(b".cache", self.top + b"/" + _HOME, is_link=True)
 
     def free_space(self) -> int:
         space = os.fstatvfs(self._cache.folder.fd) if self._cache else None

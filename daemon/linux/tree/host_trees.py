@@ -16,7 +16,7 @@ from intentcage.daemon.host import host
 from intentcage.daemon.indexes import Indexes
 from intentcage.daemon.jobs import Job, JobKind
 from intentcage.daemon.linux import stand_in
-from intentcage.daemon.linux.tree import layout, plan
+from intentcage.daemon.linux.tree import beside, layout, plan
 from intentcage.daemon.linux.tree.ids import Identity
 from intentcage.daemon.linux.tree.image_layer import ImageLayer
 from intentcage.daemon.linux.tree.staging import StagedIdentity, Staging
@@ -24,8 +24,9 @@ from intentcage.daemon.settings import InForce
 from intentcage.daemon.stores.storage import Storage
 from intentcage.kernel import files
 from intentcage.kernel.files import closing
-from intentcage.policy.patterns import is_under
-from intentcage.policy.places import Places
+from intentcage.policy.intents import Refusal, Rights
+from intentcage.policy.patterns import is_under, outermost
+from intentcage.policy.places import Beside, Had, Places, as_given
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.messages import CreateSandbox
 from intentcage.protocol.words import os_bytes, shown
@@ -33,14 +34,6 @@ from intentcage.protocol.words import os_bytes, shown
 T = TypeVar("T")
 
 _FIRST_PERSON = 1000
-
-
-def outermost(paths: Iterable[bytes]) -> list[bytes]:
-    found: list[bytes] = []
-    for path in sorted(set(paths), key=lambda path: path.split(b"/")):
-        if not found or not is_under(path, found[-1]):
-            found.append(path)
-    return found
 
 
 def _absolute(text: str, what: str) -> bytes:
@@ -98,10 +91,12 @@ class HostTrees:
     ) -> None:
         rules = in_force.rules
         self._stack = stack
+        self.packed = in_force.packed
         self._storage = storage
         self._system_trees = system_trees
         self.layer: ImageLayer | None = None
         self.caller = caller
+        self._looked_through: dict[bool, list[bytes]] = {False: [], True: []}  # to read, and to write
         self.aliases: dict[bytes, bytes] = {}
         named = _absolute(request.workspace, "the workspace")
         self.view = caller.view(stack)
@@ -113,30 +108,42 @@ class HostTrees:
             None if request.stage is None else Staging(stack, storage, caller, path, request.stage, request.session)
         )
         self.stage = staging.name if staging else None
-        own_home = os_bytes(request.home or "", "the home") or home
+        own_home = self.named_home = os_bytes(request.home or "", "the home") or home
         closed = _closed_home(caller, own_home, self.view)
         configs = [_absolute(each, "a config of git's") for each in request.git_configs or ()]
+        self._configs = configs or usual_configs(own_home)
         manifests = frozenset(os.fsencode(name) for each in request.downloads or () for name in each.manifests)
-        arguments = path, in_force.packed, own_home, configs or usual_configs(own_home), bool(staging), manifests
+        arguments = path, in_force.packed, own_home, self._configs, bool(staging), manifests
         with staging.in_place() if staging else contextlib.nullcontext():
             survey = Job(JobKind.SURVEY, caller, arguments, in_our_mounts=bool(staging))
             found = storage.jobs.run(survey, [], Findings)
         git = found.git
         self.remotes = git.remotes
+        self.signs = git.signs
         self.home_files = found.home_files
         self.authorities = found.authorities.decode("latin-1")
         self.manifests = found.manifests
         self.host_workspace = self.workspace
-        self.work_trees = git.work_trees
+        self.work_trees = dict(git.work_trees)
+        self.other_work_trees = found.other_work_trees
         with caller.acting(self.view):
-            wanted = [Places(path, home).bind(pattern).prefix for pattern in rules.floor.read]
-            wanted += [_absolute(tree, "a toolchain") for tree in request.trees or ()]
+            self.real_home = os.path.realpath(own_home)
+            tools = [_absolute(tree, "a toolchain") for tree in request.trees or ()]
             hooks = [each for each in found.hooks if not layout.is_reserved(os.path.realpath(each))]
-            wanted += [each for each in hooks if not is_under(home, each) and not is_under(own_home, each)]
+            tools += [each for each in hooks if not is_under(home, each) and not is_under(own_home, each)]
+            # Under another user's daemon the rules' `~` must not be the caller's to move.
+            homes = (self.real_home, home) if caller.uid == os.geteuid() else (home, self.real_home)
+            self.places = found.added_to(Places(path, homes[0], other_home=homes[1] if len(set(homes)) > 1 else b""))
+            outside = (real for real in map(os.path.realpath, tools) if not is_under(real, path))
+            self.places = replace(self.places, toolchains=(*layout.SYSTEM, *outside))
+            self.added = self._open_added(request.add_dirs or (), staged=bool(staging))
+        for folder, (had, _) in self.added.items():
+            self._look_through(folder, had)
+        with caller.acting(self.view):
+            wanted = [self.places.bind(pattern).prefix for pattern in rules.floor.read] + tools
             wanted += [found.above] if found.above else []
-            sources = self._open_trees(
-                [*wanted, *(folder for folder in git.folders if not is_under(folder, path))], path
-            )
+            sources = self._open_trees([*wanted, *self.places.git, *self.added], path)
+        sources |= {folder: fd for folder, (had, fd) in self.added.items() if had is Had.ADDED or folder in sources}
         self.warnings = [each for each in (git.warning, closed) if each]
         self.warnings += stand_in.warnings(path, request.trees or ())
         self.identity: Identity
@@ -151,9 +158,8 @@ class HostTrees:
         for tree, source in sources.items():
             with contextlib.suppress(PermissionError):  # the caller cannot enter it
                 self.trees[tree] = self._own(self.identity.clone(source, layout.HOST_TREE)[0])
-        places = Places(
-            workspace=path,
-            home=home,
+        self.places = replace(
+            self.places,
             alias=next((alias for alias, real in self.aliases.items() if real == path), b""),
             trees=(
                 *system_trees,
@@ -166,10 +172,68 @@ class HostTrees:
             index_paths=indexes.paths,
             own_files=tuple(own_files),
         )
-        self.places = found.added_to(places)
         if staging:
             self.places = replace(self.places, work_trees=())  # `apply` marks its commits as unchecked
             staging.keep_under_forbids(rules, self.places)
+
+    def _open_added(self, given: Iterable[str], *, staged: bool) -> dict[bytes, tuple[Had, int]]:
+        """One that lies in the workspace has its treatment already."""
+        workspace = self.places.workspace
+        opened = []
+        ways = []
+        for text, had in map(as_given, given):
+            try:
+                fd, path = self._open(named := _absolute(text, "an added folder"), os.O_PATH)
+            except OSError as problem:
+                raise IntentcageError(f"cannot add {shown(named)}: {problem.strerror}") from None
+            if not os.access(path, os.R_OK, effective_ids=True):
+                raise IntentcageError(f"cannot add {shown(named)}: Permission denied")
+            opened.append((path, had, fd))
+            ways.append([*files.links_and_end(named)[:-1], path])
+        for way in ways:
+            beside.refuse_planted_links(way, [workspace, *(path for path, had, _ in opened if had is Had.ADDED)])
+        beside.require_usable(opened, self.places, staged=staged)
+        return {path: (had, fd) for path, had, fd in opened if not is_under(path, workspace)}
+
+    def _look_through(self, folder: bytes, had: Had, *, writing: bool = False) -> None:
+        """The forbids and the guards then hold there as in the workspace."""
+        with self.caller.acting():
+            is_folder = os.path.isdir(folder)
+        if not is_folder:
+            self.places = replace(self.places, beside=(*self.places.beside, Beside(folder, had)))
+            return
+        alone = not (writing or had is Had.ADDED) or is_under(folder, self.places.top)
+        arguments = folder, self.packed, self.named_home, self._configs, alone
+        found = self._storage.jobs.run(Job(JobKind.SURVEY, self.caller, arguments), [], Findings)
+        self.places = found.added_beside(self.places, folder, had)
+        self.work_trees = found.git.work_trees | self.work_trees
+        if had is Had.ADDED and not found.above:
+            self.remotes += found.git.remotes
+            self.other_work_trees += found.other_work_trees
+
+    def guard(self, rights: Rights) -> None:
+        """Before a lease with `outside`, in a thread of its own."""
+        for writing, patterns in ((True, rights.write), (False, rights.read)):
+            for folder in outermost(pattern.prefix for pattern in patterns):
+                if not any(is_under(folder, each) for each in self._looked_through[writing]):
+                    if len(self.places.beside) - len(self.added) >= beside.MOST_LEASED:
+                        limit = f"a sandbox leases at most {beside.MOST_LEASED} different paths outside the workspace"
+                        raise Refusal(rights.rule, f"{limit}. Name a folder that holds several")
+                    try:
+                        self._look_through(folder, Had.LEASED, writing=writing)
+                    except (IntentcageError, OSError) as problem:
+                        raise Refusal(rights.rule, f"{shown(folder)} cannot be looked through: {problem}") from None
+                    self._looked_through[False].append(folder)
+                    self._looked_through[writing].append(folder)
+
+    def name_home(self, named: bytes) -> None:
+        """$HOME leads through a symbolic link. What was named through it now goes through the sandbox's own."""
+        through = {alias: path for alias, path in self.aliases.items() if is_under(alias, named)}
+        moved = {self.real_home + alias[len(named) :]: path for alias, path in through.items()}
+        others = {alias: path for alias, path in self.aliases.items() if alias not in through}
+        self.aliases = (
+            others | {alias: path for alias, path in moved.items() if alias != path} | {named: self.real_home}
+        )
 
     def set_places(self, places: Places) -> None:
         """A reload can name more files of the daemon's own."""

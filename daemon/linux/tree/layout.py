@@ -1,6 +1,7 @@
 """A sandbox's tree as a list of steps, and the function that builds it from nothing."""
 
 import contextlib
+import errno
 import os
 import stat
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -9,7 +10,7 @@ import msgspec
 
 from intentcage.broker.messages import RUN
 from intentcage.daemon.files.findings import HOME, HomeFile
-from intentcage.kernel import files, mounts, namespaces
+from intentcage.kernel import credentials, files, mounts
 from intentcage.kernel.files import closing
 from intentcage.kernel.mounts import NODEV, NOEXEC, NOSUID, RDONLY
 from intentcage.policy.patterns import is_under, split
@@ -18,11 +19,13 @@ from intentcage.protocol.words import printable
 
 ENDED = RUN + b"/ended"  # what a severed descriptor or working folder leads to
 SCRATCH = (b"/tmp", b"/var/tmp", b"/dev/shm", HOME)
+CLOSED = RUN + b"/closed"  # each `Closed` folder has the same path beneath this, where it can be written
 SYSTEM = (b"/usr", b"/bin", b"/sbin", b"/lib", b"/lib32", b"/lib64", b"/libx32", b"/etc", b"/nix/store")
 DEVICES = tuple(b"/dev/" + name for name in (b"null", b"zero", b"full", b"random", b"urandom", b"tty"))
 HOST_TREE = RDONLY | NOSUID | NODEV
 
 _BYTES_PER_INODE = 4096
+_TAKEN = (errno.EEXIST, errno.EROFS, errno.EISDIR, errno.ENOTDIR, errno.ELOOP, errno.EACCES, errno.EOVERFLOW)
 
 
 class LayoutStep(msgspec.Struct, frozen=True):
@@ -34,7 +37,7 @@ class Folder(LayoutStep, frozen=True):
 
 
 class Point(LayoutStep, frozen=True):
-    """An empty file, for a guest to mount another on."""
+    """An empty file. Left out where a host tree shows that path, or something else is in the way."""
 
 
 class Symlink(LayoutStep, frozen=True):
@@ -70,6 +73,22 @@ class AttachImage(LayoutStep, frozen=True):
 
 class Cover(LayoutStep, frozen=True):
     """Show another file of the sandbox's in the place of this one, if both exist."""
+
+    source: bytes
+
+
+class Move(LayoutStep, frozen=True):
+    """A mount of the sandbox's, which leaves nothing behind."""
+
+    source: bytes
+
+
+class Closed(LayoutStep, frozen=True):
+    """A folder in a private one that is read-only in the end, like the root."""
+
+
+class Share(LayoutStep, frozen=True):
+    """A folder of a cache. Its first path is covered, or the mount points in it could be moved through that."""
 
     source: bytes
 
@@ -129,32 +148,24 @@ def private_tmpfs(size: int, **options: str | int) -> int:
 
 
 def furnish_home(home: int, contents: Sequence[HomeFile], owner: tuple[int, int]) -> None:
+    """A name that a tree of the host's has, or lies in, stays the host's."""
+    device = os.fstat(home).st_dev
     for each in contents:
         head, name = os.path.split(each.name)
-        with closing(make_way(home, head, owner=owner)) as folder:
-            if each.is_link:
-                os.symlink(each.content, name, dir_fd=folder)
-            else:
-                flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW
-                with open(os.open(name, flags, 0o644, dir_fd=folder), "wb") as file:
-                    file.write(each.content)
-            os.chown(name, *owner, dir_fd=folder, follow_symlinks=False)
-
-
-def cover_home(namespace: int, size: int, contents: Sequence[HomeFile], owner: tuple[int, int]) -> int:
-    """Mount a new home over the one in a command's namespace. Returns its device."""
-    with contextlib.ExitStack() as stack:
-        stack.callback(os.close, home := private_tmpfs(size, mode="700", uid=owner[0], gid=owner[1]))
-        furnish_home(home, contents, owner)
-        with namespaces.visiting(namespace):
-            stack.callback(os.close, point := os.open(HOME, os.O_PATH))
-            mounts.attach(home, point)
-        return os.fstat(home).st_dev
-
-
-def uncover_home(namespace: int) -> None:
-    with namespaces.visiting(namespace):
-        mounts.unmount(HOME, lazy=True)
+        try:
+            with closing(make_way(home, head, owner=owner)) as folder:
+                if os.fstat(folder).st_dev != device:
+                    continue
+                if each.is_link:
+                    os.symlink(each.content, name, dir_fd=folder)
+                else:
+                    flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW
+                    with open(os.open(name, flags, 0o644, dir_fd=folder), "wb") as file:
+                        file.write(each.content)
+                os.chown(name, *owner, dir_fd=folder, follow_symlinks=False)
+        except OSError as problem:
+            if problem.errno not in _TAKEN:
+                raise
 
 
 class StepFailed(IntentcageError):
@@ -177,7 +188,8 @@ class SandboxRoot:
         self.root = root
         self._owner = owner
         self._devices = set(devices)
-        self._images: list[int] = []
+        self._to_close: list[int] = []
+        self._shared: list[bytes] = []
         self._fds = contextlib.ExitStack()
 
     def _own(self, fd: int) -> int:
@@ -186,7 +198,24 @@ class SandboxRoot:
 
     def _attach(self, tree: int, path: bytes) -> None:
         folder = stat.S_ISDIR(os.fstat(tree).st_mode)
-        mounts.attach(tree, self._own(make_way(self.root, path, folder=folder, owner=self._owner)))
+        mounts.attach(tree, self._way(path, folder=folder))
+
+    def _writing(self, path: bytes) -> contextlib.AbstractContextManager[None]:
+        is_shared = any(is_under(path, each) for each in self._shared)
+        return credentials.making_files_as(*self._owner) if is_shared else contextlib.nullcontext()
+
+    def _way(self, path: bytes, *, folder: bool = True) -> int:
+        """In a cache, an earlier sandbox may have left a link or a file where a folder must be."""
+        with self._writing(path):
+            for top in (each for each in self._shared if is_under(path, each)):
+                for name in split(path[len(top) :])[: None if folder else -1]:
+                    above, top = top, top + b"/" + name
+                    if (there := self._existing(top)) is None:
+                        break
+                    if not stat.S_ISDIR(os.fstat(there).st_mode):
+                        os.unlink(name, dir_fd=self._existing(above))
+                        break
+            return self._own(make_way(self.root, path, folder=folder, owner=self._owner))
 
     def _existing(self, path: bytes) -> int | None:
         try:
@@ -199,6 +228,14 @@ class SandboxRoot:
             path = os.path.dirname(path)
         return os.fstat(fd).st_dev not in self._devices
 
+    def _is_free(self, path: bytes) -> bool:
+        try:
+            return not self._in_host_tree(path) and self._existing(path) is None
+        except OSError as problem:  # a link or a file lies on its way
+            if problem.errno not in (errno.ELOOP, errno.ENOTDIR):
+                raise
+        return False
+
     def apply(self, steps: Iterable[LayoutStep]) -> None:
         for step in steps:
             with doing(f"set up {printable(os.fsdecode(step.path))} ({type(step).__name__})"):
@@ -206,11 +243,27 @@ class SandboxRoot:
 
     def _apply(self, step: LayoutStep) -> None:
         match step:
-            case Folder() | Point():
-                self._own(make_way(self.root, step.path, folder=isinstance(step, Folder), owner=self._owner))
-            case Symlink() if not self._in_host_tree(step.path) and self._existing(step.path) is None:
+            case Folder():
+                self._way(step.path)
+            case Point() if self._is_free(step.path):
+                self._way(step.path, folder=False)
+            case Symlink() if self._is_free(step.path):
                 head, name = os.path.split(step.path)
-                os.symlink(step.target, name, dir_fd=self._own(make_way(self.root, head, owner=self._owner)))
+                folder = self._way(head)
+                with self._writing(step.path):
+                    os.symlink(step.target, name, dir_fd=folder)
+            case Move():
+                self._attach(self._own(files.pin_beneath(self.root, step.source[1:])), step.path)
+                os.rmdir(step.source[1:], dir_fd=self.root)
+            case Closed():
+                self._to_close.append(tree := self._own(mounts.clone(self._way(CLOSED + step.path), NOSUID | NODEV)))
+                self._attach(tree, step.path)
+            case Share():
+                source = self._way(step.source)
+                self._attach(self._own(mounts.clone(source, 0)), step.path)
+                self._devices.add(os.fstat(source).st_dev)
+                self._shared.append(step.path)
+                mounts.attach(self._own(mounts.clone(self._way(ENDED), HOST_TREE)), source)
             case OwnFile() if not self._in_host_tree(step.path):
                 head, name = os.path.split(step.path)
                 folder = self._own(make_way(self.root, head, owner=self._owner))
@@ -225,18 +278,18 @@ class SandboxRoot:
                 for path, tree in {step.path: step.tree, **kept}.items():
                     self._attach(tree, path)
                 self._devices.add(os.fstat(step.tree).st_dev)
-                self._images.append(step.tree)
+                self._to_close.append(step.tree)
             case Cover():
                 with contextlib.suppress(OSError):
                     source, point = (self._own(files.pin_beneath(self.root, p[1:])) for p in (step.source, step.path))
                     mounts.attach(self._own(mounts.clone(source, HOST_TREE)), point)
 
-    def furnish(self, steps: Iterable[LayoutStep], home_contents: Sequence[HomeFile]) -> None:
+    def furnish(self, steps: Iterable[LayoutStep], home: bytes, home_contents: Sequence[HomeFile]) -> None:
         """The last of the building. Afterwards the root is read-only."""
         self.apply(steps)
         with doing("furnish the home and close the root"):
-            furnish_home(self._own(files.pin_beneath(self.root, HOME[1:])), home_contents, self._owner)
-            for tree in (self.root, *self._images):
+            furnish_home(self._own(files.pin_beneath(self.root, home[1:])), home_contents, self._owner)
+            for tree in (self.root, *self._to_close):
                 mounts.restrict(tree, RDONLY, recursive=False)
 
     def close(self) -> None:

@@ -8,11 +8,13 @@ import re
 import stat
 from collections.abc import Mapping
 from importlib import resources
+from typing import NamedTuple
 
 from intentcage.broker.messages import AGENT_SOCKET, RUN
 from intentcage.daemon import indexes
 from intentcage.daemon.files.findings import HOME, HomeFile
 from intentcage.daemon.linux.tree import java_trust, layout
+from intentcage.daemon.linux.tree.home import NAMELESS
 from intentcage.daemon.linux.tree.ids import Ids
 from intentcage.daemon.linux.tree.layout import (
     AttachTree,
@@ -35,7 +37,6 @@ from intentcage.protocol.messages import CreateSandbox
 from intentcage.protocol.relay import HOST_NUMBER, RESOLVER, VIRTUAL_NETWORKS
 from intentcage.protocol.words import os_bytes
 
-USER = "sandbox"
 HOSTNAME = "sandbox"
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
@@ -62,30 +63,42 @@ def _system() -> list[LayoutStep]:
     return [*(Bind(path, path) for path in system_trees()), *links]
 
 
-def _passwd(identity: Ids, shell: str = "/bin/sh") -> str:
-    own = f"{USER}:x:{identity.uid}:{identity.groups[0]}::{HOME.decode()}:{shell}"
-    return f"root:x:0:0::/root:/bin/sh\n{own}\nnobody:x:65534:65534::/nonexistent:/bin/false\n"
+class User(NamedTuple):
+    name: str = NAMELESS
+    home: bytes = HOME
+    shell: str = "/bin/sh"
 
 
-def login_shell(identity: Ids, shell: str) -> list[LayoutStep]:
-    if not re.fullmatch(r"/[^:\n]{1,1024}", shell):
+def _accounts(identity: Ids, user: User) -> dict[str, bytes]:
+    """For a caller that is root, two users have that name. A look-up by name finds the real one, which comes first."""
+    if not re.fullmatch(r"/[^:\n]{1,1024}", user.shell):
         raise IntentcageError("a login shell is an absolute path with no colon")
-    own = RUN + b"/passwd"
-    return [OwnFile(own, os_bytes(_passwd(identity, shell), "the login shell")), Cover(b"/etc/passwd", own)]
-
-
-def names(identity: Ids) -> list[OwnFile]:
     gid, *others = identity.groups
-    group = f"root:x:0:\n{USER}:x:{gid}:\n" + "".join(f"{USER}{n}:x:{g}:{USER}\n" for n, g in enumerate(others, 1))
+    name = user.name
+    own = f"{name}:x:{identity.uid}:{gid}::{os.fsdecode(user.home)}:{user.shell}"
+    passwd = f"root:x:0:0::/root:/bin/sh\n{own}\nnobody:x:65534:65534::/nonexistent:/bin/false\n"
+    group = f"root:x:0:\n{name}:x:{gid}:\n" + "".join(f"{name}{n}:x:{g}:{name}\n" for n, g in enumerate(others, 1))
+    return {"passwd": os_bytes(passwd, "the login shell"), "group": os.fsencode(group + "nogroup:x:65534:\n")}
+
+
+def as_user(identity: Ids, user: User) -> list[LayoutStep]:
+    """A blank sandbox does not know whose it will be."""
+    found: list[LayoutStep] = []
+    for name, text in _accounts(identity, user).items():
+        own = RUN + b"/" + name.encode()
+        found += [OwnFile(own, text), Cover(b"/etc/" + name.encode(), own)]
+    return found
+
+
+def names(identity: Ids, user: User) -> list[OwnFile]:
     texts = {
-        "passwd": _passwd(identity),
-        "group": group + "nogroup:x:65534:\n",
         "hostname": HOSTNAME + "\n",
         "hosts": f"127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n{VIRTUAL_NETWORKS[0][HOST_NUMBER]} {hosts.HOST}\n",
         "resolv.conf": f"nameserver {RESOLVER}\n",
         "nsswitch.conf": "passwd: files\ngroup: files\nhosts: files dns\n",
     }
-    return [OwnFile(b"/etc/" + name.encode(), text.encode()) for name, text in texts.items()]
+    every = _accounts(identity, user) | {name: text.encode() for name, text in texts.items()}
+    return [OwnFile(b"/etc/" + name.encode(), text) for name, text in every.items()]
 
 
 def _for_ssh() -> list[LayoutStep]:
@@ -134,7 +147,7 @@ def trust(authorities: str, extra: str, own: bytes) -> tuple[list[LayoutStep], d
 
 def steps(identity: Ids, cgroups: Mapping[bytes, bytes], *, agent: bool, for_image: bool) -> list[LayoutStep]:
     return [
-        *(() if for_image else (*_system(), *names(identity), *_for_ssh())),
+        *(() if for_image else (*_system(), *names(identity, User()), *_for_ssh())),
         *_devices(),
         *(Scratch(path, 0o700 if path == HOME else 0o1777) for path in layout.SCRATCH),
         layout.Proc(b"/proc"),
@@ -153,10 +166,15 @@ def host_trees(trees: Mapping[bytes, int], aliases: Mapping[bytes, bytes]) -> li
     return [*attached, *(Symlink(alias, path) for alias, path in sorted(aliases.items()))]
 
 
+def of_user(user: User) -> dict[str, str]:
+    home = os.fsdecode(user.home)
+    caches = {f"{tool.upper()}_CACHE_DIR": f"{home}/.cache/{tool}" for tool in ("ruff", "mypy")}
+    return {"HOME": home, "USER": user.name, "LOGNAME": user.name, **caches}
+
+
 def environment(workspace: bytes, *layers: Mapping[str, str] | None, agent: bool) -> dict[bytes, bytes]:
     """Nothing of the daemon's own environment is in it."""
-    env = {"PATH": SYSTEM_PATH, "HOME": HOME.decode(), "USER": USER, "LOGNAME": USER, "LANG": "C.UTF-8"}
-    env |= {f"{tool.upper()}_CACHE_DIR": f"{HOME.decode()}/.cache/{tool}" for tool in ("ruff", "mypy")}
+    env = {"PATH": SYSTEM_PATH, "LANG": "C.UTF-8"}
     if workspace == b"/tmp":
         env["TMPDIR"] = "/var/tmp"
     for layer in layers:

@@ -30,11 +30,11 @@ class KeeperSetup(msgspec.Struct, frozen=True):
     sandbox_name: str | None
     session: str | None
     unusable: str | None
-    repositories: list[Repository]
 
 
 class SetLimits(msgspec.Struct, frozen=True):
     rules: HistoryRules  # its patterns start at the root
+    repositories: list[Repository]
 
 
 class WatchLease(msgspec.Struct, frozen=True):

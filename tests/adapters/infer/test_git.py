@@ -67,3 +67,18 @@ def test_a_remote_is_read_as_git_reads_it(needs, put):
     )
     assert needs("git fetch origin") == {"COMMIT", "PULL"}
     assert needs("git fetch other") == {"COMMIT", "b.example:9418"}
+
+
+@pytest.mark.parametrize(
+    ("line", "intents"),
+    [
+        ("gh pr list; gh -R a/b issue view https://github.com/a/b/issues/1", "github"),
+        ("gh pr create --title list --body 'see https://example.com'; gh pr view", "github-write"),
+        ("gh api user; gh api -X GET search/issues -f q=a; gh api graphql -f query='{ viewer { login } }'", "github"),
+        ("gh api repos/a/b/issues -f title=a", "github-write"),
+        ("gh api graphql -f query='mutation { addStar }'", "github-write"),
+        ("gh --version; gh pr create --help; gh my-alias", ""),
+    ],
+)
+def test_gh_gets_the_intent_for_what_it_does_at_the_forge(inferred, line, intents):
+    assert inferred(line) == intents

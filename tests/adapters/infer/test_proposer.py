@@ -47,6 +47,7 @@ def test_a_model_is_told_the_rules_and_its_answer_is_held_to_them(inferred, mode
     assert (path, key, body["model"]) == ("/v1/chat/completions", "Bearer k", "small")
     assert (told["command"], told["draft"]) == ("./job > log", ["edit paths=log"])
     usual = {"edit", "build", "commit", "fetch", "install", "pull", "push", "configure", "serve", "placeholders"}
+    usual |= {"read", "edit-outside", "local", "sign", "github", "github-write"}
     assert {rule["name"] for rule in told["intents"]} == usual
     assert "may not ask for: read-secret" in caplog.text
 

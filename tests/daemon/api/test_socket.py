@@ -13,7 +13,7 @@ import pytest
 import varlink
 
 from intentcage.client import Client
-from intentcage.protocol import history, messages, oversight, stage, streams, systems
+from intentcage.protocol import errands, history, messages, oversight, stage, streams, systems
 from tests import census, support
 from tests.support import alive, eventually, ok, records
 
@@ -66,7 +66,7 @@ def test_the_reference_client_reads_the_interface_and_runs_a_command(served, ws)
     assert reply["outcome"]["denials"][0]["intent"]["params"] == {"paths": ["b"]}
 
 
-@pytest.mark.parametrize("module", [messages, oversight, stage, history, streams, systems])
+@pytest.mark.parametrize("module", [messages, oversight, stage, history, streams, systems, errands])
 def test_an_interface_file_and_its_structs_agree(module):
     interface = messages.method_name(next(iter(module.METHODS))).rpartition(".")[0]
     members = varlink.Interface(

@@ -50,7 +50,9 @@ def test_every_host_tree_is_mounted_read_only(box):
         line.split() for line in ok(box.run(["cat", "/proc/self/mountinfo"], intents=["edit paths=**"])).splitlines()
     ]
     writable = {fields[4] for fields in lines if "rw" in fields[5].split(",")}
-    assert writable == {"/tmp", "/var/tmp", "/dev/shm", "/home/sandbox", "/proc", "/dev/pts", "/run/intentcage/cache"}
+    home = os.path.expanduser("~")
+    private = {"/tmp", "/var/tmp", "/dev/shm", home, f"{home}/.cache", "/proc", "/dev/pts", "/run/intentcage/cache"}
+    assert writable == private
 
 
 def test_the_tree_holds_little(box):

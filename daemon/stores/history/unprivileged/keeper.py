@@ -73,6 +73,7 @@ class _Keeper:
         self._leases: dict[str, _Lease] = {}
         self._commands: dict[str, _Command] = {}
         self._open: dict[_Owner, Recorder] = {}
+        self._repositories: list[Repository] = []
         self._touched: dict[bytes, Repository] = {}  # the repositories that live leases have changed
         self.vouched_for: set[bytes] = set()
         self.has_slates = False
@@ -83,6 +84,7 @@ class _Keeper:
         match order:
             case orders.SetLimits():
                 self._folder.rules = order.rules
+                self._repositories = order.repositories
                 self._kinds = Kinds(order.rules, self._setup.workspace)
                 for recorder in self._open.values():
                     recorder.kinds = self._kinds
@@ -263,7 +265,7 @@ class _Keeper:
         named = request.lease in self._leases and request.command in self._commands
         if not named or any(os.path.normpath(path) != path for path in paths):
             return NotKept("history", "its lease or its command has ended")
-        for each in self._setup.repositories:
+        for each in self._repositories:
             if any(is_under(a, b) or is_under(b, a) for a in paths for b in each.folders):
                 self._touched[each.folders[-1]] = each
         try:

@@ -1,0 +1,1 @@
+"""What a sandbox may get of the rest of the machine, and of its user's forge."""
