@@ -19,11 +19,14 @@ _SCP = re.compile(rf"{_DESTINATION}:(?!//|:|-)(.+)", re.ASCII)
 
 
 class ErrandKind(enum.StrEnum):
-    FETCH = "git-upload-pack"
-    PUSH = "git-receive-pack"
+    FETCH = "pull"
+    PUSH = "push"
     SIGN = "sign"
     LOGIN = "login"
     TOKEN = "token"
+
+
+GIT_SERVICES = {ErrandKind.FETCH: "git-upload-pack", ErrandKind.PUSH: "git-receive-pack"}
 
 
 class Errand(Value, frozen=True):

@@ -41,8 +41,9 @@ def test_a_console_example_prints_what_it_shows(ws, served, text):
     for command, shown in re.findall(r"(?m)^\$ (.*)\n((?:[^$].*\n)*)", text):
         streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         done = subprocess.run(["bash", "-c", console.PRELUDE + command], cwd=ws, env=env, text=True, **streams)
-        # A sandbox's id, and a line of the built-in rules.
-        assert re.sub(r"\b[0-9a-f]{12}(?=/)|(?<=built-in:default:)\d+", "...", done.stdout) == shown
+        # A sandbox's id, a request's, a line of the built-in rules, and the folder that it runs in.
+        varying = rf"\b[0-9a-f]{{12}}(?=/)|(?<=forget )[0-9a-f]+|(?<=built-in:default:)\d+|{re.escape(str(ws))}(?=/(?:app|lib))"
+        assert re.sub(varying, "...", done.stdout) == shown
         assert done.returncode == console.status_of(command, shown), command
 
 

@@ -13,7 +13,7 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from typing import IO
 
-from intentcage.protocol.errands import LARGEST_SIGNED, Errand, ErrandKind, over_ssh
+from intentcage.protocol.errands import GIT_SERVICES, LARGEST_SIGNED, Errand, ErrandKind, over_ssh
 
 LOGIN_SECONDS = 10
 SIGNING_SECONDS = 120  # a key may want a touch, or an agent its passphrase in a window
@@ -130,7 +130,7 @@ class UsersTools:
         options = ["-T", *(f"-o{each}" for each in _SSH_OPTIONS), *(["-p", str(remote.port)] if remote.port else [])]
         path = "'" + remote.path.replace("'", r"'\''").replace("!", r"'\!'") + "'"  # as git-shell(1) wants it
         version = "version=2" if errand.kind is ErrandKind.FETCH else ""
-        argv = [*program, *options, remote.destination, f"{errand.kind} {path}"]
+        argv = [*program, *options, remote.destination, f"{GIT_SERVICES[errand.kind]} {path}"]
         with self._started(argv, stream.fileno(), stream.fileno(), GIT_PROTOCOL=version) as handle:
             events = select.poll()
             events.register(handle, select.POLLIN)

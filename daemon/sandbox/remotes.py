@@ -13,7 +13,7 @@ from intentcage.policy.hosts import HostPattern
 from intentcage.policy.intents import Refusal, Rights
 from intentcage.policy.network import PLACEHOLDER
 from intentcage.policy.remotes import on_the_web, ssh_host
-from intentcage.protocol.errands import Errand, ErrandKind, over_ssh
+from intentcage.protocol.errands import GIT_SERVICES, Errand, ErrandKind, over_ssh
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.messages import Login
 from intentcage.relay.orders import Secret
@@ -115,7 +115,7 @@ class Remotes:
             return {}
         sockets = {errand: f"{ERRANDS.decode()}/{number}" for number, errand in enumerate(errands)}
         remotes = [
-            [*remote, errand.kind, path, web.url if (web := on_the_web(errand.target)) else None]
+            [*remote, GIT_SERVICES[errand.kind], path, web.url if (web := on_the_web(errand.target)) else None]
             for errand, path in sockets.items()
             if (remote := over_ssh(errand.target))
         ]

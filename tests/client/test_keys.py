@@ -73,7 +73,7 @@ def test_pull_and_push_work_over_ssh_on_any_port(cage, top, ws, remote, log):
         ok(box.run(sh(f"head -c 3000000 /dev/urandom > large; git add large; {COMMIT} third"), infer=True))
         ok(box.run(PUSH, infer=True))
     assert host(top / "app.git", "git log --format=%s mine") == "third\nsecond\nfirst\n"
-    assert records(log, "call", target=f"git-receive-pack {remote}", rule="intent.push", verdict="allow")
+    assert records(log, "call", target=f"push {remote}", rule="intent.push", verdict="allow")
 
 
 @pytest.mark.root

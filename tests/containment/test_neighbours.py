@@ -98,12 +98,12 @@ def test_what_one_command_leaves_at_home_does_not_run_under_anothers_commit(box,
     with box.declare("commit"):
         assert box.run(commit).stderr == b""
     for whole_sandbox in (False, True):
-        waiting = box.spawn(["sh", "-c", 'read x; "$@"; echo; read x; ls ~', "sh", *commit])
+        waiting = box.spawn(["sh", "-c", 'read x; "$@"; echo; read x; ls ~/hooks', "sh", *commit])
         with box.declare("commit", command=None if whole_sandbox else waiting):
             waiting.stdin.write(b"\n\n")
             waiting.stdout.readline()
         result = waiting.communicate(b"\n")
-        assert (ok(result), result.stderr) == ("hooks\n", b"")
+        assert (ok(result), result.stderr) == ("pre-commit\n", b"")
 
 
 def test_the_client_can_ask_for_a_fresh_home(box):

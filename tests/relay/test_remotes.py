@@ -114,7 +114,7 @@ def test_a_login_works_and_is_never_seen_inside(cloned, net, top, log, kind):
 @pytest.mark.parametrize("url", ["ssh://git@web.test/git/closed.git", "git@web.test:git/closed.git"])
 def test_with_a_client_that_runs_no_ssh_such_a_remote_is_reached_over_https(cloned, net, monkeypatch, url):
     monkeypatch.setattr(ClientCore, "has_keys", False)  # as on another machine
-    box = cloned(url, mandate=["push"])
+    box = cloned(url, mandate=["push", "fetch hosts=web.test"])
     assert box.run(PUSH, intents=["push"]).exit_code
     drive(box._box._daemon.call(GiveLogins(box.id, [Login(CLOSED, f"Basic {ENCODED}")]), Nothing))
     ok(box.run(PUSH, intents=["push"]))

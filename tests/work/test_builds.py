@@ -149,13 +149,13 @@ def test_the_first_hint_names_nothing_random_and_is_enough(cage, ws, script, ask
 @pytest.mark.parametrize(
     ("script", "told"),
     [
-        ("cat ../other/notes", "other/notes lies outside the workspace"),
+        ("cat ../notes", "the host has"),
         ("cat ~/.ssh/id_rsa", "no login or key of yours"),
-        ("curl -s localhost:5432", "host.internal:5432"),
-        ("curl -s --unix-socket /var/run/docker.sock http://x", "Docker's socket"),
+        ("curl -s --unix-socket /var/run/docker.sock http://x", "no sandbox gets the socket /run/docker.sock"),
     ],
 )
-def test_what_is_absent_on_purpose_is_explained_if_the_command_fails(cli, script, told):
+def test_what_is_absent_on_purpose_is_explained_if_the_command_fails(cli, top, script, told):
+    (top / "notes").touch()
     assert told in cli("run", "--", *sh(script)).stderr
     assert told not in cli("run", "--", *sh(f"{script}; true")).stderr
 

@@ -60,10 +60,9 @@ def test_the_tree_holds_little(box):
         ok(box.run(["ls", "/dev"])).split()
         == "fd full null ptmx pts random shm stderr stdin stdout tty urandom zero".split()
     )
-    shown = ok(box.run(sh("echo /home/* /sys/* /sys/*/*")))
-    assert ok(box.run(sh("find /home -type f ! -path '/home/sandbox/*'"))) == ""
-    shown = " ".join(each for each in shown.split(" ") if each != os.path.expanduser("~"))  # it leads to the caches
-    assert shown == "/home/sandbox /sys/devices /sys/fs /sys/devices/system /sys/fs/cgroup\n"
+    assert ok(box.run(sh('find /home -mindepth 1 -path "$HOME" -prune -o -print'))) == ""
+    shown = ok(box.run(sh("echo /sys/* /sys/*/*")))
+    assert shown == "/sys/devices /sys/fs /sys/devices/system /sys/fs/cgroup\n"
     assert ok(box.run(sh("cat /proc/kallsyms /proc/timer_list /proc/cmdline"))) == ""
     assert ok(box.run(sh("ls /proc | grep -c '^[0-9]'"))) <= "4\n"
     assert box.run(["cat", "/etc/shadow"]).exit_code

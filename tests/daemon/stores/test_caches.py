@@ -9,6 +9,7 @@ from intentcage.kernel.credentials import acting_as
 from tests.support import NOBODY, give_to_nobody, host, ok, sh, snapshot
 
 THEIRS = "~/.npm/_cacache"
+LIST = "find ~/.cache/ -mindepth 1 -maxdepth 1 ! -type l -printf '%f\\n' | sort"  # the links are those of tools
 
 
 @pytest.fixture
@@ -25,7 +26,7 @@ def run(cage, ws, script, *intents, **options):
 
 
 def listed(cage, ws, **options):
-    return run(cage, ws, "ls ~/.cache/", **options).split()
+    return run(cage, ws, LIST, **options).split()
 
 
 def test_it_lasts_for_that_workspace_and_only_after_a_build_or_an_install(cage, top, ws):
@@ -51,8 +52,9 @@ def test_the_callers_downloads_show_and_never_change(cage, home, ws):
 
 def test_a_folder_of_downloads_that_the_rules_lease_stays_theirs(cage_under, home, ws):
     cage = cage_under(f'[intent.npm]\nwrite = ["{home}/.npm/**"]')
-    assert run(cage, ws, f"touch {THEIRS}/own {home}/.npm/_cacache/real; ls {THEIRS}/", "npm") == "own\n"
-    assert (home / ".npm/_cacache/real").exists()
+    assert run(cage, ws, f"touch {THEIRS}/real; ls {THEIRS}/", "npm") == "a\nd\nreal\n"
+    run(cage, ws, f"touch {THEIRS}/own; true", "install")
+    assert host(home, "ls .npm/_cacache") == "a\nd\nreal\n"
 
 
 def test_layers_that_are_joined_show_what_they_showed_apart(cage, home, ws):
@@ -72,7 +74,7 @@ def test_layers_that_are_joined_show_what_they_showed_apart(cage, home, ws):
 def test_sandboxes_at_the_same_time_see_nothing_of_each_other_and_lose_nothing(cage, ws):
     with cage.sandbox(ws) as first, cage.sandbox(ws) as second:
         ok(first.run(sh("touch ~/.cache/a"), intents=["build"]))
-        assert ok(second.run(sh("ls ~/.cache/; touch ~/.cache/b"), intents=["build"])) == ""
+        assert ok(second.run(sh(f"{LIST}; touch ~/.cache/b"), intents=["build"])) == ""
     assert listed(cage, ws) == ["a", "b"]
 
 
