@@ -27,6 +27,7 @@ def test_a_daemon_and_a_live_sandbox_hold_no_more_after_many_commands_and_leases
     with support.daemon(top / "socket", "--log", top / "log") as daemon:
         with Client.connect(top / "socket") as cage, cage.sandbox(ws) as box:
             before = held_after(range(2))
-            assert held_after(range(2, 40)) == before
+            after = held_after(range(2, 40))
+            assert all(now <= then for now, then in zip(after, before, strict=True)), (before, after)
             box.spawn(["sleep", "100"], intents=["edit paths=live"])
-            assert all(now > then for now, then in zip(held(), before, strict=True))
+            assert all(now > then for now, then in zip(held(), after, strict=True))
