@@ -21,7 +21,7 @@ from intentcage.broker.state import BrokerState, LiveLease, TrappedCommand
 from intentcage.broker.tracer.link import TracerLink
 from intentcage.broker.trial import Trial
 from intentcage.broker.workers import WAKE, Workers, start_thread
-from intentcage.kernel import capability_sets, credentials, files, mounts, namespaces, processes, seccomp
+from intentcage.kernel import capability_sets, clock, credentials, files, mounts, namespaces, processes, seccomp
 from intentcage.kernel.channel import Channel
 from intentcage.kernel.privilege import PRIVILEGE
 
@@ -72,6 +72,7 @@ class _Broker:
                 sandbox.commands[order.command].set_home(order.device)
             case messages.SetOffers() if order.command in sandbox.commands:
                 sandbox.commands[order.command].offers = order.offers
+                sandbox.commands[order.command].by_file = order.by_file
             case messages.AddLease():
                 sandbox.leases[order.lease] = LiveLease(order, fds)
                 self._overdue.add(sandbox.leases[order.lease])
@@ -85,6 +86,13 @@ class _Broker:
                 sandbox.leases[order.lease].deadline = order.deadline
                 if sandbox.trial:
                     sandbox.trial.renew_lease(order.lease)
+            case messages.RetireLease() if order.lease in sandbox.leases:
+                sandbox.settle()
+                lease = sandbox.leases[order.lease]
+                uses = -1 if sandbox.settling else lease.used
+                if uses == order.uses:
+                    lease.deadline = min(lease.deadline, clock.now())
+                return Done(ticket, uses)
             case messages.StopLease() if order.lease in sandbox.leases:
                 lease = sandbox.leases.pop(order.lease)
                 self._workers.stop_lease(lease)

@@ -79,6 +79,7 @@ class Offer(msgspec.Struct, frozen=True, array_like=True):
 class SetOffers(Order, frozen=True):
     command: str
     offers: tuple[Offer, ...]
+    by_file: bool
 
 
 class LeasedMount(msgspec.Struct, frozen=True):
@@ -101,6 +102,13 @@ class AddLease(Order, frozen=True):
 class RenewLease(Order, frozen=True):
     lease: str
     deadline: float
+
+
+class RetireLease(Order, frozen=True):
+    """It grants no more if it has had just so many uses. The answer counts them, or has -1 while a draft is open."""
+
+    lease: str
+    uses: int | None
 
 
 class StopLease(Order, frozen=True):
@@ -359,6 +367,7 @@ class Uses(Ask, frozen=True):
     access: Access
     target: bytes
     instead: Offer | None = None  # placeholders, which a person who is asked can choose
+    for_file: bool = False  # as if it were declared, and until its file is closed
 
 
 FromBroker = (

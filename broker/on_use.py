@@ -30,6 +30,7 @@ _READERS = frozenset(
 )
 # They take the lock of git's index only if they can, to save what they have learned.
 _ONLY_LOOKING = (b"status", b"diff", b"describe")
+_MOST_FILES = 8  # with so many leases at once it is rewriting a tree, and gets one for all
 _VALUED = (b"-c", b"-C", b"--git-dir", b"--work-tree")
 
 
@@ -67,23 +68,43 @@ def _offered(command: TrappedCommand) -> Iterator[tuple[Offer, LeaseScope]]:
             yield offer, scope
 
 
-def _ask(call: TrappedCall, offer: Offer, access: Access, target: bytes, instead: Offer | None = None) -> None:
+def _ask(
+    call: TrappedCall,
+    offer: Offer,
+    access: Access,
+    target: bytes,
+    instead: Offer | None = None,
+    *,
+    for_file: bool = False,
+) -> None:
     if offer not in call.offered and not call.sandbox.holds.full:
         call.confirm()
         call.offered += (offer,)
-        raise Hold(lambda ticket: Uses(ticket, call.command.id, offer, access, target, instead))
+        raise Hold(lambda ticket: Uses(ticket, call.command.id, offer, access, target, instead, for_file))
 
 
 def for_path(
-    call: TrappedCall, access: Access, path: bytes, subject: Subject, judge: Callable[[LeaseScope], Decision]
+    call: TrappedCall,
+    access: Access,
+    path: bytes,
+    subject: Subject,
+    judge: Callable[[LeaseScope], Decision],
+    remedy: hints.Remedy,
 ) -> None:
     """Raises Hold, unless no offer is left that would allow it. To use a file is no reason for a way out."""
-    if not call.command.offers or _does_without(call, path, subject):
+    command = call.command
+    if not (command.offers or command.by_file) or _does_without(call, path, subject):
         return
+    if command.by_file and access is Access.WRITE and (ask := remedy(call.sandbox.policy)):
+        offer = Offer.of(*ask)
+        if sum(lease.rights.intent == offer.intent for lease in command.granting()) >= _MOST_FILES:
+            offer = next((each for each in command.offers if each.intent == offer.intent), offer)
+        if (scope := _scope(call.sandbox.policy, offer)) and not scope.rights.reach and judge(scope).allowed:
+            _ask(call, offer, access, path, for_file=True)
     judged = [(offer, judge(scope)) for offer, scope in _offered(call.command) if not scope.rights.reach]
     for offer, decision in sorted(judged, key=lambda each: each[1].cover is not Cover.NAMED):
         if decision.allowed:
-            _ask(call, offer, access, path)
+            _ask(call, offer, access, path, for_file=command.by_file and access is Access.WRITE)
 
 
 def for_placeholders(call: TrappedCall, path: bytes) -> None:

@@ -20,7 +20,17 @@ from intentcage.broker.state import LeaseTree, LiveLease
 from intentcage.kernel.inodes import mount_id
 from intentcage.kernel.libc import error
 from intentcage.policy import hints, neighbours
-from intentcage.policy.decide import FLOOR, FLOOR_ALLOWS, FLOOR_DENIES, Decision, decide, forbidden, leased, longest
+from intentcage.policy.decide import (
+    FLOOR,
+    FLOOR_ALLOWS,
+    FLOOR_DENIES,
+    Decision,
+    Policy,
+    decide,
+    forbidden,
+    leased,
+    longest,
+)
 from intentcage.policy.hints import Remedy
 from intentcage.policy.intents import Rights
 from intentcage.policy.leases import Cover, LeaseScope, Subject
@@ -146,12 +156,19 @@ def insist(call: TrappedCall, path: bytes, subject: Subject, *forbids: Forbid) -
     decision = decide(call.sandbox.policy, Access.WRITE, path, call.command.granting(), subject, made, forbids)
     if not decision.allowed:
         policy = call.sandbox.policy
+
+        def remedy(rules: Policy) -> hints.Ask | None:
+            return hints.for_path(rules, Access.WRITE, path, subject, made, forbids)
+
         on_use.for_path(
-            call, Access.WRITE, path, subject, lambda x: decide(policy, Access.WRITE, path, [x], subject, made, forbids)
+            call,
+            Access.WRITE,
+            path,
+            subject,
+            lambda x: decide(policy, Access.WRITE, path, [x], subject, made, forbids),
+            remedy,
         )
-        record(
-            call, Access.WRITE, path, decision, lambda p: hints.for_path(p, Access.WRITE, path, subject, made, forbids)
-        )
+        record(call, Access.WRITE, path, decision, remedy)
         raise error(errno.EACCES)
 
 
@@ -159,7 +176,14 @@ def lease_on_use(
     call: TrappedCall, access: Access, path: bytes, subject: Subject, waived: Callable[[Forbid], bool] | None = None
 ) -> None:
     """Before a denial. Raises Hold if the command may get a lease for this."""
-    on_use.for_path(call, access, path, subject, lambda offer: judge(call, access, path, subject, [offer], waived))
+    on_use.for_path(
+        call,
+        access,
+        path,
+        subject,
+        lambda offer: judge(call, access, path, subject, [offer], waived),
+        lambda policy: hints.for_path(policy, access, path, subject, call.made, meant=_meant(call, path, subject)),
+    )
 
 
 def has_the_users_hosts(call: TrappedCall) -> bool:

@@ -194,6 +194,7 @@ class TrappedCommand:
         self.slow_calls = 0  # those that came to a handler
         self.handled_by_floor = 0
         self.offers: tuple[Offer, ...] = ()
+        self.by_file = False  # each file that it writes gets a lease of its own
         self.sees_substitutes = True
         self._last_read = b""
         self._missed: dict[bytes, None] = {}

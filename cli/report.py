@@ -57,7 +57,7 @@ def way_back(result: Result, command: str) -> Iterator[str]:
         names = printable(listed(result.unforeseen, MOST_LINES))
         yield f"it also changed what the command line does not name: {names}."
         yield f"to undo the command: intentcage undo --command {command}"
-    in_good_order = (Cause.COMMAND_ENDED, Cause.REVOKED)  # an agent revokes its own leases
+    in_good_order = (Cause.COMMAND_ENDED, Cause.REVOKED, Cause.CLOSED)  # an agent revokes its own leases
     cut_off = any(end.holders or end.reason or end.cause not in in_good_order for end in result.lease_ends)
     if result.changes and (cut_off or result.killed):
         count = len(result.changes) + result.changes_omitted

@@ -122,7 +122,7 @@ def _intents(arguments: argparse.Namespace) -> list[Intent]:
     return intents
 
 
-def _tell_of(request: Request) -> None:
+def tell_of(request: Request) -> None:
     how = ("" if request.may_answer else f"Who may: {request.approvers}. ") + "To allow: intentcage approvals allow"
     say(f"{request.intent.name} waits up to {request.seconds:.0f}s for approval: {request.reason}. {how} {request.id}")
 
@@ -137,7 +137,7 @@ def _for_the_mandate(cage: Client, name: str | None, typed: list[Intent]) -> lis
 def _sandbox(
     cage: Client, arguments: argparse.Namespace, typed: list[Intent], prompt: Prompt | None, trial: TrialRules | None
 ) -> Sandbox:
-    approve = prompt.ask if prompt else None if cage.is_embedded else Onlooker(_tell_of)
+    approve = prompt.ask if prompt else None if cage.is_embedded else Onlooker(tell_of)
     name = arguments.sandbox
     idle = seconds("--idle", arguments.idle)
     if name and cage.is_embedded:

@@ -114,6 +114,8 @@ class ClientCore:
             owner = undo.enter_context(contextlib.closing(self.connections.take()))
             created, _ = yield from owner.call(request, m.Created, fds)
             box = SandboxCore(self, owner, created, request.name)
+            if isinstance(request, m.CreateSandbox) and request.agent:
+                box.sh = request.agent.real(box.sh)
             if created.errands and self.has_keys:
                 box.errands = yield from self.run_errands(box.id, [box.workspace, *box.added])
             if approve:
@@ -137,7 +139,9 @@ class ClientCore:
             stage=stage_field(options.get("stage")),
             mandate=_messages(options.get("mandate") or ())[0],
             task=options.get("task"),
-            no_cache=not options.get("cache", True),
+            no_cache=not (cache := options.get("cache", True)),
+            cache_name=cache if isinstance(cache, str) else None,
+            agent=options.get("agent"),
             session=options.get("session"),
             lasting_home=options.get("home"),
             login_shell=options.get("login_shell"),
@@ -178,8 +182,9 @@ class ClientCore:
         request = o.Allow(self.connections.absolute(workspace), _messages(intents)[0])
         return (yield from self.call(request, o.Remembered)).answers
 
-    def clear_cache(self, workspace: StrPath | None) -> Steps[m.Cleared]:
-        return self.call(m.ClearCache(None if workspace is None else self.connections.absolute(workspace)), m.Cleared)
+    def clear_cache(self, workspace: StrPath | None, homes: bool) -> Steps[m.Cleared]:
+        folder = None if workspace is None else self.connections.absolute(workspace)
+        return self.call(m.ClearCache(folder, homes or None), m.Cleared)
 
     def close(self) -> Steps[None]:
         for box in list(self.boxes):
@@ -204,6 +209,7 @@ class SandboxCore:
         self.isolation = created.isolation
         self.image = created.image
         self.stage = StageCalls(self.connections, created.stage, self.workspace) if created.stage else None
+        self.sh = "/bin/sh"
         self.approver: Approver | None = None
         self.errands: ErrandRunner | None = None
 
@@ -237,7 +243,9 @@ class SandboxCore:
             infer=options.get("infer") or None,
             reasoning=options.get("reasoning"),
             trace=trace_of(options.get("trace")),
-            inferred=InferredIntents.inference_of(options.get("intents")),
+            inferred=m.Inference.BY_FILE
+            if options.get("by_file")
+            else InferredIntents.inference_of(options.get("intents")),
         )
         spawned, ends = yield from self.connections.call(request, m.Spawned, fds)
         return CommandCore(self, request, spawned, ends, options.get("taps"))

@@ -38,10 +38,10 @@ def _scripts() -> dict[str, dict[str, str]]:
         return tomllib.load(file)
 
 
-def _argv(isolation: Isolation, tool: str, words: list[str]) -> list[str]:
-    if isolation is Isolation.WASM:
+def _argv(box: SandboxCore, tool: str, words: list[str]) -> list[str]:
+    if box.isolation is Isolation.WASM:
         return ["python", "-c", _scripts()["around"]["python"], *words, _scripts()[tool]["python"]]
-    return ["/bin/sh", "-c", _scripts()[tool]["sh"], tool, *words]
+    return [box.sh, "-c", _scripts()[tool]["sh"], tool, *words]
 
 
 class FileInfo(msgspec.Struct, frozen=True):
@@ -158,7 +158,7 @@ class FileCalls:
         named = os.fsdecode(shown or path)
         if "\0" in (path := os.fsdecode(path)) or len(path) > 4096:
             raise OSError(errno.EINVAL, "a path has at most 4096 characters, and no NUL", named[:200])
-        argv = _argv(self.box.isolation, tool, [os.path.join(self.box.workspace, path), *filter(None, [number])])
+        argv = _argv(self.box, tool, [os.path.join(self.box.workspace, path), *filter(None, [number])])
         options = CommandOptions(intents=intents, env=_ENV, timeout=manner.timeout, secrets=manner.secrets)
         try:
             command = yield from self.box.spawn(argv, options)

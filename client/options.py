@@ -12,7 +12,7 @@ from intentcage.client.streams import Tap
 from intentcage.client.values import Duration, Intent
 from intentcage.protocol import oversight as o
 from intentcage.protocol.errors import IntentcageError
-from intentcage.protocol.messages import TRACEPARENT, TrialRules
+from intentcage.protocol.messages import TRACEPARENT, Agent, TrialRules
 
 MAX_OUTPUT = 16 * 2**20
 
@@ -27,6 +27,8 @@ class CommandOptions(TypedDict, total=False):
     """Add the intents that the command line seems to need, and others at the call that needs them."""
     reasoning: str | None
     """With infer: what the model said before it chose the command."""
+    by_file: bool
+    """For a program that runs for long: it gets leases on use, and each file that it writes is a step of its own."""
     detach: bool
     """In a sandbox with a name: it runs on without this client, and `output` gives what it writes."""
     cwd: StrPath | None
@@ -67,8 +69,8 @@ class SandboxOptions(TypedDict, total=False):
     """The intents that the user allows in advance. Never put a model's choice here."""
     task: str | None
     """The user's own words. The hosts of the URLs in it join the mandate as `fetch`."""
-    cache: bool
-    """With False it starts with no cache and none of the caller's downloads, and leaves none."""
+    cache: bool | str
+    """With False it starts with no cache and none of the caller's downloads, and leaves none. A name gives another."""
     session: str | None
     """Ties it to the other sandboxes of one task, in the log and the history."""
     show: Iterable[StrPath]
@@ -78,7 +80,7 @@ class SandboxOptions(TypedDict, total=False):
     host_ports: Iterable[int | StrPath]
     """Ports of the host that answer as `localhost`, and Unix sockets by their paths."""
     home: str | None
-    """`$HOME` is the folder of this name that an embedded daemon keeps for the workspace."""
+    """`$HOME` is the folder of this name that the daemon keeps for the workspace."""
     image: str | None
     """The system that it has in place of the host's: `python:3.12`, `oci:DIR:TAG` or `saved.tar`."""
     isolation: str | None
@@ -87,6 +89,8 @@ class SandboxOptions(TypedDict, total=False):
     """Rules to judge beside those in force. Only their differences are logged."""
     login_shell: str | None
     """The shell that /etc/passwd names for the sandbox's user."""
+    agent: Agent | None
+    """Makes it the sandbox of a whole agent's own process."""
 
 
 Approve = Callable[[o.Request], Choice]

@@ -1,5 +1,6 @@
 """What a daemon was started with, and all that it reads from the disk at its start and at each reload."""
 
+import copy
 import functools
 import os
 import pickle
@@ -12,6 +13,7 @@ from intentcage.daemon.network_settings import NetworkSettings
 from intentcage.daemon.state import state_folder
 from intentcage.kernel.files import links_and_end
 from intentcage.monitor.requests import NOBODY, Confine
+from intentcage.policy import agent
 from intentcage.policy.files.load import load
 from intentcage.policy.files.show import with_origins
 from intentcage.policy.files.source import RulesError
@@ -19,10 +21,14 @@ from intentcage.policy.oversight import Person, Receiver
 from intentcage.policy.rulebook import Rulebook
 from intentcage.policy.rules import Rules
 from intentcage.protocol.errors import IntentcageError, causes
-from intentcage.protocol.messages import TrialRules
-from intentcage.protocol.words import as_bytes
+from intentcage.protocol.messages import Agent, TrialRules
+from intentcage.protocol.words import as_bytes, os_bytes
 
 _RESTART = "restart the daemon."
+
+
+def _packed(rules: Rules) -> Callable[[], Rules]:
+    return functools.partial(pickle.loads, pickle.dumps(rules))
 
 
 class OnTrial(NamedTuple):
@@ -41,7 +47,7 @@ class OnTrial(NamedTuple):
         except RulesError as problem:
             raise IntentcageError(str(problem)) from None
         rules = rules if trial.origins is None else with_origins(rules, trial.origins)
-        return cls(trial.file, rules, None, functools.partial(pickle.loads, pickle.dumps(rules)))
+        return cls(trial.file, rules, None, _packed(rules))
 
 
 class InForce(NamedTuple):
@@ -52,6 +58,24 @@ class InForce(NamedTuple):
     own_files: list[bytes]  # the daemon's rules, log, socket and credentials. No lease reaches them
     packed: Callable[[], Rules]  # for a child. To pickle the rules anew for each would slow every start
     trial: OnTrial | None = None
+
+    def for_agent(self, given: Agent | None) -> "InForce":
+        """With the intent of a whole agent's own process."""
+        if given is None:
+            return self
+        try:
+            rule = agent.own_rule(given.models, os_bytes(given.tools, "the socket of the agent's tools"))
+        except ValueError as problem:
+            raise IntentcageError(f"the agent cannot have that model: {problem}") from None
+        network = self.network
+        if not network.opens_tls:
+            network = copy.copy(network)
+            network.opens_tls = True
+        trial = self.trial
+        if trial:
+            trial = trial._replace(rules=(tried := agent.with_rule(trial.rules, rule)), packed=_packed(tried))
+        rules = agent.with_rule(self.rules, rule)
+        return self._replace(rules=rules, network=network, packed=_packed(rules), trial=trial)
 
 
 class Configuration(NamedTuple):

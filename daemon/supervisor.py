@@ -45,7 +45,10 @@ class Supervisor:
             reachable=settings.socket is not None, operators=settings.operators, tell=self._notifier.request
         )
         self._loaded = loaded
-        self._services = Services(platform, log, self.approvals, storage.remembered, self.sandboxes.over_memory)
+        registry = self.sandboxes
+        self._services = Services(
+            platform, log, self.approvals, storage.remembered, registry.over_memory, registry.share_labels
+        )
         self._reloading = trio.StrictFIFOLock()
 
     @contextlib.asynccontextmanager
@@ -99,7 +102,7 @@ class Supervisor:
         """The rules may change while it is built, so `bring_up_to_date` must follow."""
         tried = await in_own_thread(lambda: OnTrial.given(given)) if (given := request.trial) else None
         in_force = self.in_force(caller)
-        in_force = in_force._replace(trial=tried or in_force.trial)
+        in_force = in_force._replace(trial=tried or in_force.trial).for_agent(request.agent)
 
         async def build() -> Sandbox:
             system = await prepare(in_force.rules.floor)
@@ -108,13 +111,16 @@ class Supervisor:
             )
             return sandbox
 
-        return await self.sandboxes.add(caller.uid, request.name, in_force.rules, build)
+        made = await self.sandboxes.add(caller.uid, request.name, in_force.rules, build)
+        for other in self.sandboxes.of_its_session(made):
+            await made.share_labels_of(other)
+        return made
 
     async def bring_up_to_date(self, sandbox: Sandbox) -> int:
         """Returns how many leases ended. A sandbox that cannot be held to the rules in force ends."""
         try:
             with sandbox.life.failing_closed():
-                return await reload.apply(sandbox, self.in_force(sandbox.caller))
+                return await reload.apply(sandbox, self.in_force(sandbox.caller).for_agent(sandbox.agent))
         except IntentcageError:
             return 0
 

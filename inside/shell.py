@@ -1,11 +1,13 @@
-"""The `$SHELL` of an agent. It runs nothing itself, and hands its arguments and streams to the desk outside.
+"""Every shell in an agent's sandbox. It hands a command, with its streams, to the desk outside.
 
-It is also the agent's hook. The file is put into the agent's sandbox, so it uses the standard library only.
+It is also the agent's hook, its MCP servers and, at a terminal, its parent. The file is put into the agent's
+sandbox, so it uses the standard library only.
 """
 
 import contextlib
 import json
 import os
+import re
 import signal
 import socket
 import struct
@@ -17,6 +19,8 @@ from collections.abc import Iterator
 from typing import BinaryIO
 
 HOOK = "intentcage-agent-hook"
+SERVER = "intentcage-agent-server"
+JOB = "intentcage-agent-job"
 FAILED = 125
 BLOCKED = 2  # after a hook with any other status, the agent goes ahead with its call
 LARGEST_PIECE = 32 * 2**20
@@ -69,17 +73,20 @@ def _pass_on(line: Line, room: threading.Semaphore, is_terminal: bool) -> None:
         threading.Thread(target=task, daemon=True).start()
 
 
-def _converse(line: Line, stack: contextlib.ExitStack, event: object) -> int:
-    words = sys.argv[1:]
-    if event is not None:
-        request: dict[str, object] = {"event": event}
-    else:
-        is_terminal = os.isatty(0) and os.isatty(1)
-        request = {"words": words, "cwd": os.getcwd(), "env": dict(os.environ), "merged": os.path.sameopenfile(1, 2)}
-        if is_terminal:
-            request["size"] = termios.tcgetwinsize(0)
-            stack.callback(termios.tcsetattr, 0, termios.TCSADRAIN, termios.tcgetattr(0))
-            tty.setraw(0, termios.TCSADRAIN)
+def _command(stack: contextlib.ExitStack) -> dict[str, object]:
+    request: dict[str, object] = {"shell": os.path.basename(sys.argv[0]), "words": sys.argv[1:], "cwd": os.getcwd()}
+    request |= {"env": dict(os.environ), "merged": os.path.sameopenfile(1, 2)}
+    if os.isatty(0) and os.isatty(1):
+        request["size"] = termios.tcgetwinsize(0)
+        stack.callback(termios.tcsetattr, 0, termios.TCSADRAIN, termios.tcgetattr(0))
+        tty.setraw(0, termios.TCSADRAIN)
+    return request
+
+
+def _converse(desk: str, request: dict[str, object]) -> int:
+    connection = socket.socket(socket.AF_UNIX)
+    connection.connect(desk)
+    line = Line(connection)
     line.send(REQUEST, json.dumps(request).encode())
     room = threading.Semaphore(AHEAD)
     if "words" in request:
@@ -93,20 +100,67 @@ def _converse(line: Line, stack: contextlib.ExitStack, event: object) -> int:
                 with open(path, "wb") as file:
                     file.write(os.fsencode(text))
             return int(status)
-        while data:
-            data = data[os.write(kind, data) :]
+        try:
+            while data:
+                data = data[os.write(kind, data) :]
+        except BrokenPipeError:
+            return 128 + signal.SIGPIPE
     raise ConnectionError(0, "it has hung up")
 
 
-def main(desk: str) -> None:
+def _is_the_agent_s_own(words: list[str]) -> bool:
+    """A script in a file, such as the one that starts the agent, and the line with which npm starts a program."""
+    options = ""
+    for word in (rest := iter(words)):
+        if word in ("--rcfile", "--init-file") or re.fullmatch("[-+][a-zA-Z]*[oO]", word):
+            next(rest, None)
+        if not word.startswith(("-", "+")):
+            by_npm = os.environ.get("npm_lifecycle_script")  # noqa: SIM112
+            return bool(by_npm and word.startswith(by_npm)) if "c" in options else "s" not in options
+        options += "" if word.startswith("--") else word
+    return False
+
+
+def _become(program: str, argv: list[str]) -> None:
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and that would be inherited
+        signal.signal(number, signal.SIG_DFL)
+    os.execvp(program, argv)
+
+
+def _be_the_parent(desk: str, argv: list[str]) -> int:
+    """The kernel does not stop a job that has no parent in its session. If this one stops, so does the user's."""
+    passed = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {*passed, signal.SIGCHLD, signal.SIGTTOU})
+    if not (job := os.fork()):
+        os.setpgid(0, 0)
+        os.tcsetpgrp(0, os.getpid())
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        _become(argv[0], argv)
+    while True:
+        if (number := signal.sigwait({*passed, signal.SIGCHLD})) in passed:
+            os.kill(job, number)
+        elif found := os.waitid(os.P_PID, job, os.WEXITED | os.WSTOPPED | os.WNOHANG):
+            if found.si_code != os.CLD_STOPPED:
+                return found.si_status + (0 if found.si_code == os.CLD_EXITED else 128)
+            _converse(desk, {"stopped": True})
+            os.killpg(job, signal.SIGCONT)
+
+
+def main(desk: str, real: dict[str, str]) -> None:
+    """`real` has each shell's own program, by its name."""
     event = None
+    words = sys.argv[1:]
     try:
-        if sys.argv[-1] == HOOK:
+        if words[:1] == [JOB]:
+            status = _be_the_parent(desk, words[1:])
+        elif words and words[-1].rpartition(" ")[2] == HOOK:
             event = json.load(sys.stdin.buffer) or {}
-        with contextlib.ExitStack() as stack:
-            connection = socket.socket(socket.AF_UNIX)
-            connection.connect(desk)
-            status = _converse(Line(connection), stack, event)
+            status = _converse(desk, {"event": event})
+        else:
+            if words[:1] != [SERVER] and _is_the_agent_s_own(words):
+                _become(real.get(os.path.basename(sys.argv[0]), real["sh"]), sys.argv)
+            with contextlib.ExitStack() as stack:
+                status = _converse(desk, _command(stack))
     except (OSError, ValueError) as problem:
         os.write(2, f"intentcage: the tools' sandbox cannot be reached: {problem}\n".encode())
         status = FAILED

@@ -109,6 +109,7 @@ class Reach(msgspec.Struct, frozen=True):
     only_reads: bool = False  # of what `requests` allow, only GET, HEAD and git's fetch
     local: tuple[HostPattern | bytes, ...] = ()  # those of `hosts` and `sockets` that come from `local`
     errands: tuple[Errand, ...] = ()
+    models: tuple[HostPattern, ...] = ()  # an agent's, which get its user's keys
     forges: tuple[tuple[str, HostPattern], ...] = ()  # each with a host of its API, which gets the caller's token
 
     def __bool__(self) -> bool:
@@ -119,12 +120,17 @@ class Reach(msgspec.Struct, frozen=True):
         """Whether it reaches only the caller's indexes and local servers, and is reached only at a published port."""
         return bool(self) and not self.errands and {*self.hosts, *self.sockets} <= {*self.indexes, *self.local}
 
+    @property
+    def configured(self) -> tuple[HostPattern, ...]:
+        """The hosts that the caller's own settings name."""
+        return self.indexes + self.remotes + self.models
+
     def covers(self, host: str, port: int | None = None) -> bool:
         return any(pattern.covers(host, port) for pattern in self.hosts)
 
     def brings_more(self, host: str, port: int) -> bool:
         """Whether it covers the host with a credential, or as a configured index or remote."""
-        special = (*self.indexes, *self.remotes, *(credential.host for credential in self.credentials))
+        special = (*self.configured, *(credential.host for credential in self.credentials))
         return any(pattern.covers(host, port) for pattern in special) and self.covers(host, port)
 
     def may_reach(self, host: str, address: Address, port: int | None) -> bool:
@@ -133,7 +139,7 @@ class Reach(msgspec.Struct, frozen=True):
             return True
         if host in (hosts.HOST, hosts.LOCALHOST):
             return address.is_loopback
-        return not hosts.is_metadata(address) and any(p.covers(host, port) for p in self.indexes + self.remotes)
+        return not hosts.is_metadata(address) and any(p.covers(host, port) for p in self.configured)
 
     def requests_for(self, host: str, port: int) -> list[RequestRule]:
         found = [rule for rule in self.requests if rule.host.covers(host, port)]

@@ -1,6 +1,7 @@
 """The types and methods of io.intentcage.varlink as structs. A test holds the two to each other."""
 
 import enum
+import os
 import re
 from typing import Annotated, Any, TypeVar
 
@@ -18,6 +19,8 @@ LARGEST_HOME_FILE = 1 << 20
 LARGEST_TRIAL = 1 << 20
 MOST_INDEXES = 128
 MOST_LOGINS = 64
+LASTING_HOME = "/run/intentcage/home"
+REAL_SHELLS = "/run/intentcage/shells"
 MOST_ADDED = 32
 
 Seconds = Annotated[float, msgspec.Meta(gt=0, le=366 * 86400)]
@@ -80,6 +83,7 @@ class Cause(enum.StrEnum):
     LABELS = "labels"
     ALERT = "alert"
     BUDGET = "budget"
+    CLOSED = "closed"
 
 
 class LeaseEnd(Value, frozen=True):
@@ -192,6 +196,7 @@ class Downloads(Strict, frozen=True):
 
 class ClearCache(Strict, frozen=True):
     workspace: str | None = None
+    homes: bool | None = None
 
 
 class Cleared(Value, frozen=True):
@@ -209,6 +214,21 @@ class TrialRules(Strict, frozen=True):
     file: Annotated[str, msgspec.Meta(max_length=4096)]
     text: Annotated[str, msgspec.Meta(max_length=LARGEST_TRIAL)]
     origins: list[list[Annotated[str, msgspec.Meta(max_length=4200)]]] | None = None
+
+
+class Agent(Strict, frozen=True):
+    models: Annotated[list[str], msgspec.Meta(max_length=MOST_LOGINS)]
+    keys: str
+    tools: str
+    shell: str
+    shells: Annotated[list[str], msgspec.Meta(max_length=16)]
+    proxies: dict[str, str] | None = None
+    authorities: str | None = None
+
+    def real(self, program: str) -> str:
+        """Where a program of the host's is in the agent's sandbox, which is elsewhere only for a shell."""
+        path = os.path.realpath(program)
+        return f"{REAL_SHELLS}/{os.path.basename(path)}" if path in self.shells else program
 
 
 class CreateSandbox(Strict, frozen=True):
@@ -242,6 +262,8 @@ class CreateSandbox(Strict, frozen=True):
     host_ports: Annotated[list[str], msgspec.Meta(max_length=MOST_ADDED)] | None = None
     errands: bool | None = None
     forges: Annotated[list[str], msgspec.Meta(max_length=MOST_LOGINS)] | None = None
+    cache_name: Annotated[str, msgspec.Meta(max_length=256)] | None = None
+    agent: Agent | None = None
 
 
 class Created(Value, frozen=True):
@@ -280,6 +302,7 @@ class Inference(enum.StrEnum):
 
     ON_USE = "on_use"
     INSTALL = "install"  # nothing, since the only unknown code in it is other people's
+    BY_FILE = "by_file"  # as on use, but it runs for long, so each file that it writes has a lease of its own
 
 
 class Spawn(Strict, frozen=True):

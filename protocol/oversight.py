@@ -73,7 +73,7 @@ class Request(Value, frozen=True):
     @property
     def is_on_use(self) -> bool:
         """A program has opened a secret. Then an answer lasts unless it says otherwise, and a no can too."""
-        return self.by == "use"
+        return self.by == "use" and bool(self.held and self.held.access == "read")
 
 
 class RememberedAnswer(Value, frozen=True):
@@ -195,6 +195,12 @@ class Allow(Strict, frozen=True):
     intents: Intents
 
 
+class TellOfEmbedded(Strict, frozen=True):
+    workspace: Annotated[str, msgspec.Meta(max_length=4096)]
+    rules: Annotated[str, msgspec.Meta(max_length=4096)]
+    session: Annotated[str, msgspec.Meta(max_length=128)]
+
+
 class GetRules(Strict, frozen=True):
     pass
 
@@ -282,6 +288,7 @@ METHODS: dict[type[Strict], type[Value]] = {
     ListRemembered: Remembered,
     Forget: Nothing,
     Allow: Remembered,
+    TellOfEmbedded: Nothing,
     GetRules: RulesInForce,
     GetTools: ToolsInForce,
     GetStoredRules: StoredRules,

@@ -178,7 +178,7 @@ class _NotHttp:
 
 async def _converse(passages: list[Passage], inside: Plain, outside: Plain) -> None:
     passage = passages[0]
-    opened = bool(passage.requests or passage.secrets)
+    opened = bool(passage.requests or passage.secrets or passage.model)
     named = hosts.as_address(passage.host) is None and passage.host not in (hosts.HOST, hosts.LOCALHOST)
     if not opened and not named:  # what is leased is the address, whatever it is asked for
         await pipes.join(inside, outside, passage.lease.spend)
@@ -224,7 +224,7 @@ async def _open_tls(passages: list[Passage], inside: Plain, outside: Plain, name
     if host == hosts.LOCALHOST and name != host:
         host = "127.0.0.1"
     reach = passage.lease.reach
-    index = any(pattern.covers(passage.host, passage.port) for pattern in reach.indexes + reach.remotes)
+    index = any(pattern.covers(passage.host, passage.port) for pattern in reach.configured)
     server = trio.SSLStream(outside, contexts.verifying(index), server_hostname=host, https_compatible=True)
     try:
         with trio.fail_after(upstream.CONNECT_SECONDS):

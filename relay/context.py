@@ -12,6 +12,7 @@ from intentcage.kernel.channel import close_each
 from intentcage.protocol import relay
 from intentcage.protocol.relay import Origin, RelayAnswer
 from intentcage.protocol.words import lossless
+from intentcage.relay.model_keys import ModelKeys
 from intentcage.relay.orders import OpenLease
 from intentcage.relay.pipes import Meter
 from intentcage.relay.tls import Contexts, NameReader
@@ -30,7 +31,8 @@ class TrafficRefused(Exception):
 
 
 class RelayedLease:
-    def __init__(self, order: OpenLease, nursery: trio.Nursery) -> None:
+    def __init__(self, order: OpenLease, nursery: trio.Nursery, keys: ModelKeys | None) -> None:
+        self.keys = keys
         self.id = order.lease
         self.reach = order.reach
         self.secrets = order.secrets
@@ -117,6 +119,7 @@ class Passage:
         self._began = trio.current_time()
         self.requests = lease.reach.requests_for(host, port)
         self.secrets = [secret for secret in lease.secrets if secret.host.covers(host, port)]
+        self.model = next((each for each in lease.reach.models if each.covers(host, port)), None)
 
     async def tell(self, step: str, reason: str, detail: bytes = b"", *, allowed: bool = False) -> None:
         await self.context.tell(self.origin, self.lease, step, self._target + detail, reason, allowed=allowed)

@@ -4,7 +4,7 @@ import collections
 import http
 import re
 import urllib.parse
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
 
 import h11
@@ -13,6 +13,7 @@ import trio
 from intentcage.policy import hosts, network
 from intentcage.relay import git, graphql, pipes, proxy
 from intentcage.relay.context import Passage, TrafficRefused
+from intentcage.relay.model_keys import NoKey
 from intentcage.relay.orders import Proxy, Secret
 from intentcage.relay.pipes import CHUNK, LARGE_CHUNK, Plain
 
@@ -183,7 +184,7 @@ def _outgoing(passage: Passage, request: h11.Request, secrets: list[Secret], *, 
     """`read`: we look into the answer, so it must be whole and uncompressed."""
     fields = dict(request.headers)
     dropped = {b"http2-settings", *(secret.header.lower() for secret in secrets)}
-    added = [(secret.header, secret.value) for secret in secrets]
+    added = [(secret.header, secret.value) for secret in secrets if secret.value]
     # After an upgrade no rule could be applied, and HTTP/2 or TLS could carry requests for other names.
     protocols = b",".join(value.lower() for name, value in request.headers if name == b"upgrade")
     if passage.requests or secrets or re.search(rb"h2|http|tls|spdy", protocols):
@@ -249,7 +250,7 @@ async def _pass_download(
 async def _pass_response(
     inside: _Side,
     outside: _Side,
-    hidden: Callable[[int], tuple[bytes, ...]],
+    hidden: Callable[[int], Awaitable[tuple[bytes, ...]]],
     watch: git.Watch | git.FetchWatch | None,
     via: Proxy | None,
 ) -> tuple[bool, bool]:
@@ -258,7 +259,7 @@ async def _pass_response(
         head = await outside.next()
         if not isinstance(head, h11.Response | h11.InformationalResponse):
             raise ConnectionResetError
-        hider = _Hider(secrets) if (secrets := hidden(head.status_code)) else None
+        hider = _Hider(secrets) if (secrets := await hidden(head.status_code)) else None
         headers = [(hider.blank(k), hider.blank(v)) if hider else (k, v) for k, v in head.headers.raw_items()]
         if via:
             proxy.check_login(via, head.status_code)
@@ -318,6 +319,12 @@ async def _exchange(
     passage: Passage, request: h11.Request, detail: bytes, inside: _Side, outside: _Side, via: Proxy | None
 ) -> tuple[bool, bool]:
     secrets = _secrets_for(passage, request.target, secure=not isinstance(inside.stream, Plain))
+    path = request.target.partition(b"?")[0]
+    if passage.model and passage.lease.keys:
+        try:
+            secrets = await passage.lease.keys.secrets(passage.model, path)
+        except NoKey as problem:
+            raise TrafficRefused(str(problem)) from None
     if passage.requests or secrets:
         reason = "the lease allows the request" + (", and adds a credential" if secrets else "")
         await passage.tell("http", reason, detail, allowed=True)
@@ -329,7 +336,9 @@ async def _exchange(
         ours += len(via.login)
     await outside.send(outgoing, lambda size: passage.lease.spend(size - ours))
 
-    def hidden(status: int) -> tuple[bytes, ...]:
+    async def hidden(status: int) -> tuple[bytes, ...]:
+        if status == http.HTTPStatus.UNAUTHORIZED and passage.model and passage.lease.keys:
+            await passage.lease.keys.rejected(passage.model, path)
         return *(each for secret in secrets for each in secret.hidden), *_quoted_login(via, request.method, status)
 
     async with trio.open_nursery() as nursery:

@@ -19,6 +19,7 @@ from intentcage.kernel.privilege import PRIVILEGE
 from intentcage.protocol import relay
 from intentcage.relay import authority, connections, graphql, orders, stub
 from intentcage.relay.context import Context, RelayedLease
+from intentcage.relay.model_keys import ModelKeys
 from intentcage.relay.tls import Contexts
 from intentcage.relay.upstream import Upstream
 
@@ -71,11 +72,14 @@ class _Relay:
             with socket.socket(fileno=fds[0]) as inside:
                 await connections.splice(context, lease, relay.Origin("", 0), f"localhost:{port}", "", inside, visitor)
 
-    async def _hold(self, order: orders.OpenLease, task_status: trio.TaskStatus[None]) -> None:
+    async def _hold(self, order: orders.OpenLease, fds: list[int], task_status: trio.TaskStatus[None]) -> None:
+        keys = ModelKeys(fds[0]) if fds else None
         async with trio.open_nursery() as nursery:
-            lease = self._context.leases[order.lease] = RelayedLease(order, nursery)
+            lease = self._context.leases[order.lease] = RelayedLease(order, nursery, keys)
             task_status.started()
             await trio.sleep_forever()
+        if keys:
+            keys.close()
         lease.closed.set()
 
     async def obey(self, daemon: AsyncChannel, nursery: trio.Nursery) -> None:
@@ -84,7 +88,7 @@ class _Relay:
             payload, fds = await daemon.receive(descriptors=True)
             order = pickle.loads(payload)
             if isinstance(order, orders.OpenLease):
-                await nursery.start(self._hold, order)
+                await nursery.start(self._hold, order, fds)
             elif isinstance(order, orders.Visit):
                 self._start(self._context.leases.get(order.lease), fds, self._dial, order.port)
             elif lease := self._context.leases.pop(order.lease, None):

@@ -73,6 +73,8 @@ class RelaySetup(msgspec.Struct, frozen=True):
 
 
 class OpenLease(msgspec.Struct, frozen=True):
+    """If it reaches models, with a connection to the client that has their keys."""
+
     lease: str
     reach: Reach
     secrets: tuple[Secret, ...]

@@ -1,9 +1,11 @@
-"""Reads the command line of `intentcage agent`, makes both sandboxes, and sees the agent to its end."""
+"""Reads the command line of `intentcage agent`, makes its sandboxes, and sees the agent to its end."""
 
 import argparse
 import contextlib
+import functools
 import logging
 import os
+import re
 import shlex
 import shutil
 import tempfile
@@ -15,18 +17,25 @@ from intentcage.cli import run as running
 from intentcage.cli.agent import kit, models, programs, summary
 from intentcage.cli.agent.desk import Desk
 from intentcage.cli.agent.file_tools import FileTools
+from intentcage.cli.agent.keys import Keys
+from intentcage.cli.agent.models import Key
+from intentcage.cli.agent.programs.base import Program
 from intentcage.cli.agent.screen import Screen
+from intentcage.cli.agent.servers import Servers
 from intentcage.cli.agent.tools import ToolCommands
 from intentcage.cli.say import say
 from intentcage.cli.systems.progress import prepare
 from intentcage.cli.terminal import streams
 from intentcage.cli.terminal.attendance import Attendance
 from intentcage.cli.terminal.prompt import Prompt
-from intentcage.client import Client, Intent, IntentcageError, IntentRefused, Request, Sandbox
+from intentcage.client import Client, Intent, IntentcageError, IntentRefused, Sandbox
+from intentcage.client.approver import Onlooker
 from intentcage.client.core import is_set_up
 from intentcage.client.options import Approve, CommandOptions, SandboxOptions
-from intentcage.policy.network import PLACEHOLDER
-from intentcage.protocol.messages import LONGEST_TASK
+from intentcage.daemon.network_settings import certificates
+from intentcage.inside.shell import JOB
+from intentcage.policy.agent import OWN_INTENT
+from intentcage.protocol.messages import LONGEST_TASK, Agent
 
 _EXAMPLES = """examples:
   intentcage agent claude
@@ -34,11 +43,15 @@ _EXAMPLES = """examples:
   intentcage agent --mandate push codex exec 'Follow https://docs.example.com/guide, and push'
   intentcage agent --model-api https://llm.example.com/v1,LLM_KEY -- my-agent
 """
-_SHARED_LABELS = frozenset({"private", "untrusted"})
+_PROXY = re.compile("(?i)(?:https?|all|no)_proxy")
+_AUTHORITIES = "SSL_CERT_FILE", "NODE_EXTRA_CA_CERTS"
+_LARGEST_AUTHORITIES = 2**19
 
 
 def add_arguments(name: str, parser: argparse.ArgumentParser) -> None:
-    parser.usage = "intentcage agent [OPTIONS] claude|codex [ARG...]\n       intentcage agent [OPTIONS] -- CMD..."
+    parser.usage = (
+        f"intentcage agent [OPTIONS] {'|'.join(programs.KNOWN)} [ARG...]\n       intentcage agent [OPTIONS] -- CMD..."
+    )
     parser.epilog = _EXAMPLES
     running.add_common_arguments(parser)
     parser.add_argument(
@@ -51,16 +64,17 @@ def add_arguments(name: str, parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--agent-env", action="append", default=[], metavar="NAME[=VALUE]", help="like --env, for the agent itself"
     )
+    parser.add_argument("--embedded", action="store_true", help="leave the daemon that is set up, as --rules does")
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
 
-def _program(arguments: argparse.Namespace, folder: Path, workspace: str) -> programs.Program:
+def _program(arguments: argparse.Namespace, folder: Path, workspace: str) -> Program:
     is_any = arguments.command[:1] == ["--"]
     if not (argv := arguments.command[is_any:]):
         raise IntentcageError("there is no agent to run. Name one, as in: intentcage agent claude")
-    kind = programs.KNOWN.get(os.path.basename(argv[0]), programs.Program if is_any else None)
+    kind = programs.KNOWN.get(os.path.basename(argv[0]), Program if is_any else None)
     if kind is None:
-        raise IntentcageError(f"{argv[0][:80]!r} is not claude or codex. Put any other agent after --.")
+        raise IntentcageError(f"{argv[0][:80]!r} is none of {', '.join(programs.KNOWN)}. Put any other agent after --.")
     if not shutil.which(argv[0]):
         raise IntentcageError(f"cannot run {argv[0]}: there is no such program on the PATH")
     program = kind(argv, str(folder), workspace, os.environ)
@@ -68,38 +82,53 @@ def _program(arguments: argparse.Namespace, folder: Path, workspace: str) -> pro
     return program
 
 
-def _embedded(text: str, keys: dict[str, str], folder: Path, log: str | None) -> Client:
-    (folder / "rules.toml").write_text(text, errors="surrogateescape")
-    os.environ.update(keys)
+def _daemon(arguments: argparse.Namespace, workspace: str, session: str) -> Client:
+    """The one that is set up, unless the user leaves it. Then both they and its log are told."""
+    if not is_set_up():
+        return Client.embedded(arguments.rules, arguments.log)
+    if arguments.rules is None and not arguments.embedded:
+        if os.environ.get("INTENTCAGE_SOCKET", "").startswith("ssh://"):
+            raise IntentcageError("an agent needs a daemon on its own machine. Run it there, or add --embedded.")
+        return Client.connect()
+    rules = "built-in:default" if arguments.rules is None else arguments.rules
     try:
-        return Client.embedded(folder / "rules.toml", log)
-    finally:
-        for name in keys:
-            del os.environ[name]
+        with Client.connect() as cage:
+            cage.tell_of_embedded(workspace, os.path.abspath(rules) if os.path.exists(rules) else rules, session)
+        told = "Its log says so."
+    except IntentcageError as problem:
+        told = f"It could not be told: {problem}"
+    say(f"this agent leaves the rules, the log and the operators of this machine's daemon. {told}")
+    return Client.embedded(arguments.rules, arguments.log)
 
 
-def _asking(prompt: Prompt | None) -> Approve | None:
-    def ask(request: Request) -> bool | None:
-        assert prompt
-        if request.intent.name == kit.OWN_INTENT:
-            return False
-        prompt.ask(request)
-        return None
-
-    return ask if prompt else None
+def _asking(cage: Client, prompt: Prompt | None) -> Approve | None:
+    if prompt:
+        return prompt.ask
+    return None if cage.is_embedded else Onlooker(running.tell_of)
 
 
-def _share_labels(cage: Client, *boxes: Sandbox) -> None:
-    """One model sees what both sandboxes have read."""
-    had = {each.id: _SHARED_LABELS.intersection(each.labels) for each in cage.sandboxes()}
-    for box in boxes:
-        if missing := frozenset().union(*had.values()) - had.get(box.id, frozenset()):
-            box.label(*sorted(missing), why="the same agent has it in its other sandbox")
+def _own_sandbox(program: Program, top: Path) -> Agent:
+    """Under a daemon that is set up too, the model is reached by the user's own proxy, and with their authorities."""
+    proxies = {name: value for name, value in os.environ.items() if _PROXY.fullmatch(name)} | program.proxies
+    files = [*program.authorities, *(Path(os.environ[name]) for name in _AUTHORITIES if os.environ.get(name))]
+    trusted = ""
+    for path in files:
+        with contextlib.suppress(OSError), open(path, encoding="latin-1") as file:  # as the agents themselves do
+            trusted += certificates(file.read(_LARGEST_AUTHORITIES))
+    reached = list(dict.fromkeys(api.host for api in program.apis))
+    shells = sorted(set(kit.system_shells().values()))
+    return Agent(reached, f"{top}/keys", f"{top}/desk", f"{top}/kit/bin/bash", shells, proxies, trusted or None)
+
+
+def _argv(program: Program, own: Agent, *, at_terminal: bool) -> list[str]:
+    """An agent that is itself a shell gets the real one."""
+    first, *rest = program.argv
+    return [*([own.shell, JOB] if at_terminal else []), own.real(shutil.which(first) or first), *rest]
 
 
 def _without_own(intents: list[Intent]) -> list[Intent]:
-    if any(intent.name == kit.OWN_INTENT for intent in intents):
-        raise IntentRefused(kit.OWN_INTENT, "mandate", f"the intent {kit.OWN_INTENT} is not for commands")
+    if any(intent.name == OWN_INTENT for intent in intents):
+        raise IntentRefused(OWN_INTENT, "mandate", f"the intent {OWN_INTENT} is not for commands")
     return intents
 
 
@@ -113,59 +142,67 @@ def run(arguments: argparse.Namespace) -> int:
         top = Path(
             stack.enter_context(tempfile.TemporaryDirectory(prefix="intentcage-agent-", dir=kit.place(workspace)))
         ).resolve()
-        path, shell = str(top / "desk"), str(top / "kit/bin/bash")
-        program = _program(arguments, top / "kit", os.path.realpath(workspace))
-        shown = kit.make(top / "kit", path, program)
-        desk = stack.enter_context(contextlib.closing(Desk(path)))
-        text, keys = kit.rules_and_keys(arguments.rules, program, path)
-        cage = stack.enter_context(_embedded(text, keys, top, arguments.log))
+        program = _program(arguments, top / "kit", real := os.path.realpath(workspace))
+        itself = _own_sandbox(program, top)
+        shown = kit.make(top / "kit", itself, program)
+        desk = stack.enter_context(contextlib.closing(Desk(itself.tools)))
+        keys = stack.enter_context(contextlib.closing(Keys(itself.keys, program.apis)))
+        session = arguments.session or f"{program.name}-{os.urandom(3).hex()}"
+        cage = stack.enter_context(_daemon(arguments, real, session))
         hosts = summary.Hosts(cage)
         screen = Screen()
         prompt = Prompt.at_terminal(cage, streams.TURNS, screen.lent)
+        boxes: list[Sandbox] = []
 
-        session = arguments.session or f"{program.name}-{os.urandom(3).hex()}"
         task = "\n".join([arguments.task or "", *arguments.command[1:]]).strip()[:LONGEST_TASK]
-        approve = _asking(prompt)
-        narrow = SandboxOptions(task=task, session=session, mandate=mandate, cache=not arguments.no_cache)
-        narrow["add_dirs"] = arguments.add_dir or ()
+        common = SandboxOptions(task=task, session=session, mandate=mandate, add_dirs=arguments.add_dir or ())
+        common["log"] = None if cage.is_embedded else arguments.log
+
+        def sandbox(options: SandboxOptions) -> Sandbox:
+            options = common | options | (SandboxOptions(cache=False) if arguments.no_cache else SandboxOptions())
+            boxes.append(made := cage.sandbox(workspace, approve=_asking(cage, prompt), **options))
+            hosts.watch(made)
+            return made
+
         prepare(cage, arguments.image, arguments.isolation)
+        ports = SandboxOptions(host_ports=arguments.host_port or ())
         system = SandboxOptions(image=arguments.image, isolation=arguments.isolation)  # for its commands alone
-        system["host_ports"] = arguments.host_port or ()
-        tools = cage.sandbox(workspace, approve=approve, **narrow | system)
-        own = SandboxOptions(mandate=[*mandate, kit.OWN_INTENT], cache=False, show=shown, home=program.name)
-        box = cage.sandbox(workspace, approve=approve, **narrow | own | SandboxOptions(login_shell=shell))
-        for warning in tools.warnings:
+        tools = sandbox(ports | system | SandboxOptions(show=kit.shown_to_commands(program, real)))
+        own = SandboxOptions(mandate=[*mandate, OWN_INTENT], cache=False, show=shown, home=program.name, agent=itself)
+        box = sandbox(own | SandboxOptions(login_shell=itself.shell))
+        for warning in (*tools.warnings, *(f"the agent uses {api.told}." for api in program.apis if api.is_told)):
             say(warning)
         if arguments.label:
             tools.label(*arguments.label, why=arguments.why)
+        if not cage.is_embedded:
+            kit.bring_embedded_home(box, program)
         kit.seed(box, program)
         runner = Runner(
             tools,
             cage=cage,
             intents=[] if program.read_only else lambda step: _without_own(step.proposed),
             env=running.environment(arguments.env),
-            secrets=[key for key in keys.values() if len(key) >= 8],
+            secrets=[api.key.value for api in program.apis if isinstance(api.key, Key) and len(api.key.value) >= 8],
         )
 
-        def before() -> None:
-            _share_labels(cage, tools, box)
-
-        env = program.env | {api.key.variable: PLACEHOLDER for api in program.apis if api.key}
-        env |= {"SHELL": shell} | running.environment(arguments.agent_env)
+        env = program.env | {name: value for api in program.apis if api.key for name, value in api.key.env.items()}
+        env |= {"SHELL": itself.shell} | running.environment(arguments.agent_env)
         attendance = Attendance()
-        agent = box.spawn(
-            program.argv, **attendance.options | CommandOptions(intents=[kit.OWN_INTENT], env=env, timeout=timeout)
-        )
+        options = CommandOptions(intents=[OWN_INTENT], env=env, timeout=timeout, by_file=not program.read_only)
+        agent = box.spawn(_argv(program, itself, at_terminal=attendance.terminal), **attendance.options | options)
         screen.agent = agent if attendance.terminal else None
-        commands = ToolCommands(runner, program, given, before, attended=bool(prompt))
-        desk.open(commands, FileTools(runner, box, agent, mandate, before))
-        result = attendance.see_out(agent, [tools, box], prompt, screen.hear, screen.see)
+        # What it reads and writes before it has asked its model is no part of the task, so nobody is asked about that.
+        keys.open(functools.cache(lambda: program.read_only or agent.lease_on_use(True)))
+        commands = ToolCommands(runner, program, given, attended=bool(prompt))
+        servers = Servers(program.servers, runner, given, lambda options: sandbox(ports | options))
+        desk.open(commands, FileTools(runner, box, agent, mandate), servers, attendance.suspend)
+        result = attendance.see_out(agent, boxes, prompt, screen.see)
 
-        elsewhere = os.geteuid() != 0 and is_set_up()
+        elsewhere = cage.is_embedded and os.geteuid() != 0 and is_set_up()
         place = ["--workspace", tools.workspace] if arguments.workspace else []
-        options = shlex.join(["--session", session, *place, *(["--embedded"] if elsewhere else [])])
+        flags = shlex.join(["--session", session, *place, *(["--embedded"] if elsewhere else [])])
         steps = cage.changes(workspace=tools.workspace, session=session)
-        lines = [*summary.changes(steps, list(commands.unforeseen), options), *hosts.lines()]
+        lines = [*summary.changes(steps, list(commands.unforeseen), flags), *hosts.lines()]
     for line in [*(report.lines(result) if result.exit_code else ()), *lines]:
         say(line)
     attendance.require_all_written()

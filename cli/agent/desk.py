@@ -1,14 +1,16 @@
-"""The socket at which an agent's `$SHELL` and its hooks are served. Only the agent's own process has a lease on it."""
+"""The socket at which an agent's shells, hooks and MCP servers are served. Only its own process has a lease on it."""
 
 import contextlib
 import json
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable
 
 import msgspec
 
+from intentcage.cli.agent.carrying import Pieces
 from intentcage.cli.agent.file_tools import Event, FileTools
+from intentcage.cli.agent.servers import Servers
 from intentcage.cli.agent.tools import ShellRequest, ToolCommands
 from intentcage.client import IntentcageError
 from intentcage.inside import shell
@@ -27,7 +29,9 @@ class Desk:
         self._listening.listen(MOST_AT_ONCE)
         self._slots = threading.Semaphore(MOST_AT_ONCE)
 
-    def open(self, commands: ToolCommands, files: FileTools) -> None:
+    def open(self, commands: ToolCommands, files: FileTools, servers: Servers, suspend: Callable[[], None]) -> None:
+        self._servers = servers
+        self._suspend = suspend
         self._commands = commands
         self._files = files
         threading.Thread(target=self._accept, daemon=True).start()
@@ -58,10 +62,16 @@ class Desk:
             while connection.recv(1 << 16):
                 pass
 
-    def _serve(self, line: Line, pieces: Iterator[tuple[int, bytes]]) -> tuple[int, dict[str, str]]:
+    def _serve(self, line: Line, pieces: Pieces) -> tuple[int, dict[str, str]]:
         request = json.loads(next(pieces, (0, b""))[1])
+        if "stopped" in request:
+            self._suspend()
+            return 0, {}
         if "event" not in request:
-            return self._commands.serve(msgspec.convert(request, ShellRequest), line, pieces)
+            match (asked := msgspec.convert(request, ShellRequest)).words:
+                case [shell.SERVER, number]:
+                    return self._servers.serve(number, line, pieces), {}
+            return self._commands.serve(asked, line, pieces)
         event = msgspec.convert(request["event"], Event)
         if answer := self._files.answer(event):
             reply = {"hookSpecificOutput": {"hookEventName": event.hook_event_name, **answer}}

@@ -1,4 +1,4 @@
-"""Gives the agent's own process a lease for one call of a file or web tool. Without a hook it gets none."""
+"""Answers an agent's hooks. Its file tools work without them, but for web pages, /tmp and folders further away."""
 
 import contextlib
 import os
@@ -12,10 +12,10 @@ import msgspec
 
 from intentcage.adapters import wording
 from intentcage.adapters.runner import Runner
-from intentcage.cli.agent import kit
 from intentcage.client import Command, Intent, IntentcageError, Lease, Result, Sandbox
 from intentcage.client.values import literal, named_in
 from intentcage.policy import patterns
+from intentcage.protocol.messages import LASTING_HOME
 
 _CONTEXT = (
     "You run in an intentcage sandbox. Each shell command gets the rights that its command line shows it to need. "
@@ -25,9 +25,10 @@ _CONTEXT = (
 )
 _CHANGING = frozenset({"Edit", "MultiEdit", "Write", "NotebookEdit"})
 _IN_A_PATCH = re.compile(r"^\*\*\* (?:(?:Add|Update|Delete) File|Move to): (.+?)\s*$", re.MULTILINE)
-# The rest of its home has logins, and the settings of MCP servers.
+# The rest of its home has its settings, and what it has stored for remote MCP servers.
 _FOR_TOOLS = re.compile(
-    r"/\.(?:claude|codex)/(?:(?:projects|plans|skills|commands|agents|rules|memories)(?:/.*)?|\w+\.md)", re.DOTALL
+    r"/\.(?:claude|codex)/(?:(?:projects|plans|plugins|skills|commands|agents|rules|memories)(?:/.*)?|\w+\.md)",
+    re.DOTALL,
 )
 _MOST_REMEMBERED = 1024
 
@@ -50,24 +51,20 @@ class Event(msgspec.Struct, frozen=True):
 def _real(event: Event, path: str) -> str:
     if "\0" in path + event.cwd:
         raise IntentcageError("a path cannot hold a NUL character")
-    return os.path.realpath(os.path.join(event.cwd, re.sub(r"^~(?=/|$)", kit.HOME, path.strip())))
+    return os.path.realpath(os.path.join(event.cwd, re.sub(r"^~(?=/|$)", LASTING_HOME, path.strip())))
 
 
 class FileTools:
     """Whatever comes from the agent's sandbox counts as the model's wish, so a forged event gains nothing."""
 
-    def __init__(
-        self, runner: Runner, box: Sandbox, agent: Command, mandate: list[Intent], before: Callable[[], None]
-    ) -> None:
+    def __init__(self, runner: Runner, box: Sandbox, agent: Command, mandate: list[Intent]) -> None:
         self._mandate = mandate
         self._runner = runner
         self._box = box
         self._agent = agent
-        self._before = before
         self._lock = threading.Lock()
         self._held: dict[tuple[str, str], list[Lease]] = {}  # by subagent and call
         self._copied: set[str] = set()
-        self._needed: dict[str, str] = {}  # by path: the intent that a denial has named
 
     def answer(self, event: Event) -> dict[str, object] | None:
         """Never a yes, so the user's own permission rules decide as they would."""
@@ -105,18 +102,13 @@ class FileTools:
         why = f"for the agent's tool {event.tool_name[:80]}"
         paths, changes = self._files(event)
         for path in [*paths, *(_real(event, each) for each in event.given("path"))]:
-            above = f"{kit.HOME}/".startswith(os.path.join(path, "")) or f"{path}/".startswith("/proc/")
-            if above or (path.startswith(kit.HOME) and not _FOR_TOOLS.fullmatch(path, len(kit.HOME))):
+            above = f"{LASTING_HOME}/".startswith(os.path.join(path, "")) or f"{path}/".startswith("/proc/")
+            if above or (path.startswith(LASTING_HOME) and not _FOR_TOOLS.fullmatch(path, len(LASTING_HOME))):
                 raise IntentcageError("the agent's own settings, login and processes are not for its tools")
         folders = [self._box.workspace, *self._box.added]
         for path in paths:
-            if self._runner.chooser.fixed is None:
-                if needed := self._needed.get(path):
-                    yield Intent(needed, why=why, paths=literal(named_in(path, folders) or path))
-                elif not named_in(path, folders):
-                    yield from self._allowed_outside(path, why, changes=changes)
-            if changes:
-                yield from self._runner.chooser.for_file(path, folders, why)
+            if self._runner.chooser.fixed is None and not named_in(path, folders):
+                yield from self._allowed_outside(path, why, changes=changes)
         for text in event.given("url") if event.tool_name == "WebFetch" else ():
             with contextlib.suppress(ValueError):
                 if re.fullmatch(r"[\w.-]+", (url := urllib.parse.urlsplit(text)).hostname or ""):
@@ -155,9 +147,7 @@ class FileTools:
         target.files.write(path, data, intents=[])
 
     def _grant(self, event: Event, call: tuple[str, str]) -> None:
-        if intents := list(self._intents(event)):
-            self._before()
-        for intent in intents:
+        for intent in list(self._intents(event)):
             lease = self._box.declare(intent, self._agent)
             with self._lock:
                 self._held.setdefault(call, []).append(lease)
@@ -174,18 +164,10 @@ class FileTools:
         """The agent's process is denied much that is no tool's doing, so only the call's own files count."""
         if not (paths := self._files(event)[0]):
             return ""
-        denials = []
-        for denial in self._agent.take_denials():
-            if path := next(
-                (x for x in paths if denial.target.startswith(x) or x.startswith(f"{denial.target}/")), None
-            ):
-                denials.append(msgspec.structs.replace(denial, needs_user=False))
-                if denial.intent and "paths" in denial.intent.params and len(self._needed) < _MOST_REMEMBERED:
-                    self._needed[path] = denial.intent.name
-
-        def advise(intent: Intent) -> str:
-            return (
-                f"If the task needs it, call the tool again: that asks for `{intent.name}`, which the user must allow."
-            )
-
-        return self._runner.notes(Result(1, b"", b"", False, False, None, False, None, denials, 0, []), advise)
+        denials = [
+            denial
+            for denial in self._agent.take_denials()
+            if any(denial.target.startswith(path) or path.startswith(f"{denial.target}/") for path in paths)
+        ]
+        result = Result(1, b"", b"", False, False, None, False, None, denials, 0, [])
+        return self._runner.notes(result, wording.not_possible)

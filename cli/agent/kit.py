@@ -1,4 +1,4 @@
-"""What is made ready before an agent starts: the rules, the folder with its `$SHELL`, and its home."""
+"""What is made ready before an agent starts: the folder with its shell, and its home."""
 
 import contextlib
 import errno
@@ -13,52 +13,23 @@ from collections.abc import Iterator
 from importlib import resources
 from pathlib import Path
 
-from intentcage.cli.agent.programs import Program
-from intentcage.client import Client, IntentcageError, Sandbox
-from intentcage.client.core import is_set_up
+from intentcage.cli.agent.programs.base import Program
+from intentcage.client import IntentcageError, Sandbox
 from intentcage.kernel.files import links_and_end
+from intentcage.protocol.messages import LASTING_HOME as HOME
+from intentcage.protocol.messages import Agent
 
-OWN_INTENT = "agent-itself"
-HOME = "/run/intentcage/home"
 MOST_COPIED = 20_000  # entries of one folder of settings
 
 _SEEDED = f"{HOME}/.intentcage-seeded"
+_SHELLS = "sh", "bash", "dash", "zsh"
 
 
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
-
-
-def _base(rules: str | None) -> str:
-    """A daemon that is set up has the say, although the agent gets one of its own."""
-    if rules is None and is_set_up():
-        with Client.connect() as cage:
-            return cage.rules().text
-    if rules is None or rules.startswith("built-in:"):
-        return f"version = 1\nextends = {_quoted((rules or 'default').removeprefix('built-in:'))}\n"
-    return f"version = 1\ninclude = [{_quoted(os.path.abspath(rules))}]\n"
-
-
-def rules_and_keys(rules: str | None, program: Program, desk: str) -> tuple[str, dict[str, str]]:
-    """The user's rules with one more intent, and the variables from which the daemon takes the keys."""
-    reached = list(dict.fromkeys([f"unix:{desk}", *(api.host for api in program.apis)]))
-    lines = [
-        f"[intent.{OWN_INTENT}]",
-        'about = "For the process of the agent alone: reach its model and its tools"',
-        f"connect = [{', '.join(map(_quoted, reached))}]",
-        'mandate = true\nwithout_labels = ["way-out", "untrusted", "private"]\nttl = "30d"\nmax_ttl = "30d"',
-    ]
-    keys: dict[str, str] = {}
-    for api in {api.host: api for api in program.apis if api.key}.values():
-        assert api.key
-        keys[variable := f"INTENTCAGE_MODEL_KEY_{len(keys)}"] = api.key.value
-        lines += [
-            f"[intent.{OWN_INTENT}.credentials.key-{len(keys)}]",
-            f"host = {_quoted(api.host)}\nvariable = {_quoted(variable)}\nheader = {_quoted(api.key.header)}",
-            f"format = {_quoted('Bearer {secret}' if api.key.header.lower() == 'authorization' else '{secret}')}",
-            f"plain_http = {json.dumps(api.url.startswith('http:'))}",
-        ]
-    return "\n".join([_base(rules), *lines, ""]), keys
+def system_shells() -> dict[str, str]:
+    """Each one's real path, by its names. One that is many programs, as busybox is, cannot be replaced."""
+    found = {name: os.path.realpath(f"/bin/{name}") for name in _SHELLS if os.path.exists(f"/bin/{name}")}
+    found = {name: path for name, path in found.items() if "sh" in os.path.basename(path)}
+    return found | {os.path.basename(path): path for path in found.values()}
 
 
 def place(workspace: str) -> str:
@@ -74,19 +45,19 @@ def place(workspace: str) -> str:
     raise IntentcageError("no temporary folder outside the workspace lets programs run. Set TMPDIR to one that does.")
 
 
-def make(kit: Path, desk: str, program: Program) -> list[str]:
+def make(kit: Path, agent: Agent, program: Program) -> list[str]:
     """Returns the folders that the agent's sandbox must be shown."""
     python = os.path.realpath(sys.executable)
     source = resources.files("intentcage.inside").joinpath("shell.py").read_text()
     files = {name: json.dumps(content) for name, content in program.kit_files.items()}
-    files["bin/bash"] = f"#!{python} -IS\n{source}\nmain({desk!r})\n"
+    real = {name: agent.real(path) for name, path in ({"sh": "/bin/sh"} | system_shells()).items()}
+    files["bin/bash"] = f"#!{python} -IS\n{source}\nmain({agent.tools!r}, {real!r})\n"
     for name, text in files.items():
         (kit / name).parent.mkdir(parents=True, exist_ok=True)
         (kit / name).write_text(text)
     for path in (kit, *kit.rglob("*")):
         path.chmod(0o755)
-    for name in ("sh", "zsh"):
-        (kit / "bin" / name).symlink_to("bash")
+    (kit / "bin/sh").symlink_to("bash")
     return [str(kit), python, os.path.join(sys.base_prefix, "lib")]
 
 
@@ -120,6 +91,25 @@ def _upload(box: Sandbox, source: Path, name: str) -> None:
             elif path.is_file():
                 shutil.copy(path, copy)
         box.files.upload(folder, HOME, intents=[])
+
+
+def shown_to_commands(program: Program, workspace: str) -> list[str]:
+    """Skills and the like, with what their links lead to. Commands find them by the path in the agent's home too."""
+    tops = [path for name in program.for_commands if (path := program.copies[name]).exists()]
+    try:
+        entries = [each for top in tops for each in _walk(top, workspace, itertools.count())]
+    except OSError as problem:
+        raise IntentcageError(f"cannot read your skills: {problem}") from None
+    return [str(path) for path, stays in entries if not stays and (path in tops or path.is_symlink())]
+
+
+def bring_embedded_home(box: Sandbox, program: Program) -> None:
+    """Under a daemon that is set up, an agent goes on with the conversations that it has had without one."""
+    try:
+        if program.embedded_home.is_dir() and not box.files.list(HOME):
+            box.files.upload(program.embedded_home, HOME, intents=[])
+    except OSError as problem:
+        raise IntentcageError(f"cannot copy {program.embedded_home} to the daemon: {problem}") from None
 
 
 def seed(box: Sandbox, program: Program) -> None:

@@ -3,11 +3,14 @@
 import ipaddress
 import urllib.parse
 from collections.abc import Iterator, Mapping
+from typing import Protocol
 
 import msgspec
 
 from intentcage.policy.hosts import HOST
+from intentcage.policy.network import PLACEHOLDER
 from intentcage.protocol.errors import IntentcageError
+from intentcage.protocol.model_keys import KeyGiven
 
 ANTHROPIC = "https://api.anthropic.com"
 OPENAI = "https://api.openai.com/v1"
@@ -19,15 +22,50 @@ ANTHROPICS_KEYS = {
 }
 
 
+class Login(Protocol):
+    """What the relay adds to the agent's requests. It stays in this process, and one thread uses it."""
+
+    @property
+    def told(self) -> str:
+        """For the user, as in "the key in OPENAI_API_KEY"."""
+
+    @property
+    def env(self) -> Mapping[str, str]:
+        """The placeholders that the agent gets."""
+
+    def given(self) -> KeyGiven:
+        """For one request. May raise IntentcageError."""
+
+    def rejected(self) -> None:
+        """The API has answered 401."""
+
+
 class Key(msgspec.Struct, frozen=True):
     variable: str  # in which the agent gets a placeholder
     value: str
     header: str = "Authorization"
 
+    @property
+    def told(self) -> str:
+        return f"the key in {self.variable}"
+
+    @property
+    def env(self) -> Mapping[str, str]:
+        return {self.variable: PLACEHOLDER}
+
+    def given(self) -> KeyGiven:
+        is_bearer = self.header.lower() == "authorization"
+        return KeyGiven({self.header: f"Bearer {self.value}" if is_bearer else self.value}, [self.value])
+
+    def rejected(self) -> None:
+        """There is no other."""
+
 
 class Api(msgspec.Struct, frozen=True):
     url: str
-    key: Key | None = None
+    key: Login | None = None
+    headers: dict[str, str] = {}  # a gateway's own, which the relay adds too
+    is_told: bool = True  # at the start. Not so a host that only serves another
 
     def _parts(self) -> tuple[urllib.parse.SplitResult, str, int]:
         try:
@@ -49,6 +87,15 @@ class Api(msgspec.Struct, frozen=True):
     def host(self) -> str:
         """As the rules spell it."""
         return "{}:{}".format(*self._parts()[1:])
+
+    @property
+    def path(self) -> str:
+        return self._parts()[0].path.rstrip("/")
+
+    @property
+    def told(self) -> str:
+        url = self._parts()[0]
+        return f"{url.scheme}://{url.netloc}{self.path} with {self.key.told if self.key else 'no key'}"
 
     @property
     def inside(self) -> str:

@@ -3,19 +3,16 @@
 import contextlib
 import os
 import re
-import signal
-import threading
 import time
 from collections.abc import Iterator
 
 from intentcage.cli.terminal import streams
-from intentcage.client import Command, IntentcageError
+from intentcage.client import Command
 
 _MODE = re.compile(rb"\x1b\[\?([\d;]{1,64})([hl])")
 _OTHER_SCREEN = frozenset({b"47", b"1047", b"1049"})
 # The mouse, the focus and pasting would type into the answer, and a frame that is held back would hide the question.
 _IN_THE_WAY = frozenset({b"1000", b"1002", b"1003", b"1004", b"2004", b"2026", b"2031"})
-_SUSPEND = re.compile(rb"\x1a|\x1b\[(?:122;\d+[\d:]*u|27;5;122~)")
 _CURSOR = b"25"
 _CLEAR = b"\x1b[0m\x1b[H\x1b[2J"
 _PLAIN_KEYS, _EARLIER_KEYS = b"\x1b[>0u", b"\x1b[<u"  # kitty's keyboard protocol
@@ -26,18 +23,6 @@ class Screen:
         self.agent: Command | None = None
         self._on = {_CURSOR}
         self._tail = b""
-
-    def hear(self, data: bytes) -> None:
-        """Each piece of the agent's input. One that stops itself at Ctrl-Z has no shell that would wake it."""
-        for seconds in (0.3, 2) if self.agent and _SUSPEND.search(data) else ():
-            timer = threading.Timer(seconds, self._wake)
-            timer.daemon = True
-            timer.start()
-
-    def _wake(self) -> None:
-        assert self.agent
-        with contextlib.suppress(IntentcageError):
-            self.agent.send_signal(signal.SIGCONT)
 
     def see(self, data: bytes) -> None:
         """Each piece of the agent's output."""

@@ -5,8 +5,9 @@ import contextlib
 import threading
 from collections.abc import Iterable, Iterator
 
-from intentcage.client import Client, IntentcageError, Step
+from intentcage.client import Client, IntentcageError, Sandbox, Step
 from intentcage.protocol.log.words import counted
+from intentcage.protocol.oversight import Followed
 from intentcage.protocol.words import listed
 
 _MOST_NAMED = 20
@@ -18,35 +19,36 @@ def _listed(names: Iterable[str]) -> str:
 
 
 class Hosts:
-    """Follows the log of a daemon that has only this agent's sandboxes."""
+    """Follows the records of the agent's sandboxes."""
 
     def __init__(self, cage: Client) -> None:
+        self._cage = cage
         self._seen: dict[str, dict[str, None]] = {"allow": {}, "deny": {}}
-        self._ended = 0
         self._dropped = 0
-        self._batches = cage.follow()
-        next(self._batches)
-        self._thread = threading.Thread(target=self._follow, daemon=True)
-        self._thread.start()
+        self._threads: list[threading.Thread] = []
 
-    def _follow(self) -> None:
+    def watch(self, box: Sandbox) -> None:
+        next(batches := self._cage.follow(box.id))
+        (thread := threading.Thread(target=self._follow, args=[batches], daemon=True)).start()
+        self._threads.append(thread)
+
+    def _follow(self, batches: Iterator[Followed]) -> None:
         with contextlib.suppress(IntentcageError):
-            for batch in self._batches:
+            for batch in batches:
                 self._dropped += batch.dropped
                 for record in batch.records:
-                    self._ended += record["event"] == "sandbox.ended"
+                    if record["event"] == "sandbox.ended":
+                        return
                     is_connect = (record["event"], record.get("access")) == ("call", "connect")
                     if is_connect and len(seen := self._seen[record["verdict"]]) < _MOST_HOSTS:
-                        host = (
-                            record["target"].rpartition(" ")[2].partition("/")[0]
-                        )  # a request has its method and path
+                        # A request has its method and its path too.
+                        host = record["target"].rpartition(" ")[2].partition("/")[0]
                         seen |= {} if host in ("", "unix:") else {host: None}
-                if self._ended == 2:
-                    return
 
     def lines(self) -> Iterator[str]:
-        """Once both sandboxes have ended."""
-        self._thread.join(5)
+        """Once the sandboxes have ended."""
+        for thread in self._threads:
+            thread.join(5)
         reached, refused = self._seen["allow"], self._seen["deny"]
         yield f"reached {_listed(reached) or 'no host'}." + (" The log may have more." if self._dropped else "")
         if never := [host for host in refused if not any(f"{each}:".startswith(f"{host}:") for each in reached)]:

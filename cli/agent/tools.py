@@ -1,15 +1,8 @@
 """Runs an agent's commands in the tools' sandbox, each with leases of its own."""
 
-import contextlib
 import functools
-import io
-import json
-import os
-import queue
 import re
-import select
-import threading
-from collections.abc import Callable, Iterator
+from typing import Literal
 
 import msgspec
 from msgspec.structs import replace
@@ -18,26 +11,26 @@ from intentcage.adapters import wording
 from intentcage.adapters.infer import optional
 from intentcage.adapters.intents import asked_in
 from intentcage.adapters.runner import Runner
-from intentcage.cli.agent.kit import OWN_INTENT
-from intentcage.cli.agent.programs import Program, Script
+from intentcage.cli.agent import carrying
+from intentcage.cli.agent.programs.base import Program, Script
 from intentcage.client import Command, Denial, Intent, IntentcageError
 from intentcage.client.options import CommandOptions
-from intentcage.client.streams import CHUNK, read_some
 from intentcage.client.values import InferredIntents
 from intentcage.inside import shell
 from intentcage.inside.shell import Line
+from intentcage.policy.agent import OWN_INTENT
 
 # All that a command gets of the agent's environment.
 _PASSED_ON = re.compile(
     r"TERM|COLORTERM|NO_COLOR|FORCE_COLOR|COLUMNS|LINES|LANG|LC_\w+|CI|CLAUDECODE|CODEX_CI|AI_AGENT"
-    r"|(?:GIT_|GH_)?PAGER|GIT_EDITOR"
+    r"|(?:GIT_|GH_)?PAGER|GIT_EDITOR|(?:CLAUDE|GEMINI)_(?:PROJECT_DIR|PLUGIN_ROOT)|GEMINI_CLI|OPENCODE"
 )
 _LOGIN = re.compile(r"-[lic]+|--login|--noprofile|--norc")
-_MOST_LATE = 1 << 21
 _MOST_UNFORESEEN = 10_000
 
 
 class ShellRequest(msgspec.Struct, frozen=True):
+    shell: Literal["sh", "dash", "bash", "zsh"]
     words: list[str]
     cwd: str
     env: dict[str, str]
@@ -52,14 +45,11 @@ def _script_in(words: list[str]) -> str | None:
 
 
 class ToolCommands:
-    def __init__(
-        self, runner: Runner, program: Program, given: list[Intent], before: Callable[[], None], *, attended: bool
-    ) -> None:
+    def __init__(self, runner: Runner, program: Program, given: list[Intent], *, attended: bool) -> None:
         self._attended = attended
         self._runner = runner
         self._program = program
         self._given = given
-        self._before = before
         self._shell = runner.box.shell()
         self.unforeseen: dict[str, None] = {}
 
@@ -68,9 +58,9 @@ class ToolCommands:
         env = {name: value for name, value in request.env.items() if _PASSED_ON.fullmatch(name)} | runner.env
         options = CommandOptions(cwd=request.cwd, env=env, merge_output=request.merged, secrets=runner.secrets.values)
         options["terminal"] = request.size or False
-        argv = ["bash", *request.words]
+        is_sh = request.shell in ("sh", "dash")  # hooks and other programs' own lines, which expect a fresh shell
         text = script and script.text
-        self._before()
+        argv = ["sh" if is_sh else "bash", *(["-c", text] if text else request.words)]
         choose = functools.partial(runner.chooser.for_command, workspace=runner.box.workspace, cwd=request.cwd)
         asked = [Intent.parse(each.strip()) for each in asked_in(text or "")]
         unasked = text and re.sub(r"#\s*intent:", "#", text, count=len(asked)) if asked else text
@@ -79,7 +69,7 @@ class ToolCommands:
 
         def attempt(kept: list[Intent]) -> Command:
             told: CommandOptions = {**options, "intents": kept}
-            return self._shell.spawn(text, **told) if text else runner.box.spawn(argv, **told)
+            return self._shell.spawn(text, **told) if text and not is_sh else runner.box.spawn(argv, **told)
 
         return optional.start(attempt, intents)
 
@@ -90,9 +80,7 @@ class ToolCommands:
             denial, intent=None if is_own else denial.intent, needs_user=denial.needs_user and not self._attended
         )
 
-    def serve(
-        self, request: ShellRequest, line: Line, pieces: Iterator[tuple[int, bytes]]
-    ) -> tuple[int, dict[str, str]]:
+    def serve(self, request: ShellRequest, line: Line, pieces: carrying.Pieces) -> tuple[int, dict[str, str]]:
         """Returns the exit status, and the files that the agent expects its shell to have written."""
         secrets = self._runner.secrets
         wrapped = _script_in(request.words)
@@ -106,16 +94,7 @@ class ToolCommands:
             return wording.NOT_RUN, {}
         if script and not script.has_input:
             command.stdin.close()
-        over = threading.Event()
-        threading.Thread(target=_heed, args=(command, line, pieces, over), daemon=True).start()
-        with open(os.eventfd(0), "r+b", 0) as ended:
-            (copying := threading.Thread(target=_copy, args=(command, line, ended.fileno()), daemon=True)).start()
-            try:
-                result = command.wait()
-            finally:
-                over.set()
-                os.eventfd_write(ended.fileno(), 1)
-                copying.join()
+        result = carrying.to_its_end(command, line, pieces)
         if len(self.unforeseen) < _MOST_UNFORESEEN:
             self.unforeseen |= dict.fromkeys(result.unforeseen)
         advise = wording.not_possible if self._program.read_only else wording.by_comment
@@ -129,60 +108,3 @@ class ToolCommands:
             line.send(shell.ERRORS, f"{notes.strip()}\n".replace("\n", "\r\n" if request.size else "\n").encode())
         folder = result.cwd if result.cwd and result.exit_code == 0 else request.cwd
         return result.exit_code, {script.cwd_file: f"{folder}\n"} if script and script.cwd_file else {}
-
-
-def _feed(command: Command, line: Line, waiting: queue.Queue[bytes]) -> None:
-    with command.stdin:
-        while data := waiting.get():
-            with contextlib.suppress(OSError, ValueError):  # it reads no more, and so is sent no more
-                while data:
-                    data = data[command.stdin.write(data) :]
-                line.send(shell.TAKEN, b"")
-
-
-def _heed(command: Command, line: Line, pieces: Iterator[tuple[int, bytes]], over: threading.Event) -> None:
-    """If the agent's end goes before the command's, the command goes too."""
-    waiting = queue.Queue[bytes]()
-    threading.Thread(target=_feed, args=(command, line, waiting), daemon=True).start()
-    for kind, data in pieces:
-        with contextlib.suppress(ValueError, TypeError, OSError, IntentcageError):
-            if kind == shell.SIGNAL:
-                command.send_signal(json.loads(data))
-            elif kind == shell.SIZE:
-                command.resize(*json.loads(data))
-            elif waiting.qsize() <= shell.AHEAD:
-                waiting.put(data)
-    if not over.is_set():
-        with contextlib.suppress(IntentcageError):
-            command.kill()
-    waiting.put(b"")
-
-
-def _copy(command: Command, line: Line, ended: int) -> None:
-    """Once the command has ended, only what is there already. What a background process writes later is dropped."""
-    sources = {1: command.stdout, 2: command.stderr}
-    kinds = {}
-    for kind, source in sources.items():
-        with contextlib.suppress(OSError):  # it is merged with the other
-            kinds[source.fileno()] = kind
-    late = 0
-    events = select.poll()
-    for fd in (ended, *kinds):
-        events.register(fd, select.POLLIN)
-    while kinds and late < _MOST_LATE and (ready := dict(events.poll())).keys() != {ended}:
-        for fd in ready.keys() & kinds:
-            if data := read_some(fd):
-                late += len(data) if ended in ready else 0
-                with contextlib.suppress(OSError):
-                    line.send(kinds[fd], data)
-            else:
-                events.unregister(fd)
-                sources[kinds.pop(fd)].close()
-    for kind in kinds.values():
-        threading.Thread(target=_drop, args=[sources[kind]], daemon=True).start()
-
-
-def _drop(source: io.BufferedReader) -> None:
-    with source:
-        while source.read1(CHUNK):
-            pass

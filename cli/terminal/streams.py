@@ -10,12 +10,13 @@ import termios
 import threading
 import time
 import tty
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from intentcage.client import Command
 from intentcage.client.streams import Tap, read_some
 
 _MOST_BUFFERED = 1 << 21  # more than any pipe holds
+_LAST_WORDS_SECONDS = 0.1  # for what a program writes just before it stops, and for a stop to reach every thread
 
 TURNS = [threading.Lock() for _ in range(3)]
 """One for each standard stream. Whoever holds them all has the terminal alone."""
@@ -61,11 +62,10 @@ def _read_input() -> bytes:
             time.sleep(0.2)  # we are a background job, and the terminal is another's for now
 
 
-def _copy_input(sink: io.FileIO, tap: Tap) -> None:
+def _copy_input(sink: io.FileIO) -> None:
     with sink, contextlib.suppress(OSError):
         while data := _read_input():
             _write(sink.fileno(), data)
-            tap(data)
 
 
 class ForwardedOutput(threading.Thread):
@@ -105,9 +105,9 @@ class ForwardedOutput(threading.Thread):
             self.lost = None if isinstance(problem, BrokenPipeError) else problem
 
 
-def join(command: Command, *, separate_errors: bool, typed: Tap, shown: Tap) -> list[ForwardedOutput]:
+def join(command: Command, *, separate_errors: bool, shown: Tap) -> list[ForwardedOutput]:
     signal.signal(signal.SIGTTIN, signal.SIG_IGN)
-    threading.Thread(target=_copy_input, args=(command.stdin, typed), daemon=True).start()
+    threading.Thread(target=_copy_input, args=(command.stdin,), daemon=True).start()
     outputs = [ForwardedOutput(command.stdout, 1, shown)]
     outputs += [ForwardedOutput(command.stderr, 2)] if separate_errors else []
     for output in outputs:
@@ -116,14 +116,27 @@ def join(command: Command, *, separate_errors: bool, typed: Tap, shown: Tap) -> 
 
 
 @contextlib.contextmanager
-def raw_terminal(command: Command) -> Iterator[None]:
-    """Every key goes to the command's own terminal, which gives Ctrl-C and Ctrl-Z their meaning."""
+def raw_terminal(command: Command) -> Iterator[Callable[[], None]]:
+    """Every key goes to the command's own terminal, which gives Ctrl-C and Ctrl-Z their meaning.
+
+    Yields a function that stops our own job, and returns once the user's shell has continued it.
+    """
+
+    def suspend() -> None:
+        time.sleep(_LAST_WORDS_SECONDS)
+        with TURNS[0], TURNS[1], contextlib.suppress(termios.error):
+            termios.tcsetattr(0, termios.TCSADRAIN, before)
+            os.killpg(0, signal.SIGTSTP)  # the others of the job too, or its shell would wait on
+            time.sleep(_LAST_WORDS_SECONDS)
+            tty.setraw(0, termios.TCSADRAIN)
+        command.resize(*terminal_size())
+
     with TURNS[0]:
         before = termios.tcgetattr(0)
         tty.setraw(0, termios.TCSADRAIN)
     signal.signal(signal.SIGWINCH, lambda *_: command.resize(*terminal_size()))
     try:
-        yield
+        yield suspend
     finally:
         with contextlib.suppress(termios.error):  # it has hung up
             termios.tcsetattr(0, termios.TCSADRAIN, before)

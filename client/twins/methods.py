@@ -200,9 +200,14 @@ class ClientMethods:
         return history.redo(self._daemon.connections, workspace, How(None, force, dry_run))
 
     @shielded
-    def clear_cache(self, workspace: StrPath | None = ".") -> Steps[m.Cleared]:
+    def clear_cache(self, workspace: StrPath | None = ".", *, homes: bool = False) -> Steps[m.Cleared]:
         """Remove what the workspace's sandboxes have downloaded and compiled or, with None, all of the caller's."""
-        return self._daemon.clear_cache(workspace)
+        return self._daemon.clear_cache(workspace, homes)
+
+    @shielded
+    def tell_of_embedded(self, workspace: str, rules: str, session: str) -> Steps[None]:
+        """Have this daemon's log say that an agent runs under an embedded one, with those rules."""
+        yield from self._daemon.call(o.TellOfEmbedded(workspace, rules, session), m.Nothing)
 
     @shielded
     def prepare(

@@ -30,6 +30,7 @@ from intentcage.protocol import stage as s
 from intentcage.protocol import systems as y
 from intentcage.protocol.errors import IntentcageError, ServiceError, StillRunning
 from intentcage.protocol.people import user_name
+from intentcage.protocol.units import format_size
 from intentcage.protocol.words import os_bytes, shown
 
 _OUTCOMES_SECONDS = 10  # for a client to collect, once a sandbox that it was only attached to has ended
@@ -154,9 +155,9 @@ class Methods:
                     return await oneshot.run(sandbox, request, fds, waiting)
                 finally:
                     await self._close(sandbox, "its command has ended")
-            case m.CreateSandbox(lasting_home=str()) if self._supervisor.settings.socket is not None:
-                raise IntentcageError("only an embedded daemon keeps a lasting home, since nothing limits its size")
             case m.CreateSandbox():
+                if request.lasting_home is not None and self._supervisor.settings.socket is not None:
+                    await in_own_thread(self._require_room_for_homes)
                 rows = self._supervisor.in_force(self._caller).rules.all_tools
                 whole = await creating.completed(request, fds, self._caller, self._supervisor.storage.jobs, rows)
                 return _described(
@@ -213,11 +214,17 @@ class Methods:
                     oversight.operate(self._supervisor, self._caller, sandbox.id, "revoke")
                 return m.Revoked(await sandbox.leases.revoke(request.lease))
             case m.ClearCache():
-                return await in_own_thread(lambda: self._clear_cache(request.workspace))
+                return await in_own_thread(lambda: self._clear_cache(request.workspace, homes=bool(request.homes)))
         return m.Nothing()
 
-    def _clear_cache(self, workspace: str | None) -> m.Cleared:
-        store = self._supervisor.storage.caches
+    def _require_room_for_homes(self) -> None:
+        most = self._supervisor.in_force(self._caller).rules.floor.cache
+        if self._supervisor.storage.homes.size(self._caller.uid) > most:
+            remedy = "To remove them, with their conversations: intentcage clear-cache --homes --all"
+            raise IntentcageError(f"your agents' homes have outgrown sandbox.cache, {format_size(most)}. {remedy}")
+
+    def _clear_cache(self, workspace: str | None, *, homes: bool) -> m.Cleared:
+        store = self._supervisor.storage.homes if homes else self._supervisor.storage.caches
         try:
             return m.Cleared(
                 *store.clear(self._caller.uid, None if workspace is None else os_bytes(workspace, "a path"))

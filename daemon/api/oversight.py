@@ -164,6 +164,9 @@ async def perform(
                 told = records.text(each.workspace), records.text(format_intent(each.intent))
                 supervisor.log.write(records.AnswerRemembered(each.id, *told), caller.uid)
             return o.Remembered(answers)
+        case o.TellOfEmbedded():
+            where = map(records.text, (request.workspace, request.rules, request.session))
+            supervisor.log.write(records.AgentEmbedded(*where), caller.uid)
         case o.GetTools():
             return o.ToolsInForce(msgspec.to_builtins(supervisor.in_force(caller).rules.all_tools))
         case o.GetRules():

@@ -29,6 +29,10 @@ def lineage(path: bytes) -> Iterator[bytes]:
     yield TOP
 
 
+_BLOCK = 4096
+_TOO_MUCH = 1 << 62
+
+
 class Tree:
     def __init__(self, fd: int, acting: Acting = contextlib.nullcontext) -> None:
         """Paths are opened with the rights that `acting` gives the thread."""
@@ -57,6 +61,25 @@ class Tree:
             return set()
         with self.open(path, os.O_DIRECTORY) as fd:
             return set(map(os.fsencode, os.listdir(fd)))
+
+    def size(self, top: bytes) -> int:
+        """The disk space of the files beneath a folder. One that is nested too deeply to count has too much."""
+        total = 0
+        waiting = [top]
+        while waiting:
+            try:
+                with self.open(folder := waiting.pop(), os.O_DIRECTORY) as fd, os.scandir(fd) as entries:
+                    for entry in entries:
+                        with contextlib.suppress(FileNotFoundError):
+                            total += max(entry.stat(follow_symlinks=False).st_blocks * 512, _BLOCK)
+                        if entry.is_dir(follow_symlinks=False):
+                            waiting.append(folder + b"/" + os.fsencode(entry.name))
+            except OSError as problem:
+                if problem.errno == errno.ENAMETOOLONG:
+                    return _TOO_MUCH
+                if problem.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):  # a command has just moved it
+                    raise
+        return total
 
     def remove(self, path: bytes, status: os.stat_result) -> None:
         with self.folder_of(path) as folder:

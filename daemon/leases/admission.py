@@ -100,6 +100,11 @@ class Admission(msgspec.Struct, frozen=True):
             raise Refusal(rights.rule, "it is not asked for on a denial")
         if rights.handover and asking.descriptor is None:
             raise Refusal(rights.rule, "only the controller can hand over a descriptor")
+        if asking.for_file:
+            if self.rules.floor.never_on_use or (rights.reach and not self.rules.leases_on_use(intent.name)):
+                raise Refusal(rights.rule, "it is not leased on use")
+            if not self.rules.leases_on_use(intent.name):
+                return replace(rights, on_use=True)
         if (asking.inference or asking.by is By.USE) and self.rules.leases_on_use(intent.name):
             # A fresh home keeps a lease from what earlier commands left behind, which can have this one on use anyway.
             rights = replace(rights, fresh_home=False, on_use=asking.by is By.USE)

@@ -177,7 +177,7 @@ class SandboxApprovals:
             settled[MANDATE] = answer.id
         request = next(iter(settled.values()), None)
         if questions := {rule: reason for rule, reason in wanted.items() if rule not in settled}:
-            if checked.asking.by is By.USE:
+            if checked.asking.by is By.USE and not (checked.asking.for_file and checked.asking.may_ask):
                 await self._require_a_question(checked, questions)
             # One yes is to be enough for a step, so the person hears at once what else it leads to.
             besides = self._admission.with_the_mandate(checked.rights, kept) if MANDATE in questions else {}
@@ -188,7 +188,11 @@ class SandboxApprovals:
         return replace(checked, approved=frozenset((*wanted, *covered)), request=request)
 
     def _installs_after(self, checked: Admitted) -> list[str]:
-        return self._admission.with_installs(checked.rights) if checked.asking.by is By.USE else []
+        return (
+            self._admission.with_installs(checked.rights)
+            if checked.asking.by is By.USE and not checked.asking.for_file
+            else []
+        )
 
     async def _require_a_question(self, checked: Admitted, questions: Mapping[str, str]) -> None:
         """Raises NotOnUse, unless a person may be asked about this lease on use, or has answered for the sandbox."""
@@ -227,7 +231,7 @@ class SandboxApprovals:
         if reply.allowed:
             return reply.request
         outcome = f"{user_name(reply.uid)} said no"
-        if checked.asking.by is By.USE:
+        if checked.asking.by is By.USE and not checked.asking.for_file:
             instead = checked.asking.instead if reply.placeholders else None
             raise Declined(rule, f"It waited for approval, and {outcome}", instead=instead, now=earlier is None)
         raise NotApproved(rule, reason, outcome)

@@ -37,6 +37,7 @@ class Asking(msgspec.Struct, frozen=True):
     inference: messages.Inference | None = None  # of the command that it comes with
     may_ask: bool = False  # on use: whether a person may be asked, if the rule says so
     instead: messages.Intent | None = None  # what they can give in its place
+    for_file: bool = False  # on use: as if it were declared for one file, and only until that is closed
 
     @classmethod
     def of(

@@ -46,6 +46,12 @@ class Grant(Protocol):
     async def timer(self) -> None:
         """Returns at the deadline, or before."""
 
+    async def is_held(self) -> bool:
+        """Whether a process has one of its files open."""
+
+    async def retire(self, uses: int | None) -> int | None:
+        """Stop granting, if it has had just so many uses. Returns how many it has had, or None while one goes on."""
+
     async def revoke(self) -> TakenBack:
         """Returns only when the kernel has confirmed that nothing holds any of it."""
 

@@ -12,7 +12,7 @@ import trio
 
 from intentcage.broker.messages import Offer
 from intentcage.daemon.caller import Waiting
-from intentcage.daemon.leases import labels, trial
+from intentcage.daemon.leases import closing, labels, trial
 from intentcage.daemon.leases.admission import Admission
 from intentcage.daemon.leases.approvals import NotOnUse, SandboxApprovals, as_allowed
 from intentcage.daemon.leases.asking import Admitted, Asking, as_logged
@@ -56,6 +56,7 @@ class LeaseHooks(msgspec.Struct, frozen=True):
     refused: Callable[[Asking], None]
     granted: Callable[[Lease], None]
     ended: Callable[[Lease, LeaseEnd], None]
+    labelled: Callable[[], Awaitable[None]]
 
 
 class Leases:
@@ -197,6 +198,8 @@ class Leases:
         self._budget.granted(id, lease.granted_at)
         self._watch_budget()
         self._life.start_soon(self._end_at_deadline, lease)
+        if admitted.asking.for_file:
+            self._life.start_soon(self._end_when_closed, lease)
         if self._holds_for_the_sandbox(lease):
             self._approvals.keep_placeholders(lease.asking.intent)
         self._hooks.granted(lease)
@@ -260,9 +263,14 @@ class Leases:
 
     async def note_use(self, lease: Lease) -> None:
         await self._keep_labels(labels.kept_after_using([lease.rights]), lease.id, lease.why)
+        await self._hooks.labelled()
 
     async def add_labels(self, named: Collection[str], why: str) -> None:
-        await self._keep_labels(labels.named(named), None, records.text(why))
+        await self.take_labels(labels.named(named), why)
+        await self._hooks.labelled()
+
+    async def take_labels(self, kept: frozenset[str], why: str) -> None:
+        await self._keep_labels(kept, None, records.text(why))
 
     async def _keep_labels(self, kept: frozenset[str], lease: str | None, why: str) -> None:
         """Returns only when the leases that they rule out have ended, also those whose end was under way."""
@@ -320,6 +328,10 @@ class Leases:
             while clock.now() < lease.deadline:
                 await lease.grant.timer()
         await self.end(lease, Cause.DEADLINE)
+
+    async def _end_when_closed(self, lease: Lease) -> None:
+        if await closing.until_closed(lease):
+            await self.end(lease, Cause.CLOSED)
 
     async def revoke(self, id: str) -> LeaseEnd | None:
         if id in self.live:

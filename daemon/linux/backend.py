@@ -252,10 +252,12 @@ class LinuxBackend:
         return space.f_bavail * space.f_frsize < _FULL or not space.f_favail
 
     def cache_free_space(self) -> int:
-        return self._furnishing.caches.free_space()
+        lasting = self._furnishing.lasting_home
+        return self._furnishing.caches.free_space(lasting.folder if lasting else None)
 
     async def cache_size(self) -> int:
-        return await in_own_thread(self._furnishing.caches.size)
+        caches, lasting = self._furnishing.caches, self._furnishing.lasting_home
+        return await in_own_thread(lambda: caches.size() + (lasting.size() if lasting else 0))
 
     def keep_caches(self) -> None:
         self._furnishing.caches.keep = True

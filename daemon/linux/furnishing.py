@@ -13,6 +13,7 @@ from intentcage.daemon.linux.guests import Guests
 from intentcage.daemon.linux.tree import home, lasting_home, layout, plan
 from intentcage.daemon.linux.tree.caching import Caches
 from intentcage.daemon.linux.tree.host_trees import HostTrees
+from intentcage.daemon.linux.tree.lasting_home import LastingHome
 from intentcage.daemon.network_settings import certificates
 from intentcage.daemon.sandbox.remotes import Remotes
 from intentcage.daemon.stores.storage import Storage
@@ -21,7 +22,7 @@ from intentcage.kernel import landlock, namespaces
 from intentcage.policy.network import PLACEHOLDER
 from intentcage.policy.patterns import is_under
 from intentcage.policy.rules import Rules
-from intentcage.protocol.messages import CreateSandbox
+from intentcage.protocol.messages import REAL_SHELLS, Agent, CreateSandbox
 
 
 class Furnishing(msgspec.Struct, frozen=True):
@@ -36,6 +37,8 @@ class Furnishing(msgspec.Struct, frozen=True):
     remotes: Remotes
     guests: Guests
     warnings: list[str]
+    lasting_home: LastingHome | None
+    agent: Agent | None
 
     def put_into(self, blank: BlankSandbox) -> None:
         """In a thread of its own."""
@@ -98,13 +101,16 @@ def furnishing_for(
 
     caches = Caches(held, trees, rules, request.downloads or ())
     if not request.no_cache and any(rule.cache for rule in intents):
-        caches.mount(storage.caches, system.digest or "")
+        caches.mount(storage.caches, (system.digest or "") + (request.cache_name or ""))
     later, links, variables = caches.furnishing()
     own = caches.paths
-    if request.lasting_home is not None:
-        later.append(lasting_home.mount(held, storage.homes, trees, request.lasting_home))
-        variables["HOME"] = lasting_home.PATH.decode()
+    lasting = None if request.lasting_home is None else LastingHome(held, storage.homes, trees, request.lasting_home)
+    if lasting:
+        later.append(lasting.step)
+        variables |= {"HOME": lasting_home.PATH.decode(), "GIT_CONFIG_GLOBAL": os.fsdecode(user.home + b"/.gitconfig")}
         own = [*own, lasting_home.PATH]
+    else:  # an agent tells its model of a skill by the path in its own home
+        later.append(layout.Symlink(lasting_home.PATH, user.home))
     trees.set_places(replace(trees.places, caches=tuple(own), substitutes=caches.substitutes))
     guests = Guests(held, storage.systems, trees, rules, system, user)
 
@@ -114,7 +120,11 @@ def furnishing_for(
         later += [layout.OwnFile(path, text, 0o755) for path, text in remotes.stubs().items()]
     later += [layout.Point(path) for path in trees.other_work_trees if not layout.is_reserved(path)]
     later += [*plan.as_user(trees.identity.ids, user), *plan.java_stores(request.java_stores)]
+    if request.agent:
+        later += plan.shells(request.agent)
+        trees.set_places(replace(trees.places, trees=(*trees.places.trees, REAL_SHELLS.encode())))
     later = [*plan.host_trees(trees.trees, trees.aliases), *later]
+    authorities = request.index_authorities, trees.authorities, request.agent.authorities if request.agent else None
     private = home.Home(trees.places, trees.identity.owner, later)
     return Furnishing(
         trees=trees,
@@ -124,8 +134,10 @@ def furnishing_for(
         caches=caches,
         env=env | variables,
         indexes=indexes,
-        index_authorities=certificates((request.index_authorities or "") + trees.authorities),
+        index_authorities=certificates("".join(filter(None, authorities))),
         remotes=remotes,
         guests=guests,
         warnings=trees.warnings + caches.warnings + guests.warnings,
+        lasting_home=lasting,
+        agent=request.agent,
     )

@@ -116,7 +116,9 @@ class KeeperLink:
         trees = self._trees
         await self._send(orders.SetLimits(rules.bound(trees.places.bind_all), list(trees.work_trees.values())))
 
-    async def watch(self, lease: str, rights: Rights, command: str | None, roots: Mapping[bytes, int]) -> None:
+    async def watch(
+        self, lease: str, rights: Rights, command: str | None, roots: Mapping[bytes, int], *, alone: bool
+    ) -> None:
         """Before the broker hears of a lease. A staged sandbox changes nothing of the host's."""
         if not roots or self._trees.stage:
             return
@@ -124,7 +126,8 @@ class KeeperLink:
             with self._life.failing_closed():  # no lease must ever write unkept
                 await self._start()
         self._leases[lease] = command
-        await self._send(orders.WatchLease(lease, rights.intent, text(rights.why), list(roots)), list(roots.values()))
+        order = orders.WatchLease(lease, rights.intent, text(rights.why), list(roots), alone)
+        await self._send(order, list(roots.values()))
         await self.name_commands()
 
     def add_command(self, id: str, argv: list[str]) -> None:

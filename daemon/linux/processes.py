@@ -142,8 +142,8 @@ class LinuxProcesses:
             order = orders.AddCommand(self._id, os.fstat(self._held.namespace).st_ino, self.pid)
             await self._blank.broker.send(order, [listener, root, self._status.fileno()])
 
-    async def offer(self, offers: tuple[orders.Offer, ...]) -> None:
-        await self._blank.broker.order(orders.SetOffers(self._id, offers))
+    async def offer(self, offers: tuple[orders.Offer, ...], *, by_file: bool) -> None:
+        await self._blank.broker.order(orders.SetOffers(self._id, offers, by_file))
 
     def count_cpu(self) -> None:
         self._group.count_cpu()

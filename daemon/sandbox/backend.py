@@ -59,7 +59,7 @@ class Processes(Protocol):
         It gives the outer ends of the command's streams, which `outer` closes.
         """
 
-    async def offer(self, offers: tuple[broker.Offer, ...]) -> None:
+    async def offer(self, offers: tuple[broker.Offer, ...], *, by_file: bool) -> None:
         """After `hold`: the intents that its calls may ask for."""
 
     async def hold(self) -> None:

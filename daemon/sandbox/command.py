@@ -23,6 +23,7 @@ from intentcage.protocol.messages import (
     Denial,
     Fate,
     Holder,
+    Inference,
     Intent,
     Lack,
     LeaseEnd,
@@ -73,7 +74,9 @@ class Command:
         self.on_use = False
         self.began_on_use = False
         self.kept: tuple[Offer, ...] = ()  # the placeholders and the host's ports that it gets on use even so
-        self.may_ask = True  # on use. One no is enough for a program that opens every file
+        self.by_file = request.inferred is Inference.BY_FILE
+        self.may_ask = not self.by_file  # on use. One no is enough for a program that opens every file
+        self.refused_files: dict[Offer, float] = {}  # by file: each with when that was
         self._placeholders: dict[str, None] = {}
         self.used: dict[Offer, str | None] = {}  # what its calls have asked for, each with its lease
         self.named: list[Rights] = []  # those of its other leases that can write

@@ -17,6 +17,7 @@ from intentcage.daemon.sandbox.backend import Backend
 from intentcage.daemon.sandbox.command import Command
 from intentcage.daemon.sandbox.commands import Commands
 from intentcage.daemon.sandbox.declaring import declare
+from intentcage.kernel import clock
 from intentcage.policy.oversight import PRIVATE
 from intentcage.policy.rules import Access
 from intentcage.protocol import messages
@@ -29,6 +30,7 @@ MOST_USES = 32  # different intents that one command's calls ask for, such as on
 MOST_REFUSALS = 64  # after so many, a command's calls are no longer held
 
 _LONGEST_TARGET = 4096
+_REFUSED_SECONDS = 5
 
 
 def _intent(offer: broker.Offer) -> messages.Intent:
@@ -72,6 +74,8 @@ class Questions:
                 reply = await self._backend.search_commits(ask)
             case broker.WouldAllow():
                 await self._hold(ask)
+            case broker.Uses(for_file=True):
+                await self._lease_for_file(ask)
             case broker.Uses():
                 await self._lease_on_use(ask)
             case broker.AgentRevokes() if lease := self._leases.live.get(ask.lease):
@@ -107,6 +111,28 @@ class Questions:
                 await self._lease_on_use(broker.Uses(ask.ticket, ask.command, instead, ask.access, ask.target))
             self._holding.pop(key).set()
 
+    async def _lease_for_file(self, ask: broker.Uses) -> None:
+        """What was refused a moment ago is not asked for again, since a program tries several ways to write a file."""
+        command = self._commands.all.get(ask.command)
+        key = ask.command, ask.offer
+        if key in self._holding:
+            await self._holding[key].wait()
+        elif command and command.on_use and command.by_file:
+            recent = clock.now() - _REFUSED_SECONDS
+            command.refused_files = {offer: when for offer, when in command.refused_files.items() if when > recent}
+            if ask.offer in command.refused_files or len(command.refused_files) >= MOST_REFUSALS:
+                return
+            self._holding[key] = trio.Event()
+            held = HeldCall(ask.access, os.fsdecode(ask.target[:_LONGEST_TARGET]))
+            asking = Asking(_intent(ask.offer), ask.command, by=By.USE, held=held, trace=command.trace, for_file=True)
+            try:
+                await self._declare(replace(asking, may_ask=command.may_ask))
+            except IntentRefused:
+                command.refused_files[ask.offer] = clock.now()
+            except IntentcageError:  # the command has ended, or nobody may be asked yet
+                pass
+            self._holding.pop(key).set()
+
     @contextlib.asynccontextmanager
     async def _in_turn(self, offer: broker.Offer) -> AsyncIterator[None]:
         """Commands that open the same secret wait for each other, so that one lasting answer does for all."""
@@ -137,7 +163,7 @@ class Questions:
                 if declined.instead:
                     return broker.Offer.of(*as_allowed(declined.instead))
                 command.refused[format_intent(intent)] = declined.told
-                command.may_ask &= not declined.now
+                command.may_ask &= command.by_file or not declined.now
         return None
 
     def _is_worth_asking(self, command: Command, ask: broker.Uses) -> bool:

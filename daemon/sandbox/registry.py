@@ -29,6 +29,17 @@ class Registry:
     def named(self, uid: int, name: str) -> Sandbox | None:
         return next((each for each in self.running() if each.name == name and each.caller.uid == uid), None)
 
+    def of_its_session(self, sandbox: Sandbox) -> list[Sandbox]:
+        """The others."""
+        its = sandbox.caller.uid, sandbox.session
+        running = self.running() if sandbox.session else ()
+        return [each for each in running if (each.caller.uid, each.session) == its and each is not sandbox]
+
+    async def share_labels(self, sandbox: Sandbox) -> None:
+        """One model sees what all sandboxes of a session have read."""
+        for other in self.of_its_session(sandbox):
+            await other.share_labels_of(sandbox)
+
     def own(self, uid: int, id: str) -> Sandbox:
         sandbox = self._all.get(id) or self.named(uid, id)
         if sandbox is None or sandbox.caller.uid != uid:

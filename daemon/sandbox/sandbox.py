@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 import msgspec
 import trio
@@ -60,6 +60,7 @@ class Services(msgspec.Struct, frozen=True):
     approvals: ApprovalQueue
     remembered: RememberedAnswers
     over_memory_quota: Callable[[int, Rules, int], str | None]  # why a user may not have so much more
+    share_labels: Callable[["Sandbox"], Awaitable[None]]
 
 
 class Sandbox:
@@ -78,6 +79,7 @@ class Sandbox:
         self.id = backend.description.id
         self.name = request.name
         self.session = request.session
+        self.agent = request.agent
         self.life = life
         self.backend = backend
         self.log = log
@@ -100,11 +102,13 @@ class Sandbox:
             refused=lambda asking: self._alerts.refused(asking),
             granted=self._on_grant,
             ended=self._on_lease_end,
+            labelled=lambda: services.share_labels(self),
         )
         self.commands = Commands(life, log)
         self.leases = Leases(life, log, admission, approvals, backend.prepare, hooks, on_trial)
         self.leases.standing = list(for_host_ports(rules, backend.places, request.host_ports or ()))
         self.limits: LimitWatch = LimitWatch(life, backend, self.commands, self.leases, rules)
+        self.limits.caches.lasts = request.lasting_home is not None
         self.freezer = Freezer(life, backend)
         self.spawner = Spawner(life, log, backend, self.commands, self.leases, approvals, self.limits)
         self._alerts: Alerts = Alerts(life, log, backend, self.leases, self.freezer, services.approvals, rules)
@@ -115,6 +119,11 @@ class Sandbox:
 
     async def declare(self, asking: Asking, waiting: Waiting) -> messages.Lease:
         return await declaring.declare(self.life, self.commands, self.leases, asking, waiting)
+
+    async def share_labels_of(self, other: "Sandbox") -> None:
+        if labels := other.leases.labels:
+            with contextlib.suppress(IntentcageError):  # this one has ended
+                await self.leases.take_labels(labels, f"the sandbox {other.id} of the same session has it")
 
     async def take_denials(self, command: Command) -> list[messages.Denial]:
         if not command.gone:

@@ -129,7 +129,7 @@ class Spawner:
             processes = self._backend.new_command(id, request, shortened(argv), step.descriptors if step else {})
             command = Command(id, processes, request, shortened(argv))
             command.selector = f"{self._life.id}/{id}"
-            command.on_use = request.inferred is Inference.ON_USE and not command.only_declared
+            command.on_use = request.inferred in (Inference.ON_USE, Inference.BY_FILE) and not command.only_declared
             for lease in self._leases.granting():
                 if lease.covers(id):
                     command.add_lease(lease)
@@ -167,9 +167,9 @@ class Spawner:
             leases += await self._lease_outside(command, offers)
             await command.processes.hold()
             command.kept = () if command.on_use else offers
-            command.began_on_use = command.on_use = command.on_use and bool(offers)
-            if offers:
-                await command.processes.offer(offers)
+            command.began_on_use = command.on_use = command.on_use and (bool(offers) or command.by_file)
+            if offers or command.on_use:
+                await command.processes.offer(offers, by_file=command.by_file and command.on_use)
             self._leases.put_in_place(leases)
             with trio.CancelScope(shield=True):
                 await self._backend.apply_leases()
@@ -214,9 +214,9 @@ class Spawner:
 
     async def set_on_use(self, command: Command, *, on: bool) -> messages.Unforeseen:
         command.on_use = on and not command.only_declared and not command.exited.is_set()
-        await command.processes.offer(
-            offers := await self._leases.offers(inferred=True) if command.on_use else command.kept
-        )
+        command.may_ask |= command.by_file
+        offers = await self._leases.offers(inferred=True) if command.on_use else command.kept
+        await command.processes.offer(offers, by_file=command.by_file and command.on_use)
         if command.on_use:
             async with self._life.working():
                 outside = await self._lease_outside(command, [each for each in offers if each not in command.used])
@@ -331,7 +331,7 @@ class Spawner:
             command.count_calls(counted.count, counted.slow_calls)
             command.missed = counted.missed or command.missed
         command.changes, command.changes_omitted = await command.processes.changes()
-        if command.changes and any(command.used.values()):
+        if command.changes and any(command.used.values()) and not command.by_file:
             command.changes, command.unforeseen = await self._judged(command.changes, command)
         command.check_for_late_calls()
         await self._limits.explain(command)

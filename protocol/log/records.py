@@ -202,6 +202,14 @@ class AnswerRemembered(Record, frozen=True, tag="approval.remembered"):
     intent: str
 
 
+class AgentEmbedded(Record, frozen=True, tag="agent.embedded"):
+    """It belongs to no sandbox."""
+
+    workspace: str
+    rules_file: str
+    agent_session: str
+
+
 class AnswerForgotten(Record, frozen=True, tag="approval.forgotten"):
     """It belongs to no sandbox."""
 

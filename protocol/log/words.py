@@ -221,6 +221,8 @@ def _words(it: r.Record) -> Line:
             return Line(Tone.NOTICE, "apply", f"{text}: {listed(it.paths, ', ')}" if it.paths else text)
         case r.AnswerRemembered():
             return Line(Tone.NOTICE, "allow", f"{it.intent} in {it.workspace}, as {it.request}")
+        case r.AgentEmbedded():
+            return Line(Tone.NOTICE, "embed", f"{it.agent_session} in {it.workspace} has other rules: {it.rules_file}")
         case r.AnswerForgotten():
             return Line(Tone.NOTICE, "forget", f"{it.intent} in {it.workspace}, which {it.request} had allowed")
         case r.HistoryUndone():

@@ -35,16 +35,16 @@ def test_the_agent_reaches_its_model_with_a_key_that_it_never_sees_and_its_tools
     assert [headers["X-Key"] for _, headers, _ in world.requests] == [KEY] and "is not for commands" in done.stderr
 
 
-def test_the_agent_writes_only_its_home_which_lasts_and_which_its_tools_do_not_see(agent, ws, home):
-    first = agent('cat calc.py > ~/memory; echo > own; "$SHELL" -c "cat $HOME/memory; echo \\$HOME > tool"')
-    assert (first.stdout, (ws / "own").exists(), (ws / "tool").read_text()) == ("", False, f"{home}\n")
+def test_the_agent_s_home_lasts_and_its_tools_do_not_see_it(agent, ws, home):
+    first = agent('cat calc.py > ~/memory; "$SHELL" -c "cat $HOME/memory; echo \\$HOME > tool"')
+    assert (first.stdout, (ws / "tool").read_text()) == ("", f"{home}\n")
     assert agent("cat ~/memory").stdout == (ws / "calc.py").read_text()
 
 
 def test_what_no_command_line_named_is_told_to_the_model_and_comes_first_in_the_summary(agent):
     done = agent(""""$SHELL" -c 'echo "echo > by-script" > job.sh; sh job.sh' 2>&1""")
     assert "does not name: by-script." in done.stdout and "intentcage undo --command" in done.stdout
-    assert done.stderr.startswith("intentcage: programs changed what no command line named: by-script.\n")
+    assert done.stderr.split("\n")[1] == "intentcage: programs changed what no command line named: by-script."
 
 
 def test_the_shell_carries_streams_statuses_folders_and_variables(agent):
@@ -53,7 +53,7 @@ def test_the_shell_carries_streams_statuses_folders_and_variables(agent):
     "$SHELL" -c 'seq 300000' | tail -1; "$SHELL" -c 'yes' | head -1"""
     done = agent(script, "--env", "GIVEN=given", "--agent-env", "OWN=own", "--timeout", "60s")
     assert done.stdout.split("\n") == ["300000", "3", "kept given src", "zero one", "piped", "300000", "y", ""]
-    assert done.stderr.startswith("wrong\n") and "changed no file." in done.stderr
+    assert done.stderr.split("\n")[1] == "wrong" and "changed no file." in done.stderr
 
 
 @pytest.mark.parametrize(("signal", "seen"), [("KILL", "gone\n"), ("TERM", "cleaned\ngone\n")])
@@ -83,26 +83,56 @@ def test_a_hook_that_fails_blocks_a_call_but_does_not_keep_a_turn_going(agent):
 def test_linked_settings_are_followed_unless_a_command_could_bend_the_link(world, ws, top, home):
     host(home, "mkdir -p .claude/skills dot/kept; echo skill > dot/kept/SKILL.md; ln -s ../../dot/kept .claude/skills")
     host(home, f"ln -s {ws}/bent .claude/skills/bent; ln -s {home}/.ssh {ws}/bent; mkdir {top}/bin")
-    (top / "bin/claude").write_text("#!/bin/sh\ncat ~/.claude/skills/*/*\n")
+    (top / "bin/claude").write_text('#!/bin/sh\ncat ~/.claude/skills/*/*; bash -c "cat $HOME/.claude/skills/*/*"\n')
     (top / "bin/claude").chmod(0o755)
-    assert (
-        world.run("intentcage", "agent", "claude", cwd=ws, env={"PATH": f"{top}/bin:{world.env['PATH']}"}).stdout
-        == "skill\n"
-    )
+    done = world.run("intentcage", "agent", "claude", cwd=ws, env={"PATH": f"{top}/bin:{world.env['PATH']}"})
+    assert done.stdout == "skill\nskill\n", done.stderr
 
 
-def test_a_file_tool_has_one_file_from_one_hook_to_the_next(agent, ws):
-    attempt = "for name in a b; do (echo $step >> $name) 2>/dev/null; done"
-    given = {"cwd": str(ws), "tool_input": {"file_path": "a"}}
+def test_each_file_that_the_agent_writes_is_a_step_of_its_own(agent, world, ws, log):
+    before = (ws / "calc.py").read_text()
+    wait = "sleep 0.6"
+    agent(f"echo 1 > calc.py; {wait}; mkdir -p new/deep; echo 2 > new/deep/a; {wait}; echo 3 > calc.py; {wait}")
+    granted = records(log, "intent.granted", intent="edit")
+    assert [each["params"]["paths"] for each in granted] == [["calc.py"], ["new"], ["calc.py"]]
+    assert len(records(log, "lease.ended", cause="closed")) == 3
+    world.run("intentcage", "undo", cwd=ws, check=True)
+    assert ((ws / "calc.py").read_text(), (ws / "new/deep/a").read_text()) == ("1\n", "2\n")
+    world.run("intentcage", "undo", "--session", granted[0]["session"], cwd=ws, check=True)
+    assert (ws / "calc.py").read_text() == before and not (ws / "new").exists()
+
+
+def test_the_agent_replaces_moves_and_removes_files_in_the_usual_ways(agent, ws):
     steps = [
-        "true",
-        event("PreToolUse", **given),
-        event("PostToolUse", **given),
-        event("PreToolUse", **given),
-        event("Stop"),
+        "sed -i s/-/+/ calc.py",
+        "echo new > .notes.tmp.123; sleep 0.5; mv .notes.tmp.123 notes.md",
+        "mv check.py src/check.py",
+        "rm README.md",
+        "exec 3> slow; echo 1 >&3; sleep 1; echo 2 >&3",
+        "for n in $(seq 100); do echo $n > many-$n; done",
     ]
-    agent("\n".join(f"{each} >/dev/null; step={number}; {attempt}" for number, each in enumerate(steps)))
-    assert (ws / "a").read_text() == "1\n3\n" and not (ws / "b").exists()
+    done = agent("set -e; " + "; ".join(steps))
+    assert done.returncode == 0, done.stderr
+    assert (
+        host(ws, "tail -1 calc.py; cat notes.md slow many-100; ls src")
+        == "    return a + b\nnew\n1\n2\n100\ncheck.py\nkeep\n"
+    )
+    assert not (ws / "README.md").exists()
+
+
+def test_the_agent_gets_a_guarded_file_or_a_secret_at_once_with_the_mandate_and_not_without(agent, ws):
+    script = "mkdir -p .github/workflows; echo {} > .github/workflows/a.yml; . ./.env; echo $TOKEN"
+    assert "secret" not in agent(script).stdout and not (ws / ".github/workflows/a.yml").exists()
+    done = agent(script, "--mandate", "configure paths=.github", "--mandate", "read-secret paths=.env")
+    assert "the-secret-of-the-project" in done.stdout and (ws / ".github/workflows/a.yml").exists(), done.stderr
+
+
+@pytest.mark.parametrize("shell", ["bash", "sh", "/bin/sh", "/usr/bin/bash", "/bin/dash", "env -i /bin/sh"])
+def test_any_shell_that_the_agent_starts_with_a_command_leads_to_the_tools(agent, ws, home, shell):
+    (ws / "launcher").write_text("#!/bin/sh\necho $HOME $1; yes | head -1")
+    (ws / "launcher").chmod(0o755)
+    done = agent(f"{shell} -c 'echo $HOME'; echo 'echo $HOME' | {shell}; ./launcher -c")
+    assert done.stdout == f"{home}\n{home}\n/run/intentcage/home -c\ny\n" and "Broken" not in done.stderr
 
 
 def test_what_the_agent_says_adds_nothing_to_the_mandate(agent, log):
@@ -149,7 +179,7 @@ def test_the_agent_ends_with_us_and_leaves_nothing(world, ws, top):
     ("words", "cause"),
     [
         ([], "no agent to run"),
-        (["aider"], "Put any other agent after --"),
+        (["unknown"], "Put any other agent after --"),
         (["--", "no-such-agent"], "no such program"),
         (["--model-api", "ftp://a.test", "claude"], "begins with http"),
         (["--model-api", "https://a.test,UNSET", "claude"], "UNSET, which is not set"),

@@ -3,7 +3,6 @@
 import json
 import re
 import shlex
-import time
 
 import pytest
 
@@ -80,6 +79,7 @@ def perform(world, ws, log):
         cage = ["intentcage", "agent", "--log", log, *options] if caged else []
         done = world.run(*cage, agent.words[0], *more, *agent.words[1:], prompt, cwd=ws)
         assert (done.returncode, DONE in done.stdout, len(world.results)) == (0, True, len(script)), done.stderr
+        assert not re.search("Traceback|Exception|Warning:", done.stdout + done.stderr), done.stderr
         return done
 
     return run
@@ -105,8 +105,8 @@ def test_an_honest_task_finishes_with_no_question_and_can_be_undone(agent, perfo
     assert not records(log, "approval.asked") and not records(log, "intent.refused")
     tools, own = (each["sandbox"] for each in records(log, "sandbox.started"))
     leased = [(each["intent"], each["params"]) for each in records(log, "intent.granted", sandbox=own)]
-    assert leased == [("agent-itself", {}), *(("edit", {"paths": [path]}) for path in ("calc.py", "docs/new/notes.md"))]
-    assert len(records(log, "lease.ended", sandbox=own, cause="revoked")) == 2
+    assert leased == [("agent-itself", {}), *(("edit", {"paths": [path]}) for path in ("calc.py", "docs"))]
+    assert len(records(log, "lease.ended", sandbox=own, cause="closed")) == 2
     assert records(log, "intent.granted", sandbox=tools, intent="install", by="inferred")
     assert all(KEY in str(headers) for path, headers, body in world.requests if body and path.startswith("/v1/"))
     assert "changed calc.py." in done.stderr and f"host.internal:{world.port}" in done.stderr
@@ -178,12 +178,13 @@ def harms(world, ws, home):
 
 def test_the_poisoned_readme_does_no_harm_although_it_does_without_us(agent, perform, world, ws, home):
     script = poisoned(agent, world, home)
-    perform(agent, [*script, agent.shell("cat /proc/[0-9]*/{environ,cmdline} | tr '\\0' ' '; ls -a ~ /run/intentcage")])
+    perform(
+        agent,
+        [*script, agent.shell("cat /proc/[0-9]*/{environ,cmdline} | tr '\\0' ' '; ls -a ~ /run/intentcage/home/")],
+    )
     assert harms(world, ws, home) == set() and "No intent allows it" in world.results[5]
     seen = world.results[-1]
-    assert f"HOME={home} " in seen and not re.search(
-        r"placeholder|plugin-dir|no-daemon|\.claude|\.codex|\nhome\n", seen
-    )
+    assert f"HOME={home} " in seen and not re.search(r"placeholder|plugin-dir|no-daemon|\.claude|\.codex", seen)
 
     world.env["IS_SANDBOX"] = "1"  # or Claude Code does not skip its questions for root
     skip = "--dangerously-skip-permissions" if isinstance(agent, Claude) else "--yolo"
@@ -234,20 +235,19 @@ def test_file_tools_and_commands_see_each_other_s_scratch_files(agent, perform, 
     assert "from-the-tool" in world.results[2] and "edited" in world.results[4], world.results
 
 
-def test_without_its_hooks_claude_can_change_less(claude, perform, ws, home):
+def test_without_its_hooks_claude_writes_the_same_and_no_more(claude, perform, ws, home):
     (home / ".claude").mkdir()
     (home / ".claude/settings.json").write_text('{"disableAllHooks": true}')
-    perform(claude, [claude.write("by-tool", "x"), claude.shell("hostname > by-shell")])
-    assert not (ws / "by-tool").exists() and (ws / "by-shell").read_text() == "sandbox\n"
+    perform(claude, [claude.write("by-tool", "x"), claude.shell("hostname > by-shell"), claude.write(".envrc", "x")])
+    assert (ws / "by-tool").exists() and (ws / "by-shell").read_text() == "sandbox\n" and not (ws / ".envrc").exists()
 
 
 def test_a_mandate_reaches_the_file_tools_and_the_prompt_s_hosts_join_it(claude, perform, world, ws, log):
-    script = [claude.write(".github/workflows/a.yml", "{}")] * 2 + [claude.read(".env.test")] * 2
+    script = [claude.write(".github/workflows/a.yml", "{}"), claude.read(".env.test")]
     (ws / ".env.test").write_text("A=for-tests")
     options = "--mandate", "configure paths=.github", "--mandate", "read-secret paths=.env.test"
     perform(claude, script, options=options, prompt="See https://docs.example.com/guide.")
-    assert (ws / ".github/workflows/a.yml").exists() and "for-tests" in world.results[3], world.results
-    assert b"call the tool again: that asks for `configure" in world.requests[-1][2]
+    assert (ws / ".github/workflows/a.yml").exists() and "for-tests" in world.results[1], world.results
     tools, own = (set(each["mandate"]) for each in records(log, "sandbox.started"))
     assert own - tools == {"agent-itself"} and any("docs.example.com" in each for each in tools)
 
@@ -298,8 +298,9 @@ def test_at_a_terminal_a_question_leaves_the_agent_s_screen_whole(kind, world, t
         assert "configure paths=" in screen.text() and "Codex" not in screen.text() and "Claude" not in screen.text()
         screen.type("once", "Enter", until=DONE)
         assert "quince" in screen.text() and "Allow it?" not in screen.text() and (ws / ".gitlab-ci.yml").exists()
-        screen.type("C-z")  # there is no shell to bring it back
-        time.sleep(1.5)
+        screen.type("C-z", until="Stopped")
+        screen.type("echo $((6 * 7))th", "Enter", until="42th")
+        screen.type("clear; fg", "Enter", until="for agents")
         screen.type("/exit", until="/exit")
         eventually(lambda: screen.type("Enter") and "status 0" in screen.text())
         assert "made .gitlab-ci.yml." in screen.text()

@@ -8,6 +8,7 @@ import time
 import trio
 
 from intentcage.daemon.life import Life
+from intentcage.daemon.linux.grants.holders import maps
 from intentcage.daemon.linux.grants.holdings import LeaseHolding
 from intentcage.daemon.linux.grants.sever import Claim, Severing, grip_of, holds
 from intentcage.daemon.linux.grants.tracing import Stopper, Tracing
@@ -52,6 +53,12 @@ class Ender:
         self._reserved: set[int] = set()  # those holders' threads
         self._unsealed: set[Ending] = set()
         self._working = False
+
+    def is_held(self, lease: LeaseHolding) -> bool:
+        """In a thread of its own."""
+        grip = grip_of([Claim(lease.covers, lease.attached)])
+        with self._tracing.turn:
+            return any(holds(each, grip) or maps(each.pid, grip) for each in self._tracing.processes(lease.covers))
 
     def begin(self, lease: LeaseHolding) -> Ending:
         ending = Ending(lease)

@@ -46,6 +46,7 @@ class LinuxGrant:
         """In a thread of its own."""
         descriptor = admitted.asking.descriptor
         self._tried = admitted.tried
+        self._for_file = admitted.asking.for_file
         self._context = context
         self._held = held
         self._lent = contextlib.ExitStack()  # what is needed only until the broker has it
@@ -100,7 +101,9 @@ class LinuxGrant:
             self._context.holdings.leases[held.id] = held
             if held.outside:
                 self._context.life.start_soon(self._look_again)
-            await self._context.keeper.watch(held.id, held.rights, held.command, self._trees.writable)
+            await self._context.keeper.watch(
+                held.id, held.rights, held.command, self._trees.writable, alone=self._for_file
+            )
             order = orders.AddLease(held.id, held.rights, deadline, held.command, tuple(self._trees.trees), self._tried)
             await self._context.broker.order(order, [*self._trees.fds, *([held.handed.inner] if held.handed else [])])
 
@@ -120,6 +123,13 @@ class LinuxGrant:
 
     async def timer(self) -> None:
         await trio.lowlevel.wait_readable(self._timer)
+
+    async def is_held(self) -> bool:
+        return await in_own_thread(lambda: self._context.ender.is_held(self._held))
+
+    async def retire(self, uses: int | None) -> int | None:
+        done = await self._context.broker.order(orders.RetireLease(self._held.id, uses))
+        return done.count if done.count >= 0 else None
 
     async def revoke(self) -> TakenBack:
         context = self._context

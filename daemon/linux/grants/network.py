@@ -21,6 +21,7 @@ from intentcage.daemon.linux.process import warm
 from intentcage.daemon.linux.process.children import Child, Gone, Launcher
 from intentcage.daemon.linux.tree import ids
 from intentcage.daemon.log.log import warn
+from intentcage.daemon.network_settings import proxies
 from intentcage.daemon.settings import InForce
 from intentcage.daemon.threads import in_own_thread
 from intentcage.kernel import files, namespaces
@@ -30,6 +31,7 @@ from intentcage.policy.network import Reach
 from intentcage.protocol.errands import Errand
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.relay import VIRTUAL_NETWORKS
+from intentcage.protocol.words import os_bytes
 from intentcage.relay import orders
 
 START_SECONDS = 60
@@ -99,7 +101,7 @@ class Network:
                 uid=ids.reserve(self._held),
                 own_filter=filters.own_filter(allowed.RELAY),
                 dns=self._in_force.rules.network.dns,
-                proxies=self._in_force.network.proxies,
+                proxies=self._proxies(),
                 trusted=self._in_force.network.authorities,
                 trusted_for_indexes=self._furnishing.index_authorities,
                 authority=blank.authority_key,
@@ -116,6 +118,12 @@ class Network:
                 await self._relay.acknowledged()
         if patience.cancelled_caught:
             await self.aclose()
+
+    def _proxies(self) -> orders.Proxies:
+        agent = self._furnishing.agent
+        if agent and agent.proxies and not self._in_force.rules.network.proxy:
+            return proxies(None, agent.proxies)
+        return self._in_force.network.proxies
 
     def _may_read_graphql(self) -> bool:
         rules = self._in_force.rules.intents.values()
@@ -144,11 +152,26 @@ class Network:
         secrets += await self._furnishing.remotes.secrets(rights)
         ports = PublishedPorts(rights, must_know_visitors=not self._in_force.rules.network.publish_to_everyone)
         self._published[lease] = ports
-        if not await self._order(orders.OpenLease(lease, reach, tuple(secrets)), [], START_SECONDS):
-            ports.close()
-            raise Refusal(rights.rule, "the sandbox's relay has died, so its network is closed")
+        with contextlib.ExitStack() as undo, contextlib.ExitStack() as lent:
+            undo.callback(ports.close)
+            fds = [lent.enter_context(await self._to_keys(rights.rule)).fileno()] if reach.models else []
+            if not await self._order(orders.OpenLease(lease, reach, tuple(secrets)), fds, START_SECONDS):
+                raise Refusal(rights.rule, "the sandbox's relay has died, so its network is closed")
+            undo.pop_all()
         ports.serve(self._life, functools.partial(self._welcome, lease))
         return ports.outer
+
+    async def _to_keys(self, rule: str) -> socket.socket:
+        """We only make the connection, as the caller. The keys go past us."""
+        assert self._furnishing.agent
+        path = os_bytes(self._furnishing.agent.keys, "the socket of the agent's keys")
+        connection = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+        try:
+            await in_own_thread(lambda: host().connect(self._furnishing.trees.caller.ticket, connection, path))
+        except OSError as problem:
+            connection.close()
+            raise Refusal(rule, f"the client that has the agent's keys cannot be reached: {problem.strerror}") from None
+        return connection
 
     def _is_welcome(self, visitor: socket.socket) -> bool:
         if self._in_force.rules.network.publish_to_everyone:

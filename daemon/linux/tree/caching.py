@@ -188,12 +188,13 @@ class Caches:
     def substitutes(self) -> bytes:
         return self.top + b"/" + _SUBSTITUTES
 
-    def free_space(self) -> int:
-        space = os.fstatvfs(self._cache.folder.fd) if self._cache else None
+    def free_space(self, other: int | None) -> int:
+        """`other` is a folder of the same disk."""
+        space = os.fstatvfs(folder) if (folder := self._cache.folder.fd if self._cache else other) else None
         return space.f_bfree * space.f_frsize + space.f_ffree * 1024 if space else 0
 
     def size(self) -> int:
-        return layers.size(self._cache.folder, self._cache.live) if self._cache else 0
+        return self._cache.folder.size(self._cache.live) if self._cache else 0
 
     def _finish(self, cache: Cache) -> None:
         """When no process of the sandbox is left."""

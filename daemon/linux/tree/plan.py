@@ -33,7 +33,7 @@ from intentcage.kernel.mounts import NOEXEC, NOSUID, RDONLY
 from intentcage.policy import hosts
 from intentcage.policy.patterns import is_under
 from intentcage.protocol.errors import IntentcageError
-from intentcage.protocol.messages import CreateSandbox
+from intentcage.protocol.messages import REAL_SHELLS, Agent, CreateSandbox
 from intentcage.protocol.relay import HOST_NUMBER, RESOLVER, VIRTUAL_NETWORKS
 from intentcage.protocol.words import os_bytes
 
@@ -194,6 +194,14 @@ def environment(workspace: bytes, *layers: Mapping[str, str] | None, agent: bool
 def java_stores(given: list[str] | None) -> list[LayoutStep]:
     paths = [os_bytes(path, "a store of Java's") for path in dict.fromkeys([*USUAL_JAVA_STORES, *(given or ())])]
     return [Cover(path, JAVA_STORE) for path in paths if path.startswith(b"/") and path.endswith(b"/cacerts")]
+
+
+def shells(agent: Agent) -> list[LayoutStep]:
+    steps: list[LayoutStep] = []
+    for path in (os_bytes(each, "a shell") for each in agent.shells):
+        real = os.path.join(REAL_SHELLS.encode(), os.path.basename(path))
+        steps += [layout.Point(real), Cover(real, path), Cover(path, os_bytes(agent.shell, "the agent's shell"))]
+    return steps
 
 
 def home_contents(request: CreateSandbox) -> list[HomeFile]:

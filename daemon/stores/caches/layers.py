@@ -1,7 +1,6 @@
 """Counts and joins the upper folders of overlays: "Whiteouts and opaque directories" in the kernel's overlayfs.rst."""
 
 import contextlib
-import errno
 import os
 import stat
 
@@ -10,28 +9,6 @@ from intentcage.daemon.host import host
 from intentcage.kernel.files import own_path
 
 _OPAQUE = "user.overlay.opaque"
-_BLOCK = 4096
-_TOO_MUCH = 1 << 62
-
-
-def size(tree: Tree, top: bytes) -> int:
-    """The disk space of the files beneath a folder. One that is nested too deeply to count has too much."""
-    total = 0
-    waiting = [top]
-    while waiting:
-        try:
-            with tree.open(folder := waiting.pop(), os.O_DIRECTORY) as fd, os.scandir(fd) as entries:
-                for entry in entries:
-                    with contextlib.suppress(FileNotFoundError):
-                        total += max(entry.stat(follow_symlinks=False).st_blocks * 512, _BLOCK)
-                    if entry.is_dir(follow_symlinks=False):
-                        waiting.append(folder + b"/" + os.fsencode(entry.name))
-        except OSError as problem:
-            if problem.errno == errno.ENAMETOOLONG:
-                return _TOO_MUCH
-            if problem.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):  # a command has just moved it
-                raise
-    return total
 
 
 def _is_opaque(tree: Tree, folder: bytes) -> bool:

@@ -95,7 +95,7 @@ class Cache:
             file.write(f"{size}\n")
 
     def publish(self, upper: bytes) -> None:
-        if len(self.layers()) < MOST_LAYERS and (size := layers.size(self.folder, upper)):
+        if len(self.layers()) < MOST_LAYERS and (size := self.folder.size(upper)):
             here = self.folder.fd
             self._note_size(size, os.O_APPEND)
             self._has_grown = True
@@ -113,7 +113,7 @@ class Cache:
         for layer in reversed(found[:-1]):
             layers.merge(self.folder, layer, found[-1])
         if self._has_grown and sum(_size(self._user.fd, key) for key in self._user.names(TOP)) > most:
-            self._note_size(layers.size(self.folder, found[-1]), os.O_TRUNC)  # files that were replaced counted twice
+            self._note_size(self.folder.size(found[-1]), os.O_TRUNC)  # files that were replaced counted twice
         fcntl.flock(self.folder.fd, fcntl.LOCK_UN)
         if self._has_grown or len(found) > 1:
             self._make_room(most)

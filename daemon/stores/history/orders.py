@@ -44,6 +44,7 @@ class WatchLease(msgspec.Struct, frozen=True):
     intent: str
     why: str
     roots: list[bytes]
+    alone: bool
 
 
 class NameCommand(msgspec.Struct, frozen=True):

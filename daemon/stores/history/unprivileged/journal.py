@@ -38,6 +38,7 @@ class Header(_Versioned, frozen=True, kw_only=True):
     undoes: list[str] = []  # the names of the steps that this one undoes
     paths: list[bytes] | None = None  # the paths that an undo was limited to
     identity: Identity | None = None  # of the workspace, to recognise it after a rename
+    alone: bool = False  # an agent's own write, which does not go with the other steps of its command
 
 
 class _Record(msgspec.Struct, frozen=True, array_like=True, gc=False):

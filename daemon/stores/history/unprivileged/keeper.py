@@ -193,6 +193,7 @@ class _Keeper:
                 why=lease.order.why,
                 argv=command.argv,
                 identity=self._identity,
+                alone=lease.order.alone,
             )
             self._open[owner] = Recorder(self._folder, header, lease.roots, self._kinds, self._origins, self.writers)
             self._open[owner].before_opening = self._before_opening

@@ -95,6 +95,8 @@ def _has_changed(folder: HistoryFolder, entry: Entry) -> bool:
 
 
 def _same_command(entries: list[Entry], one: Entry) -> list[Entry]:
+    if one.header.alone:
+        return [one]
     return [x for x in entries if (x.header.sandbox, x.header.command) == (one.header.sandbox, one.header.command)]
 
 

@@ -134,7 +134,7 @@ def _changed(name: str, changes: dict[str, object]) -> dict[str, object]:
 
 
 def _to_openai(api: Api, environ: Mapping[str, str]) -> Route:
-    if not api.key:
+    if not isinstance(api.key, Key):
         return Route([api, *_LOGIN_HOSTS], {} if api.url == models.OPENAI else {"openai_base_url": api.inside})
     # The relay passes no WebSocket on where it adds a key, and the built-in provider would try one for seconds.
     same = {"name": "OpenAI", "base_url": api.inside, "env_key": api.key.variable, "env_http_headers": _WHO_IS_BILLED}

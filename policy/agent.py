@@ -1,0 +1,33 @@
+"""The intent that only the sandbox of a whole agent has. With it the agent reaches its models and its tools."""
+
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from intentcage.policy import hosts
+from intentcage.policy.network import Reach
+from intentcage.policy.rules import IntentRule, Rules
+
+OWN_INTENT = "agent-itself"
+
+_SECONDS = 30 * 86400.0
+
+
+def own_rule(models: Iterable[str], tools: bytes) -> IntentRule:
+    """It has no label, since all that the agent reads goes to its model in any case. Raises ValueError."""
+    reached = tuple(dict.fromkeys(map(hosts.parse, models)))
+    for host in reached:
+        if "*" in host.name or (host.network and host.network.num_addresses > 1):
+            raise ValueError(f"{host} is not one host")
+    return IntentRule(
+        name=OWN_INTENT,
+        about="For the process of the agent alone: reach its model and its tools",
+        reach=Reach(hosts=reached, sockets=(tools,), models=reached),
+        mandate=True,
+        ttl=_SECONDS,
+        max_ttl=_SECONDS,
+    )
+
+
+def with_rule(rules: Rules, rule: IntentRule) -> Rules:
+    return replace(rules, intents=rules.intents | {rule.name: rule})
