@@ -5,8 +5,11 @@ import contextlib
 import ipaddress
 import re
 import urllib.parse
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
+from msgspec.structs import replace
+
+from intentcage.daemon.host import host
 from intentcage.policy import hosts
 from intentcage.policy.files.values import proxy_url
 from intentcage.policy.hosts import HostPattern
@@ -20,6 +23,7 @@ LARGEST_SECRET = 16384
 _SYSTEM_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/cert.pem")
 _LARGEST_BUNDLE = 4 * 2**20
 _MOST_DIRECT = 4096
+_MOST_HIDDEN = 8
 _ALL_PORTS = hosts.parse("*:*").ports
 
 
@@ -98,6 +102,7 @@ class NetworkSettings:
                 break
         named = {credential for rule in rules.intents.values() for credential in rule.reach.credentials}
         self.secrets = {credential: self._secret(credential, environ) for credential in named}
+        self._unread: set[Credential] = set()
         self.authority_files = [path for path in (*network.authorities, environ.get("SSL_CERT_FILE")) if path]
         self.files = [credential.file for credential in named if credential.file]
         opening = (
@@ -137,4 +142,22 @@ class NetworkSettings:
         if not re.fullmatch(rf"[ -~]{{1,{LARGEST_SECRET}}}", text):
             raise IntentcageError(f"the credential for {credential.host} must be one line of ASCII in {where}")
         value = credential.format.replace("{secret}", text).encode()
-        return Secret(credential.host, credential.header.encode(), value, (text.encode(),), credential.plain_http)
+        named = credential.host, credential.header.encode()
+        return Secret(*named, value, (text.encode(),), credential.plain_http, is_from_file=bool(credential.file))
+
+    def read_again(self, credentials: Iterable[Credential]) -> list[str]:
+        """In a thread of its own. One that is being rewritten, or has gone, keeps its value. Returns each new cause."""
+        causes = []
+        with contextlib.suppress(OSError), host().reading_settings():
+            for credential in (each for each in credentials if each.file):
+                before = self.secrets[credential]
+                try:
+                    secret = self._secret(credential, {})
+                except IntentcageError as problem:
+                    causes += [] if credential in self._unread else [str(problem)]
+                    self._unread.add(credential)
+                else:
+                    self._unread.discard(credential)
+                    hidden = tuple(dict.fromkeys(secret.hidden + before.hidden))  # an earlier one may still be good
+                    self.secrets[credential] = replace(secret, hidden=hidden[:_MOST_HIDDEN])
+        return causes

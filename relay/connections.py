@@ -13,8 +13,8 @@ import trio
 from intentcage.policy import hosts
 from intentcage.protocol import relay
 from intentcage.protocol.errands import ErrandKind
-from intentcage.relay import git, http, pipes, proxy, tls, upstream
-from intentcage.relay.context import Context, Passage, RelayedLease, TrafficRefused
+from intentcage.relay import git, http, http2, pipes, proxy, tls, upstream
+from intentcage.relay.context import Context, Passage, RelayedLease, TrafficRefused, first
 from intentcage.relay.orders import Proxy, UnusableProxy
 from intentcage.relay.pipes import Meter, Plain
 from intentcage.relay.stub import NOT_PUBLIC
@@ -36,7 +36,7 @@ async def _ending(passage: Passage, sockets: list[socket.socket]) -> AsyncIterat
         for each in sockets:
             pipes.reset_on_close(each, False)
     except* TrafficRefused as refusals:
-        refused = http.first(refusals)
+        refused = first(refusals)
         assert isinstance(refused, TrafficRefused)
         await passage.tell("connect", refused.reason)
     except* _FAULTS:
@@ -110,7 +110,7 @@ async def _through(via: Proxy, passage: Passage, inside: Plain, meet: Callable[[
             async with proxy.tunnel(passage, via) as outside:
                 await _converse(await meet(), inside, outside)
         except* proxy.NoTunnel as refusals:
-            refused = http.first(refusals)
+            refused = first(refusals)
         if refused is None:
             return
         if passage.port == 443:
@@ -225,7 +225,11 @@ async def _open_tls(passages: list[Passage], inside: Plain, outside: Plain, name
         host = "127.0.0.1"
     reach = passage.lease.reach
     index = any(pattern.covers(passage.host, passage.port) for pattern in reach.configured)
-    server = trio.SSLStream(outside, contexts.verifying(index), server_hostname=host, https_compatible=True)
+    # Request rules are on indexes and remotes, where the large downloads are. We carry those faster in HTTP/1.
+    preferred = (tls.HTTP_1, tls.HTTP_2) if passage.requests else (tls.HTTP_2, tls.HTTP_1)
+    wants_2 = tls.chosen_by(contexts.serving(host, preferred), inside.unread) == tls.HTTP_2
+    verifying = contexts.verifying(index, wants_2)
+    server = trio.SSLStream(outside, verifying, server_hostname=host, https_compatible=True)
     try:
         with trio.fail_after(upstream.CONNECT_SECONDS):
             await server.do_handshake()
@@ -233,8 +237,9 @@ async def _open_tls(passages: list[Passage], inside: Plain, outside: Plain, name
         if isinstance(cause := problem.__cause__, ssl.SSLCertVerificationError):
             raise TrafficRefused(f"the host's certificate is not trusted ({cause.verify_message})") from None
         raise
-    client = trio.SSLStream(inside, contexts.serving(host), server_side=True, https_compatible=True)
+    spoken = tls.HTTP_2 if server.selected_alpn_protocol() == tls.HTTP_2 else tls.HTTP_1
+    client = trio.SSLStream(inside, contexts.serving(host, (spoken,)), server_side=True, https_compatible=True)
     await client.do_handshake()
-    await http.serve(passages, client, server)
+    await (http2.serve if spoken == tls.HTTP_2 else http.serve)(passages, client, server)
     with trio.move_on_after(1), contextlib.suppress(trio.BrokenResourceError):
         await client.unwrap()  # says close_notify, without which a body that ends with the connection looks cut off

@@ -12,8 +12,8 @@ from intentcage.kernel.channel import close_each
 from intentcage.protocol import relay
 from intentcage.protocol.relay import Origin, RelayAnswer
 from intentcage.protocol.words import lossless
-from intentcage.relay.model_keys import ModelKeys
-from intentcage.relay.orders import OpenLease
+from intentcage.relay.keys import Keys
+from intentcage.relay.orders import OpenLease, Secret
 from intentcage.relay.pipes import Meter
 from intentcage.relay.tls import Contexts, NameReader
 from intentcage.relay.upstream import Upstream
@@ -30,8 +30,12 @@ class TrafficRefused(Exception):
         self.detail = detail
 
 
+def first(group: BaseException) -> BaseException:
+    return first(group.exceptions[0]) if isinstance(group, BaseExceptionGroup) else group
+
+
 class RelayedLease:
-    def __init__(self, order: OpenLease, nursery: trio.Nursery, keys: ModelKeys | None) -> None:
+    def __init__(self, order: OpenLease, nursery: trio.Nursery, keys: Keys | None) -> None:
         self.keys = keys
         self.id = order.lease
         self.reach = order.reach
@@ -118,8 +122,15 @@ class Passage:
         self._target = target.encode()
         self._began = trio.current_time()
         self.requests = lease.reach.requests_for(host, port)
-        self.secrets = [secret for secret in lease.secrets if secret.host.covers(host, port)]
         self.model = next((each for each in lease.reach.models if each.covers(host, port)), None)
+
+    @property
+    def secrets(self) -> list[Secret]:
+        return [secret for secret in self.lease.secrets if secret.host.covers(self.host, self.port)]
+
+    async def renew_secrets(self) -> None:
+        if self.lease.keys and not self.lease.reach.models and any(secret.is_from_file for secret in self.secrets):
+            self.lease.secrets = await self.lease.keys.renewed()
 
     async def tell(self, step: str, reason: str, detail: bytes = b"", *, allowed: bool = False) -> None:
         await self.context.tell(self.origin, self.lease, step, self._target + detail, reason, allowed=allowed)

@@ -2,7 +2,6 @@
 
 import collections
 import http
-import re
 import urllib.parse
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
@@ -10,29 +9,14 @@ from contextlib import AbstractAsyncContextManager, nullcontext
 import h11
 import trio
 
-from intentcage.policy import hosts, network
-from intentcage.relay import git, graphql, pipes, proxy
-from intentcage.relay.context import Passage, TrafficRefused
-from intentcage.relay.model_keys import NoKey
-from intentcage.relay.orders import Proxy, Secret
+from intentcage.policy import hosts
+from intentcage.relay import git, pipes, proxy, requests, websocket
+from intentcage.relay.context import Passage, TrafficRefused, first
+from intentcage.relay.orders import Proxy
 from intentcage.relay.pipes import CHUNK, LARGE_CHUNK, Plain
-
-LARGEST_HEAD = 1 << 17
-
-_Operations = frozenset[network.Operation] | None
+from intentcage.relay.requests import LARGEST_HEAD, Admitted, Hider
 
 _EVENTS_IN_A_TURN = 32
-_LOOPBACK = (hosts.HOST, hosts.LOCALHOST)
-
-# With these a request asks to be read as one with another method, path or host.
-_OVERRIDES = {
-    b"x-http-method",
-    b"x-http-method-override",
-    b"x-method-override",
-    b"x-original-url",
-    b"x-rewrite-url",
-    b"x-forwarded-host",
-}
 
 # These are about one connection, and the command's connection is not the proxy's.
 _OF_THE_CONNECTION = {b"connection", b"keep-alive", b"proxy-authorization", b"proxy-connection", b"upgrade"}
@@ -82,26 +66,6 @@ class _Side:
         await self.stream.send_all(data)
 
 
-class _Hider:
-    """Blanks secrets in a response, also one that is cut across two pieces. The length stays the same."""
-
-    def __init__(self, secrets: tuple[bytes, ...]) -> None:
-        self._secrets = secrets
-        self.held = b""
-
-    def blank(self, data: bytes) -> bytes:
-        for secret in self._secrets:
-            data = data.replace(secret, b"*" * len(secret))
-        return data
-
-    def feed(self, piece: bytes) -> bytes:
-        data = self.blank(self.held + piece)
-        begun = (n for secret in self._secrets for n in range(1, len(secret)) if data.endswith(secret[:n]))
-        end = len(data) - max(begun, default=0)
-        self.held = data[end:]
-        return data[:end]
-
-
 async def answer(stream: trio.abc.Stream, status: int, message: str) -> None:
     body = f"intentcage: {message}\n".encode()
     head = f"HTTP/1.1 {status} {http.HTTPStatus(status).phrase}\r\nContent-Type: text/plain\r\nConnection: close\r\n"
@@ -110,92 +74,6 @@ async def answer(stream: trio.abc.Stream, status: int, message: str) -> None:
         await (stream.send_eof() if isinstance(stream, Plain) else trio.lowlevel.checkpoint())
         while await stream.receive_some(CHUNK):
             pass
-
-
-def _decide(passage: Passage, request: h11.Request, operations: _Operations) -> None:
-    fields = dict(request.headers)
-    method = request.method.decode()
-    try:
-        named = urllib.parse.urlsplit(b"//" + fields.get(b"host", b""))
-        name = (named.hostname or b"").decode().removesuffix(".")
-        port = named.port
-    except ValueError:
-        raise TrafficRefused("its Host is malformed") from None
-    address = hosts.as_address(name)
-    same = name in ("", passage.host) or (address is not None and address == hosts.as_address(passage.host))
-    if passage.host in _LOOPBACK:
-        same |= name in _LOOPBACK or (address is not None and address.is_loopback)
-    if not same or named.username is not None or named.path or port not in (None, passage.port):
-        raise TrafficRefused(
-            f"it asks for {fields[b'host'][:100].decode(errors='replace')}, which is not the leased host"
-        )
-    if method == "CONNECT" or not (request.target.startswith(b"/") or request.target == b"*"):
-        raise TrafficRefused("it asks the host to act as a proxy")
-    if b"transfer-encoding" in fields and b"content-length" in fields:
-        raise TrafficRefused("it gives its length in two ways")
-    if passage.requests:
-        has_body = b"transfer-encoding" in fields or int(fields.get(b"content-length", 0)) > 0
-        query = urllib.parse.parse_qs(request.target.partition(b"?")[2].decode("latin-1"))
-        if _OVERRIDES & {name.replace(b"_", b"-") for name in fields} or "_method" in query:
-            raise TrafficRefused("it has a header or a parameter that overrides its method, path or host")
-        if passage.lease.reach.only_reads and method not in network.READING_METHODS and not git.is_fetch(request):
-            raise TrafficRefused("the lease only lets that host be read")
-        if reason := network.refusal(
-            passage.requests, method, request.target, has_body=has_body, operations=operations
-        ):
-            raise TrafficRefused(reason)
-
-
-async def _operations(passages: list[Passage], request: h11.Request, inside: _Side) -> _Operations:
-    """Those of GraphQL, if a rule asks."""
-    if any(network.for_graphql(each.requests, request.method.decode(), request.target) for each in passages):
-        if (body := await inside.peek_at_body(graphql.LARGEST_REQUEST)) is not None:
-            return graphql.operations(request, body)
-    return None
-
-
-def _choose(passages: list[Passage], request: h11.Request, operations: _Operations) -> Passage:
-    """The first live lease that allows the request. The connection's own comes first, and gives the refusal."""
-    for other in passages[1:] if _refusal(passages[0], request, operations) else ():
-        if other.lease.id in other.context.leases and not _refusal(other, request, operations):
-            return other
-    _decide(passages[0], request, operations)
-    return passages[0]
-
-
-def _refusal(passage: Passage, request: h11.Request, operations: _Operations) -> TrafficRefused | None:
-    try:
-        _decide(passage, request, operations)
-    except TrafficRefused as refused:
-        return refused
-    return None
-
-
-def _secrets_for(passage: Passage, target: bytes, *, secure: bool) -> list[Secret]:
-    """One for each header: that of the index whose path fits best. An index with no login has an empty one."""
-    usable = [secret for secret in passage.secrets if secure or secret.plain_http]
-    path = (network.server_path(target) or b"") + b"/"
-    usable = [each for each in usable if not each.only or any(path.startswith(only + b"/") for only in each.only)]
-    usable.sort(key=lambda secret: (target.startswith(secret.prefix) * len(secret.prefix), bool(secret.value)))
-    return [secret for secret in {secret.header.lower(): secret for secret in usable}.values() if secret.value]
-
-
-def _outgoing(passage: Passage, request: h11.Request, secrets: list[Secret], *, read: bool) -> h11.Request:
-    """`read`: we look into the answer, so it must be whole and uncompressed."""
-    fields = dict(request.headers)
-    dropped = {b"http2-settings", *(secret.header.lower() for secret in secrets)}
-    added = [(secret.header, secret.value) for secret in secrets if secret.value]
-    # After an upgrade no rule could be applied, and HTTP/2 or TLS could carry requests for other names.
-    protocols = b",".join(value.lower() for name, value in request.headers if name == b"upgrade")
-    if passage.requests or secrets or re.search(rb"h2|http|tls|spdy", protocols):
-        dropped.add(b"upgrade")
-    if read:
-        dropped |= {b"accept-encoding", b"range", b"te"}
-        added.append((b"Accept-Encoding", b"identity"))
-    if b"host" not in fields:
-        added.append((b"Host", hosts.join(passage.host, passage.port).encode()))
-    kept = [(name, value) for name, value in request.headers.raw_items() if name.lower() not in dropped]
-    return h11.Request(method=request.method, target=request.target, headers=kept + added)
 
 
 def _for_proxy(passage: Passage, via: Proxy, request: h11.Request) -> h11.Request:
@@ -231,7 +109,7 @@ async def _pass_body(passage: Passage, inside: _Side, outside: _Side, watch: git
 
 
 async def _pass_download(
-    inside: trio.abc.Stream, outside: trio.abc.Stream, taken: bytes, size: int, hider: _Hider | None
+    inside: trio.abc.Stream, outside: trio.abc.Stream, taken: bytes, size: int, hider: Hider | None
 ) -> None:
     """A long body of a known size needs no parser."""
     left = size - len(taken)
@@ -253,13 +131,13 @@ async def _pass_response(
     hidden: Callable[[int], Awaitable[tuple[bytes, ...]]],
     watch: git.Watch | git.FetchWatch | None,
     via: Proxy | None,
-) -> tuple[bool, bool]:
-    """Returns whether the connection goes on, and whether it is no longer HTTP. `hidden` is given the status."""
+) -> bool | h11.InformationalResponse:
+    """Returns whether the connection goes on, or else the answer that upgrades it. `hidden` is given the status."""
     while True:
         head = await outside.next()
         if not isinstance(head, h11.Response | h11.InformationalResponse):
             raise ConnectionResetError
-        hider = _Hider(secrets) if (secrets := await hidden(head.status_code)) else None
+        hider = Hider(secrets) if (secrets := await hidden(head.status_code)) else None
         headers = [(hider.blank(k), hider.blank(v)) if hider else (k, v) for k, v in head.headers.raw_items()]
         if via:
             proxy.check_login(via, head.status_code)
@@ -273,10 +151,10 @@ async def _pass_response(
                 status_code=head.status_code, headers=headers, reason=hider.blank(head.reason) if hider else head.reason
             )
         )
-        if head.status_code == 101:
-            return False, True
         if isinstance(head, h11.Response):
             break
+        if head.status_code == http.HTTPStatus.SWITCHING_PROTOCOLS:
+            return head
     fields = dict(head.headers)
     event = outside.parser.next_event()
     size = int(fields.get(b"content-length", 0)) if b"transfer-encoding" not in fields else 0
@@ -284,7 +162,7 @@ async def _pass_response(
     if size - len(taken) > CHUNK and not isinstance(event, h11.EndOfMessage) and not watch:
         await _pass_download(inside.stream, outside.stream, bytes(taken), size, hider)
         stays = head.http_version == b"1.1" and b"close" not in fields.get(b"connection", b"").lower()
-        return stays or via is not None, False
+        return stays or via is not None
     event = await outside.next() if event is h11.NEED_DATA else event  # type: ignore[assignment]
     while isinstance(event, h11.Data):
         if watch and head.status_code == http.HTTPStatus.OK:
@@ -295,7 +173,7 @@ async def _pass_response(
     if hider and hider.held:
         await inside.send(h11.Data(hider.held))
     await inside.send(h11.EndOfMessage())
-    return inside.parser.our_state is h11.DONE and (via is not None or outside.parser.their_state is h11.DONE), False
+    return inside.parser.our_state is h11.DONE and (via is not None or outside.parser.their_state is h11.DONE)
 
 
 async def _next_request(inside: _Side, outside: trio.abc.Stream) -> object:
@@ -316,30 +194,14 @@ async def _next_request(inside: _Side, outside: trio.abc.Stream) -> object:
 
 
 async def _exchange(
-    passage: Passage, request: h11.Request, detail: bytes, inside: _Side, outside: _Side, via: Proxy | None
-) -> tuple[bool, bool]:
-    secrets = _secrets_for(passage, request.target, secure=not isinstance(inside.stream, Plain))
-    path = request.target.partition(b"?")[0]
-    if passage.model and passage.lease.keys:
-        try:
-            secrets = await passage.lease.keys.secrets(passage.model, path)
-        except NoKey as problem:
-            raise TrafficRefused(str(problem)) from None
-    if passage.requests or secrets:
-        reason = "the lease allows the request" + (", and adds a credential" if secrets else "")
-        await passage.tell("http", reason, detail, allowed=True)
-    ours = sum(len(secret.value) for secret in secrets)
-    watch = git.watch(passage, request)
-    outgoing = _outgoing(passage, request, secrets, read=bool(secrets or watch))
-    if via:
-        outgoing = _for_proxy(passage, via, outgoing)
-        ours += len(via.login)
-    await outside.send(outgoing, lambda size: passage.lease.spend(size - ours))
+    admitted: Admitted, inside: _Side, outside: _Side, via: Proxy | None
+) -> bool | h11.InformationalResponse:
+    passage, outgoing, watch = admitted.passage, admitted.outgoing, admitted.watch
+    ours = admitted.unspent + len(via.login if via else b"")
+    await outside.send(_for_proxy(passage, via, outgoing) if via else outgoing, lambda x: passage.lease.spend(x - ours))
 
     async def hidden(status: int) -> tuple[bytes, ...]:
-        if status == http.HTTPStatus.UNAUTHORIZED and passage.model and passage.lease.keys:
-            await passage.lease.keys.rejected(passage.model, path)
-        return *(each for secret in secrets for each in secret.hidden), *_quoted_login(via, request.method, status)
+        return *await admitted.answered(status), *_quoted_login(via, outgoing.method, status)
 
     async with trio.open_nursery() as nursery:
         nursery.start_soon(_pass_body, passage, inside, outside, watch)
@@ -370,11 +232,12 @@ async def serve(passages: list[Passage], client: trio.abc.Stream, server: trio.a
             request = await (inside.next() if isinstance(server, Proxy) else _next_request(inside, server))
             if not isinstance(request, h11.Request):
                 return
-            detail = b" %s %s" % (request.method, request.target.partition(b"?")[0])
-            passage = _choose(passages, request, await _operations(passages, request, inside))
+            detail = requests.detail_of(request)
+            passage = await requests.choose(passages, request, inside.peek_at_body)
             with passage.lease.lasting():
                 async with _connection(passage, server) as outside.stream:
-                    going, upgraded = await _exchange(passage, request, detail, inside, outside, via)
+                    admitted = await requests.admit(passage, request, secure=not isinstance(client, Plain))
+                    outcome = await _exchange(admitted, inside, outside, via)
         except* TrafficRefused as refusals:
             refused = first(refusals)
             assert isinstance(refused, TrafficRefused)
@@ -389,17 +252,26 @@ async def serve(passages: list[Passage], client: trio.abc.Stream, server: trio.a
             )
         else:
             unread = inside.parser.trailing_data[0]
-            going &= inside.parser.their_state is h11.DONE and not outside.parser.trailing_data[0]
-            if upgraded:
+            early = outside.parser.trailing_data[0]
+            going = outcome is True and inside.parser.their_state is h11.DONE and not early
+            if isinstance(outcome, h11.InformationalResponse):
                 with passage.lease.lasting():
-                    await client.send_all(outside.parser.trailing_data[0])
                     passage.lease.spend(len(unread))
                     await outside.stream.send_all(unread)
-                    await pipes.join(client, outside.stream, passage.lease.spend)
+                    await _upgraded(admitted, outcome, client, outside.stream, early)
 
 
-def first(group: BaseException) -> BaseException:
-    return first(group.exceptions[0]) if isinstance(group, BaseExceptionGroup) else group
+async def _upgraded(
+    admitted: Admitted, head: h11.InformationalResponse, client: trio.abc.Stream, server: trio.abc.Stream, early: bytes
+) -> None:
+    passage = admitted.passage
+    if (passage.requests or admitted.secrets) and not requests.is_websocket(head):
+        raise TrafficRefused("the host has switched to another protocol than a WebSocket")
+    if hidden := await admitted.answered(head.status_code):
+        await websocket.join(client, server, early, passage.lease.spend, Hider(hidden))
+    else:
+        await client.send_all(early)
+        await pipes.join(client, server, passage.lease.spend)
 
 
 async def _give_up(inside: _Side, status: int, message: str) -> bool:

@@ -19,7 +19,7 @@ from intentcage.kernel.privilege import PRIVILEGE
 from intentcage.protocol import relay
 from intentcage.relay import authority, connections, graphql, orders, stub
 from intentcage.relay.context import Context, RelayedLease
-from intentcage.relay.model_keys import ModelKeys
+from intentcage.relay.keys import Keys
 from intentcage.relay.tls import Contexts
 from intentcage.relay.upstream import Upstream
 
@@ -73,7 +73,7 @@ class _Relay:
                 await connections.splice(context, lease, relay.Origin("", 0), f"localhost:{port}", "", inside, visitor)
 
     async def _hold(self, order: orders.OpenLease, fds: list[int], task_status: trio.TaskStatus[None]) -> None:
-        keys = ModelKeys(fds[0]) if fds else None
+        keys = Keys(fds[0]) if fds else None
         async with trio.open_nursery() as nursery:
             lease = self._context.leases[order.lease] = RelayedLease(order, nursery, keys)
             task_status.started()

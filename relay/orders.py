@@ -15,6 +15,7 @@ class Secret(msgspec.Struct, frozen=True):
     plain_http: bool
     prefix: bytes = b"/"
     only: tuple[bytes, ...] = ()  # if there are any, it is sent for these paths alone, and those beneath
+    is_from_file: bool = False
 
     def __repr__(self) -> str:
         return f"Secret(for {self.host})"
@@ -73,7 +74,7 @@ class RelaySetup(msgspec.Struct, frozen=True):
 
 
 class OpenLease(msgspec.Struct, frozen=True):
-    """If it reaches models, with a connection to the client that has their keys."""
+    """With a connection: to the client that has its models' keys, or to the daemon if a secret is from a file."""
 
     lease: str
     reach: Reach

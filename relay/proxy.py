@@ -36,7 +36,7 @@ def check_login(proxy: Proxy, status: int) -> None:
 @contextlib.asynccontextmanager
 async def _decrypted(passage: Passage, proxy: Proxy, wire: Plain) -> AsyncIterator[Plain]:
     """One end of a socket pair, so that the rest of the relay can peek and splice as with any other connection."""
-    context = passage.context.contexts.verifying(False)
+    context = passage.context.contexts.verifying(False, False)
     stream = trio.SSLStream(wire, context, server_hostname=proxy.host, https_compatible=True)
     try:
         with trio.fail_after(upstream.CONNECT_SECONDS):

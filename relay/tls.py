@@ -10,6 +10,7 @@ from intentcage.relay.orders import RelaySetup
 
 HANDSHAKE = b"\x16\x03"
 LARGEST_GREETING = 1 << 16
+HTTP_1, HTTP_2 = "http/1.1", "h2"
 
 _LARGEST_RECORD = 1 << 14
 
@@ -53,28 +54,40 @@ class _ManyRecords(ssl.SSLObject):
         return b"".join(records)
 
 
-def _context(protocol: int) -> ssl.SSLContext:
+def chosen_by(context: ssl.SSLContext, greeting: bytes) -> str | None:
+    """The protocol that such a server would speak with this client. Nothing is sent."""
+    incoming = ssl.MemoryBIO()
+    incoming.write(greeting)
+    trial = context.wrap_bio(incoming, ssl.MemoryBIO(), server_side=True)
+    with contextlib.suppress(ssl.SSLError):
+        trial.do_handshake()
+    return trial.selected_alpn_protocol()
+
+
+def _context(protocol: int, spoken: tuple[str, ...]) -> ssl.SSLContext:
     context = ssl.SSLContext(protocol)
     context.sslobject_class = _ManyRecords
-    context.set_alpn_protocols(["http/1.1"])
+    context.set_alpn_protocols(spoken)
     return context
 
 
 class Contexts:
     def __init__(self, setup: RelaySetup) -> None:
         self._setup = setup
+        self._certificate = functools.lru_cache(256)(functools.partial(authority.issue, setup.authority))
         self.serving = functools.lru_cache(256)(self._serving)
         self.verifying = functools.cache(self._verifying)
 
-    def _serving(self, host: str) -> ssl.SSLContext:
-        context = _context(ssl.PROTOCOL_TLS_SERVER)
+    def _serving(self, host: str, spoken: tuple[str, ...]) -> ssl.SSLContext:
+        context = _context(ssl.PROTOCOL_TLS_SERVER, spoken)
         with open(memfd_create(b"certificate"), "w+b", buffering=0) as file:
-            file.write(authority.issue(self._setup.authority, host))
+            file.write(self._certificate(host))
             context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
         return context
 
-    def _verifying(self, index: bool) -> ssl.SSLContext:
-        context = _context(ssl.PROTOCOL_TLS_CLIENT)  # it checks the chain and the name
+    def _verifying(self, index: bool, offers_2: bool) -> ssl.SSLContext:
+        """It checks the chain and the name."""
+        context = _context(ssl.PROTOCOL_TLS_CLIENT, (HTTP_2, HTTP_1) if offers_2 else (HTTP_1,))
         for trusted in (self._setup.trusted, self._setup.trusted_for_indexes * index):
             with contextlib.suppress(ssl.SSLError, ValueError):  # there are none, and then fewer servers are trusted
                 context.load_verify_locations(cadata=trusted)

@@ -163,14 +163,14 @@ class Internet:
         (folder / "authority.pem").write_bytes(certificate)
         self.rules = f'[network]\ndns = ["{V4}"]\nauthorities = ["{folder}/authority.pem"]\n'
 
-    def _context(self, name):
+    def context(self, name):
         path, context = self.files / f"{name}.pem", ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         path.write_bytes(authority.issue(authority.create()[1] if name == "untrusted.test" else self._key, name))
         context.load_cert_chain(path)
         return context
 
     def servers(self):
-        contexts, tls = {name: self._context(name) for name in NAMES}, self._context(V4)
+        contexts, tls = {name: self.context(name) for name in NAMES}, self.context(V4)
         tls.sni_callback = lambda connection, name, _: setattr(connection, "context", contexts.get(name, tls))
         for port, handler in ((80, Web), (443, Web), (3128, Web), (8080, Web), (7, Greeter)):
             server = Server(("::", port), handler)

@@ -8,8 +8,8 @@ import pytest
 from cryptography import x509
 
 from intentcage.client import IntentcageError
-from intentcage.relay.http import _Hider
-from tests.support import host, major, ok, py, records, sh
+from intentcage.relay.requests import Hider
+from tests.support import eventually, host, major, ok, py, records, sh
 
 SECRET = "an-unusual-token"
 READING = """
@@ -145,10 +145,30 @@ def test_the_secret_is_in_the_memory_of_no_process_of_the_sandbox_nor_of_its_bro
     assert has_secret(Path("/proc/self"))
 
 
+def test_a_credential_s_file_is_read_again_when_it_changes(online, net, top):
+    (token := top / "token").write_text("first-token")
+    token.chmod(0o600)
+    box = online(f'[intent.api]\nconnect = ["api.test"]\ncredentials.key = {{ host = "api.test", file = "{token}" }}')
+    command = box.spawn(sh("while read x; do curl -fsS https://api.test/echo; echo; done"), intents=["api"])
+
+    def sent():
+        command.stdin.write(b"\n")
+        assert b"-token" not in command.stdout.readline()
+        return net.requests[-1][2]["Authorization"]
+
+    assert sent() == "Bearer first-token"
+    host(top, "umask 77; echo second-token > new; mv new token")
+    eventually(lambda: sent() == "Bearer second-token")
+    for text, expected in (("third-token", "third-token"), ("", "third-token"), ("fourth-token", "fourth-token")):
+        token.write_text(text)
+        ok(curl(box, "api", "https://api.test/"))
+        assert net.requests[-1][2]["Authorization"] == f"Bearer {expected}"
+
+
 def test_a_secret_is_blanked_wherever_a_response_is_cut():
     text = b"ab-secsecret-secre"
     for cut in range(len(text)):
-        hider = _Hider((b"secret",))
+        hider = Hider((b"secret",))
         assert hider.feed(text[:cut]) + hider.feed(text[cut:]) + hider.held == b"ab-sec******-secre"
 
 

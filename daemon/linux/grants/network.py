@@ -4,6 +4,7 @@ import contextlib
 import errno
 import functools
 import os
+import pickle
 import socket
 from typing import ClassVar
 
@@ -25,6 +26,7 @@ from intentcage.daemon.network_settings import proxies
 from intentcage.daemon.settings import InForce
 from intentcage.daemon.threads import in_own_thread
 from intentcage.kernel import files, namespaces
+from intentcage.kernel.async_channel import AsyncChannel
 from intentcage.kernel.network import socket_owners
 from intentcage.policy.intents import Refusal, Rights
 from intentcage.policy.network import Reach
@@ -147,15 +149,31 @@ class Network:
     async def open(self, lease: str, rights: Rights) -> dict[str, int]:
         """Returns the host's port for each published one."""
         reach = rights.reach
-        secrets = [self._in_force.network.secrets[credential] for credential in reach.credentials]
-        secrets += [secret for secret in self._furnishing.indexes.secrets if secret.host in reach.indexes]
-        secrets += await self._furnishing.remotes.secrets(rights)
+        settings = self._in_force.network
+        logins = [secret for secret in self._furnishing.indexes.secrets if secret.host in reach.indexes]
+        logins += await self._furnishing.remotes.secrets(rights)
+
+        def secrets() -> tuple[orders.Secret, ...]:
+            return *(settings.secrets[credential] for credential in reach.credentials), *logins
+
+        async def renew(connection: socket.socket) -> None:
+            """Until the relay hangs up, with the lease's end. What it sends is not read."""
+            with contextlib.closing(AsyncChannel(connection)) as channel, contextlib.suppress(EOFError):
+                while await channel.receive(descriptors=False):
+                    for cause in await in_own_thread(lambda: settings.read_again(reach.credentials)):
+                        warn("a credential keeps its last value", cause=cause)
+                    await channel.send(pickle.dumps(secrets()))
+
         ports = PublishedPorts(rights, must_know_visitors=not self._in_force.rules.network.publish_to_everyone)
         self._published[lease] = ports
         with contextlib.ExitStack() as undo, contextlib.ExitStack() as lent:
             undo.callback(ports.close)
             fds = [lent.enter_context(await self._to_keys(rights.rule)).fileno()] if reach.models else []
-            if not await self._order(orders.OpenLease(lease, reach, tuple(secrets)), fds, START_SECONDS):
+            if not fds and any(credential.file for credential in reach.credentials):
+                ours, theirs = socket.socketpair()
+                fds = [lent.enter_context(theirs).fileno()]
+                self._life.start_soon(renew, ours)
+            if not await self._order(orders.OpenLease(lease, reach, secrets()), fds, START_SECONDS):
                 raise Refusal(rights.rule, "the sandbox's relay has died, so its network is closed")
             undo.pop_all()
         ports.serve(self._life, functools.partial(self._welcome, lease))

@@ -1,5 +1,7 @@
-"""Gets the user's keys for a model from the user's own client, anew for each request, since a login is renewed."""
+"""Asks for secrets that change: the user's own client for a model's keys, and the daemon for those in files."""
 
+import math
+import pickle
 import re
 import socket
 
@@ -14,29 +16,43 @@ from intentcage.relay.orders import Secret
 _NAME = re.compile(r"(?i)(?!(?:host|content-length|transfer-encoding|connection|upgrade)$)[\w!#$%&'*+.^`|~-]{1,256}")
 _VALUE = re.compile(r"(?:[!-~](?:[\t -~]{0,32768}[!-~])?)?")
 _GONE = KeyGiven(problem="the client that has your keys has gone")
+_FRESH_SECONDS = 1  # a daemon that is confined needs a new view of the host for each reading
 
 
 class NoKey(Exception):
     pass
 
 
-class ModelKeys:
+class Keys:
     def __init__(self, fd: int) -> None:
         self._channel = AsyncChannel(socket.socket(fileno=fd))
         self._turn = trio.Lock()
         self._unread = 0  # answers for requests that were given up
+        self._renewed: tuple[Secret, ...] = ()
+        self._fresh_until = -math.inf
+
+    async def _exchange(self, question: bytes) -> bytes:
+        await self._channel.send(question)
+        self._unread += 1
+        while self._unread:
+            await self._channel.wait_readable()
+            with trio.CancelScope(shield=True):  # half an answer would spoil all later ones
+                payload, _ = await self._channel.receive(descriptors=False)
+            self._unread -= 1
+        return payload
+
+    async def renewed(self) -> tuple[Secret, ...]:
+        """All of the lease's. Only where the daemon is at the other end."""
+        async with self._turn:
+            if (now := trio.current_time()) >= self._fresh_until:
+                self._renewed = pickle.loads(await self._exchange(b""))
+                self._fresh_until = now + _FRESH_SECONDS
+        return self._renewed
 
     async def _ask(self, wanted: KeyWanted) -> KeyGiven:
         async with self._turn:
             try:
-                await self._channel.send(msgspec.json.encode(wanted))
-                self._unread += 1
-                while self._unread:
-                    await self._channel.wait_readable()
-                    with trio.CancelScope(shield=True):  # half an answer would spoil all later ones
-                        payload, _ = await self._channel.receive(descriptors=False)
-                    self._unread -= 1
-                return msgspec.json.decode(payload, type=KeyGiven)
+                return msgspec.json.decode(await self._exchange(msgspec.json.encode(wanted)), type=KeyGiven)
             except (EOFError, msgspec.DecodeError):
                 return _GONE
 
