@@ -19,7 +19,7 @@ _EXAMPLES = {
     "ps": ["ps", "ps --json review", "ps -q | xargs -r intentcage freeze"],
     "leases": ["leases", "leases --rights review"],
     "revoke": ["revoke review         all its leases", "revoke 3fa9 l2        one of them"],
-    "freeze": ["freeze review", "freeze 3fa9 77c0"],
+    "freeze": ["freeze review", "freeze 3fa9 77c0", "freeze --session claude-3fa94c"],
     "thaw": ["thaw review"],
     "kill": ["kill review"],
 }
@@ -40,7 +40,9 @@ def add_arguments(name: str, parser: argparse.ArgumentParser) -> None:
         else:
             form.add_argument("--rights", action="store_true", help="show what each lease grants")
     else:
-        parser.add_argument("sandboxes", nargs="+", metavar="SANDBOX", help=_SANDBOX)
+        which = parser.add_mutually_exclusive_group(required=True)
+        which.add_argument("sandboxes", nargs="*", default=[], metavar="SANDBOX", help=_SANDBOX)
+        which.add_argument("--session", metavar="NAME", help="all of this session's, such as a whole agent's")
 
 
 def find(sandboxes: list[SandboxState], word: str) -> SandboxState:
@@ -141,7 +143,9 @@ def run(arguments: argparse.Namespace) -> int:
         acts = {"freeze": (cage.freeze, "froze"), "thaw": (cage.thaw, "thawed"), "kill": (cage.kill, "ended")}
         act, done = acts[name]
         failure = None
-        for word in arguments.sandboxes:  # one that has just ended must not spare the others
+        if not (words := arguments.sandboxes or [box.id for box in live if box.session == arguments.session]):
+            raise IntentcageError(f"no sandbox that you may see has the session {arguments.session!r}.")
+        for word in words:  # one that has just ended must not spare the others
             try:
                 act(id := find(live, word).id)
                 print(f"{done} {id}", flush=True)

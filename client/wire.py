@@ -90,8 +90,23 @@ class LocalRoute:
             dialled.connect(self.address)
         except OSError as problem:
             dialled.close()
-            raise IntentcageError(f"{self.name} does not answer: {problem.strerror or problem}") from None
+            raise IntentcageError(f"{self.name} does not answer: {self._cause(problem)}") from None
         return dialled
+
+    def _cause(self, problem: OSError) -> str:
+        import grp
+        import pwd
+
+        with contextlib.suppress(OSError, KeyError, ValueError):
+            if isinstance(problem, PermissionError):
+                group = grp.getgrgid(os.stat(self.address).st_gid)
+                user = pwd.getpwuid(os.geteuid())
+                if group.gr_gid and group.gr_gid not in (os.getegid(), *os.getgroups()):
+                    if group.gr_gid in os.getgrouplist(user.pw_name, user.pw_gid):
+                        return f"you have joined its group {group.gr_name} since you logged in. Log in again."
+                    joining = f"usermod -aG {group.gr_name} {user.pw_name}"
+                    return f"you are not in its group. Have root run `{joining}`, and log in again."
+        return str(problem.strerror or problem)
 
     def gone(self) -> IntentcageError:
         return IntentcageError(f"{self.name} has gone")

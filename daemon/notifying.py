@@ -49,7 +49,11 @@ class Notifier:
     """Each receiver has limits of its own, so that a dead one holds up no other."""
 
     def __init__(
-        self, jobs: Jobs, log: Log, environ: Mapping[str, str], signing: Callable[[], Mapping[Receiver, bytes]]
+        self,
+        jobs: Jobs,
+        log: Log,
+        environ: Mapping[str, str],
+        signing: Callable[[], Mapping[Receiver, tuple[bytes, ...]]],
     ) -> None:
         self._jobs = jobs
         self._log = log
@@ -79,7 +83,7 @@ class Notifier:
                 self._failed(receiver, about, f"{MOST_WAITING} notices are waiting for it already")
                 continue
             proxy = {"https_proxy": rules.network.proxy} if rules.network.proxy else {}
-            way = receiver.url, receiver.slack, self._signing().get(receiver, b""), receiver.program
+            way = receiver.url, receiver.slack, self._signing().get(receiver, ()), receiver.program
             delivery = Delivery(f"msg_{secrets.token_hex(12)}", subject, *way, self._environ | proxy)
             self._waiting[receiver.rule] += 1
             self._nursery.start_soon(self._deliver, receiver, about, delivery, caller)

@@ -1,7 +1,7 @@
 """What a `[notify]` table needs of the machine: its secret, its program, and a user to run as."""
 
 import base64
-import binascii
+import contextlib
 import os
 from collections.abc import Iterator, Mapping
 
@@ -23,8 +23,8 @@ def files_of(receiver: Receiver) -> Iterator[bytes]:
     yield from links_and_end(os.fsencode(receiver.secret_file)) if receiver.secret_file else ()
 
 
-def _secret(receiver: Receiver, environ: Mapping[str, str]) -> bytes:
-    """As Standard Webhooks spells one, or any other text."""
+def _secret(receiver: Receiver, environ: Mapping[str, str]) -> tuple[bytes, ...]:
+    """The keys to sign with. The libraries of Standard Webhooks read a text as base64 even with no `whsec_`."""
     where = receiver.secret_file or f"the variable {receiver.secret_variable}"
     text = environ.get(receiver.secret_variable or "", "")
     try:
@@ -33,22 +33,25 @@ def _secret(receiver: Receiver, environ: Mapping[str, str]) -> bytes:
                 text = file.read(_LONGEST_SECRET + 1)
         text = text.strip()
         secret = base64.b64decode(text[6:] + "==") if text.startswith("whsec_") else text.encode()
-    except (OSError, UnicodeError, binascii.Error) as problem:
+    except (OSError, ValueError) as problem:
         cause = getattr(problem, "strerror", "it is not UTF-8 text, or not base64 after whsec_")
         raise IntentcageError(f"{receiver.rule}: cannot read its secret from {where}: {cause}") from None
     if not _SHORTEST_SECRET <= len(secret) < _LONGEST_SECRET:
         limits = f"from {_SHORTEST_SECRET} to {_LONGEST_SECRET - 1} bytes"
         raise IntentcageError(f"{receiver.rule}: its secret in {where} must have {limits}")
-    return secret
+    with contextlib.suppress(ValueError):
+        if not text.startswith("whsec_") and len(decoded := base64.b64decode(text + "==")) >= _SHORTEST_SECRET * 3 // 4:
+            return secret, decoded
+    return (secret,)
 
 
-def checked(receiver: Receiver, environ: Mapping[str, str]) -> bytes:
-    """Returns its secret, if it has one."""
+def checked(receiver: Receiver, environ: Mapping[str, str]) -> tuple[bytes, ...]:
+    """Returns the keys that it signs with."""
     if receiver.program and not (os.path.isfile(path := receiver.program[0]) and os.access(path, os.X_OK)):
         raise IntentcageError(f"{receiver.rule}: {path} is not a program that can be run")
     if os.geteuid() != 0 and receiver.user not in (None, CALLER, str(os.geteuid())):
         raise IntentcageError(f"{receiver.rule}: only root's daemon can notify as another user. Leave out `user`.")
-    return _secret(receiver, environ) if receiver.secret_file or receiver.secret_variable else b""
+    return _secret(receiver, environ) if receiver.secret_file or receiver.secret_variable else ()
 
 
 def for_monitor(receiver: Receiver, *, has_caller: bool = True) -> requests.Receiver:

@@ -85,7 +85,7 @@ class Configuration(NamedTuple):
     pickles: dict[str, bytes]  # by digest too
     trial: Rulebook | None = None
     trial_file: str = ""
-    signing: Mapping[Receiver, bytes] = {}  # each receiver, with any secret
+    signing: Mapping[Receiver, tuple[bytes, ...]] = {}  # each receiver, with its keys
     read: tuple[str, ...] = ()  # all files and folders that it was read from
 
     def for_caller(self, person: Person) -> InForce:

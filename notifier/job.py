@@ -77,9 +77,8 @@ def _post(delivery: Delivery, url: str, notice: _Notice) -> Failure:
     now = str(int(time.time()))
     headers = {"content-type": "application/json", "user-agent": "intentcage"}
     headers |= {"webhook-id": delivery.id, "webhook-timestamp": now}
-    if delivery.secret:
-        digest = hmac.digest(delivery.secret, f"{delivery.id}.{now}.".encode() + body, "sha256")
-        headers["webhook-signature"] = f"v1,{base64.b64encode(digest).decode()}"
+    if digests := [hmac.digest(key, f"{delivery.id}.{now}.".encode() + body, "sha256") for key in delivery.keys]:
+        headers["webhook-signature"] = " ".join(f"v1,{base64.b64encode(digest).decode()}" for digest in digests)
     os.environ.update(delivery.environ)
     proxies = urllib.request.ProxyHandler(None if url.lower().startswith("https") else {})
     try:

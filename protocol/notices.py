@@ -13,7 +13,7 @@ class Delivery(msgspec.Struct, frozen=True):
     subject: Request | Checkpoint
     url: str | None
     slack: bool
-    secret: bytes
+    keys: tuple[bytes, ...]
     program: tuple[str, ...]
     environ: dict[str, str]
 
@@ -34,4 +34,4 @@ def pack(delivery: Delivery) -> bytes:
 def unpack(packed: bytes, program: tuple[str, ...]) -> Delivery:
     id, is_request, fields = json.loads(packed)
     subject = msgspec.convert(fields, Request) if is_request else msgspec.convert(fields, Checkpoint)
-    return Delivery(str(id), subject, None, False, b"", program, {})
+    return Delivery(str(id), subject, None, False, (), program, {})

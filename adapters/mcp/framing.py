@@ -14,6 +14,7 @@ CHUNK = 1 << 16
 INVALID_REQUEST = -32600
 INVALID_PARAMS = -32602
 INTERNAL_ERROR = -32603
+CANCELLED = "notifications/cancelled"
 
 Id = int | str
 Say = Callable[[str], None]
@@ -66,6 +67,21 @@ def raw(value: object) -> msgspec.Raw:
 
 def error(id: Id | None, code: int, text: str) -> Message:
     return Message("2.0", id, error=raw({"code": code, "message": f"intentcage: {text}"}))
+
+
+class _Cancelled(msgspec.Struct, frozen=True, rename="camel"):
+    request_id: Id
+
+
+def cancellation(id: Id) -> Message:
+    return Message("2.0", method=CANCELLED, params=raw(_Cancelled(id)))
+
+
+def cancelled(message: Message) -> Id | None:
+    try:
+        return msgspec.json.decode(message.params, type=_Cancelled).request_id
+    except (msgspec.DecodeError, RecursionError):
+        return None
 
 
 def _parse(line: bytes) -> Message | Unreadable:

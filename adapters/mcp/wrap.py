@@ -19,7 +19,6 @@ MOST_PAGES = 100
 MOST_UNFINISHED = 64
 GOODBYE_SECONDS = 2
 
-_CANCELLED = "notifications/cancelled"
 # From the revision of 2026-07-28 on, each request carries these in place of a greeting.
 _ENVELOPE = [f"io.modelcontextprotocol/{key}" for key in ("protocolVersion", "clientInfo", "clientCapabilities")]
 _RESTARTED = "the server was restarted for this call, so it has forgotten whatever it kept in memory."
@@ -29,10 +28,6 @@ class _Call(msgspec.Struct, frozen=True):
     name: str
     arguments: dict[str, object] | None = None
     meta: dict[str, object] | None = msgspec.field(name="_meta", default=None)
-
-
-class _Cancelled(msgspec.Struct, frozen=True, rename="camel"):
-    request_id: Id
 
 
 class _Page(msgspec.Struct, frozen=True, rename="camel"):
@@ -99,12 +94,11 @@ class Wrapper:
             self._calls[id] = trio.CancelScope()
             nursery.start_soon(self._take_turn, id, message, call)
             return
-        if message.method == _CANCELLED:
-            with contextlib.suppress(BadRequest):
-                if (cancelled := results.read(message.params, _Cancelled).request_id) in self._calls:
-                    self._calls[cancelled].cancel()  # its task tells the server, if that has the call at all
-                    return
-                self._server.forget(cancelled)
+        if message.method == framing.CANCELLED and (cancelled := framing.cancelled(message)) is not None:
+            if cancelled in self._calls:
+                self._calls[cancelled].cancel()  # its task tells the server, if that has the call at all
+                return
+            self._server.forget(cancelled)
         answered = self._on_list if message.method == "tools/list" else self._client.send
         self._server.send(message, None if id is None else answered)
 
@@ -213,7 +207,7 @@ class Wrapper:
             # It stays unfinished whatever comes later: an SDK may answer this while the tool's thread runs on.
             self._server.forget(id)
             with contextlib.suppress(IntentcageError):
-                self._server.send(Message("2.0", method=_CANCELLED, params=framing.raw({"requestId": id})))
+                self._server.send(framing.cancellation(id))
             raise
         del self._unfinished[turn]
         return answer

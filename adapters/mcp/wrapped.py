@@ -7,6 +7,7 @@ import os
 from collections.abc import Awaitable, Callable
 
 import trio
+from msgspec.structs import replace
 
 from intentcage.adapters import output
 from intentcage.adapters.mcp import framing
@@ -43,6 +44,7 @@ class Wrapped:
         self._say = say
         self.secrets = output.Secrets([*output.secrets_in(os.environ), *output.secrets_in(env)])
         self._open: dict[Id, Handler] = {}
+        self._questions: dict[Id, Id] = {}  # the server's own ids, by those that the client sees
         self._own_ids = (f"intentcage-{os.urandom(4).hex()}-{number}" for number in itertools.count())
         self._greeting: Message | None = None
         self._backlog = 0
@@ -67,6 +69,10 @@ class Wrapped:
 
     def send(self, message: Message, answered: Handler | None = None) -> None:
         """It never waits, so a server that does not read cannot keep a lease from ending."""
+        if message.method is None:
+            if message.key not in self._questions:
+                raise IntentcageError("it answers no open question of the server that runs now")
+            message = replace(message, id=self._questions.pop(message.key))
         line = message.line()
         if self._backlog + len(line) > LARGEST_BACKLOG or (answered and len(self._open) >= MOST_OPEN):
             raise IntentcageError("the server is not keeping up with its messages")
@@ -107,7 +113,8 @@ class Wrapped:
             self._scope.cancel()
             await self._stopped.wait()
             self._nursery.start_soon(self._fail, self._open, "the server was restarted before it answered")
-            self._open = {}
+            self._nursery.start_soon(self._withdraw, list(self._questions))
+            self._open, self._questions = {}, {}
             self._backlog = 0
             self._put, self._get = trio.open_memory_channel[bytes](MOST_QUEUED)
             if greeting := self._greeting:  # first in line, whatever the client sends while the process starts
@@ -131,6 +138,24 @@ class Wrapped:
     async def _fail(self, requests: dict[Id, Handler], cause: str) -> None:
         for id, answered in requests.items():
             await answered(framing.error(id, framing.INTERNAL_ERROR, cause))
+
+    async def _withdraw(self, questions: list[Id]) -> None:
+        for id in questions:
+            await self._unasked(framing.cancellation(id))
+
+    async def _pass_on(self, message: Message) -> None:
+        """A new process counts its ids from the start, so a late yes to the old one must not fit them."""
+        if message.key is not None:
+            if len(self._questions) >= MOST_OPEN:
+                self._questions.pop(next(iter(self._questions)))
+            self._questions[id := next(self._own_ids)] = message.key
+            message = replace(message, id=id)
+        elif message.method == framing.CANCELLED:
+            theirs = framing.cancelled(message)
+            if ours := [id for id, each in self._questions.items() if each == theirs]:
+                del self._questions[ours[-1]]
+                message = framing.cancellation(ours[-1])
+        await self._unasked(message)
 
     async def _attend(self) -> None:
         with self._scope:
@@ -164,7 +189,7 @@ class Wrapped:
                     continue
                 message = framing.error(message.id, framing.INTERNAL_ERROR, cause)
             if message.method is not None:
-                handler: Handler | None = self._unasked
+                handler: Handler | None = self._pass_on
             else:
                 # Only an exact id passes. A client may take "7" for 7, and so get a result while its lease lives.
                 handler = None if message.key is None else self._open.pop(message.key, None)

@@ -8,7 +8,7 @@ import pytest
 
 from intentcage.client import AsyncClient, Client, IntentcageError, IntentRefused, StillRunning
 from intentcage.protocol.errors import ShellMoved
-from tests import support
+from tests import people, support
 from tests.sshd import sshd
 from tests.support import GIT, eventually, host, ok, records, sh
 
@@ -187,16 +187,32 @@ def test_a_detached_command_keeps_its_leases_and_its_output(cage, address, ws):
         box.spawn(["true"], detach=True)
 
 
-def test_a_home_lasts_for_its_workspace_and_name_but_not_in_a_shared_daemon(served, ws):
-    with Client.embedded() as cage:
+def test_a_home_lasts_for_its_workspace_and_name_until_it_is_cleared(served, ws):
+    with Client.connect(served) as cage:
         for home, seen in (("a", ""), ("a", "kept\n"), ("b", ""), (None, "")):
             with cage.sandbox(ws, home=home, login_shell="/bin/bash") as box:
                 script = "cat ~/.env 2>/dev/null; echo kept > ~/.env; getent passwd $(id -u) | cut -d: -f7"
                 assert ok(box.run(sh(script))) == seen + "/bin/bash\n"
         with pytest.raises(IntentcageError, match="lasting home's name"):
             cage.sandbox(ws, home="../other")
-    with Client.connect(served) as cage, pytest.raises(IntentcageError, match="only an embedded daemon"):
-        cage.sandbox(ws, home="a")
+        with cage.sandbox(ws, home="a") as box:
+            assert cage.clear_cache(ws, homes=True).in_use == 1 and ok(box.run(sh("cat ~/.env"))) == "kept\n"
+        with cage.sandbox(ws, home="b") as box:
+            assert ok(box.run(sh("ls -A ~"))) == ""
+
+
+def test_lasting_homes_do_not_outgrow_their_limit_in_a_shared_daemon(service, ws):
+    cage = service('[sandbox]\ncache = "2MiB"').user(people.OWNER)
+    box = cage.sandbox(ws, home="a")
+    ok(box.run(sh("head -c 1M /dev/zero > ~/one")))
+    with pytest.raises(IntentcageError, match=r"sandbox\.cache"):
+        box.run(sh("head -c 3M /dev/zero > ~/two; sleep 20"))
+        box.run(["true"])
+    box.close()
+    with pytest.raises(IntentcageError, match="clear-cache --homes"):
+        cage.sandbox(ws, home="b")
+    assert cage.clear_cache(None, homes=True).freed >= 4 * 2**20
+    cage.sandbox(ws, home="b").close()
 
 
 @pytest.mark.anyio

@@ -65,6 +65,19 @@ def test_a_webhook_is_signed_and_retried_and_a_request_outside_the_mandate_waits
     assert "T0KEN" not in served.user(OWNER).rules().text
 
 
+@pytest.mark.parametrize(
+    "secret", [SECRET.removeprefix("whsec_"), "0123456789abcdef" * 4, "several-words of my very own"]
+)
+def test_a_secret_with_no_prefix_verifies_as_the_library_reads_it_and_as_plain_text(service, hook, ws, top, secret):
+    rules, arrival, _ = hook
+    (top / "secret").write_text(secret)
+    served = service(ASKING + rules)
+    served.pool.submit(served.root.sandbox(ws).declare, "tag")
+    headers, body = arrival()
+    for key in (secret, secret.encode()):
+        assert standardwebhooks.Webhook(key).verify(body, headers)["type"] == "approval.asked"
+
+
 def test_for_slack_the_agents_words_are_marked_plain_text(service, hook, ws):
     rules, arrival, _ = hook
     served = service(f'{ASKING}{rules}format = "slack"')

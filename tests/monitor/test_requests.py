@@ -191,7 +191,7 @@ def test_a_job_that_is_not_listed_is_refused(unconfined, top):
     unconfined.confine(receivers=f"Receiver({STRANGER}, {program}), Receiver(CALLER, {program})")
     connection, ticket = unconfined.call(OWNER)
     subject = Checkpoint("1:head", None, [], "key", "signature")
-    packed = notices.pack(notices.Delivery("id", subject, None, False, b"", (), {}))
+    packed = notices.pack(notices.Delivery("id", subject, None, False, (), (), {}))
 
     def notify(user, program):
         job = f"(job := socket.socket(fileno=ask(Notify(Receiver({user}, {program}), {ticket}))))"

@@ -11,6 +11,9 @@ PAGES = {
 
 for line in sys.stdin:
     message = json.loads(line)
+    if "method" not in message:
+        print(json.dumps({"jsonrpc": "2.0", "method": "heard", "params": message}), flush=True)
+        continue
     params = message.get("params", {})
     answer = {"jsonrpc": "2.0", "id": message.get("id"), "result": {"content": []}}
     if message["method"] == "tools/list":

@@ -1,12 +1,14 @@
 """`intentcage doctor` on a machine that really lacks something."""
 
 import re
+import shutil
+import socket
 import subprocess
 
 import pytest
 
 from tests.rootless.plain import INTENTCAGE
-from tests.support import NOBODY, PYTHON, sh
+from tests.support import NOBODY, PYTHON, ROOT, sh
 
 NOT_HERE = {"Landlock's ABI", "--isolation wasm"}  # the plain user's copy has no extras
 AS_NOBODY = f"/usr/bin/setpriv --reuid {NOBODY} --regid {NOBODY} --clear-groups".split()
@@ -69,6 +71,28 @@ def test_ubuntus_restriction_is_recognised(plain, doctor, top):
     status, found = doctor(*after(pretend), PYTHON, plain.folder / "tests/programs/without.py", "unshare", *AS_NOBODY)
     assert status == 1
     assert "AppArmor restricts them" in found["user namespaces"] and "AppArmor" in found["the daemon"]
+
+
+def test_the_profile_names_one_virtual_environment_and_no_pattern(top):
+    def profile(name):
+        (top / name).mkdir()
+        (top / name / "pyvenv.cfg").touch()
+        return subprocess.run([ROOT / "scripts/apparmor", "--print", top / name], capture_output=True, text=True)
+
+    assert (
+        f' "{top}/my venv/bin/{{intentcage,python*}}" flags=(unconfined) {{\n  userns,\n}}' in profile("my venv").stdout
+    )
+    for name in ("*", 'a"', "{a,b}", "a\nb"):
+        assert "as a pattern" in (refused := profile(name)).stderr and (refused.returncode, refused.stdout) == (1, "")
+
+
+def test_a_user_outside_the_socket_s_group_is_told_so(doctor, top):
+    top.chmod(0o755)
+    with socket.socket(socket.AF_UNIX) as listening:
+        listening.bind(str(path := top / "socket"))
+        shutil.chown(path, "root", "daemon")
+        path.chmod(0o660)
+        assert "`usermod -aG daemon nobody`" in doctor(*AS_NOBODY, INTENTCAGE_SOCKET=str(path))[1]["the daemon"]
 
 
 def test_a_partly_covered_proc_as_in_a_container_is_named(doctor):

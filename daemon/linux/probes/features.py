@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -53,8 +54,8 @@ def sysctl(name: str) -> str | None:
 def _for_user_namespaces() -> str:
     if not PRIVILEGE.has_other_ids and sysctl("kernel.apparmor_restrict_unprivileged_userns") == "1":
         return (
-            "AppArmor restricts them here, as on Ubuntu 23.10 and later. Have root run systemd/install, which sets up "
-            "the service and a profile, or: sysctl kernel.apparmor_restrict_unprivileged_userns=0"
+            "AppArmor restricts them here, as on Ubuntu 23.10 and later. In intentcage's source, have root run "
+            f"`scripts/apparmor {sys.prefix}` for a profile, or systemd/install for the service"
         )
     if not PRIVILEGE.has_other_ids and sysctl("kernel.unprivileged_userns_clone") == "0":
         return "Have root run: sysctl kernel.unprivileged_userns_clone=1"

@@ -61,6 +61,22 @@ def test_bad_messages_from_either_side_are_refused_and_the_next_is_served(wrappe
     assert b"key [redacted]\n" in said and b"\x1b" not in said and b"Traceback" not in said
 
 
+def test_a_late_answer_to_a_server_that_was_restarted_does_not_reach_the_new_one(wrapped):
+    peer = wrapped("--isolate", "-i", "edit paths=**")
+    question = '{"jsonrpc":"2.0","id":0,"method":"elicitation/create"}'
+
+    def answer(id, action):
+        return json.dumps({"jsonrpc": "2.0", "id": id, "result": {"action": action}}).encode()
+
+    old = peer.call("vague", before=question)["id"]
+    assert "result" in json.loads(peer.process.stdout.readline())
+    assert peer.call("say", before=question)["params"] == {"requestId": old}
+    new, result = (json.loads(peer.process.stdout.readline()) for _ in range(2))
+    assert "restarted" in str(result)
+    heard = peer.exchange(b"\n".join([answer(old, "accept"), answer(0, "accept"), answer(new["id"], "decline")]))
+    assert (heard["params"]["id"], heard["params"]["result"]) == (0, {"action": "decline"})
+
+
 def test_a_vague_or_unlisted_tool_cannot_write(wrapped, ws):
     peer = wrapped("-i", "edit paths=**")
     assert "read-only" in peer.call("vague", write="vague")["result"]["content"][0]["text"]
