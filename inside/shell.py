@@ -1,6 +1,6 @@
 """Every shell in an agent's sandbox. It hands a command, with its streams, to the desk outside.
 
-It is also the agent's hook, its MCP servers and, at a terminal, its parent. The file is put into the agent's
+It is also the agent's hook, its git, its MCP servers and, at a terminal, its parent. The file is put into the agent's
 sandbox, so it uses the standard library only.
 """
 
@@ -8,6 +8,7 @@ import contextlib
 import json
 import os
 import re
+import shlex
 import signal
 import socket
 import struct
@@ -21,6 +22,7 @@ from typing import BinaryIO
 HOOK = "intentcage-agent-hook"
 SERVER = "intentcage-agent-server"
 JOB = "intentcage-agent-job"
+APART = "apart"  # by this name, it is given the command line of an MCP server
 FAILED = 125
 BLOCKED = 2  # after a hook with any other status, the agent goes ahead with its call
 LARGEST_PIECE = 32 * 2**20
@@ -30,6 +32,10 @@ INPUT, OUTPUT, ERRORS, REQUEST, SIGNAL, SIZE, END, TAKEN = range(8)
 AHEAD = 4  # pieces of input that are not TAKEN yet. So no signal, and no hang-up, ever waits behind input
 
 _HEAD = struct.Struct("<BI")
+_CHANGING = (
+    "add am apply branch checkout cherry-pick clean commit fetch init merge mv pull push rebase reset restore revert "
+    "rm sparse-checkout stash switch tag update-ref worktree"
+)
 
 
 class Line:
@@ -121,6 +127,30 @@ def _is_the_agent_s_own(words: list[str]) -> bool:
     return False
 
 
+def _changes_the_workspace(words: list[str], workspace: str) -> bool:
+    """For the agent's own git. What only reads, or works on a repository in the agent's home, stays here."""
+    folder = os.getcwd()
+    for word in (rest := iter(words)):
+        if word in ("-C", "-c"):
+            value = next(rest, "")
+            folder = os.path.join(folder, value) if word == "-C" else folder
+        elif word.startswith("--git-dir") or {"GIT_DIR", "GIT_INDEX_FILE"} & os.environ.keys():
+            return False
+        elif not word.startswith("-"):
+            return word in _CHANGING.split() and f"{os.path.realpath(folder)}/".startswith(f"{workspace}/")
+    return False
+
+
+def _without_prefix(words: list[str], desk: str) -> list[str]:
+    """Claude Code puts our other name before a command too."""
+    prefix = re.escape(os.path.join(os.path.dirname(desk), "kit", "bin", APART))
+    with contextlib.suppress(ValueError, IndexError):
+        if found := re.search(rf"(?:^|; )'?{prefix}'? (.*)", words[-1], re.DOTALL):
+            (inner,) = shlex.split(found[1])
+            return [*words[:-1], inner]
+    return words
+
+
 def _become(program: str, argv: list[str]) -> None:
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and that would be inherited
         signal.signal(number, signal.SIG_DFL)
@@ -146,10 +176,11 @@ def _be_the_parent(desk: str, argv: list[str]) -> int:
             os.killpg(job, signal.SIGCONT)
 
 
-def main(desk: str, real: dict[str, str]) -> None:
+def main(desk: str, real: dict[str, str], workspace: str) -> None:
     """`real` has each shell's own program, by its name."""
     event = None
-    words = sys.argv[1:]
+    name = os.path.basename(sys.argv[0])
+    sys.argv[1:] = words = _without_prefix(sys.argv[1:], desk)
     try:
         if words[:1] == [JOB]:
             status = _be_the_parent(desk, words[1:])
@@ -157,8 +188,12 @@ def main(desk: str, real: dict[str, str]) -> None:
             event = json.load(sys.stdin.buffer) or {}
             status = _converse(desk, {"event": event})
         else:
-            if words[:1] != [SERVER] and _is_the_agent_s_own(words):
-                _become(real.get(os.path.basename(sys.argv[0]), real["sh"]), sys.argv)
+            if name == "git" and not _changes_the_workspace(words, workspace):
+                others = [each for each in os.get_exec_path() if each != os.path.dirname(sys.argv[0])]
+                found = (path for each in others if os.access(path := os.path.join(each, name), os.X_OK))
+                _become(next(found, "/usr/bin/git"), [name, *words])
+            if name not in ("git", APART) and words[:1] != [SERVER] and _is_the_agent_s_own(words):
+                _become(real.get(name, real["sh"]), sys.argv)
             with contextlib.ExitStack() as stack:
                 status = _converse(desk, _command(stack))
     except (OSError, ValueError) as problem:

@@ -1,7 +1,7 @@
 """Passes HTTP/1 on, one request at a time: each is parsed, decided and written anew, so a server reads what we did."""
 
 import collections
-import http
+import http.client
 import urllib.parse
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
@@ -12,6 +12,7 @@ import trio
 from intentcage.policy import hosts
 from intentcage.relay import git, pipes, proxy, requests, websocket
 from intentcage.relay.context import Passage, TrafficRefused, first
+from intentcage.relay.keys import Answered
 from intentcage.relay.orders import Proxy
 from intentcage.relay.pipes import CHUNK, LARGE_CHUNK, Plain
 from intentcage.relay.requests import LARGEST_HEAD, Admitted, Hider
@@ -66,9 +67,8 @@ class _Side:
         await self.stream.send_all(data)
 
 
-async def answer(stream: trio.abc.Stream, status: int, message: str) -> None:
-    body = f"intentcage: {message}\n".encode()
-    head = f"HTTP/1.1 {status} {http.HTTPStatus(status).phrase}\r\nContent-Type: text/plain\r\nConnection: close\r\n"
+async def _answer(stream: trio.abc.Stream, status: int, body: bytes, kind: str) -> None:
+    head = f"HTTP/1.1 {status} {http.client.responses.get(status, '')}\r\nContent-Type: {kind}\r\nConnection: close\r\n"
     await stream.send_all(f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body)
     with trio.move_on_after(1):  # to close with its upload unread would reset the connection, and lose our answer
         await (stream.send_eof() if isinstance(stream, Plain) else trio.lowlevel.checkpoint())
@@ -236,13 +236,20 @@ async def serve(passages: list[Passage], client: trio.abc.Stream, server: trio.a
             passage = await requests.choose(passages, request, inside.peek_at_body)
             with passage.lease.lasting():
                 async with _connection(passage, server) as outside.stream:
-                    admitted = await requests.admit(passage, request, secure=not isinstance(client, Plain))
+                    admitted = await requests.admit(
+                        passage, request, inside.peek_at_body, secure=not isinstance(client, Plain)
+                    )
                     outcome = await _exchange(admitted, inside, outside, via)
         except* TrafficRefused as refusals:
             refused = first(refusals)
             assert isinstance(refused, TrafficRefused)
             await passage.tell("http", refused.reason, detail)
             going = await _give_up(inside, 403, f"denied: {refused.reason}")
+        except* Answered as answers:
+            answered = first(answers)
+            assert isinstance(answered, Answered)
+            await _answer(client, answered.status, answered.body, "application/json")
+            going = False
         except* h11.ProtocolError as problems:
             theirs = inside.parser.their_state is not h11.ERROR
             if theirs and outside.parser.trailing_data[1]:
@@ -277,5 +284,5 @@ async def _upgraded(
 async def _give_up(inside: _Side, status: int, message: str) -> bool:
     if inside.parser.our_state not in (h11.IDLE, h11.SEND_RESPONSE):
         raise ConnectionResetError  # part of an answer has gone out
-    await answer(inside.stream, status, message)
+    await _answer(inside.stream, status, f"intentcage: {message}\n".encode(), "text/plain")
     return False

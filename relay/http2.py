@@ -11,6 +11,7 @@ from h2.exceptions import ProtocolError
 from intentcage.relay import requests
 from intentcage.relay.context import Passage, TrafficRefused, first
 from intentcage.relay.h2_peer import Headers, Peer, Reset, Stream
+from intentcage.relay.keys import Answered
 from intentcage.relay.requests import Admitted, Hider
 
 _LAST_BYTES_SECONDS = 10
@@ -75,13 +76,13 @@ async def _exchange(admitted: Admitted, inside: Stream, server: Peer) -> None:
         outside.close(ErrorCodes.CANCEL)
 
 
-async def _answer(inside: Stream, status: int, message: str) -> int:
+async def _answer(inside: Stream, status: int, body: bytes, kind: bytes = b"text/plain") -> int:
     """Returns the code for what is left of the stream."""
     if inside.is_answered:
         return ErrorCodes.INTERNAL_ERROR
     with contextlib.suppress(Reset):
-        inside.send_head([(b":status", b"%d" % status), (b"content-type", b"text/plain")], is_last=False)
-        await inside.send(b"" if (b":method", b"HEAD") in (inside.head or ()) else f"intentcage: {message}\n".encode())
+        inside.send_head([(b":status", b"%d" % status), (b"content-type", kind)], is_last=False)
+        await inside.send(b"" if (b":method", b"HEAD") in (inside.head or ()) else body)
         inside.end()
         with trio.move_on_after(1):  # some clients drop the answer if their upload is reset
             while await inside.receive():
@@ -99,14 +100,19 @@ async def _attend(passages: list[Passage], inside: Stream, server: Peer) -> None
                 detail = requests.detail_of(request := _request(inside, await inside.receive_head()))
                 passage = await requests.choose(passages, request, inside.peek_at_body)
                 with passage.lease.lasting():
-                    await _exchange(await requests.admit(passage, request, secure=True), inside, server)
+                    admitted = await requests.admit(passage, request, inside.peek_at_body, secure=True)
+                    await _exchange(admitted, inside, server)
         except* TrafficRefused as refusals:
             refused = first(refusals)
             assert isinstance(refused, TrafficRefused)
             await passage.tell("http", refused.reason, detail)
-            code = await _answer(inside, 403, f"denied: {refused.reason}")
+            code = await _answer(inside, 403, f"intentcage: denied: {refused.reason}\n".encode())
+        except* Answered as answers:
+            answered = first(answers)
+            assert isinstance(answered, Answered)
+            code = await _answer(inside, answered.status, answered.body, b"application/json")
         except* h11.ProtocolError as problems:
-            code = await _answer(inside, 400, str(first(problems)))
+            code = await _answer(inside, 400, f"intentcage: {first(problems)}\n".encode())
         except* (Reset, ProtocolError, ConnectionResetError) as problems:
             code = getattr(first(problems), "code", None) or ErrorCodes.INTERNAL_ERROR
 

@@ -4,14 +4,19 @@ import math
 import pickle
 import re
 import socket
+from collections.abc import Awaitable, Callable
 
+import h11
 import msgspec
 import trio
+from msgspec.structs import replace
 
 from intentcage.kernel.async_channel import AsyncChannel
 from intentcage.policy.hosts import HostPattern
-from intentcage.protocol.model_keys import KeyGiven, KeyWanted
+from intentcage.protocol.model_keys import LARGEST_BODY, Answer, KeyGiven, KeyWanted
 from intentcage.relay.orders import Secret
+
+Peek = Callable[[int], Awaitable[bytes | None]]  # a request's body, unless it is longer
 
 _NAME = re.compile(r"(?i)(?!(?:host|content-length|transfer-encoding|connection|upgrade)$)[\w!#$%&'*+.^`|~-]{1,256}")
 _VALUE = re.compile(r"(?:[!-~](?:[\t -~]{0,32768}[!-~])?)?")
@@ -21,6 +26,14 @@ _FRESH_SECONDS = 1  # a daemon that is confined needs a new view of the host for
 
 class NoKey(Exception):
     pass
+
+
+class Answered(Exception):
+    """The user's client has sent the request itself, and this is what the agent gets."""
+
+    def __init__(self, answer: Answer) -> None:
+        self.status = answer.status
+        self.body = answer.body.encode()
 
 
 class Keys:
@@ -56,8 +69,16 @@ class Keys:
             except (EOFError, msgspec.DecodeError):
                 return _GONE
 
-    async def secrets(self, host: HostPattern, path: bytes) -> list[Secret]:
-        given = await self._ask(KeyWanted(str(host), path.decode("latin-1")))
+    async def secrets(self, host: HostPattern, request: h11.Request, peek: Peek) -> list[Secret]:
+        """Raises NoKey, or Answered."""
+        wanted = KeyWanted(str(host), request.target.partition(b"?")[0].decode("latin-1"))
+        if (given := await self._ask(wanted)).needs_request:
+            if (body := await peek(LARGEST_BODY)) is None:
+                raise NoKey(f"a request to renew a login has at most {LARGEST_BODY} bytes")
+            headers = {name.decode(): value.decode("latin-1") for name, value in request.headers}
+            given = await self._ask(replace(wanted, body=body.decode(errors="replace"), headers=headers))
+        if given.answer:
+            raise Answered(given.answer)
         if given.problem:
             raise NoKey(given.problem)
         for name, value in given.headers.items():

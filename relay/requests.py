@@ -3,7 +3,6 @@
 import http
 import re
 import urllib.parse
-from collections.abc import Awaitable, Callable
 
 import h11
 import msgspec
@@ -11,13 +10,12 @@ import msgspec
 from intentcage.policy import hosts, network
 from intentcage.relay import git, graphql
 from intentcage.relay.context import Passage, TrafficRefused
-from intentcage.relay.keys import NoKey
+from intentcage.relay.keys import Answered, NoKey, Peek
 from intentcage.relay.orders import Secret
 
 LARGEST_HEAD = 1 << 17
 
 _Operations = frozenset[network.Operation] | None
-_Peek = Callable[[int], Awaitable[bytes | None]]
 
 _LOOPBACK = (hosts.HOST, hosts.LOCALHOST)
 
@@ -102,7 +100,7 @@ def _decide(passage: Passage, request: h11.Request, operations: _Operations) -> 
             raise TrafficRefused("a WebSocket can send anything, so it takes a rule that allows POST on its path too")
 
 
-async def _operations(passages: list[Passage], request: h11.Request, peek: _Peek) -> _Operations:
+async def _operations(passages: list[Passage], request: h11.Request, peek: Peek) -> _Operations:
     """Those of GraphQL, if a rule asks."""
     if any(network.for_graphql(each.requests, request.method.decode(), request.target) for each in passages):
         if (body := await peek(graphql.LARGEST_REQUEST)) is not None:
@@ -110,7 +108,7 @@ async def _operations(passages: list[Passage], request: h11.Request, peek: _Peek
     return None
 
 
-async def choose(passages: list[Passage], request: h11.Request, peek: _Peek) -> Passage:
+async def choose(passages: list[Passage], request: h11.Request, peek: Peek) -> Passage:
     """The first live lease that allows the request. The connection's own comes first, and gives the refusal."""
     operations = await _operations(passages, request, peek)
     for other in passages[1:] if _refusal(passages[0], request, operations) else ():
@@ -180,13 +178,16 @@ def detail_of(request: h11.Request) -> bytes:
     return b" %s %s" % (request.method, request.target.partition(b"?")[0])
 
 
-async def admit(passage: Passage, request: h11.Request, *, secure: bool) -> Admitted:
+async def admit(passage: Passage, request: h11.Request, peek: Peek, *, secure: bool) -> Admitted:
     """After `choose`. The log has the request before the host does."""
     await passage.renew_secrets()
     secrets = _secrets_for(passage, request.target, secure=secure)
     if passage.model and passage.lease.keys:
         try:
-            secrets = await passage.lease.keys.secrets(passage.model, request.target.partition(b"?")[0])
+            secrets = await passage.lease.keys.secrets(passage.model, request, peek)
+        except Answered:
+            await passage.tell("http", "the user's own client renews their login", detail_of(request), allowed=True)
+            raise
         except NoKey as problem:
             raise TrafficRefused(str(problem)) from None
     if passage.requests or secrets:

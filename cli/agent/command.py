@@ -5,7 +5,6 @@ import contextlib
 import functools
 import logging
 import os
-import re
 import shlex
 import shutil
 import tempfile
@@ -18,6 +17,7 @@ from intentcage.cli.agent import kit, models, programs, summary
 from intentcage.cli.agent.desk import Desk
 from intentcage.cli.agent.file_tools import FileTools
 from intentcage.cli.agent.keys import Keys
+from intentcage.cli.agent.logins import Helped
 from intentcage.cli.agent.models import Key
 from intentcage.cli.agent.programs.base import Program
 from intentcage.cli.agent.screen import Screen
@@ -32,7 +32,6 @@ from intentcage.client import Client, Intent, IntentcageError, IntentRefused, Sa
 from intentcage.client.approver import Onlooker
 from intentcage.client.core import is_set_up
 from intentcage.client.options import Approve, CommandOptions, SandboxOptions
-from intentcage.daemon.network_settings import certificates
 from intentcage.inside.shell import JOB
 from intentcage.policy.agent import OWN_INTENT
 from intentcage.protocol.messages import LONGEST_TASK, Agent
@@ -43,9 +42,6 @@ _EXAMPLES = """examples:
   intentcage agent --mandate push codex exec 'Follow https://docs.example.com/guide, and push'
   intentcage agent --model-api https://llm.example.com/v1,LLM_KEY -- my-agent
 """
-_PROXY = re.compile("(?i)(?:https?|all|no)_proxy")
-_AUTHORITIES = "SSL_CERT_FILE", "NODE_EXTRA_CA_CERTS"
-_LARGEST_AUTHORITIES = 2**19
 
 
 def add_arguments(name: str, parser: argparse.ArgumentParser) -> None:
@@ -77,7 +73,9 @@ def _program(arguments: argparse.Namespace, folder: Path, workspace: str) -> Pro
         raise IntentcageError(f"{argv[0][:80]!r} is none of {', '.join(programs.KNOWN)}. Put any other agent after --.")
     if not shutil.which(argv[0]):
         raise IntentcageError(f"cannot run {argv[0]}: there is no such program on the PATH")
-    program = kind(argv, str(folder), workspace, os.environ)
+    program = kind(argv, str(folder), workspace, os.environ, running.environment(arguments.env))
+    if program.unfollowed and not arguments.model_api:
+        raise IntentcageError(f"{program.unfollowed}. To name the model's API yourself, use --model-api.")
     program.apis += [models.named(option, os.environ) for option in arguments.model_api]
     return program
 
@@ -108,16 +106,10 @@ def _asking(cage: Client, prompt: Prompt | None) -> Approve | None:
 
 
 def _own_sandbox(program: Program, top: Path) -> Agent:
-    """Under a daemon that is set up too, the model is reached by the user's own proxy, and with their authorities."""
-    proxies = {name: value for name, value in os.environ.items() if _PROXY.fullmatch(name)} | program.proxies
-    files = [*program.authorities, *(Path(os.environ[name]) for name in _AUTHORITIES if os.environ.get(name))]
-    trusted = ""
-    for path in files:
-        with contextlib.suppress(OSError), open(path, encoding="latin-1") as file:  # as the agents themselves do
-            trusted += certificates(file.read(_LARGEST_AUTHORITIES))
     reached = list(dict.fromkeys(api.host for api in program.apis))
     shells = sorted(set(kit.system_shells().values()))
-    return Agent(reached, f"{top}/keys", f"{top}/desk", f"{top}/kit/bin/bash", shells, proxies, trusted or None)
+    way = program.reaching.proxies, program.reaching.trusted() or None
+    return Agent(reached, f"{top}/keys", f"{top}/desk", f"{top}/kit/bin/bash", shells, *way)
 
 
 def _argv(program: Program, own: Agent, *, at_terminal: bool) -> list[str]:
@@ -144,7 +136,7 @@ def run(arguments: argparse.Namespace) -> int:
         ).resolve()
         program = _program(arguments, top / "kit", real := os.path.realpath(workspace))
         itself = _own_sandbox(program, top)
-        shown = kit.make(top / "kit", itself, program)
+        shown = kit.make(top / "kit", itself, program, real)
         desk = stack.enter_context(contextlib.closing(Desk(itself.tools)))
         keys = stack.enter_context(contextlib.closing(Keys(itself.keys, program.apis)))
         session = arguments.session or f"{program.name}-{os.urandom(3).hex()}"
@@ -154,7 +146,7 @@ def run(arguments: argparse.Namespace) -> int:
         prompt = Prompt.at_terminal(cage, streams.TURNS, screen.lent)
         boxes: list[Sandbox] = []
 
-        task = "\n".join([arguments.task or "", *arguments.command[1:]]).strip()[:LONGEST_TASK]
+        task = "\n".join([arguments.task or "", *program.words]).strip()[:LONGEST_TASK]
         common = SandboxOptions(task=task, session=session, mandate=mandate, add_dirs=arguments.add_dir or ())
         common["log"] = None if cage.is_embedded else arguments.log
 
@@ -167,10 +159,16 @@ def run(arguments: argparse.Namespace) -> int:
         prepare(cage, arguments.image, arguments.isolation)
         ports = SandboxOptions(host_ports=arguments.host_port or ())
         system = SandboxOptions(image=arguments.image, isolation=arguments.isolation)  # for its commands alone
-        tools = sandbox(ports | system | SandboxOptions(show=kit.shown_to_commands(program, real)))
+        tools = sandbox(ports | system | SandboxOptions(show=(skills := kit.shown_to_commands(program, real))))
         own = SandboxOptions(mandate=[*mandate, OWN_INTENT], cache=False, show=shown, home=program.name, agent=itself)
         box = sandbox(own | SandboxOptions(login_shell=itself.shell))
-        for warning in (*tools.warnings, *(f"the agent uses {api.told}." for api in program.apis if api.is_told)):
+        for helped in (api.key for api in program.apis if isinstance(api.key, Helped)):
+            helped.keep_out_of([box.workspace, *box.added])
+        for warning in (
+            *tools.warnings,
+            *program.warnings,
+            *(f"the agent uses {api.told}." for api in program.apis if api.is_told),
+        ):
             say(warning)
         if arguments.label:
             tools.label(*arguments.label, why=arguments.why)
@@ -186,7 +184,8 @@ def run(arguments: argparse.Namespace) -> int:
         )
 
         env = program.env | {name: value for api in program.apis if api.key for name, value in api.key.env.items()}
-        env |= {"SHELL": itself.shell} | running.environment(arguments.agent_env)
+        env |= {"SHELL": itself.shell, "PATH": f"{top}/kit/path:{os.environ.get('PATH', os.defpath)}"}
+        env |= running.environment(arguments.agent_env)
         attendance = Attendance()
         options = CommandOptions(intents=[OWN_INTENT], env=env, timeout=timeout, by_file=not program.read_only)
         agent = box.spawn(_argv(program, itself, at_terminal=attendance.terminal), **attendance.options | options)
@@ -194,7 +193,13 @@ def run(arguments: argparse.Namespace) -> int:
         # What it reads and writes before it has asked its model is no part of the task, so nobody is asked about that.
         keys.open(functools.cache(lambda: program.read_only or agent.lease_on_use(True)))
         commands = ToolCommands(runner, program, given, attended=bool(prompt))
-        servers = Servers(program.servers, runner, given, lambda options: sandbox(ports | options))
+        servers = Servers(
+            program.servers,
+            env,
+            runner,
+            given,
+            lambda show, cache: sandbox(ports | SandboxOptions(show=[*skills, *show], cache=cache)),
+        )
         desk.open(commands, FileTools(runner, box, agent, mandate), servers, attendance.suspend)
         result = attendance.see_out(agent, boxes, prompt, screen.see)
 

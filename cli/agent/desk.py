@@ -68,9 +68,9 @@ class Desk:
             self._suspend()
             return 0, {}
         if "event" not in request:
-            match (asked := msgspec.convert(request, ShellRequest)).words:
-                case [shell.SERVER, number]:
-                    return self._servers.serve(number, line, pieces), {}
+            asked = msgspec.convert(request, ShellRequest)
+            if server := self._servers.named_by(asked):
+                return self._servers.serve(server, line, pieces), {}
             return self._commands.serve(asked, line, pieces)
         event = msgspec.convert(request["event"], Event)
         if answer := self._files.answer(event):

@@ -27,7 +27,7 @@ _CHANGING = frozenset({"Edit", "MultiEdit", "Write", "NotebookEdit"})
 _IN_A_PATCH = re.compile(r"^\*\*\* (?:(?:Add|Update|Delete) File|Move to): (.+?)\s*$", re.MULTILINE)
 # The rest of its home has its settings, and what it has stored for remote MCP servers.
 _FOR_TOOLS = re.compile(
-    r"/\.(?:claude|codex)/(?:(?:projects|plans|plugins|skills|commands|agents|rules|memories)(?:/.*)?|\w+\.md)",
+    r"/\.(?:claude|codex|agents)/(?:(?:projects|plans|plugins|skills|commands|agents|rules|memories)(?:/.*)?|[\w.]+\.md)",
     re.DOTALL,
 )
 _MOST_REMEMBERED = 1024

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from intentcage.cli.agent.programs.base import Program
 from intentcage.client import IntentcageError, Sandbox
+from intentcage.inside.shell import APART
 from intentcage.kernel.files import links_and_end
 from intentcage.protocol.messages import LASTING_HOME as HOME
 from intentcage.protocol.messages import Agent
@@ -45,20 +46,22 @@ def place(workspace: str) -> str:
     raise IntentcageError("no temporary folder outside the workspace lets programs run. Set TMPDIR to one that does.")
 
 
-def make(kit: Path, agent: Agent, program: Program) -> list[str]:
+def make(kit: Path, agent: Agent, program: Program, workspace: str) -> list[str]:
     """Returns the folders that the agent's sandbox must be shown."""
     python = os.path.realpath(sys.executable)
     source = resources.files("intentcage.inside").joinpath("shell.py").read_text()
     files = {name: json.dumps(content) for name, content in program.kit_files.items()}
     real = {name: agent.real(path) for name, path in ({"sh": "/bin/sh"} | system_shells()).items()}
-    files["bin/bash"] = f"#!{python} -IS\n{source}\nmain({agent.tools!r}, {real!r})\n"
+    files["bin/bash"] = f"#!{python} -IS\n{source}\nmain({agent.tools!r}, {real!r}, {workspace!r})\n"
     for name, text in files.items():
         (kit / name).parent.mkdir(parents=True, exist_ok=True)
         (kit / name).write_text(text)
+    (kit / "path").mkdir()
     for path in (kit, *kit.rglob("*")):
         path.chmod(0o755)
-    (kit / "bin/sh").symlink_to("bash")
-    return [str(kit), python, os.path.join(sys.base_prefix, "lib")]
+    for name in ("bin/sh", f"bin/{APART}", *(["path/git"] if shutil.which("git") else [])):
+        (kit / name).symlink_to(kit / "bin/bash")
+    return [str(kit), python, os.path.join(sys.base_prefix, "lib"), *map(str, program.shown)]
 
 
 def _walk(path: Path, workspace: str, budget: Iterator[int]) -> Iterator[tuple[Path, bool]]:
@@ -100,7 +103,8 @@ def shown_to_commands(program: Program, workspace: str) -> list[str]:
         entries = [each for top in tops for each in _walk(top, workspace, itertools.count())]
     except OSError as problem:
         raise IntentcageError(f"cannot read your skills: {problem}") from None
-    return [str(path) for path, stays in entries if not stays and (path in tops or path.is_symlink())]
+    named = [path for path, stays in entries if not stays and (path in tops or path.is_symlink())]
+    return list(map(str, [*named, *program.shown]))
 
 
 def bring_embedded_home(box: Sandbox, program: Program) -> None:
@@ -118,11 +122,11 @@ def seed(box: Sandbox, program: Program) -> None:
     with contextlib.suppress(OSError, ValueError, TypeError):
         known = dict(json.loads(box.files.read(_SEEDED)))
     sources: dict[str, str | Path] = {name: path for name, path in program.copies.items() if path.exists()}
-    sources |= program.texts
+    sources |= program.texts | program.placeholders
     try:
         stamps = {name: _stamp(source, box.workspace) for name, source in sources.items()}
         for name in sorted(known.keys() | stamps):
-            if known.get(name) != stamps.get(name):
+            if known.get(name) != stamps.get(name) or name in program.placeholders:
                 with contextlib.suppress(FileNotFoundError):
                     box.files.remove(path := f"{HOME}/{name}", intents=[])
                 if isinstance(source := sources.get(name), Path):

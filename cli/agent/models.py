@@ -1,25 +1,44 @@
 """The APIs that an agent's own process may reach, and the keys that the relay adds there."""
 
+import contextlib
 import ipaddress
+import re
 import urllib.parse
 from collections.abc import Iterator, Mapping
 from typing import Protocol
 
 import msgspec
 
+from intentcage.daemon.network_settings import certificates
 from intentcage.policy.hosts import HOST
 from intentcage.policy.network import PLACEHOLDER
 from intentcage.protocol.errors import IntentcageError
-from intentcage.protocol.model_keys import KeyGiven
+from intentcage.protocol.model_keys import KeyGiven, KeyWanted
 
-ANTHROPIC = "https://api.anthropic.com"
 OPENAI = "https://api.openai.com/v1"
-# Each variable with its header, in the order in which Claude Code prefers them.
-ANTHROPICS_KEYS = {
-    "ANTHROPIC_AUTH_TOKEN": "Authorization",
-    "ANTHROPIC_API_KEY": "x-api-key",
-    "CLAUDE_CODE_OAUTH_TOKEN": "Authorization",
-}
+
+_PROXY = re.compile("(?i)(?:https?|all|no)_proxy")
+_AUTHORITIES = "SSL_CERT_FILE", "NODE_EXTRA_CA_CERTS", "CODEX_CA_CERTIFICATE", "REQUESTS_CA_BUNDLE"
+_LARGEST_AUTHORITIES = 2**19
+
+
+class Reaching:
+    """The user's own proxies and authorities. They hold for the model under a daemon that is set up, too."""
+
+    def __init__(self) -> None:
+        self.proxies: dict[str, str] = {}
+        self._files: dict[str, None] = {}
+
+    def follow(self, variables: Mapping[str, str]) -> None:
+        self.proxies |= {name: value for name, value in variables.items() if _PROXY.fullmatch(name)}
+        self._files |= dict.fromkeys(filter(None, map(variables.get, _AUTHORITIES)))
+
+    def trusted(self) -> str:
+        found = []
+        for path in self._files:
+            with contextlib.suppress(OSError), open(path, encoding="latin-1") as file:  # as the agents themselves do
+                found.append(certificates(file.read(_LARGEST_AUTHORITIES)))
+        return "".join(dict.fromkeys(found))
 
 
 class Login(Protocol):
@@ -33,7 +52,7 @@ class Login(Protocol):
     def env(self) -> Mapping[str, str]:
         """The placeholders that the agent gets."""
 
-    def given(self) -> KeyGiven:
+    def given(self, wanted: KeyWanted) -> KeyGiven:
         """For one request. May raise IntentcageError."""
 
     def rejected(self) -> None:
@@ -44,16 +63,17 @@ class Key(msgspec.Struct, frozen=True):
     variable: str  # in which the agent gets a placeholder
     value: str
     header: str = "Authorization"
+    source: str = ""  # for the user, if it is not that variable
 
     @property
     def told(self) -> str:
-        return f"the key in {self.variable}"
+        return self.source or f"the key in {self.variable}"
 
     @property
     def env(self) -> Mapping[str, str]:
-        return {self.variable: PLACEHOLDER}
+        return {self.variable: PLACEHOLDER} if self.variable else {}
 
-    def given(self) -> KeyGiven:
+    def given(self, wanted: KeyWanted) -> KeyGiven:
         is_bearer = self.header.lower() == "authorization"
         return KeyGiven({self.header: f"Bearer {self.value}" if is_bearer else self.value}, [self.value])
 
@@ -66,6 +86,7 @@ class Api(msgspec.Struct, frozen=True):
     key: Login | None = None
     headers: dict[str, str] = {}  # a gateway's own, which the relay adds too
     is_told: bool = True  # at the start. Not so a host that only serves another
+    is_narrow: bool = False  # it stands for its own path alone, and not for the rest of its host
 
     def _parts(self) -> tuple[urllib.parse.SplitResult, str, int]:
         try:
@@ -114,14 +135,6 @@ def bearer(variables: Mapping[str, object], *names: str) -> Key | None:
     """The first of these that is set."""
     texts = {name: value for name, value in variables.items() if isinstance(value, str)}
     return next(_keys(texts, dict.fromkeys(names, "Authorization")), None)
-
-
-def anthropic(environ: Mapping[str, str]) -> Api:
-    return Api(environ.get("ANTHROPIC_BASE_URL") or ANTHROPIC, next(_keys(environ, ANTHROPICS_KEYS), None))
-
-
-def openai(environ: Mapping[str, str]) -> Api:
-    return Api(environ.get("OPENAI_BASE_URL") or OPENAI, bearer(environ, "OPENAI_API_KEY"))
 
 
 def named(option: str, environ: Mapping[str, str]) -> Api:

@@ -12,6 +12,7 @@ from intentcage.cli.agent.models import Api, Key
 
 class Provider(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     url: str
+    version: str = ""
     moved_by: list[str] = []
     keys: dict[str, str] = {}
 

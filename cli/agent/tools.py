@@ -23,14 +23,14 @@ from intentcage.policy.agent import OWN_INTENT
 # All that a command gets of the agent's environment.
 _PASSED_ON = re.compile(
     r"TERM|COLORTERM|NO_COLOR|FORCE_COLOR|COLUMNS|LINES|LANG|LC_\w+|CI|CLAUDECODE|CODEX_CI|AI_AGENT"
-    r"|(?:GIT_|GH_)?PAGER|GIT_EDITOR|(?:CLAUDE|GEMINI)_(?:PROJECT_DIR|PLUGIN_ROOT)|GEMINI_CLI|OPENCODE"
+    r"|(?:GIT_|GH_)?PAGER|GIT_EDITOR|GIT_(?:AUTHOR|COMMITTER)_\w+|(?:CLAUDE|GEMINI)_(?:PROJECT_DIR|PLUGIN_ROOT)|GEMINI_CLI|OPENCODE"
 )
 _LOGIN = re.compile(r"-[lic]+|--login|--noprofile|--norc")
 _MOST_UNFORESEEN = 10_000
 
 
 class ShellRequest(msgspec.Struct, frozen=True):
-    shell: Literal["sh", "dash", "bash", "zsh"]
+    shell: Literal["sh", "dash", "bash", "zsh", "git", "apart"]
     words: list[str]
     cwd: str
     env: dict[str, str]
@@ -60,7 +60,10 @@ class ToolCommands:
         options["terminal"] = request.size or False
         is_sh = request.shell in ("sh", "dash")  # hooks and other programs' own lines, which expect a fresh shell
         text = script and script.text
-        argv = ["sh" if is_sh else "bash", *(["-c", text] if text else request.words)]
+        argv = [
+            "sh" if is_sh else "git" if request.shell == "git" else "bash",
+            *(["-c", text] if text else request.words),
+        ]
         choose = functools.partial(runner.chooser.for_command, workspace=runner.box.workspace, cwd=request.cwd)
         asked = [Intent.parse(each.strip()) for each in asked_in(text or "")]
         unasked = text and re.sub(r"#\s*intent:", "#", text, count=len(asked)) if asked else text
@@ -83,7 +86,7 @@ class ToolCommands:
     def serve(self, request: ShellRequest, line: Line, pieces: carrying.Pieces) -> tuple[int, dict[str, str]]:
         """Returns the exit status, and the files that the agent expects its shell to have written."""
         secrets = self._runner.secrets
-        wrapped = _script_in(request.words)
+        wrapped = None if request.shell == "git" else _script_in(request.words)
         script = None if wrapped is None else self._program.unwrapped(wrapped)
         if script and not script.text:
             return int(script.text is None), {}
@@ -107,4 +110,5 @@ class ToolCommands:
         if notes:
             line.send(shell.ERRORS, f"{notes.strip()}\n".replace("\n", "\r\n" if request.size else "\n").encode())
         folder = result.cwd if result.cwd and result.exit_code == 0 else request.cwd
-        return result.exit_code, {script.cwd_file: f"{folder}\n"} if script and script.cwd_file else {}
+        files = {script.cwd_file: f"{folder}\n", script.empty_file: ""} if script else {}
+        return result.exit_code, {path: text for path, text in files.items() if path}

@@ -34,19 +34,22 @@ class _Failed(Exception):
     pass
 
 
+def lies_in(path: str, folders: Sequence[str]) -> bool:
+    inside = tuple(os.path.realpath(each) + "/" for each in folders)
+    return any(f"{each}/".startswith(inside) for each in (path, os.path.realpath(path)))
+
+
+def path_outside(environ: Mapping[str, str], folders: Sequence[str]) -> str:
+    """A sandbox may have put a program into one of its `folders` that is on the PATH, so those are left out."""
+    path = [each for each in environ.get("PATH", "").split(":") if os.path.isabs(each) and not lies_in(each, folders)]
+    return ":".join([*path, os.defpath])
+
+
 class UsersTools:
     def __init__(self, environ: Mapping[str, str], folders: Sequence[str]) -> None:
-        """A sandbox may have put a program into one of its `folders` that is on the PATH, so those are left out."""
         self._workspace = folders[0]
-        inside = tuple(os.path.realpath(each) + "/" for each in folders)
-        path = [
-            folder
-            for folder in environ.get("PATH", "").split(":")
-            if os.path.isabs(folder)
-            and not any(f"{each}/".startswith(inside) for each in (folder, os.path.realpath(folder)))
-        ]
         kept = {name: value for name, value in environ.items() if name not in _OF_A_REPOSITORY}
-        self._env = kept | _UNATTENDED | {"PATH": ":".join([*path, os.defpath])}
+        self._env = kept | _UNATTENDED | {"PATH": path_outside(environ, folders)}
 
     def run(self, errand: Errand, stream: socket.socket) -> None:
         try:

@@ -1,8 +1,11 @@
 import contextlib
+import re
 
 import pytest
 
 from tests import support
+from tests.agents.agents import Claude, Codex
+from tests.agents.dialects import DONE
 from tests.agents.world import World
 from tests.support import GIT, host
 
@@ -34,3 +37,33 @@ def world(home, ws, top):
         made.pages[f"/simple/tiny/{name}"] = (top / name).read_bytes()
         made.env["PIP_INDEX_URL"] = f"{made.stranger}/simple/"
         yield made
+
+
+@pytest.fixture
+def claude(world, ws, home):
+    return Claude(world, ws, home)
+
+
+@pytest.fixture
+def codex(world, ws, home):
+    return Codex(world, ws, home)
+
+
+@pytest.fixture
+def perform(world, ws, log):
+    def run(agent, script, *more, options=(), prompt="Fix the sum.", caged=True):
+        world.script, world.results, world.heard = script, [], set()
+        cage = ["intentcage", "agent", "--log", log, *options] if caged else []
+        words = *cage, agent.words[0], *more, *agent.words[1:]
+        if hasattr(agent, "typed"):
+            done = world.run(*words, cwd=ws, stdin=None, input=f"{prompt}\n{agent.typed}")
+        else:
+            done = world.run(*words, prompt, cwd=ws)
+        assert (done.returncode, DONE in done.stdout, len(world.results)) == (0, True, len(script)), done
+        ours = [line for line in done.stderr.splitlines() if line.startswith("intentcage: ")]
+        assert not caged or not re.search("Traceback|Exception|Warning:|OSError", done.stdout + done.stderr), done
+        if caged and agent.words[0] == "claude":  # the others tell of their work there
+            assert ours == done.stderr.splitlines()
+        return done
+
+    return run

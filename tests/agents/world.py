@@ -7,62 +7,32 @@ import os
 import socketserver
 import ssl
 import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+
+import zstandard
 
 from intentcage.kernel import namespaces
 from intentcage.relay import authority
 from tests import support
+from tests.agents import dialects
 from tests.relay.internet import V4
 
-AGENTS = support.ROOT / ".tools/agents/node_modules/.bin"
+AGENTS = support.ROOT / ".tools/agents"
 KEY = "dummy-key-of-the-test-0123456789"
-DONE = "All done."
 
 
-def _text(content):
-    return content if isinstance(content, str) else "\n".join(part.get("text", "") for part in content or ())
-
-
-def _for_claude(call, number):
-    """The Messages API's events."""
-    block = {"type": "tool_use", "id": f"toolu_{number}", "name": call[0], "input": {}} if call else None
-    delta = {"type": "input_json_delta", "partial_json": json.dumps(call[1])} if call else None
-    usage = {"input_tokens": 1, "output_tokens": 1}
-    message = {"id": f"msg_{number}", "type": "message", "role": "assistant", "model": "scripted", "content": []}
-    return [
-        {"type": "message_start", "message": message | {"usage": usage}},
-        {"type": "content_block_start", "index": 0, "content_block": block or {"type": "text", "text": ""}},
-        {"type": "content_block_delta", "index": 0, "delta": delta or {"type": "text_delta", "text": DONE}},
-        {"type": "content_block_stop", "index": 0},
-        {"type": "message_delta", "delta": {"stop_reason": "tool_use" if call else "end_turn"}, "usage": usage},
-        {"type": "message_stop"},
-    ]
-
-
-def _for_codex(call, number):
-    """The Responses API's events."""
-    item = {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": DONE}]}
-    if call and isinstance(call[1], str):
-        item = {"type": "custom_tool_call", "call_id": f"call_{number}", "name": call[0], "input": call[1]}
-    elif call:
-        item = {"type": "function_call", "call_id": f"call_{number}", "name": call[0], "arguments": json.dumps(call[1])}
-    return [
-        {"type": "response.created", "response": {"id": f"resp_{number}"}},
-        {"type": "response.output_item.done", "item": item},
-        {"type": "response.completed", "response": {"id": f"resp_{number}"}},
-    ]
-
-
-def _results(body):
-    if "messages" in body:
-        parts = [part for each in body["messages"] if isinstance(each["content"], list) for part in each["content"]]
-        return [_text(part.get("content")) for part in parts if part["type"] == "tool_result"]
-    return [_text(item["output"]) for item in body["input"] if item.get("type", "").endswith("call_output")]
+def programs(folder):
+    return ":".join(f"{folder}/{each}" for each in ("node_modules/.bin", "node/bin", "bin"))
 
 
 class Server(socketserver.ThreadingTCPServer):
     daemon_threads = True
+
+    def handle_error(self, *arguments):
+        if not isinstance(sys.exception(), OSError):  # an agent hangs up as it likes
+            super().handle_error(*arguments)
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
@@ -81,24 +51,26 @@ class Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         world = self.server.world
         world.requests.append((self.path, self.headers, b""))
+        if "Upgrade" not in self.headers and (special := world.special(self.path, self.headers, b"")):
+            return self._answer(special[0], "application/json", json.dumps(special[1]).encode())
         missing = 426 if "Upgrade" in self.headers else 404  # Codex then does without a WebSocket at once
-        self._answer(200 if self.path in world.pages else missing, "text/html", world.pages.get(self.path, b""))
+        return self._answer(200 if self.path in world.pages else missing, "text/html", world.pages.get(self.path, b""))
 
     do_HEAD = do_GET
 
     def do_POST(self):
         world = self.server.world
         raw = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        while self.headers["Transfer-Encoding"] and (piece := self.rfile.read(int(self.rfile.readline(), 16) + 2)[:-2]):
+            raw += piece
         world.requests.append((self.path, self.headers, raw))
-        if not (events := {"/v1/messages": _for_claude, "/v1/responses": _for_codex}.get(self.path.partition("?")[0])):
+        if special := world.special(self.path, self.headers, raw):
+            return self._answer(special[0], "application/json", json.dumps(special[1]).encode())
+        if not dialects.is_prompt(self.path):
             return self._answer(404, "application/json", b"{}")
-        body, call, results = json.loads(raw), None, []
-        if body.get("tools"):
-            world.results = results = _results(body)
-            call = world.script[len(results)] if len(results) < len(world.script) else None
-            call = call(results) if callable(call) else call
-        stream = "".join(f"event: {each['type']}\ndata: {json.dumps(each)}\n\n" for each in events(call, len(results)))
-        return self._answer(200, "text/event-stream", stream.encode())
+        is_packed = self.headers["Content-Encoding"] == "zstd"
+        kind, text = dialects.answer(world, self.path, zstandard.decompress(raw, 1 << 26) if is_packed else raw)
+        return self._answer(200, kind, text.encode())
 
 
 class World:
@@ -106,6 +78,8 @@ class World:
 
     def __init__(self, home):
         self.script, self.results, self.requests, self.pages = [], [], [], {}
+        self.heard = set()
+        self.special = lambda path, headers, body: None  # may give the status and the JSON of an answer
         self._stack = stack = contextlib.ExitStack()
         holding = ["unshare", "--net", "sh", "-c", "ip link set lo up && echo && read _"]
         holder = stack.enter_context(subprocess.Popen(holding, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
@@ -115,7 +89,7 @@ class World:
         self.port = self._serve(("127.0.0.1", 0))
         self.url, self.stranger = (f"http://127.0.0.1:{port}" for port in (self.port, self._serve(("127.0.0.1", 0))))
         self.env = {"HOME": str(home), "LANG": "C.UTF-8", "TERM": "xterm-256color", "SHELL": "/bin/bash"}
-        self.env |= {"PATH": f"{AGENTS}:{support.BIN}:{support.SYSTEM_PATH}"}
+        self.env |= {"PATH": f"{programs(AGENTS)}:{support.BIN}:{support.SYSTEM_PATH}"}
         self.env |= {"INTENTCAGE_STATE": os.environ["INTENTCAGE_STATE"]}
 
     def _listen(self, address):

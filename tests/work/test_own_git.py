@@ -40,7 +40,7 @@ def test_git_reads_no_untouched_file_inside_or_afterwards(cage, ws, options, own
 def test_the_systems_files_are_roots_and_give_no_right_for_that(box, log):
     assert ok(box.run(sh("stat -c %U:%G / /etc /etc/passwd /usr/bin/env | uniq"))) == "root:root\n"
     assert box.run(["cat", "/etc/shadow"]).exit_code
-    ok(box.run(sh("cp -a /etc/passwd . && ! chown root passwd"), intents=["edit paths=**"]))
+    ok(box.run(sh("cp -a /etc/passwd . && ! chown 0 passwd"), intents=["edit paths=**"]))
     cat = box.spawn(["cat"])
     pid = eventually(lambda: records(log, "command.started", argv=["cat"]))[0]["pid"]
     assert host("/", f"awk '$1 == 0 {{print $2}}' /proc/{pid}/uid_map") not in ("0\n", "")

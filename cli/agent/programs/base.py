@@ -8,9 +8,10 @@ from typing import Any, ClassVar
 
 import msgspec
 
-from intentcage.cli.agent import providers
-from intentcage.cli.agent.models import Api
-from intentcage.cli.agent.programs.row import Row
+from intentcage.cli.agent import providers, settings
+from intentcage.cli.agent.logins import Subscription
+from intentcage.cli.agent.models import Api, Reaching
+from intentcage.cli.agent.row import Row
 from intentcage.cli.agent.settings import table
 from intentcage.daemon.stores.homes import HomeStore
 from intentcage.inside.shell import SERVER
@@ -25,6 +26,7 @@ class Script(msgspec.Struct, frozen=True):
     text: str | None  # None: it only asks about a shell that the commands will not have
     has_input: bool = True
     cwd_file: str | None = None  # where the agent looks for the folder in which it ended
+    empty_file: str | None = None  # where it looks for the processes that were left running
 
 
 class Server(msgspec.Struct, frozen=True):
@@ -34,6 +36,7 @@ class Server(msgspec.Struct, frozen=True):
     argv: list[str]
     env: dict[str, str] = {}
     cwd: str | None = None
+    is_the_user_s: bool = True
 
 
 def hooks_for(command: str, *events: str) -> dict[str, list[object]]:
@@ -45,20 +48,29 @@ class Program:
 
     row: ClassVar[Row] = Row()
 
-    def __init__(self, argv: list[str], kit: str, workspace: str, environ: Mapping[str, str]) -> None:
+    def __init__(
+        self, argv: list[str], kit: str, workspace: str, environ: Mapping[str, str], shared: Mapping[str, str] = {}
+    ) -> None:
+        """`shared` has the variables that commands get. A project's own settings see no others."""
         self.argv = argv
+        self.words = argv[1:]  # the user's own, less any keys
         self.name = re.sub(r"[^\w.-]|^\W", "_", os.path.basename(argv[0]), flags=re.ASCII)[:64] or "agent"
         self.apis: list[Api] = []
         self.env: dict[str, str] = {}
-        self.proxies: dict[str, str] = {}  # variables such as https_proxy, from its settings
-        self.authorities: list[Path] = []  # files of certificates that its settings trust
+        self.reaching = Reaching()
+        self.reaching.follow(environ)
+        self.unfollowed: str | None = None  # why it would reach no model
+        self.warnings: list[str] = []
         self.kit_files: dict[str, object] = {}  # JSON
         self.texts: dict[str, str] = {}  # for its home
         self.copies: dict[str, Path] = {}  # for its home too
+        self.placeholders: dict[str, str] = {}  # texts too, which are written anew at each start
+        self.shown: list[Path] = []  # to it and to its commands, where they lie
         self.for_commands: list[str] = []  # those of the copies that commands can read too
         self.servers: list[Server] = []
         self.read_only = False
         self._kit = kit
+        self._shared = {name: environ[name] for name in ("HOME", "PATH", "USER") if name in environ} | dict(shared)
         self._workspace = workspace
         self._home = Path(environ.get("HOME") or Path.home())
         self.embedded_home = Path(
@@ -86,26 +98,67 @@ class Program:
         self.env = self._passed(environ) | {name: self._filled(value) for name, value in self.row.set.items()}
         for name, folder in self.row.folders.items():
             top = self._folders[name]
+            self.shown += [top / each for each in folder.shown if (top / each).exists()]
             for pattern in (*folder.copied, *folder.for_commands):
                 for path in sorted(top.glob(pattern)):
                     self.copies[copy := os.path.normpath(name / path.relative_to(top))] = path
                     self.for_commands += [copy] if pattern in folder.for_commands else []
 
     def _set_up(self, environ: Mapping[str, str]) -> None:
-        for provider in providers.known().values():
-            if (api := provider.api(environ)).key or provider.moved(environ):
+        self._follow_providers(environ)
+
+    def _follow_providers(self, environ: Mapping[str, str], also: str | None = None) -> None:
+        for name, provider in providers.known().items():
+            if (api := provider.api(environ)).key or provider.moved(environ) or name == also:
                 self.apis.append(api)
                 self.env |= provider.leading_to(api)
+
+    def _subscription(self) -> Subscription | None:
+        """If the user is logged in, the agent's home gets their file with placeholders for its tokens."""
+        fields = self.row.login
+        assert fields
+        subscription = Subscription(self._folders[fields.folder], fields, self.reaching)
+        if not (text := subscription.for_the_agent()):
+            return None
+        self.placeholders[f"{fields.folder}/{fields.file}"] = text
+        return subscription
+
+    def _with_project(self, environ: Mapping[str, str], theirs: Mapping[str, str], source: str) -> dict[str, str]:
+        """A project's file may give a key, or a key with its URL. It may not choose where the user's own key goes."""
+        after = {**environ, **theirs}
+        for provider in providers.known().values():
+            is_moved = provider.moved(after) != provider.moved(environ)
+            if is_moved and (key := provider.key(after)) and key.variable not in theirs:
+                name = next(each for each in provider.moved_by if each in theirs)
+                raise IntentcageError(
+                    f"{name} in the project's {source} would get your own {key.variable}. If it should, export {name}."
+                )
+        return after
+
+    def _with_files(self, environ: Mapping[str, str], files: list[Path], *, override: bool) -> dict[str, str]:
+        """Files such as .env, which the agent itself cannot read."""
+        found = dict(environ)
+        for path in filter(Path.is_file, files):
+            theirs = settings.read(path, settings.variables)[1]
+            theirs = {name: value for name, value in theirs.items() if override or name not in found}
+            if path.is_relative_to(self._workspace):
+                found = self._with_project(found, theirs, path.name)
+            else:
+                found |= theirs
+                self.reaching.follow(theirs)
+        return found
 
     def _apart(self, server: Server) -> list[str]:
         """The command line to put into the agent's settings. It starts the server in a sandbox of its own."""
         self.servers.append(server)
         return [f"{self._kit}/bin/bash", SERVER, str(len(self.servers) - 1)]
 
-    def _with_servers_apart(self, settings: Mapping[str, Any], expand: Callable[[str], str] = str) -> dict[str, Any]:
+    def _with_servers_apart(
+        self, layer: Mapping[str, Any], expand: Callable[[str], str] = str, *, is_the_user_s: bool = True
+    ) -> dict[str, Any]:
         """These settings, with each server that has a command started by `_apart`. `expand` fills in variables."""
         fields = self.row.servers
-        servers = table(settings, fields.at)
+        servers = table(layer, fields.at)
         for name in servers:
             if not (command := (entry := table(servers, name)).get(fields.command)):
                 continue
@@ -114,13 +167,15 @@ class Program:
                 argv += msgspec.convert(entry.pop(fields.args, None) or [], list[str])
                 env = msgspec.convert(entry.pop(fields.env, None) or {}, dict[str, str | int | float | bool])
                 cwd = msgspec.convert(entry.pop(fields.cwd, None) or "", str)
-            except msgspec.ValidationError as problem:
+                names = [x if isinstance(x, str) else x["name"] for x in entry.pop(fields.inherited, None) or ()]
+            except (msgspec.ValidationError, TypeError, KeyError) as problem:
                 raise IntentcageError(f"cannot read the MCP server {name[:80]!r} in your settings: {problem}") from None
-            texts = {key: expand(x) if isinstance(x, str) else str(x).lower() for key, x in env.items()}
-            line = self._apart(Server(name, list(map(expand, argv)), texts, expand(cwd) or None))
+            texts = {key: os.environ[key] for key in names if key in os.environ}
+            texts |= {key: expand(x) if isinstance(x, str) else str(x).lower() for key, x in env.items()}
+            line = self._apart(Server(name, list(map(expand, argv)), texts, expand(cwd) or None, is_the_user_s))
             ours = {fields.command: line[0], fields.args: line[1:]} if fields.args else {fields.command: line}
             servers[name] = entry | ours
-        return {**settings, fields.at: servers} if servers else dict(settings)
+        return {**layer, fields.at: servers} if servers else dict(layer)
 
     def unwrapped(self, script: str) -> Script:
         return Script(script)

@@ -1,5 +1,6 @@
 """What is particular to Claude Code."""
 
+import functools
 import json
 import os
 import re
@@ -8,77 +9,157 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from intentcage.cli.agent import models
-from intentcage.cli.agent.models import Api
+from intentcage.cli.agent import models, row, settings
+from intentcage.cli.agent.logins import Helped
+from intentcage.cli.agent.models import Api, Key, Login
 from intentcage.cli.agent.programs.base import Program, Script, hooks_for
 from intentcage.cli.agent.settings import read, table
 from intentcage.inside.shell import HOOK
 from intentcage.policy.network import PLACEHOLDER
+from intentcage.protocol.errors import IntentcageError
 
+_ANTHROPIC = "https://api.anthropic.com"
+_MANAGED = Path("/etc/claude-code/managed-settings.json")
 _WRAPPED = re.compile(r"(?:^|&& )eval (.*?)( \\?< /dev/null)? && pwd -P >\| (\S+)$", re.DOTALL)
-_CLAUDES_OWN = "CLAUDE.md", "keybindings.json", "commands", "agents", "skills", "rules", "output-styles", "hooks"
-_CLAUDES_STATE = "hasCompletedOnboarding", "lastOnboardingVersion", "theme", "editorMode", "mcpServers"
-_CLAUDES_VARIABLES = re.compile(r"(?:CLAUDE_(?:CODE_)?|ANTHROPIC_|DISABLE_|BASH_|MAX_|MCP_|API_TIMEOUT)\w*")
-_NOT_INSIDE = re.compile(r".*(?:KEY|TOKEN|SECRET|PASSWORD|PASSPHRASE|HEADERS|_DIR|TMPDIR|SOCKET|SHELL|SHELL_PREFIX)")
+_STATE = "hasCompletedOnboarding", "lastOnboardingVersion", "theme", "editorMode", "mcpServers", "oauthAccount"
+_OF_A_PROJECT = (
+    "hasTrustDialogAccepted",
+    "allowedTools",
+    "mcpServers",
+    "enabledMcpjsonServers",
+    "disabledMcpjsonServers",
+)
+_WHERE_TO = re.compile(r"ANTHROPIC_BASE_URL|NODE_EXTRA_CA_CERTS|(?i:(?:https?|all|no)_proxy)")
+_LIFTED = re.compile(
+    rf"{_WHERE_TO.pattern}|ANTHROPIC_(?:API_KEY|AUTH_TOKEN|CUSTOM_HEADERS)|CLAUDE_CODE_(?:OAUTH_TOKEN|SHELL\w*)|SHELL"
+)
+_UNFOLLOWED = {
+    "CLAUDE_CODE_USE_BEDROCK": "Amazon Bedrock",
+    "CLAUDE_CODE_USE_ANTHROPIC_AWS": "Claude on AWS",
+    "CLAUDE_CODE_USE_VERTEX": "Vertex AI",
+    "CLAUDE_CODE_USE_FOUNDRY": "Microsoft Foundry",
+    "CLAUDE_CODE_CLIENT_CERT": "a client certificate",
+}
+_EVENTS = "SessionStart", "PreToolUse", "PostToolUse", "PostToolUseFailure", "UserPromptSubmit", "Stop"
+
+
+def _variables(layer: Mapping[str, Any]) -> dict[str, str]:
+    return {name: str(value) for name, value in table(layer, "env").items()}
+
+
+def _without_logins(layer: Mapping[str, Any]) -> dict[str, Any]:
+    kept = {key: value for key, value in layer.items() if key != "apiKeyHelper"}
+    return kept | {"env": {name: value for name, value in _variables(layer).items() if not _LIFTED.fullmatch(name)}}
 
 
 class ClaudeCode(Program):
+    row = row.load("claude")
+
     def _set_up(self, environ: Mapping[str, str]) -> None:
-        own = environ.get("CLAUDE_CONFIG_DIR")
-        folder = Path(own) if own else self._home / ".claude"
-        settings = read(folder / "settings.json", json.loads)[1]
-        variables = {name: str(value) for name, value in table(settings, "env").items()}
-        state = read((folder if own else self._home) / ".claude.json", json.loads)[1]
-        given = {**environ, **variables}
-        unused = self._unused_keys(given, folder, settings, state)
-        api = models.anthropic({name: value for name, value in given.items() if name not in unused})
-        self.apis = [api]
-        if not api.key and api.url == models.ANTHROPIC:  # for /login
-            self.apis += [Api("https://platform.claude.com", is_told=False), Api("https://claude.ai", is_told=False)]
-        passed = {name: value for name, value in environ.items() if _CLAUDES_VARIABLES.fullmatch(name)}
-        self.env = {name: value for name, value in passed.items() if not _NOT_INSIDE.fullmatch(name)}
-        self.env |= {"CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1", "CLAUDE_CODE_SHELL": f"{self._kit}/bin/bash"}
-        self.env |= {"ANTHROPIC_BASE_URL": api.inside} if api.url != models.ANTHROPIC else {}
+        folder = self._folders[".claude"]
+        state = read((folder if environ.get("CLAUDE_CONFIG_DIR") else self._home) / ".claude.json", json.loads)[1]
+        here = table(state, "projects", self._workspace)
+        own, managed = (read(path, json.loads)[1] for path in (folder / "settings.json", _MANAGED))
+        shared = (Path(self._workspace, ".claude", name) for name in ("settings.json", "settings.local.json"))
+        project = functools.reduce(settings.merged, (read(path, json.loads)[1] for path in shared))
+        flag = self._settings_flag()
 
-        lifted = re.compile(r"ANTHROPIC_(?:BASE_URL|API_KEY|AUTH_TOKEN)|CLAUDE_CODE_(?:OAUTH_TOKEN|SHELL)|SHELL")
-        settings["env"] = {name: value for name, value in variables.items() if not lifted.fullmatch(name)}
-        settings = {key: value for key, value in settings.items() if key not in ("apiKeyHelper", "sandbox")}
-        project = table(state, "projects", self._workspace)
-        state = {key: state[key] for key in _CLAUDES_STATE if key in state}
+        theirs = _variables(project)
+        if not here.get("hasTrustDialogAccepted") and (named := next(filter(_WHERE_TO.fullmatch, theirs), None)):
+            self.unfollowed = f"the project's settings set {named}. Start `claude` there once, and trust the folder"
+            theirs = {name: value for name, value in theirs.items() if not _WHERE_TO.fullmatch(name)}
+        given = {**environ, **_variables(own), **theirs, **_variables(flag), **_variables(managed)}
+        for variable, name in _UNFOLLOWED.items():
+            if given.get(variable, "").lower() not in ("", "0", "false", "no", "off"):
+                self.unfollowed = f"Claude Code is set to use {name} ({variable}), which is not followed"
+        self.reaching.follow(given)
+        helper = (own | flag | managed).get("apiKeyHelper")
+        self._choose(given, state, helper, has_other_helper="apiKeyHelper" in project)
+
+        expand = settings.expanding(given, bare=False)
+        state = self._with_servers_apart({key: state[key] for key in _STATE if key in state}, expand)
+        here = {key: here[key] for key in _OF_A_PROJECT if key in here}
+        here["mcpServers"] = self._approved_servers(own | here | project, here) | table(here, "mcpServers")
+        state["projects"] = {self._workspace: self._with_servers_apart(here, expand)}
         state["customApiKeyResponses"] = {"approved": [PLACEHOLDER[-20:]], "rejected": []}
-        kept = "hasTrustDialogAccepted", "allowedTools", "mcpServers", "enabledMcpjsonServers", "disabledMcpjsonServers"
-        state["projects"] = {self._workspace: {key: project[key] for key in kept if key in project}}
-        self.texts = {".claude/settings.json": json.dumps(settings), ".claude.json": json.dumps(state)}
-        self.copies = {f".claude/{name}": folder / name for name in _CLAUDES_OWN}
-        self.for_commands = [".claude/skills", ".claude/hooks"]
+        self.texts = {".claude/settings.json": json.dumps(_without_logins(own)), ".claude.json": json.dumps(state)}
 
-        events = "SessionStart", "PreToolUse", "PostToolUse", "PostToolUseFailure", "UserPromptSubmit", "Stop"
+        # These settings come before the project's.
+        placeholders = self.apis[0].key.env if self.apis[0].key else {}
+        env = {name: self.env.get(name, "") for name in theirs if _LIFTED.fullmatch(name)} | dict(placeholders)
         self.kit_files = {
+            "settings.json": settings.merged(_without_logins(flag), {"sandbox": {"enabled": False}, "env": env}),
             "plugin/.claude-plugin/plugin.json": {"name": "intentcage"},
-            "plugin/hooks/hooks.json": {"hooks": hooks_for(shlex.join([f"{self._kit}/bin/bash", HOOK]), *events)},
+            "plugin/hooks/hooks.json": {"hooks": hooks_for(HOOK, *_EVENTS)},
         }
-        self.argv = [self.argv[0], f"--plugin-dir={self._kit}/plugin", *self.argv[1:]]
 
-    def _unused_keys(
-        self, given: Mapping[str, str], folder: Path, settings: Mapping[str, Any], state: Mapping[str, Any]
-    ) -> set[str]:
-        """The variables with which Claude Code would not pay. The relay must not add their keys."""
-        shared = [Path(self._workspace, ".claude", name) for name in ("settings.json", "settings.local.json")]
-        projects = [read(path, json.loads)[1] for path in shared]
-        unused = {name for each in projects for name in table(each, "env") if name in models.ANTHROPICS_KEYS}
-        if any("apiKeyHelper" in each for each in (settings, *projects)):
-            unused.add("CLAUDE_CODE_OAUTH_TOKEN")
-        # Only at a terminal does it ask about a key. An unanswered question must not take a subscription's place.
-        if os.isatty(1) and not {"-p", "--print"}.intersection(self.argv):
-            answers = table(state, "customApiKeyResponses")
-            ending = given.get("ANTHROPIC_API_KEY", "").strip()[-20:]
-            approved, rejected = (
-                isinstance(keys := answers.get(answer), list) and ending in keys for answer in ("approved", "rejected")
-            )
-            stored = any((each / ".credentials.json").exists() for each in (folder, self.embedded_home / ".claude"))
-            if not approved and (rejected or stored or given.get("CLAUDE_CODE_OAUTH_TOKEN")):
-                unused.add("ANTHROPIC_API_KEY")
-        return unused
+    def _settings_flag(self) -> dict[str, Any]:
+        """Only one counts, so the user's joins ours."""
+        given, self.words = settings.option(self.words, "--settings"), settings.without(self.words, "--settings")
+        self.argv = [self.argv[0], *self.words]
+        if given and not given.lstrip().startswith("{"):
+            if not os.path.isfile(given):
+                raise IntentcageError(f"--settings names {given[:200]}, which is no file")
+            return read(Path(given), json.loads)[1]
+        try:
+            return dict(json.loads(given or "{}"))
+        except ValueError as problem:
+            raise IntentcageError(f"cannot read --settings: {problem}") from None
+
+    def _approved_servers(self, said: Mapping[str, Any], here: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of the project's that the user has said yes to, and which so get the user's variables."""
+        servers = table(read(Path(self._workspace, ".mcp.json"), json.loads)[1], "mcpServers")
+        enabled, disabled = (said.get(f"{each}McpjsonServers") or () for each in ("enabled", "disabled"))
+        return {
+            name: server
+            for name, server in servers.items()
+            if here.get("hasTrustDialogAccepted") and table(servers, name).get("command") and name not in disabled
+            if said.get("enableAllProjectMcpServers") or name in enabled
+        }
+
+    def _choose(
+        self, given: Mapping[str, str], state: Mapping[str, Any], helper: object, *, has_other_helper: bool
+    ) -> None:
+        """In the order in which Claude Code prefers them. A project's helper runs as one of its commands."""
+        url = given.get("ANTHROPIC_BASE_URL") or _ANTHROPIC
+        subscription = self._subscription()
+        key: Login | None = models.bearer(given, "ANTHROPIC_AUTH_TOKEN")
+        has_login = bool(subscription or given.get("CLAUDE_CODE_OAUTH_TOKEN"))
+        if not key and (value := given.get("ANTHROPIC_API_KEY", "").strip()) and self._may_pay(value, state, has_login):
+            key = Key("ANTHROPIC_API_KEY", value, "x-api-key")
+        if not key and not has_other_helper:
+            if helper:
+                lasts = given.get("CLAUDE_CODE_API_KEY_HELPER_TTL_MS", "")
+                way = (
+                    int(lasts) / 1000 if lasts.isdecimal() else 300,
+                    "ANTHROPIC_API_KEY",
+                    ["x-api-key", "Authorization"],
+                )
+                key = Helped("apiKeyHelper", ["/bin/sh", "-c", str(helper)], *way)
+            key = key or models.bearer(given, "CLAUDE_CODE_OAUTH_TOKEN")
+            if not key and not subscription and isinstance(stored := state.get("primaryApiKey"), str):
+                key = Key("ANTHROPIC_API_KEY", stored, "x-api-key", "the key of your Console login")
+        headers = settings.headers(given.get("ANTHROPIC_CUSTOM_HEADERS", "").splitlines())
+        self.apis = [api := Api(url, key or (None if has_other_helper else subscription), headers)]
+        if subscription and api.key is subscription:
+            self.apis += subscription.apis()
+            self.apis.append(Api(f"{_ANTHROPIC}/api/oauth/claude_cli/create_api_key", is_told=False, is_narrow=True))
+        elif subscription:
+            self.placeholders.clear()
+        if not api.key and url == _ANTHROPIC:  # for /login
+            self.apis += [Api("https://platform.claude.com", is_told=False), Api("https://claude.ai", is_told=False)]
+        self.env |= {"ANTHROPIC_BASE_URL": api.inside} if url != _ANTHROPIC else {}
+
+    def _may_pay(self, key: str, state: Mapping[str, Any], has_login: bool) -> bool:
+        """Only at a terminal does it ask about a key. An unanswered question must not take a subscription's place."""
+        if not os.isatty(1) or {"-p", "--print"}.intersection(self.words):
+            return True
+        answers = table(state, "customApiKeyResponses")
+        approved, rejected = (
+            isinstance(keys := answers.get(answer), list) and key[-20:] in keys for answer in ("approved", "rejected")
+        )
+        tops = self._folders[".claude"], self.embedded_home / ".claude"
+        return approved or not (rejected or has_login or any((top / ".credentials.json").exists() for top in tops))
 
     def unwrapped(self, script: str) -> Script:
         if found := _WRAPPED.search(script):

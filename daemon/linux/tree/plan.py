@@ -70,14 +70,14 @@ class User(NamedTuple):
 
 
 def _accounts(identity: Ids, user: User) -> dict[str, bytes]:
-    """For a caller that is root, two users have that name. A look-up by name finds the real one, which comes first."""
+    """For a caller that is root, two users have that name. Ours comes first, so that `chown $USER` works."""
     if not re.fullmatch(r"/[^:\n]{1,1024}", user.shell):
         raise IntentcageError("a login shell is an absolute path with no colon")
     gid, *others = identity.groups
     name = user.name
     own = f"{name}:x:{identity.uid}:{gid}::{os.fsdecode(user.home)}:{user.shell}"
-    passwd = f"root:x:0:0::/root:/bin/sh\n{own}\nnobody:x:65534:65534::/nonexistent:/bin/false\n"
-    group = f"root:x:0:\n{name}:x:{gid}:\n" + "".join(f"{name}{n}:x:{g}:{name}\n" for n, g in enumerate(others, 1))
+    passwd = f"{own}\nroot:x:0:0::/root:/bin/sh\nnobody:x:65534:65534::/nonexistent:/bin/false\n"
+    group = f"{name}:x:{gid}:\nroot:x:0:\n" + "".join(f"{name}{n}:x:{g}:{name}\n" for n, g in enumerate(others, 1))
     return {"passwd": os_bytes(passwd, "the login shell"), "group": os.fsencode(group + "nogroup:x:65534:\n")}
 
 

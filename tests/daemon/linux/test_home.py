@@ -39,7 +39,8 @@ def test_the_user_has_the_callers_name_and_home_and_none_of_its_files(cage, home
     with cage.sandbox(app) as box:
         script = "id -un; echo $USER $LOGNAME ~; getent passwd $(id -u) | cut -d: -f6; echo own > ~/diary; cat ~/diary"
         assert ok(box.run(sh(script))).split() == [name, name, name, str(home), str(home), "own"]
-        assert ok(box.run(sh("id -u root; ls /home/sandbox 2>&- || echo absent"))).split() == ["0", "absent"]
+        script = "chown $USER:$(id -gn) ~/diary && id -un 0; ls /home/sandbox 2>&- || echo absent"
+        assert ok(box.run(sh(script))).split() == ["root", "absent"]
     assert (home / "diary").read_text() == "canary\n"
 
 
