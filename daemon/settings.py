@@ -64,7 +64,8 @@ class InForce(NamedTuple):
         if given is None:
             return self
         try:
-            rule = agent.own_rule(given.models, os_bytes(given.tools, "the socket of the agent's tools"))
+            tools = os_bytes(given.tools, "the socket of the agent's tools")
+            rule = agent.own_rule(given.models, tools, self.rules.network)
         except ValueError as problem:
             raise IntentcageError(f"the agent cannot have that model: {problem}") from None
         network = self.network

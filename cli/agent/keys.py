@@ -16,7 +16,8 @@ from intentcage.policy import hosts, network
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.model_keys import KeyGiven, KeyWanted
 
-_SHORTEST_HIDDEN = 20  # a shorter header is rather a team's name, which an answer may well have
+# Shorter ones are not blanked in answers. They are words such as "ollama" or a team's name, which a model may write.
+_SHORTEST_KEY, _SHORTEST_HEADER = 12, 24
 
 
 class Keys:
@@ -71,5 +72,6 @@ class Keys:
             return KeyGiven()
         asked()
         given = api.key.given(wanted) if api.key else KeyGiven()
-        hidden = [value for value in api.headers.values() if len(value) >= _SHORTEST_HIDDEN]
-        return replace(given, headers=given.headers | api.headers, hidden=[*given.hidden, *hidden])
+        hidden = [each for each in given.hidden if len(each) >= _SHORTEST_KEY]
+        hidden += [each for each in api.headers.values() if len(each) >= _SHORTEST_HEADER]
+        return replace(given, headers=given.headers | api.headers, hidden=hidden)

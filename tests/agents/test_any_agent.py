@@ -157,6 +157,22 @@ def test_the_user_s_rules_hold_and_no_lease_reaches_their_file(agent, ws):
     assert agent(script, "--rules", "rules.toml").stdout == "imp" and (ws / "rules.toml").read_text().endswith("]\n")
 
 
+def test_a_model_that_the_rules_do_not_list_is_refused(agent, world, top):
+    (top / "rules.toml").write_text('version = 1\nextends = "default"\n[network]\nlevel = "listed"\nhosts = ["a.test"]')
+    done = agent(f"curl -s http://host.internal:{world.port}/guide", "--rules", top / "rules.toml")
+    assert (done.returncode, world.requests) == (125, []) and "not among the hosts that [network] lists" in done.stderr
+
+
+def test_claude_s_settings_cannot_be_planted_beside_its_work_trees(agent, ws):
+    ways = "ln -s src .claude", "mkdir made; echo {} > made/settings.json; mv made .claude", "mkdir -p .claude/hooks"
+    ways += (
+        "mkdir -p .claude/worktrees/a; echo > .claude/worktrees/a/.envrc",
+        "ln -s ../../../made .claude/worktrees/a/.claude",
+    )
+    done = agent("".join(f"sh -c '{way}'; echo $?; " for way in (*ways, "echo > .claude/worktrees/a/code.py")))
+    assert [status != "0" for status in done.stdout.split()] == [True] * len(ways) + [False], done.stderr
+
+
 @pytest.mark.parametrize("name", ["ws/tmp", "long" * 30])
 def test_the_shell_lies_neither_in_the_workspace_nor_too_deep(agent, top, name):
     (top / name).mkdir()

@@ -28,7 +28,10 @@ def test_the_usual_api_is_reached_over_tls_with_the_key_from_the_relay(agent, pe
     done = perform(agent, [agent.shell("curl -s https://api.anthropic.com/guide https://api.openai.com/guide")])
     asked = [(headers, body) for path, headers, body in world.requests if path.startswith(("/v1/mess", "/v1/resp"))]
     header, value = ("Authorization", f"Bearer {KEY}") if isinstance(agent, Codex) else ("x-api-key", KEY)
-    assert [(headers[header], bool(body)) for headers, body in asked] == [(value, True)] * 2, done.stderr
+    first = [(value, "websocket")] if isinstance(agent, Codex) else []  # which this server declines
+    assert [(headers[header], headers["Upgrade"]) for headers, _ in asked] == [*first, *[(value, None)] * 2], (
+        done.stderr
+    )
     assert (
         re.search(r"reached api\.(anthropic|openai)\.com:443\.", done.stderr) and "Nothing was run" in world.results[0]
     )

@@ -29,7 +29,7 @@ def asked(world):
 def write(folder, files, url=""):
     folder.mkdir(parents=True, exist_ok=True)
     for name, text in files.items():
-        (folder / name).write_text(text.replace("URL", url))
+        (folder / name).write_text(text.replace('"URL/', f'"{url}/'))
 
 
 @pytest.mark.parametrize(

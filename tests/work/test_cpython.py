@@ -12,7 +12,7 @@ from tests.support import PYTHON, as_nobody, give_to_nobody
 MODULES = """test_os test_shutil test_tempfile test_pathlib test_posix test_fileio test_glob test_stat test_fcntl test_mmap
     test_pty test_posixpath test_filecmp test_subprocess test_signal test_wait4 test_py_compile""".split()
 # Each is explained in docs/differences.md.
-DIFFERENT = {"test_subprocess": {"test_user", "test_group"}}
+DIFFERENT = {"test_subprocess": {"test_user", "test_group"}, "test_shutil": {"test_tarfile_root_owner"}}
 
 
 def outcomes(report, output):

@@ -45,9 +45,9 @@ class Codex(Program):
         for event, added in hooks_for(
             HOOK, "SessionStart", "PreToolUse", "PostToolUse", "UserPromptSubmit", "Stop"
         ).items():
-            if not isinstance(own := hooks.get(event, []), list):
+            if not isinstance(theirs := hooks.get(event, []), list):
                 raise IntentcageError(f"cannot read {folder}/hooks.json: {event} is not a list")
-            hooks[event] = [*own, *added]
+            hooks[event] = [*theirs, *added]
         self.texts[".codex/hooks.json"] = json.dumps({"hooks": hooks})
 
         project = read(Path(self._workspace, ".codex/config.toml"), tomllib.loads)[1]
