@@ -7,13 +7,12 @@ import pickle
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from intentcage.daemon import receivers, rules_file
+from intentcage.daemon import agent_rule, receivers, rules_file
 from intentcage.daemon.host import host
 from intentcage.daemon.network_settings import NetworkSettings
 from intentcage.daemon.state import state_folder
 from intentcage.kernel.files import links_and_end
 from intentcage.monitor.requests import NOBODY, Confine
-from intentcage.policy import agent
 from intentcage.policy.files.load import load
 from intentcage.policy.files.show import with_origins
 from intentcage.policy.files.source import RulesError
@@ -65,7 +64,7 @@ class InForce(NamedTuple):
             return self
         try:
             tools = os_bytes(given.tools, "the socket of the agent's tools")
-            rule = agent.own_rule(given.models, tools, self.rules.network)
+            rule = agent_rule.own_rule(given.models, tools, self.rules.network)
         except ValueError as problem:
             raise IntentcageError(f"the agent cannot have that model: {problem}") from None
         network = self.network
@@ -74,8 +73,8 @@ class InForce(NamedTuple):
             network.opens_tls = True
         trial = self.trial
         if trial:
-            trial = trial._replace(rules=(tried := agent.with_rule(trial.rules, rule)), packed=_packed(tried))
-        rules = agent.with_rule(self.rules, rule)
+            trial = trial._replace(rules=(tried := agent_rule.with_rule(trial.rules, rule)), packed=_packed(tried))
+        rules = agent_rule.with_rule(self.rules, rule)
         return self._replace(rules=rules, network=network, packed=_packed(rules), trial=trial)
 
 

@@ -20,6 +20,7 @@ LARGEST_TRIAL = 1 << 20
 MOST_INDEXES = 128
 MOST_LOGINS = 64
 LASTING_HOME = "/run/intentcage/home"
+OWN_INTENT = "agent-itself"
 REAL_SHELLS = "/run/intentcage/shells"
 MOST_ADDED = 32
 

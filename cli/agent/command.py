@@ -33,8 +33,7 @@ from intentcage.client.approver import Onlooker
 from intentcage.client.core import is_set_up
 from intentcage.client.options import Approve, CommandOptions, SandboxOptions
 from intentcage.inside.shell import JOB
-from intentcage.policy.agent import OWN_INTENT
-from intentcage.protocol.messages import LONGEST_TASK, Agent
+from intentcage.protocol.messages import LONGEST_TASK, OWN_INTENT, Agent
 
 _EXAMPLES = """examples:
   intentcage agent claude

@@ -18,7 +18,7 @@ from intentcage.client.options import CommandOptions
 from intentcage.client.values import InferredIntents
 from intentcage.inside import shell
 from intentcage.inside.shell import Line
-from intentcage.policy.agent import OWN_INTENT
+from intentcage.protocol.messages import OWN_INTENT
 
 # All that a command gets of the agent's environment.
 _PASSED_ON = re.compile(

@@ -19,6 +19,7 @@ from intentcage.policy.tools.judge import Judge
 from intentcage.policy.usage import listed
 from intentcage.protocol.log import records
 from intentcage.protocol.log.lines import LoggedRecord
+from intentcage.protocol.messages import OWN_INTENT
 from intentcage.protocol.units import format_duration
 from intentcage.protocol.words import unescaped
 
@@ -29,6 +30,7 @@ _IN_EARLIER_LOGS = re.compile(
 
 UNSTARTED = "records of sandboxes whose start is not in the log"
 NOT_BY_RULES = "denials and refusals that these rules do not decide (a person, a limit, the floor's own guards)"
+OF_AN_AGENT = "an agent's own way to its model, which only `[network]` limits"
 MOVED = "denied renames and links, which a forbid judges by both names and by all that a folder holds"
 
 JudgeFor = Callable[[LoggedRecord, records.SandboxStarted], Judge]
@@ -83,6 +85,8 @@ class Replay:
         match record := line.record:
             case records.SandboxStarted():
                 self._sandboxes[line.sandbox] = _ReplayedSandbox(self._judge_for(line, record))
+            case records.Call(rule=rule) | records.IntentGranted(rule=rule) if rule == f"intent.{OWN_INTENT}":
+                self.untold[OF_AN_AGENT] += getattr(record, "count", 1)
             case records.Call() if sandbox:
                 self._call(sandbox, record, line.time)
             case records.Call():

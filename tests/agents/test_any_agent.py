@@ -157,6 +157,13 @@ def test_the_user_s_rules_hold_and_no_lease_reaches_their_file(agent, ws):
     assert agent(script, "--rules", "rules.toml").stdout == "imp" and (ws / "rules.toml").read_text().endswith("]\n")
 
 
+def test_an_agent_s_log_replays_under_the_same_rules_with_no_change(agent, world, top, ws, log):
+    agent(f"curl -s http://host.internal:{world.port}/guide; echo > own; sh -c 'echo > tool'")
+    (top / "rules.toml").write_text('version = 1\nextends = "default"')
+    done = world.run("intentcage", "rules", "replay", "--rules", top / "rules.toml", log, cwd=ws)
+    assert done.stdout.startswith("0 of ") and "own way to its model" in done.stdout, done
+
+
 def test_a_model_that_the_rules_do_not_list_is_refused(agent, world, top):
     (top / "rules.toml").write_text('version = 1\nextends = "default"\n[network]\nlevel = "listed"\nhosts = ["a.test"]')
     done = agent(f"curl -s http://host.internal:{world.port}/guide", "--rules", top / "rules.toml")

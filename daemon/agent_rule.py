@@ -7,8 +7,7 @@ from msgspec.structs import replace
 from intentcage.policy import hosts
 from intentcage.policy.network import NetworkRules, Reach
 from intentcage.policy.rules import IntentRule, Rules
-
-OWN_INTENT = "agent-itself"
+from intentcage.protocol.messages import OWN_INTENT
 
 _SECONDS = 30 * 86400.0
 
