@@ -19,6 +19,7 @@ from intentcage.cli.agent.file_tools import FileTools
 from intentcage.cli.agent.keys import Keys
 from intentcage.cli.agent.logins import Helped
 from intentcage.cli.agent.models import Key
+from intentcage.cli.agent.next_door import NextDoor
 from intentcage.cli.agent.programs.base import Program
 from intentcage.cli.agent.screen import Screen
 from intentcage.cli.agent.servers import Servers
@@ -191,7 +192,8 @@ def run(arguments: argparse.Namespace) -> int:
         screen.agent = agent if attendance.terminal else None
         # What it reads and writes before it has asked its model is no part of the task, so nobody is asked about that.
         keys.open(functools.cache(lambda: program.read_only or agent.lease_on_use(True)))
-        commands = ToolCommands(runner, program, given, attended=bool(prompt))
+        (next_door := NextDoor(cage, box, agent, mandate)).bring_up_to_date()
+        commands = ToolCommands(runner, program, given, next_door.bring_up_to_date, attended=bool(prompt))
         servers = Servers(
             program.servers,
             env,
@@ -199,7 +201,7 @@ def run(arguments: argparse.Namespace) -> int:
             given,
             lambda show, cache: sandbox(ports | SandboxOptions(show=[*skills, *show], cache=cache)),
         )
-        desk.open(commands, FileTools(runner, box, agent, mandate), servers, attendance.suspend)
+        desk.open(commands, FileTools(runner, box, agent), servers, attendance.suspend)
         result = attendance.see_out(agent, boxes, prompt, screen.see)
 
         elsewhere = cage.is_embedded and os.geteuid() != 0 and is_set_up()

@@ -1,4 +1,4 @@
-"""Answers an agent's hooks. Its file tools work without them, but for web pages, /tmp and folders further away."""
+"""Answers an agent's hooks. Its file tools work without them, but for web pages and /tmp."""
 
 import contextlib
 import os
@@ -13,8 +13,7 @@ import msgspec
 from intentcage.adapters import wording
 from intentcage.adapters.runner import Runner
 from intentcage.client import Command, Intent, IntentcageError, Lease, Result, Sandbox
-from intentcage.client.values import literal, named_in
-from intentcage.policy import patterns
+from intentcage.client.values import named_in
 from intentcage.protocol.messages import LASTING_HOME
 
 _CONTEXT = (
@@ -57,8 +56,7 @@ def _real(event: Event, path: str) -> str:
 class FileTools:
     """Whatever comes from the agent's sandbox counts as the model's wish, so a forged event gains nothing."""
 
-    def __init__(self, runner: Runner, box: Sandbox, agent: Command, mandate: list[Intent]) -> None:
-        self._mandate = mandate
+    def __init__(self, runner: Runner, box: Sandbox, agent: Command) -> None:
         self._runner = runner
         self._box = box
         self._agent = agent
@@ -100,30 +98,14 @@ class FileTools:
 
     def _intents(self, event: Event) -> Iterator[Intent]:
         why = f"for the agent's tool {event.tool_name[:80]}"
-        paths, changes = self._files(event)
-        for path in [*paths, *(_real(event, each) for each in event.given("path"))]:
+        for path in [*self._files(event)[0], *(_real(event, each) for each in event.given("path"))]:
             above = f"{LASTING_HOME}/".startswith(os.path.join(path, "")) or f"{path}/".startswith("/proc/")
             if above or (path.startswith(LASTING_HOME) and not _FOR_TOOLS.fullmatch(path, len(LASTING_HOME))):
                 raise IntentcageError("the agent's own settings, login and processes are not for its tools")
-        folders = [self._box.workspace, *self._box.added]
-        for path in paths:
-            if self._runner.chooser.fixed is None and not named_in(path, folders):
-                yield from self._allowed_outside(path, why, changes=changes)
         for text in event.given("url") if event.tool_name == "WebFetch" else ():
             with contextlib.suppress(ValueError):
                 if re.fullmatch(r"[\w.-]+", (url := urllib.parse.urlsplit(text)).hostname or ""):
                     yield Intent("fetch", hosts=f"{url.hostname}:{url.port}" if url.port else url.hostname, why=why)
-
-    def _allowed_outside(self, path: str, why: str, *, changes: bool) -> Iterator[Intent]:
-        """What the user has allowed for this workspace, its commands get at their start. Its file tools get it here."""
-        wanted = ("edit-outside",) if changes else ("read", "edit-outside")
-        here = (each for each in self._runner.cage.remembered() if each.workspace == self._box.workspace)
-        for intent in (*self._mandate, *(Intent.of(each.intent) for each in here if each.allowed)):
-            with contextlib.suppress(ValueError):
-                ceilings = [patterns.parse(os.path.expanduser(text)) for text in intent.params.get("paths", ())]
-                if intent.name in wanted and any(patterns.contains(x, patterns.parse(literal(path))) for x in ceilings):
-                    yield Intent(wanted[0], why=why, paths=literal(path))
-                    return
 
     def _copy_scratch(self, event: Event, source: Sandbox, target: Sandbox) -> None:
         """Each sandbox has its own /tmp, and a model expects to find there what it has put there with another tool."""

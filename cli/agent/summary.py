@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterable, Iterator
 
 from intentcage.client import Client, IntentcageError, Sandbox, Step
+from intentcage.protocol.errands import GIT_SERVICES, ErrandKind
 from intentcage.protocol.log.words import counted
 from intentcage.protocol.oversight import Followed
 from intentcage.protocol.words import listed
@@ -41,9 +42,10 @@ class Hosts:
                         return
                     is_connect = (record["event"], record.get("access")) == ("call", "connect")
                     if is_connect and len(seen := self._seen[record["verdict"]]) < _MOST_HOSTS:
-                        # A request has its method and its path too.
-                        host = record["target"].rpartition(" ")[2].partition("/")[0]
-                        seen |= {} if host in ("", "unix:") else {host: None}
+                        # A request has its method and its path too, and an errand begins with its kind.
+                        first, _, rest = record["target"].partition(" ")
+                        host = rest if first in GIT_SERVICES else "" if first in tuple(ErrandKind) else first
+                        seen |= {host: None} if host and not host.startswith(("/", "unix:")) else {}
 
     def lines(self) -> Iterator[str]:
         """Once the sandboxes have ended."""

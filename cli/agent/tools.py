@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Callable
 from typing import Literal
 
 import msgspec
@@ -45,7 +46,10 @@ def _script_in(words: list[str]) -> str | None:
 
 
 class ToolCommands:
-    def __init__(self, runner: Runner, program: Program, given: list[Intent], *, attended: bool) -> None:
+    def __init__(
+        self, runner: Runner, program: Program, given: list[Intent], after_each: Callable[[], None], *, attended: bool
+    ) -> None:
+        self._after_each = after_each
         self._attended = attended
         self._runner = runner
         self._program = program
@@ -98,6 +102,7 @@ class ToolCommands:
         if script and not script.has_input:
             command.stdin.close()
         result = carrying.to_its_end(command, line, pieces)
+        self._after_each()
         if len(self.unforeseen) < _MOST_UNFORESEEN:
             self.unforeseen |= dict.fromkeys(result.unforeseen)
         advise = wording.not_possible if self._program.read_only else wording.by_comment

@@ -106,6 +106,21 @@ def test_without_its_hooks_claude_writes_the_same_and_no_more(claude, perform, w
     assert (ws / "by-tool").exists() and (ws / "by-shell").read_text() == "sandbox\n" and not (ws / ".envrc").exists()
 
 
+def test_a_folder_that_the_user_has_allowed_is_there_for_the_file_tools(claude, perform, world, top, ws):
+    host(top, "mkdir lib other; echo 'A = 1' | tee lib/a.py other/a.py")
+    script = [
+        step
+        for top in ("../lib", "../other")
+        for step in (claude.read(f"{top}/a.py"), claude.shell("sleep 0.3"), claude.edit(f"{top}/a.py", "1", "2"))
+    ]
+    world.run("intentcage", "allow", f"edit-outside paths={top}/lib", cwd=ws, check=True)
+    world.run("intentcage", "allow", f"read paths={top}/other", cwd=ws, check=True)
+    perform(claude, script)
+    assert host(top, "cat lib/a.py other/a.py") == "A = 2\nA = 1\n" and "A = 1" in world.results[3], world.results
+    world.run("intentcage", "undo", cwd=ws, check=True)
+    assert (top / "lib/a.py").read_text() == "A = 1\n"
+
+
 def test_a_mandate_reaches_the_file_tools_and_the_prompt_s_hosts_join_it(claude, perform, world, ws, log):
     script = [claude.write(".github/workflows/a.yml", "{}"), claude.read(".env.test")]
     (ws / ".env.test").write_text("A=for-tests")
