@@ -34,5 +34,9 @@ class NextDoor:
             for path in paths - self._held.keys():
                 self._held[path] = None, time.monotonic() + _EARLY_SECONDS
                 with contextlib.suppress(IntentcageError):
-                    lease = self._box.declare(Intent("read", paths=path, why="for the agent's file tools"), self._agent)
+                    longest = max(
+                        (each.max_ttl for each in self._cage.rules().intents if each.name == "read"), default=1
+                    )
+                    intent = Intent("read", paths=path, ttl=longest, why="for the agent's file tools")
+                    lease = self._box.declare(intent, self._agent)
                     self._held[path] = lease, time.monotonic() + lease.ttl - _EARLY_SECONDS

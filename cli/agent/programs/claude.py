@@ -44,7 +44,7 @@ _EVENTS = "SessionStart", "PreToolUse", "PostToolUse", "PostToolUseFailure", "Us
 
 
 def _variables(layer: Mapping[str, Any]) -> dict[str, str]:
-    return {name: str(value) for name, value in table(layer, "env").items()}
+    return {name: str(value) for name, value in table(layer, "env").items() if value is not None}
 
 
 def _without_logins(layer: Mapping[str, Any]) -> dict[str, Any]:
