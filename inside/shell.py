@@ -1,23 +1,15 @@
 """Every shell in an agent's sandbox. It hands a command, with its streams, to the desk outside.
 
 It is also the agent's hook, its git, its MCP servers and, at a terminal, its parent. The file is put into the agent's
-sandbox, so it uses the standard library only.
+sandbox, so it uses the standard library only. It starts for each command, and so imports little more than Python's own
+C modules: `signal`, `socket`, `json` or `re` each take longer to load than a small command takes to run.
 """
 
-import contextlib
-import json
+import _signal as signal  # type: ignore[import-not-found]
+import _socket
+import _thread
 import os
-import re
-import shlex
-import signal
-import socket
-import struct
 import sys
-import termios
-import threading
-import tty
-from collections.abc import Iterator
-from typing import BinaryIO
 
 HOOK = "intentcage-agent-hook"
 SERVER = "intentcage-agent-server"
@@ -27,11 +19,13 @@ FAILED = 125
 BLOCKED = 2  # after a hook with any other status, the agent goes ahead with its call
 LARGEST_PIECE = 32 * 2**20
 
-# What a piece is. The first from here is a REQUEST, and the last from the desk is an END. Both are JSON.
-INPUT, OUTPUT, ERRORS, REQUEST, SIGNAL, SIZE, END, TAKEN = range(8)
+# What a piece is. The first from here is a COMMAND, an EVENT or STOPPED, and the last from the desk is an END.
+# An EVENT is the agent's own JSON. COMMAND and END are fields with a NUL between them.
+INPUT, OUTPUT, ERRORS, COMMAND, EVENT, STOPPED, SIGNAL, SIZE, END, TAKEN = range(10)
 AHEAD = 4  # pieces of input that are not TAKEN yet. So no signal, and no hang-up, ever waits behind input
 
-_HEAD = struct.Struct("<BI")
+Piece = tuple[int, bytes]
+
 _CHANGING = (
     "add am apply branch checkout cherry-pick clean commit fetch init merge mv pull push rebase reset restore revert "
     "rm sparse-checkout stash switch tag update-ref worktree"
@@ -41,88 +35,114 @@ _CHANGING = (
 class Line:
     """One connection between this and the desk. Any thread may send."""
 
-    def __init__(self, connection: socket.socket) -> None:
+    def __init__(self, connection: _socket.socket) -> None:
         self._connection = connection
-        self._sending = threading.RLock()
+        self._sending = _thread.allocate_lock()
 
     def send(self, kind: int, data: bytes) -> None:
         with self._sending:
-            self._connection.sendall(_HEAD.pack(kind, len(data)) + data, socket.MSG_NOSIGNAL)
+            self._connection.sendall(bytes([kind]) + len(data).to_bytes(4) + data, _socket.MSG_NOSIGNAL)
 
-    def pieces(self) -> Iterator[tuple[int, bytes]]:
-        source: BinaryIO
-        with contextlib.suppress(OSError), self._connection.makefile("rb") as source:
-            while len(head := source.read(_HEAD.size)) == _HEAD.size:
-                kind, size = _HEAD.unpack(head)
-                if size > LARGEST_PIECE or len(data := source.read(size)) < size:
-                    return
-                yield kind, data
+    def _exactly(self, size: int) -> bytes:
+        parts = []
+        while size:
+            parts.append(part := self._connection.recv(size))
+            if not part:
+                raise EOFError
+            size -= len(part)
+        return b"".join(parts)
+
+    def receive(self) -> Piece | None:
+        """None once the other end has gone, or has sent a piece that is too large."""
+        try:
+            head = self._exactly(5)
+            size = int.from_bytes(head[1:])
+            return None if size > LARGEST_PIECE else (head[0], self._exactly(size))
+        except (OSError, EOFError):
+            return None
 
 
-def _pass_on(line: Line, room: threading.Semaphore, is_terminal: bool) -> None:
-    def copy_input() -> None:
-        with contextlib.suppress(OSError):
-            with contextlib.suppress(OSError):
-                while room.acquire() and (data := os.read(0, 1 << 16)):
-                    line.send(INPUT, data)
-            line.send(INPUT, b"")
+def _copy_input(line: Line, room: int) -> None:
+    try:
+        while os.eventfd_read(room) and (data := os.read(0, 1 << 16)):
+            line.send(INPUT, data)
+    finally:
+        line.send(INPUT, b"")
 
-    def tell_signals() -> None:
-        with contextlib.suppress(OSError):
-            while number := signal.sigwait(heard):
-                size = number == signal.SIGWINCH and termios.tcgetwinsize(0)
-                line.send(SIZE if size else SIGNAL, json.dumps(size or number).encode())
 
-    heard = {signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, *([signal.SIGWINCH] if is_terminal else [])}
+def _size() -> bytes:
+    columns, rows = os.get_terminal_size(0)
+    return b"%d %d" % (rows, columns)
+
+
+def _tell_signals(line: Line, heard: set[int]) -> None:
+    while number := signal.sigwait(heard):
+        line.send(*((SIZE, _size()) if number == signal.SIGWINCH else (SIGNAL, b"%d" % number)))
+
+
+def _pass_on(line: Line, room: int, *, at_terminal: bool) -> None:
+    heard = {signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, *([signal.SIGWINCH] if at_terminal else [])}
     signal.pthread_sigmask(signal.SIG_BLOCK, heard)
-    for task in (copy_input, tell_signals):
-        threading.Thread(target=task, daemon=True).start()
+    sys.unraisablehook = lambda _: None  # both threads end with an OSError when the desk hangs up
+    _thread.start_new_thread(_copy_input, (line, room))
+    _thread.start_new_thread(_tell_signals, (line, heard))
 
 
-def _command(stack: contextlib.ExitStack) -> dict[str, object]:
-    request: dict[str, object] = {"shell": os.path.basename(sys.argv[0]), "words": sys.argv[1:], "cwd": os.getcwd()}
-    request |= {"env": dict(os.environ), "merged": os.path.sameopenfile(1, 2)}
-    if os.isatty(0) and os.isatty(1):
-        request["size"] = termios.tcgetwinsize(0)
-        stack.callback(termios.tcsetattr, 0, termios.TCSADRAIN, termios.tcgetattr(0))
-        tty.setraw(0, termios.TCSADRAIN)
-    return request
-
-
-def _converse(desk: str, request: dict[str, object]) -> int:
-    connection = socket.socket(socket.AF_UNIX)
+def _converse(desk: str, first: Piece, *, at_terminal: bool = False) -> int:
+    connection = _socket.socket(_socket.AF_UNIX)
     connection.connect(desk)
     line = Line(connection)
-    line.send(REQUEST, json.dumps(request).encode())
-    room = threading.Semaphore(AHEAD)
-    if "words" in request:
-        _pass_on(line, room, "size" in request)
-    for kind, data in line.pieces():
+    line.send(*first)
+    room = os.eventfd(AHEAD, os.EFD_SEMAPHORE | os.EFD_CLOEXEC)
+    if first[0] == COMMAND:
+        _pass_on(line, room, at_terminal=at_terminal)
+    for kind, data in iter(line.receive, None):
         if kind == TAKEN:
-            room.release()
+            os.eventfd_write(room, 1)
         if kind == END:
-            status, files = json.loads(data)
-            for path, text in files.items():
+            status, *files = data.split(b"\0")
+            for path, content in zip(files[::2], files[1::2], strict=True):
                 with open(path, "wb") as file:
-                    file.write(os.fsencode(text))
+                    file.write(content)
             return int(status)
         try:
             while data:
                 data = data[os.write(kind, data) :]
         except BrokenPipeError:
-            return 128 + signal.SIGPIPE
+            return 128 + int(signal.SIGPIPE)
     raise ConnectionError(0, "it has hung up")
+
+
+def _command(size: bytes) -> Piece:
+    """The shell's name, the folder, whether output and errors are one, the terminal's size, words and variables."""
+    name, *words = map(os.fsencode, sys.argv)
+    head = os.path.basename(name), os.getcwdb(), b"%d" % os.path.sameopenfile(1, 2), size, b"%d" % len(words)
+    return COMMAND, b"\0".join([*head, *words, *map(b"=".join, os.environb.items())])
+
+
+def _hand_over(desk: str) -> int:
+    if not (os.isatty(0) and os.isatty(1)):
+        return _converse(desk, _command(b""))
+    import termios
+    import tty
+
+    before = termios.tcgetattr(0)
+    try:
+        tty.setraw(0, termios.TCSADRAIN)
+        return _converse(desk, _command(_size()), at_terminal=True)
+    finally:
+        termios.tcsetattr(0, termios.TCSADRAIN, before)
 
 
 def _is_the_agent_s_own(words: list[str]) -> bool:
     """A script in a file, such as the one that starts the agent, and the line with which npm starts a program."""
     options = ""
     for word in (rest := iter(words)):
-        if word in ("--rcfile", "--init-file") or re.fullmatch("[-+][a-zA-Z]*[oO]", word):
-            next(rest, None)
         if not word.startswith(("-", "+")):
             by_npm = os.environ.get("npm_lifecycle_script")  # noqa: SIM112
             return bool(by_npm and word.startswith(by_npm)) if "c" in options else "s" not in options
+        if word in ("--rcfile", "--init-file") or (word[1:].isalpha() and word.endswith(("o", "O"))):
+            next(rest, None)
         options += "" if word.startswith("--") else word
     return False
 
@@ -139,16 +159,6 @@ def _changes_the_workspace(words: list[str], workspace: str) -> bool:
         elif not word.startswith("-"):
             return word in _CHANGING.split() and f"{os.path.realpath(folder)}/".startswith(f"{workspace}/")
     return False
-
-
-def _without_prefix(words: list[str], desk: str) -> list[str]:
-    """Claude Code puts our other name before a command too."""
-    prefix = re.escape(os.path.join(os.path.dirname(desk), "kit", "bin", APART))
-    with contextlib.suppress(ValueError, IndexError):
-        if found := re.search(rf"(?:^|; )'?{prefix}'? (.*)", words[-1], re.DOTALL):
-            (inner,) = shlex.split(found[1])
-            return [*words[:-1], inner]
-    return words
 
 
 def _become(program: str, argv: list[str]) -> None:
@@ -172,21 +182,29 @@ def _be_the_parent(desk: str, argv: list[str]) -> int:
         elif found := os.waitid(os.P_PID, job, os.WEXITED | os.WSTOPPED | os.WNOHANG):
             if found.si_code != os.CLD_STOPPED:
                 return found.si_status + (0 if found.si_code == os.CLD_EXITED else 128)
-            _converse(desk, {"stopped": True})
+            _converse(desk, (STOPPED, b""))
             os.killpg(job, signal.SIGCONT)
+
+
+def _comes_before_a_call(event: bytes) -> bool:
+    import json
+
+    try:
+        return bool(json.loads(event)["hook_event_name"] == "PreToolUse")
+    except (ValueError, TypeError, KeyError):
+        return False
 
 
 def main(desk: str, real: dict[str, str], workspace: str) -> None:
     """`real` has each shell's own program, by its name."""
-    event = None
+    event = b""
     name = os.path.basename(sys.argv[0])
-    sys.argv[1:] = words = _without_prefix(sys.argv[1:], desk)
+    words = sys.argv[1:]
     try:
         if words[:1] == [JOB]:
             status = _be_the_parent(desk, words[1:])
-        elif words and words[-1].rpartition(" ")[2] == HOOK:
-            event = json.load(sys.stdin.buffer) or {}
-            status = _converse(desk, {"event": event})
+        elif words and words[-1].rpartition(" ")[2].strip("'") == HOOK:
+            status = _converse(desk, (EVENT, event := sys.stdin.buffer.read()))
         else:
             if name == "git" and not _changes_the_workspace(words, workspace):
                 others = [each for each in os.get_exec_path() if each != os.path.dirname(sys.argv[0])]
@@ -194,10 +212,8 @@ def main(desk: str, real: dict[str, str], workspace: str) -> None:
                 _become(next(found, "/usr/bin/git"), [name, *words])
             if name not in ("git", APART) and words[:1] != [SERVER] and _is_the_agent_s_own(words):
                 _become(real.get(name, real["sh"]), sys.argv)
-            with contextlib.ExitStack() as stack:
-                status = _converse(desk, _command(stack))
+            status = _hand_over(desk)
     except (OSError, ValueError) as problem:
         os.write(2, f"intentcage: the tools' sandbox cannot be reached: {problem}\n".encode())
         status = FAILED
-    before_a_call = isinstance(event, dict) and event.get("hook_event_name") == "PreToolUse"
-    os._exit(BLOCKED if status and before_a_call else status)
+    os._exit(BLOCKED if status and event and _comes_before_a_call(event) else status)

@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import json
 import os
 import queue
 import select
@@ -14,7 +13,7 @@ from intentcage.client.streams import CHUNK, read_some
 from intentcage.inside import shell
 from intentcage.inside.shell import Line
 
-Pieces = Iterator[tuple[int, bytes]]
+Pieces = Iterator[shell.Piece]
 
 _MOST_LATE = 1 << 21
 
@@ -48,9 +47,9 @@ def _heed(command: Command, line: Line, pieces: Pieces, over: threading.Event) -
     for kind, data in pieces:
         with contextlib.suppress(ValueError, TypeError, OSError, IntentcageError):
             if kind == shell.SIGNAL:
-                command.send_signal(json.loads(data))
+                command.send_signal(int(data))
             elif kind == shell.SIZE:
-                command.resize(*json.loads(data))
+                command.resize(*map(int, data.split()))
             elif waiting.qsize() <= shell.AHEAD:
                 waiting.put(data)
     if not over.is_set():

@@ -1,7 +1,9 @@
 """The socket at which an agent's shells, hooks and MCP servers are served. Only its own process has a lease on it."""
 
 import contextlib
+import itertools
 import json
+import os
 import socket
 import threading
 from collections.abc import Callable
@@ -24,6 +26,7 @@ _PARTING_SECONDS = 5
 
 class Desk:
     def __init__(self, path: str) -> None:
+        self._prefix = os.path.join(os.path.dirname(path), "kit", "bin", shell.APART)
         self._listening = socket.socket(socket.AF_UNIX)
         self._listening.bind(path)
         self._listening.listen(MOST_AT_ONCE)
@@ -49,13 +52,14 @@ class Desk:
         line = Line(connection)
         with connection, contextlib.suppress(OSError):
             try:
-                end = self._serve(line, line.pieces())
+                end = self._serve(line, iter(line.receive, None))
             except (IntentcageError, ValueError, TypeError, RecursionError) as problem:
                 line.send(shell.ERRORS, f"intentcage: {printable(str(problem))}\n".encode())
                 end = shell.FAILED, {}
             finally:
                 self._slots.release()
-            line.send(shell.END, json.dumps(end).encode())
+            status, files = end
+            line.send(shell.END, b"\0".join(map(os.fsencode, [str(status), *itertools.chain(*files.items())])))
             connection.shutdown(socket.SHUT_WR)
             # To close while its input still comes would reset the connection, and lose the answer on its way.
             connection.settimeout(_PARTING_SECONDS)
@@ -63,16 +67,16 @@ class Desk:
                 pass
 
     def _serve(self, line: Line, pieces: Pieces) -> tuple[int, dict[str, str]]:
-        request = json.loads(next(pieces, (0, b""))[1])
-        if "stopped" in request:
+        kind, data = next(pieces, (shell.COMMAND, b""))
+        if kind == shell.STOPPED:
             self._suspend()
             return 0, {}
-        if "event" not in request:
-            asked = msgspec.convert(request, ShellRequest)
+        if kind != shell.EVENT:
+            asked = ShellRequest.read(data, self._prefix)
             if server := self._servers.named_by(asked):
                 return self._servers.serve(server, line, pieces), {}
             return self._commands.serve(asked, line, pieces)
-        event = msgspec.convert(request["event"], Event)
+        event = msgspec.convert(json.loads(data), Event)
         if answer := self._files.answer(event):
             reply = {"hookSpecificOutput": {"hookEventName": event.hook_event_name, **answer}}
             line.send(shell.OUTPUT, json.dumps(reply).encode())

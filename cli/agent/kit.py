@@ -6,16 +6,16 @@ import hashlib
 import itertools
 import json
 import os
+import py_compile
 import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
-from importlib import resources
 from pathlib import Path
 
 from intentcage.cli.agent.programs.base import Program
 from intentcage.client import IntentcageError, Sandbox
-from intentcage.inside.shell import APART
+from intentcage.inside import shell
 from intentcage.kernel.files import links_and_end
 from intentcage.protocol.messages import LASTING_HOME as HOME
 from intentcage.protocol.messages import Agent
@@ -49,17 +49,18 @@ def place(workspace: str) -> str:
 def make(kit: Path, agent: Agent, program: Program, workspace: str) -> list[str]:
     """Returns the folders that the agent's sandbox must be shown."""
     python = os.path.realpath(sys.executable)
-    source = resources.files("intentcage.inside").joinpath("shell.py").read_text()
     files = {name: json.dumps(content) for name, content in program.kit_files.items()}
     real = {name: agent.real(path) for name, path in ({"sh": "/bin/sh"} | system_shells()).items()}
-    files["bin/bash"] = f"#!{python} -IS\n{source}\nmain({agent.tools!r}, {real!r}, {workspace!r})\n"
+    call = f"__import__('shell').main({agent.tools!r}, {real!r}, {workspace!r})"
+    files["bin/bash"] = f"#!{python} -IS\nimport sys\nsys.path.append({str(kit)!r})\n{call}\n"
     for name, text in files.items():
         (kit / name).parent.mkdir(parents=True, exist_ok=True)
         (kit / name).write_text(text)
+    py_compile.compile(shell.__file__, str(kit / "shell.pyc"), "shell.py", doraise=True)
     (kit / "path").mkdir()
     for path in (kit, *kit.rglob("*")):
         path.chmod(0o755)
-    for name in ("bin/sh", f"bin/{APART}", *(["path/git"] if shutil.which("git") else [])):
+    for name in ("bin/sh", f"bin/{shell.APART}", *(["path/git"] if shutil.which("git") else [])):
         (kit / name).symlink_to(kit / "bin/bash")
     return [str(kit), python, os.path.join(sys.base_prefix, "lib"), *map(str, program.shown)]
 

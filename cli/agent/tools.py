@@ -1,7 +1,10 @@
 """Runs an agent's commands in the tools' sandbox, each with leases of its own."""
 
+import contextlib
 import functools
+import os
 import re
+import shlex
 from collections.abc import Callable
 from typing import Literal
 
@@ -37,6 +40,17 @@ class ShellRequest(msgspec.Struct, frozen=True):
     env: dict[str, str]
     merged: bool
     size: tuple[int, int] | None = None
+
+    @classmethod
+    def read(cls, piece: bytes, prefix: str) -> "ShellRequest":
+        """From a COMMAND. Claude Code puts `prefix`, the shell's other name, before each script."""
+        name, cwd, merged, size, count, *rest = os.fsdecode(piece).split("\0")
+        words, variables = rest[: int(count)], rest[int(count) :]
+        with contextlib.suppress(ValueError, IndexError):
+            if found := re.search(rf"(?:^|; )'?{re.escape(prefix)}'? (.*)", words[-1], re.DOTALL):
+                (words[-1],) = shlex.split(found[1])
+        fields = {"shell": name, "words": words, "cwd": cwd, "env": dict(each.split("=", 1) for each in variables)}
+        return msgspec.convert(fields | {"merged": merged == "1", "size": [*map(int, size.split())] or None}, cls)
 
 
 def _script_in(words: list[str]) -> str | None:
