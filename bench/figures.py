@@ -1,10 +1,15 @@
-"""What the benchmarks share: a stopwatch, figures in words, Markdown tables, and the hardware."""
+"""What the benchmarks share: an environment, a stopwatch, figures in words, Markdown tables, and the hardware."""
 
+import contextlib
 import os
 import platform
 import re
 import time
 from pathlib import Path
+
+from tests.support import BIN, SYSTEM_PATH, scratch
+
+ENVIRONMENT = {"PATH": f"{BIN}:{SYSTEM_PATH}", "LANG": "C.UTF-8"}
 
 
 def timed(work):
@@ -42,3 +47,14 @@ def hardware():
         f"{len(os.sched_getaffinity(0))} cores of {named[1] if named else platform.machine()}, "
         f"{memory / 2**30:.0f} GiB, Linux {platform.release()}, cgroup v{cgroup}, Python {platform.python_version()}"
     )
+
+
+@contextlib.contextmanager
+def scratch_as_users_do(parent=None, **variables):
+    """With an empty home in it, and none of our caller's variables: PYTHONDONTWRITEBYTECODE, for one, hides a cost."""
+    variables |= {name: os.environ[name] for name in ("INTENTCAGE_LOOP", "XDG_RUNTIME_DIR") if name in os.environ}
+    with scratch(parent) as top:
+        (top / "home").mkdir()
+        os.environ.clear()
+        os.environ.update(ENVIRONMENT | {"HOME": f"{top}/home", "INTENTCAGE_STATE": f"{top}/state"} | variables)
+        yield top

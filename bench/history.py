@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 
-from bench.figures import hardware, show, table, timed, times
+from bench.figures import hardware, scratch_as_users_do, show, table, timed, times
 from intentcage.client import Client
 from tests import support
 from tests.support import eventually, host, ok, py, sh
@@ -199,8 +199,7 @@ def endings(top):
 
 if __name__ == "__main__":
     print(hardware(), end="\n\n")
-    with support.scratch() as folder:
-        os.environ["INTENTCAGE_STATE"] = str(folder / "state")
+    with scratch_as_users_do() as folder:
         (folder / "ws").mkdir()
         for part in [day] if sys.argv[1:] == ["day"] else [endings, costs, diffs]:
             part(folder)

@@ -7,9 +7,9 @@ import contextlib
 import os
 import statistics
 
-from bench.figures import hardware, show, table, timed, times
+from bench.figures import hardware, scratch_as_users_do, show, table, timed, times
 from intentcage.client import Client
-from tests.support import GIT, PYTHON, ROOT, host, ok, scratch, sh
+from tests.support import GIT, PYTHON, ROOT, host, ok, sh
 from tests.systems import images
 
 ROUNDS = 7
@@ -34,9 +34,8 @@ def measure(boxes, argv_for, intents=()):
 
 
 def main():
-    os.environ.setdefault("INTENTCAGE_KERNEL", ":".join(map(str, (ROOT / ".tools/kernel").glob("*.deb"))))
-    with scratch() as top, contextlib.ExitStack() as stack:
-        os.environ["INTENTCAGE_STATE"] = str(top / "state")
+    kernel = os.environ.get("INTENTCAGE_KERNEL") or ":".join(map(str, (ROOT / ".tools/kernel").glob("*.deb")))
+    with scratch_as_users_do(INTENTCAGE_KERNEL=kernel) as top, contextlib.ExitStack() as stack:
         (ws := top / "ws").mkdir()
         (ws / "sales.csv").write_text("shop,sum\n" + "".join(f"s{n % 50},{n}\n" for n in range(100_000)))
         (ws / "hello.c").write_text('#include <stdio.h>\nint main(void) { puts("hello"); }\n')

@@ -2,10 +2,10 @@
 
 import argparse
 import contextlib
-import os
 import subprocess
 import time
 
+from bench.figures import scratch_as_users_do
 from tests import census, support
 from tests.agents.world import KEY, World
 
@@ -32,10 +32,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("commands", nargs="?", type=int, default=2000)
     turns = parser.parse_args().commands // ROUNDS
-    with support.scratch() as top:
-        os.environ["INTENTCAGE_STATE"] = f"{top}/state"
-
-        support.host(top, f"mkdir home ws; cd ws; {support.GIT} init -q; echo A=secret > .env")
+    with scratch_as_users_do() as top:
+        support.host(top, f"mkdir ws; cd ws; {support.GIT} init -q; echo A=secret > .env")
         with contextlib.closing(World(top / "home")) as world:
             world.pages["/model"] = b"an answer"
             script = AGENT.format(rounds=ROUNDS, turns=turns, port=world.port)

@@ -1,14 +1,14 @@
 """Times connections and bulk transfers beside no sandbox, in a network namespace of its own: python -m bench.network"""
 
-import os
 import socket
 import statistics
 import subprocess
 import sys
 
+from bench.figures import scratch_as_users_do
 from intentcage.client import Client
 from tests.relay.internet import V4, internet
-from tests.support import SYSTEM_PATH, ok, py, scratch
+from tests.support import ok, py, scratch
 
 ROUNDS = 5
 CONNECT = """
@@ -33,9 +33,8 @@ def medians(box, intent, bare, caged):
 
 
 def main():
-    os.environ["PATH"] = SYSTEM_PATH
     sys.setswitchinterval(1e-4)  # the servers are threads of this process
-    with scratch() as top, scratch() as ws, internet(top) as net:
+    with scratch_as_users_do() as top, scratch() as ws, internet(top) as net:
         opened = '[intent.opened]\nconnect = ["four.test"]\nrequests.all = { host = "four.test" }'
         (top / "rules.toml").write_text(f'version = 1\nextends = "default"\n{net.rules}{opened}')
         with Client.embedded(top / "rules.toml", top / "log") as cage:

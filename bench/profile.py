@@ -8,8 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from bench.figures import hardware, show, table, timed, times
-from bench.peers.contenders import ENVIRONMENT
+from bench.figures import hardware, scratch_as_users_do, show, table, timed, times
 from bench.peers.rows import workspace
 from bench.peers.tasks import OTHER, REAL
 from intentcage.client import Client
@@ -137,11 +136,10 @@ def command_line(folder, socket):
 def main():
     if os.geteuid() != 0:
         sys.exit("bench.profile: it starts a daemon, so it needs root")
-    os.environ.update(ENVIRONMENT)
     print(hardware(), end="\n\n")
     bare, trapped = map(statistics.median, zip(*(least_open() for _ in range(5)), strict=True))
     print(f"An open takes {show(bare)}, and {show(trapped)} ({times(trapped / bare)}x) if a broker decides nothing.\n")
-    with support.scratch() as top, support.daemon(top / "socket", "--log", top / "log") as daemon:
+    with scratch_as_users_do() as top, support.daemon(top / "socket", "--log", top / "log") as daemon:
         with Client.connect(top / "socket") as cage:
             head = ["floor calls", "records", "left to Python", "wall time", "broker: user", "broker: kernel"]
             head += ["keeper", "daemon"]

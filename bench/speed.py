@@ -6,9 +6,9 @@ import statistics
 import subprocess
 from datetime import datetime
 
-from bench.figures import hardware, percentile, show, timed
+from bench.figures import hardware, percentile, scratch_as_users_do, show, timed
 from intentcage.client import Client
-from tests.support import SYSTEM_PATH, ok, program, py, scratch
+from tests.support import ok, program, py
 
 INTERRUPTED = """
 import ctypes, os, signal
@@ -54,9 +54,8 @@ def spread(name, values):
 
 
 def main():
-    os.environ["PATH"] = SYSTEM_PATH
     print(hardware(), end="\n\n")
-    with scratch() as top, Client.embedded(log=top / "log") as cage:
+    with scratch_as_users_do() as top, Client.embedded(log=top / "log") as cage:
         (ws := top / "ws").mkdir()
         (ws / "file").touch()
         box = cage.sandbox(ws)

@@ -7,7 +7,7 @@ import sys
 import time
 from pathlib import Path
 
-from bench.figures import hardware
+from bench.figures import hardware, scratch_as_users_do
 from bench.peers import chart, report
 from bench.peers import contenders as c
 from bench.peers.rows import CALLS, Bench, geometric_mean, workspace
@@ -91,10 +91,9 @@ def main():
     if os.geteuid() != 0:
         raise c.Failed("it starts a daemon, so it needs root")
     with contextlib.ExitStack() as stack:
-        top, other = (stack.enter_context(support.scratch(parent)) for parent in (arguments.folder, None))
+        other = stack.enter_context(support.scratch())
         private = stack.enter_context(tmpfs(other / "private", "1g"))  # not /dev/shm, which sandbox-runtime covers
-        os.environ.clear()
-        os.environ.update(c.ENVIRONMENT, HOME=str(private), INTENTCAGE_STATE=str(top / "state"))
+        top = stack.enter_context(scratch_as_users_do(arguments.folder, HOME=str(private)))
         system = support.host(top, "findmnt -no FSTYPE -T .").split()[-1]
         print(f"{hardware()}; workspaces on {system}; load {os.getloadavg()[0]:.1f} at the start.\n")
         daemon = stack.enter_context(support.daemon(top / "socket", "--log", top / "log"))

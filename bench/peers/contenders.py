@@ -13,13 +13,13 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from tests.support import BIN, SYSTEM_PATH
+from bench.figures import ENVIRONMENT
+from tests.support import BIN
 
 FROM_PYPI = ["sandlock==0.9.0", "nono-py==0.16.0"]  # the package `nono` is another project
 FROM_NPM = ["@anthropic-ai/sandbox-runtime@0.0.84"]
 SYSTEM = [path for path in ("/usr", "/etc", "/bin", "/sbin", "/lib", "/lib64") if os.path.exists(path)]
 TOOLCHAINS = sorted({sys.prefix, sys.base_prefix} - {"/usr"})
-ENVIRONMENT = {"PATH": f"{BIN}:{SYSTEM_PATH}", "LANG": "C.UTF-8"}
 SECRET = ".env"
 PATIENCE = 120
 

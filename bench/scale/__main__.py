@@ -7,12 +7,11 @@ import resource
 import sys
 import time
 
-from bench.figures import hardware
+from bench.figures import hardware, scratch_as_users_do
 from bench.scale.churn import STEPS, churn
 from bench.scale.floods import floods
 from bench.scale.tenfold import crowd, tenfold
 from intentcage.client import Client
-from tests import support
 from tests.faults.rig import Rig
 
 PARTS = {
@@ -53,12 +52,15 @@ def main():
     asked, began = parse(), time.monotonic()
     if os.geteuid() != 0:
         sys.exit("bench.scale: it starts a daemon, so it needs root")
-    os.environ["PATH"] = support.SYSTEM_PATH
     resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
     print(f"{hardware()}; load {os.getloadavg()[0]:.1f} at the start. Each part has a daemon of its own.\n")
     for name in asked.parts or PARTS:
         print(name, file=sys.stderr)
-        with support.scratch() as folder, contextlib.closing(Rig(folder)) as rig, Client.connect(rig.socket) as cage:
+        with (
+            scratch_as_users_do() as folder,
+            contextlib.closing(Rig(folder)) as rig,
+            Client.connect(rig.socket) as cage,
+        ):
             try:
                 PARTS[name](rig, cage, asked)
             finally:
