@@ -46,7 +46,7 @@ def surveyed(rulebook: Rulebook, rules: Rules, workspace: bytes, home: bytes) ->
     """All that the forbids depend on."""
     own_configs = list(map(os.fsencode, toolchain.home_and_git_configs(os.environ)[1]))
     try:
-        found = survey(workspace, lambda: rules, home, own_configs)
+        found = survey(None, workspace, lambda: rules, home, own_configs)
     except OSError:  # a log can name one that is gone
         found = Findings(gitdir.discover(workspace), ())
     secrets = [each.file for rule in rules.intents.values() for each in rule.reach.credentials if each.file]

@@ -2,10 +2,12 @@
 
 import collections
 import contextlib
+import itertools
 import os
 from collections.abc import Callable, Iterator, Sequence
 
 from intentcage.daemon.files.findings import Findings, Git, Repository
+from intentcage.daemon.files.listings import Listings
 from intentcage.daemon.git import git_settings, gitdir, ignoring, neighbours
 from intentcage.daemon.git.git_home import GitHome
 from intentcage.daemon.git.git_settings import Configs
@@ -16,60 +18,28 @@ from intentcage.policy.git import inert
 from intentcage.policy.patterns import is_under
 from intentcage.policy.places import Ignored, Places
 from intentcage.policy.rules import Access, Rules
-from intentcage.protocol.errors import IntentcageError
-
-MOST_NAMES = 5_000_000
 
 _MOST_WITH_TIPS = 64
 _SIGNING = ("user.signingkey", "commit.gpgsign", "tag.gpgsign", "gpg.format")
-_NOT_ENTERED = frozenset((b".git", b"node_modules", b"site-packages", b"__pycache__"))
+_TELLING = frozenset(b".gitignore pyvenv.cfg conda-meta .git objects refs HEAD commondir".split())
 
 
 class _Walk:
-    def __init__(self, workspace: bytes, manifests: frozenset[bytes]) -> None:
-        self._wanted = manifests
-        self.manifests: set[bytes] = set()
-        self.ignore_lists: list[bytes] = []
-        self.environments: list[bytes] = []
-        self.links: list[bytes] = []
-        self.worktrees: list[bytes] = []
-        self.bare: list[bytes] = []
-        self.ignores_case = False
-        self.twins: list[tuple[bytes, bytes]] = []  # paths with the same inode number
-        self._first_names: dict[int, bytes] = {}
-        self._names = 0
-        self._waiting = collections.deque[bytes]()
-        self._enter(workspace)
-        while self._waiting:
-            with contextlib.suppress(OSError):
-                self._enter(self._waiting.popleft())
+    def __init__(self, workspace: bytes, manifests: frozenset[bytes], store: int | None) -> None:
+        listings = Listings(workspace, manifests | _TELLING, store)
+        names = {folder: set(each.wanted) for folder, each in listings.all.items() if each.wanted}
 
-    def _enter(self, folder: bytes) -> None:
-        with os.scandir(folder) as listing:
-            entries = list(listing)
-        self._names += len(entries)
-        if self._names > MOST_NAMES:
-            raise IntentcageError(f"a workspace has at most {MOST_NAMES:,} files. Choose a smaller folder.")
-        names = {entry.name for entry in entries}
-        self.manifests |= names & self._wanted
-        if b".gitignore" in names:
-            self.ignore_lists.append(folder)
-        if b"pyvenv.cfg" in names or b"conda-meta" in names:
-            self.environments.append(folder)
-        if b".git" in names:
-            self.worktrees.append(folder)
-        if {b"objects", b"refs"} <= names or {b"HEAD", b"commondir"} <= names:
-            self.bare.append(folder)
-        if other := next((name for name in map(bytes.swapcase, names) if name not in names), None):
-            self.ignores_case |= os.access(os.path.join(folder, other), os.F_OK, follow_symlinks=False)
-        for entry in entries:
-            if entry.is_symlink():
-                self.links.append(entry.path)
-            elif not entry.is_dir():
-                if (first := self._first_names.setdefault(entry.inode(), entry.path)) != entry.path:
-                    self.twins.append((first, entry.path))
-            elif entry.name not in _NOT_ENTERED:
-                self._waiting.append(entry.path)
+        def having(*ways: set[bytes]) -> list[bytes]:
+            return [folder for folder, some in names.items() if any(way <= some for way in ways)]
+
+        self.manifests = manifests.intersection(itertools.chain(*names.values()))
+        self.ignore_lists = having({b".gitignore"})
+        self.environments = having({b"pyvenv.cfg"}, {b"conda-meta"})
+        self.worktrees = having({b".git"})
+        self.bare = having({b"objects", b"refs"}, {b"HEAD", b"commondir"})
+        self.links = [link for each in listings.all.values() for link in each.links]
+        self.ignores_case = any(each.ignores_case for each in listings.all.values())
+        self.twins = listings.twins
 
 
 def _is_harmless(folder: bytes) -> bool:
@@ -133,6 +103,7 @@ def _own_modules(workspace: bytes) -> frozenset[bytes]:
 
 
 def survey(
+    store: int | None,
     workspace: bytes,
     rules: Callable[[], Rules],
     home: bytes,
@@ -143,10 +114,11 @@ def survey(
     """Of the links below the top, only those are told that have a forbidden name: there may be very many.
 
     `alone`: no repository above counts. A staged sandbox could not write one, so it does not see one.
+    `store`: the caller's folder of listings.
     """
     above = b"" if alone else gitdir.top_above(workspace, home)
     top = above or workspace
-    walk = _Walk(top, manifests)
+    walk = _Walk(top, manifests, store)
     links = [link for link in walk.links if os.path.dirname(link) == workspace]
     deeper = [link for link in walk.links if os.path.dirname(link) != workspace]
     twins = []
@@ -164,7 +136,7 @@ def survey(
         above=above,
         ignored=lists.to_write(),
         hidden_above=lists.to_hide(own.ignore_lists) if above else Ignored(),
-        manifests=frozenset(walk.manifests),
+        manifests=walk.manifests,
         home_files=tuple(own.files),
         authorities=own.authorities,
         hooks=tuple(own.hooks),

@@ -87,10 +87,14 @@ def own_path(fd: int) -> bytes:
     return b"/proc/self/fd/%d" % fd
 
 
-def is_in_proc(fd: int) -> bool:
+def file_system_type(fd: int) -> int:
     buffer = ctypes.create_string_buffer(256)
     checked(libc.fstatfs(fd, buffer))
-    return bool(struct.unpack_from("l", buffer)[0] == _PROC_SUPER_MAGIC)
+    return int(struct.unpack_from("l", buffer)[0])
+
+
+def is_in_proc(fd: int) -> bool:
+    return file_system_type(fd) == _PROC_SUPER_MAGIC
 
 
 def open_log(path: bytes, *, again: bool, create: bool, folder: int | None = None) -> int:

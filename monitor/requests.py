@@ -13,7 +13,7 @@ LARGEST = 1 << 17  # of a packet
 MOST_GROUPS = 65  # of a caller's, that an id map has room for
 NOBODY = 65_534
 CALLER = -1  # in place of a receiver's user
-STORES = b"audit", b"caches", b"history", b"homes", b"log", b"remembered", b"stages", b"systems"  # in the state folder
+STORES = tuple(b"audit caches history homes listings log remembered stages systems".split())  # in the state folder
 
 Number = Annotated[int, Meta(ge=0, lt=2**31 - 1)]
 Path = Annotated[bytes, Meta(min_length=1, max_length=4095)]

@@ -1,4 +1,4 @@
-"""What one daemon keeps of its callers' work: stages, the history, images, caches, lasting homes and answers."""
+"""What one daemon keeps of its callers' work: stages, the history, images, listings, caches, homes and answers."""
 
 from collections.abc import Mapping
 
@@ -18,10 +18,11 @@ class Storage:
         self.stages = Store(environ)
         self.history = UserFolders(b"history", "the history", environ)
         self.systems = UserFolders(b"systems", "images and guests", environ)
+        self.listings = UserFolders(b"listings", "the listings of workspaces", environ)
         self.remembered = RememberedAnswers(environ)
         self.caches = CacheStore(environ)
         self.homes = HomeStore(environ)
-        stores = self.stages, self.history, self.systems, self.remembered, self.caches, self.homes
+        stores = self.stages, self.history, self.systems, self.listings, self.remembered, self.caches, self.homes
         self._folders = [*(each.path for each in stores), place_for(b"log", environ), place_for(AUDIT, environ)]
         self.jobs = jobs
         self.live: dict[tuple[int, str], Overlay] = {}  # by user and name; each changes only under its stage's lock

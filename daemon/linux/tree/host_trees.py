@@ -114,9 +114,13 @@ class HostTrees:
         self._configs = configs or usual_configs(own_home)
         manifests = frozenset(os.fsencode(name) for each in request.downloads or () for name in each.manifests)
         arguments = path, in_force.packed, own_home, self._configs, bool(staging), manifests
-        with staging.in_place() if staging else contextlib.nullcontext():
-            survey = Job(JobKind.SURVEY, caller, arguments, in_our_mounts=bool(staging))
-            found = storage.jobs.run(survey, [], Findings)
+        if staging:
+            with staging.in_place():
+                found = storage.jobs.run(
+                    Job(JobKind.SURVEY, caller, (None, *arguments), in_our_mounts=True), [], Findings
+                )
+        else:
+            found = self._survey(*arguments)
         git = found.git
         self.remotes = git.remotes
         self.signs = git.signs
@@ -195,6 +199,14 @@ class HostTrees:
         beside.require_usable(opened, self.places, staged=staged)
         return {path: (had, fd) for path, had, fd in opened if not is_under(path, workspace)}
 
+    def _survey(self, *arguments: object) -> Findings:
+        with contextlib.ExitStack() as stack:
+            try:
+                fds = [stack.enter_context(self._storage.listings.folder_of(self.caller))]
+            except IntentcageError:  # it only takes longer
+                fds, arguments = [], (None, *arguments)
+            return self._storage.jobs.run(Job(JobKind.SURVEY, self.caller, arguments), fds, Findings)
+
     def _look_through(self, folder: bytes, had: Had, *, writing: bool = False) -> None:
         """The forbids and the guards then hold there as in the workspace."""
         with self.caller.acting():
@@ -203,8 +215,7 @@ class HostTrees:
             self.places = replace(self.places, beside=(*self.places.beside, Beside(folder, had)))
             return
         alone = not (writing or had is Had.ADDED) or is_under(folder, self.places.top)
-        arguments = folder, self.packed, self.named_home, self._configs, alone
-        found = self._storage.jobs.run(Job(JobKind.SURVEY, self.caller, arguments), [], Findings)
+        found = self._survey(folder, self.packed, self.named_home, self._configs, alone)
         self.places = found.added_beside(self.places, folder, had)
         self.work_trees = found.git.work_trees | self.work_trees
         if had is Had.ADDED and not found.above:

@@ -106,7 +106,7 @@ def apply(
     baseline = _decoded(stage, stored)
     home = order.places.workspace
     own_home = order.places.home
-    found = survey(home, lambda: order.rules, own_home, usual_configs(own_home), alone=True)
+    found = survey(None, home, lambda: order.rules, own_home, usual_configs(own_home), alone=True)
     policy = Policy(order.rules, found.added_to(order.places))
     repositories = [folder[len(home) + 1 :] for folder in found.git.folders if is_under(folder, home)]
     every = Comparison(top, Tree(upper), Tree(workspace), baseline).changes
