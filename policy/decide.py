@@ -29,6 +29,7 @@ FLOOR = "floor"
 NO_LEASE = "no lease covers it"  # a code too: stored logs have it
 PLACEHOLDERS = "it gets placeholders, and not the real values"
 
+_LATEST_PATHS = 16
 _REMEMBERED_PATHS = 4096
 _NEW_LINK = Subject.NEW | Subject.LINK
 _THERE_AND_NO_FOLDER = (Subject.FILE, Subject.LINK)
@@ -117,6 +118,7 @@ class Policy:
             for number, forbid in enumerate(self.forbids)
             for each in self.expand(forbid.except_new, _Above.AT_ITS_NAME)
         ]
+        self._covering = functools.lru_cache(_LATEST_PATHS)(self._tags_of)  # one call's guards each ask anew
         self._copied_folder = functools.lru_cache(_REMEMBERED_PATHS)(self._original_folder)
 
     # The matchers are made when they are first asked. The native loop may need none.
@@ -207,7 +209,7 @@ class Policy:
             found += [above + b"/" + each for each in (name, *names)]
         return found
 
-    def _covering(self, path: bytes, subject: Subject = Subject.FILE) -> frozenset[tuple[int, _Part]]:
+    def _tags_of(self, path: bytes, subject: Subject = Subject.FILE) -> frozenset[tuple[int, _Part]]:
         """What may not be read may not be read in a copy either."""
         tags = self._parts.covering(path)
         for original in self.originals(path, subject):
