@@ -7,7 +7,7 @@ import os
 from intentcage.cli.log.moments import moment
 from intentcage.policy import patterns
 from intentcage.policy.files.values import user_id
-from intentcage.policy.patterns import Pattern
+from intentcage.policy.patterns import Pattern, is_under
 from intentcage.policy.rules import Access
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.log.lines import LoggedRecord
@@ -119,4 +119,6 @@ class Selection:
         if not call.target.startswith("/"):
             return False
         target = Pattern.exact(unescaped(call.target))
+        if call.folder and any(is_under(each.prefix, unescaped(call.folder)) for each in self._paths):
+            return True  # it may have counted a write there
         return any(patterns.contains(each, target) for each in self._paths)

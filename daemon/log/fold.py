@@ -1,4 +1,4 @@
-"""Folds a flood of equal denials into records with a count."""
+"""Folds a flood of equal denials, or of writes to a folder's new files, into records with a count."""
 
 import msgspec
 
@@ -8,7 +8,7 @@ AT_ONCE = 3  # a program that tries a few times is no flood
 MOST_KINDS = 4096
 
 Timed = tuple[float, Record]
-_Kind = tuple[str, str, str, str, str, str]
+_Kind = tuple[str | None, ...]
 
 
 class FloodFolding:
@@ -21,7 +21,7 @@ class FloodFolding:
 
     @property
     def busy(self) -> bool:
-        return bool(self._seen)
+        return bool(self._seen or self._held)
 
     def fold(self, records: list[Timed]) -> list[Timed]:
         """What is to be written now. Counts come before any other event, such as the end of their command."""
@@ -30,6 +30,9 @@ class FloodFolding:
             moment, record = timed
             if not isinstance(record, Call):
                 passed += self.counts()
+            elif record.folder:
+                self._hold((record.command, record.syscall, record.lease, record.folder, record.effect), moment, record)
+                continue
             elif record.verdict == "deny" and self._holds(moment, record):
                 continue
             passed.append(timed)
@@ -42,10 +45,13 @@ class FloodFolding:
             if seen or len(self._seen) < MOST_KINDS:
                 self._seen[kind] = seen + 1
             return False
-        held = self._held.get(kind)
-        self._held[kind] = moment, call, call.count + (held[2] if held else 0)
+        self._hold(kind, moment, call)
         self._flooding.add(kind)
         return True
+
+    def _hold(self, kind: _Kind, moment: float, call: Call) -> None:
+        held = self._held.get(kind)
+        self._held[kind] = moment, call, call.count + (held[2] if held else 0)
 
     def counts(self) -> list[Timed]:
         held = self._held

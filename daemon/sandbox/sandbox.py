@@ -27,6 +27,7 @@ from intentcage.daemon.sandbox.command import Command
 from intentcage.daemon.sandbox.commands import Commands
 from intentcage.daemon.sandbox.freezer import Freezer
 from intentcage.daemon.sandbox.limits import LimitWatch
+from intentcage.daemon.sandbox.new_outputs import NewOutputs
 from intentcage.daemon.sandbox.questions import Questions
 from intentcage.daemon.sandbox.spawner import Spawner
 from intentcage.daemon.settings import InForce, OnTrial
@@ -109,6 +110,7 @@ class Sandbox:
         self.leases.standing = list(for_host_ports(rules, backend.places, request.host_ports or ()))
         self.limits: LimitWatch = LimitWatch(life, backend, self.commands, self.leases, rules)
         self.limits.caches.lasts = request.lasting_home is not None
+        self._outputs = NewOutputs(rules.history, backend.places)
         self.freezer = Freezer(life, backend)
         self.spawner = Spawner(life, log, backend, self.commands, self.leases, approvals, self.limits)
         self._alerts: Alerts = Alerts(life, log, backend, self.leases, self.freezer, services.approvals, rules)
@@ -133,6 +135,7 @@ class Sandbox:
     async def set_rules(self, in_force: InForce, places: Places) -> None:
         """For what begins from now on. `reload` holds what is running to them."""
         self.rules = in_force.rules
+        self._outputs = NewOutputs(in_force.rules.history, self.backend.places)
         self.leases.set_rules(self._admission(places))
         self.limits.set_rules(self.rules)
         self._alerts.set_rules(self.rules)
@@ -155,7 +158,7 @@ class Sandbox:
     def _on_event(self, event: Event) -> None:
         match event:
             case broker.Verdicts():
-                verdicts.take(event.verdicts, self.log, self.commands, self.leases, self._alerts)
+                verdicts.take(event.verdicts, self.log, self.commands, self.leases, self._alerts, self._outputs)
             case broker.Carried():
                 verdicts.take_connection(event, self.log, self.leases)
             case broker.Differs():

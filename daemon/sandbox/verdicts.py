@@ -8,13 +8,18 @@ from intentcage.daemon.leases.leases import Leases
 from intentcage.daemon.log.log import SandboxLog
 from intentcage.daemon.sandbox.alerts import Alerts
 from intentcage.daemon.sandbox.commands import Commands
+from intentcage.daemon.sandbox.new_outputs import NewOutputs
 from intentcage.policy.decide import PLACEHOLDERS
 from intentcage.policy.rules import Access
 from intentcage.protocol.log import records
 
 
-def take(verdicts: list[Verdict], log: SandboxLog, commands: Commands, leases: Leases, alerts: Alerts) -> None:
-    log.write_all((verdict.time, _record(verdict, leases.live.get(verdict.lease or ""))) for verdict in verdicts)
+def take(
+    verdicts: list[Verdict], log: SandboxLog, commands: Commands, leases: Leases, alerts: Alerts, outputs: NewOutputs
+) -> None:
+    log.write_all(
+        (each.time, _record(each, leases.live.get(each.lease or ""), outputs.folder_of(each))) for each in verdicts
+    )
     for verdict in verdicts:
         command = commands.all.get(verdict.command)
         if verdict.denial is None:
@@ -35,7 +40,7 @@ def take(verdicts: list[Verdict], log: SandboxLog, commands: Commands, leases: L
             alerts.denied(verdict)
 
 
-def _record(verdict: Verdict, lease: Lease | None) -> records.Call:
+def _record(verdict: Verdict, lease: Lease | None, folder: bytes | None) -> records.Call:
     return records.Call(
         command=verdict.command,
         pid=verdict.pid,
@@ -52,6 +57,7 @@ def _record(verdict: Verdict, lease: Lease | None) -> records.Call:
         moved_from=records.text(verdict.moved_from) if verdict.moved_from else None,
         rule_at=verdict.rule_at and records.text(verdict.rule_at),
         pattern=verdict.pattern,
+        folder=records.text(folder) if folder else None,
     )
 
 

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable
 
 import msgspec
+from msgspec.structs import replace
 
 from intentcage.policy import hints, hosts, neighbours
 from intentcage.policy.decide import NO_LEASE
@@ -82,6 +83,8 @@ class Learner:
             case records.SandboxEnded() if judge:
                 del self._judges[line.sandbox]
             case records.Call() if judge and "access" not in record.syscall:  # access(2) only asks
+                if record.folder:  # it stands for files anywhere in there
+                    record = replace(record, target=record.folder, syscall="mkdir", effect=records.Act.MADE)
                 self._call(judge, line.sandbox, record)
                 if len(self._written) + len(self._read) + len(self._ends) > MOST_TARGETS:
                     raise ValueError(

@@ -146,6 +146,7 @@ class Call(Record, frozen=True, tag="call"):
     moved_from: str | None = None
     rule_at: str | None = None
     pattern: str | None = None
+    folder: str | None = None  # then `count` is of calls on new files in there, and `target` is the last of them
 
 
 class ConnectionEnded(Record, frozen=True, tag="connection.ended"):

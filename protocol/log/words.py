@@ -121,7 +121,8 @@ def deed(call: r.Call) -> str:
 
 
 def _call(call: r.Call) -> Line:
-    what = deed(call) + (f" ({call.count} times)" if call.count != 1 else "")
+    how_often = f"the last of {call.count} in {quoted(call.folder)}" if call.folder else f"{call.count} times"
+    what = deed(call) + (f" ({how_often})" if call.count != 1 else "")
     if call.verdict == "allow":
         return Line(Tone.GOOD, "allow", f"{what} [{call.rule}]" + (f" lease {call.lease}" if call.lease else ""))
     return Line(Tone.BAD, call.verdict, f"{what} {_because(call.rule, call.reason, call.rule_at, call.pattern)}")

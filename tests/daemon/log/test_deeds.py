@@ -105,3 +105,27 @@ def test_a_denial_a_refusal_and_explain_name_the_file_the_line_and_the_pattern(s
         ):
             said = cli("rules", "explain", *rules, *question.split(), env={"INTENTCAGE_SOCKET": str(served.socket)})
             assert f"at      team.toml:{told} matches" in said.stdout
+
+
+@pytest.mark.parametrize("skip", ["", '[history]\nskip = ["**"]'])
+def test_many_new_outputs_are_counted_and_all_else_is_named(ruled, cli, ws, log, skip):
+    host(ws, "mkdir build src; touch build/changed build/remade build/replaced")
+    script = """for n in $(seq 300); do for top in build src; do mkdir $top/$n; : > $top/$n/a; done; done
+    echo > build/changed; rm build/remade; : > build/remade; mv build/300/a build/replaced"""
+    ok(ruled(skip).run(sh(script), intents=["edit paths=build,src"]))
+    calls = records(log, "call")
+    counted = [each for each in calls if each["folder"]]
+    assert {each["folder"] for each in counted} == {f"{ws}/build"} and len(counted) < 40
+    assert sum(each["count"] for each in counted) == 500
+    named = [f"{each['effect']} {each['target']}".replace(f"{ws}/", "") for each in calls if not each["folder"]]
+    assert sum(each.startswith("made src/") for each in named) == 600
+    assert [each for each in named if " build/" in each][99:] == [
+        "made build/50/a",
+        "changed build/changed",
+        "removed build/remade",
+        "made build/remade",
+        "moved_away build/300/a",
+        "moved build/replaced",
+    ]
+    assert f"in {ws}/build)" in cli("log", log, "--path", f"{ws}/build/200/a").stdout
+    assert f"in {ws}/build)" not in cli("log", log, "--path", f"{ws}/src/200/a").stdout
