@@ -21,13 +21,22 @@ MOST_SHELLS = 64
 LARGEST_STATE = 1 << 20
 
 _KEPT, _REPORT = 199, 198
-_FOLDER, _GLOBS = b".", b"*"
+_FOLDER, _GLOBS, _VARIABLES = b".", b"*", b"$"
 _PLAIN_GLOBS = b"shopt -u extglob"
 _END = b"\0\0\0"
 _PLAIN = re.compile(
     rb"""declare -[-x] (?!BASH|CDPATH|POSIXLY|EXECIGNORE|GLOBIGNORE)(\w++)"""
     rb"""=("(?:[^"\\$`]|\\.)*+"|\$'(?:[^'\\]|\\.)*+')\n""",
     re.DOTALL,
+)
+# One variable of `declare -p`. Before bash 5.2 its quotes may hold line breaks. What fits no line ends the search.
+_DECLARED = re.compile(
+    rb"""(declare -\S++ (\w++)(?:"(?:[^"\\]++|\\.)*+"|\$'(?:[^'\\]++|\\.)*+'|'[^']*+'|\\.|[^"'\\\n])*+\n)|.+""",
+    re.DOTALL,
+)
+_BASHS_OWN = re.compile(
+    rb"(?:BASH|EPOCH).*|_|IFS|PWD|SHLVL|S?RANDOM|SECONDS|LINENO|HISTCMD|FUNCNAME|PIPESTATUS|DIRSTACK|GROUPS|PPID|E?UID"
+    rb"|SHELLOPTS"
 )
 _HARMLESS = re.compile(rb"GIT_(?:AUTHOR|COMMITTER)_(?:NAME|EMAIL|DATE)|TZ")
 _EXPORTED = re.compile(rb"declare -[a-wyzA-Z]{0,8}x")
@@ -36,15 +45,7 @@ _TOO_LARGE = f"the shell's variables and functions have more than {LARGEST_STATE
 _REPORTING = (
     rb"""
 __intentcage_state() {
-  local IFS=$'\n' __name
-  for __name in $(compgen -v); do
-    case $__name in
-    BASH* | EPOCH* | _ | __name | IFS | PWD | SHLVL | RANDOM | SRANDOM | SECONDS | LINENO | HISTCMD | FUNCNAME) ;;
-    PIPESTATUS | DIRSTACK | GROUPS | PPID | UID | EUID | SHELLOPTS) ;;
-    *) builtin printf '%%s\0' "$__name"; builtin declare -p "$__name"; builtin printf '\0' ;;
-    esac
-  done
-  builtin printf '*\0'; builtin shopt -p extglob; builtin printf '\0'
+  builtin printf '$\0'; builtin declare -p; builtin printf '\0*\0'; builtin shopt -p extglob; builtin printf '\0'
   builtin printf '()\0'; builtin declare -f; builtin printf '\0.\0%%s\0\0\0' "$PWD"
 } >&%d 2>/dev/null
 __intentcage_state
@@ -64,7 +65,9 @@ def _as_folder(path: bytes) -> str | None:
 
 def _entries(dump: bytes) -> dict[bytes, bytes]:
     words = dump.split(b"\0")
-    return dict(zip(words[::2], words[1::2], strict=False))
+    entries = dict(zip(words[::2], words[1::2], strict=False))
+    declared = _DECLARED.findall(entries.pop(_VARIABLES, b""))
+    return {name: line for line, name in declared if name and not _BASHS_OWN.fullmatch(name)} | entries
 
 
 class Shell:
