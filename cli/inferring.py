@@ -2,10 +2,12 @@
 
 import argparse
 import os
-from collections.abc import Callable
 
 from intentcage.cli.say import say
-from intentcage.client import Client, Command, Intent, IntentcageError
+from intentcage.client import Client, Command, Intent, IntentcageError, Sandbox
+from intentcage.client.options import CommandOptions
+from intentcage.client.values import InferredIntents
+from intentcage.protocol.messages import LONGEST_INFERRED
 
 _KEY = "INTENTCAGE_PROPOSER_KEY"
 
@@ -21,44 +23,63 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--proposer-model", metavar="NAME", help="the model to ask there")
 
 
-def _reasoning(arguments: argparse.Namespace, longest: int) -> str | None:
+def _reasoning(arguments: argparse.Namespace) -> str | None:
     if arguments.reasoning_file is None:
         return None if arguments.reasoning is None else str(arguments.reasoning)
     try:
         with open(arguments.reasoning_file, encoding="utf-8-sig", errors="replace") as file:
-            return file.read(longest + 1)
+            return file.read(LONGEST_INFERRED + 1)
     except OSError as problem:
         raise IntentcageError(f"cannot read the reasoning in {arguments.reasoning_file}: {problem.strerror}") from None
 
 
-def start(arguments: argparse.Namespace, spawn: Callable[[list[Intent]], Command], intents: list[Intent]) -> Command:
-    if not arguments.infer:
-        return spawn(intents)
-    from intentcage.adapters.infer import optional
+def start(
+    arguments: argparse.Namespace,
+    cage: Client,
+    box: Sandbox,
+    argv: list[str],
+    typed: list[Intent],
+    told: CommandOptions,
+) -> Command:
+    """The daemon's parser is warm. Ours is started only if we need the intents before the command has them."""
 
-    return optional.start(spawn, intents)
+    def spawn(intents: list[Intent]) -> Command:
+        return box.spawn(argv, **told | CommandOptions(intents=intents))
 
-
-def intents(
-    arguments: argparse.Namespace, argv: list[str], cage: Client, workspace: str, cwd: str | None, env: dict[str, str]
-) -> list[Intent]:
     if not arguments.infer:
         for name in ("show_inferred", "reasoning", "reasoning_file", "proposer", "proposer_model"):
             if getattr(arguments, name) not in (None, False):
                 raise IntentcageError(f"--{name.replace('_', '-')} needs --infer")
-        return []
-    from intentcage.adapters.infer import LONGEST_INPUT, infer
-
+        return spawn(typed)
     if bool(arguments.proposer) != bool(arguments.proposer_model):
         raise IntentcageError("--proposer and --proposer-model go together")
+    if not (arguments.show_inferred or arguments.proposer or arguments.why):
+        told = told | CommandOptions(infer=True, reasoning=_reasoning(arguments))
+        return spawn(typed)
+    from intentcage.adapters.infer import optional
+
+    inferred = _inferred(arguments, cage, box, argv, told)
+    return optional.start(spawn, InferredIntents.like(inferred, [*typed, *inferred]))
+
+
+def _inferred(
+    arguments: argparse.Namespace, cage: Client, box: Sandbox, argv: list[str], told: CommandOptions
+) -> list[Intent]:
+    from intentcage.adapters.infer import infer
+
     proposer = None
     if arguments.proposer:
         from intentcage.adapters.infer.endpoint import EndpointProposer
 
         proposer = EndpointProposer(arguments.proposer, arguments.proposer_model, key=os.environ.get(_KEY))
-    reasoning = _reasoning(arguments, LONGEST_INPUT)
     found = infer(
-        argv, rules=cage.rules(), workspace=workspace, cwd=cwd, reasoning=reasoning, proposer=proposer, env=env
+        argv,
+        rules=cage.rules(),
+        workspace=box.workspace,
+        cwd=os.fspath(told.get("cwd") or "."),
+        reasoning=_reasoning(arguments),
+        proposer=proposer,
+        env=told.get("env"),
     )
     for intent in found:
         intent.why = arguments.why or intent.why

@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import functools
 import os
 from typing import TypedDict
 
@@ -214,12 +213,9 @@ def run(arguments: argparse.Namespace) -> int:
             say(warning)
         if arguments.label:
             box.label(*arguments.label, why=arguments.why)
-        cwd = _start_folder(box, arguments)
-        inferred = inferring.intents(arguments, argv, cage, box.workspace, cwd, env)
-        intents = values.InferredIntents.like(inferred, [*intents, *inferred])
         options = CommandOptions(detach=True) if arguments.detach else attendance.options
-        spawn = functools.partial(box.spawn, argv, **options | CommandOptions(cwd=cwd, env=env, timeout=timeout))
-        command = inferring.start(arguments, lambda kept: spawn(intents=kept), intents)
+        options = options | CommandOptions(cwd=_start_folder(box, arguments), env=env, timeout=timeout)
+        command = inferring.start(arguments, cage, box, argv, intents, options)
         if arguments.detach:
             from intentcage.cli.output import announce
 

@@ -25,6 +25,7 @@ from intentcage.protocol import oversight as o
 from intentcage.protocol import streams as s
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.framing import DEFAULT_SOCKET
+from intentcage.protocol.inferring import warn
 
 T = TypeVar("T")
 
@@ -248,6 +249,7 @@ class SandboxCore:
             else InferredIntents.inference_of(options.get("intents")),
         )
         spawned, ends = yield from self.connections.call(request, m.Spawned, fds)
+        warn(*spawned.warnings)
         return CommandCore(self, request, spawned, ends, options.get("taps"))
 
     def output(self, command: str, since: int, wait: bool) -> Steps[s.Output]:

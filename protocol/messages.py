@@ -12,6 +12,7 @@ from intentcage.protocol.errors import INTERFACE, BadMessage, ServiceError
 T = TypeVar("T")
 
 MOST_INTENTS = 64
+LONGEST_INFERRED = 1 << 20  # characters of a command, and of its reasoning
 MOST_TREES = 128
 MOST_SECRETS = 1024
 LONGEST_TASK = 1 << 18
@@ -362,6 +363,7 @@ class EndShell(Strict, frozen=True):
 class Spawned(Value, frozen=True):
     command: str
     leases: list[Lease]
+    warnings: list[str] = msgspec.field(default_factory=list)  # of inference
 
 
 class Wait(Strict, frozen=True):

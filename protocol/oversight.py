@@ -248,6 +248,7 @@ class Inferred(Value, frozen=True):
     needed: list[Intent]
     optional: list[Intent]
     inference: Inference | None = None
+    warnings: list[str] = msgspec.field(default_factory=list)
 
 
 class Reload(Strict, frozen=True):

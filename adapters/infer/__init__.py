@@ -8,8 +8,10 @@ from intentcage.adapters.infer.optional import OptionalIntent
 from intentcage.adapters.infer.proposer import Proposer, Question, ask
 from intentcage.client import Intent
 from intentcage.client.values import InferredIntents
-from intentcage.inference.propose import LONGEST_INPUT, propose
+from intentcage.inference.propose import propose
 from intentcage.inference.reading import Task
+from intentcage.protocol.inferring import warn
+from intentcage.protocol.messages import LONGEST_INFERRED as LONGEST_INPUT
 from intentcage.protocol.oversight import Inferred, RulesInForce
 
 __all__ = ["LONGEST_INPUT", "Proposer", "Question", "infer"]
@@ -44,6 +46,7 @@ def infer(
         return Inferred(needed, optional, draft.inference)
 
     found = propose(read_apart, command, rules, workspace, cwd, reasoning, env, revise)
+    warn(*found.warnings)
     return InferredIntents([each.as_inferred() for each in _intents(found)], found.inference)
 
 

@@ -15,8 +15,8 @@ import sys
 import msgspec
 
 from intentcage.inference import reading
-from intentcage.inference.propose import warn
 from intentcage.inference.reading import Reading, Task
+from intentcage.protocol.inferring import warn, warning
 
 _LONGEST_WAIT = 60
 _PASSED_ON = ("PYTHON", "HOME", "LD_LIBRARY_PATH")  # what it takes to start, and none of the caller's secrets
@@ -85,9 +85,9 @@ def read_apart(task: Task) -> Reading | None:
         if not kept or isinstance(answer := _answer(kept, told), str):  # it may have left, or used up its memory
             answer = _answer(_Parser(), told)
     except OSError as problem:
-        warn("inferred nothing, since the parser did not answer", type(problem).__name__)
+        warn(warning("inferred nothing, since the parser did not answer", type(problem).__name__))
         return None
     if isinstance(answer, str):
-        warn("inferred nothing, since the parser failed on this command line", answer)
+        warn(warning("inferred nothing, since the parser failed on this command line", answer))
         return None
     return msgspec.convert(json.loads(answer), Reading)

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from intentcage.client import Intent, IntentRefused
 from intentcage.client.values import InferredIntents
-from intentcage.inference.propose import warn
+from intentcage.protocol.inferring import warn, warning
 
 T = TypeVar("T")
 
@@ -23,5 +23,5 @@ def start(attempt: Callable[[list[Intent]], T], intents: list[Intent]) -> T:
             kept = [each for each in intents if not isinstance(each, OptionalIntent) or each.name != refused.intent]
             if len(kept) == len(intents):
                 raise
-            warn(f"going on without the inferred intent {refused.intent}", refused)
+            warn(warning(f"going on without the inferred intent {refused.intent}", refused))
             intents = InferredIntents.like(intents, kept)

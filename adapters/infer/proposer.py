@@ -7,7 +7,7 @@ import msgspec
 
 from intentcage.client import Intent
 from intentcage.inference import marks
-from intentcage.inference.propose import warn
+from intentcage.protocol.inferring import warn, warning
 from intentcage.protocol.messages import MOST_INTENTS
 from intentcage.protocol.oversight import IntentRule
 
@@ -36,7 +36,7 @@ def ask(proposer: Proposer, question: Question) -> list[Intent]:
         # Going through its words gives an object and a line of text the same limit on size.
         intents = [Intent.parse(marks.unmarked(str(each))) for each in said]
     except Exception as problem:  # it is somebody else's code, and the draft is a sound answer without it
-        warn("the proposer failed, so intents come from the command line", problem)
+        warn(warning("the proposer failed, so intents come from the command line", problem))
         return question.draft
     kept = []
     for intent in intents:
@@ -44,5 +44,5 @@ def ask(proposer: Proposer, question: Question) -> list[Intent]:
         if rule and set(intent.params) - {"ttl", "uses"} == set(rule.params):
             kept.append(intent)
         else:
-            warn("left out an intent that the proposer may not ask for", intent)
+            warn(warning("left out an intent that the proposer may not ask for", intent))
     return kept

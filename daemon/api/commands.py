@@ -16,6 +16,7 @@ from intentcage.daemon.threads import in_own_thread
 from intentcage.protocol import messages as m
 from intentcage.protocol import streams
 from intentcage.protocol.errors import IntentcageError, IntentRefused
+from intentcage.protocol.inferring import warning
 from intentcage.protocol.oversight import Inferred
 
 
@@ -26,8 +27,10 @@ async def _inferred(supervisor: Supervisor, sandbox: Sandbox, request: m.Spawn) 
     job = Job(JobKind.INFER, sandbox.caller, (*arguments, request.reasoning), stays=True)
     try:
         answer = await in_own_thread(lambda: supervisor.storage.jobs.run(job, [], str))
-    except JobDied:
-        return Inferred([], [])
+    except JobDied as problem:
+        return Inferred(
+            [], [], None, [warning("inferred nothing, since the parser failed on this command line", problem)]
+        )
     return msgspec.convert(json.loads(answer), Inferred)
 
 
@@ -45,14 +48,16 @@ async def spawn(
         raise IntentcageError("only a sandbox with a name outlasts its client, and so can have a detached command")
     inferred = await _inferred(supervisor, sandbox, request) if request.infer else Inferred([], [])
     request = replace(request, inferred=inferred.inference or request.inferred)
-    optional = inferred.optional
+    optional, warnings = inferred.optional, [*inferred.warnings]
     while True:
         intents = [*(request.intents or ()), *inferred.needed, *optional][: m.MOST_INTENTS]
         try:
-            return await sandbox.spawner.spawn(replace(request, intents=intents), fds, outer, waiting)
+            spawned, ends = await sandbox.spawner.spawn(replace(request, intents=intents), fds, outer, waiting)
+            return replace(spawned, warnings=warnings), ends
         except IntentRefused as refused:
             if optional == (optional := [each for each in optional if each.name != refused.intent]):
                 raise
+            warnings.append(warning(f"going on without the inferred intent {refused.intent}", refused))
 
 
 async def perform(sandbox: Sandbox, request: streams.Call, waiting: Waiting) -> m.Value:
