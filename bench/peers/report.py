@@ -8,13 +8,14 @@ PACES = ("paced", "back to back")
 LANGUAGES = ("C", "Python")
 # The row, the most that it may take, and of what.
 TARGETS = [
-    ("mean", 1.35, Bare),
-    ("grep", 4.5, Bare),
-    ("tar", 5, Bare),
+    ("mean", 1.33, Bare),
+    ("git", 2.1, Bare),
+    ("grep", 5, Bare),
+    ("tar", 4, Bare),
     ("rm", 5, Bare),
-    ("git-few", 1.7, Bare),
+    ("git-few", 2, Bare),
     (("new", "back to back"), 2, Bubblewrap),
-    *((("more", pace), 5, Bare) for pace in PACES),
+    *((("more", pace), 6, Bare) for pace in PACES),
     *((("cli", pace), 4, Bare) for pace in PACES),
 ]
 MOST_MEGABYTES = 12

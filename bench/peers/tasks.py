@@ -112,10 +112,10 @@ def _old_repository(workspace):
     return "50"
 
 
-def _wheels(workspace):
+def wheels_of(workspace, packages=PACKAGES):
     (workspace / "wheels").mkdir()
     modules = 0
-    for package in map(importlib.metadata.distribution, PACKAGES):
+    for package in map(importlib.metadata.distribution, packages):
         with zipfile.ZipFile(workspace / f"wheels/{package.name}-{package.version}-py3-none-any.whl", "w", 8) as wheel:
             for file in package.files:
                 if file.parts[0] != ".." and file.suffix != ".pyc" and file.name not in ("INSTALLER", "REQUESTED"):
@@ -192,7 +192,7 @@ REAL = [
     Task(
         "pip",
         "pip install, 5 local wheels",
-        _wheels,
+        wheels_of,
         _fresh(".venv"),
         f"{sys.executable} -m pip --isolated install -qI --no-index --no-deps --disable-pip-version-check "
         "--prefix .venv wheels/*",
