@@ -28,6 +28,7 @@ _INVISIBLE = re.compile(
     r"\u17b4\u17b5\u180b-\u180f\u200b-\u200f\u202a-\u202e\u2060-\u206f\u3164\ufe00-\ufe0f\ufeff\uffa0\ufff0-\ufffb"
     r"\U000110bd\U000110cd\U00013430-\U0001343f\U0001bca0-\U0001bca3\U0001d173-\U0001d17a\U000e0000-\U000e0fff]"
 )
+_INVISIBLE_ASCII = bytes(code for code in range(128) if _INVISIBLE.match(chr(code)))
 _LINE_END = re.compile(r"\r\n?|[\u2028\u2029]")
 _SECRET_NAME = re.compile(r"(?i)(?:^|_)(?:(?:API|ACCESS)?KEY|TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE|CREDENTIALS?)$")
 _TAG = "untrusted-output"
@@ -36,7 +37,9 @@ _TAG = "untrusted-output"
 class _Rewrite:
     """`pattern.sub` on text that comes in pieces. No match is longer than `longest`, so no more is held back."""
 
-    def __init__(self, pattern: re.Pattern[str], longest: int, replacement: str) -> None:
+    def __init__(self, pattern: re.Pattern[str], longest: int, replacement: str, needs: bytes | None = None) -> None:
+        """In ASCII, each match has one of the characters that it `needs`. To find none of those is far quicker."""
+        self._needs = needs
         self._pattern = pattern
         self._longest = longest
         self._replacement = replacement
@@ -47,7 +50,8 @@ class _Rewrite:
         settled = len(text) if last else len(text) - self._longest + 1
         pieces = []
         done = 0
-        for match in self._pattern.finditer(text):
+        is_plain = self._needs and text.isascii() and len(text.encode().translate(None, self._needs)) == len(text)
+        for match in () if is_plain else self._pattern.finditer(text):
             if match.start() >= settled:
                 break
             pieces += [text[done : match.start()], self._replacement]
@@ -102,9 +106,9 @@ class Output:
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._steps = [
             *secrets.steps(),  # first too, or a stray escape would swallow a secret's first letter and show the rest
-            _Rewrite(_ESCAPE, _LONGEST_ESCAPE, ""),
-            _Rewrite(_INVISIBLE, 1, ""),
-            _Rewrite(_LINE_END, 2, "\n"),
+            _Rewrite(_ESCAPE, _LONGEST_ESCAPE, "", b"\x1b"),
+            _Rewrite(_INVISIBLE, 1, "", _INVISIBLE_ASCII),
+            _Rewrite(_LINE_END, 2, "\n", b"\r"),
             *secrets.steps(),
         ]
         self._head_size = limit // 2
