@@ -9,7 +9,7 @@ from intentcage.protocol.messages import Nothing, Strict, Value
 
 INTERFACE = "io.intentcage.stage"
 MOST_PATHS = 4096
-MOST_READS = 256
+MOST_READS = 1024
 LARGEST_READ = 2 * 2**20
 
 Paths = Annotated[list[str], msgspec.Meta(max_length=MOST_PATHS)]
