@@ -60,6 +60,7 @@ class _Broker:
                 command = sandbox.commands[order.command] = TrappedCommand(
                     sandbox, order.command, order.mount_namespace, fds
                 )
+                command.offers, command.by_file = order.offers, order.by_file
                 start_thread(lambda: loop.serve(command, order.pid, self._handlers, self._workers, self._receiver))
             case messages.SetRules():
                 if order.trial and not sandbox.trial:

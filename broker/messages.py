@@ -52,6 +52,8 @@ class AddCommand(Order, frozen=True):
     command: str
     mount_namespace: int
     pid: int
+    offers: "tuple[Offer, ...]"
+    by_file: bool
 
 
 class SetHome(Order, frozen=True):

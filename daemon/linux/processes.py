@@ -129,7 +129,7 @@ class LinuxProcesses:
             raise (BadFolder if said.startswith(b"?") else IntentcageError)(f"cannot start the command: {cause}")
         return said
 
-    async def hold(self) -> None:
+    async def hold(self, offers: tuple[orders.Offer, ...], *, by_file: bool) -> None:
         """Take the notify descriptor from the command, which waits for us, and give it to the broker."""
         with _in_time(), contextlib.ExitStack() as stack:
             number = int(await self._hear(expected=True))
@@ -139,7 +139,7 @@ class LinuxProcesses:
             self._held.namespace = os.open(f"/proc/{self.pid}/ns/mnt", os.O_RDONLY)
             files.write_small(f"/proc/{self.pid}/oom_score_adj", "500")  # the host should lose a command first
             await self._keeper.name_commands()
-            order = orders.AddCommand(self._id, os.fstat(self._held.namespace).st_ino, self.pid)
+            order = orders.AddCommand(self._id, os.fstat(self._held.namespace).st_ino, self.pid, offers, by_file)
             await self._blank.broker.send(order, [listener, root, self._status.fileno()])
 
     async def offer(self, offers: tuple[orders.Offer, ...], *, by_file: bool) -> None:

@@ -60,9 +60,9 @@ class Processes(Protocol):
         """
 
     async def offer(self, offers: tuple[broker.Offer, ...], *, by_file: bool) -> None:
-        """After `hold`: the intents that its calls may ask for."""
+        """After `hold`: the intents that its calls may ask for from now on."""
 
-    async def hold(self) -> None:
+    async def hold(self, offers: tuple[broker.Offer, ...], *, by_file: bool) -> None:
         """Inside `starting`: returns when the process has given up its rights, and its calls go to the broker."""
 
     @property

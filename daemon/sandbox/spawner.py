@@ -165,11 +165,9 @@ class Spawner:
             offers = () if command.only_declared else await self._leases.offers(inferred=command.on_use)
             self._limits.caches.lasts |= any(self._leases.rules.intents[each.intent].cache for each in offers)
             leases += await self._lease_outside(command, offers)
-            await command.processes.hold()
             command.kept = () if command.on_use else offers
             command.began_on_use = command.on_use = command.on_use and (bool(offers) or command.by_file)
-            if offers or command.on_use:
-                await command.processes.offer(offers, by_file=command.by_file and command.on_use)
+            await command.processes.hold(offers, by_file=command.by_file and command.on_use)
             self._leases.put_in_place(leases)
             with trio.CancelScope(shield=True):
                 await self._backend.apply_leases()
