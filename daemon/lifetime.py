@@ -79,6 +79,9 @@ def run(
                 with contextlib.suppress(OSError):  # whoever started us has gone
                     ready()
                 activation.notify("READY=1")
+                if any(each.opens_tls for each in loaded.networks.values()):
+                    # The first sandbox needs it, and must wait for the launcher anyway.
+                    from intentcage.relay import authority  # noqa: F401
                 await server.serve(supervisor, listening)
 
     gc.freeze()
