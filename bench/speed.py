@@ -46,7 +46,7 @@ def lateness(box, log):
         file.seek(0, os.SEEK_END)
         writer.leases[0].renew(0.05)
         renewed = json.loads(next(line for line in file if b'"lease.renewed"' in line))
-    return float(ok(writer.communicate())) - datetime.fromisoformat(renewed["time"]).timestamp() - 0.05
+    return float(writer.communicate().stdout) - datetime.fromisoformat(renewed["time"]).timestamp() - 0.05
 
 
 def spread(name, values):
