@@ -34,6 +34,7 @@ class _Touch(msgspec.Struct):
     """What the work did to one path."""
 
     made_folder: bool = False
+    whole: bool = False  # the log only counts what was written in this folder
     renamed: bool = False
     gone: bool = False
     maybe_new: bool = False  # it was first seen in a call that can make it
@@ -84,7 +85,7 @@ class Learner:
                 del self._judges[line.sandbox]
             case records.Call() if judge and "access" not in record.syscall:  # access(2) only asks
                 if record.folder:  # it stands for files anywhere in there
-                    record = replace(record, target=record.folder, syscall="mkdir", effect=records.Act.MADE)
+                    record = replace(record, target=record.folder, syscall="mkdir")
                 self._call(judge, line.sandbox, record)
                 if len(self._written) + len(self._read) + len(self._ends) > MOST_TARGETS:
                     raise ValueError(
@@ -158,6 +159,7 @@ class Learner:
             return "it is a cache that programs do without (--caches keeps it)"
         touch = self._written.setdefault(pattern, _Touch(maybe_new=bool(earlier) or record.syscall.startswith(_MAKING)))
         touch.made_folder |= record.syscall.startswith("mkdir")
+        touch.whole |= bool(record.folder)
         touch.gone = allowed(record) and record.syscall.startswith(_REMOVING)
         if allowed(record) and record.syscall.startswith("rename"):
             touch.renamed = True
@@ -194,7 +196,8 @@ class Learner:
                     continue
             found = self._steady(pattern)
             is_folder = pattern.folder or touch.made_folder or (pattern.start, pattern.names) in above
-            if touch.made_folder and (pattern.start, pattern.names) in above and found == pattern and not touch.renamed:
+            is_on_the_way = touch.made_folder and not touch.whole and (pattern.start, pattern.names) in above
+            if is_on_the_way and found == pattern and not touch.renamed:
                 continue
             yield Pattern(found.names, found.start, is_folder)
 

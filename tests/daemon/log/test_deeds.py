@@ -129,3 +129,12 @@ def test_many_new_outputs_are_counted_and_all_else_is_named(ruled, cli, ws, log,
     ]
     assert f"in {ws}/build)" in cli("log", log, "--path", f"{ws}/build/200/a").stdout
     assert f"in {ws}/build)" not in cli("log", log, "--path", f"{ws}/src/200/a").stdout
+
+
+def test_counted_outputs_replay_alike_and_teach_their_whole_folder(ruled, cli, ws, log):
+    host(ws, "mkdir -p build/first build/later")
+    script = "for n in $(seq 100); do : > build/first/$n; done; : > build/later/a"
+    ok(ruled("").run(sh(script), intents=["edit paths=build"]))
+    assert [each["target"] for each in records(log, "call") if each["folder"]] == [f"{ws}/build/later/a"]
+    assert 'write = ["build/**"]' in cli("rules", "learn", log).stdout
+    assert "0 of 102 decisions would change" in cli("rules", "replay", log, "--rules", "built-in:default").stdout
