@@ -8,6 +8,7 @@ from datetime import datetime
 
 from bench.figures import hardware, percentile, scratch_as_users_do, show, timed
 from intentcage.client import Client
+from intentcage.protocol.messages import TIMED_OUT
 from tests.support import ok, program, py
 
 INTERRUPTED = """
@@ -46,7 +47,9 @@ def lateness(box, log):
         file.seek(0, os.SEEK_END)
         writer.leases[0].renew(0.05)
         renewed = json.loads(next(line for line in file if b'"lease.renewed"' in line))
-    return float(writer.communicate().stdout) - datetime.fromisoformat(renewed["time"]).timestamp() - 0.05
+    result = writer.communicate()
+    assert result.exit_code == TIMED_OUT, result  # since its lease cut it off
+    return float(result.stdout) - datetime.fromisoformat(renewed["time"]).timestamp() - 0.05
 
 
 def spread(name, values):
