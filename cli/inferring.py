@@ -54,8 +54,7 @@ def start(
     if bool(arguments.proposer) != bool(arguments.proposer_model):
         raise IntentcageError("--proposer and --proposer-model go together")
     if not (arguments.show_inferred or arguments.proposer or arguments.why):
-        told = told | CommandOptions(infer=True, reasoning=_reasoning(arguments))
-        return spawn(typed)
+        return box.spawn(argv, **told | CommandOptions(intents=typed, infer=True, reasoning=_reasoning(arguments)))
     from intentcage.adapters.infer import optional
 
     inferred = _inferred(arguments, cage, box, argv, told)

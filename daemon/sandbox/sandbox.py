@@ -135,7 +135,7 @@ class Sandbox:
     async def set_rules(self, in_force: InForce, places: Places) -> None:
         """For what begins from now on. `reload` holds what is running to them."""
         self.rules = in_force.rules
-        self._outputs = NewOutputs(in_force.rules.history, self.backend.places)
+        self._outputs = NewOutputs(self.rules.history, places)
         self.leases.set_rules(self._admission(places))
         self.limits.set_rules(self.rules)
         self._alerts.set_rules(self.rules)

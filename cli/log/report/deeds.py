@@ -115,9 +115,11 @@ class Deeds:
         for entry in self.entries[sandbox]:
             it = entry.record
             if isinstance(it, r.Call) and (it.verdict, it.access) == ("allow", "write") and it.effect in _OF_A_CALL:
-                if it.folder and not (started and started.image and not it.folder.startswith(f"{workspace}/")):
+                if started and started.image and not it.target.startswith(f"{workspace}/"):
+                    continue  # its throwaway layer
+                if it.folder:
                     by_calls[it.command][it.folder] = Effect.CHANGED
-                elif not (started and started.image) or it.target.startswith(f"{workspace}/"):  # or its throwaway layer
+                else:
                     if it.effect is r.Act.MOVED and it.target not in by_calls[it.command]:
                         stopovers.add((it.command, it.target))
                     fold(kinds := by_calls[it.command], it.target, _OF_A_CALL[it.effect])
