@@ -60,6 +60,8 @@ def scratch(parent=None):
     try:
         yield folder
     finally:
+        if os.geteuid():  # an overlay's work folder has no permission at all
+            subprocess.run(["chmod", "-Rf", "u+rwX", folder])
         shutil.rmtree(folder)
 
 
