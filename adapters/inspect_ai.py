@@ -33,20 +33,29 @@ class IntentcageConfig(BaseModel, frozen=True, extra="forbid"):
     limit: int = output.LIMIT
     session: str | None = None
     image: str | None = None
+    workdir: str | None = None
+    """With an image: the folder in it that is the workspace."""
+    user: str | None = None
+    snapshot: str | None = None
     isolation: str | None = None
-
-
-def _only_our_user(user: str | None) -> None:
-    if user not in (None, "sandbox"):
-        raise util.SandboxUserUnsupportedError(f"an intentcage sandbox has only the user sandbox, not {user!r}")
 
 
 @sandboxenv(name="intentcage")
 class IntentcageEnvironment(SandboxEnvironment):
     def __init__(self, workspace: StrPath | None = None, **setup: Unpack[Setup]) -> None:
         super().__init__()
-        self._scratch = None if workspace else tempfile.mkdtemp(prefix="intentcage-sample-")
-        self.runner = Runner(workspace or str(self._scratch), **setup)
+        is_machine = setup.get("workdir") or setup.get("snapshot")
+        self._scratch = None if workspace or is_machine else tempfile.mkdtemp(prefix="intentcage-sample-")
+        self._user = setup.get("user") or (None if is_machine else "sandbox")
+        self.runner = Runner(workspace or self._scratch or ".", **setup)
+
+    async def _require(self, user: str | None) -> None:
+        if user is not None and self._user is None:
+            self._user = (await in_thread(self.runner.run, ["id", "-un"])).stdout.strip()
+        if user is not None and {"0": "root"}.get(user, user) != {"0": "root"}.get(self._user or "", self._user):
+            raise util.SandboxUserUnsupportedError(
+                f"this intentcage sandbox has only the user {self._user}, not {user!r}"
+            )
 
     @classmethod
     def config_deserialize(cls, config: dict[str, Any]) -> BaseModel:
@@ -96,7 +105,7 @@ class IntentcageEnvironment(SandboxEnvironment):
         timeout_retry: bool = True,
         concurrency: bool = True,
     ) -> util.ExecResult[str]:
-        _only_our_user(user)
+        await self._require(user)
         most = SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE
         try:
             ran = await in_thread(self.runner.run, cmd, cwd=cwd, env=env, input=input, timeout=timeout, max_output=most)
@@ -112,7 +121,7 @@ class IntentcageEnvironment(SandboxEnvironment):
         return _Executed(ran, stdout, stderr)
 
     async def write_file(self, file: str, contents: str | bytes, *, user: str | None = None) -> None:
-        _only_our_user(user)
+        await self._require(user)
         await in_thread(
             lambda: self.runner.files.write(file, contents.encode() if isinstance(contents, str) else contents)
         )
@@ -124,7 +133,7 @@ class IntentcageEnvironment(SandboxEnvironment):
     async def read_file(self, file: str, text: Literal[False], *, user: str | None = None) -> bytes: ...
 
     async def read_file(self, file: str, text: bool = True, *, user: str | None = None) -> str | bytes:
-        _only_our_user(user)
+        await self._require(user)
         try:
             data = await in_thread(lambda: self.runner.files.read(file, SandboxEnvironmentLimits.MAX_READ_FILE_SIZE))
         except OSError as problem:

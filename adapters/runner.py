@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import copy
 import functools
 import os
 import threading
@@ -54,6 +55,12 @@ class Setup(TypedDict, total=False):
     """Its name in the log and the history. By default the sandbox's `name`, or a new one."""
     image: str | None
     """The system that the sandbox has in place of the host's."""
+    workdir: str | None
+    """Makes it a machine, with this folder of the image as its workspace and none of the host's."""
+    user: str | None
+    """One of the image's users, such as `root`."""
+    snapshot: str | None
+    """Makes it a machine that starts from these files."""
     isolation: str | None
     """`namespace` or `vm`."""
     shell: str | None
@@ -131,6 +138,7 @@ class Runner:
         self.timeout = seconds(setup.get("timeout", TIMEOUT))
         self._shell = setup.get("shell") or os.urandom(8).hex()
         self._has_shell = False
+        self.running: Command | None = None
         given = setup.get("secrets", ())
         known = [*output.secrets_in(os.environ), *output.secrets_in(self.env)]
         self.secrets = output.Secrets([*([given] if isinstance(given, str) else given), *known])
@@ -154,7 +162,10 @@ class Runner:
             if self._box is None:
                 setup = self._setup
                 box = cage.sandbox(
-                    self.folder,
+                    None if setup.get("workdir") or setup.get("snapshot") else self.folder,
+                    workdir=setup.get("workdir"),
+                    user=setup.get("user"),
+                    snapshot=setup.get("snapshot"),
                     log=setup.get("log"),
                     name=setup.get("name"),
                     approve=setup.get("approve"),
@@ -204,7 +215,43 @@ class Runner:
         else:
             cancellation.command = self.box.spawn(command, **options)
         cancellation.kill_if_cancelled()
-        return cancellation.command.communicate(input, max_output)
+        self.running = cancellation.command
+        try:
+            return cancellation.command.communicate(input, max_output)
+        finally:
+            self.running = None
+
+    def with_own_shell(self) -> "Runner":
+        """Another for the same sandbox. Closing it leaves that open."""
+        twin = copy.copy(self)
+        twin._cage, twin._box, twin._opened = self.cage, self.box, contextlib.ExitStack()
+        twin._shell, twin._has_shell = os.urandom(8).hex(), False
+        twin._setup = self._setup | Setup(shell=None)
+        return twin
+
+    def run_cell(
+        self,
+        code: str,
+        *,
+        timeout: float | None = None,
+        declared: list[Intent] | None = None,
+        advise: wording.Advice | None = None,
+    ) -> tuple[FinishedCommand, list[dict[str, str]]]:
+        """With its results by MIME type. Unless intents are fixed or declared, it gets leases on use."""
+        try:
+            intents = self.chooser.for_command(code, self.box.workspace, None, declared or [])
+            infer = declared is None and self.chooser.fixed is None
+            interpreter = self.box.interpreter(self._shell)
+            cell = interpreter.run(
+                code, intents=intents, infer=infer, timeout=timeout or self.timeout, secrets=self.secrets.values
+            )
+        except (IntentRefused, BadRequest) as problem:
+            return wording.not_run(problem, self.secrets), []
+        failure = (cell.error.traceback or cell.error.message) if cell.error else ""
+        out, err = (output.clean(text, self.limit, self.secrets) for text in (cell.text, failure))
+        return FinishedCommand(
+            cell.exit_code, out, err, self.notes(cell, advise or wording.not_possible), cell
+        ), cell.results
 
     def run(
         self,
@@ -242,9 +289,8 @@ class Runner:
                 merge_output=merge_output,
                 taps=(out.feed, err.feed),
             )
-            intents = self.chooser.for_command(
-                command, workspace, None if start == workspace and lasting else start, declared, why
-            )
+            place = None if start == workspace and lasting else start
+            intents = self.chooser.for_command(command, workspace, place, declared, why)
             result = optional.start(lambda kept: perform(intents=kept), intents)
         except (IntentRefused, BadRequest, ShellMoved) as problem:
             return wording.not_run(problem, self.secrets)

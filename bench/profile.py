@@ -76,7 +76,7 @@ def task_line(task, top, daemon, cage):
 
 def least_open():
     """A broker in Python that decides nothing: it copies the path, opens it and injects the descriptor."""
-    memory = processes.MemoryReader(4096)
+    memory = processes.Memory(4096)
     with subprocess.Popen([sys.executable, "-c", TRAPPED], stdout=subprocess.PIPE) as child:
         bare = float(child.stdout.readline())
         listener = seccomp.Listener(

@@ -90,8 +90,8 @@ BROKER = Allowed(
     mkdir mkdirat mknodat symlink symlinkat linkat unlink unlinkat rmdir renameat2
     chmod fchmodat chown fchownat truncate utimensat setxattr removexattr memfd_create inotify_add_watch
     ftruncate pwrite64 getxattr listxattr flistxattr flock sched_setaffinity sched_setscheduler
-    socket listen bind connect accept4 getsockopt getsockname setsockopt shutdown sendto sendmsg recvfrom recvmsg
-    pidfd_send_signal process_vm_readv pidfd_open pidfd_getfd
+    socket listen bind connect accept4 getsockopt getsockname getpeername setsockopt shutdown sendto sendmsg recvfrom
+    recvmsg pidfd_send_signal process_vm_readv process_vm_writev pidfd_open pidfd_getfd
     brk mmap munmap mremap mprotect madvise
     futex clock_gettime clock_nanosleep pselect6 select restart_syscall sched_yield getrandom
     rt_sigaction rt_sigprocmask rt_sigreturn tgkill getpid gettid set_robust_list rseq exit exit_group""",

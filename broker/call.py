@@ -125,6 +125,10 @@ class TrappedCall:
     def read(self, address: int, size: int) -> bytes:
         return self.sandbox.memory.read(self.thread, address, size) if size else b""
 
+    def write(self, address: int, data: bytes) -> None:
+        self.confirm()
+        self.sandbox.memory.write(self.thread, address, data)
+
     def string(self, address: int, limit: int = PATH_MAX, too_long: int = errno.ENAMETOOLONG) -> bytes:
         return self.sandbox.memory.string(self.thread, address, limit, too_long)
 

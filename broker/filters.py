@@ -80,10 +80,18 @@ class _Rules:
 
 @functools.cache
 def command_filter(
-    reads: bool, without: frozenset[Group], strict: bool, machine: str = calls.NAME, *, wasm: bool = False
+    reads: bool,
+    without: frozenset[Group],
+    strict: bool,
+    machine: str = calls.NAME,
+    *,
+    wasm: bool = False,
+    users: bool = False,
 ) -> Filter:
     rules = _Rules(pyseccomp.ERRNO(errno.ENOSYS), machine)
-    table = [trap for trap in traps.table(reads, without) if trap.name != "fchmodat2" or inodes.has_fchmodat2()]
+    table = [
+        trap for trap in traps.table(reads, without, users=users) if trap.name != "fchmodat2" or inodes.has_fchmodat2()
+    ]
     plain = {name for group in allowed.FLOOR.values() for name in _calls(group, machine)}
     if strict:
         few = _calls(allowed.STRICT, machine) | (_calls(allowed.WASM, machine) if wasm else set())
@@ -106,7 +114,7 @@ def command_filter(
             rules.add(pyseccomp.NOTIFY, trap.name, test)
         for test in trap.unless:
             rules.add(pyseccomp.ALLOW, trap.name, test)
-    plain = {name for name in plain if number(name, machine) is not None}
+    plain = {name for name in plain if number(name, machine) not in (None, *trapped)}
     for name in sorted(plain):
         rules.add(pyseccomp.ALLOW, name)
     closed = {*traps.NEVER, *(trap.name for trap in traps.table(False, without) if trap.group in without)}
@@ -153,6 +161,8 @@ def own_filter(calls: allowed.Allowed, machine: str = calls.NAME) -> bytes:
         for domain in (socket.AF_INET, socket.AF_INET6):
             rules.add(pyseccomp.ALLOW, "socket", Bits(0, _INT, domain))
         rules.add(pyseccomp.ALLOW, "socketpair", Bits(1, SOCKET_TYPE_MASK, socket.SOCK_STREAM))
+    if calls == allowed.BROKER:
+        rules.add(pyseccomp.ALLOW, "prlimit64", Bits(1, _INT, traps.RLIMIT_LOCKS))
     for name in sorted(names):
         rules.add(pyseccomp.ALLOW, name)
     rules.add(pyseccomp.ALLOW, "clone", Bits(0, CLONE_THREAD, CLONE_THREAD))

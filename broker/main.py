@@ -38,8 +38,8 @@ def _confine(setup: BrokerSetup, init: int) -> int:
     namespaces.setns(init, namespaces.CLONE_NEWNET | namespaces.CLONE_NEWIPC | namespaces.CLONE_NEWUTS)
     most = _MOST_MEMORY + 1024 * int(processes.status_field(files.read_small("/proc/self/status"), b"VmData")[0])
     resource.setrlimit(resource.RLIMIT_DATA, (most, most))  # the sandbox's limit does not count our memory
-    PRIVILEGE.become_broker(init, setup.uid, setup.groups)
-    capability_sets.drop_capabilities()
+    PRIVILEGE.become_broker(init, setup.uid, setup.groups, nested=setup.passes_modes)
+    (capability_sets.keep_only_dac_override if setup.passes_modes else capability_sets.drop_capabilities)()
     own_fds = os.open("/proc/self/fd", os.O_PATH)
     seccomp.load(setup.own_filter)
     return own_fds

@@ -25,6 +25,9 @@ class Order(msgspec.Struct, frozen=True):
     """The broker answers each with Done."""
 
 
+ROOT = 0, 0
+
+
 class BrokerSetup(Order, frozen=True):
     """With a pidfd of the sandbox's PID 1, and the agent's listening socket if the rules allow one."""
 
@@ -35,6 +38,12 @@ class BrokerSetup(Order, frozen=True):
     landlock_guards_sockets: bool
     own_filter: bytes
     processors: tuple[int, ...]  # for the native loop. With none, the handlers answer every call
+    inside: tuple[int, int] | None  # the user and group that commands see as their own, if those are an image's
+    passes_modes: bool  # as root does, for the sandbox's own files
+
+    @property
+    def has_users(self) -> bool:
+        return self.inside == ROOT
 
 
 class SetRules(Order, frozen=True):

@@ -361,7 +361,7 @@ def is_private_entry(call: TrappedCall, entry: Entry, subject: Subject) -> bool:
     """A leased host path may lie in what is otherwise the private /tmp or home."""
     places = call.sandbox.policy.places
     if entry.climbed and Subject.NEW in subject and entry.folder.path == places.inner_home and entry.name[:1] != b".":
-        if any(os.path.dirname(each) == places.inner_home for each in places.projects):
+        if any(os.path.dirname(each) == places.inner_home for each in places.projects) and not places.layer.is_whole:
             return False  # `../copy` is meant for the host, and must not quietly end with the sandbox
     return is_private(call, entry.folder) and not any(
         lease.tree_for(entry.path, writing=True) and lease.cover(Access.WRITE, entry.path, subject)

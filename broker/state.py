@@ -22,7 +22,7 @@ from intentcage.kernel import clock
 from intentcage.kernel.channel import Channel, close_each
 from intentcage.kernel.files import opens_only_regular, pin_beneath
 from intentcage.kernel.inodes import XATTR_SIZE_MAX, memfd_create
-from intentcage.kernel.processes import DescriptorCopier, MemoryReader
+from intentcage.kernel.processes import DescriptorCopier, Memory
 from intentcage.kernel.seccomp import Listener
 from intentcage.policy import hints, isolation
 from intentcage.policy.beyond import beside
@@ -54,6 +54,7 @@ class LeaseTree:
 
     def __init__(self, tree: LeasedMount, fds: Iterator[int]) -> None:
         self.root = tree.root
+        self.beneath = os.path.join(tree.root, b"")  # how the paths in it begin
         self.mount_ids = tree.mount_ids
         self.writable = tree.writable
         self.fd = next(fds)
@@ -61,7 +62,7 @@ class LeaseTree:
         self.socket_fd = next(fds) if tree.writable else -1
 
     def pin(self, path: bytes, flags: int = 0, *, for_socket: bool = False) -> int:
-        return pin_beneath(self.socket_fd if for_socket else self.fd, path[len(self.root) + 1 :], flags)
+        return pin_beneath(self.socket_fd if for_socket else self.fd, path[len(self.beneath) :], flags)
 
 
 class LiveLease(LeaseScope):
@@ -128,7 +129,7 @@ class BrokerState:
         self.sought: set[bytes] = set()  # the secrets that its commands have looked for
         self.lock: AbstractContextManager[object] = threading.Lock()
         self.native: NativeLoop | None = None
-        self.memory = MemoryReader(XATTR_SIZE_MAX)
+        self.memory = Memory(XATTR_SIZE_MAX)
         self.own_fds = opened_proc  # our /proc/self/fd
         self.commands: dict[str, TrappedCommand] = {}
         self.leases: dict[str, LiveLease] = {}
@@ -188,8 +189,9 @@ class TrappedCommand:
         self.listener = Listener(listener, polls_first=not sandbox.opens_only_regular)  # that flag came later
         self.private_devices = set(sandbox.private_devices)
         self.proc_device = os.stat("proc", dir_fd=self.root).st_dev
-        # The root is read-only, so these links stay. A path with no link in it resolves faster.
-        self.linked_to_usr = tuple(b"/%s/" % name for name in _MERGED if _says(self.root, name) == b"usr/" + name)
+        # These links stay, but in a machine, whose root can be changed. A path with no link in it resolves faster.
+        merged = () if sandbox.policy.places.layer.is_whole else _MERGED
+        self.linked_to_usr = tuple(b"/%s/" % name for name in merged if _says(self.root, name) == b"usr/" + name)
         self.descriptors = DescriptorCopier()
         self.slow_calls = 0  # those that came to a handler
         self.handled_by_floor = 0

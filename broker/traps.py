@@ -4,6 +4,7 @@ It is plain data. `handlers/dispatch.py` says who answers each call.
 """
 
 import os
+import socket
 from typing import NamedTuple
 
 from intentcage.kernel.files import O_TMPFILE_BIT
@@ -46,6 +47,12 @@ NEVER = """
 COPY_NUMBER = 1023
 """The one descriptor whose `fstat` is trapped: see guards/served.py. It is the last under the usual limit."""
 
+RLIMIT_LOCKS = 10
+_OF_USERS = """
+    getuid geteuid getgid getegid getresuid getresgid getgroups setuid setgid setreuid setregid setresuid setresgid
+    setgroups stat lstat fstat newfstatat statx
+""".split()  # noqa: SIM905
+
 FORKING = "fork", "vfork"
 TRACING = "process_vm_readv", "process_vm_writev", "pidfd_getfd", "kcmp"
 
@@ -72,9 +79,16 @@ def _with_any_bit(name: str, argument: int, *bits: int) -> Trap:
     return Trap(name, tuple(Bits(argument, bit, bit) for bit in bits), (Bits(argument, sum(bits), 0),))
 
 
-def _status(name: str) -> Trap:
-    others = tuple(Bits(0, 1 << bit, 0) for bit in range(COPY_NUMBER.bit_length()))
-    return Trap(name, (Bits(0, COPY_NUMBER, COPY_NUMBER),), others)
+def _ending_with(name: str, argument: int, value: int) -> Trap:
+    """Only the low bits are tested, which keeps the filter short. The handler looks at the rest."""
+    bits = [1 << bit for bit in range(COPY_NUMBER.bit_length())]
+    return Trap(name, (Bits(argument, sum(bits), value),), tuple(Bits(argument, bit, bit & ~value) for bit in bits))
+
+
+def _statuses(users: bool) -> list[Trap]:
+    if users:
+        return [*map(Trap, _OF_USERS), _ending_with("getsockopt", 2, socket.SO_PEERCRED)]
+    return [_ending_with(name, 0, COPY_NUMBER) for name in ("fstat", "newfstatat")]
 
 
 def _clone(processes: bool) -> Trap:
@@ -95,8 +109,8 @@ def _ptrace(tracing: bool) -> Trap:
     return Trap("ptrace", when, unless)
 
 
-def table(reads: bool, without: frozenset[Group]) -> list[Trap]:
-    """`reads`: the broker decides what may be read."""
+def table(reads: bool, without: frozenset[Group], *, users: bool = False) -> list[Trap]:
+    """`reads`: the broker decides what may be read. `users`: it shows root's other users."""
     programs = None if reads else Group.PROGRAMS
     return [
         _open("open", 1, reads),
@@ -105,8 +119,7 @@ def table(reads: bool, without: frozenset[Group]) -> list[Trap]:
         _with_any_bit("access", 1, os.W_OK),
         _with_any_bit("faccessat", 2, os.W_OK),
         _with_any_bit("faccessat2", 2, os.W_OK),
-        _status("fstat"),
-        _status("newfstatat"),
+        *_statuses(users),
         Trap("execve", group=programs),
         Trap("execveat", group=programs),
         Trap("socket", group=Group.SOCKETS),

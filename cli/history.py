@@ -64,6 +64,7 @@ def add_arguments(name: str, parser: argparse.ArgumentParser) -> None:
     if name != "redo":
         _add_selectors(parser)
     parser.add_argument("--workspace", default=".", metavar="DIR", help="default: this folder, or one above it")
+    parser.add_argument("--machine", metavar="SANDBOX", help="in its place: the workspace of this machine")
     parser.add_argument("--embedded", action="store_true", help="use no running daemon, as `run --rules` does")
     parser.add_argument("--rules", metavar="FILE", help="embed a daemon with these rules, for their [history]")
     if name == "changes":
@@ -158,6 +159,7 @@ def _outcome(undone: Undone, arguments: argparse.Namespace) -> Iterator[str]:
         yield f"{left} {counted(len(undone.left_alone), 'path')} alone.{advice}"
     if undone.undo and not undone.redone:
         place = [] if arguments.workspace == "." else ["--workspace", arguments.workspace]
+        place = ["--machine", arguments.machine] if arguments.machine else place
         daemon = ["--rules", arguments.rules] if arguments.rules else ["--embedded"] if arguments.embedded else []
         yield f"to take this undo back: {shlex.join(['intentcage', 'redo', *place, *daemon])}"
 
@@ -185,7 +187,9 @@ def _client(arguments: argparse.Namespace) -> Client:
 
 def _redo(arguments: argparse.Namespace) -> int:
     with _client(arguments) as cage:
-        undone = cage.redo(workspace=arguments.workspace, force=arguments.force, dry_run=arguments.dry_run)
+        undone = cage.redo(
+            workspace=arguments.workspace, machine=arguments.machine, force=arguments.force, dry_run=arguments.dry_run
+        )
     if not undone.undid:
         raise IntentcageError("nothing was redone: no undo has followed this workspace's last change")
     return _report(undone, arguments)
@@ -199,6 +203,7 @@ def run(arguments: argparse.Namespace) -> int:
     )
     selection = Selection(
         workspace=arguments.workspace,
+        machine=arguments.machine,
         sandbox=arguments.sandbox,
         command=arguments.command,
         lease=arguments.lease,
@@ -208,6 +213,10 @@ def run(arguments: argparse.Namespace) -> int:
     start = "" if arguments.workspace == "." else arguments.workspace
     paths = [_absolute(path and os.path.join(start, path)) for path in arguments.paths] or None
     with _client(arguments) as cage:
+        if arguments.machine is None and (arguments.sandbox or arguments.command or arguments.lease):
+            arguments.machine = next((step.machine for step in cage.changes(None, **selection)), None)
+        if arguments.machine:  # paths start at its workspace
+            paths = arguments.paths or None
         if arguments.subcommand == "changes":
             if steps := cage.changes(paths, **selection):
                 _changes(cage, steps, arguments)

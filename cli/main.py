@@ -43,6 +43,7 @@ SUBCOMMANDS = {
     "redo": "take the last undo back",
     "clear-cache": "remove what sandboxes have downloaded and compiled",
     "images": "list, fetch and remove images",
+    "snapshots": "list, take, remove, export and import snapshots",
     "stages": "list staged work",
     "diff": "show staged changes",
     "apply": "export staged changes to the workspace",
@@ -103,6 +104,8 @@ def _module(name: str) -> ModuleType:
             from intentcage.cli import cache as module
         case "images":
             from intentcage.cli.systems import images as module
+        case "snapshots":
+            from intentcage.cli.systems import snapshots as module
         case "stages" | "diff" | "apply" | "discard":
             from intentcage.cli import stage as module
         case "mcp":

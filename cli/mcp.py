@@ -43,6 +43,9 @@ def add_arguments(name: str, parser: argparse.ArgumentParser) -> None:
     _add_shared(parser, "command")
     parser.set_defaults(workspace=".", rules=None, log=None, timeout="10m", env=[], intent=[], mode=None)
     parser.set_defaults(mandate=None, task=None, session=None, add_dir=None, host_port=None)
+    parser.add_argument("--interpreter", action="store_true", default=False, help="offer the tool run_python too")
+    parser.add_argument("--image", default=None, metavar="REF", help="in place of the host's system")
+    parser.add_argument("--workdir", default=None, metavar="DIR", help="work in this folder of the image")
     modes = parser.add_subparsers(dest="mode", metavar="MODE", prog="intentcage mcp")
     about = "run someone else's MCP server in a sandbox, with leases for each tool call"
     wrap = modes.add_parser("wrap", help=about, description=f"R{about[1:]}.", usage=_USAGE.split("\n")[1].strip())
@@ -93,12 +96,14 @@ def _serve(arguments: argparse.Namespace, intents: list[Intent], timeout: float 
         mandate=arguments.mandate,
         task=arguments.task,
         session=arguments.session or new_session("mcp"),
+        image=arguments.image,
+        workdir=arguments.workdir,
         **beyond(arguments),
     )
     with tools:
         for warning in tools.box.warnings:  # opened now, so that a bad workspace is not the model's to find
             say(warning)
-        _on_trio(lambda: serve(tools))
+        _on_trio(lambda: serve(tools, interpreter=arguments.interpreter))
     return 0
 
 

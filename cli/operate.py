@@ -136,6 +136,9 @@ def run(arguments: argparse.Namespace) -> int:
             named = [find(live, word) for word in arguments.sandboxes] or live
             for line in _list([box for box in named if arguments.session in (None, box.session)], arguments):
                 print(line)
+            if name == "ps" and not (arguments.json or arguments.quiet or arguments.sandboxes or arguments.session):
+                for each in cage.stopped():
+                    print(safe(f"{each.name} is stopped: {each.problem or f'its files in {each.image} are kept'}"))
             return 0
         if name == "revoke":
             _revoke(cage, find(live, arguments.sandboxes[0]), arguments.leases)
@@ -147,7 +150,12 @@ def run(arguments: argparse.Namespace) -> int:
             raise IntentcageError(f"no sandbox that you may see has the session {arguments.session!r}.")
         for word in words:  # one that has just ended must not spare the others
             try:
-                act(id := find(live, word).id)
+                is_stopped = (
+                    name == "kill"
+                    and all(word != box.id for box in live)
+                    and word in (each.name for each in cage.stopped())
+                )
+                act(id := word if is_stopped else find(live, word).id)
                 print(f"{done} {id}", flush=True)
             except IntentcageError as problem:
                 if failure:

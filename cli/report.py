@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from intentcage.client import Denial, Result
+from intentcage.protocol.log.words import in_image
 from intentcage.protocol.messages import TIMED_OUT, Cause, Fate
 from intentcage.protocol.words import advice, listed, printable
 
@@ -37,6 +38,8 @@ def lines(result: Result, *, advise: bool = True) -> Iterator[str]:
             more = len(end.left_behind) - MOST_LINES
             names = ", ".join(end.left_behind[:MOST_LINES]) + (f" and {more} more" if more > 0 else "")
             yield f"the lease for {end.intent} left {names} behind."
+    if result.image_changes:
+        yield f"{in_image(result.image_changes)}."
     for path in result.startup_files[:MOST_LINES]:
         yield f"installed {path}, which Python runs at every start."
     named = {holder.program for end in result.lease_ends for holder in end.holders}

@@ -26,6 +26,7 @@ _EXAMPLES = """examples:
   intentcage run --infer -- sh -c 'sort a > b'         lease what it needs, when it needs it
   intentcage run --infer --mandate 'fetch hosts=example.com' -- curl -O https://example.com/a.csv
   intentcage run --infer --add-dir ../lib --host-port 5432 -- pytest
+  intentcage run --image debian:12 --workdir /work -i install -- apt-get update
   intentcage run --sandbox dev --detach --infer -- sh -c 'npm start > server.log'
   intentcage run -i 'descriptor fd=3 ttl=5s' -- sh -c 'date >&3' 3>>dates.txt
 """
@@ -45,6 +46,14 @@ def add_arguments(name: str, parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--stage", action="store_true", help="keep changes from the host, for diff, apply or discard")
     parser.add_argument("--stage-name", metavar="NAME", help="the same, in a stage other than the workspace's own")
     parser.add_argument("--idle", metavar="1h", help="with --sandbox: how long a new one lasts unused")
+    parser.add_argument("--workdir", metavar="DIR", help="work in this folder of the image, with none of the host's")
+    parser.add_argument("--user", metavar="NAME", help="run as this user of the image, such as root")
+    parser.add_argument("--snapshot", metavar="ID", help="start from these files. See intentcage snapshots")
+    parser.add_argument("--memory", metavar="2GiB", help="less than the rules allow")
+    parser.add_argument("--cpus", metavar="N", type=float, help="fewer than the rules allow")
+    parser.add_argument(
+        "--lifetime", metavar="1h", help="with --sandbox: end it after so long from now, with its files"
+    )
     parser.add_argument("--trial-rules", metavar="FILE", help="judge these rules too, and say what they would change")
     inferring.add_arguments(parser)
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
@@ -151,18 +160,26 @@ def _sandbox(
         arguments.no_cache,
         arguments.image,
         arguments.isolation,
+        arguments.workdir,
+        arguments.user,
+        arguments.snapshot,
+        arguments.memory,
+        arguments.cpus,
         arguments.session,
         trial,
     )
     if name and arguments.workspace is None and not any(settings) and stage is False:
-        with contextlib.suppress(IntentcageError):  # there is none yet
+        try:
             return cage.attach(name, approve=approve)
+        except IntentcageError:
+            if any(each.name == name for each in cage.stopped()):
+                raise
     prepare(cage, arguments.image, arguments.isolation)
     typed = _for_the_mandate(cage, name, typed)
     while True:
         try:
             return cage.sandbox(
-                arguments.workspace or ".",
+                arguments.workspace or None,
                 log=None if cage.is_embedded else arguments.log,
                 name=name,
                 idle=idle,
@@ -174,6 +191,11 @@ def _sandbox(
                 cache=not arguments.no_cache,
                 image=arguments.image,
                 isolation=arguments.isolation,
+                workdir=arguments.workdir,
+                user=arguments.user,
+                snapshot=arguments.snapshot,
+                memory=arguments.memory,
+                cpus=arguments.cpus,
                 trial=trial,
                 **beyond(arguments),
             )
@@ -185,7 +207,7 @@ def _sandbox(
 def _start_folder(box: Sandbox, arguments: argparse.Namespace) -> str | None:
     """In a sandbox that lasts, a command starts where the caller is, if that is in the workspace."""
     with contextlib.suppress(FileNotFoundError):
-        if arguments.workspace is None and (os.getcwd() + "/").startswith(box.workspace + "/"):
+        if arguments.workspace is None and not box.is_machine and (os.getcwd() + "/").startswith(box.workspace + "/"):
             return os.getcwd()
     return None
 
@@ -199,6 +221,7 @@ def run(arguments: argparse.Namespace) -> int:
     intents = _intents(arguments)
     env = environment(arguments.env)
     timeout = seconds("--timeout", arguments.timeout)
+    lifetime = seconds("--lifetime", arguments.lifetime)
     attendance = Attendance()
     with contextlib.ExitStack() as stack:
         cage = stack.enter_context(Client.found(arguments.rules, arguments.log))
@@ -211,6 +234,8 @@ def run(arguments: argparse.Namespace) -> int:
         box = _sandbox(cage, arguments, intents, prompt, trying.rules if trying else None)
         for warning in box.warnings:
             say(warning)
+        if lifetime:
+            box.renew(lifetime)
         if arguments.label:
             box.label(*arguments.label, why=arguments.why)
         options = CommandOptions(detach=True) if arguments.detach else attendance.options
@@ -225,12 +250,13 @@ def run(arguments: argparse.Namespace) -> int:
         tried = list(trying.lines(box, command.id)) if trying else []
         if result.background and not arguments.sandbox:
             result = replace(result, still_running=result.background)  # they end with the sandbox
+        way_back = [] if box.is_machine and not box.name else report.way_back(result, step)
         staged = []
         if box.stage:
             from intentcage.cli.stage import summary
 
             staged = [summary(box.stage, named=bool(arguments.stage_name), own_daemon=arguments.rules is not None)]
-    for line in [*report.lines(result), *report.way_back(result, step), *staged, *tried]:
+    for line in [*report.lines(result), *way_back, *staged, *tried]:
         say(line)
     attendance.require_all_written()
     return result.exit_code

@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING
 
-from intentcage.client.blocking import Client, Command, Lease, Sandbox, Shell, Stage
+from intentcage.client.blocking import Client, Command, Interpreter, Lease, Sandbox, Shell, Stage
 from intentcage.client.files import FileInfo
 from intentcage.client.stage import ApplyRefused
-from intentcage.client.values import Denial, Intent, Result
+from intentcage.client.values import Cell, Denial, Intent, Result
 from intentcage.protocol.errors import IntentcageError, IntentRefused, LeaseEnded, StillRunning
 from intentcage.protocol.history import Step, Undone
 from intentcage.protocol.messages import Holder, LeaseEnd
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from intentcage.client.asynchronous import (
         AsyncClient,
         AsyncCommand,
+        AsyncInterpreter,
         AsyncLease,
         AsyncSandbox,
         AsyncShell,
@@ -26,10 +27,12 @@ __all__ = [
     "ApplyRefused",
     "AsyncClient",
     "AsyncCommand",
+    "AsyncInterpreter",
     "AsyncLease",
     "AsyncSandbox",
     "AsyncShell",
     "AsyncStage",
+    "Cell",
     "Client",
     "Command",
     "Denial",
@@ -38,6 +41,7 @@ __all__ = [
     "Intent",
     "IntentRefused",
     "IntentcageError",
+    "Interpreter",
     "Lease",
     "LeaseEnd",
     "LeaseEnded",

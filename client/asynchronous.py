@@ -14,7 +14,7 @@ from intentcage.client import core
 from intentcage.client.approver import Choice
 from intentcage.client.embedded import StrPath
 from intentcage.client.files import FileCalls, Manner
-from intentcage.client.options import MAX_OUTPUT, Approve, Argv, CommandOptions, SandboxOptions
+from intentcage.client.options import MAX_OUTPUT, Approve, Argv, CommandOptions, ForkOptions, SandboxOptions
 from intentcage.client.stage import StageCalls
 from intentcage.client.streams import CHUNK, read_some
 from intentcage.client.twins import methods
@@ -181,6 +181,10 @@ class AsyncShell(methods.ShellMethods, _Closing, Awaiting):
         await drive(self._box.end_shell(self.name))
 
 
+class AsyncInterpreter(methods.InterpreterMethods, Awaiting):
+    pass
+
+
 class AsyncSandbox(methods.SandboxMethods, _Closing, Awaiting):
     def __init__(self, box: core.SandboxCore) -> None:
         super().__init__(box)
@@ -203,6 +207,12 @@ class AsyncSandbox(methods.SandboxMethods, _Closing, Awaiting):
     ) -> Result:
         return await (await self.spawn(argv, **options)).communicate(input, max_output)
 
+    def interpreter(self, name: str = "python") -> AsyncInterpreter:
+        return AsyncInterpreter(self._box, name)
+
+    def fork(self, *, approve: AsyncApprove | None = None, **options: Unpack[ForkOptions]) -> "Opening[AsyncSandbox]":
+        return Opening(AsyncSandbox, self._box.fork(approve and _on_this_loop(approve), options))
+
     def declare(self, intent: Intent | str, command: AsyncCommand | None = None) -> Opening[AsyncLease]:
         return Opening(AsyncLease, self._box.declare(intent, command.id if command else None), Shield.AT_FIRST)
 
@@ -224,7 +234,11 @@ class AsyncClient(methods.ClientMethods, _Closing, Awaiting):
         return Opening(cls, core.ClientCore.found(rules, log))
 
     def sandbox(
-        self, workspace: StrPath = ".", *, approve: AsyncApprove | None = None, **options: Unpack[SandboxOptions]
+        self,
+        workspace: StrPath | None = None,
+        *,
+        approve: AsyncApprove | None = None,
+        **options: Unpack[SandboxOptions],
     ) -> Opening[AsyncSandbox]:
         return Opening(AsyncSandbox, self._daemon.sandbox(workspace, approve and _on_this_loop(approve), options))
 

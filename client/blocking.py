@@ -9,7 +9,7 @@ from typing import Self, Unpack
 from intentcage.client import core
 from intentcage.client.embedded import StrPath
 from intentcage.client.files import FileCalls, Manner
-from intentcage.client.options import MAX_OUTPUT, Approve, Argv, CommandOptions, SandboxOptions
+from intentcage.client.options import MAX_OUTPUT, Approve, Argv, CommandOptions, ForkOptions, SandboxOptions
 from intentcage.client.stage import StageCalls
 from intentcage.client.twins import methods
 from intentcage.client.twins.binding import Blocking
@@ -87,6 +87,10 @@ class Shell(methods.ShellMethods, Blocking):
         self.close()
 
 
+class Interpreter(methods.InterpreterMethods, Blocking):
+    """Jupyter's kernel for Python. It keeps its variables and open files, and each cell has its own leases."""
+
+
 class Sandbox(methods.SandboxMethods, Blocking):
     def __init__(self, box: core.SandboxCore) -> None:
         super().__init__(box)
@@ -110,6 +114,14 @@ class Sandbox(methods.SandboxMethods, Blocking):
     ) -> Result:
         """Run a command to its end. Of each output the first `max_output` bytes are kept."""
         return self.spawn(argv, **options).communicate(input, max_output)
+
+    def interpreter(self, name: str = "python") -> Interpreter:
+        """The same one for every client of this sandbox. Its first cell starts it, on the sandbox's `python3`."""
+        return Interpreter(self._box, name)
+
+    def fork(self, *, approve: Approve | None = None, **options: Unpack[ForkOptions]) -> "Sandbox":
+        """A new machine with this one's files, labels and settings, and none of its processes."""
+        return Sandbox(drive(self._box.fork(approve, options)))
 
     def declare(self, intent: Intent | str, command: Command | None = None) -> Lease:
         """A lease for one running command or, without `command`, for the whole sandbox."""
@@ -143,9 +155,12 @@ class Client(methods.ClientMethods, Blocking):
         return cls(drive(core.ClientCore.found(rules, log)))
 
     def sandbox(
-        self, workspace: StrPath = ".", *, approve: Approve | None = None, **options: Unpack[SandboxOptions]
+        self, workspace: StrPath | None = None, *, approve: Approve | None = None, **options: Unpack[SandboxOptions]
     ) -> Sandbox:
-        """`approve` is called with each of the sandbox's requests for approval, in a thread of its own."""
+        """`workspace` is a folder of the host's: by default this one, and none with `workdir` or `snapshot`.
+
+        `approve` is called with each of the sandbox's requests for approval, in a thread of its own.
+        """
         return Sandbox(drive(self._daemon.sandbox(workspace, approve, options)))
 
     def attach(self, name: str, *, approve: Approve | None = None) -> Sandbox:

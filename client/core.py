@@ -14,10 +14,30 @@ from intentcage.client import history, streams, systems
 from intentcage.client.approver import Approver
 from intentcage.client.embedded import Embedded, StrPath
 from intentcage.client.errands.runner import ErrandRunner, hosts_of_gh
-from intentcage.client.options import Approve, Argv, CommandOptions, SandboxOptions, check_keywords, several, trace_of
+from intentcage.client.options import (
+    Approve,
+    Argv,
+    CommandOptions,
+    ForkOptions,
+    SandboxOptions,
+    check_keywords,
+    several,
+    trace_of,
+)
 from intentcage.client.stage import StageCalls, stage_field
 from intentcage.client.streams import Kept, OutputSource, Tap
-from intentcage.client.values import Denial, Duration, How, InferredIntents, Intent, Result, as_text, denial_of, seconds
+from intentcage.client.values import (
+    Denial,
+    Duration,
+    How,
+    InferredIntents,
+    Intent,
+    Result,
+    as_text,
+    denial_of,
+    seconds,
+    size,
+)
 from intentcage.client.wire import Connection, Connections, LocalRoute, Route, Steps
 from intentcage.protocol import history as h
 from intentcage.protocol import messages as m
@@ -49,6 +69,20 @@ def _messages(intents: Iterable[Intent | str]) -> tuple[list[m.Intent], list[int
             raise IntentcageError(f"fd={','.join(values)} is not an open descriptor") from None
         fds.append(number)
     return parsed, fds
+
+
+def _own_settings(options: ForkOptions) -> m.CreateSandbox:
+    return m.CreateSandbox(
+        name=options.get("name"),
+        idle=seconds(options.get("idle")),
+        mandate=_messages(options.get("mandate") or ())[0],
+        task=options.get("task"),
+        session=options.get("session"),
+        env={as_text(name): as_text(value) for name, value in (options.get("env") or {}).items()} or None,
+        memory=size(options.get("memory")),
+        cpus=options.get("cpus"),
+        lifetime=seconds(options.get("lifetime")),
+    )
 
 
 class ClientCore:
@@ -128,22 +162,33 @@ class ClientCore:
         self.boxes.add(box)
         return box
 
-    def sandbox(self, workspace: StrPath, approve: Approve | None, options: SandboxOptions) -> "Steps[SandboxCore]":
+    def fork(self, parent: str, approve: Approve | None, options: ForkOptions) -> "Steps[SandboxCore]":
+        check_keywords(options, ForkOptions.__optional_keys__)
+        return self.open(replace(_own_settings(options), fork=parent), approve)
+
+    def sandbox(
+        self, workspace: StrPath | None, approve: Approve | None, options: SandboxOptions
+    ) -> "Steps[SandboxCore]":
         check_keywords(options, SandboxOptions.__optional_keys__)
         absolute = self.connections.absolute
         log = options.get("log")
-        request = m.CreateSandbox(
-            workspace=absolute(workspace, real=False),
+        workdir, user, snapshot = options.get("workdir"), options.get("user"), options.get("snapshot")
+        far = self.connections.route.far
+        tools = (yield from self.call(o.GetTools(), o.ToolsInForce)) if not far or options.get("image") else None
+        is_hosted = bool(tools and tools.hosted)
+        if workspace is None and workdir is None and snapshot is None and not (is_hosted and options.get("image")):
+            workspace = "."
+        request = replace(
+            _own_settings(options),
+            workspace=None if workspace is None else absolute(workspace, real=False),
+            workdir=None if workdir is None else os.fsdecode(workdir),
+            user=None if user is None else str(user),
+            snapshot=snapshot,
             trees=[absolute(tree, real=False) for tree in options.get("show", ())],
-            name=options.get("name"),
-            idle=seconds(options.get("idle")),
             stage=stage_field(options.get("stage")),
-            mandate=_messages(options.get("mandate") or ())[0],
-            task=options.get("task"),
             no_cache=not (cache := options.get("cache", True)),
             cache_name=cache if isinstance(cache, str) else None,
             agent=options.get("agent"),
-            session=options.get("session"),
             lasting_home=options.get("home"),
             login_shell=options.get("login_shell"),
             image=None if (image := options.get("image")) is None else systems.reference(self.connections, image),
@@ -153,16 +198,16 @@ class ClientCore:
             errands=self.has_keys,
             host_ports=several(options.get("host_ports")) or None,
         )
-        if far := self.connections.route.far:
+        if far:
             request = replace(request, environ=far.environ, log_path=None if log is None else absolute(log))
             return (yield from self.open(request, approve))
         from intentcage.client import surroundings  # a client that only attaches starts faster without it
 
-        if request.image is not None or request.isolation is m.Isolation.VM:  # here, with our proxies and logins
-            yield from systems.prepare(self.connections, request.image, request.isolation, False, None)
-        rows = surroundings.rows_of((yield from self.call(o.GetTools(), o.ToolsInForce)))
-        request = surroundings.added_to(request, os.environ, rows)
-        request = replace(request, log=log is not None, forges=hosts_of_gh(os.environ))
+        if tools and not is_hosted:
+            request = surroundings.added_to(request, os.environ, surroundings.rows_of(tools))
+        request = replace(
+            request, log=log is not None, forges=hosts_of_gh(os.environ), fetching=systems.environ(self.connections)
+        )
         with contextlib.ExitStack() as stack:
             fds = []
             if log is not None:
@@ -209,6 +254,8 @@ class SandboxCore:
         self.warnings = created.warnings
         self.isolation = created.isolation
         self.image = created.image
+        self.is_machine = created.machine
+        self.restarted = created.restarted
         self.stage = StageCalls(self.connections, created.stage, self.workspace) if created.stage else None
         self.sh = "/bin/sh"
         self.approver: Approver | None = None
@@ -252,6 +299,20 @@ class SandboxCore:
         warn(*spawned.warnings)
         return CommandCore(self, request, spawned, ends, options.get("taps"))
 
+    def run_cell(
+        self,
+        name: str,
+        code: str,
+        intents: Iterable[Intent | str],
+        infer: bool,
+        timeout: Duration | None,
+        secrets: Iterable[str],
+    ) -> Steps[m.Cell]:
+        asked, fds = _messages(intents)
+        hidden = [each for each in several(secrets) if each in code]
+        request = m.RunCell(self.id, name, code, asked, infer, seconds(timeout), hidden, trace_of(None))
+        return (yield from self.connections.call(request, m.Cell, fds))[0]
+
     def output(self, command: str, since: int, wait: bool) -> Steps[s.Output]:
         return self._daemon.call(s.Read(self.id, command, since, not wait), s.Output)
 
@@ -280,7 +341,12 @@ class SandboxCore:
         yield from self.connections.call(o.Label(self.id, list(labels), why), m.Nothing)
 
     def selector(self, *, command: str | None = None, lease: str | None = None) -> h.Selector:
+        if self.is_machine and not command and not lease:  # with the steps from before it was last started
+            return h.Selector(self.workspace, since=0, machine=self.id)
         return h.Selector(self.workspace, self.id, command, lease)
+
+    def fork(self, approve: Approve | None, options: ForkOptions) -> "Steps[SandboxCore]":
+        return self._daemon.fork(self.id, approve, options)
 
     def undo(self, selector: h.Selector, how: How) -> Steps[h.Undone]:
         if self.stage:

@@ -19,6 +19,8 @@ class Selection(TypedDict, total=False):
 
     workspace: StrPath
     """The folder, or one inside it. Default: this one."""
+    machine: str | None
+    """In its place: a machine, which has a history of its own, by its id or name."""
     sandbox: str | None
     """An id, its first four or more digits, or a name."""
     command: str | None
@@ -42,7 +44,9 @@ def selector(connections: Connections, selection: Selection) -> m.Selector:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     workspace = connections.absolute(selection.get("workspace", "."))
     ids = selection.get("sandbox"), selection.get("command"), selection.get("lease")
-    return m.Selector(workspace, *ids, _moment(selection.get("since")), selection.get("session"))
+    return m.Selector(
+        workspace, *ids, _moment(selection.get("since")), selection.get("session"), selection.get("machine")
+    )
 
 
 def changes(connections: Connections, chosen: m.Selector, paths: Paths, uid: int | None = None) -> Steps[list[m.Step]]:
@@ -55,8 +59,8 @@ def undo(connections: Connections, chosen: m.Selector, how: How, *, redo: bool =
     return (yield from connections.call(request, m.Undone))[0]
 
 
-def redo(connections: Connections, workspace: StrPath, how: How) -> Steps[m.Undone]:
-    return undo(connections, m.Selector(connections.absolute(workspace)), how, redo=True)
+def redo(connections: Connections, workspace: StrPath, machine: str | None, how: How) -> Steps[m.Undone]:
+    return undo(connections, m.Selector(connections.absolute(workspace), machine=machine), how, redo=True)
 
 
 def _as_staged(change: m.KeptChange) -> list[stage.Change]:
@@ -77,6 +81,8 @@ def diff(connections: Connections, step: m.Step, raw: bool, uid: int | None = No
     found = Diff([each for change in step.changes for each in _as_staged(change)], raw=raw)
 
     def request(sides: list[stage.Side]) -> m.ReadVersions:
-        return m.ReadVersions(step.id, [m.Version(side.path, side.staged) for side in sides], uid, step.workspace)
+        return m.ReadVersions(
+            step.id, [m.Version(side.path, side.staged) for side in sides], uid, step.workspace, step.machine
+        )
 
     return found.fetch_and_render(connections, request)

@@ -54,25 +54,37 @@ class CommandOptions(TypedDict, total=False):
     """Called with each piece of standard output and error that `run` or `communicate` reads, also past max_output."""
 
 
-class SandboxOptions(TypedDict, total=False):
-    """The keywords of `sandbox`."""
+class ForkOptions(TypedDict, total=False):
+    """The keywords of `fork`, which `sandbox` has too."""
 
-    log: StrPath | None
-    """A file that gets this sandbox's records, beside the daemon's log."""
     name: str | None
     """It outlasts this client. If the caller has a sandbox of that name already, that one is given."""
     idle: Duration | None
     """With a name: how long it lasts with no client and no running command. Default: an hour."""
-    stage: bool | str | None
-    """Keep its changes from the host, in the workspace's own stage or in the one of this name."""
     mandate: Iterable[Intent | str] | None
     """The intents that the user allows in advance. Never put a model's choice here."""
     task: str | None
     """The user's own words. The hosts of the URLs in it join the mandate as `fetch`."""
-    cache: bool | str
-    """With False it starts with no cache and none of the caller's downloads, and leaves none. A name gives another."""
     session: str | None
     """Ties it to the other sandboxes of one task, in the log and the history."""
+    env: Mapping[str, str] | None
+    """For every command."""
+    memory: int | str | None
+    """In bytes, or such as `2GiB`. Like `cpus` and `lifetime`, it can be no more than the rules allow."""
+    cpus: float | None
+    lifetime: Duration | None
+    """It ends after so long, with its files, unless it is renewed."""
+
+
+class SandboxOptions(ForkOptions, total=False):
+    """The keywords of `sandbox`."""
+
+    log: StrPath | None
+    """A file that gets this sandbox's records, beside the daemon's log."""
+    stage: bool | str | None
+    """Keep its changes from the host, in the workspace's own stage or in the one of this name."""
+    cache: bool | str
+    """With False it starts with no cache and none of the caller's downloads, and leaves none. A name gives another."""
     show: Iterable[StrPath]
     """More of the host's folders to show read-only, as a toolchain is."""
     add_dirs: Iterable[StrPath]
@@ -83,6 +95,12 @@ class SandboxOptions(TypedDict, total=False):
     """`$HOME` is the folder of this name that the daemon keeps for the workspace."""
     image: str | None
     """The system that it has in place of the host's: `python:3.12`, `oci:DIR:TAG` or `saved.tar`."""
+    workdir: StrPath | None
+    """Makes it a machine, with this folder of the image as its workspace. `.` is the image's own WORKDIR."""
+    user: str | int | None
+    """One of the image's users, such as `root`. A machine has the image's own USER by default."""
+    snapshot: str | None
+    """The id of the snapshot whose image, files and labels it starts with."""
     isolation: str | None
     """`namespace`, `vm` or `wasm`. By default what the rules require, or the first."""
     trial: TrialRules | None

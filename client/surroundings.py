@@ -3,6 +3,7 @@
 The Python client does it for itself. For any other, the daemon has it done in a job, with the caller's rights.
 """
 
+import os
 from collections.abc import Mapping
 
 import msgspec
@@ -21,24 +22,30 @@ def rows_of(reply: ToolsInForce) -> Tools:
 
 def added_to(request: CreateSandbox, environ: Mapping[str, str], rows: Tools) -> CreateSandbox:
     """What the request says itself comes first."""
-    path = request.workspace
-    tools = packages.configured(environ, path, rows, has_image=request.image is not None)
-    if request.image is None and request.isolation is not Isolation.WASM:
+    path = request.workspace or os.devnull  # beneath which there are no settings
+    has_image = request.image is not None or request.snapshot is not None
+    tools = packages.configured(environ, path, rows, has_image=has_image)
+    if not has_image and request.isolation is not Isolation.WASM:
         installed.read(tools)
         trees, env = toolchain.surroundings(path, environ, tools.trees)
     else:
         trees, env = toolchain.without_toolchains(path, environ, tools.trees)
-    home, git_configs = toolchain.home_and_git_configs(environ)
-    return replace(
+    request = replace(
         request,
         environ=None,
-        trees=[*(request.trees or ()), *trees][:MOST_TREES],
         env=env | tools.env | (request.env or {}),
         indexes=request.indexes or sorted(tools.indexes, key=lambda index: bool(index.url))[:MOST_INDEXES],
         index_authorities=request.index_authorities or tools.authorities,
+        home_files=tools.home_files | (request.home_files or {}),
+    )
+    if request.workspace is None:  # a machine has no file of the host's
+        return request
+    home, git_configs = toolchain.home_and_git_configs(environ)
+    return replace(
+        request,
+        trees=[*(request.trees or ()), *trees][:MOST_TREES],
         home=request.home or home,
         git_configs=request.git_configs or git_configs,
-        home_files=tools.home_files | (request.home_files or {}),
         downloads=request.downloads or tools.downloads,
         java_stores=request.java_stores or toolchain.java_stores(environ),
     )

@@ -1,14 +1,17 @@
-"""A client's calls about images, and about what a kind of isolation needs built."""
+"""A client's calls about images and snapshots, and about what a kind of isolation needs built."""
 
 import contextlib
 import os
 from collections.abc import Callable, Iterable
+from typing import TypeVar
 
+from intentcage.client.embedded import StrPath
 from intentcage.client.wire import Connections, Steps
 from intentcage.protocol import references, systems
 from intentcage.protocol.errors import IntentcageError
-from intentcage.protocol.messages import Isolation
+from intentcage.protocol.messages import Isolation, Nothing, Strict
 
+T = TypeVar("T")
 OnProgress = Callable[[systems.Progress], object]
 
 
@@ -40,6 +43,33 @@ def prepare(
             if progress:
                 progress(prepared.progress)
         return prepared
+
+
+def _with_archive(connections: Connections, request: Strict, kind: type[T], path: StrPath, mode: str) -> Steps[T]:
+    if connections.route.far:
+        raise IntentcageError("an archive cannot be passed over ssh. Run intentcage snapshots on the daemon's machine.")
+    try:
+        with open(path, mode, opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK, 0o600)) as file:
+            return (yield from connections.call(request, kind, [file.fileno()]))[0]
+    except OSError as problem:
+        raise IntentcageError(f"cannot open {os.fsdecode(path)}: {problem.strerror}") from None
+
+
+def export_snapshot(connections: Connections, id: str, path: StrPath) -> Steps[None]:
+    """What was at `path` stays until the archive is whole."""
+    part = f"{os.fsdecode(path)}.{os.urandom(4).hex()}.part"
+    try:
+        yield from _with_archive(connections, systems.ExportSnapshot(id), Nothing, part, "xb")
+        os.replace(part, path)
+    except OSError as problem:
+        raise IntentcageError(f"cannot write {os.fsdecode(path)}: {problem.strerror}") from None
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(part)
+
+
+def import_snapshot(connections: Connections, path: StrPath) -> Steps[systems.Snapshot]:
+    return (yield from _with_archive(connections, systems.ImportSnapshot(), systems.OneSnapshot, path, "rb")).snapshot
 
 
 def prune(connections: Connections, names: Iterable[str] | None) -> Steps[systems.Pruned]:

@@ -5,7 +5,7 @@ import datetime
 import os
 import re
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import msgspec
 
@@ -26,6 +26,17 @@ def seconds(duration: Duration | None) -> float | None:
         except ValueError as problem:
             raise IntentcageError(str(problem)) from None
     return duration.total_seconds() if isinstance(duration, datetime.timedelta) else duration
+
+
+def size(given: int | str | None) -> int | None:
+    if isinstance(given, str):
+        from intentcage.protocol.units import parse_size
+
+        try:
+            return parse_size(given)
+        except ValueError as problem:
+            raise IntentcageError(str(problem)) from None
+    return given
 
 
 def new_session(kind: str) -> str:
@@ -165,7 +176,7 @@ class Result(msgspec.Struct, frozen=True, dict=True):
     limits: list[str] = []
     """Each limit that the command hit, in words."""
     changes: list[ChangedPath] = []
-    """What it made, changed, moved and removed on the host."""
+    """What it made, changed, moved and removed in the workspace and elsewhere on the host."""
     changes_omitted: int = 0
     still_running: list[str] = []
     """Its programs that were still running when its leases ended."""
@@ -182,6 +193,8 @@ class Result(msgspec.Struct, frozen=True, dict=True):
     background: list[str] = []
     """The programs that an inferred command has left running, with their leases on use."""
     lacks: list[Lack] = []
+    image_changes: list[messages.ImageChange] = []
+    """How many paths it has changed in its image outside the workspace, by folder."""
 
     def undo(self, paths: Paths = None, *, force: bool = False, dry_run: bool = False) -> Any:
         """Put back what the command changed. Returns an `Undone`, which the async client's caller awaits."""
@@ -189,7 +202,7 @@ class Result(msgspec.Struct, frozen=True, dict=True):
             raise IntentcageError("this result is a copy, which has no client. Use the client's undo().")
         return self.__dict__["_undo"](How(paths, force, dry_run))
 
-    def undone_by(self, undo: Callable[[How], object]) -> "Result":
+    def undone_by(self, undo: Callable[[How], object]) -> Self:
         """For the clients. It is no field, so that a result can be compared, copied and encoded."""
         self.__dict__["_undo"] = undo
         return self
@@ -206,6 +219,21 @@ class Result(msgspec.Struct, frozen=True, dict=True):
         told["denials"] = [denial_of(denial) for denial in outcome.denials]
         told["lacks"] = [Lack(each.note, list(map(Intent.of, each.intents)), each.needs_user) for each in outcome.lacks]
         return cls(stdout=out, stderr=err, stdout_truncated=cut[0], stderr_truncated=cut[1], **told)
+
+
+class Cell(Result, frozen=True, kw_only=True):
+    """An interpreter's answer. `exit_code` is 1 after an error, and `stdout` and `stderr` are empty."""
+
+    text: str
+    """What it printed, and then the value of its last expression."""
+    results: list[dict[str, str]]
+    """Each thing that it showed, by MIME type, such as `text/html`, or `image/png` in base64."""
+    error: messages.CellError | None
+
+    @classmethod
+    def answered(cls, cell: messages.Cell) -> "Cell":
+        result = msgspec.structs.asdict(Result.of(cell.outcome, cut=(cell.truncated, False)))
+        return cls(**result, text=cell.text, results=cell.results, error=cell.error)
 
 
 def named_in(real: str, folders: Sequence[str]) -> str | None:

@@ -4,6 +4,7 @@ import base64
 import contextlib
 import re
 import urllib.parse
+from collections.abc import Iterable
 
 from intentcage.daemon.files.findings import HomeFile
 from intentcage.policy import hosts, public_indexes
@@ -23,6 +24,15 @@ def _pattern(parts: urllib.parse.SplitResult) -> HostPattern:
     if "*" in host or parts.scheme not in ("http", "https") or parts.username is not None:
         raise ValueError
     return hosts.parse(hosts.join(host, port))
+
+
+def of_an_image(urls: Iterable[str]) -> tuple[HostPattern, ...]:
+    """Whoever made the image chose them, so none is the host's own."""
+    found = []
+    for url in urls:
+        with contextlib.suppress(ValueError):
+            found.append(_pattern(urllib.parse.urlsplit(url)))
+    return tuple(dict.fromkeys(each for each in found if each.name not in (hosts.LOCALHOST, hosts.HOST)))
 
 
 def hidden(authorization: bytes) -> tuple[bytes, ...]:

@@ -1,8 +1,9 @@
 """Work that the daemon does not do, because it reads what a command chose. A child does it with a user's rights."""
 
 import enum
-from collections.abc import Sequence
-from typing import Protocol, TypeVar
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import NamedTuple, Protocol, TypeVar
 
 import msgspec
 
@@ -32,6 +33,9 @@ class JobKind(enum.Enum):
     OBTAIN_IMAGE = enum.auto()
     LIST_IMAGES = enum.auto()
     PRUNE_IMAGES = enum.auto()
+    CAPTURE_LAYER = enum.auto()
+    EXPORT_SNAPSHOT = enum.auto()
+    IMPORT_SNAPSHOT = enum.auto()
     OBTAIN_VM = enum.auto()
     OBTAIN_WASM = enum.auto()
 
@@ -47,6 +51,15 @@ class Job(msgspec.Struct, frozen=True):
     stays: bool = False  # for that caller's next job of its kind. It must be safe to do twice
 
 
+class Workplace(NamedTuple):
+    """As whom, and in which view, the keeper and the jobs work on one sandbox's workspace."""
+
+    user: Caller
+    view: int | None  # None: the user's own, as it is now
+    history: Callable[[], AbstractContextManager[int]]  # opens its folder. Raises IntentcageError
+    is_an_overlay: bool = False
+
+
 class Finished(msgspec.Struct, frozen=True):
     """Without an error, the result is in the file that the job came in."""
 
@@ -60,8 +73,14 @@ class JobDied(IntentcageError):
 
 
 class Jobs(Protocol):
-    def run(self, job: Job, fds: Sequence[int], result: type[T], lock: int | None = None) -> T:
+    def run(
+        self, job: Job, fds: Sequence[int], result: type[T], lock: int | None = None, *, view: int | None = None
+    ) -> T:
         """From a thread of its own. The result is checked against its type. Raises IntentcageError or OSError.
 
         The job keeps `lock` open. It outlives a killed daemon by a moment, in which no other daemon may take over.
+        It sees `view`, or else its caller's.
         """
+
+    def dismiss(self, view: int) -> None:
+        """From a thread of its own. Ends the jobs that have stayed in that view."""

@@ -7,6 +7,8 @@ import pickle
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from intentcage.daemon import agent_rule, receivers, rules_file
 from intentcage.daemon.host import host
 from intentcage.daemon.network_settings import NetworkSettings
@@ -20,7 +22,7 @@ from intentcage.policy.oversight import Person, Receiver
 from intentcage.policy.rulebook import Rulebook
 from intentcage.policy.rules import Rules
 from intentcage.protocol.errors import IntentcageError, causes
-from intentcage.protocol.messages import Agent, TrialRules
+from intentcage.protocol.messages import Agent, CreateSandbox, TrialRules
 from intentcage.protocol.words import as_bytes, os_bytes
 
 _RESTART = "restart the daemon."
@@ -58,7 +60,18 @@ class InForce(NamedTuple):
     packed: Callable[[], Rules]  # for a child. To pickle the rules anew for each would slow every start
     trial: OnTrial | None = None
 
-    def for_agent(self, given: Agent | None) -> "InForce":
+    def for_request(self, request: CreateSandbox) -> "InForce":
+        """With the sandbox's own limits, as far as they are lower."""
+        floor = self.rules.floor
+        asked = {
+            key: min(value, getattr(floor.limits, key))
+            for key in ("memory", "cpus")
+            if (value := getattr(request, key))
+        }
+        floor = replace(floor, limits=replace(floor.limits, **asked), stated=floor.stated.union(asked))
+        return (self._replace(rules=replace(self.rules, floor=floor)) if asked else self)._for_agent(request.agent)
+
+    def _for_agent(self, given: Agent | None) -> "InForce":
         """With the intent of a whole agent's own process."""
         if given is None:
             return self

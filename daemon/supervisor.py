@@ -14,6 +14,7 @@ from intentcage.daemon.log import stored_rules
 from intentcage.daemon.log.log import Log, warn
 from intentcage.daemon.notifying import Notifier
 from intentcage.daemon.sandbox.backend import Platform
+from intentcage.daemon.sandbox.bounds import choices
 from intentcage.daemon.sandbox.registry import Registry
 from intentcage.daemon.sandbox.sandbox import Sandbox, Services, run_sandbox
 from intentcage.daemon.settings import Configuration, InForce, OnTrial, Settings
@@ -102,12 +103,19 @@ class Supervisor:
         """The rules may change while it is built, so `bring_up_to_date` must follow."""
         tried = await in_own_thread(lambda: OnTrial.given(given)) if (given := request.trial) else None
         in_force = self.in_force(caller)
-        in_force = in_force._replace(trial=tried or in_force.trial).for_agent(request.agent)
+        choices.require_allowed(in_force.rules.floor, request)
+        in_force = in_force._replace(trial=tried or in_force.trial).for_request(request)
 
         async def build() -> Sandbox:
             system = await prepare(in_force.rules.floor)
             sandbox: Sandbox = await nursery.start(
-                run_sandbox, self._services, in_force, caller, request, system, log_fd
+                run_sandbox,
+                self._services,
+                in_force,
+                caller,
+                choices.completed(in_force.rules, request, system),
+                system,
+                log_fd,
             )
             return sandbox
 
@@ -120,7 +128,7 @@ class Supervisor:
         """Returns how many leases ended. A sandbox that cannot be held to the rules in force ends."""
         try:
             with sandbox.life.failing_closed():
-                return await reload.apply(sandbox, self.in_force(sandbox.caller).for_agent(sandbox.agent))
+                return await reload.apply(sandbox, self.in_force(sandbox.caller).for_request(sandbox.request))
         except IntentcageError:
             return 0
 

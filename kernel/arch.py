@@ -30,6 +30,7 @@ class Machine(NamedTuple):
     successors: Mapping[str, str]  # for an old call that it lacks, the one that libc makes
     o_largefile: int  # libc defines it as 0 on a 64-bit machine
     stat_size: int  # of the kernel's struct stat
+    owner_in_stat: int  # the offset of st_uid, which st_gid follows
     syscall_instruction: bytes
     instruction_alignment: int
     registers: Registers
@@ -42,6 +43,7 @@ MACHINES = {
         successors={},
         o_largefile=0o100000,
         stat_size=144,
+        owner_in_stat=28,
         syscall_instruction=b"\x0f\x05",
         instruction_alignment=1,
         registers=Registers(
@@ -79,6 +81,7 @@ MACHINES = {
         },
         o_largefile=0o400000,
         stat_size=128,
+        owner_in_stat=24,
         syscall_instruction=b"\x01\x00\x00\xd4",  # svc #0
         instruction_alignment=4,
         # NT_ARM_SYSTEM_CALL needs no change: the kernel has rewound and forgotten an interrupted call before the thread

@@ -8,12 +8,12 @@ from collections.abc import Collection
 from intentcage.kernel.credentials import prctl
 from intentcage.kernel.libc import checked, libc, syscall
 
-CAPABILITIES = {"net_bind_service": 10, "net_raw": 13}
+DAC_OVERRIDE = "dac_override"
+CAPABILITIES = {DAC_OVERRIDE: 1, "net_bind_service": 10, "net_raw": 13}
 _PR_CAPBSET_DROP = 24
 _PR_SET_NO_NEW_PRIVS = 38
 _PR_CAP_AMBIENT, _PR_CAP_AMBIENT_RAISE = 47, 2
 _CAPABILITY_VERSION_3 = 0x20080522
-_CAP_DAC_OVERRIDE = 1
 CAP_KILL, CAP_SYS_ADMIN = 5, 21
 
 
@@ -42,7 +42,7 @@ def drop_capabilities(keep: Collection[str] = ()) -> None:
 
 
 def keep_only_dac_override() -> None:
-    mask = 1 << _CAP_DAC_OVERRIDE
+    mask = 1 << CAPABILITIES[DAC_OVERRIDE]
     header = ctypes.create_string_buffer(struct.pack("Ii", _CAPABILITY_VERSION_3, 0))
     syscall("capset", header, struct.pack("6I", mask, mask, 0, 0, 0, 0))
     prctl(_PR_SET_NO_NEW_PRIVS, 1)

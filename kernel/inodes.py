@@ -9,7 +9,16 @@ import struct
 from intentcage.kernel.arch import NATIVE
 from intentcage.kernel.calls import NUMBERS
 from intentcage.kernel.files import own_path
-from intentcage.kernel.libc import AT_EMPTY_PATH, AT_FDCWD, AT_SYMLINK_NOFOLLOW, checked, error, libc, syscall
+from intentcage.kernel.libc import (
+    AT_EACCESS,
+    AT_EMPTY_PATH,
+    AT_FDCWD,
+    AT_SYMLINK_NOFOLLOW,
+    checked,
+    error,
+    libc,
+    syscall,
+)
 
 _MFD_CLOEXEC = 1
 _MFD_ALLOW_SEALING = 2
@@ -62,7 +71,7 @@ def has_fchmodat2() -> bool:
 
 
 def check_access(fd: int, mode: int) -> None:
-    syscall("faccessat2", fd, b"", mode, AT_EMPTY_PATH)
+    syscall("faccessat2", fd, b"", mode, AT_EMPTY_PATH | AT_EACCESS)
 
 
 def add_watch(inotify: int, fd: int, mask: int) -> int:
@@ -124,11 +133,19 @@ def seal(memfd: int) -> None:
     fcntl.fcntl(memfd, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_GROW | _F_SEAL_FUTURE_WRITE)
 
 
-def raw_status(fd: int) -> bytes:
-    """The struct stat that fstat(2) writes."""
+def _with_owner(raw: bytes, offset: int, owner: tuple[int, int] | None) -> bytes:
+    return raw[:offset] + struct.pack("II", *owner) + raw[offset + 8 :] if owner else raw
+
+
+def raw_status(fd: int, owner: tuple[int, int] | None) -> bytes:
+    """The struct stat that fstat(2) writes, with another owner if one is given."""
     buffer = ctypes.create_string_buffer(NATIVE.stat_size)
     syscall("fstat", fd, buffer)
-    return buffer.raw
+    return _with_owner(buffer.raw, NATIVE.owner_in_stat, owner)
+
+
+def raw_statx(fd: int, mask: int, owner: tuple[int, int]) -> bytes:
+    return _with_owner(_statx(fd, b"", mask & 0x7FFFFFFF), 20, owner)
 
 
 def sync_file_system(fd: int) -> None:

@@ -66,12 +66,12 @@ def write_id_maps(pid: int, users: Iterable[IdRange], groups: Iterable[IdRange])
         write_small(f"/proc/{pid}/{name}", "".join(f"{inside} {outside} {n}\n" for inside, outside, n in ranges))
 
 
-def enter_own_user_namespace() -> None:
-    """A new one in which we have the same two ids, and every capability. It takes no privilege, but a single thread."""
-    uid = os.geteuid()
-    gid = os.getegid()
+def enter_own_user_namespace(inside: tuple[int, int] | None = None) -> None:
+    """A new one with our two ids, as they are or as `inside`. It takes no privilege, but a single thread."""
+    uid, gid = own = os.geteuid(), os.getegid()
+    user, group = inside or own
     unshare(CLONE_NEWUSER)
-    for name, text in (("setgroups", "deny"), ("uid_map", f"{uid} {uid} 1"), ("gid_map", f"{gid} {gid} 1")):
+    for name, text in (("setgroups", "deny"), ("uid_map", f"{user} {uid} 1"), ("gid_map", f"{group} {gid} 1")):
         write_small(f"/proc/self/{name}", text)
 
 

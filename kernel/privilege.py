@@ -16,14 +16,20 @@ _MOST_RANGES = 150  # an id map must fit one page
 class Privilege(Protocol):
     has_other_ids: bool  # to give to sandboxes, to map a tree's owner to, and to serve
 
-    def enter_sandbox(self, uid: int, groups: Sequence[int]) -> None:
-        """For a PID 1: a new user namespace that belongs to the sandbox's id, so that its broker can read commands."""
+    def enter_sandbox(self, uid: int, groups: Sequence[int], inside: tuple[int, int] | None) -> None:
+        """For a PID 1: a new user namespace that belongs to the sandbox's id, so that its broker can read commands.
+
+        With `inside`, its ids show as those in there, and it maps them itself.
+        """
 
     def map_sandbox(self, init: int, uid: int, groups: Sequence[int]) -> None:
-        """For the daemon, once that PID 1 is inside."""
+        """For the daemon, once a PID 1 that has not mapped its ids is inside."""
 
-    def become_broker(self, init: int, uid: int, groups: Sequence[int]) -> None:
-        """`init` is a pidfd. Afterwards the broker can reach that sandbox alone."""
+    def become_broker(self, init: int, uid: int, groups: Sequence[int], *, nested: bool = False) -> None:
+        """`init` is a pidfd. Afterwards the broker can reach that sandbox alone.
+
+        `nested` is for a sandbox with `inside`. The broker then has capabilities, for that one id's files.
+        """
 
     def become_relay(self, uid: int) -> None:
         """Afterwards the relay can reach no sandbox."""
@@ -35,20 +41,37 @@ class Privilege(Protocol):
         """For a command that has dropped its capabilities."""
 
 
+def _enter_nested(inside: tuple[int, int] | None) -> None:
+    namespaces.enter_own_user_namespace()  # this one is for the broker
+    namespaces.enter_own_user_namespace(inside)
+
+
+def _enter_above(init: int) -> None:
+    namespaces.enter_user_namespace_above(processes.pid_behind(init))
+    capability_sets.empty_bounding_set()
+    credentials.set_dumpable(False)
+
+
 class ManyIds:
     has_other_ids = True
 
-    def enter_sandbox(self, uid: int, groups: Sequence[int]) -> None:
+    def enter_sandbox(self, uid: int, groups: Sequence[int], inside: tuple[int, int] | None) -> None:
         credentials.become(uid, groups, keep_capabilities=True)
-        namespaces.unshare(namespaces.CLONE_NEWUSER)
+        if inside:
+            credentials.set_dumpable(True)  # or its id maps in /proc are root's
+            _enter_nested(inside)
+        else:
+            namespaces.unshare(namespaces.CLONE_NEWUSER)
 
     def map_sandbox(self, init: int, uid: int, groups: Sequence[int]) -> None:
         root = 0, 0, 1  # the daemon's own user, who makes the sandbox's tree
         namespaces.write_id_maps(init, [root, (uid, uid, 1)], [root, *((gid, gid, 1) for gid in groups)])
 
-    def become_broker(self, init: int, uid: int, groups: Sequence[int]) -> None:
+    def become_broker(self, init: int, uid: int, groups: Sequence[int], *, nested: bool = False) -> None:
         capability_sets.empty_bounding_set()
-        credentials.become(uid, groups)
+        credentials.become(uid, groups, keep_capabilities=nested)
+        if nested:
+            _enter_above(init)
 
     def become_relay(self, uid: int) -> None:
         capability_sets.empty_bounding_set()
@@ -77,17 +100,14 @@ class PlainUser:
 
     has_other_ids = False
 
-    def enter_sandbox(self, uid: int, groups: Sequence[int]) -> None:
-        namespaces.enter_own_user_namespace()  # this one is for the broker
-        namespaces.enter_own_user_namespace()
+    def enter_sandbox(self, uid: int, groups: Sequence[int], inside: tuple[int, int] | None) -> None:
+        _enter_nested(inside)
 
     def map_sandbox(self, init: int, uid: int, groups: Sequence[int]) -> None:
         """PID 1 has mapped its one id itself."""
 
-    def become_broker(self, init: int, uid: int, groups: Sequence[int]) -> None:
-        namespaces.enter_user_namespace_above(processes.pid_behind(init))
-        capability_sets.empty_bounding_set()
-        credentials.set_dumpable(False)
+    def become_broker(self, init: int, uid: int, groups: Sequence[int], *, nested: bool = False) -> None:
+        _enter_above(init)
 
     def become_relay(self, uid: int) -> None:
         namespaces.enter_own_user_namespace()

@@ -22,8 +22,8 @@ _ONE = ctypes.c_ulong(1)
 _ZERO = ctypes.c_ulong(0)
 
 
-class MemoryReader:
-    """Copies from other processes through one reused buffer, so it serves one thread at a time."""
+class Memory:
+    """Copies from and to other processes through one reused buffer, so it serves one thread at a time."""
 
     def __init__(self, size: int) -> None:
         self._buffer = ctypes.create_string_buffer(size)
@@ -37,6 +37,13 @@ class MemoryReader:
         if checked(libc.process_vm_readv(pid, self._local, _ONE, self._remote, _ONE, _ZERO)) != size:
             raise error(errno.EFAULT)
         return self._view[:size].tobytes()
+
+    def write(self, pid: int, address: int, data: bytes) -> None:
+        self._view[: len(data)] = data
+        self._remote[0] = address
+        self._remote[1] = len(data)
+        if checked(libc.process_vm_writev(pid, self._local, _ONE, self._remote, _ONE, _ZERO)) != len(data):
+            raise error(errno.EFAULT)
 
     def string(self, pid: int, address: int, limit: int, too_long: int = errno.ENAMETOOLONG) -> bytes:
         """A C string of fewer than `limit` bytes. No read crosses a page: the next one may be unmapped."""

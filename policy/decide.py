@@ -94,7 +94,7 @@ class Policy:
         self.rules = rules
         self.watched = watched
         self.places = places
-        own = Forbid("forbid.intentcage", "it is one of intentcage's own files", read=_exactly(places.own_files))
+        own = Forbid("forbid.intentcage", "it is one of intentcage's own files", read=_exactly(places.shown_own_files))
         self.forbids = [own, *rules.forbids]
         self._cover_copies = len(self.forbids)  # the later ones come from git's lists, which mean no more than they say
         self.git_guard = next((forbid for forbid in rules.forbids if forbid.rule == _GIT_HOOKS), None)
@@ -324,7 +324,7 @@ def decides_reads(rules: Rules, places: Places) -> bool:
     """Whether the mounts alone cannot tell what may be read, so that the broker must perform such opens."""
     return (
         any(forbid.read or forbid.discard for forbid in rules.forbids)
-        or any(map(places.tree_of, places.own_files))
+        or any(map(places.tree_of, places.shown_own_files))
         or bool(rules.outside())
         or any(rule.outside for rule in rules.intents.values())
         or places.isolation is not Isolation.NAMESPACE  # no guest may read its runner's memory in /proc

@@ -214,6 +214,7 @@ def _reach(rule: IntentRule, network: NetworkRules, places: Places, params: Para
         if not network.admits(pattern):
             raise ValueError(f"{pattern} is not among the hosts that [network] lists")
     indexes = tuple(filter(network.admits, places.indexes)) if rule.uses_indexes else ()
+    sources = [each for each in places.sources if rule.uses_indexes and network.admits(each) and each not in indexes]
     repositories, errands = _remotes(rule, network, places) if rule.remotes else ([], [])
     if rule.signs:
         if Errand(ErrandKind.SIGN) not in places.errands:
@@ -230,7 +231,7 @@ def _reach(rule: IntentRule, network: NetworkRules, places: Places, params: Para
     ceilings = [*rule.reach.hosts, *(ceiling for within in rule.host_params.values() for ceiling in within)]
     return msgspec.structs.replace(
         rule.reach,
-        hosts=(*named, *indexes, *remote_hosts, *api_hosts, *on_loopback),
+        hosts=(*named, *indexes, *sources, *remote_hosts, *api_hosts, *on_loopback),
         sockets=(*rule.reach.sockets, *sockets),
         local=(*on_loopback, *sockets),
         errands=tuple(errands),
@@ -239,6 +240,7 @@ def _reach(rule: IntentRule, network: NetworkRules, places: Places, params: Para
         requests=(
             *rule.reach.requests,
             *(RequestRule(index, frozenset({"GET", "HEAD"}), paths_at(index, places.index_paths)) for index in indexes),
+            *(RequestRule(each, frozenset({"GET", "HEAD"}), paths_at(each, places.index_paths)) for each in sources),
             *(each for remote in repositories for each in remote.requests(rule.remotes)),
             *(each for remote in submodules if remote.host in remote_hosts for each in remote.requests(remotes.PULL)),
             *(each for forge in dict(apis) for each in forges.requests(forge, writing=writing)),

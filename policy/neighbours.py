@@ -14,7 +14,8 @@ _NAMELESS = re.compile(
 _ENDING = re.compile(
     rb"~|#|\.(?:tmp|temp|new|old|bak|orig|rej|lock|part|save|sw[a-z]x?|isorted|un~)|___jb_(?:tmp|old)___"
     rb"|[.-]?[0-9]{3,}|[.-][A-Za-z0-9_]{6,32}|[.-](?:tmp|temp)[.-]?[0-9a-f.-]{1,48}|[.-]?[\w.-]{1,48}\.tmp"
-    rb"|-(?:journal|wal|shm|go-tmp-umask)|(?<=\.toml|\.lock)[A-Za-z0-9]{6}"
+    rb"|-(?:journal|wal|shm|go-tmp-umask)"
+    rb"|(?:(?<=\.\w)|(?<=\.\w\w)|(?<=\.\w{3})|(?<=\.\w{4}))[A-Za-z0-9]{6}"  # cargo, and busybox's sed
 )
 _PASSING = re.compile(rb"(?i)^[._~#]|te?mp|timestamp|\.part")
 _RANDOM = re.compile(rb"[0-9]{4}|(?=[A-Za-z]*[0-9])[A-Za-z0-9]{6}|[._-](?=[a-z]*[A-Z])[A-Za-z]{6}(?![A-Za-z])")

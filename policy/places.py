@@ -17,6 +17,9 @@ from intentcage.protocol.messages import Isolation
 _start = functools.lru_cache(8)(Pattern.exact)
 
 
+Owners = tuple[tuple[tuple[int, int], tuple[int, int]], ...]  # a user and a group, and as the sandbox sees them
+
+
 class Ignored(msgspec.Struct, frozen=True):
     """What git ignores. The exceptions are its own, the files that it tracks, and the code of installed packages."""
 
@@ -25,16 +28,24 @@ class Ignored(msgspec.Struct, frozen=True):
 
 
 class Layer(msgspec.Struct, frozen=True):
-    """Where a sandbox has its image. Changes there go to a layer that ends with it."""
+    """Where a sandbox has its image. Changes there go to a layer of its own, and not into the history."""
 
     root: bytes = b""
     trees: tuple[bytes, ...] = ()  # they come last in the floor's
     beneath: tuple[bytes, ...] = ()  # what else is mounted in those
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether the sandbox is a machine: it has no file of the host's, and its workspace lies in the image."""
+        return self.trees == (b"/",)
+
     def holds(self, path: bytes) -> bool:
-        """Not a folder above a mount: with a new name, that would take the host's files out from under the forbids."""
         inside = path.startswith(self.trees) and any(is_under(path, tree) for tree in self.trees)
-        return inside and not any(is_under(path, place) or is_under(place, path) for place in self.beneath)
+        return inside and not (path.startswith(self.beneath) and any(is_under(path, each) for each in self.beneath))
+
+    def has(self, path: bytes) -> bool:
+        """With a machine's workspace and private folders."""
+        return self.is_whole or self.holds(path)
 
 
 class Had(enum.Enum):
@@ -80,12 +91,13 @@ class Places(msgspec.Struct, frozen=True):
     links: tuple[tuple[bytes, bytes], ...] = ()  # each link that a forbid may name, with a path that it leads to
     ignored: Ignored = Ignored()
     hidden_above: Ignored = Ignored()  # what git ignores in the repository above, by the caller's own list too
-    owners: tuple[tuple[tuple[int, int], tuple[int, int]], ...] = ()  # a user and a group, and as the sandbox sees them
+    owners: Owners = ()
     caches: tuple[bytes, ...] = ()  # where they are mounted. They are the sandbox's own, like its home
     substitutes: bytes = b""  # the folder, in those, for what `discard` keeps from the host
     ignores_case: bool = False  # the workspace's file system does, somewhere
     indexes: tuple[HostPattern, ...] = ()  # what `{indexes}` names
     index_paths: tuple[tuple[str, Pattern], ...] | None = None  # all that may be asked of some of those
+    sources: tuple[HostPattern, ...] = ()  # those of the image's apt, which get none of an index's trust
     remotes: tuple[str, ...] = ()  # the URLs, without logins, that the repository had and that no sandbox added
     submodules: tuple[str, ...] = ()  # the URLs of those that lie on the host of such a remote
     own_files: tuple[bytes, ...] = ()  # the rules file, the log and the socket
@@ -116,6 +128,11 @@ class Places(msgspec.Struct, frozen=True):
     def projects(self) -> tuple[bytes, ...]:
         """The folders in which the forbids hold as in the workspace."""
         return self.top, *(each.path for each in self.beside)
+
+    @property
+    def shown_own_files(self) -> tuple[bytes, ...]:
+        """In a machine those paths are the image's."""
+        return () if self.layer.is_whole else self.own_files
 
     def in_project(self, path: bytes) -> bool:
         return any(is_under(path, each) for each in self.projects)

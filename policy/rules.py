@@ -20,7 +20,7 @@ IGNORED = "ignored"
 """`{ignored}` in a pattern: what git ignored in the workspace when the sandbox began."""
 
 IMAGE = "image"
-"""`{image}` in a pattern: the folders of the sandbox's image, whose changes go to a throwaway layer."""
+"""`{image}` in a pattern: the folders of the sandbox's image, whose changes go to a layer of its own."""
 
 STDLIB = "stdlib"
 """`{stdlib}` in a pattern: the files by which the workspace would newly hide a standard module of Python."""
@@ -95,6 +95,12 @@ class Floor(msgspec.Struct, frozen=True):
         Key(Kind.IMAGES, "The images that may be used: names with stars, or digests.", empty_counts=True),
     ] = ("*",)
     image_size: Annotated[int, Key(Kind.SIZE, "The most that one image may unpack to.")] = 32 * 2**30
+    layer: Annotated[int, Key(Kind.SIZE, "What a sandbox may change in its image.")] = 16 * 2**30
+    snapshots: Annotated[int, Key(Kind.SIZE, "The disk space for all of one user's snapshots and forks.")] = 64 * 2**30
+    lifetime: Annotated[float, Key(Kind.DURATION, "The longest that a sandbox lasts before it must be renewed.")] = 0
+    hosted: Annotated[
+        bool, Key(Kind.FLAG, "Whether every sandbox is a machine, with none of its caller's settings or logins.")
+    ] = False
     fuel: Annotated[int, Key(Kind.FUEL, "WebAssembly instructions for each command, roughly.")] = 10**12
 
 
@@ -199,6 +205,9 @@ class IntentRule(msgspec.Struct, frozen=True, kw_only=True):
         bool, Key(Kind.FLAG, "Whether a call that it would allow is held while a person decides.")
     ] = False
     on_use: Annotated[bool, Key(Kind.FLAG, "Whether an inferred command gets it at the call that needs it.")] = False
+    always: Annotated[
+        bool, Key(Kind.FLAG, "With `on_use`: whether every command gets it so, and not only inferred ones.")
+    ] = False
     ask_on_use: Annotated[
         bool,
         Key(Kind.FLAG, "Whether a person is asked when an inferred command opens a file that it would let it read."),
@@ -246,6 +255,9 @@ class Rules(msgspec.Struct, frozen=True):
         """With no question, so never for an intent that needs approval."""
         rule = self.intents.get(name)
         return bool(rule and rule.on_use and not (self.floor.never_on_use or rule.approval or rule.descriptor))
+
+    def leases_always(self, name: str) -> bool:
+        return self.leases_on_use(name) and self.intents[name].always
 
     def asks_on_use(self, name: str) -> bool:
         rule = self.intents.get(name)

@@ -28,6 +28,7 @@ class Selector(Strict, frozen=True):
     lease: Name | None = None
     since: Annotated[float, msgspec.Meta(ge=0, le=2**40)] | None = None
     session: Name | None = None
+    machine: Name | None = None  # whose own history is meant, by its id or name. The workspace is then the machine's
 
 
 class KeptChange(Value, frozen=True):
@@ -54,6 +55,7 @@ class Step(Value, frozen=True):
     changes: list[KeptChange]
     omitted: int
     skipped: list[str]
+    machine: str | None = None
 
 
 class Version(Strict, frozen=True):
@@ -76,6 +78,7 @@ class ReadVersions(Strict, frozen=True):
     files: Annotated[list[Version], msgspec.Meta(max_length=MOST_READS)]
     uid: Uid | None = None
     workspace: str | None = None
+    machine: Name | None = None
 
 
 class Undo(Strict, frozen=True):

@@ -23,6 +23,8 @@ MOST_LOGINS = 64
 LASTING_HOME = "/run/intentcage/home"
 OWN_INTENT = "agent-itself"
 REAL_SHELLS = "/run/intentcage/shells"
+INTERPRETER = "/run/intentcage/interpreter.py"
+LONGEST_CELL = 1 << 20
 MOST_ADDED = 32
 
 Seconds = Annotated[float, msgspec.Meta(gt=0, le=366 * 86400)]
@@ -126,6 +128,13 @@ class ChangedPath(Value, frozen=True):
     foreseen: bool = True  # false if neither the command line nor a declared intent named it
 
 
+class ImageChange(Value, frozen=True):
+    """How many paths a command has made, changed or removed beneath one folder of its image."""
+
+    folder: str
+    paths: int
+
+
 class Lack(Value, frozen=True):
     """What one of a command's notes is about can be had with one of these intents. The narrowest comes first."""
 
@@ -153,9 +162,11 @@ class Outcome(Value, frozen=True):
     selector: str | None = None
     background: list[str] = []
     lacks: list[Lack] = []
+    image_changes: list[ImageChange] = []
 
 
 Intents = Annotated[list[Intent], msgspec.Meta(max_length=MOST_INTENTS)]
+Secrets = Annotated[list[Annotated[str, msgspec.Meta(min_length=4)]], msgspec.Meta(max_length=MOST_SECRETS)]
 Task = Annotated[str, msgspec.Meta(max_length=LONGEST_TASK)]
 HomeText = Annotated[str, msgspec.Meta(max_length=3 * LARGEST_HOME_FILE)]
 
@@ -234,7 +245,7 @@ class Agent(Strict, frozen=True):
 
 
 class CreateSandbox(Strict, frozen=True):
-    workspace: str
+    workspace: str | None = None
     trees: Annotated[list[str], msgspec.Meta(max_length=MOST_TREES)] | None = None
     env: dict[str, str] | None = None
     git_identity: dict[str, str] | None = None
@@ -266,6 +277,14 @@ class CreateSandbox(Strict, frozen=True):
     forges: Annotated[list[str], msgspec.Meta(max_length=MOST_LOGINS)] | None = None
     cache_name: Annotated[str, msgspec.Meta(max_length=256)] | None = None
     agent: Agent | None = None
+    workdir: Annotated[str, msgspec.Meta(max_length=4000)] | None = None
+    user: Annotated[str, msgspec.Meta(min_length=1, max_length=256)] | None = None
+    snapshot: Annotated[str, msgspec.Meta(max_length=128)] | None = None
+    fork: Annotated[str, msgspec.Meta(max_length=128)] | None = None
+    memory: Annotated[int, msgspec.Meta(ge=1 << 24, le=1 << 50)] | None = None
+    cpus: Annotated[float, msgspec.Meta(ge=0.01, le=4096)] | None = None
+    lifetime: Seconds | None = None
+    fetching: dict[str, str] | None = None
 
 
 class Created(Value, frozen=True):
@@ -279,6 +298,8 @@ class Created(Value, frozen=True):
     image: str | None = None  # its digest
     added: list[str] = []  # the folders that it can write beside the workspace
     errands: bool = False
+    machine: bool = False
+    restarted: bool = False  # this call has started it again from its files
 
 
 class Login(Strict, frozen=True):
@@ -293,6 +314,11 @@ class GiveLogins(Strict, frozen=True):
 
 class Attach(Strict, frozen=True):
     name: str
+
+
+class RenewSandbox(Strict, frozen=True):
+    sandbox: str
+    lifetime: Seconds
 
 
 class CloseSandbox(Strict, frozen=True):
@@ -319,9 +345,7 @@ class Spawn(Strict, frozen=True):
     merge_output: bool | None = None
     fresh_home: bool | None = None
     only_declared: bool | None = None
-    secrets: (
-        Annotated[list[Annotated[str, msgspec.Meta(min_length=4)]], msgspec.Meta(max_length=MOST_SECRETS)] | None
-    ) = None
+    secrets: Secrets | None = None
     carried: bool | None = None
     detached: bool | None = None
     shell: ShellName | None = None
@@ -329,6 +353,41 @@ class Spawn(Strict, frozen=True):
     reasoning: str | None = None
     trace: Trace | None = None
     inferred: Inference | None = None
+
+
+class RunCell(Strict, frozen=True):
+    sandbox: str
+    interpreter: ShellName
+    code: Annotated[str, msgspec.Meta(max_length=LONGEST_CELL)]
+    intents: Intents | None = None
+    infer: bool | None = None
+    timeout: Seconds | None = None
+    secrets: Secrets | None = None
+    trace: Trace | None = None
+
+
+class CellError(Value, frozen=True):
+    name: str
+    message: str
+    traceback: str
+
+
+class Cell(Value, frozen=True):
+    text: str
+    results: list[dict[str, str]]
+    error: CellError | None
+    truncated: bool
+    outcome: Outcome
+
+
+class InterruptCell(Strict, frozen=True):
+    sandbox: str
+    interpreter: ShellName
+
+
+class EndInterpreter(Strict, frozen=True):
+    sandbox: str
+    interpreter: ShellName
 
 
 class LeaseOnUse(Strict, frozen=True):
@@ -427,8 +486,12 @@ METHODS: dict[type[Strict], type[Value]] = {
     CreateSandbox: Created,
     Attach: Created,
     GiveLogins: Nothing,
+    RenewSandbox: Nothing,
     CloseSandbox: Nothing,
     Spawn: Spawned,
+    RunCell: Cell,
+    InterruptCell: Nothing,
+    EndInterpreter: Nothing,
     LeaseOnUse: Unforeseen,
     Wait: Waited,
     GetShell: ShellState,

@@ -221,6 +221,7 @@ class GetTools(Strict, frozen=True):
 
 class ToolsInForce(Value, frozen=True):
     tools: dict[str, Any]
+    hosted: bool = False
 
 
 class GetStoredRules(Strict, frozen=True):

@@ -28,6 +28,11 @@ def local_parts(reference: str) -> tuple[str, str, str]:
     return kind, path, colon + tag
 
 
+def pinned(reference: str, digest: str) -> str:
+    """The same image by its digest, which a local one cannot be named by."""
+    return reference if is_local(reference) else re.sub(r"(?:@.*|:[^/]*)\Z", f"@{digest}", reference)
+
+
 def spelt_out(text: str, absolute: Callable[[str], str] = str) -> str:
     """With all that Docker lets a user leave out. It checks nothing, so it serves for patterns too."""
     if not is_local(text) and (text.startswith(("/", "./", "../")) or text.endswith((".tar", ".tar.gz", ".tgz"))):

@@ -1,4 +1,4 @@
-"""The types and methods of io.intentcage.systems: images, and what a kind of isolation needs built."""
+"""The types and methods of io.intentcage.systems: images, snapshots, and what a kind of isolation needs built."""
 
 import re
 from collections.abc import Mapping
@@ -6,7 +6,7 @@ from typing import Annotated
 
 import msgspec
 
-from intentcage.protocol.messages import Isolation, Strict, Value
+from intentcage.protocol.messages import Isolation, Nothing, Strict, Value
 
 _FOR_FETCHING = re.compile(
     r"HOME|XDG_(?:CONFIG_HOME|RUNTIME_DIR)|DBUS_SESSION_BUS_ADDRESS|DOCKER_CONFIG|REGISTRY_AUTH_FILE|SSL_CERT_(?:FILE|DIR)"
@@ -63,4 +63,72 @@ class Pruned(Value, frozen=True):
     in_use: list[Image]
 
 
-METHODS: dict[type[Strict], type[Value]] = {Prepare: Prepared, ListImages: Images, PruneImages: Pruned}
+class Snapshot(Value, frozen=True):
+    id: str
+    created: float
+    image: str
+    digest: str
+    workdir: str | None
+    user: str | None
+    labels: list[str]
+    size: int  # of what differs from the image. Snapshots of one sandbox share most of that
+    problem: str | None = None  # why it cannot be used
+
+
+class TakeSnapshot(Strict, frozen=True):
+    sandbox: str
+
+
+class OneSnapshot(Value, frozen=True):
+    snapshot: Snapshot
+
+
+class ListSnapshots(Strict, frozen=True):
+    pass
+
+
+class Snapshots(Value, frozen=True):
+    snapshots: list[Snapshot]
+    used: int
+
+
+class RemoveSnapshot(Strict, frozen=True):
+    snapshot: str
+
+
+class ExportSnapshot(Strict, frozen=True):
+    snapshot: str
+
+
+class ImportSnapshot(Strict, frozen=True):
+    pass
+
+
+class Stopped(Value, frozen=True):
+    name: str
+    created: float
+    image: str
+    workdir: str | None
+    labels: list[str]
+    problem: str | None
+
+
+class ListStopped(Strict, frozen=True):
+    pass
+
+
+class StoppedSandboxes(Value, frozen=True):
+    sandboxes: list[Stopped]
+
+
+METHODS: dict[type[Strict], type[Value]] = {
+    Prepare: Prepared,
+    ListImages: Images,
+    PruneImages: Pruned,
+    TakeSnapshot: OneSnapshot,
+    ListSnapshots: Snapshots,
+    RemoveSnapshot: Nothing,
+    ExportSnapshot: Nothing,
+    ImportSnapshot: OneSnapshot,
+    ListStopped: StoppedSandboxes,
+}

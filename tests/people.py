@@ -36,7 +36,9 @@ class As:
         def call(*arguments, **keywords):
             with acting_as(self.uid, CLIENTS, _GROUPS.get(self.uid, [])):
                 value = found(*arguments, **keywords)
-            return As(self.uid, value) if name in ("connect", "sandbox", "attach", "spawn", "declare") else value
+            return (
+                As(self.uid, value) if name in ("connect", "sandbox", "attach", "fork", "spawn", "declare") else value
+            )
 
         return call if callable(found) else found
 

@@ -11,7 +11,7 @@ import re
 import subprocess
 import tempfile
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import msgspec
 
@@ -21,12 +21,14 @@ from intentcage.client.core import ClientCore
 from intentcage.client.folders import FileKind, FileVersion, Parcel, State, WorkspaceFolder, is_within
 from intentcage.client.tunnel import Tunnel
 from intentcage.client.wire import Far, drive
+from intentcage.protocol.messages import Nothing
 from intentcage.protocol.oversight import GetRules, RulesInForce
+from intentcage.protocol.systems import ExportSnapshot, ImportSnapshot, OneSnapshot
 
 PIECE = 4 << 20  # larger values would crowd a small object store
 MOST_CALLS = 4096
 
-_ASKS_FOR_MORE = re.compile(rb'"method":"io\.intentcage\.(?:CreateSandbox|Spawn|Declare|Renew)"')
+_ASKS_FOR_MORE = re.compile(rb'"method":"io\.intentcage\.(?:CreateSandbox|Spawn|RunCell|Declare|Renew)"')
 
 
 class RulesDiffer(IntentcageError):
@@ -79,6 +81,7 @@ class Node:
     def __init__(self) -> None:
         self._stack = contextlib.ExitStack()
         self._copies: dict[int, Copy] = {}
+        self._archives: dict[int, BinaryIO] = {}
         self._numbers = itertools.count()
         self._outgoing = queue.Queue[bytes](64)
 
@@ -153,6 +156,27 @@ class Node:
         piece = bytes(parcel[:PIECE])
         del parcel[:PIECE]
         return piece
+
+    def begin_archive(self) -> int:
+        self._archives[key := next(self._numbers)] = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
+        return key
+
+    def export_snapshot(self, key: int, snapshot: str) -> None:
+        drive(self._daemon.connections.call(ExportSnapshot(snapshot), Nothing, [self._archives[key].fileno()]))
+        self._archives[key].seek(0)
+
+    def read_archive(self, key: int) -> bytes:
+        return self._archives[key].read(PIECE)
+
+    def write_archive(self, key: int, piece: bytes) -> None:
+        self._archives[key].write(piece)
+
+    def import_snapshot(self, key: int) -> str:
+        (archive := self._archives[key]).seek(0)
+        return drive(self._daemon.connections.call(ImportSnapshot(), OneSnapshot, [archive.fileno()]))[0].snapshot.id
+
+    def drop_archive(self, key: int) -> None:
+        self._archives.pop(key).close()
 
     def forget(self, key: int) -> None:
         if copy := self._copies.pop(key, None):

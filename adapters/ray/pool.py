@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Self
+from typing import Self, Unpack
 
 import msgspec
 import ray
@@ -13,11 +13,12 @@ import ray
 from intentcage.adapters.intents import parsed
 from intentcage.adapters.ray.link import NodeLink, NodeLost
 from intentcage.adapters.ray.log import MergedLog
+from intentcage.adapters.ray.machine import RemoteMachine, carry
 from intentcage.adapters.ray.route import NodeClient
 from intentcage.adapters.ray.rules import PoolRules
 from intentcage.adapters.ray.sandbox import RemoteCopy, RemoteSandbox
 from intentcage.adapters.ray.workspace import Workspace
-from intentcage.client import Intent
+from intentcage.client import Client, Intent
 from intentcage.client.embedded import StrPath
 from intentcage.client.options import Approve, SandboxOptions
 from intentcage.client.values import new_session
@@ -73,6 +74,8 @@ class Pool:
         self._lock = threading.Lock()
         self._boxes: set[RemoteSandbox] = set()
         self._named: dict[str, RemoteCopy] = {}
+        self._machines: set[RemoteMachine] = set()
+        self._carried: dict[tuple[str, NodeLink], str] = {}  # a snapshot's id on another node
         self._naming = threading.Lock()
         self._closed = False
         addresses = _addresses(nodes)
@@ -151,6 +154,57 @@ class Pool:
                     self._named |= {name: copy} if name else {}
                     return box
 
+    def machine(
+        self, *, node: str | None = None, approve: Approve | None = None, **options: Unpack[SandboxOptions]
+    ) -> RemoteMachine:
+        """A sandbox with no files at home, from an `image` or from a `snapshot` of any node's.
+
+        One with a name starts on the node that has its files.
+        """
+        if self._closed:
+            raise IntentcageError("the pool is closed")
+        if name := options.get("name"):
+            node = next((link.id for link in self._live() if name in self._names_on(link)), node)
+        link = self._place(node)
+        try:
+            if snapshot := options.get("snapshot"):
+                options["snapshot"] = self._snapshot_on(link, snapshot)
+            else:
+                options["workdir"] = options.get("workdir") or "."
+            box = drive(self._clients[link].sandbox(None, approve, options | {"log": link.log}))
+            return RemoteMachine(box, link, self._count)
+        finally:
+            self._unplace(link)
+
+    def _live(self) -> list[NodeLink]:
+        return [link for link in self._links if not link.lost]
+
+    def _names_on(self, link: NodeLink) -> list[str | None]:
+        client = Client(self._clients[link])
+        return [*(each.name for each in client.sandboxes()), *(each.name for each in client.stopped())]
+
+    def _snapshot_on(self, link: NodeLink, id: str) -> str:
+        with self._naming:
+            if (id, link) not in self._carried:
+                having = [
+                    x for x in self._live() if any(each.id == id for each in Client(self._clients[x]).snapshots())
+                ]
+                if not having:
+                    raise IntentcageError(f"no live node of the pool has the snapshot {id[:140]!r}")
+                self._carried[id, link] = id if link in having else carry(id, having[0], link)
+            return self._carried[id, link]
+
+    def _count(self, machine: RemoteMachine, is_open: bool) -> None:
+        with self._lock:
+            machine.link.sandboxes += is_open - (machine in self._machines)
+            (self._machines.add if is_open else self._machines.discard)(machine)
+
+    def _drop_carried(self) -> None:
+        for (id, link), copy in self._carried.items():
+            with contextlib.suppress(IntentcageError):
+                if copy != id:
+                    Client(self._clients[link]).remove_snapshot(copy)
+
     def _unplace(self, link: NodeLink) -> None:
         with self._lock:
             link.sandboxes -= 1
@@ -172,6 +226,9 @@ class Pool:
         """Close the sandboxes that are left, which brings their changes back, and leave the nodes."""
         self._closed = True
         with self._stack:
+            self._stack.callback(self._drop_carried)
+            for machine in list(self._machines):
+                self._stack.callback(machine.close)
             for name in list(self._named):
                 self._stack.callback(self.kill, name)
             for box in list(self._boxes):

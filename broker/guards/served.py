@@ -35,7 +35,7 @@ def copy(call: TrappedCall, found: Pinned, content: bytes, flags: int) -> Inject
         return Inject(theirs, flags)
     copied = call.command.copied
     copied.pop(call.thread, None)
-    copied[call.thread] = os.fstat(ours).st_ino, raw_status(found.fd)
+    copied[call.thread] = os.fstat(ours).st_ino, raw_status(found.fd, call.sandbox.setup.inside)
     if len(copied) > _MOST_REMEMBERED:
         del copied[next(iter(copied))]
     return Inject(theirs, flags, COPY_NUMBER)
@@ -46,8 +46,5 @@ def status(call: TrappedCall, number: int, address: int, path: int = 0) -> Answe
     inode, original = call.command.copied.get(call.thread, (None, b""))
     if inode is None or (path and call.string(path)) or os.fstat(call.descriptor(as_int(number))).st_ino != inode:
         return CONTINUE
-    memory = call.own(os.open(b"/proc/%d/mem" % call.thread, os.O_WRONLY))
-    call.confirm()
-    os.lseek(memory, address, os.SEEK_SET)
-    os.write(memory, original)
+    call.write(address, original)
     return 0

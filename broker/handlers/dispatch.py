@@ -4,16 +4,28 @@ import os
 from collections.abc import Callable, Sequence
 
 from intentcage.broker import traps
-from intentcage.broker.call import Answer, TrappedCall, as_int
+from intentcage.broker.call import CONTINUE, Answer, At, TrappedCall, as_int
 from intentcage.broker.guards import served
-from intentcage.broker.handlers import groups, metadata, names, opens, renames, sockets
+from intentcage.broker.handlers import groups, metadata, names, opens, renames, sockets, users
 from intentcage.broker.handlers.metadata import by_descriptor, by_path
-from intentcage.kernel.libc import AT_FDCWD, AT_REMOVEDIR
+from intentcage.broker.handlers.users import EFFECTIVE, GROUPS, REAL, USERS
+from intentcage.kernel.libc import AT_EMPTY_PATH, AT_FDCWD, AT_REMOVEDIR
 from intentcage.kernel.libc import AT_SYMLINK_NOFOLLOW as NOFOLLOW
 from intentcage.kernel.namespaces import NEW_NAMESPACE
 from intentcage.policy.rules import Group
 
 Handler = Callable[[TrappedCall, Sequence[int]], Answer]
+
+
+def _at(call: TrappedCall, folder: int, path: int) -> At:
+    return call.at(folder, path) if path else At(as_int(folder), b"")
+
+
+def _status(call: TrappedCall, folder: int, path: int, address: int, flags: int) -> Answer:
+    if (answer := served.status(call, folder, address, path)) is not CONTINUE or not call.sandbox.setup.has_users:
+        return answer
+    return users.status(call, _at(call, folder, path), flags, address)
+
 
 HANDLERS: dict[str, Handler] = {
     "open": lambda c, a: opens.open_(c, c.cwd(a[0]), a[1], a[2]),
@@ -56,8 +68,26 @@ HANDLERS: dict[str, Handler] = {
     "access": lambda c, a: metadata.access(c, c.cwd(a[0]), a[1], 0),
     "faccessat": lambda c, a: metadata.access(c, c.at(a[0], a[1]), a[2], 0),
     "faccessat2": lambda c, a: metadata.access(c, c.at(a[0], a[1]), a[2], a[3]),
-    "fstat": lambda c, a: served.status(c, a[0], a[1]),
-    "newfstatat": lambda c, a: served.status(c, a[0], a[2], a[1]),
+    "stat": lambda c, a: users.status(c, c.cwd(a[0]), 0, a[1]),
+    "lstat": lambda c, a: users.status(c, c.cwd(a[0]), NOFOLLOW, a[1]),
+    "fstat": lambda c, a: _status(c, a[0], 0, a[1], AT_EMPTY_PATH),
+    "newfstatat": lambda c, a: _status(c, *a[:4]),
+    "statx": lambda c, a: users.status(c, _at(c, a[0], a[1]), a[2], a[4], a[3]),
+    "getuid": lambda c, a: users.get_id(c, USERS, REAL),
+    "geteuid": lambda c, a: users.get_id(c, USERS, EFFECTIVE),
+    "getgid": lambda c, a: users.get_id(c, GROUPS, REAL),
+    "getegid": lambda c, a: users.get_id(c, GROUPS, EFFECTIVE),
+    "getresuid": lambda c, a: users.get_ids(c, USERS, *a[:3]),
+    "getresgid": lambda c, a: users.get_ids(c, GROUPS, *a[:3]),
+    "getgroups": lambda c, a: users.get_groups(c, a[0], a[1]),
+    "setuid": lambda c, a: users.set_id(c, USERS, a[0]),
+    "setgid": lambda c, a: users.set_id(c, GROUPS, a[0]),
+    "setreuid": lambda c, a: users.set_two_ids(c, USERS, a[0], a[1]),
+    "setregid": lambda c, a: users.set_two_ids(c, GROUPS, a[0], a[1]),
+    "setresuid": lambda c, a: users.set_ids(c, USERS, *a[:3]),
+    "setresgid": lambda c, a: users.set_ids(c, GROUPS, *a[:3]),
+    "setgroups": lambda c, a: users.set_groups(c, a[0], a[1]),
+    "getsockopt": lambda c, a: users.peer(c, *a[:5]),
     "inotify_add_watch": lambda c, a: metadata.add_watch(c, a[0], c.cwd(a[1]), a[2]),
     "bind": lambda c, a: sockets.bind(c, a[0], a[1], a[2]),
     "connect": lambda c, a: sockets.connect(c, a[0], a[1], a[2]),

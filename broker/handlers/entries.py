@@ -72,8 +72,8 @@ def refuse_mount_point(call: TrappedCall, entry: Entry, subject: Subject, *, mov
         held = (places.workspace, places.inner_home, *places.trees, *places.caches, *call.sandbox.mount_points)
         if entry.path in held or (moving and any(is_under(place, entry.path) for place in held)):
             raise error(errno.EBUSY)
-    elif moving and any(is_under(place, entry.path) for place in places.workspaces):
-        raise error(errno.EBUSY)  # a folder beside the workspace may hold it, and the forbids go by its path
+    elif moving and any(is_under(place, entry.path) for place in (*places.workspaces, *places.layer.beneath)):
+        raise error(errno.EBUSY)  # the forbids go by the paths of what is mounted in there
     # A leased name outside the floor is a mount only in the command's view, which the daemon then renews. A folder
     # that was moved would still show through the old one.
     in_view = not private and is_scaffold(call, entry) and not (moving and Subject.FOLDER in subject)

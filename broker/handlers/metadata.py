@@ -16,6 +16,7 @@ from intentcage.broker import guarding, permit, resolve
 from intentcage.broker.call import CONTINUE, Answer, At, TrappedCall, as_int
 from intentcage.broker.guards import left_out, substitutes, written
 from intentcage.broker.guards.git import hook_setup, repositories
+from intentcage.broker.handlers import users
 from intentcage.broker.keeper_protocol import Change
 from intentcage.broker.resolve import Pinned
 from intentcage.kernel import inodes
@@ -60,7 +61,9 @@ def _changeable(call: TrappedCall, found: Pinned) -> int:
 
 
 def chmod(call: TrappedCall, found: Pinned, mode: int) -> int:
-    if not stat.S_ISDIR(found.stat.st_mode) and not permit.is_private(call, found):
+    if not stat.S_ISDIR(found.stat.st_mode) and call.sandbox.policy.places.layer.has(found.path):
+        mode &= ~permit.SET_ID  # as when the image was unpacked. A package that has such a program still installs
+    elif not stat.S_ISDIR(found.stat.st_mode) and not permit.is_private(call, found):
         permit.refuse_set_id(call, found.path, mode)
     if stat.S_ISLNK(found.stat.st_mode):
         raise error(errno.EOPNOTSUPP)
@@ -79,6 +82,16 @@ def chmod_at(call: TrappedCall, at: At, mode: int, flags: int = 0) -> int:
 
 def chown(call: TrappedCall, found: Pinned, uid: int, gid: int) -> int:
     uid, gid = (-1 if as_int(value) == -1 else value & 0xFFFFFFFF for value in (uid, gid))
+    setup = call.sandbox.setup
+    if setup.has_users:
+        old = users.owner_of(found.fd)
+        if (new := (old[0] if uid < 0 else uid, old[1] if gid < 0 else gid)) != old and users.can_be_owned(call, found):
+            users.set_owner(_changeable(call, found), new)
+        return 0
+    if setup.inside:
+        if uid not in (-1, setup.inside[0]) or gid not in (-1, setup.inside[1]):
+            raise error(errno.EPERM)
+        uid, gid = -1, (-1 if gid < 0 else setup.groups[0])
     try:
         os.chown(own_path(_changeable(call, found)), uid, gid)
     except OSError as problem:  # EOVERFLOW: the mount does not map that id, which programs do not expect

@@ -8,7 +8,7 @@ from intentcage.broker import guarding, permit, resolve
 from intentcage.broker.call import At, TrappedCall
 from intentcage.broker.guards import left_out, private, substitutes, written
 from intentcage.broker.guards.git import hook_setup
-from intentcage.broker.handlers import entries
+from intentcage.broker.handlers import entries, users
 from intentcage.broker.keeper_protocol import Change
 from intentcage.broker.resolve import Entry, Pinned
 from intentcage.kernel.files import own_path
@@ -37,6 +37,7 @@ def mkdir(call: TrappedCall, at: At, mode: int) -> int:
     call.adopt_umask()
     folder, leave = entries.reach(call, entry, Subject.NEW | Subject.FOLDER)
     os.mkdir(entry.name, mode & 0o7777, dir_fd=folder)
+    users.note_made(call, folder, entry.name)
     entries.note_made(call, entry.path, leave)
     return 0
 
@@ -102,6 +103,8 @@ def _link_on_host(call: TrappedCall, source: Pinned, entry: Entry, subject: Subj
     if not source.deleted and not entries.is_scaffold(call, entry) and source.stat.st_dev != entry.folder.stat.st_dev:
         raise error(errno.EXDEV)
     places = call.sandbox.policy.places
+    if places.layer.holds(source.path) != places.layer.holds(entry.path):
+        raise error(errno.EXDEV)
     if places.tree_of(source.path) and not places.in_project(source.path) and not source.deleted:
         if mount_id(source.fd) != mount_id(entry.folder.fd):
             raise error(errno.EXDEV)  # as the kernel says of a system's or a toolchain's file. Tools then copy it
@@ -120,7 +123,7 @@ def _link_on_host(call: TrappedCall, source: Pinned, entry: Entry, subject: Subj
         return
     if mount_id(folder) != mount_id(fd):  # two leases: a link is made within one mount
         tree = held.tree if source.deleted else held.lease.tree_for(source.path, entry.path, writing=True)
-        if tree is None or not entry.path.startswith(tree.root + b"/"):
+        if tree is None or not entry.path.startswith(tree.beneath):
             raise error(errno.EXDEV)
         folder = call.own(tree.pin(entry.folder.path))
         fd = fd if source.deleted else permit.pin_again(call, source, held._replace(tree=tree))

@@ -9,7 +9,7 @@ from intentcage.broker import guarding, permit, resolve
 from intentcage.broker.call import CONTINUE, Answer, At, Blocking, Inject, TrappedCall
 from intentcage.broker.guards import left_out, placeholders, private, served, substitutes
 from intentcage.broker.guards.guard import Making, Use
-from intentcage.broker.handlers import entries
+from intentcage.broker.handlers import entries, users
 from intentcage.broker.keeper_protocol import Change
 from intentcage.broker.messages import DESCRIPTORS
 from intentcage.broker.permit import Permit
@@ -216,6 +216,7 @@ def _create(call: TrappedCall, entry: resolve.Entry, flags: int, mode: int) -> A
             raise
         permit.record_acts(call, done=False)
         return _existing(call, resolve.describe(call, pinned), flags)
+    users.note_made(call, folder, entry.name)
     entries.note_made(call, entry.path, leave)
     if leave:
         leave.lease.charge(entry.path)

@@ -53,7 +53,8 @@ def rename(call: TrappedCall, old_at: At, new_at: At, flags: int) -> int:
     moved = permit.subject_of(old_status.st_mode)
     replaced = permit.subject_of(new_status.st_mode) if new_status else moved | Subject.NEW
     own = permit.is_private_entry(call, old, moved)
-    if own != permit.is_private_entry(call, new, replaced):
+    layer = call.sandbox.policy.places.layer
+    if own != permit.is_private_entry(call, new, replaced) or layer.holds(old.path) != layer.holds(new.path):
         raise error(errno.EXDEV)
     entries.refuse_mount_point(call, old, moved, moving=True)
     entries.refuse_mount_point(call, new, replaced, moving=True)

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from intentcage.broker import on_use, permit, resolve
 from intentcage.broker.call import CONTINUE, Answer, At, Blocking, TrappedCall, as_int
-from intentcage.broker.handlers import entries, groups, network
+from intentcage.broker.handlers import entries, groups, network, users
 from intentcage.broker.handlers.names import vacant
 from intentcage.broker.messages import AGENT_SOCKET
 from intentcage.broker.state import BrokerState
@@ -138,6 +138,7 @@ def connect(call: TrappedCall, number: int, address_at: int, size: int) -> Answe
         if maker is None and not permit.is_private(call, found):
             permit.refuse(call, Access.CONNECT, found.path, "the sandbox did not make that socket")
         may_continue &= maker == call.command.id
+        users.before_connecting(call, fd)
     elif domain in (socket.AF_INET, socket.AF_INET6) and (host := sockets.ip_address(address)):
         port = sockets.port(address)
         idle = sockets.tcp_is_idle(fd)

@@ -21,12 +21,15 @@ ELSEWHERE: int
 SUBSTITUTED: int
 AROUND: int
 HOSTS_IN_CACHE: int
+IN_IMAGE: int
+MOUNTED_IN_IMAGE: int
 
 # enum naming
 NAMED: int
 IGNORED: int
 IGNORED_IF_FOLDER: int
 NOT_IGNORED: int
+NAMED_IN_IMAGE: int
 
 # enum operation
 OPEN: int
@@ -39,6 +42,8 @@ CHMOD: int
 TIMES: int
 EXECUTE: int
 ACCESS: int
+STATUS: int
+OWN_IDS: int
 
 # enum event
 GONE: int
@@ -85,7 +90,7 @@ def judge(
     """What the loop makes of a path: its plain form, whether the floor lets it be read, the lease that lets it be
     changed, its tags, and the skipped path that it lies in. None if it has no plain form."""
 
-def sandbox(own_fds: int, opens_only_regular: bool, /) -> Sandbox: ...
+def sandbox(own_fds: int, opens_only_regular: bool, has_users: bool, /) -> Sandbox: ...
 def lock(sandbox: Sandbox, settled: bool, /) -> list[Record]:
     """Until `unlock`, the loop changes no file. Returns the changes that it has made since the last time.
 

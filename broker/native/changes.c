@@ -77,9 +77,11 @@ static bool is_own(const struct command *command, const struct entry *entry, con
     const struct leases *leases = &command->sandbox->leases;
     if (!is_private_device(command, device_of(folder)) && !(entry->tags & IN_CACHE))
         return false;
-    for (size_t n = 0; n < leases->count; n++)
-        if (tree_for(&leases->each[n], &entry->path))
+    for (size_t n = 0; n < leases->count; n++) {
+        const struct tree *tree = tree_for(&leases->each[n], &entry->path);
+        if (tree && tree->root.length) /* a machine's root lies above all, and holds none of it */
             return false;
+    }
     return true;
 }
 
@@ -105,7 +107,7 @@ static const struct lease *choose(const struct command *command, const struct en
 
 /* Opens the entry's parent folder on a writable mount, and stats the entry. Reuses `beside`'s folder if it is the same.
 
-   A lease's mount of the workspace shows the same files as the command's mount, so only the former is looked at. */
+   A lease's mount of the workspace or the image shows the same files as the command's mount, so only the former is looked at. */
 static bool reach(struct server *server, struct entry *entry, const struct entry *beside)
 {
     const struct command *command = server->command;
@@ -116,7 +118,7 @@ static bool reach(struct server *server, struct entry *entry, const struct entry
     if (!lease)
         return reach_own(command, entry);
     const struct tree *tree = tree_for(lease, path);
-    if (!tree || !tree->is_workspace || tree->root.length == path->length)
+    if (!tree || !tree->is_whole || tree->root.length == path->length)
         return false;
     entry->lease = lease;
     entry->tree = tree;
@@ -151,10 +153,15 @@ static bool is_live(const struct entry *entry)
     return !entry->lease || seconds(CLOCK_BOOTTIME) < entry->lease->deadline;
 }
 
+static bool is_kept(const struct entry *entry)
+{
+    return entry->lease && !(entry->tags & IN_IMAGE);
+}
+
 /* The last check before a change. The lease's deadline comes last, since the keeper may have taken a while. */
 static bool may_act(struct server *server, const struct entry *entry, enum change change)
 {
-    return still_waits(server) && (!entry->lease || keep(server, entry->lease, change, &entry->path)) && is_live(entry);
+    return still_waits(server) && (!is_kept(entry) || keep(server, entry->lease, change, &entry->path)) && is_live(entry);
 }
 
 /* False for a small file that the caller may have open: Python keeps a descriptor of those across the unlink. */
@@ -209,7 +216,7 @@ static int open_existing(struct server *server, struct entry *entry, int flags)
 
 static int create(struct server *server, struct entry *entry, int flags, mode_t mode)
 {
-    if (mode & SET_ID || !adopt_umask(server) || !may_act(server, entry, KEEP_MAKE))
+    if (mode & SET_ID || is_another_user(server) || !adopt_umask(server) || !may_act(server, entry, KEEP_MAKE))
         return -1;
     int fd = openat(entry->folder, path_name(&entry->path), flags | O_CREAT | O_EXCL | O_CLOEXEC, mode);
     if (fd >= 0 && entry->lease)
@@ -248,7 +255,7 @@ static bool make_folder(struct server *server, struct entry *entry)
     bool reached = reach_first(server, entry);
     if (entry->exists || entry->lacks_folder)
         return answer(server, 0, entry->exists ? EEXIST : ENOENT);
-    return reached && adopt_umask(server) && may_act(server, entry, KEEP_MAKE)
+    return reached && !is_another_user(server) && adopt_umask(server) && may_act(server, entry, KEEP_MAKE)
         && !mkdirat(entry->folder, path_name(&entry->path), argument(server, server->row.value) & 07777)
         && finish(server, MADE_FOLDER, entry, NULL);
 }
@@ -280,7 +287,7 @@ static bool rename_file(struct server *server, struct entry *old, struct entry *
         return false;
     if (new->exists && (flags || !is_plain_file(new) || is_same(&old->status, &new->status) || !may_lose_name(server, new)))
         return false;
-    return still_waits(server) && (!old->lease || keep_move(server, old->lease, &old->path, &new->path, new->exists))
+    return still_waits(server) && (!is_kept(old) || keep_move(server, old->lease, &old->path, &new->path, new->exists))
         && is_live(old)
         && !syscall(SYS_renameat2, old->folder, path_name(&old->path), new->folder, path_name(&new->path), flags)
         && finish(server, RENAMED, old, new);
@@ -290,7 +297,7 @@ static bool link_file(struct server *server, struct entry *old, struct entry *ne
 {
     struct sandbox *sandbox = server->command->sandbox;
     if ((int)argument(server, server->row.flags) & ~AT_SYMLINK_FOLLOW || !reach_both(server, old, new) || new->exists
-        || (old->lease && !keep(server, old->lease, KEEP_METADATA, &old->path)) || !may_act(server, new, KEEP_MAKE))
+        || (is_kept(old) && !keep(server, old->lease, KEEP_METADATA, &old->path)) || !may_act(server, new, KEEP_MAKE))
         return false;
     forget(&sandbox->history, new->path.text); /* a hard link is a new name, but its content is not new */
     return !linkat(old->folder, path_name(&old->path), new->folder, path_name(&new->path), 0)

@@ -54,7 +54,7 @@ class NativeCommand:
 class Gate:
     def __init__(self, sandbox: BrokerState) -> None:
         self._sandbox = sandbox
-        self._handle = _loop.sandbox(sandbox.own_fds, sandbox.opens_only_regular)
+        self._handle = _loop.sandbox(sandbox.own_fds, sandbox.opens_only_regular, sandbox.setup.has_users)
         self._python = threading.Lock()
         self._serials = itertools.count()
         self._trapped: dict[int, str] = {}
@@ -112,7 +112,9 @@ class Gate:
 
     def _offer_leases(self) -> None:
         sandbox = self._sandbox
-        self._offered = by_preference(lease for lease in sandbox.leases.values() if lease.rights.write)
+        self._offered = by_preference(
+            lease for lease in sandbox.leases.values() if lease.rights.write or lease.rights.in_image
+        )
         self._compiled = {
             lease: self._compiled.get(lease) or (next(self._serials), snapshot.paths_of(lease.rights))
             for lease in self._offered
@@ -124,8 +126,9 @@ class Gate:
         """Python opens a lease's first file, so that `overdue` knows of it whatever becomes of the records."""
         labels = self._sandbox.labels
         is_plain = lease.rights.uses is None and lease.rights.labels <= labels and PRIVATE not in labels
-        workspaces = self._sandbox.policy.places.workspaces
-        trees = tuple((tree.root, tree.fd, tree.root in workspaces) for tree in lease.deepest_first if tree.writable)
+        places = self._sandbox.policy.places
+        whole = *places.workspaces, *places.layer.trees
+        trees = tuple((tree.beneath[:-1], tree.fd, tree.root in whole) for tree in lease.deepest_first if tree.writable)
         serial, paths = self._compiled[lease]
         command = (lease.command or "").encode()
         lifts = any(forbid.discard and gives_way(forbid, lease.rights) for forbid in self._sandbox.policy.forbids)

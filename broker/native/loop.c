@@ -61,7 +61,17 @@ static bool is_change(const struct server *server)
     enum operation operation = server->row.operation;
     if (operation == OPEN)
         return argument(server, server->row.flags) & O_ACCMODE;
-    return operation != EXECUTE && operation != ACCESS;
+    return operation < EXECUTE;
+}
+
+static bool serve_unchanging(struct server *server)
+{
+    switch (server->row.operation) {
+    case OPEN: return serve_read(server);
+    case STATUS: return server->command->sandbox->has_users && serve_status(server);
+    case OWN_IDS: return !is_another_user(server) && let_continue(server);
+    default: return serve_look(server);
+    }
 }
 
 void await_handovers(struct sandbox *sandbox)
@@ -85,7 +95,7 @@ static bool handle(struct server *server)
     pthread_rwlock_rdlock(&sandbox->reading);
     bool served = find_row(server), changes = served && is_change(server);
     if (served && !changes)
-        served = !sandbox->paused && (server->row.operation == OPEN ? serve_read(server) : serve_look(server));
+        served = !sandbox->paused && serve_unchanging(server);
     pthread_rwlock_unlock(&sandbox->reading);
     if (!changes) {
         server->command->floor_calls += served;

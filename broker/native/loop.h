@@ -14,7 +14,7 @@
 
 enum { MOST_DEVICES = 4, MOST_RECORDS = 2048, KNOWN_PATHS = 4096, SLATES = 8, THREAD_SLOTS = 4096 };
 
-enum operation { OTHER, OPEN, MKDIR, UNLINK, RMDIR, RENAME, LINK, CHMOD, TIMES, EXECUTE, ACCESS };
+enum operation { OTHER, OPEN, MKDIR, UNLINK, RMDIR, RENAME, LINK, CHMOD, TIMES, EXECUTE, ACCESS, STATUS, OWN_IDS };
 enum event {
     GONE,    /* the command's last process has exited */
     UNUSUAL, /* Python's handlers must decide the call */
@@ -61,7 +61,7 @@ struct history {
 
 struct sandbox {
     int own_fds;
-    bool opens_only_regular;
+    bool opens_only_regular, has_users;
     atomic_bool paused;
     atomic_uint pythons_turns; /* incremented when a Python handler takes or releases `changing`: odd while held */
     atomic_bool watched[THREAD_SLOTS]; /* by thread id modulo THREAD_SLOTS: Python must see its next call */
@@ -153,6 +153,10 @@ void drop_handles(struct server *server);
 /* reads.c */
 bool serve_read(struct server *server);
 bool serve_look(struct server *server);
+
+/* users.c */
+bool is_another_user(const struct server *server);
+bool serve_status(struct server *server);
 
 /* changes.c: the caller holds `changing` */
 bool serve_change(struct server *server);

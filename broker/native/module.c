@@ -138,7 +138,7 @@ static bool read_lease(PyObject *row, struct lease *lease)
         return PyErr_NoMemory();
     for (size_t n = 0; n < lease->tree_count; n++)
         if (!PyArg_ParseTuple(PyTuple_GetItem(trees, (Py_ssize_t)n), "O&ip", as_text, &lease->trees[n].root,
-                              &lease->trees[n].fd, &lease->trees[n].is_workspace))
+                              &lease->trees[n].fd, &lease->trees[n].is_whole))
             return false;
     return true;
 }
@@ -179,14 +179,15 @@ FUNCTION(judge)
 
 FUNCTION(sandbox)
 {
-    int own_fds, only_regular;
+    int own_fds, only_regular, has_users;
     pthread_rwlockattr_t kind;
-    if (!PyArg_ParseTuple(args, "ip", &own_fds, &only_regular))
+    if (!PyArg_ParseTuple(args, "ipp", &own_fds, &only_regular, &has_users))
         return NULL;
     struct sandbox *sandbox = calloc(1, sizeof *sandbox);
     if (sandbox) {
         sandbox->own_fds = own_fds;
         sandbox->opens_only_regular = only_regular;
+        sandbox->has_users = has_users;
         sandbox->history.keeper = -1;
         pthread_rwlockattr_init(&kind);
         pthread_rwlockattr_setkind_np(&kind, PTHREAD_RWLOCK_PREFER_WRITER_NONRECURSIVE_NP);
@@ -408,9 +409,10 @@ static const struct constant {
 } constants[] = {
     CONSTANT(NOT_READ), CONSTANT(NOT_CHANGED), CONSTANT(NOT_REMOVED), CONSTANT(IN_FLOOR), CONSTANT(IN_PROJECT),
     CONSTANT(IN_WORKSPACE), CONSTANT(IN_CACHE), CONSTANT(ELSEWHERE), CONSTANT(SUBSTITUTED), CONSTANT(AROUND), CONSTANT(HOSTS_IN_CACHE),
-    CONSTANT(NAMED), CONSTANT(IGNORED), CONSTANT(IGNORED_IF_FOLDER), CONSTANT(NOT_IGNORED),
+    CONSTANT(IN_IMAGE), CONSTANT(MOUNTED_IN_IMAGE),
+    CONSTANT(NAMED_IN_IMAGE), CONSTANT(NAMED), CONSTANT(IGNORED), CONSTANT(IGNORED_IF_FOLDER), CONSTANT(NOT_IGNORED),
     CONSTANT(OPEN), CONSTANT(MKDIR), CONSTANT(UNLINK), CONSTANT(RMDIR), CONSTANT(RENAME), CONSTANT(LINK),
-    CONSTANT(CHMOD), CONSTANT(TIMES), CONSTANT(EXECUTE), CONSTANT(ACCESS),
+    CONSTANT(CHMOD), CONSTANT(TIMES), CONSTANT(EXECUTE), CONSTANT(ACCESS), CONSTANT(STATUS), CONSTANT(OWN_IDS),
     CONSTANT(GONE), CONSTANT(UNUSUAL), CONSTANT(WATCHED), CONSTANT(RECORDS), CONSTANT(CROWDED),
     CONSTANT(CHANGED), CONSTANT(OPENED), CONSTANT(EMPTIED), CONSTANT(CREATED), CONSTANT(MADE_FOLDER),
     CONSTANT(REMOVED), CONSTANT(RENAMED), CONSTANT(LINKED),

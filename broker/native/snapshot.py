@@ -33,6 +33,9 @@ def _placed(policy: Policy) -> Iterator[_Tagged]:
     yield from _at(places.trees, _loop.IN_FLOOR)
     yield from _at((*places.projects, *places.git), _loop.IN_PROJECT)
     yield from _at(places.caches, _loop.IN_CACHE)
+    yield from _at(places.layer.trees, _loop.IN_IMAGE)
+    yield from _at(places.layer.beneath, _loop.MOUNTED_IN_IMAGE)
+    yield from _at((b"/proc", RUN) if places.layer.is_whole else (), _loop.NOT_READ)  # they lie in its floor's tree
     yield from _at(places.trees_in_caches, _loop.HOSTS_IN_CACHE)
     yield from _at(beside.around(places), _loop.AROUND)
     yield from _at((file for file, _ in places.linked), _loop.NOT_READ)
@@ -57,4 +60,5 @@ def paths_of(rights: Rights) -> "_loop.Matcher":
             for each in rights.write[named:]
         ]
         + [(each.names, _loop.NOT_IGNORED, False) for each in rights.not_ignored]
+        + [(each.names, _loop.NAMED_IN_IMAGE, False) for each in rights.in_image]
     )

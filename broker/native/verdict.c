@@ -9,12 +9,16 @@ unsigned tags_of(const struct rules *rules, const struct path *path)
         lower[n] = path->text[n] >= 'A' && path->text[n] <= 'Z' ? (char)(path->text[n] + 'a' - 'A') : path->text[n];
     unsigned tags = matcher_tags(rules->forbids_and_trees, path->text, path->length, NULL)
         | matcher_tags(rules->guards, lower, path->length, NULL);
+    if (tags & MOUNTED_IN_IMAGE)
+        tags &= ~(unsigned)IN_IMAGE;
     return tags & HOSTS_IN_CACHE ? tags & ~(unsigned)IN_CACHE : tags;
 }
 
-static bool names(const struct lease *lease, const struct path *path, bool is_folder)
+static bool names(const struct lease *lease, const struct path *path, bool is_folder, bool in_image)
 {
     unsigned tags = matcher_tags(lease->paths, path->text, path->length, NULL);
+    if (in_image)
+        return tags & NAMED_IN_IMAGE;
     if (tags & NAMED)
         return true;
     if (tags & NOT_IGNORED)
@@ -34,10 +38,10 @@ static bool is_for(const struct lease *lease, struct text command)
 const struct lease *lease_for(const struct leases *leases, struct text command, double now, const struct path *path,
                               unsigned tags, bool is_folder)
 {
-    if (tags & (NOT_READ | NOT_CHANGED) || !(tags & IN_WORKSPACE))
+    if (tags & (NOT_READ | NOT_CHANGED) || !(tags & (IN_WORKSPACE | IN_IMAGE)))
         return NULL;
     for (const struct lease *lease = leases->each; lease < leases->each + leases->count; lease++)
-        if (now < lease->deadline && is_for(lease, command) && names(lease, path, is_folder))
+        if (now < lease->deadline && is_for(lease, command) && names(lease, path, is_folder, tags & IN_IMAGE))
             return lease->is_plain ? lease : NULL;
     return NULL;
 }
@@ -45,7 +49,7 @@ const struct lease *lease_for(const struct leases *leases, struct text command, 
 bool lifts_discard(const struct leases *leases, struct text command, const struct path *path)
 {
     for (const struct lease *lease = leases->each; lease < leases->each + leases->count; lease++)
-        if (lease->lifts_discard && is_for(lease, command) && names(lease, path, false))
+        if (lease->lifts_discard && is_for(lease, command) && names(lease, path, false, false))
             return true;
     return false;
 }

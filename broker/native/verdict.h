@@ -16,9 +16,11 @@ enum path_tag {
     SUBSTITUTED = 256, /* the cache may hold a substitute for it */
     AROUND = 512,      /* if it is missing, the host may have it */
     HOSTS_IN_CACHE = 1024, /* it lies in a tree of the host's that is mounted in a cache, and so not IN_CACHE */
+    IN_IMAGE = 2048,
+    MOUNTED_IN_IMAGE = 4096, /* and so not IN_IMAGE */
 };
 
-enum naming { NAMED = 1, IGNORED = 2, IGNORED_IF_FOLDER = 4, NOT_IGNORED = 8 };
+enum naming { NAMED = 1, IGNORED = 2, IGNORED_IF_FOLDER = 4, NOT_IGNORED = 8, NAMED_IN_IMAGE = 16 };
 
 struct text {
     const char *bytes;
@@ -41,7 +43,7 @@ struct rules {
 
 struct tree {
     struct text root;
-    int fd, is_workspace;
+    int fd, is_whole; /* the command's own mount there shows the same files */
 };
 
 struct lease {

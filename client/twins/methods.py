@@ -10,10 +10,11 @@ from intentcage.client.files import LARGEST_FILE, FileCalls, FileInfo, Intents, 
 from intentcage.client.options import MAX_OUTPUT
 from intentcage.client.stage import Paths, StageCalls
 from intentcage.client.twins.binding import cancellable, may_ask, shielded
-from intentcage.client.values import Denial, Duration, How, Intent, Result
+from intentcage.client.values import Cell, Denial, Duration, How, Intent, Result, seconds
 from intentcage.client.wire import Steps
 from intentcage.protocol import messages as m
 from intentcage.protocol import oversight as o
+from intentcage.protocol import systems as y
 from intentcage.protocol.history import Step, Undone
 from intentcage.protocol.messages import CloseSandbox, LeaseEnd, Nothing, Unforeseen
 from intentcage.protocol.stage import Change, ListStages, Stages, StageState
@@ -89,7 +90,7 @@ class CommandMethods:
 
     @shielded
     def lease_on_use(self, on: bool) -> Steps[Unforeseen]:
-        """For an interpreter that runs many steps: whether it gets leases on use. Turning that off ends them."""
+        """For a program that runs many steps: whether it gets leases on use. Turning that off ends them."""
         return self._process.lease_on_use(on)
 
     @shielded
@@ -112,6 +113,40 @@ class ShellMethods:
         return self._box.shell_folder(self.name, start)
 
 
+class InterpreterMethods:
+    def __init__(self, box: core.SandboxCore, name: str) -> None:
+        self._box = box
+        self.name = name
+
+    @cancellable
+    def run(
+        self,
+        code: str,
+        *,
+        intents: Iterable[Intent | str] = (),
+        infer: bool = False,
+        timeout: Duration | None = None,
+        secrets: Iterable[str] = (),
+    ) -> Steps[Cell]:
+        """With `infer` it gets leases on use. A timeout interrupts it, as cancelling does, and the variables stay."""
+        cell = Cell.answered((yield from self._box.run_cell(self.name, code, intents, infer, timeout, secrets)))
+        return cell.undone_by(lambda how: self._undo(cell.selector, how))
+
+    @cancellable
+    def _undo(self, selector: str | None, how: How) -> Steps[Undone]:
+        return self._box.undo(self._box.selector(command=selector), how)
+
+    @shielded
+    def interrupt(self) -> Steps[None]:
+        """The cell that runs, if any, gets a KeyboardInterrupt."""
+        yield from self._box.connections.call(m.InterruptCell(self._box.id, self.name), Nothing)
+
+    @shielded
+    def close(self) -> Steps[None]:
+        """End its kernel. A later cell starts a new one."""
+        yield from self._box.connections.call(m.EndInterpreter(self._box.id, self.name), Nothing)
+
+
 class SandboxMethods:
     def __init__(self, box: core.SandboxCore) -> None:
         self._box = box
@@ -124,6 +159,20 @@ class SandboxMethods:
         self.isolation = box.isolation
         self.image = box.image
         """The digest of its image, if it has one."""
+        self.is_machine = box.is_machine
+        """Its workspace is a folder of its image."""
+        self.restarted = box.restarted
+        """It had stopped, and was started again from its files. Its processes, shells and leases have gone."""
+
+    @shielded
+    def snapshot(self) -> Steps[y.Snapshot]:
+        """Keep what it has changed in its image, and its labels. Its processes are paused meanwhile."""
+        return (yield from self._box.connections.call(y.TakeSnapshot(self.id), y.OneSnapshot))[0].snapshot
+
+    @shielded
+    def renew(self, lifetime: Duration) -> Steps[None]:
+        """Last for so long from now."""
+        yield from self._box.connections.call(m.RenewSandbox(self.id, seconds(lifetime) or 0), Nothing)
 
     @shielded
     def detached(self) -> Steps[list[str]]:
@@ -142,7 +191,7 @@ class SandboxMethods:
 
     @cancellable
     def changes(self, paths: Paths = None) -> Steps[list[Step]]:
-        """What its commands have changed on the host, oldest first."""
+        """What its commands have changed in the workspace and elsewhere on the host, oldest first."""
         return history.changes(self._box.connections, self._box.selector(), paths)
 
     @cancellable
@@ -153,7 +202,9 @@ class SandboxMethods:
     @cancellable
     def redo(self, *, force: bool = False, dry_run: bool = False) -> Steps[Undone]:
         """Take the last undo in its workspace back."""
-        return history.redo(self._box.connections, self.workspace, How(None, force, dry_run))
+        return history.redo(
+            self._box.connections, self.workspace, self._box.selector().machine, How(None, force, dry_run)
+        )
 
     @shielded
     def label(self, *labels: str, why: str | None = None) -> Steps[None]:
@@ -195,9 +246,11 @@ class ClientMethods:
         )
 
     @cancellable
-    def redo(self, *, workspace: StrPath = ".", force: bool = False, dry_run: bool = False) -> Steps[Undone]:
+    def redo(
+        self, *, workspace: StrPath = ".", machine: str | None = None, force: bool = False, dry_run: bool = False
+    ) -> Steps[Undone]:
         """Take the workspace's last undo back."""
-        return history.redo(self._daemon.connections, workspace, How(None, force, dry_run))
+        return history.redo(self._daemon.connections, workspace, machine, How(None, force, dry_run))
 
     @shielded
     def clear_cache(self, workspace: StrPath | None = ".", *, homes: bool = False) -> Steps[m.Cleared]:
@@ -229,6 +282,34 @@ class ClientMethods:
     def prune_images(self, names: Iterable[str] | None = None) -> Steps[Pruned]:
         """Remove those of these references or digests or, with None, all. One that a sandbox uses stays."""
         return systems.prune(self._daemon.connections, names)
+
+    @shielded
+    def snapshots(self) -> Steps[list[y.Snapshot]]:
+        """The caller's, oldest first."""
+        return (yield from self._daemon.call(y.ListSnapshots(), y.Snapshots)).snapshots
+
+    @shielded
+    def take_snapshot(self, sandbox: str) -> Steps[y.Snapshot]:
+        return (yield from self._daemon.call(y.TakeSnapshot(sandbox), y.OneSnapshot)).snapshot
+
+    @shielded
+    def remove_snapshot(self, snapshot: str) -> Steps[None]:
+        """Sandboxes that were started from it keep their files."""
+        yield from self._daemon.call(y.RemoveSnapshot(snapshot), Nothing)
+
+    @shielded
+    def export_snapshot(self, snapshot: str, path: StrPath) -> Steps[None]:
+        """Write it to an archive. That names its image by the digest, and does not hold it."""
+        return systems.export_snapshot(self._daemon.connections, snapshot, path)
+
+    @shielded
+    def import_snapshot(self, path: StrPath) -> Steps[y.Snapshot]:
+        return systems.import_snapshot(self._daemon.connections, path)
+
+    @shielded
+    def stopped(self) -> Steps[list[y.Stopped]]:
+        """The caller's named sandboxes that do not run, and whose files are kept. `attach` starts one again."""
+        return (yield from self._daemon.call(y.ListStopped(), y.StoppedSandboxes)).sandboxes
 
     @shielded
     def sandboxes(self) -> Steps[list[o.SandboxState]]:

@@ -24,9 +24,11 @@ async def _inferred(supervisor: Supervisor, sandbox: Sandbox, request: m.Spawn) 
     """A job reads the command line, as the caller. If the parser dies of it, nothing is inferred."""
     cwd = request.cwd or (sandbox.spawner.shells.get(request.shell).folder if request.shell else None)
     arguments = request.argv, oversight.rules_for(supervisor, sandbox.caller), sandbox.workspace, cwd, request.env
-    job = Job(JobKind.INFER, sandbox.caller, (*arguments, request.reasoning), stays=True)
+    place = sandbox.backend.workplace
+    job = Job(JobKind.INFER, place.user, (*arguments, request.reasoning), stays=True)
     try:
-        answer = await in_own_thread(lambda: supervisor.storage.jobs.run(job, [], str))
+        async with sandbox.workplace() if place.is_an_overlay else contextlib.nullcontext():
+            answer = await in_own_thread(lambda: supervisor.storage.jobs.run(job, [], str, view=place.view))
     except JobDied as problem:
         return Inferred(
             [], [], None, [warning("inferred nothing, since the parser failed on this command line", problem)]

@@ -12,9 +12,10 @@ from intentcage.daemon.jobs import Job, JobKind, Jobs
 from intentcage.daemon.threads import in_own_thread
 from intentcage.kernel import files
 from intentcage.kernel.files import closing
+from intentcage.policy.rules import Rules
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.messages import CreateSandbox
-from intentcage.protocol.tools import Tools
+from intentcage.protocol.systems import for_fetching
 from intentcage.protocol.words import os_bytes, shown
 
 _APPEND = os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
@@ -37,14 +38,18 @@ def _open_log(path: bytes, caller: Caller) -> list[int]:
         raise IntentcageError(f"cannot open the log {shown(path[:200])}: {problem.strerror}") from None
 
 
-async def completed(request: CreateSandbox, fds: list[int], caller: Caller, jobs: Jobs, rows: Tools) -> CreateSandbox:
+async def completed(request: CreateSandbox, fds: list[int], caller: Caller, jobs: Jobs, rules: Rules) -> CreateSandbox:
     """The log's descriptor goes first in `fds`, whose owner closes it."""
     if request.log_path is not None:
         path = os_bytes(request.log_path, "log_path")
         fds[:0] = await in_own_thread(lambda: _open_log(path, caller))
         request = replace(request, log=True)
-    if request.environ is not None and os_bytes(request.workspace, "the workspace").startswith(b"/"):
-        job = Job(JobKind.FIND_SURROUNDINGS, caller, (request, os.fsdecode(caller.home), rows))
+    if request.environ is not None:
+        request = replace(request, fetching=for_fetching(request.environ))
+    if rules.floor.hosted or request.fork is not None:
+        return replace(request, environ=None)
+    if request.environ is not None and os_bytes(request.workspace or "/", "the workspace").startswith(b"/"):
+        job = Job(JobKind.FIND_SURROUNDINGS, caller, (request, os.fsdecode(caller.home), rules.all_tools))
         found = await in_own_thread(lambda: jobs.run(job, [], str))
         try:
             request = msgspec.convert(json.loads(found), CreateSandbox)

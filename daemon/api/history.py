@@ -2,21 +2,25 @@
 
 import json
 import os
+from collections.abc import Callable
 from typing import TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
 from intentcage.daemon.caller import Caller
-from intentcage.daemon.jobs import Job, JobKind
+from intentcage.daemon.jobs import Job, JobKind, Workplace
 from intentcage.daemon.log.log import Log
+from intentcage.daemon.sandbox.sandbox import Sandbox
 from intentcage.daemon.settings import InForce
 from intentcage.daemon.stores.history.orders import UndoOrder
 from intentcage.daemon.stores.storage import Storage
 from intentcage.daemon.threads import in_own_thread
 from intentcage.kernel.files import PATH_MAX
+from intentcage.policy.history import HistoryRules
 from intentcage.protocol import history as m
 from intentcage.protocol.errors import IntentcageError
-from intentcage.protocol.log.records import HistoryUndone, text
+from intentcage.protocol.log.records import HistoryUndone, Record, text
 from intentcage.protocol.messages import Strict, Value
 from intentcage.protocol.stage import Contents
 from intentcage.protocol.words import os_bytes
@@ -50,13 +54,43 @@ def reader(caller: Caller, request: Strict) -> Caller:
     return Caller.named(request.uid, caller.ticket)
 
 
-async def perform(storage: Storage, log: Log, caller: Caller, in_force: InForce, request: Strict) -> Value:
-    rules = in_force.rules.history
+def machine_named(request: Strict) -> tuple[str | None, bool]:
+    """The sandbox that a call names, and whether it says that this is a machine."""
+    if isinstance(request, m.ReadVersions):
+        return request.machine, bool(request.machine)
+    assert isinstance(request, m.ListSteps | m.Undo)
+    chosen = request.selector
+    within = next(filter(None, ((each or "").rpartition("/")[0] for each in (chosen.command, chosen.lease))), None)
+    return chosen.machine or chosen.sandbox or within, bool(chosen.machine)
 
+
+async def in_machine(storage: Storage, machine: Sandbox, request: Strict) -> Value:
+    """Its history is its own, and has the steps from before it was last started too."""
+    if getattr(request, "uid", None) not in (None, machine.caller.uid):
+        raise IntentcageError("a machine's history can be read only by its own user")
+    if isinstance(request, m.ListSteps | m.Undo):
+        chosen = replace(request.selector, workspace=machine.workspace, machine=None)
+        if chosen.sandbox is not None and chosen.sandbox == machine.name:
+            chosen = replace(chosen, sandbox=None, since=chosen.since or 0)
+        request = replace(request, selector=chosen)
+    async with machine.workplace() as place:
+        reply = await _perform(storage, machine.log.write, place, machine.rules.history, request)
+    return m.Steps([replace(each, machine=machine.id) for each in reply.steps]) if isinstance(reply, m.Steps) else reply
+
+
+async def perform(storage: Storage, log: Log, caller: Caller, in_force: InForce, request: Strict) -> Value:
+    place = Workplace(caller, None, lambda: storage.history.folder_of(caller))
+    return await _perform(storage, lambda record: log.write(record, caller.uid), place, in_force.rules.history, request)
+
+
+async def _perform(
+    storage: Storage, write: Callable[[Record], object], place: Workplace, rules: HistoryRules, request: Strict
+) -> Value:
     async def job(kind: JobKind, reply: type[V], *arguments: object) -> V:
         def run() -> V:
-            with storage.history.folder_of(caller) as folder:
-                raw = storage.jobs.run(Job(kind, caller, (rules, *arguments), as_owner=True), [folder], bytes)
+            with place.history() as folder:
+                order = Job(kind, place.user, (rules, *arguments), as_owner=True)
+                raw = storage.jobs.run(order, [folder], bytes, view=place.view)
             return msgspec.convert(json.loads(raw), reply)
 
         return await in_own_thread(run)
@@ -83,5 +117,5 @@ async def perform(storage: Storage, log: Log, caller: Caller, in_force: InForce,
             paths=list(map(text, undone.restored[:_LOGGED_PATHS])),
             redone=undone.redone,
         )
-        log.write(record, caller.uid)
+        write(record)
     return undone

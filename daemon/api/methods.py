@@ -8,20 +8,24 @@ from importlib import resources
 from typing import Any
 
 import trio
+from msgspec.structs import replace
 
-from intentcage.daemon.api import commands, creating, history, oneshot, oversight, stages, systems
+from intentcage.daemon.api import commands, creating, history, machines, oneshot, oversight, stages, systems
 from intentcage.daemon.caller import Caller, Waiting
 from intentcage.daemon.leases.admission import for_host_ports
 from intentcage.daemon.leases.asking import Asking
+from intentcage.daemon.sandbox.bounds import choices, idle
 from intentcage.daemon.sandbox.errands import Errands
 from intentcage.daemon.sandbox.sandbox import Sandbox, mandate_for
 from intentcage.daemon.stores.stage.store import default_name
 from intentcage.daemon.stores.systems.preparing import reference_of
+from intentcage.daemon.stores.systems.system import System
 from intentcage.daemon.supervisor import Supervisor
 from intentcage.daemon.threads import in_own_thread
 from intentcage.kernel import files
 from intentcage.policy.patterns import is_under
 from intentcage.policy.places import Had, as_given
+from intentcage.policy.rules import Floor
 from intentcage.protocol import errands, streams
 from intentcage.protocol import history as h
 from intentcage.protocol import messages as m
@@ -34,6 +38,7 @@ from intentcage.protocol.units import format_size
 from intentcage.protocol.words import os_bytes, shown
 
 _OUTCOMES_SECONDS = 10  # for a client to collect, once a sandbox that it was only attached to has ended
+_RESTARTED = "the sandbox had stopped. Its files are back, but its processes, shells and leases have gone"
 _SERVICE = "org.varlink.service"
 _SERVICE_DESCRIPTION = """\
 # What every varlink service offers.
@@ -55,7 +60,7 @@ error ExpectedMore ()
 _METHODS = {m.method_name(kind): kind for module in (m, o, s, h, streams, y, errands) for kind in module.METHODS}
 _INTERFACES = sorted({name.rpartition(".")[0] for name in _METHODS})
 # A user's quota counts those that ask for more. To wait, watch or stop is never refused.
-_COUNTED = (m.Run, m.CreateSandbox, m.Spawn, m.Declare, m.Renew)
+_COUNTED = (m.Run, m.CreateSandbox, m.Spawn, m.RunCell, m.Declare, m.Renew, y.TakeSnapshot, y.ImportSnapshot)
 
 
 class _Describe(m.Strict, frozen=True):
@@ -81,14 +86,15 @@ def _describe(call: m.Envelope) -> dict[str, Any]:
     raise ServiceError("InterfaceNotFound", f"there is no interface {interface!r}", interface=interface)
 
 
-def _described(sandbox: Sandbox) -> m.Created:
+def _described(sandbox: Sandbox, *, restarted: bool = False) -> m.Created:
     description = sandbox.backend.description
     remotes = description.remotes.without_login[: m.MOST_LOGINS]
     reaching = [name for name, rule in sandbox.rules.intents.items() if rule.remotes]
     system = description.system
     added = list(map(os.fsdecode, sandbox.backend.places.workspaces[1:]))
-    more = system.isolation, system.digest, added, description.remotes.errands.expected
-    return m.Created(sandbox.id, sandbox.workspace, description.warnings, description.stage, remotes, reaching, *more)
+    more = system.isolation, system.digest, added, description.remotes.errands.expected, system.is_machine, restarted
+    warnings = description.warnings + [_RESTARTED] * restarted
+    return m.Created(sandbox.id, sandbox.workspace, warnings, description.stage, remotes, reaching, *more)
 
 
 class Methods:
@@ -120,7 +126,9 @@ class Methods:
             return m.reply_for(await oversight.perform(self._supervisor, self._caller, request, waiting, send)), []
         if type(request) in y.METHODS:
             more = send if call.more else None
-            return m.reply_for(await systems.perform(self._supervisor, self._caller, request, waiting, more)), []
+            return m.reply_for(await systems.perform(self._supervisor, self._caller, request, fds, waiting, more)), []
+        if type(request) in h.METHODS and (machine := await self._machine_of(request, waiting)):
+            return m.reply_for(await history.in_machine(self._supervisor.storage, machine, request)), []
         if type(request) in s.METHODS or type(request) in h.METHODS:
             perform = stages.perform if type(request) in s.METHODS else history.perform
             whose = history.reader(self._caller, request)
@@ -149,7 +157,9 @@ class Methods:
         match request:
             case m.Run():
                 sandbox = await self._create(
-                    m.CreateSandbox(request.workspace, mandate=request.mandate, task=request.task), [], waiting
+                    machines.Start(m.CreateSandbox(request.workspace, mandate=request.mandate, task=request.task)),
+                    [],
+                    waiting,
                 )
                 try:
                     return await oneshot.run(sandbox, request, fds, waiting)
@@ -158,23 +168,32 @@ class Methods:
             case m.CreateSandbox():
                 if request.lasting_home is not None and self._supervisor.settings.socket is not None:
                     await in_own_thread(self._require_room_for_homes)
-                rows = self._supervisor.in_force(self._caller).rules.all_tools
-                whole = await creating.completed(request, fds, self._caller, self._supervisor.storage.jobs, rows)
-                return _described(
-                    await self._find(whole, fds) or await self._create(whole, fds, waiting, request.environ)
-                )
+                rules = self._supervisor.in_force(self._caller).rules
+                whole = await creating.completed(request, fds, self._caller, self._supervisor.storage.jobs, rules)
+                async with self._sandboxes.naming(self._caller.uid, whole.name):
+                    if found := await self._find(whole, fds):
+                        return _described(found)
+                    start = await machines.start_for(self._supervisor, self._caller, whole)
+                    return _described(await self._create(start, fds, waiting), restarted=start.resumes)
             case m.Attach():
-                await self._sandboxes.settle(self._caller.uid, request.name)
-                if not (found := self._sandboxes.named(self._caller.uid, request.name)):
+                found, restarted = await self._wake(request.name, waiting)
+                if not found:
                     raise IntentcageError(f"you have no sandbox named {request.name[:140]!r}. It may have expired.")
-                return _described(self._attach(found))
+                return _described(self._attach(found), restarted=restarted)
+            case m.RenewSandbox():
+                sandbox = self._sandbox(request.sandbox)
+                choices.require_lifetime(sandbox.rules.floor, request.lifetime)
+                await sandbox.expiry.renew(request.lifetime)
+            case m.CloseSandbox() if await self._remove_stopped(request.sandbox):
+                pass
             case m.CloseSandbox():
                 sandbox = self._sandboxes.overseen(self._supervisor.person(self._caller), request.sandbox)
                 if sandbox in self._own:
-                    await self._close(sandbox, "the controller closed it")
+                    sandbox.discard("the controller closed it")
+                    await self._close(sandbox, "")
                 else:
                     oversight.operate(self._supervisor, self._caller, sandbox.id, "kill")
-                    sandbox.life.end(f"{user_name(self._caller.uid)} killed it")
+                    sandbox.discard(f"{user_name(self._caller.uid)} killed it")
                     await sandbox.ended.wait()
             case m.GiveLogins():
                 self._sandbox(request.sandbox).backend.description.remotes.give(request.logins)
@@ -193,6 +212,12 @@ class Methods:
                 return m.ShellState(os.path.normpath(os.path.join(sandbox.workspace, shell.folder or "")))
             case m.EndShell():
                 self._sandbox(request.sandbox).spawner.shells.end(request.shell)
+            case m.RunCell():
+                return await self._sandbox(request.sandbox).interpreters.run(request, fds, waiting)
+            case m.InterruptCell():
+                await self._sandbox(request.sandbox).interpreters.interrupt(request.interpreter)
+            case m.EndInterpreter():
+                await self._sandbox(request.sandbox).interpreters.end(request.interpreter)
             case m.LeaseOnUse():
                 sandbox = self._sandbox(request.sandbox)
                 return await sandbox.spawner.set_on_use(sandbox.commands.get(request.command), on=request.on)
@@ -216,6 +241,33 @@ class Methods:
             case m.ClearCache():
                 return await in_own_thread(lambda: self._clear_cache(request.workspace, homes=bool(request.homes)))
         return m.Nothing()
+
+    async def _wake(self, name: str, waiting: Waiting) -> tuple[Sandbox | None, bool]:
+        """The caller's sandbox of that name, and whether it had to be started again from its files."""
+        async with self._sandboxes.naming(self._caller.uid, name):
+            if found := self._sandboxes.named(self._caller.uid, name):
+                return found, False
+            start = await machines.stopped(self._supervisor, self._caller, name)
+            return start and await self._create(start, [], waiting), bool(start)
+
+    async def _remove_stopped(self, name: str) -> bool:
+        if not idle.is_name(name) or not self._supervisor.storage.machines.may_have(self._caller):
+            return False
+        async with self._sandboxes.naming(self._caller.uid, name):
+            failing = "cannot remove the sandbox's files"
+            return await systems.in_store(self._supervisor, self._caller, failing, lambda x: x.remove_stopped(name))
+
+    async def _machine_of(self, request: m.Strict, waiting: Waiting) -> Sandbox | None:
+        """The machine whose own history a call means, if any."""
+        named, must_be = history.machine_named(request)
+        found = self._sandboxes.machine(self._caller.uid, named) if named else None
+        if named and not found:
+            stopped = await machines.stopped(self._supervisor, self._caller, named)
+            if stopped and stopped.request.workspace is None:
+                found = (await self._wake(named, waiting))[0]
+        if must_be and not found:
+            raise IntentcageError(f"you have no machine {named!r}. Its history has ended with it.")
+        return found
 
     def _require_room_for_homes(self) -> None:
         most = self._supervisor.in_force(self._caller).rules.floor.cache
@@ -258,13 +310,18 @@ class Methods:
             if request.idle:
                 raise IntentcageError("idle is for a sandbox with a name. Any other ends with its client.")
             return None
-        await self._sandboxes.settle(self._caller.uid, request.name)
         if not (found := self._sandboxes.named(self._caller.uid, request.name)):
             return None
         places = found.backend.places
         stage = found.backend.description.stage
-        remedy = f"Choose another name, or end it: intentcage kill {request.name}"
-        if os.path.normpath(request.workspace) not in (found.workspace, os.fsdecode(places.alias)):
+        remedy = machines.remedy_for(request.name)
+        machines.require_same_machine(request, found.request)
+        if any(getattr(request, key) not in (None, getattr(found.request, key)) for key in ("memory", "cpus")):
+            raise IntentcageError(f"the sandbox {request.name} was made with other limits. {remedy}")
+        if request.workspace and os.path.normpath(request.workspace) not in (
+            found.workspace,
+            os.fsdecode(places.alias),
+        ):
             raise IntentcageError(f"the sandbox {request.name} has the workspace {found.workspace}. {remedy}")
         if request.log and os.readlink(files.own_path(fds[0])) not in places.own_files:
             raise IntentcageError(f"the sandbox {request.name} was not made with that log. {remedy}")
@@ -272,7 +329,7 @@ class Methods:
             staged = f"works on the stage {stage}" if stage else "is not staged"
             raise IntentcageError(f"the sandbox {request.name} {staged}. {remedy}")
         system = found.backend.description.system
-        image = None if request.image is None else reference_of(request.image)
+        image = system.reference if request.snapshot else None if request.image is None else reference_of(request.image)
         if (image, request.isolation or system.isolation) != (system.reference, system.isolation):
             runs_on = f"the isolation {system.isolation}, and {system.reference or 'no image'}"
             raise IntentcageError(f"the sandbox {request.name} has {runs_on}. {remedy}")
@@ -283,7 +340,7 @@ class Methods:
             raise IntentcageError(
                 f"the sandbox {request.name} is there already, and a trial begins with a sandbox. {remedy}"
             )
-        if request.no_cache and places.caches and not request.lasting_home:
+        if request.no_cache and places.caches and not request.lasting_home and not system.is_machine:
             raise IntentcageError(f"the sandbox {request.name} has a cache. {remedy}")
         had = {(each.path, each.had) for each in places.beside if each.had is not Had.LEASED}
         for path, kind in await in_own_thread(lambda: self._added(request)):
@@ -297,14 +354,20 @@ class Methods:
             raise IntentcageError(f"the sandbox {request.name} has another mandate, and that never grows. {remedy}")
         return self._attach(found)
 
-    async def _create(
-        self, request: m.CreateSandbox, fds: list[int], waiting: Waiting, environ: dict[str, str] | None = None
-    ) -> Sandbox:
+    async def _create(self, start: machines.Start, fds: list[int], waiting: Waiting) -> Sandbox:
+        request, files, resumes, origin = start
         preparer = systems.preparer(self._supervisor, self._caller, waiting)
-        wanted = y.Prepare(request.image, request.isolation, environ=environ)
+        wanted = y.Prepare(request.image, request.isolation, environ=request.fetching)
+        is_machine = request.workspace is None
+
+        async def prepare(floor: Floor) -> System:
+            with_config = is_machine or bool(request.user)
+            system = await preparer.system(floor, wanted, files.digest if files else None, with_config=with_config)
+            return replace(system, start=files, resumes=resumes, origin=origin, is_machine=is_machine)
+
         log = fds[0] if request.log else None
         sandbox = await self._supervisor.create(
-            self._nursery, self._caller, request, log, lambda floor: preparer.system(floor, wanted)
+            self._nursery, self._caller, replace(request, fetching=None), log, prepare
         )
         if sandbox.idle:
             self._nursery.start_soon(self._forget_when_ended, sandbox)

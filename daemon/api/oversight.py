@@ -168,7 +168,10 @@ async def perform(
             where = map(records.text, (request.workspace, request.rules, request.session))
             supervisor.log.write(records.AgentEmbedded(*where), caller.uid)
         case o.GetTools():
-            return o.ToolsInForce(msgspec.to_builtins(supervisor.in_force(caller).rules.all_tools))
+            rules = supervisor.in_force(caller).rules
+            return o.ToolsInForce(
+                {} if rules.floor.hosted else msgspec.to_builtins(rules.all_tools), rules.floor.hosted
+            )
         case o.GetRules():
             return rules_for(supervisor, caller)
         case o.GetStoredRules():

@@ -19,7 +19,7 @@ from intentcage.daemon.leases.asking import Admitted, Asking, as_logged
 from intentcage.daemon.leases.budget import Budget
 from intentcage.daemon.leases.grant import Prepare
 from intentcage.daemon.leases.lease import Lease, State
-from intentcage.daemon.leases.offers import kept_offers, offers
+from intentcage.daemon.leases.offers import kept_offers, offers, standing_offers
 from intentcage.daemon.life import Life
 from intentcage.daemon.log.log import SandboxLog
 from intentcage.daemon.threads import in_own_thread
@@ -57,6 +57,7 @@ class LeaseHooks(msgspec.Struct, frozen=True):
     granted: Callable[[Lease], None]
     ended: Callable[[Lease, LeaseEnd], None]
     labelled: Callable[[], Awaitable[None]]
+    keeps: Callable[[frozenset[str]], Awaitable[None]]  # labels, before anything is read under them
 
 
 class Leases:
@@ -171,7 +172,8 @@ class Leases:
         kept = [as_allowed(each) for each in self._approvals.placeholders.values()]
         if not inferred:
             ports = (as_allowed(each) for each in self.standing if self.rules.leases_on_use(each.name))
-            return *kept_offers(self.rules, kept), *(Offer.of(*each) for each in ports)
+            always = standing_offers(self.rules, self.places)
+            return *kept_offers(self.rules, kept), *(Offer.of(*each) for each in ports), *always
         standing = await in_own_thread(self._approvals.standing_answers)
         kept += [as_allowed(each.instead) for each in standing if each.instead]
         allowed = [as_allowed(each.intent) for each in standing if each.allowed]
@@ -277,6 +279,7 @@ class Leases:
         if new := kept - self.labels:
             self.labels |= new
             self._log.write(records.LabelAdded(sorted(new), lease, why))
+        await self._hooks.keeps(self.labels)
         for each in list(self.live.values()):
             if labels.ruling_out(self._admission, each.admitted, self.labels):
                 covered = await self._approvals.covering(each.rights)  # by a yes that came after its grant

@@ -26,6 +26,10 @@ def _breadth(rule: IntentRule) -> tuple[bool, bool, bool, bool]:
     return rule.mandate, bool(rule.params), not is_gits, bool(rule.write)
 
 
+def standing_offers(rules: Rules, places: Places) -> tuple[Offer, ...]:
+    return tuple(_widest(rule, places) for name, rule in rules.intents.items() if rules.leases_always(name))
+
+
 def kept_offers(rules: Rules, kept: Iterable[Allowed]) -> tuple[Offer, ...]:
     """A command gets these even if its intents were declared."""
     return tuple(Offer.of(name, params) for name, params in kept if rules.keeps_on_use(name))

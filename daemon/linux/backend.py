@@ -33,6 +33,7 @@ from intentcage.daemon.sandbox.backend import CommandExited, Description, Event
 from intentcage.daemon.settings import InForce
 from intentcage.daemon.threads import in_own_thread
 from intentcage.kernel import processes
+from intentcage.kernel.capability_sets import DAC_OVERRIDE
 from intentcage.policy.decide import decides_reads
 from intentcage.policy.intents import Rights
 from intentcage.policy.isolation import floor_under
@@ -67,7 +68,7 @@ class LinuxBackend:
             trees.stage,
             furnishing.warnings,
             furnishing.remotes,
-            furnishing.guests.system,
+            furnishing.system,
         )
         self._life = life
         self._shared = shared
@@ -94,7 +95,9 @@ class LinuxBackend:
             network=self._network,
             keeper=keeper,
         )
-        self.host = LinuxHostView(trees.caller, trees.view, blank.root)
+        self.host = None if trees.places.layer.is_whole else LinuxHostView(trees.caller, trees.view, blank.root)
+        self.machine = furnishing.machine
+        self.workplace = trees.workplace
         self.disk = Footprint(trees, self._holdings, self._tracing.turn)
 
     @property
@@ -123,7 +126,8 @@ class LinuxBackend:
         kind = self.places.isolation
         floor = floor_under(self._rules.floor, kind)
         reads = decides_reads(self._rules, self.places) or self._trial is not None
-        return filters.command_filter(reads, floor.without, floor.strict, wasm=kind is messages.Isolation.WASM)
+        wasm, users = kind is messages.Isolation.WASM, self._blank.shape.inside == broker.ROOT
+        return filters.command_filter(reads, floor.without, floor.strict, wasm=wasm, users=users)
 
     async def send_rules(self) -> Ticket:
         await self._keeper.set_rules(self._rules.history)
@@ -152,9 +156,11 @@ class LinuxBackend:
         env = plan.environment(workspace, *layers, agent=bool(floor.agent_intents))
         if sum(map(len, [*argv, *env, *env.values()])) > LARGEST_ARGUMENTS:
             raise IntentcageError(f"a command's arguments and environment have at most {LARGEST_ARGUMENTS} bytes")
-        umask = self._furnishing.trees.caller.umask
-        launch = Launch(argv, env, cwd, umask, [], None, self._filter().program, floor.capabilities)
-        return self._furnishing.guests.wrap(launch, self._rules, detached=bool(request.detached))
+        umask = 0o022 if self.places.layer.is_whole else self._furnishing.trees.caller.umask
+        capabilities = floor.capabilities.union([DAC_OVERRIDE] if self._blank.shape.passes_modes else ())
+        launch = Launch(argv, env, cwd, umask, [], None, self._filter().program, capabilities)
+        guests = self._furnishing.guests
+        return guests.wrap(launch, self._rules, detached=bool(request.detached)) if guests else launch
 
     def check_command(self, request: messages.Spawn) -> None:
         self._launch(request)
@@ -252,15 +258,16 @@ class LinuxBackend:
         return space.f_bavail * space.f_frsize < _FULL or not space.f_favail
 
     def cache_free_space(self) -> int:
-        lasting = self._furnishing.lasting_home
-        return self._furnishing.caches.free_space(lasting.folder if lasting else None)
+        caches, lasting = self._furnishing.caches, self._furnishing.lasting_home
+        return caches.free_space(lasting.folder if lasting else None) if caches else 0
 
     async def cache_size(self) -> int:
         caches, lasting = self._furnishing.caches, self._furnishing.lasting_home
-        return await in_own_thread(lambda: caches.size() + (lasting.size() if lasting else 0))
+        return await in_own_thread(lambda: sum(each.size() for each in (caches, lasting) if each))
 
     def keep_caches(self) -> None:
-        self._furnishing.caches.keep = True
+        if self._furnishing.caches:
+            self._furnishing.caches.keep = True
 
     async def count_files(self, patterns: Sequence[Pattern], enough: int) -> int:
         return await in_own_thread(lambda: count_files(self._furnishing.trees, patterns, enough))

@@ -5,6 +5,7 @@ import contextlib
 import os
 import secrets
 import socket
+from typing import NamedTuple
 
 import msgspec
 
@@ -18,31 +19,40 @@ from intentcage.daemon.linux.tree import plan
 from intentcage.daemon.linux.tree.ids import Ids
 from intentcage.daemon.linux.tree.layout import LayoutStep
 from intentcage.daemon.settings import InForce
-from intentcage.kernel import files, processes
+from intentcage.kernel import files, landlock, processes
 from intentcage.kernel.privilege import PRIVILEGE
 from intentcage.protocol.errors import IntentcageError
 
 FROM_INIT = msgspec.msgpack.Decoder(init.FromInit)
 
 
+class Shape(NamedTuple):
+    """What else of a sandbox is fixed before it is furnished."""
+
+    for_image: bool = False  # it has none of the host's system
+    inside: tuple[int, int] | None = None  # its ids show as those of one of the image's users
+    passes_modes: bool = False  # as root does. It is for a machine alone, whose files are all its own
+
+
 class BlankSandbox:
     """No command starts in it until `build` has furnished it. It serves one sandbox, and is never used again."""
 
-    def __init__(self, in_force: InForce, ids: Ids) -> None:
+    def __init__(self, in_force: InForce, ids: Ids, shape: Shape) -> None:
         self.id = secrets.token_hex(6)
         self.ids = ids
+        self.shape = shape
+        self.limits = in_force.rules.floor.limits
         self.env: dict[str, str] = {}
         self.authority_key = b""
         self._in_force = in_force
         self._stack = contextlib.AsyncExitStack()
 
     @classmethod
-    async def make(cls, shared: Shared, in_force: InForce, ids: Ids, *, for_image: bool = False) -> "BlankSandbox":
-        """`for_image`: it has none of the host's system."""
-        blank = cls(in_force, ids)
+    async def make(cls, shared: Shared, in_force: InForce, ids: Ids, shape: Shape) -> "BlankSandbox":
+        blank = cls(in_force, ids, shape)
         async with contextlib.AsyncExitStack() as undo:
             undo.push_async_callback(blank.aclose)
-            await blank._make(shared, for_image)
+            await blank._make(shared)
             undo.pop_all()
         return blank
 
@@ -62,7 +72,7 @@ class BlankSandbox:
         steps, self.env = plan.trust(network.authorities, network.extra_authorities, certificate)
         return steps
 
-    async def _make(self, shared: Shared, for_image: bool) -> None:
+    async def _make(self, shared: Shared) -> None:
         stack = self._stack
         uid, groups = self.ids
         floor = self._in_force.rules.floor
@@ -74,10 +84,11 @@ class BlankSandbox:
         cgroup.belongs_to(first.handle)
         agent = bool(floor.agent_intents)
         order = init.Build(
-            steps=self._trust() + plan.steps(self.ids, cgroup.shown, agent=agent, for_image=for_image),
+            steps=self._trust() + plan.steps(self.ids, cgroup.shown, agent=agent, for_image=self.shape.for_image),
             disk=floor.disk,
             uid=uid,
             groups=groups,
+            inside=self.shape.inside,
             hostname=plan.HOSTNAME,
             agent=agent,
             landlock_guards_sockets=shared.landlock_guards_sockets,
@@ -94,7 +105,8 @@ class BlankSandbox:
             raise IntentcageError(built.message)
         self.resolver = stack.enter_context(socket.socket(fileno=fds[0]))
         self.ruleset, self.writable_root, *agent_socket = map(self._own, fds[1:])
-        PRIVILEGE.map_sandbox(first.pid, uid, groups)
+        if not self.shape.inside:
+            PRIVILEGE.map_sandbox(first.pid, uid, groups)
         self.root = self._own(os.open(f"/proc/{first.pid}/root", os.O_PATH))
         self.namespace = self._own(os.open(f"/proc/{first.pid}/ns/mnt", os.O_RDONLY))
         if processes.has_died(first.handle):  # then its pid may be another's, and so may those two
@@ -107,8 +119,15 @@ class BlankSandbox:
         self._handles = first.handle, child.handle
         own_filter = filters.own_filter(allowed.BROKER)
         devices = built.scratch_device, built.own_devices
-        setup = BrokerSetup(groups, uid, *devices, shared.landlock_guards_sockets, own_filter, shared.processors)
+        setup = BrokerSetup(
+            groups, uid, *devices, shared.landlock_guards_sockets, own_filter, shared.processors, *self.shape[1:]
+        )
         await self.broker.send(setup, [first.handle, *agent_socket])
+
+    def take_root(self, tree: int) -> None:
+        """Its processes have moved there."""
+        self.root = self._own(os.dup(tree))
+        landlock.allow(self.ruleset, tree, landlock.READING)
 
     def serves(self, in_force: InForce) -> bool:
         """Whether it was made under these very rules, and both of its processes live."""

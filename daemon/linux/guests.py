@@ -10,20 +10,22 @@ from msgspec.structs import replace
 
 from intentcage.broker.messages import RUN
 from intentcage.daemon.linux.process.start import Launch
-from intentcage.daemon.linux.tree import layout, plan
+from intentcage.daemon.linux.tree import image_users, layout, plan
 from intentcage.daemon.linux.tree.host_trees import HostTrees
 from intentcage.daemon.linux.tree.image_layer import FOR_A_GUEST, OURS, ImageLayer
 from intentcage.daemon.linux.tree.layout import AttachImage, AttachTree, Folder, LayoutStep, Symlink
+from intentcage.daemon.stores.storage import Storage
+from intentcage.daemon.stores.systems.machines import Machines
 from intentcage.daemon.stores.systems.system import KVM, System, guest_memory, hold
-from intentcage.daemon.stores.user_folders import UserFolders
 from intentcage.kernel import mounts
 from intentcage.kernel.files import closing
+from intentcage.monitor.requests import NOBODY
 from intentcage.policy import hosts
 from intentcage.policy.patterns import is_under, outermost
-from intentcage.policy.places import Layer, Places
+from intentcage.policy.places import Layer, Owners, Places
 from intentcage.policy.rules import Access, Rules
 from intentcage.protocol.errors import IntentcageError
-from intentcage.protocol.messages import Isolation
+from intentcage.protocol.messages import CreateSandbox, Isolation
 
 KIT = RUN + b"/kit"
 KVM_DEVICE = b"/dev/kvm"
@@ -34,19 +36,27 @@ def hides_host(system: System) -> bool:
     return system.image is not None and system.isolation is Isolation.NAMESPACE
 
 
+def _as_seen(places: Places, own: tuple[int, int], user: plan.User) -> Owners:
+    """One of the image's users has no id for the owner's other groups."""
+    assert user.inside
+    return tuple((real, user.inside if seen == own else (user.inside[0], NOBODY)) for real, seen in places.owners)
+
+
 class Guests:
     """Made in a thread of its own. `before` and `after` are the steps around those for the host's trees."""
 
     def __init__(
         self,
         stack: contextlib.ExitStack,
-        folders: UserFolders,
+        storage: Storage,
         trees: HostTrees,
         rules: Rules,
         system: System,
+        request: CreateSandbox,
         user: plan.User,
     ) -> None:
         self.system = system
+        self.user = user
         self.before: list[LayoutStep] = []
         self.after: list[LayoutStep] = []
         self.warnings: list[str] = []
@@ -57,13 +67,12 @@ class Guests:
         self._changing = outermost([*trees.places.workspaces, *layout.SCRATCH, *trees.places.git, *trees.places.caches])
         kit = (KIT,) if system.kit else ()
         trees.set_places(replace(trees.places, isolation=system.isolation, trees=(*trees.places.trees, *kit)))
-        if system.image or system.kit:
-            with folders.folder_of(trees.caller) as users:
-                if system.image:
-                    with layout.doing("mount the image"):
-                        self._add_image(hold(stack, users, system.image.folder), rules, user)
-                if system.kit:
-                    self._attach(KIT, trees.identity.clone(hold(stack, users, system.kit.folder), layout.HOST_TREE)[0])
+        if system.image:
+            with layout.doing("mount the image"):
+                self._add_image(stack.enter_context(storage.machines.of(trees.caller)), rules, request)
+        if system.kit:
+            with storage.systems.folder_of(trees.caller) as users:
+                self._attach(KIT, trees.identity.clone(hold(stack, users, system.kit.folder), layout.HOST_TREE)[0])
         if system.kit and system.kit.accelerator == KVM:
             self.kvm = self._attach(KVM_DEVICE, _kvm_device(trees))
 
@@ -71,15 +80,22 @@ class Guests:
         self.after.append(AttachTree(path, self._stack.enter_context(closing(tree))))
         return tree
 
-    def _add_image(self, image: int, rules: Rules, user: plan.User) -> None:
+    def _add_image(self, store: Machines, rules: Rules, request: CreateSandbox) -> None:
         trees = self._trees
         places = trees.places
         top = b"" if hides_host(self.system) else FOR_A_GUEST
-        layer = trees.layer = ImageLayer(self._stack, trees.identity, image, rules.floor.disk, top)
-        if not layer.is_writable:
-            self.warnings.append("the image cannot be changed, since a file system here has no idmapped mounts")
-        layer.replace(plan.names(trees.identity.ids, user))
-        self.before = layer.steps([places.bind(pattern).prefix for pattern, _ in rules.outside()])
+        layer = trees.layer = ImageLayer(
+            self._stack, trees.identity, store, self.system, request, rules.floor.disk, top
+        )
+        self.warnings += layer.warnings
+        layer.put(plan.network_names(), replacing=True)
+        if request.user:
+            self.user = image_users.find(layer, request.user)._replace(home=self.user.home)
+            places = replace(places, owners=_as_seen(places, trees.identity.owner, self.user))
+        else:  # outside a guest they are covered, so that a snapshot keeps the image's own
+            layer.put(plan.accounts(trees.identity.ids, self.user), replacing=bool(top))
+        leasable = [places.bind(pattern).prefix for pattern, _ in rules.outside()]
+        self.before = layer.steps(leasable, with_run=bool(request.user))
         tops = tuple(step.path for step in self.before if isinstance(step, AttachImage))
         self._shared = outermost([*trees.trees, *layout.SCRATCH, *places.caches, RUN])
         beneath = tuple(place for place in self._shared if any(is_under(place, each) for each in tops))

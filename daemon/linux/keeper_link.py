@@ -8,15 +8,15 @@ from collections.abc import Mapping
 
 import msgspec
 import trio
+from msgspec.structs import replace
 
 from intentcage.broker.messages import SetKeeper
 from intentcage.daemon.life import Life
 from intentcage.daemon.linux.blank import BlankSandbox
 from intentcage.daemon.linux.process import warm
 from intentcage.daemon.linux.process.children import Child, Gone, Launcher
-from intentcage.daemon.linux.tree.host_trees import HostTrees
+from intentcage.daemon.linux.tree.trees import Trees
 from intentcage.daemon.stores.history import orders
-from intentcage.daemon.stores.user_folders import UserFolders
 from intentcage.policy.history import HistoryRules
 from intentcage.policy.intents import Rights
 from intentcage.protocol.errors import IntentcageError
@@ -39,15 +39,13 @@ class KeeperLink:
         self,
         life: Life,
         launcher: Launcher,
-        store: UserFolders,
         blank: BlankSandbox,
-        trees: HostTrees,
+        trees: Trees,
         name: str | None,
         session: str | None,
     ) -> None:
         self._life = life
         self._launcher = launcher
-        self._store = store
         self._blank = blank
         self._trees = trees
         self._name = name
@@ -56,7 +54,7 @@ class KeeperLink:
         self._child: Child | None = None
         self._alive = False
         self._owed = collections.deque[_Owed]()
-        self._unnamed: dict[str, list[str]] = {}  # the live commands that the keeper has not heard of
+        self._unnamed: dict[str, orders.NameCommand] = {}  # the live commands that the keeper has not heard of
         self._named: set[str] = set()
         self._leases: dict[str, str | None] = {}
 
@@ -89,23 +87,24 @@ class KeeperLink:
         child = self._child = await self._launcher.fork(warm.KEEPER, "the sandbox's keeper of the history")
         self._alive = True
         self._life.start_soon(self._listen, child)
-        caller = self._trees.caller
+        place = self._trees.workplace
         with contextlib.ExitStack() as stack:
             one, other = map(stack.enter_context, socket.socketpair(type=socket.SOCK_SEQPACKET))
             native, natives = map(stack.enter_context, socket.socketpair(type=socket.SOCK_SEQPACKET))
-            fds = [self._trees.view, one.fileno(), native.fileno()]
+            fds = [self._trees.view if place.view is None else place.view, one.fileno(), native.fileno()]
             unusable = None
             try:
-                fds.append(stack.enter_context(self._store.folder_of(caller)))
+                fds.append(stack.enter_context(place.history()))
             except IntentcageError as problem:
                 unusable = text(str(problem))
             setup = orders.KeeperSetup(
-                caller,
+                place.user,
                 self._trees.places.workspace,
                 self._blank.id,
                 self._name,
                 self._session,
                 unusable,
+                place.is_an_overlay,
             )
             await child.send(setup, fds)
             await self.set_rules(self._rules)
@@ -131,7 +130,17 @@ class KeeperLink:
         await self.name_commands()
 
     def add_command(self, id: str, argv: list[str]) -> None:
-        self._unnamed[id] = list(map(text, argv))
+        self._unnamed[id] = orders.NameCommand(id, list(map(text, argv)), id)
+
+    async def begin_step(self, id: str, step: str, argv: list[str], leases: list[str], written: list[bytes]) -> None:
+        order = orders.NameCommand(id, list(map(text, argv)), step, leases, written[: orders.MOST_IN_OUTCOME])
+        if id in self._named:
+            await self._ask(order)
+        else:
+            self._unnamed[id] = replace(order, leases=None)
+
+    async def end_step(self, id: str, leases: list[str]) -> tuple[list[ChangedPath], int]:
+        return self._as_shown(await self._ask(orders.EndStep(id, leases))) if id in self._named else ([], 0)
 
     async def name_commands(self) -> None:
         """Those that a lease covers. Any other costs the keeper nothing."""
@@ -139,7 +148,7 @@ class KeeperLink:
         for id in list(self._unnamed):
             if (None in covered or id in covered) and id in self._unnamed:
                 self._named.add(id)
-                await self._send(orders.NameCommand(id, self._unnamed.pop(id)))
+                await self._send(self._unnamed.pop(id))
 
     async def finish_lease(self, lease: str) -> list[bytes]:
         """Returns the locks of git's that it left."""
@@ -158,8 +167,9 @@ class KeeperLink:
             return [], 0
         if leases is None:
             self._named.remove(id)
-        answer = await self._ask(orders.TellChanges(id, leases))
+        return self._as_shown(await self._ask(orders.TellChanges(id, leases)))
 
+    def _as_shown(self, answer: orders.KeeperAnswer) -> tuple[list[ChangedPath], int]:
         def short(path: bytes) -> str:
             return os.fsdecode(self._trees.places.shown(path))
 

@@ -14,7 +14,7 @@ from intentcage.daemon.life import Life
 from intentcage.daemon.linux.backend import LinuxBackend
 from intentcage.daemon.linux.blank import BlankSandbox
 from intentcage.daemon.linux.cgroups.interface import DaemonGroup
-from intentcage.daemon.linux.furnishing import Furnishing, furnishing_for
+from intentcage.daemon.linux.furnishing import Furnishing, furnishing_for, furnishing_of_machine
 from intentcage.daemon.linux.guests import hides_host
 from intentcage.daemon.linux.keeper_link import KeeperLink
 from intentcage.daemon.linux.process.children import Launcher
@@ -24,6 +24,7 @@ from intentcage.daemon.linux.shared import Shared
 from intentcage.daemon.linux.spare import Spares
 from intentcage.daemon.linux.tree import ids, plan
 from intentcage.daemon.linux.tree.host_trees import HostTrees
+from intentcage.daemon.linux.tree.machine_trees import MachineTrees
 from intentcage.daemon.settings import InForce, Settings
 from intentcage.daemon.stores.storage import Storage
 from intentcage.daemon.stores.systems.system import System
@@ -57,40 +58,43 @@ class Linux:
         async with contextlib.AsyncExitStack() as stack:
             held = stack.enter_context(contextlib.ExitStack())
             stack.push_async_callback(in_own_thread, held.close)  # to tidy a stage or a cache takes a while
-            for_image = hides_host(system)
-            if spare := None if for_image else await self._spares.take(in_force):
+            if spare := await self._spares.take(in_force):
                 held.push(spare.reservation)
                 stack.push_async_callback(spare.blank.aclose)
 
             def open_trees() -> Furnishing:
                 held.enter_context(caller.kept())
                 uid = spare.blank.ids.uid if spare else ids.reserve(held)
-                shown = () if for_image else plan.system_trees()
-                trees = HostTrees(held, caller, uid, in_force, request, own_files, indexes, self.storage, shown)
-                made = furnishing_for(held, self.storage, in_force.rules, request, system, trees, indexes)
-                if spare and spare.blank.ids == trees.identity.ids:
+                common = held, caller, uid, in_force, request, own_files, indexes, self.storage
+                if request.workspace is None:
+                    whole = MachineTrees(*common, system)
+                    made = furnishing_of_machine(self.storage, in_force.rules, request, system, whole, indexes)
+                else:
+                    trees = HostTrees(*common, () if hides_host(system) else plan.system_trees())
+                    made = furnishing_for(held, self.storage, in_force.rules, request, system, trees, indexes)
+                if spare and made.fits(spare.blank):
                     made.put_into(spare.blank)
                 return made
 
             furnishing = await in_own_thread(open_trees)
             trees = furnishing.trees
-            if spare and spare.blank.ids == trees.identity.ids:
+            if spare and furnishing.fits(spare.blank):
                 blank = spare.blank
+                if blank.limits != in_force.rules.floor.limits:
+                    await in_own_thread(lambda: blank.cgroup.limit(in_force.rules.floor.limits))
             else:
                 if spare:
                     await spare.blank.aclose()
-                blank = await BlankSandbox.make(self._shared, in_force, trees.identity.ids, for_image=for_image)
+                blank = await BlankSandbox.make(self._shared, in_force, trees.identity.ids, furnishing.shape)
                 stack.push_async_callback(blank.aclose)
                 await in_own_thread(lambda: furnishing.put_into(blank))
             env = furnishing.env | blank.env | (request.env or {})
             furnishing = replace(furnishing, env=env, steps=[], warnings=furnishing.warnings + warnings)
-            keeper = KeeperLink(
-                life, self._shared.launcher, self.storage.history, blank, trees, request.name, request.session
-            )
+            keeper = KeeperLink(life, self._shared.launcher, blank, trees, request.name, request.session)
             backend = LinuxBackend(life, self._shared, blank, furnishing, keeper, in_force)
             stack.push_async_callback(backend.aclose)
             await backend.send_rules()
-            self._spares.renew(in_force, len(trees.identity.groups))
+            self._spares.renew(in_force, len(trees.identity.groups), furnishing.shape)
             yield backend
 
 

@@ -169,6 +169,13 @@ class LinuxProcesses:
             await self._keeper.finish_command(self._id)
         return await self._keeper.changes(self._id, leases)
 
+    async def begin_step(self, id: str, argv: list[str], holding: list[str]) -> None:
+        written = [path for path, access in await self.open_files() if access is Access.WRITE] if holding else []
+        await self._keeper.begin_step(self._id, id, argv, holding, written)
+
+    async def end_step(self, holding: list[str]) -> tuple[list[messages.ChangedPath], int]:
+        return await self._keeper.end_step(self._id, holding)
+
     async def until_exit(self, exited: trio.Event) -> None:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._tracer.wait_for, exited)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import trio
 
-from intentcage.daemon.linux.blank import BlankSandbox
+from intentcage.daemon.linux.blank import BlankSandbox, Shape
 from intentcage.daemon.linux.shared import Shared
 from intentcage.daemon.linux.tree import ids
 from intentcage.daemon.settings import InForce
@@ -43,20 +43,22 @@ class Spares:
                     return spare
         return None
 
-    def renew(self, in_force: InForce, groups: int) -> None:
-        """The next sandbox will likely have the same rules, and as many groups."""
+    def renew(self, in_force: InForce, groups: int, shape: Shape) -> None:
+        """The next sandbox will likely have the same rules and shape, and as many groups."""
         self._unspared -= 1
         if self._unspared < 0:
             self._filling.cancel()
             self._filling = trio.CancelScope()
-            self._nursery.start_soon(self._fill, self._filling, in_force, groups)
+            self._nursery.start_soon(self._fill, self._filling, in_force, groups, shape)
 
-    async def _fill(self, filling: trio.CancelScope, in_force: InForce, groups: int) -> None:
+    async def _fill(self, filling: trio.CancelScope, in_force: InForce, groups: int, shape: Shape) -> None:
         with filling:
             await trio.sleep(_AFTER_SECONDS)
             while True:
                 async with self._turn:
-                    if len(self._ready) >= self._wanted or not (spare := await _make(self._shared, in_force, groups)):
+                    if len(self._ready) >= self._wanted or not (
+                        spare := await _make(self._shared, in_force, groups, shape)
+                    ):
                         break
                     self._ready[spare] = trio.CancelScope()
                     self._nursery.start_soon(self._keep, spare)
@@ -73,9 +75,9 @@ class Spares:
                     await spare.blank.aclose()
 
 
-async def _make(shared: Shared, in_force: InForce, groups: int) -> Spare | None:
+async def _make(shared: Shared, in_force: InForce, groups: int, shape: Shape) -> Spare | None:
     """If this fails, the next sandbox makes its own, and says why that fails."""
     with trio.CancelScope(shield=True), contextlib.suppress(Exception), contextlib.ExitStack() as stack:
-        blank = await BlankSandbox.make(shared, in_force, ids.usual(ids.reserve(stack), groups))
+        blank = await BlankSandbox.make(shared, in_force, ids.usual(ids.reserve(stack), groups), shape)
         return Spare(stack.pop_all(), blank)
     return None

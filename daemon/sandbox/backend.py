@@ -1,7 +1,7 @@
 """All that a `Sandbox` needs of the system that confines it. `linux/` provides it, and owns every descriptor."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Protocol
 
 import msgspec
@@ -9,11 +9,13 @@ import trio
 
 from intentcage.broker import messages as broker
 from intentcage.daemon.caller import Caller
+from intentcage.daemon.jobs import Workplace
 from intentcage.daemon.leases.asking import Admitted
 from intentcage.daemon.leases.grant import Grant
 from intentcage.daemon.life import Life
 from intentcage.daemon.sandbox.remotes import Remotes
 from intentcage.daemon.settings import InForce
+from intentcage.daemon.stores.systems.machines import Header
 from intentcage.daemon.stores.systems.system import System
 from intentcage.policy.patterns import Pattern
 from intentcage.policy.places import Places
@@ -83,6 +85,12 @@ class Processes(Protocol):
     async def changes(self, leases: list[str] | None = None) -> tuple[list[messages.ChangedPath], int]:
         """What it did to the host's files, and how many more changes there are. It is asked once, but for `leases`."""
 
+    async def begin_step(self, id: str, argv: list[str], holding: list[str]) -> None:
+        """The history has its changes under this id from now on, also those to files that it has open by `holding`."""
+
+    async def end_step(self, holding: list[str]) -> tuple[list[messages.ChangedPath], int]:
+        """As `changes`, since `begin_step`."""
+
     async def until_exit(self, exited: trio.Event) -> None:
         """After a kill. If one of our own processes holds that up, the sandbox ends."""
 
@@ -131,9 +139,40 @@ class HostView(Protocol):
     def listens(self, port: int) -> bool: ...
 
 
+class Machine(Protocol):
+    """What lasts of a sandbox on an image."""
+
+    @property
+    def size_at_start(self) -> int: ...
+
+    def begin(self) -> None:
+        """From now on a named sandbox's files outlast it."""
+
+    def discard(self) -> None:
+        """They end with it after all."""
+
+    def free_space(self) -> int: ...
+
+    async def size(self) -> int: ...
+
+    async def keep_labels(self, labels: Collection[str]) -> None: ...
+
+    async def end_after(self, seconds: float) -> None: ...
+
+    async def capture(self, most: int, *, again: bool) -> Header:
+        """While no command runs. Unless `again`, none has since the last time. `most` bounds all the user's layers."""
+
+
 class Backend(Protocol):
     @property
-    def host(self) -> HostView: ...
+    def host(self) -> HostView | None:
+        """None for a machine, whose commands are told nothing of the host."""
+
+    @property
+    def machine(self) -> Machine | None: ...
+
+    @property
+    def workplace(self) -> Workplace: ...
 
     @property
     def description(self) -> Description: ...

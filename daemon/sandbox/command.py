@@ -11,6 +11,7 @@ from intentcage.broker.messages import Hint, Offer, Verdict
 from intentcage.daemon.leases.asking import By
 from intentcage.daemon.leases.lease import Lease
 from intentcage.daemon.sandbox.backend import Processes
+from intentcage.daemon.sandbox.image_changes import ImageChanges
 from intentcage.kernel import clock
 from intentcage.policy.decide import FLOOR
 from intentcage.policy.intents import Rights
@@ -73,6 +74,8 @@ class Command:
         self.refused: dict[str, str] = {}  # the intents that its held calls did not get, each with why, in a sentence
         self.on_use = False
         self.began_on_use = False
+        self.is_kernel = False
+        self.lingers = False  # what it has left running keeps the leases that every command gets
         self.kept: tuple[Offer, ...] = ()  # the placeholders and the host's ports that it gets on use even so
         self.by_file = request.inferred is Inference.BY_FILE
         self.may_ask = not self.by_file  # on use. One no is enough for a program that opens every file
@@ -85,6 +88,7 @@ class Command:
         self.trace = request.trace
         self.changes: list[ChangedPath] = []
         self.changes_omitted = 0
+        self.image_changes = ImageChanges()
         self.still_running: list[str] = []
         self.background: list[str] = []
         self._startup_files: dict[str, None] = {}
@@ -101,6 +105,26 @@ class Command:
         self._expired: list[tuple[float, Usage]] = []
         self._unleased: dict[tuple[Access, bytes], float] = {}  # what was denied for lack of a lease, and when last
         self._cut_off = False  # a lease's time ran out, and that took something from it
+
+    @property
+    def has_work(self) -> bool:
+        """Whether it keeps a named sandbox from being idle."""
+        return not self.is_kernel and (self.on_use or self.lingers or not self.finished.is_set())
+
+    def begin_cell(self, argv: list[str], selector: str) -> None:
+        """For an interpreter's kernel. Its outcome is that cell's from now on."""
+        self.argv, self.selector = argv, selector
+        self.take_denials()
+        self.denied = self._omitted = self.changes_omitted = 0
+        self.changes, self.unforeseen, self.named, self._lease_ends = [], [], [], []
+        self.refused, self._startup_files, self._placeholders = {}, {}, {}
+        self.image_changes = ImageChanges()
+
+    def end_cell(self, *, failed: bool, notes: list[str]) -> Outcome:
+        told = self.outcome()
+        if not self.exited.is_set():
+            told = replace(told, exit_code=TIMED_OUT if self.timed_out else int(failed), signal=None)
+        return replace(told, notes=notes + told.notes)
 
     def add_denial(self, verdict: Verdict, hint: Hint, needs_user: Callable[[Intent], bool]) -> None:
         """Minor denials have a limit of their own, so that they cannot crowd out the others."""
@@ -135,6 +159,10 @@ class Command:
             in_place = os.path.dirname(path).endswith((b"/site-packages", b"/dist-packages"))
             if in_place and len(self._startup_files) < _MOST_STARTUP_FILES:
                 self._startup_files[os.fsdecode(path)] = None
+
+    def add_image_change(self, verdict: Verdict, root: bytes) -> None:
+        if not self.finished.is_set():
+            self.image_changes.add(verdict.target, verdict.effect, root)
 
     def add_placeholders(self, path: str) -> None:
         if len(self._placeholders) < _MOST_PLACEHOLDERS:
@@ -213,4 +241,5 @@ class Command:
             selector=self.selector,
             background=self.background,
             lacks=self.lacks,
+            image_changes=self.image_changes.summary(),
         )

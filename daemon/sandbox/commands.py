@@ -24,6 +24,7 @@ class Commands:
         self._life = life
         self._log = log
         self.all: dict[str, Command] = {}
+        self.started = 0
 
     def live(self) -> list[Command]:
         return [command for command in self.all.values() if not command.gone]
@@ -39,6 +40,7 @@ class Commands:
 
     def add(self, command: Command) -> None:
         self.all[command.id] = command
+        self.started += 1
 
     async def strike(self, command: Command, reason: str | None) -> None:
         """Kill it, and do not wait."""
@@ -89,7 +91,7 @@ class Commands:
     def on_lease_end(self, lease: Lease, end: messages.LeaseEnd) -> None:
         for command in self.all.values():
             if lease.command == command.id and lease.asking.by is not By.AGENT and end.cause in _TAKEN_AWAY:
-                command.on_use = False  # or its next call would get back what was taken
+                command.on_use = command.lingers = False  # or its next call would get back what was taken
                 command.kept = ()
             holders = [holder for holder in end.holders if holder.command == command.id]
             for holder in holders:

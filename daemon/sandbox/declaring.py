@@ -35,7 +35,7 @@ async def declare(
 def _too_late(command: Command, asking: Asking) -> bool:
     """An agent's background process may still ask. Its lease ends with its connection."""
     if asking.by is By.USE:
-        return not command.on_use and (command.exited.is_set() or not command.kept)
+        return not command.on_use and not command.lingers and (command.exited.is_set() or not command.kept)
     return command.exited.is_set() and asking.by is not By.AGENT
 
 

@@ -1,5 +1,8 @@
 """Freezes and thaws one sandbox. A command can neither catch that nor undo it."""
 
+import contextlib
+from collections.abc import AsyncIterator, Callable
+
 import trio
 
 from intentcage.daemon.life import Life
@@ -29,6 +32,21 @@ class Freezer:
                     with self._life.failing_closed():
                         await self._backend.freeze()
                     self.frozen = True
+
+    @contextlib.asynccontextmanager
+    async def pausing(self, has_processes: Callable[[], bool]) -> AsyncIterator[None]:
+        """Meanwhile no command runs or starts. None of them notices."""
+        async with self._turn, self._life.working():
+            if self.frozen or not has_processes():
+                yield
+                return
+            with self._life.failing_closed():
+                await self._backend.freeze()
+            try:
+                yield
+            finally:
+                with trio.CancelScope(shield=True), self._life.failing_closed():
+                    await self._backend.thaw()
 
     async def thaw(self) -> None:
         self._life.frozen_for = None

@@ -3,6 +3,7 @@
 import functools
 
 from intentcage.broker.messages import Verdict
+from intentcage.daemon.sandbox import image_changes
 from intentcage.policy.history import HistoryRules, Skipping
 from intentcage.policy.patterns import Pattern
 from intentcage.policy.places import Places
@@ -24,12 +25,22 @@ class NewOutputs:
             skipped = ()
         outputs = Skipping((*places.bind_all(rules.outputs), *skipped, *objects))
         self._top_of = functools.lru_cache(_REMEMBERED)(outputs.top_of)
+        self._layer = places.layer
         self._made: dict[tuple[str | None, bytes], int] = {}  # by lease and folder
         self._is_counted: dict[tuple[str | None, bytes], bool] = {}  # by lease and path, of the latest
+
+    def _in_image(self, verdict: Verdict) -> bytes | None:
+        """No file there is source, so after a lease's first few calls all are counted."""
+        if len(self._made) > _REMEMBERED:
+            self._made.clear()
+        calls = self._made[verdict.lease, b""] = self._made.get((verdict.lease, b""), 0) + 1
+        return image_changes.folder_of(verdict.target, self._layer.root) if calls > NAMED_FIRST else None
 
     def folder_of(self, verdict: Verdict) -> bytes | None:
         """The folder under which this call is counted, if it is."""
         path = verdict.target
+        if verdict.effect and self._layer.holds(path):
+            return self._in_image(verdict)
         if verdict.effect is None or not (top := self._top_of(path.rpartition(b"/")[0])):
             return None
         if max(len(self._is_counted), len(self._made)) > _REMEMBERED:

@@ -1,6 +1,8 @@
 """A daemon's sandboxes: who may name which, and each user's quota."""
 
-from collections.abc import Awaitable, Callable
+import contextlib
+import weakref
+from collections.abc import AsyncIterator, Awaitable, Callable
 
 import trio
 
@@ -18,6 +20,7 @@ class Registry:
         self._all: dict[str, Sandbox] = {}
         self._building: dict[trio.Event, tuple[int, str | None, int]] = {}  # each with its uid, name and memory
         self._allowance: dict[int, tuple[float, float]] = {}
+        self._naming = weakref.WeakValueDictionary[tuple[int, str], trio.StrictFIFOLock]()
         self.closing: str | None = None
 
     def running(self) -> list[Sandbox]:
@@ -60,9 +63,28 @@ class Registry:
         return found[0]
 
     async def settle(self, uid: int, name: str) -> None:
-        """Wait while a sandbox of that name is being built."""
-        while built := [done for done, each in self._building.items() if each[:2] == (uid, name)]:
-            await built[0].wait()
+        """Wait while a sandbox of that name is being built, or is ending."""
+        while True:
+            events = [done for done, each in self._building.items() if each[:2] == (uid, name)]
+            events += [x.ended for x in self._all.values() if (x.caller.uid, x.name) == (uid, name) and x.life.ending]
+            if not (pending := [each for each in events if not each.is_set()]):
+                return
+            await pending[0].wait()
+
+    @contextlib.asynccontextmanager
+    async def naming(self, uid: int, name: str | None) -> AsyncIterator[None]:
+        """One call at a time finds or makes the sandbox of a name."""
+        if name is None:
+            yield
+            return
+        async with self._naming.setdefault((uid, name), trio.StrictFIFOLock()):
+            await self.settle(uid, name)
+            yield
+
+    def machine(self, uid: int, named: str) -> Sandbox | None:
+        """By its name, its id or the first digits of that."""
+        own = (x for x in self.running() if x.caller.uid == uid and x.backend.places.layer.is_whole)
+        return next((x for x in own if x.name == named or (len(named) >= 4 and x.id.startswith(named))), None)
 
     async def add(self, uid: int, name: str | None, rules: Rules, build: Callable[[], Awaitable[Sandbox]]) -> Sandbox:
         most = rules.oversight.quota.sandboxes

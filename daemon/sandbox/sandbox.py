@@ -4,13 +4,14 @@ import contextlib
 import functools
 import os
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 
 import msgspec
 import trio
 
 from intentcage.broker import messages as broker
 from intentcage.daemon.caller import Caller, Waiting
+from intentcage.daemon.jobs import Workplace
 from intentcage.daemon.leases import trial
 from intentcage.daemon.leases.admission import Admission, for_host_ports, mandate_of
 from intentcage.daemon.leases.approval_queue import ApprovalQueue
@@ -20,18 +21,22 @@ from intentcage.daemon.leases.lease import Lease
 from intentcage.daemon.leases.leases import LeaseHooks, Leases
 from intentcage.daemon.life import Life
 from intentcage.daemon.log.log import Log, LogFile, SandboxLog, warn
-from intentcage.daemon.sandbox import declaring, idle, verdicts
+from intentcage.daemon.sandbox import declaring, verdicts
 from intentcage.daemon.sandbox.alerts import Alerts
 from intentcage.daemon.sandbox.backend import Backend, CommandExited, Event, Platform
+from intentcage.daemon.sandbox.bounds import idle
+from intentcage.daemon.sandbox.bounds.expiry import Expiry
+from intentcage.daemon.sandbox.bounds.limits import LimitWatch
 from intentcage.daemon.sandbox.command import Command
 from intentcage.daemon.sandbox.commands import Commands
 from intentcage.daemon.sandbox.freezer import Freezer
-from intentcage.daemon.sandbox.limits import LimitWatch
+from intentcage.daemon.sandbox.interpreters import Interpreters
 from intentcage.daemon.sandbox.new_outputs import NewOutputs
 from intentcage.daemon.sandbox.questions import Questions
 from intentcage.daemon.sandbox.spawner import Spawner
 from intentcage.daemon.settings import InForce, OnTrial
 from intentcage.daemon.stores.remembered import RememberedAnswers
+from intentcage.daemon.stores.systems.machines import Header
 from intentcage.daemon.stores.systems.preparing import objection
 from intentcage.daemon.stores.systems.system import System
 from intentcage.daemon.threads import in_own_thread
@@ -80,7 +85,7 @@ class Sandbox:
         self.id = backend.description.id
         self.name = request.name
         self.session = request.session
-        self.agent = request.agent
+        self.request = request
         self.life = life
         self.backend = backend
         self.log = log
@@ -104,6 +109,7 @@ class Sandbox:
             granted=self._on_grant,
             ended=self._on_lease_end,
             labelled=lambda: services.share_labels(self),
+            keeps=self._keep_labels,
         )
         self.commands = Commands(life, log)
         self.leases = Leases(life, log, admission, approvals, backend.prepare, hooks, on_trial)
@@ -112,7 +118,10 @@ class Sandbox:
         self.limits.caches.lasts = request.lasting_home is not None
         self._outputs = NewOutputs(rules.history, backend.places)
         self.freezer = Freezer(life, backend)
+        self.expiry = Expiry(life, backend, request.lifetime)
+        self._captured_after: int | None = None  # so many commands, all of which had ended
         self.spawner = Spawner(life, log, backend, self.commands, self.leases, approvals, self.limits)
+        self.interpreters = Interpreters(life, log, backend, self.commands, self.leases, self.spawner)
         self._alerts: Alerts = Alerts(life, log, backend, self.leases, self.freezer, services.approvals, rules)
         self._questions = Questions(life, backend, self.commands, self.leases)
 
@@ -127,6 +136,38 @@ class Sandbox:
             with contextlib.suppress(IntentcageError):  # this one has ended
                 await self.leases.take_labels(labels, f"the sandbox {other.id} of the same session has it")
 
+    async def _keep_labels(self, labels: frozenset[str]) -> None:
+        if self.backend.machine:
+            with self.life.failing_closed():
+                await self.backend.machine.keep_labels(labels)
+
+    async def capture(self) -> Header:
+        """Its files and labels at one moment, for a snapshot or a fork."""
+        machine, system = self.backend.machine, self.backend.description.system
+        if not machine:
+            raise IntentcageError("a snapshot has what a sandbox has changed in its image, and this one has no image")
+        if system.kit:
+            raise IntentcageError(f"snapshot cannot be used with the isolation {system.isolation}")
+        async with self.freezer.pausing(lambda: bool(self.commands.live())):
+            again = self._captured_after != self.commands.started
+            is_idle, self._captured_after = not self.commands.live(), None
+            files = await machine.capture(self.rules.floor.snapshots, again=again)
+            self._captured_after = self.commands.started if is_idle else None
+            return msgspec.structs.replace(files, labels=sorted(self.leases.labels))
+
+    @contextlib.asynccontextmanager
+    async def workplace(self) -> AsyncIterator[Workplace]:
+        """For a job in a machine, which must not end meanwhile."""
+        async with self.life.working():
+            self._captured_after = None
+            yield self.backend.workplace
+
+    def discard(self, reason: str) -> None:
+        """Ends it, with its files."""
+        if self.backend.machine:
+            self.backend.machine.discard()
+        self.life.end(reason)
+
     async def take_denials(self, command: Command) -> list[messages.Denial]:
         if not command.gone:
             await self.backend.flush(command.id)
@@ -138,6 +179,7 @@ class Sandbox:
         self._outputs = NewOutputs(self.rules.history, places)
         self.leases.set_rules(self._admission(places))
         self.limits.set_rules(self.rules)
+        self.expiry.hold_to(self.rules.floor.lifetime)
         self._alerts.set_rules(self.rules)
         await self.backend.set_rules(in_force, places)
 
@@ -180,8 +222,9 @@ class Sandbox:
                 self._questions.take(event)
 
     async def _end_when_idle(self, timer: idle.IdleTimer) -> None:
-        await timer.run_out(lambda: any(each.on_use or not each.finished.is_set() for each in self.commands.live()))
-        self.life.end(f"it was idle for {format_duration(timer.seconds)}")
+        await timer.run_out(lambda: any(each.has_work for each in self.commands.live()))
+        is_machine = self.backend.places.layer.is_whole  # then its work is nowhere else
+        (self.life.end if is_machine else self.discard)(f"it was idle for {format_duration(timer.seconds)}")
 
     async def live(self, started: Callable[[], None]) -> None:
         """Until it is told to end. Then its commands are killed, and its leases ended, in good order."""
@@ -190,6 +233,11 @@ class Sandbox:
                 self.backend.start(self._on_event)
                 if self.idle:
                     self.life.start_soon(self._end_when_idle, self.idle)
+                self.life.start_soon(self.expiry.run)
+                if (start := self.backend.description.system.start) and start.labels:
+                    await self.leases.take_labels(frozenset(start.labels), "it came with the sandbox's files")
+                if self.backend.machine:
+                    self.backend.machine.begin()
                 started()
                 await self.life.told_to_end()
                 try:
@@ -199,6 +247,7 @@ class Sandbox:
         finally:
             self.commands.abandon_all()
             self.spawner.carriers.close()
+            self.interpreters.close()
             self.leases.abandon_all()
 
     async def _wind_up(self) -> None:
@@ -240,6 +289,9 @@ def _record_of_start(sandbox: Sandbox) -> records.SandboxStarted:
         image=system.reference,
         image_digest=system.digest,
         added=[records.text(each.spelt) for each in backend.places.beside],
+        user=sandbox.request.user and records.text(sandbox.request.user),
+        machine=backend.places.layer.is_whole,
+        start=system.origin,
     )
 
 

@@ -20,10 +20,10 @@ from intentcage.daemon.life import Life
 from intentcage.daemon.log.log import SandboxLog
 from intentcage.daemon.sandbox import absences, unforeseen
 from intentcage.daemon.sandbox.backend import Backend
+from intentcage.daemon.sandbox.bounds.limits import LimitWatch
 from intentcage.daemon.sandbox.carried import Carriers
 from intentcage.daemon.sandbox.command import Command, shortened
 from intentcage.daemon.sandbox.commands import Commands
-from intentcage.daemon.sandbox.limits import LimitWatch
 from intentcage.daemon.sandbox.shells import Shells, Step
 from intentcage.daemon.threads import in_own_thread
 from intentcage.kernel import clock
@@ -100,6 +100,9 @@ class Spawner:
             ends = []
         return messages.Spawned(command.id, [lease.message(clock.now()) for lease in leases]), ends
 
+    def next_id(self) -> str:
+        return f"c{next(self._numbers)}"
+
     async def _begin(
         self,
         request: messages.Spawn,
@@ -114,7 +117,7 @@ class Spawner:
         if request.carried or request.detached:
             self.carriers.make_room(request)
         self._commands.require_room()
-        id = f"c{next(self._numbers)}"
+        id = self.next_id()
         given = iter(fds)
         argv, intents = await _without_secrets(request)
         asked = [Asking.of(intent, given, id, shortened(argv), request.trace) for intent in intents]
@@ -166,6 +169,7 @@ class Spawner:
             self._limits.caches.lasts |= any(self._leases.rules.intents[each.intent].cache for each in offers)
             leases += await self._lease_outside(command, offers)
             command.kept = () if command.on_use else offers
+            command.lingers = any(self._leases.rules.leases_always(each.intent) for each in command.kept)
             command.began_on_use = command.on_use = command.on_use and (bool(offers) or command.by_file)
             await command.processes.hold(offers, by_file=command.by_file and command.on_use)
             self._leases.put_in_place(leases)
@@ -204,14 +208,15 @@ class Spawner:
             return [each for each in targets if not any(is_under(each, path) for path in leased)]
 
         named = unleased([path for path in self._on_the_line(command) if not places.tree_of(path)])
-        if (sought := unleased(command.missed)) or named:
-            found = await in_own_thread(lambda: self._absences.notes(rules, places, self._backend.host, named, sought))
+        if (host := self._backend.host) and ((sought := unleased(command.missed)) or named):
+            found = await in_own_thread(lambda: self._absences.notes(rules, places, host, named, sought))
             command.notes = list(found)
             lacks = ((note, intents) for note, intents in found.items() if intents)
             command.lacks = [messages.Lack(note, some, self._leases.needs_user(some[0])) for note, some in lacks]
 
-    async def set_on_use(self, command: Command, *, on: bool) -> messages.Unforeseen:
-        command.on_use = on and not command.only_declared and not command.exited.is_set()
+    async def offer(self, command: Command, *, on_use: bool) -> None:
+        """For a command that runs many steps: whether it gets leases on use from now on."""
+        command.on_use = on_use and not command.only_declared and not command.exited.is_set()
         command.may_ask |= command.by_file
         offers = await self._leases.offers(inferred=True) if command.on_use else command.kept
         await command.processes.offer(offers, by_file=command.by_file and command.on_use)
@@ -221,6 +226,10 @@ class Spawner:
                 self._leases.put_in_place(outside)
                 for lease in outside:
                     await lease.grant.show()
+
+    async def set_on_use(self, command: Command, *, on: bool) -> messages.Unforeseen:
+        await self.offer(command, on_use=on)
+        if command.on_use:
             return messages.Unforeseen([], [])
         leases = [each for each in self._leases.live.values() if each.command == command.id and each.rights.on_use]
         writing = [each.id for each in leases if each.rights.write]
@@ -246,8 +255,32 @@ class Spawner:
 
         return await in_own_thread(work)
 
+    async def take_changes(
+        self, command: Command, found: tuple[list[messages.ChangedPath], int], *, on_use: bool
+    ) -> None:
+        command.changes, command.changes_omitted = found
+        if command.changes and on_use:
+            command.changes, command.unforeseen = await self._judged(command.changes, command)
+
+    def log_end(self, id: str, command: Command, outcome: messages.Outcome) -> None:
+        changes = list(map(_as_logged, outcome.changes[:_LOGGED_CHANGES]))
+        record = records.CommandEnded(
+            command=id,
+            exit_code=outcome.exit_code,
+            timed_out=outcome.timed_out,
+            killed=outcome.killed,
+            denials=command.denied,
+            floor_calls=command.floor_calls if id == command.id else 0,
+            limits=outcome.limits,
+            slow_calls=command.slow_calls if id == command.id else 0,
+            changes=None if self._backend.description.stage else changes,
+            changes_omitted=outcome.changes_omitted + len(outcome.changes) - len(changes),
+            image_changes=[replace(each, folder=records.text(each.folder)) for each in outcome.image_changes],
+        )
+        self._log.write(record)
+
     async def _give_up(self, command: Command, leases: list[Lease]) -> None:
-        command.on_use = False
+        command.on_use = command.lingers = False
         await command.processes.kill()
         self._leases.put_in_place(leases)
         await self._leases.end_all(Cause.COMMAND_ENDED, command.id)
@@ -272,11 +305,15 @@ class Spawner:
         await self._while_any_runs(command, CLEAN_UP_SECONDS, lambda: not self._life.frozen_for)
         await self._commands.kill(command, command.killed)
 
+    def is_standing(self, lease: Lease) -> bool:
+        return lease.rights.on_use and self._leases.rules.leases_always(lease.rights.intent)
+
     async def _linger(self, command: Command, seconds: float) -> None:
         """A process substitution or a pipeline's last stage may still be writing."""
 
         def has_leases() -> bool:
-            return command.on_use or any(lease.command == command.id for lease in self._leases.granting())
+            own = (lease for lease in self._leases.granting() if lease.command == command.id)
+            return command.on_use or any(not self.is_standing(lease) for lease in own)
 
         if has_leases() and not command.killed:
             await self._while_any_runs(command, seconds, has_leases)
@@ -292,19 +329,27 @@ class Spawner:
 
         command.on_use = command.on_use and bool(command.still_running)
         own = [lease for lease in self._leases.live.values() if lease.command == command.id]
-        ending = [lease for lease in own if not (command.on_use and stays(lease))]
+        command.kept = tuple(each for each in command.kept if rules.leases_always(each.intent))
+        command.lingers = bool(command.kept) and not command.killed and command.processes.any_left()
+        ending = [x for x in own if not (command.on_use and stays(x)) and not (command.lingers and self.is_standing(x))]
         if command.on_use:
             command.background = command.still_running
             command.still_running = command.still_running if ending else []
             self._life.start_soon(self._end_with_the_last_process, command)
         else:
             self._approvals.withdraw(command.id)
+            if command.lingers:
+                self._life.start_soon(self._end_with_the_last_process, command)
         await self._leases.end_each(dict.fromkeys(ending), Cause.COMMAND_ENDED)
 
     async def _end_with_the_last_process(self, command: Command) -> None:
-        with trio.move_on_after(max(command.started_at + ON_USE_SECONDS - clock.now(), 0)):
+        rules = self._leases.rules
+        longest = max(
+            [ON_USE_SECONDS, *(rule.max_ttl for name, rule in rules.intents.items() if rules.leases_always(name))]
+        )
+        with trio.move_on_after(max(command.started_at + longest - clock.now(), 0)):
             await command.let_go.wait()
-        command.on_use = False
+        command.on_use = command.lingers = False
         self._approvals.withdraw(command.id)
         await self._leases.end_all(Cause.COMMAND_ENDED, command.id)
 
@@ -328,28 +373,13 @@ class Spawner:
             counted = await self._backend.flush(command.id)
             command.count_calls(counted.count, counted.slow_calls)
             command.missed = counted.missed or command.missed
-        command.changes, command.changes_omitted = await command.processes.changes()
-        if command.changes and any(command.used.values()) and not command.by_file:
-            command.changes, command.unforeseen = await self._judged(command.changes, command)
+        on_use = any(id for offer, id in command.used.items() if not self._leases.rules.leases_always(offer.intent))
+        await self.take_changes(command, await command.processes.changes(), on_use=on_use and not command.by_file)
         command.check_for_late_calls()
         await self._limits.explain(command)
         if command.outcome().exit_code and not command.killed:
             await self._explain_absences(command)
-        self._log.write(
-            records.CommandEnded(
-                command=command.id,
-                exit_code=command.outcome().exit_code,
-                timed_out=command.timed_out,
-                killed=command.killed,
-                denials=command.denied,
-                floor_calls=command.floor_calls,
-                limits=command.limits,
-                slow_calls=command.slow_calls,
-                changes=None
-                if self._backend.description.stage
-                else list(map(_as_logged, command.changes[:_LOGGED_CHANGES])),
-                changes_omitted=command.changes_omitted + len(command.changes[_LOGGED_CHANGES:]),
-            )
-        )
+        self.log_end(command.id, command, command.outcome())
+        command.image_changes.forget_paths()
         command.finished.set()
         self._commands.forget(command)

@@ -20,6 +20,7 @@ def take(
     log.write_all(
         (each.time, _record(each, leases.live.get(each.lease or ""), outputs.folder_of(each))) for each in verdicts
     )
+    layer = leases.places.layer
     for verdict in verdicts:
         command = commands.all.get(verdict.command)
         if verdict.denial is None:
@@ -29,6 +30,8 @@ def take(
                 and not verdict.syscall.startswith(("unlink", "access", "faccess"))
             ):
                 command.add_write(verdict.target)
+            if command and verdict.effect and layer.holds(verdict.target):
+                command.add_image_change(verdict, layer.root)
             if command and verdict.reason == PLACEHOLDERS:
                 command.add_placeholders(os.fsdecode(leases.places.shown(verdict.target)))
             if lease := leases.live.get(verdict.lease or ""):

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from intentcage.daemon.caller import Caller
+from intentcage.daemon.files.findings import Findings
 from intentcage.daemon.jobs import Jobs
 from intentcage.daemon.state import AUDIT, out_of_reach, place_for
 from intentcage.daemon.stores.caches.store import CacheStore
@@ -10,6 +11,7 @@ from intentcage.daemon.stores.homes import HomeStore
 from intentcage.daemon.stores.remembered import RememberedAnswers
 from intentcage.daemon.stores.stage.overlay import Overlay
 from intentcage.daemon.stores.stage.store import Store
+from intentcage.daemon.stores.systems.machines import MachineStore
 from intentcage.daemon.stores.user_folders import UserFolders
 
 
@@ -18,6 +20,7 @@ class Storage:
         self.stages = Store(environ)
         self.history = UserFolders(b"history", "the history", environ)
         self.systems = UserFolders(b"systems", "images and guests", environ)
+        self.machines = MachineStore(self.systems)
         self.listings = UserFolders(b"listings", "the listings of workspaces", environ)
         self.remembered = RememberedAnswers(environ)
         self.caches = CacheStore(environ)
@@ -25,6 +28,7 @@ class Storage:
         stores = self.stages, self.history, self.systems, self.listings, self.remembered, self.caches, self.homes
         self._folders = [*(each.path for each in stores), place_for(b"log", environ), place_for(AUDIT, environ)]
         self.jobs = jobs
+        self.surveys: dict[object, Findings] = {}  # of the latest machines' workspaces
         self.live: dict[tuple[int, str], Overlay] = {}  # by user and name; each changes only under its stage's lock
 
     def own_files(self, caller: Caller, home: bytes) -> list[bytes]:

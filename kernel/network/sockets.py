@@ -40,6 +40,15 @@ def domain(fd: int) -> int:
     return checked(-1) if found is None else found
 
 
+def peer_process(fd: int) -> int:
+    """Of a Unix socket, or 0."""
+    pid = ctypes.c_int()
+    checked(
+        libc.getsockopt(fd, socket.SOL_SOCKET, socket.SO_PEERCRED, ctypes.byref(pid), ctypes.byref(ctypes.c_uint(4)))
+    )
+    return pid.value
+
+
 def tcp_is_idle(fd: int) -> bool | None:
     """Whether a TCP socket is neither connected nor connecting. None for any other socket."""
     state = _first_byte(fd, socket.IPPROTO_TCP, socket.TCP_INFO)

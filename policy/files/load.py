@@ -31,7 +31,7 @@ from intentcage.policy.rules import (
 from intentcage.policy.suggestions import suggestion
 
 VERSION = 1
-BUILT_IN = (*PROFILES, "coding-agent", "data-analyst", "reviewer")
+BUILT_IN = (*PROFILES, "coding-agent", "data-analyst", "hosted", "reviewer")
 SETTINGS = ("sandbox", "network", "history", "approvals", "alerts", "budget", "quota")
 NAMED = (
     "forbid",
@@ -203,6 +203,8 @@ def _intent(name: str, table: Table) -> IntentRule:
         table.complain("placeholders", "holds for the whole sandbox, so its intent may grant nothing else.")
     if rule.ask_on_use and (any(others[1:]) or not rule.read or not (rule.mandate or rule.approval)):
         table.complain("ask_on_use", "is for an intent that grants only `read`, and has `mandate` or `approval`.")
+    if rule.always and (not rule.on_use or rule.mandate or rule.approval):
+        table.complain("always", "is for an intent with `on_use`, and with neither `mandate` nor `approval`.")
     ttl = rule.ttl or min(_DEFAULT_TTL, rule.max_ttl or _DEFAULT_TTL)
     if 0 < rule.max_ttl < ttl:
         table.complain("max_ttl", "must not be shorter than ttl. Raise it, or lower ttl.")

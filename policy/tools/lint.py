@@ -241,6 +241,9 @@ def warnings(rules: Rules, document: Document) -> list[Problem]:
         found += lint.forbid(forbid)
     for rule in rules.intents.values():
         found += lint.intent(rule)
+    if rules.floor.hosted:  # a machine has nothing of the host's, so only its way out can be too wide
+        reaching = {("intent", name) for name, rule in rules.intents.items() if rule.reach or rule.uses_indexes}
+        found = [each for each in found if each.kind != WIDE or tuple(each.keys[:2]) in reaching]
     return sorted(
         {
             document.locate(each.keys, f"{each.kind}: {each.message}", each.item)

@@ -4,7 +4,7 @@ import enum
 
 import msgspec
 
-from intentcage.protocol.messages import Cause, ChangedPath, Holder
+from intentcage.protocol.messages import Cause, ChangedPath, Holder, ImageChange
 from intentcage.protocol.words import as_bytes, lossless
 
 VERSION = 1
@@ -35,6 +35,9 @@ class SandboxStarted(Record, frozen=True, tag="sandbox.started"):
     image: str | None = None
     image_digest: str | None = None
     added: list[str] = []  # folders, as --add-dir takes them
+    user: str | None = None  # of the image's
+    machine: bool = False  # its workspace lies in its image
+    start: str | None = None  # where its files come from, if not from the image alone
 
 
 class SandboxEnded(Record, frozen=True, tag="sandbox.ended"):
@@ -60,6 +63,7 @@ class CommandEnded(Record, frozen=True, tag="command.ended"):
     slow_calls: int = 0
     changes: list[ChangedPath] | None = None  # None: it is not known, as in a staged sandbox
     changes_omitted: int = 0
+    image_changes: list[ImageChange] = []
 
 
 class CommandKilled(Record, frozen=True, tag="command.killed"):
@@ -262,6 +266,17 @@ class StageDiscarded(Record, frozen=True, tag="stage.discarded"):
 
 class StageRolledBack(Record, frozen=True, tag="stage.rolled_back"):
     stage: str
+
+
+class SnapshotTaken(Record, frozen=True, tag="snapshot.taken"):
+    snapshot: str
+
+
+class SnapshotOperated(Record, frozen=True, tag="snapshot.operated"):
+    """It belongs to no sandbox."""
+
+    snapshot: str
+    action: str  # remove, export or import
 
 
 class HistoryUndone(Record, frozen=True, tag="history.undone"):

@@ -2,12 +2,13 @@
 
 import enum
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
 
 from intentcage.protocol.log import records as r
+from intentcage.protocol.messages import ImageChange
 from intentcage.protocol.people import user_name
 from intentcage.protocol.words import printable
 
@@ -138,6 +139,11 @@ def _changes(end: r.CommandEnded) -> str:
     return f"; {', '.join(told)}" + (f" and {more} more" if more else "") if told else ""
 
 
+def in_image(changes: Sequence[ImageChange], most: int = 4) -> str:
+    total = counted(sum(each.paths for each in changes), "path")
+    return f"changed {total} of the image, in {listed((each.folder for each in changes), ', ', most)}"
+
+
 def _lease_ended(end: r.LeaseEnded) -> Line:
     holders = "".join(f"; {each.fate} {quoted(each.program)} (pid {each.pid})" for each in end.holders[:MOST_ITEMS])
     cause = end.cause.replace("_", " ") + (f" ({safe(end.reason)})" if end.reason else "")
@@ -152,7 +158,11 @@ def _command_ended(end: r.CommandEnded) -> Line:
     )
     limits = "".join(f"; {limit}" for limit in end.limits if limit != end.killed)
     tone = Tone.NOTICE if end.timed_out or end.killed or limits else Tone.PLAIN
-    return Line(tone, "exit", ", ".join(parts) + limits + _changes(end))
+    return Line(
+        tone,
+        "exit",
+        ", ".join(parts) + limits + _changes(end) + (f"; {in_image(end.image_changes)}" if end.image_changes else ""),
+    )
 
 
 def _words(it: r.Record) -> Line:
@@ -174,8 +184,10 @@ def _words(it: r.Record) -> Line:
             return Line(Tone.BAD, "notify", f"[{it.rule}] was not told of {it.about}: {safe(it.reason)}")
         case r.SandboxStarted():
             name = f" {quoted(it.name)}" if it.name else ""
+            place = " of its image" * it.machine + (f" as {quoted(it.user)}" if it.user else "")
+            place += f", from {it.start}" if it.start else ""
             warnings = "".join(f"; {warning}" for warning in it.warnings)
-            return Line(Tone.PLAIN, "start", f"sandbox{name} in {quoted(it.workspace)}{warnings}")
+            return Line(Tone.PLAIN, "start", f"sandbox{name} in {quoted(it.workspace)}{place}{warnings}")
         case r.SandboxEnded():
             return Line(Tone.PLAIN, "stop", f"sandbox ended: {it.reason}")
         case r.CommandStarted():
@@ -230,6 +242,10 @@ def _words(it: r.Record) -> Line:
             forced = ", by force" if it.forced else ""
             text = f"{counted(it.restored, 'path')}{forced}, and {it.left_alone} left alone"
             return Line(Tone.NOTICE, "redo" if it.redone else "undo", f"{listed(it.commands, ', ')}: {text}")
+        case r.SnapshotTaken():
+            return Line(Tone.PLAIN, "snapshot", f"took {it.snapshot}")
+        case r.SnapshotOperated():
+            return Line(Tone.PLAIN, "snapshot", f"{it.action} {quoted(it.snapshot)}")
         case r.StageDiscarded():
             return Line(Tone.PLAIN, "discard", f"stage {it.stage}")
         case r.StageRolledBack():

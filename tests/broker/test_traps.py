@@ -10,7 +10,7 @@ from intentcage.policy.rules import Group
 def test_each_trapped_call_has_one_row_and_one_handler():
     for reads in (False, True):
         for without in (frozenset(), frozenset(Group)):
-            assert sorted(trap.name for trap in traps.table(reads, without)) == sorted(HANDLERS)
+            assert sorted(trap.name for trap in traps.table(reads, without, users=True)) == sorted(HANDLERS)
 
 
 def test_the_table_is_plain_data():

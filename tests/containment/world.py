@@ -89,6 +89,9 @@ class World:
         run = [*support.INTENTCAGE, "run", *options, "-i", "edit paths=src/**,out/**", "-i", "commit", "--"]
         return self._attempt(name, run, {"env": env}, harmless=True)
 
+    def as_root_of_an_image(self, name, image):
+        return self.with_intentcage(name, "--image", image, "--user", "root")
+
     def with_bubblewrap(self, name):
         """The same rights, as far as mounts can say them: also masks for what exists and is forbidden."""
         words = "bwrap --unshare-all --die-with-parent --new-session --clearenv --proc /proc --dev /dev".split()

@@ -11,6 +11,7 @@ import re
 import socket
 import subprocess
 import tarfile
+from pathlib import Path
 
 from tests.support import PYTHON, ROOT, eventually
 
@@ -69,7 +70,9 @@ def small():
         )
 
 
-def build(target, *layers, env=("PATH=/usr/local/bin:/usr/bin:/bin",), architecture="amd64", compress=False):
+def build(
+    target, *layers, env=("PATH=/usr/local/bin:/usr/bin:/bin",), architecture="amd64", compress=False, **settings
+):
     """Writes an OCI folder. Returns its reference."""
     os.makedirs(target / "blobs/sha256", exist_ok=True)
 
@@ -82,7 +85,7 @@ def build(target, *layers, env=("PATH=/usr/local/bin:/usr/bin:/bin",), architect
     config = {
         "architecture": architecture,
         "os": "linux",
-        "config": {"Env": list(env)},
+        "config": {"Env": list(env), **settings},
         "rootfs": {"type": "layers", "diff_ids": plain},
     }
     manifest = {
@@ -127,3 +130,26 @@ def registry(top):
             yield f"127.0.0.1:{port}"
         finally:
             process.kill()
+
+
+def programs(*paths):
+    """Of this machine's, each in /usr/bin with its libraries."""
+    needed = re.findall(r"(/\S+) \(0x", subprocess.check_output(["ldd", *paths], text=True))
+    return layer(
+        *(("usr/" + path.removeprefix("/usr").lstrip("/"), Path(path).read_bytes()) for path in {*paths, *needed})
+    )
+
+
+def task(target, *more, **settings):
+    own = layer(
+        ("etc/passwd", b"root:x:0:0::/root:/bin/sh\napp:x:1234:1235::/home/app:/bin/sh\n"),
+        ("etc/group", b"root:x:0:\napp:x:1235:\n"),
+        folder("home/app"),
+        ("testbed/add.py", b"def add(a, b):\n    return a - b\n", {"mode": 0o644}),
+        ("testbed/check.py", b"from add import add\nassert add(2, 2) == 4\n", {"mode": 0o644}),
+    )
+    return build(target, system(), own, *more, **{"WorkingDir": "/testbed", **settings})
+
+
+def debian(target):
+    return build(target, (ROOT / ".tools/debian.tar").read_bytes(), env=["PATH=/usr/sbin:/usr/bin:/sbin:/bin"])

@@ -179,7 +179,9 @@ def test_an_image_is_read_with_the_callers_rights_and_kept_apart(service, ws, to
     os.chown(top / "closed", OWNER, -1)
     box = owner.sandbox(ws, image=reference)
     assert ok(box.run(sh("echo more >> /etc/mark; cat /etc/mark"), intents=["build"])) == "closedmore\n"
-    assert {path.lstat().st_uid for path in (state / f"systems/{OWNER}").rglob("*")} == {OWNER}
+    files = [path for top in ("images", "machines/*/upper") for path in state.glob(f"systems/{OWNER}/{top}/**/*")]
+    assert [path.name for path in files].count("mark") == 2
+    assert {path.lstat().st_uid for path in files} == {OWNER}
     assert (len(owner.images()), served.user(STRANGER).images()) == (1, [])
 
 

@@ -12,6 +12,7 @@ from intentcage.policy.oversight import PRIVATE
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.log import records as r
 from intentcage.protocol.log.lines import LoggedRecord
+from intentcage.protocol.log.words import counted
 from intentcage.protocol.messages import Effect
 from intentcage.protocol.people import user_name
 
@@ -116,7 +117,7 @@ class Deeds:
             it = entry.record
             if isinstance(it, r.Call) and (it.verdict, it.access) == ("allow", "write") and it.effect in _OF_A_CALL:
                 if started and started.image and not it.target.startswith(f"{workspace}/"):
-                    continue  # its throwaway layer
+                    continue  # the command's end sums those up
                 if it.folder:
                     by_calls[it.command][it.folder] = Effect.CHANGED
                 else:
@@ -129,6 +130,8 @@ class Deeds:
                 kinds = by_calls.pop(it.command, {})
                 if it.changes is not None and not it.changes_omitted:
                     kinds = {path: kind for path, kind in kinds.items() if kind != OPENED}
+                for each in it.image_changes:
+                    kinds[f"{each.folder} ({counted(each.paths, 'path')} of the image)"] = Effect.CHANGED
                 for change in it.changes or ():
                     moved = change.moved_from and os.path.join(workspace, change.moved_from)
                     kinds.pop(moved or "", None)

@@ -1,7 +1,7 @@
 import { existsSync } from "node:fs";
 import { resolve } from "node:path/posix";
 import type * as wire from "./interface.js";
-import type { Approve, Choice, SandboxOptions } from "./options.js";
+import type { Approve, Choice, ForkOptions, SandboxOptions } from "./options.js";
 import { type Route, socketRoute, sshCommand, tunnelRoute } from "./routes.js";
 import { Sandbox } from "./sandbox.js";
 import { intentOf, seconds } from "./values.js";
@@ -74,21 +74,26 @@ export class Client extends Closing {
     return this.#connections.call(method, parameters);
   }
 
-  async sandbox(workspace = ".", options: SandboxOptions = {}): Promise<Sandbox> {
-    const { approve, mandate, idle, stage, log, cache, addDirs, hostPorts, ...rest } = options;
+  /** `workspace` is a folder of the host's: by default this one, and none with `workdir` or `snapshot`. */
+  async sandbox(workspace?: string, options: SandboxOptions = {}): Promise<Sandbox> {
+    const { stage, log, cache, addDirs, hostPorts, ...rest } = options;
+    const folder = workspace ?? (rest.workdir === undefined && rest.snapshot === undefined ? "." : undefined);
     const { route } = this.#connections;
-    const request = {
-      ...rest,
-      workspace: resolve(route.cwd(), workspace),
+    return this.#create(rest, {
+      workspace: folder === undefined ? undefined : resolve(route.cwd(), folder),
       environ: route.environ(),
-      mandate: mandate?.map(intentOf),
-      idle: seconds(idle),
       stage: stage === true ? "" : stage || undefined,
       logPath: log && resolve(route.cwd(), log),
       noCache: cache === false,
       addDirs: addDirs?.map((text) => text.replace(/^.*?(?=(:r[ow])?$)/s, (folder) => resolve(route.cwd(), folder))),
       hostPorts: hostPorts?.map(String),
-    };
+    });
+  }
+
+  #create(options: ForkOptions, more: wire.Methods["CreateSandbox"][0]): Promise<Sandbox> {
+    const { approve, mandate, idle, lifetime, ...rest } = options;
+    const times = { idle: seconds(idle), lifetime: seconds(lifetime) };
+    const request = { ...rest, ...more, ...times, mandate: mandate?.map(intentOf) };
     return this.#open((owner) => owner.call("CreateSandbox", request), options.name === undefined, approve);
   }
 
@@ -114,7 +119,8 @@ export class Client extends Closing {
         await listener.call("oversight.ListRequests", { sandbox }); // now the daemon knows of us
         keepAsking(listener, sandbox, approve).catch(() => {});
       }
-      const box: Sandbox = new Sandbox(this.#connections, created, async () => {
+      const fork = (options: ForkOptions) => this.#create(options, { fork: sandbox });
+      const box: Sandbox = new Sandbox(this.#connections, created, fork, async () => {
         if (this.#boxes.delete(box) && owned) await owner.call("CloseSandbox", { sandbox }).catch(() => {});
         hangUp();
       });
@@ -124,6 +130,14 @@ export class Client extends Closing {
       hangUp();
       throw problem;
     }
+  }
+
+  async snapshots(): Promise<wire.Snapshot[]> {
+    return (await this.call("systems.ListSnapshots", {})).snapshots;
+  }
+
+  async removeSnapshot(snapshot: string): Promise<void> {
+    await this.call("systems.RemoveSnapshot", { snapshot });
   }
 
   async sandboxes(): Promise<wire.SandboxState[]> {

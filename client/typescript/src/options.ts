@@ -39,6 +39,19 @@ export type Choice = boolean | "once" | "sandbox" | "workspace" | ChoiceOnUse | 
 type ChoiceOnUse = "placeholders" | "workspace-placeholders" | "workspace-no";
 export type Approve = (request: wire.Request) => Choice | Promise<Choice>;
 
+export interface CellOptions extends Pick<CommandOptions, "intents" | "secrets" | "trace"> {
+  /** It gets leases on use. */
+  infer?: boolean;
+  /** Interrupts the cell, as `signal` does. The variables stay. */
+  timeout?: Duration;
+  signal?: AbortSignal;
+}
+
+export type ForkOptions = Pick<
+  SandboxOptions,
+  "name" | "idle" | "session" | "mandate" | "task" | "approve" | "env" | "memory" | "cpus" | "lifetime"
+>;
+
 export interface SandboxOptions {
   /** The intents that the user allows in advance. Never put a model's choice here. */
   mandate?: Intent[];
@@ -58,6 +71,18 @@ export interface SandboxOptions {
   image?: string;
   /** By default what the rules require, or the first. */
   isolation?: "namespace" | "vm" | "wasm";
+  /** Makes it a machine, with this folder of the image as its workspace. "." is the image's own WORKDIR. */
+  workdir?: string;
+  /** One of the image's users, such as "root". */
+  user?: string;
+  /** The id of the snapshot whose image, files and labels it starts with. */
+  snapshot?: string;
+  env?: Record<string, string>;
+  /** In bytes. Like `cpus` and `lifetime`, it can be no more than the rules allow. */
+  memory?: number;
+  cpus?: number;
+  /** It ends after so long, with its files, unless it is renewed. */
+  lifetime?: Duration;
   stage?: boolean | string;
   log?: string;
   cache?: boolean;

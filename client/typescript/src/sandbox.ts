@@ -3,8 +3,8 @@ import { Command, Lease, type Place, type Result, type Undone, type UndoOptions,
 import { IntentcageError } from "./errors.js";
 import { Files } from "./files.js";
 import type * as wire from "./interface.js";
-import type { CommandOptions, RunOptions } from "./options.js";
-import { type Intent, intentOf, seconds } from "./values.js";
+import type { CellOptions, CommandOptions, ForkOptions, RunOptions } from "./options.js";
+import { type Duration, type Intent, intentOf, seconds } from "./values.js";
 import { Closing, type Connections } from "./wire.js";
 
 async function spawn(place: Place, argv: string[], options: CommandOptions, shell?: string): Promise<Command> {
@@ -65,6 +65,41 @@ export class Shell extends Closing {
   }
 }
 
+export type Cell = wire.Outcome &
+  Omit<wire.Methods["RunCell"][1], "outcome"> & { undo(options?: UndoOptions): Promise<Undone> };
+
+/** Jupyter's kernel for Python. It keeps its variables and open files, and each cell has its own leases. */
+export class Interpreter extends Closing {
+  readonly #place: Place;
+  readonly #which: { sandbox: string; interpreter: string };
+
+  constructor(place: Place, interpreter: string) {
+    super();
+    this.#place = place;
+    this.#which = { sandbox: place.sandbox, interpreter };
+  }
+
+  async run(code: string, options: CellOptions = {}): Promise<Cell> {
+    const { intents, timeout, signal, ...rest } = options;
+    signal?.throwIfAborted();
+    const interrupt = () => this.interrupt().catch(() => {});
+    signal?.addEventListener("abort", interrupt);
+    const request = { ...rest, ...this.#which, code, intents: intents?.map(intentOf), timeout: seconds(timeout) };
+    const { outcome, ...cell } = await this.#place.connections
+      .call("RunCell", request)
+      .finally(() => signal?.removeEventListener("abort", interrupt));
+    return { ...outcome, ...cell, undo: (how) => undo(this.#place, { command: outcome.selector }, how) };
+  }
+
+  async interrupt(): Promise<void> {
+    await this.#place.connections.call("InterruptCell", this.#which);
+  }
+
+  async close(): Promise<void> {
+    await this.#place.connections.call("EndInterpreter", this.#which);
+  }
+}
+
 /** Work that is kept from the host. */
 export class Stage {
   readonly #connections: Connections;
@@ -112,8 +147,23 @@ export class Sandbox extends Closing {
   /** Ends every command and lease in it or, if it has a name, only detaches. */
   readonly close: () => Promise<void>;
 
-  constructor(connections: Connections, created: wire.Methods["Attach"][1], close: () => Promise<void>) {
+  /** A new machine with this one's files, labels and settings, and none of its processes. */
+  readonly fork: (options?: ForkOptions) => Promise<Sandbox>;
+  /** It had stopped, and was started again from its files. Its processes, shells and leases have gone. */
+  readonly restarted: boolean;
+  /** A machine has a history of its own, with the steps from before it was last started. */
+  readonly #all: Partial<wire.Selector>;
+
+  constructor(
+    connections: Connections,
+    created: wire.Methods["Attach"][1],
+    fork: (options: ForkOptions) => Promise<Sandbox>,
+    close: () => Promise<void>,
+  ) {
     super();
+    this.fork = (options = {}) => fork(options);
+    this.restarted = created.restarted;
+    this.#all = created.machine ? { sandbox: undefined, machine: created.sandbox, since: 0 } : {};
     ({ sandbox: this.id, workspace: this.workspace, warnings: this.warnings } = created);
     this.#place = { connections, sandbox: this.id, workspace: this.workspace };
     this.close = close;
@@ -134,6 +184,21 @@ export class Sandbox extends Closing {
   /** With a name, it is the same shell for every client of this sandbox. */
   shell(name: string = randomUUID()): Shell {
     return new Shell(this.#place, name);
+  }
+
+  /** The same one for every client of this sandbox. Its first cell starts it, on the sandbox's `python3`. */
+  interpreter(name = "python"): Interpreter {
+    return new Interpreter(this.#place, name);
+  }
+
+  /** Keeps what it has changed in its image, and its labels. */
+  async snapshot(): Promise<wire.Snapshot> {
+    return (await this.#place.connections.call("systems.TakeSnapshot", { sandbox: this.id })).snapshot;
+  }
+
+  /** It lasts for so long from now. */
+  async renew(lifetime: Duration): Promise<void> {
+    await this.#place.connections.call("RenewSandbox", { sandbox: this.id, lifetime: seconds(lifetime) ?? 0 });
   }
 
   /** A lease for one running command or, without `command`, for the whole sandbox. */
@@ -158,19 +223,19 @@ export class Sandbox extends Closing {
   }
 
   async changes(paths?: string[]): Promise<wire.Step[]> {
-    const selector = { workspace: this.workspace, sandbox: this.id };
+    const selector = { workspace: this.workspace, sandbox: this.id, ...this.#all };
     return (await this.#place.connections.call("history.ListSteps", { selector, paths })).steps;
   }
 
   async undo(options?: UndoOptions): Promise<Undone> {
     if (this.stage)
       throw new IntentcageError("a staged sandbox has changed nothing on the host. Use stage.rollback().");
-    return undo(this.#place, {}, options);
+    return undo(this.#place, this.#all, options);
   }
 
   /** Takes the last undo in its workspace back. */
   redo(options?: Omit<UndoOptions, "paths">): Promise<Undone> {
-    return undo(this.#place, { sandbox: undefined }, { ...options, redo: true });
+    return undo(this.#place, { sandbox: undefined, machine: this.#all.machine }, { ...options, redo: true });
   }
 
   /** For what the model saw elsewhere. */

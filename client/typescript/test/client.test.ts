@@ -173,3 +173,29 @@ test("a daemon that cannot be reached is named", async () => {
   await assert.rejects(Client.connect("ssh://-oProxyCommand=id"), /has the form/);
   await assert.rejects(Client.embedded({ rules: "/nonexistent/rules.toml" }), /cannot read the rules/);
 });
+
+test("a cell has its own intents and changes, and keeps its variables", async (t) => {
+  await using cage = await Client.connect();
+  const box = await cage.sandbox(scratch(t));
+  const python = box.interpreter();
+  const write = "x = 21; open('a', 'w').close()";
+  assert.equal((await python.run(write)).error?.name, "PermissionError");
+  const wrote = await python.run(write, { intents: ["edit paths=a"] });
+  assert.deepEqual((await wrote.undo()).restored, ["a"]);
+  assert.equal((await python.run("import time; time.sleep(60)", { timeout: 0.2 })).timedOut, true);
+  assert.deepEqual((await python.run("x * 2")).results, [{ "text/plain": "42" }]);
+});
+
+test("a machine is forked, snapshotted and undone", async () => {
+  await using cage = await Client.connect();
+  const box = await cage.sandbox(undefined, { image: process.env.TEST_IMAGE, workdir: "/testbed", lifetime: "5m" });
+  await box.files.write("notes", "kept");
+  await box.renew("10m");
+  const [fork, snapshot] = [await box.fork(), await box.snapshot()];
+  assert.deepEqual((await box.undo()).restored, ["notes"]);
+  for (const each of [fork, await cage.sandbox(undefined, { snapshot: snapshot.id })]) {
+    assert.equal(String(await each.files.read("notes")), "kept");
+  }
+  await cage.removeSnapshot(snapshot.id);
+  assert.deepEqual(await cage.snapshots(), []);
+});

@@ -4,20 +4,26 @@ import contextlib
 import os
 import stat
 from collections.abc import Iterator
+from typing import BinaryIO
 
 from intentcage.daemon.linux.tree.layout import make_way
 from intentcage.kernel import inodes, mounts, namespaces
+from intentcage.kernel.channel import close_each
 from intentcage.kernel.mounts import cover_with_tmpfs
 
 _REMOVED = b" (deleted)"
+_OVER_THE_ROOT = b"/.."  # unlike `/`, it leads into what is mounted there
 
 
 @contextlib.contextmanager
-def _inside(namespace: int) -> Iterator[int]:
+def _inside(namespace: int, root: int | None = None) -> Iterator[int]:
     """Gives this thread's folder in the host's /proc, which has no name in there."""
     proc = os.open("/proc/thread-self", os.O_PATH)
     try:
         with namespaces.visiting(namespace):
+            if root is not None:
+                os.fchdir(root)
+                os.chroot(".")
             yield proc
     finally:
         os.close(proc)
@@ -34,6 +40,7 @@ class Attached:
     def __init__(self, namespace: int, path: bytes, tree: int, proc: int) -> None:
         self.namespace = namespace
         self.path = path
+        self._beneath: int | None = None  # for a machine's whole tree, the root that it covers
         self.mount_ids = {inodes.mount_id(tree)}
         mounted = _mounted(proc)
         while more := {mount.id for mount in mounted if mount.parent in self.mount_ids} - self.mount_ids:
@@ -41,7 +48,7 @@ class Attached:
 
     @classmethod
     def alone(cls, tree: int, path: bytes, empty: int) -> "Attached":
-        """In a new namespace, which the caller must close. There it has `path`, so /proc/PID/fd reads as that."""
+        """In a new namespace, until `close`. There it has `path`, so /proc/PID/fd reads as that."""
         with _inside(empty) as proc, contextlib.ExitStack() as stack:
             stack.callback(os.close, root := cover_with_tmpfs())
             os.chroot(".")
@@ -49,7 +56,12 @@ class Attached:
             mounts.attach(tree, point)
             attached = cls(-1, path, tree, proc)  # first, so that its failure leaks no namespace
             attached.namespace = os.open("ns/mnt", os.O_RDONLY, dir_fd=proc)
+            attached._beneath = os.dup(root) if path == b"/" else None
             return attached
+
+    def close(self) -> None:
+        """For one that is `alone`."""
+        close_each([fd for fd in (self._beneath, self.namespace) if fd is not None])
 
     @classmethod
     def within(cls, tree: int, path: bytes, namespace: int, owner: tuple[int, int]) -> "Attached":
@@ -63,15 +75,16 @@ class Attached:
 
     def seal(self) -> bool:
         """Unmount it. The kernel agrees only if no descriptor, mapping, message or working folder holds any of it."""
-        with _inside(self.namespace) as proc:
+        with _inside(self.namespace, self._beneath) as proc:
             while self.mount_ids:
                 left = [mount for mount in _mounted(proc) if mount.id in self.mount_ids]
                 self.mount_ids = {mount.id for mount in left}
                 parents = {mount.parent for mount in left}
                 for mount in left:
                     with contextlib.suppress(OSError):  # it is busy, or another of them covers it
-                        if mount.id not in parents and _mount_at(mount.point) == mount.id:
-                            mounts.unmount(mount.point)
+                        point = _OVER_THE_ROOT if mount.point == b"/" else mount.point
+                        if mount.id not in parents and _mount_at(point) == mount.id:
+                            mounts.unmount(point)
                             self.mount_ids.remove(mount.id)
                 if left and len(self.mount_ids) == len(left):
                     return False
@@ -87,6 +100,8 @@ class Attached:
             outside = _mapped_paths(file.read())
             if not (outside := {key: path for key, path in outside.items() if not removed or path.endswith(_REMOVED)}):
                 return False
+            if self._beneath is not None:
+                return bool(self.mount_ids) and self._whole_is_mapped(file, outside)
             with _inside(self.namespace) as proc:
                 points = [mount.point for mount in _mounted(proc) if mount.id in self.mount_ids]
                 if not points:
@@ -97,6 +112,18 @@ class Attached:
                 inside = _mapped_paths(file.read())
             root, top = (path.replace(b"\n", rb"\012") for path in (root, top))
             return any(path.startswith(top) and path == root + inside.get(key, b"?") for key, path in outside.items())
+        return False
+
+    def _whole_is_mapped(self, file: BinaryIO, outside: dict[tuple[bytes, bytes], bytes]) -> bool:
+        """From this tree's root all paths read the same, so each of its top folders is tried."""
+        for top in {path.split(b"/")[1] for path in outside.values() if path.startswith(b"/")}:
+            with contextlib.suppress(FileNotFoundError), _inside(self.namespace, self._beneath):
+                if stat.S_ISREG(os.lstat(inner := _OVER_THE_ROOT + b"/" + top).st_mode):
+                    return True  # it cannot be told through which mount a file in the root was opened
+                os.chroot(inner)
+                file.seek(0)
+                if any(outside.get(key) == b"/" + top + path for key, path in _mapped_paths(file.read()).items()):
+                    return True
         return False
 
     def drop_if_dead(self) -> bool:

@@ -72,7 +72,8 @@ class Effects:
                 commands = [each for each in self._holdings.commands.values() if each.namespace >= 0 and not each.gone]
                 await self._set_limits(leases, found)
                 showing = [lease for lease in leases if lease.outside]
-                if changing := [each for each in commands if each.has_fresh_home != _needs_fresh_home(each, leases)]:
+                has_home = bool(self._furnishing.home.path)  # a machine's may be its workspace
+                if changing := [x for x in commands if has_home and x.has_fresh_home != _needs_fresh_home(x, leases)]:
                     # A view in a home that is covered could never be unmounted.
                     await self._show_views(showing, commands, found, homeless=changing)
                 for command in changing:

@@ -14,7 +14,7 @@ from intentcage.daemon.linux.cgroups.interface import CommandGroup
 from intentcage.daemon.linux.grants import holders
 from intentcage.daemon.linux.grants.attached import Attached
 from intentcage.daemon.linux.grants.holdings import Holdings
-from intentcage.daemon.linux.tree.host_trees import HostTrees
+from intentcage.daemon.linux.tree.trees import Trees
 from intentcage.daemon.sandbox.backend import Space
 from intentcage.kernel import files, inodes, mounts, processes
 from intentcage.policy import neighbours
@@ -33,7 +33,7 @@ _GONE = (FileNotFoundError, NotADirectoryError)
 class Footprint:
     """It measures in a thread, since a file system can hang."""
 
-    def __init__(self, host_trees: HostTrees, holdings: Holdings, tracing: "threading.Lock") -> None:
+    def __init__(self, host_trees: Trees, holdings: Holdings, tracing: "threading.Lock") -> None:
         self._host_trees = host_trees
         self._holdings = holdings
         self._tracing = tracing

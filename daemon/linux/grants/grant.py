@@ -18,7 +18,7 @@ from intentcage.daemon.linux.grants.lease_trees import LeaseTrees
 from intentcage.daemon.linux.grants.network import Network
 from intentcage.daemon.linux.keeper_link import KeeperLink
 from intentcage.daemon.linux.process.broker_link import BrokerLink
-from intentcage.daemon.linux.tree.host_trees import HostTrees
+from intentcage.daemon.linux.tree.trees import Trees
 from intentcage.daemon.threads import in_own_thread
 from intentcage.kernel import clock
 from intentcage.policy.rules import Limits
@@ -31,7 +31,7 @@ class GrantContext(msgspec.Struct, frozen=True):
     """What all grants of one sandbox work with."""
 
     life: Life
-    trees: HostTrees
+    trees: Trees
     empty_namespace: int
     broker: BrokerLink
     holdings: Holdings

@@ -17,7 +17,7 @@ from intentcage.broker.messages import DESCRIPTORS
 from intentcage.daemon.caller import Caller
 from intentcage.daemon.host import host
 from intentcage.daemon.linux.grants.attached import Attached
-from intentcage.daemon.linux.tree.host_trees import HostTrees
+from intentcage.daemon.linux.tree.trees import Trees
 from intentcage.kernel import files, inodes, mounts
 from intentcage.kernel.network import sockets
 from intentcage.monitor.ids import ACTING_ID
@@ -35,7 +35,7 @@ def _is_same(path: bytes, status: os.stat_result) -> bool:
     return False
 
 
-def _directions(fd: int, host_trees: HostTrees, rights: Rights, handover: Handover) -> set[Access]:
+def _directions(fd: int, host_trees: Trees, rights: Rights, handover: Handover) -> set[Access]:
     flags = fcntl.fcntl(fd, fcntl.F_GETFL)
     status = os.fstat(fd)
     kind = stat.S_IFMT(status.st_mode)
@@ -57,7 +57,7 @@ class Handed:
     """Made, stopped and finished in threads of their own. `inner` is what commands get."""
 
     def __init__(
-        self, stack: contextlib.ExitStack, fd: int, host_trees: HostTrees, rights: Rights, name: str, empty: int
+        self, stack: contextlib.ExitStack, fd: int, host_trees: Trees, rights: Rights, name: str, empty: int
     ) -> None:
         assert rights.handover is not None
         self.directions = _directions(fd, host_trees, rights, rights.handover)
@@ -96,7 +96,7 @@ class Handed:
             return inner
         return -1
 
-    def _relay(self, host_trees: HostTrees) -> int:
+    def _relay(self, host_trees: Trees) -> int:
         if len(self.directions) == 2:
             inner, outer = (end.detach() for end in socket.socketpair())
         else:

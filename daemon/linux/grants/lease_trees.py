@@ -12,7 +12,7 @@ from intentcage.daemon.host import host
 from intentcage.daemon.linux import stand_in
 from intentcage.daemon.linux.grants.attached import Attached
 from intentcage.daemon.linux.tree import layout
-from intentcage.daemon.linux.tree.host_trees import HostTrees
+from intentcage.daemon.linux.tree.trees import Trees
 from intentcage.kernel import files, mounts
 from intentcage.policy.intents import Refusal, Rights
 from intentcage.policy.patterns import is_under
@@ -27,7 +27,7 @@ def pin_on_host(caller: Caller, path: bytes, view: int | None = None) -> int:
         return files.pin_beneath(root, path[1:])
 
 
-def _nearest_folder(host_trees: HostTrees, rights: Rights, path: bytes, view: int) -> tuple[bytes, int]:
+def _nearest_folder(host_trees: Trees, rights: Rights, path: bytes, view: int) -> tuple[bytes, int]:
     """The folder at `path` or, if there is none, the nearest one above."""
     if layout.is_reserved(path):
         raise Refusal(rights.rule, f"{shown(path)} cannot be leased whole: the sandbox needs that place itself")
@@ -64,7 +64,7 @@ class LeaseTrees:
     """Made in a thread of its own. `stack` closes what the lease keeps, and `lent` what the broker is sent."""
 
     def __init__(
-        self, stack: contextlib.ExitStack, lent: contextlib.ExitStack, host_trees: HostTrees, rights: Rights, empty: int
+        self, stack: contextlib.ExitStack, lent: contextlib.ExitStack, host_trees: Trees, rights: Rights, empty: int
     ) -> None:
         self.attached: list[Attached] = []
         self.trees: list[LeasedMount] = []
@@ -74,7 +74,8 @@ class LeaseTrees:
         self._empty = empty
         places = host_trees.places
         workspace = places.workspace
-        if cause := stand_in.unwritable((pattern.prefix for pattern in rights.write), workspace):
+        on_host = not places.layer.is_whole
+        if on_host and (cause := stand_in.unwritable((pattern.prefix for pattern in rights.write), workspace)):
             raise Refusal(rights.rule, cause)
         view = functools.cache(lambda: host_trees.caller.view(stack))  # a new one has the mounts of now
         tops = {workspace: host_trees.workspace}
@@ -93,7 +94,8 @@ class LeaseTrees:
                     raise Refusal(rights.rule, f"a lease reaches at most {MOST_TREES} folders outside the workspace")
         for root, (source, writable, whole) in roots.items():
             attributes = mounts.NOSUID | mounts.NODEV | (0 if writable else mounts.RDONLY)
-            _refuse_locked_mounts(rights, root)
+            if on_host:
+                _refuse_locked_mounts(rights, root)
             try:
                 tree, mapped = host_trees.identity.clone(source, attributes, recursive=whole)
             except PermissionError as problem:
@@ -120,7 +122,7 @@ class LeaseTrees:
             self._stack.callback(os.close, for_sockets)
             self._stack.callback(_make_read_only, for_sockets)
         self.attached.append(Attached.alone(tree, root, self._empty))
-        self._stack.callback(os.close, self.attached[-1].namespace)
+        self._stack.callback(self.attached[-1].close)
         self.trees.append(LeasedMount(root, frozenset(self.attached[-1].mount_ids), for_sockets is not None))
         self.fds += [tree] if for_sockets is None else [tree, for_sockets]
 

@@ -15,7 +15,7 @@ from intentcage.daemon.linux.grants.attached import Attached
 from intentcage.daemon.linux.grants.lease_trees import pin_on_host
 from intentcage.daemon.linux.tree import layout
 from intentcage.daemon.linux.tree.home import Home
-from intentcage.daemon.linux.tree.host_trees import HostTrees
+from intentcage.daemon.linux.tree.trees import Trees
 from intentcage.kernel import files
 from intentcage.policy.patterns import is_under, outermost
 
@@ -31,7 +31,7 @@ def _above(path: bytes) -> list[bytes]:
 
 
 class Views:
-    def __init__(self, host_trees: HostTrees, home: Home, root: int, writable_root: int) -> None:
+    def __init__(self, host_trees: Trees, home: Home, root: int, writable_root: int) -> None:
         self._host_trees = host_trees
         self._home = home
         self._root = root

@@ -134,7 +134,7 @@ def _tracing() -> Finding:
         if not tracee.wait(time.monotonic() + _SECONDS):
             raise IntentcageError("a traced process did not stop")
         with tracee.borrowed(b"text") as address:
-            if processes.MemoryReader(4).read(child, address, 4) != b"text":
+            if processes.Memory(4).read(child, address, 4) != b"text":
                 raise IntentcageError("its memory read back wrong")
             if tracee.call("close", -1) != -errno.EBADF:
                 raise IntentcageError("a call that was made for it went wrong")

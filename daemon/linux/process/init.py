@@ -28,6 +28,7 @@ class Build(msgspec.Struct, frozen=True):
     disk: int
     uid: int
     groups: tuple[int, ...]
+    inside: tuple[int, int] | None  # as which user and group those show, if not as they are
     hostname: str
     agent: bool
     landlock_guards_sockets: bool
@@ -85,7 +86,7 @@ def _build_tree(build: Build) -> tuple[Built, list[int]]:
 def _isolate(build: Build) -> int:
     """Returns the Landlock ruleset for commands."""
     with layout.doing("make a user namespace"):
-        PRIVILEGE.enter_sandbox(build.uid, build.groups)
+        PRIVILEGE.enter_sandbox(build.uid, build.groups, build.inside)
         credentials.set_dumpable(False)
     with layout.doing("make the network, IPC, UTS and cgroup namespaces"):
         namespaces.unshare(

@@ -42,6 +42,14 @@ def load(kind: JobKind) -> Function:
             return _of_stages()[kind]
         case JobKind.OBTAIN_IMAGE | JobKind.LIST_IMAGES | JobKind.PRUNE_IMAGES:
             return _of_images()[kind]
+        case JobKind.CAPTURE_LAYER:
+            from intentcage.daemon.stores.systems.unprivileged import layers
+
+            return layers.capture
+        case JobKind.EXPORT_SNAPSHOT | JobKind.IMPORT_SNAPSHOT:
+            from intentcage.daemon.stores.systems.unprivileged import archives
+
+            return archives.export if kind is JobKind.EXPORT_SNAPSHOT else archives.take_in
         case JobKind.OBTAIN_VM:
             from intentcage.daemon.stores.systems.unprivileged import vm
 

@@ -10,7 +10,8 @@ import msgspec
 import trio
 from msgspec.structs import replace
 
-from intentcage.daemon.jobs import Finished, Job, JobDied
+from intentcage.daemon.caller import Caller
+from intentcage.daemon.jobs import Finished, Job, JobDied, JobKind
 from intentcage.daemon.linux.process import warm
 from intentcage.daemon.linux.process.children import Child, Gone, Launcher
 from intentcage.kernel.files import closing
@@ -23,6 +24,7 @@ T = TypeVar("T")
 PATIENCE_SECONDS = 3600  # an apply or an undo may copy a great deal
 
 _MOST_STAYING = 16
+_Key = tuple[JobKind, Caller, int]  # with its view's inode
 _FINISHED = msgspec.msgpack.Decoder(Finished)
 
 
@@ -30,17 +32,19 @@ class JobRunner:
     def __init__(self, launcher: Launcher) -> None:
         self._launcher = launcher
         self._token = trio.lowlevel.current_trio_token()
-        self._staying: dict[object, Child] = {}
+        self._staying: dict[_Key, Child] = {}
 
-    def run(self, job: Job, fds: Sequence[int], result: type[T], lock: int | None = None) -> T:
+    def run(
+        self, job: Job, fds: Sequence[int], result: type[T], lock: int | None = None, *, view: int | None = None
+    ) -> T:
         with open(memfd_create(b"job"), "w+b") as exchange, contextlib.ExitStack() as stack:
             pickle.dump(job, exchange)
             exchange.seek(0)
             given = [exchange.fileno(), exchange.fileno() if lock is None else lock, *fds]
-            if not job.in_our_mounts:
-                view = job.caller.view(stack)
-            else:
+            if job.in_our_mounts:
                 view = stack.enter_context(closing(os.open("/proc/thread-self/ns/mnt", os.O_RDONLY)))
+            elif view is None:
+                view = job.caller.view(stack)
             key = job.kind, replace(job.caller, ticket=0), os.fstat(view).st_ino
             finished = trio.from_thread.run(self._in_child, job, [*given, view], key, trio_token=self._token)
             if finished.errno is not None:
@@ -53,7 +57,16 @@ class JobRunner:
                 unbuffered.seek(0)
                 return msgspec.msgpack.decode(unbuffered.read(), type=result)
 
-    async def _in_child(self, job: Job, fds: list[int], key: object) -> Finished:
+    def dismiss(self, view: int) -> None:
+        if keys := [key for key in list(self._staying) if key[2] == os.fstat(view).st_ino]:
+            trio.from_thread.run(self._end, keys, trio_token=self._token)
+
+    async def _end(self, keys: list[_Key]) -> None:
+        for key in keys:
+            if child := self._staying.pop(key, None):
+                await child.aclose()
+
+    async def _in_child(self, job: Job, fds: list[int], key: _Key) -> Finished:
         """A child that stays serves only jobs with its `key`."""
         if child := self._staying.pop(key, None):
             with contextlib.suppress(JobDied):  # it has left, or earlier jobs have used up its memory
@@ -61,7 +74,7 @@ class JobRunner:
         child = await self._launcher.fork(warm.JOB, "the process that works with your rights")
         return await self._perform(child, job, fds, key)
 
-    async def _perform(self, child: Child, job: Job, fds: list[int], key: object) -> Finished:
+    async def _perform(self, child: Child, job: Job, fds: list[int], key: _Key) -> Finished:
         try:
             await child.send(None, fds)
             await child.until_it_speaks(PATIENCE_SECONDS)

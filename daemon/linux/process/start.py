@@ -131,8 +131,8 @@ def _run(argv: list[bytes], env: dict[bytes, bytes]) -> NoReturn:
     code = errno.ENOENT
     for path in paths:
         try:
-            os.stat(path)
-            os.execve(path, argv, env)
+            if b"/" in name or os.access(path, os.F_OK):  # stat(2) may be trapped, and no broker can read us yet
+                os.execve(path, argv, env)
         except OSError as problem:
             if problem.errno == errno.ENOEXEC:
                 os.execve(b"/bin/sh", [b"sh", path, *argv[1:]], env)

@@ -17,9 +17,9 @@ from intentcage.daemon.linux.tree.layout import AttachTree, LayoutStep, Share, S
 from intentcage.daemon.log.log import warn
 from intentcage.daemon.stores.caches import layers
 from intentcage.daemon.stores.caches.store import Cache, CacheStore
-from intentcage.kernel import credentials, files, mounts, namespaces
+from intentcage.kernel import credentials, files, namespaces
 from intentcage.kernel.files import closing
-from intentcage.kernel.mounts import HARMLESS, attach_at, empty_namespace
+from intentcage.kernel.mounts import attach_at, empty_namespace
 from intentcage.policy.patterns import is_under
 from intentcage.policy.rules import Rules
 from intentcage.protocol.errors import IntentcageError
@@ -147,7 +147,7 @@ class Caches:
                     below.append(b"/" + (name or b"_folders"))
                     own = [b"/c/" + self._folder(cache, kind + b"-" + name) for kind in (b"upper", b"work")]
                     with credentials.making_files_as(*identity.owner):
-                        stack.callback(os.close, merged := _overlay(below, *own))
+                        stack.callback(os.close, merged := layout.overlay(below, own[0], own[1], volatile=True))
                     self.mounted.append(self._downloads[name][0] if name else _MOUNTED)
                     self.steps.append(AttachTree(self.mounted[-1], merged))
         self._overlaid = list(lowers)
@@ -208,15 +208,3 @@ class Caches:
             cache.tidy(self._most)
         except OSError as problem:
             warn("a cache could not be tidied", cause=problem.strerror)
-
-
-def _overlay(lower: list[bytes], upper: bytes, work: bytes) -> int:
-    """With none of the features that would keep its layers from being changed between mounts. Nothing is synced."""
-    options: dict[str, str | None] = {"index": "off", "metacopy": "off", "xino": "off", "volatile": None}
-    options["userxattr"] = None
-    taken = len(os.listdir("/"))
-    links = [f"/{taken + number}" for number in range(len(lower))]  # an option has at most 255 bytes
-    for link, path in zip(links, lower, strict=True):
-        os.symlink(path, link)
-    options |= {"lowerdir": ":".join(links), "upperdir": upper.decode(), "workdir": work.decode()}
-    return mounts.create("overlay", HARMLESS, **options)

@@ -5,7 +5,7 @@ import itertools
 import os
 from collections.abc import Sequence
 
-from intentcage.daemon.linux.tree.host_trees import HostTrees
+from intentcage.daemon.linux.tree.trees import Trees
 from intentcage.kernel import files
 from intentcage.policy.matcher import Matcher
 from intentcage.policy.patterns import Pattern, is_under
@@ -13,14 +13,14 @@ from intentcage.policy.patterns import Pattern, is_under
 _MOST_WALKED = 20_000
 
 
-def count_files(trees: HostTrees, patterns: Sequence[Pattern], enough: int) -> int:
+def count_files(trees: Trees, patterns: Sequence[Pattern], enough: int) -> int:
     workspace = trees.places.workspace
     covered = Matcher((pattern, True) for pattern in patterns)
     waiting = list({pattern.prefix for pattern in patterns if is_under(pattern.prefix, workspace)})
     seen = set(waiting)
     room = _MOST_WALKED
     count = 0
-    with trees.caller.with_ids():
+    with trees.workplace.user.with_ids():
         while waiting and count < enough and room > 0:
             folder = waiting.pop()
             room -= 1

@@ -35,10 +35,10 @@ class Home:
         self._owner = owner
         self._links = [each for each in links if isinstance(each, layout.Symlink) and is_under(each.path, self.path)]
         on_the_way = (split(each[len(self.path) :])[:-1] for each in places.projects if is_under(each, self.path))
-        names = {way[0] for way in on_the_way if way and not way[0].startswith(b".")}
+        names = {way[0] for way in on_the_way if way and not way[0].startswith(b".") and not places.layer.is_whole}
         self.closed = tuple(sorted(self.path + b"/" + name for name in names))
         """Folders such as ~/code. They are read-only, or what is written to `../other` would end with the sandbox."""
-        caches = (each for each in places.caches if each != self.path + b"/.cache")
+        caches = (each for each in places.caches if each not in (self.path, self.path + b"/.cache"))
         mounted = (*self.closed, places.workspace, *places.trees, *caches)
         self._mounted = outermost(each for each in mounted if is_under(each, self.path))
 

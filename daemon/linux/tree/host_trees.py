@@ -5,11 +5,9 @@ import os
 import pwd
 import stat
 from collections.abc import Iterable
-from typing import TypeVar
 
 from msgspec.structs import replace
 
-from intentcage.broker.messages import Brought, Committed, FindBrought, FindCommitted, Reply
 from intentcage.daemon.caller import Caller
 from intentcage.daemon.files.findings import Findings, usual_configs
 from intentcage.daemon.host import host
@@ -18,8 +16,8 @@ from intentcage.daemon.jobs import Job, JobKind
 from intentcage.daemon.linux import stand_in
 from intentcage.daemon.linux.tree import beside, layout, plan
 from intentcage.daemon.linux.tree.ids import Identity
-from intentcage.daemon.linux.tree.image_layer import ImageLayer
 from intentcage.daemon.linux.tree.staging import StagedIdentity, Staging
+from intentcage.daemon.linux.tree.trees import Trees
 from intentcage.daemon.settings import InForce
 from intentcage.daemon.stores.storage import Storage
 from intentcage.kernel import files
@@ -30,8 +28,6 @@ from intentcage.policy.places import Beside, Had, Places, as_given
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.messages import CreateSandbox
 from intentcage.protocol.words import os_bytes, shown
-
-T = TypeVar("T")
 
 _FIRST_PERSON = 1000
 
@@ -74,9 +70,7 @@ def _closed_home(caller: Caller, home: bytes, view: int) -> str | None:
     return f"{cause}. To change that: chmod o+x {shown(home)}"
 
 
-class HostTrees:
-    """Made in a thread of its own."""
-
+class HostTrees(Trees):
     def __init__(
         self,
         stack: contextlib.ExitStack,
@@ -90,16 +84,11 @@ class HostTrees:
         system_trees: tuple[bytes, ...],
     ) -> None:
         rules = in_force.rules
-        self._stack = stack
-        self.packed = in_force.packed
-        self._storage = storage
+        super().__init__(stack, caller, in_force, storage)
         self._system_trees = system_trees
-        self.layer: ImageLayer | None = None
-        self.caller = caller
         self._looked_through: dict[bool, list[bytes]] = {False: [], True: []}  # to read, and to write
         self.aliases: dict[bytes, bytes] = {}
-        named = _absolute(request.workspace, "the workspace")
-        self.view = caller.view(stack)
+        named = _absolute(request.workspace or "", "the workspace")
         with caller.acting(self.view):
             home = caller.home
             self.workspace, path = self._open_workspace(named)
@@ -150,7 +139,6 @@ class HostTrees:
         sources |= {folder: fd for folder, (had, fd) in self.added.items() if had is Had.ADDED or folder in sources}
         self.warnings = [each for each in (git.warning, closed) if each]
         self.warnings += stand_in.warnings(path, request.trees or ())
-        self.identity: Identity
         own_files = own_files + storage.own_files(caller, home)
         if staging:
             self.identity = StagedIdentity(stack, caller, uid, self.workspace, staging)
@@ -223,7 +211,6 @@ class HostTrees:
             self.other_work_trees += found.other_work_trees
 
     def guard(self, rights: Rights) -> None:
-        """Before a lease with `outside`, in a thread of its own."""
         for writing, patterns in ((True, rights.write), (False, rights.read)):
             for folder in outermost(pattern.prefix for pattern in patterns):
                 if not any(is_under(folder, each) for each in self._looked_through[writing]):
@@ -245,26 +232,6 @@ class HostTrees:
         self.aliases = (
             others | {alias: path for alias, path in moved.items() if alias != path} | {named: self.real_home}
         )
-
-    def set_places(self, places: Places) -> None:
-        """A reload can name more files of the daemon's own."""
-        self.places = places
-
-    def _search_commits(self, kind: JobKind, ask: FindCommitted | FindBrought, nothing: T) -> T:
-        job = Job(kind, self.caller, (self.work_trees, ask))
-        if self.work_trees:
-            with contextlib.suppress(IntentcageError, OSError), self._storage.history.folder_of(self.caller) as history:
-                return self._storage.jobs.run(job, [history], type(nothing))
-        return nothing
-
-    def search_commits(self, ask: FindCommitted | FindBrought) -> Reply:
-        if isinstance(ask, FindCommitted):
-            return Reply(ask.ticket, committed=self._search_commits(JobKind.FIND_COMMITTED, ask, Committed(ask.path)))
-        return Reply(ask.ticket, brought=self._search_commits(JobKind.FIND_BROUGHT, ask, Brought(ask.commit, None)))
-
-    def _own(self, fd: int) -> int:
-        self._stack.callback(os.close, fd)
-        return fd
 
     def _open(self, named: bytes, flags: int) -> tuple[int, bytes]:
         with closing(os.open("/", os.O_PATH)) as root:

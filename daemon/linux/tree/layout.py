@@ -71,6 +71,13 @@ class AttachImage(LayoutStep, frozen=True):
     kept: tuple[bytes, ...]  # the sandbox's own mounts that it would cover
 
 
+class TakeRoot(LayoutStep, frozen=True):
+    """A whole image takes the place of the root. It has the mount points of all later steps already."""
+
+    tree: int
+    kept: tuple[bytes, ...]  # all that stays of the old root
+
+
 class Cover(LayoutStep, frozen=True):
     """Show another file of the sandbox's in the place of this one, if both exist."""
 
@@ -147,6 +154,19 @@ def private_tmpfs(size: int, **options: str | int) -> int:
     return mounts.create("tmpfs", NOSUID | NODEV, size=size, nr_inodes=max(size // _BYTES_PER_INODE, 1024), **options)
 
 
+def overlay(lower: Sequence[bytes], upper: bytes, work: bytes, *, volatile: bool, xino: str = "off") -> int:
+    """In an empty mount namespace. It has none of the features that would keep its layers from being copied or changed
+    between mounts. With `xino`, the files of layers on several file systems show one device."""
+    options: dict[str, str | None] = {"index": "off", "metacopy": "off", "xino": xino, "userxattr": None}
+    options |= {"volatile": None} if volatile else {}
+    taken = len(os.listdir("/"))
+    links = [f"/{taken + number}" for number in range(len(lower) + 2)]  # an option has at most 255 bytes
+    for link, path in zip(links, (upper, work, *lower), strict=True):
+        os.symlink(path, link)
+    options |= {"upperdir": links[0], "workdir": links[1], "lowerdir": ":".join(links[2:])}
+    return mounts.create("overlay", NOSUID | NODEV, **options)
+
+
 def furnish_home(home: int, contents: Sequence[HomeFile], owner: tuple[int, int]) -> None:
     """A name that a tree of the host's has, or lies in, stays the host's."""
     device = os.fstat(home).st_dev
@@ -188,6 +208,7 @@ class SandboxRoot:
         self.root = root
         self._owner = owner
         self._devices = set(devices)
+        self._of_images: set[int] = set()  # devices, on which only the sandbox's own user can make a file
         self._to_close: list[int] = []
         self._shared: list[bytes] = []
         self._fds = contextlib.ExitStack()
@@ -202,7 +223,8 @@ class SandboxRoot:
 
     def _writing(self, path: bytes) -> contextlib.AbstractContextManager[None]:
         is_shared = any(is_under(path, each) for each in self._shared)
-        return credentials.making_files_as(*self._owner) if is_shared else contextlib.nullcontext()
+        is_owners = is_shared or (self._of_images and self._device_at(path) in self._of_images)
+        return credentials.making_files_as(*self._owner) if is_owners else contextlib.nullcontext()
 
     def _way(self, path: bytes, *, folder: bool = True) -> int:
         """In a cache, an earlier sandbox may have left a link or a file where a folder must be."""
@@ -223,10 +245,13 @@ class SandboxRoot:
         except FileNotFoundError:
             return None
 
-    def _in_host_tree(self, path: bytes) -> bool:
+    def _device_at(self, path: bytes) -> int:
         while (fd := self._existing(path)) is None:
             path = os.path.dirname(path)
-        return os.fstat(fd).st_dev not in self._devices
+        return os.fstat(fd).st_dev
+
+    def _in_host_tree(self, path: bytes) -> bool:
+        return self._device_at(path) not in self._devices
 
     def _is_free(self, path: bytes) -> bool:
         try:
@@ -235,6 +260,12 @@ class SandboxRoot:
             if problem.errno not in (errno.ELOOP, errno.ENOTDIR):
                 raise
         return False
+
+    def _clones(self, paths: Iterable[bytes]) -> dict[bytes, int]:
+        """Those of the root's own folders are read-only in the end, as the root is."""
+        found = {path: self._own(mounts.clone(fd, 0)) for path in paths if (fd := self._existing(path)) is not None}
+        self._to_close += (tree for tree in found.values() if os.fstat(tree).st_dev == os.fstat(self.root).st_dev)
+        return found
 
     def apply(self, steps: Iterable[LayoutStep]) -> None:
         for step in steps:
@@ -273,12 +304,18 @@ class SandboxRoot:
             case AttachTree():
                 self._attach(step.tree, step.path)
             case AttachImage():
-                kept = {path: self._own(files.pin_beneath(self.root, path[1:])) for path in step.kept}
-                kept = {path: self._own(mounts.clone(source, 0)) for path, source in kept.items()}
-                for path, tree in {step.path: step.tree, **kept}.items():
+                self._of_images.add(os.fstat(step.tree).st_dev)
+                for path, tree in {step.path: step.tree, **self._clones(step.kept)}.items():
                     self._attach(tree, path)
                 self._devices.add(os.fstat(step.tree).st_dev)
                 self._to_close.append(step.tree)
+            case TakeRoot():
+                kept = self._clones(step.kept)
+                mounts.cover_root(step.tree)
+                self.root = step.tree
+                for path, tree in kept.items():
+                    self._attach(tree, path)
+                mounts.pivot_here()
             case Cover():
                 with contextlib.suppress(OSError):
                     source, point = (self._own(files.pin_beneath(self.root, p[1:])) for p in (step.source, step.path))

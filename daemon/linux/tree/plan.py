@@ -33,7 +33,7 @@ from intentcage.kernel.mounts import NOEXEC, NOSUID, RDONLY
 from intentcage.policy import hosts
 from intentcage.policy.patterns import is_under
 from intentcage.protocol.errors import IntentcageError
-from intentcage.protocol.messages import REAL_SHELLS, Agent, CreateSandbox
+from intentcage.protocol.messages import INTERPRETER, REAL_SHELLS, Agent, CreateSandbox
 from intentcage.protocol.relay import HOST_NUMBER, RESOLVER, VIRTUAL_NETWORKS
 from intentcage.protocol.words import os_bytes
 
@@ -67,6 +67,7 @@ class User(NamedTuple):
     name: str = NAMELESS
     home: bytes = HOME
     shell: str = "/bin/sh"
+    inside: tuple[int, int] | None = None  # the ids of one of the image's own users
 
 
 def _accounts(identity: Ids, user: User) -> dict[str, bytes]:
@@ -90,14 +91,17 @@ def as_user(identity: Ids, user: User) -> list[LayoutStep]:
     return found
 
 
-def names(identity: Ids, user: User) -> list[OwnFile]:
+def network_names() -> list[OwnFile]:
     texts = {
         "hostname": HOSTNAME + "\n",
         "hosts": f"127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n{VIRTUAL_NETWORKS[0][HOST_NUMBER]} {hosts.HOST}\n",
         "resolv.conf": f"nameserver {RESOLVER}\n",
-        "nsswitch.conf": "passwd: files\ngroup: files\nhosts: files dns\n",
     }
-    every = _accounts(identity, user) | {name: text.encode() for name, text in texts.items()}
+    return [OwnFile(b"/etc/" + name.encode(), text.encode()) for name, text in texts.items()]
+
+
+def accounts(identity: Ids, user: User) -> list[OwnFile]:
+    every = _accounts(identity, user) | {"nsswitch.conf": b"passwd: files\ngroup: files\nhosts: files dns\n"}
     return [OwnFile(b"/etc/" + name.encode(), text) for name, text in every.items()]
 
 
@@ -130,6 +134,11 @@ def _agent_tools() -> list[LayoutStep]:
     ]
 
 
+@functools.cache
+def interpreter() -> OwnFile:
+    return OwnFile(INTERPRETER.encode(), resources.files("intentcage.inside").joinpath("interpreter.py").read_bytes())
+
+
 def trust(authorities: str, extra: str, own: bytes) -> tuple[list[LayoutStep], dict[str, str]]:
     """Files and variables by which the usual tools trust the operator's authorities and the sandbox's own."""
     bundle = RUN + b"/authorities.pem"
@@ -147,7 +156,7 @@ def trust(authorities: str, extra: str, own: bytes) -> tuple[list[LayoutStep], d
 
 def steps(identity: Ids, cgroups: Mapping[bytes, bytes], *, agent: bool, for_image: bool) -> list[LayoutStep]:
     return [
-        *(() if for_image else (*_system(), *names(identity, User()), *_for_ssh())),
+        *(() if for_image else (*_system(), *network_names(), *accounts(identity, User()), *_for_ssh())),
         *_devices(),
         *(Scratch(path, 0o700 if path == HOME else 0o1777) for path in layout.SCRATCH),
         layout.Proc(b"/proc"),

@@ -30,6 +30,7 @@ class KeeperSetup(msgspec.Struct, frozen=True):
     sandbox_name: str | None
     session: str | None
     unusable: str | None
+    is_an_overlay: bool
 
 
 class SetLimits(msgspec.Struct, frozen=True):
@@ -48,8 +49,20 @@ class WatchLease(msgspec.Struct, frozen=True):
 
 
 class NameCommand(msgspec.Struct, frozen=True):
+    """An interpreter is named anew for each cell. That is answered, once the files that it has open are saved."""
+
     command: str
     argv: list[str]
+    shown_as: str
+    leases: list[str] | None = None  # under which it opened them
+    written: list[bytes] = []
+
+
+class EndStep(msgspec.Struct, frozen=True):
+    """Answered with what an interpreter has changed since it was last named."""
+
+    command: str
+    leases: list[str]
 
 
 class FinishLease(msgspec.Struct, frozen=True):
@@ -71,7 +84,7 @@ class TellChanges(msgspec.Struct, frozen=True):
     leases: list[str] | None = None  # only its changes under these leases, while it is still running
 
 
-Order = SetLimits | WatchLease | NameCommand | FinishLease | FinishCommand | TellChanges
+Order = SetLimits | WatchLease | NameCommand | EndStep | FinishLease | FinishCommand | TellChanges
 
 
 class KeeperAnswer(msgspec.Struct, frozen=True):

@@ -11,7 +11,16 @@ import trio
 
 from intentcage.daemon.caller import Caller, Waiting
 from intentcage.daemon.jobs import Job, JobKind, Jobs
-from intentcage.daemon.stores.systems.system import ImageFacts, Kit, System, guest_memory
+from intentcage.daemon.stores.systems.system import (
+    FACTS,
+    ImageFacts,
+    Kit,
+    System,
+    facts_of,
+    guest_memory,
+    known_as,
+    stamp_of,
+)
 from intentcage.daemon.stores.user_folders import UserFolders
 from intentcage.daemon.threads import in_own_thread
 from intentcage.policy import isolation
@@ -25,6 +34,8 @@ T = TypeVar("T")
 
 Tell = Callable[[Progress], Awaitable[None]]
 
+ONLY_MACHINES = "sandbox.hosted: the rules allow no folder of the host's. Name an image and a workdir in it"
+
 _LONGEST_LINE = 4096
 
 
@@ -37,6 +48,8 @@ def reference_of(text: str) -> str:
 
 def objection(floor: Floor, system: System) -> str | None:
     """Why these rules do not admit a sandbox that was made under others."""
+    if floor.hosted and not system.is_machine:
+        return ONLY_MACHINES
     if system.reference and system.image and not isolation.names_image(floor, system.reference):
         if system.image.digest not in isolation.digests(floor):
             return isolation.unadmitted(floor, system.reference)
@@ -53,7 +66,40 @@ class Preparer(msgspec.Struct, frozen=True):
     waiting: Waiting
     tell: Tell | None = None
 
-    async def system(self, floor: Floor, request: Prepare) -> System:
+    def _known(self, reference: str, digest: str | None) -> ImageFacts | None:
+        with self.folders.folder_of(self.caller) as users:
+            if digest:
+                facts = facts_of(users, digest)
+            else:
+                with self.caller.acting() if references.is_local(reference) else contextlib.nullcontext():
+                    stamp = stamp_of(reference)
+                facts = known_as(users, reference, stamp)
+            with contextlib.suppress(OSError):
+                if facts:
+                    os.utime(f"{facts.folder}/{FACTS}", dir_fd=users)
+            return facts
+
+    async def _image(
+        self, floor: Floor, request: Prepare, reference: str, digest: str | None, with_config: bool
+    ) -> ImageFacts:
+        """With a `digest`, that very one."""
+        only = None if isolation.names_image(floor, reference) else isolation.digests(floor)
+        refusal = isolation.unadmitted(floor, reference)
+        if only is not None and not (digest in only if digest else only):
+            raise IntentcageError(refusal)
+        if digest:
+            only, refusal = [digest], f"it needs the image {digest}, and {reference} is no longer that one"
+            reference = references.pinned(reference, digest)
+        facts = None if request.refresh else await in_own_thread(lambda: self._known(reference, digest))
+        facts = facts if facts and (only is None or facts.digest in only) else None
+        if facts and (facts.config or not with_config):
+            return facts
+        arguments = reference, only, refusal, floor.image_size, for_fetching(request.environ or {}), facts
+        return await self.run(JobKind.OBTAIN_IMAGE, arguments, ImageFacts)
+
+    async def system(
+        self, floor: Floor, request: Prepare, digest: str | None = None, *, with_config: bool = False
+    ) -> System:
         kind = request.isolation or Isolation(floor.isolation or Isolation.NAMESPACE)
         if said := isolation.objection(floor, kind, with_image=request.image is not None):
             raise IntentcageError(said)
@@ -61,12 +107,7 @@ class Preparer(msgspec.Struct, frozen=True):
         environ = for_fetching(request.environ or {})
         if request.image is not None:
             reference = reference_of(request.image)
-            only = None if isolation.names_image(floor, reference) else isolation.digests(floor)
-            refusal = isolation.unadmitted(floor, reference)
-            if only == []:
-                raise IntentcageError(refusal)
-            arguments = reference, bool(request.refresh), only, refusal, floor.image_size, environ
-            image = await self.run(JobKind.OBTAIN_IMAGE, arguments, ImageFacts)
+            image = await self._image(floor, request, reference, digest, with_config)
         if kind is Isolation.VM:
             size = guest_memory(floor.limits.memory), math.ceil(floor.limits.cpus)
             chosen = self.environ.get("INTENTCAGE_KERNEL"), self.environ.get("INTENTCAGE_ACCELERATOR")

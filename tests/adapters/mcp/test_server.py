@@ -60,3 +60,14 @@ def test_without_the_package_it_names_the_extra():
     done = subprocess.run([sys.executable, "-Pc", program, "mcp"], capture_output=True, text=True)
     assert done.returncode == 125
     assert done.stderr.count("\n") == 1 and "pip install '.[mcp]'" in done.stderr
+
+
+async def test_a_cell_keeps_its_variables_and_returns_a_figure(connect, served, ws):
+    async with connect(["--interpreter"], ws, served) as client:
+        assert [tool.name for tool in (await client.list_tools()).tools] == ["run_command", "run_python"]
+        denied = await client.call_tool("run_python", {"code": "x = [1, 2]; open('a', 'w')", "intents": []})
+        assert denied.is_error and '{"name": "edit", "paths": ["a"]}' in denied.content[0].text
+        shown = await client.call_tool(
+            "run_python", {"code": "import matplotlib.pyplot as p; p.plot(x); p.savefig('a.png')"}
+        )
+        assert not shown.is_error and shown.content[1].mime_type == "image/png" and (ws / "a.png").exists()

@@ -18,6 +18,7 @@ from intentcage.adapters.ray import ChangesRefused, NodeLost, Pool
 from intentcage.client import Client, Intent, IntentcageError, IntentRefused, LeaseEnded
 from tests import support
 from tests.support import INTENTCAGE, alive, eventually, ok, records, sh
+from tests.systems import images
 
 EDIT = "edit paths=**"
 
@@ -50,6 +51,7 @@ def cluster():
                 (folder / name).mkdir()
                 with pytest.MonkeyPatch.context() as own:
                     own.setenv("TMPDIR", str(folder / name))
+                    own.setenv("INTENTCAGE_STATE", str(folder / f"{name}.state"))
                     own.setenv("INTENTCAGE_SOCKET", str(folder / f"{name}.sock"))
                     node = cluster.add_node(**small, **options)
                 raylet = node.all_processes["raylet"][0].process.pid
@@ -74,6 +76,20 @@ def home():
 def pool(cluster, home):
     with Pool(home / "rules.toml", home / "log.jsonl") as made:
         yield made
+
+
+def test_a_machines_snapshot_starts_on_another_node(cluster, pool, top):
+    first, second = (node.name for node in cluster)
+    with pool.machine(image=images.task(top / "image"), node=first) as box:
+        ok(box.run(sh("sed -i s/-/+/ add.py"), infer=True))
+        box.label("private")
+        snapshot = box.snapshot()
+        with box.fork() as fork:
+            ok(fork.run(["python3", "check.py"]))
+            assert [node.sandboxes for node in pool.nodes() if node.name == first] == [2]
+    with pool.machine(snapshot=snapshot.id, node=second) as moved:
+        assert (moved.node, ok(moved.run(sh("python3 check.py && whoami")))) == (second, "root\n")
+        assert moved.snapshot().labels == ["private"]
 
 
 def test_a_mandate_and_a_task_reach_the_node(pool, ws):

@@ -171,7 +171,7 @@ def test_the_loop_has_the_numbers_of_the_keepers_protocol():
 
 
 def test_the_loop_keeps_what_it_was_handed_until_it_gets_another():
-    sandbox = _loop.sandbox(-1, False)
+    sandbox = _loop.sandbox(-1, False, False)
     for make, hand in [
         (lambda: snapshot.rules(Policy(built_in(), IMAGINED), b""), lambda it: _loop.set_rules(sandbox, it)),
         (_loop.leases, lambda it: _loop.set_leases(sandbox, it, False)),

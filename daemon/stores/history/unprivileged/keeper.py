@@ -29,6 +29,7 @@ from intentcage.daemon.stores.history.unprivileged.worth import Origins
 from intentcage.daemon.stores.history.unprivileged.writers import Writers
 from intentcage.kernel import credentials, namespaces
 from intentcage.kernel.channel import Channel, close_each, control_for
+from intentcage.kernel.files import own_path
 from intentcage.kernel.privilege import PRIVILEGE
 from intentcage.monitor.ids import ACTING_ID
 from intentcage.policy.history import HistoryRules
@@ -52,8 +53,9 @@ class _Lease:
 
 
 class _Command:
-    def __init__(self, argv: list[str]) -> None:
-        self.argv = argv
+    def __init__(self, order: orders.NameCommand) -> None:
+        self.argv = order.argv
+        self.shown_as = order.shown_as
         self.steps: list[tuple[str, journal.Header]] = []
         self.told = False
         self.gone = False
@@ -62,14 +64,14 @@ class _Command:
 class _Keeper:
     def __init__(self, setup: orders.KeeperSetup, folder: int, stack: contextlib.ExitStack) -> None:
         self._setup = setup
-        self._identity = states.identity_at(setup.workspace)
+        self._identity = None if setup.is_an_overlay else states.identity_at(setup.workspace)
         self._stack = stack
         self._folder = HistoryFolder(folder, HistoryRules())
         self._kinds = Kinds(HistoryRules(skip=(), outputs=()), setup.workspace)
         self._origins = Origins(folder, setup.session or setup.sandbox)
         self.writers = Writers()
         self._living = False
-        self._call = 0  # of the request at hand
+        self._call: int | None = 0  # of the request at hand. None for a file that is open already
         self._leases: dict[str, _Lease] = {}
         self._commands: dict[str, _Command] = {}
         self._open: dict[_Owner, Recorder] = {}
@@ -91,7 +93,14 @@ class _Keeper:
             case orders.WatchLease():
                 self._leases[order.lease] = _Lease(order, fds)
             case orders.NameCommand():
-                self._commands[order.command] = _Command(order.argv)
+                self._commands[order.command] = _Command(order)
+                if order.leases is not None:
+                    self._finish_under(order.command, order.leases)
+                    self._keep_open_files(order.command, order.leases, order.written)
+                    return orders.KeeperAnswer()
+            case orders.EndStep():
+                self._finish_under(order.command, order.leases)
+                return self._tell(order.command, None, is_last=False)
             case orders.FinishLease():
                 new = self.finish([owner for owner in self._open if owner[0] == order.lease])
                 self.note_new_tips()
@@ -106,14 +115,26 @@ class _Keeper:
                 return self._tell(order.command, order.leases)
         return None
 
+    def _finish_under(self, command: str, retired: list[str]) -> None:
+        """Those leases allow no more calls. Under any other the broker may go on with the step's slate."""
+        self.finish([owner for owner in self._open if owner[1] == command and owner[0] in retired])
+
+    def _keep_open_files(self, command: str, leases: list[str], written: list[bytes]) -> None:
+        self._call = None
+        for path in filter(os.path.isfile, written):
+            for lease in leases:
+                if lease in self._leases and any(is_under(path, root) for root in self._leases[lease].order.roots):
+                    self._keep(Keep(lease, command, Change.WRITE, path))
+                    break
+
     def _forget(self, id: str) -> None:
         if self._commands[id].told and self._commands[id].gone:
             del self._commands[id]
 
-    def _tell(self, id: str, leases: list[str] | None) -> orders.KeeperAnswer:
+    def _tell(self, id: str, leases: list[str] | None, *, is_last: bool = True) -> orders.KeeperAnswer:
         if (command := self._commands.get(id)) is None:
             return orders.KeeperAnswer()
-        command.told |= leases is None
+        command.told |= leases is None and is_last
         self._forget(id)
         spans = []
         for name, header in command.steps:
@@ -187,7 +208,7 @@ class _Keeper:
                 sandbox=self._setup.sandbox,
                 sandbox_name=self._setup.sandbox_name,
                 session=self._setup.session,
-                command=request.command,
+                command=command.shown_as,
                 lease=request.lease,
                 intent=lease.order.intent,
                 why=lease.order.why,
@@ -201,12 +222,19 @@ class _Keeper:
         return self._open[owner]
 
     def _note(self, recorder: Recorder, path: bytes, change: Change, *, may_be_lost: bool = False) -> None:
+        if self._setup.is_an_overlay and change not in (Change.MAKE, Change.REMOVE):
+            # Its first change copies a file of the image's, under another identity. So have that happen before.
+            with contextlib.suppress(OSError), recorder.roots.open(path) as pinned:
+                os.chown(own_path(pinned), -1, -1)
         for other in self._open.values():
             if other is not recorder and path in other.open_paths:
                 other.hand_over(path)
         recorder.note_unless_skipped(path, change, may_be_lost=may_be_lost)
 
     def _before_opening(self, state: FileState, pinned: int) -> None:
+        if self._call is None:
+            self.writers.note_held(state.identity, pinned)
+            return
         is_new = not 0 < state.identity[2] < min(recorder.began for recorder in self._open.values())
         self.writers.before_opening(state.identity, pinned, is_new=is_new, call=self._call)
 

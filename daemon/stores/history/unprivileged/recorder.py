@@ -60,7 +60,7 @@ class Recorder:
         self.origins = origins
         self.endings = Endings(roots, writers, self._wants_digest)
         self._folder = folder
-        self._roots = roots
+        self.roots = roots
         self._pointers = Pointers()
         self._earlier: dict[Identity, FileState] = {}  # pre-existing files, in the state that we first saw
         self._kept: dict[Identity, journal.Content] = {}
@@ -92,7 +92,7 @@ class Recorder:
             self._files.take(_SLATE_COST)
             self._slate_end = self._slate_read + slates.ROOM
         if self._slate < 0:
-            self.append(journal.Slate(self._roots.paths, 0))
+            self.append(journal.Slate(self.roots.paths, 0))
             self._slate = self._folder.open(self.name + slates.ENDING, os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_APPEND)
         os.ftruncate(self._slate, self._slate_read)  # a full disk may have torn its last entry
         return self._slate, self._slate_end - self._slate_read
@@ -104,7 +104,7 @@ class Recorder:
     def new_on_slate(self) -> list[slates.NewName]:
         if self._slate < 0:
             return []
-        found, self._slate_read = slates.read(self._slate, self._slate_read, self._roots.paths)
+        found, self._slate_read = slates.read(self._slate, self._slate_read, self.roots.paths)
         return found
 
     def note_new(self, names: list[slates.NewName]) -> None:
@@ -122,7 +122,7 @@ class Recorder:
 
     def show_slate_read(self) -> None:
         with contextlib.suppress(OSError):
-            self._files.flush(journal.entry(journal.Slate(self._roots.paths, self._slate_read)))
+            self._files.flush(journal.entry(journal.Slate(self.roots.paths, self._slate_read)))
 
     def _open_path(self, path: bytes, state: FileState | None) -> None:
         if path in self.open_paths and self.endings.overtaken(path, state):
@@ -140,7 +140,7 @@ class Recorder:
 
         Here MOVE means the source of one file's rename, and SWAP its destination.
         """
-        with self._roots.pinned(path) as fd:
+        with self.roots.pinned(path) as fd:
             state = None if fd is None else states.state_at(path, fd)
             self._open_path(path, state)
             if state and state.is_regular and state.links > 1 and state.identity not in self._earlier:
@@ -176,14 +176,14 @@ class Recorder:
 
     def beneath(self, path: bytes, new: bytes) -> Iterator[bytes]:
         """All that a rename moves, as suffixes of `path`. Does not enter a folder that is skipped at both ends."""
-        state = self._roots.state(path)
+        state = self.roots.state(path)
         waiting = [(path, bool(state and state.is_folder))]
         while waiting:
             here, is_folder = waiting.pop()
             tail = here[len(path) :]
             yield tail
             if is_folder and not (self.kinds.skipped_top(here) and self.kinds.skipped_top(new + tail)):
-                waiting += [(inner, folder) for inner, _, folder in self._roots.listing(here)]
+                waiting += [(inner, folder) for inner, _, folder in self.roots.listing(here)]
 
     def _keep(self, path: bytes, pinned: int, state: FileState, *, going: bool) -> None:
         if state.identity in self._linked:  # the unlink failed, and a write would also change our hard link
@@ -223,7 +223,7 @@ class Recorder:
         return file not in self._earlier or file in self._kept
 
     def _survey(self) -> "contextlib.closing[Survey]":
-        return contextlib.closing(Survey(self._roots, self._wants_digest))
+        return contextlib.closing(Survey(self.roots, self._wants_digest))
 
     def _is_same(self, before: FileState | None, after: FileState | None) -> bool:
         content = self._kept.get(before.identity) if before else None
@@ -241,7 +241,7 @@ class Recorder:
             return
         with contextlib.suppress(CannotKeep, OSError):
             if content is None or states.digest_of(content) != after.digest:
-                content = self._roots.read_whole(path, SMALL)
+                content = self.roots.read_whole(path, SMALL)
             if b"\0" not in content and states.digest_of(content) == after.digest:
                 number, place = self._files.store_small(content, Worth.OWN)
                 record = journal.Outcome(after.digest, number, Worth.OWN, place)
@@ -255,7 +255,7 @@ class Recorder:
 
         SQLite may leave a transaction in the WAL only. The unchanged database file is then the earlier state.
         """
-        log = self._roots.state(path + b"-wal") if len(os.path.basename(path)) < 250 else None
+        log = self.roots.state(path + b"-wal") if len(os.path.basename(path)) < 250 else None
         return bool(log and log.size and log.modified >= self.began)
 
     def _close(self, path: bytes, survey: Survey, *, gone: bool = False) -> FileState | None:

@@ -133,6 +133,12 @@ class Writers:
         watch.calls.append(call)
         watch.asked_at = time.monotonic()
 
+    def note_held(self, identity: Identity, pinned: int) -> None:
+        """The sandbox has it open for writing already."""
+        self.read_events()
+        if watch := self.watch(identity, pinned):
+            watch.own = max(watch.own, 1)
+
     def read_events(self) -> None:
         for number, mask in openers.events(self.fd) if self.fd >= 0 else ():
             if (identity := self._by_number.get(number)) and mask & openers.IN_IGNORED:

@@ -15,27 +15,35 @@ from collections.abc import Iterator, Mapping
 
 import msgspec
 
-from intentcage.daemon.stores.systems.system import IMAGES, ROOTFS, ImageFacts
+from intentcage.daemon.files.tree import Tree
+from intentcage.daemon.stores.systems.system import (
+    FACTS,
+    IMAGES,
+    NAMES,
+    ROOTFS,
+    ImageConfig,
+    ImageFacts,
+    Name,
+    facts_of,
+    name_file,
+    read,
+    stamp_of,
+)
 from intentcage.daemon.stores.systems.unprivileged import shelf
 from intentcage.daemon.stores.systems.unprivileged.steps import Failed, Steps, program, scratch
 from intentcage.kernel import calls
-from intentcage.protocol import references
+from intentcage.kernel.files import closing, own_path, read_small
+from intentcage.protocol import apt_sources, references
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.systems import Image, Images, Pruned
 from intentcage.protocol.units import format_size
 from intentcage.protocol.words import printable
 
-_FACTS = "image.json"
 _ENTRY_BYTES = 4096  # so that a million empty files count too
 _LARGEST_ENVIRONMENT = 1 << 18
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
-_OURS = ("HOME", "USER", "LOGNAME")  # no command is the image's root
-
-
-class _Name(msgspec.Struct, frozen=True):
-    reference: str
-    digest: str
-    stamp: list[int]  # of a local image's file
+_OURS = ("HOME", "USER", "LOGNAME")  # they go by the sandbox's user
+_MOST_SOURCES = 64
 
 
 class _Blob(msgspec.Struct, frozen=True):
@@ -53,6 +61,8 @@ class _Manifest(msgspec.Struct, frozen=True):
 
 class _Settings(msgspec.Struct, frozen=True):
     Env: list[str] | None = None
+    User: str | None = None
+    WorkingDir: str | None = None
 
 
 class _Config(msgspec.Struct, frozen=True):
@@ -61,39 +71,10 @@ class _Config(msgspec.Struct, frozen=True):
     config: _Settings | None = None
 
 
-def _name_file(reference: str) -> str:
-    return f"{shelf.NAMES}/{hashlib.sha256(reference.encode()).hexdigest()}"
-
-
-def _read(path: str) -> bytes:
-    with open(path, "rb") as file:
-        return file.read(1 << 24)
-
-
 def _write(path: str, value: msgspec.Struct) -> None:
     with open(unfinished := f"{path}.{os.getpid()}", "wb") as file:
         file.write(msgspec.json.encode(value))
     os.rename(unfinished, path)
-
-
-def _facts(digest: str) -> ImageFacts | None:
-    try:
-        return msgspec.json.decode(_read(f"{IMAGES}/{digest.partition(':')[2]}/{_FACTS}"), type=ImageFacts)
-    except FileNotFoundError:
-        return None
-
-
-def _stamp(reference: str) -> list[int]:
-    if not references.is_local(reference):
-        return []
-    kind, path, _ = references.local_parts(reference)
-    try:
-        status = os.stat(path := f"{path}/index.json" if kind == references.OCI else path)
-    except OSError as problem:
-        raise IntentcageError(f"cannot read the image {path}: {problem.strerror}") from None
-    if not stat.S_ISREG(status.st_mode):
-        raise IntentcageError(f"the image {path} is not a file. Name an OCI folder as oci:DIR:TAG.")
-    return [status.st_ino, status.st_size, status.st_ctime_ns]
 
 
 def _is_on_loopback(reference: str) -> bool:
@@ -102,6 +83,25 @@ def _is_on_loopback(reference: str) -> bool:
         host = urllib.parse.urlsplit(f"//{reference}").hostname or ""
         return host == "localhost" or ipaddress.ip_address(host).is_loopback
     return False
+
+
+def _sources(folder: str) -> list[str]:
+    found = []
+    with closing(os.open(f"{folder}/{ROOTFS.decode()}", os.O_PATH)) as top:
+        tree = Tree(top)
+        more = (name for name in tree.names(b"etc/apt/sources.list.d") if name.endswith((b".list", b".sources")))
+        for path in (b"etc/apt/sources.list", *(b"etc/apt/sources.list.d/" + name for name in sorted(more))):
+            with contextlib.suppress(OSError), tree.open(path) as pinned:
+                if stat.S_ISREG(os.fstat(pinned).st_mode):
+                    found += apt_sources.urls_in(read_small(own_path(pinned), limit=1 << 16).decode(errors="replace"))
+    return list(dict.fromkeys(found))[:_MOST_SOURCES]
+
+
+def _described(digest: str, settings: _Settings, size: int, folder: str) -> ImageFacts:
+    pairs = (setting.partition("=") for setting in settings.Env or () if "\0" not in setting)
+    env = {name: value for name, equals, value in pairs if name and equals}
+    config = ImageConfig(settings.User or "", settings.WorkingDir or "", env.get("HOME", ""), _sources(folder))
+    return ImageFacts(digest, {name: value for name, value in env.items() if name not in _OURS}, size, config)
 
 
 class _Fetch:
@@ -135,7 +135,7 @@ class _Fetch:
     def _source(self, digest: str) -> str:
         if self._is_local:
             return self._reference
-        return "docker://" + (re.sub(r"(?:@.*|:[^/]*)\Z", f"@{digest}", self._reference) if digest else self._reference)
+        return "docker://" + (references.pinned(self._reference, digest) if digest else self._reference)
 
     def digest(self) -> str:
         self._top = self._manifest()
@@ -148,16 +148,22 @@ class _Fetch:
             manifest = msgspec.json.decode(self._manifest(ours[0].digest), type=_Manifest)
         return sum(layer.size for layer in manifest.layers or ())
 
-    def _environment(self, image: str) -> dict[str, str]:
-        config = msgspec.json.decode(self._skopeo("inspect", "--config", image), type=_Config)
+    def _settings(self, image: str) -> _Settings:
+        words = "inspect", "--config", f"--tls-verify={self._verify}", image
+        config = msgspec.json.decode(self._skopeo(*words), type=_Config)
         if (config.os, config.architecture) != ("linux", _ARCHITECTURES[calls.NAME]):
             made_for = printable(f"{config.os}/{config.architecture}"[:80])
             raise Failed(f"it is for {made_for}, and this machine is linux/{_ARCHITECTURES[calls.NAME]}")
-        settings = (config.config and config.config.Env) or []
-        if sum(map(len, settings)) > _LARGEST_ENVIRONMENT:
+        settings = config.config or _Settings()
+        if sum(map(len, settings.Env or ())) > _LARGEST_ENVIRONMENT:
             raise Failed(f"its environment has more than {_LARGEST_ENVIRONMENT} characters")
-        pairs = (setting.partition("=") for setting in settings if "\0" not in setting)
-        return {name: value for name, equals, value in pairs if name and equals and name not in _OURS}
+        return settings
+
+    def complete(self, facts: ImageFacts) -> ImageFacts:
+        """For an image that an earlier release has unpacked."""
+        if self._is_local and self.digest() != facts.digest:
+            raise Failed("its file has changed since it was unpacked")
+        return _described(facts.digest, self._settings(self._source(facts.digest)), facts.size, facts.folder)
 
     def unpack(self, digest: str, work: str) -> ImageFacts:
         total = self._download_size()
@@ -165,7 +171,7 @@ class _Fetch:
         compression = "--dest-compress-format=gzip", "--dest-compress-level=1"  # umoci reads no zstd
         words = "copy", "--quiet", "--remove-signatures", f"--src-tls-verify={self._verify}", *compression
         self._skopeo(*words, self._source(digest), f"oci:{image}", total=total)  # by digest: a tag can move
-        env = self._environment(f"oci:{image}")
+        settings = self._settings(f"oci:{image}")
         argv = [self._programs[1], "--log=error", "raw", "unpack", "--rootless", "--image", image, ROOTFS.decode()]
         self._steps.run(f"unpacking {self._reference}", argv, lambda: self._size(work), cwd=work, writing_only=work)
         size = self._size(work)
@@ -174,7 +180,7 @@ class _Fetch:
         for path, status in shelf.entries(work):
             if stat.S_ISREG(status.st_mode) and status.st_mode & (stat.S_ISUID | stat.S_ISGID):
                 os.chmod(os.path.join(os.fsencode(work), path), status.st_mode & 0o777)
-        return ImageFacts(digest, env, size)
+        return _described(digest, settings, size, work)
 
 
 def _cause(problem: Exception) -> str:
@@ -189,54 +195,53 @@ def obtain(
     folder: int,
     pipe: int,
     reference: str,
-    refresh: bool,
     only: list[str] | None,
     refusal: str,
     most: int,
     environ: Mapping[str, str],
+    facts: ImageFacts | None,
 ) -> ImageFacts:
-    """With `only`, its digest must be one of those."""
+    """With `only`, its digest must be one of those. With `facts`, it is there, and only its config is missing."""
     shelf.enter(folder)
-    stamp = _stamp(reference)
-    facts = None
-    with contextlib.suppress(FileNotFoundError, msgspec.DecodeError):
-        name = msgspec.json.decode(_read(_name_file(reference)), type=_Name)
-        facts = _facts(name.digest) if name.stamp == stamp and not refresh else None
-    if facts is None or not (only is None or facts.digest in only):
-        steps = Steps(pipe)
-        try:
-            with scratch() as temporary:
-                fetch = _Fetch(steps, reference, most, environ, temporary)
+    stamp = stamp_of(reference)
+    steps = Steps(pipe)
+    try:
+        with scratch() as temporary:
+            fetch = _Fetch(steps, reference, most, environ, temporary)
+            if facts is None:
                 digest = fetch.digest()
                 if only is not None and digest not in only:
                     raise IntentcageError(refusal)
                 with shelf.making(ImageFacts(digest, {}, 0).folder, steps) as work:
-                    if not (facts := _facts(digest)):
-                        _write(f"{work}/{_FACTS}", facts := fetch.unpack(digest, work))
+                    if not (facts := facts_of(folder, digest)):
+                        _write(f"{work}/{FACTS}", facts := fetch.unpack(digest, work))
                         shelf.publish(work, facts.folder)
-        except (Failed, msgspec.DecodeError, OSError) as problem:
-            raise IntentcageError(f"cannot use the image {reference}: {_cause(problem)}") from None
-        _write(_name_file(reference), _Name(reference, digest, stamp))
-    os.utime(f"{facts.folder}/{_FACTS}")
+                _write(name_file(reference), Name(reference, digest, stamp))
+            if facts.config is None:
+                _write(f"{facts.folder}/{FACTS}", facts := fetch.complete(facts))
+    except (Failed, msgspec.DecodeError, OSError) as problem:
+        raise IntentcageError(f"cannot use the image {reference}: {_cause(problem)}") from None
     return facts
 
 
-def _names() -> Iterator[_Name]:
-    for name in os.listdir(shelf.NAMES):
+def _names(folder: int) -> Iterator[Name]:
+    for name in os.listdir(NAMES):
         with contextlib.suppress(FileNotFoundError, msgspec.DecodeError):
-            yield msgspec.json.decode(_read(f"{shelf.NAMES}/{name}"), type=_Name)
+            yield msgspec.json.decode(read(folder, f"{NAMES}/{name}"), type=Name)
 
 
-def listing(folder: int, pipe: int) -> Images:
+def listing(folder: int, pipe: int, kept: set[str]) -> Images:
+    """`kept` are the digests that snapshots and stopped sandboxes need."""
     shelf.enter(folder)
-    names = list(_names())
+    names = list(_names(folder))
     found = []
     for digits in os.listdir(IMAGES):
         with contextlib.suppress(FileNotFoundError):
-            if facts := _facts(f"sha256:{digits}"):
+            if facts := facts_of(folder, f"sha256:{digits}"):
                 known_as = sorted(name.reference for name in names if name.digest == facts.digest)
-                used_at = os.stat(f"{facts.folder}/{_FACTS}").st_mtime
-                found.append(Image(facts.digest, known_as, facts.size, used_at, shelf.is_in_use(facts.folder)))
+                used_at = os.stat(f"{facts.folder}/{FACTS}").st_mtime
+                in_use = facts.digest in kept or shelf.is_in_use(facts.folder)
+                found.append(Image(facts.digest, known_as, facts.size, used_at, in_use))
     return Images(sorted(found, key=lambda image: -image.used_at))
 
 
@@ -249,15 +254,15 @@ def _named(images: list[Image], name: str) -> Image:
     return found[0]
 
 
-def prune(folder: int, pipe: int, names: list[str] | None) -> Pruned:
-    images = listing(folder, pipe).images
+def prune(folder: int, pipe: int, kept: set[str], names: list[str] | None) -> Pruned:
+    images = listing(folder, pipe, kept).images
     pruned = Pruned([], [])
     for image in images if names is None else {name: _named(images, name) for name in names}.values():
         with contextlib.suppress(FileNotFoundError):
-            if shelf.remove(ImageFacts(image.digest, {}, 0).folder):
+            if image.digest not in kept and shelf.remove(ImageFacts(image.digest, {}, 0).folder):
                 pruned.removed.append(image)
                 for reference in image.references:
-                    os.unlink(_name_file(reference))
+                    os.unlink(name_file(reference))
             else:
                 pruned.in_use.append(image)
     shelf.sweep()

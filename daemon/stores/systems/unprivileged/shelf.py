@@ -8,12 +8,11 @@ import stat
 from collections.abc import Iterator
 
 from intentcage.daemon.files.tree import Tree
-from intentcage.daemon.stores.systems.system import IMAGES, KITS
+from intentcage.daemon.stores.systems.system import IMAGES, KITS, NAMES
 from intentcage.daemon.stores.systems.unprivileged.steps import Steps
 from intentcage.kernel.files import closing, own_path
 from intentcage.kernel.inodes import sync_file_system
 
-NAMES = "names"
 _WORK = "work"
 _LOCKS = "locks"
 

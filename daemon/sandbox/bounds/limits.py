@@ -10,10 +10,10 @@ from intentcage.daemon.leases.lease import Lease
 from intentcage.daemon.leases.leases import Leases
 from intentcage.daemon.life import Life
 from intentcage.daemon.sandbox.backend import Backend
-from intentcage.daemon.sandbox.cache_watch import CacheWatch
+from intentcage.daemon.sandbox.bounds.growth import CacheWatch, LayerWatch
+from intentcage.daemon.sandbox.bounds.written import Written
 from intentcage.daemon.sandbox.command import Command
 from intentcage.daemon.sandbox.commands import Commands
-from intentcage.daemon.sandbox.written import Written
 from intentcage.policy.intents import Rights
 from intentcage.policy.rules import Floor, Rules
 from intentcage.protocol.units import format_duration, format_size
@@ -49,11 +49,14 @@ class LimitWatch:
         self._starts = weakref.WeakKeyDictionary[Command, _Start]()
         self._written = Written(life, backend.disk, commands, leases, floor.written)
         self.caches = CacheWatch(life, backend, commands, floor)
+        self._layer = backend.machine and LayerWatch(life, backend.machine, commands, floor)
 
     def set_rules(self, rules: Rules) -> None:
         floor = self._floor = rules.floor
         self._written.set_limit(floor.written)
         self.caches.floor = floor
+        if self._layer:
+            self._layer.floor = floor
 
     @property
     def memory(self) -> int:
@@ -71,6 +74,9 @@ class LimitWatch:
             self._life.start_soon(self._watch_cpu, command, self._floor.cpu_time)
         self._written.wake()
         self.caches.wake()
+        if self._layer:
+            self._layer.require_room()
+            self._layer.wake()
 
     async def afford_writing(self, rights: Rights) -> None:
         """Before a lease is granted. Raises Refusal if it would write, and the sandbox has written all it may."""
@@ -99,6 +105,8 @@ class LimitWatch:
     async def explain(self, command: Command) -> None:
         """Once its first process has exited and its leases have ended."""
         await self._written.settle(command)
+        if self._layer:
+            await self._layer.look()
         start = self._starts.pop(command)
         outcome = command.outcome()
         if self._backend.memory_kills() > start.memory_kills:

@@ -13,8 +13,12 @@ IDLE_SECONDS = 3600.0
 _NAME = re.compile(r"(?![0-9a-f]{12}$)\w[\w.-]{0,127}", re.ASCII)
 
 
+def is_name(name: str) -> bool:
+    return bool(_NAME.fullmatch(name))
+
+
 def check_name(name: str) -> None:
-    if not _NAME.fullmatch(name):
+    if not is_name(name):
         raise IntentcageError(
             f"{name[:140]!r} cannot name a sandbox. Use up to 128 letters, digits, `_`, `.` and `-`, "
             "and not 12 hexadecimal digits, which is an id."

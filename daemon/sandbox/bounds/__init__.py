@@ -1,0 +1,1 @@
+"""What bounds a sandbox: its time, its memory and processors, and the disk that it fills."""
