@@ -108,7 +108,7 @@ class IntentcageDeployment(AbstractDeployment):
 
     def __init__(self, workspace: StrPath = ".", **setup: Unpack[Setup]) -> None:
         self.logger = logging.getLogger(__name__)
-        self._hooks = CombinedDeploymentHook()  # type: ignore[no-untyped-call]
+        self._hooks = CombinedDeploymentHook()
         self._new_runner = lambda: Runner(workspace, **setup)
         self._runtime: IntentcageRuntime | None = None
 
@@ -132,5 +132,5 @@ class IntentcageDeployment(AbstractDeployment):
     @property
     def runtime(self) -> IntentcageRuntime:
         if not self._runtime:
-            raise exceptions.DeploymentNotStartedError
+            raise exceptions.DeploymentNotStartedError  # type: ignore[no-untyped-call]
         return self._runtime

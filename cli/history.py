@@ -18,6 +18,7 @@ from intentcage.cli.say import say
 from intentcage.cli.stage import write_diff
 from intentcage.client import Client
 from intentcage.client.history import Selection
+from intentcage.protocol import outputs
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.history import KeptChange, Step, Undone
 from intentcage.protocol.log.words import counted
@@ -91,19 +92,17 @@ def _line(change: KeptChange) -> str:
     return f"  {change.kind:9}{source}{printable(change.path)}{end}"
 
 
-def _git_folder(change: KeptChange) -> str | None:
-    above, found, _ = f"/{change.path}".partition("/.git/")
-    return f"{above}{found}"[1:] if found else None
+def _is_gits(change: KeptChange) -> bool:
+    return "/.git/" in f"/{change.path}"
 
 
 def _lines(step: Step, *, every: bool) -> Iterator[str]:
-    """What happened inside a git folder is one line, unless paths were asked for."""
+    """Source comes first. A folder of output is one line, unless paths were asked for."""
     yield _heading(step)
-    for folder, changes in itertools.groupby(step.changes, lambda change: None if every else _git_folder(change)):
-        if folder:
-            yield f"  {'changed':9}{printable(folder)} ({counted(len(list(changes)), 'path')} inside)"
-        else:
-            yield from map(_line, changes)
+    named, groups = (step.changes, {}) if every else outputs.folded(step.changes)
+    yield from map(_line, named)
+    for name, some in groups.items():
+        yield f"  {'in':9}{printable(name)} ({outputs.tally(some)})"
     if step.omitted:
         yield f"  and {step.omitted} more. Name a folder to see those in it."
     for path in step.skipped:
@@ -122,7 +121,8 @@ def _as_json(step: Step) -> Iterator[str]:
 def _changes(cage: Client, steps: list[Step], arguments: argparse.Namespace) -> None:
     for step in steps:
         if arguments.diff:
-            shown = [change for change in step.changes if arguments.paths or not _git_folder(change)]
+            shown = [change for change in step.changes if arguments.paths or not _is_gits(change)]
+            shown.sort(key=lambda change: outputs.group_of(change.path) is not None)
             write_diff(f"# {_heading(step)}\n{cage.diff(msgspec.structs.replace(step, changes=shown))}", colour=True)
         else:
             lines = _as_json(step) if arguments.json else _lines(step, every=bool(arguments.paths))

@@ -15,6 +15,7 @@ from intentcage.protocol.people import user_name
 
 _SANDBOX = "a name, an id, or its first 4 or more digits"
 _SHORTEST_ID = 4
+_WIDEST = 117  # of a command's line
 _EXAMPLES = {
     "ps": ["ps", "ps --json review", "ps -q | xargs -r intentcage freeze"],
     "leases": ["leases", "leases --rights review"],
@@ -86,7 +87,9 @@ def sandbox_lines(sandboxes: list[SandboxState]) -> list[str]:
     for box, line in zip(sandboxes, table, strict=True):
         lines.append(line)
         for it in box.commands:
-            lines.append(safe(f"  {it.id} (pid {it.pid}, {_age(it.age)}, {it.denials} denied) {listed(it.argv, ' ')}"))
+            lines.append(
+                safe(f"  {it.id} (pid {it.pid}, {_age(it.age)}, {it.denials} denied) {listed(it.argv, ' ')}", _WIDEST)
+            )
     return lines
 
 

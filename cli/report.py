@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from intentcage.client import Denial, Result
 from intentcage.protocol.log.words import in_image
-from intentcage.protocol.messages import TIMED_OUT, Cause, Fate
+from intentcage.protocol.messages import NOT_APPROVED, TIMED_OUT, Cause, Fate
 from intentcage.protocol.words import advice, listed, printable
 
 MOST_LINES = 8
@@ -30,7 +30,8 @@ def lines(result: Result, *, advise: bool = True) -> Iterator[str]:
         if end.cause is Cause.DEADLINE and (end.holders or denials or result.exit_code == TIMED_OUT):
             yield f"the lease for {end.intent} reached its deadline while the command ran."
         if end.reason:
-            remedy = " To be asked for approval instead, add --label private." if end.cause is Cause.LABELS else ""
+            would_ask = end.cause is Cause.LABELS and end.reason.endswith(NOT_APPROVED)
+            remedy = " To be asked for approval instead, add --label private." if would_ask else ""
             yield f"the lease for {end.intent} was ended. {end.reason}.{remedy}"
         for holder in end.holders[:MOST_LINES] if end.cause is not Cause.SANDBOX_ENDED else ():
             yield f"{'killed' if holder.fate is Fate.KILLED else 'cut off'} {holder.program}: {holder.reason}."

@@ -12,6 +12,7 @@ from intentcage.daemon.caller import Caller
 from intentcage.daemon.leases.approval_queue import ApprovalQueue
 from intentcage.daemon.log import stored_rules
 from intentcage.daemon.log.log import Log, warn
+from intentcage.daemon.log.session_labels import SessionLabels
 from intentcage.daemon.notifying import Notifier
 from intentcage.daemon.sandbox.backend import Platform
 from intentcage.daemon.sandbox.bounds import choices
@@ -39,7 +40,7 @@ class Supervisor:
         self.settings = settings
         self.log = log
         self.storage = storage
-        self.sandboxes = Registry()
+        self.sandboxes = Registry(SessionLabels(settings.environ))
         self.checkpoints: Checkpoints | None = None
         self._notifier = Notifier(storage.jobs, log, settings.environ, lambda: self._loaded.signing)
         self.approvals = ApprovalQueue(
@@ -122,6 +123,7 @@ class Supervisor:
         made = await self.sandboxes.add(caller.uid, request.name, in_force.rules, build)
         for other in self.sandboxes.of_its_session(made):
             await made.share_labels_of(other)
+        await self.sandboxes.share_labels(made)
         return made
 
     async def bring_up_to_date(self, sandbox: Sandbox) -> int:

@@ -9,11 +9,7 @@ from intentcage.policy import patterns
 from intentcage.policy.keys import Key, Kind
 from intentcage.policy.matcher import Matcher
 from intentcage.policy.patterns import Pattern
-
-_CAN_BE_MADE_AGAIN = tuple(map(patterns.parse, ("**/node_modules", "**/.venv", "venv", ".tox", ".nox")))
-_OUTPUTS = """build dist target obj _build cmake-build-* .next .gradle coverage htmlcov **/target/debug
-    **/target/release **/target/classes **/__pycache__ **/.pytest_cache **/.mypy_cache **/.ruff_cache
-    **/*.o **/*.class"""
+from intentcage.protocol.outputs import DEPENDENCIES, OUTPUTS
 
 
 class HistoryRules(msgspec.Struct, frozen=True):
@@ -22,11 +18,11 @@ class HistoryRules(msgspec.Struct, frozen=True):
     largest: Annotated[int, Key(Kind.SIZE, "A file that takes more space than this is not changed.")] = 2 * 2**30
     skip: Annotated[
         tuple[Pattern, ...], Key(Kind.PATTERNS, "What may be changed with no way back.", empty_counts=True)
-    ] = _CAN_BE_MADE_AGAIN
+    ] = tuple(map(patterns.parse, DEPENDENCIES))
     outputs: Annotated[
         tuple[Pattern, ...],
         Key(Kind.PATTERNS, "Build output, which is kept only while there is room.", empty_counts=True),
-    ] = tuple(map(patterns.parse, _OUTPUTS.split()))
+    ] = tuple(map(patterns.parse, OUTPUTS))
 
     def bound(self, bind_all: Callable[[tuple[Pattern, ...]], tuple[Pattern, ...]]) -> "HistoryRules":
         """With patterns that start at the root."""

@@ -25,6 +25,7 @@ OWN_INTENT = "agent-itself"
 REAL_SHELLS = "/run/intentcage/shells"
 INTERPRETER = "/run/intentcage/interpreter.py"
 LONGEST_CELL = 1 << 20
+NOT_APPROVED = "and nobody has approved that"
 MOST_ADDED = 32
 
 Seconds = Annotated[float, msgspec.Meta(gt=0, le=366 * 86400)]

@@ -99,3 +99,13 @@ def redacted(text: str, secrets: Iterable[str] = ()) -> str:
 def redacted_words(argv: list[str], secrets: Iterable[str] = ()) -> list[str]:
     """No word holds a NUL."""
     return redacted("\0".join(argv), [secret for secret in secrets if "\0" not in secret]).split("\0")
+
+
+def redacted_query(query: str) -> str:
+    """Of a URL. Beside what `redacted` finds, a value goes if its name suggests a secret, or if it looks random."""
+    query = re.sub(
+        rf"(?i)((?:^|&)[^&=]{{0,64}}?(?:{_SIGN_OF_A_NAME}|sig|code|session)[^&=]{{0,64}}+=)[^&]++",
+        rf"\1{REDACTED}",
+        query,
+    )
+    return redacted(re.sub(r"(?<![^=&])(?=[^&]{0,256}?\d)[\w%+/.~-]{20,}+=*+", REDACTED, query))

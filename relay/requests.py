@@ -8,6 +8,7 @@ import h11
 import msgspec
 
 from intentcage.policy import hosts, network
+from intentcage.protocol.redaction import redacted_query
 from intentcage.relay import git, graphql
 from intentcage.relay.context import Passage, TrafficRefused
 from intentcage.relay.keys import Answered, NoKey, Peek
@@ -20,6 +21,7 @@ _Operations = frozenset[network.Operation] | None
 _LOOPBACK = (hosts.HOST, hosts.LOCALHOST)
 
 # With these a request asks to be read as one with another method, path or host.
+_LONGEST_QUERY = 4096
 _OVERRIDES = {
     b"x-http-method",
     b"x-http-method-override",
@@ -175,7 +177,8 @@ class Admitted(msgspec.Struct, frozen=True):
 
 def detail_of(request: h11.Request) -> bytes:
     """For the log."""
-    return b" %s %s" % (request.method, request.target.partition(b"?")[0])
+    path, mark, query = request.target.partition(b"?")
+    return b" %s %s%s%s" % (request.method, path, mark, redacted_query(query[:_LONGEST_QUERY].decode()).encode())
 
 
 async def admit(passage: Passage, request: h11.Request, peek: Peek, *, secure: bool) -> Admitted:

@@ -93,7 +93,8 @@ class Node:
         self._log = f"{self._folder}/log.jsonl"
         self._records = self._stack.enter_context(open(self._log, "x+b"))  # noqa: SIM115
         if not installed:
-            with open(f"{self._folder}/rules.toml", "x", encoding="utf-8") as file:
+            # Denials cite its lines, which are those that `rules show` prints.
+            with open(f"{self._folder}/output-of-rules-show", "x", encoding="utf-8") as file:
                 file.write(rules)
         self._daemon = drive(ClientCore.connect(None) if installed else ClientCore.embed(file.name, None))
         self._stack.callback(lambda: drive(self._daemon.close()))

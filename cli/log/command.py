@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 
 from intentcage.cli.log import entries, finding, selection, sessions, summary, tail, verify
+from intentcage.cli.log.brief import Brief
 from intentcage.cli.say import say
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.log.lines import LoggedRecord
@@ -22,7 +23,7 @@ DEFAULT_LINES = 10
 # Each action with the options that it takes.
 _WHOSE = "session", "sandbox", "user", "since", "until"
 ACTIONS = {
-    "show": ("follow", "lines", "json", "format", "color", *selection.OPTIONS),
+    "show": ("follow", "calls", "lines", "json", "format", "color", *selection.OPTIONS),
     "sessions": ("lines", "json", *_WHOSE),
     "summary": ("lines", "json", "color", *selection.OPTIONS),
     "report": ("output", *_WHOSE),
@@ -31,7 +32,7 @@ ACTIONS = {
     "export": ("follow", *_WHOSE),
 }
 _COLOURS = {Tone.PLAIN: "1", Tone.GOOD: "32", Tone.LEASE: "36", Tone.NOTICE: "33", Tone.BAD: "1;31"}
-_USAGE = """intentcage log [FILE]... [-f] [-n N] [--json | --format ocsf] [FILTER]...
+_USAGE = """intentcage log [FILE]... [-f] [-n N] [--calls] [--json | --format ocsf] [FILTER]...
        intentcage log sessions [FILE]... [-n N] [--json] [FILTER]...
        intentcage log summary [FILE]... [-n N] [--json] [FILTER]...
        intentcage log report [FILE]... [--session NAME | --sandbox SANDBOX] [-o FILE]
@@ -39,6 +40,7 @@ _USAGE = """intentcage log [FILE]... [-f] [-n N] [--json | --format ocsf] [FILTE
        intentcage log key
        intentcage log export [FILE]... [-f] [FILTER]..."""
 _EXAMPLES = """examples:
+  intentcage log -f                                    commands, leases, connections and denials as they happen
   intentcage log -f --verdict deny                     denials as they happen
   intentcage log sessions --since yesterday
   intentcage log report --session fix-parser -o report.html
@@ -74,6 +76,7 @@ def add_arguments(name: str, parser: argparse.ArgumentParser) -> None:
     parser.add_argument("log_words", nargs="*", metavar="FILE", help="plain, gzip or - (default: the daemon's log)")
     parser.add_argument("-f", "--follow", action="store_true", default=None, help="go on as records come")
     parser.add_argument("-n", "--lines", type=_number, metavar="N", help="the last N records, or a summary's top N")
+    parser.add_argument("--calls", action="store_true", default=None, help="show every record, and each call too")
     parser.add_argument("--json", action="store_true", default=None, help="print JSON")
     parser.add_argument("--format", choices=["text", "json", "ocsf"], help="of each record (default: text)")
     parser.add_argument("--color", choices=["auto", "always", "never"], help="default: on a terminal, unless NO_COLOR")
@@ -110,6 +113,15 @@ def _wording(arguments: argparse.Namespace) -> Callable[[LoggedRecord], str]:
     return lambda entry: _line(entry, colour)
 
 
+def _shown(wanted: selection.Selection, arguments: argparse.Namespace) -> Callable[[LoggedRecord], bool]:
+    """Whoever asks for events, paths or accesses by name gets all of them, as programs do."""
+    by_name = arguments.event or arguments.path or arguments.access or "allow" in (arguments.verdict or ())
+    if arguments.calls or by_name or arguments.json or arguments.format in ("json", "ocsf"):
+        return wanted
+    brief = Brief()
+    return lambda entry: wanted(entry) and brief(entry)
+
+
 def _last(records: Iterable[LoggedRecord], most: int | None) -> Iterable[LoggedRecord]:
     return records if most is None else collections.deque(records, most)
 
@@ -129,15 +141,15 @@ def _growing(
 
 
 def _follow(source: Iterator[LoggedRecord | None], wanted: selection.Selection, arguments: argparse.Namespace) -> None:
-    word = _wording(arguments)
+    word, shown = _wording(arguments), _shown(wanted, arguments)
     most = DEFAULT_LINES if arguments.lines is None and arguments.since is None else arguments.lines
-    past = (entry for entry in itertools.takewhile(bool, source) if entry and wanted(entry))
+    past = (entry for entry in itertools.takewhile(bool, source) if entry and shown(entry))
     sys.stdout.writelines(f"{word(entry)}\n" for entry in _last(past, most))
     sys.stdout.flush()
     for entry in source:
         if entry is None:
             sys.stdout.flush()
-        elif wanted(entry):
+        elif shown(entry):
             print(word(entry))
 
 
@@ -202,7 +214,7 @@ def run(arguments: argparse.Namespace) -> int:
         _follow(_growing(paths, wanted, arguments), wanted, arguments)
         return 0
     paths = paths or _default_logs(action, wanted, arguments)
-    chosen = filter(wanted, entries.read(paths))
+    chosen = filter(_shown(wanted, arguments) if action == "show" else wanted, entries.read(paths))
     if action == "report":
         from intentcage.cli.log.report import page
 

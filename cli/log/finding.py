@@ -29,10 +29,10 @@ class Found(NamedTuple):
             raise IntentcageError(
                 f"{which}. Name a FILE, such as one from `run --log`, or use -f to follow the daemon's socket."
             )
-        if since is None and not self.is_embedded:
-            return [self.path]
+        if since is None:
+            return [*filter(os.path.exists, [f"{self.path}.1"] * self.is_embedded), self.path]
         beside = [x for x in glob.glob(f"{glob.escape(self.path)}?*") if _ROTATED.fullmatch(x[len(self.path) :])]
-        return [*(each for each in beside if os.path.getmtime(each) >= (since or 0)), self.path]
+        return [*(each for each in beside if os.path.getmtime(each) >= since), self.path]
 
 
 def find(*, sign: bool = False) -> Found:

@@ -72,7 +72,10 @@ def _connection(call: r.Call) -> _Mapped:
     if call.syscall == "dns" and hosts.is_name(call.target):
         return _Mapped(_DNS, 1, {"query": {"hostname": call.target}, "dst_endpoint": {"name": "the sandbox's relay"}})
     if call.syscall == "http" and (end := endpoint_of("http", call.target)).method in _METHODS:
-        request = {"http_method": end.method, "url": {"path": end.path}}
+        request = {
+            "http_method": end.method,
+            "url": dict(zip(("path", "query_string"), end.path.split("?", 1), strict=False)),
+        }
         return _Mapped(_HTTP, _METHODS.index(end.method) + 1, place | {"http_request": request})
     return _Mapped(_NETWORK, 1 if call.verdict == "allow" else 5, place)
 

@@ -83,7 +83,7 @@ class _Spans:
         match it := entry.record:
             case r.CommandStarted() | r.IntentGranted():
                 begun[it.lease if isinstance(it, r.IntentGranted) else it.command] = entry
-            case r.Call(verdict="deny") if it.command in begun:
+            case r.Call(verdict="deny", minor=False) if it.command in begun:
                 denials = self._denials.setdefault((entry.sandbox, it.command), [])
                 denials += [entry] if len(denials) < _MOST_EVENTS else []
             case r.CommandEnded() | r.LeaseEnded():

@@ -52,7 +52,7 @@ class Sessions:
                 it.workspace, it.task = it.workspace or record.workspace, it.task or record.task
             case r.CommandStarted():
                 it.commands += 1
-            case r.Call(verdict="deny"):
+            case r.Call(verdict="deny", minor=False):
                 it.denied_calls += record.count
 
 

@@ -74,7 +74,7 @@ def summarise(entries: Iterable[LoggedRecord]) -> Summary:
         match it := entry.record:
             case r.Call(verdict="allow"):
                 allowed += it.count
-            case r.Call():
+            case r.Call(minor=False):
                 denied[it.rule, it.access, it.target] += it.count
             case r.TrialStarted():
                 untried.update(it.untried)

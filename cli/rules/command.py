@@ -1,4 +1,4 @@
-"""intentcage rules: check, explain, show, compare, test, replay and learn rules."""
+"""intentcage rules: check, explain, sum up, show, compare, test, replay and learn rules."""
 
 import argparse
 import json
@@ -19,6 +19,8 @@ _EXAMPLES = {
   intentcage rules explain --rules rules.toml -i 'edit paths=src/**' write src/app.py
   intentcage rules explain -i 'fetch hosts=example.com' connect POST example.com:443/upload
   intentcage rules explain --rules built-in:strict call sockets""",
+    "summary": """intentcage rules summary
+  intentcage rules summary rules.toml --user alice""",
     "show": """intentcage rules show                           the daemon's rules, or the built-in ones
   intentcage rules show rules.toml --user alice
   intentcage rules show sha256:3f9a2c             those behind a digest in the log
@@ -36,6 +38,7 @@ _SUMMARIES = {
     "check": "list every error, and warn of rules that never apply, are cancelled or are wide (status 1: errors)",
     "test": "try the examples that stand in the rules (status 1: one fails, or there are none)",
     "explain": "give the verdict on one access, and the rule behind it (status 1: denied)",
+    "summary": "say on one page what is granted unasked, by mandate and by approval, and what is forbidden",
     "show": "print the rules in force, merged into one rules file",
     "diff": "say what gets wider and what narrower",
     "replay": "list the decisions in a log that these rules would change (status 1: some would)",
@@ -76,10 +79,11 @@ def add_arguments(name: str, parser: argparse.ArgumentParser) -> None:
     of["check"].add_argument("--strict", action="store_true", help="exit with 1 on a warning too")
     for verb in ("explain", "replay", "learn"):
         of[verb].add_argument("--rules", metavar="FILE", help=f"a rules file, or built-in:NAME {_DEFAULT}")
-    of["show"].add_argument("file", nargs="?", metavar="FILE", help=f"a rules file, or built-in:NAME {_DEFAULT}")
-    of["show"].add_argument("--rules", metavar="FILE", help="the same as FILE")
+    for verb in ("show", "summary"):
+        of[verb].add_argument("file", nargs="?", metavar="FILE", help=f"a rules file, or built-in:NAME {_DEFAULT}")
+        of[verb].add_argument("--rules", metavar="FILE", help="the same as FILE")
     of["show"].add_argument("--source", action="store_true", help="print FILE as written, with comments and examples")
-    for verb in ("explain", "show"):
+    for verb in ("explain", "show", "summary"):
         of[verb].add_argument("--user", help="take the rules that the file chooses for this user (default: you)")
     for verb in ("replay", "learn"):
         of[verb].add_argument("--sandbox", metavar="ID", help="only the log's records of this sandbox, or of this name")
@@ -102,11 +106,12 @@ def _sound_parts(path: str) -> "list[Part] | None":
     from intentcage.cli.rules.context import show
     from intentcage.daemon import rules_file
     from intentcage.policy.files.source import RulesError
+    from intentcage.policy.tools import lint
     from intentcage.protocol.log.words import counted
 
     try:
         parts = rules_file.load(path).parts
-        errors = sorted({problem for part in parts for problem in explain.misspelt_intents(part)})
+        errors = sorted({x for part in parts for x in (*explain.misspelt_intents(part), *lint.errors(*part[:2]))})
     except RulesError as error:
         errors = error.problems
     if not errors:
@@ -170,6 +175,19 @@ def _show(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _summary(arguments: argparse.Namespace) -> int:
+    from intentcage.adapters.local_rules import chosen
+    from intentcage.cli.rules import context
+    from intentcage.policy.tools import summary
+
+    rulebook = context.read_rulebook(arguments.file or arguments.rules)
+    for line in summary.page(chosen(rulebook, context.uid_of(arguments.user))):
+        context.show(line)
+    if rulebook.choices:
+        context.show(f"Other rules hold for {', '.join(each.name for each in rulebook.choices)}. See them with --user.")
+    return 0
+
+
 def _diff(arguments: argparse.Namespace) -> int:
     from intentcage.cli.rules import context
     from intentcage.policy.tools import diff
@@ -221,4 +239,4 @@ def run(arguments: argparse.Namespace) -> int:
         from intentcage.cli.rules.replay import replay
 
         return replay(arguments)
-    return {"show": _show, "diff": _diff, "learn": _learn}[verb](arguments)
+    return {"show": _show, "summary": _summary, "diff": _diff, "learn": _learn}[verb](arguments)

@@ -38,6 +38,8 @@ from intentcage.protocol.messages import Intent
 from intentcage.protocol.oversight import StoredRules
 from intentcage.protocol.words import printable, unescaped
 
+_EXAMPLE_REMOTE = "https://github.com/example/project.git"
+
 
 def show(line: str) -> None:
     sys.stdout.buffer.write(printable(line).encode() + b"\n")
@@ -95,6 +97,11 @@ def _floor_trees(rules: Rules, places: Places) -> list[bytes]:
     return [places.bind(pattern).prefix for pattern in rules.floor.read]
 
 
+def _with_remotes(places: Places, gh: list[str]) -> Places:
+    reached = Remotes([Remote("", url) for url in places.remotes], has_client=True, has_stubs=True, signs=True, gh=gh)
+    return replace(places, errands=reached.for_commands, forges=reached.forges)
+
+
 def _places(rulebook: Rulebook, rules: Rules, workspace: bytes, home: bytes, toolchains: list[bytes]) -> Places:
     """As daemon/linux/tree/host_trees.py finds them, but with nothing opened or mounted."""
     places = surveyed(rulebook, rules, workspace, home)
@@ -102,9 +109,7 @@ def _places(rulebook: Rulebook, rules: Rules, workspace: bytes, home: bytes, too
     trees = (*plan.system_trees(), *(os.path.realpath(tree) for tree in wanted if not is_under(tree, workspace)))
     rows = rules.all_tools
     configured = Indexes(packages.configured(os.environ, os.fsdecode(workspace), rows).indexes, rows)
-    remotes = [Remote("", url) for url in places.remotes]
-    reached = Remotes(remotes, has_client=True, has_stubs=True, signs=True, gh=hosts_of_gh(os.environ))
-    places = replace(places, errands=reached.for_commands, forges=reached.forges, toolchains=layout.SYSTEM)
+    places = replace(_with_remotes(places, hosts_of_gh(os.environ)), toolchains=layout.SYSTEM)
     return replace(places, trees=trees, indexes=configured.patterns, index_paths=configured.paths)
 
 
@@ -119,10 +124,11 @@ def judge_here(rulebook: Rulebook, workspace: str, uid: int) -> Judge:
 
 
 def judge_anywhere(rules: Rules) -> Judge:
-    """For examples, whose verdicts must be the same on every machine."""
+    """For examples, whose verdicts must be the same on every machine. The repository has a remote on GitHub."""
     trees = (*IMAGINED.trees, *_floor_trees(rules, IMAGINED))
     public = Indexes([], rules.all_tools)
-    return Judge(rules, replace(IMAGINED, trees=trees, indexes=public.patterns, index_paths=public.paths), _is_own)
+    places = _with_remotes(replace(IMAGINED, remotes=(_EXAMPLE_REMOTE,)), ["github.com"])
+    return Judge(rules, replace(places, trees=trees, indexes=public.patterns, index_paths=public.paths), _is_own)
 
 
 def judge_of_log(rulebook: Rulebook) -> JudgeFor:

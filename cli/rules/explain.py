@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import shlex
 from collections.abc import Iterator, Sequence
 
@@ -12,11 +13,13 @@ from intentcage.policy import hints
 from intentcage.policy.decide import Decision
 from intentcage.policy.files import examples
 from intentcage.policy.files.examples import AccessQuestion, Endpoint, Example
+from intentcage.policy.files.load import built_in
 from intentcage.policy.files.load_rulebook import Part
 from intentcage.policy.files.source import Problem
 from intentcage.policy.intents import Refusal
 from intentcage.policy.leases import LeaseScope, Subject
 from intentcage.policy.rules import Access
+from intentcage.policy.suggestions import suggestion
 from intentcage.policy.tools.cite import cite
 from intentcage.policy.tools.judge import Judge, Target
 from intentcage.protocol.errors import IntentcageError
@@ -123,12 +126,21 @@ def explain(arguments: argparse.Namespace) -> int:
     return int(not decision.allowed)
 
 
-def _outcome(judge: Judge, text: str, kept: frozenset[str]) -> tuple[str, str]:
+def _claim(text: str) -> tuple[str, str | None]:
+    """The intent, and the rule that is expected to decide."""
+    found = re.fullmatch(r"(?s)(.*\S)\s+by\s+([\w.-]+)\s*", text)
+    return (found[1], found[2]) if found else (text, None)
+
+
+def _outcome(judge: Judge, text: str, kept: frozenset[str]) -> tuple[str, list[str], str]:
+    """With the rules behind it, and in words."""
     try:
         _, asking = _admit(judge, text, kept)
     except Refusal as refusal:
-        return "refuse", f"refused: {refusal.reason} ({refusal.rule})"
-    return ("ask", f"granted with approval ({asking[0]})") if asking else ("grant", "granted with no approval")
+        return "refuse", [refusal.rule], f"refused: {refusal.reason} ({refusal.rule})"
+    if asking:
+        return "ask", asking, f"granted with approval ({asking[0]})"
+    return "grant", [], "granted with no approval"
 
 
 def holds(judge: Judge, question: AccessQuestion, leases: list[LeaseScope]) -> Decision:
@@ -150,18 +162,23 @@ def failures(judge: Judge, example: Example) -> Iterator[tuple[str, str | None, 
                 yield key, str(question), f"{question} is {_in_words(decision)}"
     for key, texts in (("refuse", example.refuse), ("ask", example.ask)):
         for text in texts:
-            outcome, words = _outcome(judge, text, kept_after_using(lease.rights for lease in leases))
-            if outcome != key:
-                yield key, text, f"{text} is {words}"
+            intent, expected = _claim(text)
+            outcome, rules, words = _outcome(judge, intent, kept_after_using(lease.rights for lease in leases))
+            if outcome != key or expected not in (None, *rules):
+                yield key, text, f"{intent} is {words}" + (f", and not by {expected}" if outcome == key else "")
 
 
 def misspelt_intents(part: Part) -> Iterator[Problem]:
-    """The loader leaves an example's intents as text, for only the command line reads that form."""
+    """The loader leaves an example's intents as text. One that the rules leave out on purpose may still be named."""
+    known = {*part.rules.intents, *built_in().intents, *part.document.top.table("intent")}
     for example in part.examples:
         for key in ("intents", "refuse", "ask"):
             for text in getattr(example, key):
                 try:
-                    parse_intent(text)
+                    if (name := parse_intent(text if key == "intents" else _claim(text)[0]).name) not in known:
+                        raise IntentcageError(
+                            f"there is no intent {name[:80]!r}. {suggestion(name[:80], sorted(known))}"
+                        )
                 except IntentcageError as problem:
                     yield part.document.locate(("example", example.name, key), str(problem), text)
 

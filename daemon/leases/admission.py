@@ -16,7 +16,7 @@ from intentcage.policy.patterns import is_under
 from intentcage.policy.places import Places
 from intentcage.policy.rules import Rules
 from intentcage.protocol.errors import IntentcageError, IntentRefused
-from intentcage.protocol.messages import Intent
+from intentcage.protocol.messages import NOT_APPROVED, Intent
 from intentcage.protocol.words import format_intent, printable, shown
 
 
@@ -149,7 +149,7 @@ class Admission(msgspec.Struct, frozen=True):
     def require_approved(self, admitted: Admitted, kept: Collection[str]) -> None:
         for rule, reason in self.questions(admitted, kept).items():
             if rule not in admitted.approved:
-                raise Refusal(rule, f"{reason}, and nobody has approved that")
+                raise Refusal(rule, f"{reason}, {NOT_APPROVED}")
 
     def confirm(self, admitted: Admitted, kept: Collection[str]) -> None:
         """Just before the grant, since the rules and the labels may have changed meanwhile."""

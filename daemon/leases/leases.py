@@ -226,6 +226,8 @@ class Leases:
             await self.note_use(lease)
         await lease.grant.open_network()
         record = await _aside_if_large(lease.asking, lease.record_of_grant)
+        at = self.rules.place_of(rights.rule)
+        record = msgspec.structs.replace(record, rule_at=at and records.text(at))
         await self._log.ready()
         self._admission.confirm(lease.admitted, self.labels)
         self._afford_lease(lease.admitted)

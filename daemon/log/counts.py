@@ -9,7 +9,7 @@ MOST_SERIES = 2000
 
 # Each counter with its labels and its help. No label holds text that a command or a controller chose.
 COUNTERS: dict[str, tuple[tuple[str, ...], str]] = {
-    "calls": (("verdict", "access", "rule"), "Calls that were denied, or that a lease allowed."),
+    "calls": (("verdict", "access", "rule"), "Calls that a lease allowed, or that were denied and not minor."),
     "floor_calls": ((), "Trapped calls that the floor allowed, in commands that have ended."),
     "sandboxes_started": ((), "Sandboxes started."),
     "commands_started": ((), "Commands started."),
@@ -35,7 +35,7 @@ class Counts:
     def add(self, records: list[Timed]) -> None:
         for _, it in records:
             match it:
-                case r.Call():
+                case r.Call(minor=False):
                     self._add("calls", it.verdict, it.access, it.rule, amount=it.count)
                 case r.SandboxStarted():
                     self._add("sandboxes_started")

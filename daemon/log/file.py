@@ -10,6 +10,7 @@ import time
 
 from intentcage.daemon.caller import Caller
 from intentcage.daemon.host import Host, host
+from intentcage.daemon.log import archive
 from intentcage.daemon.state import open_private
 from intentcage.kernel.files import own_path
 from intentcage.protocol.errors import IntentcageError
@@ -17,7 +18,7 @@ from intentcage.protocol.log import chain
 
 LOCK_SECONDS = 1.0
 LOCK_SHARE = 0.05
-LARGEST_OWN = 32 << 20  # of a log that nobody else rotates. The one before it is kept
+LARGEST_OWN = 32 << 20  # of a log that nobody else rotates
 
 _MOST_INTERRUPTIONS = 64
 _TAILS = 1 << 12, 1 << 20  # the second is for a file that ends in a long torn line
@@ -202,8 +203,7 @@ class LogFile:
 
     def _rotate(self, name: str) -> None:
         """The name is never free, so the other writers find the new file when they get the old one's lock."""
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(f"{name}.1")
+        archive.put_aside(f"{name}.1", name)
         os.close(os.open(f"{name}.new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600))
         os.link(name, f"{name}.1")
         os.replace(f"{name}.new", name)

@@ -128,7 +128,7 @@ class Command:
 
     def add_denial(self, verdict: Verdict, hint: Hint, needs_user: Callable[[Intent], bool]) -> None:
         """Minor denials have a limit of their own, so that they cannot crowd out the others."""
-        self.denied += 1
+        self.denied += not hint.minor
         if verdict.rule == FLOOR and not hint.minor:
             self._unleased[verdict.access, verdict.target] = verdict.time
             if len(self._unleased) > MOST_DENIALS:

@@ -6,9 +6,10 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 
 import trio
 
+from intentcage.daemon.log.session_labels import SessionLabels
 from intentcage.daemon.sandbox.sandbox import Sandbox
 from intentcage.kernel import clock
-from intentcage.policy.oversight import Person
+from intentcage.policy.oversight import PRIVATE, Person
 from intentcage.policy.rules import Rules
 from intentcage.protocol.errors import IntentcageError
 
@@ -16,7 +17,8 @@ MOST_SANDBOXES = 1024
 
 
 class Registry:
-    def __init__(self) -> None:
+    def __init__(self, sessions: SessionLabels) -> None:
+        self._sessions = sessions
         self._all: dict[str, Sandbox] = {}
         self._building: dict[trio.Event, tuple[int, str | None, int]] = {}  # each with its uid, name and memory
         self._allowance: dict[int, tuple[float, float]] = {}
@@ -39,7 +41,17 @@ class Registry:
         return [each for each in running if (each.caller.uid, each.session) == its and each is not sandbox]
 
     async def share_labels(self, sandbox: Sandbox) -> None:
-        """One model sees what all sandboxes of a session have read."""
+        """One model sees what all sandboxes of a session have read, also ended ones and other daemons'."""
+        if sandbox.session:
+            try:
+                labels = self._sessions.exchange(sandbox.caller.uid, sandbox.session, sandbox.leases.labels)
+            except OSError as problem:
+                labels = frozenset()
+                if PRIVATE in sandbox.leases.labels:
+                    sandbox.life.end(f"its session's label private cannot be stored ({problem.strerror})")
+                    raise sandbox.life.ended_error() from None
+            if not labels <= sandbox.leases.labels:
+                await sandbox.leases.take_labels(labels, "another sandbox of the same session had it")
         for other in self.of_its_session(sandbox):
             await other.share_labels_of(sandbox)
 

@@ -61,6 +61,7 @@ def _record(verdict: Verdict, lease: Lease | None, folder: bytes | None) -> reco
         rule_at=verdict.rule_at and records.text(verdict.rule_at),
         pattern=verdict.pattern,
         folder=records.text(folder) if folder else None,
+        minor=bool(verdict.denial and verdict.denial.minor),
     )
 
 

@@ -16,6 +16,12 @@ S = TypeVar("S", bound=str)
 NAME = r"[A-Za-z][A-Za-z0-9_-]{0,63}"
 
 
+Sets = tuple[tuple[str, tuple[tuple[str, str], ...]], ...]
+"""Names, each with patterns and their FILE:LINE. Those of one name add up."""
+
+_WITH_SETS = ("read", "write", "exec", "except", "except_new", "except_made", "placeholders")
+
+
 def flag(value: object) -> bool:
     if not isinstance(value, bool):
         raise ValueError("must be true or false")
@@ -61,6 +67,7 @@ class Document:
         self.origins: dict[Keys, Source] = {}  # for what came from another file than the first
         self.problems = problems
         self.failed: set[Keys] = set()
+        self.sets: Sets = ()
 
     @property
     def top(self) -> "Table":
@@ -95,19 +102,36 @@ class Table:
     def __len__(self) -> int:
         return len(self._values)
 
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
     def complain(self, key: str | None, message: str, item: str | None = None) -> None:
         keys = self._keys if key is None else (*self._keys, key)
         self._document.failed.add(keys)
         self._document.note(self._document.locate(keys, message, item))
 
-    def origin(self) -> Origin:
-        """A file is named from the folder of the first one."""
-        source = self._document.origin(self._keys)
+    def place(self, key: str | None = None, item: str = "") -> str:
+        """FILE:LINE of the table, or of an item in its list. A file is named from the folder of the first one."""
+        keys = self._keys if key is None else (*self._keys, key)
+        source = self._document.origin(keys)
         name = source.name.removeprefix(os.path.join(os.path.dirname(self._document.sources[0].name), ""))
-        lines = [source.line(self._keys)]
-        for keys in ((*self._keys, key) for key in ("read", "write") if self.sound(key)):
-            lines += [source.item_lines.get((keys, item)) or source.line(keys) for item in self.each(keys[-1], str)]
-        return Origin(tuple(f"{name}:{line}" for line in lines))
+        return f"{name}:{source.item_lines.get((keys, item)) or source.line(keys)}"
+
+    def origin(self) -> Origin:
+        patterns = ((key, each) for key in ("read", "write") if self.sound(key) for each in self._items(key))
+        return Origin((self.place(), *(at or self.place(key, text) for key, (text, at) in patterns)))
+
+    def _items(self, key: str) -> Iterator[tuple[str, str | None]]:
+        """With each set's patterns in its place. Those come with their own FILE:LINE."""
+        may_have_sets = key in _WITH_SETS and len(self._keys) == 2 and self._keys[0] in ("forbid", "intent")
+        for item in self._values.get(key, []):
+            if not (may_have_sets and item.startswith("{@") and item.endswith("}")):
+                yield item, None
+            elif parts := [some for name, some in self._document.sets if name == item[2:-1]]:
+                yield from (each for some in parts for each in some)
+            else:
+                close = suggestion(item[2:-1][:80], dict(self._document.sets))
+                self.complain(key, f"there is no set {item[2:-1][:80]!r}. {close}", item)
 
     def sound(self, *keys: str) -> bool:
         """Whether these keys were read without an error. A check that builds on one that was not only repeats it."""
@@ -135,7 +159,7 @@ class Table:
         if not isinstance(items, list) or not all(isinstance(item, str) for item in items):
             self.complain(key, 'must be a list of strings, such as ["a", "b"]')
             return ()
-        for item in items:
+        for item, _ in self._items(key):
             try:
                 found.append(parse(item))
             except ValueError as problem:

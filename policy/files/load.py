@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from intentcage.policy import hosts, ports
 from intentcage.policy.beyond import forges, local
-from intentcage.policy.files import examples, load_network, load_oversight, load_tools, spelling, structs
-from intentcage.policy.files.document import Document, Table, flag, one_of
+from intentcage.policy.files import examples, load_network, load_oversight, load_tools, sets, spelling, structs
+from intentcage.policy.files.document import Document, Sets, Table, flag, one_of
 from intentcage.policy.files.kinds import PROFILES
 from intentcage.policy.files.source import RulesError, Source
 from intentcage.policy.keys import Kind
@@ -32,7 +32,7 @@ from intentcage.policy.suggestions import suggestion
 
 VERSION = 1
 BUILT_IN = (*PROFILES, "coding-agent", "data-analyst", "hosted", "reviewer")
-SETTINGS = ("sandbox", "network", "history", "approvals", "alerts", "budget", "quota")
+SETTINGS = ("sandbox", "network", "history", "approvals", "alerts", "budget", "quota", sets.NAME)
 NAMED = (
     "forbid",
     "intent",
@@ -46,22 +46,29 @@ NAMED = (
 _DEFAULT_TTL = 60.0
 
 
-@functools.cache
-def built_in(name: str = "default") -> Rules:
-    return load(built_in_text(name), f"built-in:{name}")
+def built_in(name: str = "default", added: Sets = ()) -> Rules:
+    """`added` is what the rules that extend these add to the sets."""
+    return _built_in(name, added)
+
+
+@functools.lru_cache(32)
+def _built_in(name: str, added: Sets) -> Rules:
+    return load(built_in_text(name), f"built-in:{name}", added)
 
 
 def built_in_text(name: str) -> bytes:
+    if name == sets.NAME:
+        return sets.built_in_text()
     return resources.files("intentcage.policy").joinpath(f"{one_of(BUILT_IN)(name)}.toml").read_bytes()
 
 
-def load(raw: bytes, source: str) -> Rules:
+def load(raw: bytes, source: str, added: Sets = ()) -> Rules:
     """One file that stands alone. `load_rulebook` reads those that name other files."""
     document = Document(Source(raw, source), [])
     for key in ("include", "callers"):
         if key in document.top:
             document.top.complain(key, "names other files, so these rules must be read from a file")
-    rules = rules_of(document)
+    rules = rules_of(document, added=added)
     examples.read(document.top)
     if document.problems:
         raise RulesError(*document.problems)
@@ -104,12 +111,15 @@ def _intents(top: Table, base: Rules) -> tuple[dict[str, IntentRule], set[str]]:
     return intents, known
 
 
-def rules_of(document: Document, main: Rules | None = None) -> Rules:
+def rules_of(document: Document, main: Rules | None = None, added: Sets = ()) -> Rules:
     """They hold only if the document has no problems afterwards. With `main`, they are the rules of some callers."""
     top = document.top
     top.only("version", "extends", "include", *SETTINGS, *NAMED)
     check_version(top)
-    base = top.value("extends", lambda name: built_in(one_of(BUILT_IN)(name)), Rules())
+    added += sets.own(document)
+    document.sets = sets.built_in() + added
+    to_built_in = tuple(each for each in added if each[0] in dict(sets.built_in()))
+    base = top.value("extends", lambda name: built_in(one_of(BUILT_IN)(name), to_built_in), Rules())
     base = _beneath(main, base) if main else base
     intents, known = _intents(top, base)
     tools = load_tools.read(top, base.tools)
@@ -119,7 +129,7 @@ def rules_of(document: Document, main: Rules | None = None) -> Rules:
     own = [_forbid(name, table, known_intent) for name, table in top.tables("forbid", several=True)]
     forbids = dict.fromkeys([*base.forbids, *own])
     return Rules(
-        digest=digest(base.digest.encode(), *sorted(source.raw for source in document.sources)),
+        digest=digest(base.digest.encode(), sets.built_in_text(), *sorted(source.raw for source in document.sources)),
         floor=_floor(top.table("sandbox"), base.floor, live_intent),
         network=load_network.network_rules(top.table("network"), base.network),
         forbids=tuple(sorted(forbids, key=lambda forbid: forbid.rule)),

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from intentcage.policy.files import examples, load
+from intentcage.policy.files import examples, load, sets
 from intentcage.policy.files.document import Document, Table, string
 from intentcage.policy.files.examples import Example
 from intentcage.policy.files.includes import FileReader, Gatherer, beside
@@ -27,8 +27,9 @@ class Loaded(NamedTuple):
     parts: list[Part]  # the default first
 
 
-def _part(document: Document, main: Rules | None = None) -> Part:
-    return Part(load.rules_of(document, main), document, examples.read(document.top))
+def _part(document: Document, main: Part | None = None) -> Part:
+    rules = load.rules_of(document, main.rules, sets.own(main.document)) if main else load.rules_of(document)
+    return Part(rules, document, examples.read(document.top))
 
 
 def _chosen(gatherer: Gatherer, main: Part, name: str, table: Table) -> Part | None:
@@ -44,7 +45,7 @@ def _chosen(gatherer: Gatherer, main: Part, name: str, table: Table) -> Part | N
     document = gatherer.document(source)
     if "callers" in document.top:
         document.top.complain("callers", f"only {main.document.sources[0].name} and what it includes choose rules")
-    return _part(document, main.rules)
+    return _part(document, main)
 
 
 def load_rulebook(raw: bytes, path: str, reader: FileReader) -> Loaded:

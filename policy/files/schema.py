@@ -59,7 +59,7 @@ _EXAMPLE = {
     "intents": _list("The intents that the sandbox has, as -i takes them."),
     "allow": _list('What must be allowed, such as "write src/app.py".'),
     "deny": _list('What must be denied, such as "connect example.com:443".'),
-    "refuse": _list("Further intents, which must be refused."),
+    "refuse": _list("Further intents, which must be refused. End one with `by RULE` to say by which."),
     "ask": _list("Further intents, which must need approval."),
 }
 
@@ -97,6 +97,9 @@ def schema() -> Schema:
         "sandbox": _struct("The floor: what a command may do with no lease.", Floor),
         "network": _struct("The network of all leases.", NetworkRules),
         "history": _struct("What is kept so that leases can be undone.", HistoryRules),
+        "sets": _of(
+            "object", "Named lists of patterns, for {@NAME} in a rule.", additionalProperties=_list("Patterns.")
+        ),
         "forbid": _named(_struct("It beats the floor and every lease.", Forbid), several=True),
         "intent": _named(_intent()),
         "approvals": _struct("Who may approve.", Approvals, by=by),

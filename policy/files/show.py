@@ -12,10 +12,11 @@ from intentcage.policy.files import load_tools, structs
 from intentcage.policy.files.spelling import spelt
 from intentcage.policy.files.structs import Value
 from intentcage.policy.keys import Origin
-from intentcage.policy.network import INDEXES, Level, NetworkRules
+from intentcage.policy.network import INDEXES, Level, NetworkRules, RequestRule
 from intentcage.policy.oversight import Oversight
 from intentcage.policy.patterns import Pattern
 from intentcage.policy.rules import Floor, IntentRule, Limits, Rules
+from intentcage.protocol.units import format_size
 
 _WIDTH = 100
 _RIGHTS = (
@@ -94,6 +95,21 @@ def rights(rule: IntentRule) -> dict[str, list[str]]:
         key: value if isinstance(value, list) else [str(value).lower() if value is True else str(value)]
         for key, value in granted.items()
     }
+
+
+def request_words(rule: RequestRule) -> str:
+    return " ".join(["|".join(sorted(rule.methods)), str(rule.host), *map(str, rule.paths), *sorted(rule.graphql)])
+
+
+def conditions(rule: IntentRule) -> dict[str, list[str]]:
+    """What the relay adds to an intent's traffic, and what it holds that to."""
+    reach = rule.reach
+    found = {
+        "with a credential for": [f"{each.host} from {each.file or f'${each.variable}'}" for each in reach.credentials],
+        "only the requests": list(map(request_words, reach.requests)),
+        "sending at most": [format_size(reach.max_sent)] if reach.max_sent else [],
+    }
+    return {words: some for words, some in found.items() if some}
 
 
 def intent(rule: IntentRule) -> Iterator[str]:

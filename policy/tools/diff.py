@@ -50,9 +50,9 @@ def _ways(**named: str) -> dict[str, _Way]:
 _WAYS = _ways(
     more="""memory cpus processes disk written cache image_size fuel capabilities agent_intents calls descriptor ttl
         max_ttl ask_on_denial on_use ask_on_use remotes forge signs local covered_by publish publish_to_everyone level
-        authorities largest uids gids count""",
-    less="strict never_on_use without outside fresh_home mandate approval labels keep size within then",
-    cap="cpu_time max_sent leases time sandboxes requests",
+        authorities largest uids gids count always layer snapshots""",
+    less="strict hosted never_on_use without outside fresh_home mandate approval labels keep size within then",
+    cap="cpu_time lifetime max_sent leases time sandboxes requests",
     neither="about timeout",
     own="for_tools read write exec placeholders without_labels hosts private skip outputs isolation images",
 )
@@ -85,10 +85,6 @@ def _is_for_the_same(outer: RequestRule, inner: RequestRule) -> bool:
     paths = _beyond(inner.paths, outer.paths, patterns.contains)
     operations = not outer.graphql or (bool(inner.graphql) and inner.graphql <= outer.graphql)
     return outer.host.contains(inner.host) and inner.methods <= outer.methods and operations and not paths
-
-
-def _request(rule: RequestRule) -> str:
-    return " ".join(["|".join(sorted(rule.methods)), str(rule.host), *map(str, rule.paths), *sorted(rule.graphql)])
 
 
 def _loopholes(forbid: Forbid, beyond: Forbid) -> dict[str, list[str]]:
@@ -205,13 +201,15 @@ class _Gains:
             rule, "has request rules for", _beyond(narrowed, (x.host for x in b.requests), HostPattern.contains)
         )
         more = [x for x in _beyond(b.requests, a.requests, _is_for_the_same) if any(map(x.host.overlaps, narrowed))]
-        self._gives(rule, "allows the requests", map(_request, more))
+        self._gives(rule, "allows the requests", map(show.request_words, more))
 
     def _intent(self, a: IntentRule | None, b: IntentRule) -> None:
         rule = b.rule
         if a is None:
             needs = " with approval" if b.approval else " within the mandate" if b.mandate else " for the asking"
-            rights = "; ".join(f"{kind} {_listed(some)}" for kind, some in show.rights(b).items())
+            rights = "; ".join(
+                f"{kind} {_listed(some)}" for kind, some in (show.rights(b) | show.conditions(b)).items()
+            )
             self._gives(f"{rule} is", f"granted{needs}:", [rights or "no rights"])
             return
         self._keys(rule, a, b)

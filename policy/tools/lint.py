@@ -18,6 +18,16 @@ from intentcage.policy.rules import GIT, STDLIB, Access, Forbid, Group, IntentRu
 from intentcage.protocol.units import format_duration
 
 NEVER, CANCELLED, WIDE = "never applies", "cancelled", "wide"
+_NOT_HTTP = {
+    port: service
+    for service, ports in {
+        "FTP": [21], "ssh": [22], "SMTP": [25, 465, 587], "DNS": [53], "POP": [110, 995], "IMAP": [143, 993],
+        "LDAP": [389, 636], "SQL Server": [1433], "Oracle": [1521], "MQTT": [1883, 8883], "MySQL": [3306],
+        "PostgreSQL": [5432], "AMQP": [5671, 5672], "Redis": [6379], "Cassandra": [9042], "Kafka": [9092],
+        "git's own protocol": [9418], "memcached": [11211], "MongoDB": [27017],
+    }.items()
+    for port in ports
+}  # fmt: skip
 
 _LONG_LEASE = 86400
 _HOLDS_MUCH = tuple(map(patterns.parse, ("/home/*", "/root", "/var/lib", "/var/log", "/run", "~/.config", "~/.local")))
@@ -251,3 +261,18 @@ def warnings(rules: Rules, document: Document) -> list[Problem]:
             if each.keys[0] in own and (len(each.keys) == 1 or each.keys[1] in own[each.keys[0]])
         }
     )
+
+
+def errors(rules: Rules, document: Document) -> list[Problem]:
+    """What loads, since released rules may have it, and can never work."""
+    found = []
+    for rule in rules.intents.values():
+        reachable = [*rule.reach.hosts, *(each for within in rule.host_params.values() for each in within)]
+        for host in (each.host for each in rule.reach.credentials):
+            for port, service in _NOT_HTTP.items():
+                only = ((port, port),)
+                ports = {each.ports for each in reachable if each.name == host.name}
+                if host.ports == only or ports == {only}:
+                    cause = f"the port {port} speaks {service}, and a credential can only be added to HTTP requests"
+                    found.append(document.locate(("intent", rule.name, "credentials"), cause))
+    return found

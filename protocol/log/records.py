@@ -91,6 +91,7 @@ class IntentGranted(Asked, frozen=True, tag="intent.granted"):
     in_mandate: bool | None = None
     trace: str | None = None
     held: str | None = None  # the call that it was granted for
+    rule_at: str | None = None
 
 
 class IntentRefused(Asked, frozen=True, tag="intent.refused"):
@@ -151,6 +152,7 @@ class Call(Record, frozen=True, tag="call"):
     rule_at: str | None = None
     pattern: str | None = None
     folder: str | None = None  # then `count` is of calls on new files in there, and `target` is the last of them
+    minor: bool = False  # a denial that programs usually shrug off
 
 
 class ConnectionEnded(Record, frozen=True, tag="connection.ended"):

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from intentcage.protocol import outputs
 from intentcage.protocol.log import records as r
 from intentcage.protocol.messages import ImageChange
 from intentcage.protocol.people import user_name
@@ -126,16 +127,22 @@ def _call(call: r.Call) -> Line:
     what = deed(call) + (f" ({how_often})" if call.count != 1 else "")
     if call.verdict == "allow":
         return Line(Tone.GOOD, "allow", f"{what} [{call.rule}]" + (f" lease {call.lease}" if call.lease else ""))
-    return Line(Tone.BAD, call.verdict, f"{what} {_because(call.rule, call.reason, call.rule_at, call.pattern)}")
+    what += " (minor)" * call.minor
+    return Line(
+        Tone.PLAIN if call.minor else Tone.BAD,
+        call.verdict,
+        f"{what} {_because(call.rule, call.reason, call.rule_at, call.pattern)}",
+    )
 
 
 def _changes(end: r.CommandEnded) -> str:
-    changes = end.changes or []
+    changes, groups = outputs.folded(end.changes or [])
     told = [
         f"{each.kind} {quoted(each.path)}" + (f" from {quoted(each.moved_from)}" if each.moved_from else "")
         for each in changes[:MOST_ITEMS]
     ]
     more = len(changes) - len(told) + end.changes_omitted
+    told += (f"{quoted(name)} ({outputs.tally(some)})" for name, some in groups.items())
     return f"; {', '.join(told)}" + (f" and {more} more" if more else "") if told else ""
 
 
@@ -200,6 +207,7 @@ def _words(it: r.Record) -> Line:
             approved = f", approved in {it.approval}" if it.approval else ""
             held = f", at {quoted(it.held)}" if it.held else ""
             text = f"{_asked(it)} [{it.rule}] lease {it.lease} for {span(it.ttl)}{approved}{held}{_why(it.why)}"
+            text += f"; at {it.rule_at}" if it.rule_at else ""
             return Line(Tone.LEASE, "grant", text)
         case r.IntentRefused():
             return Line(Tone.BAD, "refuse", f"{_asked(it)} {_because(it.rule, it.reason, it.rule_at)}{_why(it.why)}")

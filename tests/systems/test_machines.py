@@ -160,7 +160,7 @@ def test_hosted_allows_all_inside_and_leases_only_the_network(hosted, machine, t
         ok(box.run(sh("(sleep 0.3; echo late > /data/log) >/dev/null 2>&1 &")))
         eventually(lambda: box.run(["cat", "/data/log"]).stdout == b"late\n")
         dialled = box.run(["python3", "-c", "import socket; socket.create_connection(('example.test', 80))"])
-        assert [str(each.intent) for each in major(dialled)] == ["fetch hosts=example.test:80"]
+        assert [str(each.intent) for each in major(dialled)] == ["fetch hosts=example.test"]
     with pytest.raises(IntentcageError, match="no folder of the host's"):
         hosted.sandbox(top, image=task)
 

@@ -10,6 +10,8 @@ from xml.etree.ElementTree import Element
 from intentcage.cli.log.report.deeds import Deeds
 from intentcage.cli.log.report.diffs import Diffs
 from intentcage.cli.log.report.elements import Rows, add, local, table
+from intentcage.cli.log.report.fates import Fate
+from intentcage.protocol import outputs
 from intentcage.protocol.log import records as r
 from intentcage.protocol.log.lines import LoggedRecord
 from intentcage.protocol.log.words import counted, intent_words, listed, size_words, span
@@ -25,22 +27,16 @@ _KINDS = {"made": "good", "removed": "bad"}
 
 
 def _file_rows(workspace: str, kinds: dict[str, str]) -> Rows:
-    """git's own folder, and one with a great many changes, are one row each."""
+    """Source comes first. A folder of output, and one with a great many changes, are one row each."""
     inside = f"{workspace}/"
-    groups = collections.defaultdict[str, list[tuple[str, str]]](list)
-    for path, kind in sorted(kinds.items()):
-        path = path.removeprefix(inside)
-        above, git, _ = f"/{path}".partition("/.git/")
-        groups[f"{above}{git}"[1:] if git else "".join(path.partition("/")[:2])].append((path, kind))
-    rows: Rows = []
-    crowded = len(kinds) > MOST_FILES
-    for top, some in groups.items():
-        if top.endswith(".git/") or (crowded and len(some) > _CROWD):
-            counts = collections.Counter(kind.partition(" from ")[0] for _, kind in some)
-            rows.append(("", (top, ", ".join(f"{count:,} {kind}" for kind, count in counts.items()))))
-        else:
-            rows += [(_KINDS.get(kind, "notice"), (path, kind.replace(f" {inside}", " "))) for path, kind in some]
-    return rows
+    named, groups = outputs.folded(Fate(path.removeprefix(inside), kind) for path, kind in sorted(kinds.items()))
+    tops = collections.defaultdict[str, list[Fate]](list)
+    for each in named if len(named) > MOST_FILES else ():
+        tops["".join(each.path.partition("/")[:2])].append(each)
+    crowded = {top: some for top, some in tops.items() if len(some) > _CROWD}
+    named = [each for each in named if "".join(each.path.partition("/")[:2]) not in crowded]
+    rows: Rows = [(_KINDS.get(kind, "notice"), (path, kind.replace(f" {inside}", " "))) for path, kind in named]
+    return rows + [("", (top, outputs.tally(some))) for top, some in (crowded | groups).items()]
 
 
 def _facts(deeds: Deeds) -> Iterator[tuple[str, list[str]]]:

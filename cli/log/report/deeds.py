@@ -119,7 +119,7 @@ class Deeds:
                 if started and started.image and not it.target.startswith(f"{workspace}/"):
                     continue  # the command's end sums those up
                 if it.folder:
-                    by_calls[it.command][it.folder] = Effect.CHANGED
+                    by_calls[it.command].setdefault(it.folder, Effect.CHANGED)
                 else:
                     if it.effect is r.Act.MOVED and it.target not in by_calls[it.command]:
                         stopovers.add((it.command, it.target))
@@ -159,7 +159,8 @@ class Deeds:
                 found[it.target].ended += 1
                 found[it.target].sent += it.sent
                 found[it.target].received += it.received
-        return dict(sorted(found.items(), key=lambda item: -item[1].sent))
+        reached = ((target, it) for target, it in found.items() if it.sent or it.received or it.connections > it.ended)
+        return dict(sorted(reached, key=lambda item: -item[1].sent))
 
     def secrets(self) -> list[tuple[float, str, str, str]]:
         """When, what, under which intent, and why."""

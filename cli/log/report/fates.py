@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 from intentcage.protocol.messages import Effect
 
@@ -9,6 +10,11 @@ WRITTEN, OPENED = "written", "opened for writing"
 """Where only calls tell of a path, and not the history."""
 
 MOVED_FROM = "moved from "
+
+
+class Fate(NamedTuple):
+    path: str
+    kind: str
 
 
 def fold(kinds: dict[str, str], path: str, kind: str) -> None:
@@ -39,6 +45,10 @@ def fates(commands: Iterable[Mapping[str, str]]) -> dict[str, str]:
         for path in (path for path, kind in changes.items() if kind == Effect.REMOVED):
             if kinds.pop(path, None) != Effect.MADE:
                 gone.add(_through(origins, path))
+        if removed := {path: "" for path, kind in changes.items() if kind == Effect.REMOVED}:
+            kinds = {
+                path: kind for path, kind in kinds.items() if kind != Effect.MADE or _through(removed, path) == path
+            }
         moves = {kind.removeprefix(MOVED_FROM): path for path, kind in changes.items() if kind.startswith(MOVED_FROM)}
         origins |= {source: _through(origins, source) for source in moves if kinds.get(source) != Effect.MADE}
         origins = {_through(moves, now): was for now, was in origins.items() if changes.get(now) != Effect.REMOVED}

@@ -7,12 +7,12 @@ import pytest
 
 from intentcage.adapters.runner import Runner
 from intentcage.client import Intent, describe
-from intentcage.daemon.log import file
+from intentcage.daemon.log import archive, file
 from intentcage.daemon.log.log import Log
 from intentcage.protocol.log.records import AnswerForgotten
-from intentcage.protocol.redaction import REDACTED, redacted, redacted_words
+from intentcage.protocol.redaction import REDACTED, redacted, redacted_query, redacted_words
 from tests.daemon.leases.test_approvals import saying
-from tests.support import ok, records, sh
+from tests.support import eventually, ok, records, sh
 
 TOKEN = "madeUp0123456789madeUp"
 EMBEDDED = {"INTENTCAGE_SOCKET": ""}
@@ -184,7 +184,7 @@ def test_an_embedded_run_leaves_a_record_that_a_plain_log_command_reads(cli, top
     assert cli("log", "verify", env=env).stdout.startswith("intact")
 
 
-def test_the_default_log_keeps_two_files_with_one_chain(cli, top, monkeypatch):
+def test_the_default_log_keeps_its_earlier_files_compressed_with_one_chain(cli, top, monkeypatch):
     monkeypatch.setattr(file, "LARGEST_OWN", 2000)
     default, named = top / "state/log/decisions.jsonl", top / "named.jsonl"
     files = [file.LogFile.bounded(str(default)), file.LogFile.bounded(str(default)), file.LogFile.open(str(named))]
@@ -194,9 +194,40 @@ def test_the_default_log_keeps_two_files_with_one_chain(cli, top, monkeypatch):
             each.write(AnswerForgotten(str(number), "/ws", "fetch"), 0)
     for each in files:
         each.close()
-    assert sorted(os.listdir(default.parent)) == ["decisions.jsonl", "decisions.jsonl.1"]
+    eventually(lambda: len([path for path in default.parent.iterdir() if path.suffix != ".gz"]) == 2)
+    assert (
+        len(
+            cli(
+                "log", "--since", "1h", "--json", env={**EMBEDDED, "INTENTCAGE_STATE": str(top / "state")}
+            ).stdout.splitlines()
+        )
+        == 200
+    )
     assert max(path.stat().st_size for path in default.parent.iterdir()) < 3000
     assert (records(default)[-1]["seq"], len(records(named))) == (200, 100)
     verdict = cli("log", "verify", env={**EMBEDDED, "INTENTCAGE_STATE": str(top / "state")}).stdout
     kept = len(records(default)) + len(records(f"{default}.1"))
-    assert verdict.startswith(f"intact: {kept} records")
+    assert verdict.startswith("intact: 200 records, 1 to 200")
+
+
+def test_earlier_files_go_by_age_and_by_size(top, monkeypatch):
+    monkeypatch.setattr(archive, "MOST_BYTES", 2500)
+    for number, days in enumerate((1, 1, 40, 1)):
+        (path := top / f"log-{number}.gz").write_bytes(bytes(1000 if days == 1 else 1))
+        os.utime(path, (0, time.time() - days * 86400))
+    (top / "log.1").write_text("the latest")
+    archive.put_aside(str(top / "log.1"), str(top / "log"))
+    eventually(lambda: len(os.listdir(top)) == 3 and all(name.endswith(".gz") for name in os.listdir(top)))
+    assert {"log-1.gz", "log-3.gz"} < set(os.listdir(top))
+
+
+@pytest.mark.parametrize(
+    ("query", "logged"),
+    [
+        ("q=left+pad&page=2&service=git-upload-pack", None),
+        ("a=1&access_token=abc&X-Amz-Signature=0f&b=2", "a=1&access_token=[redacted]&X-Amz-Signature=[redacted]&b=2"),
+        ("id=Zm9vYmFyYmF6cXV4MTIzNDU2Nzg5MA==&b", "id=[redacted]&b"),
+    ],
+)
+def test_a_query_is_logged_without_its_secrets(query, logged):
+    assert redacted_query(query) == (logged or query)

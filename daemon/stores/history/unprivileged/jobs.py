@@ -27,6 +27,7 @@ from intentcage.protocol import history as messages
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.framing import frame
 from intentcage.protocol.messages import Value, reply_for
+from intentcage.protocol.outputs import group_of
 from intentcage.protocol.stage import LARGEST_READ, Content, File
 from intentcage.protocol.stage import Contents as ReadContents
 from intentcage.protocol.words import shown
@@ -74,6 +75,8 @@ def _listed(step: StoredStep, spans: dict[bytes, Span], paths: set[bytes] | None
         )
         for span, kind, source in effects(chosen)
     ]
+    if len(changes) > room:  # source is the last to be left out
+        changes.sort(key=lambda each: group_of(each.path) is not None)
     return messages.Step(
         id=step.name,
         time=started(step.name) / 1e9,

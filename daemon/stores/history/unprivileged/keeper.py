@@ -34,6 +34,7 @@ from intentcage.kernel.privilege import PRIVILEGE
 from intentcage.monitor.ids import ACTING_ID
 from intentcage.policy.history import HistoryRules
 from intentcage.policy.patterns import is_under
+from intentcage.protocol.outputs import group_of
 
 _LAST_WRITES_SECONDS = 0.2  # after the daemon dies, time for the sandbox's processes to die too
 _MOST_LOCKS = 100
@@ -148,6 +149,8 @@ class _Keeper:
         found = [
             (span.path, kind, old.path if old else None) for span, kind, old in steps.effects(steps.together(spans))
         ]
+        inside = self._setup.workspace + b"/"
+        found.sort(key=lambda each: group_of(os.fsdecode(each[0].removeprefix(inside))) is not None)  # source first
         return orders.KeeperAnswer([], found[: orders.MOST_IN_OUTCOME], max(len(found) - orders.MOST_IN_OUTCOME, 0))
 
     def finish(self, owners: list[_Owner] | None = None) -> list[bytes]:
