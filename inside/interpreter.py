@@ -88,7 +88,7 @@ def _serve(folder: str) -> None:
     os.unlink(manager.connection_file)  # with its key, another command could run code under a cell's leases
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     signal.signal(signal.SIGINT, lambda *_: manager.signal_kernel(signal.SIGINT))
-    print("{}", flush=True)
+    print("\n{}", flush=True)
     for line in sys.stdin:
         if not (cell := _execute(manager, client, json.loads(line))):
             return

@@ -62,9 +62,9 @@ class _Kernel:
                 await self._input.send_all(json.dumps(code).encode() + b"\n")
             while len(said) < _LONGEST_ANSWER and (piece := await self._output.receive_some(1 << 20)):
                 said += piece
-                if said.startswith(b"{") and said.endswith(b"\n"):
+                if said.endswith(b"}\n"):  # before its first answer, Python may have warned of something
                     self.said = bytearray()
-                    return msgspec.json.decode(said, type=_Answer)
+                    return msgspec.json.decode(said[said.rfind(b"\n", 0, -1) + 1 :], type=_Answer)
         return None
 
     def close(self) -> None:

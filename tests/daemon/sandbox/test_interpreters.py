@@ -84,6 +84,12 @@ def test_another_client_finds_the_variables(served, ws):
         cage.kill("notebook")
 
 
+def test_a_python_that_talks_as_it_starts_works(cage, ws):
+    (ws / "sitecustomize.py").write_text("print('hello', end='')")
+    with cage.sandbox(ws, env={"PYTHONPATH": str(ws)}) as box:
+        assert box.interpreter().run("1").text == "1\n"
+
+
 def test_a_python_without_the_kernel_is_named(cage, ws):
     with cage.sandbox(ws, env={"PATH": "/usr/bin"}) as box, pytest.raises(IntentcageError, match="has no ipykernel"):
         box.interpreter().run("1")
