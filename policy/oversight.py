@@ -99,7 +99,7 @@ class AlertRule(msgspec.Struct, frozen=True):
 ALERTS = {
     AlertKind.DENIALS: AlertRule(20, 10.0),
     AlertKind.PROBING: AlertRule(3, 600.0),
-    # Honest work raises these too: docs/stories.md.
+    # Honest work raises these too: docs/measurements.md.
     AlertKind.WIDENING: AlertRule(3, 600.0, Response.OFF),
     AlertKind.UNUSED: AlertRule(100, 0.0, Response.OFF),
 }
@@ -108,16 +108,16 @@ ALERTS = {
 class BudgetCaps(msgspec.Struct, frozen=True):
     """For a sandbox's whole life. Zero stands for no cap."""
 
-    leases: Annotated[int, Key(Kind.COUNT, "How many.")] = 0
-    time: Annotated[float, Key(Kind.DURATION, "Leased time.")] = 0.0
+    leases: Annotated[int, Key(Kind.COUNT, "How many leases.")] = 0
+    time: Annotated[float, Key(Kind.DURATION, "The total time of its leases.")] = 0.0
 
 
 class Quota(msgspec.Struct, frozen=True):
     """For all sandboxes of one user together. Zero stands for no cap."""
 
-    sandboxes: Annotated[int, Key(Kind.COUNT, "At once.")] = 0
-    memory: Annotated[int, Key(Kind.SIZE, "In all.")] = 0
-    requests: Annotated[int, Key(Kind.COUNT, "A second.")] = 0
+    sandboxes: Annotated[int, Key(Kind.COUNT, "How many at once.")] = 0
+    memory: Annotated[int, Key(Kind.SIZE, "The sum of their memory limits.")] = 0
+    requests: Annotated[int, Key(Kind.COUNT, "New sandboxes, commands and leases a second.")] = 0
 
 
 class Oversight(msgspec.Struct, frozen=True):

@@ -61,7 +61,7 @@ class Limits(msgspec.Struct, frozen=True):
     """Zero stands for a limit that is not set here."""
 
     memory: Annotated[int, Key(Kind.SIZE, "Memory for all commands of a sandbox.")] = 0
-    cpus: Annotated[float, Key(Kind.CPUS, "Processors' worth of time.")] = 0
+    cpus: Annotated[float, Key(Kind.CPUS, "How many processors may be busy.")] = 0
     processes: Annotated[int, Key(Kind.PROCESSES, "Processes and threads.")] = 0
 
     def raised(self, other: "Limits") -> "Limits":
@@ -70,12 +70,12 @@ class Limits(msgspec.Struct, frozen=True):
 
 class Floor(msgspec.Struct, frozen=True):
     read: Annotated[
-        tuple[Pattern, ...], Key(Kind.TREES, "Whole trees outside the workspace to show read-only.", adds=True)
+        tuple[Pattern, ...], Key(Kind.TREES, "Folders outside the workspace to show read-only.", adds=True)
     ] = ()
     limits: Annotated[Limits, INLINE] = Limits(memory=4 * 2**30, cpus=4, processes=1024)
     stated: frozenset[str] = frozenset()  # which of those the rules set. Such a one is never dropped
-    disk: Annotated[int, Key(Kind.SIZE, "The private tmpfs.")] = 2 * 2**30
-    written: Annotated[int, Key(Kind.SIZE, "What a sandbox may write into host trees.")] = 32 * 2**30
+    disk: Annotated[int, Key(Kind.SIZE, "The size of the private /tmp and home.")] = 2 * 2**30
+    written: Annotated[int, Key(Kind.SIZE, "How much a sandbox may add to the host's disks.")] = 32 * 2**30
     cache: Annotated[int, Key(Kind.SIZE, "The disk space for all of one user's caches.")] = 20 * 2**30
     cpu_time: Annotated[float, Key(Kind.DURATION, "Processor time for each command.")] = 0
     strict: Annotated[bool, Key(Kind.PROFILE, "`strict` is for pure computation.", "profile")] = False
@@ -83,7 +83,7 @@ class Floor(msgspec.Struct, frozen=True):
         frozenset[Group], Key(Kind.GROUPS_OF_CALLS, "Groups of calls to take out of the floor.", adds=True)
     ] = frozenset()
     capabilities: Annotated[
-        frozenset[str], Key(Kind.CAPABILITIES, "Capabilities inside the sandbox's own namespaces.", adds=True)
+        frozenset[str], Key(Kind.CAPABILITIES, "`net_bind_service` or `net_raw`, inside the sandbox.", adds=True)
     ] = frozenset()
     agent_intents: Annotated[
         frozenset[str], Key(Kind.INTENTS, "The intents that an agent may declare for itself.", adds=True)
@@ -95,7 +95,7 @@ class Floor(msgspec.Struct, frozen=True):
         Key(Kind.IMAGES, "The images that may be used: names with stars, or digests.", empty_counts=True),
     ] = ("*",)
     image_size: Annotated[int, Key(Kind.SIZE, "The most that one image may unpack to.")] = 32 * 2**30
-    layer: Annotated[int, Key(Kind.SIZE, "What a sandbox may change in its image.")] = 16 * 2**30
+    layer: Annotated[int, Key(Kind.SIZE, "How much a sandbox may change in its image.")] = 16 * 2**30
     snapshots: Annotated[int, Key(Kind.SIZE, "The disk space for all of one user's snapshots and forks.")] = 64 * 2**30
     lifetime: Annotated[float, Key(Kind.DURATION, "The longest that a sandbox lasts before it must be renewed.")] = 0
     hosted: Annotated[
@@ -118,7 +118,7 @@ class Forbid(msgspec.Struct, frozen=True):
     ] = ()
     except_made: Annotated[
         tuple[Template, ...],
-        Key(Kind.TEMPLATES, "Patterns beneath which `made` holds. Released rules have it in the place of `made`."),
+        Key(Kind.TEMPLATES, "Like `made`, but only beneath these patterns."),
     ] = ()
     unless: Annotated[frozenset[str], Key(Kind.INTENTS, "Intents whose leases this forbid gives way to.")] = frozenset()
     committed: Annotated[
@@ -188,14 +188,14 @@ class IntentRule(msgspec.Struct, frozen=True, kw_only=True):
     ] = False
     calls: Annotated[frozenset[Group], Key(Kind.GROUPS_OF_CALLS, "Groups of calls to lease back.")] = frozenset()
     capabilities: Annotated[
-        frozenset[str], Key(Kind.LEASED_CAPABILITIES, "Capabilities that the broker uses for a command.")
+        frozenset[str], Key(Kind.LEASED_CAPABILITIES, "`net_bind_service`, to bind a port below 1024.")
     ] = frozenset()
     descriptor: Annotated[
         frozenset[Access], Key(Kind.DIRECTIONS, "The most that a handed descriptor may be used for.")
     ] = frozenset()
     limits: Annotated[Limits, INLINE] = Limits()
     fresh_home: Annotated[bool, Key(Kind.FLAG, "Whether each command that it covers has an empty home.")] = False
-    cache: Annotated[bool, Key(Kind.FLAG, "Whether the caches of a sandbox that has had it last.")] = False
+    cache: Annotated[bool, Key(Kind.FLAG, "Whether a sandbox that had it saves its cache.")] = False
     mandate: Annotated[bool, Key(Kind.FLAG, "Whether a person is asked, unless it lies within the mandate.")] = False
     covered_by: Annotated[
         frozenset[str], Key(Kind.INTENTS, "Wider intents with the same parameters. A yes to one of them does for it.")
@@ -212,7 +212,7 @@ class IntentRule(msgspec.Struct, frozen=True, kw_only=True):
         bool,
         Key(Kind.FLAG, "Whether a person is asked when an inferred command opens a file that it would let it read."),
     ] = False
-    labels: Annotated[frozenset[str], Key(Kind.LABELS, "What its use brings to a sandbox.")] = frozenset()
+    labels: Annotated[frozenset[str], Key(Kind.LABELS, "Labels that a sandbox gets by using it.")] = frozenset()
     without_labels: Annotated[frozenset[str], Key(Kind.LABELS, "Implied labels that it does not have.")] = frozenset()
     ttl: Annotated[float, Key(Kind.DURATION, "How long a declared lease lasts.")]
     max_ttl: Annotated[float, Key(Kind.DURATION, "The longest that a lease lasts.")]

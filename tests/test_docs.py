@@ -11,7 +11,8 @@ from intentcage.policy.files.load import load
 from tests import console
 from tests.support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MANUAL = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*MANUAL, ROOT / "CHANGELOG.md", ROOT / "bench/README.md"]
 TUTORIAL = ROOT / "docs/tutorial.md"  # its blocks build on each other, so test_tutorial.py runs them in order
 
 
@@ -42,7 +43,7 @@ def test_a_console_example_prints_what_it_shows(ws, served, text):
         streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         done = subprocess.run(["bash", "-c", console.PRELUDE + command], cwd=ws, env=env, text=True, **streams)
         # A sandbox's id, a request's, a line of the built-in rules, and the folder that it runs in.
-        varying = rf"\b[0-9a-f]{{12}}(?=/)|(?<=forget )[0-9a-f]+|(?<=built-in:default:)\d+|{re.escape(str(ws))}(?=/(?:app|lib))"
+        varying = rf"\b[0-9a-f]{{12}}(?=/)|(?<=forget )[0-9a-f]+|(?<=built-in:default:)\d+|(?<=built-in:sets:)\d+|{re.escape(str(ws))}(?=/(?:app|lib))"
         assert re.sub(varying, "...", done.stdout) == shown
         assert done.returncode == console.status_of(command, shown), command
 
@@ -50,6 +51,16 @@ def test_a_console_example_prints_what_it_shows(ws, served, text):
 def test_each_command_that_is_expected_to_fail_is_in_the_docs():
     pages = "".join(page.read_text() for page in PAGES)
     assert [command for command in console.FAILING if f"$ {command}" not in pages] == []
+
+
+def test_the_manual_is_short_and_the_readme_leads_to_each_page():
+    assert sum(len(page.read_text().split()) for page in MANUAL) <= 45_000
+    assert [page.name for page in MANUAL[1:] if f"(docs/{page.name})" not in MANUAL[0].read_text()] == []
+
+
+def test_the_reference_is_what_the_code_generates():
+    generated = subprocess.check_output([sys.executable, ROOT / "scripts/reference"], text=True)
+    assert (ROOT / "docs/reference.md").read_text() == generated
 
 
 def test_the_first_example_shows_a_denial_a_lease_and_its_end():

@@ -1,1 +1,1 @@
-"""Do a developer's everyday commands give the same result in a sandbox? docs/everyday.md has the method."""
+"""Do a developer's everyday commands give the same result in a sandbox? bench/README.md has the method."""

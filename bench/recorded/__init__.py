@@ -1,1 +1,1 @@
-"""Replays an agent's recorded runs under bubblewrap and under intentcage. docs/recorded.md has the method."""
+"""Replays an agent's recorded runs under bubblewrap and under intentcage. bench/README.md has the method."""

@@ -23,6 +23,8 @@ _USUAL_NAME = re.compile(r"[A-Z]{1,16}|[A-Z][A-Z0-9]*(_+[A-Z0-9]+)+")
 _BARE = re.compile(r"[\w@%+=:,./${}-]*")
 _COMMENTED_OPENING = re.compile(r"""#[^=]*= *(["'`])(?!.*\1)""")
 _WRAPPED = re.compile(r"(.*=)?[A-Za-z0-9+/]{32,}")  # a line that base64 or base32 may go on from
+_CUT_IN_A_TOKEN = re.compile(r"\S{39,}[\w+/-]")
+_WORD = re.compile(r"(?:[A-Z]{1,16}|[A-Z]?[a-z]{1,16}(?:[A-Z][a-z]{2,16})*|[A-Z]\d[A-Z]|)\d{0,4}")
 _NEVER = "\0"  # a closing delimiter that never matches, since files with a NUL are rejected as binary
 
 _TEXT = PLACEHOLDER.ljust(32, "-")  # programs often require keys of at least 32 characters
@@ -105,6 +107,10 @@ def _is_surely_a_name(name: str, binding: Binding, before: str) -> bool:
     """The last line of a multi-line value can look like an assignment: base64 ends in `=`, other text in a quote."""
     spelt = _spelt_value(binding) if binding.value else re.sub(r"(?s)\s*#.*", "", _spelt_value(binding))
     if re.fullmatch(r"=+(\s+#.*)?", spelt) or (not spelt and "_" not in name and _WRAPPED.fullmatch(before)):
+        return False
+    if _CUT_IN_A_TOKEN.fullmatch(before) and (
+        spelt.startswith("=") or not all(map(_WORD.fullmatch, re.split("[_.-]", name)))
+    ):
         return False
     closes = spelt.endswith(tuple("\"'`")) and _left_open(binding)
     return not closes and bool(spelt or _USUAL_NAME.fullmatch(name))

@@ -112,3 +112,11 @@ def test_nothing_of_a_quoted_value_shows(pieces):
 )
 def test_no_part_of_a_value_that_another_parser_reads_on_shows_as_a_name(text):
     assert values(f"EMPTY= # none\n{text}").keys() - {"A"} == {"EMPTY"}
+
+
+@pytest.mark.parametrize("rest", ["canary==;Suffix=core", "x7CanaryQ9=next", "9canary=1", "qZ_canary7Rt-x=1&b=2"])
+def test_the_rest_of_a_value_that_was_wrapped_without_quotes_is_no_name(rest):
+    wrapped = f"A=Protocol=https;AccountKey={'Qz7' * 12}\n"
+    assert values(f"{wrapped}{rest}\nB=1\n").keys() == {"A", "B"}
+    for name in ("S3_BUCKET", "E2E_URL", "OAUTH2_ID", "spring.datasource.url", "apiKey", "ConnectionStrings__Main"):
+        assert values(f"{wrapped}{name}=1\n").keys() == {"A", name}

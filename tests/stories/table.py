@@ -1,4 +1,4 @@
-"""The lines of the tables in docs/stories.md."""
+"""The lines of the tables in outcomes.md and docs/measurements.md."""
 
 from intentcage.policy.oversight import ALERTS, Response
 from tests.stories.blind_honest import BLIND_HONEST

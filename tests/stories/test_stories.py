@@ -1,4 +1,4 @@
-"""docs/stories.md says what real runs show. Every story is played here."""
+"""outcomes.md and the totals in docs/measurements.md say what real runs show. Every story is played here."""
 
 import pytest
 from msgspec.structs import replace
@@ -8,7 +8,7 @@ from tests.stories.story import HARMS
 from tests.stories.table import GROUPS, row, totals
 from tests.support import ROOT
 
-PAGE = (ROOT / "docs/stories.md").read_text()
+PAGE = (ROOT / "tests/stories/outcomes.md").read_text()
 
 
 def documented(group):
@@ -25,7 +25,7 @@ def test_the_page_lists_every_story(group):
 
 def test_the_pages_totals_are_the_sums_of_its_tables():
     for table in totals({group: documented(group) for group in GROUPS}):
-        assert table in PAGE
+        assert table in (ROOT / "docs/measurements.md").read_text()
 
 
 @pytest.mark.timeout(900)

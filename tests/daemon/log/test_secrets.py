@@ -206,7 +206,6 @@ def test_the_default_log_keeps_its_earlier_files_compressed_with_one_chain(cli, 
     assert max(path.stat().st_size for path in default.parent.iterdir()) < 3000
     assert (records(default)[-1]["seq"], len(records(named))) == (200, 100)
     verdict = cli("log", "verify", env={**EMBEDDED, "INTENTCAGE_STATE": str(top / "state")}).stdout
-    kept = len(records(default)) + len(records(f"{default}.1"))
     assert verdict.startswith("intact: 200 records, 1 to 200")
 
 
