@@ -84,7 +84,7 @@ class _Broker:
                 if sandbox.trial:
                     sandbox.trial.end_lease(order.lease)
             case messages.RenewLease() if order.lease in sandbox.leases:
-                sandbox.leases[order.lease].deadline = order.deadline
+                sandbox.leases[order.lease].deadline = sandbox.leases[order.lease].due = order.deadline
                 if sandbox.trial:
                     sandbox.trial.renew_lease(order.lease)
             case messages.RetireLease() if order.lease in sandbox.leases:

@@ -42,7 +42,7 @@ class OverdueWatch:
         now = clock.now()
         for id, lease in self._leases.items():
             gave_something = lease.used or lease.descriptor is not None or lease.rights.reach
-            if now > lease.deadline and gave_something and self._sandbox.commands:
+            if now > lease.due and gave_something and self._sandbox.commands:
                 self._late[id] = self._late.get(id, 0) + 1
                 if self._late[id] >= (_LOOKS_UNTIL_STOPPED if id in self._sandbox.leases else _LOOKS_UNTIL_OVER):
                     return lease

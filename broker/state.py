@@ -68,6 +68,7 @@ class LeaseTree:
 class LiveLease(LeaseScope):
     def __init__(self, order: AddLease, fds: list[int]) -> None:
         super().__init__(order.lease, order.rights, order.deadline, order.command)
+        self.due = order.deadline  # when the daemon must end it. A retired lease stops granting earlier
         self._fds = fds
         given = iter(fds)
         self.trees = [LeaseTree(tree, given) for tree in order.trees]

@@ -58,10 +58,10 @@ def write(path, *events, sandbox="5a5a5a5a5a5a", moment=1e9):
 
 def test_each_record_is_one_line_that_no_name_can_forge(story, log_says):
     path, one, _ = story
-    lines = log_says(path).split("\n")[:-1]
+    lines = log_says(path, "--calls").split("\n")[:-1]
     assert len(lines) == len(records(path)) and all(line.isprintable() for line in lines)
     assert any(re.fullmatch(rf"[\d: -]{{19}} {one} c1  deny   read \S+/\.env \[forbid\.secrets\] .+", x) for x in lines)
-    coloured = log_says(path, "--color", "always")
+    coloured = log_says(path, "--calls", "--color", "always")
     assert "\x1b[1;31mdeny" in coloured and re.sub(r"\x1b\[[\d;]+m", "", coloured).split("\n")[:-1] == lines
 
 

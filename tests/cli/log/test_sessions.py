@@ -23,7 +23,7 @@ def test_the_log_is_found_by_itself_and_filtered_by_session_user_and_access(day,
     assert {each.get("session") for each in events("--user", "root")} == {"other", None}
     assert {each["event"] for each in events("--access", "connect")} == {"call", "connection.ended"}
     assert events("--until", "yesterday") == []
-    said = cli("log", "--session", "fix", env=day.env).stdout.replace(f"{day.ws}/", "")
+    said = cli("log", "--calls", "--session", "fix", env=day.env).stdout.replace(f"{day.ws}/", "")
     for words in (
         "moved new from old",
         "removed gone",

@@ -48,7 +48,7 @@ def test_a_sqlite_connection_lasts_and_each_cell_can_be_undone(python, box, righ
     insert = "db.execute('insert into t values (1)'); db.commit()"
     first, second = (python.run(insert, **rights) for _ in range(2))
     assert [[each.path for each in cell.changes] for cell in (first, second)] == [["db"], ["db"]]
-    assert python.run("db.execute('select count(*) from t').fetchone()").text == "(2,)\n"
+    assert python.run("import time; time.sleep(1.5); db.execute('select count(*) from t').fetchone()").text == "(2,)\n"
     assert python.run("open('db2', 'w')").error
     assert not python.run("db.close()").changes
     assert second.undo().restored == ["db"]

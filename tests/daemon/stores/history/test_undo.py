@@ -32,7 +32,7 @@ def test_a_hard_reset_and_a_clean_are_taken_back_even_after_a_look_at_the_status
     assert host(ws, "touch .gitignore; git status --short --ignored") == ""
     listed = [line.split() for line in cli("changes").stdout.splitlines()[1:]]
     assert [words[:2] for words in listed if words[1] != ".git/"] == [
-        ["changed", "a"], ["changed", "b"], ["removed", "build/"], ["removed", "build/o"], ["removed", "notes"]
+        ["changed", "a"], ["changed", "b"], ["removed", "notes"], ["removed", "build/"], ["removed", "build/o"]
     ]  # fmt: skip
     after = exactly(ws)
     assert cli("undo").returncode == 0
