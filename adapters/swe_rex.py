@@ -119,7 +119,7 @@ class IntentcageDeployment(AbstractDeployment):
         return await self._runtime.is_alive() if self._runtime else rex.IsAliveResponse(is_alive=False)
 
     async def start(self, *_: Any, **__: Any) -> None:
-        self._hooks.on_custom_step("Starting the sandbox")
+        self._hooks.on_custom_step("Starting the sandbox")  # type: ignore[no-untyped-call]
         runtime = self._runtime = self._runtime or IntentcageRuntime(self._new_runner())
         await in_thread(lambda: runtime.runner.box)
 
@@ -132,5 +132,5 @@ class IntentcageDeployment(AbstractDeployment):
     @property
     def runtime(self) -> IntentcageRuntime:
         if not self._runtime:
-            raise exceptions.DeploymentNotStartedError  # type: ignore[no-untyped-call]
+            raise exceptions.DeploymentNotStartedError
         return self._runtime

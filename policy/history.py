@@ -17,7 +17,8 @@ class HistoryRules(msgspec.Struct, frozen=True):
     size: Annotated[int, Key(Kind.SIZE, "The disk space for all of one user's history.")] = 10 * 2**30
     largest: Annotated[int, Key(Kind.SIZE, "A file that takes more space than this is not changed.")] = 2 * 2**30
     skip: Annotated[
-        tuple[Pattern, ...], Key(Kind.PATTERNS, "Patterns that are not saved. Your list replaces this one.", empty_counts=True)
+        tuple[Pattern, ...],
+        Key(Kind.PATTERNS, "Patterns that are not saved. Your list replaces this one.", empty_counts=True),
     ] = tuple(map(patterns.parse, DEPENDENCIES))
     outputs: Annotated[
         tuple[Pattern, ...],
