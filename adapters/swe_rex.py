@@ -119,8 +119,8 @@ class IntentcageDeployment(AbstractDeployment):
         return await self._runtime.is_alive() if self._runtime else rex.IsAliveResponse(is_alive=False)
 
     async def start(self, *_: Any, **__: Any) -> None:
-        self._hooks.on_custom_step("Starting the sandbox")  # type: ignore[no-untyped-call]
-        runtime = self._runtime = self._runtime or IntentcageRuntime(self._new_runner())
+        self._hooks.on_custom_step("Starting the sandbox")
+        runtime = self._runtime = self._runtime or IntentcageRuntime(self._new_runner())  # type: ignore[no-untyped-call]
         await in_thread(lambda: runtime.runner.box)
 
     async def stop(self, *_: Any, **__: Any) -> None:

@@ -104,7 +104,7 @@ async def _forked(supervisor: Supervisor, caller: Caller, request: CreateSandbox
             f"only a sandbox with a workdir in its image can be forked, and this one's workspace is none: {why}"
         )
     files = await parent.capture()
-    inherited = replace(parent.request, name=None, idle=None, log=None, trial=None, snapshot=None)
+    inherited = replace(parent.request, name=None, idle=None, log=None, trial=None)
     env = (inherited.env or {}) | (request.env or {})
     return Start(replace(inherited, **given | {"fork": None, "env": env}), files, origin=f"the sandbox {parent.id}")
 

@@ -154,3 +154,25 @@ def test_a_daemon_that_is_killed_in_mid_snapshot_loses_nothing(top, image, own_s
         assert cage.snapshots() == [first]
         assert ok(cage.sandbox(snapshot=first.id).run(["ls", "/opt"])) == "a\nb\n"
         assert len(cage.attach("dev").fork().files.list("/opt")) == 4002
+
+
+def test_named_machines_and_their_forks_come_back_side_by_side(top, image, own_state):
+    (top / "hosted.toml").write_text('version = 1\nextends = "hosted"\n')
+    serving = top / "socket", "--rules", top / "hosted.toml", "--log", top / "log"
+
+    def run(name, script):
+        with Client.connect(top / "socket") as cage, cage.sandbox(snapshot=base, name=name, memory="1GiB") as box:
+            said = ok(box.run(sh(script)))
+            if script.startswith("echo"):
+                box.fork(name=f"{name}.copy").close()
+            return said
+
+    with ThreadPoolExecutor(3) as pool:
+        with support.daemon(*serving), Client.connect(top / "socket") as cage:
+            with cage.sandbox(image=image, workdir="/opt") as box:
+                ok(box.run(sh("echo > base")))
+                base = box.snapshot().id
+            list(pool.map(lambda name: run(name, f"echo {name} > own"), "abcd"))
+        with support.daemon(*serving):
+            names = [each for name in "abcd" for each in (name, f"{name}.copy")]
+            assert list(pool.map(lambda name: run(name, "cat own"), names)) == [f"{name[0]}\n" for name in names]
