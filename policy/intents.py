@@ -239,8 +239,10 @@ def _reach(rule: IntentRule, network: NetworkRules, places: Places, params: Para
         publish=tuple(dict.fromkeys((*rule.reach.publish, *_ports(rule, params)))),
         requests=(
             *rule.reach.requests,
-            *(RequestRule(index, frozenset({"GET", "HEAD"}), paths_at(index, places.index_paths)) for index in indexes),
-            *(RequestRule(each, frozenset({"GET", "HEAD"}), paths_at(each, places.index_paths)) for each in sources),
+            *(
+                RequestRule(x, frozenset({"GET", "HEAD"}), paths_at(x, places.index_paths))
+                for x in (*indexes, *sources)
+            ),
             *(each for remote in repositories for each in remote.requests(rule.remotes)),
             *(each for remote in submodules if remote.host in remote_hosts for each in remote.requests(remotes.PULL)),
             *(each for forge in dict(apis) for each in forges.requests(forge, writing=writing)),

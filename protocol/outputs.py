@@ -1,7 +1,7 @@
 """Tells build output from source by its name, so that a list of changes can put source first and fold the rest."""
 
 import collections
-import fnmatch
+import functools
 import re
 from collections.abc import Iterable, Sequence
 from typing import Protocol, TypeVar
@@ -12,11 +12,17 @@ OUTPUTS = """build dist target obj _build cmake-build-* .next .gradle coverage h
 DEPENDENCIES = ["**/node_modules", "**/.venv", "venv", ".tox", ".nox"]
 FEW = 3  # so many changes in one folder are still named
 
-_FOLDERS = "|".join(
-    "(?:.*?/)?" * each.startswith("**/") + re.escape(each.removeprefix("**/")).replace(r"\*", "[^/]*")
-    for each in (*OUTPUTS, *DEPENDENCIES, "**/.git", "**/*.egg-info")
-    if each not in ("**/*.o", "**/*.class")
-)
+_ENDINGS = ".o", ".class"
+
+
+@functools.cache
+def _folders() -> re.Pattern[str]:
+    names = "|".join(
+        "(?:.*?/)?" * each.startswith("**/") + re.escape(each.removeprefix("**/")).replace(r"\*", "[^/]*")
+        for each in (*OUTPUTS, *DEPENDENCIES, "**/.git", "**/*.egg-info")
+        if not each.endswith(_ENDINGS)
+    )
+    return re.compile(f"(?s)({names})(?:/|$)")
 
 
 class _Change(Protocol):
@@ -32,9 +38,9 @@ C = TypeVar("C", bound=_Change)
 
 def group_of(path: str) -> str | None:
     """Such as `build/` or `*.o`, for a path from the workspace. None for source."""
-    if found := re.match(f"(?s)({_FOLDERS})(?:/|$)", path):
+    if found := _folders().match(path):
         return f"{found[1]}/"
-    return next((each for each in ("*.o", "*.class") if fnmatch.fnmatchcase(path, each)), None)
+    return f"*{path[path.rindex('.') :]}" if path.endswith(_ENDINGS) else None
 
 
 def folded(changes: Iterable[C]) -> tuple[list[C], dict[str, list[C]]]:

@@ -20,8 +20,8 @@ _Operations = frozenset[network.Operation] | None
 
 _LOOPBACK = (hosts.HOST, hosts.LOCALHOST)
 
-# With these a request asks to be read as one with another method, path or host.
 _LONGEST_QUERY = 4096
+# With these a request asks to be read as one with another method, path or host.
 _OVERRIDES = {
     b"x-http-method",
     b"x-http-method-override",

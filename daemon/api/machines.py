@@ -7,12 +7,12 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
+from intentcage.daemon.api.systems import in_store
 from intentcage.daemon.caller import Caller
 from intentcage.daemon.sandbox.bounds import idle
 from intentcage.daemon.stores.systems.machines import Header
 from intentcage.daemon.stores.systems.preparing import reference_of
 from intentcage.daemon.supervisor import Supervisor
-from intentcage.daemon.threads import in_own_thread
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.messages import CreateSandbox
 
@@ -56,16 +56,10 @@ def require_same_machine(wanted: CreateSandbox, had: CreateSandbox) -> None:
 
 async def stopped(supervisor: Supervisor, caller: Caller, name: str) -> Start | None:
     """The caller's sandbox of that name, if its files are kept. It must not be running in this daemon."""
-
-    def read() -> Header | None:
-        with supervisor.storage.machines.using(caller, "cannot look for the sandbox's files") as machines:
-            return machines.named(name)
-
-    if (
-        not idle.is_name(name)
-        or not supervisor.storage.machines.may_have(caller)
-        or not (files := await in_own_thread(read))
-    ):
+    if not idle.is_name(name) or not supervisor.storage.machines.may_have(caller):
+        return None
+    files = await in_store(supervisor, caller, "cannot look for the sandbox's files", lambda x: x.named(name))
+    if not files:
         return None
     known = {key: value for key, value in files.request.items() if key in CreateSandbox.__struct_fields__}
     try:
@@ -110,13 +104,9 @@ async def _forked(supervisor: Supervisor, caller: Caller, request: CreateSandbox
 
 
 async def _of_snapshot(supervisor: Supervisor, caller: Caller, request: CreateSandbox, id: str) -> Start:
-    def read() -> Header:
-        with supervisor.storage.machines.using(caller, "cannot read the snapshot") as machines:
-            return machines.snapshot(id)
-
     if request.image is not None:
         raise IntentcageError("a snapshot has an image of its own, so name only one of the two")
-    files = await in_own_thread(read)
+    files = await in_store(supervisor, caller, "cannot read the snapshot", lambda x: x.snapshot(id))
     workdir = request.workdir or (files.workdir if request.workspace is None else None)
     return Start(
         replace(request, image=files.reference, workdir=workdir, user=request.user or files.user),
