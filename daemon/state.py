@@ -44,7 +44,7 @@ def open_private(path: bytes) -> int:
     status = os.fstat(folder)
     if status.st_uid != os.geteuid() or status.st_mode & 0o022:
         os.close(folder)
-        raise OSError(errno.EPERM, "others can write that folder")
+        raise OSError(errno.EPERM, "others can write that folder", path)
     return folder
 
 

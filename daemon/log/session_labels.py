@@ -15,6 +15,15 @@ from intentcage.policy.oversight import LABELS
 KEPT_SECONDS = 31 * 86400
 
 
+def _exists(path: bytes) -> bool:
+    """`os.path.exists` would take a folder that cannot be searched for an empty one."""
+    try:
+        os.lstat(path)
+    except FileNotFoundError:
+        return False
+    return True
+
+
 class SessionLabels:
     def __init__(self, environ: Mapping[str, str]) -> None:
         self._environ = environ
@@ -32,4 +41,4 @@ class SessionLabels:
         stem = b"%s/%d-%s." % (folder, uid, hashlib.sha256(session.encode()).hexdigest().encode())
         for label in own:
             os.close(os.open(stem + label.encode(), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600))
-        return frozenset(label for label in LABELS if os.path.exists(stem + label.encode()))
+        return frozenset(label for label in LABELS if _exists(stem + label.encode()))

@@ -1,6 +1,7 @@
 """A daemon's sandboxes: who may name which, and each user's quota."""
 
 import contextlib
+import os
 import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable
 
@@ -9,7 +10,7 @@ import trio
 from intentcage.daemon.log.session_labels import SessionLabels
 from intentcage.daemon.sandbox.sandbox import Sandbox
 from intentcage.kernel import clock
-from intentcage.policy.oversight import PRIVATE, Person
+from intentcage.policy.oversight import Person
 from intentcage.policy.rules import Rules
 from intentcage.protocol.errors import IntentcageError
 
@@ -46,10 +47,9 @@ class Registry:
             try:
                 labels = self._sessions.exchange(sandbox.caller.uid, sandbox.session, sandbox.leases.labels)
             except OSError as problem:
-                labels = frozenset()
-                if PRIVATE in sandbox.leases.labels:
-                    sandbox.life.end(f"its session's label private cannot be stored ({problem.strerror})")
-                    raise sandbox.life.ended_error() from None
+                where = os.fsdecode(problem.filename or "the state folder")
+                sandbox.life.end(f"its session's labels cannot be read or stored in {where} ({problem.strerror})")
+                raise sandbox.life.ended_error() from None
             if not labels <= sandbox.leases.labels:
                 await sandbox.leases.take_labels(labels, "another sandbox of the same session had it")
         for other in self.of_its_session(sandbox):

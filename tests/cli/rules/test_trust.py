@@ -6,7 +6,7 @@ import shlex
 
 import pytest
 
-from intentcage.client import Client, IntentRefused
+from intentcage.client import Client, IntentcageError, IntentRefused
 from tests.support import GIT, host, major, py, sh
 
 
@@ -155,3 +155,17 @@ def test_labels_follow_a_session_to_its_next_sandbox_and_daemon(ws):
         assert cage.sandbox(ws, session="another", mandate=[out]).declare(out).id
         with pytest.raises(IntentRefused, match="secret-out"):
             cage.sandbox(ws, session=ws.parent.name, mandate=[out]).declare(out)
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda folder: folder.chmod(0o777), lambda folder: (folder.rmdir(), folder.touch())]
+)
+def test_a_sandbox_does_not_go_on_without_its_sessions_labels(ws, top, monkeypatch, damage):
+    monkeypatch.setenv("INTENTCAGE_STATE", str(top / "own-state"))
+    with Client.embedded() as cage:
+        running = cage.sandbox(ws, session="work")
+        damage(top / "own-state/audit/sessions")
+        for step in (lambda: cage.sandbox(ws, session="work"), lambda: running.label("untrusted")):
+            with pytest.raises(IntentcageError, match=r"labels cannot be read or stored in \S+audit/sessions"):
+                step()
+        assert cage.sandbox(ws).run(["true"]).exit_code == 0
