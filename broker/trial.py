@@ -103,9 +103,11 @@ class Trial:
     def _tell(self, command: str, access: Access, target: bytes, decision: Decision, forbids: set[Forbid]) -> None:
         if len(self._told) < _MOST_REMEMBERED:
             self._told.add((command, access, target))
-        goes_by_content = any(each.committed or each.made or each.without_logins or each.discard for each in forbids)
+        goes_by_content = any(
+            each.committed or each.except_made or each.without_logins or each.discard for each in forbids
+        )
         reason = decision.reason + (
-            ", unless its `committed`, `made`, `without_logins` or `discard` applies" if goes_by_content else ""
+            ", unless its `committed`, `except_made`, `without_logins` or `discard` applies" if goes_by_content else ""
         )
         citation = cite(self._tried.policy, decision, access, target)
         self._report(Differs(time.time(), command, access, target, decision.allowed, decision.rule, reason, *citation))

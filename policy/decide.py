@@ -242,8 +242,7 @@ class Policy:
 
     def _tagged(self) -> Iterator[tuple[Pattern, tuple[int, _Part]]]:
         for number, forbid in enumerate(self.forbids):
-            project = _exactly((*self.places.projects, *self.places.git)) if forbid.made else ()
-            parts = forbid.read, forbid.write, forbid.excepted, forbid.except_made + project, forbid.placeholders
+            parts = forbid.read, forbid.write, forbid.excepted, forbid.except_made, forbid.placeholders
             for part, templates in zip(_Part, parts, strict=True):
                 is_exception = part in (_Part.EXCEPT, _Part.EXCEPT_MADE)
                 for pattern in self.expand(templates, _Above.NOWHERE if is_exception else _Above.ANYWHERE):

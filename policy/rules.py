@@ -114,11 +114,11 @@ class Forbid(msgspec.Struct, frozen=True):
     ] = ()
     except_new: Annotated[
         tuple[Template, ...],
-        Key(Kind.TEMPLATES, "Patterns that this forbid leaves alone if the sandbox made them itself."),
+        Key(Kind.TEMPLATES, "Folders that this forbid leaves alone, with all in them, if this sandbox made them."),
     ] = ()
     except_made: Annotated[
         tuple[Template, ...],
-        Key(Kind.TEMPLATES, "Like `made`, but only beneath these patterns."),
+        Key(Kind.TEMPLATES, "Where a sandbox may make such a file, and use it while it has what a sandbox wrote."),
     ] = ()
     unless: Annotated[frozenset[str], Key(Kind.INTENTS, "Intents whose leases this forbid gives way to.")] = frozenset()
     committed: Annotated[
@@ -132,9 +132,6 @@ class Forbid(msgspec.Struct, frozen=True):
     ] = ()
     discard: Annotated[
         bool, Key(Kind.FLAG, "For caches: whether such a file goes to the sandbox's cache, and is not denied.")
-    ] = False
-    made: Annotated[
-        bool, Key(Kind.FLAG, "Whether a sandbox may make such a file, and use it while it has what a sandbox wrote.")
     ] = False
     origin: Origin = Origin()
 

@@ -1,4 +1,4 @@
-"""Forbids with `made`: a file with a secret's name holds no secret while its content is what a sandbox wrote.
+"""Forbids with `except_made`: a file with a secret's name holds no secret while its content is what a sandbox wrote.
 
 If both the host and a command had a file open, nothing tells who wrote what. So a command writes to a draft, a memfd
 whose content is known to be its own. The broker copies that to the host's file and records its digest. A command never

@@ -89,17 +89,14 @@ def _is_for_the_same(outer: RequestRule, inner: RequestRule) -> bool:
 
 def _loopholes(forbid: Forbid, beyond: Forbid) -> dict[str, list[str]]:
     """Each way past the first forbid that the second lacks."""
-    made = [each for each in forbid.except_made if not beyond.made or each.pattern.start != "workspace"]
     found = {
         "leaves alone": _templates(forbid.excepted, beyond.excepted),
         "leaves alone, if new,": _templates(forbid.except_new, beyond.except_new + beyond.excepted),
-        "lets a sandbox make its own in": _templates(made, beyond.except_made + beyond.excepted),
+        "lets a sandbox make its own in": _templates(forbid.except_made, beyond.except_made + beyond.excepted),
         "has placeholders for": _templates(forbid.placeholders, beyond.placeholders),
         "gives way to the intent": sorted(forbid.unless - beyond.unless),
         "has": [
-            flag
-            for flag in ("committed", "without_logins", "discard", "made")
-            if getattr(forbid, flag) > getattr(beyond, flag)
+            flag for flag in ("committed", "without_logins", "discard") if getattr(forbid, flag) > getattr(beyond, flag)
         ],
     }
     return {words: items for words, items in found.items() if items}

@@ -56,7 +56,7 @@ def _forbids(rules: Rules) -> Iterator[str]:
             counted(len({each for forbid in some for each in forbid.excepted}), "pattern"): any(
                 x.excepted for x in some
             ),
-            "files that a sandbox made": any(x.made or x.except_made or x.except_new for x in some),
+            "files that a sandbox made": any(x.except_made or x.except_new for x in some),
             "committed files": any(x.committed for x in some),
             "settings without their logins": any(x.without_logins for x in some),
         }
