@@ -4,12 +4,12 @@ import base64
 import contextlib
 import re
 import urllib.parse
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from intentcage.daemon.files.findings import HomeFile
 from intentcage.policy import hosts, public_indexes
 from intentcage.policy.hosts import HostPattern
-from intentcage.protocol import tools
+from intentcage.protocol import path_tokens, tools
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.messages import Index
 from intentcage.relay.orders import Secret
@@ -44,6 +44,16 @@ def hidden(authorization: bytes) -> tuple[bytes, ...]:
             user, _, password = base64.b64decode(token).partition(b":")
             found.append(password or user)
     return tuple(each for each in found if len(each) >= 8)  # a shorter one would turn up in packages by chance
+
+
+def _in_the_path(index: Index, host: HostPattern, *, is_plain: bool) -> Iterator[Secret]:
+    """Also where the URL has the token itself, since the system's settings are shown with its stand-in."""
+    path = urllib.parse.urlsplit(path_tokens.hidden(index.url)).path.encode()
+    for token in index.path_tokens:
+        real, shown = token.encode(), path_tokens.stand_in(token).encode()
+        before, there, _ = path.partition(b"/" + shown)
+        if there:
+            yield Secret(host, b"", real, (real,), is_plain, before + there, stand_in=shown)
 
 
 def trusting(folder: bytes, bundle: bytes) -> tuple[dict[bytes, bytes], dict[str, str]]:
@@ -102,6 +112,8 @@ class Indexes:
                 raise ValueError
             if not re.fullmatch(r"[ -~]{0,16384}", index.authorization or ""):
                 raise ValueError
+            if not all(re.fullmatch(path_tokens.TOKEN, token) for token in index.path_tokens):
+                raise ValueError
             if not re.fullmatch(r"@?[\w.-]+", index.tool) or not (rules or index.tool in (*self._rows, tools.OTHER)):
                 raise ValueError
             pattern = _pattern(parts)
@@ -110,6 +122,7 @@ class Indexes:
         value = (index.authorization or "").encode()
         is_plain = parts.scheme == "http"
         self.secrets.append(Secret(pattern, b"Authorization", value, hidden(value), is_plain, parts.path.encode()))
+        self.secrets += _in_the_path(index, pattern, is_plain=is_plain)
         for rule in rules:
             if rule.variable:
                 self._add_word(rule.variable, index.url)

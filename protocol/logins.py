@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from intentcage.protocol import path_tokens
 from intentcage.protocol.redaction import redacted
 
 # The ends of the keys that hold a login. With a proxy, which often has one, and which only the relay can reach.
@@ -27,7 +28,6 @@ _IN_BRACES = re.compile(
     rf"(?:{_QUOTED}|(?:\$\{{[^{{}}]*+\}}|[^,{{}}\[\]])++)\s*+(?:,|(?=\}}))"
 )
 _IN_URL = re.compile(r"(?<=://)(?:(?<!ssh://)|[^/\s:]*+:)[^/\s]*@")  # over ssh a user's name is no secret
-_IN_PATH = re.compile(r"/t/[\w-]{16,}+(?![^/\s\"'])")  # conda's token
 _QUERY = re.compile(r"""\?[^\s"']*+""")
 _PLAIN_KEY = re.compile(r"-{0,2}[a-z]{1,19}(?:[_.-][a-z]{1,19})*+")
 _LIKE_A_TOKEN = re.compile(r"(?<![\w+/=-])(?=[\w+/=-]*\d)[\w+/=-]{20}")
@@ -54,7 +54,7 @@ class Setting(NamedTuple):
 
 
 def without_url_logins(text: str) -> str:
-    text = _IN_PATH.sub("", _IN_URL.sub("", text)) if "://" in text else text
+    text = path_tokens.hidden(_IN_URL.sub("", text)) if "//" in text else text
     return _QUERY.sub(lambda query: query[0] if redacted(query[0]) == query[0] else "", text)
 
 

@@ -194,10 +194,14 @@ class Ran(Value, frozen=True):
     truncated: bool
 
 
+MOST_PATH_TOKENS = 8
+
+
 class Index(Strict, frozen=True):
     tool: str
     url: str
     authorization: str | None = None
+    path_tokens: Annotated[tuple[str, ...], msgspec.Meta(max_length=MOST_PATH_TOKENS)] = ()  # `url` has stand-ins
 
 
 class Downloads(Strict, frozen=True):

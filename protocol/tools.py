@@ -84,6 +84,7 @@ class Folder(_Part, frozen=True, kw_only=True):
     program: str = ""  # it counts only with this on the PATH
     if_there: bool = False  # it counts only if the caller has it. Otherwise the tool's usual place lies in ~/.cache
     in_images: bool = True  # false where its variable would hide what an image has installed
+    from_the_index: bool = True  # false for what the tool gets elsewhere
     names_urls: bool = False  # the tool notes there where each came from, with any login in that URL
     private: Texts = ()  # the caller's own are not shown while they have such a name among them
 

@@ -15,7 +15,7 @@ from intentcage.relay.context import Passage, TrafficRefused, first
 from intentcage.relay.keys import Answered
 from intentcage.relay.orders import Proxy
 from intentcage.relay.pipes import CHUNK, LARGE_CHUNK, Plain
-from intentcage.relay.requests import LARGEST_HEAD, Admitted, Hider
+from intentcage.relay.requests import LARGEST_HEAD, Admitted, Hidden, Hider
 
 _EVENTS_IN_A_TURN = 32
 
@@ -128,7 +128,7 @@ async def _pass_download(
 async def _pass_response(
     inside: _Side,
     outside: _Side,
-    hidden: Callable[[int], Awaitable[tuple[bytes, ...]]],
+    hidden: Callable[[int], Awaitable[Hidden]],
     watch: git.Watch | git.FetchWatch | None,
     via: Proxy | None,
 ) -> bool | h11.InformationalResponse:
@@ -200,8 +200,8 @@ async def _exchange(
     ours = admitted.unspent + len(via.login if via else b"")
     await outside.send(_for_proxy(passage, via, outgoing) if via else outgoing, lambda x: passage.lease.spend(x - ours))
 
-    async def hidden(status: int) -> tuple[bytes, ...]:
-        return *await admitted.answered(status), *_quoted_login(via, outgoing.method, status)
+    async def hidden(status: int) -> Hidden:
+        return await admitted.answered(status) | dict.fromkeys(_quoted_login(via, outgoing.method, status), b"")
 
     async with trio.open_nursery() as nursery:
         nursery.start_soon(_pass_body, passage, inside, outside, watch)

@@ -16,6 +16,7 @@ class Secret(msgspec.Struct, frozen=True):
     prefix: bytes = b"/"
     only: tuple[bytes, ...] = ()  # if there are any, it is sent for these paths alone, and those beneath
     is_from_file: bool = False
+    stand_in: bytes = b""  # if it has one, it goes in no header, but in place of this end of `prefix`
 
     def __repr__(self) -> str:
         return f"Secret(for {self.host})"

@@ -18,6 +18,9 @@ LARGEST_HEAD = 1 << 17
 
 _Operations = frozenset[network.Operation] | None
 
+Hidden = dict[bytes, bytes]
+"""Secrets, each with its stand-in if it has one."""
+
 _LOOPBACK = (hosts.HOST, hosts.LOCALHOST)
 
 _LONGEST_QUERY = 4096
@@ -44,13 +47,13 @@ def _begins(secret: bytes, data: bytes) -> int:
 class Hider:
     """Blanks secrets in a response, also one that is cut across two pieces. The length stays the same."""
 
-    def __init__(self, secrets: tuple[bytes, ...]) -> None:
+    def __init__(self, secrets: Hidden) -> None:
         self._secrets = secrets
         self.held = b""
 
     def blank(self, data: bytes) -> bytes:
-        for secret in self._secrets:
-            data = data.replace(secret, b"*" * len(secret))
+        for secret, stand_in in self._secrets.items():
+            data = data.replace(secret, stand_in or b"*" * len(secret))
         return data
 
     def feed(self, piece: bytes, *, is_last: bool = False) -> bytes:
@@ -129,19 +132,24 @@ def _refusal(passage: Passage, request: h11.Request, operations: _Operations) ->
 
 
 def _secrets_for(passage: Passage, target: bytes, *, secure: bool) -> list[Secret]:
-    """One for each header: that of the index whose path fits best. An index with no login has an empty one."""
+    """Those in its path, and for each header that of the index that fits best. With no login that one is empty."""
     usable = [secret for secret in passage.secrets if secure or secret.plain_http]
+    in_path = [each for each in usable if each.stand_in and target.startswith(each.prefix)]
+    usable = [each for each in usable if not each.stand_in]
     path = (network.server_path(target) or b"") + b"/"
     usable = [each for each in usable if not each.only or any(path.startswith(only + b"/") for only in each.only)]
     usable.sort(key=lambda secret: (target.startswith(secret.prefix) * len(secret.prefix), bool(secret.value)))
-    return [secret for secret in {secret.header.lower(): secret for secret in usable}.values() if secret.value]
+    return [each for each in {each.header.lower(): each for each in usable}.values() if each.value] + in_path
 
 
 def _outgoing(passage: Passage, request: h11.Request, secrets: list[Secret], *, read: bool) -> h11.Request:
     """`read`: we look into the answer, so it must be whole and uncompressed."""
     fields = dict(request.headers)
     dropped = {b"http2-settings", *(secret.header.lower() for secret in secrets)}
-    added = [(secret.header, secret.value) for secret in secrets if secret.value]
+    added = [(secret.header, secret.value) for secret in secrets if secret.value and not secret.stand_in]
+    target = request.target
+    for secret in (each for each in secrets if each.stand_in):
+        target = target[: len(secret.prefix) - len(secret.value)] + secret.value + target[len(secret.prefix) :]
     # After any other upgrade no rule could be applied, and HTTP/2 or TLS could carry requests for other names.
     protocols = b",".join(value.lower() for name, value in request.headers if name == b"upgrade")
     is_checked = passage.requests or secrets or re.search(rb"h2|http|tls|spdy", protocols)
@@ -154,7 +162,7 @@ def _outgoing(passage: Passage, request: h11.Request, secrets: list[Secret], *, 
     if b"host" not in fields:
         added.append((b"Host", hosts.join(passage.host, passage.port).encode()))
     kept = [(name, value) for name, value in request.headers.raw_items() if name.lower() not in dropped]
-    return h11.Request(method=request.method, target=request.target, headers=kept + added)
+    return h11.Request(method=request.method, target=target, headers=kept + added)
 
 
 class Admitted(msgspec.Struct, frozen=True):
@@ -166,13 +174,13 @@ class Admitted(msgspec.Struct, frozen=True):
     @property
     def unspent(self) -> int:
         """The bytes of the request that are not the command's."""
-        return sum(len(secret.value) for secret in self.secrets)
+        return sum(len(secret.value) - len(secret.stand_in) for secret in self.secrets)
 
-    async def answered(self, status: int) -> tuple[bytes, ...]:
+    async def answered(self, status: int) -> Hidden:
         """Returns what must not be passed on in the answer."""
         if status == http.HTTPStatus.UNAUTHORIZED and self.passage.model and self.passage.lease.keys:
             await self.passage.lease.keys.rejected(self.passage.model, self.outgoing.target.partition(b"?")[0])
-        return tuple(each for secret in self.secrets for each in secret.hidden)
+        return {each: secret.stand_in for secret in self.secrets for each in secret.hidden}
 
 
 def detail_of(request: h11.Request) -> bytes:

@@ -6,7 +6,7 @@ may have written them.
 
 from collections.abc import Mapping
 
-from intentcage.client.packages import downloads, indexes, settings
+from intentcage.client.packages import downloads, indexes, locked_tokens, settings
 from intentcage.client.packages.found import Found
 from intentcage.client.packages.lookup import Lookup, Variables
 from intentcage.protocol import tools
@@ -20,6 +20,7 @@ def configured(
     found = Found(environ, workspace, has_image=has_image)
     variables = Variables(environ, found.home)
     earlier: dict[str, tuple[tools.Tool, Lookup]] = {}
+    with_tokens: set[str] = set()
     for name, row in (tools.built_in() if rows is None else rows).items():
         base, beneath = earlier.get(row.reads, (tools.Tool(), None))
         lookup = Lookup(variables, beneath)
@@ -34,6 +35,10 @@ def configured(
         earlier[name] = row, lookup
         logins = indexes.find(found, name, row, lookup, base.logins)
         settings.carry(found, row, lookup, files, logins.secrets)
+        logins.in_a_path |= not with_tokens.isdisjoint((row.reads, row.follows))
+        if logins.in_a_path:
+            with_tokens.add(name)
         if is_here:
-            downloads.find(found, name, row, lookup, has_login_in_url=logins.in_a_url)
+            downloads.find(found, name, row, lookup, logins)
+    locked_tokens.put_back(found, (lock for row, _ in earlier.values() for lock in row.locks))
     return found

@@ -8,6 +8,7 @@ import os
 import re
 
 from intentcage.client.packages.found import Found
+from intentcage.client.packages.indexes import Logins
 from intentcage.client.packages.lookup import Lookup
 from intentcage.protocol.errors import IntentcageError
 from intentcage.protocol.messages import Downloads
@@ -47,13 +48,14 @@ def _refuse_private(name: str, folder: str, found: Found) -> None:
         )
 
 
-def _is_private(part: Folder, folder: str, *, has_login_in_url: bool) -> bool:
-    if part.names_urls and has_login_in_url:
+def _is_private(part: Folder, folder: str, logins: Logins) -> bool:
+    """An index's pages repeat the token that its URL has in the path."""
+    if (part.names_urls and logins.in_a_url) or (part.from_the_index and logins.in_a_path):
         return True
     return any(any(glob.iglob(pattern, root_dir=folder)) for pattern in part.private)
 
 
-def find(found: Found, name: str, row: Tool, lookup: Lookup, *, has_login_in_url: bool) -> None:
+def find(found: Found, name: str, row: Tool, lookup: Lookup, logins: Logins) -> None:
     for cache, part in row.downloads.items():
         folder = next(iter(lookup.paths(part.folder)), "")
         if not folder or (part.if_there and not os.path.isdir(folder)):
@@ -63,7 +65,7 @@ def find(found: Found, name: str, row: Tool, lookup: Lookup, *, has_login_in_url
         patterns = row.manifests if part.manifests is None else part.manifests
         manifests = [each for each in patterns if "*" not in each]
         manifests += found.manifests(each for each in patterns if "*" in each)
-        if _is_private(part, folder, has_login_in_url=has_login_in_url):
+        if _is_private(part, folder, logins):
             # What was written over the caller's downloads may refer to them, so this is another cache.
             cache += "-alone"
             manifests = []

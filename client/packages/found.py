@@ -72,7 +72,7 @@ class Found:
 
     def add_index(self, index: Index) -> None:
         """Once for each role, and with its login if any mention of it has one."""
-        bare = Index(index.tool, index.url)
+        bare = Index(index.tool, index.url, None, index.path_tokens)
         if bare in self.indexes:
             self.indexes[self.indexes.index(bare)] = index
         elif not any((each.tool, each.url) == (index.tool, index.url) for each in self.indexes):

@@ -12,8 +12,9 @@ from collections.abc import Iterator, Sequence
 from intentcage.client.packages.found import Found
 from intentcage.client.packages.lookup import Bound, Lookup, shouted
 from intentcage.client.packages.sieve import PLACEHOLDER
+from intentcage.protocol import path_tokens
 from intentcage.protocol.logins import without_url_logins
-from intentcage.protocol.messages import Index
+from intentcage.protocol.messages import MOST_PATH_TOKENS, Index
 from intentcage.protocol.tools import IndexRule, Tool, file_and_line
 
 # A login for one of these is for the user's repositories, and does not make it an index.
@@ -28,6 +29,7 @@ class Logins:
     def __init__(self) -> None:
         self.secrets: set[str] = set()
         self.in_a_url = False
+        self.in_a_path = False
 
 
 def _basic(both: str) -> str:
@@ -125,7 +127,9 @@ class _Search:
             return False
         name = bound.get("name", "")
         is_mirror = rule.mirror or any(self._lookup.holds(each, bound) for each in rule.mirror_if)
-        index = Index(self._name if is_mirror else rule.role.replace("<name>", name), plain.geturl(), login)
+        tokens = path_tokens.found_in(url)[:MOST_PATH_TOKENS]
+        self.logins.in_a_path |= bool(tokens)
+        index = Index(self._name if is_mirror else rule.role.replace("<name>", name), plain.geturl(), login, tokens)
         if re.fullmatch(r"@?[\w.-]+", index.tool):
             self._found.add_index(index)
         if login and rule.placeholder:

@@ -1,3 +1,4 @@
+import re
 import time
 
 import pytest
@@ -95,3 +96,10 @@ def test_the_largest_file_takes_bounded_time(start, piece):
     began = time.process_time()
     without_logins(start + piece * ((1 << 17) // len(piece)))
     assert time.process_time() - began < 3
+
+
+def test_a_token_in_a_path_gets_a_stand_in_of_its_length():
+    text = "registry=https://a.test/k3Jx9QzLm2Vw8RtY/ours/\n//a.test/k3Jx9QzLm2Vw8RtY/ours/:always-auth=true\n"
+    shown = without_logins(text)
+    assert re.sub(r"placeholder[0-9a-f]{4}x", "k3Jx9QzLm2Vw8RtY", shown) == text != shown == without_logins(shown)
+    assert "k3Jx" not in shown

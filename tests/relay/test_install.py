@@ -75,6 +75,27 @@ def test_npm_installs_a_scoped_package_from_the_callers_private_registry(online,
     assert (ws / "package-lock.json").exists() and "/private/@scope%2ftiny" in [request[1] for request in net.requests]
 
 
+@pytest.mark.parametrize("place", PLACES.values(), ids=PLACES)
+def test_a_token_in_the_path_of_an_index_stays_outside(online, net, home, ws, log, place):
+    token = "k3Jx9QzLm2Vw8RtY"
+    (folder := net.files / f"files/{token}/simple/tiny").mkdir(parents=True, exist_ok=True)
+    write_wheel(folder.parent.parent)
+    (wheel,) = folder.parent.parent.glob("*.whl")
+    (folder / "index.html").write_text(f'<a href="{place}/files/{token}/{wheel.name}">{wheel.name}</a>')
+    (home / ".config/pip/pip.conf").write_text(f"[global]\nindex-url = {place}/files/{token}/simple\n")
+    (home / ".cache/pip").mkdir(parents=True)
+    (home / ".cache/pip/page").write_text(token)
+    (ws / "requirements.txt").write_text("tiny\n")
+    box = online()
+    script = """set -e; /usr/bin/python3 -m venv .venv; .venv/bin/pip install -vv --retries 0 tiny; .venv/bin/tiny
+        url=$(.venv/bin/pip config get global.index-url || echo $PIP_INDEX_URL); curl -fisL $url/tiny; env
+        curl -fs $(echo $url | sed s,/files/,/files/other/,) || true; grep -rhs . ~/.config $PIP_CACHE_DIR/page || true"""
+    seen = ok(box.run(sh(script), intents=["install"]))
+    assert "\ntiny\n" in seen and "<a href" in seen and token not in seen + log.read_text()
+    paths = [request[1] for request in net.requests]
+    assert f"/files/{token}/{wheel.name}" in paths and any(each.startswith("/files/other/placeh") for each in paths)
+
+
 def test_a_public_index_is_reached_at_a_private_address_and_only_as_an_index(online, net, home):
     box = online()
     get = ["curl", "-fsS", "https://registry.npmjs.org/hello"]

@@ -168,7 +168,7 @@ def test_a_credential_s_file_is_read_again_when_it_changes(online, net, top):
 def test_a_secret_is_blanked_wherever_a_response_is_cut():
     text = b"ab-secsecret-secre"
     for cut in range(len(text)):
-        hider = Hider((b"secret",))
+        hider = Hider({b"secret": b""})
         assert hider.feed(text[:cut]) + hider.feed(text[cut:]) + hider.held == b"ab-sec******-secre"
 
 

@@ -178,3 +178,25 @@ def test_each_row_builds_only_on_earlier_ones():
     names = list(tools.built_in())
     named = [(name, other) for name, row in tools.built_in().items() for other in (row.reads, row.follows) if other]
     assert named and all(names.index(other) < names.index(name) for name, other in named)
+
+
+@pytest.mark.parametrize(
+    ("path", "is_hidden"),
+    [
+        ("k3Jx9QzLm2Vw8RtY/org/repo", True),
+        ("1aB2c3-XyZ_qRsTuVwXy/account", True),
+        ("F/feed/auth/0a1b2c3d-1111-2222-3333-444455556666", True),
+        ("priv/9f86d081884c7d659a2feaa0c55ad015a3bf4f1b2b0b822c/user", True),
+        ("org/0a1b2c3d-1111-2222-3333-444455556666/_packaging", False),
+        ("artifactory/MyCompanyInternalPackages/manylinux2014_x86_64/20240101T000000Z", False),
+    ],
+)
+def test_a_token_in_a_path_goes_inside_only_if_a_lock_file_has_it(top, path, is_hidden):
+    def inside():
+        found = found_in(top, {}, programs=["uv"], PIP_INDEX_URL=f"https://a.test/{path}/simple")
+        return repr((found.home_files, found.env, Indexes(found.indexes).env))
+
+    assert (path not in inside()) == is_hidden == ("/placeholder" in inside())
+    (top / "ws").mkdir(exist_ok=True)
+    (top / "ws/uv.lock").write_text(f'source = {{ registry = "https://a.test/{path}/simple" }}\n')
+    assert path in inside() and "placeholder" not in inside()
