@@ -11,7 +11,7 @@ from intentcage.broker.messages import Hint, Offer, Verdict
 from intentcage.daemon.leases.asking import By
 from intentcage.daemon.leases.lease import Lease
 from intentcage.daemon.sandbox.backend import Processes
-from intentcage.daemon.sandbox.image_changes import ImageChanges
+from intentcage.daemon.sandbox.unkept_changes import UnkeptChanges
 from intentcage.kernel import clock
 from intentcage.policy.decide import FLOOR
 from intentcage.policy.intents import Rights
@@ -88,7 +88,7 @@ class Command:
         self.trace = request.trace
         self.changes: list[ChangedPath] = []
         self.changes_omitted = 0
-        self.image_changes = ImageChanges()
+        self.image_changes, self.skipped_changes = UnkeptChanges(), UnkeptChanges()
         self.still_running: list[str] = []
         self.background: list[str] = []
         self._startup_files: dict[str, None] = {}
@@ -118,7 +118,7 @@ class Command:
         self.denied = self._omitted = self.changes_omitted = 0
         self.changes, self.unforeseen, self.named, self._lease_ends = [], [], [], []
         self.refused, self._startup_files, self._placeholders = {}, {}, {}
-        self.image_changes = ImageChanges()
+        self.image_changes, self.skipped_changes = UnkeptChanges(), UnkeptChanges()
 
     def end_cell(self, *, failed: bool, notes: list[str]) -> Outcome:
         told = self.outcome()
@@ -159,10 +159,6 @@ class Command:
             in_place = os.path.dirname(path).endswith((b"/site-packages", b"/dist-packages"))
             if in_place and len(self._startup_files) < _MOST_STARTUP_FILES:
                 self._startup_files[os.fsdecode(path)] = None
-
-    def add_image_change(self, verdict: Verdict, root: bytes) -> None:
-        if not self.finished.is_set():
-            self.image_changes.add(verdict.target, verdict.effect, root)
 
     def add_placeholders(self, path: str) -> None:
         if len(self._placeholders) < _MOST_PLACEHOLDERS:

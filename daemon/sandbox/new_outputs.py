@@ -3,7 +3,7 @@
 import functools
 
 from intentcage.broker.messages import Verdict
-from intentcage.daemon.sandbox import image_changes
+from intentcage.daemon.sandbox.unkept_changes import image_folder
 from intentcage.policy.history import HistoryRules, Skipping
 from intentcage.policy.patterns import Pattern
 from intentcage.policy.places import Places
@@ -16,7 +16,7 @@ _ON_A_NEW_FILE = frozenset((Act.MADE, Act.OPENED, Act.CHANGED, Act.METADATA, Act
 
 
 class NewOutputs:
-    """A file that was there before may be source, whatever its folder is called. So may the target of a rename."""
+    """A file that was there before may be source, whatever its folder is called."""
 
     def __init__(self, rules: HistoryRules, places: Places) -> None:
         objects = [Pattern.exact(folder + b"/objects") for folder in places.git]
@@ -25,6 +25,8 @@ class NewOutputs:
             skipped = ()
         outputs = Skipping((*places.bind_all(rules.outputs), *skipped, *objects))
         self._top_of = functools.lru_cache(_REMEMBERED)(outputs.top_of)
+        self._skipped_top = functools.lru_cache(_REMEMBERED)(Skipping(skipped).top_of)
+        self._shown = places.shown
         self._layer = places.layer
         self._made: dict[tuple[str | None, bytes], int] = {}  # by lease and folder
         self._is_counted: dict[tuple[str | None, bytes], bool] = {}  # by lease and path, of the latest
@@ -34,7 +36,19 @@ class NewOutputs:
         if len(self._made) > _REMEMBERED:
             self._made.clear()
         calls = self._made[verdict.lease, b""] = self._made.get((verdict.lease, b""), 0) + 1
-        return image_changes.folder_of(verdict.target, self._layer.root) if calls > NAMED_FIRST else None
+        return image_folder(verdict.target, self._layer.root) if calls > NAMED_FIRST else None
+
+    def skipped_folder(self, path: bytes) -> bytes | None:
+        """The one that the path lies in, of those that the history skips."""
+        top = self._skipped_top(path.rpartition(b"/")[0])
+        return top and self._shown(top)
+
+    def _renames_a_new_file(self, verdict: Verdict) -> bool:
+        """The target of a rename may be source, but not in a folder that the lease has made and filled."""
+        source = verdict.moved_from or verdict.target
+        folder = source.rpartition(b"/")[0]
+        known = (self._is_counted.get((verdict.lease, each)) for each in (folder, source))
+        return all(known) and verdict.target.rpartition(b"/")[0] == folder
 
     def folder_of(self, verdict: Verdict) -> bytes | None:
         """The folder under which this call is counted, if it is."""
@@ -50,5 +64,9 @@ class NewOutputs:
         if counted is None and verdict.effect is Act.MADE:
             made = self._made[verdict.lease, top] = self._made.get((verdict.lease, top), 0) + 1
             counted = made > NAMED_FIRST
-        counted = self._is_counted[verdict.lease, path] = bool(counted) and verdict.effect in _ON_A_NEW_FILE
+        if verdict.effect in (Act.MOVED, Act.MOVED_AWAY):
+            counted = counted is not False and self._renames_a_new_file(verdict)
+        else:
+            counted = bool(counted) and verdict.effect in _ON_A_NEW_FILE
+        self._is_counted[verdict.lease, path] = counted
         return top if counted else None

@@ -55,6 +55,10 @@ async def _without_secrets(request: messages.Spawn) -> tuple[list[str], list[mes
     return await in_own_thread(work) if size > _REDACTED_AT_ONCE else work()
 
 
+def _folders_as_logged(changes: list[messages.ImageChange]) -> list[messages.ImageChange]:
+    return [replace(each, folder=records.text(each.folder)) for each in changes]
+
+
 def _as_logged(change: messages.ChangedPath) -> messages.ChangedPath:
     source = change.moved_from and records.text(change.moved_from)
     return replace(change, path=records.text(change.path), moved_from=source)
@@ -275,7 +279,8 @@ class Spawner:
             slow_calls=command.slow_calls if id == command.id else 0,
             changes=None if self._backend.description.stage else changes,
             changes_omitted=outcome.changes_omitted + len(outcome.changes) - len(changes),
-            image_changes=[replace(each, folder=records.text(each.folder)) for each in outcome.image_changes],
+            image_changes=_folders_as_logged(outcome.image_changes),
+            skipped_changes=_folders_as_logged(command.skipped_changes.summary()),
         )
         self._log.write(record)
 
@@ -381,5 +386,6 @@ class Spawner:
             await self._explain_absences(command)
         self.log_end(command.id, command, command.outcome())
         command.image_changes.forget_paths()
+        command.skipped_changes.forget_paths()
         command.finished.set()
         self._commands.forget(command)

@@ -9,6 +9,7 @@ from intentcage.daemon.log.log import SandboxLog
 from intentcage.daemon.sandbox.alerts import Alerts
 from intentcage.daemon.sandbox.commands import Commands
 from intentcage.daemon.sandbox.new_outputs import NewOutputs
+from intentcage.daemon.sandbox.unkept_changes import image_folder
 from intentcage.policy.decide import PLACEHOLDERS
 from intentcage.policy.rules import Access
 from intentcage.protocol.log import records
@@ -30,8 +31,12 @@ def take(
                 and not verdict.syscall.startswith(("unlink", "access", "faccess"))
             ):
                 command.add_write(verdict.target)
-            if command and verdict.effect and layer.holds(verdict.target):
-                command.add_image_change(verdict, layer.root)
+            if command and verdict.effect and not command.finished.is_set():
+                if layer.holds(verdict.target):
+                    folder = image_folder(verdict.target, layer.root).removeprefix(layer.root.rstrip(b"/"))
+                    command.image_changes.add(verdict.target, verdict.effect, folder)
+                elif top := outputs.skipped_folder(verdict.target):
+                    command.skipped_changes.add(verdict.target, verdict.effect, top)
             if command and verdict.reason == PLACEHOLDERS:
                 command.add_placeholders(os.fsdecode(leases.places.shown(verdict.target)))
             if lease := leases.live.get(verdict.lease or ""):

@@ -64,6 +64,7 @@ class CommandEnded(Record, frozen=True, tag="command.ended"):
     changes: list[ChangedPath] | None = None  # None: it is not known, as in a staged sandbox
     changes_omitted: int = 0
     image_changes: list[ImageChange] = []
+    skipped_changes: list[ImageChange] = []  # in the folders that the history skips
 
 
 class CommandKilled(Record, frozen=True, tag="command.killed"):
@@ -227,7 +228,7 @@ class AnswerForgotten(Record, frozen=True, tag="approval.forgotten"):
 
 class LabelAdded(Record, frozen=True, tag="label.added"):
     labels: list[str]
-    lease: str | None  # None: the controller added them
+    lease: str | None  # None: the controller or the session added them
     why: str
 
 

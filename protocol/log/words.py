@@ -143,6 +143,7 @@ def _changes(end: r.CommandEnded) -> str:
     ]
     more = len(changes) - len(told) + end.changes_omitted
     told += (f"{quoted(name)} ({outputs.tally(some)})" for name, some in groups.items())
+    told += (f"{quoted(each.folder + '/')} ({counted(each.paths, 'path')})" for each in end.skipped_changes)
     return f"; {', '.join(told)}" + (f" and {more} more" if more else "") if told else ""
 
 
@@ -223,8 +224,8 @@ def _words(it: r.Record) -> Line:
             who = "nobody answered" if it.by_uid is None else f"{user_name(it.by_uid)} said {answer}"
             return Line(Tone.GOOD if it.allowed else Tone.BAD, "answer", f"request {it.request} for {it.intent}: {who}")
         case r.LabelAdded():
-            source = f"lease {it.lease}" if it.lease else "the controller"
-            return Line(Tone.NOTICE, "label", f"{listed(it.labels)} from {source}{_why(it.why)}")
+            source = f" from lease {it.lease}" if it.lease else ""
+            return Line(Tone.NOTICE, "label", f"{listed(it.labels)}{source}{_why(it.why)}")
         case r.Alert():
             examples = f", such as {listed(it.examples, ', ')}" if it.examples else ""
             return Line(Tone.BAD, "alert", f"[{it.rule}] {safe(it.reason)}{examples}; response: {it.response}")

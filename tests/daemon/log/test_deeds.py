@@ -111,12 +111,13 @@ def test_a_denial_a_refusal_and_explain_name_the_file_the_line_and_the_pattern(s
 def test_many_new_outputs_are_counted_and_all_else_is_named(ruled, cli, ws, log, skip):
     host(ws, "mkdir build src; touch build/changed build/remade build/replaced")
     script = """for n in $(seq 300); do for top in build src; do mkdir $top/$n; : > $top/$n/a; done; done
-    echo > build/changed; rm build/remade; : > build/remade; mv build/300/a build/replaced"""
+    echo > build/changed; rm build/remade; : > build/remade; mv build/300/a build/replaced
+    mv build/299/a build/299/b; mv build/changed build/298/source; mv build/298/a build/298/source"""
     ok(ruled(skip).run(sh(script), intents=["edit paths=build,src"]))
     calls = records(log, "call")
     counted = [each for each in calls if each["folder"]]
     assert {each["folder"] for each in counted} == {f"{ws}/build"} and len(counted) < 40
-    assert sum(each["count"] for each in counted) == 500
+    assert sum(each["count"] for each in counted) == 500 + 4
     named = [f"{each['effect']} {each['target']}".replace(f"{ws}/", "") for each in calls if not each["folder"]]
     assert sum(each.startswith("made src/") for each in named) == 600
     assert [each for each in named if " build/" in each][99:] == [
@@ -124,11 +125,20 @@ def test_many_new_outputs_are_counted_and_all_else_is_named(ruled, cli, ws, log,
         "changed build/changed",
         "removed build/remade",
         "made build/remade",
-        "moved_away build/300/a",
         "moved build/replaced",
+        "moved_away build/changed",
+        "moved build/298/source",
+        "moved build/298/source",
     ]
     assert f"in {ws}/build)" in cli("log", log, "--path", f"{ws}/build/200/a").stdout
     assert f"in {ws}/build)" not in cli("log", log, "--path", f"{ws}/src/200/a").stdout
+
+
+def test_a_commands_line_counts_its_changes_to_what_the_history_skips(ruled, cli, ws, log):
+    host(ws, "mkdir -p .venv/lib; touch .venv/lib/old .venv/lib/gone")
+    script = "cd .venv/lib; echo > old; rm gone; : > new.tmp; mv new.tmp new; : > ../../source"
+    ok(ruled("").run(sh(script), intents=["edit paths=**"]))
+    assert "status 0; made source, .venv/ (3 paths)\n" in cli("log", log).stdout
 
 
 def test_counted_outputs_replay_alike_and_teach_their_whole_folder(ruled, cli, ws, log):

@@ -112,7 +112,7 @@ def test_the_next_daemon_ends_the_leases_of_a_dead_one_and_not_those_of_a_live_o
         with support.daemon(top / "socket", "--log", log) as daemon:
             box = Client.connect(top / "socket").sandbox(ws, session="crashed")
             box.declare("commit").revoke()
-            box.spawn(["cat"], intents=["edit paths=a"])
+            box.spawn(["sleep", "60"], intents=["edit paths=a"])
             os.kill(daemon.pid, signal.SIGKILL)
             daemon.wait()
         for _ in range(2):

@@ -1,4 +1,4 @@
-"""Sums up what a command has changed in its image, outside the workspace. The history has none of that."""
+"""Counts by folder the changes that the history does not keep: those to an image, and to dependencies."""
 
 import collections
 import os
@@ -13,22 +13,21 @@ _GONE = (Act.REMOVED, Act.MOVED_AWAY)
 _ELSEWHERE = b"..."
 
 
-def folder_of(path: bytes, root: bytes) -> bytes:
+def image_folder(path: bytes, root: bytes) -> bytes:
     """Such as /etc or /usr/lib. `root` is the image's."""
     return root.rstrip(b"/") + b"/" + b"/".join(path[len(root) :].lstrip(b"/").split(b"/")[:-1][:2])
 
 
-class ImageChanges:
+class UnkeptChanges:
     """A name that it made and removed again does not count. Past a limit, one that it changes twice counts twice."""
 
     def __init__(self) -> None:
         self._counts = collections.Counter[bytes]()
         self._is_new: dict[bytes, bool] = {}
 
-    def add(self, path: bytes, effect: Act | None, root: bytes) -> None:
+    def add(self, path: bytes, effect: Act | None, folder: bytes) -> None:
         if effect in (None, Act.NOTHING, Act.LINKED):
             return
-        folder = folder_of(path, root).removeprefix(root.rstrip(b"/"))
         folder = folder if folder in self._counts or len(self._counts) < _MOST_REMEMBERED else _ELSEWHERE
         if path not in self._is_new:
             self._counts[folder] += 1
