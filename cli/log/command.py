@@ -113,13 +113,13 @@ def _wording(arguments: argparse.Namespace) -> Callable[[LoggedRecord], str]:
     return lambda entry: _line(entry, colour)
 
 
-def _shown(wanted: selection.Selection, arguments: argparse.Namespace) -> Callable[[LoggedRecord], bool]:
+def _shown(wanted: selection.Selection, arguments: argparse.Namespace) -> Callable[[LoggedRecord], LoggedRecord | None]:
     """Whoever asks for events, paths or accesses by name gets all of them, as programs do."""
     by_name = arguments.event or arguments.path or arguments.access or "allow" in (arguments.verdict or ())
     if arguments.calls or by_name or arguments.json or arguments.format in ("json", "ocsf"):
-        return wanted
-    brief = Brief()
-    return lambda entry: wanted(entry) and brief(entry)
+        return lambda entry: entry if wanted(entry) else None
+    brief = Brief(every_denial=bool(arguments.verdict or arguments.rule))
+    return lambda entry: brief(entry) if wanted(entry) else None
 
 
 def _last(records: Iterable[LoggedRecord], most: int | None) -> Iterable[LoggedRecord]:
@@ -143,14 +143,14 @@ def _growing(
 def _follow(source: Iterator[LoggedRecord | None], wanted: selection.Selection, arguments: argparse.Namespace) -> None:
     word, shown = _wording(arguments), _shown(wanted, arguments)
     most = DEFAULT_LINES if arguments.lines is None and arguments.since is None else arguments.lines
-    past = (entry for entry in itertools.takewhile(bool, source) if entry and shown(entry))
+    past = filter(None, (shown(entry) for entry in itertools.takewhile(bool, source) if entry))
     sys.stdout.writelines(f"{word(entry)}\n" for entry in _last(past, most))
     sys.stdout.flush()
     for entry in source:
         if entry is None:
             sys.stdout.flush()
-        elif shown(entry):
-            print(word(entry))
+        elif told := shown(entry):
+            print(word(told))
 
 
 def _default_logs(action: str, wanted: selection.Selection, arguments: argparse.Namespace) -> list[str]:
@@ -214,11 +214,12 @@ def run(arguments: argparse.Namespace) -> int:
         _follow(_growing(paths, wanted, arguments), wanted, arguments)
         return 0
     paths = paths or _default_logs(action, wanted, arguments)
-    chosen = filter(_shown(wanted, arguments) if action == "show" else wanted, entries.read(paths))
+    read = entries.read(paths)
+    chosen = filter(None, map(_shown(wanted, arguments), read)) if action == "show" else filter(wanted, read)
     if action == "report":
         from intentcage.cli.log.report import page
 
-        page.write(entries.read(paths), wanted, arguments.output, paths)
+        page.write(read, wanted, arguments.output, paths)
     elif action == "sessions":
         every = list(sessions.Sessions(chosen).all.values())
         every = every if arguments.lines is None else every[len(every) - min(arguments.lines, len(every)) :]

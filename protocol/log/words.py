@@ -9,7 +9,7 @@ import msgspec
 
 from intentcage.protocol import outputs
 from intentcage.protocol.log import records as r
-from intentcage.protocol.messages import ImageChange
+from intentcage.protocol.messages import Effect, ImageChange
 from intentcage.protocol.people import user_name
 from intentcage.protocol.words import printable
 
@@ -136,7 +136,10 @@ def _call(call: r.Call) -> Line:
 
 
 def _changes(end: r.CommandEnded) -> str:
+    """That a folder was removed says as much of all in it."""
     changes, groups = outputs.folded(end.changes or [])
+    removed = {each.path for each in changes if each.kind == Effect.REMOVED}
+    changes = [each for each in changes if each.kind != Effect.REMOVED or each.path.rpartition("/")[0] not in removed]
     told = [
         f"{each.kind} {quoted(each.path)}" + (f" from {quoted(each.moved_from)}" if each.moved_from else "")
         for each in changes[:MOST_ITEMS]

@@ -29,3 +29,11 @@ def test_changes_and_an_agents_summary_put_source_first(cli, ws, box):
 
 def test_what_was_made_in_a_folder_goes_with_it():
     assert fates([{"/w/a": "made", "/w/a/b": "made", "/w/ab": "made"}, {"/w/a": "removed"}]) == {"/w/ab": "made"}
+
+
+def test_a_burst_of_denials_is_cut_short_and_hides_no_other(cli, ws, log):
+    (ws / ".env").write_text("A=1\n")
+    cli("run", "--log", log, "--", "sh", "-c", "seq 200 | xargs touch; cat .env")
+    denials = [line for line in cli("log", log).stdout.splitlines() if " deny " in line]
+    assert len(denials) == 22 and "--calls shows" in denials[20] and ".env" in denials[21]
+    assert len(cli("log", log, "--verdict", "deny").stdout.splitlines()) == 201

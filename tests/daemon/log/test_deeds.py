@@ -135,10 +135,10 @@ def test_many_new_outputs_are_counted_and_all_else_is_named(ruled, cli, ws, log,
 
 
 def test_a_commands_line_counts_its_changes_to_what_the_history_skips(ruled, cli, ws, log):
-    host(ws, "mkdir -p .venv/lib; touch .venv/lib/old .venv/lib/gone")
-    script = "cd .venv/lib; echo > old; rm gone; : > new.tmp; mv new.tmp new; : > ../../source"
+    host(ws, "mkdir -p .venv/lib; touch .venv/lib/old .venv/lib/gone; mkdir -p docs/a; touch docs/a/b")
+    script = "cd .venv/lib; echo > old; rm gone; : > new.tmp; mv new.tmp new; : > ../../source; rm -r ../../docs"
     ok(ruled("").run(sh(script), intents=["edit paths=**"]))
-    assert "status 0; made source, .venv/ (3 paths)\n" in cli("log", log).stdout
+    assert "status 0; removed docs, made source, .venv/ (3 paths)\n" in cli("log", log).stdout
 
 
 def test_counted_outputs_replay_alike_and_teach_their_whole_folder(ruled, cli, ws, log):
