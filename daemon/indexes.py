@@ -49,7 +49,7 @@ def hidden(authorization: bytes) -> tuple[bytes, ...]:
 def _in_the_path(index: Index, host: HostPattern, *, is_plain: bool) -> Iterator[Secret]:
     """Also where the URL has the token itself, since the system's settings are shown with its stand-in."""
     path = urllib.parse.urlsplit(path_tokens.hidden(index.url)).path.encode()
-    for token in index.path_tokens:
+    for token in index.path_tokens or ():
         real, shown = token.encode(), path_tokens.stand_in(token).encode()
         before, there, _ = path.partition(b"/" + shown)
         if there:
@@ -112,7 +112,7 @@ class Indexes:
                 raise ValueError
             if not re.fullmatch(r"[ -~]{0,16384}", index.authorization or ""):
                 raise ValueError
-            if not all(re.fullmatch(path_tokens.TOKEN, token) for token in index.path_tokens):
+            if not all(re.fullmatch(path_tokens.TOKEN, token) for token in index.path_tokens or ()):
                 raise ValueError
             if not re.fullmatch(r"@?[\w.-]+", index.tool) or not (rules or index.tool in (*self._rows, tools.OTHER)):
                 raise ValueError

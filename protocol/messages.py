@@ -201,7 +201,7 @@ class Index(Strict, frozen=True):
     tool: str
     url: str
     authorization: str | None = None
-    path_tokens: Annotated[tuple[str, ...], msgspec.Meta(max_length=MOST_PATH_TOKENS)] = ()  # `url` has stand-ins
+    path_tokens: Annotated[list[str], msgspec.Meta(max_length=MOST_PATH_TOKENS)] | None = None  # `url` has stand-ins
 
 
 class Downloads(Strict, frozen=True):

@@ -7,7 +7,8 @@ import zlib
 TOKEN = r"[A-Za-z0-9_-]{16,512}"
 
 _STAND_IN = "placeholder"
-_PATH = re.compile(r"(?P<host>//[^/\s]++)(?P<path>/[\w./:@%+~$-]*+)")
+_OF_THE_WEB = r"""(?i:https?\\?:|(?<![^\s"'#;]))"""  # npm's keys have no scheme
+_PATH = re.compile(rf"(?P<host>{_OF_THE_WEB}//[^/\s]++)(?P<path>/[\w./:@%+~$-]*+)")
 _BEFORE_A_TOKEN = ("t", "auth", "token", "priv")
 _GUID = r"(?i)[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"  # elsewhere it names a project or a feed
 _WORDS = r"(?:[A-Z]{0,4}[a-z]{0,24}(?:[A-Z][a-z]{2,16})*+|[A-Z]{1,16})\d*+|\d{8}T\d{6}Z"
@@ -21,10 +22,10 @@ def _is_token(before: str, name: str) -> bool:
     return before in _BEFORE_A_TOKEN or not (is_words or re.fullmatch(_GUID, name))
 
 
-def found_in(text: str) -> tuple[str, ...]:
+def found_in(text: str) -> list[str]:
     """In any of its URLs."""
     pairs = (pair for url in _PATH.finditer(text) for pair in itertools.pairwise(url["path"].split("/")))
-    return tuple(name for before, name in pairs if _is_token(before, name))
+    return [name for before, name in pairs if _is_token(before, name)]
 
 
 def stand_in(token: str) -> str:
@@ -35,8 +36,6 @@ def stand_in(token: str) -> str:
 def hidden(text: str) -> str:
     def swapped(url: re.Match[str]) -> str:
         pairs = itertools.pairwise(url["path"].split("/"))
-        return url["host"] + "".join(
-            f"/{stand_in(name) if _is_token(before, name) else name}" for before, name in pairs
-        )
+        return "/".join([url["host"], *(stand_in(name) if _is_token(before, name) else name for before, name in pairs)])
 
     return _PATH.sub(swapped, text)

@@ -127,7 +127,7 @@ class _Search:
             return False
         name = bound.get("name", "")
         is_mirror = rule.mirror or any(self._lookup.holds(each, bound) for each in rule.mirror_if)
-        tokens = path_tokens.found_in(url)[:MOST_PATH_TOKENS]
+        tokens = path_tokens.found_in(url)[:MOST_PATH_TOKENS] or None
         self.logins.in_a_path |= bool(tokens)
         index = Index(self._name if is_mirror else rule.role.replace("<name>", name), plain.geturl(), login, tokens)
         if re.fullmatch(r"@?[\w.-]+", index.tool):

@@ -25,7 +25,7 @@ def _content(path: str) -> bytes:
 
 
 def put_back(found: Found, locks: Iterable[str]) -> None:
-    tokens = {token for index in found.indexes for token in index.path_tokens}
+    tokens = {token for index in found.indexes for token in index.path_tokens or ()}
     contents = (_content(f"{found.workspace}/{name}") for name in (locks if tokens else ()))
     for token in {token for content in contents for token in tokens if token.encode() in content}:
         both = stand_in(token), token

@@ -103,3 +103,8 @@ def test_a_token_in_a_path_gets_a_stand_in_of_its_length():
     shown = without_logins(text)
     assert re.sub(r"placeholder[0-9a-f]{4}x", "k3Jx9QzLm2Vw8RtY", shown) == text != shown == without_logins(shown)
     assert "k3Jx" not in shown
+
+
+@pytest.mark.parametrize("place", ["file:///tmp", "file://localhost/tmp", "/srv//tmp", "s3://bucket"])
+def test_a_random_name_stays_where_the_relay_could_not_swap_it_back(place):
+    assert without_logins(text := f"index-url = {place}/k3Jx9QzLm2Vw8RtY/simple\n") == text

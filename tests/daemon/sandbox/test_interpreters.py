@@ -14,7 +14,8 @@ def python(box):
 
 
 def test_a_cell_gives_text_tables_images_and_errors(python, log):
-    assert python.run("import os, pandas; x = 20; print('é'); os.system('echo child'); x + 1").text.endswith("21\n")
+    first = python.run("import os, pandas; x = 20; print('é'); os.system('echo child'); x + 1")
+    assert first.text.replace("child\n", "") == "é\n21\n"  # Jupyter passes a child's output on in a thread of its own
     (table,) = python.run("df = pandas.DataFrame({'a': [x]}); df").results
     assert "<td>20</td>" in table["text/html"]
     figure = python.run("df.plot()").results[-1]
