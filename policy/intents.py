@@ -7,7 +7,7 @@ import msgspec
 
 from intentcage.policy import hosts, patterns, ports, remotes
 from intentcage.policy.beyond import beside, forges, local
-from intentcage.policy.network import Level, NetworkRules, Reach, RequestRule
+from intentcage.policy.network import READING_METHODS, Level, NetworkRules, Reach, RequestRule
 from intentcage.policy.patterns import Pattern
 from intentcage.policy.places import Had, Layer, Places
 from intentcage.policy.public_indexes import paths_at
@@ -239,10 +239,7 @@ def _reach(rule: IntentRule, network: NetworkRules, places: Places, params: Para
         publish=tuple(dict.fromkeys((*rule.reach.publish, *_ports(rule, params)))),
         requests=(
             *rule.reach.requests,
-            *(
-                RequestRule(x, frozenset({"GET", "HEAD"}), paths_at(x, places.index_paths))
-                for x in (*indexes, *sources)
-            ),
+            *(RequestRule(x, READING_METHODS, paths_at(x, places.index_paths)) for x in (*indexes, *sources)),
             *(each for remote in repositories for each in remote.requests(rule.remotes)),
             *(each for remote in submodules if remote.host in remote_hosts for each in remote.requests(remotes.PULL)),
             *(each for forge in dict(apis) for each in forges.requests(forge, writing=writing)),
